@@ -1,0 +1,116 @@
+"""The `opwright` command. It exits with 0 if all is well, 1 for problems and 2 for wrong usage."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from opwright import __version__
+from opwright.diagnostics import Diagnostic
+from opwright.errors import OpwrightError, SpecError
+from opwright.formula.dtypes import DEVICES
+from opwright.loading import import_files
+from opwright.project import Generated, Project, open_project
+from opwright.report import RENDERERS
+from opwright.writer import apply_changes, plan_changes
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("directory", metavar="DIR", nargs="?", default=".", help="the project")
+    shared.add_argument("--specs", metavar="PATH", help="the spec folder (default: DIR/specs)")
+    shared.add_argument(
+        "--out", metavar="PATH", help="the folder that gets the package (default: DIR/generated)"
+    )
+    shared.add_argument("--package", metavar="NAME", help="the package and torch.ops namespace")
+    shared.add_argument(
+        "--allow-missing",
+        action="store_true",
+        help="only warn of a missing kernel or cross-reference",
+    )
+    shared.add_argument("--format", choices=RENDERERS, default="full", help="how to show problems")
+
+    parser = argparse.ArgumentParser("opwright", description="PyTorch operators from YAML.")
+    parser.add_argument("--version", action="version", version=f"opwright {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands.add_parser("check", parents=[shared], help="report every problem in the specs")
+    generate = commands.add_parser("generate", parents=[shared], help="write the package")
+    generate.add_argument(
+        "--check", action="store_true", help="write nothing; show a diff and fail if it is stale"
+    )
+    build = commands.add_parser("build", parents=[shared], help="compile ahead of first use")
+    build.add_argument("--device", choices=DEVICES, default="cpu", help="(default: cpu)")
+    return parser
+
+
+def _show(diagnostics: Sequence[Diagnostic], options: argparse.Namespace) -> None:
+    if diagnostics or options.format == "json":
+        is_result = options.command == "check" or options.format == "json"
+        print(RENDERERS[options.format](diagnostics), file=sys.stdout if is_result else sys.stderr)
+
+
+def _say(message: str, options: argparse.Namespace) -> None:
+    print(message, file=sys.stderr if options.format == "json" else sys.stdout)
+
+
+def _generate(project: Project, generated: Generated, options: argparse.Namespace) -> int:
+    folder = project.out / project.package
+    changes = plan_changes(folder, generated.files)
+    if not changes:
+        _say(f"{folder} is up to date", options)
+    elif options.check:
+        _say("\n".join(line for change in changes for line in change.diff()), options)
+        _say(f"\n{folder} is stale: run `opwright generate`, or `make generate`", options)
+        return 1
+    else:
+        apply_changes(changes)
+        _say(f"updated {len(changes)} file(s) in {folder}", options)
+    return 0
+
+
+def _build(project: Project, generated: Generated, options: argparse.Namespace) -> int:
+    from opwright.runtime.library import build_all  # only this command needs torch
+
+    import_files(project.package, generated.files)
+    count = build_all(project.package, options.device)
+    _say(f"{project.package}: {count} {options.device} kernel(s) are ready", options)
+    return 0
+
+
+def _run(options: argparse.Namespace) -> int:
+    project = open_project(
+        options.directory,
+        package=options.package,
+        specs=options.specs,
+        out=options.out,
+        allow_missing=options.allow_missing,
+    )
+    try:
+        generated = project.generate()
+    except SpecError as error:
+        _show(error.diagnostics, options)
+        if options.command != "check" and options.format == "full":
+            print("no files were written", file=sys.stderr)
+        return 1
+    _show(generated.warnings, options)
+    if options.command == "check":
+        return 0
+    return (_generate if options.command == "generate" else _build)(project, generated, options)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # specs may hold any character
+    try:
+        return _run(options)
+    except (OpwrightError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        print("error: building needs PyTorch; run `pip install torch`", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""Views of the model, one for each kind of generated file."""

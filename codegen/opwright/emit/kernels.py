@@ -1,0 +1,200 @@
+"""The views of a formula's C++: one header that all devices share, and a source file for each."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from opwright.emit.cpp import ELEMENT_TYPES, UNIFORM_TYPES, Block, Namer, literal
+from opwright.emit.text import comment, origin
+from opwright.formula.expr import FALSE, TRUE, Expr, Kind, postorder, substitute, tensor
+from opwright.formula.functions import lookup
+from opwright.formula.lower import Program, leaf_names
+from opwright.spec.model import Op
+
+# Each flag doubles the code, so only the first few choose a branch. Later ones compute both sides.
+_MAX_BRANCH_FLAGS = 2
+_MEMBER_TYPES = {**ELEMENT_TYPES, Kind.BOOL: "bool", Kind.FLOATING: "Real"}
+_ALIASES = {
+    Kind.BOOL: {"Int": "int64_t", "Real": "double"},
+    Kind.INTEGER: {"Int": "T", "Real": "double"},
+    Kind.FLOATING: {"Int": "int64_t", "Real": "Compute<T>"},
+    Kind.COMPLEX: {"Int": "int64_t", "Real": "Part<Compute<T>>", "Complex": "Compute<T>"},
+}
+_DEVICE_FILES = {"cpu": (".cpp", "cpu.h"), "cuda": (".cu", "cuda.cuh")}
+
+
+@dataclass(frozen=True, slots=True)
+class FunctorView:
+    """A formula for one dtype class."""
+
+    name: str
+    formula: tuple[str, ...]
+    aliases: tuple[tuple[str, str], ...]
+    inputs: str
+    outputs: str
+    vectorisable: str
+    members: tuple[str, ...]
+    setup: tuple[str, ...]
+    parameters: str
+    body: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class HeaderView:
+    origin: str
+    functors: tuple[FunctorView, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class RegistrationView:
+    origin: str
+    device: str
+    driver: str
+    header: str
+    instantiations: tuple[str, ...]
+
+
+def header_path(op: Op) -> str:
+    return f"_kernels/{op.name}.h"
+
+
+def source_path(op: Op, device: str) -> str:
+    return f"_kernels/{device}/{op.name}{_DEVICE_FILES[device][0]}"
+
+
+def attribute_order(op: Op) -> list[str]:
+    """The arguments whose values, or whose presence, the runtime passes as attributes."""
+    assert op.kernel
+    used = op.kernel.names("attribute", "present")
+    return [argument.name for argument in op.arguments if argument.name in used]
+
+
+def _branch_flag(outputs: tuple[Expr, ...]) -> Expr | None:
+    """A condition on attributes that decides whether something dear is computed at all."""
+    for node in reversed(postorder(outputs)):
+        is_flag = node.op == "where" and node.args[0].uniform and not node.uniform
+        if is_flag and not leaf_names(node.args[:1], "present"):
+            inside = postorder(node.args[1:])
+            if any(each.args and not each.uniform and lookup(each.op).cost > 1 for each in inside):
+                flag = node.args[0]
+                return flag.args[0] if flag.op == "bitwise_not" else flag
+    return None
+
+
+class _Functor:
+    def __init__(self, op: Op, program: Program) -> None:
+        self._op = op
+        self._program = program
+        self._typer = program.typer
+        self._namer = Namer()
+        self._inputs = {each.name: self._namer.fresh(each.name) for each in op.tensors}
+        self._outputs = [self._namer.fresh(output.name) for output in op.outputs]
+        # What attributes alone decide is computed once a call, at full width, and kept.
+        self._members: dict[Expr, str] = {}
+        self._locals = self._namer.scope()
+
+    def _member(self, node: Expr) -> str:
+        if node not in self._members:
+            wanted = {"attribute": node.name, "present": f"has_{node.name}"}.get(node.op, "uniform")
+            self._members[node] = self._locals.fresh(self._program.names.get(node, wanted))
+        return self._members[node]
+
+    def _operand(self, node: Expr) -> str:
+        if node.op == "tensor":
+            return self._inputs[node.name]
+        kind = self._typer.kind_of(node)
+        if node.op == "constant" and kind == Kind.COMPLEX:
+            return f"Complex({literal(node.value.real)}, {literal(node.value.imag)})"
+        value = literal(node.value) if node.op == "constant" else self._member(node)
+        return f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{ELEMENT_TYPES[kind]}({value})"
+
+    def _straight_line(self, outputs: tuple[Expr, ...]) -> list[str]:
+        varying = [node for node in postorder(outputs) if not node.uniform]
+        used = {*outputs, *(arg for node in varying for arg in node.args)}
+
+        def given(node: Expr) -> str | None:
+            is_operand = node in used and (node.uniform or node.op == "tensor")
+            return self._operand(node) if is_operand else None
+
+        block = Block(self._typer, ELEMENT_TYPES, given, self._locals)
+        results = block.compute(outputs, self._program.names)
+        stores = (f"{name} = {text};" for name, text in zip(self._outputs, results, strict=True))
+        return [*block.statements, *stores]
+
+    def _body(self, outputs: tuple[Expr, ...], flags_left: int) -> Iterator[str]:
+        flag = _branch_flag(outputs) if flags_left else None
+        if flag is None:
+            yield from self._straight_line(outputs)
+            return
+        for opening, value in ((f"if ({self._member(flag)}) {{", TRUE), ("} else {", FALSE)):
+            decided = tuple(self._typer.lower(substitute(each, {flag: value})) for each in outputs)
+            yield opening
+            yield from (f"  {line}" for line in self._body(decided, flags_left - 1))
+        yield "}"
+
+    def _setup(self) -> list[str]:
+        positions = attribute_order(self._op)
+
+        def given(node: Expr) -> str | None:
+            kind = self._typer.kind_of(node)
+            if node.op == "constant":
+                return f"int64_t{{{node.value}}}" if kind == Kind.INTEGER else literal(node.value)
+            if node.args:
+                return None
+            return f"number_as<{UNIFORM_TYPES[kind]}>(attributes[{positions.index(node.name)}])"
+
+        block = Block(self._typer, UNIFORM_TYPES, given, self._locals)
+        values = block.compute(list(self._members), {})
+        stores = (
+            f"{name} = {_MEMBER_TYPES[self._typer.kind_of(node)]}({value});"
+            for (node, name), value in zip(self._members.items(), values, strict=True)
+        )
+        return [*block.statements, *stores]
+
+    def _stored_type(self, kind: Kind) -> str:
+        return "T" if kind == self._typer.kind else _MEMBER_TYPES[kind]
+
+    def view(self, formula: str) -> FunctorView:
+        typer, program = self._typer, self._program
+        body = tuple(self._body(program.outputs, _MAX_BRANCH_FLAGS))
+        inputs: Mapping[str, Kind] = {
+            cpp: typer.kind_of(typer.lower(tensor(name))) for name, cpp in self._inputs.items()
+        }
+        outputs = dict(zip(self._outputs, program.output_kinds, strict=True))
+        parameters = [
+            *(f"{ELEMENT_TYPES[kind]} {name}" for name, kind in inputs.items()),
+            *(f"{ELEMENT_TYPES[kind]}& {name}" for name, kind in outputs.items()),
+        ]
+        kinds = {*map(typer.kind_of, program.varying), *outputs.values()}
+        return FunctorView(
+            functor_name(typer.kind),
+            tuple(map(comment, formula.splitlines())),
+            tuple(_ALIASES[typer.kind].items()),
+            ", ".join(map(self._stored_type, inputs.values())),
+            ", ".join(map(self._stored_type, outputs.values())),
+            literal(typer.kind == Kind.FLOATING and Kind.INTEGER not in kinds),
+            tuple(f"{_MEMBER_TYPES[typer.kind_of(n)]} {name};" for n, name in self._members.items()),
+            tuple(self._setup()),
+            ", ".join(parameters),
+            body,
+        )
+
+
+def functor_name(kind: Kind) -> str:
+    return f"{kind.label.title()}Formula"
+
+
+def header_view(op: Op) -> HeaderView:
+    kernel = op.kernel
+    assert kernel
+    functors = (
+        _Functor(op, program).view(kernel.formulas[kind].text)
+        for kind, program in kernel.programs.items()
+    )
+    return HeaderView(origin(op), tuple(functors))
+
+
+def registration_view(op: Op, device: str) -> RegistrationView:
+    assert op.kernel
+    instantiations = (f"{functor_name(d.kind)}<{d.cpp}>" for d in op.kernel.dtypes[device])
+    driver = _DEVICE_FILES[device][1]
+    return RegistrationView(origin(op), device, driver, f"../{op.name}.h", tuple(instantiations))

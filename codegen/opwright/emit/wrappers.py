@@ -1,0 +1,138 @@
+"""The view of a package's `__init__.py`."""
+
+import textwrap
+from collections.abc import Set
+from dataclasses import dataclass
+
+from opwright.emit.schemas import defaulted_tail, number_sets, output_mask
+from opwright.emit.text import docstring_lines, origin, python_literal
+from opwright.formula.kernel import FormulaKernel
+from opwright.names import python_name
+from opwright.spec.model import Argument, Form, Library, Op
+
+_ITEM_TYPES = {"int64_t": "int", "IntArray": "int", "double": "float", "Scalar": "complex"}
+_BUILTINS = frozenset({"bool", "complex", "float", "int", "str", "tuple", "globals"})
+_LINE_LENGTH = 100
+
+
+@dataclass(frozen=True, slots=True)
+class WrapperView:
+    origin: str
+    name: str
+    #: The lines from `def` to the colon.
+    signature: tuple[str, ...]
+    doc: tuple[str, ...]
+    torch_name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class WrappersView:
+    package: str
+    imports: tuple[str, ...]
+    exports: tuple[str, ...]
+    wrappers: tuple[WrapperView, ...]
+    #: Statements that make an op whose name is a keyword reachable through `getattr`.
+    aliases: tuple[str, ...]
+
+
+class _Spelling:
+    """Spells the names that annotations need, which an op of the same name would hide."""
+
+    def __init__(self, wrappers: Set[str]) -> None:
+        self._wrappers = wrappers
+        self.imports: set[str] = set()
+
+    def __call__(self, name: str) -> str:
+        module = "builtins" if name in _BUILTINS else "torch" if name == "Tensor" else "typing"
+        if name in self._wrappers:
+            self.imports.add(f"from {module} import {name} as __{name}")
+            return f"__{name}"
+        if module != "builtins":
+            self.imports.add(f"from {module} import {name}")
+        return name
+
+
+def _annotation(argument: Argument, may_be_number: bool, spell: _Spelling) -> str:
+    base = argument.type.base
+    item = spell(_ITEM_TYPES.get(base, base))
+    if argument.type.is_list or base == "IntArray":
+        return f"{spell('Sequence')}[{item}]"
+    number = f" | {spell('complex')}" if may_be_number else ""
+    return item + number + " | None" * argument.optional
+
+
+def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
+    numbers = frozenset().union(*number_sets(op, form))
+    defaults = [
+        python_literal(each.default) if each.optional or each.default is not None else None
+        for each in op.arguments
+    ]
+    parameters = [
+        f"{python_name(each.name)}: {_annotation(each, each.name in numbers, spell)}"
+        + (f" = {default}" if default else "")
+        for each, default in zip(op.arguments, defaulted_tail(defaults), strict=True)
+    ]
+    results = ", ".join([spell("Tensor")] * len(op.outputs))
+    returns = results if len(op.outputs) == 1 else f"{spell('tuple')}[{results}]"
+    line = f"def {form.wrapper}({', '.join(parameters)}) -> {returns}:"
+    if len(line) <= _LINE_LENGTH:
+        return (line,)
+    return (f"def {form.wrapper}(", *(f"    {each}," for each in parameters), f") -> {returns}:")
+
+
+def _formula_paragraphs(kernel: FormulaKernel) -> list[str]:
+    labels: dict[str, list[str]] = {}
+    for kind in kernel.programs:
+        labels.setdefault(kernel.formulas[kind].text, []).append(kind.label)
+    return [
+        ("For each element" if len(labels) == 1 else f"For {', '.join(kinds)} operands")
+        + f"::\n\n{textwrap.indent(text, '    ')}"
+        for text, kinds in labels.items()
+    ]
+
+
+def _dtype_paragraph(kernel: FormulaKernel) -> str:
+    devices: dict[str, list[str]] = {}
+    for device, dtypes in kernel.dtypes.items():
+        devices.setdefault(", ".join(dtype.name for dtype in dtypes), []).append(device)
+    sentences = [f"Kernels on {' and '.join(names)}: {listed}." for listed, names in devices.items()]
+    return textwrap.fill(" ".join(sentences), _LINE_LENGTH - 4)
+
+
+def _doc(op: Op, form: Form) -> tuple[str, ...]:
+    assert op.kernel
+    functional = op.forms[0].wrapper
+    targets = " and ".join(f"`{python_name(name)}`" for name in op.inplace.values())
+    if form.in_place and functional:
+        return (f'"""Like :func:`{functional}`, but overwrites {targets}."""',)
+    summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
+    paragraphs = [op.doc or summary, *_formula_paragraphs(op.kernel), _dtype_paragraph(op.kernel)]
+    if form.in_place:
+        paragraphs.append(f"It overwrites {targets}.")
+    first, *rest = docstring_lines("\n\n".join(paragraphs))
+    return ('"""' + " " * first.startswith('"') + first, *rest, '"""')
+
+
+def wrappers_view(library: Library, package: str) -> WrappersView:
+    ops = sorted(library.ops, key=lambda op: op.name)
+    forms = [(op, form, form.wrapper) for op in ops for form in op.forms if form.wrapper]
+    spell = _Spelling({name for _, _, name in forms})
+    wrappers = tuple(
+        WrapperView(
+            origin(op),
+            name,
+            _signature(op, form, spell),
+            tuple(f"    {line}".rstrip() for line in _doc(op, form)),
+            form.torch_name,
+            ", ".join([*(python_name(a.name) for a in op.arguments), *["-1"] * bool(output_mask(op))]),
+        )
+        for op, form, name in forms
+    )
+    aliases = tuple(
+        f'{spell("globals")}()["{op.name}"] = {name}'
+        for op, form, name in forms
+        if python_name(op.name) != op.name and not form.in_place
+    )
+    exports = tuple(sorted(wrapper.name for wrapper in wrappers))
+    return WrappersView(package, tuple(sorted(spell.imports)), exports, wrappers, aliases)

@@ -1,0 +1,25 @@
+"""The exceptions that Opwright raises on purpose."""
+
+from collections.abc import Sequence
+
+from opwright.diagnostics import Diagnostic
+from opwright.report import render_full
+
+
+class OpwrightError(Exception):
+    """A problem that the user can fix. Its message says how."""
+
+
+class BuildError(OpwrightError, RuntimeError):
+    """Something could not be compiled or loaded."""
+
+
+class SpecError(OpwrightError):
+    """The specs have mistakes. The message shows them all."""
+
+    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+        super().__init__(tuple(diagnostics))
+        self.diagnostics = tuple(diagnostics)
+
+    def __str__(self) -> str:
+        return render_full(self.diagnostics)

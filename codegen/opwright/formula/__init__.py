@@ -1,0 +1,1 @@
+"""The formula language of `kernel.expr`: parsing, typing and differentiation."""

@@ -1,0 +1,60 @@
+"""The dtypes and devices that formula kernels exist for."""
+
+from dataclasses import dataclass
+
+from opwright.formula.expr import Kind
+
+
+@dataclass(frozen=True, slots=True)
+class DType:
+    name: str
+    kind: Kind
+    cpp: str
+
+
+_SPELLINGS = {
+    Kind.BOOL: {"bool": "bool"},
+    Kind.INTEGER: {
+        f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("u", "") for bits in (8, 16, 32, 64)
+    },
+    Kind.FLOATING: {
+        **{
+            f"float8_{form}": f"c10::Float8_{form}"
+            for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+        },
+        "float16": "c10::Half",
+        "bfloat16": "c10::BFloat16",
+        "float32": "float",
+        "float64": "double",
+    },
+    Kind.COMPLEX: {
+        "complex32": "c10::complex<c10::Half>",
+        "complex64": "c10::complex<float>",
+        "complex128": "c10::complex<double>",
+    },
+}
+
+DTYPES = {
+    name: DType(name, kind, cpp)
+    for kind, spellings in _SPELLINGS.items()
+    for name, cpp in spellings.items()
+}
+
+#: Names that stand for several dtypes, or for one under another of torch's names.
+GROUPS = {
+    "integer": ("uint8", "int8", "int16", "int32", "int64"),
+    "floating": ("float16", "bfloat16", "float32", "float64"),
+    "complex": ("complex64", "complex128"),
+    "float8": tuple(name for name in DTYPES if name.startswith("float8")),
+    "half": ("float16",),
+    "float": ("float32",),
+    "double": ("float64",),
+    "short": ("int16",),
+    "int": ("int32",),
+    "long": ("int64",),
+    "cfloat": ("complex64",),
+    "cdouble": ("complex128",),
+}
+
+DEFAULT_DTYPES = tuple(DTYPES[name] for name in GROUPS["floating"])
+DEVICES = ("cpu", "cuda")

@@ -1,0 +1,89 @@
+"""Decides, for each dtype class, whether a formula gets a kernel or promotes its operands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opwright.diagnostics import MistakeError
+from opwright.formula.dtypes import DTYPES, DType
+from opwright.formula.expr import Kind
+from opwright.formula.lower import AttributeKinds, Program, leaf_names, lower
+from opwright.formula.parse import Formula
+
+
+@dataclass(frozen=True, slots=True)
+class FormulaKernel:
+    formulas: Mapping[Kind, Formula]
+    attributes: AttributeKinds
+    programs: Mapping[Kind, Program]
+    #: Operands of a dtype that has no kernel move up to this class.
+    promotes_to: Mapping[Kind, Kind]
+    #: The instantiations on each device.
+    dtypes: Mapping[str, tuple[DType, ...]]
+
+    def names(self, *leaf_ops: str) -> set[str]:
+        """The arguments that occur as these kinds of leaf, as written for any dtype class."""
+        roots = tuple(root for formula in self.formulas.values() for root in formula.outputs)
+        return leaf_names(roots, *leaf_ops)
+
+    @property
+    def differentiable_programs(self) -> dict[Kind, Program]:
+        return {kind: program for kind, program in self.programs.items() if kind >= Kind.FLOATING}
+
+
+def _promotion(program: Program) -> Kind | None:
+    """The class that the operands can be converted to first, without changing the result dtypes."""
+    typer = program.typer
+    highest = max([*map(typer.kind_of, program.varying), *program.output_kinds])
+    results = set(program.output_kinds) - {Kind.BOOL}
+    if highest > typer.kind and (highest == Kind.COMPLEX or results <= {highest}):
+        return highest
+    return None
+
+
+def _only_converts(program: Program) -> bool:
+    """Whether each tensor is converted before any use, so that promoting first loses nothing."""
+    kind_of, own = program.typer.kind_of, program.typer.kind
+    return all(
+        node.op.startswith("to_") or all(arg.uniform or kind_of(arg) > own for arg in node.args)
+        for node in program.varying
+    )
+
+
+def build_kernel(
+    formulas: Mapping[Kind, Formula],
+    attributes: AttributeKinds,
+    listed: Mapping[str, tuple[DType, ...]],
+) -> FormulaKernel:
+    """`formulas` must cover the class of every `listed` dtype."""
+    programs: dict[Kind, Program] = {}
+    failures: dict[Kind, MistakeError] = {}
+    for kind, formula in formulas.items():
+        try:
+            programs[kind] = lower(formula, kind, attributes)
+        except MistakeError as mistake:
+            failures[kind] = mistake
+    promotes_to = {
+        kind: higher for kind, program in programs.items() if (higher := _promotion(program))
+    }
+
+    def needs_kernel(dtype: DType, others: tuple[DType, ...]) -> bool:
+        if dtype.kind in failures:
+            raise failures[dtype.kind]
+        higher = promotes_to.get(dtype.kind)
+        if higher == Kind.COMPLEX:
+            return False
+        promoted = DTYPES["float32" if higher == Kind.FLOATING else "int64"]
+        return not (higher and promoted in others and _only_converts(programs[dtype.kind]))
+
+    dtypes = {
+        device: tuple(dtype for dtype in wanted if needs_kernel(dtype, wanted))
+        for device, wanted in listed.items()
+    }
+    if not all(dtypes.values()):
+        span = next(iter(formulas.values())).span
+        hint = "list complex64 or complex128 in `kernel.dtypes`"
+        raise MistakeError("formula-type", "this formula computes complex numbers", span, hint)
+    used = sorted({dtype.kind for kept in dtypes.values() for dtype in kept})
+    return FormulaKernel(
+        formulas, attributes, {kind: programs[kind] for kind in used}, promotes_to, dtypes
+    )

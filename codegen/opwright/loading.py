@@ -1,0 +1,60 @@
+"""Imports a library straight from its specs."""
+
+import hashlib
+import importlib.util
+import json
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from opwright.errors import OpwrightError
+from opwright.locations import cache_root
+from opwright.project import Project
+from opwright.report import render_full
+from opwright.writer import apply_changes, plan_changes
+
+_lock = threading.RLock()
+
+
+def _import(package: str, folder: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    names = (package, f"{package}._table")
+    before = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    sys.modules[package] = module
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        for name in names:
+            sys.modules.pop(name, None)
+        sys.modules.update(before)
+        raise
+    return module
+
+
+def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
+    digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:24]
+    folder = cache_root() / "packages" / digest / package
+    with _lock:
+        if package in sys.modules and f"{package}._table" not in sys.modules:
+            raise OpwrightError(f"a module `{package}` is already imported; pick another `package`")
+        try:
+            apply_changes(plan_changes(folder, files))
+        except (OSError, OpwrightError):
+            # A cache that is read-only or damaged may still hold the kernels.
+            with tempfile.TemporaryDirectory(prefix="opwright-") as scratch:
+                apply_changes(plan_changes(Path(scratch), files))
+                return _import(package, Path(scratch))
+        return _import(package, folder)
+
+
+def load_project(project: Project) -> ModuleType:
+    generated = project.generate()
+    if generated.warnings:
+        warnings.warn("\n" + render_full(generated.warnings), stacklevel=3)
+    return import_files(project.package, generated.files)

@@ -1,0 +1,30 @@
+"""Turns the names in a spec into names that Python, torch and C++ accept."""
+
+import keyword
+from collections.abc import Container
+
+# torch's schema parser has two keywords that Python lacks.
+_SCHEMA_KEYWORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType"})
+# Attributes that every `torch.ops` namespace already has.
+_NAMESPACE_ATTRIBUTES = frozenset({"name", "_dir"})
+
+#: Names that a generated package uses for itself.
+RESERVED = frozenset({"_compiling", "_eager", "_table", "_traced", "annotations", "legacy"})
+
+
+def python_name(name: str) -> str:
+    """The name of a wrapper, or of an argument in Python and in schemas."""
+    return f"{name}_" if name in _SCHEMA_KEYWORDS else name
+
+
+def torch_name(name: str) -> str:
+    """The name under `torch.ops`, where a trailing underscore would mean "in place"."""
+    return f"{name}_op" if name in _SCHEMA_KEYWORDS | _NAMESPACE_ATTRIBUTES else name
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}{number}"
+    return candidate

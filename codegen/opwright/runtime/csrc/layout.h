@@ -1,0 +1,28 @@
+// Chooses the shape, strides and device of a formula's outputs. Real and fake tensors share
+// this code, because Inductor relies on the two agreeing about strides.
+#pragma once
+
+#include "op.h"
+
+namespace opwright {
+
+using Tensors = c10::SmallVector<const at::Tensor*, 6>;
+
+// The tensors among the operands.
+Tensors tensor_operands(const Op& op, Arguments arguments);
+
+// A 0-d CPU tensor may meet tensors on any device.
+inline bool is_cpu_scalar(const at::Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
+
+c10::Device common_device(const Op& op, const Tensors& tensors);
+
+at::SymDimVector broadcast_sizes(const Op& op, const Tensors& tensors);
+
+// Dense strides, in the order of dims that the inputs have.
+at::SymDimVector output_strides(const Tensors& tensors, c10::SymIntArrayRef sizes);
+
+// Raises unless a result of these sizes and dtype can overwrite argument `position`.
+void check_target(const Op& op, Arguments arguments, size_t position, c10::SymIntArrayRef sizes,
+                  c10::ScalarType dtype);
+
+}  // namespace opwright

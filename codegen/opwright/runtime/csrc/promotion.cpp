@@ -1,0 +1,122 @@
+#include "promotion.h"
+
+#include <ATen/native/TypeProperties.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <algorithm>
+
+namespace opwright {
+namespace {
+
+Kind kind_of(c10::ScalarType dtype) {
+  if (c10::isFloatingType(dtype)) {
+    return Kind::Floating;
+  }
+  if (c10::isComplexType(dtype)) {
+    return Kind::Complex;
+  }
+  return dtype == at::kBool ? Kind::Bool : Kind::Integer;
+}
+
+// The dtype that a value of `kind` has among operands of `dtype`.
+c10::ScalarType dtype_of(Kind kind, c10::ScalarType dtype) {
+  const Kind own = kind_of(dtype);
+  if (kind == own) {
+    return dtype;
+  }
+  switch (kind) {
+    case Kind::Bool:
+      return at::kBool;
+    case Kind::Integer:
+      return at::kLong;
+    case Kind::Floating:
+      return own == Kind::Complex ? c10::toRealValueType(dtype)
+                                  : c10::get_default_dtype_as_scalartype();
+    default:
+      return c10::toComplexType(dtype_of(Kind::Floating, dtype));
+  }
+}
+
+bool serves(const DeviceKernels& kernels, c10::DeviceType device) {
+  return kernels.device == device || device == at::kMeta;
+}
+
+bool is_registered(const Formula& formula, c10::DeviceType device, c10::ScalarType dtype) {
+  return std::any_of(formula.devices.begin(), formula.devices.end(), [&](const auto& kernels) {
+    const auto& dtypes = kernels->dtypes;
+    return serves(*kernels, device) && std::count(dtypes.begin(), dtypes.end(), dtype) > 0;
+  });
+}
+
+std::string list_kernels(const Formula& formula) {
+  std::string text;
+  for (const auto& kernels : formula.devices) {
+    text += "\n  " + c10::DeviceTypeName(kernels->device, /*lower_case=*/true) + ":";
+    const char* separator = " ";
+    for (const c10::ScalarType dtype : kernels->dtypes) {
+      text.append(std::exchange(separator, ", ")).append(dtype_name(dtype));
+    }
+  }
+  return text;
+}
+
+void check_masks(const Op& op, Arguments arguments, const Variant& variant) {
+  for (const size_t position : op.operands) {
+    const c10::IValue& value = arguments[position];
+    if (variant.masks.has(position) && !value.isNone()) {
+      const auto dtype =
+          value.isTensor() ? value.toTensor().scalar_type() : value.toScalar().type();
+      TORCH_CHECK(dtype == at::kBool, op.name, ": `", op.argument_name(position),
+                  "` is a condition, so its dtype must be bool, but it is ", dtype_name(dtype));
+    }
+  }
+}
+
+}  // namespace
+
+c10::ScalarType Promotion::output_dtype(size_t output) const {
+  return dtype_of(variant.outputs[output], dtype);
+}
+
+c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
+  at::native::ResultTypeState state;
+  for (const size_t position : op.operands) {
+    const c10::IValue& value = arguments[position];
+    if (const at::Tensor* tensor = tensor_in(value)) {
+      if (tensor->scalar_type() != state.dimResult) {
+        state = at::native::update_result_type_state(*tensor, state);
+      }
+    } else if (value.isScalar()) {
+      state = at::native::update_result_type_state(value.toScalar(), state);
+    }
+  }
+  for (const size_t position : op.formula.attributes) {
+    if (op.formula.promoted_attributes.has(position)) {
+      state = at::native::update_result_type_state(arguments[position].toScalar(), state);
+    }
+  }
+  return at::native::result_type(state);
+}
+
+Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
+  const Formula& formula = op.formula;
+  const c10::ScalarType common = common_dtype(op, arguments);
+  c10::ScalarType dtype = common;
+  while (!is_registered(formula, device, dtype)) {
+    const std::optional<Kind> higher = formula.promotes_to[static_cast<size_t>(kind_of(dtype))];
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        higher.has_value(), op.name, " has no ", c10::DeviceTypeName(device, /*lower_case=*/true),
+        " kernel for ", dtype_name(dtype),
+        dtype == common ? "" : c10::str(" (promoted from ", dtype_name(common), ")"),
+        ". Convert the inputs, or add the dtype to `kernel.dtypes` in the op's spec. It has:",
+        list_kernels(formula));
+    dtype = dtype_of(*higher, dtype);
+  }
+  const Variant& variant = formula.variants[static_cast<size_t>(kind_of(dtype))].value();
+  if (variant.masks.bits != 0) {
+    check_masks(op, arguments, variant);
+  }
+  return {dtype, variant};
+}
+
+}  // namespace opwright

@@ -1,0 +1,21 @@
+// Chooses the dtypes of a formula call, by torch's rules for pointwise ops.
+#pragma once
+
+#include "op.h"
+
+namespace opwright {
+
+struct Promotion {
+  c10::ScalarType dtype;  // selects the kernel
+  const Variant& variant;
+
+  c10::ScalarType output_dtype(size_t output) const;
+};
+
+// torch.result_type of the operands, and of the Scalar attributes that the formula reads.
+c10::ScalarType common_dtype(const Op& op, Arguments arguments);
+
+// Raises if `device` has no kernel for these operands. The meta device stands for any other.
+Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device);
+
+}  // namespace opwright

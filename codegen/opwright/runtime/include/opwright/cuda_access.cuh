@@ -1,0 +1,116 @@
+// How a CUDA thread finds, loads and stores its elements.
+#pragma once
+
+#include <opwright/dtypes.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace opwright::cuda {
+
+// Adjacent elements that move in one instruction.
+template <typename T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Pack {
+  T items[kWidth];
+};
+
+// Divides by a fixed divisor with a multiply and a shift (Granlund and Montgomery, 1994).
+// Both numbers are below 2^31.
+struct Divider {
+  uint32_t divisor = 1;
+  uint32_t multiplier = 1;
+  uint32_t shift = 0;
+
+  Divider() = default;
+
+  explicit Divider(uint32_t value) : divisor(value) {
+    while ((uint64_t{1} << shift) < divisor) {
+      ++shift;
+    }
+    multiplier = static_cast<uint32_t>((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
+  }
+
+  OPWRIGHT_INLINE uint32_t divide(uint32_t value) const {
+    return (static_cast<uint32_t>((uint64_t{value} * multiplier) >> 32) + value) >> shift;
+  }
+};
+
+// Maps an element's index to each operand's byte offset.
+template <int kOperands>
+struct Strides {
+  // A kernel's parameters must fit in 4 KB.
+  static constexpr int kMaxDims = std::min(25, 640 / (kOperands + 3));
+
+  int ndim;
+  Divider sizes[kMaxDims];
+  uint32_t bytes[kMaxDims][kOperands];
+
+  explicit Strides(const Launch& launch) : ndim(launch.ndim) {
+    if (ndim > kMaxDims) {
+      throw std::invalid_argument("the operands have too many strided dims; make them contiguous");
+    }
+    for (int dim = 0; dim < ndim; ++dim) {
+      sizes[dim] = Divider(static_cast<uint32_t>(launch.sizes[dim]));
+      std::copy_n(launch.strides + dim * kOperands, kOperands, bytes[dim]);
+    }
+  }
+
+  OPWRIGHT_INLINE void add_offsets(uint32_t index, uint32_t (&offsets)[kOperands]) const {
+    for (int dim = 0; dim < ndim; ++dim) {
+      const uint32_t outer = sizes[dim].divide(index);
+      const uint32_t position = index - outer * sizes[dim].divisor;
+      for (int operand = 0; operand < kOperands; ++operand) {
+        offsets[operand] += position * bytes[dim][operand];
+      }
+      index = outer;
+    }
+  }
+};
+
+// Mixed dtypes are rare, so their switch stays out of line, away from the common case.
+
+template <typename T>
+C10_HOST_DEVICE __attribute__((noinline)) T load_converted(const char* source,
+                                                           c10::ScalarType dtype) {
+  switch (dtype) {
+#define OPWRIGHT_CASE(Stored) \
+  case kDType<Stored>:        \
+    return cast<T>(*reinterpret_cast<const Stored*>(source));
+    OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_CASE)
+#undef OPWRIGHT_CASE
+    default:
+      return T{};  // the runtime has refused other dtypes
+  }
+}
+
+template <typename T>
+C10_HOST_DEVICE __attribute__((noinline)) void store_converted(char* target, c10::ScalarType dtype,
+                                                               T value) {
+  switch (dtype) {
+#define OPWRIGHT_CASE(Stored)                                 \
+  case kDType<Stored>:                                        \
+    *reinterpret_cast<Stored*>(target) = cast<Stored>(value); \
+    break;
+    OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_CASE)
+#undef OPWRIGHT_CASE
+    default:
+      break;
+  }
+}
+
+template <typename T>
+OPWRIGHT_INLINE Compute<T> load(const char* source, c10::ScalarType dtype) {
+  return dtype == kDType<T> ? cast<Compute<T>>(*reinterpret_cast<const T*>(source))
+                            : rounded<T>(load_converted<Compute<T>>(source, dtype));
+}
+
+template <typename T>
+OPWRIGHT_INLINE void store(char* target, c10::ScalarType dtype, Compute<T> value) {
+  if (dtype == kDType<T>) {
+    *reinterpret_cast<T*>(target) = cast<T>(value);
+  } else {
+    store_converted(target, dtype, rounded<T>(value));
+  }
+}
+
+}  // namespace opwright::cuda

@@ -1,0 +1,82 @@
+"""Defines schemas, and picks the overload for a call that mixes tensors and Python numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opwright.runtime import torch_internals
+
+_SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Overload:
+    name: str
+    #: Its overload name in the table, and the one that it has in this process.
+    written: str
+    defined: str
+
+
+class Namespace:
+    """The schemas of one package. None is ever removed: a retained handle would call another op."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._library = torch.library.Library(name, "FRAGMENT")
+        self._defined: dict[tuple[str, str], Overload] = {}
+        self._versions: Counter[tuple[str, str]] = Counter()
+
+    def define(self, schema: str, identity: str) -> Overload:
+        """Reuses an earlier definition only if its schema and its `identity` were the same."""
+        if (schema, identity) not in self._defined:
+            match = _SCHEMA.fullmatch(schema)
+            assert match
+            name, written, signature = match[1], match[2] or "", match[3]
+            self._versions[name, written] += 1
+            version = self._versions[name, written]
+            defined = written if version == 1 else f"{written}_v{version}".lstrip("_")
+            self._library.define(
+                name + f".{defined}" * bool(defined) + signature,
+                tags=(torch.Tag.pt2_compliant_tag,),
+            )
+            self._defined[schema, identity] = Overload(name, written, defined)
+        return self._defined[schema, identity]
+
+    def resolve(self, overload: Overload) -> Any:
+        packet = getattr(getattr(torch.ops, self.name), overload.name)
+        return getattr(packet, overload.defined or "default")
+
+
+def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callable[..., Any]:
+    """A function that takes any arguments that the op does, and that Dynamo can trace."""
+    plain = namespace.resolve(overloads[0])
+    operands = torch_internals.tensor_arguments(plain)
+    positions = tuple(operands)
+    by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
+    label = f"{namespace.name}::{overloads[0].name}"
+    number_types = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+    def call(*arguments: Any) -> Any:
+        # Dynamo shows numpy's scalars as arrays, and converts them by itself.
+        if not torch.compiler.is_dynamo_compiling():
+            arguments = tuple(map(_plain_number, arguments))
+        numbers = [i for i in positions if isinstance(arguments[i], number_types)]
+        if not numbers:
+            return plain(*arguments)
+        name = "_".join(["Scalar" if i in numbers else "Tensor" for i in positions])
+        if name not in by_name:
+            listed = ", ".join([f"`{operands[i]}`" for i in numbers])
+            raise TypeError(f"{label} cannot take Python numbers for {listed}; pass a tensor")
+        return by_name[name](*arguments)
+
+    return call
+
+
+def _plain_number(value: Any) -> Any:
+    """torch's own ops take numpy's scalars, but its schemas do not."""
+    is_numpy = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_numpy else value

@@ -1,0 +1,1 @@
+"""Reads and checks spec files, and builds the model."""

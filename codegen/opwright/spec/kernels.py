@@ -1,0 +1,111 @@
+"""Reads the `kernel` section of an entry."""
+
+from collections.abc import Mapping, Sequence
+
+from opwright.diagnostics import MistakeError, Reporter, Span, suggest
+from opwright.formula.dtypes import DEFAULT_DTYPES, DEVICES, DTYPES, GROUPS, DType
+from opwright.formula.expr import Expr, Kind, attribute, tensor
+from opwright.formula.kernel import FormulaKernel, build_kernel
+from opwright.formula.parse import Formula, Scope, parse_formula
+from opwright.spec.fields import as_map, as_names, as_texts
+from opwright.spec.model import TENSOR, Argument, Output
+from opwright.spec.yaml_tree import Map, Node
+
+# The runtime keeps sets of arguments and outputs in 64-bit words.
+MAX_ARGUMENTS = 60
+
+_ATTRIBUTE_KINDS = {
+    "bool": Kind.BOOL,
+    "int": Kind.INTEGER,
+    "int64_t": Kind.INTEGER,
+    "float": Kind.FLOATING,
+    "double": Kind.FLOATING,
+    "Scalar": None,
+}
+
+
+def _dtype_list(node: Node) -> tuple[DType, ...]:
+    names: set[str] = set()
+    for word in as_names(node, "dtypes"):
+        if word.value not in DTYPES and word.value not in GROUPS:
+            hint = suggest(word.value, [*DTYPES, *GROUPS])
+            raise MistakeError("unknown-dtype", f"`{word.value}` is not a dtype", word.span, hint)
+        names.update(GROUPS.get(word.value, [word.value]))
+    if not names:
+        hint = "list a dtype, or remove the key"
+        raise MistakeError("unknown-dtype", "this list of dtypes is empty", node.span, hint)
+    return tuple(dtype for name, dtype in DTYPES.items() if name in names)
+
+
+def read_dtypes(node: Node | None, reporter: Reporter) -> dict[str, tuple[DType, ...]]:
+    if isinstance(node, Map) and node.values:
+        lists = as_map(node, "a formula's `dtypes`", DEVICES, reporter).values
+        return {device: _dtype_list(lists[device]) for device in DEVICES if device in lists}
+    return dict.fromkeys(DEVICES, DEFAULT_DTYPES if node is None else _dtype_list(node))
+
+
+def check_size(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
+    if len(arguments) + len(outputs) > MAX_ARGUMENTS:
+        message = f"this needs a formula op with more than {MAX_ARGUMENTS} arguments and outputs"
+        raise MistakeError("limit", message, span, "split the op")
+
+
+def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
+    parts: list[Argument | Output] = [*arguments, *outputs]
+    for part in parts:
+        if part.type.base in ("Tensor", "DataType", "Place") and part.type != TENSOR:
+            message = f"an op with a formula cannot have a `{part.type}`"
+            hint = "formulas take single tensors, and get their dtype and device from those"
+            raise MistakeError("formula-type", message, part.span, hint)
+    if not any(argument.is_tensor and not argument.optional for argument in arguments):
+        hint = "give the op a `Tensor` argument that is not optional"
+        raise MistakeError("formula-type", "a formula needs a tensor for its shape", span, hint)
+    check_size(arguments, outputs, span)
+
+
+def _leaf(argument: Argument) -> Expr | None:
+    if argument.is_tensor:
+        return tensor(argument.name)
+    is_number = argument.type.base in _ATTRIBUTE_KINDS and not argument.type.is_list
+    return attribute(argument.name) if is_number else None
+
+
+def _read_formulas(node: Node, scope: Scope, reporter: Reporter) -> dict[Kind, Formula]:
+    cases: Mapping[str, Node] = {"default": node}
+    if isinstance(node, Map):
+        known = [*(kind.label for kind in Kind), "default"]
+        cases = as_map(node, "`expr`", known, reporter).values
+    parsed = {
+        label: parse_formula(as_texts(case, "expr"), case.span, scope)
+        for label, case in cases.items()
+    }
+    chosen = {kind: parsed.get(kind.label) or parsed.get("default") for kind in Kind}
+    return {kind: formula for kind, formula in chosen.items() if formula}
+
+
+def read_formula_kernel(
+    section: Map, arguments: Sequence[Argument], outputs: Sequence[Output], reporter: Reporter
+) -> FormulaKernel | None:
+    """None if there is a mistake, which has been reported."""
+    node, errors_before = section.values["expr"], reporter.error_count
+    leaves = {argument.name: _leaf(argument) for argument in arguments}
+    optional = frozenset(argument.name for argument in arguments if argument.optional)
+    with reporter.attempt():
+        dtypes = read_dtypes(section.values.get("dtypes"), reporter)
+    with reporter.attempt():
+        _check_signature(arguments, outputs, node.span)
+        scope = Scope(leaves, optional, [output.name for output in outputs])
+        formulas = _read_formulas(node, scope, reporter)
+    if reporter.error_count > errors_before:
+        return None
+
+    for dtype in (dtype for listed in dtypes.values() for dtype in listed):
+        if dtype.kind not in formulas:
+            hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"
+            raise MistakeError("formula-type", f"no formula covers {dtype.name}", node.span, hint)
+    attributes = {
+        argument.name: _ATTRIBUTE_KINDS[argument.type.base]
+        for argument in arguments
+        if leaves[argument.name] and not argument.is_tensor
+    }
+    return build_kernel(formulas, attributes, dtypes)

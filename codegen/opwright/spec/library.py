@@ -1,0 +1,135 @@
+"""Joins entries into a library, and checks what they say about each other."""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
+from itertools import combinations
+
+from opwright.diagnostics import Reporter, suggest
+from opwright.names import RESERVED
+from opwright.spec.auto import derive_backward
+from opwright.spec.backward import link
+from opwright.spec.model import Backward, Library, Op
+
+_AUTO_ORDER = 2
+# Each set of Python numbers is an overload, so ops with many operands allow only a few at once.
+_MAX_OPERANDS_ALL_NUMBERS = 5
+_MAX_NUMBERS_OTHERWISE = 2
+
+
+def _number_sets(op: Op) -> tuple[frozenset[str], ...]:
+    assert op.kernel
+    programs = op.kernel.programs.values()
+    names = [
+        tensor.name
+        for tensor in op.tensors
+        if not all(tensor.name in program.typer.masks for program in programs)
+    ]
+    required = {tensor.name for tensor in op.tensors if not tensor.optional}
+    most = len(names) if len(names) <= _MAX_OPERANDS_ALL_NUMBERS else _MAX_NUMBERS_OTHERWISE
+    sets = (frozenset(chosen) for size in range(most + 1) for chosen in combinations(names, size))
+    return tuple(chosen for chosen in sets if not required <= chosen)
+
+
+def _passed_number_sets(op: Op, backward: Backward) -> tuple[frozenset[str], ...]:
+    """A number that the forward took reaches the backward op as a number."""
+    pairs = zip(backward.op.arguments, backward.origins, strict=True)
+    passed = {
+        op.arguments[origin.index].name: argument.name
+        for argument, origin in pairs
+        if origin.of == "input"
+    }
+    sets = (frozenset(passed[name] for name in each if name in passed) for each in op.number_sets)
+    return tuple(sorted(dict.fromkeys(sets), key=len))
+
+
+class _Linker:
+    def __init__(self, entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> None:
+        self._entries = entries
+        self._broken = broken
+        self._reporter = reporter
+        self.named: set[str] = set()
+
+    def with_backward(self, op: Op, order: int = 0) -> Op:
+        backward = None
+        with self._reporter.attempt():
+            backward = self._find_backward(op, order)
+        if backward is None:
+            return op
+        below = replace(backward.op, number_sets=_passed_number_sets(op, backward))
+        return replace(op, backward=replace(backward, op=self.with_backward(below, order + 1)))
+
+    def _find_backward(self, op: Op, order: int) -> Backward | None:
+        name = op.backward_name
+        if op.derived_from and order < _AUTO_ORDER:
+            return derive_backward(op, op.span)
+        if name is None or name.value in self._broken:
+            return None
+        if name.value == "auto":
+            return derive_backward(op, name.span) if op.kernel else None
+        entry = self._entries.get(name.value)
+        if entry is None or entry.forward is None:
+            known = [each.name for each in self._entries.values() if each.forward]
+            hint = suggest(name.value, [*known, "auto"])
+            message = f"`{name.value}` is not a `backward_op`"
+            self._reporter.missing("unknown-backward", message, name.span, hint)
+            return None
+        self.named.add(entry.name)
+        written = entry.forward.op
+        if written.value != op.name:
+            message = f"this is the backward of `{op.name}`, but its `forward` is `{written.value}`"
+            hint = f"write `{op.name}`, or give that op a backward entry of its own"
+            self._reporter.missing("forward-mismatch", message, written.span, hint)
+            return None
+        backward = link(op, entry, self._reporter)
+        return backward if entry.kernel else None
+
+    def check_unused(self, entry: Op) -> None:
+        assert entry.forward
+        name = entry.forward.op
+        forward = self._entries.get(name.value)
+        if entry.name in self.named or name.value in self._broken:
+            return
+        if forward is None:
+            hint = suggest(name.value, self._entries)
+            self._reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
+        elif not self._reporter.error_count and (
+            forward.backward_name is None or forward.backward_name.value != entry.name
+        ):
+            hint = f"add `backward : {entry.name}` to `{forward.name}`, or remove this entry"
+            self._reporter.warning("unused-backward", "no op uses this entry", entry.span, hint)
+
+
+def _chain(op: Op) -> Iterator[Op]:
+    """`op`, after its backward ops."""
+    if op.backward:
+        yield from _chain(op.backward.op)
+    yield op
+
+
+def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
+    owners: dict[str, Op] = {}
+    for op in sorted(ops, key=lambda op: (op.derived_from is not None, op.name.endswith("_"))):
+        names = {op.name, *(n for form in op.forms for n in (form.torch_name, form.wrapper) if n)}
+        for name in sorted(names):
+            owner = owners.setdefault(name, op)
+            if name in RESERVED or name.startswith("__"):
+                reporter.error("bad-name", f"`{name}` is reserved", op.span, "rename the op")
+            elif owner is not op:
+                message = f"this needs the name `{name}`, which `{owner.name}` has taken"
+                related = (owner.span, "taken here")
+                reporter.error("duplicate-name", message, op.span, "rename one", related)
+
+
+def build_library(entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> Library:
+    """`broken` names the entries whose mistakes have been reported, so that none is repeated."""
+    linker, ops = _Linker(entries, broken, reporter), []
+    for name in sorted(entries):
+        op = entries[name]
+        if not op.is_backward:
+            op = linker.with_backward(replace(op, number_sets=_number_sets(op)) if op.kernel else op)
+            ops += _chain(op) if op.kernel else []
+    for entry in entries.values():
+        if entry.is_backward:
+            linker.check_unused(entry)
+    _check_generated_names(ops, reporter)
+    return Library(tuple(ops))

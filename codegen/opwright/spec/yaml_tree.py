@@ -1,0 +1,155 @@
+"""Reads YAML into a tree that keeps positions, and leaves every scalar as text."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from opwright.diagnostics import MistakeError, Reporter, Source, Span, Text
+
+MAX_FILE_BYTES = 16 << 20
+MAX_DEPTH = 32
+MAX_ALIASED_NODES = 1_000_000
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True, slots=True)
+class List:
+    items: tuple["Node", ...]
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Map:
+    values: dict[str, "Node"]
+    keys: dict[str, Text]
+    span: Span
+
+
+Node = Text | List | Map
+
+
+def read_source(path: Path, shown: str, label: str) -> Source:
+    def unreadable(reason: str, hint: str, before: str = "") -> MistakeError:
+        span = Span(Source(shown, label, before), len(before), len(before))
+        return MistakeError("unreadable-file", f"cannot read this file: {reason}", span, hint)
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise unreadable(error.strerror or str(error), "check its permissions") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise unreadable(f"it is larger than {MAX_FILE_BYTES >> 20} MB", "split it")
+    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(encoding, errors="replace")
+        raise unreadable("it is not UTF-8", "save it as UTF-8", before) from None
+    return Source(shown, label, text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+class _Composer:
+    def __init__(self, source: Source, reporter: Reporter) -> None:
+        self._source = source
+        self._reporter = reporter
+        self._events: Iterator[Any] = yaml.parse(source.text, Loader=_LOADER)
+        self._anchors: dict[str, tuple[Node, int]] = {}
+        self._nodes = 0
+        self._aliased_nodes = 0
+
+    def offset(self, mark: Any) -> int:
+        starts = self._source.line_starts
+        offset: int = starts[min(mark.line, len(starts) - 1)] + mark.column
+        return min(offset, len(self._source.text))
+
+    def _span(self, first: Any, last: Any) -> Span:
+        return Span(self._source, self.offset(first.start_mark), self.offset(last.end_mark))
+
+    def documents(self) -> list[Node]:
+        return [
+            self._node(next(self._events), 0)
+            for event in self._events
+            if isinstance(event, yaml.DocumentStartEvent)
+        ]
+
+    def _node(self, event: Any, depth: int) -> Node:
+        span, before = self._span(event, event), self._nodes
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event.anchor, span)
+        if depth > MAX_DEPTH:
+            raise MistakeError("limit", f"nested more than {MAX_DEPTH} deep", span, "flatten it")
+        if event.tag is not None:
+            hint = "put the text in quotes; in a formula, negate with `not` or `~`"
+            raise MistakeError("yaml-syntax", "YAML tags are not used in specs", span, hint)
+        self._nodes += 1
+        node: Node
+        if isinstance(event, yaml.ScalarEvent):
+            node = Text(event.value, span)
+        else:
+            children = []
+            while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
+                children.append(self._node(child, depth + 1))
+            span = self._span(event, child)
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            node = List(tuple(children), span) if is_list else self._map(children, span)
+        if event.anchor:
+            self._anchors[event.anchor] = (node, self._nodes - before)
+        return node
+
+    def _alias(self, anchor: str, span: Span) -> Node:
+        if anchor not in self._anchors:
+            hint = f"define it earlier with `&{anchor}`"
+            raise MistakeError("yaml-syntax", f"`{anchor}` is not an anchor", span, hint)
+        node, size = self._anchors[anchor]
+        self._nodes += size
+        self._aliased_nodes += size
+        if self._aliased_nodes > MAX_ALIASED_NODES:
+            message = f"aliases expand to more than {MAX_ALIASED_NODES} values"
+            raise MistakeError("limit", message, span, "use fewer nested aliases")
+        return node
+
+    def _map(self, children: list[Node], span: Span) -> Map:
+        result, merged = Map({}, {}, span), []
+        for key, value in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key, Text):
+                raise MistakeError("yaml-syntax", "a key must be a word", key.span, "write `key :`")
+            if key.value == "<<":
+                merged += value.items if isinstance(value, List) else [value]
+            elif key.value in result.keys:
+                first = (result.keys[key.value].span, "first given here")
+                message = f"`{key.value}` is given twice"
+                self._reporter.error("duplicate-key", message, key.span, "remove one", first)
+            else:
+                result.keys[key.value], result.values[key.value] = key, value
+        for other in merged:
+            if not isinstance(other, Map):
+                message = "`<<` merges mappings only"
+                raise MistakeError("yaml-syntax", message, other.span, "write `<< : *anchor`")
+            for name in other.keys:
+                result.keys.setdefault(name, other.keys[name])
+                result.values.setdefault(name, other.values[name])
+        return result
+
+
+def parse_yaml(source: Source, reporter: Reporter) -> list[Node]:
+    """The documents of a file."""
+    composer = _Composer(source, reporter)
+    try:
+        return composer.documents()
+    except yaml.MarkedYAMLError as error:
+        start, reason = composer.offset(error.problem_mark), str(error.problem)
+    except yaml.YAMLError:
+        match = yaml.reader.Reader.NON_PRINTABLE.search(source.text)
+        start, reason = match.start() if match else 0, "it holds a control character"
+    span = Span(source, start, start + 1)
+    if source.line_text(span.line).lstrip(" ").startswith("\t"):
+        hint = "indent with spaces, not tabs"
+    else:
+        hint = "check the indentation, and put quotes around text that holds `: ` or ` #`"
+    raise MistakeError("yaml-syntax", f"this is not valid YAML: {reason}", span, hint)
