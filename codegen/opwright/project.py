@@ -62,7 +62,9 @@ def _read_settings(path: Path) -> dict[str, str]:
         raise OpwrightError(f"{path}: `tool.opwright` must be a table")
     for key, value in settings.items():
         if key not in _SETTINGS:
-            raise OpwrightError(f"{path}: [tool.opwright] has no `{key}`; {suggest(key, _SETTINGS)}")
+            raise OpwrightError(
+                f"{path}: [tool.opwright] has no `{key}`; {suggest(key, _SETTINGS)}"
+            )
         if not isinstance(value, str):
             raise OpwrightError(f"{path}: `{key}` in [tool.opwright] must be a string")
     return settings

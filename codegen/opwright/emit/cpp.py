@@ -74,8 +74,8 @@ def literal(value: Number) -> str:
     return "math::kNaN" if math.isnan(value) else "-" * (value < 0) + "math::kInfinity"
 
 
-def _infix(symbol: str, left: str, right: str, bare: Sequence[str | None]) -> str:
-    own = _PRECEDENCE.get(symbol, 0)
+def _infix(symbol: str, sides: Sequence[str], bare: Sequence[str | None]) -> str:
+    (left, right), own = sides, _PRECEDENCE.get(symbol, 0)
     # Floating-point arithmetic is not associative, so the right side keeps its brackets.
     if bare[0] and not (bare[0] in _PRECEDENCE and _PRECEDENCE[bare[0]] >= own):
         left = f"({left})"
@@ -126,7 +126,7 @@ class Block:
         args = [self._text[arg] for arg in node.args]
         if op in _INFIX:
             symbol = _INFIX[op]
-            text = _infix(symbol, *args, bare=[self._outer_symbol.get(arg) for arg in node.args])
+            text = _infix(symbol, args, [self._outer_symbol.get(arg) for arg in node.args])
             # C++ widens bools and small integers to int. Wrap around as the dtype does.
             if kind == Kind.INTEGER or op.startswith("bitwise"):
                 return f"{type_}({text})"

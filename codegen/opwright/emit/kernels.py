@@ -105,7 +105,9 @@ class _Functor:
         if node.op == "constant" and kind == Kind.COMPLEX:
             return f"Complex({literal(node.value.real)}, {literal(node.value.imag)})"
         value = literal(node.value) if node.op == "constant" else self._member(node)
-        return f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{ELEMENT_TYPES[kind]}({value})"
+        return (
+            f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{ELEMENT_TYPES[kind]}({value})"
+        )
 
     def _straight_line(self, outputs: tuple[Expr, ...]) -> list[str]:
         varying = [node for node in postorder(outputs) if not node.uniform]
@@ -172,7 +174,9 @@ class _Functor:
             ", ".join(map(self._stored_type, inputs.values())),
             ", ".join(map(self._stored_type, outputs.values())),
             literal(typer.kind == Kind.FLOATING and Kind.INTEGER not in kinds),
-            tuple(f"{_MEMBER_TYPES[typer.kind_of(n)]} {name};" for n, name in self._members.items()),
+            tuple(
+                f"{_MEMBER_TYPES[typer.kind_of(n)]} {name};" for n, name in self._members.items()
+            ),
             tuple(self._setup()),
             ", ".join(parameters),
             body,

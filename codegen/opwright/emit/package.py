@@ -18,7 +18,9 @@ def _environment() -> Environment:
     package = Path(__file__).resolve().parents[1]
     installed = package / "templates"
     return Environment(
-        loader=FileSystemLoader(installed if installed.is_dir() else package.parents[1] / "templates"),
+        loader=FileSystemLoader(
+            installed if installed.is_dir() else package.parents[1] / "templates"
+        ),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -59,7 +59,9 @@ def _schema(op: Op, form: Form, numbers: Set[str]) -> str:
     parameters = []
     for argument, default in zip(op.arguments, defaulted_tail(defaults), strict=True):
         type_ = aliases.get(argument.name, _type(argument.type)) + "?" * argument.optional
-        parameter = f"{'Scalar' if argument.name in numbers else type_} {python_name(argument.name)}"
+        parameter = (
+            f"{'Scalar' if argument.name in numbers else type_} {python_name(argument.name)}"
+        )
         parameters.append(parameter if default is None else f"{parameter}={default}")
     if mask := output_mask(op):
         parameters.append(f"int {mask}=-1")

@@ -74,10 +74,10 @@ def _passed_through(backward: Backward, position: int) -> int | None:
     """The output whose gradient this one simply equals, so that no kernel need run."""
     assert backward.op.kernel
     results = {program.outputs[position] for program in backward.op.kernel.programs.values()}
-    for argument, origin in zip(backward.op.arguments, backward.origins, strict=True):
+    for argument, source in zip(backward.op.arguments, backward.origins, strict=True):
         is_same = all(each.op == "tensor" and each.name == argument.name for each in results)
-        if is_same and origin.of == "output_grad":
-            return origin.index
+        if is_same and source.of == "output_grad":
+            return source.index
     return None
 
 
@@ -119,7 +119,9 @@ def _entry(op: Op) -> EntryView:
         op.name,
         tuple(map(python_literal, schemas(op))),
         tuple((device, source_path(op, device)) for device in kernel.dtypes),
-        tuple((device, " ".join(d.name for d in listed)) for device, listed in kernel.dtypes.items()),
+        tuple(
+            (device, " ".join(d.name for d in listed)) for device, listed in kernel.dtypes.items()
+        ),
         tuple((kind.label, _variant(op, program)) for kind, program in kernel.programs.items()),
         (*options, f"cost={_cost(kernel.programs.values())}"),
         _backward(op, op.backward) if op.backward else None,

@@ -96,7 +96,9 @@ def _dtype_paragraph(kernel: FormulaKernel) -> str:
     devices: dict[str, list[str]] = {}
     for device, dtypes in kernel.dtypes.items():
         devices.setdefault(", ".join(dtype.name for dtype in dtypes), []).append(device)
-    sentences = [f"Kernels on {' and '.join(names)}: {listed}." for listed, names in devices.items()]
+    sentences = [
+        f"Kernels on {' and '.join(names)}: {listed}." for listed, names in devices.items()
+    ]
     return textwrap.fill(" ".join(sentences), _LINE_LENGTH - 4)
 
 
@@ -125,7 +127,9 @@ def wrappers_view(library: Library, package: str) -> WrappersView:
             _signature(op, form, spell),
             tuple(f"    {line}".rstrip() for line in _doc(op, form)),
             form.torch_name,
-            ", ".join([*(python_name(a.name) for a in op.arguments), *["-1"] * bool(output_mask(op))]),
+            ", ".join(
+                [*(python_name(a.name) for a in op.arguments), *["-1"] * bool(output_mask(op))]
+            ),
         )
         for op, form, name in forms
     )

@@ -155,7 +155,11 @@ def _find_masks(formula: Formula, kind: Kind) -> frozenset[str]:
         for node in nodes:
             if node.op in _LOGIC and not tests.isdisjoint(node.args):
                 conditions.add(node)
-            if node.op in COMPARISONS or node.op.startswith(("is", "logical")) or node in conditions:
+            if (
+                node.op in COMPARISONS
+                or node.op.startswith(("is", "logical"))
+                or node in conditions
+            ):
                 tests.add(node)
     for node in reversed(nodes):
         if node in conditions and node.op in _LOGIC:

@@ -87,7 +87,9 @@ def register(package: str, file: str, table_format: int, ops: Sequence[Op]) -> t
                 in_place = name != overloads[0].name
                 traced[name] = general_call(namespace, list(form))
                 eager[name] = runtime.entry_point(handles[op.name], in_place, traced[name])
-        whole = hashlib.sha256(repr((digests, Path(runtime.__file__ or "").parent.name)).encode()).hexdigest()
+        whole = hashlib.sha256(
+            repr((digests, Path(runtime.__file__ or "").parent.name)).encode()
+        ).hexdigest()
         _tag_compile_caches(package, whole[:16])
     return SimpleNamespace(**eager), SimpleNamespace(**traced)
 

@@ -100,7 +100,9 @@ def _runtime_recipe() -> Recipe:
         f"{unit}_unit.cpp": "".join(f'#include "csrc/{name}.cpp"\n' for name in names)
         for unit, names in _RUNTIME_UNITS.items()
     }
-    shared = {path: text for path, text in _headers().items() if path.endswith(("abi.h", "dtypes.h"))}
+    shared = {
+        path: text for path, text in _headers().items() if path.endswith(("abi.h", "dtypes.h"))
+    }
     return Recipe(
         name="runtime",
         title="the runtime, once for this version of torch",

@@ -36,7 +36,7 @@ class Formula:
     promotes_to: Mapping[str, str] = field(default_factory=dict)
     #: What the kernel reads as attributes. For a tensor, that is whether it was given.
     attributes: tuple[str, ...] = ()
-    #: An int argument, whose bit `i` says that output `i` is wanted.
+    #: The last argument, if it is an int whose bit `i` says that output `i` is wanted.
     output_mask: str | None = None
     #: The time for an element, in additions. Dearer formulas use threads sooner.
     cost: int = 1

@@ -34,7 +34,10 @@ def cuda_flags() -> tuple[str, ...]:
             f"CUDA kernels need a CUDA build of torch, and {torch.__version__} is not one. "
             "Install one, or build with `--device cpu`."
         )
-    if os.environ.get("TORCH_CUDA_ARCH_LIST", "") in ("", "native") and not torch.cuda.device_count():
+    if (
+        os.environ.get("TORCH_CUDA_ARCH_LIST", "") in ("", "native")
+        and not torch.cuda.device_count()
+    ):
         raise BuildError(
             "no GPU is visible, so name the architectures to compile for, "
             'as in TORCH_CUDA_ARCH_LIST="8.0;9.0"'

@@ -112,12 +112,12 @@ def _check_defaults_hide_nothing(entry: Op, origins: Sequence[Origin], reporter:
         for index, argument in enumerate(entry.forward.arguments)
         if not argument.is_tensor and index not in passed
     ]
+    read = entry.kernel.names("attribute") if entry.kernel else set()
     for argument, origin in zip(entry.arguments, origins, strict=True):
-        if origin.of == "default" and entry.kernel and dropped:
-            if argument.name in entry.kernel.names("attribute"):
-                message = f"`{argument.name}` is not in the forward, so it always has its default"
-                hint = suggest(argument.name, dropped)
-                reporter.warning("unknown-argument", message, argument.span, hint)
+        if origin.of == "default" and dropped and argument.name in read:
+            message = f"`{argument.name}` is not in the forward, so it always has its default"
+            hint = suggest(argument.name, dropped)
+            reporter.warning("unknown-argument", message, argument.span, hint)
 
 
 def link(op: Op, entry: Op, reporter: Reporter) -> Backward | None:

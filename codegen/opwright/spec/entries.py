@@ -133,7 +133,9 @@ class EntryReader:
 
     def _optional(self, op: Op) -> Op:
         known = [*(tensor.name for tensor in op.tensors), *(output.name for output in op.outputs)]
-        optional = {check_known(name, known, "a tensor of this op") for name in self._names("optional")}
+        optional = {
+            check_known(name, known, "a tensor of this op") for name in self._names("optional")
+        }
         arguments = [replace(each, optional=each.name in optional) for each in op.arguments]
         _check_default_order(arguments)
         return replace(op, arguments=tuple(arguments))

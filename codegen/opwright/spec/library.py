@@ -122,11 +122,14 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
 
 def build_library(entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> Library:
     """`broken` names the entries whose mistakes have been reported, so that none is repeated."""
-    linker, ops = _Linker(entries, broken, reporter), []
+    linker = _Linker(entries, broken, reporter)
+    ops: list[Op] = []
     for name in sorted(entries):
         op = entries[name]
         if not op.is_backward:
-            op = linker.with_backward(replace(op, number_sets=_number_sets(op)) if op.kernel else op)
+            op = linker.with_backward(
+                replace(op, number_sets=_number_sets(op)) if op.kernel else op
+            )
             ops += _chain(op) if op.kernel else []
     for entry in entries.values():
         if entry.is_backward:

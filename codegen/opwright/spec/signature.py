@@ -91,7 +91,9 @@ def _argument(tokens: _Tokens) -> Argument:
     if base == "Scalar" and tokens.accept("("):
         holds = _type_name(tokens, _PLAIN_TYPES).value
         tokens.expect(")")
-    type_ = Type(base, base not in ("IntArray", "DataType", "Place") and _list_suffix(tokens), holds)
+    type_ = Type(
+        base, base not in ("IntArray", "DataType", "Place") and _list_suffix(tokens), holds
+    )
     name = tokens.word("an argument name")
     default = None
     if tokens.accept("="):

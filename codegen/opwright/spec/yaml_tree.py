@@ -81,7 +81,7 @@ class _Composer:
     def _node(self, event: Any, depth: int) -> Node:
         span, before = self._span(event, event), self._nodes
         if isinstance(event, yaml.AliasEvent):
-            return self._alias(event.anchor, span)
+            return self._alias(str(event.anchor), span)
         if depth > MAX_DEPTH:
             raise MistakeError("limit", f"nested more than {MAX_DEPTH} deep", span, "flatten it")
         if event.tag is not None:
@@ -115,7 +115,8 @@ class _Composer:
         return node
 
     def _map(self, children: list[Node], span: Span) -> Map:
-        result, merged = Map({}, {}, span), []
+        result = Map({}, {}, span)
+        merged: list[Node] = []
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Text):
                 raise MistakeError("yaml-syntax", "a key must be a word", key.span, "write `key :`")

@@ -48,14 +48,13 @@ void add_missing_arguments(const Recording& recording, const variable_list& grad
   const Backward& backward = *recording.op->backward;
   for (size_t i = 0; i < stack.size(); ++i) {
     const Source& source = backward.sources[i];
-    const c10::Argument& argument = backward.op->schema().arguments()[i];
     if (recording.unsaved[i] != c10::ScalarType::Undefined) {
       stack[i] = stand_in(some_grad, recording.unsaved[i]);
     } else if (source.of == Source::Of::Constant) {
       stack[i] = source.constant;
     } else if (source.of == Source::Of::OutputGrad && grads[source.index].defined()) {
       stack[i] = grads[source.index];
-    } else if (source.of == Source::Of::OutputGrad && !argument.type()->cast<c10::OptionalType>()) {
+    } else if (source.of == Source::Of::OutputGrad && !backward.op->is_optional(i)) {
       stack[i] = some_grad.new_zeros({});
     }
   }
@@ -82,9 +81,9 @@ variable_list differentiate(const Recording& recording, const variable_list& gra
   }
   if (computed.bits != 0) {
     add_missing_arguments(recording, grads, *some_grad, stack);
-    const auto mask = backward.op->formula.output_mask;
-    if (mask && (backward.separable || !at::GradMode::is_enabled())) {
-      stack[*mask] = static_cast<int64_t>(computed.bits);
+    if (backward.op->formula.output_mask) {
+      const bool may_skip = backward.separable || !at::GradMode::is_enabled();
+      stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
     backward.op->call(stack, /*in_place=*/false);
   }

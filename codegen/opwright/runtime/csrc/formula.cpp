@@ -76,7 +76,6 @@ void run_formula(const Call& call) {
   const Op& op = call.op;
   const Arguments arguments = call.arguments();
   const Tensors tensors = tensor_operands(op, arguments);
-  TORCH_CHECK(!tensors.empty(), op.name, ": at least one operand must be a tensor");
   for (const at::Tensor* tensor : tensors) {
     TORCH_CHECK_NOT_IMPLEMENTED(is_supported(tensor->scalar_type()), op.name,
                                 ": formulas cannot read ", tensor->scalar_type(), " tensors");

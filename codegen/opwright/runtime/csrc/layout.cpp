@@ -80,6 +80,10 @@ Tensors tensor_operands(const Op& op, Arguments arguments) {
   for (const size_t position : op.operands) {
     if (const at::Tensor* tensor = tensor_in(arguments[position])) {
       tensors.push_back(tensor);
+    } else {
+      // torch.ops turns None into an undefined tensor, even where the schema does not allow it.
+      TORCH_CHECK(arguments[position].isScalar() || op.is_optional(position), op.name, ": `",
+                  op.argument_name(position), "` must be a tensor, but it is None");
     }
   }
   return tensors;

@@ -98,6 +98,9 @@ struct Op {
   const c10::FunctionSchema& schema() const { return functional.front().handle.schema(); }
   size_t num_outputs() const { return targets.size(); }
   const std::string& argument_name(size_t at) const { return schema().arguments()[at].name(); }
+  bool is_optional(size_t at) const {
+    return schema().arguments()[at].type()->kind() == c10::TypeKind::OptionalType;
+  }
 
   // The overload that takes these arguments, if there is one.
   const Overload* find(Arguments arguments, bool in_place) const;
@@ -116,7 +119,7 @@ struct Call {
   size_t num_arguments() const { return handle.schema().arguments().size(); }
   Arguments arguments() const { return torch::jit::last(stack, num_arguments()); }
   Arguments results() const { return torch::jit::last(stack, op.num_outputs()); }
-  void redispatch(c10::DispatchKeySet below) const { handle.redispatchBoxed(keys & below, &stack); }
+  void redispatch(c10::DispatchKeySet below) const;
 
   template <typename Results>
   void finish(Results& results) const {

@@ -83,7 +83,8 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
   for (const size_t position : op.operands) {
     const c10::IValue& value = arguments[position];
     if (const at::Tensor* tensor = tensor_in(value)) {
-      if (tensor->scalar_type() != state.dimResult) {
+      // A bool never decides, and torch refuses to promote one with a uint16 or a float8.
+      if (tensor->scalar_type() != state.dimResult && tensor->scalar_type() != at::kBool) {
         state = at::native::update_result_type_state(*tensor, state);
       }
     } else if (value.isScalar()) {
@@ -95,7 +96,8 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
       state = at::native::update_result_type_state(arguments[position].toScalar(), state);
     }
   }
-  return at::native::result_type(state);
+  const c10::ScalarType dtype = at::native::result_type(state);
+  return dtype == c10::ScalarType::Undefined ? at::kBool : dtype;
 }
 
 Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {

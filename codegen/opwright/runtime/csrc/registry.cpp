@@ -63,6 +63,21 @@ void install(const Op& op) {
   }
 }
 
+void Call::redispatch(c10::DispatchKeySet below) const {
+  if (!in_place) {
+    return handle.redispatchBoxed(keys & below, &stack);
+  }
+  // Layers below, such as torch.func's, may hand back a new wrapper for a target. History and
+  // versions belong to the tensor that came in.
+  const c10::SmallVector<c10::IValue, 6> given(arguments().begin(), arguments().end());
+  handle.redispatchBoxed(keys & below, &stack);
+  for (size_t output = 0; output < op.num_outputs(); ++output) {
+    if (op.targets[output]) {
+      torch::jit::peek(stack, output, op.num_outputs()) = given[*op.targets[output]];
+    }
+  }
+}
+
 const Overload* Op::find(Arguments arguments, bool in_place) const {
   Positions numbers;
   for (const size_t position : operands) {

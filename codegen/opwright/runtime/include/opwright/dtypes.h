@@ -8,13 +8,15 @@
 
 #define OPWRIGHT_INLINE C10_HOST_DEVICE inline __attribute__((always_inline))
 
-#define OPWRIGHT_FOR_EACH_DTYPE(_)                                                              \
-  _(bool)                                                                                       \
-  _(uint8_t)                                                                                    \
-  _(uint16_t) _(uint32_t) _(uint64_t) _(int8_t) _(int16_t) _(int32_t) _(int64_t)                \
-      _(c10::Float8_e4m3fn) _(c10::Float8_e4m3fnuz) _(c10::Float8_e5m2) _(c10::Float8_e5m2fnuz) \
-          _(c10::Float8_e8m0fnu) _(c10::Half) _(c10::BFloat16) _(float) _(double)               \
-              _(c10::complex<c10::Half>) _(c10::complex<float>) _(c10::complex<double>)
+// clang-format off
+#define OPWRIGHT_FOR_EACH_DTYPE(_)                                           \
+  _(bool) _(uint8_t) _(uint16_t) _(uint32_t) _(uint64_t)                     \
+  _(int8_t) _(int16_t) _(int32_t) _(int64_t)                                 \
+  _(c10::Float8_e4m3fn) _(c10::Float8_e4m3fnuz) _(c10::Float8_e5m2)          \
+  _(c10::Float8_e5m2fnuz) _(c10::Float8_e8m0fnu)                             \
+  _(c10::Half) _(c10::BFloat16) _(float) _(double)                           \
+  _(c10::complex<c10::Half>) _(c10::complex<float>) _(c10::complex<double>)
+// clang-format on
 
 namespace opwright {
 

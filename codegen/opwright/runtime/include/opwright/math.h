@@ -220,7 +220,7 @@ OPWRIGHT_INLINE T pow(T base, T exponent) {
 // For attributes, where Python would give a fraction and `pow` a zero.
 inline int64_t natural_pow(int64_t base, int64_t exponent) {
   if (exponent < 0) {
-    throw std::domain_error("integers to negative integer powers are not allowed");
+    throw std::runtime_error("integers to negative integer powers are not allowed");
   }
   return math::pow(base, exponent);
 }
@@ -232,7 +232,7 @@ template <typename T>
 OPWRIGHT_INLINE bool is_safe_divisor(T y) {
 #ifndef __CUDA_ARCH__
   if (y == 0) {
-    throw std::domain_error("ZeroDivisionError: integer division by zero");
+    throw std::runtime_error("ZeroDivisionError: integer division by zero");
   }
 #endif
   return std::is_unsigned_v<T> || y != T(-1);  // the lowest integer over -1 traps

@@ -1,0 +1,61 @@
+# Each target sets up its environment by itself.
+#   make test TORCH=2.11.0        runs on another torch, in an environment of its own
+#   make test-gpu PYTHON=python3  uses that interpreter as it is, and installs nothing
+PINNED_TORCH := 2.13.0
+CUDA_TORCH := 2.14.1
+TORCH ?= $(PINNED_TORCH)
+
+VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
+ifneq ($(origin PYTHON),command line)
+PYTHON := $(VENV)/bin/python
+ENVIRONMENT := $(VENV)/.installed
+endif
+TOOLS := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))
+CPP_SOURCES = $(shell find codegen tests $(wildcard kernels) -path tests/golden -prune -o \
+	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print)
+
+export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
+
+.PHONY: demo test test-gpu test-cuda-build generate golden bench lint format clean
+
+demo: $(ENVIRONMENT)
+	$(PYTHON) examples/swish_gate/demo.py
+
+test: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-gpu: $(ENVIRONMENT)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda tests/ops tests/formulas $(ARGS)
+
+# Compiles, links and loads every CUDA kernel. It needs nvcc, but no GPU.
+test-cuda-build:
+	$(MAKE) test TORCH=$(CUDA_TORCH) ARGS="-n 0 tests/cuda/build_check.py"
+
+generate: $(ENVIRONMENT)
+	$(PYTHON) -m opwright generate
+
+golden: $(ENVIRONMENT)
+	$(PYTHON) -m pytest tests/generator/test_golden.py --update-golden
+
+bench: $(ENVIRONMENT)
+	$(PYTHON) benchmarks/run.py $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(TOOLS)ruff check
+	$(TOOLS)ruff format --check
+	$(TOOLS)mypy
+	$(TOOLS)lint-imports
+	$(TOOLS)clang-format --dry-run --Werror $(CPP_SOURCES)
+
+format: $(ENVIRONMENT)
+	$(TOOLS)ruff check --fix-only
+	$(TOOLS)ruff format
+	$(TOOLS)clang-format -i $(CPP_SOURCES)
+
+clean:
+	rm -rf build .venv .venv-*
+
+$(VENV)/.installed: pyproject.toml requirements-dev.txt
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet torch==$(TORCH) -r requirements-dev.txt -e .
+	touch $@

@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# Tests, and the processes that they start, share compiled kernels.
+os.environ.setdefault("OPWRIGHT_CACHE_DIR", str(ROOT / "build" / "cache"))
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(ROOT / "build" / "inductor"))
+os.environ["PYTHONPATH"] = os.pathsep.join(str(ROOT / name) for name in ("codegen", "generated"))
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=200,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="the device that the op tests run on")
+    parser.addoption("--update-golden", action="store_true", help="rewrite tests/golden")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def ops():
+    import opwright_ops
+
+    return opwright_ops
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The library in tests/samples, which uses what the bundled ops do not."""
+    import opwright
+
+    return opwright.load(ROOT / "tests" / "samples", package="samples")
+
+
+@pytest.fixture
+def on_device(device):
+    """Seeds torch, and makes new tensors on the device under test."""
+    import torch
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    if device == "cpu":
+        yield  # a default device would hide the fast way into the dispatcher
+    else:
+        with torch.device(device):
+            yield

@@ -1,0 +1,44 @@
+"""Compiles, links and loads every CUDA kernel. It needs nvcc and a CUDA build of torch, but no GPU.
+
+`make test-cuda-build` runs it.
+"""
+
+import ctypes
+
+import pytest
+import torch
+
+from opwright.runtime import library, native
+from support.projects import ROOT, run_cli
+
+
+class Kernel(ctypes.Structure):
+    _fields_ = [
+        ("dtype", ctypes.c_int8),
+        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch")),
+    ]
+
+
+class KernelList(ctypes.Structure):
+    _fields_ = [("kernels", ctypes.POINTER(Kernel)), ("size", ctypes.c_int64)]
+
+
+def dtype_named_by(number):
+    """The dtype that has this value in c10::ScalarType."""
+    return torch.ops.aten.empty.memory_format([0], dtype=number).dtype
+
+
+@pytest.mark.timeout(1200)
+def test_every_kernel_builds_and_is_registered(capsys, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    status, _, errors = run_cli(capsys, "build", ROOT, "--device", "cuda", "--package", "on_cuda")
+    assert status == 0, errors
+    from on_cuda._table import OPS
+
+    for op, source in zip(OPS, library.kernel_sources("on_cuda", "cuda"), strict=True):
+        listed = KernelList.from_address(native.load_kernels(source))
+        kernels = listed.kernels[: listed.size]
+        expected = [getattr(torch, name) for name in op.kernel.dtypes["cuda"].split()]
+        assert [dtype_named_by(kernel.dtype) for kernel in kernels] == expected
+        assert all(kernel.launch and not kernel.loop for kernel in kernels)
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"on_cuda::{op.name}", "CUDA")

@@ -1,0 +1,70 @@
+"""Runs the CUDA kernels' own indexing and arithmetic on the host, with only the launch replaced."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import opwright
+from opwright.runtime import library, native
+from support.projects import ROOT
+from support.tensors import COMMON_DTYPES, assert_same, gradients, operands, shapes
+
+HOST = Path(__file__).parent / "host"
+
+
+@pytest.fixture(scope="module")
+def emulated():
+    """The bundled library, whose CPU tensors go to its CUDA kernels."""
+    shims = {f"include/{p.relative_to(HOST)}": p.read_text() for p in HOST.rglob("*.cuh")}
+    real_sources = native.read_sources
+
+    def cuda_as_cpu(*arguments):
+        cuda = real_sources(*arguments)["cuda"]
+        main = cuda.main.replace(".cu", ".cpp")
+        files = {**cuda.files, **shims, main: cuda.files[cuda.main]}
+        return {"cpu": replace(cuda, device="cpu", main=main, files=files)}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native, "read_sources", cuda_as_cpu)
+        package = opwright.load(ROOT, package="emulated")
+    sources = library.kernel_sources("emulated", "cpu")
+    assert sources
+    assert all("/cuda/" in source.main for source in sources)
+    return package
+
+
+@given(data=st.data(), shape=shapes())
+def test_any_layout_and_dtype(emulated, data, shape):
+    x, y = (data.draw(operands(shape, COMMON_DTYPES)) for _ in range(2))
+    x, y = (each if each.dim() else each.reshape(1) for each in (x, y))
+    condition = data.draw(operands(shape, [torch.bool]))
+    assert_same(emulated.where(condition, x, y), torch.where(condition, x, y))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.complex128], ids=str)
+def test_packs_at_every_alignment_and_length(emulated, dtype):
+    for start in range(3):
+        for length in (1, 7, 8, 9, 1025):
+            x = torch.randn(length + 12, dtype=dtype)
+            expected = x.clone()
+            expected[start : start + length] /= 3
+            emulated.divide_(x[start : start + length], 3)
+            assert_same(x, expected)
+
+
+def test_gradients_that_are_wanted_and_not(emulated):
+    x, y = torch.randn(5, 9), torch.rand(9) + 1
+    for wanted in ((True, True), (True, False), (False, True)):
+        inputs = [each.requires_grad_(flag) for each, flag in zip((x, y), wanted, strict=True)]
+        assert_same(gradients(emulated.divide, *inputs), gradients(torch.div, *inputs))
+
+
+def test_offsets_beyond_32_bits(emulated):
+    storage = torch.empty(2**32 + 8, dtype=torch.uint8)  # its pages are never touched
+    x = storage.as_strided((3, 2), (2**31, 3))
+    x.copy_(torch.arange(6).view(3, 2))
+    assert emulated.where(x > 1, x, 9).tolist() == [[9, 9], [2, 3], [4, 5]]

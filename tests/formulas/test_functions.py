@@ -1,0 +1,156 @@
+"""Each function of the formula language against torch's, in value and in derivative."""
+
+import itertools
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+
+import opwright
+from opwright.formula.expr import Kind
+from opwright.formula.functions import FUNCTIONS
+from support.projects import entry, write_project
+from support.tensors import FLOATS, INTEGERS, SPECIAL, assert_same, gradients, leaf
+
+pytestmark = pytest.mark.usefixtures("on_device")
+
+REFERENCES = {
+    "equal": torch.eq,
+    "sign": torch.sgn,
+    "shift_left": torch.bitwise_left_shift,
+    "shift_right": torch.bitwise_right_shift,
+    "silu": torch.nn.functional.silu,
+    "softplus": torch.nn.functional.softplus,
+    "bool": lambda x: x != 0,
+    "float": lambda x: x * 1.0,
+    "imag": lambda x: x.imag if x.is_complex() else torch.zeros_like(x * 1.0),
+}
+DTYPES = {
+    Kind.BOOL: "bool",
+    Kind.INTEGER: "integer",
+    Kind.FLOATING: "floating",
+    Kind.COMPLEX: "complex128",
+}
+# One op computes many functions, which saves compiling each. An op takes 60 arguments and outputs.
+GROUP_SIZE = 26
+
+
+def accepts(name, kind):
+    function = FUNCTIONS[name]
+    if name == "where" or (name == "softplus" and kind == Kind.COMPLEX):
+        return False
+    return kind >= function.least and kind not in function.refuses
+
+
+def each_function(kind):
+    return pytest.mark.parametrize("name", [name for name in FUNCTIONS if accepts(name, kind)])
+
+
+@pytest.fixture(scope="module")
+def function_of(tmp_path_factory):
+    """Maps a name and a dtype class to a callable of three tensors."""
+    entries, places = [], {}
+    for kind, dtypes in DTYPES.items():
+        names = [name for name in FUNCTIONS if accepts(name, kind)]
+        for start in range(0, len(names), GROUP_SIZE):
+            group, op = names[start : start + GROUP_SIZE], f"{kind.label}{start}"
+            places |= {(name, kind): (op, index) for index, name in enumerate(group)}
+            lines = [f"{n}_of = {n}({', '.join('xyz'[: FUNCTIONS[n].arity])})" for n in group]
+            entries.append(
+                entry(
+                    "\n".join(lines),
+                    "Tensor x, Tensor y, Tensor z",
+                    name=op,
+                    output=", ".join(f"Tensor({name}_of)" for name in group),
+                    dtypes=dtypes,
+                    more="backward : auto" * (kind >= Kind.FLOATING),
+                )
+            )
+    folder = write_project(tmp_path_factory.mktemp("functions"), "".join(entries))
+    library = opwright.load(folder, package="functions")
+
+    def find(name, kind):
+        op, index = places[name, kind]
+        return lambda *inputs: getattr(library, op)(*inputs)[index]
+
+    return find
+
+
+def reference(name):
+    function = REFERENCES.get(name) or getattr(torch, name)
+    return lambda *inputs: function(*inputs[: FUNCTIONS[name].arity])
+
+
+def grid(values, dtype):
+    return torch.tensor(list(itertools.product(values, repeat=3)), dtype=dtype).T
+
+
+@each_function(Kind.FLOATING)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_floats(function_of, name, dtype):
+    inputs = grid([*SPECIAL, 0.1, -0.3, 1.5, 1e-6, 25.0, 89.0], dtype)
+    computed = inputs if dtype == torch.float64 else inputs.float()
+    expected = reference(name)(*computed)
+    expected = expected.to(dtype) if expected.is_floating_point() else expected
+    assert_same(function_of(name, Kind.FLOATING)(*inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["erf", "tanh", "expm1", "log1p", "sin", "sinh", "asinh", "atanh"])
+def test_small_arguments_keep_their_digits(function_of, name):
+    x = torch.logspace(-30, -0.01, 500)
+    expected = reference(name)(x.double()).float()
+    assert_same(function_of(name, Kind.FLOATING)(x, x, x), expected, rtol=1e-6, atol=0)
+
+
+@each_function(Kind.FLOATING)
+def test_float_derivatives(function_of, name):
+    # Ties and zeros are here on purpose: there, torch's choice is the right one.
+    inputs = grid([-2.5, -1.0, -0.3, 0.0, 0.4, 1.0, 2.0], torch.float64)
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    ours, theirs = function_of(name, Kind.FLOATING), reference(name)
+    if not theirs(*inputs).requires_grad or name == "floor_divide":
+        out = ours(*inputs)
+        assert not out.requires_grad or not any(g.any() for g in gradients(ours, *inputs)[1:])
+        return
+    inside = theirs(*inputs).isfinite()
+    inputs = [x[inside] for x in inputs]
+    assert_same(gradients(ours, *inputs), gradients(theirs, *inputs))
+    smooth = [[1.3, 1.8]] if name == "acosh" else [[0.35, 0.8]]
+    smooth = torch.tensor([*smooth, [0.6, 0.3], [0.9, 0.7]], dtype=torch.float64)
+    assert gradgradcheck(ours, [x.clone().requires_grad_() for x in smooth], fast_mode=True)
+
+
+@each_function(Kind.COMPLEX)
+def test_complex_numbers(function_of, name):
+    inputs = [leaf(6, dtype=torch.complex128) for _ in range(3)]
+    ours = function_of(name, Kind.COMPLEX)
+    assert_same(ours(*inputs), reference(name)(*(x.detach() for x in inputs)))
+    if ours(*inputs).requires_grad:
+        assert gradcheck(ours, inputs, fast_mode=True)
+        assert gradgradcheck(ours, inputs, fast_mode=True)
+
+
+@each_function(Kind.INTEGER)
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_integers(function_of, name, dtype):
+    limits = torch.iinfo(dtype)
+    x, y, z = grid([limits.min, limits.max, 0, 1, 2, 7, 9, 64, *[-1, -7] * dtype.is_signed], dtype)
+    # Every output is computed, so none may divide by zero. The lowest over -1 traps in torch.
+    usable = (y != 0) & ~((x == limits.min) & (y.long() == -1))
+    inputs = x[usable], y[usable], z[usable]
+    actual, expected = function_of(name, Kind.INTEGER)(*inputs), reference(name)(*inputs)
+    assert_same(actual, expected)
+
+
+def test_integer_division_does_not_trap(function_of, device):
+    divide = function_of("floor_divide", Kind.INTEGER)
+    lowest = torch.tensor([-(2**63)])
+    assert divide(lowest, -1, 0).item() == -(2**63)
+    with torch.device("cpu"), pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        divide(torch.ones(100_000, dtype=torch.int32), 0, 0)
+
+
+@each_function(Kind.BOOL)
+def test_bools(function_of, name):
+    inputs = grid([False, True], torch.bool)
+    assert_same(function_of(name, Kind.BOOL)(*inputs), reference(name)(*inputs))

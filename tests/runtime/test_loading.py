@@ -1,0 +1,112 @@
+"""When kernels compile, and what a reload changes."""
+
+import platform
+
+import pytest
+import torch
+
+import opwright
+from support.projects import ROOT, entry, output_of, run_cli, write_project
+from support.tensors import assert_same
+
+
+def load(folder, expr, package, args="Tensor x"):
+    spec = entry(expr, args, dtypes="float32", more="backward : auto")
+    return opwright.load(write_project(folder, spec), package=package)
+
+
+def test_only_a_real_call_compiles(ops, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    library = load(tmp_path, "x * x", "lazy")
+
+    def compiled():
+        return sorted(path.parent.name.split("-")[0] for path in tmp_path.rglob("library.so"))
+
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return library.f(x)
+
+    x = torch.ones(2, requires_grad=True)
+    torch.export.export(Module(), (x,))
+    library.f(x.detach().to("meta").requires_grad_()).sum().backward()
+    assert compiled() == []
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        with pytest.raises(opwright.BuildError, match="lazy::f for cpu"):
+            library.f(x)
+    out = library.f(x)
+    assert compiled() == ["f"]
+    out.sum().backward()
+    assert compiled() == ["f", "f_grad"]
+
+
+def test_after_a_build_no_tool_is_needed(capsys, tmp_path):
+    write_project(tmp_path, entry("x * x", dtypes="float32", more="backward : auto"))
+    for command in ("generate", "build"):
+        assert run_cli(capsys, command, tmp_path, "--package", "built")[0] == 0
+    code = f"""
+        import sys, torch
+        sys.path.insert(0, {str(tmp_path / "generated")!r})
+        import built
+        x = torch.tensor(3.0, requires_grad=True)
+        built.f(x).backward()
+        heavy = "jinja2", "yaml", "torch._dynamo", "torch.utils.cpp_extension"
+        print(x.grad.item(), [name for name in heavy if name in sys.modules])
+    """
+    assert output_of(code, PATH="", CXX="no-such-compiler") == "6.0 []"
+
+
+def test_a_reload_leaves_live_graphs_as_they_were(tmp_path):
+    x = torch.tensor(3.0, requires_grad=True)
+    old = load(tmp_path, "x * x", "reloaded").f(x)
+    new = load(tmp_path, "x * x * x", "reloaded").f(x)
+    assert torch.ops.reloaded.f(x) == 27
+    assert [torch.autograd.grad(out, x)[0].item() for out in (old, new)] == [6, 27]
+
+
+def test_a_changed_signature_gets_a_new_overload(tmp_path):
+    x = torch.tensor(3.0)
+    load(tmp_path, "x * x", "resigned")
+    retained = torch.ops.resigned.f.default
+    library = load(tmp_path, "x * n", "resigned", "Tensor x, int n")
+    assert (retained(x), library.f(x, 2), torch.ops.resigned.f(x, 2)) == (9, 6, 6)
+
+
+def test_compiled_code_follows_an_edited_backward(tmp_path):
+    code = f"""
+        import opwright, torch
+        library = opwright.load({str(tmp_path)!r}, package="edited")
+        x = torch.tensor(3.0, requires_grad=True)
+        torch.compile(library.f, fullgraph=True)(x).backward()
+        print(x.grad.item(), torch.compiler.config.cache_key_tag.split()[0])
+    """
+    # The first saves `x` and calls a backward op, and the second passes the gradient on.
+    for expr, expected in (("x * x", "6.0 mine"), ("x + 1", "1.0 mine")):
+        write_project(tmp_path, entry(expr, dtypes="float32", more="backward : auto"))
+        assert output_of(code, TORCH_COMPILE_CACHE_KEY_TAG="mine") == expected
+
+
+def test_a_package_from_a_newer_release_is_refused():
+    with pytest.raises(opwright.OpwrightError, match="upgrade `opwright`"):
+        opwright.runtime.register("future", __file__, 999, ())
+
+
+def test_a_name_that_is_imported_is_not_replaced(tmp_path):
+    with pytest.raises(opwright.OpwrightError, match="already imported"):
+        load(tmp_path, "x", "pytest")
+    assert_same(load(tmp_path, "x * x", "free_name").f(torch.tensor(2.0)), torch.tensor(4.0))
+
+
+@pytest.mark.parametrize("capability", ["default", *["avx2"] * (platform.machine() == "x86_64")])
+def test_narrower_instruction_sets(capability):
+    code = f"""
+        import opwright, opwright_ops as ops, torch
+        samples = opwright.load({str(ROOT / "tests" / "samples")!r}, package="samples")
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            x, y = torch.randn(2, 77).to(dtype)
+            expected = (x.double() * x.double().sigmoid() * y).to(dtype)
+            torch.testing.assert_close(samples.swish_gate(x, y), expected)
+            assert torch.equal(ops.where(x > y, x, y), torch.maximum(x, y))
+        print(torch.backends.cpu.get_cpu_capability())
+    """
+    assert output_of(code, ATEN_CPU_CAPABILITY=capability) == capability.upper()
