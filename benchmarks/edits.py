@@ -14,7 +14,8 @@ from measure import Row
 
 _CHECK = """
 x, y = torch.randn(2, 1000)
-torch.testing.assert_close(ops.swish_gate(x, y, 1.5), x * torch.sigmoid(1.5 * x) * y + {offset})
+error = ops.swish_gate(x, y, 1.5) - (x * torch.sigmoid(1.5 * x) * y + {offset})
+assert error.abs().max() < 1e-5
 """
 _OURS = """
 import opwright, torch
@@ -28,7 +29,7 @@ source = '''
 torch::Tensor swish_gate(torch::Tensor x, torch::Tensor y, double beta) {{
   auto out = torch::empty_like(x);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, x.scalar_type(), "swish_gate", [&] {{
-    using Wide = at::opmath_type<scalar_t>;
+    using Wide = std::conditional_t<sizeof(scalar_t) == 8, double, float>;
     const scalar_t *xs = x.data_ptr<scalar_t>(), *ys = y.data_ptr<scalar_t>();
     scalar_t* outs = out.data_ptr<scalar_t>();
     for (int64_t i = 0; i < x.numel(); ++i) {{

@@ -70,12 +70,12 @@ def model(ops, samples):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiles_once_for_all_sizes(ops, samples, backend):
-    forward, counter = model(ops, samples), CompileCounterWithBackend(backend)
-    compiled = torch.compile(forward, fullgraph=True, dynamic=True, backend=counter)
-    for rows, columns in ((3, 5), (8, 4)):
+    forward = model(ops, samples)
+    compiled = torch.compile(forward, fullgraph=True, dynamic=True, backend=backend)
+    for rows, columns, stance in ((3, 5, "default"), (8, 4, "fail_on_recompile")):
         x, y = leaf(columns, rows).T, leaf(columns)
-        assert_same(gradients(compiled, x, y), gradients(forward, x, y))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_same(gradients(compiled, x, y), gradients(forward, x, y))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
