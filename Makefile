@@ -45,12 +45,12 @@ lint: $(ENVIRONMENT)
 	$(TOOLS)ruff format --check
 	$(TOOLS)mypy
 	$(TOOLS)lint-imports
-	$(TOOLS)clang-format --dry-run --Werror $(CPP_SOURCES)
+	@$(TOOLS)clang-format --dry-run --Werror $(CPP_SOURCES)
 
 format: $(ENVIRONMENT)
 	$(TOOLS)ruff check --fix-only
 	$(TOOLS)ruff format
-	$(TOOLS)clang-format -i $(CPP_SOURCES)
+	@$(TOOLS)clang-format -i $(CPP_SOURCES)
 
 clean:
 	rm -rf build .venv .venv-*

@@ -48,7 +48,7 @@
   output : Tensor(out)
   kernel :
     expr : x * scale + bias if bias_after_scale else (x + bias) * scale
-    dtypes : [bool, integer, floating, complex, complex32]
+    dtypes : [bool, integer, floating, complex, complex32, bcomplex32]
   inplace : (x -> out)
   backward : auto
 
@@ -92,7 +92,7 @@
   output : Tensor(out)
   kernel :
     expr : x + y
-    dtypes : [bool, integer, floating, complex, complex32]
+    dtypes : [bool, integer, floating, complex, complex32, bcomplex32]
   inplace : (x -> out)
   backward : auto
 
@@ -102,7 +102,7 @@
   output : Tensor(out)
   kernel :
     expr : x - y
-    dtypes : [integer, floating, complex, complex32]
+    dtypes : [integer, floating, complex, complex32, bcomplex32]
   inplace : (x -> out)
   backward : auto
 
@@ -113,7 +113,7 @@
   kernel :
     expr : x * y
     dtypes : &every_dtype
-      [bool, integer, uint16, uint32, uint64, float8, floating, complex, complex32]
+      [bool, integer, uint16, uint32, uint64, float8, floating, complex, complex32, bcomplex32]
   inplace : (x -> out)
   backward : auto
 

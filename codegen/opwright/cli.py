@@ -86,7 +86,7 @@ def _run(options: argparse.Namespace) -> int:
         allow_missing=options.allow_missing,
     )
     try:
-        generated = project.generate()
+        generated = project.generate(for_cache=options.command == "build")
     except SpecError as error:
         _show(error.diagnostics, options)
         if options.command != "check" and options.format == "full":

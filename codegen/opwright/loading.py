@@ -54,7 +54,7 @@ def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
 
 
 def load_project(project: Project) -> ModuleType:
-    generated = project.generate()
+    generated = project.generate(for_cache=True)
     if generated.warnings:
         warnings.warn("\n" + render_full(generated.warnings), stacklevel=3)
     return import_files(project.package, generated.files)

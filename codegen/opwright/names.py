@@ -9,7 +9,10 @@ _SCHEMA_KEYWORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType"})
 _NAMESPACE_ATTRIBUTES = frozenset({"name", "_dir"})
 
 #: Names that a generated package uses for itself.
-RESERVED = frozenset({"_compiling", "_eager", "_table", "_traced", "annotations", "legacy"})
+RESERVED = frozenset(
+    {"_compiling", "_eager", "_python", "_results", "_table", "_torch", "_traced"}
+    | {"annotations", "legacy"}
+)
 
 
 def python_name(name: str) -> str:

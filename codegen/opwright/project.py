@@ -1,26 +1,24 @@
 """A project folder, and its settings."""
 
 import keyword
+import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from opwright.diagnostics import Diagnostic, Reporter, suggest
+from opwright.build_options import BuildOptions
+from opwright.diagnostics import Diagnostic, Reporter
 from opwright.emit.package import render_package
 from opwright.errors import OpwrightError, SpecError
+from opwright.settings import read_settings
 from opwright.spec.folder import read_library
-from opwright.spec.signature import IDENTIFIER
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from opwright.spec.tokens import IDENTIFIER
 
 StrPath = str | PathLike[str]
 
-_SETTINGS = ("package", "specs", "out")
 # A package's name is its namespace in `torch.ops` too.
 _TAKEN_PACKAGES = frozenset(
     {"torch", "opwright", "aten", "prim", "prims", "c10d", "quantized", "higher_order", "inductor"}
@@ -36,38 +34,26 @@ class Generated:
 
 @dataclass(frozen=True, slots=True)
 class Project:
+    root: Path
     specs: Path
     out: Path
     package: str
+    build: Mapping[str, BuildOptions]
     allow_missing: bool
 
-    def generate(self) -> Generated:
-        """Reads the specs, and writes nothing. Raises SpecError if they have mistakes."""
+    def generate(self, *, for_cache: bool = False) -> Generated:
+        """Reads the specs, and writes nothing. Raises SpecError if they have mistakes.
+
+        A package finds `kernels/` and `python/` by a relative path, unless it is for the cache.
+        """
         reporter = Reporter(allow_missing=self.allow_missing)
-        library = read_library(self.specs, reporter)
+        library = read_library(self.specs, self.root, reporter)
         if reporter.error_count:
             raise SpecError(reporter.diagnostics)
-        return Generated(render_package(library, self.package), reporter.diagnostics)
-
-
-def _read_settings(path: Path) -> dict[str, str]:
-    if not path.is_file():
-        return {}
-    try:
-        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
-    except (OSError, ValueError) as error:
-        raise OpwrightError(f"cannot read {path}: {error}") from None
-    settings = tools.get("opwright", {}) if isinstance(tools, dict) else {}
-    if not isinstance(settings, dict):
-        raise OpwrightError(f"{path}: `tool.opwright` must be a table")
-    for key, value in settings.items():
-        if key not in _SETTINGS:
-            raise OpwrightError(
-                f"{path}: [tool.opwright] has no `{key}`; {suggest(key, _SETTINGS)}"
-            )
-        if not isinstance(value, str):
-            raise OpwrightError(f"{path}: `{key}` in [tool.opwright] must be a string")
-    return settings
+        root, folder = self.root.resolve(), (self.out / self.package).resolve()
+        path = str(root) if for_cache else os.path.relpath(root, folder)
+        files = render_package(library, self.package, path, self.build)
+        return Generated(files, reporter.diagnostics)
 
 
 def _default_package(root: Path) -> str:
@@ -100,12 +86,14 @@ def open_project(
     root = Path(directory)
     if not root.is_dir():
         raise OpwrightError(f"{root} is not a folder; give the one that holds `specs/`")
-    settings = _read_settings(root / "pyproject.toml")
+    settings = read_settings(root / "pyproject.toml")
     if package is None:
-        package = settings.get("package", _default_package(root))
+        package = _default_package(root) if settings.package is None else settings.package
     return Project(
-        root / settings.get("specs", "specs") if specs is None else Path(specs),
-        root / settings.get("out", "generated") if out is None else Path(out),
+        root,
+        root / settings.specs if specs is None else Path(specs),
+        root / settings.out if out is None else Path(out),
         _check_package(package),
+        settings.build,
         allow_missing,
     )

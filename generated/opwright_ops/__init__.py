@@ -4,6 +4,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+import torch as _torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling as _compiling
 
@@ -16,21 +18,37 @@ __all__ = [
     "bitwise_and_",
     "bitwise_not",
     "bitwise_not_",
+    "cast",
+    "concat",
     "cos",
     "cos_",
     "cos_double_grad",
     "cos_grad",
+    "cross_entropy_with_softmax",
+    "cross_entropy_with_softmax_",
     "divide",
     "divide_",
     "divide_double_grad",
     "divide_grad",
+    "dropout",
     "elementwise_pow",
+    "embedding",
     "equal",
     "equal_",
     "exp",
     "exp_",
     "exp_grad",
+    "fused_gemm_epilogue",
+    "fused_gemm_epilogue_grad",
+    "fused_rotary_position_embedding",
+    "fused_rotary_position_embedding_grad",
     "gelu",
+    "layer_norm",
+    "layer_norm_grad",
+    "matmul",
+    "matmul_grad",
+    "max",
+    "mean",
     "multiply",
     "multiply_",
     "not_equal",
@@ -38,6 +56,9 @@ __all__ = [
     "relu",
     "relu_",
     "relu_grad",
+    "reshape",
+    "rms_norm",
+    "rms_norm_grad",
     "rsqrt",
     "rsqrt_",
     "rsqrt_grad",
@@ -46,14 +67,27 @@ __all__ = [
     "silu",
     "sin",
     "sin_",
+    "slice",
+    "softmax",
+    "softmax_",
+    "softmax_double_grad",
+    "softmax_grad",
+    "split",
+    "split_with_num",
     "subtract",
     "subtract_",
+    "sum",
+    "swiglu",
+    "swiglu_grad",
+    "transpose",
     "where",
     "where_",
 ]
 
 # Eager calls take a direct way into the dispatcher, which Dynamo cannot trace.
-_eager, _traced = _table.register("opwright_ops", __file__, _table.FORMAT, _table.OPS)
+_eager, _traced = _table.register(
+    "opwright_ops", __file__, _table.FORMAT, _table.OPS, _table.PROJECT
+)
 
 
 # ops.yaml: `add`
@@ -65,7 +99,7 @@ def add(x: Tensor | complex, y: Tensor | complex) -> Tensor:
         x + y
 
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
-    float64, complex32, complex64, complex128.
+    float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).add(x, y)
 
@@ -114,6 +148,24 @@ def bitwise_not_(x: Tensor) -> Tensor:
     return (_traced if _compiling() else _eager).bitwise_not_(x)
 
 
+# tensor_ops.yaml: `cast`
+def cast(x: Tensor, dtype: _torch.dtype | str) -> Tensor:
+    """A copy of `x` in another dtype.
+
+    It invokes `aten::to.dtype`.
+    """
+    return (_traced if _compiling() else _eager).cast(x, dtype)
+
+
+# tensor_ops.yaml: `concat`
+def concat(x: Sequence[Tensor], axis: complex = 0) -> Tensor:
+    """Joins tensors along `axis`.
+
+    It invokes `views:concat`.
+    """
+    return (_traced if _compiling() else _eager).concat(x, axis)
+
+
 # ops.yaml: `cos`
 def cos(x: Tensor) -> Tensor:
     """The cosine of each element.
@@ -158,6 +210,40 @@ def cos_grad(x: Tensor, out_grad: Tensor) -> Tensor:
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
     return (_traced if _compiling() else _eager).cos_grad(x, out_grad)
+
+
+# model_ops.yaml: `cross_entropy_with_softmax`
+def cross_entropy_with_softmax(
+    input: Tensor,
+    label: Tensor,
+    soft_label: bool = False,
+    use_softmax: bool = True,
+    numeric_stable_mode: bool = True,
+    ignore_index: int = -100,
+    axis: int = -1,
+) -> tuple[Tensor, Tensor]:
+    """The softmax of `input` along `axis`, and its cross entropy with `label`, with size 1 there.
+
+    `label` holds classes, or with `soft_label` probabilities. Without `use_softmax`, `input` holds
+    probabilities already. The result is stable whatever `numeric_stable_mode` is.
+
+    It invokes `layers:cross_entropy`.
+    """
+    return (_traced if _compiling() else _eager).cross_entropy_with_softmax(input, label, soft_label, use_softmax, numeric_stable_mode, ignore_index, axis)
+
+
+# model_ops.yaml: `cross_entropy_with_softmax`
+def cross_entropy_with_softmax_(
+    input: Tensor,
+    label: Tensor,
+    soft_label: bool = False,
+    use_softmax: bool = True,
+    numeric_stable_mode: bool = True,
+    ignore_index: int = -100,
+    axis: int = -1,
+) -> tuple[Tensor, Tensor]:
+    """Like :func:`cross_entropy_with_softmax`, but overwrites `input`."""
+    return (_traced if _compiling() else _eager).cross_entropy_with_softmax_(input, label, soft_label, use_softmax, numeric_stable_mode, ignore_index, axis)
 
 
 # ops.yaml: `divide`
@@ -220,6 +306,28 @@ def divide_grad(
     return (_traced if _compiling() else _eager).divide_grad(x, y, out_grad, -1)
 
 
+# model_ops.yaml: `dropout`
+def dropout(
+    x: Tensor,
+    seed_tensor: Tensor | None = None,
+    p: complex = 0.5,
+    is_test: bool = False,
+    mode: str = "upscale_in_train",
+    seed: int = 0,
+    fix_seed: bool = False,
+) -> Tensor:
+    """Zeroes each element with probability `p`.
+
+    "upscale_in_train" divides the others by `1 - p`, and "downgrade_in_infer" multiplies by that
+    when `is_test`. The mask comes from torch's generator, or from `seed_tensor` if it is given, or
+    from `seed` if `fix_seed`.
+
+    It invokes `layers:dropout`.
+    """
+    _results = (_traced if _compiling() else _eager).dropout(x, seed_tensor, p, is_test, mode, seed, fix_seed)
+    return _results[0]
+
+
 # ops.yaml: `elementwise_pow`
 def elementwise_pow(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """Raises `x` to the power `y`.
@@ -234,6 +342,17 @@ def elementwise_pow(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     return (_traced if _compiling() else _eager).elementwise_pow(x, y)
 
 
+# model_ops.yaml: `embedding`
+def embedding(x: Tensor, weight: Tensor, padding_idx: int = -1, sparse: bool = False) -> Tensor:
+    """The rows of `weight` that `x` names.
+
+    The row `padding_idx` reads as zeros and gets no gradient; -1 means that there is none.
+
+    It invokes `layers:embedding`.
+    """
+    return (_traced if _compiling() else _eager).embedding(x, weight, padding_idx, sparse)
+
+
 # ops.yaml: `equal`
 def equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """Whether `x` equals `y`, as bools. NaN equals nothing.
@@ -244,7 +363,7 @@ def equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 
     Kernels on cpu and cuda: bool, uint8, uint16, uint32, uint64, int8, int16, int32, int64,
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
-    float32, float64, complex32, complex64, complex128.
+    float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).equal(x, y)
 
@@ -287,6 +406,87 @@ def exp_grad(out: Tensor, out_grad: Tensor) -> Tensor:
     return (_traced if _compiling() else _eager).exp_grad(out, out_grad)
 
 
+# model_ops.yaml: `fused_gemm_epilogue`
+def fused_gemm_epilogue(
+    x: Tensor,
+    y: Tensor,
+    bias: Tensor,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    activation: str = "none",
+) -> tuple[Tensor, Tensor | None]:
+    """`activation(x @ y + bias)`, where `activation` is "none", "relu" or "gelu".
+
+    `reserve_space` is the value before the activation, or None if there is no activation.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).fused_gemm_epilogue(x, y, bias, trans_x, trans_y, activation)
+
+
+# model_backward.yaml: `fused_gemm_epilogue_grad`
+def fused_gemm_epilogue_grad(
+    x: Tensor,
+    y: Tensor,
+    reserve_space: Tensor | None,
+    out_grad: Tensor,
+    reserve_space_grad: Tensor | None,
+    trans_x: bool,
+    trans_y: bool,
+    activation: str,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The backward of `fused_gemm_epilogue`.
+
+    It invokes `products:gemm_epilogue_grad`.
+    """
+    return (_traced if _compiling() else _eager).fused_gemm_epilogue_grad(x, y, reserve_space, out_grad, reserve_space_grad, trans_x, trans_y, activation, -1)
+
+
+# model_ops.yaml: `fused_rotary_position_embedding`
+def fused_rotary_position_embedding(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    sin: Tensor | None = None,
+    cos: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    use_neox_rotary_style: bool = True,
+    time_major: bool = False,
+    rotary_emb_base: float = 10000.0,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Rotates `q`, and `k` and `v` if they are given, by angles that depend on the position.
+
+    Each is [batch, seq, heads, head_dim], or [seq, batch, ...] if `time_major`, and has its own
+    number of heads. As in Paddle, `use_neox_rotary_style` rotates adjacent elements together.
+    Without it the two halves of a head are, as in transformers' LLaMA.
+
+    `sin` and `cos` are [positions, head_dim] or [1, positions, 1, head_dim]. Without them the
+    angles come from `rotary_emb_base`. `position_ids` is [batch, seq] or [1, seq].
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).fused_rotary_position_embedding(q, k, v, sin, cos, position_ids, use_neox_rotary_style, time_major, rotary_emb_base)
+
+
+# model_backward.yaml: `fused_rotary_position_embedding_grad`
+def fused_rotary_position_embedding_grad(
+    sin: Tensor | None,
+    cos: Tensor | None,
+    position_ids: Tensor | None,
+    out_q_grad: Tensor,
+    out_k_grad: Tensor | None,
+    out_v_grad: Tensor | None,
+    use_neox_rotary_style: bool,
+    time_major: bool,
+    rotary_emb_base: float,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The backward of `fused_rotary_position_embedding`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).fused_rotary_position_embedding_grad(sin, cos, position_ids, out_q_grad, out_k_grad, out_v_grad, use_neox_rotary_style, time_major, rotary_emb_base, -1)
+
+
 # ops.yaml: `gelu`
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     """The Gaussian error linear unit, or with `approximate` its tanh approximation.
@@ -302,6 +502,88 @@ def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     return (_traced if _compiling() else _eager).gelu(x, approximate)
 
 
+# model_ops.yaml: `layer_norm`
+def layer_norm(
+    x: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    epsilon: float = 1e-05,
+    begin_norm_axis: int = 1,
+) -> Tensor:
+    """Normalises over the dims from `begin_norm_axis` on, then applies `scale` and `bias`.
+
+    Those two have the shape of these dims, or are flat. Beside a half `x`, they may be float32.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    _results = (_traced if _compiling() else _eager).layer_norm(x, scale, bias, epsilon, begin_norm_axis)
+    return _results[0]
+
+
+# model_backward.yaml: `layer_norm_grad`
+def layer_norm_grad(
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    out_grad: Tensor,
+    epsilon: float = 1e-05,
+    begin_norm_axis: int = 1,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The backward of `layer_norm`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).layer_norm_grad(x, scale, bias, mean, variance, out_grad, epsilon, begin_norm_axis, -1)
+
+
+# model_ops.yaml: `matmul`
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    """The matrix product, as `torch.matmul` has it.
+
+    A transpose swaps the last two dims of its operand, and leaves a vector as it is.
+
+    Kernels on cpu: uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64,
+    complex64, complex128. Kernels on cuda: float16, bfloat16, float32, float64, complex64,
+    complex128.
+    """
+    return (_traced if _compiling() else _eager).matmul(x, y, transpose_x, transpose_y)
+
+
+# model_backward.yaml: `matmul_grad`
+def matmul_grad(
+    x: Tensor,
+    y: Tensor,
+    out_grad: Tensor,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The backward of `matmul`.
+
+    It invokes `products:matmul_grad`.
+    """
+    return (_traced if _compiling() else _eager).matmul_grad(x, y, out_grad, transpose_x, transpose_y, -1)
+
+
+# tensor_ops.yaml: `max`
+def max(x: Tensor, axis: Sequence[int] | int = (), keepdim: bool = False) -> Tensor:
+    """The largest value over `axis`, or over all dims if it is empty. Ties share the gradient.
+
+    It invokes `aten::amax`.
+    """
+    return (_traced if _compiling() else _eager).max(x, axis, keepdim)
+
+
+# tensor_ops.yaml: `mean`
+def mean(x: Tensor, axis: Sequence[int] | int = (), keepdim: bool = False) -> Tensor:
+    """The mean over `axis`, or over all dims if it is empty.
+
+    It invokes `aten::mean.dim`.
+    """
+    return (_traced if _compiling() else _eager).mean(x, axis, keepdim)
+
+
 # ops.yaml: `multiply`
 def multiply(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """The product of `x` and `y`. For bools, their logical and.
@@ -312,7 +594,7 @@ def multiply(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 
     Kernels on cpu and cuda: bool, uint8, uint16, uint32, uint64, int8, int16, int32, int64,
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
-    float32, float64, complex32, complex64, complex128.
+    float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).multiply(x, y)
 
@@ -333,7 +615,7 @@ def not_equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 
     Kernels on cpu and cuda: bool, uint8, uint16, uint32, uint64, int8, int16, int32, int64,
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
-    float32, float64, complex32, complex64, complex128.
+    float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).not_equal(x, y)
 
@@ -374,6 +656,41 @@ def relu_grad(out: Tensor, out_grad: Tensor) -> Tensor:
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
     return (_traced if _compiling() else _eager).relu_grad(out, out_grad)
+
+
+# tensor_ops.yaml: `reshape`
+def reshape(x: Tensor, shape: Sequence[int] | int) -> Tensor:
+    """`x` in another shape, as a view if it can be. A 0 keeps that dim, and a -1 takes the rest.
+
+    It invokes `views:reshape`.
+    """
+    return (_traced if _compiling() else _eager).reshape(x, shape)
+
+
+# model_ops.yaml: `rms_norm`
+def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-06) -> Tensor:
+    """Divides each row by its root mean square, and multiplies it by `scale`.
+
+    Beside a half `x`, `scale` may be float32. The result has the dtype of `x`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    _results = (_traced if _compiling() else _eager).rms_norm(x, scale, epsilon)
+    return _results[0]
+
+
+# model_backward.yaml: `rms_norm_grad`
+def rms_norm_grad(
+    x: Tensor,
+    scale: Tensor,
+    inv_var: Tensor,
+    out_grad: Tensor,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The backward of `rms_norm`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).rms_norm_grad(x, scale, inv_var, out_grad, -1)
 
 
 # ops.yaml: `rsqrt`
@@ -422,7 +739,7 @@ def scale(
         x * scale + bias if bias_after_scale else (x + bias) * scale
 
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
-    float64, complex32, complex64, complex128.
+    float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).scale(x, scale, bias, bias_after_scale)
 
@@ -470,6 +787,80 @@ def sin_(x: Tensor) -> Tensor:
     return (_traced if _compiling() else _eager).sin_(x)
 
 
+# tensor_ops.yaml: `slice`
+def slice(
+    input: Tensor,
+    axes: Sequence[int],
+    starts: Sequence[int] | int,
+    ends: Sequence[int] | int,
+    infer_flags: Sequence[int] = (),
+    decrease_axis: Sequence[int] = (),
+) -> Tensor:
+    """A view of `input` from `starts` up to `ends` along `axes`, with the bounds of Python's slices.
+
+    The dims in `decrease_axis` must be left with size 1, and are dropped. `infer_flags` is unused.
+
+    It invokes `views:slice_`.
+    """
+    return (_traced if _compiling() else _eager).slice(input, axes, starts, ends, infer_flags, decrease_axis)
+
+
+# model_ops.yaml: `softmax`
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The softmax along `axis`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).softmax(x, axis)
+
+
+# model_ops.yaml: `softmax`
+def softmax_(x: Tensor, axis: int = -1) -> Tensor:
+    """Like :func:`softmax`, but overwrites `x`."""
+    return (_traced if _compiling() else _eager).softmax_(x, axis)
+
+
+# model_backward.yaml: `softmax_double_grad`
+def softmax_double_grad(
+    out: Tensor,
+    grad_out: Tensor,
+    grad_x_grad: Tensor,
+    axis: int,
+) -> tuple[Tensor, Tensor]:
+    """The backward of `softmax_grad`.
+
+    It invokes `layers:softmax_double_grad`.
+    """
+    return (_traced if _compiling() else _eager).softmax_double_grad(out, grad_out, grad_x_grad, axis, -1)
+
+
+# model_backward.yaml: `softmax_grad`
+def softmax_grad(out: Tensor, out_grad: Tensor, axis: int) -> Tensor:
+    """The backward of `softmax`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).softmax_grad(out, out_grad, axis)
+
+
+# tensor_ops.yaml: `split`
+def split(x: Tensor, sections: Sequence[int] | int, axis: complex = 0) -> list[Tensor]:
+    """Views of `x` that have the sizes `sections` along `axis`. One size may be -1, for the rest.
+
+    It invokes `views:split`.
+    """
+    return (_traced if _compiling() else _eager).split(x, sections, axis)
+
+
+# tensor_ops.yaml: `split_with_num`
+def split_with_num(x: Tensor, num: int, axis: complex = 0) -> list[Tensor]:
+    """Views of `num` equal parts of `x` along `axis`.
+
+    It invokes `views:split_with_num`.
+    """
+    return (_traced if _compiling() else _eager).split_with_num(x, num, axis)
+
+
 # ops.yaml: `subtract`
 def subtract(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """The difference of `x` and `y`.
@@ -479,7 +870,7 @@ def subtract(x: Tensor | complex, y: Tensor | complex) -> Tensor:
         x - y
 
     Kernels on cpu and cuda: uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64,
-    complex32, complex64, complex128.
+    complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).subtract(x, y)
 
@@ -488,6 +879,47 @@ def subtract(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 def subtract_(x: Tensor, y: Tensor | complex) -> Tensor:
     """Like :func:`subtract`, but overwrites `x`."""
     return (_traced if _compiling() else _eager).subtract_(x, y)
+
+
+# tensor_ops.yaml: `sum`
+def sum(
+    x: Tensor,
+    axis: Sequence[int] | int = (),
+    dtype: _torch.dtype | str | None = None,
+    keepdim: bool = False,
+) -> Tensor:
+    """The sum over `axis`, or over all dims if it is empty. Integers and bools give int64.
+
+    It invokes `aten::sum.dim_IntList`.
+    """
+    return (_traced if _compiling() else _eager).sum(x, axis, dtype, keepdim)
+
+
+# model_ops.yaml: `swiglu`
+def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
+    """`silu(x) * y`. With no `y`, the two halves of the last dim of `x` take their places.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).swiglu(x, y)
+
+
+# model_backward.yaml: `swiglu_grad`
+def swiglu_grad(x: Tensor, y: Tensor | None, out_grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The backward of `swiglu`.
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).swiglu_grad(x, y, out_grad, -1)
+
+
+# tensor_ops.yaml: `transpose`
+def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
+    """A view of `x` whose dim `i` is dim `perm[i]` of `x`.
+
+    It invokes `aten::permute`.
+    """
+    return (_traced if _compiling() else _eager).transpose(x, perm)
 
 
 # ops.yaml: `where`
@@ -500,7 +932,7 @@ def where(condition: Tensor, x: Tensor | complex, y: Tensor | complex) -> Tensor
 
     Kernels on cpu and cuda: bool, uint8, uint16, uint32, uint64, int8, int16, int32, int64,
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
-    float32, float64, complex32, complex64, complex128.
+    float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
     return (_traced if _compiling() else _eager).where(condition, x, y)
 

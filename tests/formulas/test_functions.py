@@ -113,6 +113,12 @@ def test_float_derivatives(function_of, name):
         assert not out.requires_grad or not any(g.any() for g in gradients(ours, *inputs)[1:])
         return
     inside = theirs(*inputs).isfinite()
+    if name == "clamp":  # torch's releases differ at a bound, where ours passes the gradient on
+        x, low, high = inputs
+        at_bound = ((x == low) | (x == high)) & (low <= high)
+        on_bounds = gradients(ours, *(each[at_bound] for each in inputs))
+        assert_same(on_bounds[1], gradients(torch.clone, x[at_bound])[1])
+        inside &= (x != low) & (x != high) & (low != high)
     inputs = [x[inside] for x in inputs]
     assert_same(gradients(ours, *inputs), gradients(theirs, *inputs))
     smooth = [[1.3, 1.8]] if name == "acosh" else [[0.35, 0.8]]

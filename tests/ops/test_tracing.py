@@ -40,9 +40,9 @@ def test_opcheck_of_other_overloads(ops, samples):
 @given(data=st.data(), shape=shapes(), symbolic=st.booleans())
 def test_fake_results_have_the_real_layout(ops, data, shape, symbolic):
     inputs = [data.draw(operands(shape, COMMON_DTYPES)) for _ in range(2)]
-    real = ops.divide(*inputs)
+    real = ops.multiply(*inputs)
     with FakeTensorMode(shape_env=ShapeEnv() if symbolic else None) as mode:
-        fake = ops.divide(*map(mode.from_tensor, inputs))
+        fake = ops.multiply(*map(mode.from_tensor, inputs))
     assert (fake.dtype, fake.device, fake.shape) == (real.dtype, real.device, real.shape)
     if real.numel():
         assert all(fake.stride(d) == real.stride(d) for d in range(real.dim()) if real.size(d) > 1)

@@ -65,7 +65,9 @@ def test_promotes_as_torch_does(ops, case, shapes):
         inputs = [
             (x * 8).round() / 8 if x.is_floating_point() and not x.dim() else x for x in inputs
         ]
-        if torch.float16 in dtypes and any(dtype.is_complex for dtype in dtypes):
+        if {torch.float16, torch.bfloat16} & set(dtypes) and any(
+            dtype.is_complex for dtype in dtypes
+        ):
             inputs = [x.real.round() + 1j if x.is_complex() and not x.dim() else x for x in inputs]
         expected = on_cpu_or_none(case.reference, *inputs)
         if expected is not None:

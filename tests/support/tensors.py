@@ -13,6 +13,7 @@ RARE_DTYPES = [
     *(torch.uint16, torch.uint32, torch.uint64, torch.complex32),
     *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
     torch.float8_e8m0fnu,
+    *([torch.bcomplex32] if hasattr(torch, "bcomplex32") else []),
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan]
 
@@ -37,7 +38,7 @@ def assert_same(actual, expected, **options):
     """Equal in dtype and shape, and in value to torch's default tolerance for that dtype."""
     if isinstance(expected, torch.Tensor) and expected.dtype in RARE_DTYPES:
         assert actual.dtype == expected.dtype
-        if expected.dtype == torch.complex32:
+        if expected.is_complex():
             actual, expected = torch.view_as_real(actual), torch.view_as_real(expected)
         else:
             actual, expected = actual.double(), expected.double()

@@ -1,15 +1,19 @@
 """The pure function from a library to the files of its package."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from opwright.emit.kernels import header_path, header_view, registration_view, source_path
+from opwright.build_options import BuildOptions
+from opwright.emit.formulas import header_view, registration_view
+from opwright.emit.functions import declaration_view, function_view
+from opwright.emit.registrations import compiled_devices, header_path, source_path
 from opwright.emit.table import table_view
 from opwright.emit.text import BANNER
 from opwright.emit.wrappers import wrappers_view
-from opwright.spec.model import Library
+from opwright.spec.model import Library, Op
 
 
 @cache
@@ -33,16 +37,27 @@ def _render(template: str, view: object) -> str:
     return _environment().get_template(f"{template}.jinja").render(banner=BANNER, view=view)
 
 
-def render_package(library: Library, package: str) -> dict[str, str]:
-    """The text of each file, by its path inside the package."""
+def _kernel_files(op: Op) -> dict[str, str]:
+    kind = "formula" if op.formula else "function"
+    header, source = (
+        (header_view, registration_view) if op.formula else (declaration_view, function_view)
+    )
+    files = {
+        source_path(op, device): _render(f"{kind}_registration", source(op, device))
+        for device in compiled_devices(op)
+    }
+    return {header_path(op): _render(f"{kind}.h", header(op)), **files} if files else {}
+
+
+def render_package(
+    library: Library, package: str, root: str, build: Mapping[str, BuildOptions]
+) -> dict[str, str]:
+    """The text of each file, by its path inside the package. `root` leads to the project."""
     files = {
         "__init__.py": _render("wrappers.py", wrappers_view(library, package)),
-        "_table.py": _render("table.py", table_view(library)),
+        "_table.py": _render("table.py", table_view(library, root, build)),
         "py.typed": "",
     }
     for op in library.ops:
-        assert op.kernel
-        files[header_path(op)] = _render("formula.h", header_view(op))
-        for device in op.kernel.dtypes:
-            files[source_path(op, device)] = _render("registration", registration_view(op, device))
+        files.update(_kernel_files(op))
     return dict(sorted(files.items()))

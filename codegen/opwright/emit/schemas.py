@@ -5,25 +5,45 @@ import sys
 from collections.abc import Set
 from string import ascii_lowercase
 
-from opwright.names import python_name, unused_name
-from opwright.spec.model import Argument, Form, Op, Type, Value
+from opwright.names import python_name
+from opwright.spec.model import Argument, Form, Op, Output, Symbol, Type, Value
 
-_TYPES = {"int": "SymInt", "int64_t": "SymInt", "double": "float", "IntArray": "SymInt[]"}
+_TYPES = {
+    "int": "SymInt",
+    "int64_t": "SymInt",
+    "IntArray": "SymInt[]",
+    "double": "float",
+    "DataType": "ScalarType",
+    "Place": "Device",
+}
+# A schema spells a dtype as its number in c10::ScalarType.
+_DTYPE_NUMBERS = {
+    "uint8": 0,
+    "int8": 1,
+    "int16": 2,
+    "int32": 3,
+    "int64": 4,
+    "float16": 5,
+    "float32": 6,
+    "float64": 7,
+    "complex32": 8,
+    "complex64": 9,
+    "complex128": 10,
+    "bool": 11,
+    "bfloat16": 15,
+}
 
 
-def output_mask(op: Op) -> str | None:
-    """The extra argument by which autograd asks a backward op for some of its outputs only."""
-    if not op.is_backward or len(op.outputs) == 1:
-        return None
-    return unused_name("output_mask", {python_name(argument.name) for argument in op.arguments})
-
-
-def _type(type_: Type) -> str:
-    return _TYPES.get(type_.base, type_.base) + "[]" * type_.is_list
+def _type(type_: Type, optional: bool, alias: str = "") -> str:
+    annotation = f"({alias})" if alias else ""
+    return _TYPES.get(type_.base, type_.base) + annotation + "[]" * type_.is_list + "?" * optional
 
 
 def _literal(value: Value) -> str | None:
     """None for a value that torch's schema parser cannot read."""
+    if isinstance(value, Symbol):
+        named = _DTYPE_NUMBERS.get(value.name or "") if value.type == "DataType" else value.name
+        return None if named is None else _literal(named)
     if isinstance(value, str):
         parts = (f"\\{ord(c):03o}" if c in '\\"' or ord(c) < 32 else c for c in value)
         return f'"{"".join(parts)}"'
@@ -49,23 +69,44 @@ def defaulted_tail(defaults: list[str | None]) -> list[str | None]:
     return [None] * required + defaults[required:]
 
 
-def _schema(op: Op, form: Form, numbers: Set[str]) -> str:
+def _aliases(op: Op, form: Form) -> tuple[dict[str, str], dict[str, str]]:
+    """The annotations of the arguments, and of the outputs, that share memory."""
     written = op.inplace if form.in_place else {}
-    aliases = {
-        argument: f"Tensor({ascii_lowercase[index % 26] * (index // 26 + 1)}!)"
-        for index, argument in enumerate(written.values())
+    viewed = {out: name for out, name in op.views.items() if name not in written.values()}
+    pairs = {**viewed, **written}
+    sets = {
+        name: ascii_lowercase[index % 26] * (index // 26 + 1) + "!" * (name in written.values())
+        for index, name in enumerate(dict.fromkeys(pairs.values()))
     }
+    outputs = {output: sets[name] for output, name in pairs.items()}
+    for output in op.outputs:
+        if output.type.is_list and output.name in viewed:
+            sets[viewed[output.name]] = f"{outputs[output.name]} -> *"
+    return sets, outputs
+
+
+def may_be_none(op: Op, form: Form, output: Output) -> bool:
+    if form.in_place and output.name in op.inplace:
+        return op.passable[op.inplace[output.name]].optional
+    return output.optional and not op.formula
+
+
+def _schema(op: Op, form: Form, numbers: Set[str]) -> str:
+    argument_aliases, output_aliases = _aliases(op, form)
     defaults = [None if each.name in numbers else _default(each) for each in op.arguments]
     parameters = []
     for argument, default in zip(op.arguments, defaulted_tail(defaults), strict=True):
-        type_ = aliases.get(argument.name, _type(argument.type)) + "?" * argument.optional
+        type_ = _type(argument.type, argument.optional, argument_aliases.get(argument.name, ""))
         parameter = (
             f"{'Scalar' if argument.name in numbers else type_} {python_name(argument.name)}"
         )
         parameters.append(parameter if default is None else f"{parameter}={default}")
-    if mask := output_mask(op):
-        parameters.append(f"int {mask}=-1")
-    returns = [aliases.get(written.get(output.name, ""), "Tensor") for output in op.outputs]
+    if op.output_mask:
+        parameters.append(f"int {op.output_mask}=-1")
+    returns = [
+        _type(output.type, may_be_none(op, form, output), output_aliases.get(output.name, ""))
+        for output in op.outputs
+    ]
     name = form.torch_name
     if numbers:
         name += "." + "_".join("Scalar" if t.name in numbers else "Tensor" for t in op.tensors)

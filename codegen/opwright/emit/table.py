@@ -1,25 +1,25 @@
 """The view of a package's `_table.py`, which tells the runtime about each op."""
 
-from collections.abc import Iterable, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 
-from opwright.emit.kernels import attribute_order, source_path
-from opwright.emit.schemas import output_mask, schemas
+from opwright.build_options import BuildOptions
+from opwright.emit.formulas import attribute_order
+from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
+from opwright.emit.registrations import compiled_devices, source_path
+from opwright.emit.schemas import schemas
+from opwright.emit.table_backward import backward_part
 from opwright.emit.text import origin, python_literal, python_tuple
 from opwright.formula.functions import COMPARISONS, lookup
+from opwright.formula.kernel import FormulaKernel
 from opwright.formula.lower import Program, leaf_names
 from opwright.names import python_name
-from opwright.spec.model import Argument, Backward, Library, Op, Origin
+from opwright.spec.model import Call, HandWritten, InferMeta, Library, Op, Operand, Reference
 
-
-@dataclass(frozen=True, slots=True)
-class BackwardView:
-    op: str
-    node: str
-    sources: str
-    gradients: tuple[str, ...]
-    #: Keyword arguments that differ from their defaults.
-    options: tuple[str, ...]
+_CLASSES = (
+    *("Backward", "BuildOptions", "Call", "Formula", "Gradient", "HandWritten", "Op", "Project"),
+    *("Ref", "Shapes", "Source", "Variant"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,23 +27,34 @@ class EntryView:
     origin: str
     name: str
     schemas: tuple[str, ...]
-    sources: tuple[tuple[str, str], ...]
-    dtypes: tuple[tuple[str, str], ...]
-    variants: tuple[tuple[str, str], ...]
     options: tuple[str, ...]
-    backward: BackwardView | None
+    parts: tuple[Part, ...]
 
 
-def _strings(values: Iterable[str]) -> str:
-    return python_tuple(map(python_literal, values))
+@dataclass(frozen=True, slots=True)
+class TableView:
+    imports: tuple[str, ...]
+    project: str
+    entries: tuple[EntryView, ...]
 
 
-def _arguments(op: Op, chosen: Set[str]) -> str:
-    return _strings(python_name(each.name) for each in op.arguments if each.name in chosen)
+def _device_fields(op: Op) -> tuple[Field, ...]:
+    lists = op.kernel.dtypes.items()
+    return mappings(
+        sources=literals({device: source_path(op, device) for device in compiled_devices(op)}),
+        dtypes=literals({device: " ".join(d.name for d in dtypes) for device, dtypes in lists}),
+        conditions=literals(
+            {
+                f"{device} {d.name}": d.condition
+                for device, each in lists
+                for d in each
+                if d.condition
+            }
+        ),
+    )
 
 
 def _variant(op: Op, program: Program) -> str:
-    reads = leaf_names(program.outputs, "tensor")
     compared = {
         arg.name
         for node in program.varying
@@ -51,9 +62,12 @@ def _variant(op: Op, program: Program) -> str:
         for arg in node.args
         if arg.op == "tensor"
     }
-    sets = {"reads": reads, "masks": program.typer.masks, "compared": compared}
-    parts = [f"{key}={_arguments(op, names)}" for key, names in sets.items() if names]
-    return f"Variant({', '.join([_strings(k.label for k in program.output_kinds), *parts])})"
+    sets = options(
+        reads=argument_names(op, leaf_names(program.outputs, "tensor")),
+        masks=argument_names(op, program.typer.masks),
+        compared=argument_names(op, compared),
+    )
+    return f"Variant({', '.join([strings(k.label for k in program.output_kinds), *sets])})"
 
 
 def _cost(programs: Iterable[Program]) -> int:
@@ -63,70 +77,127 @@ def _cost(programs: Iterable[Program]) -> int:
     )
 
 
-def _source(op: Op, argument: Argument, origin: Origin) -> str:
-    if origin.of == "default":
-        return f'Source("constant", {python_literal(argument.default)})'
-    which = python_name(op.arguments[origin.index].name) if origin.of == "input" else origin.index
-    return f'Source("{origin.of}", {python_literal(which)})'
-
-
-def _passed_through(backward: Backward, position: int) -> int | None:
-    """The output whose gradient this one simply equals, so that no kernel need run."""
-    assert backward.op.kernel
-    results = {program.outputs[position] for program in backward.op.kernel.programs.values()}
-    for argument, source in zip(backward.op.arguments, backward.origins, strict=True):
-        is_same = all(each.op == "tensor" and each.name == argument.name for each in results)
-        if is_same and source.of == "output_grad":
-            return source.index
-    return None
-
-
-def _backward(op: Op, backward: Backward) -> BackwardView:
-    pairs = list(zip(backward.op.arguments, backward.origins, strict=True))
-    saved = {argument.name for argument, origin in pairs if origin.of in ("input", "output")}
-    gradients = []
-    for position, gradient in enumerate(backward.gradients):
-        parts = [python_literal(python_name(op.arguments[gradient.input].name))]
-        if (same_as := _passed_through(backward, position)) is not None:
-            parts.append(f"same_as={same_as}")
-        elif needs := gradient.needs & saved:
-            parts.append(f"needs={_arguments(backward.op, needs)}")
-        gradients.append(f"Gradient({', '.join(parts)})")
-    constant_in = {op.arguments[index].name for index in backward.constant_in}
-    options = [f"constant_in={_arguments(op, constant_in)}"] if constant_in else []
-    return BackwardView(
-        backward.op.name,
-        "".join(word[:1].upper() + word[1:] for word in op.name.split("_")) + "Backward",
-        python_tuple(_source(op, *pair) for pair in pairs),
-        tuple(gradients),
-        (*options, *["separable=True"] * bool(backward.op.derived_from)),
-    )
-
-
-def _entry(op: Op) -> EntryView:
-    kernel = op.kernel
-    assert kernel
-    options = []
-    if kernel.promotes_to:
-        pairs = (f'"{low.label}": "{high.label}"' for low, high in kernel.promotes_to.items())
-        options.append(f"promotes_to={{{', '.join(pairs)}}}")
-    if attributes := attribute_order(op):
-        options.append(f"attributes={_strings(map(python_name, attributes))}")
-    if mask := output_mask(op):
-        options.append(f'output_mask="{mask}"')
-    return EntryView(
-        origin(op),
-        op.name,
-        tuple(map(python_literal, schemas(op))),
-        tuple((device, source_path(op, device)) for device in kernel.dtypes),
-        tuple(
-            (device, " ".join(d.name for d in listed)) for device, listed in kernel.dtypes.items()
+def _formula_part(op: Op, kernel: FormulaKernel) -> Part:
+    variants = {kind.label: _variant(op, program) for kind, program in kernel.programs.items()}
+    return Part(
+        "kernel",
+        "Formula",
+        _device_fields(op) + mappings(variants=variants),
+        options(
+            promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
+            attributes=tuple(map(python_name, attribute_order(op))),
+            cost=_cost(kernel.programs.values()),
         ),
-        tuple((kind.label, _variant(op, program)) for kind, program in kernel.programs.items()),
-        (*options, f"cost={_cost(kernel.programs.values())}"),
-        _backward(op, op.backward) if op.backward else None,
     )
 
 
-def table_view(library: Library) -> tuple[EntryView, ...]:
-    return tuple(map(_entry, library.ops))
+def _operand(operand: Operand) -> str:
+    if not isinstance(operand, Reference):
+        return python_literal(operand)
+    words = filter(None, (python_name(operand.name), operand.part))
+    return f"Ref({', '.join(map(python_literal, words))})"
+
+
+def _param(operands: Iterable[Operand]) -> str:
+    return python_tuple(map(_operand, operands))
+
+
+def _call(call: Call, ops: Mapping[str, Op]) -> str:
+    target = call.target.value
+    if call.is_library_op:
+        target = ops[target].forms[0].torch_name
+    parts = [python_literal(target), _param(call.arguments)]
+    if call.keywords:
+        pairs = (f'"{name.value}": {_operand(value)}' for name, value in call.keywords)
+        parts.append(f"keywords={{{', '.join(pairs)}}}")
+    return f"Call({', '.join([*parts, *options(results=call.results)])})"
+
+
+def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Part:
+    typed = op.infer_meta.dtypes if op.infer_meta else {}
+    passes = [f"param={_param(kernel.param)}"] * bool(kernel.python)
+    if kernel.invoke:
+        passes.append(f"invoke={_call(kernel.invoke, ops)}")
+    return Part(
+        "kernel",
+        "HandWritten",
+        _device_fields(op) + mappings(files=literals(kernel.files), python=literals(kernel.python)),
+        (
+            *options(function=kernel.function if kernel.files else ""),
+            *passes,
+            *options(
+                data_type=tuple(map(python_name, kernel.data_type)),
+                promoted=argument_names(op, set(kernel.promoted) - typed.keys()),
+                strided=argument_names(op, kernel.strided) if kernel.files else (),
+            ),
+        ),
+    )
+
+
+def _shapes_part(op: Op, rule: InferMeta) -> Part:
+    names = tuple(argument.name for argument in op.arguments)
+    return Part(
+        "shapes",
+        "Shapes",
+        mappings(
+            dtypes=literals(rule.dtypes),
+            counts={name: _operand(count) for name, count in rule.counts.items()},
+        ),
+        (
+            *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
+            *options(axes=rule.axes, func=rule.func),
+            *[f"param={_param(rule.param)}"] * (rule.axes is None),
+        ),
+    )
+
+
+def _parts(op: Op, ops: Mapping[str, Op]) -> Iterator[Part]:
+    if isinstance(op.kernel, FormulaKernel):
+        yield _formula_part(op, op.kernel)
+    else:
+        yield _hand_written_part(op, op.kernel, ops)
+    if op.infer_meta:
+        yield _shapes_part(op, op.infer_meta)
+    if op.backward:
+        yield backward_part(op, op.backward)
+
+
+def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
+    def indices(names: Iterable[str]) -> tuple[int, ...]:
+        return tuple(index for index, each in enumerate(op.outputs) if each.name in set(names))
+
+    own = options(
+        is_backward=op.is_backward,
+        output_mask=op.output_mask,
+        intermediates=indices(op.intermediates),
+        views=indices(op.views),
+        autocast="" if op.autocast == "off" else op.autocast,
+    )
+    written = tuple(map(python_literal, schemas(op)))
+    return EntryView(origin(op), op.name, written, own, tuple(_parts(op, ops)))
+
+
+def _uses_project(op: Op) -> bool:
+    functions = [op.invoke and op.invoke.target.value, op.infer_meta and op.infer_meta.func]
+    has_kernels = bool(op.hand_written and op.kernel.dtypes)
+    return has_kernels or any(name and name.count(":") == 1 for name in functions)
+
+
+def _project(library: Library, root: str, build: Mapping[str, BuildOptions]) -> str:
+    if not any(map(_uses_project, library.ops)):
+        return "None"
+    given = {device: ", ".join(options(**asdict(each))) for device, each in build.items()}
+    pairs = [f'"{device}": BuildOptions({text})' for device, text in given.items() if text]
+    arguments = [python_literal(root), *[f"{{{', '.join(pairs)}}}"] * bool(pairs)]
+    return f"Project({', '.join(arguments)})"
+
+
+def table_view(library: Library, root: str, build: Mapping[str, BuildOptions]) -> TableView:
+    ops = {op.name: op for op in library.ops}
+    entries, project = tuple(_entry(op, ops) for op in library.ops), _project(library, root, build)
+    text = repr(entries) + project
+    used = [name for name in _CLASSES if f"{name}(" in text or f"'{name}'" in text or name == "Op"]
+    runtime = ["from opwright.runtime import (", *(f"    {n}," for n in (*used, "register")), ")"]
+    return TableView(
+        (*["import torch as _torch", ""] * ("_torch." in text), *runtime), project, entries
+    )

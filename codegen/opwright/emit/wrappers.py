@@ -4,14 +4,15 @@ import textwrap
 from collections.abc import Set
 from dataclasses import dataclass
 
-from opwright.emit.schemas import defaulted_tail, number_sets, output_mask
+from opwright.emit.schemas import defaulted_tail, may_be_none, number_sets
 from opwright.emit.text import docstring_lines, origin, python_literal
 from opwright.formula.kernel import FormulaKernel
 from opwright.names import python_name
 from opwright.spec.model import Argument, Form, Library, Op
 
 _ITEM_TYPES = {"int64_t": "int", "IntArray": "int", "double": "float", "Scalar": "complex"}
-_BUILTINS = frozenset({"bool", "complex", "float", "int", "str", "tuple", "globals"})
+_TORCH_TYPES = {"DataType": "_torch.dtype", "Place": "_torch.device"}
+_BUILTINS = frozenset({"bool", "complex", "float", "int", "list", "str", "tuple", "globals"})
 _LINE_LENGTH = 100
 
 
@@ -22,8 +23,7 @@ class WrapperView:
     #: The lines from `def` to the colon.
     signature: tuple[str, ...]
     doc: tuple[str, ...]
-    torch_name: str
-    arguments: str
+    body: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +55,32 @@ class _Spelling:
 
 def _annotation(argument: Argument, may_be_number: bool, spell: _Spelling) -> str:
     base = argument.type.base
-    item = spell(_ITEM_TYPES.get(base, base))
-    if argument.type.is_list or base == "IntArray":
-        return f"{spell('Sequence')}[{item}]"
-    number = f" | {spell('complex')}" if may_be_number else ""
-    return item + number + " | None" * argument.optional
+    if base in _TORCH_TYPES:
+        spell.imports.add("import torch as _torch")
+        choices = [_TORCH_TYPES[base], spell("str")]
+    else:
+        item = spell(_ITEM_TYPES.get(base, base))
+        is_list = argument.type.is_list or base == "IntArray"
+        choices = [f"{spell('Sequence')}[{item}]"] * is_list + [item] * (not argument.type.is_list)
+    choices += [spell("complex")] if may_be_number else []
+    return " | ".join(choices + ["None"] * argument.optional)
+
+
+def _returns(op: Op, form: Form, spell: _Spelling) -> str:
+    results = [
+        (f"{spell('list')}[{spell('Tensor')}]" if output.type.is_list else spell("Tensor"))
+        + " | None" * may_be_none(op, form, output)
+        for output in (op.outputs[index] for index in op.visible_outputs)
+    ]
+    return results[0] if len(results) == 1 else f"{spell('tuple')}[{', '.join(results)}]"
+
+
+def _body(op: Op, form: Form) -> tuple[str, ...]:
+    arguments = [*(python_name(each.name) for each in op.arguments), *["-1"] * bool(op.output_mask)]
+    call = f"(_traced if _compiling() else _eager).{form.torch_name}({', '.join(arguments)})"
+    if not op.intermediates:
+        return (f"return {call}",)
+    return f"_results = {call}", f"return {', '.join(f'_results[{i}]' for i in op.visible_outputs)}"
 
 
 def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
@@ -73,8 +94,7 @@ def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
         + (f" = {default}" if default else "")
         for each, default in zip(op.arguments, defaulted_tail(defaults), strict=True)
     ]
-    results = ", ".join([spell("Tensor")] * len(op.outputs))
-    returns = results if len(op.outputs) == 1 else f"{spell('tuple')}[{results}]"
+    returns = _returns(op, form, spell)
     line = f"def {form.wrapper}({', '.join(parameters)}) -> {returns}:"
     if len(line) <= _LINE_LENGTH:
         return (line,)
@@ -92,28 +112,35 @@ def _formula_paragraphs(kernel: FormulaKernel) -> list[str]:
     ]
 
 
-def _dtype_paragraph(kernel: FormulaKernel) -> str:
+def _dtype_paragraph(op: Op) -> str:
+    if op.invoke:
+        return f"It invokes `{op.invoke.target.value}`."
     devices: dict[str, list[str]] = {}
-    for device, dtypes in kernel.dtypes.items():
-        devices.setdefault(", ".join(dtype.name for dtype in dtypes), []).append(device)
+    for device, dtypes in op.kernel.dtypes.items():
+        names = (f"{d.name} if {d.condition}" if d.condition else d.name for d in dtypes)
+        devices.setdefault(", ".join(names), []).append(device)
     sentences = [
         f"Kernels on {' and '.join(names)}: {listed}." for listed, names in devices.items()
     ]
-    return textwrap.fill(" ".join(sentences), _LINE_LENGTH - 4)
+    return textwrap.fill(" ".join(sentences) or "It has no kernel.", _LINE_LENGTH - 4)
 
 
 def _doc(op: Op, form: Form) -> tuple[str, ...]:
-    assert op.kernel
     functional = op.forms[0].wrapper
     targets = " and ".join(f"`{python_name(name)}`" for name in op.inplace.values())
     if form.in_place and functional:
         return (f'"""Like :func:`{functional}`, but overwrites {targets}."""',)
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
-    paragraphs = [op.doc or summary, *_formula_paragraphs(op.kernel), _dtype_paragraph(op.kernel)]
+    formulas = _formula_paragraphs(op.formula) if op.formula else []
+    paragraphs = [op.doc or summary, *formulas, _dtype_paragraph(op)]
     if form.in_place:
         paragraphs.append(f"It overwrites {targets}.")
     first, *rest = docstring_lines("\n\n".join(paragraphs))
     return ('"""' + " " * first.startswith('"') + first, *rest, '"""')
+
+
+def _import_order(line: str) -> tuple[bool, bool, str]:
+    return "torch" in line, line.startswith("from"), line
 
 
 def wrappers_view(library: Library, package: str) -> WrappersView:
@@ -126,10 +153,7 @@ def wrappers_view(library: Library, package: str) -> WrappersView:
             name,
             _signature(op, form, spell),
             tuple(f"    {line}".rstrip() for line in _doc(op, form)),
-            form.torch_name,
-            ", ".join(
-                [*(python_name(a.name) for a in op.arguments), *["-1"] * bool(output_mask(op))]
-            ),
+            _body(op, form),
         )
         for op, form, name in forms
     )
@@ -139,4 +163,6 @@ def wrappers_view(library: Library, package: str) -> WrappersView:
         if python_name(op.name) != op.name and not form.in_place
     )
     exports = tuple(sorted(wrapper.name for wrapper in wrappers))
-    return WrappersView(package, tuple(sorted(spell.imports)), exports, wrappers, aliases)
+    return WrappersView(
+        package, tuple(sorted(spell.imports, key=_import_order)), exports, wrappers, aliases
+    )

@@ -10,6 +10,8 @@ class DType:
     name: str
     kind: Kind
     cpp: str
+    #: In a kernel's list, the toolchains that it is registered on. Empty for all.
+    condition: str = ""
 
 
 _SPELLINGS = {
@@ -39,6 +41,9 @@ DTYPES = {
     for kind, spellings in _SPELLINGS.items()
     for name, cpp in spellings.items()
 }
+DTYPES["bcomplex32"] = DType(
+    "bcomplex32", Kind.COMPLEX, "c10::complex<c10::BFloat16>", condition="torch >= 2.14"
+)
 
 #: Names that stand for several dtypes, or for one under another of torch's names.
 GROUPS = {

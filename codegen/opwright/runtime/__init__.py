@@ -1,6 +1,33 @@
 """What generated packages import. These names stay compatible, but are not for other code."""
 
+from opwright.build_options import BuildOptions
 from opwright.runtime.library import register
-from opwright.runtime.table import Backward, Formula, Gradient, Op, Source, Variant
+from opwright.runtime.table import (
+    Backward,
+    Call,
+    Formula,
+    Gradient,
+    HandWritten,
+    Op,
+    Project,
+    Ref,
+    Shapes,
+    Source,
+    Variant,
+)
 
-__all__ = ["Backward", "Formula", "Gradient", "Op", "Source", "Variant", "register"]
+__all__ = [
+    "Backward",
+    "BuildOptions",
+    "Call",
+    "Formula",
+    "Gradient",
+    "HandWritten",
+    "Op",
+    "Project",
+    "Ref",
+    "Shapes",
+    "Source",
+    "Variant",
+    "register",
+]

@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,7 +22,8 @@ _MANIFEST = "manifest.json"
 def _key(recipe: Recipe) -> str:
     # The compiler is left out, because a warm start may have none.
     machine = (platform.system(), platform.machine(), _libc(), torch_internals.build_identity())
-    content = (sorted(recipe.files.items()), recipe.units, recipe.flags, recipe.python_abi)
+    flags = (recipe.flags, recipe.link_flags)
+    content = (sorted(recipe.files.items()), recipe.units, flags, recipe.python_abi)
     return hashlib.sha256(json.dumps([machine, content]).encode()).hexdigest()[:24]
 
 
@@ -73,16 +74,26 @@ def _publish(entry: Path, binary: bytes, compiler: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def cached_library(recipe: Recipe) -> Path:
-    """Compiles only if the cache lacks an intact copy."""
-    entry = cache_root() / "libraries" / f"{recipe.name}-{_key(recipe)}"
+def _entry(recipe: Recipe) -> Path:
+    return cache_root() / "libraries" / f"{recipe.name}-{_key(recipe)}"
+
+
+def is_cached(recipe: Recipe) -> bool:
+    return _is_intact(_entry(recipe))
+
+
+def cached_library(
+    recipe: Recipe, build: Callable[[Recipe], tuple[bytes, str]] = compile_library
+) -> Path:
+    """Builds only if the cache lacks an intact copy."""
+    entry = _entry(recipe)
     if not _is_intact(entry):
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             with _locked(entry.with_name(f"{entry.name}.lock"), recipe.title):
                 if not _is_intact(entry):
                     with progress.showing(f"compiling {recipe.title}"):
-                        _publish(entry, *compile_library(recipe))
+                        _publish(entry, *build(recipe))
         except OSError as error:
             raise BuildError(
                 f"cannot build {recipe.title}: {error}. If the cache in {cache_root()} is "

@@ -3,10 +3,9 @@
 import ctypes
 import importlib.util
 import os
+import shlex
 import sysconfig
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -14,33 +13,24 @@ from types import ModuleType
 from opwright.errors import BuildError
 from opwright.runtime import targets
 from opwright.runtime.cache import cached_library
-from opwright.runtime.table import Op
+from opwright.runtime.sources import KernelSource
 from opwright.runtime.toolchain import Recipe
 
 _HERE = Path(__file__).parent
 _MODULE = "opwright_runtime"
 # torch's headers take most of the time, so files that need the same ones compile as one unit.
 _RUNTIME_UNITS = {
+    "autograd": ("autograd", "backward_node", "gradients", "inplace"),
     "dispatch": (
-        *("autograd", "backward_node", "batching", "execution", "formula", "inplace", "layout"),
-        *("promotion", "registry"),
+        *("autocast", "batching", "execution", "formula", "hand_written", "kernels", "layout"),
+        *("plan", "promotion", "registry", "results", "unboxing"),
     ),
-    "python": ("module", "table"),
+    "python": ("callbacks", "module", "table"),
     "staging": ("staging",),
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
 _runtime_lock = threading.Lock()
-
-
-@dataclass(frozen=True, slots=True)
-class KernelSource:
-    """One op's kernels for one device."""
-
-    title: str
-    device: str
-    main: str
-    files: Mapping[str, str]
 
 
 def _read_folder(folder: str) -> dict[str, str]:
@@ -53,33 +43,27 @@ def _headers() -> dict[str, str]:
     return _read_folder("include")
 
 
-def read_sources(package: str, op: Op, folder: Path) -> dict[str, KernelSource]:
-    def read(path: str) -> str:
-        try:
-            return (folder / path).read_text(encoding="utf-8")
-        except OSError as error:
-            raise BuildError(f"`{package}` is incomplete; generate it again: {error}") from None
-
-    header_path = f"_kernels/{op.name}.h"
-    header = {header_path: read(header_path)}
-    return {
-        device: KernelSource(f"{package}::{op.name}", device, path, {**header, path: read(path)})
-        for device, path in op.kernel.sources.items()
-    }
+def _extra_flags() -> tuple[str, ...]:
+    """For the C++ compiler and the linker, in every build: a sanitizer, for example."""
+    return tuple(shlex.split(os.environ.get("OPWRIGHT_CXXFLAGS", "")))
 
 
 def kernel_recipe(source: KernelSource) -> Recipe:
+    # Integers wrap and products round as in torch. A hand-written kernel makes its own choices.
+    common = _COMMON_FLAGS if source.is_formula else ("-fvisibility=hidden", "-fno-math-errno")
     if source.device == "cuda":
-        host = (f"-Xcompiler={flag}" for flag in _COMMON_FLAGS)
-        flags = ("-O3", *host, *targets.cuda_flags())
+        lambdas = () if source.is_formula else ("--extended-lambda",)
+        flags = (*(f"-Xcompiler={flag}" for flag in common), *lambdas, *targets.cuda_flags())
     else:
-        flags = ("-O3", *_COMMON_FLAGS, *targets.cpu_flags())
+        threads = () if source.is_formula else targets.thread_flags()
+        flags = (*common, *targets.cpu_flags(), *threads, *_extra_flags())
     return Recipe(
-        name=f"{Path(source.main).stem[:64]}-{source.device}",
+        name=f"{source.op[:64]}-{source.device}",
         title=f"{source.title} for {source.device}",
         files={**_headers(), **source.files},
-        units=(source.main,),
-        flags=flags,
+        units=source.units,
+        flags=("-O3", *flags, *targets.version_flags(), *source.flags),
+        link_flags=(*source.link_flags, *_extra_flags()),
         cuda=source.device == "cuda",
     )
 
@@ -88,9 +72,10 @@ def load_kernels(source: KernelSource) -> int:
     """The address of the library's KernelList. The library stays loaded."""
     path = cached_library(kernel_recipe(source))
     try:
-        kernels = ctypes.CDLL(str(path), mode=os.RTLD_LOCAL | os.RTLD_NOW).opwright_kernels
+        library = ctypes.CDLL(str(path), mode=os.RTLD_LOCAL | os.RTLD_NOW)
     except OSError as error:
         raise BuildError(f"cannot load the kernels of {source.title}: {error}") from None
+    kernels = library[f"opwright_kernels_{source.op}"]
     kernels.restype = ctypes.c_void_p
     return int(kernels())
 
@@ -108,7 +93,15 @@ def _runtime_recipe() -> Recipe:
         title="the runtime, once for this version of torch",
         files={**shared, **_read_folder("csrc"), **units},
         units=tuple(units),
-        flags=("-O2", "-ftree-vectorize", "-DNDEBUG", *_COMMON_FLAGS),
+        flags=(
+            "-O2",
+            "-ftree-vectorize",
+            "-DNDEBUG",
+            *_COMMON_FLAGS,
+            *targets.version_flags(),
+            *_extra_flags(),
+        ),
+        link_flags=_extra_flags(),
         python_abi=sysconfig.get_config_var("SOABI"),
     )
 

@@ -46,6 +46,11 @@ class Namespace:
             self._defined[schema, identity] = Overload(name, written, defined)
         return self._defined[schema, identity]
 
+    def register_fake(self, overload: Overload, kernel: Callable[..., Any]) -> None:
+        torch.library.register_fake(
+            self.resolve(overload), kernel, lib=self._library, allow_override=True
+        )
+
     def resolve(self, overload: Overload) -> Any:
         packet = getattr(getattr(torch.ops, self.name), overload.name)
         return getattr(packet, overload.defined or "default")
@@ -54,8 +59,14 @@ class Namespace:
 def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callable[..., Any]:
     """A function that takes any arguments that the op does, and that Dynamo can trace."""
     plain = namespace.resolve(overloads[0])
-    operands = torch_internals.tensor_arguments(plain)
-    positions = tuple(operands)
+    types = torch_internals.argument_types(plain)
+    names = tuple(types)
+
+    def find(*wanted: str) -> tuple[int, ...]:
+        spellings = {*wanted, *(f"Optional[{each}]" for each in wanted)}
+        return tuple(index for index, name in enumerate(names) if types[name] in spellings)
+
+    positions, lists, dtypes = find("Tensor"), find("List[int]"), find("ScalarType")
     by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
     label = f"{namespace.name}::{overloads[0].name}"
     number_types = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -64,16 +75,33 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
         # Dynamo shows numpy's scalars as arrays, and converts them by itself.
         if not torch.compiler.is_dynamo_compiling():
             arguments = tuple(map(_plain_number, arguments))
+        if lists or dtypes:
+            arguments = tuple(
+                [value]
+                if i in lists and isinstance(value, (int, torch.SymInt))
+                else _dtype(label, value)
+                if i in dtypes
+                else value
+                for i, value in enumerate(arguments)
+            )
         numbers = [i for i in positions if isinstance(arguments[i], number_types)]
         if not numbers:
             return plain(*arguments)
         name = "_".join(["Scalar" if i in numbers else "Tensor" for i in positions])
         if name not in by_name:
-            listed = ", ".join([f"`{operands[i]}`" for i in numbers])
+            listed = ", ".join([f"`{names[i]}`" for i in numbers])
             raise TypeError(f"{label} cannot take Python numbers for {listed}; pass a tensor")
         return by_name[name](*arguments)
 
     return call
+
+
+def _dtype(label: str, value: Any) -> Any:
+    """Takes a name too. It takes no number, which torch would read as a dtype's."""
+    dtype = getattr(torch, value, None) if isinstance(value, str) else value
+    if value is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"{label}: {value!r} is not a dtype")
+    return dtype
 
 
 def _plain_number(value: Any) -> Any:

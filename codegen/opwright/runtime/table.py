@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from opwright.build_options import BuildOptions
+
 FORMAT = 1
 
 
@@ -25,21 +27,76 @@ class Variant:
     compared: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Formula:
-    #: For each device, a path inside the package.
-    sources: Mapping[str, str]
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Kernels:
+    #: For each device with compiled kernels, a path inside the package.
+    sources: Mapping[str, str] = field(default_factory=dict)
     #: For each device, torch's names with spaces between them.
-    dtypes: Mapping[str, str]
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+    #: The toolchains that a dtype needs, under keys such as "cuda bfloat16".
+    conditions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Formula(Kernels):
     variants: Mapping[str, Variant]
     #: The kind that operands move up to when their dtype has no kernel.
     promotes_to: Mapping[str, str] = field(default_factory=dict)
     #: What the kernel reads as attributes. For a tensor, that is whether it was given.
     attributes: tuple[str, ...] = ()
-    #: The last argument, if it is an int whose bit `i` says that output `i` is wanted.
-    output_mask: str | None = None
     #: The time for an element, in additions. Dearer formulas use threads sooner.
     cost: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """An argument of the op, or its "dtype", "device", "shape" or "length"."""
+
+    name: str
+    part: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    #: An op of this package by its name in torch, `aten::name`, or `module:function`.
+    target: str
+    #: Each is a Ref or a constant.
+    arguments: tuple[object, ...]
+    keywords: Mapping[str, object] = field(default_factory=dict)
+    #: The results to keep, if not all.
+    results: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class HandWritten(Kernels):
+    #: The C++ function, and for each device its file, relative to the project.
+    function: str = ""
+    files: Mapping[str, str] = field(default_factory=dict)
+    #: For each device `module:function`, and what they all take.
+    python: Mapping[str, str] = field(default_factory=dict)
+    param: tuple[object, ...] = ()
+    invoke: Call | None = None
+    #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
+    data_type: tuple[str, ...] = ()
+    promoted: tuple[str, ...] = ()
+    #: Tensors that a C++ kernel takes as they are. It gets contiguous copies of the others.
+    strided: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shapes:
+    """Has `axes`, `func`, or neither: then each output is like one of `param`."""
+
+    #: The spec's own names, which `axes`, `dtypes` and `counts` use.
+    arguments: tuple[str, ...] = ()
+    outputs: tuple[str, ...]
+    axes: str | None = None
+    func: str | None = None
+    param: tuple[object, ...] = ()
+    #: What an input may have, or an output gets: dtypes, arguments, or "accumulate".
+    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The length of each output that is a list.
+    counts: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,5 +137,21 @@ class Op:
     name: str
     #: The first takes only tensors, and is not in place.
     schemas: tuple[str, ...]
-    kernel: Formula
+    kernel: Formula | HandWritten
+    shapes: Shapes | None = None
     backward: Backward | None = None
+    is_backward: bool = False
+    #: The last argument, if it is an int whose bit `i` says that output `i` is wanted.
+    output_mask: str | None = None
+    intermediates: tuple[int, ...] = ()
+    views: tuple[int, ...] = ()
+    autocast: Literal["off", "lower", "float32", "widest"] = "off"
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    """Where the hand-written parts are, if the package does not hold them itself."""
+
+    #: Relative to the package's folder.
+    root: str
+    build: Mapping[str, BuildOptions] = field(default_factory=dict)

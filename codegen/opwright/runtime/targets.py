@@ -2,9 +2,12 @@
 
 import os
 import platform
+import sys
+from functools import cache
 
 import torch
 
+from opwright.conditions import Version, parse_version, version_macro
 from opwright.errors import BuildError
 from opwright.runtime import torch_internals
 
@@ -26,6 +29,27 @@ def cpu_flags() -> tuple[str, ...]:
         macros = ("-DCPU_CAPABILITY=NEON", "-DCPU_CAPABILITY_NEON")
         return (*macros, *["-DAT_BUILD_ARM_VEC256_WITH_SLEEF"] * (platform.system() == "Linux"))
     return ("-DCPU_CAPABILITY=DEFAULT",)
+
+
+def thread_flags() -> tuple[str, ...]:
+    """at::parallel_for is inline code. It links to the OpenMP library that torch has loaded."""
+    return ("-fopenmp",) if torch.backends.openmp.is_available() and sys.platform == "linux" else ()
+
+
+@cache
+def toolchain_versions() -> dict[str, Version]:
+    """Those that the installed torch was built with."""
+    found = {"torch": torch.__version__, "cuda": torch.version.cuda, "hip": torch.version.hip}
+    if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+        found["nccl"] = str(torch.cuda.nccl.version())
+    return {tool: parse_version(text) for tool, text in found.items() if text}
+
+
+def version_flags() -> tuple[str, ...]:
+    return tuple(
+        f"-D{version_macro(tool)}={major * 1_000_000 + minor * 1000 + min(patch, 999)}"
+        for tool, (major, minor, patch) in toolchain_versions().items()
+    )
 
 
 def cuda_flags() -> tuple[str, ...]:

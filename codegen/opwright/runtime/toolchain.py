@@ -28,6 +28,7 @@ class Recipe:
     files: Mapping[str, str]
     units: tuple[str, ...]
     flags: tuple[str, ...]
+    link_flags: tuple[str, ...] = ()
     cuda: bool = False
     #: Set for a library that includes Python.h.
     python_abi: str | None = None
@@ -95,8 +96,10 @@ def compile_library(recipe: Recipe) -> tuple[bytes, str]:
         folder = Path(scratch)
         for name, text in recipe.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
-        torch_internals.write_ninja_file(folder, "library", recipe.units, recipe.flags, cuda_home)
+            (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
+        torch_internals.write_ninja_file(
+            folder, recipe.units, recipe.flags, recipe.link_flags, cuda_home
+        )
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         result = subprocess.run(
             [ninja, *jobs],

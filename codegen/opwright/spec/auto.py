@@ -9,8 +9,8 @@ from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.lower import leaf_names
 from opwright.formula.parse import Formula
 from opwright.names import unused_name
-from opwright.spec.kernels import check_size
 from opwright.spec.model import TENSOR, Argument, Backward, Gradient, Op, Origin, Output
+from opwright.spec.signature import check_size
 
 
 def _name(op: Op) -> str:
@@ -60,7 +60,7 @@ def _kernel(forward: FormulaKernel, formulas: dict[Kind, Formula]) -> FormulaKer
 
 
 def derive_backward(op: Op, span: Span) -> Backward:
-    kernel = op.kernel
+    kernel = op.formula
     assert kernel
     grads = _output_grads(op, kernel, span)
     if not grads:
@@ -110,6 +110,7 @@ def derive_backward(op: Op, span: Span) -> Backward:
         arguments,
         tuple(outputs),
         backward_kernel,
+        public=False,
         derived_from=op.derived_from or op.name,
     )
     origins = tuple(origin for _, origin in sources)

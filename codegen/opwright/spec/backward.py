@@ -87,6 +87,7 @@ def _differentiated(output: Output, forward: Forward) -> int:
     if output.name not in choices:
         message = f"`{output.name}` is not the gradient of an input of `{forward.op.value}`"
         raise MistakeError("unknown-gradient", message, output.span, suggest(output.name, choices))
+    _check_types(output, forward.arguments[choices[output.name]])
     return choices[output.name]
 
 
@@ -96,9 +97,9 @@ def _constant_inputs(op: Op, with_gradient: Sequence[int]) -> frozenset[int]:
         for index, argument in enumerate(op.arguments)
         if argument.is_tensor and index not in with_gradient
     }
-    if not others or not op.kernel:
+    if not others or not op.formula:
         return frozenset()
-    programs = op.kernel.differentiable_programs.values()
+    programs = op.formula.differentiable_programs.values()
     varying = {name for program in programs for name in differentiable_inputs(program)}
     return frozenset(index for index in others if op.arguments[index].name not in varying)
 
@@ -112,12 +113,18 @@ def _check_defaults_hide_nothing(entry: Op, origins: Sequence[Origin], reporter:
         for index, argument in enumerate(entry.forward.arguments)
         if not argument.is_tensor and index not in passed
     ]
-    read = entry.kernel.names("attribute") if entry.kernel else set()
+    read = entry.formula.names("attribute") if entry.formula else set()
     for argument, origin in zip(entry.arguments, origins, strict=True):
         if origin.of == "default" and dropped and argument.name in read:
             message = f"`{argument.name}` is not in the forward, so it always has its default"
             hint = suggest(argument.name, dropped)
             reporter.warning("unknown-argument", message, argument.span, hint)
+
+
+def _may_be_absent(op: Op, origin: Origin) -> bool:
+    if origin.of == "input":
+        return op.arguments[origin.index].optional
+    return origin.of != "default" and not op.formula and op.outputs[origin.index].optional
 
 
 def link(op: Op, entry: Op, reporter: Reporter) -> Backward | None:
@@ -145,15 +152,17 @@ def link(op: Op, entry: Op, reporter: Reporter) -> Backward | None:
     _check_defaults_hide_nothing(entry, origins, reporter)
 
     arguments = tuple(
-        replace(argument, optional=True)
-        if origin.of == "input" and op.arguments[origin.index].optional
-        else argument
+        replace(argument, optional=argument.optional or _may_be_absent(op, origin))
         for argument, origin in zip(entry.arguments, origins, strict=True)
+    )
+    outputs = tuple(
+        replace(output, optional=output.optional or op.arguments[index].optional)
+        for output, index in zip(entry.outputs, inputs, strict=True)
     )
     # Its own backward entry may read any of these, so they are kept whichever gradient is wanted.
     needs = frozenset(tensor.name for tensor in entry.tensors) - entry.no_need_buffer
     return Backward(
-        replace(entry, arguments=arguments),
+        replace(entry, arguments=arguments, outputs=outputs),
         tuple(origins),
         tuple(Gradient(index, needs) for index in inputs),
         _constant_inputs(op, inputs),

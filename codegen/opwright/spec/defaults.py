@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.diagnostics import MistakeError, Text
+from opwright.formula.dtypes import DTYPES
 from opwright.spec.model import Symbol, Type, Value
 
 _MAX_CHARACTERS = 1000
+_UNREADABLE = (SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 _WORDS: dict[str, Value] = {
     "true": True,
     "false": False,
@@ -22,7 +24,14 @@ _WORDS: dict[str, Value] = {
 }
 _STRING = r'"(?:[^"\\]|\\.)*"|\'(?:[^\'\\]|\\.)*\''
 _CPP_ONLY = re.compile(rf"{_STRING}|(?P<suffix>(?<=[\d.])(?:[fF]|[uU]?[lL]{{1,2}})\b)|[{{}}]")
-_SYMBOLS = {"DataType": re.compile(r"DataType::\w+"), "Place": re.compile(r"\w+\(\)|\{\}")}
+_SYMBOLS = {
+    **{f"DataType::{name.upper()}": Symbol("DataType", name) for name in DTYPES},
+    "DataType::UNDEFINED": Symbol("DataType", None),
+    "CPUPlace()": Symbol("Place", "cpu"),
+    "GPUPlace()": Symbol("Place", "cuda"),
+    "XPUPlace()": Symbol("Place", "xpu"),
+    "Place()": Symbol("Place", None),
+}
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -97,20 +106,45 @@ def _example(type_: Type) -> str:
     return {**examples, "Place": "CPUPlace()", "int": "1", "int64_t": "1"}.get(type_.base, "1.0")
 
 
+def _read(text: Text) -> Any:
+    if len(text.value) > _MAX_CHARACTERS:
+        raise ValueError
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse(_CPP_ONLY.sub(_as_python, text.value).replace("\n", " "), mode="eval")
+    return _evaluate(tree.body)
+
+
 def parse_default(text: Text, type_: Type) -> Value:
     if type_.base == "Tensor":
         hint = "remove it, and list the tensor under `optional`"
         raise MistakeError("bad-default", "a tensor cannot have a default", text.span, hint)
-    if type_.base in _SYMBOLS and _SYMBOLS[type_.base].fullmatch(text.value):
-        return Symbol(text.value)
+    symbol = _SYMBOLS.get("Place()" if text.value == "{}" else text.value)
+    if symbol and symbol.type == type_.base:
+        return symbol
     try:
-        if len(text.value) > _MAX_CHARACTERS:
-            raise ValueError
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(_CPP_ONLY.sub(_as_python, text.value).replace("\n", " "), mode="eval")
-        return _fit(_evaluate(tree.body), type_)
-    except (SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
+        return _fit(_read(text), type_)
+    except _UNREADABLE:
         message = f"`{text.value}` is not a value of type `{type_}`"
         hint = f"write a literal, such as `{_example(type_)}`"
         raise MistakeError("bad-default", message, text.span, hint) from None
+
+
+def _checked(value: Any) -> Value:
+    if isinstance(value, tuple):
+        return tuple(map(_checked, value))
+    return _fit(value, Type("str" if isinstance(value, str) else "Scalar"))
+
+
+def parse_literal(text: Text) -> Value:
+    """A value whose type is not declared."""
+    try:
+        return _SYMBOLS.get(text.value) or _checked(_read(text))
+    except _UNREADABLE:
+        message = f"`{text.value}` is neither an argument nor a literal"
+        hint = 'write a name, `x.dtype()`, or a value such as `1.0`, `true`, `"text"` or `{0, 1}`'
+        raise MistakeError("bad-literal", message, text.span, hint) from None
+
+
+def is_literal_word(word: str) -> bool:
+    return word in _WORDS or word in ("True", "False")

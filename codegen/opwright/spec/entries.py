@@ -1,27 +1,33 @@
 """Reads one entry of `ops.yaml` or `backward.yaml`, and checks all that it says by itself."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text
-from opwright.formula.kernel import FormulaKernel
 from opwright.names import RESERVED, python_name
 from opwright.spec import signature
-from opwright.spec.fields import as_identifier, as_map, as_names, as_text, as_texts, check_known
-from opwright.spec.kernels import read_formula_kernel
+from opwright.spec.fields import (
+    as_choice,
+    as_identifier,
+    as_map,
+    as_names,
+    as_text,
+    as_texts,
+    check_known,
+)
+from opwright.spec.implementation import ImplementationReader
 from opwright.spec.model import Argument, Forward, Op, Output
-from opwright.spec.yaml_tree import Map, Node
+from opwright.spec.sources import Sources
+from opwright.spec.yaml_tree import Node
 
 # These say how Paddle's own framework treats an op, and mean nothing to PyTorch.
 _PADDLE_ONLY = ("composite", "data_transform", "interfaces", "support_dygraph_mode", "traits")
 _SHARED_KEYS = (
     *("args", "output", "kernel", "backward", "doc", "inplace", "optional", "no_need_buffer"),
-    *("infer_meta", "intermediate", "invoke", "reference", "view"),
+    *("infer_meta", "intermediate", "invoke", "reference", "view", "public", "autocast"),
     *_PADDLE_ONLY,
 )
-_KERNEL_KEYS = ("expr", "dtypes", "func", "python", "param", "data_type", "backend", "layout")
-_INFER_META_KEYS = ("func", "param", "spmd_rule", "axes", "sum_over", "local_shape", "global_shape")
+_AUTOCAST = ("off", "lower", "float32", "widest")
 _REQUIRED = {
     "args": "(Tensor x)",
     "output": "Tensor(out)",
@@ -59,7 +65,8 @@ def _check_default_order(arguments: Sequence[Argument]) -> None:
 class EntryReader:
     """Reads the entry whose name is under `name_key`, which is "op" or "backward_op"."""
 
-    def __init__(self, node: Node, name_key: str, reporter: Reporter) -> None:
+    def __init__(self, node: Node, name_key: str, sources: Sources, reporter: Reporter) -> None:
+        self._sources = sources
         self._reporter = reporter
         self._errors_before = reporter.error_count
         self._is_backward = name_key == "backward_op"
@@ -94,12 +101,17 @@ class EntryReader:
         if not self.name or arguments is None or outputs is None:
             return None
         check_distinct([*arguments, *outputs])
-        op = Op(self.name.value, self.name.span, arguments, outputs, None, forward=forward)
-        for step in (self._optional, self._doc, self._inplace, self._unbuffered, self._kernel):
+        signature.check_size(arguments, outputs, self.name.span)
+        op = Op(self.name.value, self.name.span, arguments, outputs, forward=forward)
+        if self._is_backward and forward is None:
+            return None
+        how = ImplementationReader(
+            self._entry, self._sources, self._reporter, self._has_unknown_keys
+        )
+        steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
+        for step in (*steps, self._autocast, self._reference, how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
-        with attempt():
-            self._check_infer_meta(op)
         return None if self._failed else replace(op, backward_name=backward)
 
     def _required(self, key: str, example: str = "") -> Node | None:
@@ -136,89 +148,60 @@ class EntryReader:
         optional = {
             check_known(name, known, "a tensor of this op") for name in self._names("optional")
         }
-        arguments = [replace(each, optional=each.name in optional) for each in op.arguments]
+        arguments = [replace(a, optional=a.optional or a.name in optional) for a in op.arguments]
+        outputs = [replace(each, optional=each.name in optional) for each in op.outputs]
         _check_default_order(arguments)
-        return replace(op, arguments=tuple(arguments))
+        return replace(op, arguments=tuple(arguments), outputs=tuple(outputs))
 
     def _doc(self, op: Op) -> Op:
         node = self._values.get("doc")
         return replace(op, doc=as_text(node, "doc").value.strip()) if node else op
 
-    def _inplace(self, op: Op) -> Op:
-        if "inplace" not in self._values:
-            return op
-        tensors = [tensor.name for tensor in op.tensors]
-        outputs = [output.name for output in op.outputs]
-        targets: dict[str, str] = {}
-        for text in as_texts(self._values["inplace"], "inplace"):
+    def _pairs(self, key: str, op: Op) -> dict[str, str]:
+        """The argument that is paired with each output."""
+        tensors = {tensor.name: tensor for tensor in op.tensors}
+        outputs = {output.name: output for output in op.outputs}
+        pairs: dict[str, str] = {}
+        for text in as_texts(self._values[key], key) if key in self._values else []:
             for argument, output in signature.parse_pairs(text):
-                check_known(argument, tensors, "a tensor argument of this op")
-                check_known(output, outputs, "an output of this op")
-                if output.value in targets or argument.value in targets.values():
+                tensor = tensors[check_known(argument, tensors, "a tensor argument of this op")]
+                result = outputs[check_known(output, outputs, "an output of this op")]
+                if output.value in pairs or (key == "inplace" and tensor.name in pairs.values()):
                     hint = "pair each argument and each output at most once"
-                    raise MistakeError("bad-inplace", "this is paired twice", argument.span, hint)
-                if not self._is_backward and op.tensors[tensors.index(argument.value)].optional:
-                    message = f"`{argument.value}` is optional, so it cannot be overwritten"
-                    raise MistakeError("bad-inplace", message, argument.span, "pick another")
-                targets[output.value] = argument.value
-        # On a backward entry it only allows a buffer to be reused, and makes no new op.
-        return op if self._is_backward else replace(op, inplace=targets)
+                    raise MistakeError(f"bad-{key}", "this is paired twice", argument.span, hint)
+                if tensor.type != result.type and (key == "inplace" or tensor.type.is_list):
+                    message = f"a `{tensor.type}` cannot be paired with a `{result.type}`"
+                    raise MistakeError(f"bad-{key}", message, argument.span, "pick another")
+                pairs[output.value] = argument.value
+        return pairs
+
+    def _aliases(self, op: Op) -> Op:
+        inplace, views = self._pairs("inplace", op), self._pairs("view", op)
+        # On a backward entry `inplace` only allows a buffer to be reused, and makes no new op.
+        return replace(op, inplace={} if self._is_backward else inplace, views=views)
+
+    def _visibility(self, op: Op) -> Op:
+        outputs = [output.name for output in op.outputs]
+        names = self._names("intermediate")
+        hidden = frozenset(check_known(name, outputs, "an output of this op") for name in names)
+        if len(hidden) == len(outputs):
+            message, hint = "the op would return nothing", "leave an output off this list"
+            raise MistakeError("conflicting-keys", message, names[-1].span, hint)
+        node = self._values.get("public")
+        public = node is None or as_choice(node, "public", ("true", "false")) == "true"
+        return replace(op, intermediates=hidden, public=public)
+
+    def _autocast(self, op: Op) -> Op:
+        node = self._values.get("autocast")
+        return replace(op, autocast=as_choice(node, "autocast", _AUTOCAST)) if node else op
+
+    def _reference(self, op: Op) -> Op:
+        if node := self._values.get("reference"):
+            self._sources.has_python(as_text(node, "reference"), self._reporter, count=None)
+        return op
 
     def _unbuffered(self, op: Op) -> Op:
         tensors = [tensor.name for tensor in op.tensors]
         names = self._names("no_need_buffer")
         checked = (check_known(name, tensors, "a tensor argument of this op") for name in names)
         return replace(op, no_need_buffer=frozenset(checked))
-
-    def _kernel(self, op: Op) -> Op:
-        errors_before, section = self._reporter.error_count, None
-        if "kernel" in self._values:
-            section = as_map(self._values["kernel"], "`kernel`", _KERNEL_KEYS, self._reporter)
-            with self._reporter.attempt():
-                self._check_references(section, op)
-        if section and "expr" in section.values:
-            self._check_formula_stands_alone(section)
-            kernel = read_formula_kernel(section, op.arguments, op.outputs, self._reporter)
-            if kernel:
-                self._check_unbuffered_are_unread(kernel)
-            return replace(op, kernel=kernel)
-        if not self._has_unknown_keys and self._reporter.error_count == errors_before:
-            self._report_missing_kernel(op, section)
-        return op
-
-    def _report_missing_kernel(self, op: Op, section: Map | None) -> None:
-        keys = {**self._entry.keys, **(section.keys if section else {})}
-        hint = "add `kernel :` with a formula, as in `expr : x * y`"
-        if other := next((keys[key] for key in ("func", "python", "invoke") if key in keys), None):
-            message = f"`{other.value}` kernels are not supported; only formulas are"
-            self._reporter.missing("missing-kernel", message, other.span, hint)
-        else:
-            self._reporter.missing("missing-kernel", f"`{op.name}` has no kernel", op.span, hint)
-
-    def _check_formula_stands_alone(self, section: Map) -> None:
-        keys = {**self._entry.keys, **section.keys}
-        for key in ("func", "python", "invoke", "view", "intermediate"):
-            if key in keys:
-                message = f"`{key}` cannot be combined with `expr`"
-                self._reporter.error("conflicting-keys", message, keys[key].span, "remove one")
-
-    def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:
-        for name in self._names("no_need_buffer"):
-            if name.value in kernel.names("tensor"):
-                message = f"the formula reads `{name.value}`, whose values would not be kept"
-                hint = "remove it from `no_need_buffer`"
-                self._reporter.error("conflicting-keys", message, name.span, hint)
-
-    def _check_references(self, section: Map, op: Op) -> None:
-        """Checks the argument names in keys that a formula has no use for."""
-        known = [argument.name for argument in op.arguments]
-        for key in ("param", "data_type", "backend", "layout"):
-            for text in as_texts(section.values[key], key) if key in section.values else []:
-                for word in re.finditer(r"\b(?!complex\(|true\b|false\b)[A-Za-z_]\w*", text.value):
-                    check_known(text.part(*word.span()), known, "an argument of this op")
-
-    def _check_infer_meta(self, op: Op) -> None:
-        if node := self._values.get("infer_meta"):
-            section = as_map(node, "`infer_meta`", _INFER_META_KEYS, self._reporter)
-            if op.kernel:
-                self._check_references(section, op)

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
-from opwright.spec.signature import IDENTIFIER, parse_names
+from opwright.spec.signature import parse_names
+from opwright.spec.tokens import IDENTIFIER
 from opwright.spec.yaml_tree import List, Map, Node
 
 
@@ -30,6 +31,10 @@ def as_identifier(node: Node, key: str) -> Text:
         hint = "use ASCII letters, digits and underscores, and do not start with a digit"
         raise MistakeError("bad-name", f"`{text.value}` is not a valid name", text.span, hint)
     return text
+
+
+def as_choice(node: Node, key: str, known: Collection[str]) -> str:
+    return check_known(as_text(node, key), known, f"a value of `{key}`")
 
 
 def as_map(node: Node, key: str, known: Collection[str], reporter: Reporter) -> Map:

@@ -8,6 +8,7 @@ from opwright.diagnostics import MistakeError, Reporter, Source, Span, Text, sug
 from opwright.spec.entries import EntryReader
 from opwright.spec.library import build_library
 from opwright.spec.model import Library, Op
+from opwright.spec.sources import Sources
 from opwright.spec.yaml_tree import List, Map, Node, parse_yaml, read_source
 
 _SUFFIXES = (".yaml", ".yml")
@@ -49,7 +50,8 @@ def _entry_nodes(source: Source, name_key: str, reporter: Reporter) -> Iterator[
 
 
 class _Reader:
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, sources: Sources, reporter: Reporter) -> None:
+        self._sources = sources
         self._reporter = reporter
         self._declared: dict[str, Text] = {}
         self.entries: dict[str, Op] = {}
@@ -68,7 +70,7 @@ class _Reader:
                 node.keys[other_key].span,
                 f"move this one to a file whose name ends in `{role}.yaml`",
             )
-        reader, op = EntryReader(node, name_key, self._reporter), None
+        reader, op = EntryReader(node, name_key, self._sources, self._reporter), None
         with self._reporter.attempt():
             op = reader.read()
         if name := reader.name:
@@ -81,9 +83,9 @@ class _Reader:
                 self.entries[op.name] = op
 
 
-def read_library(specs: Path, reporter: Reporter) -> Library:
-    """The library is complete only if `reporter` has no errors afterwards."""
-    reader, has_ops, all_named = _Reader(reporter), False, True
+def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
+    """`root` has `kernels/` and `python/`. The library is whole only if `reporter` has no errors."""
+    reader, has_ops, all_named = _Reader(Sources(root), reporter), False, True
     for path in _yaml_files(specs):
         role = next((role for role in _ROLES if path.stem.lower().endswith(role)), None)
         has_ops |= role == "ops"

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from itertools import combinations
 
-from opwright.diagnostics import Reporter, suggest
+from opwright.diagnostics import MistakeError, Reporter, suggest
 from opwright.names import RESERVED
 from opwright.spec.auto import derive_backward
 from opwright.spec.backward import link
+from opwright.spec.backward_shapes import with_implied_shapes
+from opwright.spec.implementation import report_missing_infer_meta
+from opwright.spec.invokes import resolve_invoke
 from opwright.spec.model import Backward, Library, Op
 
 _AUTO_ORDER = 2
@@ -17,8 +20,8 @@ _MAX_NUMBERS_OTHERWISE = 2
 
 
 def _number_sets(op: Op) -> tuple[frozenset[str], ...]:
-    assert op.kernel
-    programs = op.kernel.programs.values()
+    assert op.formula
+    programs = op.formula.programs.values()
     names = [
         tensor.name
         for tensor in op.tensors
@@ -32,6 +35,8 @@ def _number_sets(op: Op) -> tuple[frozenset[str], ...]:
 
 def _passed_number_sets(op: Op, backward: Backward) -> tuple[frozenset[str], ...]:
     """A number that the forward took reaches the backward op as a number."""
+    if not backward.op.formula:
+        return backward.op.number_sets
     pairs = zip(backward.op.arguments, backward.origins, strict=True)
     passed = {
         op.arguments[origin.index].name: argument.name
@@ -65,7 +70,11 @@ class _Linker:
         if name is None or name.value in self._broken:
             return None
         if name.value == "auto":
-            return derive_backward(op, name.span) if op.kernel else None
+            if op.kernel.dtypes and not op.formula:
+                hint = "write an entry in `backward.yaml`, and name it here"
+                raise MistakeError("bad-backward", "`auto` needs a formula", name.span, hint)
+            # With no backward entry, autograd follows what an op invokes.
+            return derive_backward(op, name.span) if op.formula else None
         entry = self._entries.get(name.value)
         if entry is None or entry.forward is None:
             known = [each.name for each in self._entries.values() if each.forward]
@@ -81,7 +90,12 @@ class _Linker:
             self._reporter.missing("forward-mismatch", message, written.span, hint)
             return None
         backward = link(op, entry, self._reporter)
-        return backward if entry.kernel else None
+        if backward is None:
+            return None
+        backward = with_implied_shapes(op, backward)
+        if backward.op.needs_infer_meta and not backward.op.infer_meta:
+            report_missing_infer_meta(entry, self._reporter)
+        return backward
 
     def check_unused(self, entry: Op) -> None:
         assert entry.forward
@@ -122,17 +136,19 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
 
 def build_library(entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> Library:
     """`broken` names the entries whose mistakes have been reported, so that none is repeated."""
+    entries = {name: resolve_invoke(op, entries, broken, reporter) for name, op in entries.items()}
     linker = _Linker(entries, broken, reporter)
     ops: list[Op] = []
     for name in sorted(entries):
         op = entries[name]
         if not op.is_backward:
-            op = linker.with_backward(
-                replace(op, number_sets=_number_sets(op)) if op.kernel else op
-            )
-            ops += _chain(op) if op.kernel else []
+            op = replace(op, number_sets=_number_sets(op)) if op.formula else op
+            ops += _chain(linker.with_backward(op))
+    # A backward entry that no op leads to can still be called, and invoked.
+    linked = {op.name for op in ops if not op.derived_from}
     for entry in entries.values():
         if entry.is_backward:
             linker.check_unused(entry)
+    ops += [entries[name] for name in sorted(entries.keys() - linked)] * (not reporter.error_count)
     _check_generated_names(ops, reporter)
     return Library(tuple(ops))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opwright.diagnostics import Span, Text
+from opwright.formula.dtypes import DType
 from opwright.formula.kernel import FormulaKernel
-from opwright.names import python_name, torch_name
+from opwright.names import python_name, torch_name, unused_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +27,10 @@ TENSOR = Type("Tensor")
 
 @dataclass(frozen=True, slots=True)
 class Symbol:
-    """A default that names a dtype or a place, such as `DataType::FLOAT32`."""
+    """A dtype or a device, by torch's name. It has none if the spec leaves it undefined."""
 
-    text: str
+    type: Literal["DataType", "Place"]
+    name: str | None
 
 
 Value = bool | int | float | str | Symbol | tuple["Value", ...]
@@ -46,6 +48,10 @@ class Argument:
     def is_tensor(self) -> bool:
         return self.type.base == "Tensor"
 
+    @property
+    def is_integer(self) -> bool:
+        return str(self.type) in ("int", "int64_t", "Scalar(int)", "Scalar(int64_t)")
+
 
 @dataclass(frozen=True, slots=True)
 class Output:
@@ -53,7 +59,66 @@ class Output:
     type: Type
     span: Span = field(compare=False)
     #: The length of a `Tensor[]`, as written.
-    size: str | None = None
+    size: Text | None = field(default=None, compare=False)
+    optional: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """An argument of the op, or its "dtype", "device", "shape" or "length"."""
+
+    name: str
+    span: Span = field(compare=False)
+    part: str = ""
+
+
+#: What an entry passes to a kernel, to a shape rule or to the op that it invokes.
+Operand = Reference | Value | None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What `invoke` says: an op of the library, `aten::name`, or `module:function`."""
+
+    target: Text
+    arguments: tuple[Operand, ...]
+    keywords: tuple[tuple[Text, Operand], ...] = ()
+    #: Which results of the target are this op's. None for all.
+    results: tuple[int, ...] | None = None
+
+    @property
+    def is_library_op(self) -> bool:
+        return ":" not in self.target.value
+
+
+@dataclass(frozen=True, slots=True)
+class HandWritten:
+    """Kernels that are not formulas. With no device and no `invoke`, they are missing."""
+
+    dtypes: Mapping[str, tuple[DType, ...]] = field(default_factory=dict)
+    #: The C++ function, and on each device the file that has it, relative to the project.
+    function: str = ""
+    files: Mapping[str, str] = field(default_factory=dict)
+    python: Mapping[str, str] = field(default_factory=dict)
+    param: tuple[Operand, ...] = ()
+    invoke: Call | None = None
+    #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
+    data_type: tuple[str, ...] = ()
+    promoted: tuple[str, ...] = ()
+    strided: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class InferMeta:
+    """Has `axes`, `func`, or neither: then each output is like one of `param`."""
+
+    axes: str | None = None
+    func: str | None = None
+    param: tuple[Operand, ...] = ()
+    #: For an input, the dtypes that it may have. For an output, the one that it gets.
+    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: For `axes`, the length of each output that is a list.
+    counts: Mapping[str, Operand] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,9 +164,14 @@ class Op:
     span: Span = field(compare=False)
     arguments: tuple[Argument, ...]
     outputs: tuple[Output, ...]
-    #: None if the entry has no kernel that can be generated.
-    kernel: FormulaKernel | None
+    kernel: FormulaKernel | HandWritten = field(default_factory=HandWritten)
+    infer_meta: InferMeta | None = None
     doc: str = ""
+    public: bool = True
+    autocast: str = "off"
+    intermediates: frozenset[str] = frozenset()
+    #: The argument that each output is a view of.
+    views: Mapping[str, str] = field(default_factory=dict)
     #: The argument that each output overwrites in the in-place form.
     inplace: Mapping[str, str] = field(default_factory=dict)
     no_need_buffer: frozenset[str] = frozenset()
@@ -112,7 +182,43 @@ class Op:
     #: For an op that `backward : auto` made, the entry that asked for it.
     derived_from: str | None = None
     #: Each set of tensor arguments that may be Python numbers together.
-    number_sets: tuple[frozenset[str], ...] = ()
+    number_sets: tuple[frozenset[str], ...] = (frozenset(),)
+
+    @property
+    def formula(self) -> FormulaKernel | None:
+        return self.kernel if isinstance(self.kernel, FormulaKernel) else None
+
+    @property
+    def hand_written(self) -> HandWritten | None:
+        return self.kernel if isinstance(self.kernel, HandWritten) else None
+
+    @property
+    def invoke(self) -> Call | None:
+        return self.hand_written.invoke if self.hand_written else None
+
+    @property
+    def needs_infer_meta(self) -> bool:
+        """A formula implies its shapes, and torch traces through an `invoke` or a view."""
+        return bool(self.hand_written and self.kernel.dtypes and not self.views)
+
+    @property
+    def output_mask(self) -> str | None:
+        """The extra argument by which autograd asks a backward op for some outputs only."""
+        if not self.is_backward or len(self.outputs) == 1:
+            return None
+        return unused_name("output_mask", {python_name(each.name) for each in self.arguments})
+
+    @property
+    def passable(self) -> dict[str, Argument]:
+        """What a `param` or an `invoke` can name."""
+        mask = [Argument(self.output_mask, Type("int"), self.span)] if self.output_mask else []
+        return {argument.name: argument for argument in (*self.arguments, *mask)}
+
+    @property
+    def visible_outputs(self) -> tuple[int, ...]:
+        return tuple(
+            i for i, each in enumerate(self.outputs) if each.name not in self.intermediates
+        )
 
     @property
     def is_backward(self) -> bool:
@@ -125,12 +231,13 @@ class Op:
     @property
     def forms(self) -> tuple["Form", ...]:
         """The op out of place, and then in place if it has that form."""
-        wrapper, name = python_name(self.name), torch_name(self.name)
+        name = torch_name(self.name)
+        wrapper = python_name(self.name) if self.public else None
         if not self.inplace:
-            return (Form(name, None if self.derived_from else wrapper, in_place=False),)
+            return (Form(name, wrapper, in_place=False),)
         if self.name.endswith("_"):  # Paddle's way to say "only in place"
             return Form(f"{name}functional", None, in_place=False), Form(name, wrapper, True)
-        return Form(name, wrapper, in_place=False), Form(f"{name}_", f"{wrapper}_", in_place=True)
+        return Form(name, wrapper, False), Form(f"{name}_", wrapper and f"{wrapper}_", True)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_bitwise_not {
 namespace {
 
 // ~x
@@ -44,4 +44,4 @@ struct IntegerFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_bitwise_not

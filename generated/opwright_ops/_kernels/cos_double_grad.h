@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_cos_double_grad {
 namespace {
 
 // x_grad = -conj(grad_x_grad) * grad_out * conj(cos(x))
@@ -50,4 +50,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_cos_double_grad

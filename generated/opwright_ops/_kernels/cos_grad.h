@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_cos_grad {
 namespace {
 
 // -out_grad * conj(sin(x))
@@ -45,4 +45,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_cos_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_divide_double_grad {
 namespace {
 
 // through_y = 0 if grad_y_grad is None else grad_y_grad * (x / y)
@@ -70,4 +70,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_divide_double_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_divide_grad {
 namespace {
 
 // x_grad = out_grad / conj(y)
@@ -49,4 +49,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_divide_grad

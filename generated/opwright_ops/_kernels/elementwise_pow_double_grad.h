@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_elementwise_pow_double_grad {
 namespace {
 
 template <typename T>
@@ -106,4 +106,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_elementwise_pow_double_grad

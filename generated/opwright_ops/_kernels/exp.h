@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_exp {
 namespace {
 
 // exp(x)
@@ -45,4 +45,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_exp

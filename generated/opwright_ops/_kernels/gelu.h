@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_gelu {
 namespace {
 
 // exact = erf(x * sqrt(0.5))
@@ -42,4 +42,4 @@ struct FloatingFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_gelu

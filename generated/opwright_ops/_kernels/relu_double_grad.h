@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_relu_double_grad {
 namespace {
 
 template <typename T>
@@ -25,4 +25,4 @@ struct FloatingFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_relu_double_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_relu_grad {
 namespace {
 
 // where(out <= 0, 0, out_grad)
@@ -26,4 +26,4 @@ struct FloatingFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_relu_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_rsqrt_double_grad {
 namespace {
 
 template <typename T>
@@ -56,4 +56,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_rsqrt_double_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_rsqrt_grad {
 namespace {
 
 // -0.5 * out_grad * conj(out ** 3)
@@ -45,4 +45,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_rsqrt_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_scale {
 namespace {
 
 // x * scale + bias if bias_after_scale else (x + bias) * scale
@@ -115,4 +115,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_scale

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_sin_grad {
 namespace {
 
 template <typename T>
@@ -43,4 +43,4 @@ struct ComplexFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_sin_grad

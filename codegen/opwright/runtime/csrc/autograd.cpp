@@ -21,7 +21,10 @@ auto make_node(Args&&... args) {
 using NodePointer = decltype(autograd::Edge::function);
 
 void run_below_autograd(const Call& call) {
-  if (call.in_place) {
+  if (call.op.is_composite()) {
+    const at::AutoDispatchBelowAutograd below;
+    run_hand_written(call);
+  } else if (call.in_place) {
     const at::AutoDispatchBelowAutograd below;
     call.redispatch(c10::after_autograd_keyset);
   } else {
@@ -32,8 +35,11 @@ void run_below_autograd(const Call& call) {
 
 // A comparison has no tangent to lose.
 bool gives_only_bools(const Call& call) {
-  const auto& variants = call.op.formula.variants;
-  return !call.in_place && std::all_of(variants.begin(), variants.end(), [](const auto& variant) {
+  if (!call.op.formula || call.in_place) {
+    return false;
+  }
+  const auto& variants = call.op.formula->variants;
+  return std::all_of(variants.begin(), variants.end(), [](const auto& variant) {
     return !variant || std::all_of(variant->outputs.begin(), variant->outputs.end(),
                                    [](Kind kind) { return kind == Kind::Bool; });
   });
@@ -43,33 +49,58 @@ bool needs_recording(const Call& call) {
   const Arguments arguments = call.arguments();
   bool requires_grad = false;
   for (const size_t position : call.op.operands) {
-    if (const at::Tensor* tensor = tensor_in(arguments[position])) {
-      TORCH_CHECK_NOT_IMPLEMENTED(
-          !tensor->_fw_grad(/*level=*/0).defined() || gives_only_bools(call), call.op.name,
-          " does not support forward-mode automatic differentiation");
-      requires_grad |= tensor->requires_grad();
-    }
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(/*level=*/0).defined() || gives_only_bools(call),
+                                  call.op.name,
+                                  " does not support forward-mode automatic differentiation");
+      requires_grad |= tensor.requires_grad();
+    });
   }
   return requires_grad && at::GradMode::is_enabled();
 }
 
-autograd::edge_list collect_edges(const Call& call, EdgeOrder order) {
+// One edge for each tensor among the arguments.
+struct Edges {
+  Inputs inputs;
   autograd::edge_list edges;
-  edges.reserve(call.op.operands.size());
-  for (size_t edge = 0; edge < call.op.operands.size(); ++edge) {
-    const at::Tensor* tensor = tensor_in(call.arguments()[order.position(call.op, edge)]);
-    edges.push_back(tensor ? autograd::impl::gradient_edge(*tensor) : autograd::Edge());
+
+  // Autograd requires that a view which is overwritten has the first edge.
+  explicit Edges(const Call& call, std::optional<size_t> first = std::nullopt) {
+    edges.reserve(call.op.operands.size());
+    for (const size_t position : call.op.operands) {
+      uint32_t item = 0;
+      for_each_tensor(call.arguments()[position], [&](const at::Tensor& tensor) {
+        inputs.push_back({static_cast<uint32_t>(position), item++, tensor.is_complex()});
+        edges.push_back(autograd::impl::gradient_edge(tensor));
+      });
+      if (position == first) {
+        std::swap(inputs.front(), inputs.back());
+        std::swap(edges.front(), edges.back());
+      }
+    }
   }
-  return edges;
-}
+};
 
 void attach_results(const Call& call, const NodePointer& node) {
   for (const c10::IValue& value : call.results()) {
-    const at::Tensor* result = tensor_in(value);
-    if (result && autograd::isDifferentiableType(result->scalar_type())) {
-      autograd::set_history(*result, node);
-    } else {
-      node->add_input_metadata(autograd::Node::undefined_input());
+    for (const c10::IValue& item : items_in(value)) {
+      const at::Tensor* result = tensor_in(item);
+      if (result && autograd::isDifferentiableType(result->scalar_type())) {
+        autograd::set_history(*result, node);
+      } else {
+        node->add_input_metadata(autograd::Node::undefined_input());
+      }
+    }
+  }
+}
+
+// Callers get intermediates with no history. The saved ones keep theirs, so that a higher order
+// which depends on one cannot take it for a constant.
+void detach_intermediates(const Call& call) {
+  for (size_t output = 0; output < call.op.num_outputs(); ++output) {
+    if (call.op.intermediates.has(output)) {
+      replace_tensors(torch::jit::peek(call.stack, output, call.op.num_outputs()),
+                      [](const at::Tensor& result) { return result.detach(); });
     }
   }
 }
@@ -77,38 +108,42 @@ void attach_results(const Call& call, const NodePointer& node) {
 void record_without_backward(const Call& call) {
   const auto node = make_node<autograd::Error>(
       "the derivative of " + call.op.name +
-          " is not implemented: its spec has no `backward`. Name a backward entry there, or write "
-          "`backward : auto`.",
-      collect_edges(call, {}));
+          " is not implemented: its spec has no `backward`. Name a backward entry there, or for a "
+          "formula write `backward : auto`.",
+      Edges(call).edges);
   run_below_autograd(call);
   attach_results(call, node);
 }
 
 void record(const Call& call) {
-  const auto node = make_node<BackwardNode>(call.op, EdgeOrder{}, collect_edges(call, {}),
-                                            call.arguments(), nullptr);
+  Edges edges(call);
+  const auto node = make_node<BackwardNode>(call.op, std::move(edges.inputs),
+                                            std::move(edges.edges), call.arguments(), nullptr);
   run_below_autograd(call);
   attach_results(call, node);
   node->save_outputs(call.results(), /*in_place=*/false);
+  detach_intermediates(call);
 }
 
 void record_in_place(const Call& call) {
   const Op& op = call.op;
   for (const std::optional<size_t>& position : op.targets) {
     if (position) {
-      autograd::check_inplace(call.arguments()[*position].toTensor(), /*requires_grad=*/true);
+      for_each_tensor(call.arguments()[*position], [](const at::Tensor& target) {
+        autograd::check_inplace(target, /*requires_grad=*/true);
+      });
     }
   }
   // A node that overwrites a view must have one differentiable output.
-  const at::Tensor target =
-      op.num_outputs() == 1 ? call.arguments()[*op.targets[0]].toTensor() : at::Tensor();
-  if (!op.backward || !target.defined() || !autograd::isDifferentiableType(target.scalar_type())) {
+  const at::Tensor* only =
+      op.num_outputs() == 1 ? tensor_in(call.arguments()[*op.targets[0]]) : nullptr;
+  if (!op.backward || !only || !autograd::isDifferentiableType(only->scalar_type())) {
     return run_and_copy_back(call);
   }
-  const auto operand = std::find(op.operands.begin(), op.operands.end(), *op.targets[0]);
-  const EdgeOrder order{static_cast<size_t>(operand - op.operands.begin())};
-  const auto node =
-      make_node<BackwardNode>(op, order, collect_edges(call, order), call.arguments(), &target);
+  const at::Tensor target = *only;
+  Edges edges(call, op.targets[0]);
+  const auto node = make_node<BackwardNode>(op, std::move(edges.inputs), std::move(edges.edges),
+                                            call.arguments(), &target);
   run_below_autograd(call);
   autograd::rebase_history(target, node);
   node->save_outputs(call.results(), /*in_place=*/true);

@@ -10,35 +10,49 @@ namespace opwright {
 
 namespace autograd = torch::autograd;
 
-// A node has one edge for each operand. The tensor that an in-place call overwrites comes first,
-// which autograd requires for views, so its edge changes places with the first operand's.
-struct EdgeOrder {
-  size_t first_operand = 0;
+// The forward's argument that an edge leads to. `item` counts within a list.
+struct Input {
+  uint32_t position;
+  uint32_t item;
+  bool is_complex;
+};
 
-  size_t position(const Op& op, size_t edge) const {
-    return op.operands[edge == 0 ? first_operand : edge == first_operand ? 0 : edge];
-  }
+using Inputs = c10::SmallVector<Input, 4>;
+
+// One value that the backward op takes: an argument, or an item of one that is a list.
+struct Slot {
+  uint32_t argument;
+  uint32_t item;
+  bool in_list;
+  // Set if a tensor of this dtype is to be made up, from nothing or from the sizes saved for it.
+  c10::ScalarType unsaved;
 };
 
 // What a backward pass knows of the forward call, apart from saved values.
 struct Recording {
   const Op* op;
-  EdgeOrder order;
-  Positions complex_inputs;
-  // For each argument of the backward op: its dtype if its values were not saved, or Undefined.
-  c10::SmallVector<c10::ScalarType, 8> unsaved;
+  Inputs inputs;
+  c10::SmallVector<uint32_t, 4> first_grads;  // where each output's gradients start, and the end
+  c10::SmallVector<Slot, 8> slots;
+  Positions lists;  // the arguments of the backward op that are given a list of tensors
 };
+
+// The gradient for each edge. The engine then sums it to the input's shape and casts it.
+// `values` has what was saved for each slot.
+autograd::variable_list differentiate(const Recording& recording,
+                                      const autograd::variable_list& grads,
+                                      c10::ArrayRef<bool> wanted_edges, Stack values);
 
 class BackwardNode final : public autograd::Node {
  public:
   // Saves the inputs that the gradients in `edges` need. `target` is about to be overwritten.
-  BackwardNode(const Op& op, EdgeOrder order, autograd::edge_list&& edges, Arguments arguments,
+  BackwardNode(const Op& op, Inputs inputs, autograd::edge_list&& edges, Arguments arguments,
                const at::Tensor* target);
 
   // Call it once the results point at this node.
   void save_outputs(Arguments results, bool in_place);
 
-  std::string name() const override { return recording_.op->node_name; }
+  std::string name() const override { return recording_.op->backward->node_name; }
   void release_variables() override;
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override;
   autograd::variable_list apply_with_saved(
@@ -49,18 +63,21 @@ class BackwardNode final : public autograd::Node {
   autograd::variable_list apply(autograd::variable_list&& grads) override;
 
  private:
-  // One argument of the backward op.
   struct Saved {
     std::optional<autograd::SavedVariable> tensor;
     c10::IValue other;
   };
 
-  Positions wanted_inputs() const;
+  // Adds the slots for `value`. `save(tensor)` is called for each tensor whose values are needed.
+  template <typename Save>
+  void add_slots(size_t argument, const c10::IValue& value, const Save& save);
+
+  c10::SmallVector<bool, 8> wanted_edges() const;
   Stack unpack();
 
   Recording recording_;
-  Positions needed_;  // the arguments of the backward op whose values matter
-  std::vector<Saved> saved_;
+  Positions needed_;          // the arguments of the backward op whose values matter
+  std::vector<Saved> saved_;  // one for each slot
 };
 
 }  // namespace opwright

@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "kernels.h"
 #include "layout.h"
 #include "staging.h"
 
@@ -12,26 +13,6 @@ namespace {
 
 // Below this many elements, threads cost more than they save, however dear the formula.
 constexpr int64_t kSmallestGrain = 4096;
-
-const Kernel& find_kernel(const Op& op, c10::DeviceType device, c10::ScalarType dtype) {
-  for (const auto& kernels : op.formula.devices) {
-    if (kernels->device != device) {
-      continue;
-    }
-    const KernelList* list = kernels->loaded.load(std::memory_order_acquire);
-    if (list == nullptr) {
-      list = kernels->load();
-      kernels->loaded.store(list, std::memory_order_release);
-    }
-    for (const Kernel& kernel : c10::ArrayRef<Kernel>(list->kernels, list->size)) {
-      if (kernel.dtype == dtype) {
-        return kernel;
-      }
-    }
-  }
-  TORCH_CHECK(false, op.name, ": its table lists a ", dtype_name(dtype),
-              " kernel that its source lacks. Run `opwright generate` again.");
-}
 
 Number number_in(const c10::IValue& value) {
   if (value.isDouble()) {
@@ -77,9 +58,9 @@ class Binding {
       }
       ++operand;
     }
-    for (const size_t position : op.formula.attributes) {
+    for (const size_t position : op.formula->attributes) {
       const c10::IValue& value = arguments[position];
-      attributes_.push_back(op.formula.presence_attributes.has(position)
+      attributes_.push_back(op.formula->presence_attributes.has(position)
                                 ? Number{0, 0, tensor_in(value) || value.isScalar()}
                                 : number_in(value));
     }
@@ -186,10 +167,10 @@ void execute(const Op& op, const Promotion& promotion, Arguments arguments,
   if (output == outputs.end() || output->numel() == 0) {
     return;
   }
-  const Kernel& kernel = find_kernel(op, output->device().type(), promotion.dtype);
+  const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
   const Binding binding(op, promotion, arguments, outputs);
   if (kernel.loop != nullptr) {
-    loop_on_cpu(kernel, binding, dense, op.formula.cost);
+    loop_on_cpu(kernel, binding, dense, op.formula->cost);
   } else {
     launch_on_device(kernel, binding, dense);
   }

@@ -84,16 +84,13 @@ void run_formula(const Call& call) {
   const Promotion promotion = promote(op, arguments, device.type());
   const Layout layout(op, tensors, device);
 
-  Positions wanted{~uint64_t{0}};
-  if (op.formula.output_mask) {
-    wanted.bits = arguments[*op.formula.output_mask].toInt();
-  }
+  const Positions wanted = op.wanted_outputs(arguments);
   c10::SmallVector<at::Tensor, 4> outputs;
   for (size_t output = 0; output < op.num_outputs(); ++output) {
     const c10::ScalarType dtype = promotion.output_dtype(output);
     if (call.in_place && op.targets[output]) {
       const at::Tensor& target = arguments[*op.targets[output]].toTensor();
-      check_target(op, arguments, *op.targets[output], layout.sizes(), dtype);
+      check_target(op, target, *op.targets[output], layout.sizes(), dtype);
       TORCH_CHECK(target.device() == device, op.name, " in place: cannot write a result on ",
                   device, " to a tensor on ", target.device());
       if (!device.is_meta()) {

@@ -5,6 +5,37 @@
 #include "layout.h"
 
 namespace opwright {
+namespace {
+
+// A tensor with no storage is one of torch.func's, which may hide that it requires a gradient.
+bool may_be_recorded(const Call& call) {
+  bool found = false;
+  for (const c10::IValue& value : call.arguments()) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      found |= tensor.requires_grad() || !tensor.has_storage();
+    });
+  }
+  return found && at::GradMode::is_enabled();
+}
+
+// Calls `visit(target, position, result)` for each tensor that is to be overwritten.
+template <typename Visit>
+void for_each_target(const Op& op, Arguments arguments, Arguments results, const Visit& visit) {
+  for (size_t output = 0; output < op.num_outputs(); ++output) {
+    const std::optional<size_t> position = op.targets[output];
+    if (!position || arguments[*position].isNone()) {
+      continue;
+    }
+    const Arguments targets = items_in(arguments[*position]), values = items_in(results[output]);
+    TORCH_CHECK(targets.size() == values.size() && !results[output].isNone(), op.name,
+                " in place: `", op.argument_name(*position), "` does not match output ", output);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      visit(targets[i].toTensor(), *position, values[i].toTensor());
+    }
+  }
+}
+
+}  // namespace
 
 void run_and_bump_versions(const Call& call) {
   {
@@ -13,7 +44,23 @@ void run_and_bump_versions(const Call& call) {
   }
   for (size_t output = 0; output < call.op.num_outputs(); ++output) {
     if (call.op.targets[output]) {
-      torch::autograd::impl::bump_version(call.results()[output].toTensor());
+      for_each_tensor(call.results()[output], torch::autograd::impl::bump_version);
+    }
+  }
+}
+
+void copy_back(const Op& op, Arguments arguments, Stack& results) {
+  for_each_target(op, arguments, results, [&](auto& target, size_t position, auto& result) {
+    check_target(op, target, position, result.sym_sizes(), result.scalar_type());
+  });
+  for_each_target(op, arguments, results, [](auto& target, size_t, auto& result) {
+    if (!target.is_same(result)) {
+      target.copy_(result);
+    }
+  });
+  for (size_t output = 0; output < op.num_outputs(); ++output) {
+    if (op.targets[output]) {
+      results[output] = arguments[*op.targets[output]];
     }
   }
 }
@@ -24,30 +71,19 @@ void run_and_copy_back(const Call& call) {
   const Arguments arguments = call.arguments();
   Stack stack = arguments.vec();
   for (const std::optional<size_t>& position : op.targets) {
+    if (!position || !may_be_recorded(call)) {
+      continue;
+    }
     // Autograd may save a target, whose values are about to go.
-    if (position && at::GradMode::is_enabled() &&
-        call.keys.has_any(c10::autograd_dispatch_keyset)) {
-      const at::Tensor& target = arguments[*position].toTensor();
+    for_each_tensor(arguments[*position], [&](const at::Tensor& target) {
       const at::Tensor original = target.clone();
       for (c10::IValue& value : stack) {
-        if (value.isTensor() && value.toTensor().is_same(target)) {
-          value = original;
-        }
+        replace_tensors(value, [&](auto& each) { return each.is_same(target) ? original : each; });
       }
-    }
+    });
   }
   op.call(stack, /*in_place=*/false);
-  for (size_t output = 0; output < op.num_outputs(); ++output) {
-    if (const auto position = op.targets[output]) {
-      const at::Tensor& result = stack[output].toTensor();
-      check_target(op, arguments, *position, result.sym_sizes(), result.scalar_type());
-    }
-  }
-  for (size_t output = 0; output < op.num_outputs(); ++output) {
-    if (const auto position = op.targets[output]) {
-      stack[output] = arguments[*position].toTensor().copy_(stack[output].toTensor());
-    }
-  }
+  copy_back(op, arguments, stack);
   call.finish(stack);
 }
 

@@ -78,12 +78,14 @@ std::optional<bool> is_outer(const Tensors& tensors, c10::SymIntArrayRef sizes, 
 Tensors tensor_operands(const Op& op, Arguments arguments) {
   Tensors tensors;
   for (const size_t position : op.operands) {
-    if (const at::Tensor* tensor = tensor_in(arguments[position])) {
-      tensors.push_back(tensor);
-    } else {
+    for (const c10::IValue& item : items_in(arguments[position])) {
+      if (const at::Tensor* tensor = tensor_in(item)) {
+        tensors.push_back(tensor);
+        continue;
+      }
       // torch.ops turns None into an undefined tensor, even where the schema does not allow it.
-      TORCH_CHECK(arguments[position].isScalar() || op.is_optional(position), op.name, ": `",
-                  op.argument_name(position), "` must be a tensor, but it is None");
+      TORCH_CHECK(item.isScalar() || (op.is_optional(position) && !arguments[position].isList()),
+                  op.name, ": `", op.argument_name(position), "` must be a tensor, but it is None");
     }
   }
   return tensors;
@@ -152,9 +154,8 @@ at::SymDimVector output_strides(const Tensors& tensors, c10::SymIntArrayRef size
   return strides;
 }
 
-void check_target(const Op& op, Arguments arguments, size_t position, c10::SymIntArrayRef sizes,
-                  c10::ScalarType dtype) {
-  const at::Tensor& target = arguments[position].toTensor();
+void check_target(const Op& op, const at::Tensor& target, size_t position,
+                  c10::SymIntArrayRef sizes, c10::ScalarType dtype) {
   const c10::SymIntArrayRef own = target.sym_sizes();
   TORCH_CHECK(std::equal(own.begin(), own.end(), sizes.begin(), sizes.end(), expect_equal), op.name,
               " in place: `", op.argument_name(position), "` has shape ", own,

@@ -1,7 +1,10 @@
 // The runtime's Python module, with a way into the dispatcher as cheap as a built-in op's.
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "callbacks.h"
+#include "hand_written.h"
 #include "table.h"
 
 namespace py = pybind11;
@@ -9,7 +12,7 @@ namespace py = pybind11;
 namespace opwright {
 namespace {
 
-enum class Accepts { Operand, OptionalOperand, Number, Float, Int, Bool, Other };
+enum class Accepts { Operand, OptionalOperand, Number, Float, Int, Bool, Tensors, Other };
 
 struct EntryPoint {
   const Op* op;
@@ -31,8 +34,9 @@ Accepts accepted_by(const c10::Argument& argument) {
     case c10::TypeKind::BoolType:
       return Accepts::Bool;
     default:
-      return *argument.type() == *c10::OptionalType::ofTensor() ? Accepts::OptionalOperand
-                                                                : Accepts::Other;
+      return is_tensor_list(argument)  ? Accepts::Tensors
+             : holds_tensors(argument) ? Accepts::OptionalOperand
+                                       : Accepts::Other;
   }
 }
 
@@ -61,15 +65,47 @@ bool push_plain(Stack& stack, Accepts accepts, PyObject* object) {
   return true;
 }
 
-PyObject* wrap_results(Stack& stack) {
+bool is_plain(Accepts accepts, PyObject* object) {
+  if (PyList_CheckExact(object) || PyTuple_Check(object)) {
+    PyObject** items = PySequence_Fast_ITEMS(object);
+    return std::all_of(items, items + PySequence_Fast_GET_SIZE(object), [&](PyObject* item) {
+      return accepts == Accepts::Tensors ? THPVariable_CheckExact(item)
+                                         : PyLong_CheckExact(item) || PyFloat_CheckExact(item);
+    });
+  }
+  return object == Py_None || THPDtype_Check(object) || PyUnicode_CheckExact(object);
+}
+
+// Lists, strings and dtypes, by torch's own conversion.
+bool push_converted(Stack& stack, Accepts accepts, const c10::Argument& declared,
+                    PyObject* object) {
+  const bool is_text = required_type(declared).kind() == c10::TypeKind::StringType;
+  if (!is_plain(accepts, object) || PyUnicode_CheckExact(object) != is_text) {
+    return false;
+  }
+  try {
+    stack.push_back(torch::jit::toIValue(object, declared.real_type()));
+    return true;
+  } catch (const std::exception&) {
+    return false;  // the general call says what is wrong
+  }
+}
+
+py::object wrap_result(c10::IValue& result) {
+  return result.isTensor()
+             ? py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(result).toTensor()))
+             : torch::jit::toPyObject(std::move(result));
+}
+
+py::object wrap_results(Stack& stack) {
   if (stack.size() == 1) {
-    return THPVariable_Wrap(std::move(stack[0]).toTensor());
+    return wrap_result(stack[0]);
   }
   py::tuple results(stack.size());
   for (size_t i = 0; i < stack.size(); ++i) {
-    results[i] = py::reinterpret_steal<py::object>(THPVariable_Wrap(stack[i].toTensor()));
+    results[i] = wrap_result(stack[i]);
   }
-  return results.release().ptr();
+  return results;
 }
 
 PyObject* call_entry_point(PyObject* self, PyObject* const* objects, Py_ssize_t count) {
@@ -80,7 +116,10 @@ PyObject* call_entry_point(PyObject* self, PyObject* const* objects, Py_ssize_t 
   Stack stack;
   stack.reserve(count);
   for (Py_ssize_t i = 0; plain && i < count; ++i) {
-    plain = push_plain(stack, entry.arguments[i], objects[i]);
+    const Accepts accepts = entry.arguments[i];
+    plain = accepts == Accepts::Tensors || accepts == Accepts::Other
+                ? push_converted(stack, accepts, entry.op->schema().arguments()[i], objects[i])
+                : push_plain(stack, accepts, objects[i]);
   }
   const Overload* overload = plain ? entry.op->find(stack, entry.in_place) : nullptr;
   if (overload == nullptr) {
@@ -90,7 +129,7 @@ PyObject* call_entry_point(PyObject* self, PyObject* const* objects, Py_ssize_t 
     const py::gil_scoped_release no_gil;
     overload->handle.callBoxed(stack);
   }
-  return wrap_results(stack);
+  return wrap_results(stack).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
@@ -98,9 +137,8 @@ const Op* op_in(py::handle capsule) {
   return capsule.is_none() ? nullptr : capsule.cast<py::capsule>().get_pointer<const Op>();
 }
 
-py::capsule define(py::handle entry, py::handle overloads, py::handle backward,
-                   py::handle load_kernels) {
-  const Op* op = read_op(entry, overloads, op_in(backward), load_kernels).release();
+py::capsule define(py::handle entry, py::handle binding, py::handle backward) {
+  const Op* op = read_op(entry, binding, op_in(backward)).release();
   install(*op);
   return py::capsule(op);
 }
@@ -115,18 +153,25 @@ py::object entry_point(py::handle op, bool in_place, py::handle general) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::capsule(entry).ptr()));
 }
 
-}  // namespace
-
-// The C++ header for this needs a JSON library that torch does not ship, so ask through Python.
-std::optional<int64_t> current_vmap_level() {
-  const py::gil_scoped_acquire gil;
-  const py::object level = py::module_::import("torch._C._functorch").attr("maybe_current_level")();
-  return level.is_none() ? std::nullopt : std::optional(level.cast<int64_t>());
+// The fake kernel of an op whose device does not follow from its tensors.
+py::object fake(py::handle capsule, const py::args& given) {
+  const Op& op = *op_in(capsule);
+  Stack stack;
+  for (const c10::Argument& declared : op.schema().arguments()) {
+    // torch drops trailing arguments that equal their defaults.
+    stack.push_back(stack.size() < given.size()
+                        ? torch::jit::toIValue(given[stack.size()], declared.real_type())
+                        : declared.default_value().value());
+  }
+  stack = empty_results(op, std::move(stack));
+  return wrap_results(stack);
 }
 
+}  // namespace
 }  // namespace opwright
 
 PYBIND11_MODULE(opwright_runtime, module) {
   module.def("define", &opwright::define);
+  module.def("fake", torch::wrap_pybind_function(&opwright::fake));
   module.def("entry_point", &opwright::entry_point);
 }

@@ -1,7 +1,6 @@
-// The op table. Each struct mirrors the dataclass of the same name in table.py.
+// The op table. Its structs mirror the dataclasses in table.py.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <opwright/abi.h>
 
@@ -12,18 +11,10 @@
 #include <string>
 #include <vector>
 
+#include "plan.h"
+#include "values.h"
+
 namespace opwright {
-
-using Arguments = c10::ArrayRef<c10::IValue>;
-using Stack = torch::jit::Stack;
-
-// A set of argument positions.
-struct Positions {
-  uint64_t bits = 0;
-
-  bool has(size_t position) const { return position < 64 && (bits >> position & 1); }
-  void add(size_t position) { bits |= uint64_t{1} << position; }
-};
 
 // The dtype classes, in promotion order.
 enum class Kind { Bool, Integer, Floating, Complex };
@@ -36,23 +27,31 @@ struct Variant {
   Positions compared;
 };
 
+struct Formula {
+  std::array<std::optional<Variant>, 4> variants;
+  std::array<std::optional<Kind>, 4> promotes_to;
+  std::vector<size_t> attributes;
+  Positions promoted_attributes;  // the Scalars
+  Positions presence_attributes;  // optional tensors, as in `x is None`
+  int64_t cost = 1;
+};
+
+// A Python function, from an op's arguments to its results.
+using Callback = std::function<Stack(Arguments)>;
+
 struct DeviceKernels {
   c10::DeviceType device;
   std::vector<c10::ScalarType> dtypes;
+  Callback python;  // if empty, the kernels are compiled ones
   // Compiles if need be. It is called at the first real use, perhaps by several threads.
   std::function<const KernelList*()> load;
   mutable std::atomic<const KernelList*> loaded{nullptr};
 };
 
-struct Formula {
-  std::array<std::optional<Variant>, 4> variants;
-  std::array<std::optional<Kind>, 4> promotes_to;
-  std::vector<std::unique_ptr<DeviceKernels>> devices;
-  std::vector<size_t> attributes;
-  Positions promoted_attributes;  // the Scalars
-  Positions presence_attributes;  // optional tensors, as in `x is None`
-  std::optional<size_t> output_mask;
-  int64_t cost = 1;
+struct HandWritten {
+  std::vector<size_t> data_type;  // the first of these that is given selects the kernel
+  Positions promoted;             // failing that, the common dtype of these does
+  Positions strided;
 };
 
 // Where an argument of a backward op comes from.
@@ -73,6 +72,7 @@ struct Op;
 
 struct Backward {
   const Op* op;
+  std::string node_name;
   std::vector<Source> sources;
   std::vector<Gradient> gradients;
   Positions constant_in;
@@ -84,22 +84,41 @@ struct Overload {
   Positions numbers;  // the operands that it takes as Python numbers
 };
 
+enum class Autocast { Off, Lower, Float32, Widest };
+
 // Ops are never freed: autograd graphs point at them, even after a reload.
 struct Op {
   std::string name;
-  std::string node_name;
-  std::vector<size_t> operands;  // the positions of the tensor arguments
+  std::vector<size_t> operands;  // the positions of the tensors, and of the lists of them
   std::vector<Overload> functional;
   std::vector<Overload> inplace;
   std::vector<std::optional<size_t>> targets;  // for each output, the input that it overwrites
-  Formula formula;
+  std::optional<size_t> output_mask;
+  std::optional<size_t> place;
+  Positions intermediates;
+  Positions views;
+  bool is_backward = false;
+  Autocast autocast = Autocast::Off;
   std::optional<Backward> backward;
+
+  // With neither `formula` nor `invoke`, it is hand-written.
+  std::optional<Formula> formula;
+  Callback invoke;
+  HandWritten hand_written;
+  std::vector<std::unique_ptr<DeviceKernels>> devices;
+  std::unique_ptr<Planner> planner;
 
   const c10::FunctionSchema& schema() const { return functional.front().handle.schema(); }
   size_t num_outputs() const { return targets.size(); }
   const std::string& argument_name(size_t at) const { return schema().arguments()[at].name(); }
-  bool is_optional(size_t at) const {
-    return schema().arguments()[at].type()->kind() == c10::TypeKind::OptionalType;
+  bool is_optional(size_t at) const { return opwright::is_optional(schema().arguments()[at]); }
+
+  // Whether torch sees the ops that it calls, and not the op itself. A view must be so: torch
+  // tracks aliases for its own ops only.
+  bool is_composite() const { return views.bits != 0 || (invoke && !backward); }
+
+  Positions wanted_outputs(Arguments arguments) const {
+    return {output_mask ? static_cast<uint64_t>(arguments[*output_mask].toInt()) : ~uint64_t{0}};
   }
 
   // The overload that takes these arguments, if there is one.
@@ -130,25 +149,24 @@ struct Call {
   }
 };
 
-// The tensor in `value`, or null for a number or an absent tensor.
-inline const at::Tensor* tensor_in(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
-}
-
-inline std::string_view dtype_name(c10::ScalarType dtype) {
-  return c10::getDtypeNames(dtype).first;
-}
-
 // Makes `op` the one that the dispatcher runs for each of its overloads.
 void install(const Op& op);
 
 std::optional<int64_t> current_vmap_level();
 
+// The dispatch keys of autocast, with their devices.
+c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys();
+
 // The kernels that `install` registers.
 void run_formula(const Call& call);
+void run_hand_written(const Call& call);
+void run_with_autocast(const Call& call);
 void run_with_autograd(const Call& call);
 void run_batched(const Call& call);
 void run_and_bump_versions(const Call& call);
 void run_and_copy_back(const Call& call);
+
+// Overwrites the targets among `arguments` with `results`, and puts them in their place.
+void copy_back(const Op& op, Arguments arguments, Stack& results);
 
 }  // namespace opwright

@@ -3,7 +3,7 @@
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
 
-#include <algorithm>
+#include "kernels.h"
 
 namespace opwright {
 namespace {
@@ -37,29 +37,6 @@ c10::ScalarType dtype_of(Kind kind, c10::ScalarType dtype) {
   }
 }
 
-bool serves(const DeviceKernels& kernels, c10::DeviceType device) {
-  return kernels.device == device || device == at::kMeta;
-}
-
-bool is_registered(const Formula& formula, c10::DeviceType device, c10::ScalarType dtype) {
-  return std::any_of(formula.devices.begin(), formula.devices.end(), [&](const auto& kernels) {
-    const auto& dtypes = kernels->dtypes;
-    return serves(*kernels, device) && std::count(dtypes.begin(), dtypes.end(), dtype) > 0;
-  });
-}
-
-std::string list_kernels(const Formula& formula) {
-  std::string text;
-  for (const auto& kernels : formula.devices) {
-    text += "\n  " + c10::DeviceTypeName(kernels->device, /*lower_case=*/true) + ":";
-    const char* separator = " ";
-    for (const c10::ScalarType dtype : kernels->dtypes) {
-      text.append(std::exchange(separator, ", ")).append(dtype_name(dtype));
-    }
-  }
-  return text;
-}
-
 void check_masks(const Op& op, Arguments arguments, const Variant& variant) {
   for (const size_t position : op.operands) {
     const c10::IValue& value = arguments[position];
@@ -91,8 +68,8 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
       state = at::native::update_result_type_state(value.toScalar(), state);
     }
   }
-  for (const size_t position : op.formula.attributes) {
-    if (op.formula.promoted_attributes.has(position)) {
+  for (const size_t position : op.formula->attributes) {
+    if (op.formula->promoted_attributes.has(position)) {
       state = at::native::update_result_type_state(arguments[position].toScalar(), state);
     }
   }
@@ -101,24 +78,22 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
 }
 
 Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
-  const Formula& formula = op.formula;
+  const Formula& formula = *op.formula;
   const c10::ScalarType common = common_dtype(op, arguments);
   c10::ScalarType dtype = common;
-  while (!is_registered(formula, device, dtype)) {
+  const DeviceKernels* kernels;
+  while (!(kernels = find_kernels(op, device, dtype))) {
     const std::optional<Kind> higher = formula.promotes_to[static_cast<size_t>(kind_of(dtype))];
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        higher.has_value(), op.name, " has no ", c10::DeviceTypeName(device, /*lower_case=*/true),
-        " kernel for ", dtype_name(dtype),
-        dtype == common ? "" : c10::str(" (promoted from ", dtype_name(common), ")"),
-        ". Convert the inputs, or add the dtype to `kernel.dtypes` in the op's spec. It has:",
-        list_kernels(formula));
+    if (!higher) {
+      refuse_dtype(op, device, dtype, common);
+    }
     dtype = dtype_of(*higher, dtype);
   }
   const Variant& variant = formula.variants[static_cast<size_t>(kind_of(dtype))].value();
   if (variant.masks.bits != 0) {
     check_masks(op, arguments, variant);
   }
-  return {dtype, variant};
+  return {dtype, *kernels, variant};
 }
 
 }  // namespace opwright

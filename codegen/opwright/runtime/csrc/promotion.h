@@ -7,6 +7,7 @@ namespace opwright {
 
 struct Promotion {
   c10::ScalarType dtype;  // selects the kernel
+  const DeviceKernels& kernels;
   const Variant& variant;
 
   c10::ScalarType output_dtype(size_t output) const;

@@ -6,49 +6,99 @@
 namespace opwright {
 namespace {
 
-// A registration is never removed, so a reload swaps the entry behind it.
-using Slot = std::atomic<const Op*>;
+// A schema is never removed, so a reload swaps the op behind it.
+struct Entry {
+  std::atomic<const Op*> op{nullptr};
+  std::vector<c10::RegistrationHandleRAII> kernels;
+};
 
 template <void (*kRun)(const Call&)>
 class BoxedKernel final : public c10::OperatorKernel {
  public:
-  BoxedKernel(const Slot& slot, bool in_place) : slot_(slot), in_place_(in_place) {}
+  BoxedKernel(const Entry& entry, bool in_place) : entry_(entry), in_place_(in_place) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
-    kRun(Call{*slot_.load(std::memory_order_acquire), in_place_, handle, keys, *stack});
+    kRun(Call{*entry_.op.load(std::memory_order_acquire), in_place_, handle, keys, *stack});
   }
 
  private:
-  const Slot& slot_;
+  const Entry& entry_;
   bool in_place_;
 };
 
-template <void (*kRun)(const Call&)>
-void register_kernel(const Overload& overload, c10::DispatchKey key, const Slot& slot,
-                     bool in_place) {
-  static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>();
-  auto kernel = std::make_unique<BoxedKernel<kRun>>(slot, in_place);
-  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
-      overload.handle.operator_name(), key,
-      c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,
-      "opwright runtime"));
+struct Registrar {
+  Entry& entry;
+  const Overload& overload;
+  bool in_place;
+
+  template <void (*kRun)(const Call&)>
+  void add(c10::DispatchKey key) const {
+    auto kernel = std::make_unique<BoxedKernel<kRun>>(entry, in_place);
+    entry.kernels.push_back(c10::Dispatcher::singleton().registerImpl(
+        overload.handle.operator_name(), key,
+        c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,
+        "opwright runtime"));
+  }
+};
+
+void run_composite(const Call& call) {
+  if (call.in_place) {
+    run_and_copy_back(call);
+  } else if (call.op.backward) {
+    run_with_autograd(call);
+  } else {
+    run_hand_written(call);
+  }
+}
+
+void register_kernels(const Op& op, const Registrar& registrar) {
+  using Key = c10::DispatchKey;
+  if (op.autocast != Autocast::Off && !registrar.in_place) {
+    for (const auto& [key, device] : autocast_keys()) {
+      registrar.add<run_with_autocast>(key);
+    }
+  }
+  if (op.is_composite()) {
+    for (const Key key :
+         {Key::CompositeImplicitAutograd, Key::FuncTorchBatched, Key::Functionalize}) {
+      registrar.add<run_composite>(key);
+    }
+    return;
+  }
+  if (op.formula) {
+    for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
+      registrar.add<run_formula>(key);
+    }
+  } else {
+    // It serves every device, and calls with no tensor to dispatch on.
+    registrar.add<run_hand_written>(Key::CompositeExplicitAutograd);
+    for (const auto& kernels : op.devices) {
+      registrar.add<run_hand_written>(
+          c10::computeDispatchKey(std::nullopt, at::kStrided, c10::Device(kernels->device)));
+    }
+  }
+  registrar.add<run_with_autograd>(Key::Autograd);
+  registrar.add<run_batched>(Key::FuncTorchBatched);
+  if (registrar.in_place) {
+    registrar.add<run_and_bump_versions>(Key::ADInplaceOrView);
+    registrar.add<run_and_copy_back>(Key::Functionalize);
+  }
 }
 
 void install_overload(const Op& op, const Overload& overload, bool in_place) {
-  using Key = c10::DispatchKey;
-  static auto& slots = *new std::map<std::string, Slot>();
-  Slot& slot = slots[c10::toString(overload.handle.operator_name())];
-  if (slot.exchange(&op) != nullptr) {
-    return;
-  }
-  for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
-    register_kernel<run_formula>(overload, key, slot, in_place);
-  }
-  register_kernel<run_with_autograd>(overload, Key::Autograd, slot, in_place);
-  register_kernel<run_batched>(overload, Key::FuncTorchBatched, slot, in_place);
-  if (in_place) {
-    register_kernel<run_and_bump_versions>(overload, Key::ADInplaceOrView, slot, in_place);
-    register_kernel<run_and_copy_back>(overload, Key::Functionalize, slot, in_place);
+  static auto& entries = *new std::map<std::string, Entry>();
+  Entry& entry = entries[c10::toString(overload.handle.operator_name())];
+  const auto keys_depend_on = [](const Op& each) {
+    std::vector<c10::DeviceType> devices;
+    for (const auto& kernels : each.devices) {
+      devices.push_back(kernels->device);
+    }
+    return std::tuple(each.is_composite(), each.formula.has_value(), each.autocast, devices);
+  };
+  const Op* before = entry.op.exchange(&op);
+  if (before == nullptr || keys_depend_on(*before) != keys_depend_on(op)) {
+    entry.kernels.clear();
+    register_kernels(op, {entry, overload, in_place});
   }
 }
 

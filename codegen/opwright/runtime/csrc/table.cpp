@@ -1,14 +1,8 @@
 #include "table.h"
 
-#include <torch/csrc/Dtype.h>
+#include "callbacks.h"
 
 namespace py = pybind11;
-
-// From torch/csrc/jit/python/pybind_utils.h, which would add seconds to the runtime's build.
-namespace torch::jit {
-TORCH_PYTHON_API c10::IValue toIValue(py::handle object, const c10::TypePtr& type,
-                                      std::optional<int32_t> length);
-}
 
 namespace opwright {
 namespace {
@@ -43,8 +37,12 @@ Positions read_positions(const c10::FunctionSchema& schema, py::handle names) {
   return positions;
 }
 
-bool is_tensor(const c10::Argument& argument) {
-  return argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor());
+Positions read_indices(py::handle indices) {
+  Positions positions;
+  for (const py::handle index : indices) {
+    positions.add(index.cast<size_t>());
+  }
+  return positions;
 }
 
 void read_overloads(Op& op, py::handle overloads) {
@@ -57,19 +55,21 @@ void read_overloads(Op& op, py::handle overloads) {
     if (op.functional.empty()) {
       op.targets.resize(schema.returns().size());
       for (size_t position = 0; position < arguments.size(); ++position) {
-        if (is_tensor(arguments[position])) {
+        if (holds_tensors(arguments[position])) {
           op.operands.push_back(position);
+        } else if (required_type(arguments[position]).kind() == c10::TypeKind::DeviceObjType) {
+          op.place = op.place.value_or(position);
         }
       }
     }
     for (const size_t position : op.operands) {
-      if (!is_tensor(arguments[position])) {
+      if (!holds_tensors(arguments[position])) {
         overload.numbers.add(position);
       }
       for (size_t output = 0; output < op.num_outputs(); ++output) {
         const c10::AliasInfo* written = arguments[position].alias_info();
         const c10::AliasInfo* returned = schema.returns()[output].alias_info();
-        if (written && returned && *written == *returned) {
+        if (written && returned && written->isWrite() && *written == *returned) {
           op.targets[output] = position;
         }
       }
@@ -78,25 +78,31 @@ void read_overloads(Op& op, py::handle overloads) {
   }
 }
 
-std::unique_ptr<DeviceKernels> read_device(py::handle name, py::handle dtypes, py::handle load) {
+std::unique_ptr<DeviceKernels> read_device(const Op& op, py::handle entry) {
   auto kernels = std::make_unique<DeviceKernels>();
-  const auto device = name.cast<std::string>();
-  kernels->device = c10::Device(device).type();
-  const py::module_ torch = py::module_::import("torch");
-  for (const py::handle dtype_name : dtypes.attr("split")()) {
-    const py::object dtype = torch.attr(dtype_name);
-    TORCH_CHECK_VALUE(THPDtype_Check(dtype.ptr()), "not a dtype: ", dtype_name.cast<std::string>());
-    kernels->dtypes.push_back(reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type);
+  kernels->device = c10::Device(entry.attr("device").cast<std::string>()).type();
+  for (const py::handle dtype : entry.attr("dtypes")) {
+    kernels->dtypes.push_back(read_dtype(dtype));
   }
-  // Like the op, this reference is never released.
-  kernels->load = [load = load.inc_ref(), device] {
-    const py::gil_scoped_acquire gil;
-    return reinterpret_cast<const KernelList*>(load(device).cast<uintptr_t>());
-  };
+  if (const py::object python = entry.attr("python"); !python.is_none()) {
+    kernels->python = kernel_callback(op, python);
+  } else {
+    kernels->load = kernel_loader(entry.attr("load"));
+  }
   return kernels;
 }
 
-Formula read_formula(const c10::FunctionSchema& schema, py::handle entry, py::handle load) {
+HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entry) {
+  HandWritten kernel{{},
+                     read_positions(schema, entry.attr("promoted")),
+                     read_positions(schema, entry.attr("strided"))};
+  for (const py::handle name : entry.attr("data_type")) {
+    kernel.data_type.push_back(position_in(schema, name));
+  }
+  return kernel;
+}
+
+Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
   Formula formula;
   for (const auto [kind, source] : py::dict(entry.attr("variants"))) {
     Variant& variant = formula.variants[static_cast<size_t>(read_kind(kind))].emplace();
@@ -110,20 +116,14 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry, py::ha
   for (const auto [kind, higher] : py::dict(entry.attr("promotes_to"))) {
     formula.promotes_to[static_cast<size_t>(read_kind(kind))] = read_kind(higher);
   }
-  for (const auto [device, dtypes] : py::dict(entry.attr("dtypes"))) {
-    formula.devices.push_back(read_device(device, dtypes, load));
-  }
   for (const py::handle name : entry.attr("attributes")) {
     const size_t position = position_in(schema, name);
     formula.attributes.push_back(position);
     if (schema.arguments()[position].type()->kind() == c10::TypeKind::NumberType) {
       formula.promoted_attributes.add(position);
-    } else if (is_tensor(schema.arguments()[position])) {
+    } else if (holds_tensors(schema.arguments()[position])) {
       formula.presence_attributes.add(position);
     }
-  }
-  if (const py::object mask = entry.attr("output_mask"); !mask.is_none()) {
-    formula.output_mask = position_in(schema, mask);
   }
   formula.cost = entry.attr("cost").cast<int64_t>();
   return formula;
@@ -131,6 +131,7 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry, py::ha
 
 Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, const Op& op) {
   Backward backward{&op,
+                    entry.attr("node").cast<std::string>(),
                     {},
                     {},
                     read_positions(forward, entry.attr("constant_in")),
@@ -142,7 +143,7 @@ Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, con
     source.of =
         read_enum<Source::Of>(written.attr("of"), {"input", "output", "output_grad", "constant"});
     if (source.of == Source::Of::Constant) {
-      source.constant = torch::jit::toIValue(which, argument.real_type(), std::nullopt);
+      source.constant = torch::jit::toIValue(which, argument.real_type());
     } else {
       source.index =
           source.of == Source::Of::Input ? position_in(forward, which) : which.cast<size_t>();
@@ -158,16 +159,34 @@ Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, con
 
 }  // namespace
 
-std::unique_ptr<Op> read_op(py::handle entry, py::handle overloads, const Op* backward,
-                            py::handle load_kernels) {
+std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* backward) {
   auto op = std::make_unique<Op>();
-  read_overloads(*op, overloads);
-  op->name = op->schema().name();
-  op->formula = read_formula(op->schema(), entry.attr("kernel"), load_kernels);
+  read_overloads(*op, binding.attr("overloads"));
+  const c10::FunctionSchema& schema = op->schema();
+  op->name = schema.name();
+  op->intermediates = read_indices(entry.attr("intermediates"));
+  op->views = read_indices(entry.attr("views"));
+  op->is_backward = entry.attr("is_backward").cast<bool>();
+  op->autocast = read_enum<Autocast>(entry.attr("autocast"), {"off", "lower", "float32", "widest"});
+  if (const py::object mask = entry.attr("output_mask"); !mask.is_none()) {
+    op->output_mask = position_in(schema, mask);
+  }
+  if (const py::object kernel = entry.attr("kernel"); py::hasattr(kernel, "variants")) {
+    op->formula = read_formula(schema, kernel);
+  } else {
+    op->hand_written = read_hand_written(schema, kernel);
+  }
+  for (const py::handle device : binding.attr("devices")) {
+    op->devices.push_back(read_device(*op, device));
+  }
+  if (const py::object invoke = binding.attr("invoke"); !invoke.is_none()) {
+    op->invoke = kernel_callback(*op, invoke);
+  }
+  if (const py::object plan = binding.attr("plan"); !plan.is_none()) {
+    op->planner = make_planner(*op, plan);
+  }
   if (backward != nullptr) {
-    const py::object link = entry.attr("backward");
-    op->node_name = link.attr("node").cast<std::string>();
-    op->backward = read_backward(op->schema(), link, *backward);
+    op->backward = read_backward(schema, entry.attr("backward"), *backward);
   }
   return op;
 }

@@ -7,9 +7,7 @@
 
 namespace opwright {
 
-// `entry` is a table.Op, and `overloads` has the (name, overload name) of each of its schemas.
-// `load_kernels(device)` returns the address of a KernelList.
-std::unique_ptr<Op> read_op(pybind11::handle entry, pybind11::handle overloads, const Op* backward,
-                            pybind11::handle load_kernels);
+// `entry` is a table.Op, and `binding` a binding.Binding.
+std::unique_ptr<Op> read_op(pybind11::handle entry, pybind11::handle binding, const Op* backward);
 
 }  // namespace opwright

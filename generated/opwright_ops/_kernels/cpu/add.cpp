@@ -4,22 +4,25 @@
 
 #include "../add.h"
 
-namespace opwright {
+namespace opwright::op_add {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<BoolFormula<bool>>(),
-    cpu::kernel<IntegerFormula<uint8_t>>(),
-    cpu::kernel<IntegerFormula<int8_t>>(),
-    cpu::kernel<IntegerFormula<int16_t>>(),
-    cpu::kernel<IntegerFormula<int32_t>>(),
-    cpu::kernel<IntegerFormula<int64_t>>(),
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-    cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<float>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(add)
+  cpu::kernel<BoolFormula<bool>>(),
+  cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<int8_t>>(),
+  cpu::kernel<IntegerFormula<int16_t>>(),
+  cpu::kernel<IntegerFormula<int32_t>>(),
+  cpu::kernel<IntegerFormula<int64_t>>(),
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+  cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<float>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cpu::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_add

@@ -4,18 +4,18 @@
 
 #include "../bitwise_and.h"
 
-namespace opwright {
+namespace opwright::op_bitwise_and {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<BoolFormula<bool>>(),
-    cpu::kernel<IntegerFormula<uint8_t>>(),
-    cpu::kernel<IntegerFormula<uint16_t>>(),
-    cpu::kernel<IntegerFormula<uint32_t>>(),
-    cpu::kernel<IntegerFormula<uint64_t>>(),
-    cpu::kernel<IntegerFormula<int8_t>>(),
-    cpu::kernel<IntegerFormula<int16_t>>(),
-    cpu::kernel<IntegerFormula<int32_t>>(),
-    cpu::kernel<IntegerFormula<int64_t>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(bitwise_and)
+  cpu::kernel<BoolFormula<bool>>(),
+  cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<uint16_t>>(),
+  cpu::kernel<IntegerFormula<uint32_t>>(),
+  cpu::kernel<IntegerFormula<uint64_t>>(),
+  cpu::kernel<IntegerFormula<int8_t>>(),
+  cpu::kernel<IntegerFormula<int16_t>>(),
+  cpu::kernel<IntegerFormula<int32_t>>(),
+  cpu::kernel<IntegerFormula<int64_t>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_bitwise_and

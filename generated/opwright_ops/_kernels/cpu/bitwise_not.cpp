@@ -4,15 +4,15 @@
 
 #include "../bitwise_not.h"
 
-namespace opwright {
+namespace opwright::op_bitwise_not {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<BoolFormula<bool>>(),
-    cpu::kernel<IntegerFormula<uint8_t>>(),
-    cpu::kernel<IntegerFormula<int8_t>>(),
-    cpu::kernel<IntegerFormula<int16_t>>(),
-    cpu::kernel<IntegerFormula<int32_t>>(),
-    cpu::kernel<IntegerFormula<int64_t>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(bitwise_not)
+  cpu::kernel<BoolFormula<bool>>(),
+  cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<int8_t>>(),
+  cpu::kernel<IntegerFormula<int16_t>>(),
+  cpu::kernel<IntegerFormula<int32_t>>(),
+  cpu::kernel<IntegerFormula<int64_t>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_bitwise_not

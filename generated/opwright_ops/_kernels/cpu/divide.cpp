@@ -4,15 +4,15 @@
 
 #include "../divide.h"
 
-namespace opwright {
+namespace opwright::op_divide {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-    cpu::kernel<ComplexFormula<c10::complex<float>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(divide)
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+  cpu::kernel<ComplexFormula<c10::complex<float>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<double>>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_divide

@@ -4,20 +4,20 @@
 
 #include "../elementwise_pow.h"
 
-namespace opwright {
+namespace opwright::op_elementwise_pow {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<IntegerFormula<uint8_t>>(),
-    cpu::kernel<IntegerFormula<int8_t>>(),
-    cpu::kernel<IntegerFormula<int16_t>>(),
-    cpu::kernel<IntegerFormula<int32_t>>(),
-    cpu::kernel<IntegerFormula<int64_t>>(),
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-    cpu::kernel<ComplexFormula<c10::complex<float>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(elementwise_pow)
+  cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<int8_t>>(),
+  cpu::kernel<IntegerFormula<int16_t>>(),
+  cpu::kernel<IntegerFormula<int32_t>>(),
+  cpu::kernel<IntegerFormula<int64_t>>(),
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+  cpu::kernel<ComplexFormula<c10::complex<float>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<double>>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_elementwise_pow

@@ -4,13 +4,13 @@
 
 #include "../gelu_grad.h"
 
-namespace opwright {
+namespace opwright::op_gelu_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(gelu_grad)
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_gelu_grad

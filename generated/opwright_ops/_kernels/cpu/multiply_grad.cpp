@@ -4,21 +4,24 @@
 
 #include "../multiply_grad.h"
 
-namespace opwright {
+namespace opwright::op_multiply_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<c10::Float8_e4m3fn>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e4m3fnuz>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e5m2>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e5m2fnuz>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e8m0fnu>>(),
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-    cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<float>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(multiply_grad)
+  cpu::kernel<FloatingFormula<c10::Float8_e4m3fn>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e4m3fnuz>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e5m2>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e5m2fnuz>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e8m0fnu>>(),
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+  cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<float>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cpu::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_multiply_grad

@@ -4,30 +4,33 @@
 
 #include "../not_equal.h"
 
-namespace opwright {
+namespace opwright::op_not_equal {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<BoolFormula<bool>>(),
-    cpu::kernel<IntegerFormula<uint8_t>>(),
-    cpu::kernel<IntegerFormula<uint16_t>>(),
-    cpu::kernel<IntegerFormula<uint32_t>>(),
-    cpu::kernel<IntegerFormula<uint64_t>>(),
-    cpu::kernel<IntegerFormula<int8_t>>(),
-    cpu::kernel<IntegerFormula<int16_t>>(),
-    cpu::kernel<IntegerFormula<int32_t>>(),
-    cpu::kernel<IntegerFormula<int64_t>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e4m3fn>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e4m3fnuz>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e5m2>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e5m2fnuz>>(),
-    cpu::kernel<FloatingFormula<c10::Float8_e8m0fnu>>(),
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-    cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<float>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(not_equal)
+  cpu::kernel<BoolFormula<bool>>(),
+  cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<uint16_t>>(),
+  cpu::kernel<IntegerFormula<uint32_t>>(),
+  cpu::kernel<IntegerFormula<uint64_t>>(),
+  cpu::kernel<IntegerFormula<int8_t>>(),
+  cpu::kernel<IntegerFormula<int16_t>>(),
+  cpu::kernel<IntegerFormula<int32_t>>(),
+  cpu::kernel<IntegerFormula<int64_t>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e4m3fn>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e4m3fnuz>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e5m2>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e5m2fnuz>>(),
+  cpu::kernel<FloatingFormula<c10::Float8_e8m0fnu>>(),
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+  cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<float>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cpu::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_not_equal

@@ -4,18 +4,18 @@
 
 #include "../relu.h"
 
-namespace opwright {
+namespace opwright::op_relu {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<IntegerFormula<uint8_t>>(),
-    cpu::kernel<IntegerFormula<int8_t>>(),
-    cpu::kernel<IntegerFormula<int16_t>>(),
-    cpu::kernel<IntegerFormula<int32_t>>(),
-    cpu::kernel<IntegerFormula<int64_t>>(),
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(relu)
+  cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<int8_t>>(),
+  cpu::kernel<IntegerFormula<int16_t>>(),
+  cpu::kernel<IntegerFormula<int32_t>>(),
+  cpu::kernel<IntegerFormula<int64_t>>(),
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_relu

@@ -4,13 +4,13 @@
 
 #include "../relu_double_grad.h"
 
-namespace opwright {
+namespace opwright::op_relu_double_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(relu_double_grad)
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_relu_double_grad

@@ -4,16 +4,19 @@
 
 #include "../subtract_double_grad.h"
 
-namespace opwright {
+namespace opwright::op_subtract_double_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<c10::Half>>(),
-    cpu::kernel<FloatingFormula<c10::BFloat16>>(),
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-    cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<float>>>(),
-    cpu::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(subtract_double_grad)
+  cpu::kernel<FloatingFormula<c10::Half>>(),
+  cpu::kernel<FloatingFormula<c10::BFloat16>>(),
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+  cpu::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<float>>>(),
+  cpu::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cpu::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_subtract_double_grad

@@ -4,16 +4,19 @@
 
 #include "../add_grad.h"
 
-namespace opwright {
+namespace opwright::op_add_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-    cuda::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<float>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(add_grad)
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+  cuda::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<float>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cuda::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_add_grad

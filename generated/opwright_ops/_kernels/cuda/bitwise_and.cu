@@ -4,18 +4,18 @@
 
 #include "../bitwise_and.h"
 
-namespace opwright {
+namespace opwright::op_bitwise_and {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<BoolFormula<bool>>(),
-    cuda::kernel<IntegerFormula<uint8_t>>(),
-    cuda::kernel<IntegerFormula<uint16_t>>(),
-    cuda::kernel<IntegerFormula<uint32_t>>(),
-    cuda::kernel<IntegerFormula<uint64_t>>(),
-    cuda::kernel<IntegerFormula<int8_t>>(),
-    cuda::kernel<IntegerFormula<int16_t>>(),
-    cuda::kernel<IntegerFormula<int32_t>>(),
-    cuda::kernel<IntegerFormula<int64_t>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(bitwise_and)
+  cuda::kernel<BoolFormula<bool>>(),
+  cuda::kernel<IntegerFormula<uint8_t>>(),
+  cuda::kernel<IntegerFormula<uint16_t>>(),
+  cuda::kernel<IntegerFormula<uint32_t>>(),
+  cuda::kernel<IntegerFormula<uint64_t>>(),
+  cuda::kernel<IntegerFormula<int8_t>>(),
+  cuda::kernel<IntegerFormula<int16_t>>(),
+  cuda::kernel<IntegerFormula<int32_t>>(),
+  cuda::kernel<IntegerFormula<int64_t>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_bitwise_and

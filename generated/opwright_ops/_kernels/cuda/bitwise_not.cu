@@ -4,15 +4,15 @@
 
 #include "../bitwise_not.h"
 
-namespace opwright {
+namespace opwright::op_bitwise_not {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<BoolFormula<bool>>(),
-    cuda::kernel<IntegerFormula<uint8_t>>(),
-    cuda::kernel<IntegerFormula<int8_t>>(),
-    cuda::kernel<IntegerFormula<int16_t>>(),
-    cuda::kernel<IntegerFormula<int32_t>>(),
-    cuda::kernel<IntegerFormula<int64_t>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(bitwise_not)
+  cuda::kernel<BoolFormula<bool>>(),
+  cuda::kernel<IntegerFormula<uint8_t>>(),
+  cuda::kernel<IntegerFormula<int8_t>>(),
+  cuda::kernel<IntegerFormula<int16_t>>(),
+  cuda::kernel<IntegerFormula<int32_t>>(),
+  cuda::kernel<IntegerFormula<int64_t>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_bitwise_not

@@ -4,15 +4,15 @@
 
 #include "../divide.h"
 
-namespace opwright {
+namespace opwright::op_divide {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-    cuda::kernel<ComplexFormula<c10::complex<float>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(divide)
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+  cuda::kernel<ComplexFormula<c10::complex<float>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<double>>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_divide

@@ -4,20 +4,20 @@
 
 #include "../elementwise_pow.h"
 
-namespace opwright {
+namespace opwright::op_elementwise_pow {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<IntegerFormula<uint8_t>>(),
-    cuda::kernel<IntegerFormula<int8_t>>(),
-    cuda::kernel<IntegerFormula<int16_t>>(),
-    cuda::kernel<IntegerFormula<int32_t>>(),
-    cuda::kernel<IntegerFormula<int64_t>>(),
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-    cuda::kernel<ComplexFormula<c10::complex<float>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(elementwise_pow)
+  cuda::kernel<IntegerFormula<uint8_t>>(),
+  cuda::kernel<IntegerFormula<int8_t>>(),
+  cuda::kernel<IntegerFormula<int16_t>>(),
+  cuda::kernel<IntegerFormula<int32_t>>(),
+  cuda::kernel<IntegerFormula<int64_t>>(),
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+  cuda::kernel<ComplexFormula<c10::complex<float>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<double>>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_elementwise_pow

@@ -4,13 +4,13 @@
 
 #include "../gelu.h"
 
-namespace opwright {
+namespace opwright::op_gelu {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(gelu)
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_gelu

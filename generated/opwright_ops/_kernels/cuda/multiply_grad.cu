@@ -4,21 +4,24 @@
 
 #include "../multiply_grad.h"
 
-namespace opwright {
+namespace opwright::op_multiply_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<FloatingFormula<c10::Float8_e4m3fn>>(),
-    cuda::kernel<FloatingFormula<c10::Float8_e4m3fnuz>>(),
-    cuda::kernel<FloatingFormula<c10::Float8_e5m2>>(),
-    cuda::kernel<FloatingFormula<c10::Float8_e5m2fnuz>>(),
-    cuda::kernel<FloatingFormula<c10::Float8_e8m0fnu>>(),
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-    cuda::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<float>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(multiply_grad)
+  cuda::kernel<FloatingFormula<c10::Float8_e4m3fn>>(),
+  cuda::kernel<FloatingFormula<c10::Float8_e4m3fnuz>>(),
+  cuda::kernel<FloatingFormula<c10::Float8_e5m2>>(),
+  cuda::kernel<FloatingFormula<c10::Float8_e5m2fnuz>>(),
+  cuda::kernel<FloatingFormula<c10::Float8_e8m0fnu>>(),
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+  cuda::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<float>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cuda::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_multiply_grad

@@ -4,18 +4,18 @@
 
 #include "../relu.h"
 
-namespace opwright {
+namespace opwright::op_relu {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<IntegerFormula<uint8_t>>(),
-    cuda::kernel<IntegerFormula<int8_t>>(),
-    cuda::kernel<IntegerFormula<int16_t>>(),
-    cuda::kernel<IntegerFormula<int32_t>>(),
-    cuda::kernel<IntegerFormula<int64_t>>(),
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(relu)
+  cuda::kernel<IntegerFormula<uint8_t>>(),
+  cuda::kernel<IntegerFormula<int8_t>>(),
+  cuda::kernel<IntegerFormula<int16_t>>(),
+  cuda::kernel<IntegerFormula<int32_t>>(),
+  cuda::kernel<IntegerFormula<int64_t>>(),
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_relu

@@ -4,15 +4,15 @@
 
 #include "../sin_grad.h"
 
-namespace opwright {
+namespace opwright::op_sin_grad {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-    cuda::kernel<ComplexFormula<c10::complex<float>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(sin_grad)
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+  cuda::kernel<ComplexFormula<c10::complex<float>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<double>>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_sin_grad

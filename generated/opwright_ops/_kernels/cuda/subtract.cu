@@ -4,21 +4,24 @@
 
 #include "../subtract.h"
 
-namespace opwright {
+namespace opwright::op_subtract {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<IntegerFormula<uint8_t>>(),
-    cuda::kernel<IntegerFormula<int8_t>>(),
-    cuda::kernel<IntegerFormula<int16_t>>(),
-    cuda::kernel<IntegerFormula<int32_t>>(),
-    cuda::kernel<IntegerFormula<int64_t>>(),
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-    cuda::kernel<FloatingFormula<c10::BFloat16>>(),
-    cuda::kernel<FloatingFormula<float>>(),
-    cuda::kernel<FloatingFormula<double>>(),
-    cuda::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<float>>>(),
-    cuda::kernel<ComplexFormula<c10::complex<double>>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(subtract)
+  cuda::kernel<IntegerFormula<uint8_t>>(),
+  cuda::kernel<IntegerFormula<int8_t>>(),
+  cuda::kernel<IntegerFormula<int16_t>>(),
+  cuda::kernel<IntegerFormula<int32_t>>(),
+  cuda::kernel<IntegerFormula<int64_t>>(),
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+  cuda::kernel<FloatingFormula<c10::BFloat16>>(),
+  cuda::kernel<FloatingFormula<float>>(),
+  cuda::kernel<FloatingFormula<double>>(),
+  cuda::kernel<ComplexFormula<c10::complex<c10::Half>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<float>>>(),
+  cuda::kernel<ComplexFormula<c10::complex<double>>>(),
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+  cuda::kernel<ComplexFormula<c10::complex<c10::BFloat16>>>(),
+#endif
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_subtract

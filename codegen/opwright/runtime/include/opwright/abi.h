@@ -35,13 +35,15 @@ struct Launch {
   void* stream;
 };
 
-// One formula, instantiated for one dtype. It has either `loop` or `launch`.
+// A formula, with `loop` or `launch`, or a hand-written function, with `call`, for one dtype.
 struct Kernel {
   c10::ScalarType dtype;
   const c10::ScalarType* operand_dtypes;
   // Computes `count` adjacent elements, whose dtypes are `operand_dtypes`.
   void (*loop)(const Operands& operands, int64_t count);
   void (*launch)(const Launch& launch);
+  // `values` points at each argument of the op, and then at each output.
+  void (*call)(void* const* values);
 };
 
 struct KernelList {
@@ -51,11 +53,18 @@ struct KernelList {
 
 }  // namespace opwright
 
-// Defines the one symbol that a kernel library exports.
-#define OPWRIGHT_REGISTER_KERNELS(...)                                                     \
-  extern "C" __attribute__((visibility("default"))) const opwright::KernelList*            \
-  opwright_kernels() {                                                                     \
-    static const opwright::Kernel kernels[] = {__VA_ARGS__};                               \
-    static const opwright::KernelList list{kernels, sizeof(kernels) / sizeof(kernels[0])}; \
-    return &list;                                                                          \
+#define OPWRIGHT_VERSION(major, minor, patch) ((major) * 1000000 + (minor) * 1000 + (patch))
+
+// clang-format off
+// Exports the kernels of an op. They are listed between these two, so that `#if` can guard some.
+#define OPWRIGHT_BEGIN_KERNELS(op)                                              \
+  extern "C" __attribute__((visibility("default"))) const opwright::KernelList* \
+  opwright_kernels_##op() {                                                     \
+    static const opwright::Kernel listed[] = {
+// The empty entry lets every other one be guarded.
+#define OPWRIGHT_END_KERNELS                                                             \
+  opwright::Kernel{}};                                                                   \
+  static const opwright::KernelList list{listed, sizeof(listed) / sizeof(*listed) - 1}; \
+  return &list;                                                                          \
   }
+// clang-format on

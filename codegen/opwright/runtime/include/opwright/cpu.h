@@ -137,7 +137,8 @@ struct Loop<Formula, Types<Out...>, Types<In...>> {
 
 template <typename Formula>
 constexpr Kernel kernel() {
-  return {kDType<typename Formula::Element>, Loop<Formula>::kDTypes, &Loop<Formula>::run, nullptr};
+  return {kDType<typename Formula::Element>, Loop<Formula>::kDTypes, &Loop<Formula>::run, nullptr,
+          nullptr};
 }
 
 }  // namespace opwright::cpu

@@ -158,7 +158,7 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
 template <typename Formula>
 constexpr Kernel kernel() {
   return {kDType<typename Formula::Element>, Launcher<Formula>::kDTypes, nullptr,
-          &Launcher<Formula>::run};
+          &Launcher<Formula>::run, nullptr};
 }
 
 }  // namespace opwright::cuda

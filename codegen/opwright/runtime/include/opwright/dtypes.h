@@ -9,13 +9,20 @@
 #define OPWRIGHT_INLINE C10_HOST_DEVICE inline __attribute__((always_inline))
 
 // clang-format off
+#if OPWRIGHT_TORCH_VERSION >= OPWRIGHT_VERSION(2, 14, 0)
+#define OPWRIGHT_FOR_EACH_NEW_DTYPE(_) _(c10::complex<c10::BFloat16>)
+#else
+#define OPWRIGHT_FOR_EACH_NEW_DTYPE(_)
+#endif
+
 #define OPWRIGHT_FOR_EACH_DTYPE(_)                                           \
   _(bool) _(uint8_t) _(uint16_t) _(uint32_t) _(uint64_t)                     \
   _(int8_t) _(int16_t) _(int32_t) _(int64_t)                                 \
   _(c10::Float8_e4m3fn) _(c10::Float8_e4m3fnuz) _(c10::Float8_e5m2)          \
   _(c10::Float8_e5m2fnuz) _(c10::Float8_e8m0fnu)                             \
   _(c10::Half) _(c10::BFloat16) _(float) _(double)                           \
-  _(c10::complex<c10::Half>) _(c10::complex<float>) _(c10::complex<double>)
+  _(c10::complex<c10::Half>) _(c10::complex<float>) _(c10::complex<double>)  \
+  OPWRIGHT_FOR_EACH_NEW_DTYPE(_)
 // clang-format on
 
 namespace opwright {

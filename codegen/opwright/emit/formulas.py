@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from opwright.emit.cpp import ELEMENT_TYPES, UNIFORM_TYPES, Block, Namer, literal
+from opwright.emit.registrations import KernelGroup, kernel_groups, namespace
 from opwright.emit.text import comment, origin
 from opwright.formula.expr import FALSE, TRUE, Expr, Kind, postorder, substitute, tensor
 from opwright.formula.functions import lookup
@@ -19,7 +20,7 @@ _ALIASES = {
     Kind.FLOATING: {"Int": "int64_t", "Real": "Compute<T>"},
     Kind.COMPLEX: {"Int": "int64_t", "Real": "Part<Compute<T>>", "Complex": "Compute<T>"},
 }
-_DEVICE_FILES = {"cpu": (".cpp", "cpu.h"), "cuda": (".cu", "cuda.cuh")}
+_DRIVERS = {"cpu": "cpu.h", "cuda": "cuda.cuh"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,30 +42,24 @@ class FunctorView:
 @dataclass(frozen=True, slots=True)
 class HeaderView:
     origin: str
+    namespace: str
     functors: tuple[FunctorView, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class RegistrationView:
     origin: str
-    device: str
+    op: str
+    namespace: str
     driver: str
     header: str
-    instantiations: tuple[str, ...]
-
-
-def header_path(op: Op) -> str:
-    return f"_kernels/{op.name}.h"
-
-
-def source_path(op: Op, device: str) -> str:
-    return f"_kernels/{device}/{op.name}{_DEVICE_FILES[device][0]}"
+    groups: tuple[KernelGroup, ...]
 
 
 def attribute_order(op: Op) -> list[str]:
     """The arguments whose values, or whose presence, the runtime passes as attributes."""
-    assert op.kernel
-    used = op.kernel.names("attribute", "present")
+    assert op.formula
+    used = op.formula.names("attribute", "present")
     return [argument.name for argument in op.arguments if argument.name in used]
 
 
@@ -188,17 +183,18 @@ def functor_name(kind: Kind) -> str:
 
 
 def header_view(op: Op) -> HeaderView:
-    kernel = op.kernel
+    kernel = op.formula
     assert kernel
     functors = (
         _Functor(op, program).view(kernel.formulas[kind].text)
         for kind, program in kernel.programs.items()
     )
-    return HeaderView(origin(op), tuple(functors))
+    return HeaderView(origin(op), namespace(op), tuple(functors))
 
 
 def registration_view(op: Op, device: str) -> RegistrationView:
-    assert op.kernel
-    instantiations = (f"{functor_name(d.kind)}<{d.cpp}>" for d in op.kernel.dtypes[device])
-    driver = _DEVICE_FILES[device][1]
-    return RegistrationView(origin(op), device, driver, f"../{op.name}.h", tuple(instantiations))
+    groups = kernel_groups(
+        op, device, lambda d: f"{device}::kernel<{functor_name(d.kind)}<{d.cpp}>>"
+    )
+    header = f"../{op.name}.h"
+    return RegistrationView(origin(op), op.name, namespace(op), _DRIVERS[device], header, groups)

@@ -1,18 +1,16 @@
-"""Reads the `kernel` section of an entry."""
+"""Reads a `kernel` section that has a formula."""
 
 from collections.abc import Mapping, Sequence
 
-from opwright.diagnostics import MistakeError, Reporter, Span, suggest
-from opwright.formula.dtypes import DEFAULT_DTYPES, DEVICES, DTYPES, GROUPS, DType
+from opwright.diagnostics import MistakeError, Reporter, Span
+from opwright.formula.dtypes import DEVICES
 from opwright.formula.expr import Expr, Kind, attribute, tensor
 from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.parse import Formula, Scope, parse_formula
-from opwright.spec.fields import as_map, as_names, as_texts
+from opwright.spec.dtype_lists import read_dtypes
+from opwright.spec.fields import as_map, as_texts
 from opwright.spec.model import TENSOR, Argument, Output
 from opwright.spec.yaml_tree import Map, Node
-
-# The runtime keeps sets of arguments and outputs in 64-bit words.
-MAX_ARGUMENTS = 60
 
 _ATTRIBUTE_KINDS = {
     "bool": Kind.BOOL,
@@ -22,32 +20,6 @@ _ATTRIBUTE_KINDS = {
     "double": Kind.FLOATING,
     "Scalar": None,
 }
-
-
-def _dtype_list(node: Node) -> tuple[DType, ...]:
-    names: set[str] = set()
-    for word in as_names(node, "dtypes"):
-        if word.value not in DTYPES and word.value not in GROUPS:
-            hint = suggest(word.value, [*DTYPES, *GROUPS])
-            raise MistakeError("unknown-dtype", f"`{word.value}` is not a dtype", word.span, hint)
-        names.update(GROUPS.get(word.value, [word.value]))
-    if not names:
-        hint = "list a dtype, or remove the key"
-        raise MistakeError("unknown-dtype", "this list of dtypes is empty", node.span, hint)
-    return tuple(dtype for name, dtype in DTYPES.items() if name in names)
-
-
-def read_dtypes(node: Node | None, reporter: Reporter) -> dict[str, tuple[DType, ...]]:
-    if isinstance(node, Map) and node.values:
-        lists = as_map(node, "a formula's `dtypes`", DEVICES, reporter).values
-        return {device: _dtype_list(lists[device]) for device in DEVICES if device in lists}
-    return dict.fromkeys(DEVICES, DEFAULT_DTYPES if node is None else _dtype_list(node))
-
-
-def check_size(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
-    if len(arguments) + len(outputs) > MAX_ARGUMENTS:
-        message = f"this needs a formula op with more than {MAX_ARGUMENTS} arguments and outputs"
-        raise MistakeError("limit", message, span, "split the op")
 
 
 def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
@@ -60,7 +32,6 @@ def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], s
     if not any(argument.is_tensor and not argument.optional for argument in arguments):
         hint = "give the op a `Tensor` argument that is not optional"
         raise MistakeError("formula-type", "a formula needs a tensor for its shape", span, hint)
-    check_size(arguments, outputs, span)
 
 
 def _leaf(argument: Argument) -> Expr | None:
@@ -91,7 +62,8 @@ def read_formula_kernel(
     leaves = {argument.name: _leaf(argument) for argument in arguments}
     optional = frozenset(argument.name for argument in arguments if argument.optional)
     with reporter.attempt():
-        dtypes = read_dtypes(section.values.get("dtypes"), reporter)
+        listed = read_dtypes(section.values.get("dtypes"), DEVICES, reporter)
+        dtypes = listed if isinstance(listed, dict) else dict.fromkeys(DEVICES, listed)
     with reporter.attempt():
         _check_signature(arguments, outputs, node.span)
         scope = Scope(leaves, optional, [output.name for output in outputs])

@@ -1,0 +1,93 @@
+"""Gives a table entry the functions that the C++ runtime calls. csrc/table.cpp reads the result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from opwright.conditions import parse_condition
+from opwright.runtime import native, targets, torch_internals
+from opwright.runtime.invoking import Function, invoker
+from opwright.runtime.operands import pickers
+from opwright.runtime.planning import Planner
+from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.sources import KernelSource
+from opwright.runtime.table import HandWritten, Kernels, Op
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceKernels:
+    device: str
+    dtypes: Sequence[torch.dtype]
+    python: Function | None
+    #: Compiles if need be, and gives the address of a KernelList.
+    load: Callable[[], int] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    #: The qualified name and the overload name of each schema.
+    overloads: Sequence[tuple[str, str]]
+    devices: Sequence[DeviceKernels]
+    invoke: Function | None
+    plan: Function | None
+
+
+def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
+    """Those whose condition holds for this build of torch."""
+    return [
+        getattr(torch, name)
+        for name in kernels.dtypes[device].split()
+        if not (condition := kernels.conditions.get(f"{device} {name}"))
+        or parse_condition(condition).holds(targets.toolchain_versions())
+    ]
+
+
+def _refuse_to_plan(label: str, *_: object) -> NoReturn:
+    raise NotImplementedError(
+        f"{label} has no usable `infer_meta`. Run `opwright check` without --allow-missing."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Binder:
+    modules: PythonModules
+    #: The package's ops, which one another may invoke.
+    ops: Mapping[str, Function]
+
+    def _python_kernel(self, kernels: Kernels, device: str, names: list[str]) -> Function | None:
+        if not isinstance(kernels, HandWritten) or device not in kernels.python:
+            return None
+        function, param = self.modules.lazy(kernels.python[device]), pickers(kernels.param, names)
+        return lambda *arguments: function()(*param(arguments))
+
+    def bind(
+        self,
+        op: Op,
+        overloads: Sequence[tuple[str, str]],
+        first: Any,
+        sources: Mapping[str, KernelSource],
+    ) -> Binding:
+        """`first` is the first overload, as `torch.ops` has it."""
+        label, types = overloads[0][0], torch_internals.argument_types(first)
+        devices = [
+            DeviceKernels(
+                torch_internals.privateuse1_name() if device == "privateuse1" else device,
+                registered_dtypes(op.kernel, device),
+                self._python_kernel(op.kernel, device, list(types)),
+                partial(native.load_kernels, sources[device]) if device in sources else None,
+            )
+            for device in op.kernel.dtypes
+        ]
+        if not isinstance(op.kernel, HandWritten):
+            return Binding(overloads, devices, None, None)
+        call = op.kernel.invoke
+        invoke = invoker(label, call, list(types), self.ops, self.modules) if call else None
+        plan: Function | None = None
+        if op.shapes:
+            plan = Planner(label, op.shapes, types, self.modules)
+        elif not (call or op.views):
+            plan = partial(_refuse_to_plan, label)
+        return Binding(overloads, devices, invoke, plan)

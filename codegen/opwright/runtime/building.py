@@ -1,0 +1,45 @@
+"""Compiles many kernels ahead of their first use."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+from opwright.errors import BuildError
+from opwright.runtime import native, progress
+from opwright.runtime.cache import cached_library, is_cached
+from opwright.runtime.sources import KernelSource
+from opwright.runtime.toolchain import Recipe, compile_library
+
+# Reading the headers takes longer than compiling most formulas, above all for nvcc.
+_MOST_FORMULAS_A_RUN = 12
+
+
+def _compile_together(recipes: Sequence[Recipe]) -> None:
+    """Each recipe's entry in the cache gets a library that holds them all."""
+    unit = "together" + os.path.splitext(recipes[0].units[0])[1]
+    files = {name: text for recipe in recipes for name, text in recipe.files.items()}
+    files[unit] = "".join(f'#include "{recipe.units[0]}"\n' for recipe in recipes)
+    title = f"{recipes[0].title} and {len(recipes) - 1} more"
+    # After a failure each is compiled alone, and the message names the one at fault.
+    with suppress(BuildError):
+        with progress.showing(f"compiling {title}"):
+            built = compile_library(replace(recipes[0], title=title, files=files, units=(unit,)))
+        for recipe in recipes:
+            cached_library(recipe, lambda _: built)
+
+
+def build_kernels(sources: Sequence[KernelSource]) -> None:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    jobs = int(os.environ.get("MAX_JOBS") or cores or 1)
+    recipes = [native.kernel_recipe(source) for source in sources if source.is_formula]
+    recipes = [recipe for recipe in recipes if not is_cached(recipe)]
+    runs = max(jobs, -(-len(recipes) // _MOST_FORMULAS_A_RUN))
+    groups = [group for start in range(runs) if len(group := recipes[start::runs]) > 1]
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        list(pool.map(_compile_together, groups))
+        list(pool.map(native.load_kernels, sources))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,49 @@
+// Casts an op's floating-point arguments inside a torch.autocast region.
+#include "op.h"
+
+// From ATen/autocast_mode.h, which would add seconds to the runtime's build.
+namespace at::autocast {
+TORCH_API ScalarType get_autocast_dtype(DeviceType device);
+TORCH_API Tensor cached_cast(ScalarType to, const Tensor& tensor, DeviceType device);
+}  // namespace at::autocast
+
+namespace opwright {
+
+c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys() {
+  using Key = c10::DispatchKey;
+  static constexpr std::pair<Key, c10::DeviceType> kKeys[] = {
+      {Key::AutocastCPU, at::kCPU},   {Key::AutocastCUDA, at::kCUDA},
+      {Key::AutocastXPU, at::kXPU},   {Key::AutocastMPS, at::kMPS},
+      {Key::AutocastHPU, at::kHPU},   {Key::AutocastXLA, at::kXLA},
+      {Key::AutocastIPU, at::kIPU},   {Key::AutocastMTIA, at::kMTIA},
+      {Key::AutocastMAIA, at::kMAIA}, {Key::AutocastPrivateUse1, at::kPrivateUse1}};
+  return kKeys;
+}
+
+void run_with_autocast(const Call& call) {
+  const Op& op = call.op;
+  const auto [key, device] =
+      *std::find_if(autocast_keys().begin(), autocast_keys().end(),
+                    [&](auto each) { return each.first == call.keys.highestPriorityTypeId(); });
+  const c10::impl::ExcludeDispatchKeyGuard below(key);
+  Stack stack = call.arguments().vec();
+  c10::ScalarType dtype =
+      op.autocast == Autocast::Float32 ? at::kFloat : at::autocast::get_autocast_dtype(device);
+  for (const c10::IValue& value : stack) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (op.autocast == Autocast::Widest && tensor.scalar_type() == at::kFloat) {
+        dtype = at::kFloat;
+      }
+    });
+  }
+  for (c10::IValue& value : stack) {
+    // It leaves float64, integers and other devices alone, and casts a weight once a region.
+    replace_tensors(value, [&, device = device](const at::Tensor& tensor) {
+      return at::autocast::cached_cast(dtype, tensor, device);
+    });
+  }
+  call.handle.callBoxed(stack);
+  call.finish(stack);
+}
+
+}  // namespace opwright

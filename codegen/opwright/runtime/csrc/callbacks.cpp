@@ -1,0 +1,163 @@
+#include "callbacks.h"
+
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace py = pybind11;
+
+namespace opwright {
+namespace {
+
+// Holds the GIL, and keeps Dynamo from tracing what is called meanwhile as a frame of its own.
+class InPython {
+ public:
+  InPython() : dynamo_(set_eval_frame()(py::none())) {}
+  ~InPython() {
+    if (!dynamo_.is_none()) {
+      set_eval_frame()(dynamo_);
+    }
+  }
+
+ private:
+  static py::handle set_eval_frame() {
+    static py::handle function;  // the GIL guards it
+    if (!function) {
+      const py::object frames = py::module_::import("torch._C").attr("_dynamo").attr("eval_frame");
+      function = py::object(frames.attr("set_eval_frame")).release();
+    }
+    return function;
+  }
+
+  py::gil_scoped_acquire gil_;
+  py::object dynamo_;
+};
+
+py::object dtype_object(c10::ScalarType dtype) {
+  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
+}
+
+py::tuple python_arguments(const Op& op, Arguments arguments) {
+  py::tuple objects(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const bool is_dtype =
+        !arguments[i].isNone() &&
+        required_type(op.schema().arguments()[i]).kind() == c10::TypeKind::ScalarTypeType;
+    objects[i] =
+        is_dtype ? dtype_object(arguments[i].toScalarType()) : torch::jit::toPyObject(arguments[i]);
+  }
+  return objects;
+}
+
+bool is_sequence(py::handle object) {
+  return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr());
+}
+
+c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_list) {
+  if (object.is_none()) {
+    return {};
+  }
+  TORCH_CHECK_TYPE(is_list ? is_sequence(object) : THPVariable_Check(object.ptr()), op.name,
+                   ": output ", output, " must be a ", is_list ? "list of tensors" : "tensor",
+                   ", but it is of type ", Py_TYPE(object.ptr())->tp_name);
+  if (!is_list) {
+    return THPVariable_Unpack(object.ptr());
+  }
+  Stack items;
+  for (const py::handle item : object) {
+    items.push_back(read_result(op, output, item, /*is_list=*/false));
+    TORCH_CHECK_TYPE(items.back().isTensor(), op.name, ": output ", output, " holds a None");
+  }
+  return tensor_list(items);
+}
+
+Stack read_results(const Op& op, py::handle returned) {
+  const std::vector<c10::Argument>& declared = op.schema().returns();
+  if (declared.size() == 1) {
+    return {read_result(op, 0, returned, is_tensor_list(declared[0]))};
+  }
+  TORCH_CHECK_TYPE(is_sequence(returned) && py::len(returned) == declared.size(), op.name, " has ",
+                   declared.size(), " outputs, so its kernel must return a tuple of as many");
+  Stack results;
+  for (const py::handle each : returned) {
+    results.push_back(
+        read_result(op, results.size(), each, is_tensor_list(declared[results.size()])));
+  }
+  return results;
+}
+
+at::SymDimVector read_sizes(py::handle shape) {
+  at::SymDimVector sizes;
+  for (const py::handle size : shape) {
+    sizes.push_back(size.cast<c10::SymInt>());
+  }
+  return sizes;
+}
+
+Plan read_plan(const Op& op, py::handle given) {
+  Plan plan;
+  for (const py::handle output : given.attr("outputs")) {
+    auto& metas = plan.outputs.emplace_back();
+    bool batched = true;
+    if (!output.is_none()) {
+      metas.emplace();
+      const py::object alone = py::make_tuple(output);
+      for (const py::handle meta : is_sequence(output) ? output : py::handle(alone)) {
+        metas->push_back({read_sizes(meta.attr("shape")), read_dtype(meta.attr("dtype"))});
+        batched &= meta.attr("batched").cast<bool>();
+      }
+    }
+    if (batched) {
+      plan.batched_outputs.add(plan.outputs.size() - 1);
+    }
+  }
+  for (const auto [position, shape] : py::dict(given.attr("leading"))) {
+    plan.leading.emplace_back(position.cast<size_t>(),
+                              shape.is_none() ? std::nullopt : std::optional(read_sizes(shape)));
+  }
+  for (const auto [key, value] : py::dict(given.attr("batched_attributes"))) {
+    const auto position = key.cast<size_t>();
+    plan.batched_attributes.emplace_back(
+        position, torch::jit::toIValue(value, op.schema().arguments().at(position).real_type()));
+  }
+  plan.kernel_broadcasts = given.attr("kernel_broadcasts").cast<bool>();
+  return plan;
+}
+
+}  // namespace
+
+c10::ScalarType read_dtype(py::handle dtype) {
+  TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "not a dtype: ", std::string(py::repr(dtype)));
+  return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+}
+
+Callback kernel_callback(const Op& op, py::handle function) {
+  return [&op, function = function.inc_ref()](Arguments arguments) {
+    const InPython in_python;
+    return read_results(op, function(*python_arguments(op, arguments)));
+  };
+}
+
+std::unique_ptr<Planner> make_planner(const Op& op, py::handle function) {
+  return std::make_unique<Planner>(
+      [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype) {
+        const InPython in_python;
+        return read_plan(op, function(python_arguments(op, arguments), dtype_object(dtype)));
+      });
+}
+
+std::function<const KernelList*()> kernel_loader(py::handle function) {
+  return [function = function.inc_ref()] {
+    const InPython in_python;
+    return reinterpret_cast<const KernelList*>(function().cast<uintptr_t>());
+  };
+}
+
+// The C++ header for this needs a JSON library that torch does not ship, so ask through Python.
+std::optional<int64_t> current_vmap_level() {
+  const py::gil_scoped_acquire gil;
+  const py::object level = py::module_::import("torch._C._functorch").attr("maybe_current_level")();
+  return level.is_none() ? std::nullopt : std::optional(level.cast<int64_t>());
+}
+
+}  // namespace opwright

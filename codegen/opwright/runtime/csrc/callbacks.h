@@ -1,0 +1,31 @@
+// Calls from the dispatcher back into Python.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Export.h>
+
+#include "op.h"
+
+// From torch/csrc/jit/python/pybind_utils.h, which would add seconds to the runtime's build.
+namespace torch::jit {
+TORCH_PYTHON_API c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type,
+                                      std::optional<int32_t> length = std::nullopt);
+TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
+}  // namespace torch::jit
+
+namespace opwright {
+
+c10::ScalarType read_dtype(pybind11::handle dtype);
+
+// Each of these keeps its function alive for good, as ops are.
+
+// `function(*arguments)` returns the op's results.
+Callback kernel_callback(const Op& op, pybind11::handle function);
+
+// `function(arguments, dtype)` returns a Plan.
+std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function);
+
+// `function()` returns the address of a KernelList.
+std::function<const KernelList*()> kernel_loader(pybind11::handle function);
+
+}  // namespace opwright

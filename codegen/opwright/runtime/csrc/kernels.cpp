@@ -1,0 +1,51 @@
+#include "kernels.h"
+
+#include <algorithm>
+
+namespace opwright {
+
+const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::ScalarType dtype) {
+  for (const auto& kernels : op.devices) {
+    if ((kernels->device == device || device == at::kMeta) &&
+        std::count(kernels->dtypes.begin(), kernels->dtypes.end(), dtype) > 0) {
+      return kernels.get();
+    }
+  }
+  return nullptr;
+}
+
+void refuse_dtype(const Op& op, c10::DeviceType device, c10::ScalarType dtype,
+                  c10::ScalarType given) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!op.devices.empty(), op.name, " has no kernel. Run `opwright check` ",
+                              "without --allow-missing to see what its spec lacks.");
+  std::string listed;
+  for (const auto& kernels : op.devices) {
+    listed += "\n  " + c10::DeviceTypeName(kernels->device, /*lower_case=*/true) + ":";
+    const char* separator = " ";
+    for (const c10::ScalarType each : kernels->dtypes) {
+      listed.append(std::exchange(separator, ", ")).append(dtype_name(each));
+    }
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.name, " has no ", c10::DeviceTypeName(device, /*lower_case=*/true), " kernel for ",
+      dtype_name(dtype), dtype == given ? "" : c10::str(" (promoted from ", dtype_name(given), ")"),
+      ". Convert the inputs, or add the dtype to `kernel.dtypes` in the op's spec. It has:",
+      listed);
+}
+
+const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype) {
+  const KernelList* list = kernels.loaded.load(std::memory_order_acquire);
+  if (list == nullptr) {
+    list = kernels.load();
+    kernels.loaded.store(list, std::memory_order_release);
+  }
+  for (const Kernel* kernel = list->kernels; kernel != list->kernels + list->size; ++kernel) {
+    if (kernel->dtype == dtype) {
+      return *kernel;
+    }
+  }
+  TORCH_CHECK(false, op.name, ": its table lists a ", dtype_name(dtype),
+              " kernel that its source lacks. Run `opwright generate` again.");
+}
+
+}  // namespace opwright

@@ -1,0 +1,18 @@
+// Looks up an op's kernels by device and dtype. The meta device stands for any other.
+#pragma once
+
+#include "op.h"
+
+namespace opwright {
+
+// Null if there is none.
+const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::ScalarType dtype);
+
+// Says what there is instead. `given` is the dtype before promotion.
+[[noreturn]] void refuse_dtype(const Op& op, c10::DeviceType device, c10::ScalarType dtype,
+                               c10::ScalarType given);
+
+// Compiles, if this is the first use.
+const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype);
+
+}  // namespace opwright

@@ -1,0 +1,1 @@
+"""Works out the shapes of results from `infer_meta`. Sizes may be symbolic."""

@@ -1,0 +1,53 @@
+#include "norms.h"
+
+namespace kernels {
+
+template <typename T>
+void layer_norm(const at::Tensor& x, const std::optional<at::Tensor>& scale,
+                const std::optional<at::Tensor>& bias, double epsilon, int64_t begin_norm_axis,
+                at::Tensor& out, at::Tensor& mean, at::Tensor& variance) {
+  using V = Vector<T>;
+  const Rows rows = rows_of(x, begin_norm_axis);
+  const std::vector<Acc<T>> weights = widened<T>(scale, rows.size, 1);
+  const std::vector<Acc<T>> shifts = widened<T>(bias, rows.size, 0);
+  for_each_run(rows, [&](int64_t first, int64_t end) {
+    const int64_t size = rows.size;
+    const Acc<T>*const weight = weights.data(), *const shift = shifts.data();
+    const T* values = x.const_data_ptr<T>() + first * size;
+    T* results = out.mutable_data_ptr<T>() + first * size;
+    Acc<T>* const means = mean.mutable_data_ptr<Acc<T>>();
+    Acc<T>* const variances = variance.mutable_data_ptr<Acc<T>>();
+    for (int64_t row = first; row < end; ++row, values += size, results += size) {
+      // Two passes, as the mean of the squares loses the variance of values far from zero.
+      means[row] = row_sum<T>(size, [&](int64_t i, auto n) { return load(values + i, n); }) / size;
+      const V centre(means[row]);
+      const Acc<T> squares = row_sum<T>(size, [&](int64_t i, auto n) {
+        const V deviation = load(values + i, n) - centre;
+        return deviation * deviation;
+      });
+      variances[row] = squares / size;
+      const V inverse(1 / std::sqrt(variances[row] + Acc<T>(epsilon)));
+      for_each_vector<T>(size, [&](int64_t i, auto n) {
+        const V normalised = (load(values + i, n) - centre) * inverse;
+        store(results + i, normalised * load(weight + i, n) + load(shift + i, n), n);
+      });
+    }
+  });
+}
+
+template <typename T>
+void layer_norm_grad(const at::Tensor& x, const std::optional<at::Tensor>& scale,
+                     const at::Tensor& mean, const at::Tensor& variance, const at::Tensor& out_grad,
+                     double epsilon, int64_t begin_norm_axis, std::optional<at::Tensor>& x_grad,
+                     std::optional<at::Tensor>& scale_grad, std::optional<at::Tensor>& bias_grad) {
+  const Acc<T>* means = mean.const_data_ptr<Acc<T>>();
+  const Acc<T>* variances = variance.const_data_ptr<Acc<T>>();
+  const auto statistics = [=](int64_t row) {
+    return Statistics<Acc<T>>{means[row], 1 / std::sqrt(variances[row] + Acc<T>(epsilon))};
+  };
+  normalise_grad<T, /*kCentred=*/true>(rows_of(x, begin_norm_axis), x.const_data_ptr<T>(),
+                                       out_grad.const_data_ptr<T>(), scale, statistics,
+                                       mutable_data_of<T>(x_grad), scale_grad, bias_grad);
+}
+
+}  // namespace kernels

@@ -1,0 +1,70 @@
+# Conversions, reductions and shapes. These invoke ATen, and autograd follows them there.
+
+- op : cast
+  doc : A copy of `x` in another dtype.
+  args : (Tensor x, DataType dtype)
+  output : Tensor(out)
+  invoke : aten::to.dtype(x, dtype)
+
+- op : sum
+  doc : The sum over `axis`, or over all dims if it is empty. Integers and bools give int64.
+  args : (Tensor x, IntArray axis = {}, DataType dtype = DataType::UNDEFINED, bool keepdim = false)
+  output : Tensor(out)
+  invoke : aten::sum.dim_IntList(x, axis, keepdim, dtype = dtype)
+
+- op : mean
+  doc : The mean over `axis`, or over all dims if it is empty.
+  args : (Tensor x, IntArray axis = {}, bool keepdim = false)
+  output : Tensor(out)
+  invoke : aten::mean.dim(x, axis, keepdim)
+
+- op : max
+  doc : The largest value over `axis`, or over all dims if it is empty. Ties share the gradient.
+  args : (Tensor x, IntArray axis = {}, bool keepdim = false)
+  output : Tensor(out)
+  invoke : aten::amax(x, axis, keepdim)
+
+- op : reshape
+  doc : "`x` in another shape, as a view if it can be. A 0 keeps that dim, and a -1 takes the rest."
+  args : (Tensor x, IntArray shape)
+  output : Tensor(out)
+  invoke : views:reshape
+  view : (x -> out)
+
+- op : transpose
+  doc : A view of `x` whose dim `i` is dim `perm[i]` of `x`.
+  args : (Tensor x, int[] perm)
+  output : Tensor(out)
+  invoke : aten::permute(x, perm)
+  view : (x -> out)
+
+- op : concat
+  doc : Joins tensors along `axis`.
+  args : (Tensor[] x, Scalar axis = 0)
+  output : Tensor(out)
+  invoke : views:concat
+
+- op : split
+  doc : Views of `x` that have the sizes `sections` along `axis`. One size may be -1, for the rest.
+  args : (Tensor x, IntArray sections, Scalar(int) axis = 0)
+  output : Tensor[](out){sections.size()}
+  invoke : views:split
+  view : (x -> out)
+
+- op : split_with_num
+  doc : Views of `num` equal parts of `x` along `axis`.
+  args : (Tensor x, int num, Scalar(int) axis = 0)
+  output : Tensor[](out){num}
+  invoke : views:split_with_num
+  view : (x -> out)
+
+- op : slice
+  doc : |
+    A view of `input` from `starts` up to `ends` along `axes`, with the bounds of Python's slices.
+
+    The dims in `decrease_axis` must be left with size 1, and are dropped. `infer_flags` is unused.
+  args : (Tensor input, int64_t[] axes, IntArray starts, IntArray ends, int64_t[] infer_flags = {},
+    int64_t[] decrease_axis = {})
+  output : Tensor(out)
+  invoke : views:slice_(input, axes, starts, ends, decrease_axis)
+  view : (input -> out)
