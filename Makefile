@@ -16,7 +16,7 @@ CPP_SOURCES = $(shell find codegen tests $(wildcard kernels) -path tests/golden 
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
-.PHONY: demo test test-gpu test-cuda-build generate golden bench lint format clean
+.PHONY: demo test test-asan test-llama test-gpu test-cuda-build generate golden bench lint format clean
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/swish_gate/demo.py
@@ -26,6 +26,20 @@ test: $(ENVIRONMENT)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda tests/ops tests/formulas $(ARGS)
+
+# Downloads the model, and compares examples/llama.py with transformers on it.
+test-llama: $(ENVIRONMENT)
+	$(PYTHON) -m pytest tests/examples --llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
+
+# Builds the runtime and the CPU kernels with AddressSanitizer. Python is not built with it, so its
+# library is preloaded, and the C++ one beside it so that it can intercept exceptions.
+ASAN_LIBRARIES = $(foreach name,asan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))
+test-asan: $(ENVIRONMENT)
+	OPWRIGHT_CXXFLAGS="-fsanitize=address -fno-omit-frame-pointer -O1" \
+	ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$(ASAN_LIBRARIES)" $(PYTHON) -m pytest \
+		-n auto --maxprocesses 8 --capture=sys -k "not compile and not export" $(ARGS) \
+		tests/ops/test_row_kernels.py tests/ops/test_layer_details.py tests/ops/test_layers.py \
+		tests/ops/test_values.py tests/ops/test_inplace.py tests/runtime/sanitizer_check.py
 
 # Compiles, links and loads every CUDA kernel. It needs nvcc, but no GPU.
 test-cuda-build:
@@ -57,5 +71,5 @@ clean:
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet torch==$(TORCH) -r requirements-dev.txt -e .
+	$(VENV)/bin/pip install --quiet torch==$(TORCH) -r requirements-dev.txt -e ".[llama]"
 	touch $@

@@ -6,8 +6,9 @@ import torch
 
 from edits import edits
 from formulas import calls, fused
+from layers import layers
 
-GROUPS = {"calls": calls, "fused": fused, "edits": edits}
+GROUPS = {"calls": calls, "fused": fused, "layers": layers, "edits": edits}
 
 
 def main() -> int:

@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that the op tests run on")
+    parser.addoption("--llama", help="a model to check the example on, in place of a tiny one")
     parser.addoption("--update-golden", action="store_true", help="rewrite tests/golden")
 
 

@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from opwright.runtime import library, native
+from opwright.runtime.binding import registered_dtypes
 from support.projects import ROOT, run_cli
 
 
 class Kernel(ctypes.Structure):
     _fields_ = [
         ("dtype", ctypes.c_int8),
-        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch")),
+        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call")),
     ]
 
 
@@ -29,16 +30,23 @@ def dtype_named_by(number):
 
 
 @pytest.mark.timeout(1200)
-def test_every_kernel_builds_and_is_registered(capsys, monkeypatch):
+@pytest.mark.parametrize(
+    "folder", [ROOT, ROOT / "tests" / "handwritten"], ids=["bundled", "guarded"]
+)
+def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
-    status, _, errors = run_cli(capsys, "build", ROOT, "--device", "cuda", "--package", "on_cuda")
+    status, _, errors = run_cli(capsys, "build", folder, "--device", "cuda", "--package", "on_cuda")
     assert status == 0, errors
     from on_cuda._table import OPS
 
-    for op, source in zip(OPS, library.kernel_sources("on_cuda", "cuda"), strict=True):
+    compiled = [op for op in OPS if "cuda" in op.kernel.sources]
+    for op, source in zip(compiled, library.kernel_sources("on_cuda", "cuda"), strict=True):
         listed = KernelList.from_address(native.load_kernels(source))
         kernels = listed.kernels[: listed.size]
-        expected = [getattr(torch, name) for name in op.kernel.dtypes["cuda"].split()]
+        expected = registered_dtypes(op.kernel, "cuda")
         assert [dtype_named_by(kernel.dtype) for kernel in kernels] == expected
-        assert all(kernel.launch and not kernel.loop for kernel in kernels)
+        assert all(
+            (kernel.launch if source.is_formula else kernel.call) and not kernel.loop
+            for kernel in kernels
+        )
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"on_cuda::{op.name}", "CUDA")

@@ -1,40 +1,17 @@
 """Runs the CUDA kernels' own indexing and arithmetic on the host, with only the launch replaced."""
 
-from dataclasses import replace
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import opwright
-from opwright.runtime import library, native
-from support.projects import ROOT
+from support.on_host import emulated_library
 from support.tensors import COMMON_DTYPES, assert_same, gradients, operands, shapes
-
-HOST = Path(__file__).parent / "host"
 
 
 @pytest.fixture(scope="module")
 def emulated():
-    """The bundled library, whose CPU tensors go to its CUDA kernels."""
-    shims = {f"include/{p.relative_to(HOST)}": p.read_text() for p in HOST.rglob("*.cuh")}
-    real_sources = native.read_sources
-
-    def cuda_as_cpu(*arguments):
-        cuda = real_sources(*arguments)["cuda"]
-        main = cuda.main.replace(".cu", ".cpp")
-        files = {**cuda.files, **shims, main: cuda.files[cuda.main]}
-        return {"cpu": replace(cuda, device="cpu", main=main, files=files)}
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "read_sources", cuda_as_cpu)
-        package = opwright.load(ROOT, package="emulated")
-    sources = library.kernel_sources("emulated", "cpu")
-    assert sources
-    assert all("/cuda/" in source.main for source in sources)
-    return package
+    return emulated_library()
 
 
 @given(data=st.data(), shape=shapes())

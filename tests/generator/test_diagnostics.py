@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from opwright import SpecError
 from opwright.project import open_project
-from support.projects import ROOT, problems, run_cli, write_project
+from support.projects import ROOT, assert_one_mistake, problems, run_cli, write_project
 
 OPS = """\
 - op : gate
@@ -76,19 +76,10 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("old", "new", "code", "hint"), MISTAKES)
 def test_a_mistake_is_reported_once_at_its_token(capsys, tmp_path, old, new, code, hint):
-    texts = [text.replace(old, new, 1) for text in (OPS, BACKWARD)]
-    index = next(index for index, text in enumerate(texts) if "«" in text)
-    before = texts[index].partition("«")[0]
-    texts = [texts[0], BACKWARD] if index == 0 else [OPS, texts[1]]
-    write_project(tmp_path, *(text.replace("«", "") for text in texts))
-    (found,) = problems(capsys, tmp_path)
-    assert found["file"].endswith(["ops.yaml", "backward.yaml"][index])
-    assert (found["line"], found["column"]) == (
-        before.count("\n") + 1,
-        len(before.split("\n")[-1]) + 1,
-    )
-    assert (found["severity"], found["code"]) == ("error", code)
-    assert hint in found["message"]
+    files = {"specs/ops.yaml": OPS, "specs/backward.yaml": BACKWARD}
+    edited = next(name for name, text in files.items() if old in text)
+    files[edited] = files[edited].replace(old, new, 1)
+    assert_one_mistake(capsys, tmp_path, files, code, hint)
 
 
 def test_the_full_format(capsys, tmp_path, monkeypatch):
@@ -129,22 +120,22 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
     assert open_project(tmp_path).generate().files == expected
 
 
-SAMPLES = ROOT / "tests" / "samples" / "specs"
 TOKENS = re.compile(r"\w+|\s+|.")
 
 
+@pytest.mark.parametrize("library", ["samples", "handwritten"])
 @settings(max_examples=300)
 @given(data=st.data())
-def test_mutated_specs_give_diagnostics_or_valid_python(tmp_path_factory, data):
-    names = ("ops", "backward")
-    texts = [TOKENS.findall((SAMPLES / f"{name}.yaml").read_text()) for name in names]
+def test_mutated_specs_give_diagnostics_or_valid_python(tmp_path_factory, library, data):
+    root, names = ROOT / "tests" / library, ("ops", "backward")
+    texts = [TOKENS.findall((root / "specs" / f"{name}.yaml").read_text()) for name in names]
     for _ in range(data.draw(st.integers(1, 3))):
         tokens = texts[data.draw(st.sampled_from([0, 0, 1]))]
         others = st.sampled_from(["", *tokens, *"\t\0é{}[]&*!|>'\"#%@`\\", "1e999", "None"])
         tokens[data.draw(st.integers(0, len(tokens) - 1))] = data.draw(others)
     folder = write_project(tmp_path_factory.getbasetemp() / "mutated", *map("".join, texts))
     try:
-        files = open_project(folder).generate().files
+        files = open_project(root, specs=folder / "specs").generate().files
     except SpecError as error:
         assert "= help: " in str(error)
     else:

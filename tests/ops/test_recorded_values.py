@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from support.bundled import CASES
 from support.projects import shared_file
 from support.tensors import assert_same
 
@@ -13,6 +12,8 @@ pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def to_tensor(record):
+    if record is None:
+        return None
     values = [
         complex(*map(float, value)) if isinstance(value, list) else value
         for value in record["data"]
@@ -25,7 +26,8 @@ def check(function, case):
     inputs = [to_tensor(record) for record in case["inputs"]]
     expected_grads = case.get("grads") or [None] * len(inputs)
     for tensor, grad in zip(inputs, expected_grads, strict=True):
-        tensor.requires_grad_(grad is not None)
+        if grad is not None:
+            tensor.requires_grad_()
     out = function(*inputs, **case["attrs"])
     assert_same(out, to_tensor(case["outputs"][0]))
     if any(expected_grads):
@@ -35,8 +37,14 @@ def check(function, case):
             assert_same(tensor.grad, to_tensor(grad))
 
 
-# The others have no recorded cases.
-@pytest.mark.parametrize("name", sorted({c.name for c in CASES} - {"relu", "subtract", "where"}))
+RECORDED = (
+    "cos sin exp rsqrt silu bitwise_not bitwise_and add divide multiply elementwise_pow equal "
+    "not_equal scale gelu swiglu matmul cast softmax layer_norm"
+)
+
+
+@pytest.mark.parametrize("name", RECORDED.split())
+@pytest.mark.filterwarnings("ignore:Casting complex")
 def test_values_and_gradients_match(ops, name):
     lines = shared_file("reference/value-cases.jsonl").read_text().splitlines()
     cases = [(number, json.loads(line)) for number, line in enumerate(lines, 1)]

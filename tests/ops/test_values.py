@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.bundled import CASES, each_case
+from support.layers import LAYERS
 from support.tensors import (
     COMMON_DTYPES,
     FLOATS,
@@ -38,7 +39,7 @@ def on_cpu_or_none(reference, *inputs):
 
 def test_every_bundled_op_has_a_case(ops):
     names = {name for name in ops.__all__ if not name.endswith(("_", "_grad"))}
-    assert names == {case.name for case in CASES}
+    assert names == {case.name for case in (*CASES, *LAYERS)}
 
 
 @each_case()

@@ -30,6 +30,13 @@ def write_project(folder, ops, backward=None):
     return folder
 
 
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
 def entry(expr, args="Tensor x", *, name="f", output="Tensor(out)", dtypes=None, more=""):
     """The YAML of one formula op."""
     lines = [f"- op : {name}", f"  args : ({args})", f"  output : {output}", "  kernel :"]
@@ -68,3 +75,15 @@ def run_cli(capsys, *arguments):
 
 def problems(capsys, folder, *flags):
     return json.loads(run_cli(capsys, "check", folder, "--format", "json", *flags)[1])
+
+
+def assert_one_mistake(capsys, folder, files, code, hint):
+    """One of `files` has a « before the token that must be pointed at."""
+    (name,) = (name for name, text in files.items() if "«" in text)
+    lines = files[name].partition("«")[0].split("\n")
+    write_files(folder, {name: text.replace("«", "") for name, text in files.items()})
+    found = problems(capsys, folder)
+    assert [(each["severity"], each["code"]) for each in found] == [("error", code)], found
+    assert found[0]["file"].endswith(name)
+    assert (found[0]["line"], found[0]["column"]) == (len(lines), len(lines[-1]) + 1)
+    assert hint in found[0]["message"]

@@ -22,9 +22,8 @@ c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys() {
 
 void run_with_autocast(const Call& call) {
   const Op& op = call.op;
-  const auto [key, device] =
-      *std::find_if(autocast_keys().begin(), autocast_keys().end(),
-                    [&](auto each) { return each.first == call.keys.highestPriorityTypeId(); });
+  const auto [key, device] = *std::find_if(autocast_keys().begin(), autocast_keys().end(),
+                                           [&](auto each) { return each.first == call.key; });
   const c10::impl::ExcludeDispatchKeyGuard below(key);
   Stack stack = call.arguments().vec();
   c10::ScalarType dtype =

@@ -132,6 +132,7 @@ struct Call {
   const Op& op;
   bool in_place;
   const c10::OperatorHandle& handle;
+  c10::DispatchKey key;  // as registered. Under the Python dispatcher, `keys` has higher ones.
   c10::DispatchKeySet keys;
   Stack& stack;
 

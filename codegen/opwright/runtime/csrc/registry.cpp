@@ -15,15 +15,17 @@ struct Entry {
 template <void (*kRun)(const Call&)>
 class BoxedKernel final : public c10::OperatorKernel {
  public:
-  BoxedKernel(const Entry& entry, bool in_place) : entry_(entry), in_place_(in_place) {}
+  BoxedKernel(const Entry& entry, bool in_place, c10::DispatchKey key)
+      : entry_(entry), in_place_(in_place), key_(key) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
-    kRun(Call{*entry_.op.load(std::memory_order_acquire), in_place_, handle, keys, *stack});
+    kRun(Call{*entry_.op.load(std::memory_order_acquire), in_place_, handle, key_, keys, *stack});
   }
 
  private:
   const Entry& entry_;
   bool in_place_;
+  c10::DispatchKey key_;
 };
 
 struct Registrar {
@@ -33,7 +35,7 @@ struct Registrar {
 
   template <void (*kRun)(const Call&)>
   void add(c10::DispatchKey key) const {
-    auto kernel = std::make_unique<BoxedKernel<kRun>>(entry, in_place);
+    auto kernel = std::make_unique<BoxedKernel<kRun>>(entry, in_place, key);
     entry.kernels.push_back(c10::Dispatcher::singleton().registerImpl(
         overload.handle.operator_name(), key,
         c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,

@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+from typing import Sequence
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling as _compiling
 
@@ -15,7 +16,9 @@ __all__ = [
 ]
 
 # Eager calls take a direct way into the dispatcher, which Dynamo cannot trace.
-_eager, _traced = _table.register("formula_ops", __file__, _table.FORMAT, _table.OPS)
+_eager, _traced = _table.register(
+    "formula_ops", __file__, _table.FORMAT, _table.OPS, _table.PROJECT
+)
 
 
 # ops.yaml: `shrink`

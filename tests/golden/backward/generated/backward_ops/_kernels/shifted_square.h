@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_shifted_square {
 namespace {
 
 // x * x + y
@@ -26,4 +26,4 @@ struct FloatingFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_shifted_square

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_shifted_square_grad {
 namespace {
 
 // 2 * x * out_grad, out_grad
@@ -27,4 +27,4 @@ struct FloatingFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_shifted_square_grad

@@ -4,7 +4,7 @@
 
 #include <opwright/math.h>
 
-namespace opwright {
+namespace opwright::op_shrink {
 namespace {
 
 // kept = abs(x) > lambda
@@ -36,4 +36,4 @@ struct FloatingFormula {
 };
 
 }  // namespace
-}  // namespace opwright
+}  // namespace opwright::op_shrink

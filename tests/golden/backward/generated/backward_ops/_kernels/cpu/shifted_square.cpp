@@ -4,10 +4,10 @@
 
 #include "../shifted_square.h"
 
-namespace opwright {
+namespace opwright::op_shifted_square {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<float>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(shifted_square)
+  cpu::kernel<FloatingFormula<float>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_shifted_square

@@ -4,11 +4,11 @@
 
 #include "../shrink.h"
 
-namespace opwright {
+namespace opwright::op_shrink {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cpu::kernel<FloatingFormula<float>>(),
-    cpu::kernel<FloatingFormula<double>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(shrink)
+  cpu::kernel<FloatingFormula<float>>(),
+  cpu::kernel<FloatingFormula<double>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_shrink

@@ -4,10 +4,10 @@
 
 #include "../shrink.h"
 
-namespace opwright {
+namespace opwright::op_shrink {
 
-OPWRIGHT_REGISTER_KERNELS(
-    cuda::kernel<FloatingFormula<c10::Half>>(),
-)
+OPWRIGHT_BEGIN_KERNELS(shrink)
+  cuda::kernel<FloatingFormula<c10::Half>>(),
+OPWRIGHT_END_KERNELS
 
-}  // namespace opwright
+}  // namespace opwright::op_shrink

@@ -1,0 +1,5 @@
+#include <offset.h>
+
+#include <cstring>
+
+double offset() { return std::strlen(GREETING); }

@@ -1,0 +1,3 @@
+import torch
+
+TWO = torch.tensor(2, device="cpu")

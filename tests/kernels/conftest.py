@@ -1,0 +1,10 @@
+import pytest
+
+import opwright
+from support.projects import ROOT
+
+
+@pytest.fixture(scope="session")
+def by_hand():
+    """The library in tests/handwritten."""
+    return opwright.load(ROOT / "tests" / "handwritten")

@@ -1,0 +1,27 @@
+"""Shows that `make test-asan` would notice a kernel that reads out of bounds."""
+
+from support.projects import run_python, write_files
+
+FILES = {
+    "specs/ops.yaml": """\
+- op : overrun
+  args : (Tensor x)
+  output : Tensor(out)
+  infer_meta : {func : UnchangedInferMeta}
+  kernel : {func : overrun, dtypes : [float32]}
+""",
+    "kernels/cpu/overrun.cpp": """\
+namespace kernels {
+template <typename T>
+void overrun(const at::Tensor& x, at::Tensor& out) {
+  *out.mutable_data_ptr<T>() = x.const_data_ptr<T>()[x.numel()];
+}
+}
+""",
+}
+
+
+def test_a_read_past_the_end_is_caught(tmp_path):
+    folder = write_files(tmp_path, FILES)
+    code = f"import opwright, torch; opwright.load({str(folder)!r}).overrun(torch.ones(5))"
+    assert "heap-buffer-overflow" in run_python(code).stderr

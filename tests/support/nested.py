@@ -1,0 +1,49 @@
+"""Functions whose arguments and results hold lists and absent tensors."""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from support.tensors import assert_same
+
+
+def tensors_in(values):
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def map_tensors(function, values):
+    return tree_map_only(torch.Tensor, function, values)
+
+
+def of_flat_tensors(function, inputs):
+    """`function` as one from the tensors in `inputs` to a tuple of tensors."""
+
+    def flat(*tensors):
+        remaining = iter(tensors)
+        return tuple(tensors_in(function(*map_tensors(lambda _: next(remaining), inputs))))
+
+    return flat
+
+
+def results_and_gradients(function, inputs):
+    """The cotangents are exact in every dtype."""
+    inputs = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad), list(inputs))
+    results = tensors_in(function(*inputs))
+    outputs = [each for each in results if each.requires_grad]
+    cotangents = [
+        (torch.arange(x.numel(), device=x.device) % 7 / 4 - 0.5).to(x.dtype).view(x.shape)
+        for x in outputs
+    ]
+    wanted = [each for each in tensors_in(inputs) if each.requires_grad]
+    return [*results, *torch.autograd.grad(outputs, wanted, cotangents)]
+
+
+def assert_rounds_from_float64(ours, reference, inputs, dtype, roundings=1):
+    """Results and gradients are off by a few roundings at the size of their largest value."""
+    wide = map_tensors(lambda x: x.double() if x.is_floating_point() else x, list(inputs))
+    pairs = zip(
+        results_and_gradients(ours, inputs), results_and_gradients(reference, wide), strict=True
+    )
+    unit = {torch.float64: 1e-12, torch.float32: 4e-6}.get(dtype, torch.finfo(dtype).eps)
+    for actual, expected in pairs:
+        largest = max(1.0, expected.abs().max().item()) if expected.numel() else 1.0
+        assert_same(actual.to(expected.dtype), expected, rtol=0, atol=roundings * unit * largest)
