@@ -1,6 +1,7 @@
 """Measures Opwright beside its peers, and fails if a target is missed."""
 
 import argparse
+import os
 
 import torch
 
@@ -17,6 +18,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
     torch.manual_seed(0)
     capability, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     print(f"torch {torch.__version__}, {options.device}, {capability}, {threads} thread(s)")

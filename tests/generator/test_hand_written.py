@@ -46,7 +46,7 @@ FILES = {
   invoke : project(z, z, transposed = true)
 """,
     "kernels/cpu/all.cpp": "// void other(\ntemplate <typename T>\nvoid project();",
-    "python/mine.py": "raise SystemExit\ndef project(x, weight): ...\nfrom torch import clone as same",
+    "python/mine.py": "1 / 0\ndef project(x, weight): ...\nfrom torch import clone as same",
 }
 # In the replacement, « stands before the token that must be pointed at.
 MISTAKES = [
@@ -73,7 +73,8 @@ MISTAKES = [
     ("UnchangedInferMeta", "«UnchangedInfermeta", "missing-infer-meta", "`UnchangedInferMeta`"),
     ("UnchangedInferMeta", "«MatmulInferMeta", "missing-infer-meta", "takes (Tensor, Tensor"),
     (
-        "same\n  args : (Tensor a)\n  output : Tensor(b)\n  infer_meta :\n    func : UnchangedInferMeta",
+        "same\n  args : (Tensor a)\n  output : Tensor(b)\n"
+        "  infer_meta :\n    func : UnchangedInferMeta",
         "«same\n  args : (Tensor a)\n  output : Tensor(b)",
         "missing-infer-meta",
         "axes",

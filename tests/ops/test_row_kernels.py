@@ -134,6 +134,13 @@ def test_softmax_of_special_values(kernels, dtype):
     assert_same(kernels.softmax(x.T, 0), x.T.softmax(0))
 
 
+def test_small_shares_keep_their_digits(kernels):
+    x = -torch.linspace(0, 120, 100001)
+    pairs = torch.stack([torch.zeros_like(x), x], -1)
+    expected = pairs.double().softmax(-1)
+    assert_same(kernels.softmax(pairs.T, 0).T.double(), expected, rtol=4e-7, atol=2e-45)
+
+
 def test_half_rows_are_summed_in_float32(kernels):
     x = torch.full((2, 8192), 300.0, dtype=torch.float16)  # each square alone overflows float16
     assert_same(kernels.rms_norm(x, torch.ones_like(x[0])), torch.ones_like(x))

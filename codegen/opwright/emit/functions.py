@@ -8,7 +8,7 @@ from opwright.emit.registrations import KernelGroup, kernel_groups, namespace
 from opwright.emit.text import origin
 from opwright.formula.dtypes import DTYPES
 from opwright.spec.calls import type_of
-from opwright.spec.model import Op, Operand, Reference, Symbol, Type
+from opwright.spec.model import Argument, Op, Operand, Output, Reference, Symbol, Type
 
 # csrc/unboxing.cpp makes values of the same types.
 _TYPES = {
@@ -88,7 +88,7 @@ def _constant(value: Operand) -> str:
 
 def _arguments(op: Op) -> tuple[str, ...]:
     assert op.hand_written
-    values = [*op.passable.values(), *op.outputs]
+    values: list[Argument | Output] = [*op.passable.values(), *op.outputs]
     read = {
         each.name: f"values.get<{_value_type(each.type, each.optional)}>({position})"
         for position, each in enumerate(values)

@@ -128,6 +128,7 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
             *options(
                 data_type=tuple(map(python_name, kernel.data_type)),
                 promoted=argument_names(op, set(kernel.promoted) - typed.keys()),
+                fixed_dtype=kernel.fixed_dtype,
                 strided=argument_names(op, kernel.strided) if kernel.files else (),
             ),
         ),

@@ -1,4 +1,4 @@
-"""Applies an op's `infer_meta` to a call. The runtime remembers the plans for shapes it has seen."""
+"""Applies an op's `infer_meta` to a call. The runtime remembers the plan for each shape."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -79,6 +79,8 @@ class HandWritten(Kernels):
     #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
     data_type: tuple[str, ...] = ()
     promoted: tuple[str, ...] = ()
+    #: A torch.dtype that selects the kernel whatever the arguments are.
+    fixed_dtype: object = None
     #: Tensors that a C++ kernel takes as they are. It gets contiguous copies of the others.
     strided: tuple[str, ...] = ()
 

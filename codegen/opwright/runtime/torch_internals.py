@@ -37,7 +37,7 @@ def positional_counts(overload: Any) -> tuple[int, list[str]]:
 
 
 def accepts(overload: Any, arguments: Sequence[object], keywords: Mapping[str, object]) -> bool:
-    check: Any = torch._C._check_schema_allow_fake_script_object  # type: ignore[attr-defined]
+    check: Any = torch._C._check_schema_allow_fake_script_object
     return bool(check(overload._schema, *arguments, **keywords))
 
 

@@ -6,17 +6,14 @@ from opwright.shapes.plan import Input, Meta, Plan, ShapeError, broadcast
 from opwright.shapes.symbolic import expect
 
 
-def _like(tensor: Input) -> Meta:
-    return Meta(tensor.shape, tensor.dtype)
+def _like(value: Input | list[Input] | None) -> Meta | list[Meta] | None:
+    if isinstance(value, list):
+        return [Meta(tensor.shape, tensor.dtype) for tensor in value]
+    return Meta(value.shape, value.dtype) if value else None
 
 
 def like_each(_: str, *tensors: Input | list[Input] | None) -> Plan:
-    return Plan(
-        [
-            [*map(_like, each)] if isinstance(each, list) else each and _like(each)
-            for each in tensors
-        ]
-    )
+    return Plan(list(map(_like, tensors)))
 
 
 def create_like(_: str, x: Input, dtype: str | None) -> Plan:

@@ -70,7 +70,7 @@ def layer_norm_grad(
     _check_shape(out_grad, x.shape, x)
     for statistic in (mean, variance):
         _check_shape(statistic, x.shape[:begin], x)
-    weights = [each and Meta(each.shape, each.dtype) for each in (scale, bias)]
+    weights = [Meta(each.shape, each.dtype) if each else None for each in (scale, bias)]
     leading = dict.fromkeys(each.name for each in (x, mean, variance, out_grad))
     return Plan([Meta(x.shape, dtype, batched=True), *weights], leading, {7: begin + 1})
 
@@ -120,7 +120,7 @@ def rotary(
         if not known(position_ids.shape[0] == 1):
             check_axis("batch", (sizes["batch"], q), (position_ids.shape[0], position_ids))
         check_axis("seq", (sizes["seq"], q), (position_ids.shape[1], position_ids))
-    outputs = [each and Meta(each.shape, dtype, batched=True) for each in (q, k, v)]
+    outputs = [Meta(each.shape, dtype, batched=True) if each else None for each in (q, k, v)]
     return Plan(outputs, dict.fromkeys(each.name for each in rotated))
 
 

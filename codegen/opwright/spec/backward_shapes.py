@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opwright.diagnostics import MistakeError
 from opwright.shapes.axes import AxesError, parse_axes
-from opwright.spec.infer_meta import ACCUMULATE, check_axes, list_counts
+from opwright.spec.infer_meta import check_axes, list_counts
 from opwright.spec.model import Backward, InferMeta, Op, Origin, Reference
 
 # In a pattern, the argument that a choice tests.
@@ -52,15 +52,15 @@ def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
     declared = op.infer_meta.dtypes if op.infer_meta else {}
     passed, own = _passed_inputs(op, backward), {each.name for each in op.arguments}
     outputs = {output.name for output in backward.op.outputs}
-    dtypes = {}
+    dtypes: dict[str, tuple[str, ...]] = {}
     for name, counterpart in _counterparts(op, backward).items():
         words = declared.get(counterpart, ())
+        is_known = all(word in passed or word not in own for word in words)
         if name in outputs and counterpart in passed:
             if not op.passable[counterpart].type.is_list:
                 dtypes[name] = (passed[counterpart],)
-        elif words and all(word in passed or word not in own for word in words):
-            if name not in outputs or len(words) == 1:
-                dtypes[name] = tuple(w if w == ACCUMULATE else passed.get(w, w) for w in words)
+        elif words and is_known and (name not in outputs or len(words) == 1):
+            dtypes[name] = tuple(passed.get(word, word) for word in words)
     return dtypes
 
 

@@ -34,7 +34,11 @@ def as_identifier(node: Node, key: str) -> Text:
 
 
 def as_choice(node: Node, key: str, known: Collection[str]) -> str:
-    return check_known(as_text(node, key), known, f"a value of `{key}`")
+    text = as_text(node, key)
+    if text.value not in known:
+        message, hint = f"`{key}` cannot be `{text.value}`", f"write one of: {', '.join(known)}"
+        raise MistakeError("unknown-name", message, text.span, hint)
+    return text.value
 
 
 def as_map(node: Node, key: str, known: Collection[str], reporter: Reporter) -> Map:

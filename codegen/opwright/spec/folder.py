@@ -84,7 +84,7 @@ class _Reader:
 
 
 def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
-    """`root` has `kernels/` and `python/`. The library is whole only if `reporter` has no errors."""
+    """`root` has `kernels/` and `python/`. Errors in `reporter` leave the library partial."""
     reader, has_ops, all_named = _Reader(Sources(root), reporter), False, True
     for path in _yaml_files(specs):
         role = next((role for role in _ROLES if path.stem.lower().endswith(role)), None)

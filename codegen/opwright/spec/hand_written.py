@@ -7,9 +7,10 @@ from dataclasses import replace
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.formula.dtypes import DEVICES
 from opwright.spec.calls import read_param
+from opwright.spec.defaults import parse_default
 from opwright.spec.dtype_lists import DTypeList, read_dtypes
 from opwright.spec.fields import as_identifier, as_map, as_names, as_text, as_texts, check_known
-from opwright.spec.model import HandWritten, Op, Reference
+from opwright.spec.model import HandWritten, Op, Reference, Type
 from opwright.spec.sources import SUFFIXES, Sources
 from opwright.spec.yaml_tree import Map, Node
 
@@ -36,11 +37,14 @@ def select_by_data_type(kernel: HandWritten, node: Node | None, op: Op) -> HandW
         passed = {each.name for each in kernel.param if isinstance(each, Reference)}
         promoted = tuple(name for name in tensors if name in passed)
         return replace(kernel, promoted=promoted, data_type=() if promoted else tuple(dtypes[:1]))
+    texts = as_texts(node, "data_type")
+    if len(texts) == 1 and texts[0].value.startswith("DataType::"):
+        return replace(kernel, fixed_dtype=parse_default(texts[0], Type("DataType")))
     names = tuple(
         check_known(name, [*tensors, *dtypes], "a tensor or a `DataType` of this op")
         for name in named_arguments(node, "data_type")
     )
-    in_order = any(">" in text.value for text in as_texts(node, "data_type"))
+    in_order = any(">" in text.value for text in texts)
     if in_order or len(names) == 1 or not set(names) <= set(tensors):
         return replace(kernel, data_type=names)
     return replace(kernel, promoted=names)

@@ -105,6 +105,8 @@ class HandWritten:
     #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
     data_type: tuple[str, ...] = ()
     promoted: tuple[str, ...] = ()
+    #: A dtype that selects the kernel whatever the arguments are.
+    fixed_dtype: Value | None = None
     strided: frozenset[str] = frozenset()
 
 

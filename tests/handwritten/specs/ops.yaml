@@ -81,6 +81,8 @@
     func : UnchangedInferMeta
   kernel :
     python : samples:misbehave
+    data_type : DataType::INT8
+    dtypes : [int8]
 
 - op : step_
   args : (Tensor param, Tensor moment, Tensor grad)

@@ -168,6 +168,9 @@ Stack run_invoked(const Op& op, Arguments given) {
 }  // namespace
 
 c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
+  if (op.hand_written.fixed_dtype) {
+    return *op.hand_written.fixed_dtype;
+  }
   for (const size_t position : op.hand_written.data_type) {
     for (const c10::IValue& item : items_in(arguments[position])) {
       if (tensor_in(item) || item.isInt() || item.isSymInt()) {

@@ -52,6 +52,7 @@ struct HandWritten {
   std::vector<size_t> data_type;  // the first of these that is given selects the kernel
   Positions promoted;             // failing that, the common dtype of these does
   Positions strided;
+  std::optional<c10::ScalarType> fixed_dtype;
 };
 
 // Where an argument of a backward op comes from.

@@ -96,6 +96,9 @@ HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entr
   HandWritten kernel{{},
                      read_positions(schema, entry.attr("promoted")),
                      read_positions(schema, entry.attr("strided"))};
+  if (const py::object fixed = entry.attr("fixed_dtype"); !fixed.is_none()) {
+    kernel.fixed_dtype = read_dtype(fixed);
+  }
   for (const py::handle name : entry.attr("data_type")) {
     kernel.data_type.push_back(position_in(schema, name));
   }
