@@ -37,7 +37,7 @@ def matmul_grad(
         x, out_grad, transpose_x = x.unsqueeze(0), out_grad.unsqueeze(-2), False
 
     def adjoint(operand: Tensor, transposed: bool) -> Tensor:
-        return _oriented(operand, not transposed).to(out_grad.dtype).conj()
+        return _oriented(operand, not transposed).conj()
 
     x_grad = y_grad = None
     if wanted & 1:

@@ -9,8 +9,11 @@
   output : Tensor(out)
   infer_meta :
     func : MatmulInferMeta
+    dtypes :
+      y : x
   kernel :
     python : products:matmul
+    data_type : x
     dtypes :
       cpu : [integer, floating, complex]
       cuda : [floating, complex]
@@ -28,8 +31,12 @@
   optional : reserve_space
   infer_meta :
     func : FusedGemmEpilogueInferMeta
+    dtypes :
+      y : x
+      bias : x
   kernel :
     python : products:gemm_epilogue
+    data_type : x
   autocast : lower
   backward : fused_gemm_epilogue_grad
 

@@ -711,9 +711,13 @@ OPS = (
                 "cuda": "products:gemm_epilogue",
             },
             param=(Ref("x"), Ref("y"), Ref("bias"), Ref("trans_x"), Ref("trans_y"), Ref("activation")),
-            promoted=("x", "y", "bias"),
+            data_type=("x",),
         ),
         shapes=Shapes(
+            dtypes={
+                "y": ("x",),
+                "bias": ("x",),
+            },
             arguments=("x", "y", "bias", "trans_x", "trans_y", "activation"),
             outputs=("out", "reserve_space"),
             func="FusedGemmEpilogueInferMeta",
@@ -1018,9 +1022,12 @@ OPS = (
                 "cuda": "products:matmul",
             },
             param=(Ref("x"), Ref("y"), Ref("transpose_x"), Ref("transpose_y")),
-            promoted=("x", "y"),
+            data_type=("x",),
         ),
         shapes=Shapes(
+            dtypes={
+                "y": ("x",),
+            },
             arguments=("x", "y", "transpose_x", "transpose_y"),
             outputs=("out",),
             func="MatmulInferMeta",

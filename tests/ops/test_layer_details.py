@@ -28,7 +28,7 @@ BAD_CALLS = [
     (lambda o: o.matmul(ones(2, 1, 3), ones(5, 3, 1)), "size 2 in `x`.* size 5 in `y`"),
     (lambda o: o.matmul(ones(()), ones(3)), "at least 1 dim"),
     (lambda o: o.matmul(ones(2), ones(2, device="meta")), "same device"),
-    (lambda o: o.matmul(ones(2), ones(2).long()), "dtype|scalar type"),
+    (lambda o: o.matmul(ones(2), ones(2).double()), "`y` has dtype float64, but must be float32"),
     (lambda o: o.fused_gemm_epilogue(ones(2, 3), ones(3, 4), ones(3)), "axis `n` has size 4.* 3"),
     (lambda o: o.fused_gemm_epilogue(ones(3), ones(3, 4), ones(4), activation="elu"), '"elu"'),
     (
