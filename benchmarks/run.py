@@ -7,9 +7,16 @@ import torch
 
 from edits import edits
 from formulas import calls, fused
+from generating import generating
 from layers import layers
 
-GROUPS = {"calls": calls, "fused": fused, "layers": layers, "edits": edits}
+GROUPS = {
+    "calls": calls,
+    "fused": fused,
+    "layers": layers,
+    "edits": edits,
+    "generating": generating,
+}
 
 
 def main() -> int:

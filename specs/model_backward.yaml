@@ -42,7 +42,6 @@
       out_grad : x
   kernel :
     func : layer_norm_grad
-    param : [x, scale, mean, variance, out_grad, epsilon, begin_norm_axis]
     data_type : x
 
 - backward_op : softmax_grad

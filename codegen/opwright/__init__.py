@@ -3,9 +3,9 @@
 from os import PathLike
 from types import ModuleType
 
-from opwright.errors import BuildError, OpwrightError, SpecError
+from opwright.errors import BuildError, LegacyError, OpwrightError, SpecError
 
-__all__ = ["BuildError", "OpwrightError", "SpecError", "load"]
+__all__ = ["BuildError", "LegacyError", "OpwrightError", "SpecError", "load"]
 __version__ = "0.1.0"
 
 

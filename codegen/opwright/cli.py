@@ -11,7 +11,7 @@ from opwright.errors import OpwrightError, SpecError
 from opwright.formula.dtypes import DEVICES
 from opwright.loading import import_files
 from opwright.project import Generated, Project, open_project
-from opwright.report import RENDERERS
+from opwright.report import render_concise, render_full, render_json, wants_colour
 from opwright.writer import apply_changes, plan_changes
 
 
@@ -26,9 +26,11 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument(
         "--allow-missing",
         action="store_true",
-        help="only warn of a missing kernel or cross-reference",
+        help="only warn of a missing kernel, rule or cross-reference",
     )
-    shared.add_argument("--format", choices=RENDERERS, default="full", help="how to show problems")
+    shared.add_argument(
+        "--format", choices=("full", "concise", "json"), default="full", help="how to show problems"
+    )
 
     parser = argparse.ArgumentParser("opwright", description="PyTorch operators from YAML.")
     parser.add_argument("--version", action="version", version=f"opwright {__version__}")
@@ -44,9 +46,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show(diagnostics: Sequence[Diagnostic], options: argparse.Namespace) -> None:
-    if diagnostics or options.format == "json":
-        is_result = options.command == "check" or options.format == "json"
-        print(RENDERERS[options.format](diagnostics), file=sys.stdout if is_result else sys.stderr)
+    is_check = options.command == "check"
+    stream = sys.stdout if is_check else sys.stderr
+    if options.format == "json":
+        print(render_json(diagnostics))
+    elif diagnostics and options.format == "concise":
+        print(render_concise(diagnostics), file=stream)
+    elif diagnostics:
+        print(
+            render_full(diagnostics, colour=wants_colour(stream), brief=not is_check), file=stream
+        )
 
 
 def _say(message: str, options: argparse.Namespace) -> None:

@@ -2,9 +2,9 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Literal
@@ -75,11 +75,40 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class Suggestion:
+    """A hint for a word that is not among the choices. The search waits until it is shown."""
+
+    word: str
+    choices: Collection[str] = field(compare=False)
+    more: str = ""
+
+    @property
+    def closest(self) -> str | None:
+        same = (choice for choice in self.choices if choice.lower() == self.word.lower())
+        return next(same, None) or next(
+            iter(get_close_matches(self.word[:100], self.choices, n=1)), None
+        )
+
+    def __str__(self) -> str:
+        known = sorted(set(self.choices))
+        if closest := self.closest:
+            hint = f"did you mean `{closest}`?"
+        elif known:
+            hint = f"expected one of: {', '.join(known[:20])}{', ...' * (len(known) > 20)}"
+        else:
+            hint = "there is nothing to name here; remove it"
+        return f"{hint}{';' * (not closest)} {self.more}" if self.more else hint
+
+
+Hint = str | Suggestion
+
+
+@dataclass(frozen=True, slots=True)
 class Diagnostic:
     code: str
     message: str
     span: Span
-    hint: str
+    hint: Hint
     related: tuple[Span, str] | None = None
     severity: Literal["error", "warning"] = "error"
 
@@ -92,11 +121,24 @@ class MistakeError(Exception):
         code: str,
         message: str,
         span: Span,
-        hint: str,
+        hint: Hint,
         related: tuple[Span, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.diagnostic = Diagnostic(code, message, span, hint, related)
+        self.diagnostics = [Diagnostic(code, message, span, hint, related)]
+
+
+@contextmanager
+def gathering() -> Iterator[list[MistakeError]]:
+    """Gives a list for mistakes that the work can go on from, and raises them all at the end."""
+    mistakes: list[MistakeError] = []
+    try:
+        yield mistakes
+    except MistakeError as last:
+        mistakes.append(last)
+    if mistakes:
+        mistakes[0].diagnostics = [found for each in mistakes for found in each.diagnostics]
+        raise mistakes[0]
 
 
 class Reporter:
@@ -121,33 +163,28 @@ class Reporter:
         code: str,
         message: str,
         span: Span,
-        hint: str,
+        hint: Hint,
         related: tuple[Span, str] | None = None,
     ) -> None:
         self.add(Diagnostic(code, message, span, hint, related))
 
-    def warning(self, code: str, message: str, span: Span, hint: str) -> None:
+    def warning(self, code: str, message: str, span: Span, hint: Hint) -> None:
         self.add(Diagnostic(code, message, span, hint, severity="warning"))
 
-    def missing(self, code: str, message: str, span: Span, hint: str) -> None:
+    def missing(self, code: str, message: str, span: Span, hint: Hint) -> None:
         """An error, unless `--allow-missing` was given."""
-        diagnostic = Diagnostic(code, message, span, hint)
-        self.add(replace(diagnostic, severity="warning") if self._allow_missing else diagnostic)
+        with self.attempt(is_missing=True):
+            raise MistakeError(code, message, span, hint)
 
     @contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self, *, is_missing: bool = False) -> Iterator[None]:
         try:
             yield
         except MistakeError as mistake:
-            self.add(mistake.diagnostic)
+            for found in mistake.diagnostics:
+                is_allowed = is_missing and self._allow_missing
+                self.add(replace(found, severity="warning") if is_allowed else found)
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint for a `word` that is not among `choices`."""
-    known = sorted(set(choices))
-    if close := get_close_matches(word, known, n=1):
-        return f"did you mean `{close[0]}`?"
-    if not known:
-        return "there is nothing to name here; remove it"
-    shown = ", ".join(known[:30])
-    return f"expected one of: {shown}{', ...' if len(known) > 30 else ''}"
+def suggest(word: str, choices: Collection[str], more: str = "") -> Suggestion:
+    return Suggestion(word, choices, more)

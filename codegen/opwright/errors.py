@@ -14,6 +14,10 @@ class BuildError(OpwrightError, RuntimeError):
     """Something could not be compiled or loaded."""
 
 
+class LegacyError(OpwrightError, ValueError):
+    """An op of an old program has a type, an input or an attribute that cannot be mapped."""
+
+
 class SpecError(OpwrightError):
     """The specs have mistakes. The message shows them all."""
 

@@ -24,7 +24,7 @@ def _import(package: str, folder: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    names = (package, f"{package}._table")
+    names = (package, f"{package}._table", f"{package}.legacy")
     before = {name: sys.modules.pop(name) for name in names if name in sys.modules}
     sys.modules[package] = module
     try:
@@ -56,5 +56,5 @@ def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
 def load_project(project: Project) -> ModuleType:
     generated = project.generate(for_cache=True)
     if generated.warnings:
-        warnings.warn("\n" + render_full(generated.warnings), stacklevel=3)
+        warnings.warn("\n" + render_full(generated.warnings, brief=True), stacklevel=3)
     return import_files(project.package, generated.files)

@@ -13,8 +13,9 @@ void layer_norm(const at::Tensor& x, const std::optional<at::Tensor>& scale,
 
 template <typename T>
 void layer_norm_grad(const at::Tensor& x, const std::optional<at::Tensor>& scale,
-                     const at::Tensor& mean, const at::Tensor& variance, const at::Tensor& out_grad,
-                     double epsilon, int64_t begin_norm_axis, std::optional<at::Tensor>& x_grad,
+                     const std::optional<at::Tensor>& /*bias*/, const at::Tensor& mean,
+                     const at::Tensor& variance, const at::Tensor& out_grad, double epsilon,
+                     int64_t begin_norm_axis, std::optional<at::Tensor>& x_grad,
                      std::optional<at::Tensor>& scale_grad, std::optional<at::Tensor>& bias_grad) {
   const Rows rows = rows_of(x, begin_norm_axis);
   const Statistics<Acc<T>> statistics{mean.const_data_ptr<Acc<T>>(),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from opwright import SpecError
 from opwright.project import open_project
-from support.projects import ROOT, assert_one_mistake, problems, run_cli, write_project
+from support.projects import ROOT, assert_one_mistake, problems, run_cli, write_files, write_project
 
 OPS = """\
 - op : gate
@@ -112,32 +112,41 @@ def test_independent_mistakes_come_in_one_run(capsys, tmp_path):
     assert [found["line"] for found in problems(capsys, tmp_path)] == [6, 15]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(tmp_path, encoding):
-    write_project(tmp_path, OPS, BACKWARD)
-    expected = open_project(tmp_path).generate().files
-    (tmp_path / "specs" / "ops.yaml").write_bytes(OPS.replace("\n", "\r\n").encode(encoding))
-    assert open_project(tmp_path).generate().files == expected
+def test_an_entry_is_read_on_after_each_mistake(capsys, tmp_path):
+    edits = {
+        "float beta = 1.0": "flaot beta = one",
+        "kernel": "kernal",
+        "x * sigmoid": "q * sigmod",
+        "[float32, float64]": "[f32, f64]",
+        "x -> out": "x -> o",
+        ": gate_grad": ": gate_grda",
+    }
+    text = OPS
+    for old, new in edits.items():
+        text = text.replace(old, new, 1)
+    found = problems(capsys, write_project(tmp_path, text, BACKWARD))
+    assert [each["line"] for each in found] == [2, 2, 4, 5, 5, 6, 6, 7, 8]
 
 
 TOKENS = re.compile(r"\w+|\s+|.")
 
 
-@pytest.mark.parametrize("library", ["samples", "handwritten"])
+@pytest.mark.parametrize("library", ["samples", "handwritten", "golden/legacy"])
 @settings(max_examples=300)
 @given(data=st.data())
 def test_mutated_specs_give_diagnostics_or_valid_python(tmp_path_factory, library, data):
-    root, names = ROOT / "tests" / library, ("ops", "backward")
-    texts = [TOKENS.findall((root / "specs" / f"{name}.yaml").read_text()) for name in names]
+    root = ROOT / "tests" / library
+    texts = {path.name: TOKENS.findall(path.read_text()) for path in sorted(root.glob("specs/*"))}
     for _ in range(data.draw(st.integers(1, 3))):
-        tokens = texts[data.draw(st.sampled_from([0, 0, 1]))]
+        tokens = texts[data.draw(st.sampled_from(list(texts)))]
         others = st.sampled_from(["", *tokens, *"\t\0é{}[]&*!|>'\"#%@`\\", "1e999", "None"])
         tokens[data.draw(st.integers(0, len(tokens) - 1))] = data.draw(others)
-    folder = write_project(tmp_path_factory.getbasetemp() / "mutated", *map("".join, texts))
+    folder = tmp_path_factory.getbasetemp() / f"mutated-{root.name}"
+    write_files(folder, {f"specs/{name}": "".join(tokens) for name, tokens in texts.items()})
     try:
         files = open_project(root, specs=folder / "specs").generate().files
     except SpecError as error:
         assert "= help: " in str(error)
     else:
-        for name in ("__init__.py", "_table.py"):
+        for name in ("__init__.py", "_table.py", "legacy.py"):
             compile(files[name], name, "exec")

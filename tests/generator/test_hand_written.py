@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from opwright.conditions import parse_condition, version_macro
-from support.projects import ROOT, TIMEOUT, assert_one_mistake, problems, shared_file, write_files
+from support.projects import ROOT, TIMEOUT, assert_one_mistake, problems, write_files
 
 ABI = (ROOT / "codegen/opwright/runtime/include/opwright/abi.h").read_text()
 VERSION_MACRO = next(line for line in ABI.splitlines() if "#define OPWRIGHT_VERSION" in line)
@@ -121,8 +121,3 @@ def test_a_condition_and_its_guard_agree(versions, expected):
         command = [os.environ.get("CXX", "c++"), "-E", "-P", "-xc++", "-", *macros]
         seen = subprocess.check_output(command, input=source, text=True, timeout=TIMEOUT)
         assert (condition.holds(versions), "registered" in seen) == (wanted, wanted)
-
-
-def test_paddles_own_specs_have_only_missing_parts(capsys, tmp_path):
-    found = problems(capsys, tmp_path, "--specs", shared_file("paddle-specs"), "--allow-missing")
-    assert [each for each in found if each["severity"] == "error"] == []

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from opwright.build_options import BuildOptions
 from opwright.emit.formulas import header_view, registration_view
 from opwright.emit.functions import declaration_view, function_view
+from opwright.emit.legacy import legacy_view
 from opwright.emit.registrations import compiled_devices, header_path, source_path
 from opwright.emit.table import table_view
 from opwright.emit.text import BANNER
@@ -56,6 +57,7 @@ def render_package(
     files = {
         "__init__.py": _render("wrappers.py", wrappers_view(library, package)),
         "_table.py": _render("table.py", table_view(library, root, build)),
+        "legacy.py": _render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
     }
     for op in library.ops:

@@ -185,7 +185,8 @@ def _uses_project(op: Op) -> bool:
 
 
 def _project(library: Library, root: str, build: Mapping[str, BuildOptions]) -> str:
-    if not any(map(_uses_project, library.ops)):
+    has_hooks = any(each.signature or each.adapt for each in library.mappings)
+    if not has_hooks and not any(map(_uses_project, library.ops)):
         return "None"
     given = {device: ", ".join(options(**asdict(each))) for device, each in build.items()}
     pairs = [f'"{device}": BuildOptions({text})' for device, text in given.items() if text]

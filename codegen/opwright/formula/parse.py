@@ -10,7 +10,7 @@ from functools import cache, reduce
 from itertools import pairwise
 from string import ascii_uppercase
 
-from opwright.diagnostics import MistakeError, Source, Span, Text, suggest
+from opwright.diagnostics import Hint, MistakeError, Source, Span, Text, gathering, suggest
 from opwright.formula.expr import Expr, call, constant, present, substitute, tensor
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
 
@@ -112,8 +112,9 @@ class _Snippet:
 
 
 class _Parser:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, mistakes: list[MistakeError]) -> None:
         self._scope = scope
+        self._mistakes = mistakes
         self.assigned: dict[str, Expr] = {}
         self.spans: dict[Expr, Span] = {}
 
@@ -140,7 +141,7 @@ class _Parser:
         self.assigned.update(zip(outputs, [self._expression(v, 0) for v in values], strict=True))
 
     def _mistake(
-        self, code: str, message: str, node: ast.expr | ast.stmt, hint: str
+        self, code: str, message: str, node: ast.expr | ast.stmt, hint: Hint
     ) -> MistakeError:
         return MistakeError(code, message, self._snippet.span(node), hint)
 
@@ -190,7 +191,8 @@ class _Parser:
                 tests = [call(_OPERATORS[type(op)], *pair) for op, pair in pairs]
                 return reduce(lambda a, b: call("bitwise_and", a, b), tests)
             case ast.Call(func=ast.Name() as function, args=args, keywords=[]):
-                return call(self._function(function, len(args)), *each(*args))
+                called = self._function(function, len(args))
+                return call(called, *each(*args)) if called in FUNCTIONS else constant(0)
         hint = "use numbers, argument names, operators, and plain calls such as `exp(x)`"
         raise self._mistake("formula-syntax", "this is not an elementwise formula", node, hint)
 
@@ -205,8 +207,12 @@ class _Parser:
             raise self._mistake("formula-type", f"a formula cannot read `{name}`", node, hint)
         if name in CONSTANTS:
             return constant(CONSTANTS[name])
-        hint = suggest(name, [*self._scope.arguments, *self.assigned])
-        raise self._mistake("unknown-name", f"`{name}` is not defined", node, hint)
+        nearest = suggest(name, [*self._scope.arguments, *self.assigned])
+        self._mistakes.append(
+            self._mistake("unknown-name", f"`{name}` is not defined", node, nearest)
+        )
+        self.assigned[name] = constant(0)  # so that it is reported once
+        return self.assigned[name]
 
     def _presence(self, node: ast.Name) -> Expr:
         name = self._snippet.name(node)
@@ -219,8 +225,9 @@ class _Parser:
         written = self._snippet.name(node)
         name = ALIASES.get(written, written)
         if name not in FUNCTIONS:
-            hint = suggest(written, FUNCTIONS)
-            raise self._mistake("unknown-function", f"`{written}` is not a function", node, hint)
+            message, nearest = f"`{written}` is not a function", suggest(written, FUNCTIONS)
+            self._mistakes.append(self._mistake("unknown-function", message, node, nearest))
+            return name
         arity = FUNCTIONS[name].arity
         if given != arity:
             message = f"`{written}` takes {arity} argument(s), not {given}"
@@ -234,9 +241,10 @@ def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
     if len(text) > MAX_CHARACTERS:
         message = f"this formula has more than {MAX_CHARACTERS} characters"
         raise MistakeError("limit", message, span, "split it over several ops")
-    parser = _Parser(scope)
-    for line in lines:
-        parser.read(line, is_last=line is lines[-1])
+    with gathering() as mistakes:
+        parser = _Parser(scope, mistakes)
+        for line in lines:
+            parser.read(line, is_last=line is lines[-1])
     for output in scope.outputs:
         if output not in parser.assigned:
             message = f"the formula gives no value to the output `{output}`"

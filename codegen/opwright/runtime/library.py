@@ -27,6 +27,7 @@ Sources = Mapping[str, KernelSource]
 class _Package:
     namespace: Namespace
     kernels: list[Sources] = field(default_factory=list)
+    registration: "Registration | None" = None
 
 
 _packages: dict[str, _Package] = {}
@@ -67,12 +68,13 @@ def _tag_compile_caches(package: str, digest: str) -> None:
     torch.compiler.config.cache_key_tag = " ".join([*others, *sorted([*ours, prefix + digest])])
 
 
-class _Registration:
+class Registration:
     def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
         self._namespace = namespace
         self._handles: dict[str, object] = {}
         self.eager: dict[str, Callable[..., Any]] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
+        self.modules = modules
         self._binder = Binder(modules, self.eager)
 
     def add(self, op: Op, overloads: Sequence[Overload], sources: Sources) -> None:
@@ -112,14 +114,21 @@ def register(
         namespace = _packages[package].namespace
         modules = PythonModules(package, reader.root / "python")
         whole = _library_digest(ops, kernels, modules)
-        registration = _Registration(namespace, modules)
+        registration = Registration(namespace, modules)
         for op, sources in zip(ops, kernels, strict=True):
             digests[op.name] = _digest(op, sources, whole if _runs_python(op) else "", digests)
             # A live graph must keep its old backward, so a changed one is a new overload.
             identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
             registration.add(op, [namespace.define(each, identity) for each in op.schemas], sources)
+        _packages[package].registration = registration
         _tag_compile_caches(package, hashlib.sha256(f"{whole}{runtime}".encode()).hexdigest()[:16])
     return SimpleNamespace(**registration.eager), SimpleNamespace(**registration.traced)
+
+
+def registration_of(package: str) -> Registration:
+    registration = _packages[package].registration
+    assert registration
+    return registration
 
 
 def kernel_sources(package: str, device: str) -> list[KernelSource]:

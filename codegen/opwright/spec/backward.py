@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opwright.diagnostics import MistakeError, Reporter, suggest
+from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.formula.derive import differentiable_inputs
+from opwright.spec.fields import unknown_name
 from opwright.spec.model import (
     Argument,
     Backward,
@@ -75,7 +76,8 @@ def _origin(argument: Argument, forward: Forward, entry: Op) -> Origin:
     if argument.default is not None:
         return Origin("default")
     message = f"`{entry.name}` needs `{argument.name}`, which `{forward.op.value}` lacks"
-    raise MistakeError("unknown-argument", message, argument.span, suggest(argument.name, choices))
+    parts = {name: part for name, (_, part) in choices.items()}
+    raise unknown_name("unknown-argument", message, Text(argument.name, argument.span), parts)
 
 
 def _differentiated(output: Output, forward: Forward) -> int:
@@ -86,7 +88,8 @@ def _differentiated(output: Output, forward: Forward) -> int:
     }
     if output.name not in choices:
         message = f"`{output.name}` is not the gradient of an input of `{forward.op.value}`"
-        raise MistakeError("unknown-gradient", message, output.span, suggest(output.name, choices))
+        inputs = {name: forward.arguments[index] for name, index in choices.items()}
+        raise unknown_name("unknown-gradient", message, Text(output.name, output.span), inputs)
     _check_types(output, forward.arguments[choices[output.name]])
     return choices[output.name]
 

@@ -1,6 +1,7 @@
 """Evaluates default values, which are written in C++."""
 
 import ast
+import json
 import math
 import operator
 import re
@@ -148,3 +149,14 @@ def parse_literal(text: Text) -> Value:
 
 def is_literal_word(word: str) -> bool:
     return word in _WORDS or word in ("True", "False")
+
+
+def format_value(value: Value) -> str:
+    """As a spec would write it."""
+    if isinstance(value, Symbol):
+        return next(text for text, symbol in _SYMBOLS.items() if symbol == value)
+    if isinstance(value, tuple):
+        return f"{{{', '.join(map(format_value, value))}}}"
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value).lower().replace("inf", "INFINITY")

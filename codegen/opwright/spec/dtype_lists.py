@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opwright.conditions import ConditionError, parse_condition
-from opwright.diagnostics import MistakeError, Reporter, Text, suggest
+from opwright.diagnostics import MistakeError, Reporter, Text, gathering, suggest
 from opwright.formula.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
 from opwright.spec.fields import as_map, as_texts
 from opwright.spec.yaml_tree import Map, Node
@@ -47,13 +47,21 @@ def _both(first: str, second: str) -> str:
     return f"({first}) and ({second})" if first and second else first or second
 
 
+def _add(conditions: dict[str, str], word: Text, condition: str) -> None:
+    for name in expand_dtype(word):
+        if conditions.setdefault(name, condition) != condition:
+            message = f"{name} is listed twice, under different conditions"
+            raise MistakeError("bad-condition", message, word.span, "list it once")
+
+
 def _dtype_list(node: Node) -> DTypeList:
     conditions: dict[str, str] = {}
-    for word, condition in _items(node):
-        for name in expand_dtype(word):
-            if conditions.setdefault(name, condition) != condition:
-                message = f"{name} is listed twice, under different conditions"
-                raise MistakeError("bad-condition", message, word.span, "list it once")
+    with gathering() as mistakes:
+        for word, condition in _items(node):
+            try:
+                _add(conditions, word, condition)
+            except MistakeError as mistake:
+                mistakes.append(mistake)
     if not conditions:
         hint = "list a dtype, or remove the key"
         raise MistakeError("unknown-dtype", "this list of dtypes is empty", node.span, hint)

@@ -7,6 +7,7 @@ from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.names import RESERVED, python_name
 from opwright.spec import signature
 from opwright.spec.fields import (
+    as_bool,
     as_choice,
     as_identifier,
     as_map,
@@ -14,18 +15,18 @@ from opwright.spec.fields import (
     as_text,
     as_texts,
     check_known,
+    known_names,
 )
 from opwright.spec.implementation import ImplementationReader
 from opwright.spec.model import Argument, Forward, Op, Output
+from opwright.spec.paddle_keys import PADDLE_KEYS, read_paddle_keys
 from opwright.spec.sources import Sources
-from opwright.spec.yaml_tree import Node
+from opwright.spec.yaml_tree import List, Node
 
-# These say how Paddle's own framework treats an op, and mean nothing to PyTorch.
-_PADDLE_ONLY = ("composite", "data_transform", "interfaces", "support_dygraph_mode", "traits")
 _SHARED_KEYS = (
     *("args", "output", "kernel", "backward", "doc", "inplace", "optional", "no_need_buffer"),
     *("infer_meta", "intermediate", "invoke", "reference", "view", "public", "autocast"),
-    *_PADDLE_ONLY,
+    *PADDLE_KEYS,
 )
 _AUTOCAST = ("off", "lower", "float32", "widest")
 _REQUIRED = {
@@ -73,18 +74,19 @@ class EntryReader:
         keys = (name_key, *["forward"] * self._is_backward, *_SHARED_KEYS)
         self._entry = as_map(node, f"an entry that starts with `{name_key}`", keys, reporter)
         # A misspelt key has been reported, and is probably the one that seems to be missing.
-        self._has_unknown_keys = self._failed
+        self._has_unknown_keys = self.failed
         self._values = self._entry.values
         self._name_key = name_key
         self.name: Text | None = None
+        self.backward: Text | None = None
 
     @property
-    def _failed(self) -> bool:
+    def failed(self) -> bool:
         return self._reporter.error_count > self._errors_before
 
     def read(self) -> Op | None:
-        """None if the entry has a mistake, which has been reported."""
-        arguments = outputs = forward = backward = None
+        """As much as could be read. Each mistake has been reported, and `failed` tells of any."""
+        arguments = outputs = forward = None
         attempt = self._reporter.attempt
         with attempt():
             if node := self._required(self._name_key, "my_op"):
@@ -97,22 +99,24 @@ class EntryReader:
             forward = self._forward()
         with attempt():
             if "backward" in self._values:
-                backward = as_identifier(self._values["backward"], "backward")
-        if not self.name or arguments is None or outputs is None:
-            return None
-        check_distinct([*arguments, *outputs])
-        signature.check_size(arguments, outputs, self.name.span)
-        op = Op(self.name.value, self.name.span, arguments, outputs, forward=forward)
-        if self._is_backward and forward is None:
-            return None
+                self.backward = as_identifier(self._values["backward"], "backward")
         how = ImplementationReader(
             self._entry, self._sources, self._reporter, self._has_unknown_keys
+        )
+        if arguments is None or outputs is None or (self._is_backward and forward is None):
+            how.check_without_signature()
+            return None
+        name = self.name or Text("this op", self._entry.span)
+        check_distinct([*arguments, *outputs])
+        signature.check_size(arguments, outputs, name.span)
+        op = Op(
+            name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
         for step in (*steps, self._autocast, self._reference, how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
-        return None if self._failed else replace(op, backward_name=backward)
+        return replace(op, paddle=read_paddle_keys(self._entry, op, self._reporter))
 
     def _required(self, key: str, example: str = "") -> Node | None:
         if key not in self._values and not self._has_unknown_keys:
@@ -126,31 +130,38 @@ class EntryReader:
 
     def _arguments(self) -> tuple[Argument, ...] | None:
         node = self._required("args")
-        return signature.parse_arguments(as_text(node, "args")) if node else None
+        if isinstance(node, List):
+            texts = as_texts(node, "args")
+            return sum((signature.parse_listed_arguments(t, self._reporter) for t in texts), ())
+        return signature.parse_arguments(as_text(node, "args"), self._reporter) if node else None
 
     def _outputs(self) -> tuple[Output, ...] | None:
         node = self._required("output")
         if node is None:
             return None
         texts = as_texts(node, "output") or [Text("", node.span)]
-        return tuple(output for text in texts for output in signature.parse_outputs(text))
+        return tuple(
+            output for text in texts for output in signature.parse_outputs(text, self._reporter)
+        )
 
     def _forward(self) -> Forward | None:
         node = self._required("forward") if self._is_backward else None
         if node is None:
             return None
-        forward = signature.parse_forward(as_text(node, "forward"))
+        forward = signature.parse_forward(as_text(node, "forward"), self._reporter)
         check_distinct([*forward.arguments, *forward.outputs])
         return forward
 
     def _optional(self, op: Op) -> Op:
-        known = [*(tensor.name for tensor in op.tensors), *(output.name for output in op.outputs)]
-        optional = {
-            check_known(name, known, "a tensor of this op") for name in self._names("optional")
-        }
+        parts: dict[str, object] = {**op.tensors_by_name, **op.outputs_by_name}
+        optional = known_names(
+            self._names("optional"), parts, "a tensor of this op", self._reporter
+        )
         arguments = [replace(a, optional=a.optional or a.name in optional) for a in op.arguments]
         outputs = [replace(each, optional=each.name in optional) for each in op.outputs]
-        _check_default_order(arguments)
+        if optional == {name.value for name in self._names("optional")}:
+            with self._reporter.attempt():
+                _check_default_order(arguments)
         return replace(op, arguments=tuple(arguments), outputs=tuple(outputs))
 
     def _doc(self, op: Op) -> Op:
@@ -159,8 +170,7 @@ class EntryReader:
 
     def _pairs(self, key: str, op: Op) -> dict[str, str]:
         """The argument that is paired with each output."""
-        tensors = {tensor.name: tensor for tensor in op.tensors}
-        outputs = {output.name: output for output in op.outputs}
+        tensors, outputs = op.tensors_by_name, op.outputs_by_name
         pairs: dict[str, str] = {}
         for text in as_texts(self._values[key], key) if key in self._values else []:
             for argument, output in signature.parse_pairs(text):
@@ -181,14 +191,13 @@ class EntryReader:
         return replace(op, inplace={} if self._is_backward else inplace, views=views)
 
     def _visibility(self, op: Op) -> Op:
-        outputs = [output.name for output in op.outputs]
-        names = self._names("intermediate")
-        hidden = frozenset(check_known(name, outputs, "an output of this op") for name in names)
+        outputs, names = op.outputs_by_name, self._names("intermediate")
+        hidden = known_names(names, outputs, "an output of this op", self._reporter)
         if len(hidden) == len(outputs):
             message, hint = "the op would return nothing", "leave an output off this list"
             raise MistakeError("conflicting-keys", message, names[-1].span, hint)
         node = self._values.get("public")
-        public = node is None or as_choice(node, "public", ("true", "false")) == "true"
+        public = node is None or as_bool(node, "public")
         return replace(op, intermediates=hidden, public=public)
 
     def _autocast(self, op: Op) -> Op:
@@ -201,7 +210,7 @@ class EntryReader:
         return op
 
     def _unbuffered(self, op: Op) -> Op:
-        tensors = [tensor.name for tensor in op.tensors]
-        names = self._names("no_need_buffer")
-        checked = (check_known(name, tensors, "a tensor argument of this op") for name in names)
-        return replace(op, no_need_buffer=frozenset(checked))
+        names, what = self._names("no_need_buffer"), "a tensor argument of this op"
+        return replace(
+            op, no_need_buffer=known_names(names, op.tensors_by_name, what, self._reporter)
+        )

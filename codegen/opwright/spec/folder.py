@@ -4,17 +4,20 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from opwright.diagnostics import MistakeError, Reporter, Source, Span, Text, suggest
+from opwright.diagnostics import Hint, MistakeError, Reporter, Source, Span, Text, suggest
+from opwright.spec.compat import read_compat_entry
 from opwright.spec.entries import EntryReader
-from opwright.spec.library import build_library
+from opwright.spec.fields import as_names, as_text
+from opwright.spec.library import Flaws, link_ops
+from opwright.spec.mappings import LegacyLists, with_mappings
 from opwright.spec.model import Library, Op
 from opwright.spec.sources import Sources
+from opwright.spec.versions import read_version_entry
 from opwright.spec.yaml_tree import List, Map, Node, parse_yaml, read_source
 
 _SUFFIXES = (".yaml", ".yml")
 _NAME_KEYS = {"ops": "op", "backward": "backward_op"}
-_UNREAD_ROLES = ("op_compat", "op_version", "ops_exclude", "backward_exclude")
-_ROLES = (*_NAME_KEYS, *_UNREAD_ROLES)
+_ROLES = (*_NAME_KEYS, "op_compat", "op_version", "ops_exclude", "backward_exclude")
 
 
 def _shown(path: Path) -> str:
@@ -35,17 +38,20 @@ def _yaml_files(specs: Path) -> list[Path]:
         path
         for path in specs.rglob("*")
         if path.suffix.lower() in _SUFFIXES
-        and not path.is_dir()
+        and (path.is_file() or not path.exists())
         and not any(part.startswith(".") for part in path.relative_to(specs).parts)
     )
 
 
-def _entry_nodes(source: Source, name_key: str, reporter: Reporter) -> Iterator[Node]:
+def _items(source: Source, role: str, reporter: Reporter) -> Iterator[Node]:
     for document in parse_yaml(source, reporter):
         if isinstance(document, List):
             yield from document.items
-        elif not isinstance(document, Text) or document.value:
-            hint = f"start each entry with `- {name_key} : name`"
+        elif isinstance(document, Text) and (role.endswith("exclude") or not document.value):
+            yield document
+        else:
+            start = "name" if role.endswith("exclude") else f"{_NAME_KEYS.get(role, 'op')} : name"
+            hint = f"start each entry with `- {start}`"
             raise MistakeError("wrong-shape", "expected a list of entries", document.span, hint)
 
 
@@ -55,12 +61,11 @@ class _Reader:
         self._reporter = reporter
         self._declared: dict[str, Text] = {}
         self.entries: dict[str, Op] = {}
+        self.flaws = Flaws()
+        self.lists = LegacyLists()
 
-    @property
-    def broken(self) -> set[str]:
-        return self._declared.keys() - self.entries.keys()
-
-    def read_entry(self, node: Node, name_key: str) -> None:
+    def _read_entry(self, node: Node, name_key: str) -> bool:
+        """Whether its name is known."""
         other_key = next(key for key in _NAME_KEYS.values() if key != name_key)
         if isinstance(node, Map) and other_key in node.keys and name_key not in node.keys:
             role = next(role for role, key in _NAME_KEYS.items() if key == other_key)
@@ -73,45 +78,65 @@ class _Reader:
         reader, op = EntryReader(node, name_key, self._sources, self._reporter), None
         with self._reporter.attempt():
             op = reader.read()
-        if name := reader.name:
-            if first := self._declared.get(name.value):
-                message = f"`{name.value}` is declared twice"
-                related = (first.span, "first declared here")
-                raise MistakeError("duplicate-name", message, name.span, "rename one", related)
-            self._declared[name.value] = name
-            if op:
-                self.entries[op.name] = op
+        if (name := reader.name) is None:
+            return False
+        if first := self._declared.get(name.value):
+            message, related = (
+                f"`{name.value}` is declared twice",
+                (first.span, "first declared here"),
+            )
+            raise MistakeError("duplicate-name", message, name.span, "rename one", related)
+        self._declared[name.value] = name
+        if reader.failed:
+            self.flaws.names.add(name.value)
+        if op:
+            self.entries[op.name] = op
+        elif reader.backward:
+            self.flaws.backward_names.append(reader.backward)
+        return True
+
+    def _read_item(self, node: Node, role: str) -> None:
+        is_named = role not in _NAME_KEYS
+        with self._reporter.attempt():
+            if role in _NAME_KEYS:
+                is_named = self._read_entry(node, _NAME_KEYS[role])
+            elif role == "op_compat":
+                self.lists.compat.append(read_compat_entry(node, self._reporter))
+            elif role == "op_version":
+                self.lists.versions.append(read_version_entry(node, self._reporter))
+            else:
+                names = as_names(as_text(node, "an excluded op"), role)
+                self.lists.excluded += ((name, role == "backward_exclude") for name in names)
+        self.flaws.has_unnamed |= not is_named
+
+    def read_file(self, path: Path, label: str, role: str) -> None:
+        nodes = None
+        with self._reporter.attempt():
+            nodes = list(_items(read_source(path, _shown(path), label), role, self._reporter))
+        self.flaws.has_unnamed |= nodes is None and role in _NAME_KEYS
+        for node in nodes or []:
+            if not isinstance(node, Text) or node.value:
+                self._read_item(node, role)
 
 
 def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
     """`root` has `kernels/` and `python/`. Errors in `reporter` leave the library partial."""
-    reader, has_ops, all_named = _Reader(Sources(root), reporter), False, True
+    sources = Sources(root)
+    reader, has_ops = _Reader(sources, reporter), False
     for path in _yaml_files(specs):
         role = next((role for role in _ROLES if path.stem.lower().endswith(role)), None)
         has_ops |= role == "ops"
-        if role is None:
-            hint = suggest(path.name, [f"{role}.yaml" for role in _ROLES])
+        if role:
+            reader.read_file(
+                path, path.name if path == specs else path.relative_to(specs).as_posix(), role
+            )
+        else:
+            hint: Hint = suggest(path.name, [f"{role}.yaml" for role in _ROLES])
             message = "this file is not read, as its name does not end in a role"
             reporter.warning("unknown-role", message, _start_of(path), hint)
-        elif role in _UNREAD_ROLES:
-            message = f"`{role}.yaml` is not read, as argument mappings are not generated"
-            reporter.warning("unread-file", message, _start_of(path), "it has no effect on the ops")
-        else:
-            label = path.name if path == specs else path.relative_to(specs).as_posix()
-            nodes: list[Node] | None = None
-            with reporter.attempt():
-                source = read_source(path, _shown(path), label)
-                nodes = list(_entry_nodes(source, _NAME_KEYS[role], reporter))
-            declared = len(reader.entries) + len(reader.broken)
-            for node in nodes or []:
-                with reporter.attempt():
-                    reader.read_entry(node, _NAME_KEYS[role])
-            found = len(reader.entries) + len(reader.broken) - declared
-            all_named &= nodes is not None and found == len(nodes)
     if not has_ops:
         hint = "put the ops in `specs/ops.yaml`, or name their folder with `--specs`"
         reporter.error("no-specs", "there is no `ops.yaml` here", _start_of(specs), hint)
-    # With entries whose names are unknown, every reference to them would be one more error.
-    if not (has_ops and all_named):
         return Library(())
-    return build_library(reader.entries, reader.broken, reporter)
+    ops = link_ops(reader.entries, reader.flaws, reporter)
+    return with_mappings(ops, reader.lists, reader.flaws, sources, reporter)

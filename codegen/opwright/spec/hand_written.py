@@ -9,14 +9,16 @@ from opwright.formula.dtypes import DEVICES
 from opwright.spec.calls import read_param
 from opwright.spec.defaults import parse_default
 from opwright.spec.dtype_lists import DTypeList, read_dtypes
-from opwright.spec.fields import as_identifier, as_map, as_names, as_text, as_texts, check_known
+from opwright.spec.fields import as_map, as_names, as_text, as_texts, check_known
 from opwright.spec.model import HandWritten, Op, Reference, Type
 from opwright.spec.sources import SUFFIXES, Sources
+from opwright.spec.tokens import IDENTIFIER
 from opwright.spec.yaml_tree import Map, Node
 
 #: The devices that torch has dense tensors on.
 PYTHON_DEVICES = (*DEVICES, "xpu", "mps", "privateuse1", "hpu", "ipu", "maia", "mtia", "xla")
 
+_KERNEL_LIST = re.compile(rf"(?:{IDENTIFIER.pattern}\b\s*(?:\{{[\w\s,]*->[\w\s,]*\}})?[\s,]*)+")
 _ARGUMENT = re.compile(r"\b(?!complex\()[A-Za-z_]\w*")
 
 
@@ -41,7 +43,11 @@ def select_by_data_type(kernel: HandWritten, node: Node | None, op: Op) -> HandW
     if len(texts) == 1 and texts[0].value.startswith("DataType::"):
         return replace(kernel, fixed_dtype=parse_default(texts[0], Type("DataType")))
     names = tuple(
-        check_known(name, [*tensors, *dtypes], "a tensor or a `DataType` of this op")
+        check_known(
+            name,
+            {each: op.passable[each] for each in (*tensors, *dtypes)},
+            "a tensor or a `DataType` of this op",
+        )
         for name in named_arguments(node, "data_type")
     )
     in_order = any(">" in text.value for text in texts)
@@ -63,10 +69,16 @@ class KernelReader:
         if "func" not in self._values:
             return None
         node = self._values["func"]
-        text = next(iter(as_texts(node, "func")), Text("", node.span))
-        first = re.match(r"[^\s,{]*", text.value)
+        texts = as_texts(node, "func") or [Text("", node.span)]
+        for text in texts:
+            listed = _KERNEL_LIST.match(text.value)
+            if not listed or listed.end() < len(text.value):
+                span = text.locate(listed.end() if listed else 0, len(text.value))
+                hint = "write a C++ name, which `{dense -> dense}` may follow"
+                raise MistakeError("bad-name", "this does not name a kernel", span, hint)
+        first = IDENTIFIER.match(texts[0].value)
         assert first
-        return as_identifier(text.part(*first.span()), "func")
+        return texts[0].part(*first.span())
 
     def _python_names(self) -> tuple[dict[str, Text], Text | None]:
         """Those for one device, and the one for all others."""

@@ -5,12 +5,18 @@ from dataclasses import replace
 from opwright.diagnostics import Reporter, Text
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec.calls import check_operands, own_arguments, parse_call, read_param
-from opwright.spec.fields import as_map, as_names, as_text, check_known
+from opwright.spec.dtype_lists import read_dtypes
+from opwright.spec.fields import as_map, as_names, as_text
 from opwright.spec.formulas import read_formula_kernel
-from opwright.spec.hand_written import KernelReader, named_arguments, select_by_data_type
-from opwright.spec.infer_meta import read_infer_meta
+from opwright.spec.hand_written import (
+    PYTHON_DEVICES,
+    KernelReader,
+    select_by_data_type,
+)
+from opwright.spec.infer_meta import check_func_exists, read_infer_meta
 from opwright.spec.model import HandWritten, Op
 from opwright.spec.sources import Sources
+from opwright.spec.spmd_rules import read_spmd_rule
 from opwright.spec.yaml_tree import Map
 
 _KERNEL_KEYS = (
@@ -31,12 +37,14 @@ class ImplementationReader:
         self._sources = sources
         self._reporter = reporter
         self._is_doubtful = is_doubtful
+        self._has_formula = False
 
     def _section(self, key: str, known: tuple[str, ...]) -> Map:
         if key not in self._entry.values:
             return Map({}, {}, self._entry.span)
+        errors_before = self._reporter.error_count
         section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter)
-        self._is_doubtful |= not section.keys.keys() <= set(known)
+        self._is_doubtful |= self._reporter.error_count > errors_before
         return section
 
     def _refuse_beside(self, chosen: str, keys: dict[str, Text], *others: str) -> None:
@@ -79,13 +87,20 @@ class ImplementationReader:
         kernel = HandWritten(param=own_arguments(op), invoke=call)
         return select_by_data_type(kernel, section.values.get("data_type"), op)
 
+    def check_without_signature(self) -> None:
+        """What can still be checked of an entry whose signature could not be read."""
+        with self._reporter.attempt():
+            node = self._section("kernel", _KERNEL_KEYS).values.get("dtypes")
+            read_dtypes(node, PYTHON_DEVICES, self._reporter)
+        with self._reporter.attempt():
+            read_spmd_rule(
+                self._section("infer_meta", _INFER_META_KEYS), self._sources, self._reporter
+            )
+
     def kernel(self, op: Op) -> Op:
         section = self._section("kernel", _KERNEL_KEYS)
-        for key in {"backend", "layout"} & section.keys.keys():
-            for name in named_arguments(section.values[key], key):
-                with self._reporter.attempt():
-                    check_known(name, op.passable, "an argument of this op")
-        if "expr" in section.values:
+        self._has_formula = "expr" in section.values
+        if self._has_formula:
             return self._formula(section, op)
         if "invoke" in self._entry.values:
             return replace(op, kernel=self._invoke(section, op))
@@ -100,11 +115,14 @@ class ImplementationReader:
 
     def infer_meta(self, op: Op) -> Op:
         section = self._section("infer_meta", _INFER_META_KEYS)
-        kernel = self._entry.values.get("kernel")
-        if isinstance(kernel, Map) and "expr" in kernel.values:
+        with self._reporter.attempt():
+            op = replace(op, spmd_rule=read_spmd_rule(section, self._sources, self._reporter))
+        if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
             self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over")
             read_param(section.values.get("param"), op)
+            if node := section.values.get("func"):
+                check_func_exists(as_text(node, "func"), self._sources, self._reporter)
             return op
         found = read_infer_meta(section, op, self._sources, self._reporter)
         has_rule = self._is_doubtful or not section.keys.keys().isdisjoint({"axes", "func"})

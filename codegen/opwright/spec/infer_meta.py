@@ -39,7 +39,7 @@ def _check_count(patterns: Sequence[Pattern], names: Sequence[str], what: str) -
 def _check_test(test: Test, op: Op) -> None:
     arguments = {argument.name: argument for argument in op.arguments}
     if (argument := arguments.get(test.argument)) is None:
-        hint = suggest(test.argument, arguments)
+        hint = str(suggest(test.argument, arguments))
         raise AxesError(f"`{test.argument}` is not an argument of this op", hint, test.where)
     if test.value is None:
         fits = argument.optional
@@ -65,7 +65,7 @@ def _check_pattern(pattern: Pattern, op: Op, bound: set[str], optional: bool) ->
             raise AxesError("no input has `...`", "give one to an input", pattern.where)
         elif isinstance(item, Size) and (unknown := [n for n in item.names if n not in bound]):
             hint = suggest(unknown[0], bound - {ELLIPSIS})
-            raise AxesError(f"no input gives the size of `{unknown[0]}`", hint, item.where)
+            raise AxesError(f"no input gives the size of `{unknown[0]}`", str(hint), item.where)
 
 
 def check_axes(text: str, op: Op) -> Axes:
@@ -120,11 +120,19 @@ def _fits(operand: Operand, wanted: str, op: Op) -> bool:
     return given == wanted.rstrip("?") or (is_number and wanted in ("int", "float"))
 
 
-def _is_usable_builtin(name: Text, param: Sequence[Operand], op: Op, reporter: Reporter) -> bool:
-    if (builtin := BUILTINS.get(name.value)) is None:
-        hint = f"{suggest(name.value, BUILTINS)} Or use `axes`, or `module:function`."
+def check_func_exists(
+    name: Text, sources: Sources, reporter: Reporter, count: int | None = None
+) -> bool:
+    if ":" in name.value:
+        return sources.has_python(name, reporter, count)
+    if name.value not in BUILTINS:
+        hint = suggest(name.value, BUILTINS, "or use `axes`, or `module:function`")
         reporter.missing("missing-infer-meta", f"`{name.value}` is not built in", name.span, hint)
-        return False
+    return name.value in BUILTINS
+
+
+def _fits_builtin(name: Text, param: Sequence[Operand], op: Op, reporter: Reporter) -> bool:
+    builtin = BUILTINS[name.value]
     takes = builtin.takes
     gives_list = takes[0].startswith("Tensor[]")
     if len(param) < len(takes) or not all(map(_fits, param, takes, [op] * len(takes))):
@@ -177,9 +185,10 @@ def read_infer_meta(section: Map, op: Op, sources: Sources, reporter: Reporter) 
     if "func" not in values:
         return None
     name = as_text(values["func"], "func")
-    if ":" in name.value:
-        usable = sources.has_python(name, reporter, len(param))
-    else:
-        usable = _is_usable_builtin(name, param, op, reporter)
-        param = param[: len(BUILTINS[name.value].takes)] if usable else param
-    return InferMeta(func=name.value, param=param, dtypes=dtypes) if usable else None
+    if not check_func_exists(name, sources, reporter, len(param)):
+        return None
+    if name.value in BUILTINS:
+        if not _fits_builtin(name, param, op, reporter):
+            return None
+        param = param[: len(BUILTINS[name.value].takes)]
+    return InferMeta(func=name.value, param=param, dtypes=dtypes)

@@ -1,12 +1,13 @@
 """Checks each `invoke` of a library op against that op, and fills in its defaults."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, suggest
 from opwright.spec.calls import check_operands, type_of
 from opwright.spec.fields import check_known
 from opwright.spec.model import Argument, Call, HandWritten, Op, Operand, Reference
+from opwright.spec.signature import format_arguments, format_outputs
 
 
 def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: Op) -> None:
@@ -28,8 +29,11 @@ def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: 
 
 def _bind(op: Op, call: Call, target: Op) -> tuple[Operand, ...]:
     def mismatch(message: str) -> MistakeError:
-        listed = ", ".join(f"{each.type} {each.name}" for each in target.arguments)
-        return MistakeError("bad-invoke", message, call.target.span, f"it takes ({listed})")
+        hint, related = (
+            f"it takes {format_arguments(target.arguments)}",
+            (target.span, "declared here"),
+        )
+        return MistakeError("bad-invoke", message, call.target.span, hint, related)
 
     if len(call.arguments) > len(target.arguments):
         raise mismatch(f"`{target.name}` would get {len(call.arguments)} arguments")
@@ -54,7 +58,7 @@ def _results(op: Op, call: Call, target: Op) -> tuple[int, ...] | None:
         return None
     if ours == [target.outputs[index].type for index in target.visible_outputs]:
         return target.visible_outputs
-    listed = ", ".join(f"{output.type}({output.name})" for output in target.outputs)
+    listed = format_outputs(target.outputs)
     message = f"`{op.name}` does not have the outputs of `{target.name}`"
     raise MistakeError("bad-invoke", message, call.target.span, f"that op gives {listed}")
 
@@ -75,7 +79,19 @@ def _check_no_cycle(op: Op, entries: Mapping[str, Op]) -> None:
         current = entries[name]
 
 
-def resolve_invoke(op: Op, entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> Op:
+def _ends_in_a_kernel(op: Op, entries: Mapping[str, Op]) -> bool:
+    seen = set()
+    while op.invoke and op.invoke.is_library_op:
+        seen.add(op.name)
+        if op.invoke.target.value in seen or op.invoke.target.value not in entries:
+            return False
+        op = entries[op.invoke.target.value]
+    return bool(op.invoke or op.kernel.dtypes)
+
+
+def resolve_invoke(
+    op: Op, entries: Mapping[str, Op], unread: Container[str], reporter: Reporter
+) -> Op:
     """An op whose target cannot be used is left with no kernel."""
     call = op.invoke
     if not (call and call.is_library_op):
@@ -88,8 +104,9 @@ def resolve_invoke(op: Op, entries: Mapping[str, Op], broken: Set[str], reporter
             _check_no_cycle(op, entries)
             bound = Call(name, _bind(op, call, target), results=_results(op, call, target))
             assert op.hand_written
-            return replace(op, kernel=replace(op.hand_written, invoke=bound))
-    elif name.value not in broken:
-        hint = f"{suggest(name.value, entries)} For one of torch's, write `aten::{name.value}`."
+            if _ends_in_a_kernel(target, entries):
+                return replace(op, kernel=replace(op.hand_written, invoke=bound))
+    elif name.value not in unread:
+        hint = suggest(name.value, entries, f"for one of torch's, write `aten::{name.value}`")
         reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
     return replace(op, kernel=HandWritten())

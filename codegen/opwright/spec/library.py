@@ -1,22 +1,36 @@
 """Joins entries into a library, and checks what they say about each other."""
 
-from collections.abc import Iterator, Mapping, Set
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from opwright.diagnostics import MistakeError, Reporter, suggest
+from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
 from opwright.names import RESERVED
 from opwright.spec.auto import derive_backward
 from opwright.spec.backward import link
 from opwright.spec.backward_shapes import with_implied_shapes
 from opwright.spec.implementation import report_missing_infer_meta
 from opwright.spec.invokes import resolve_invoke
-from opwright.spec.model import Backward, Library, Op
+from opwright.spec.model import Backward, Op
 
 _AUTO_ORDER = 2
 # Each set of Python numbers is an overload, so ops with many operands allow only a few at once.
 _MAX_OPERANDS_ALL_NUMBERS = 5
 _MAX_NUMBERS_OTHERWISE = 2
+
+
+@dataclass(slots=True)
+class Flaws:
+    """The entries whose mistakes have been reported, so that references to them add no more."""
+
+    names: set[str] = field(default_factory=set)
+    #: Whether some entry's name is not known. Then any name may be that one.
+    has_unnamed: bool = False
+    #: What the entries that could not be read at all name under `backward`.
+    backward_names: list[Text] = field(default_factory=list)
+
+    def __contains__(self, name: object) -> bool:
+        return self.has_unnamed or name in self.names
 
 
 def _number_sets(op: Op) -> tuple[frozenset[str], ...]:
@@ -48,9 +62,10 @@ def _passed_number_sets(op: Op, backward: Backward) -> tuple[frozenset[str], ...
 
 
 class _Linker:
-    def __init__(self, entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> None:
+    def __init__(self, entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> None:
         self._entries = entries
-        self._broken = broken
+        self._flaws = flaws
+        self._backward_names = ["auto", *(each.name for each in entries.values() if each.forward)]
         self._reporter = reporter
         self.named: set[str] = set()
 
@@ -63,11 +78,24 @@ class _Linker:
         below = replace(backward.op, number_sets=_passed_number_sets(op, backward))
         return replace(op, backward=replace(backward, op=self.with_backward(below, order + 1)))
 
+    def named_entry(self, name: Text) -> Op | None:
+        entry = self._entries.get(name.value)
+        if entry and entry.forward:
+            self.named.add(entry.name)
+            return entry
+        if name.value != "auto" and (entry or name.value not in self._flaws):
+            message, hint = (
+                f"`{name.value}` is not a `backward_op`",
+                suggest(name.value, self._backward_names),
+            )
+            self._reporter.missing("unknown-backward", message, name.span, hint)
+        return None
+
     def _find_backward(self, op: Op, order: int) -> Backward | None:
         name = op.backward_name
         if op.derived_from and order < _AUTO_ORDER:
             return derive_backward(op, op.span)
-        if name is None or name.value in self._broken:
+        if name is None or (name.value == "auto" and op.name in self._flaws.names):
             return None
         if name.value == "auto":
             if op.kernel.dtypes and not op.formula:
@@ -75,14 +103,9 @@ class _Linker:
                 raise MistakeError("bad-backward", "`auto` needs a formula", name.span, hint)
             # With no backward entry, autograd follows what an op invokes.
             return derive_backward(op, name.span) if op.formula else None
-        entry = self._entries.get(name.value)
-        if entry is None or entry.forward is None:
-            known = [each.name for each in self._entries.values() if each.forward]
-            hint = suggest(name.value, [*known, "auto"])
-            message = f"`{name.value}` is not a `backward_op`"
-            self._reporter.missing("unknown-backward", message, name.span, hint)
+        if (entry := self.named_entry(name)) is None:
             return None
-        self.named.add(entry.name)
+        assert entry.forward
         written = entry.forward.op
         if written.value != op.name:
             message = f"this is the backward of `{op.name}`, but its `forward` is `{written.value}`"
@@ -93,7 +116,8 @@ class _Linker:
         if backward is None:
             return None
         backward = with_implied_shapes(op, backward)
-        if backward.op.needs_infer_meta and not backward.op.infer_meta:
+        is_whole = self._flaws.names.isdisjoint({op.name, entry.name})
+        if is_whole and backward.op.needs_infer_meta and not backward.op.infer_meta:
             report_missing_infer_meta(entry, self._reporter)
         return backward
 
@@ -101,10 +125,10 @@ class _Linker:
         assert entry.forward
         name = entry.forward.op
         forward = self._entries.get(name.value)
-        if entry.name in self.named or name.value in self._broken:
+        if entry.name in self.named or (forward is None and name.value in self._flaws):
             return
         if forward is None:
-            hint = suggest(name.value, self._entries)
+            hint: Hint = suggest(name.value, self._entries)
             self._reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
         elif not self._reporter.error_count and (
             forward.backward_name is None or forward.backward_name.value != entry.name
@@ -113,10 +137,10 @@ class _Linker:
             self._reporter.warning("unused-backward", "no op uses this entry", entry.span, hint)
 
 
-def _chain(op: Op) -> Iterator[Op]:
+def chain(op: Op) -> Iterator[Op]:
     """`op`, after its backward ops."""
     if op.backward:
-        yield from _chain(op.backward.op)
+        yield from chain(op.backward.op)
     yield op
 
 
@@ -134,21 +158,24 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
                 reporter.error("duplicate-name", message, op.span, "rename one", related)
 
 
-def build_library(entries: Mapping[str, Op], broken: Set[str], reporter: Reporter) -> Library:
-    """`broken` names the entries whose mistakes have been reported, so that none is repeated."""
-    entries = {name: resolve_invoke(op, entries, broken, reporter) for name, op in entries.items()}
-    linker = _Linker(entries, broken, reporter)
+def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
+    """Forward ops by name, each after the backward ops that it leads to."""
+    entries = {name: resolve_invoke(op, entries, flaws, reporter) for name, op in entries.items()}
+    linker = _Linker(entries, flaws, reporter)
+    for backward_name in flaws.backward_names:
+        linker.named_entry(backward_name)
     ops: list[Op] = []
     for name in sorted(entries):
         op = entries[name]
         if not op.is_backward:
             op = replace(op, number_sets=_number_sets(op)) if op.formula else op
-            ops += _chain(linker.with_backward(op))
+            ops += chain(linker.with_backward(op))
     # A backward entry that no op leads to can still be called, and invoked.
     linked = {op.name for op in ops if not op.derived_from}
     for entry in entries.values():
         if entry.is_backward:
             linker.check_unused(entry)
-    ops += [entries[name] for name in sorted(entries.keys() - linked)] * (not reporter.error_count)
-    _check_generated_names(ops, reporter)
-    return Library(tuple(ops))
+    unlinked = [entries[name] for name in sorted(entries.keys() - linked)]
+    _check_generated_names(ops if reporter.error_count else ops + unlinked, reporter)
+    ops += unlinked
+    return ops

@@ -124,6 +124,18 @@ class InferMeta:
 
 
 @dataclass(frozen=True, slots=True)
+class PaddleKeys:
+    """What an entry says about Paddle's own framework. Nothing is generated from it."""
+
+    traits: tuple[str, ...] = ()
+    interfaces: tuple[str, ...] = ()
+    composite: str | None = None
+    support_dygraph_mode: bool = False
+    #: The names under `data_transform`, `kernel` and `infer_meta`, by key.
+    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class Forward:
     """A backward entry's `forward :`, which names the forward op's arguments by position."""
 
@@ -168,6 +180,8 @@ class Op:
     outputs: tuple[Output, ...]
     kernel: FormulaKernel | HandWritten = field(default_factory=HandWritten)
     infer_meta: InferMeta | None = None
+    spmd_rule: str | None = None
+    paddle: PaddleKeys = field(default_factory=PaddleKeys)
     doc: str = ""
     public: bool = True
     autocast: str = "off"
@@ -231,6 +245,14 @@ class Op:
         return tuple(argument for argument in self.arguments if argument.is_tensor)
 
     @property
+    def tensors_by_name(self) -> dict[str, Argument]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @property
+    def outputs_by_name(self) -> dict[str, Output]:
+        return {output.name: output for output in self.outputs}
+
+    @property
     def forms(self) -> tuple["Form", ...]:
         """The op out of place, and then in place if it has that form."""
         name = torch_name(self.name)
@@ -250,6 +272,36 @@ class Form:
 
 
 @dataclass(frozen=True, slots=True)
+class LegacyArgument:
+    """How an old program gives one argument of an op."""
+
+    argument: Argument
+    #: None if the mapping passes `value` whatever the program says.
+    name: str | None
+    #: What it is if the program lacks it.
+    value: Value | None
+    #: The inputs that can carry an attribute: one tensor, and a tensor for each item.
+    tensor: str | None = None
+    tensors: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LegacyMapping:
+    type: str
+    op: Op
+    arguments: tuple[LegacyArgument, ...]
+    outputs: tuple[str, ...]
+    ignored_inputs: tuple[str, ...]
+    ignored_attrs: tuple[str, ...]
+    #: Each is `module:function`.
+    signature: str | None = None
+    adapt: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Library:
     #: Forward ops by name, each after the backward ops that it leads to.
     ops: tuple[Op, ...]
+    mappings: tuple[LegacyMapping, ...] = ()
+    #: The op of each legacy type that an exclude list leaves with no mapping.
+    unmapped: Mapping[str, str] = field(default_factory=dict)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from opwright.diagnostics import MistakeError, Span, Text, suggest
-from opwright.spec.defaults import parse_default
-from opwright.spec.model import Argument, Forward, Output, Symbol, Type
+from opwright.diagnostics import MistakeError, Reporter, Span, Text, suggest
+from opwright.spec.defaults import format_value, parse_default
+from opwright.spec.model import Argument, Forward, Output, Symbol, Type, Value
 from opwright.spec.tokens import Tokens
 
 # The runtime keeps sets of arguments and outputs in 64-bit words.
@@ -13,12 +13,16 @@ _PLAIN_TYPES = ("bool", "int", "int64_t", "float", "double", "str")
 _TYPES = ("Tensor", "Scalar", "IntArray", "DataType", "Place", *_PLAIN_TYPES)
 
 
-def _type_name(tokens: Tokens, known: tuple[str, ...]) -> Text:
+def _type_name(tokens: Tokens, known: tuple[str, ...], reporter: Reporter) -> Text:
+    """After a misspelt type, it goes on with the one that was meant."""
     word = tokens.word("a type")
-    if word.value not in known:
-        message = f"`{word.value}` is not a type that can stand here"
-        raise MistakeError("unknown-type", message, word.span, suggest(word.value, known))
-    return word
+    if word.value in known:
+        return word
+    message, hint = f"`{word.value}` is not a type that can stand here", suggest(word.value, known)
+    if hint.closest is None or tokens.peek() in (",", "=", ":"):
+        raise MistakeError("unknown-type", message, word.span, hint)
+    reporter.error("unknown-type", message, word.span, hint)
+    return Text(hint.closest, word.span)
 
 
 def _list_suffix(tokens: Tokens) -> bool:
@@ -28,31 +32,34 @@ def _list_suffix(tokens: Tokens) -> bool:
     return is_list
 
 
-def _argument(tokens: Tokens) -> Argument:
-    base, holds = _type_name(tokens, _TYPES).value, None
+def _argument(tokens: Tokens, reporter: Reporter) -> Argument:
+    base, holds = _type_name(tokens, _TYPES, reporter).value, None
     if base == "Scalar" and tokens.accept("("):
-        holds = _type_name(tokens, _PLAIN_TYPES).value
+        holds = _type_name(tokens, _PLAIN_TYPES, reporter).value
         tokens.expect(")")
     type_ = Type(
         base, base not in ("IntArray", "DataType", "Place") and _list_suffix(tokens), holds
     )
     name = tokens.word("an argument name")
-    default = None
+    default: Value | None = None
     if tokens.accept("="):
-        default = parse_default(tokens.balanced("a default value", ",", ")"), type_)
+        written = tokens.balanced("a default value", ",", ")")
+        default = 0  # stands in for one that cannot be read
+        with reporter.attempt():
+            default = parse_default(written, type_)
     undefined = isinstance(default, Symbol) and default.name is None
     return Argument(name.value, type_, name.span, default, optional=undefined)
 
 
-def _arguments(tokens: Tokens) -> tuple[Argument, ...]:
+def _arguments(tokens: Tokens, reporter: Reporter) -> tuple[Argument, ...]:
     tokens.expect("(")
-    arguments = tokens.separated(_argument, ")")
+    arguments = tokens.separated(lambda _: _argument(tokens, reporter), ")")
     tokens.expect(")")
     return arguments
 
 
-def _output(tokens: Tokens) -> Output:
-    name = Text("out", _type_name(tokens, ("Tensor",)).span)
+def _output(tokens: Tokens, reporter: Reporter) -> Output:
+    name = Text("out", _type_name(tokens, ("Tensor",), reporter).span)
     type_, size = Type("Tensor", _list_suffix(tokens)), None
     if tokens.accept("("):
         name = tokens.word("an output name")
@@ -63,10 +70,10 @@ def _output(tokens: Tokens) -> Output:
     return Output(name.value, type_, name.span, size)
 
 
-def _outputs(tokens: Tokens) -> tuple[Output, ...]:
+def _outputs(tokens: Tokens, reporter: Reporter) -> tuple[Output, ...]:
     if not tokens.peek():
         raise tokens.unexpected("an output")
-    return tokens.separated(_output, "")
+    return tokens.separated(lambda _: _output(tokens, reporter), "")
 
 
 def _pair(tokens: Tokens) -> tuple[Text, Text]:
@@ -84,22 +91,28 @@ def check_size(arguments: Sequence[Argument], outputs: Sequence[Output], span: S
         raise MistakeError("limit", message, span, "split the op")
 
 
-def parse_arguments(text: Text) -> tuple[Argument, ...]:
+def parse_arguments(text: Text, reporter: Reporter) -> tuple[Argument, ...]:
     tokens = Tokens(text, "(Tensor x, float alpha = 1.0)")
-    arguments = _arguments(tokens)
+    arguments = _arguments(tokens, reporter)
     tokens.finish()
     return arguments
 
 
-def parse_outputs(text: Text) -> tuple[Output, ...]:
-    return _outputs(Tokens(text, "Tensor(out), Tensor(mask)"))
+def parse_listed_arguments(text: Text, reporter: Reporter) -> tuple[Argument, ...]:
+    """An item of a YAML list, which has no parentheses."""
+    tokens = Tokens(text, "Tensor x")
+    return tokens.separated(lambda _: _argument(tokens, reporter), "")
 
 
-def parse_forward(text: Text) -> Forward:
+def parse_outputs(text: Text, reporter: Reporter) -> tuple[Output, ...]:
+    return _outputs(Tokens(text, "Tensor(out), Tensor(mask)"), reporter)
+
+
+def parse_forward(text: Text, reporter: Reporter) -> Forward:
     tokens = Tokens(text, "name (Tensor x, float alpha) -> Tensor(out)")
-    name, arguments = tokens.word("the forward op's name"), _arguments(tokens)
+    name, arguments = tokens.word("the forward op's name"), _arguments(tokens, reporter)
     tokens.expect("->")
-    return Forward(name, arguments, _outputs(tokens))
+    return Forward(name, arguments, _outputs(tokens, reporter))
 
 
 def parse_pairs(text: Text) -> tuple[tuple[Text, Text], ...]:
@@ -108,3 +121,15 @@ def parse_pairs(text: Text) -> tuple[tuple[Text, Text], ...]:
 
 def parse_names(text: Text) -> tuple[Text, ...]:
     return Tokens(text, "x, y").separated(lambda tokens: tokens.word("a name"), "")
+
+
+def format_arguments(arguments: Sequence[Argument]) -> str:
+    defaults = ("" if a.default is None else f" = {format_value(a.default)}" for a in arguments)
+    listed = (f"{a.type} {a.name}{default}" for a, default in zip(arguments, defaults, strict=True))
+    return f"({', '.join(listed)})"
+
+
+def format_outputs(outputs: Sequence[Output]) -> str:
+    return ", ".join(
+        f"{o.type}({o.name})" + (f"{{{o.size.value}}}" if o.size else "") for o in outputs
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opwright.cpp_text import line_of_function
-from opwright.diagnostics import MistakeError, Reporter, Text, suggest
+from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
 from opwright.spec.tokens import IDENTIFIER
 
 SUFFIXES = {"cpu": (".cpp", ".cc"), "cuda": (".cu",)}
@@ -89,7 +89,7 @@ class Sources:
     ) -> bool:
         """Reports it if `module:function` is missing, or cannot take `count` arguments."""
         if not (match := _PYTHON_FUNCTION.fullmatch(name.value)):
-            hint = "write `module:function`, where the module is in `python/`"
+            hint: Hint = "write `module:function`, where the module is in `python/`"
             raise MistakeError("bad-name", f"`{name.value}` names no function", name.span, hint)
         stem = self.root.joinpath("python", *match[1].split("."))
         paths = [path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()]

@@ -1,6 +1,8 @@
 """Reads YAML into a tree that keeps positions, and leaves every scalar as text."""
 
-import codecs
+import json
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,8 @@ MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 32
 MAX_ALIASED_NODES = 1_000_000
 
+_ODD_INDENT = re.compile(r"^ *(?:- *)?([\xa0\u2000-\u200b\u202f\u3000])\s*\w+\s*:", re.MULTILINE)
+_NULLS = ("~", "null")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -45,13 +49,28 @@ def read_source(path: Path, shown: str, label: str) -> Source:
         raise unreadable(error.strerror or str(error), "check its permissions") from None
     if len(data) > MAX_FILE_BYTES:
         raise unreadable(f"it is larger than {MAX_FILE_BYTES >> 20} MB", "split it")
-    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    encoding = json.detect_encoding(data)  # by a byte order mark, or by zeros as YAML also does
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, errors="replace")
-        raise unreadable("it is not UTF-8", "save it as UTF-8", before) from None
+        raise unreadable(
+            f"it is not {encoding.removesuffix('-sig').upper()}", "save it as UTF-8", before
+        ) from None
     return Source(shown, label, text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _written(text: Text) -> str:
+    return text.span.source.text[text.span.start : text.span.end]
+
+
+def _check_commas(children: list[Node]) -> None:
+    for text in children[:-1]:
+        if not isinstance(text, Text) or _written(text).startswith(("'", '"')):
+            continue
+        if text.value.count("(") > text.value.count(")"):
+            message = "inside `{ }` or `[ ]`, YAML ends this text at the comma"
+            raise MistakeError("yaml-syntax", message, text.span, "put quotes around all of it")
 
 
 class _Composer:
@@ -90,13 +109,15 @@ class _Composer:
         self._nodes += 1
         node: Node
         if isinstance(event, yaml.ScalarEvent):
-            node = Text(event.value, span)
+            node = Text("" if not event.style and event.value in _NULLS else event.value, span)
         else:
             children = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
                 children.append(self._node(child, depth + 1))
             span = self._span(event, child)
             is_list = isinstance(event, yaml.SequenceStartEvent)
+            if event.flow_style:
+                _check_commas(children)
             node = List(tuple(children), span) if is_list else self._map(children, span)
         if event.anchor:
             self._anchors[event.anchor] = (node, self._nodes - before)
@@ -120,6 +141,8 @@ class _Composer:
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Text):
                 raise MistakeError("yaml-syntax", "a key must be a word", key.span, "write `key :`")
+            if isinstance(value, Text) and _written(value) in _NULLS:
+                continue  # `null`, as a program writes an absent key
             if key.value == "<<":
                 merged += value.items if isinstance(value, List) else [value]
             elif key.value in result.keys:
@@ -140,6 +163,10 @@ class _Composer:
 
 def parse_yaml(source: Source, reporter: Reporter) -> list[Node]:
     """The documents of a file."""
+    if odd := _ODD_INDENT.search(source.text):
+        message = f"this line is indented with {unicodedata.name(odd[1])}"
+        span = Span(source, *odd.span(1))
+        raise MistakeError("yaml-syntax", message, span, "indent with plain spaces")
     composer = _Composer(source, reporter)
     try:
         return composer.documents()

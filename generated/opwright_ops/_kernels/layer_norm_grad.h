@@ -11,6 +11,7 @@ template <typename T>
 void layer_norm_grad(
     const at::Tensor& x,
     const std::optional<at::Tensor>& scale,
+    const std::optional<at::Tensor>& bias,
     const at::Tensor& mean,
     const at::Tensor& variance,
     const at::Tensor& out_grad,

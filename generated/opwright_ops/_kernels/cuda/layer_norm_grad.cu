@@ -15,6 +15,7 @@ namespace opwright::op_layer_norm_grad {
 using Signature = void(
     const at::Tensor& x,
     const std::optional<at::Tensor>& scale,
+    const std::optional<at::Tensor>& bias,
     const at::Tensor& mean,
     const at::Tensor& variance,
     const at::Tensor& out_grad,
@@ -41,6 +42,7 @@ void call(Values values) {
   kernels::layer_norm_grad<T>(
       values.get<at::Tensor>(0),
       values.get<std::optional<at::Tensor>>(1),
+      values.get<std::optional<at::Tensor>>(2),
       values.get<at::Tensor>(3),
       values.get<at::Tensor>(4),
       values.get<at::Tensor>(5),
@@ -60,6 +62,6 @@ OPWRIGHT_END_KERNELS
 
 #line OPWRIGHT_KERNEL_LINE "kernels/cuda/layer_norm.cu"
 static_assert(kSignatureMatchesSpec, "the spec of `layer_norm_grad` needs this in namespace kernels: "
-              "template <typename T> void layer_norm_grad(const at::Tensor& x, const std::optional<at::Tensor>& scale, const at::Tensor& mean, const at::Tensor& variance, const at::Tensor& out_grad, double epsilon, int64_t begin_norm_axis, std::optional<at::Tensor>& x_grad, std::optional<at::Tensor>& scale_grad, std::optional<at::Tensor>& bias_grad)");
+              "template <typename T> void layer_norm_grad(const at::Tensor& x, const std::optional<at::Tensor>& scale, const std::optional<at::Tensor>& bias, const at::Tensor& mean, const at::Tensor& variance, const at::Tensor& out_grad, double epsilon, int64_t begin_norm_axis, std::optional<at::Tensor>& x_grad, std::optional<at::Tensor>& scale_grad, std::optional<at::Tensor>& bias_grad)");
 
 }  // namespace opwright::op_layer_norm_grad

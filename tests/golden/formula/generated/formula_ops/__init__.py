@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling as _compiling
 
 from . import _table
+from . import legacy as legacy
 
 __all__ = [
     "shrink",

@@ -1,0 +1,46 @@
+"""The format of a generated package's mappings. As in table.py, a field is never removed."""
+
+from dataclasses import dataclass
+
+REQUIRED = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    name: str
+    is_list: bool = False
+    optional: bool = False
+    #: Whether `kernel.param` leaves it out of the signature.
+    unlisted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    name: str
+    #: As the spec spells it.
+    type: str
+    default: object = REQUIRED
+    #: The inputs that can carry it: one tensor, and a tensor for each item.
+    tensor: str | None = None
+    tensors: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    value: object
+
+
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    type: str
+    #: In the order of the op's schema.
+    arguments: tuple[Input | Attribute | Constant, ...]
+    #: Its name under `torch.ops`.
+    op: str
+    kernel: str
+    outputs: tuple[str, ...]
+    ignored_inputs: tuple[str, ...] = ()
+    ignored_attrs: tuple[str, ...] = ()
+    #: Each is `module:function`.
+    signature: str | None = None
+    adapt: str | None = None

@@ -1,0 +1,74 @@
+"""Reads an entry of `op_version.yaml`: how an op's attributes have changed."""
+
+import re
+from dataclasses import dataclass
+
+from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.spec.defaults import parse_default
+from opwright.spec.fields import as_items, as_map, as_text
+from opwright.spec.model import Type, Value
+from opwright.spec.yaml_tree import List, Map, Node
+
+_ACTIONS = (
+    *("add_attr", "modify_attr", "delete_attr", "add_input", "delete_input", "add_output"),
+    *("delete_output", "fix_bug"),
+)
+# C++ spellings of a string, and of a list.
+_STRING = re.compile(r"std::string\((.*)\)", re.DOTALL)
+_VECTOR = re.compile(r"std::vector<[\w:]+>(?:\(\)|(\{.*\}))", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class VersionEntry:
+    #: Its name today, or its legacy type.
+    op: Text
+    #: By legacy name, what a program means that is older than an attribute.
+    defaults: dict[str, Node]
+
+
+def _required(entry: Map, key: str) -> Node:
+    if key not in entry.values:
+        raise MistakeError("missing-key", f"this has no `{key}`", entry.span, "add that key")
+    return entry.values[key]
+
+
+def _apply(node: Node, defaults: dict[str, Node], reporter: Reporter) -> None:
+    errors_before = reporter.error_count
+    action = as_map(node, "an action", (*_ACTIONS, "comment", "default"), reporter)
+    kinds = [key for key in action.values if key in _ACTIONS]
+    if len(kinds) != 1:
+        if reporter.error_count == errors_before:
+            hint = f"give it one of: {', '.join(_ACTIONS)}"
+            reporter.error("missing-key", "an action does one thing", action.span, hint)
+        return
+    name = as_text(action.values[kinds[0]], kinds[0]).value
+    if kinds[0] == "delete_attr":
+        defaults.pop(name, None)
+    elif kinds[0] in ("add_attr", "modify_attr") and "default" in action.values:
+        # A program that lacks the attribute is older than its later changes too.
+        defaults.setdefault(name, action.values["default"])
+
+
+def read_version_entry(node: Node, reporter: Reporter) -> VersionEntry:
+    entry = as_map(node, "an entry of `op_version.yaml`", ("op", "version"), reporter)
+    found = VersionEntry(as_text(_required(entry, "op"), "op"), {})
+    for item in as_items(_required(entry, "version"), "`version`"):
+        with reporter.attempt():
+            checkpoint = as_map(item, "a checkpoint", ("checkpoint", "action"), reporter)
+            for action in as_items(_required(checkpoint, "action"), "`action`"):
+                _apply(action, found.defaults, reporter)
+    return found
+
+
+def read_value(node: Node, type_: Type) -> Value:
+    """A value for an attribute: in C++, or as YAML would write it."""
+    if isinstance(node, List):
+        item = Type("int64_t" if type_.base == "IntArray" else type_.base)
+        if type_.is_list or type_.base == "IntArray":
+            return tuple(read_value(each, item) for each in node.items)
+    text = as_text(node, "this value")
+    if match := _STRING.fullmatch(text.value) or _VECTOR.fullmatch(text.value):
+        text = Text(match[1] or "{}", text.span)
+    if str(type_) == "str" and not text.value.startswith('"'):
+        return text.value
+    return parse_default(text, type_)

@@ -1,0 +1,2 @@
+- fused_gemm_epilogue_grad  # old programs have no gradient of `ReserveSpace`
+- softmax_double_grad  # no old program has it, so it has no mapping at all
