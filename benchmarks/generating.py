@@ -23,8 +23,8 @@ subprocess.run(sys.argv[1:], check=True, capture_output=True)
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
 # Where a spec file names an op.
-_OP_NAME = re.compile(
-    r"(^- *(?:(?:backward_)?op *: *)?|^ +(?:forward|invoke) *: *)(\w+(?: *\(\w+\)(?= *$))?)|^ +backward *:.*",
+_OP_NAMES = re.compile(
+    r"^(?:- *(?:backward_)?op *:| +backward *:|-(?!.*:)).*|^ +(?:forward|invoke) *: *\w+",
     re.MULTILINE,
 )
 
@@ -65,12 +65,12 @@ def _write_copy(folder: Path, prefix: str) -> None:
     """The same specs, with other names for all ops."""
 
     def renamed(match: re.Match[str]) -> str:
-        key, names = (match[1], match[2]) if match[1] else match[0].partition(":")[::2]
-        return key + ":" * (not match[1]) + re.sub(r"\b(?=\w)", prefix, names)
+        key, colon, names = match[0].rpartition(":")
+        return key + colon + re.sub(r"\b(?=\w)", prefix, names)
 
     folder.mkdir()
     for path in SPECS.glob("*.yaml"):
-        text = _OP_NAME.sub(renamed, path.read_text(encoding="utf-8"))
+        text = _OP_NAMES.sub(renamed, path.read_text(encoding="utf-8"))
         (folder / path.name).write_text(text, encoding="utf-8")
 
 

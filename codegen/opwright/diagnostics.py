@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 _LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")  # as YAML counts lines
@@ -56,22 +56,33 @@ class Text:
 
     def locate(self, start: int, end: int) -> Span:
         source, offset = self.span.source, self.span.start
-        written = source.text[offset : self.span.end]
-        if written == self.value:
+        if self.span.end - offset == len(self.value):
             return Span(source, offset + start, offset + end)
-        # Quotes, indentation and folded lines are written, but are not in the value.
-        cursor = written.find("\n") + 1 if written[:1] in ("|", ">") else 0
-        first = None
-        for index, character in enumerate(self.value[:end]):
-            found = -1 if character.isspace() else written.find(character, cursor)
-            if found >= 0:
-                cursor = found + 1
-                if first is None and index >= start:
-                    first = found
-        return Span(source, offset + (cursor if first is None else first), offset + cursor)
+        starts, ends = _written_positions(self)
+        last = ends[min(end, len(self.value))]
+        return Span(source, offset + min(starts[min(start, len(self.value))], last), offset + last)
 
     def part(self, start: int, end: int) -> "Text":
         return Text(self.value[start:end], self.locate(start, end))
+
+
+@lru_cache(maxsize=16)
+def _written_positions(text: Text) -> tuple[list[int], list[int]]:
+    """For each index in the value, where the next character is written and where the last ended.
+
+    Quotes, indentation and folded lines are written, but are not in the value.
+    """
+    written = text.span.source.text[text.span.start : text.span.end]
+    ends = [written.find("\n") + 1 if written[:1] in ("|", ">") else 0]
+    absent = set(text.value) - set(written)
+    for character in text.value:
+        is_unsure = character.isspace() or character in absent
+        ends.append(ends[-1] if is_unsure else written.find(character, ends[-1]) + 1 or ends[-1])
+    starts = ends[:]
+    for index in reversed(range(len(text.value))):
+        is_found = ends[index + 1] > ends[index]
+        starts[index] = ends[index + 1] - 1 if is_found else starts[index + 1]
+    return starts, ends
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,8 +38,8 @@ def test_a_second_mistake_adds_no_cascade_and_is_seldom_hidden(capsys, tmp_path,
     same_lines = [
         e for e in edits if "lines" in e and e["find"].count("\n") == e["replace"].count("\n")
     ]
-    # A file that is not YAML, or an op with no usable signature, hides what depends on it.
-    hiding = ("tab in", "no closing", "no comma", "forward has no", "hyphen", "two ops")
+    # A file that is not YAML, or a signature that cannot be used, hides what depends on it.
+    hiding = ("tab in", "no closing", "no comma", "forward ", "hyphen", "two ops")
     for pair in combinations(same_lines, 2):
         if pair[0]["file"] == pair[1]["file"] and set(pair[0]["lines"]) & set(pair[1]["lines"]):
             continue

@@ -18,7 +18,7 @@ DIFFERENTIABLE = {
     "repeat": lambda: (leaf(2, 3), 3),
     "first_row": lambda: (leaf(2, 3),),
     "cube": lambda: (leaf(2, 3),),
-    "largest": lambda: (leaf(2, 3),),
+    "average": lambda: (leaf(2, 3),),
     "fitted_gelu": lambda: (leaf(2, 3),),
 }
 each_op = pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -200,8 +200,8 @@ def test_a_backward_entry_overrides_what_is_invoked(by_hand):
 
 def test_a_private_op_has_no_wrapper(by_hand):
     assert not hasattr(by_hand, "hidden")
-    x = torch.arange(3.0)
-    assert (by_hand.largest(x), *torch.ops.by_hand.hidden(x, x)) == (2, 0, 2)
+    x = torch.arange(3.0) + 2
+    assert (by_hand.average(x), *torch.ops.by_hand.hidden(x, x)) == (3, 1, 3)
 
 
 def test_a_missing_backward_raises(by_hand):

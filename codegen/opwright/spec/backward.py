@@ -130,13 +130,16 @@ def _may_be_absent(op: Op, origin: Origin) -> bool:
     return origin.of != "default" and not op.formula and op.outputs[origin.index].optional
 
 
-def link(op: Op, entry: Op, reporter: Reporter) -> Backward | None:
-    """None if there is a mistake, which has been reported."""
+def link(op: Op | None, entry: Op, reporter: Reporter) -> Backward | None:
+    """None if there is a mistake, which has been reported. With no `op`, it only checks."""
     forward, errors_before = entry.forward, reporter.error_count
     assert forward
-    with reporter.attempt():
-        _check_positions(forward, forward.arguments, op.arguments)
-        _check_positions(forward, forward.outputs, op.outputs)
+    if op:
+        with reporter.attempt():
+            _check_positions(forward, forward.arguments, op.arguments)
+        with reporter.attempt():
+            _check_positions(forward, forward.outputs, op.outputs)
+    # After a mistake in `forward`, a name that it lacks or a type that it has may be that one.
     if reporter.error_count > errors_before:
         return None
     origins, inputs = [], []
@@ -146,7 +149,7 @@ def link(op: Op, entry: Op, reporter: Reporter) -> Backward | None:
     for output in entry.outputs:
         with reporter.attempt():
             inputs.append(_differentiated(output, forward))
-    if reporter.error_count > errors_before:
+    if op is None or reporter.error_count > errors_before:
         return None
     if not any(origin.of == "output_grad" for origin in origins):
         hint = f"add `Tensor {forward.outputs[0].name}_grad` to its `args`"

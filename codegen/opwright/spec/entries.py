@@ -1,6 +1,7 @@
 """Reads one entry of `ops.yaml` or `backward.yaml`, and checks all that it says by itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text
@@ -79,10 +80,18 @@ class EntryReader:
         self._name_key = name_key
         self.name: Text | None = None
         self.backward: Text | None = None
+        self.signature_failed = False
 
     @property
     def failed(self) -> bool:
         return self._reporter.error_count > self._errors_before
+
+    @contextmanager
+    def _reading_signature(self) -> Iterator[None]:
+        errors_before = self._reporter.error_count
+        with self._reporter.attempt():
+            yield
+        self.signature_failed |= self._reporter.error_count > errors_before
 
     def read(self) -> Op | None:
         """As much as could be read. Each mistake has been reported, and `failed` tells of any."""
@@ -91,11 +100,11 @@ class EntryReader:
         with attempt():
             if node := self._required(self._name_key, "my_op"):
                 self.name = as_identifier(node, self._name_key)
-        with attempt():
+        with self._reading_signature():
             arguments = self._arguments()
-        with attempt():
+        with self._reading_signature():
             outputs = self._outputs()
-        with attempt():
+        with self._reading_signature():
             forward = self._forward()
         with attempt():
             if "backward" in self._values:
@@ -157,10 +166,10 @@ class EntryReader:
         optional = known_names(
             self._names("optional"), parts, "a tensor of this op", self._reporter
         )
-        arguments = [replace(a, optional=a.optional or a.name in optional) for a in op.arguments]
-        outputs = [replace(each, optional=each.name in optional) for each in op.outputs]
+        arguments = [replace(a, optional=True) if a.name in optional else a for a in op.arguments]
+        outputs = [replace(o, optional=True) if o.name in optional else o for o in op.outputs]
         if optional == {name.value for name in self._names("optional")}:
-            with self._reporter.attempt():
+            with self._reading_signature():
                 _check_default_order(arguments)
         return replace(op, arguments=tuple(arguments), outputs=tuple(outputs))
 

@@ -122,9 +122,11 @@ def check_known(name: Text, known: Collection[str], what: str) -> str:
 def known_names(
     names: Iterable[Text], known: Collection[str], what: str, reporter: Reporter
 ) -> frozenset[str]:
-    """Reports each of the others."""
+    """Reports each of the others, and goes on with the name that was probably meant."""
     found = set()
     for name in names:
         with reporter.attempt():
-            found.add(check_known(name, known, what))
+            check_known(name, known, what)
+        if meant := name.value if name.value in known else suggest(name.value, known).closest:
+            found.add(meant)
     return frozenset(found)

@@ -89,6 +89,8 @@ class _Reader:
         self._declared[name.value] = name
         if reader.failed:
             self.flaws.names.add(name.value)
+        if reader.signature_failed:
+            self.flaws.signatures.add(name.value)
         if op:
             self.entries[op.name] = op
         elif reader.backward:

@@ -24,6 +24,8 @@ class Flaws:
     """The entries whose mistakes have been reported, so that references to them add no more."""
 
     names: set[str] = field(default_factory=set)
+    #: Those of them whose signature may not be what was meant.
+    signatures: set[str] = field(default_factory=set)
     #: Whether some entry's name is not known. Then any name may be that one.
     has_unnamed: bool = False
     #: What the entries that could not be read at all name under `backward`.
@@ -112,7 +114,7 @@ class _Linker:
             hint = f"write `{op.name}`, or give that op a backward entry of its own"
             self._reporter.missing("forward-mismatch", message, written.span, hint)
             return None
-        backward = link(op, entry, self._reporter)
+        backward = self._link(op, entry)
         if backward is None:
             return None
         backward = with_implied_shapes(op, backward)
@@ -120,6 +122,12 @@ class _Linker:
         if is_whole and backward.op.needs_infer_meta and not backward.op.infer_meta:
             report_missing_infer_meta(entry, self._reporter)
         return backward
+
+    def _link(self, op: Op, entry: Op) -> Backward | None:
+        assert entry.forward
+        is_sure = self._flaws.signatures.isdisjoint({op.name, entry.name})
+        is_comparable = is_sure or len(op.arguments) == len(entry.forward.arguments)
+        return link(op if is_comparable else None, entry, self._reporter)
 
     def check_unused(self, entry: Op) -> None:
         assert entry.forward
@@ -130,7 +138,9 @@ class _Linker:
         if forward is None:
             hint: Hint = suggest(name.value, self._entries)
             self._reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
-        elif not self._reporter.error_count and (
+            return
+        self._link(forward, entry)
+        if not self._reporter.error_count and (
             forward.backward_name is None or forward.backward_name.value != entry.name
         ):
             hint = f"add `backward : {entry.name}` to `{forward.name}`, or remove this entry"

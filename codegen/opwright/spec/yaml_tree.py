@@ -176,6 +176,8 @@ def parse_yaml(source: Source, reporter: Reporter) -> list[Node]:
         match = yaml.reader.Reader.NON_PRINTABLE.search(source.text)
         start, reason = match.start() if match else 0, "it holds a control character"
     span = Span(source, start, start + 1)
+    if "nesting depth" in reason:  # libyaml looks ahead, and has a limit of its own
+        raise MistakeError("limit", f"nested more than {MAX_DEPTH} deep", span, "flatten it")
     if source.line_text(span.line).lstrip(" ").startswith("\t"):
         hint = "indent with spaces, not tabs"
     else:

@@ -113,11 +113,11 @@
 - op : hidden
   public : false
   args : (Tensor x, Tensor y, float by = 3.0)
-  output : Tensor(smallest), Tensor(out)
-  intermediate : smallest
-  invoke : aten::aminmax(x)
+  output : Tensor(spread), Tensor(out)
+  intermediate : spread
+  invoke : aten::var_mean(x)
 
-- op : largest
+- op : average
   args : (Tensor x)
   output : Tensor(out)
   invoke : hidden(x, x, by = 1.0)
