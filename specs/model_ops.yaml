@@ -106,8 +106,11 @@
   optional : y
   infer_meta :
     axes : "... (2*d if y is None else d), ... d -> ... d"
+    dtypes :
+      y : x
   kernel :
     func : swiglu
+    data_type : x
   backward : swiglu_grad
 
 - op : fused_rotary_position_embedding

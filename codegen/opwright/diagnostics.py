@@ -10,6 +10,15 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 _LINE_BREAK = re.compile("[\n\x85\u2028\u2029]")  # as YAML counts lines
+_SYNONYMS = {
+    "gpu": "cuda",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "long": "int64_t",
+    "string": "str",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +104,13 @@ class Suggestion:
 
     @property
     def closest(self) -> str | None:
-        same = (choice for choice in self.choices if choice.lower() == self.word.lower())
+        return self.nearest(0.6)
+
+    def nearest(self, cutoff: float) -> str | None:
+        meant = _SYNONYMS.get(self.word.lower(), self.word.lower())
+        same = (choice for choice in self.choices if choice.lower() in (meant, self.word.lower()))
         return next(same, None) or next(
-            iter(get_close_matches(self.word[:100], self.choices, n=1)), None
+            iter(get_close_matches(self.word[:100], self.choices, 1, cutoff)), None
         )
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """What the hand-written parts of an argument mapping work with."""
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from opwright.errors import LegacyError
@@ -44,6 +45,13 @@ class Call:
     taken: set[str] = field(default_factory=set)
 
     def take(self, name: str, default: Any = None) -> Any:
-        """Removes an attribute that today's op lacks, and returns its value."""
+        """Removes an attribute that today's op lacks, and returns its value.
+
+        If `default` is an int or a bool, the value must be one too.
+        """
         self.taken.add(name)
-        return self.attrs.pop(name, default)
+        value = self.attrs.pop(name, default)
+        if isinstance(default, int) and not isinstance(value, Integral):
+            message = f"`{name}` must be of type {type(default).__name__}, but is {value!r}"
+            raise LegacyError(f"{self.op_type}: {message}")
+        return value

@@ -2056,10 +2056,11 @@ OPS = (
                 "cuda": "kernels/cuda/swiglu.cu",
             },
             function="swiglu_grad",
-            promoted=("x", "y", "out_grad"),
+            promoted=("x", "out_grad"),
         ),
         shapes=Shapes(
             dtypes={
+                "y": ("x",),
                 "x_grad": ("x",),
                 "y_grad": ("y",),
             },
@@ -2088,9 +2089,12 @@ OPS = (
                 "cuda": "kernels/cuda/swiglu.cu",
             },
             function="swiglu",
-            promoted=("x", "y"),
+            data_type=("x",),
         ),
         shapes=Shapes(
+            dtypes={
+                "y": ("x",),
+            },
             arguments=("x", "y"),
             outputs=("out",),
             axes="... (2*d if y is None else d), ... d -> ... d",

@@ -85,6 +85,11 @@ MISTAKES = [
     ("project(z, z,", "«project(z,", "bad-invoke", "needs `weight`"),
     ("transposed = true", "«transpose = true", "unknown-name", "`transposed`"),
     ("transposed = true", "transposed = «z", "bad-invoke", "`bool transposed`"),
+    ("project(z, z, transposed = true)", "«project(z, z, 2.5)", "bad-invoke", "a `float`"),
+    ("project(z, z, transposed = true)", "«aten::relu_(z)", "bad-invoke", "overwrite"),
+    ("      cpu : [f", "      «CPU : [f", "unknown-key", "`cpu`"),
+    ("  autocast", "    «autocast", "unknown-key", "indent it"),
+    ("- op : same", "  «op : same", "duplicate-key", "start each entry"),
     ("transposed = true", "transposed = «z + 1", "bad-literal", "literal"),
     ("project(z, z, transposed = true)", "«square(z)", "bad-invoke", "itself"),
 ]

@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from support.nested import of_flat_tensors, results_and_gradients, tensors_in
 from support.projects import ROOT, output_of
-from support.tensors import assert_same, gradients, leaf, saved_tensors
+from support.tensors import allocations, assert_same, gradients, leaf, saved_tensors
 
 DIFFERENTIABLE = {
     "running_sum": lambda: (leaf(2, 3), True),
@@ -207,3 +207,39 @@ def test_a_private_op_has_no_wrapper(by_hand):
 def test_a_missing_backward_raises(by_hand):
     with pytest.raises(RuntimeError, match="derivative of by_hand::misbehave is not implemented"):
         by_hand.misbehave(leaf(2, 2), "alias").sum().backward()
+
+
+@pytest.mark.parametrize("how", ["kept", "kept view"])
+def test_a_result_that_the_kernel_keeps_is_copied(by_hand, how):
+    for _ in range(2):
+        assert by_hand.misbehave(torch.ones(3), how).add_(1).tolist() == [1, 1, 1]
+
+
+def test_a_fresh_result_is_not_copied(ops):
+    x, y, bias = torch.ones(2, 8, 8), torch.ones(8, 8), torch.ones(8)
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            assert allocations(lambda: ops.matmul(x, y)) == [x.nbytes]
+            assert (
+                allocations(lambda: ops.fused_gemm_epilogue(x, y, bias, activation="relu"))
+                == [x.nbytes] * 2
+            )
+
+
+def test_an_op_without_view_gives_a_copy_in_every_mode(by_hand):
+    def total(x):
+        base = x * 1
+        by_hand.transposed_copy(base).mul_(2)
+        return base.sum()
+
+    x = torch.ones(2, 2)
+    assert (total(x), torch.vmap(total)(x[None]), torch.func.grad(total)(x).sum()) == (4, 4, 4)
+
+
+def test_in_place_on_a_list_under_torch_func(by_hand):
+    def total(x):
+        parts = [x * 1, x * 3]
+        by_hand.double_each_(parts)
+        return sum(parts).sum()
+
+    assert torch.func.grad(total)(torch.ones(2)).tolist() == [8, 8]

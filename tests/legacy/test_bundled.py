@@ -152,6 +152,7 @@ BAD_CALLS = [
     ("matmul_v2", {"X": [X], "Y": [X]}, {"transpose_y": True}, "did you mean `trans_y`"),
     ("elementwise_add", {"X": [X], "Y": [X]}, {"axsi": 0}, "did you mean `axis`"),
     ("elementwise_add", {"X": [X], "Y": [X[0]]}, {"axis": 2}, "does not fit"),
+    ("reduce_sum", {"X": [X]}, {"reduce_all": "false"}, "must be of type bool"),
     ("cos", {"x": [X]}, {}, "no input `x`; did you mean `X`"),
     ("cos", {"X": []}, {}, "needs the input `X`"),
     ("cos", {"X": [X, X]}, {}, "one tensor, not 2"),

@@ -51,6 +51,7 @@ BAD_CALLS = [
     (lambda o: o.softmax(ones(2, 3), -3), r"`axis` is -3, but must be in \[-2, 1\]"),
     (lambda o: o.softmax_grad(ones(2, 3), ones(3), 0), "`out_grad`"),
     (lambda o: o.softmax_(ones(3).expand(2, 3)), "more than one element"),
+    (lambda o: o.swiglu(ones(2), ones(2).long()), "`y` has dtype int64"),
     (lambda o: o.swiglu(ones(2, 5)), "size 5 .* not a multiple of 2"),
     (lambda o: o.swiglu(ones(2, 4), ones(2, 2)), "axis `d` has size 4.* size 2"),
     (lambda o: o.swiglu_grad(ones(2, 4), None, ones(2, 4)), "size 8.* size 4"),

@@ -42,6 +42,9 @@ def parse_call(text: Text, op: Op) -> Call:
     if not _TARGET.fullmatch(target.value):
         hint = "name an op of this library, `aten::name`, or `module:function`"
         raise MistakeError("bad-invoke", f"cannot invoke `{target.value}`", target.span, hint)
+    if re.fullmatch(r"aten::\w*[^\W_]_(\.\w+)?", target.value):
+        hint = "drop the underscore, and use `inplace` for an in-place form"
+        raise MistakeError("bad-invoke", "this would overwrite an input", target.span, hint)
     if not tokens.accept("("):
         return Call(target, own_arguments(op))
     written = tokens.separated(lambda each: each.balanced("an argument", ",", ")"), ")")

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.spec.fields import as_bool, as_map, as_names, as_pairs, as_text, as_words
+from opwright.spec.signature import TYPES
 from opwright.spec.tokens import IDENTIFIER
 from opwright.spec.yaml_tree import Map, Node
 
@@ -22,7 +23,7 @@ _CARRIER_KEYS = {
     "int_array": ("tensor_name", "tensors_name", "data_type", "support_tensor"),
 }
 _RENAMED = re.compile(rf"({IDENTIFIER.pattern})\s*(?:\(\s*(\S(?:.*\S)?)\s*\))?", re.DOTALL)
-_EXTRA = re.compile(r"\w+(?:\(\w+\))?(?:\[\])?\s+([^\s=]+)\s*(?:=\s*(.*))?", re.DOTALL)
+_EXTRA = re.compile(r"(\w+)(?:\(\w+\))?(?:\[\])?\s+([^\s=]+)\s*(?:=\s*(.*))?", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +115,10 @@ class _Reader:
             if not (match := _EXTRA.fullmatch(text.value)):
                 message, hint = "this does not declare an attribute", "write `bool name = false`"
                 raise MistakeError("signature-syntax", message, text.span, hint)
-            attrs[match[1]] = text.part(*match.span(2)) if match[2] else None
+            if (base := text.part(*match.span(1))).value not in TYPES:
+                message, nearest = f"`{base.value}` is not a type", suggest(base.value, TYPES)
+                self._reporter.error("unknown-type", message, base.span, nearest)
+            attrs[match[2]] = text.part(*match.span(3)) if match[3] else None
 
     def read(self, key: str) -> None:
         node, found = self._values[key], self._found

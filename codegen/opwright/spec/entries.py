@@ -18,17 +18,12 @@ from opwright.spec.fields import (
     check_known,
     known_names,
 )
-from opwright.spec.implementation import ImplementationReader
+from opwright.spec.implementation import ENTRY_KEYS, ImplementationReader
 from opwright.spec.model import Argument, Forward, Op, Output
-from opwright.spec.paddle_keys import PADDLE_KEYS, read_paddle_keys
+from opwright.spec.paddle_keys import read_paddle_keys
 from opwright.spec.sources import Sources
 from opwright.spec.yaml_tree import List, Node
 
-_SHARED_KEYS = (
-    *("args", "output", "kernel", "backward", "doc", "inplace", "optional", "no_need_buffer"),
-    *("infer_meta", "intermediate", "invoke", "reference", "view", "public", "autocast"),
-    *PADDLE_KEYS,
-)
 _AUTOCAST = ("off", "lower", "float32", "widest")
 _REQUIRED = {
     "args": "(Tensor x)",
@@ -72,7 +67,7 @@ class EntryReader:
         self._reporter = reporter
         self._errors_before = reporter.error_count
         self._is_backward = name_key == "backward_op"
-        keys = (name_key, *["forward"] * self._is_backward, *_SHARED_KEYS)
+        keys = (name_key, *["forward"] * self._is_backward, *ENTRY_KEYS)
         self._entry = as_map(node, f"an entry that starts with `{name_key}`", keys, reporter)
         # A misspelt key has been reported, and is probably the one that seems to be missing.
         self._has_unknown_keys = self.failed

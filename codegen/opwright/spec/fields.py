@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from difflib import get_close_matches
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.spec.signature import parse_names
@@ -53,7 +52,10 @@ def as_identifier(node: Node, key: str) -> Text:
 def as_choice(node: Node, key: str, known: Collection[str]) -> str:
     text = as_text(node, key)
     if text.value not in known:
-        message, hint = f"`{key}` cannot be `{text.value}`", f"write one of: {', '.join(known)}"
+        message, hint = (
+            f"`{key}` cannot be {f'`{text.value}`' if text.value else 'empty'}",
+            f"write one of: {', '.join(known)}",
+        )
         raise MistakeError("unknown-name", message, text.span, hint)
     return text.value
 
@@ -88,17 +90,23 @@ def as_pairs(node: Node, key: str, example: str) -> Map:
     return node
 
 
-def as_map(node: Node, key: str, known: Collection[str], reporter: Reporter) -> Map:
-    """Reports unknown keys. One that is plainly a misspelling is then read as what was meant."""
+def as_map(
+    node: Node, key: str, known: Collection[str], reporter: Reporter, outer: Collection[str] = ()
+) -> Map:
+    """Reports unknown keys. One that is plainly a misspelling is then read as what was meant.
+
+    `outer` has the keys of the entry that this is a section of.
+    """
     written = as_pairs(node, key, next(iter(known)))
     found = Map({}, {}, written.span)
     for name, text in written.keys.items():
         meant = [name]
         if name not in known:
             message = f"`{name}` is not a key of {key}"
-            reporter.error("unknown-key", message, text.span, suggest(name, known))
+            hint = "indent it as far as `args`" if name in outer else suggest(name, known)
+            reporter.error("unknown-key", message, text.span, hint)
             unused = [each for each in known if each not in written.keys]
-            meant = get_close_matches(name[:100].lower(), unused, n=1, cutoff=0.8) or meant
+            meant = [closest] if (closest := suggest(name, unused).nearest(0.8)) else meant
         found.keys[meant[0]], found.values[meant[0]] = text, written.values[name]
     return found
 

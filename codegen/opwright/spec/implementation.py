@@ -15,10 +15,16 @@ from opwright.spec.hand_written import (
 )
 from opwright.spec.infer_meta import check_func_exists, read_infer_meta
 from opwright.spec.model import HandWritten, Op
+from opwright.spec.paddle_keys import PADDLE_KEYS
 from opwright.spec.sources import Sources
 from opwright.spec.spmd_rules import read_spmd_rule
 from opwright.spec.yaml_tree import Map
 
+ENTRY_KEYS = (
+    *("args", "output", "kernel", "backward", "doc", "inplace", "optional", "no_need_buffer"),
+    *("infer_meta", "intermediate", "invoke", "reference", "view", "public", "autocast"),
+    *PADDLE_KEYS,
+)
 _KERNEL_KEYS = (
     *("expr", "dtypes", "func", "python", "param", "data_type", "strided"),
     *("backend", "layout"),
@@ -43,7 +49,7 @@ class ImplementationReader:
         if key not in self._entry.values:
             return Map({}, {}, self._entry.span)
         errors_before = self._reporter.error_count
-        section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter)
+        section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter, ENTRY_KEYS)
         self._is_doubtful |= self._reporter.error_count > errors_before
         return section
 

@@ -89,7 +89,11 @@ def _count(output: Output, op: Op) -> Operand:
     count = parse_operand(output.size)
     check_operands([count], op)
     type_, _ = type_of(count, op)
-    if (type_.holds or type_.base) not in ("int", "int64_t") or type_.is_list:
+    if (
+        (type_.holds or type_.base) not in ("int", "int64_t")
+        or type_.is_list
+        or (isinstance(count, int) and count < 0)
+    ):
         raise MistakeError("bad-axes", "this is not a length", output.size.span, hint)
     return count
 

@@ -9,6 +9,14 @@ from opwright.spec.fields import check_known
 from opwright.spec.model import Argument, Call, HandWritten, Op, Operand, Reference
 from opwright.spec.signature import format_arguments, format_outputs
 
+_INTEGRAL = ("bool", "int", "int64_t", "IntArray")
+# For each type of value, the types of attribute that cannot take it.
+_REFUSED_BY = {
+    **dict.fromkeys(("float", "double"), (*_INTEGRAL, "str", "DataType", "Place")),
+    **dict.fromkeys(_INTEGRAL, ("str", "DataType", "Place")),
+    "str": (*_INTEGRAL, "float", "double", "Scalar"),
+}
+
 
 def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: Op) -> None:
     given, _ = type_of(operand, op)
@@ -17,6 +25,7 @@ def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: 
     elif given.base == "Tensor" or not wanted.is_tensor:
         fits = (given.base == "Tensor") == wanted.is_tensor
         fits &= given.is_list == wanted.type.is_list or not wanted.is_tensor
+        fits &= wanted.type.base not in _REFUSED_BY.get(given.base, ())
     else:
         fits = target.formula is not None and not given.is_list  # a Python number
     if not fits:

@@ -40,6 +40,12 @@ class LegacyNames:
             return self.legacy(name.removesuffix("_grad"), may_be_gradient=False) + "@GRAD"
         return name
 
+    def written(self, name: str) -> Text | None:
+        """Where an entry gives a legacy name to this argument, or to its tensor."""
+        if name in self.names:
+            return self.names[name].legacy
+        return self.carriers[name].attribute if name in self.carriers else None
+
     def _declared(self, role: str) -> dict[str, Argument | Output]:
         return {part.name: part for op in reversed(self.family) for part in _parts(role, op)}
 
@@ -63,7 +69,7 @@ class LegacyNames:
                     (earlier.legacy.span, "the other"),
                 )
                 reporter.error("duplicate-name", message, pair.legacy.span, "keep one", related)
-            elif is_known and taken.setdefault(legacy, pair) is not pair:
+            elif is_known and role == "outputs" and taken.setdefault(legacy, pair) is not pair:
                 message, related = (
                     f"`{legacy}` names two things",
                     (taken[legacy].legacy.span, "the other"),

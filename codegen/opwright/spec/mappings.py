@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.spec.compat import CompatEntry
+from opwright.spec.fields import check_known
 from opwright.spec.legacy_names import LegacyNames
 from opwright.spec.library import Flaws, chain
 from opwright.spec.model import Argument, LegacyArgument, LegacyMapping, Library, Op, Value
@@ -103,11 +104,27 @@ class _Mapper:
         extra = self._names.extra.get("outputs", {})
         return [*filter(None, inputs + carriers), *outputs, *extra], [*filter(None, attrs)]
 
+    def _check_distinct(self, arguments: Sequence[LegacyArgument]) -> None:
+        """One legacy name for two arguments would silently feed both."""
+        owners: dict[tuple[bool, str], str] = {}
+        for each in arguments:
+            own, is_tensor = each.argument.name, each.argument.is_tensor
+            for is_input, name in (
+                (is_tensor, each.name),
+                (True, each.tensor),
+                (True, each.tensors),
+            ):
+                if name and (first := owners.setdefault((is_input, name), own)) != own:
+                    place = self._names.written(own) or self._names.written(first) or each.argument
+                    message = f"`{first}` and `{own}` both have the legacy name `{name}`"
+                    self._reporter.error("duplicate-name", message, place.span, "rename one")
+
     def mapping(self, legacy_type: str, op: Op) -> LegacyMapping:
         names = self._names
         arguments = tuple(self._argument(argument, op) for argument in op.arguments)
         taken = {name for each in arguments for name in (each.name, each.tensor, each.tensors)}
         inputs, attrs = self._from_forward(op)
+        self._check_distinct(arguments)
         return LegacyMapping(
             legacy_type,
             op,
@@ -161,6 +178,18 @@ class _Builder:
         )
         return [*found.values(), *own]
 
+    def _check_attributes(self, entry: VersionEntry, names: LegacyNames) -> None:
+        attributes = {
+            names.legacy(each.name, may_be_gradient=False): each
+            for op in names.family
+            for each in op.arguments
+            if not each.is_tensor
+        }
+        for name in entry.names:
+            if name.value in entry.defaults and name.value not in names.extra.get("attrs", {}):
+                with self._reporter.attempt(is_missing=True):
+                    check_known(name, attributes, f"a legacy attribute of `{entry.op.value}`")
+
     def older_defaults(
         self, versions: Sequence[VersionEntry], named: Sequence[LegacyNames]
     ) -> dict[str, dict[str, Node]]:
@@ -170,10 +199,13 @@ class _Builder:
             for name in (names.family[0].name, _own_type(names.family[0])):
                 types.setdefault(name, _forward_type(names))
         types.update({text.value: text.value for names in named for text in names.types.values()})
+        by_type = {text.value: names for names in named for text in names.types.values()}
+        by_type = {_forward_type(names): names for names in named} | by_type
         defaults: dict[str, dict[str, Node]] = {}
         for entry in versions:
             if entry.op.value in types:
                 defaults.setdefault(types[entry.op.value], {}).update(entry.defaults)
+                self._check_attributes(entry, by_type[types[entry.op.value]])
             else:
                 self._report_unknown(entry.op, types, "an op or a legacy type")
         return defaults

@@ -10,7 +10,7 @@ from opwright.spec.tokens import Tokens
 # The runtime keeps sets of arguments and outputs in 64-bit words.
 _MAX_ARGUMENTS = 60
 _PLAIN_TYPES = ("bool", "int", "int64_t", "float", "double", "str")
-_TYPES = ("Tensor", "Scalar", "IntArray", "DataType", "Place", *_PLAIN_TYPES)
+TYPES = ("Tensor", "Scalar", "IntArray", "DataType", "Place", *_PLAIN_TYPES)
 
 
 def _type_name(tokens: Tokens, known: tuple[str, ...], reporter: Reporter) -> Text:
@@ -33,7 +33,7 @@ def _list_suffix(tokens: Tokens) -> bool:
 
 
 def _argument(tokens: Tokens, reporter: Reporter) -> Argument:
-    base, holds = _type_name(tokens, _TYPES, reporter).value, None
+    base, holds = _type_name(tokens, TYPES, reporter).value, None
     if base == "Scalar" and tokens.accept("("):
         holds = _type_name(tokens, _PLAIN_TYPES, reporter).value
         tokens.expect(")")

@@ -37,7 +37,7 @@ def _check_arity(function: ast.AST, name: Text, count: int, keywords: Sequence[s
     unfilled = set(names[count : len(names) - len(declared.defaults)]) - set(keywords)
     if unfilled or (count > len(names) and not declared.vararg):
         message = f"`{function.name}({ast.unparse(declared)})` would get {count} argument(s)"
-        hint = "it gets what the entry lists, or else every argument, and returns the outputs"
+        hint = "it gets what `param` or `invoke` lists, or else all of `args` but no `output_mask`"
         raise MistakeError("wrong-arguments", message, name.span, hint)
 
 

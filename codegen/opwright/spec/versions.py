@@ -1,7 +1,7 @@
 """Reads an entry of `op_version.yaml`: how an op's attributes have changed."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.defaults import parse_default
@@ -24,6 +24,8 @@ class VersionEntry:
     op: Text
     #: By legacy name, what a program means that is older than an attribute.
     defaults: dict[str, Node]
+    #: Each attribute that has such a default, as written.
+    names: list[Text] = field(default_factory=list)
 
 
 def _required(entry: Map, key: str) -> Node:
@@ -32,7 +34,7 @@ def _required(entry: Map, key: str) -> Node:
     return entry.values[key]
 
 
-def _apply(node: Node, defaults: dict[str, Node], reporter: Reporter) -> None:
+def _apply(node: Node, entry: VersionEntry, reporter: Reporter) -> None:
     errors_before = reporter.error_count
     action = as_map(node, "an action", (*_ACTIONS, "comment", "default"), reporter)
     kinds = [key for key in action.values if key in _ACTIONS]
@@ -41,12 +43,13 @@ def _apply(node: Node, defaults: dict[str, Node], reporter: Reporter) -> None:
             hint = f"give it one of: {', '.join(_ACTIONS)}"
             reporter.error("missing-key", "an action does one thing", action.span, hint)
         return
-    name = as_text(action.values[kinds[0]], kinds[0]).value
+    name = as_text(action.values[kinds[0]], kinds[0])
     if kinds[0] == "delete_attr":
-        defaults.pop(name, None)
+        entry.defaults.pop(name.value, None)
     elif kinds[0] in ("add_attr", "modify_attr") and "default" in action.values:
         # A program that lacks the attribute is older than its later changes too.
-        defaults.setdefault(name, action.values["default"])
+        entry.defaults.setdefault(name.value, action.values["default"])
+        entry.names.append(name)
 
 
 def read_version_entry(node: Node, reporter: Reporter) -> VersionEntry:
@@ -56,7 +59,7 @@ def read_version_entry(node: Node, reporter: Reporter) -> VersionEntry:
         with reporter.attempt():
             checkpoint = as_map(item, "a checkpoint", ("checkpoint", "action"), reporter)
             for action in as_items(_required(checkpoint, "action"), "`action`"):
-                _apply(action, found.defaults, reporter)
+                _apply(action, found, reporter)
     return found
 
 
@@ -66,7 +69,9 @@ def read_value(node: Node, type_: Type) -> Value:
         item = Type("int64_t" if type_.base == "IntArray" else type_.base)
         if type_.is_list or type_.base == "IntArray":
             return tuple(read_value(each, item) for each in node.items)
-    text = as_text(node, "this value")
+    if not isinstance(node, Text):
+        raise MistakeError("bad-default", f"this is not a `{type_}`", node.span, "write a literal")
+    text = node
     if match := _STRING.fullmatch(text.value) or _VECTOR.fullmatch(text.value):
         text = Text(match[1] or "{}", text.span)
     if str(type_) == "str" and not text.value.startswith('"'):

@@ -17,6 +17,7 @@ MAX_DEPTH = 32
 MAX_ALIASED_NODES = 1_000_000
 
 _ODD_INDENT = re.compile(r"^ *(?:- *)?([\xa0\u2000-\u200b\u202f\u3000])\s*\w+\s*:", re.MULTILINE)
+_CONFLICT = re.compile("^<{7} ", re.MULTILINE)
 _NULLS = ("~", "null")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -57,7 +58,8 @@ def read_source(path: Path, shown: str, label: str) -> Source:
         raise unreadable(
             f"it is not {encoding.removesuffix('-sig').upper()}", "save it as UTF-8", before
         ) from None
-    return Source(shown, label, text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return Source(shown, label, text.replace("\n\ufeff", "\n"))  # files that were joined
 
 
 def _written(text: Text) -> str:
@@ -148,6 +150,9 @@ class _Composer:
             elif key.value in result.keys:
                 first = (result.keys[key.value].span, "first given here")
                 message = f"`{key.value}` is given twice"
+                if key.value in ("op", "backward_op"):
+                    hint = "start each entry with `- `"
+                    raise MistakeError("duplicate-key", message, key.span, hint, first)
                 self._reporter.error("duplicate-key", message, key.span, "remove one", first)
             else:
                 result.keys[key.value], result.values[key.value] = key, value
@@ -167,6 +172,9 @@ def parse_yaml(source: Source, reporter: Reporter) -> list[Node]:
         message = f"this line is indented with {unicodedata.name(odd[1])}"
         span = Span(source, *odd.span(1))
         raise MistakeError("yaml-syntax", message, span, "indent with plain spaces")
+    if conflict := _CONFLICT.search(source.text):
+        span = Span(source, *conflict.span())
+        raise MistakeError("yaml-syntax", "this file has a merge conflict", span, "resolve it")
     composer = _Composer(source, reporter)
     try:
         return composer.documents()

@@ -1,6 +1,6 @@
 import torch
 
-from .tables import TWO
+from .tables import KEPT, TWO
 
 calls = []
 
@@ -36,6 +36,8 @@ def repeat_grad(grad, times):
 
 
 def misbehave(x, how):
+    if how in ("kept", "kept view"):
+        return KEPT if how == "kept" else KEPT[:]
     results = {"alias": x, "strided": x.T.clone().T, "shape": x[1:], "dtype": x.int(), "none": None}
     return results.get(how, how)
 

@@ -133,3 +133,8 @@
   output : Tensor(out)
   invoke : aten::round
   backward : straight_through_grad
+
+- op : transposed_copy
+  args : (Tensor x)
+  output : Tensor(out)
+  invoke : aten::t

@@ -53,19 +53,31 @@ bool is_sequence(py::handle object) {
   return PyTuple_Check(object.ptr()) || PyList_Check(object.ptr());
 }
 
-c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_list) {
+// An iterator would hold a reference to each.
+c10::ArrayRef<PyObject*> borrowed_items(py::handle sequence) {
+  return {PySequence_Fast_ITEMS(sequence.ptr()),
+          static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
+// `is_kept` says that the kernel still holds what `object` is a part of.
+c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_list,
+                        bool is_kept) {
   if (object.is_none()) {
     return {};
   }
+  is_kept |= object.ref_count() > 1;
   TORCH_CHECK_TYPE(is_list ? is_sequence(object) : THPVariable_Check(object.ptr()), op.name,
                    ": output ", output, " must be a ", is_list ? "list of tensors" : "tensor",
                    ", but it is of type ", Py_TYPE(object.ptr())->tp_name);
   if (!is_list) {
-    return THPVariable_Unpack(object.ptr());
+    // Callers may overwrite a result, so one that the kernel keeps, as in a cache, is copied.
+    const at::Tensor& result = THPVariable_Unpack(object.ptr());
+    is_kept |= result.use_count() > 1 || (result.has_storage() && result.storage().use_count() > 1);
+    return is_kept && !op.is_composite() ? result.clone(at::MemoryFormat::Contiguous) : result;
   }
   Stack items;
-  for (const py::handle item : object) {
-    items.push_back(read_result(op, output, item, /*is_list=*/false));
+  for (const py::handle item : borrowed_items(object)) {
+    items.push_back(read_result(op, output, item, /*is_list=*/false, is_kept));
     TORCH_CHECK_TYPE(items.back().isTensor(), op.name, ": output ", output, " holds a None");
   }
   return tensor_list(items);
@@ -74,14 +86,14 @@ c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_
 Stack read_results(const Op& op, py::handle returned) {
   const std::vector<c10::Argument>& declared = op.schema().returns();
   if (declared.size() == 1) {
-    return {read_result(op, 0, returned, is_tensor_list(declared[0]))};
+    return {read_result(op, 0, returned, is_tensor_list(declared[0]), /*is_kept=*/false)};
   }
   TORCH_CHECK_TYPE(is_sequence(returned) && py::len(returned) == declared.size(), op.name, " has ",
                    declared.size(), " outputs, so its kernel must return a tuple of as many");
   Stack results;
-  for (const py::handle each : returned) {
-    results.push_back(
-        read_result(op, results.size(), each, is_tensor_list(declared[results.size()])));
+  for (const py::handle each : borrowed_items(returned)) {
+    const bool is_list = is_tensor_list(declared[results.size()]);
+    results.push_back(read_result(op, results.size(), each, is_list, returned.ref_count() > 1));
   }
   return results;
 }

@@ -53,12 +53,23 @@ void run_composite(const Call& call) {
   }
 }
 
+// torch.func takes whatever an op overwrites to be one tensor that is present.
+bool has_unusual_target(const Op& op) {
+  return std::any_of(op.targets.begin(), op.targets.end(), [&](std::optional<size_t> position) {
+    return position &&
+           op.schema().arguments()[*position].type()->kind() != c10::TypeKind::TensorType;
+  });
+}
+
 void register_kernels(const Op& op, const Registrar& registrar) {
   using Key = c10::DispatchKey;
   if (op.autocast != Autocast::Off && !registrar.in_place) {
     for (const auto& [key, device] : autocast_keys()) {
       registrar.add<run_with_autocast>(key);
     }
+  }
+  if (registrar.in_place && has_unusual_target(op)) {
+    registrar.add<run_and_copy_back>(Key::FuncTorchDynamicLayerFrontMode);
   }
   if (op.is_composite()) {
     for (const Key key :

@@ -7,11 +7,14 @@ namespace opwright {
 namespace {
 
 bool shares_memory(const at::Tensor& tensor, Arguments values) {
+  // The wrappers of torch.func have no storage of their own, and may hide a view.
+  if (!tensor.has_storage()) {
+    return tensor.layout() == at::kStrided;
+  }
   bool found = false;
   for (const c10::IValue& value : values) {
     for_each_tensor(value, [&](const at::Tensor& other) {
-      found |= tensor.is_same(other) ||
-               (tensor.has_storage() && other.has_storage() && tensor.is_alias_of(other));
+      found |= tensor.is_same(other) || (other.has_storage() && tensor.is_alias_of(other));
     });
   }
   return found;
