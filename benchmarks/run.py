@@ -9,11 +9,13 @@ from edits import edits
 from formulas import calls, fused
 from generating import generating
 from layers import layers
+from sharded import sharded
 
 GROUPS = {
     "calls": calls,
     "fused": fused,
     "layers": layers,
+    "sharded": sharded,
     "edits": edits,
     "generating": generating,
 }

@@ -49,6 +49,7 @@
   args : (Tensor out, Tensor out_grad, int axis)
   output : Tensor(x_grad)
   infer_meta :
+    spmd_rule : SoftmaxGradInferSpmd
     func : SoftmaxGradInferMeta
   kernel :
     func : softmax_grad
@@ -77,6 +78,7 @@
   output : Tensor(q_grad), Tensor(k_grad), Tensor(v_grad)
   optional : sin, cos, position_ids, out_k_grad, out_v_grad, q_grad, k_grad, v_grad
   infer_meta :
+    spmd_rule : FusedRopeGradInferSpmd
     func : FusedRopeGradInferMeta
     dtypes :
       out_k_grad : out_q_grad

@@ -8,6 +8,7 @@
   args : (Tensor x, Tensor y, bool transpose_x = false, bool transpose_y = false)
   output : Tensor(out)
   infer_meta :
+    spmd_rule : MatmulInferSpmd
     func : MatmulInferMeta
     dtypes :
       y : x
@@ -30,6 +31,7 @@
   output : Tensor(out), Tensor(reserve_space)
   optional : reserve_space
   infer_meta :
+    spmd_rule : FusedGemmEpilogueInferSpmd
     func : FusedGemmEpilogueInferMeta
     dtypes :
       y : x
@@ -79,6 +81,7 @@
   optional : scale, bias
   intermediate : mean, variance
   infer_meta :
+    spmd_rule : LayerNormInferSpmd
     func : LayerNormInferMeta
     dtypes :
       scale : [x, accumulate]
@@ -93,6 +96,7 @@
   args : (Tensor x, int axis = -1)
   output : Tensor(out)
   infer_meta :
+    spmd_rule : SoftmaxInferSpmd
     func : SoftmaxInferMeta
   kernel :
     func : softmax
@@ -105,6 +109,7 @@
   output : Tensor(out)
   optional : y
   infer_meta :
+    spmd_rule : SwiGLUInferSpmd
     axes : "... (2*d if y is None else d), ... d -> ... d"
     dtypes :
       y : x
@@ -128,6 +133,7 @@
   output : Tensor(out_q), Tensor(out_k), Tensor(out_v)
   optional : k, v, sin, cos, position_ids, out_k, out_v
   infer_meta :
+    spmd_rule : FusedRopeInferSpmd
     func : FusedRopeInferMeta
     dtypes :
       k : q
@@ -148,6 +154,8 @@
     The row `padding_idx` reads as zeros and gets no gradient; -1 means that there is none.
   args : (Tensor x, Tensor weight, int64_t padding_idx = -1, bool sparse = false)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : EmbeddingInferSpmdUnsupportVocabParallel
   invoke : layers:embedding
 
 - op : cross_entropy_with_softmax
@@ -159,6 +167,8 @@
   args : (Tensor input, Tensor label, bool soft_label = false, bool use_softmax = true,
     bool numeric_stable_mode = true, int ignore_index = -100, int axis = -1)
   output : Tensor(softmax), Tensor(loss)
+  infer_meta :
+    spmd_rule : CrossEntropyWithSoftmaxInferSpmd
   invoke : layers:cross_entropy(input, label, soft_label, use_softmax, ignore_index, axis)
   autocast : float32
   inplace : (input -> softmax)
@@ -175,6 +185,8 @@
   output : Tensor(out), Tensor(mask)
   optional : seed_tensor
   intermediate : mask
+  infer_meta :
+    spmd_rule : invoked
   invoke : layers:dropout
 
 - op : seeded_mask
@@ -184,6 +196,7 @@
   output : Tensor(mask)
   optional : seed_tensor
   infer_meta :
+    spmd_rule : ReplicatedInferSpmd
     func : CreateLikeInferMeta
     param : [x, DataType::BOOL]
   kernel :

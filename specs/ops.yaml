@@ -46,6 +46,8 @@
   doc : Multiplies by `scale`, and adds `bias` after that or before it.
   args : (Tensor x, Scalar scale = 1.0, Scalar bias = 0.0, bool bias_after_scale = true)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : ScaleInferSpmd
   kernel :
     expr : x * scale + bias if bias_after_scale else (x + bias) * scale
     dtypes : [bool, integer, floating, complex, complex32, bcomplex32]

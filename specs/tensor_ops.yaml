@@ -4,30 +4,40 @@
   doc : A copy of `x` in another dtype.
   args : (Tensor x, DataType dtype)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : CastInferSpmd
   invoke : aten::to.dtype(x, dtype)
 
 - op : sum
   doc : The sum over `axis`, or over all dims if it is empty. Integers and bools give int64.
   args : (Tensor x, IntArray axis = {}, DataType dtype = DataType::UNDEFINED, bool keepdim = false)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : ReductionSumInferSpmdDynamic
   invoke : aten::sum.dim_IntList(x, axis, keepdim, dtype = dtype)
 
 - op : mean
   doc : The mean over `axis`, or over all dims if it is empty.
   args : (Tensor x, IntArray axis = {}, bool keepdim = false)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : ReductionMeanInferSpmdDynamic
   invoke : aten::mean.dim(x, axis, keepdim)
 
 - op : max
   doc : The largest value over `axis`, or over all dims if it is empty. Ties share the gradient.
   args : (Tensor x, IntArray axis = {}, bool keepdim = false)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : ReductionMaxInferSpmdDynamic
   invoke : aten::amax(x, axis, keepdim)
 
 - op : reshape
   doc : "`x` in another shape, as a view if it can be. A 0 keeps that dim, and a -1 takes the rest."
   args : (Tensor x, IntArray shape)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : ReshapeInferSpmd
   invoke : views:reshape
   view : (x -> out)
 
@@ -35,6 +45,8 @@
   doc : A view of `x` whose dim `i` is dim `perm[i]` of `x`.
   args : (Tensor x, int[] perm)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : TransposeInferSpmd
   invoke : aten::permute(x, perm)
   view : (x -> out)
 
@@ -42,12 +54,16 @@
   doc : Joins tensors along `axis`.
   args : (Tensor[] x, Scalar axis = 0)
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : ConcatInferSpmdDynamic
   invoke : views:concat
 
 - op : split
   doc : Views of `x` that have the sizes `sections` along `axis`. One size may be -1, for the rest.
   args : (Tensor x, IntArray sections, Scalar(int) axis = 0)
   output : Tensor[](out){sections.size()}
+  infer_meta :
+    spmd_rule : SplitInferSpmdDynamic
   invoke : views:split
   view : (x -> out)
 
@@ -55,6 +71,8 @@
   doc : Views of `num` equal parts of `x` along `axis`.
   args : (Tensor x, int num, Scalar(int) axis = 0)
   output : Tensor[](out){num}
+  infer_meta :
+    spmd_rule : SplitWithNumInferSpmdDynamic
   invoke : views:split_with_num
   view : (x -> out)
 
@@ -66,5 +84,7 @@
   args : (Tensor input, int64_t[] axes, IntArray starts, IntArray ends, int64_t[] infer_flags = {},
     int64_t[] decrease_axis = {})
   output : Tensor(out)
+  infer_meta :
+    spmd_rule : SliceInferSpmdDynamic
   invoke : views:slice_(input, axes, starts, ends, decrease_axis)
   view : (input -> out)

@@ -2,17 +2,25 @@
 
 import argparse
 import io
+import re
 import sys
 from collections.abc import Sequence
 
 from opwright import __version__
 from opwright.diagnostics import Diagnostic
 from opwright.errors import OpwrightError, SpecError
+from opwright.explain import explain
 from opwright.formula.dtypes import DEVICES
 from opwright.loading import import_files
 from opwright.project import Generated, Project, open_project
 from opwright.report import render_concise, render_full, render_json, wants_colour
 from opwright.writer import apply_changes, plan_changes
+
+
+def _mesh(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", text):
+        raise argparse.ArgumentTypeError("write the size of each mesh dim, as in 2x4")
+    return tuple(map(int, re.split("[x,]", text)))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +50,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     build = commands.add_parser("build", parents=[shared], help="compile ahead of first use")
     build.add_argument("--device", choices=DEVICES, default="cpu", help="(default: cpu)")
+    named = argparse.ArgumentParser(add_help=False)
+    named.add_argument("op", metavar="OP")
+    shown = commands.add_parser(
+        "explain",
+        parents=[named, shared],
+        help="show an op's schema, kernels, backward and sharding",
+    )
+    shown.add_argument("--mesh", type=_mesh, metavar="2x4", help="also show a call on this mesh")
+    shown.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an attribute, or a tensor such as x=8x6:S0,P; repeat it for the items of a list",
+    )
+    shown.add_argument("--itemsize", type=int, default=4, metavar="BYTES", help="(default: 4)")
     return parser
 
 
@@ -95,10 +119,13 @@ def _run(options: argparse.Namespace) -> int:
         allow_missing=options.allow_missing,
     )
     try:
+        if options.command == "explain":
+            print(explain(project, options.op, options.mesh, options.arg, options.itemsize))
+            return 0
         generated = project.generate(for_cache=options.command == "build")
     except SpecError as error:
         _show(error.diagnostics, options)
-        if options.command != "check" and options.format == "full":
+        if options.command in ("generate", "build") and options.format == "full":
             print("no files were written", file=sys.stderr)
         return 1
     _show(generated.warnings, options)
@@ -108,7 +135,10 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.command == "explain" and options.arg and not options.mesh:
+        parser.error("--arg needs --mesh")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # specs may hold any character
     try:

@@ -15,6 +15,7 @@ from opwright.emit.package import render_package
 from opwright.errors import OpwrightError, SpecError
 from opwright.settings import read_settings
 from opwright.spec.folder import read_library
+from opwright.spec.model import Library
 from opwright.spec.tokens import IDENTIFIER
 
 StrPath = str | PathLike[str]
@@ -41,19 +42,24 @@ class Project:
     build: Mapping[str, BuildOptions]
     allow_missing: bool
 
-    def generate(self, *, for_cache: bool = False) -> Generated:
-        """Reads the specs, and writes nothing. Raises SpecError if they have mistakes.
-
-        A package finds `kernels/` and `python/` by a relative path, unless it is for the cache.
-        """
+    def read(self) -> tuple[Library, tuple[Diagnostic, ...]]:
+        """The library, and the warnings about it. Raises SpecError if the specs have mistakes."""
         reporter = Reporter(allow_missing=self.allow_missing)
         library = read_library(self.specs, self.root, reporter)
         if reporter.error_count:
             raise SpecError(reporter.diagnostics)
+        return library, reporter.diagnostics
+
+    def generate(self, *, for_cache: bool = False) -> Generated:
+        """Writes nothing.
+
+        A package finds `kernels/` and `python/` by a relative path, unless it is for the cache.
+        """
+        library, warnings = self.read()
         root, folder = self.root.resolve(), (self.out / self.package).resolve()
         path = str(root) if for_cache else os.path.relpath(root, folder)
         files = render_package(library, self.package, path, self.build)
-        return Generated(files, reporter.diagnostics)
+        return Generated(files, warnings)
 
 
 def _default_package(root: Path) -> str:

@@ -11,6 +11,7 @@ from opwright.emit.formulas import header_view, registration_view
 from opwright.emit.functions import declaration_view, function_view
 from opwright.emit.legacy import legacy_view
 from opwright.emit.registrations import compiled_devices, header_path, source_path
+from opwright.emit.spmd import spmd_view
 from opwright.emit.table import table_view
 from opwright.emit.text import BANNER
 from opwright.emit.wrappers import wrappers_view
@@ -57,6 +58,7 @@ def render_package(
     files = {
         "__init__.py": _render("wrappers.py", wrappers_view(library, package)),
         "_table.py": _render("table.py", table_view(library, root, build)),
+        "_spmd.py": _render("spmd.py", spmd_view(library)),
         "legacy.py": _render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
     }

@@ -2,21 +2,21 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
-
 from opwright.errors import OpwrightError
-from opwright.runtime import native, torch_internals
-from opwright.runtime.binding import Binder
+from opwright.runtime import native
 from opwright.runtime.building import build_kernels
-from opwright.runtime.overloads import Namespace, Overload, general_call
+from opwright.runtime.compile_tag import tag_compile_caches
+from opwright.runtime.import_hook import when_imported
+from opwright.runtime.overloads import Namespace
 from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.registration import Registration
 from opwright.runtime.sources import KernelSource, SourceReader
 from opwright.runtime.table import FORMAT, HandWritten, Op, Project
 
@@ -27,7 +27,7 @@ Sources = Mapping[str, KernelSource]
 class _Package:
     namespace: Namespace
     kernels: list[Sources] = field(default_factory=list)
-    registration: "Registration | None" = None
+    registration: Registration | None = None
 
 
 _packages: dict[str, _Package] = {}
@@ -50,46 +50,14 @@ def _runs_python(op: Op) -> bool:
     return isinstance(op.kernel, HandWritten) and bool(op.kernel.python or op.kernel.invoke)
 
 
-def _names_its_device(op: Op, first: Any) -> bool:
-    """Fake tensors take a result's device from the inputs, which these ops cannot rely on."""
-    types = torch_internals.argument_types(first).values()
-    is_traced = op.views or (isinstance(op.kernel, HandWritten) and op.kernel.invoke)
-    has_place = any("Device" in type_ for type_ in types)
-    return bool(op.shapes) and not is_traced and (has_place or "Tensor" not in types)
+def _distribute(package: str, registration: Registration, rules: str) -> None:
+    """`rules` is the text of `_spmd.py`, as it was when the package was imported."""
+    from opwright.runtime.dtensor.registering import register_rules
 
-
-def _tag_compile_caches(package: str, digest: str) -> None:
-    """torch.compile's disk cache knows ops by name, so it would keep an outdated backward."""
-    prefix = f"opwright:{package}="
-    tag = torch.compiler.config.cache_key_tag
-    words = tag.split(" ") if tag else []
-    others = [word for word in words if not word.startswith("opwright:")]
-    ours = [word for word in words if word not in others and not word.startswith(prefix)]
-    torch.compiler.config.cache_key_tag = " ".join([*others, *sorted([*ours, prefix + digest])])
-
-
-class Registration:
-    def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
-        self._namespace = namespace
-        self._handles: dict[str, object] = {}
-        self.eager: dict[str, Callable[..., Any]] = {}
-        self.traced: dict[str, Callable[..., Any]] = {}
-        self.modules = modules
-        self._binder = Binder(modules, self.eager)
-
-    def add(self, op: Op, overloads: Sequence[Overload], sources: Sources) -> None:
-        runtime, namespace = native.runtime(), self._namespace
-        first = namespace.resolve(overloads[0])
-        names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
-        backward = self._handles[op.backward.op] if op.backward else None
-        handle = runtime.define(op, self._binder.bind(op, names, first, sources), backward)
-        self._handles[op.name] = handle
-        if _names_its_device(op, first):
-            namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
-        for name, form in groupby(overloads, key=lambda overload: overload.name):
-            self.traced[name] = general_call(namespace, list(form))
-            in_place = name != overloads[0].name
-            self.eager[name] = runtime.entry_point(handle, in_place, self.traced[name])
+    if registration is _packages[package].registration:  # or a reload has replaced it
+        module: dict[str, Any] = {}
+        exec(compile(rules, f"{package}/_spmd.py", "exec"), module)
+        register_rules(package, registration, module["RULES"])
 
 
 def register(
@@ -107,6 +75,7 @@ def register(
     # Kernels compile later, from the sources as they are now.
     reader = SourceReader(package, Path(file).parent, project)
     kernels = [reader.read(op) for op in ops]
+    rules = reader.generated_text("_spmd.py")
     with _lock:
         if package not in _packages:
             _packages[package] = _Package(Namespace(package))
@@ -121,7 +90,10 @@ def register(
             identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
             registration.add(op, [namespace.define(each, identity) for each in op.schemas], sources)
         _packages[package].registration = registration
-        _tag_compile_caches(package, hashlib.sha256(f"{whole}{runtime}".encode()).hexdigest()[:16])
+        digest = hashlib.sha256(f"{whole}{runtime}{rules}".encode()).hexdigest()
+        # Those caches know ops by name, so they would keep an outdated backward or rule.
+        tag_compile_caches(package, digest[:16])
+    when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
     return SimpleNamespace(**registration.eager), SimpleNamespace(**registration.traced)
 
 

@@ -138,12 +138,13 @@ class SourceReader:
             link_flags=tuple(self._link_flags(options)),
         )
 
+    def generated_text(self, name: str) -> str:
+        return self._read(self._folder / name)
+
     def read(self, op: Op) -> dict[str, KernelSource]:
         found = {}
         for device, main in op.kernel.sources.items():
-            own = {
-                name: self._read(self._folder / name) for name in (f"_kernels/{op.name}.h", main)
-            }
+            own = {name: self.generated_text(name) for name in (f"_kernels/{op.name}.h", main)}
             if isinstance(op.kernel, HandWritten):
                 found[device] = self._function(op, op.kernel, device, own)
             else:

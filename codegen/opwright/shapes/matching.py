@@ -101,6 +101,11 @@ class _Matcher:
         return tuple(shape)
 
 
+def decided(pattern: Pattern, arguments: Mapping[str, Any]) -> list[Size | str]:
+    """Its items, once the arguments have made each choice."""
+    return list(_Matcher(arguments).decide(pattern.items))
+
+
 def match_axes(
     axes: Axes,
     tensors: Sequence[str],

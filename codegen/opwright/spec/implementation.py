@@ -31,7 +31,7 @@ _KERNEL_KEYS = (
 )
 _INFER_META_KEYS = (
     *("axes", "func", "param", "dtypes"),
-    *("spmd_rule", "sum_over", "local_shape", "global_shape"),
+    *("spmd_rule", "sum_over", "replicate", "local_shape", "global_shape"),
 )
 
 
@@ -100,7 +100,7 @@ class ImplementationReader:
             read_dtypes(node, PYTHON_DEVICES, self._reporter)
         with self._reporter.attempt():
             read_spmd_rule(
-                self._section("infer_meta", _INFER_META_KEYS), self._sources, self._reporter
+                self._section("infer_meta", _INFER_META_KEYS), None, self._sources, self._reporter
             )
 
     def kernel(self, op: Op) -> Op:
@@ -122,10 +122,13 @@ class ImplementationReader:
     def infer_meta(self, op: Op) -> Op:
         section = self._section("infer_meta", _INFER_META_KEYS)
         with self._reporter.attempt():
-            op = replace(op, spmd_rule=read_spmd_rule(section, self._sources, self._reporter))
+            runnable = op if op.kernel.dtypes or op.invoke else None
+            op = replace(
+                op, spmd_rule=read_spmd_rule(section, runnable, self._sources, self._reporter)
+            )
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
-            self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over")
+            self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over", "replicate")
             read_param(section.values.get("param"), op)
             if node := section.values.get("func"):
                 check_func_exists(as_text(node, "func"), self._sources, self._reporter)

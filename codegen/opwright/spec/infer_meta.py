@@ -1,6 +1,7 @@
 """Reads the `infer_meta` section of an entry."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.shapes.axes import (
@@ -18,7 +19,7 @@ from opwright.shapes.axes import (
 from opwright.shapes.builtins import BUILTINS
 from opwright.spec.calls import check_operands, parse_operand, read_param, type_of
 from opwright.spec.dtype_lists import expand_dtype
-from opwright.spec.fields import as_map, as_names, as_text, check_known
+from opwright.spec.fields import as_map, as_names, as_text, as_words, check_known
 from opwright.spec.model import InferMeta, Op, Operand, Output
 from opwright.spec.sources import Sources
 from opwright.spec.yaml_tree import Map, Node
@@ -50,9 +51,10 @@ def _check_test(test: Test, op: Op) -> None:
         raise AxesError(f"`{test.argument}` cannot be tested in this way", hint, test.where)
 
 
-def _axis_names(patterns: Sequence[Pattern]) -> set[str]:
-    items = (item for pattern in patterns for item in walk(pattern.items))
-    return {name for item in items if isinstance(item, Size) for name in item.names}
+def _axis_names(patterns: Sequence[Pattern], *, with_ellipsis: bool = False) -> set[str]:
+    items = [item for pattern in patterns for item in walk(pattern.items)]
+    names = {name for item in items if isinstance(item, Size) for name in item.names}
+    return names | {ELLIPSIS} if with_ellipsis and ELLIPSIS in items else names
 
 
 def _check_pattern(pattern: Pattern, op: Op, bound: set[str], optional: bool) -> None:
@@ -73,8 +75,8 @@ def check_axes(text: str, op: Op) -> Axes:
     axes = parse_axes(text)
     _check_count(axes.inputs, [tensor.name for tensor in op.tensors], "tensor argument")
     _check_count(axes.outputs, [output.name for output in op.outputs], "output")
-    bound = _axis_names(axes.inputs) | {each.name for each in op.arguments if each.is_integer}
-    bound |= {ELLIPSIS for pattern in axes.inputs if ELLIPSIS in walk(pattern.items)}
+    bound = _axis_names(axes.inputs, with_ellipsis=True)
+    bound |= {each.name for each in op.arguments if each.is_integer}
     for pattern, part in zip(axes.inputs, op.tensors, strict=False):
         _check_pattern(pattern, op, bound, part.optional)
     for pattern, output in zip(axes.outputs, op.outputs, strict=True):
@@ -108,11 +110,19 @@ def _read_axes(section: Map, op: Op) -> InferMeta:
         axes = check_axes(text.value, op)
     except AxesError as error:
         raise MistakeError("bad-axes", str(error), text.locate(*error.where), error.hint) from None
-    if node := section.values.get("sum_over"):
-        kept = set.intersection(*(_axis_names([pattern]) for pattern in axes.outputs))
-        for name in as_names(node, "sum_over"):
-            check_known(name, _axis_names(axes.inputs) - kept, "an axis that an output drops")
-    return InferMeta(axes=" ".join(text.value.splitlines()).strip(), counts=list_counts(op))
+    every = _axis_names(axes.inputs, with_ellipsis=True)
+    kept = set.intersection(*(_axis_names([each], with_ellipsis=True) for each in axes.outputs))
+
+    def listed(key: str, known: set[str], what: str) -> tuple[str, ...]:
+        words = as_words(section.values[key], key) if key in section.values else []
+        return tuple(check_known(word, known, what) for word in words)
+
+    return InferMeta(
+        axes=" ".join(text.value.splitlines()).strip(),
+        sum_over=listed("sum_over", every - kept, "an axis that an output drops"),
+        replicate=listed("replicate", every, "an axis of an input"),
+        counts=list_counts(op),
+    )
 
 
 def _fits(operand: Operand, wanted: str, op: Op) -> bool:
@@ -177,14 +187,17 @@ def read_infer_meta(section: Map, op: Op, sources: Sources, reporter: Reporter) 
     if "axes" in values and "func" in values:
         message = "`func` cannot be combined with `axes`"
         raise MistakeError("conflicting-keys", message, section.keys["func"].span, "remove one")
-    for key, needed in (("sum_over", "axes"), ("dtypes", "func" if "func" in values else "axes")):
+    for key, needed in (
+        ("sum_over", "axes"),
+        ("replicate", "axes"),
+        ("dtypes", "func" if "func" in values else "axes"),
+    ):
         if key in values and needed not in values:
             message = f"`{key}` needs `axes`"
             raise MistakeError("missing-key", message, section.keys[key].span, "add that key")
     dtypes = _read_dtypes(values["dtypes"], op, reporter) if "dtypes" in values else {}
     if "axes" in values:
-        found = _read_axes(section, op)
-        return InferMeta(axes=found.axes, counts=found.counts, dtypes=dtypes)
+        return replace(_read_axes(section, op), dtypes=dtypes)
     param = read_param(values.get("param"), op)
     if "func" not in values:
         return None

@@ -119,6 +119,9 @@ class InferMeta:
     param: tuple[Operand, ...] = ()
     #: For an input, the dtypes that it may have. For an output, the one that it gets.
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The axes that sharding leaves a sum over, and those that are never sharded.
+    sum_over: tuple[str, ...] = ()
+    replicate: tuple[str, ...] = ()
     #: For `axes`, the length of each output that is a list.
     counts: Mapping[str, Operand] = field(default_factory=dict)
 

@@ -29,6 +29,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... n -> ... n"
+    replicate : n
   kernel :
     func : running_sum
     python :

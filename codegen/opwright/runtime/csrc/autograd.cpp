@@ -154,6 +154,8 @@ void record_in_place(const Call& call) {
 void run_with_autograd(const Call& call) {
   if (!needs_recording(call)) {
     run_below_autograd(call);
+  } else if (!call.op.is_composite() && run_distributed(call)) {
+    return;
   } else if (call.in_place) {
     record_in_place(call);
   } else if (call.op.backward) {

@@ -150,6 +150,20 @@ Callback kernel_callback(const Op& op, py::handle function) {
   };
 }
 
+Callback distribution_callback(const Op& op, py::handle function) {
+  return [&op, function = function.inc_ref()](Arguments arguments) {
+    const InPython in_python;
+    const py::object returned = function(*python_arguments(op, arguments));
+    const std::vector<c10::Argument>& declared = op.schema().returns();
+    Stack results;
+    for (size_t i = 0; returned.ptr() != Py_NotImplemented && i < declared.size(); ++i) {
+      const py::object result = declared.size() == 1 ? returned : returned[py::int_(i)];
+      results.push_back(torch::jit::toIValue(result, declared[i].type()));
+    }
+    return results;
+  };
+}
+
 std::unique_ptr<Planner> make_planner(const Op& op, py::handle function) {
   return std::make_unique<Planner>(
       [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype) {

@@ -22,6 +22,9 @@ c10::ScalarType read_dtype(pybind11::handle dtype);
 // `function(*arguments)` returns the op's results.
 Callback kernel_callback(const Op& op, pybind11::handle function);
 
+// The same, but it may return NotImplemented, and gives no results then. Nothing is copied.
+Callback distribution_callback(const Op& op, pybind11::handle function);
+
 // `function(arguments, dtype)` returns a Plan.
 std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function);
 

@@ -44,8 +44,12 @@ at::Tensor stand_in(const at::Tensor& grad, c10::ScalarType dtype, const c10::IV
     return grad.requires_grad() ? grad.detach() : grad;
   }
   const bool has_nan = c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1;
+  const double value = has_nan && !sizes.isNone() ? NAN : 0;
+  const auto options = grad.options().dtype(dtype);
+  // Beside a DTensor, a tensor that has dims must be one too.
+  const bool is_subclass = grad.key_set().has(c10::DispatchKey::Python) && !sizes.isNone();
   const at::Tensor one =
-      at::scalar_tensor(has_nan && !sizes.isNone() ? NAN : 0, grad.options().dtype(dtype));
+      is_subclass ? grad.new_full({}, value, options) : at::scalar_tensor(value, options);
   return sizes.isNone() ? one : one.expand_symint(sizes.toSymIntVector());
 }
 

@@ -40,11 +40,23 @@ Accepts accepted_by(const c10::Argument& argument) {
   }
 }
 
+bool has_torch_function(PyObject* object) {
+  static const py::handle disabled =
+      py::object(py::module_::import("torch._C").attr("_disabled_torch_function_impl")).release();
+  return py::type::handle_of(object).attr("__torch_function__").ptr() != disabled.ptr();
+}
+
+// A subclass counts if it leaves calls alone until they reach the dispatcher, as DTensor does.
+bool is_plain_tensor(PyObject* object) {
+  return THPVariable_CheckExact(object) ||
+         (THPVariable_Check(object) && !has_torch_function(object));
+}
+
 // Takes only exact built-in types, whose meaning no subclass can have changed.
 bool push_plain(Stack& stack, Accepts accepts, PyObject* object) {
   const bool operand = accepts == Accepts::Operand || accepts == Accepts::OptionalOperand;
   const bool number = operand || accepts == Accepts::Number;
-  if (operand && THPVariable_CheckExact(object)) {
+  if (operand && is_plain_tensor(object)) {
     stack.emplace_back(THPVariable_Unpack(object));
   } else if (PyFloat_CheckExact(object) && (number || accepts == Accepts::Float)) {
     stack.emplace_back(PyFloat_AS_DOUBLE(object));
@@ -69,7 +81,7 @@ bool is_plain(Accepts accepts, PyObject* object) {
   if (PyList_CheckExact(object) || PyTuple_Check(object)) {
     PyObject** items = PySequence_Fast_ITEMS(object);
     return std::all_of(items, items + PySequence_Fast_GET_SIZE(object), [&](PyObject* item) {
-      return accepts == Accepts::Tensors ? THPVariable_CheckExact(item)
+      return accepts == Accepts::Tensors ? is_plain_tensor(item)
                                          : PyLong_CheckExact(item) || PyFloat_CheckExact(item);
     });
   }
@@ -153,6 +165,20 @@ py::object entry_point(py::handle op, bool in_place, py::handle general) {
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::capsule(entry).ptr()));
 }
 
+void distribute(py::handle capsule, py::handle function) {
+  const Op& op = *op_in(capsule);
+  op.distribute = new Callback(distribution_callback(op, function));
+}
+
+// For each output, the position of the argument that it overwrites in place, or None.
+py::list targets(py::handle capsule) {
+  py::list positions;
+  for (const std::optional<size_t>& position : op_in(capsule)->targets) {
+    positions.append(position ? py::object(py::int_(*position)) : py::none());
+  }
+  return positions;
+}
+
 // The fake kernel of an op whose device does not follow from its tensors.
 py::object fake(py::handle capsule, const py::args& given) {
   const Op& op = *op_in(capsule);
@@ -173,5 +199,7 @@ py::object fake(py::handle capsule, const py::args& given) {
 PYBIND11_MODULE(opwright_runtime, module) {
   module.def("define", &opwright::define);
   module.def("fake", torch::wrap_pybind_function(&opwright::fake));
+  module.def("distribute", &opwright::distribute);
+  module.def("targets", &opwright::targets);
   module.def("entry_point", &opwright::entry_point);
 }

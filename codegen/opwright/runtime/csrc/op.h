@@ -108,6 +108,9 @@ struct Op {
   HandWritten hand_written;
   std::vector<std::unique_ptr<DeviceKernels>> devices;
   std::unique_ptr<Planner> planner;
+  // Runs the op on DTensors, above autograd, and gives no results if there are none among the
+  // arguments. It is set once DTensor has been imported.
+  mutable std::atomic<const Callback*> distribute{nullptr};
 
   const c10::FunctionSchema& schema() const { return functional.front().handle.schema(); }
   size_t num_outputs() const { return targets.size(); }
@@ -167,6 +170,9 @@ void run_with_autograd(const Call& call);
 void run_batched(const Call& call);
 void run_and_bump_versions(const Call& call);
 void run_and_copy_back(const Call& call);
+
+// Whether it has run the call, which it does for DTensors if `op.distribute` is set.
+bool run_distributed(const Call& call);
 
 // Overwrites the targets among `arguments` with `results`, and puts them in their place.
 void copy_back(const Op& op, Arguments arguments, Stack& results);

@@ -46,6 +46,8 @@ struct Registrar {
 void run_composite(const Call& call) {
   if (call.in_place) {
     run_and_copy_back(call);
+  } else if (run_distributed(call)) {
+    return;
   } else if (call.op.backward) {
     run_with_autograd(call);
   } else {
@@ -124,6 +126,25 @@ void install(const Op& op) {
   for (const Overload& overload : op.inplace) {
     install_overload(op, overload, true);
   }
+}
+
+bool run_distributed(const Call& call) {
+  const Callback* distribute = call.op.distribute.load(std::memory_order_acquire);
+  bool has_subclass = false;
+  for (size_t i = 0; distribute && i < call.op.operands.size(); ++i) {
+    for_each_tensor(call.arguments()[call.op.operands[i]], [&](const at::Tensor& tensor) {
+      has_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
+    });
+  }
+  if (has_subclass && call.in_place) {
+    run_and_copy_back(call);
+    return true;
+  }
+  Stack results = has_subclass ? (*distribute)(call.arguments()) : Stack();
+  if (!results.empty()) {
+    call.finish(results);
+  }
+  return !results.empty();
 }
 
 void Call::redispatch(c10::DispatchKeySet below) const {

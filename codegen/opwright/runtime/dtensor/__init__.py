@@ -1,0 +1,1 @@
+"""Runs ops on DTensors. Nothing here is imported before `torch.distributed.tensor` is."""

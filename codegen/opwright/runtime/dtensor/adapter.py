@@ -1,0 +1,77 @@
+"""Every private API of DTensor that Opwright uses. They are the same from torch 2.11 to 2.14."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec as Layout
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+__all__ = ["Layout"]
+
+
+def layout_of(tensor: DTensor) -> Layout:
+    return tensor._spec
+
+
+def local_of(tensor: DTensor) -> Tensor:
+    return tensor._local_tensor
+
+
+def make_layout(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Layout:
+    """`like` has the global shape, strides and dtype."""
+    return Layout(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), like.dtype))
+
+
+def changed(
+    layout: Layout, placements: Sequence[Placement] | None = None, dtype: torch.dtype | None = None
+) -> Layout:
+    meta = layout.tensor_meta
+    assert meta
+    return Layout(
+        layout.mesh,
+        tuple(placements or layout.placements),
+        meta._replace(dtype=dtype or meta.dtype),
+    )
+
+
+def contiguous(layout: Layout, placements: Sequence[Placement]) -> Layout:
+    meta = layout.tensor_meta
+    assert meta
+    strides = tuple(make_contiguous_strides_for(meta.shape))
+    return Layout(layout.mesh, tuple(placements), meta._replace(stride=strides))
+
+
+def wrap(local: Tensor, layout: Layout) -> DTensor:
+    meta = layout.tensor_meta
+    assert meta
+    if local.dtype != meta.dtype:  # as under autocast
+        layout = changed(layout, dtype=local.dtype)
+    return DTensor(local, layout, requires_grad=False)
+
+
+def redistribute(local: Tensor, current: Layout, target: Layout) -> Tensor:
+    return redistribute_local_tensor(local, current, target)
+
+
+def plain_tensors_are_replicated() -> bool:
+    return bool(DTensor._op_dispatcher._allow_implicit_replication)
+
+
+def handle(overload: Any, run: Callable[[Sequence[Any]], Any]) -> None:
+    """DTensor then calls `run` with all the op's arguments, in place of its own propagation.
+
+    That would lose the write to a resharded target, and make integers that become Partial floats.
+    """
+    defaults = [each.default_value for each in overload._schema.arguments]
+
+    def handler(_: Any, arguments: Sequence[Any], keywords: Any) -> Any:
+        return run((*arguments, *defaults[len(arguments) :]))
+
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    handlers[overload] = handler

@@ -1,0 +1,66 @@
+"""The collectives that a change of layout takes, and what a rank sends in each with a ring."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+
+from opwright.spmd.specs import TensorSpec
+
+# By the first letters of the two placements: the name, and how often a rank's data goes round.
+_STEPS = {
+    "SR": ("all-gather", None),
+    "SP": ("all-gather", None),
+    "SS": ("all-to-all", 1),
+    "PR": ("all-reduce", 2),
+    "PP": ("all-reduce", 2),
+    "PS": ("reduce-scatter", 1),
+    "RS": ("local slice", 0),
+    "RP": ("local mask", 0),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    mesh_dim: int
+    elements: int
+
+
+def placements(spec: TensorSpec, mesh: Sequence[int]) -> list[str]:
+    """For each mesh dim: R, S and a tensor dim, or P and its type unless that is a sum."""
+    found = {index: f"S{dim}" for dim, each in enumerate(spec.sharding) for index in each}
+    found |= dict.fromkeys(spec.partial, "P" + spec.partial_type.removeprefix("sum"))
+    return [found.get(index, "R") for index in range(len(mesh))]
+
+
+def steps(current: TensorSpec, target: TensorSpec, mesh: Sequence[int]) -> Iterator[Step]:
+    """As DTensor does, it gathers from the innermost mesh dim first, and then goes outside in."""
+    now, wanted = placements(current, mesh), placements(target, mesh)
+
+    def change(index: int, new: str) -> Step:
+        name, rounds = _STEPS[now[index][0] + new[0]]
+        held = ceil(
+            prod(current.shape)
+            / prod(n for n, each in zip(mesh, now, strict=True) if each[0] == "S")
+        )
+        now[index], others = new, mesh[index] - 1
+        return Step(
+            name,
+            index,
+            held * others if rounds is None else ceil(rounds * held * others / mesh[index]),
+        )
+
+    def outer_shards(of: Sequence[str], index: int) -> list[bool]:
+        return [each == wanted[index] for each in of[:index]]
+
+    for index in reversed(range(len(mesh))):
+        # A dim can be sharded here only once those outside shard it as they finally will.
+        is_nested_wrongly = wanted[index][0] == "S" and outer_shards(now, index) != outer_shards(
+            wanted, index
+        )
+        new = "R" if is_nested_wrongly else wanted[index]
+        if now[index] != new and any(each[0] == "S" for each in placements(current, mesh)):
+            yield change(index, new)
+    for index, new in enumerate(wanted):
+        if now[index] != new:
+            yield change(index, new)
