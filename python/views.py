@@ -66,9 +66,10 @@ def slice_(
         # Paddle writes `x[-1]` as the range from -1 to 0.
         is_last = dim in dropped and _is(start, -1) and _is(end, 0)
         x = torch.ops.aten.slice.Tensor(x, dim, start, None if is_last else end)
-    for dim in dropped:
+    for dim in sorted(set(dropped), reverse=True):
         _require_single(x, dim)
-    return x.squeeze(dropped) if dropped else x
+        x = x.squeeze(dim)  # one at a time, which is all that DTensor has in torch 2.11
+    return x
 
 
 def _require_single(x: Tensor, dim: int) -> None:

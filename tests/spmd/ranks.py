@@ -141,7 +141,9 @@ def check_agreeing_inputs_move_nothing(meshes):
             ]
             grad = place(torch.ones(5, 3).double(), meshes[1], placements)
             out, moved = collectives(partial(case.ours(ops), *inputs))
-            moved |= collectives(partial(out.backward, grad))[1] if out.requires_grad else {}
+            if out.requires_grad:
+                wanted = [x for x in inputs if x.requires_grad]
+                moved |= collectives(partial(torch.autograd.grad, out, wanted, grad))[1]
             assert (moved, list(out.placements)) == ({}, placements), case
 
 
