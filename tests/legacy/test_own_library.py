@@ -103,6 +103,8 @@ def test_it_is_clean(capsys, tmp_path):
 MISTAKES = [
     ("op : combine (difference)", "op : «combien (difference)", "unknown-op", "`combine`"),
     ("combine (difference)", "«combine (reduce", "bad-name", "name (legacy_name)"),
+    ("op : sum (reduce)", "op : «smu (reduce)", "unknown-op", "`sum`"),
+    ("- op : combine (sum)", "«```yaml\n- op : combine (sum)", "yaml-syntax", "Markdown fence"),
     ("{out : F1", "{«otu : F1", "unknown-name", "`out`"),
     ("inputs : {x : X,", "inputs : {«alpha : X,", "unknown-name", "a tensor argument"),
     ("  outputs :", "  «ouputs :", "unknown-key", "`outputs`"),

@@ -112,13 +112,16 @@ class _Reader:
         self.flaws.has_unnamed |= not is_named
 
     def read_file(self, path: Path, label: str, role: str) -> None:
-        nodes = None
+        nodes, entries_before = None, len(self.lists.compat)
         with self._reporter.attempt():
             nodes = list(_items(read_source(path, _shown(path), label), role, self._reporter))
         self.flaws.has_unnamed |= nodes is None and role in _NAME_KEYS
-        for node in nodes or []:
-            if not isinstance(node, Text) or node.value:
-                self._read_item(node, role)
+        items = [node for node in nodes or [] if not isinstance(node, Text) or node.value]
+        for node in items:
+            self._read_item(node, role)
+        if role == "op_compat":
+            is_read = nodes is not None and len(self.lists.compat) - entries_before == len(items)
+            self.lists.is_whole &= is_read
 
 
 def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:

@@ -19,6 +19,8 @@ from opwright.spec.yaml_tree import Node
 class LegacyLists:
     compat: list[CompatEntry] = field(default_factory=list)
     versions: list[VersionEntry] = field(default_factory=list)
+    #: False if a compat entry was lost to a mistake, and its legacy names with it.
+    is_whole: bool = True
     #: Each excluded name, and whether its list is for backward ops.
     excluded: list[tuple[Text, bool]] = field(default_factory=list)
 
@@ -170,7 +172,9 @@ class _Builder:
             family = self._families[name.value]
             key = (name.value, entry.op.legacy.value)
             if _is_doubtful(family[-1], self._flaws):
-                entry.backward, entry.hooks = [], []
+                known = {op.name for op in family}
+                entry.backward = [each for each in entry.backward if each.name.value in known]
+                entry.hooks = [h for h in entry.hooks if h.op is None or h.op.value in known]
             found.setdefault(key, LegacyNames(family)).add(entry, sources, self._reporter)
         renamed = {name for (name, _), names in found.items() if not names.constants}
         own = (
@@ -236,8 +240,11 @@ def with_mappings(
     ops: Sequence[Op], lists: LegacyLists, flaws: Flaws, sources: Sources, reporter: Reporter
 ) -> Library:
     builder = _Builder(ops, flaws, reporter)
-    excluded, named = builder.excluded(lists.excluded), builder.named(lists.compat, sources)
-    older = builder.older_defaults(lists.versions, named)
+    excluded, errors_before = builder.excluded(lists.excluded), reporter.error_count
+    named = builder.named(lists.compat, sources)
+    # `op_version.yaml` goes by legacy names, which a mistake above may have lost.
+    is_whole = lists.is_whole and reporter.error_count == errors_before
+    older = builder.older_defaults(lists.versions if is_whole else [], named)
     mappings, unmapped = {}, {}
     claimed: dict[str, Text] = {}
     for text, op, names in _claims(named):

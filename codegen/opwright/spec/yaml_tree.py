@@ -188,6 +188,8 @@ def parse_yaml(source: Source, reporter: Reporter) -> list[Node]:
         raise MistakeError("limit", f"nested more than {MAX_DEPTH} deep", span, "flatten it")
     if source.line_text(span.line).lstrip(" ").startswith("\t"):
         hint = "indent with spaces, not tabs"
+    elif source.line_text(span.line).startswith("```"):
+        hint = "remove this Markdown fence"
     else:
         hint = "check the indentation, and put quotes around text that holds `: ` or ` #`"
     raise MistakeError("yaml-syntax", f"this is not valid YAML: {reason}", span, hint)
