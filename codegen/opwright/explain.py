@@ -19,13 +19,14 @@ from opwright.spmd.registration import Invoked, RuleBook
 from opwright.spmd.specs import TensorSpec, specs_in
 from opwright.spmd.traffic import placements, steps
 
+_NUMBER = re.compile(r"-?\d*\.\d*")
 _TENSOR = re.compile(r"((?:\d+(?:x\d+)*)?)(?::(.*))?")
 _PLACEMENT = re.compile(r"R|S(\d+)|P(sum|avg|max|min|product)?")
 
 
 def _tensor(name: str, text: str, mesh: Sequence[int]) -> TensorSpec:
     form = "write a shape, and for each mesh dim R, S<dim> or P, as in `8x6:S0,P`"
-    match = _TENSOR.fullmatch(text)
+    match = _TENSOR.fullmatch("" if _NUMBER.fullmatch(text) else text)
     words = match[2].split(",") if match and match[2] else ["R"] * len(mesh)
     found = [each for each in map(_PLACEMENT.fullmatch, words) if each]
     shape = tuple(map(int, filter(None, match[1].split("x")))) if match else ()
@@ -98,7 +99,7 @@ def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
 
 
 def _call(
-    op: Op, book: RuleBook, mesh: Sequence[int], given: Sequence[str], itemsize: int
+    op: Op, book: RuleBook, mesh: Sequence[int], given: Sequence[str], itemsize: int, in_place: bool
 ) -> Iterator[str]:
     name, tensors = op.forms[0].torch_name, [tensor.name for tensor in op.tensors]
     if isinstance(book.lines[name], Invoked):
@@ -111,19 +112,30 @@ def _call(
         plan = rule and propagate(rule, tuple(mesh), inputs)
     except (ValueError, TypeError, IndexError, ShapeError) as error:
         raise OpwrightError(f"these arguments do not fit `{op.name}`: {error}") from None
-    total = 0
-    for index, label in enumerate(tensors):
-        for item, current in enumerate(specs_in(inputs[index])):
-            whole = TensorSpec(current.shape, (-1,) * len(current.shape))
-            target = list(specs_in(plan.inputs[index]))[item] if plan else whole
-            before, after = (",".join(placements(each, mesh)) for each in (current, target))
-            yield f"{label} {list(current.shape)}: {before}" + f" -> {after}" * (after != before)
-            for step in steps(current, target, mesh):
-                total += (sent := step.elements * itemsize)
-                yield f"  {step.name} on mesh dim {step.mesh_dim}" + f": {sent} bytes" * bool(sent)
+    changes = [
+        (label, current, target if plan else TensorSpec(current.shape, (-1,) * len(current.shape)))
+        for label, given_specs, planned in zip(
+            tensors, inputs, plan.inputs if plan else inputs, strict=True
+        )
+        for current, target in zip(specs_in(given_specs), specs_in(planned), strict=True)
+    ]
     for output, planned in zip(op.outputs, plan.outputs if plan else (), strict=False):
-        for spec in specs_in(planned):
-            yield f"{output.name} {list(spec.shape)}: {','.join(placements(spec, mesh))}"
+        # In place, the result goes back to the layout of what it overwrites.
+        kept = (
+            arguments[op.inplace[output.name]]
+            if in_place and output.name in op.inplace
+            else planned
+        )
+        changes += (
+            (output.name, *pair) for pair in zip(specs_in(planned), specs_in(kept), strict=False)
+        )
+    total = 0
+    for label, current, target in changes:
+        before, after = (",".join(placements(each, mesh)) for each in (current, target))
+        yield f"{label} {list(current.shape)}: {before}" + f" -> {after}" * (after != before)
+        for step in steps(current, target, mesh):
+            total += (sent := step.elements * itemsize)
+            yield f"  {step.name} on mesh dim {step.mesh_dim}" + f": {sent} bytes" * bool(sent)
     yield f"Each of the {prod(mesh)} ranks sends {total} bytes, at {itemsize} an element."
 
 
@@ -141,5 +153,6 @@ def explain(
     lines = list(_description(ops[name], library))
     if mesh:
         book = RuleBook(shardings(library), _function_finder(project))
-        lines += ["", *_call(ops[name], book, mesh, given, itemsize)]
+        in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)
+        lines += ["", *_call(ops[name], book, mesh, given, itemsize, in_place)]
     return "\n".join(lines)

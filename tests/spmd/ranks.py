@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -111,11 +112,8 @@ def collectives(function):
 
 
 def check_a_wrong_rule_is_caught(meshes):
-    try:
+    with pytest.raises(AssertionError, match="not close"):
         sweep(own.wrongly_running_sum, lambda: [leaf(4, 6)], meshes)
-    except AssertionError:
-        return
-    raise AssertionError("the sweep passed a wrong rule")
 
 
 def check_attributes_and_numbers_that_change(meshes):
@@ -249,6 +247,40 @@ def check_compile_and_inference_mode(meshes):
         compare(model, [each.detach().clone() for each in inputs], meshes[1], put)
 
 
+def check_a_changed_saved_tensor_is_noticed(meshes):
+    for changed in ("input", "output"):
+        x, y, bias = (place(leaf(*shape), meshes[0], [R]) for shape in ((4, 4), (4, 4), (4,)))
+        out, biased = ops.fused_gemm_epilogue(x, y, bias, activation="relu")
+        with torch.no_grad():
+            (y if changed == "input" else biased).mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+def check_dims_of_size_one_and_zero(meshes):
+    out, moved = collectives(partial(ops.cos, place(torch.ones(1, 4), meshes[0], [Shard(0)])))
+    assert (moved, out.placements) == ({}, (Shard(0),))
+    sweep(own.project, lambda: [leaf(1, 2, 1), leaf(1, 1)], meshes, rounds=6)
+    sweep(ops.matmul, lambda: [leaf(1, 1, 3), leaf(2, 3, 1)], meshes, rounds=6)
+    sweep(partial(ops.transpose, perm=[1, 0]), lambda: [leaf(1, 3)], meshes)
+    compare(
+        partial(ops.reshape, shape=[-1]),
+        [leaf(0, 3)],
+        meshes[0],
+        partial(place, placements=[Shard(0)]),
+    )
+
+    def gradient(ids, weight):
+        return torch.autograd.grad(
+            ops.sum(ops.cos(ops.embedding(ids, weight))), weight, create_graph=True
+        )
+
+    def put(whole, mesh):
+        return place(whole, mesh, [R if whole.is_floating_point() else Shard(1)] * 2)
+
+    compare(gradient, [torch.tensor([[1, 2]]), leaf(5, 4)], meshes[1], put)
+
+
 def check_bad_calls(meshes):
     x = place(torch.ones(4, 2), meshes[0], [Shard(0)])
     for call, message in (
@@ -257,12 +289,8 @@ def check_bad_calls(meshes):
         (lambda: ops.matmul(x, x), "axis `k` has size 2"),
         (lambda: ops.add_(place(torch.ones(2), meshes[0], [R]), x), "does not fit"),
     ):
-        try:
+        with pytest.raises(RuntimeError, match=message):
             call()
-        except RuntimeError as error:
-            assert message in str(error), error
-        else:
-            raise AssertionError(message)
 
 
 def checks():
@@ -286,6 +314,10 @@ def checks():
         "own-rules invoke",
         partial(sweep, own.project_transposed, lambda: [leaf(3, 5), leaf(3, 5)]),
     )
+    yield (
+        "own-rules addends",
+        partial(sweep, own.affine, lambda: [leaf(3), leaf(2, 5), leaf(5, 3)], rounds=8),
+    )
     yield "own-rules function", partial(sweep, own.numbered_rows, lambda: [leaf(5, 3)])
     for name, check in list(globals().items()):
         if name.startswith("check_"):
@@ -304,7 +336,7 @@ def main(folder, rank, seed):
         try:
             check([square["inner"], square])
             failures[name] = None
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
         Path(folder, f"{rank}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()

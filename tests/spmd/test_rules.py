@@ -122,6 +122,7 @@ def test_bad_specs_are_refused():
         (lambda: infer("MatmulInferSPMD", (2,), []), "did you mean `MatmulInferSpmd`"),
         (lambda: infer("SoftmaxInferSpmd", (2,), [spec([1])]), "mesh .* lacks"),
         (lambda: infer("MatmulInferSpmd", (2,), [spec([-1]), TensorSpec((3,), (-1,))]), "8 and 3"),
+        (lambda: infer("MatmulInferSpmd", (2,), [], {"trans_x": True}), "`transpose_x`"),
         (lambda: spec([0], [0]), "at most once"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -161,5 +162,7 @@ def test_explain(capsys):
         "out [8, 4]: P,S0",
         "Each of the 4 ranks sends 96 bytes, at 4 an element.",
     ]
+    printed = run_cli(capsys, "explain", "add_", ROOT, "--mesh=2", "--arg=x=8", "--arg=y=8:S0")[1]
+    assert "out [8]: S0 -> R\n  all-gather on mesh dim 0: 16 bytes" in printed
     status, _, errors = run_cli(capsys, "explain", "cos", ROOT, "--mesh", "2", "--arg", "x=8:S1")
     assert (status, "cannot read `x=8:S1`" in errors) == (1, True)

@@ -71,7 +71,7 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return _elementwise(op, op.formula)
     if (rule := op.infer_meta) and rule.axes and not is_backward_of:
         names = tuple(argument.name for argument in op.arguments)
-        return FromAxes(rule.axes, names, rule.sum_over, rule.replicate)
+        return FromAxes(rule.axes, names, rule.sum_over, rule.replicate, rule.addends)
     return Invoked() if op.invoke and op.invoke.is_library_op else None
 
 

@@ -31,7 +31,7 @@ _KERNEL_KEYS = (
 )
 _INFER_META_KEYS = (
     *("axes", "func", "param", "dtypes"),
-    *("spmd_rule", "sum_over", "replicate", "local_shape", "global_shape"),
+    *("spmd_rule", "sum_over", "replicate", "addends", "local_shape", "global_shape"),
 )
 
 

@@ -121,6 +121,7 @@ def _read_axes(section: Map, op: Op) -> InferMeta:
         axes=" ".join(text.value.splitlines()).strip(),
         sum_over=listed("sum_over", every - kept, "an axis that an output drops"),
         replicate=listed("replicate", every, "an axis of an input"),
+        addends=listed("addends", set(op.tensors_by_name), "a tensor argument of this op"),
         counts=list_counts(op),
     )
 
@@ -190,10 +191,11 @@ def read_infer_meta(section: Map, op: Op, sources: Sources, reporter: Reporter) 
     for key, needed in (
         ("sum_over", "axes"),
         ("replicate", "axes"),
+        ("addends", "sum_over"),
         ("dtypes", "func" if "func" in values else "axes"),
     ):
         if key in values and needed not in values:
-            message = f"`{key}` needs `axes`"
+            message = f"`{key}` needs `{needed}`"
             raise MistakeError("missing-key", message, section.keys[key].span, "add that key")
     dtypes = _read_dtypes(values["dtypes"], op, reporter) if "dtypes" in values else {}
     if "axes" in values:

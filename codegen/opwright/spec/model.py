@@ -122,6 +122,8 @@ class InferMeta:
     #: The axes that sharding leaves a sum over, and those that are never sharded.
     sum_over: tuple[str, ...] = ()
     replicate: tuple[str, ...] = ()
+    #: The tensors that are added to that sum.
+    addends: tuple[str, ...] = ()
     #: For `axes`, the length of each output that is a list.
     counts: Mapping[str, Operand] = field(default_factory=dict)
 

@@ -1,5 +1,6 @@
 """Sharding rules: how an op runs on tensors that are spread over a mesh. It needs no torch."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,4 +22,7 @@ def infer(
     """
     if rule not in RULES:
         raise ValueError(f"`{rule}` is not a sharding rule; {suggest(rule, RULES)}")
+    known = inspect.signature(RULES[rule]).parameters
+    for name in () if "_" in known else sorted((attrs or {}).keys() - known.keys()):
+        raise ValueError(f"{rule} has no attribute `{name}`; {suggest(name, known)}")
     return propagate(RULES[rule](*inputs, **(attrs or {})), tuple(mesh), inputs)

@@ -38,5 +38,6 @@ def scale(x: TensorSpec, scale: float = 1, bias: float = 0, bias_after_scale: bo
 
 
 def cast(x: TensorSpec, dtype: object) -> Rule:
-    rounds = "float" not in str(dtype) and "complex" not in str(dtype)
-    return pointwise([x], linear=[] if rounds or "float8" in str(dtype) else [[0]])
+    """In a narrow dtype, parts may overflow or round away where their sum does not."""
+    is_wide = str(dtype).endswith(("float32", "float64", "complex64", "complex128"))
+    return pointwise([x], linear=[[0]] if is_wide else [])

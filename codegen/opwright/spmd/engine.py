@@ -62,7 +62,7 @@ class _Propagation:
 
     def _is_shardable(self, axis: str) -> bool:
         rule = self._rule
-        if axis in rule.replicated or self._sizes[axis] == 1:
+        if axis in rule.replicated:
             return False
         if any(
             each.count(axis) > 1 for each in (*self._outputs, *(o.dims for o in self._operands))

@@ -22,6 +22,7 @@ def axes_rule(
     arguments: Mapping[str, Any],
     sum_over: Collection[str],
     replicate: Collection[str],
+    addends: Collection[str],
 ) -> Rule:
     axes, named = (
         parse_axes(text),
@@ -41,12 +42,9 @@ def axes_rule(
         # Counted from the end, as broadcasting aligns them.
         rest = numbered(len(shape) - len(items) + 1, ELLIPSIS)[::-1]
         found = [name for item in items for name in (rest if item == ELLIPSIS else [str(item)])]
-        for name, size in zip(found, shape, strict=True):
-            lengths[name] = size if size != 1 or name not in lengths else lengths[name]
-        return tuple(
-            None if size == 1 and name in rest else name
-            for name, size in zip(found, shape, strict=True)
-        )
+        pairs = list(zip(found, shape, strict=True))
+        lengths.update(pair for pair in pairs if pair[1] != 1 or pair[0] not in lengths)
+        return tuple(name if size == lengths[name] else None for name, size in pairs)
 
     def layout(items: Sequence[Size | str], value: Any) -> Layout:
         if isinstance(value, list):
@@ -58,11 +56,15 @@ def axes_rule(
             each for each in lengths if (ELLIPSIS if each.startswith(ELLIPSIS) else each) in names
         ]
 
-    layouts = [layout(items, arguments[name]) for name, items in zip(tensors, inputs, strict=False)]
+    pairs = [(items, arguments[name]) for name, items in zip(tensors, inputs, strict=False)]
+    for pair in pairs:  # finds the broadcast sizes, which the next pass compares with
+        layout(*pair)
+    layouts = [layout(*pair) for pair in pairs]
     return Rule(
         layouts,
         list(map(layout, outputs, results)),
         dict.fromkeys(expanded(sum_over), "sum"),
         replicated={*fixed, *expanded(replicate)},
+        addends=[tensors.index(name) for name in addends],
         sizes=lengths,
     )

@@ -52,7 +52,8 @@ def whole_table(
     x: TensorSpec, weight: TensorSpec, padding_idx: int = -1, sparse: bool = False
 ) -> Rule:
     ids = numbered(len(x.shape))
-    return Rule([ids, ("row", "width")], [(*ids, "width")], linear=[[1]])
+    # torch's second derivative fails on a rank that has no ids.
+    return Rule([ids, ("row", "width")], [(*ids, "width")], linear=[[1]], filled=ids)
 
 
 def embedding(

@@ -35,6 +35,7 @@ class FromAxes:
     arguments: tuple[str, ...]
     sum_over: tuple[str, ...] = ()
     replicate: tuple[str, ...] = ()
+    addends: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +132,12 @@ class RuleBook:
                 names = dict(zip(arguments, line.arguments, strict=False))
                 named = {name: arguments[key] for key, name in names.items()}
                 return axes_rule(
-                    line.axes, [names[t] for t in tensors], named, line.sum_over, line.replicate
+                    line.axes,
+                    [names[t] for t in tensors],
+                    named,
+                    line.sum_over,
+                    line.replicate,
+                    line.addends,
                 )
             case GradientOf() as line:
                 return self._gradient(line, arguments)

@@ -44,3 +44,12 @@
   args : (Tensor x, Tensor weight)
   output : Tensor(out)
   invoke : project(x, weight, true)
+
+- op : affine
+  args : (Tensor bias, Tensor x, Tensor weight)
+  output : Tensor(out)
+  infer_meta :
+    axes : "n, m k, k n -> m n"
+    sum_over : k
+    addends : bias
+  invoke : aten::addmm

@@ -170,6 +170,16 @@ void distribute(py::handle capsule, py::handle function) {
   op.distribute = new Callback(distribution_callback(op, function));
 }
 
+// From now on, autograd takes a write to either tensor for a write to both.
+void share_version(py::handle tensor, py::handle source) {
+  const at::Tensor& follower = THPVariable_Unpack(tensor.ptr());
+  const at::Tensor& leader = THPVariable_Unpack(source.ptr());
+  if (!follower.is_inference() && !leader.is_inference()) {
+    follower.unsafeGetTensorImpl()->set_version_counter(
+        leader.unsafeGetTensorImpl()->version_counter());
+  }
+}
+
 // For each output, the position of the argument that it overwrites in place, or None.
 py::list targets(py::handle capsule) {
   py::list positions;
@@ -200,6 +210,7 @@ PYBIND11_MODULE(opwright_runtime, module) {
   module.def("define", &opwright::define);
   module.def("fake", torch::wrap_pybind_function(&opwright::fake));
   module.def("distribute", &opwright::distribute);
+  module.def("share_version", &opwright::share_version);
   module.def("targets", &opwright::targets);
   module.def("entry_point", &opwright::entry_point);
 }

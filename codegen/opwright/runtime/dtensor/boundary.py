@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from opwright.runtime import native
 from opwright.runtime.dtensor import adapter
 from opwright.runtime.dtensor.adapter import Layout
 from opwright.runtime.dtensor.moving import partial_type, reshard
@@ -50,14 +51,12 @@ class _Enter(torch.autograd.Function):
     def forward(context: Any, tensor: DTensor, boundary: Boundary) -> Tensor:
         context.boundary = boundary
         context.set_materialize_grads(False)
-        local = reshard(
-            adapter.local_of(tensor), adapter.layout_of(tensor), boundary.layout.placements
-        )
-        return (
-            local.detach()
-            if tensor.placements == boundary.layout.placements
-            else local.contiguous().detach()
-        )
+        local, placements = adapter.local_of(tensor), boundary.layout.placements
+        if tensor.placements != placements:
+            local = reshard(local, adapter.layout_of(tensor), placements).contiguous()
+        # A write to a DTensor does not count as one to its local tensor, which autograd saves.
+        native.runtime().share_version(local := local.detach(), tensor)
+        return local
 
     @staticmethod
     def backward(context: Any, grad: Tensor | None) -> Any:
@@ -74,7 +73,9 @@ class _Leave(torch.autograd.Function):
     def forward(context: Any, local: Tensor, boundary: Boundary) -> DTensor:
         context.boundary = boundary
         context.set_materialize_grads(False)
-        return adapter.wrap(local.detach(), boundary.layout)
+        whole = adapter.wrap(local.detach(), boundary.layout)
+        native.runtime().share_version(whole, local)
+        return whole
 
     @staticmethod
     def backward(context: Any, grad: DTensor | None) -> Any:

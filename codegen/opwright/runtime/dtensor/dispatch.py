@@ -184,11 +184,13 @@ class DistributedOp:
             _state.passes = False
             return NotImplemented
         records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        if not (records or self._is_view):
+        # An empty view has nothing to alias, and torch's rule for reshaping it never ends.
+        is_view = self._is_view and all(each.numel() for each in tensors)
+        if not (records or is_view):
             with torch.no_grad():
                 return self.run(arguments)
         spread = self._planner.spread(arguments, differentiable=records)
-        if self._is_view:
+        if is_view:
             return self._run_view(arguments, spread)
         split = _split_dims(*spread.inputs, *(spread.outputs or ()))
 
