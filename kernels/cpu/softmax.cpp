@@ -4,29 +4,6 @@
 
 namespace kernels {
 
-// exp(x) for x <= 0, to an ulp or two. at::vec's is a library call that takes most of a softmax.
-C10_ALWAYS_INLINE at::vec::Vectorized<float> exp_of_negative(at::vec::Vectorized<float> x) {
-  using V = at::vec::Vectorized<float>;
-  using Bits = at::vec::Vectorized<int32_t>;
-  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's
-  // bias. The 64 more keep that exponent normal where the result is not.
-  const V magic(12582912.0f + 127 + 64);
-  const V underflows = x < V(-104.0f);
-  x = V::blendv(x, V(0), underflows);
-  const V shifted = at::vec::fmadd(x, V(1.44269504f), magic), n = shifted - magic;
-  const V rest = at::vec::fmadd(n, V(2.12194440e-4f), at::vec::fmadd(n, V(-0.693359375f), x));
-  V series(1.0f / 5040);
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = at::vec::fmadd(series, rest, V(term));
-  }
-  const V power = at::vec::cast<float>(at::vec::cast<int32_t>(shifted) << Bits(23));
-  return V::blendv(series * power * V(0x1p-64f), V(0), underflows);
-}
-
-C10_ALWAYS_INLINE at::vec::Vectorized<double> exp_of_negative(at::vec::Vectorized<double> x) {
-  return x.exp();
-}
-
 // A line along the last axis. Its vectors hold neighbours, so a reduction ends across the lanes.
 template <typename T>
 struct Row {
@@ -105,8 +82,7 @@ void softmax(const at::Tensor& x, int64_t axis, at::Tensor& out) {
     });
     top = line.across(top, larger);
     line.for_each([&](int64_t i, auto n, int64_t kept) {
-      const V below = load(values + i, n) - top;
-      const V power(exp_of_negative(below[0]), exp_of_negative(below[1]));
+      const V power = exp_of(load(values + i, n) - top);
       store(powers + kept, power, n);
       total = total + padded(power, n, 0);
     });

@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
+#include <opwright/vector_exp.h>
 
 #include <vector>
 
@@ -58,6 +59,11 @@ C10_ALWAYS_INLINE void for_each_vector(int64_t size, const Body& body) {
 template <typename V>
 C10_ALWAYS_INLINE V padded(const V& value, int64_t count, typename V::value_type rest) {
   return count == V::size() ? value : V::set(V(rest), value, count);
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V exp_of(const V& x) {
+  return {opwright::math::vector_exp(x[0]), opwright::math::vector_exp(x[1])};
 }
 
 template <typename V>

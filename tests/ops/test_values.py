@@ -216,3 +216,8 @@ def test_only_the_result_is_allocated(ops):
 def test_bad_calls_raise(ops, call, error, message):
     with pytest.raises(error, match=message):
         call(ops)
+
+
+def test_exp_is_within_two_ulps_over_its_whole_range(ops):
+    x = torch.cat([torch.linspace(-110, 95, 2_000_003), torch.tensor([*SPECIAL, 3e38, -3e38])])
+    assert_same(ops.exp(x), x.double().exp().float(), rtol=2.4e-7, atol=3e-45)

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import opwright
+from opwright.runtime.cache import cached_library
+from opwright.runtime.library import kernel_sources
+from opwright.runtime.native import kernel_recipe
 from support.projects import ROOT, entry, output_of, run_cli, write_project
 from support.tensors import assert_same
 
@@ -110,3 +113,13 @@ def test_narrower_instruction_sets(capability):
         print(torch.backends.cpu.get_cpu_capability())
     """
     assert output_of(code, ATEN_CPU_CAPABILITY=capability) == capability.upper()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("op", ["silu", "softmax"])
+def test_kernels_compile_for_avx512_even_where_it_cannot_run(ops, monkeypatch, op):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    (source,) = (each for each in kernel_sources("opwright_ops", "cpu") if each.op == op)
+    recipe = kernel_recipe(source)
+    assert "-mavx512f" in recipe.flags
+    assert f"opwright_kernels_{op}".encode() in cached_library(recipe).read_bytes()

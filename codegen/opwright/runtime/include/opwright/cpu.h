@@ -1,8 +1,10 @@
 // Runs a formula over adjacent elements on the CPU. The runtime deals with strides and threads.
 #pragma once
 
+#include <ATen/cpu/vec/functional_bfloat16.h>
 #include <ATen/cpu/vec/vec.h>
 #include <opwright/math.h>
+#include <opwright/vector_exp.h>
 
 #include <tuple>
 #include <utility>
@@ -62,6 +64,9 @@ struct VectorLanes {
       return Float::loadu(lanes) != Float(0);
     } else if constexpr (std::is_same_v<T, Real>) {
       return Float::loadu(source, count);
+    } else if (Float wide; count == kWidth) {
+      at::vec::load_to_float(source, wide);  // half a register, with no detour through memory
+      return wide;
     } else {
       return at::vec::convert<Real>(at::vec::Vectorized<T>::loadu(source, count));
     }

@@ -67,7 +67,6 @@ OPWRIGHT_UNARY(atanh)
 OPWRIGHT_UNARY(ceil)
 OPWRIGHT_UNARY(cos)
 OPWRIGHT_UNARY(erfc)
-OPWRIGHT_UNARY(exp)
 OPWRIGHT_UNARY(exp2)
 OPWRIGHT_UNARY(expm1)
 OPWRIGHT_UNARY(floor)
@@ -103,6 +102,19 @@ OPWRIGHT_BY_LANE(sinh)
 #undef OPWRIGHT_UNARY
 #undef OPWRIGHT_BINARY
 #undef OPWRIGHT_BY_LANE
+
+// In vector_exp.h.
+template <typename V>
+C10_ALWAYS_INLINE V vector_exp(V x);
+
+template <typename T>
+OPWRIGHT_INLINE T exp(T x) {
+  if constexpr (kIsVector<T>) {
+    return vector_exp(x);
+  } else {
+    return std::exp(x);
+  }
+}
 
 // Arithmetic
 

@@ -1,0 +1,35 @@
+// exp for at::vec. Its own is a library call, which takes most of the time of a sigmoid or softmax.
+#pragma once
+
+#include <ATen/cpu/vec/vec.h>
+
+namespace opwright::math {
+
+// Right to an ulp or two, with denormals, infinities and NaN.
+template <typename V>
+C10_ALWAYS_INLINE V vector_exp(V x) {
+  if constexpr (!std::is_same_v<typename V::value_type, float>) {
+    return x.exp();
+  } else {
+    using at::vec::cast, at::vec::fmadd;
+    using Bits = at::vec::Vectorized<int32_t>;
+    x = at::vec::clamp(x, V(-104.0f), V(89.0f));
+    // x is n ln 2 + rest. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+    const V magic(12582912.0f + 127), shifted = fmadd(x, V(1.44269504f), magic),
+                                      n = shifted - magic;
+    // ln 2 in two parts, of which the first times n is exact.
+    const V rest = fmadd(n, V(2.12194440e-4f), fmadd(n, V(-0.693359375f), x)), square = rest * rest;
+    // The series goes in pairs of terms, which halves the chain of dependent steps.
+    V series = fmadd(rest, V(1.0f / 5040), V(1.0f / 720));
+    series = fmadd(series, square, fmadd(rest, V(1.0f / 120), V(1.0f / 24)));
+    series = fmadd(series, square, fmadd(rest, V(1.0f / 6), V(0.5f)));
+    // 2^n in two factors, since it may be out of range where the result is not.
+    const Bits half = cast<int32_t>(fmadd(x, V(0.72134752f), magic));
+    const V first = cast<float>(half << Bits(23));
+    const V second = cast<float>((cast<int32_t>(shifted) - half + Bits(127)) << Bits(23));
+    // A product that underflows is slow on some processors, and a masked score would be one.
+    return fmadd(fmadd(series, square, rest), first, first) * (second & (x > V(-104.0f)));
+  }
+}
+
+}  // namespace opwright::math
