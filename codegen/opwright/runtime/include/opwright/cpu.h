@@ -1,7 +1,7 @@
 // Runs a formula over adjacent elements on the CPU. The runtime deals with strides and threads.
 #pragma once
 
-#include <ATen/cpu/vec/functional_bfloat16.h>
+#include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 #include <opwright/math.h>
 #include <opwright/vector_exp.h>
