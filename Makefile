@@ -29,7 +29,7 @@ test-gpu: $(ENVIRONMENT)
 
 # Downloads the model, and compares examples/llama.py with transformers on it.
 test-llama: $(ENVIRONMENT)
-	$(PYTHON) -m pytest tests/examples --llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
+	$(PYTHON) -m pytest tests/examples/*.py --llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
 
 # Builds the runtime and the CPU kernels with AddressSanitizer. Python is not built with it, so its
 # library is preloaded, and the C++ one beside it so that it can intercept exceptions.

@@ -62,10 +62,12 @@ def _seconds(work: Work, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def in_turns(ours: Work, peer: Work) -> tuple[list[float], list[float]]:
+def in_turns(
+    ours: Work, peer: Work, *, calls: int = 0, rounds: int = _ROUNDS
+) -> tuple[list[float], list[float]]:
     """The seconds for one call of each, in every round."""
     for work in (ours, peer):
         _seconds(work, 3)
-    calls = max(1, int(_SECONDS_A_TURN / _seconds(peer, 3)))
-    rounds = [(_seconds(ours, calls), _seconds(peer, calls)) for _ in range(_ROUNDS)]
-    return [first for first, _ in rounds], [second for _, second in rounds]
+    calls = calls or max(1, int(_SECONDS_A_TURN / _seconds(peer, 3)))
+    times = [(_seconds(ours, calls), _seconds(peer, calls)) for _ in range(rounds)]
+    return [first for first, _ in times], [second for _, second in times]

@@ -5,6 +5,7 @@ import os
 
 import torch
 
+from collectives import collectives
 from edits import edits
 from formulas import calls, fused
 from generating import generating
@@ -16,6 +17,7 @@ GROUPS = {
     "fused": fused,
     "layers": layers,
     "sharded": sharded,
+    "collectives": collectives,
     "edits": edits,
     "generating": generating,
 }

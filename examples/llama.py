@@ -1,27 +1,36 @@
 """A LLaMA decoder on Opwright's ops. It needs the extra packages of `pip install ".[llama]"`.
 
-python examples/llama.py "What is a tensor?" [--model NAME_OR_FOLDER]
+python examples/llama.py "What is a tensor?" [--model NAME_OR_FOLDER] [--train STEPS]
+
+Under torchrun it is tensor parallel, and each rank reads and holds only its shard:
+
+torchrun --standalone --nproc-per-node 3 examples/llama.py
 """
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
+import torch.distributed as dist
+from safetensors import safe_open
 from torch import Tensor, nn
-from transformers import AutoTokenizer
 
 import opwright_ops as ops
+from opwright.distributed import register_ring, ring
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 #: A layer's keys and values so far, as [batch, seq, heads, head_dim]. It starts empty.
 Cache = list[Tensor]
+
+MODEL_RING, DATA_RING = 1, 2
+_AVERAGE = 4  # a `reduce_type`
 
 
 @dataclass(frozen=True)
@@ -65,10 +74,37 @@ class Config:
         )
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where this process is among those that share one model. By default it is alone."""
+
+    ring_id: int | None = None
+
+    def share(self, count: int, unit: int = 1) -> slice:
+        """This rank's part of `count` things of size `unit`."""
+        if self.ring_id is None:
+            return slice(0, count * unit)
+        rank, ranks = ring(self.ring_id).rank(), ring(self.ring_id).size()
+        if count < ranks:
+            raise ValueError(f"{ranks} ranks cannot share a model that has only {count} of a part")
+        return slice(count * rank // ranks * unit, count * (rank + 1) // ranks * unit)
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Before column-parallel layers. Those that read one `x` share its all-reduce."""
+        return x if self.ring_id is None else ops.c_identity(x, self.ring_id)
+
+    def leave(self, x: Tensor) -> Tensor:
+        """After a row-parallel layer."""
+        return x if self.ring_id is None else ops.mp_allreduce_sum_(x, self.ring_id)
+
+
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    """It holds these rows and columns of a checkpoint's weight."""
+
+    def __init__(self, inputs: slice, outputs: slice) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.part = outputs, inputs
+        self.weight = nn.Parameter(torch.empty([each.stop - each.start for each in self.part]))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.matmul(x, self.weight, transpose_y=True)
@@ -77,6 +113,7 @@ class Linear(nn.Module):
 class Norm(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.part = (slice(0, config.width),)
         self.weight = nn.Parameter(torch.empty(config.width))
         self.epsilon = config.epsilon
 
@@ -85,15 +122,17 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
-        self.config = config
-        self.q_proj = Linear(config.width, config.heads * config.head_dim)
-        self.k_proj = Linear(config.width, config.key_heads * config.head_dim)
-        self.v_proj = Linear(config.width, config.key_heads * config.head_dim)
-        self.o_proj = Linear(config.heads * config.head_dim, config.width)
+        self.config, self.place = config, place
+        whole, keys = slice(0, config.width), place.share(config.key_heads, config.head_dim)
+        # A key head stays with the query heads that read it.
+        queries = place.share(config.key_heads, config.heads // config.key_heads * config.head_dim)
+        self.q_proj, self.o_proj = Linear(whole, queries), Linear(queries, whole)
+        self.k_proj, self.v_proj = Linear(whole, keys), Linear(whole, keys)
 
     def forward(self, x: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+        x = self.place.enter(x)
         q, k, v = (
             ops.reshape(project(x), [0, 0, -1, self.config.head_dim])
             for project in (self.q_proj, self.k_proj, self.v_proj)
@@ -112,27 +151,28 @@ class Attention(nn.Module):
         visible = torch.arange(keys.shape[1], device=x.device) <= positions.T
         q, keys, v = (ops.transpose(each, [0, 2, 1, 3]) for each in (q, keys, v))
         mixed = nn.functional.scaled_dot_product_attention(q, keys, v, visible, enable_gqa=True)
-        out: Tensor = self.o_proj(ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, -1]))
-        return out
+        mixed = ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, -1])
+        return self.place.leave(self.o_proj(mixed))
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
-        self.gate_proj = Linear(config.width, config.mlp_width)
-        self.up_proj = Linear(config.width, config.mlp_width)
-        self.down_proj = Linear(config.mlp_width, config.width)
+        self.place = place
+        whole, hidden = slice(0, config.width), place.share(config.mlp_width)
+        self.gate_proj, self.up_proj = Linear(whole, hidden), Linear(whole, hidden)
+        self.down_proj = Linear(hidden, whole)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
-        return out
+        x = self.place.enter(x)
+        return self.place.leave(self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x))))
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = Norm(config), Attention(config)
-        self.post_attention_layernorm, self.mlp = Norm(config), Mlp(config)
+        self.input_layernorm, self.self_attn = Norm(config), Attention(config, place)
+        self.post_attention_layernorm, self.mlp = Norm(config), Mlp(config, place)
 
     def forward(self, x: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         x = ops.add(x, self.self_attn(self.input_layernorm(x), positions, cache))
@@ -142,85 +182,158 @@ class Layer(nn.Module):
 class Llama(nn.Module):
     """Its parameters have the names of transformers' checkpoints, without the leading `model.`."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
-        self.embed_tokens = Linear(config.width, config.vocabulary)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.config, self.place = config, place
+        whole, self.words = slice(0, config.width), place.share(config.vocabulary)
+        self.embed_tokens = Linear(whole, self.words)
+        self.layers = nn.ModuleList(Layer(config, place) for _ in range(config.layers))
         self.norm = Norm(config)
-        self.lm_head = None if config.tied else Linear(config.width, config.vocabulary)
+        self.lm_head = None if config.tied else Linear(whole, self.words)
 
     @classmethod
-    def load(cls, folder: Path, dtype: torch.dtype = torch.float32) -> "Llama":
-        config = Config.read(folder / "config.json")
-        weights = {
-            name.removeprefix("model."): tensor.to(dtype)
-            for path in sorted(folder.glob("*.safetensors"))
-            for name, tensor in load_file(path).items()
-            if not (name.endswith("inv_freq") or (config.tied and name == "lm_head.weight"))
-        }
+    def load(
+        cls, folder: Path, dtype: torch.dtype = torch.float32, ring_id: int | None = None
+    ) -> "Llama":
+        """With a `ring_id`, this rank's shard of a model that the ring shares."""
         with torch.device("meta"):
-            model = cls(config)
+            model = cls(Config.read(folder / "config.json"), Place(ring_id))
+        parts = {
+            f"{name}.weight": module.part
+            for name, module in model.named_modules()
+            if isinstance(module, Linear | Norm)
+        }
+        weights = {}
+        for path in sorted(folder.glob("*.safetensors")):
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    if (name := key.removeprefix("model.")) in parts:
+                        # A copy, since a slice keeps the whole tensor alive.
+                        weights[name] = file.get_slice(key)[parts[name]].to(dtype, copy=True)
         model.load_state_dict(weights, assign=True)
         return model
 
+    def _embed(self, tokens: Tensor) -> Tensor:
+        table = self.embed_tokens.weight
+        if self.place.ring_id is None:
+            return ops.embedding(tokens, table)
+        rows = ops.c_embedding(table, tokens, self.words.start, self.config.vocabulary)
+        return self.place.leave(rows)
+
     def forward(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
-        """The logits for `tokens`, which are [batch, seq] and follow those in `caches`."""
+        """The logits of this rank's words. `tokens` are [batch, seq], and follow `caches`."""
         caches = caches or [[] for _ in self.layers]
         start = caches[0][0].shape[1] if caches[0] else 0
         positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]
-        x = ops.embedding(tokens, self.embed_tokens.weight)
+        x = self._embed(tokens)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, positions, cache)
-        logits: Tensor = (self.lm_head or self.embed_tokens)(self.norm(x))
+        logits: Tensor = (self.lm_head or self.embed_tokens)(self.place.enter(self.norm(x)))
         return logits
 
     def loss(self, tokens: Tensor) -> Tensor:
         """The mean cross entropy of each token, given those before it."""
-        logits = ops.cast(self(tokens[:, :-1]), torch.float32)
-        return ops.mean(ops.cross_entropy_with_softmax(logits, tokens[:, 1:])[1])
+        logits, labels = ops.cast(self(tokens[:, :-1]), torch.float32), tokens[:, 1:]
+        if (ring_id := self.place.ring_id) is None:
+            return ops.mean(ops.cross_entropy_with_softmax(logits, labels)[1])
+        return ops.mean(ops.c_softmax_with_cross_entropy(logits, labels, ring_id=ring_id)[1])
+
+    def _likeliest(self, logits: Tensor) -> int:
+        if self.place.ring_id is None:
+            return int(logits.argmax())
+        score, word = logits.max(0)
+        best = torch.stack([score.double(), word + self.words.start])
+        everyone = ops.all_gather(best[None], self.place.ring_id)
+        return int(everyone[everyone[:, 0].argmax(), 1])
 
     @torch.no_grad()
     def generate(self, prompt: list[int], count: int) -> Iterator[int]:
         """Yields the likeliest token, `count` times."""
         caches: list[Cache] = [[] for _ in self.layers]
-        tokens = torch.tensor([prompt], device=self.norm.weight.device)
         for _ in range(count):
-            tokens = self(tokens, caches)[:, -1:].argmax(-1)
-            yield int(tokens)
+            logits = self(torch.tensor([prompt], device=self.norm.weight.device), caches)
+            prompt = [self._likeliest(logits[0, -1])]
+            yield prompt[0]
+
+    def fit(self, tokens: Tensor, steps: int, data_ring: int | None = None) -> Iterator[float]:
+        """Yields the loss before each step of SGD. The ranks of `data_ring` have equal batches."""
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+        for _ in range(steps):
+            (loss := self.loss(tokens)).backward()
+            if data_ring is not None:
+                for tensor in (loss := loss.detach(), *(each.grad for each in self.parameters())):
+                    assert tensor is not None
+                    ops.all_reduce_(tensor, data_ring, _AVERAGE)
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
 
 
 def find_model(name: str) -> Path:
     """A local folder as it is, or a download from the Hugging Face Hub."""
     if Path(name).is_dir():
         return Path(name)
+    from huggingface_hub import snapshot_download
+
     patterns = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
     return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Generates text with a LLaMA on Opwright's ops.")
-    parser.add_argument("prompt", nargs="?", default="What is a tensor?")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder")
-    parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--device", default="cpu")
-    options = parser.parse_args()
+def join_ranks(device: str, replicas: int, timeout: float) -> None:
+    """Registers the two rings of a mesh with `replicas` rows, each of which shares one model."""
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    limit = timedelta(seconds=timeout)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=limit)
+    if dist.get_world_size() % replicas:
+        raise ValueError(f"{dist.get_world_size()} ranks do not make {replicas} equal replicas")
+    mesh = torch.arange(dist.get_world_size()).view(replicas, -1)
+    for ring_id, groups in ((MODEL_RING, mesh), (DATA_RING, mesh.T)):
+        register_ring(ring_id, dist.new_subgroups_by_enumeration(groups.tolist(), limit)[0])
 
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Generates text with a LLaMA on Opwright's ops.")
+    add = parser.add_argument
+    add("prompt", nargs="?", default="What is a tensor?")
+    add("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder")
+    add("--tokens", type=int, default=64, help="the most tokens to generate")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    add("--device", default="cpu")
+    add("--train", type=int, default=0, metavar="STEPS", help="first train on the prompt")
+    add("--replicas", type=int, default=1, help="under torchrun, the data-parallel copies")
+    add("--timeout", type=float, default=600, help="the seconds that a rank waits for the others")
+    return parser.parse_args()
+
+
+def main() -> None:
+    from transformers import AutoTokenizer
+
+    options = _options()
+    if is_parallel := "RANK" in os.environ:
+        join_ranks(options.device, options.replicas, options.timeout)
+    show = print if not is_parallel or dist.get_rank() == 0 else lambda _: None
     folder = find_model(options.model)
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-    model = Llama.load(folder, getattr(torch, options.dtype)).to(options.device)
+    model = Llama.load(folder, getattr(torch, options.dtype), MODEL_RING if is_parallel else None)
+    model.to(options.device)
     text, is_chat = options.prompt, bool(tokenizer.chat_template)
     if is_chat:
         messages = [{"role": "user", "content": text}]
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    prompt = tokenizer.encode(text, add_special_tokens=not is_chat)
+
+    batch = torch.tensor([prompt], device=options.device)
+    for loss in model.fit(batch, options.train, DATA_RING if is_parallel else None):
+        show(f"loss {loss:.6f}")
     answer: list[int] = []
-    for token in model.generate(
-        tokenizer.encode(text, add_special_tokens=not is_chat), options.tokens
-    ):
+    for token in model.generate(prompt, options.tokens):
         if token == tokenizer.eos_token_id:
             break
         answer.append(token)
-    print(tokenizer.decode(answer))
+    show(tokenizer.decode(answer))
+    if is_parallel:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -8,15 +8,19 @@ from .library import ops, require, wrap_axis
 _DROPOUT_MODES = ("upscale_in_train", "downgrade_in_infer", "downscale_in_infer")
 
 
-def embedding(x: Tensor, weight: Tensor, padding_idx: int, sparse: bool) -> Tensor:
+def check_lookup(op: str, x: Tensor, weight: Tensor) -> None:
     if x.dtype not in (torch.int32, torch.int64):
-        raise RuntimeError(f"embedding: `x` has dtype {x.dtype}, but must be int32 or int64")
+        raise RuntimeError(f"{op}: `x` has dtype {x.dtype}, but must be int32 or int64")
     if weight.dim() != 2:
-        raise RuntimeError(f"embedding: `weight` of shape {list(weight.shape)} must have 2 dims")
+        raise RuntimeError(f"{op}: `weight` of shape {list(weight.shape)} must have 2 dims")
     if x.device != weight.device:
         raise RuntimeError(
-            f"embedding: `x` is on the device {x.device}, and `weight` on {weight.device}"
+            f"{op}: `x` is on the device {x.device}, and `weight` on {weight.device}"
         )
+
+
+def embedding(x: Tensor, weight: Tensor, padding_idx: int, sparse: bool) -> Tensor:
+    check_lookup("embedding", x, weight)
     if padding_idx == -1:
         return torch.embedding(weight, x, sparse=sparse)
     if not 0 <= padding_idx < weight.shape[0]:
@@ -27,17 +31,15 @@ def embedding(x: Tensor, weight: Tensor, padding_idx: int, sparse: bool) -> Tens
     return rows.masked_fill((x == padding_idx).unsqueeze(-1), 0)
 
 
-def _check_label(label: Tensor, scores: Tensor, shape: list[int], soft: bool) -> None:
+def check_label(op: str, label: Tensor, scores: Tensor, shape: list[int], soft: bool) -> None:
     if label.is_floating_point() != soft or label.dtype == torch.bool or label.is_complex():
-        wanted = "probabilities" if soft else "integer classes, unless `soft_label` is set"
-        raise RuntimeError(
-            f"cross_entropy_with_softmax: `label` has dtype {label.dtype}, but must hold {wanted}"
-        )
+        wanted = "probabilities, as `soft_label` is set" if soft else "integer classes"
+        raise RuntimeError(f"{op}: `label` has dtype {label.dtype}, but must hold {wanted}")
 
     def message() -> str:
         return (
-            f"cross_entropy_with_softmax: `label` has shape {list(label.shape)}, "
-            f"but must have {shape} to fit `input` of shape {list(scores.shape)}"
+            f"{op}: `label` has shape {list(label.shape)}, "
+            f"but must have {shape} to fit scores of shape {list(scores.shape)}"
         )
 
     require(label.dim() == len(shape), message)
@@ -55,7 +57,7 @@ def cross_entropy(
     if not soft_label:
         shape[axis] = 1
         label = label.unsqueeze(axis) if label.dim() == scores.dim() - 1 else label
-    _check_label(label, scores, shape, soft_label)
+    check_label("cross_entropy_with_softmax", label, scores, shape, soft_label)
     softmax = scores.softmax(axis) if use_softmax else scores
     source = scores.log_softmax(axis) if use_softmax else scores
     # What does not count is masked before the logarithm or the product, which could give NaN.

@@ -1,5 +1,6 @@
 """The hand-written parts of the argument mappings in op_compat.yaml."""
 
+import warnings
 from collections.abc import Set
 
 import torch
@@ -89,3 +90,19 @@ def gemm_epilogue_grad_signature(_: Set[str]) -> Signature:
         ("trans_x", "trans_y", "activation"),
         ("X@GRAD", "Y@GRAD", "Bias@GRAD"),
     )
+
+
+def mp_allreduce_sum_signature(_: Set[str]) -> Signature:
+    return Signature("mp_allreduce_sum", ("X",), (), ("Out",))
+
+
+def warn_of_model_parallel_gradient(call: Call) -> None:
+    """In Paddle, that flag makes the gradient of `c_allreduce_sum` the identity."""
+    if torch.compiler.is_compiling() or not call.attrs.get("use_model_parallel"):
+        return
+    if torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs.get("X", ())):
+        warnings.warn(
+            "c_allreduce_sum ignores `use_model_parallel`, so autograd sums its gradient over the "
+            "ring. For the identity, use the type `mp_allreduce_sum`.",
+            stacklevel=3,
+        )

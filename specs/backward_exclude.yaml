@@ -1,2 +1,3 @@
 - fused_gemm_epilogue_grad  # old programs have no gradient of `ReserveSpace`
 - softmax_double_grad  # no old program has it, so it has no mapping at all
+- mp_allreduce_sum_grad  # old programs have a `c_identity` in its place

@@ -180,3 +180,30 @@
 - op : slice
   <<: *unary
   inputs : {input : Input}
+
+# Collectives
+
+- op : mp_allreduce_sum
+  signature : mappings:mp_allreduce_sum_signature
+  <<: &collective
+    inputs : {x : X}
+    outputs : {out : Out}
+    extra :
+      attrs : [bool use_calc_stream = false, bool use_model_parallel = false]
+
+- op : all_reduce (c_allreduce_sum)
+  constants : {reduce_type : 0}
+  adapt : mappings:warn_of_model_parallel_gradient
+  <<: *collective
+
+- {op : c_identity, <<: *collective}
+- {op : c_split, <<: *collective}
+- {op : c_concat, <<: *collective}
+
+- op : c_embedding
+  inputs : {weight : W, x : Ids}
+  outputs : {out : Out}
+
+- op : c_softmax_with_cross_entropy
+  inputs : {logits : Logits, label : Label}
+  outputs : {softmax : Softmax, loss : Loss}

@@ -1,12 +1,20 @@
 """Opwright: PyTorch operators from YAML."""
 
+import importlib
 from os import PathLike
 from types import ModuleType
 
-from opwright.errors import BuildError, LegacyError, OpwrightError, SpecError
+from opwright.errors import BuildError, LegacyError, OpwrightError, RingError, SpecError
 
-__all__ = ["BuildError", "LegacyError", "OpwrightError", "SpecError", "load"]
+__all__ = ["BuildError", "LegacyError", "OpwrightError", "RingError", "SpecError", "load"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a public module at its first use, since some need torch."""
+    if name not in ("cost", "distributed", "legacy", "spmd"):
+        raise AttributeError(f"module 'opwright' has no attribute {name!r}")
+    return importlib.import_module(f"opwright.{name}")
 
 
 def load(

@@ -14,6 +14,10 @@ class BuildError(OpwrightError, RuntimeError):
     """Something could not be compiled or loaded."""
 
 
+class RingError(OpwrightError, RuntimeError):
+    """A `ring_id` names no process group that this rank can use."""
+
+
 class LegacyError(OpwrightError, ValueError):
     """An op of an old program has a type, an input or an attribute that cannot be mapped."""
 

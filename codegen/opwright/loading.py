@@ -20,18 +20,21 @@ from opwright.writer import apply_changes, plan_changes
 _lock = threading.RLock()
 
 
+def _forget(package: str) -> dict[str, ModuleType]:
+    names = [name for name in sys.modules if name.partition(".")[0] == package]
+    return {name: sys.modules.pop(name) for name in names}
+
+
 def _import(package: str, folder: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(package, folder / "__init__.py")
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
-    names = (package, f"{package}._table", f"{package}.legacy")
-    before = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    before = _forget(package)
     sys.modules[package] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:
-        for name in names:
-            sys.modules.pop(name, None)
+        _forget(package)
         sys.modules.update(before)
         raise
     return module

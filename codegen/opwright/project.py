@@ -40,6 +40,7 @@ class Project:
     out: Path
     package: str
     build: Mapping[str, BuildOptions]
+    modules: tuple[str, ...]
     allow_missing: bool
 
     def read(self) -> tuple[Library, tuple[Diagnostic, ...]]:
@@ -58,7 +59,10 @@ class Project:
         library, warnings = self.read()
         root, folder = self.root.resolve(), (self.out / self.package).resolve()
         path = str(root) if for_cache else os.path.relpath(root, folder)
-        files = render_package(library, self.package, path, self.build)
+        wrappers = {form.wrapper for op in library.ops for form in op.forms}
+        for name in wrappers.intersection(self.modules):
+            raise OpwrightError(f"`{name}` is an op, and also listed under `modules`; rename one")
+        files = render_package(library, self.package, path, self.build, self.modules)
         return Generated(files, warnings)
 
 
@@ -101,5 +105,6 @@ def open_project(
         root / settings.out if out is None else Path(out),
         _check_package(package),
         settings.build,
+        settings.modules,
         allow_missing,
     )

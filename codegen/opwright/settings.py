@@ -1,6 +1,5 @@
 """Reads `[tool.opwright]` of a project's `pyproject.toml`."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -10,11 +9,8 @@ from opwright.build_options import BuildOptions
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
 from opwright.formula.dtypes import DEVICES
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from opwright.names import RESERVED
+from opwright.toml_files import read_toml
 
 _TEXTS = ("package", "specs", "out")
 _LISTS = {each.name.replace("_", "-"): each.name for each in fields(BuildOptions)}
@@ -26,6 +22,7 @@ class Settings:
     specs: str = "specs"
     out: str = "generated"
     build: Mapping[str, BuildOptions] = field(default_factory=dict)
+    modules: tuple[str, ...] = ()
 
 
 def _checked(path: Path, title: str, table: object, known: tuple[str, ...]) -> dict[str, Any]:
@@ -36,7 +33,7 @@ def _checked(path: Path, title: str, table: object, known: tuple[str, ...]) -> d
             raise OpwrightError(f"{path}: [{title}] has no `{key}`; {suggest(key, known)}")
         if key in _TEXTS and not isinstance(value, str):
             raise OpwrightError(f"{path}: `{key}` in [{title}] must be a string")
-        if key not in _LISTS:
+        if key not in (*_LISTS, "modules"):
             continue
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise OpwrightError(f"{path}: `{key}` in [{title}] must be a list of strings")
@@ -46,18 +43,32 @@ def _checked(path: Path, title: str, table: object, known: tuple[str, ...]) -> d
     return table
 
 
+def _modules(path: Path, names: list[str]) -> tuple[str, ...]:
+    for name in names:
+        stem = path.parent / "python" / name
+        if (
+            not name.isidentifier()
+            or name.startswith("_")
+            or name in (*RESERVED, "kernels", "python")
+        ):
+            raise OpwrightError(
+                f"{path}: `modules` lists `{name}`, which cannot be a public module"
+            )
+        if not (stem.with_suffix(".py").is_file() or stem.is_dir()):
+            raise OpwrightError(f"{path}: `modules` lists `{name}`, but python/ has no such module")
+    return tuple(names)
+
+
 def read_settings(path: Path) -> Settings:
     if not path.is_file():
         return Settings()
-    try:
-        tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool")
-    except (OSError, ValueError) as error:
-        raise OpwrightError(f"cannot read {path}: {error}") from None
+    tools = read_toml(path).get("tool")
     written = tools.get("opwright", {}) if isinstance(tools, dict) else {}
-    shared = _checked(path, "tool.opwright", written, (*_TEXTS, *_LISTS, *DEVICES))
+    shared = _checked(path, "tool.opwright", written, (*_TEXTS, *_LISTS, "modules", *DEVICES))
     build = {}
     for device in DEVICES:
         own = _checked(path, f"tool.opwright.{device}", shared.get(device, {}), tuple(_LISTS))
         lists = {name: (*shared.get(key, ()), *own.get(key, ())) for key, name in _LISTS.items()}
         build[device] = BuildOptions(**lists)
-    return Settings(build=build, **{key: shared[key] for key in _TEXTS if key in shared})
+    texts = {key: shared[key] for key in _TEXTS if key in shared}
+    return Settings(build=build, modules=_modules(path, shared.get("modules", [])), **texts)

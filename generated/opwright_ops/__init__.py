@@ -15,10 +15,26 @@ from . import legacy as legacy
 __all__ = [
     "add",
     "add_",
+    "all_gather",
+    "all_gather_grad",
+    "all_reduce",
+    "all_reduce_",
+    "all_reduce_biased_grad",
+    "all_reduce_grad",
+    "bias_once_grad",
     "bitwise_and",
     "bitwise_and_",
     "bitwise_not",
     "bitwise_not_",
+    "c_concat",
+    "c_concat_grad",
+    "c_embedding",
+    "c_identity",
+    "c_identity_",
+    "c_identity_grad",
+    "c_softmax_with_cross_entropy",
+    "c_split",
+    "c_split_grad",
     "cast",
     "concat",
     "cos",
@@ -50,10 +66,16 @@ __all__ = [
     "matmul_grad",
     "max",
     "mean",
+    "mp_allreduce_sum",
+    "mp_allreduce_sum_",
+    "mp_allreduce_sum_grad",
     "multiply",
     "multiply_",
     "not_equal",
     "not_equal_",
+    "reduce_scatter",
+    "reduce_scatter_biased_grad",
+    "reduce_scatter_grad",
     "relu",
     "relu_",
     "relu_grad",
@@ -111,6 +133,71 @@ def add_(x: Tensor, y: Tensor | complex) -> Tensor:
     return (_traced if _compiling() else _eager).add_(x, y)
 
 
+# collective_ops.yaml: `all_gather`
+def all_gather(x: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+    """Joins the ranks' `x` along the first dim. Its gradient is a `reduce_scatter`.
+
+    Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float8_e4m3fn, float8_e4m3fnuz,
+    float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
+    complex128.
+    """
+    return (_traced if _compiling() else _eager).all_gather(x, ring_id, nranks)
+
+
+# collective_backward.yaml: `all_gather_grad`
+def all_gather_grad(x: Tensor, out_grad: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+    """The backward of `all_gather`.
+
+    It invokes `collectives:all_gather_grad`.
+    """
+    return (_traced if _compiling() else _eager).all_gather_grad(x, out_grad, ring_id, nranks)
+
+
+# collective_ops.yaml: `all_reduce`
+def all_reduce(x: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
+    """Reduces `x` over the ring. `reduce_type` is 0 sum, 1 max, 2 min, 3 product or 4 average.
+
+    The gradient of a sum or an average is the same reduction of the ranks' gradients.
+
+    Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
+    float64, complex64, complex128.
+    """
+    return (_traced if _compiling() else _eager).all_reduce(x, ring_id, reduce_type)
+
+
+# collective_ops.yaml: `all_reduce`
+def all_reduce_(x: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
+    """Like :func:`all_reduce`, but overwrites `x`."""
+    return (_traced if _compiling() else _eager).all_reduce_(x, ring_id, reduce_type)
+
+
+# collective_backward.yaml: `all_reduce_biased_grad`
+def all_reduce_biased_grad(out_grad: Tensor, ring_id: int) -> tuple[Tensor | None, Tensor | None]:
+    """The backward of `all_reduce_biased`.
+
+    It invokes `collectives:all_reduce_biased_grad`.
+    """
+    return (_traced if _compiling() else _eager).all_reduce_biased_grad(out_grad, ring_id, -1)
+
+
+# collective_backward.yaml: `all_reduce_grad`
+def all_reduce_grad(out_grad: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
+    """The backward of `all_reduce`.
+
+    It invokes `collectives:all_reduce_grad`.
+    """
+    return (_traced if _compiling() else _eager).all_reduce_grad(out_grad, ring_id, reduce_type)
+
+
+# collective_backward.yaml: `bias_once_grad`
+def bias_once_grad(out_grad: Tensor, ring_id: int) -> Tensor:
+    """The backward of `bias_once`.
+
+    It invokes `aten::alias`.
+    """
+    return (_traced if _compiling() else _eager).bias_once_grad(out_grad, ring_id)
+
+
 # ops.yaml: `bitwise_and`
 def bitwise_and(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """The bits that `x` and `y` both have. For bools, the logical and.
@@ -147,6 +234,127 @@ def bitwise_not(x: Tensor) -> Tensor:
 def bitwise_not_(x: Tensor) -> Tensor:
     """Like :func:`bitwise_not`, but overwrites `x`."""
     return (_traced if _compiling() else _eager).bitwise_not_(x)
+
+
+# collective_ops.yaml: `c_concat`
+def c_concat(
+    x: Tensor,
+    rank: int = 0,
+    nranks: int = 0,
+    ring_id: int = 0,
+    use_calc_stream: bool = True,
+    use_model_parallel: bool = True,
+) -> Tensor:
+    """Joins the ranks' `x` along the last dim. Its gradient is a `c_split`.
+
+    Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float8_e4m3fn, float8_e4m3fnuz,
+    float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
+    complex128.
+    """
+    return (_traced if _compiling() else _eager).c_concat(x, rank, nranks, ring_id, use_calc_stream, use_model_parallel)
+
+
+# collective_backward.yaml: `c_concat_grad`
+def c_concat_grad(out_grad: Tensor, rank: int = 0, nranks: int = 0, ring_id: int = 0) -> Tensor:
+    """The backward of `c_concat`.
+
+    It invokes `c_split`.
+    """
+    return (_traced if _compiling() else _eager).c_concat_grad(out_grad, rank, nranks, ring_id)
+
+
+# collective_ops.yaml: `c_embedding`
+def c_embedding(weight: Tensor, x: Tensor, start_index: int = 0, vocab_size: int = -1) -> Tensor:
+    """Looks `x` up in `weight`, which holds the rows of a table from `start_index` on.
+
+    Other rows read as zeros, so the ranks' results sum to the whole lookup. An id that is negative,
+    or past `vocab_size` if that is not -1, is an error.
+
+    It invokes `vocabulary:embedding`.
+    """
+    return (_traced if _compiling() else _eager).c_embedding(weight, x, start_index, vocab_size)
+
+
+# collective_ops.yaml: `c_identity`
+def c_identity(
+    x: Tensor,
+    ring_id: int = 0,
+    use_calc_stream: bool = True,
+    use_model_parallel: bool = True,
+) -> Tensor:
+    """A copy of `x`, whose gradient is summed over the ring. It starts a model-parallel region.
+
+    The two flags have no effect.
+
+    Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float8_e4m3fn, float8_e4m3fnuz,
+    float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
+    complex128.
+    """
+    return (_traced if _compiling() else _eager).c_identity(x, ring_id, use_calc_stream, use_model_parallel)
+
+
+# collective_ops.yaml: `c_identity`
+def c_identity_(
+    x: Tensor,
+    ring_id: int = 0,
+    use_calc_stream: bool = True,
+    use_model_parallel: bool = True,
+) -> Tensor:
+    """Like :func:`c_identity`, but overwrites `x`."""
+    return (_traced if _compiling() else _eager).c_identity_(x, ring_id, use_calc_stream, use_model_parallel)
+
+
+# collective_backward.yaml: `c_identity_grad`
+def c_identity_grad(out_grad: Tensor, ring_id: int = 0) -> Tensor:
+    """The backward of `c_identity`.
+
+    It invokes `collectives:identity_grad`.
+    """
+    return (_traced if _compiling() else _eager).c_identity_grad(out_grad, ring_id)
+
+
+# collective_ops.yaml: `c_softmax_with_cross_entropy`
+def c_softmax_with_cross_entropy(
+    logits: Tensor,
+    label: Tensor,
+    ignore_index: int = -100,
+    ring_id: int = 0,
+    rank: int = 0,
+    nranks: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """This rank's part of the softmax of `logits` along the last dim, and the whole cross entropy.
+
+    The ranks hold the classes in order, in parts of any size. Each has the same `label`.
+
+    It invokes `vocabulary:cross_entropy`.
+    """
+    return (_traced if _compiling() else _eager).c_softmax_with_cross_entropy(logits, label, ignore_index, ring_id, rank, nranks)
+
+
+# collective_ops.yaml: `c_split`
+def c_split(
+    x: Tensor,
+    rank: int = 0,
+    nranks: int = 0,
+    ring_id: int = 0,
+    use_model_parallel: bool = True,
+) -> Tensor:
+    """This rank's part of `x`, along the last dim. Its gradient is a `c_concat`.
+
+    Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float8_e4m3fn, float8_e4m3fnuz,
+    float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
+    complex128.
+    """
+    return (_traced if _compiling() else _eager).c_split(x, rank, nranks, ring_id, use_model_parallel)
+
+
+# collective_backward.yaml: `c_split_grad`
+def c_split_grad(out_grad: Tensor, rank: int = 0, nranks: int = 0, ring_id: int = 0) -> Tensor:
+    """The backward of `c_split`.
+
+    It invokes `c_concat`.
+    """
+    return (_traced if _compiling() else _eager).c_split_grad(out_grad, rank, nranks, ring_id)
 
 
 # tensor_ops.yaml: `cast`
@@ -585,6 +793,34 @@ def mean(x: Tensor, axis: Sequence[int] | int = (), keepdim: bool = False) -> Te
     return (_traced if _compiling() else _eager).mean(x, axis, keepdim)
 
 
+# collective_ops.yaml: `mp_allreduce_sum`
+def mp_allreduce_sum(x: Tensor, ring_id: int = 0) -> Tensor:
+    """The sum of `x` over the ring. It ends a model-parallel region.
+
+    Every rank goes on with the same computation, so its gradient is the identity.
+
+    Kernels on cpu: int32, int64, float16, bfloat16, float32, float64. Kernels on cuda: int32,
+    int64, float16, bfloat16 if (nccl >= 2.10 and cuda >= 11.0) or hip, float32, float64. Kernels on
+    xpu: int32, float16, float32.
+    """
+    return (_traced if _compiling() else _eager).mp_allreduce_sum(x, ring_id)
+
+
+# collective_ops.yaml: `mp_allreduce_sum`
+def mp_allreduce_sum_(x: Tensor, ring_id: int = 0) -> Tensor:
+    """Like :func:`mp_allreduce_sum`, but overwrites `x`."""
+    return (_traced if _compiling() else _eager).mp_allreduce_sum_(x, ring_id)
+
+
+# collective_backward.yaml: `mp_allreduce_sum_grad`
+def mp_allreduce_sum_grad(out_grad: Tensor, ring_id: int = 0) -> Tensor:
+    """The backward of `mp_allreduce_sum`.
+
+    It invokes `c_identity`.
+    """
+    return (_traced if _compiling() else _eager).mp_allreduce_sum_grad(out_grad, ring_id)
+
+
 # ops.yaml: `multiply`
 def multiply(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """The product of `x` and `y`. For bools, their logical and.
@@ -625,6 +861,38 @@ def not_equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 def not_equal_(x: Tensor, y: Tensor | complex) -> Tensor:
     """Like :func:`not_equal`, but overwrites `x`."""
     return (_traced if _compiling() else _eager).not_equal_(x, y)
+
+
+# collective_ops.yaml: `reduce_scatter`
+def reduce_scatter(x: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+    """This rank's part, along the first dim, of the sum of `x`. Its gradient is an `all_gather`.
+
+    Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
+    float64, complex64, complex128.
+    """
+    return (_traced if _compiling() else _eager).reduce_scatter(x, ring_id, nranks)
+
+
+# collective_backward.yaml: `reduce_scatter_biased_grad`
+def reduce_scatter_biased_grad(
+    out_grad: Tensor,
+    ring_id: int,
+    nranks: int,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The backward of `reduce_scatter_biased`.
+
+    It invokes `collectives:reduce_scatter_biased_grad`.
+    """
+    return (_traced if _compiling() else _eager).reduce_scatter_biased_grad(out_grad, ring_id, nranks, -1)
+
+
+# collective_backward.yaml: `reduce_scatter_grad`
+def reduce_scatter_grad(out_grad: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+    """The backward of `reduce_scatter`.
+
+    It invokes `all_gather`.
+    """
+    return (_traced if _compiling() else _eager).reduce_scatter_grad(out_grad, ring_id, nranks)
 
 
 # ops.yaml: `relu`

@@ -137,6 +137,140 @@ OPS = (
             separable=True,
         ),
     ),
+    # collective_backward.yaml: `all_gather_grad`
+    Op(
+        name="all_gather_grad",
+        schemas=(
+            "all_gather_grad(Tensor x, Tensor out_grad, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("collectives:all_gather_grad", (Ref("x"), Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
+            promoted=("x", "out_grad"),
+        ),
+    ),
+    # collective_ops.yaml: `all_gather`
+    Op(
+        name="all_gather",
+        schemas=(
+            "all_gather(Tensor x, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
+        ),
+        side_effects=True,
+        collective="all_gather",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            },
+            python={
+                "cpu": "collectives:all_gather",
+                "cuda": "collectives:all_gather",
+            },
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "ring_id", "nranks"),
+            outputs=("out",),
+            func="collectives:all_gather_shape",
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="all_gather_grad",
+            node="AllGatherBackward",
+            sources=(Source("input", "x"), Source("output_grad", 0), Source("input", "ring_id"), Source("input", "nranks")),
+        ),
+    ),
+    # collective_backward.yaml: `all_reduce_grad`
+    Op(
+        name="all_reduce_grad",
+        schemas=(
+            "all_reduce_grad(Tensor out_grad, SymInt ring_id=0, SymInt reduce_type=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("collectives:all_reduce_grad", (Ref("out_grad"), Ref("ring_id"), Ref("reduce_type"))),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `all_reduce`
+    Op(
+        name="all_reduce",
+        schemas=(
+            "all_reduce(Tensor x, SymInt ring_id=0, SymInt reduce_type=0) -> Tensor",
+            "all_reduce_(Tensor(a!) x, SymInt ring_id=0, SymInt reduce_type=0) -> Tensor(a!)",
+        ),
+        side_effects=True,
+        collective="all_reduce",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+                "cuda": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+            },
+            python={
+                "cpu": "collectives:all_reduce",
+                "cuda": "collectives:all_reduce",
+            },
+            param=(Ref("x"), Ref("ring_id"), Ref("reduce_type")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "ring_id", "reduce_type"),
+            outputs=("out",),
+            axes="... -> ...",
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="all_reduce_grad",
+            node="AllReduceBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id"), Source("input", "reduce_type")),
+        ),
+    ),
+    # collective_backward.yaml: `all_reduce_biased_grad`
+    Op(
+        name="all_reduce_biased_grad",
+        schemas=(
+            "all_reduce_biased_grad(Tensor out_grad, SymInt ring_id, int output_mask=-1) -> (Tensor?, Tensor?)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=HandWritten(
+            invoke=Call("collectives:all_reduce_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("output_mask"))),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `all_reduce_biased`
+    Op(
+        name="all_reduce_biased",
+        schemas=(
+            "all_reduce_biased(Tensor x, Tensor bias, SymInt ring_id) -> Tensor",
+        ),
+        side_effects=True,
+        collective="all_reduce",
+        kernel=HandWritten(
+            invoke=Call("all_reduce", (Ref("x"), Ref("ring_id"), 0)),
+            data_type=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "bias", "ring_id"),
+            outputs=("out",),
+            axes="... n, n -> ... n",
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+                Gradient("bias"),
+            ),
+            op="all_reduce_biased_grad",
+            node="AllReduceBiasedBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+        ),
+    ),
     # model_ops.yaml: `bias_activation`
     Op(
         name="bias_activation",
@@ -161,6 +295,51 @@ OPS = (
             },
             attributes=("gelu",),
             cost=17,
+        ),
+    ),
+    # collective_backward.yaml: `bias_once_grad`
+    Op(
+        name="bias_once_grad",
+        schemas=(
+            "bias_once_grad(Tensor out_grad, SymInt ring_id) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("aten::alias", (Ref("out_grad"),)),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `bias_once`
+    Op(
+        name="bias_once",
+        schemas=(
+            "bias_once(Tensor bias, SymInt ring_id) -> Tensor",
+        ),
+        collective="local",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            python={
+                "cpu": "collectives:bias_once",
+                "cuda": "collectives:bias_once",
+            },
+            param=(Ref("bias"), Ref("ring_id")),
+            promoted=("bias",),
+        ),
+        shapes=Shapes(
+            arguments=("bias", "ring_id"),
+            outputs=("out",),
+            axes="... -> ...",
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("bias"),
+            ),
+            op="bias_once_grad",
+            node="BiasOnceBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id")),
         ),
     ),
     # ops.yaml: `bitwise_and`
@@ -210,6 +389,172 @@ OPS = (
                 "integer": Variant(("integer",), reads=("x",)),
             },
             cost=1,
+        ),
+    ),
+    # collective_backward.yaml: `c_concat_grad`
+    Op(
+        name="c_concat_grad",
+        schemas=(
+            "c_concat_grad(Tensor out_grad, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("c_split", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True)),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `c_concat`
+    Op(
+        name="c_concat",
+        schemas=(
+            "c_concat(Tensor x, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0, bool use_calc_stream=True, bool use_model_parallel=True) -> Tensor",
+        ),
+        side_effects=True,
+        collective="all_gather",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            },
+            python={
+                "cpu": "collectives:concat",
+                "cuda": "collectives:concat",
+            },
+            param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "rank", "nranks", "ring_id", "use_calc_stream", "use_model_parallel"),
+            outputs=("out",),
+            func="collectives:concat_shape",
+            param=(Ref("x"), Ref("nranks"), Ref("ring_id")),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="c_concat_grad",
+            node="CConcatBackward",
+            sources=(Source("output_grad", 0), Source("input", "rank"), Source("input", "nranks"), Source("input", "ring_id")),
+        ),
+    ),
+    # collective_ops.yaml: `c_embedding`
+    Op(
+        name="c_embedding",
+        schemas=(
+            "c_embedding(Tensor weight, Tensor x, SymInt start_index=0, SymInt vocab_size=-1) -> Tensor",
+        ),
+        kernel=HandWritten(
+            invoke=Call("vocabulary:embedding", (Ref("weight"), Ref("x"), Ref("start_index"), Ref("vocab_size"))),
+            promoted=("weight", "x"),
+        ),
+    ),
+    # collective_backward.yaml: `c_identity_grad`
+    Op(
+        name="c_identity_grad",
+        schemas=(
+            "c_identity_grad(Tensor out_grad, SymInt ring_id=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("collectives:identity_grad", (Ref("out_grad"), Ref("ring_id"))),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `c_identity`
+    Op(
+        name="c_identity",
+        schemas=(
+            "c_identity(Tensor x, SymInt ring_id=0, bool use_calc_stream=True, bool use_model_parallel=True) -> Tensor",
+            "c_identity_(Tensor(a!) x, SymInt ring_id=0, bool use_calc_stream=True, bool use_model_parallel=True) -> Tensor(a!)",
+        ),
+        side_effects=True,
+        collective="local",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            },
+            python={
+                "cpu": "collectives:identity",
+                "cuda": "collectives:identity",
+            },
+            param=(Ref("x"), Ref("ring_id")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "ring_id", "use_calc_stream", "use_model_parallel"),
+            outputs=("out",),
+            axes="... -> ...",
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="c_identity_grad",
+            node="CIdentityBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+        ),
+    ),
+    # collective_ops.yaml: `c_softmax_with_cross_entropy`
+    Op(
+        name="c_softmax_with_cross_entropy",
+        schemas=(
+            "c_softmax_with_cross_entropy(Tensor logits, Tensor label, SymInt ignore_index=-100, SymInt ring_id=0, SymInt rank=0, SymInt nranks=0) -> (Tensor, Tensor)",
+        ),
+        autocast="float32",
+        side_effects=True,
+        collective="local",
+        kernel=HandWritten(
+            invoke=Call("vocabulary:cross_entropy", (Ref("logits"), Ref("label"), Ref("ignore_index"), Ref("ring_id"), Ref("rank"), Ref("nranks"))),
+            promoted=("logits", "label"),
+        ),
+    ),
+    # collective_backward.yaml: `c_split_grad`
+    Op(
+        name="c_split_grad",
+        schemas=(
+            "c_split_grad(Tensor out_grad, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("c_concat", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True, True)),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `c_split`
+    Op(
+        name="c_split",
+        schemas=(
+            "c_split(Tensor x, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0, bool use_model_parallel=True) -> Tensor",
+        ),
+        side_effects=True,
+        collective="local",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            },
+            python={
+                "cpu": "collectives:split",
+                "cuda": "collectives:split",
+            },
+            param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "rank", "nranks", "ring_id", "use_model_parallel"),
+            outputs=("out",),
+            func="collectives:split_shape",
+            param=(Ref("x"), Ref("nranks"), Ref("ring_id")),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="c_split_grad",
+            node="CSplitBackward",
+            sources=(Source("output_grad", 0), Source("input", "rank"), Source("input", "nranks"), Source("input", "ring_id")),
         ),
     ),
     # tensor_ops.yaml: `cast`
@@ -1065,6 +1410,65 @@ OPS = (
             promoted=("x",),
         ),
     ),
+    # collective_backward.yaml: `mp_allreduce_sum_grad`
+    Op(
+        name="mp_allreduce_sum_grad",
+        schemas=(
+            "mp_allreduce_sum_grad(Tensor out_grad, SymInt ring_id=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("c_identity", (Ref("out_grad"), Ref("ring_id"), False, False)),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `mp_allreduce_sum`
+    Op(
+        name="mp_allreduce_sum",
+        schemas=(
+            "mp_allreduce_sum(Tensor x, SymInt ring_id=0) -> Tensor",
+            "mp_allreduce_sum_(Tensor(a!) x, SymInt ring_id=0) -> Tensor(a!)",
+        ),
+        side_effects=True,
+        collective="all_reduce",
+        kernel=HandWritten(
+            sources={
+                "cpu": "_kernels/cpu/mp_allreduce_sum.cpp",
+                "cuda": "_kernels/cuda/mp_allreduce_sum.cu",
+            },
+            dtypes={
+                "cpu": "int32 int64 float16 bfloat16 float32 float64",
+                "cuda": "int32 int64 float16 bfloat16 float32 float64",
+                "xpu": "int32 float16 float32",
+            },
+            conditions={
+                "cuda bfloat16": "(nccl >= 2.10 and cuda >= 11.0) or hip",
+            },
+            files={
+                "cpu": "kernels/cpu/mp_allreduce_sum.cpp",
+                "cuda": "kernels/cuda/mp_allreduce_sum.cu",
+            },
+            python={
+                "xpu": "collectives:all_reduce",
+            },
+            function="mp_allreduce_sum",
+            param=(Ref("x"), Ref("ring_id")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "ring_id"),
+            outputs=("out",),
+            axes="... -> ...",
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="mp_allreduce_sum_grad",
+            node="MpAllreduceSumBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+        ),
+    ),
     # ops.yaml: derived from `multiply`
     Op(
         name="multiply_double_grad",
@@ -1209,6 +1613,94 @@ OPS = (
                 "complex": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
             },
             cost=1,
+        ),
+    ),
+    # collective_backward.yaml: `reduce_scatter_grad`
+    Op(
+        name="reduce_scatter_grad",
+        schemas=(
+            "reduce_scatter_grad(Tensor out_grad, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=HandWritten(
+            invoke=Call("all_gather", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `reduce_scatter`
+    Op(
+        name="reduce_scatter",
+        schemas=(
+            "reduce_scatter(Tensor x, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
+        ),
+        side_effects=True,
+        collective="reduce_scatter",
+        kernel=HandWritten(
+            dtypes={
+                "cpu": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+                "cuda": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+            },
+            python={
+                "cpu": "collectives:reduce_scatter",
+                "cuda": "collectives:reduce_scatter",
+            },
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
+            promoted=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "ring_id", "nranks"),
+            outputs=("out",),
+            func="collectives:reduce_scatter_shape",
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+            ),
+            op="reduce_scatter_grad",
+            node="ReduceScatterBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id"), Source("input", "nranks")),
+        ),
+    ),
+    # collective_backward.yaml: `reduce_scatter_biased_grad`
+    Op(
+        name="reduce_scatter_biased_grad",
+        schemas=(
+            "reduce_scatter_biased_grad(Tensor out_grad, SymInt ring_id, SymInt nranks, int output_mask=-1) -> (Tensor?, Tensor?)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=HandWritten(
+            invoke=Call("collectives:reduce_scatter_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"), Ref("output_mask"))),
+            promoted=("out_grad",),
+        ),
+    ),
+    # collective_ops.yaml: `reduce_scatter_biased`
+    Op(
+        name="reduce_scatter_biased",
+        schemas=(
+            "reduce_scatter_biased(Tensor x, Tensor bias, SymInt ring_id, SymInt nranks) -> Tensor",
+        ),
+        side_effects=True,
+        collective="reduce_scatter",
+        kernel=HandWritten(
+            invoke=Call("reduce_scatter", (Ref("x"), Ref("ring_id"), Ref("nranks"))),
+            data_type=("x",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "bias", "ring_id", "nranks"),
+            outputs=("out",),
+            func="collectives:reduce_scatter_shape",
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x"),
+                Gradient("bias"),
+            ),
+            op="reduce_scatter_biased_grad",
+            node="ReduceScatterBiasedBackward",
+            sources=(Source("output_grad", 0), Source("input", "ring_id"), Source("input", "nranks")),
         ),
     ),
     # backward.yaml: derived from `relu_grad`

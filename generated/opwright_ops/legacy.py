@@ -6,6 +6,82 @@ from opwright.runtime.legacy import Attribute, Constant, Input, Legacy, Mapping
 __all__ = ["op_types", "run", "signature"]
 
 _MAPPINGS = (
+    # collective_ops.yaml: `all_gather`
+    Mapping(
+        "all_gather",
+        (
+            Input("x"),
+            Attribute("ring_id", "int", 0),
+            Attribute("nranks", "int", 0),
+        ),
+        op="all_gather",
+        kernel="all_gather",
+        outputs=("out",),
+    ),
+    # collective_backward.yaml: `all_gather_grad`
+    Mapping(
+        "all_gather_grad",
+        (
+            Input("x"),
+            Input("out@GRAD"),
+            Attribute("ring_id", "int", 0),
+            Attribute("nranks", "int", 0),
+        ),
+        op="all_gather_grad",
+        kernel="all_gather_grad",
+        outputs=("x@GRAD",),
+        ignored_inputs=("out",),
+    ),
+    # collective_ops.yaml: `all_reduce`
+    Mapping(
+        "all_reduce",
+        (
+            Input("x"),
+            Attribute("ring_id", "int", 0),
+            Attribute("reduce_type", "int", 0),
+        ),
+        op="all_reduce",
+        kernel="all_reduce",
+        outputs=("out",),
+    ),
+    # collective_backward.yaml: `all_reduce_biased_grad`
+    Mapping(
+        "all_reduce_biased_grad",
+        (
+            Input("out@GRAD"),
+            Attribute("ring_id", "int"),
+            Constant(-1),
+        ),
+        op="all_reduce_biased_grad",
+        kernel="all_reduce_biased_grad",
+        outputs=("x@GRAD", "bias@GRAD"),
+        ignored_inputs=("bias", "out", "x"),
+    ),
+    # collective_backward.yaml: `all_reduce_grad`
+    Mapping(
+        "all_reduce_grad",
+        (
+            Input("out@GRAD"),
+            Attribute("ring_id", "int", 0),
+            Attribute("reduce_type", "int", 0),
+        ),
+        op="all_reduce_grad",
+        kernel="all_reduce_grad",
+        outputs=("x@GRAD",),
+        ignored_inputs=("out", "x"),
+    ),
+    # collective_backward.yaml: `bias_once_grad`
+    Mapping(
+        "bias_once_grad",
+        (
+            Input("out@GRAD"),
+            Attribute("ring_id", "int"),
+        ),
+        op="bias_once_grad",
+        kernel="bias_once_grad",
+        outputs=("bias@GRAD",),
+        ignored_inputs=("bias", "out"),
+    ),
     # ops.yaml: `bitwise_and`
     Mapping(
         "bitwise_and",
@@ -28,6 +104,134 @@ _MAPPINGS = (
         kernel="bitwise_not",
         outputs=("Out",),
         ignored_attrs=("mkldnn_data_type", "use_cudnn", "use_mkldnn", "use_quantizer"),
+    ),
+    # collective_ops.yaml: `all_reduce`
+    Mapping(
+        "c_allreduce_sum",
+        (
+            Input("X"),
+            Attribute("ring_id", "int", 0),
+            Constant(0),
+        ),
+        op="all_reduce",
+        kernel="all_reduce",
+        outputs=("Out",),
+        ignored_attrs=("use_calc_stream", "use_model_parallel"),
+        adapt="mappings:warn_of_model_parallel_gradient",
+    ),
+    # collective_ops.yaml: `c_concat`
+    Mapping(
+        "c_concat",
+        (
+            Input("X"),
+            Attribute("rank", "int", 0),
+            Attribute("nranks", "int", 0),
+            Attribute("ring_id", "int", 0),
+            Attribute("use_calc_stream", "bool", True),
+            Attribute("use_model_parallel", "bool", True),
+        ),
+        op="c_concat",
+        kernel="c_concat",
+        outputs=("Out",),
+    ),
+    # collective_backward.yaml: `c_concat_grad`
+    Mapping(
+        "c_concat_grad",
+        (
+            Input("Out@GRAD"),
+            Attribute("rank", "int", 0),
+            Attribute("nranks", "int", 0),
+            Attribute("ring_id", "int", 0),
+        ),
+        op="c_concat_grad",
+        kernel="c_concat_grad",
+        outputs=("X@GRAD",),
+        ignored_inputs=("Out", "X"),
+        ignored_attrs=("use_calc_stream", "use_model_parallel"),
+    ),
+    # collective_ops.yaml: `c_embedding`
+    Mapping(
+        "c_embedding",
+        (
+            Input("W"),
+            Input("Ids"),
+            Attribute("start_index", "int64_t", 0),
+            Attribute("vocab_size", "int64_t", -1),
+        ),
+        op="c_embedding",
+        kernel="c_embedding",
+        outputs=("Out",),
+    ),
+    # collective_ops.yaml: `c_identity`
+    Mapping(
+        "c_identity",
+        (
+            Input("X"),
+            Attribute("ring_id", "int", 0),
+            Attribute("use_calc_stream", "bool", True),
+            Attribute("use_model_parallel", "bool", True),
+        ),
+        op="c_identity",
+        kernel="c_identity",
+        outputs=("Out",),
+    ),
+    # collective_backward.yaml: `c_identity_grad`
+    Mapping(
+        "c_identity_grad",
+        (
+            Input("Out@GRAD"),
+            Attribute("ring_id", "int", 0),
+        ),
+        op="c_identity_grad",
+        kernel="c_identity_grad",
+        outputs=("X@GRAD",),
+        ignored_inputs=("Out", "X"),
+        ignored_attrs=("use_calc_stream", "use_model_parallel"),
+    ),
+    # collective_ops.yaml: `c_softmax_with_cross_entropy`
+    Mapping(
+        "c_softmax_with_cross_entropy",
+        (
+            Input("Logits"),
+            Input("Label"),
+            Attribute("ignore_index", "int64_t", -100),
+            Attribute("ring_id", "int", 0),
+            Attribute("rank", "int", 0),
+            Attribute("nranks", "int", 0),
+        ),
+        op="c_softmax_with_cross_entropy",
+        kernel="c_softmax_with_cross_entropy",
+        outputs=("Softmax", "Loss"),
+    ),
+    # collective_ops.yaml: `c_split`
+    Mapping(
+        "c_split",
+        (
+            Input("X"),
+            Attribute("rank", "int", 0),
+            Attribute("nranks", "int", 0),
+            Attribute("ring_id", "int", 0),
+            Attribute("use_model_parallel", "bool", True),
+        ),
+        op="c_split",
+        kernel="c_split",
+        outputs=("Out",),
+        ignored_attrs=("use_calc_stream",),
+    ),
+    # collective_backward.yaml: `c_split_grad`
+    Mapping(
+        "c_split_grad",
+        (
+            Input("Out@GRAD"),
+            Attribute("rank", "int", 0),
+            Attribute("nranks", "int", 0),
+            Attribute("ring_id", "int", 0),
+        ),
+        op="c_split_grad",
+        kernel="c_split_grad",
+        outputs=("X@GRAD",),
+        ignored_inputs=("Out", "X"),
+        ignored_attrs=("use_calc_stream", "use_model_parallel"),
     ),
     # tensor_ops.yaml: `cast`
     Mapping(
@@ -563,6 +767,19 @@ _MAPPINGS = (
         outputs=("Out",),
         ignored_attrs=("mkldnn_data_type", "use_cudnn", "use_mkldnn", "use_quantizer"),
     ),
+    # collective_ops.yaml: `mp_allreduce_sum`
+    Mapping(
+        "mp_allreduce_sum",
+        (
+            Input("X"),
+            Attribute("ring_id", "int", 0),
+        ),
+        op="mp_allreduce_sum",
+        kernel="mp_allreduce_sum",
+        outputs=("Out",),
+        ignored_attrs=("use_calc_stream", "use_model_parallel"),
+        signature="mappings:mp_allreduce_sum_signature",
+    ),
     # ops.yaml: derived from `multiply`
     Mapping(
         "multiply_double_grad",
@@ -620,6 +837,45 @@ _MAPPINGS = (
         outputs=("Out",),
         ignored_attrs=("in_dtype", "mkldnn_data_type", "use_mkldnn"),
         adapt="mappings:cast_and_reduce_all",
+    ),
+    # collective_ops.yaml: `reduce_scatter`
+    Mapping(
+        "reduce_scatter",
+        (
+            Input("x"),
+            Attribute("ring_id", "int", 0),
+            Attribute("nranks", "int", 0),
+        ),
+        op="reduce_scatter",
+        kernel="reduce_scatter",
+        outputs=("out",),
+    ),
+    # collective_backward.yaml: `reduce_scatter_biased_grad`
+    Mapping(
+        "reduce_scatter_biased_grad",
+        (
+            Input("out@GRAD"),
+            Attribute("ring_id", "int"),
+            Attribute("nranks", "int"),
+            Constant(-1),
+        ),
+        op="reduce_scatter_biased_grad",
+        kernel="reduce_scatter_biased_grad",
+        outputs=("x@GRAD", "bias@GRAD"),
+        ignored_inputs=("bias", "out", "x"),
+    ),
+    # collective_backward.yaml: `reduce_scatter_grad`
+    Mapping(
+        "reduce_scatter_grad",
+        (
+            Input("out@GRAD"),
+            Attribute("ring_id", "int", 0),
+            Attribute("nranks", "int", 0),
+        ),
+        op="reduce_scatter_grad",
+        kernel="reduce_scatter_grad",
+        outputs=("x@GRAD",),
+        ignored_inputs=("out", "x"),
     ),
     # tensor_ops.yaml: `sum`
     Mapping(
@@ -1065,6 +1321,7 @@ _MAPPINGS = (
 
 # The op of each legacy type that an exclude list leaves with no mapping.
 _UNMAPPED: dict[str, str] = {
+    "mp_allreduce_sum_grad": "mp_allreduce_sum_grad",
     "softmax_double_grad": "softmax_double_grad",
 }
 

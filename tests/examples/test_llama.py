@@ -1,47 +1,27 @@
 """examples/llama.py against transformers: on a tiny random model, or with `make test-llama`."""
 
 import json
-import runpy
-from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
-from support.projects import ROOT
+from support.llama import save_tiny_model
+from support.projects import example
 
-
-@pytest.fixture(scope="module")
-def example():
-    return SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "llama.py")))
+llama = example("llama")
 
 
 @pytest.fixture(scope="module")
-def folder(request, example, tmp_path_factory):
+def folder(request, tmp_path_factory):
     if name := request.config.getoption("--llama"):
-        return example.find_model(name)
-    torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=211,
-        hidden_size=48,
-        intermediate_size=100,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        rope_theta=500.0,
-        initializer_range=0.2,
-    )
-    model, path = LlamaForCausalLM(config), tmp_path_factory.mktemp("llama")
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            torch.nn.init.uniform_(parameter, 0.5, 1.5)
-    model.save_pretrained(path)
-    return path
+        return llama.find_model(name)
+    return save_tiny_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="module")
-def models(example, folder):
-    return example.Llama.load(folder), LlamaForCausalLM.from_pretrained(folder).float()
+def models(folder):
+    return llama.Llama.load(folder), LlamaForCausalLM.from_pretrained(folder).float()
 
 
 @pytest.fixture
@@ -75,9 +55,9 @@ def test_gradients_of_a_training_step(models, tokens):
         assert (actual[name] - grad).abs().max() < 1e-3 * grad.abs().max(), name
 
 
-def test_a_model_that_would_give_other_numbers_is_refused(example, folder, tmp_path):
+def test_a_model_that_would_give_other_numbers_is_refused(folder, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["rope_scaling"] = {"rope_type": "llama3", "factor": 8.0}
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="cannot run `rope_type` = 'llama3'"):
-        example.Llama.load(tmp_path)
+        llama.Llama.load(tmp_path)

@@ -1,6 +1,7 @@
 """The bundled ops give torch's values, dtypes and layouts."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from support.bundled import CASES, each_case
 from support.layers import LAYERS
+from support.projects import ROOT
 from support.tensors import (
     COMMON_DTYPES,
     FLOATS,
@@ -39,7 +41,8 @@ def on_cpu_or_none(reference, *inputs):
 
 def test_every_bundled_op_has_a_case(ops):
     names = {name for name in ops.__all__ if not name.endswith(("_", "_grad"))}
-    assert names == {case.name for case in (*CASES, *LAYERS)}
+    on_ranks = re.findall(r"ops\.(\w+)", (ROOT / "tests" / "ranks" / "collectives.py").read_text())
+    assert names - set(on_ranks) == {case.name for case in (*CASES, *LAYERS)}
 
 
 @each_case()

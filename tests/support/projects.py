@@ -1,5 +1,6 @@
 """Scratch projects, and the processes that use them."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -20,6 +21,13 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"../shared/{name} is absent")
     return path
+
+
+def example(name):
+    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def write_project(folder, ops, backward=None):

@@ -1,6 +1,6 @@
 """The pure function from a library to the files of its package."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -52,15 +52,20 @@ def _kernel_files(op: Op) -> dict[str, str]:
 
 
 def render_package(
-    library: Library, package: str, root: str, build: Mapping[str, BuildOptions]
+    library: Library,
+    package: str,
+    root: str,
+    build: Mapping[str, BuildOptions],
+    modules: Sequence[str],
 ) -> dict[str, str]:
     """The text of each file, by its path inside the package. `root` leads to the project."""
     files = {
         "__init__.py": _render("wrappers.py", wrappers_view(library, package)),
-        "_table.py": _render("table.py", table_view(library, root, build)),
+        "_table.py": _render("table.py", table_view(library, root, build, bool(modules))),
         "_spmd.py": _render("spmd.py", spmd_view(library)),
         "legacy.py": _render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
+        **{f"{name}.py": _render("module.py", name) for name in modules},
     }
     for op in library.ops:
         files.update(_kernel_files(op))

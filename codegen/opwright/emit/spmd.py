@@ -14,6 +14,7 @@ from opwright.spmd.registration import (
     GradientOf,
     InPlaceOf,
     Invoked,
+    LocalOnly,
     Named,
     Replicated,
     Sharding,
@@ -67,6 +68,8 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return Replicated(asked=True)
     if op.spmd_rule:
         return Invoked() if op.spmd_rule == INVOKED else Named(op.spmd_rule)
+    if op.collective:
+        return LocalOnly()
     if op.formula:
         return _elementwise(op, op.formula)
     if (rule := op.infer_meta) and rule.axes and not is_backward_of:
@@ -83,8 +86,11 @@ def shardings(library: Library) -> dict[str, Sharding]:
         forward, (first, *in_place) = forwards.get(op.name), op.forms
         line = _own(op, forward is not None)
         if line is None and forward and forward.backward:
-            has_rule = not isinstance(lines[forward.forms[0].torch_name], Replicated | Invoked)
-            line = _gradient_of(forward, forward.backward) if has_rule else None
+            above = lines[forward.forms[0].torch_name]
+            if isinstance(above, LocalOnly):
+                line = above
+            elif not isinstance(above, Replicated | Invoked):
+                line = _gradient_of(forward, forward.backward)
         lines[first.torch_name] = line or Replicated()
         lines.update({form.torch_name: InPlaceOf(first.torch_name) for form in in_place})
     return dict(sorted(lines.items()))

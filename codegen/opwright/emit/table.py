@@ -173,6 +173,8 @@ def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
         intermediates=indices(op.intermediates),
         views=indices(op.views),
         autocast="" if op.autocast == "off" else op.autocast,
+        side_effects=op.has_side_effects,
+        collective=op.collective,
     )
     written = tuple(map(python_literal, schemas(op)))
     return EntryView(origin(op), op.name, written, own, tuple(_parts(op, ops)))
@@ -181,12 +183,14 @@ def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
 def _uses_project(op: Op) -> bool:
     functions = [op.invoke and op.invoke.target.value, op.infer_meta and op.infer_meta.func]
     has_kernels = bool(op.hand_written and op.kernel.dtypes)
-    return has_kernels or any(name and name.count(":") == 1 for name in functions)
+    return has_kernels or any(name and name.count(":") == 1 for name in (*functions, op.spmd_rule))
 
 
-def _project(library: Library, root: str, build: Mapping[str, BuildOptions]) -> str:
+def _project(
+    library: Library, root: str, build: Mapping[str, BuildOptions], has_modules: bool
+) -> str:
     has_hooks = any(each.signature or each.adapt for each in library.mappings)
-    if not has_hooks and not any(map(_uses_project, library.ops)):
+    if not (has_modules or has_hooks or any(map(_uses_project, library.ops))):
         return "None"
     given = {device: ", ".join(options(**asdict(each))) for device, each in build.items()}
     pairs = [f'"{device}": BuildOptions({text})' for device, text in given.items() if text]
@@ -194,9 +198,12 @@ def _project(library: Library, root: str, build: Mapping[str, BuildOptions]) -> 
     return f"Project({', '.join(arguments)})"
 
 
-def table_view(library: Library, root: str, build: Mapping[str, BuildOptions]) -> TableView:
+def table_view(
+    library: Library, root: str, build: Mapping[str, BuildOptions], has_modules: bool
+) -> TableView:
     ops = {op.name: op for op in library.ops}
-    entries, project = tuple(_entry(op, ops) for op in library.ops), _project(library, root, build)
+    entries = tuple(_entry(op, ops) for op in library.ops)
+    project = _project(library, root, build, has_modules)
     text = repr(entries) + project
     used = [name for name in _CLASSES if f"{name}(" in text or f"'{name}'" in text or name == "Op"]
     runtime = ["from opwright.runtime import (", *(f"    {n}," for n in (*used, "register")), ")"]

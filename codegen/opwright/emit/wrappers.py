@@ -117,8 +117,7 @@ def _dtype_paragraph(op: Op) -> str:
         return f"It invokes `{op.invoke.target.value}`."
     devices: dict[str, list[str]] = {}
     for device, dtypes in op.kernel.dtypes.items():
-        names = (f"{d.name} if {d.condition}" if d.condition else d.name for d in dtypes)
-        devices.setdefault(", ".join(names), []).append(device)
+        devices.setdefault(", ".join(map(str, dtypes)), []).append(device)
     sentences = [
         f"Kernels on {' and '.join(names)}: {listed}." for listed, names in devices.items()
     ]

@@ -13,6 +13,9 @@ class DType:
     #: In a kernel's list, the toolchains that it is registered on. Empty for all.
     condition: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.name} if {self.condition}" if self.condition else self.name
+
 
 _SPELLINGS = {
     Kind.BOOL: {"bool": "bool"},

@@ -33,6 +33,8 @@ class Binding:
     devices: Sequence[DeviceKernels]
     invoke: Function | None
     plan: Function | None
+    #: A collective's own shape function may ask for the size of a ring, which can change.
+    remembers_plans: bool = True
 
 
 def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
@@ -90,4 +92,5 @@ class Binder:
             plan = Planner(label, op.shapes, types, self.modules)
         elif not (call or op.views):
             plan = partial(_refuse_to_plan, label)
-        return Binding(overloads, devices, invoke, plan)
+        asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))
+        return Binding(overloads, devices, invoke, plan, remembers_plans=not asks_ring)

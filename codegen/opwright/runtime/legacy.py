@@ -8,6 +8,7 @@ import torch
 from opwright.diagnostics import suggest
 from opwright.errors import LegacyError
 from opwright.legacy import Call, Signature
+from opwright.runtime import torch_internals
 from opwright.runtime.legacy_arguments import bind_arguments
 from opwright.runtime.legacy_table import Attribute, Constant, Input, Mapping
 from opwright.runtime.library import registration_of
@@ -45,6 +46,17 @@ def _fitted(gradient: torch.Tensor, used: torch.Tensor, given: torch.Tensor) -> 
     return summed.to(given.dtype) if given.is_floating_point() or given.is_complex() else summed
 
 
+@torch_internals.constant_for_dynamo
+def _import_hooks(package: str, references: str) -> bool:
+    """All at once, since Dynamo reads the table of them only once, and cannot trace an import."""
+    registration = registration_of(package)
+    if not registration.hooks:
+        registration.hooks = {
+            each: registration.modules.lazy(each)() for each in references.split()
+        }
+    return True
+
+
 class Legacy:
     def __init__(
         self, package: str, mappings: abc.Sequence[Mapping], unmapped: abc.Mapping[str, str]
@@ -52,6 +64,7 @@ class Legacy:
         self._package = package
         self._mappings = {mapping.type: mapping for mapping in mappings}
         self._unmapped = unmapped
+        self._hooks = " ".join({hook or "" for m in mappings for hook in (m.signature, m.adapt)})
 
     def _find(self, op_type: str) -> Mapping:
         if op_type in self._mappings:
@@ -70,7 +83,8 @@ class Legacy:
         raise LegacyError(f"{self._package} has no legacy op type `{op_type}`; {hint}")
 
     def _hook(self, reference: str) -> abc.Callable[..., Any]:
-        return registration_of(self._package).modules.lazy(reference)()
+        _import_hooks(self._package, self._hooks)
+        return registration_of(self._package).hooks[reference]
 
     def op_types(self) -> list[str]:
         """Each legacy type that has a mapping."""

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opwright.errors import OpwrightError
-from opwright.runtime import native
+from opwright.runtime import native, rings  # noqa: F401 (kernels call an op that it defines)
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compile_tag import tag_compile_caches
 from opwright.runtime.import_hook import when_imported
@@ -99,8 +99,15 @@ def register(
 
 def registration_of(package: str) -> Registration:
     registration = _packages[package].registration
-    assert registration
+    assert registration is not None
     return registration
+
+
+def table_entry(package: str, torch_name: str) -> Op | None:
+    """None for an op that is not of an Opwright library."""
+    registration = _packages[package].registration if package in _packages else None
+    entries = registration.entries.values() if registration else ()
+    return next((entry.op for entry in entries if torch_name in entry.forms), None)
 
 
 def kernel_sources(package: str, device: str) -> list[KernelSource]:

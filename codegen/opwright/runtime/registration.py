@@ -9,6 +9,7 @@ from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
 from opwright.runtime.overloads import Namespace, Overload, general_call
 from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.side_effects import keep_every_call
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Op
 
@@ -46,6 +47,8 @@ class Registration:
         self.eager: dict[str, Callable[..., Any]] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
         self.modules = modules
+        #: The functions of hand-written legacy mappings, once one has been used.
+        self.hooks: dict[str, Callable[..., Any]] = {}
         self._binder = Binder(modules, self.eager)
 
     def add(
@@ -64,5 +67,7 @@ class Registration:
         for name, group in groupby(overloads, key=lambda overload: overload.name):
             form = list(group)
             entry.forms[name] = list(map(namespace.resolve, form))
+            for overload in entry.forms[name] if op.side_effects else ():
+                keep_every_call(overload)
             self.traced[name] = general_call(namespace, form)
             self.eager[name] = runtime.entry_point(handle, name != entry.name, self.traced[name])

@@ -148,6 +148,9 @@ class Op:
     intermediates: tuple[int, ...] = ()
     views: tuple[int, ...] = ()
     autocast: Literal["off", "lower", "float32", "widest"] = "off"
+    side_effects: bool = False
+    #: What it does over the ring that its `ring_id` names.
+    collective: Literal["all_reduce", "all_gather", "reduce_scatter", "local"] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,13 +1,15 @@
 """Every private Python API of torch that Opwright uses. The C++ ones are all under csrc/."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _cpp_extension() -> Any:
@@ -46,6 +48,65 @@ def outside_tracing() -> Iterator[None]:
     """Tensors that are made here are neither fake, nor recorded in a trace."""
     with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
         yield
+
+
+def constant_for_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the cost of importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def all_gather(whole: torch.Tensor, part: torch.Tensor, group: Any) -> None:
+    """This and the next were renamed in torch 2.13."""
+    module = torch.distributed
+    getattr(module, "all_gather_single", module.all_gather_into_tensor)(whole, part, group=group)
+
+
+def reduce_scatter(part: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
+    module = torch.distributed
+    getattr(module, "reduce_scatter_single", module.reduce_scatter_tensor)(part, whole, group=group)
+
+
+def is_live(group: "torch.distributed.ProcessGroup") -> bool:
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
+def process_group_of(given: Any) -> "torch.distributed.ProcessGroup":
+    """From what a collective's schema takes: a name, or a group that may be boxed."""
+    if isinstance(given, str):
+        name: Any = given
+        return torch._C._distributed_c10d._resolve_process_group(name)
+    is_boxed = isinstance(given, torch.ScriptObject)
+    group: torch.distributed.ProcessGroup = (
+        torch.distributed.ProcessGroup.unbox(given) if is_boxed else given
+    )
+    return group
+
+
+def init_fake_process_group(size: int, rank: int) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), world_size=size, rank=rank)
+
+
+class Watching(TorchDispatchMode):
+    """Shows `note` each op on local tensors, with all its arguments by name."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, note: Callable[[Any, Mapping[str, Any]], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._note = note
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(hasattr(each, "device_mesh") for each in types):
+            return NotImplemented  # DTensor goes first, and what it calls comes back here
+        if isinstance(func, torch._ops.OpOverload):
+            named = {each.name: each.default_value for each in func._schema.arguments}
+            self._note(func, {**named, **dict(zip(named, args, strict=False)), **(kwargs or {})})
+        return func(*args, **(kwargs or {}))
 
 
 def privateuse1_name() -> str:

@@ -25,6 +25,7 @@ from opwright.spec.sources import Sources
 from opwright.spec.yaml_tree import List, Node
 
 _AUTOCAST = ("off", "lower", "float32", "widest")
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "local")
 _REQUIRED = {
     "args": "(Tensor x)",
     "output": "Tensor(out)",
@@ -117,7 +118,8 @@ class EntryReader:
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
-        for step in (*steps, self._autocast, self._reference, how.kernel, how.infer_meta):
+        options = (self._autocast, self._collective, self._reference)
+        for step in (*steps, *options, how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
         return replace(op, paddle=read_paddle_keys(self._entry, op, self._reporter))
@@ -207,6 +209,15 @@ class EntryReader:
     def _autocast(self, op: Op) -> Op:
         node = self._values.get("autocast")
         return replace(op, autocast=as_choice(node, "autocast", _AUTOCAST)) if node else op
+
+    def _collective(self, op: Op) -> Op:
+        if (node := self._values.get("collective")) is None:
+            return op
+        ring = op.passable.get("ring_id")
+        if not (ring and ring.is_integer and op.tensors and not op.tensors[0].type.is_list):
+            message, hint = "a collective needs a tensor and a ring", "add `int ring_id` to `args`"
+            raise MistakeError("conflicting-keys", message, node.span, hint)
+        return replace(op, collective=as_choice(node, "collective", _COLLECTIVES))
 
     def _reference(self, op: Op) -> Op:
         if node := self._values.get("reference"):

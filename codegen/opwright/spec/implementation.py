@@ -23,6 +23,7 @@ from opwright.spec.yaml_tree import Map
 ENTRY_KEYS = (
     *("args", "output", "kernel", "backward", "doc", "inplace", "optional", "no_need_buffer"),
     *("infer_meta", "intermediate", "invoke", "reference", "view", "public", "autocast"),
+    "collective",
     *PADDLE_KEYS,
 )
 _KERNEL_KEYS = (

@@ -130,7 +130,7 @@ class InferMeta:
 
 @dataclass(frozen=True, slots=True)
 class PaddleKeys:
-    """What an entry says about Paddle's own framework. Nothing is generated from it."""
+    """What an entry says about Paddle's own framework. Only one trait has an effect here."""
 
     traits: tuple[str, ...] = ()
     interfaces: tuple[str, ...] = ()
@@ -190,6 +190,8 @@ class Op:
     doc: str = ""
     public: bool = True
     autocast: str = "off"
+    #: What it does over the ring that its `ring_id` names.
+    collective: str | None = None
     intermediates: frozenset[str] = frozenset()
     #: The argument that each output is a view of.
     views: Mapping[str, str] = field(default_factory=dict)
@@ -216,6 +218,13 @@ class Op:
     @property
     def invoke(self) -> Call | None:
         return self.hand_written.invoke if self.hand_written else None
+
+    @property
+    def has_side_effects(self) -> bool:
+        return "pir::SideEffectTrait" in self.paddle.traits or self.collective not in (
+            None,
+            "local",
+        )
 
     @property
     def needs_infer_meta(self) -> bool:

@@ -102,12 +102,22 @@ class _Propagation:
                 if any(axis not in each for each in self._outputs):
                     self._kind = self._rule.reduced[axis]
 
+    def _all_partial(self, positions: Sequence[int], dim: int) -> bool:
+        """A whole value, such as a residual, must not turn into a sum that is still to be taken."""
+        given = {each.position for each in self._operands} - set(self._rule.addends)
+        partial = {each.position for each in self._operands if dim in each.spec.partial}
+        return given.intersection(positions) <= partial
+
     def _keep_partials(self) -> None:
         taken = {dim for dims in self._sharding.values() for dim in dims}
         for operand in self._operands:
             kind = operand.spec.partial_type
-            sets = [each for each in self._rule.linear if operand.position in each]
             for dim in set(operand.spec.partial) - taken - self._kept.keys():
+                sets = [
+                    each
+                    for each in self._rule.linear
+                    if operand.position in each and self._all_partial(each, dim)
+                ]
                 if (
                     sets
                     and kind in _LINEAR_TYPES

@@ -69,7 +69,14 @@ class Replicated:
     asked: bool = False
 
 
-Sharding = Elementwise | Named | FromAxes | GradientOf | InPlaceOf | Invoked | Replicated
+@dataclass(frozen=True, slots=True)
+class LocalOnly:
+    """A collective. It takes each rank's own tensor, and refuses DTensors."""
+
+
+Sharding = (
+    Elementwise | Named | FromAxes | GradientOf | InPlaceOf | Invoked | Replicated | LocalOnly
+)
 
 
 @cache

@@ -36,7 +36,7 @@ class Rule:
     reduced: Mapping[str, str] = field(default_factory=dict)
     #: Axes that stay whole, though no output lacks them.
     replicated: Collection[str] = ()
-    #: Sets of inputs in which the op is linear together. Any one set may stay Partial.
+    #: Sets of inputs in which the op is linear together. One that is all Partial stays so.
     linear: Sequence[Sequence[int]] = ()
     #: Inputs that are added to the sum over the `reduced` axes, and must count once.
     addends: Collection[int] = ()

@@ -1,4 +1,4 @@
-"""The collectives that a change of layout takes, and what a rank sends in each with a ring."""
+"""The collectives that a change of layout takes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,16 @@ from math import ceil, prod
 
 from opwright.spmd.specs import TensorSpec
 
-# By the first letters of the two placements: the name, and how often a rank's data goes round.
+# By the first letters of the two placements.
 _STEPS = {
-    "SR": ("all-gather", None),
-    "SP": ("all-gather", None),
-    "SS": ("all-to-all", 1),
-    "PR": ("all-reduce", 2),
-    "PP": ("all-reduce", 2),
-    "PS": ("reduce-scatter", 1),
-    "RS": ("local slice", 0),
-    "RP": ("local mask", 0),
+    "SR": "all-gather",
+    "SP": "all-gather",
+    "SS": "all-to-all",
+    "PR": "all-reduce",
+    "PP": "all-reduce",
+    "PS": "reduce-scatter",
+    "RS": "local slice",
+    "RP": "local mask",
 }
 
 
@@ -23,7 +23,8 @@ _STEPS = {
 class Step:
     name: str
     mesh_dim: int
-    elements: int
+    #: The elements that a rank has before it.
+    held: int
 
 
 def placements(spec: TensorSpec, mesh: Sequence[int]) -> list[str]:
@@ -38,17 +39,10 @@ def steps(current: TensorSpec, target: TensorSpec, mesh: Sequence[int]) -> Itera
     now, wanted = placements(current, mesh), placements(target, mesh)
 
     def change(index: int, new: str) -> Step:
-        name, rounds = _STEPS[now[index][0] + new[0]]
-        held = ceil(
-            prod(current.shape)
-            / prod(n for n, each in zip(mesh, now, strict=True) if each[0] == "S")
-        )
-        now[index], others = new, mesh[index] - 1
-        return Step(
-            name,
-            index,
-            held * others if rounds is None else ceil(rounds * held * others / mesh[index]),
-        )
+        shards = prod(n for n, each in zip(mesh, now, strict=True) if each[0] == "S")
+        step = Step(_STEPS[now[index][0] + new[0]], index, ceil(prod(current.shape) / shards))
+        now[index] = new
+        return step
 
     def outer_shards(of: Sequence[str], index: int) -> list[bool]:
         return [each == wanted[index] for each in of[:index]]

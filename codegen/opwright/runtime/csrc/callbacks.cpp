@@ -164,12 +164,13 @@ Callback distribution_callback(const Op& op, py::handle function) {
   };
 }
 
-std::unique_ptr<Planner> make_planner(const Op& op, py::handle function) {
+std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool remembers) {
   return std::make_unique<Planner>(
       [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype) {
         const InPython in_python;
         return read_plan(op, function(python_arguments(op, arguments), dtype_object(dtype)));
-      });
+      },
+      remembers);
 }
 
 std::function<const KernelList*()> kernel_loader(py::handle function) {

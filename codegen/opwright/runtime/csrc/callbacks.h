@@ -26,7 +26,7 @@ Callback kernel_callback(const Op& op, pybind11::handle function);
 Callback distribution_callback(const Op& op, pybind11::handle function);
 
 // `function(arguments, dtype)` returns a Plan.
-std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function);
+std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers);
 
 // `function()` returns the address of a KernelList.
 std::function<const KernelList*()> kernel_loader(pybind11::handle function);

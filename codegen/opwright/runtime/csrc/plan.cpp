@@ -48,9 +48,10 @@ std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType d
   std::string key;
   key.reserve(256);
   append(key, dtype);
-  const bool concrete = std::all_of(arguments.begin(), arguments.end(),
-                                    [&](const c10::IValue& value) { return describe(key, value); });
-  if (concrete) {
+  const bool has_key =
+      remembers_ && std::all_of(arguments.begin(), arguments.end(),
+                                [&](const c10::IValue& value) { return describe(key, value); });
+  if (has_key) {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (const auto found = known_.find(key); found != known_.end()) {
       return found->second;
@@ -58,7 +59,7 @@ std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType d
   }
   // No lock is held here, since Python needs the GIL.
   auto made = std::make_shared<const Plan>(infer_(arguments, dtype));
-  if (concrete) {
+  if (has_key) {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (known_.size() >= kMostPlans) {
       known_.clear();

@@ -29,13 +29,14 @@ class Planner {
  public:
   using Infer = std::function<Plan(Arguments, c10::ScalarType)>;
 
-  explicit Planner(Infer infer) : infer_(std::move(infer)) {}
+  Planner(Infer infer, bool remembers) : infer_(std::move(infer)), remembers_(remembers) {}
 
   // Raises if the arguments do not fit each other. `dtype` is the kernel's.
   std::shared_ptr<const Plan> plan(Arguments arguments, c10::ScalarType dtype);
 
  private:
   Infer infer_;
+  bool remembers_;
   std::mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<const Plan>> known_;
 };

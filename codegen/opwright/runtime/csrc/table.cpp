@@ -186,7 +186,7 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
     op->invoke = kernel_callback(*op, invoke);
   }
   if (const py::object plan = binding.attr("plan"); !plan.is_none()) {
-    op->planner = make_planner(*op, plan);
+    op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>());
   }
   if (backward != nullptr) {
     op->backward = read_backward(schema, entry.attr("backward"), *backward);

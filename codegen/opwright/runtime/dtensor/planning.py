@@ -16,7 +16,7 @@ from opwright.runtime.dtensor import adapter
 from opwright.runtime.dtensor.adapter import Layout
 from opwright.runtime.dtensor.moving import placements_of, spec_of
 from opwright.spmd.engine import propagate
-from opwright.spmd.registration import Replicated, RuleBook
+from opwright.spmd.registration import LocalOnly, Replicated, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec
 
 _MOST_PLANS = 4096
@@ -163,6 +163,11 @@ class Planner:
         return {self._names.index(name): value for name, value in local.items()}
 
     def _spread(self, arguments: Sequence[Any], differentiable: bool) -> Spread:
+        if isinstance(self._book.lines[self._op], LocalOnly):
+            raise TypeError(
+                f"{self.label} is a collective, and takes each rank's own tensor. "
+                "Call `redistribute` on a DTensor, or pass its `to_local()`."
+            )
         tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
         mesh, plan = self._mesh_of(tensors), None
         # A traced call holds this rank's place, so ranks that share a disk must not share graphs.

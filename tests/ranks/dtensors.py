@@ -1,91 +1,23 @@
-"""What each of four gloo ranks runs. It writes the failures of each check to a JSON file."""
+"""Ops on DTensors, against one process."""
 
-import json
 import random
-import sys
-import traceback
 import warnings
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-
-# On purpose before DTensor, while the library in tests/sharded loads after it.
-import opwright_ops as ops
-
-# isort: split
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
 import opwright
+import opwright_ops as ops
+from ranks.placing import P, R, compare, place, sweep
 from support.bundled import CASES
 from support.layers import LAYERS
-from support.nested import map_tensors, tensors_in
 from support.projects import ROOT
 from support.tensors import assert_same, leaf
 
 own = opwright.load(ROOT / "tests" / "sharded")
-R, P = Replicate(), Partial()
-
-
-def place(whole, mesh, placements):
-    """The parts of a Partial are far from equal shares of the value."""
-    plain = [R if each.is_partial() else each for each in placements]
-    value, coordinate = whole.detach(), mesh.get_coordinate()
-    for dim in (dim for dim, each in enumerate(placements) if each.is_partial()):
-        noise = torch.randint(1, 3, whole.shape).to(whole.dtype)
-        value = noise if coordinate[dim] else value - noise
-    local = distribute_tensor(value.clone(), mesh, plain, src_data_rank=None).to_local()
-    placed = DTensor.from_local(
-        local.contiguous(), mesh, placements, shape=whole.shape, stride=whole.contiguous().stride()
-    )
-    return placed.requires_grad_(whole.requires_grad)
-
-
-def anywhere(whole, mesh):
-    choices = [
-        R,
-        *[P] * (whole.dtype != torch.bool),
-        *[Shard(dim) for dim in range(whole.dim())] * 2,
-    ]
-    return place(whole, mesh, [random.choice(choices) for _ in range(mesh.ndim)])
-
-
-def gathered(values):
-    return [each.full_tensor() for each in values]
-
-
-def compare(function, inputs, mesh, put=anywhere):
-    """Outputs and gradients against one process. The cotangents lie anywhere too."""
-    spread = map_tensors(partial(put, mesh=mesh), inputs)
-    found = [tensors_in(function(*each)) for each in (inputs, spread)]
-    cotangents = [torch.randn_like(each) for each in found[0] if each.requires_grad]
-    if cotangents:
-        spread_cotangents = [put(each, mesh=mesh) for each in cotangents]
-        for results, given, grads in zip(
-            found, (inputs, spread), (cotangents, spread_cotangents), strict=True
-        ):
-            wanted = [each for each in tensors_in(given) if each.requires_grad]
-            results.extend(
-                torch.autograd.grad([each for each in results if each.requires_grad], wanted, grads)
-            )
-    try:
-        assert_same(gathered(found[1]), found[0])
-    except AssertionError as error:
-        raise AssertionError(
-            f"{[each.placements for each in tensors_in(spread)]}: {error}"
-        ) from None
-
-
-def sweep(function, make_inputs, meshes, rounds=3):
-    for mesh in meshes:
-        for _ in range(rounds):
-            compare(function, make_inputs(), mesh)
-        compare(function, map_tensors(torch.Tensor.detach, make_inputs()), mesh)
 
 
 def overwriting(function, target):
@@ -157,7 +89,7 @@ def check_resharding(meshes):
     big = torch.arange(6).view(2, 3) + 2**60
     for other in (R, P):
         out, moved = collectives(partial(ops.add, place(big, mesh, [P]), place(big, mesh, [other])))
-        assert (moved, out.placements) == ({}, (P,))
+        assert (moved, out.placements) == ({} if other == P else {"all_reduce": 1}, (other,))
         assert_same(out.full_tensor(), 2 * big)
     assert_same(ops.sum(place(big, mesh, [Shard(1)]), [1]).full_tensor(), big.sum(1))
 
@@ -293,7 +225,7 @@ def check_bad_calls(meshes):
             call()
 
 
-def checks():
+def sweeps():
     for case in CASES:
         yield f"formulas {case}", partial(sweep, case.ours(ops), partial(broadcasting, case))
         if case.in_place:
@@ -319,28 +251,3 @@ def checks():
         partial(sweep, own.affine, lambda: [leaf(3), leaf(2, 5), leaf(5, 3)], rounds=8),
     )
     yield "own-rules function", partial(sweep, own.numbered_rows, lambda: [leaf(5, 3)])
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
-            yield name.removeprefix("check_"), check
-
-
-def main(folder, rank, seed):
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "Casting complex")
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 4, rank)
-    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
-    failures = {}
-    for name, check in checks():
-        random.seed(f"{name}{seed}")
-        torch.manual_seed(random.getrandbits(32))
-        try:
-            check([square["inner"], square])
-            failures[name] = None
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-        Path(folder, f"{rank}.json").write_text(json.dumps(failures))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])

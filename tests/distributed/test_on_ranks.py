@@ -1,4 +1,4 @@
-"""Ops on DTensors, with 2 ranks and on a 2x2 mesh. One group of processes runs ranks.py for all."""
+"""Runs the checks in tests/ranks. One group of four processes serves them all."""
 
 import json
 import os
@@ -6,17 +6,19 @@ import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
+from support.llama import save_expected, save_tiny_model
 from support.projects import ROOT
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-RANKS = Path(__file__).with_name("ranks.py")
-CHECKS = ["formulas", "in-place", "layers", "own-rules"]
-CHECKS += re.findall(r"^def check_(\w+)", RANKS.read_text(), re.MULTILINE)
+MODULES = os.environ.get("RANK_CHECKS", "dtensors collectives layers fusion llama dying").split()
+CHECKS = ["formulas", "in-place", "layers", "own-rules"] * ("dtensors" in MODULES)
+for module in MODULES:
+    text = (ROOT / "tests" / "ranks" / f"{module}.py").read_text()
+    CHECKS += re.findall(r"^def check_(\w+)", text, re.MULTILINE)
 SECONDS = 800  # for an empty cache, which compiles kernels meanwhile
 
 
@@ -24,12 +26,14 @@ SECONDS = 800  # for an empty cache, which compiles kernels meanwhile
 def failures(ops, tmp_path_factory):
     """For each rank, the traceback or None of each check."""
     folder = tmp_path_factory.mktemp("ranks")
+    save_expected(save_tiny_model(folder / "llama"))
     environment = {
         **os.environ,
+        "KINETO_LOG_LEVEL": "6",
         "PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{ROOT / 'tests'}",
     }
     seed, deadline = os.environ.get("SWEEP_SEED", "0"), time.monotonic() + SECONDS
-    commands = [[sys.executable, RANKS, folder, str(rank), seed] for rank in range(4)]
+    commands = [[sys.executable, "-m", "ranks", folder, rank, seed, *MODULES] for rank in "0123"]
     processes = [subprocess.Popen(command, env=environment) for command in commands]
     try:
         codes = [each.wait(deadline - time.monotonic()) for each in processes]

@@ -1,0 +1,31 @@
+"""The `opwright` command. It exits with 0 if all is well, 1 for problems and 2 for wrong usage."""
+
+import io
+import sys
+from collections.abc import Sequence
+
+from opwright.cli import commands
+from opwright.cli.output import show_diagnostics
+from opwright.cli.parser import parse
+from opwright.errors import OpwrightError, SpecError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # specs may hold any character
+    try:
+        return commands.BY_NAME[options.command](options)
+    except SpecError as error:
+        show_diagnostics(error.diagnostics, options)
+        if options.command in ("generate", "build") and options.format == "full":
+            print("no files were written", file=sys.stderr)
+    except (OpwrightError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        print("error: this needs PyTorch; run `pip install torch`", file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1

@@ -1,0 +1,151 @@
+"""The part of `opwright explain` that shows what a call on a mesh would move."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+from typing import Any
+
+from opwright.cost import Cluster, Collective, phases
+from opwright.diagnostics import suggest
+from opwright.errors import OpwrightError
+from opwright.shapes.plan import ShapeError
+from opwright.spec.model import Argument, Op, Symbol
+from opwright.spmd.engine import propagate
+from opwright.spmd.registration import Invoked, LocalOnly, RuleBook
+from opwright.spmd.specs import TensorSpec, specs_in
+from opwright.spmd.traffic import placements, steps
+
+_NUMBER = re.compile(r"-?\d*\.\d*")
+_TENSOR = re.compile(r"((?:\d+(?:x\d+)*)?)(?::(.*))?")
+_PLACEMENT = re.compile(r"R|S(\d+)|P(sum|avg|max|min|product)?")
+
+
+def _tensor(name: str, text: str, mesh: Sequence[int]) -> TensorSpec:
+    form = "write a shape, and for each mesh dim R, S<dim> or P, as in `8x6:S0,P`"
+    match = _TENSOR.fullmatch("" if _NUMBER.fullmatch(text) else text)
+    words = match[2].split(",") if match and match[2] else ["R"] * len(mesh)
+    found = [each for each in map(_PLACEMENT.fullmatch, words) if each]
+    shape = tuple(map(int, filter(None, match[1].split("x")))) if match else ()
+    kinds = {each[2] or "sum" for each in found if each[0][0] == "P"} or {"sum"}
+    fits = len(found) == len(words) == len(mesh) and all(
+        int(each[1] or -1) < len(shape) for each in found
+    )
+    if not (match and fits and len(kinds) == 1):
+        raise OpwrightError(f"cannot read `{name}={text}`; {form}")
+    mapping = tuple(
+        tuple(i for i, each in enumerate(found) if each[1] == str(dim)) for dim in range(len(shape))
+    )
+    return TensorSpec(
+        shape, mapping, tuple(i for i, each in enumerate(found) if each[0][0] == "P"), kinds.pop()
+    )
+
+
+def _value(argument: Argument, texts: list[str], mesh: Sequence[int]) -> Any:
+    if not texts:
+        if argument.default is None and not argument.optional:
+            raise OpwrightError(f"give `{argument.name}`, as in `--arg {argument.name}=...`")
+        return argument.default.name if isinstance(argument.default, Symbol) else argument.default
+    if argument.is_tensor:
+        specs = [_tensor(argument.name, text, mesh) for text in texts]
+        return specs if argument.type.is_list else specs[-1]
+    if argument.type.base in ("str", "DataType", "Place") and not argument.type.is_list:
+        return texts[-1]
+    try:
+        return ast.literal_eval(texts[-1].replace("true", "True").replace("false", "False"))
+    except (ValueError, SyntaxError):
+        raise OpwrightError(f"`{texts[-1]}` is not a value for `{argument.name}`") from None
+
+
+def _arguments(op: Op, given: Sequence[str], mesh: Sequence[int]) -> dict[str, Any]:
+    texts: dict[str, list[str]] = {argument.name: [] for argument in op.arguments}
+    for name, _, text in (each.partition("=") for each in given):
+        if name not in texts:
+            raise OpwrightError(f"`{op.name}` has no argument `{name}`; {suggest(name, texts)}")
+        texts[name].append(text)
+    values = {each.name: _value(each, texts[each.name], mesh) for each in op.arguments}
+    return values | ({op.output_mask: -1} if op.output_mask else {})
+
+
+def _changes(
+    op: Op, book: RuleBook, mesh: Sequence[int], arguments: dict[str, Any], in_place: bool
+) -> list[tuple[str, TensorSpec, TensorSpec]]:
+    """Each tensor's name, and its layout before and after."""
+    name, tensors = op.forms[0].torch_name, [tensor.name for tensor in op.tensors]
+    inputs = [arguments[each] for each in tensors]
+    try:
+        rule = book.rule(name, arguments, tensors)
+        plan = rule and propagate(rule, tuple(mesh), inputs)
+    except (ValueError, TypeError, IndexError, ShapeError) as error:
+        raise OpwrightError(f"these arguments do not fit `{op.name}`: {error}") from None
+    changes = [
+        (label, current, target if plan else TensorSpec(current.shape, (-1,) * len(current.shape)))
+        for label, given_specs, planned in zip(
+            tensors, inputs, plan.inputs if plan else inputs, strict=True
+        )
+        for current, target in zip(specs_in(given_specs), specs_in(planned), strict=True)
+    ]
+    for output, planned in zip(op.outputs, plan.outputs if plan else (), strict=False):
+        # In place, the result goes back to the layout of what it overwrites.
+        kept = (
+            arguments[op.inplace[output.name]]
+            if in_place and output.name in op.inplace
+            else planned
+        )
+        changes += (
+            (output.name, *pair) for pair in zip(specs_in(planned), specs_in(kept), strict=False)
+        )
+    return changes
+
+
+def _sent(collective: Collective) -> int:
+    return ceil(phases(collective, max(collective.ranks) + 1)[0].sent)
+
+
+@dataclass(frozen=True, slots=True)
+class CallOnMesh:
+    mesh: Sequence[int]
+    #: Each is `name=value`.
+    given: Sequence[str]
+    itemsize: int
+    cluster: Cluster | None
+
+    def _price(self, collectives: Sequence[Collective]) -> str:
+        time = f" in {self.cluster.seconds(collectives) * 1e3:.4g} ms" if self.cluster else ""
+        return f"{sum(map(_sent, collectives))} bytes{time}"
+
+    def _collective(self, kind: str, elements: int, mesh_dim: int) -> Collective:
+        stride = prod(self.mesh[mesh_dim + 1 :])
+        ranks = range(0, stride * self.mesh[mesh_dim], stride)
+        return Collective(kind.replace("-", "_"), elements * self.itemsize, ranks)
+
+    def _on_ring(self, op: Op, arguments: dict[str, Any]) -> str:
+        if op.collective is None or op.collective == "local":
+            return "It takes each rank's own tensors, and the spec names no data that it moves."
+        elements = prod(arguments[op.tensors[0].name].shape)
+        price = self._price([self._collective(op.collective, elements, len(self.mesh) - 1)])
+        return (
+            f"On a ring along the last mesh dim, each of its {self.mesh[-1]} ranks sends {price}."
+        )
+
+    def lines(self, op: Op, book: RuleBook, in_place: bool) -> Iterator[str]:
+        sharding = book.lines[op.forms[0].torch_name]
+        if isinstance(sharding, Invoked):
+            yield "The layouts are those of what it invokes."
+            return
+        arguments, made = _arguments(op, self.given, self.mesh), []
+        if isinstance(sharding, LocalOnly):
+            yield self._on_ring(op, arguments)
+            return
+        for label, current, target in _changes(op, book, self.mesh, arguments, in_place):
+            before, after = (",".join(placements(each, self.mesh)) for each in (current, target))
+            yield f"{label} {list(current.shape)}: {before}" + f" -> {after}" * (after != before)
+            for step in steps(current, target, self.mesh):
+                line = f"  {step.name} on mesh dim {step.mesh_dim}"
+                if not step.name.startswith("local"):
+                    made.append(self._collective(step.name, step.held, step.mesh_dim))
+                    line += f": {self._price(made[-1:])}"
+                yield line
+        total = self._price(made)
+        yield f"Each of the {prod(self.mesh)} ranks sends {total}, at {self.itemsize} an element."

@@ -1,0 +1,18 @@
+// The sum over a ring, which is the same code on every device: the process group moves the data.
+#pragma once
+
+#include <opwright/ring.h>
+
+namespace kernels {
+
+template <typename T>
+void mp_allreduce_sum(const at::Tensor& x, int64_t ring_id, at::Tensor& out) {
+  const c10::intrusive_ptr<c10d::ProcessGroup> group = opwright::ring(ring_id);
+  if (!out.is_same(x)) {
+    out.copy_(x);
+  }
+  std::vector<at::Tensor> tensors{out};
+  group->allreduce(tensors)->wait();
+}
+
+}  // namespace kernels

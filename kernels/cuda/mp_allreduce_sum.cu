@@ -1,0 +1,1 @@
+#include "all_reduce.h"
