@@ -11,7 +11,7 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/.installed
 endif
 TOOLS := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))
-CPP_SOURCES = $(shell find codegen tests $(wildcard kernels) -path tests/golden -prune -o \
+CPP_SOURCES = $(shell find codegen kernels templates tests -path tests/golden -prune -o \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
@@ -47,6 +47,7 @@ test-cuda-build:
 
 generate: $(ENVIRONMENT)
 	$(PYTHON) -m opwright generate
+	$(PYTHON) -m opwright docs > generated/opwright_ops.md
 
 golden: $(ENVIRONMENT)
 	$(PYTHON) -m pytest tests/generator/test_golden.py --update-golden

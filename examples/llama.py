@@ -1,4 +1,4 @@
-"""A LLaMA decoder on Opwright's ops. It needs the extra packages of `pip install ".[llama]"`.
+"""A LLaMA decoder on Opwright's ops. It needs `pip install ".[torch,llama]"`.
 
 python examples/llama.py "What is a tensor?" [--model NAME_OR_FOLDER] [--train STEPS]
 
@@ -80,13 +80,13 @@ class Place:
 
     ring_id: int | None = None
 
-    def share(self, count: int, unit: int = 1) -> slice:
-        """This rank's part of `count` things of size `unit`."""
+    def share(self, count: int, things: str, unit: int = 1) -> slice:
+        """This rank's part of `count` `things` of size `unit`."""
         if self.ring_id is None:
             return slice(0, count * unit)
         rank, ranks = ring(self.ring_id).rank(), ring(self.ring_id).size()
         if count < ranks:
-            raise ValueError(f"{ranks} ranks cannot share a model that has only {count} of a part")
+            raise ValueError(f"{ranks} ranks cannot share {count} {things}")
         return slice(count * rank // ranks * unit, count * (rank + 1) // ranks * unit)
 
     def enter(self, x: Tensor) -> Tensor:
@@ -125,9 +125,14 @@ class Attention(nn.Module):
     def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
         self.config, self.place = config, place
-        whole, keys = slice(0, config.width), place.share(config.key_heads, config.head_dim)
+        whole, keys = (
+            slice(0, config.width),
+            place.share(config.key_heads, "key heads", config.head_dim),
+        )
         # A key head stays with the query heads that read it.
-        queries = place.share(config.key_heads, config.heads // config.key_heads * config.head_dim)
+        queries = place.share(
+            config.key_heads, "key heads", config.heads // config.key_heads * config.head_dim
+        )
         self.q_proj, self.o_proj = Linear(whole, queries), Linear(queries, whole)
         self.k_proj, self.v_proj = Linear(whole, keys), Linear(whole, keys)
 
@@ -159,7 +164,7 @@ class Mlp(nn.Module):
     def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
         self.place = place
-        whole, hidden = slice(0, config.width), place.share(config.mlp_width)
+        whole, hidden = slice(0, config.width), place.share(config.mlp_width, "hidden units")
         self.gate_proj, self.up_proj = Linear(whole, hidden), Linear(whole, hidden)
         self.down_proj = Linear(hidden, whole)
 
@@ -185,7 +190,7 @@ class Llama(nn.Module):
     def __init__(self, config: Config, place: Place) -> None:
         super().__init__()
         self.config, self.place = config, place
-        whole, self.words = slice(0, config.width), place.share(config.vocabulary)
+        whole, self.words = slice(0, config.width), place.share(config.vocabulary, "words")
         self.embed_tokens = Linear(whole, self.words)
         self.layers = nn.ModuleList(Layer(config, place) for _ in range(config.layers))
         self.norm = Norm(config)

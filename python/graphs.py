@@ -23,20 +23,36 @@ _ALIASES = {
 }
 
 
+def _callee(node: Node) -> tuple[Any, str]:
+    called = getattr(node.target, "overloadpacket", node.target)
+    return called, str(called) if node.op == "call_method" else getattr(called, "__name__", "")
+
+
 def name_of(node: object) -> str:
     """What a node calls, out of place, if that is an op of this library or of torch."""
     if not isinstance(node, Node):
         return ""
-    name = ""
-    if node.op == "call_method":
-        name = str(node.target)
-    elif node.op == "call_function":
-        packet = getattr(node.target, "overloadpacket", node.target)
-        own = getattr(packet, "__name__", "")
-        is_op = any(getattr(space, own, None) is packet for space in (ops, _ATEN) if own)
-        name = own if is_op else _PYTHON_NAMES.get(node.target, "")
+    called, name = _callee(node)
+    is_op = name and any(getattr(space, name, None) is called for space in (ops, _ATEN))
+    if not (is_op or node.op == "call_method"):
+        name = _PYTHON_NAMES.get(called, "")
     name = name.removesuffix("_")
     return _ALIASES.get(name, name)
+
+
+def written_by(node: Node) -> Any:
+    """The argument that it may overwrite, or None."""
+    called, name = _callee(node)
+    is_operator = called is getattr(operator, name, None) and name.startswith(("i", "set"))
+    writes = is_operator or name.endswith("_") or node.kwargs.get("inplace")
+    return node.kwargs.get("out") or (node.args[0] if writes and node.args else None)
+
+
+def follow_write(node: Node) -> None:
+    """Has what comes after an in-place call use its result, as `torch.export` does."""
+    if isinstance(target := written_by(node), Node):
+        for user in [each for each in target.users if each > node]:
+            user.replace_input_with(target, node)
 
 
 def argument(node: Node, position: int, *names: str, default: Any = None) -> Any:
@@ -58,6 +74,13 @@ def value_of(node: object) -> Tensor | None:
     """The fake tensor that tracing left on a node."""
     value = node.meta.get(_value_key(node)) if isinstance(node, Node) else None
     return value if isinstance(value, Tensor) else None
+
+
+def shares_memory(first: object, second: object) -> bool:
+    one, other = value_of(first), value_of(second)
+    return (
+        one is not None and other is not None and one.untyped_storage() is other.untyped_storage()
+    )
 
 
 def insert_before(

@@ -9,6 +9,7 @@ import hashlib
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -19,12 +20,23 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .collectives import SUM
-from .graphs import argument, insert_before, name_of, readers, replace, value_of
+from .graphs import (
+    argument,
+    follow_write,
+    insert_before,
+    name_of,
+    readers,
+    replace,
+    shares_memory,
+    value_of,
+    written_by,
+)
 from .library import ops
 
 __all__ = ["Decision", "FusedLinearPromotion", "promote_fused_linear"]
 
 _REDUCTIONS = ("all_reduce", "mp_allreduce_sum", "reduce_scatter")
+_COMPUTED = "the bias is computed, and may differ between the ranks"
 _FUSED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -76,15 +88,13 @@ def _operands(product: Node) -> tuple[Node, Node, bool, bool]:
     return x, y, bool(next(flags)), bool(next(flags))
 
 
-def _bias_chain(bias: Node) -> Iterator[Node]:
-    """The nodes that make the bias out of a parameter or an input, from last to first."""
-    while bias.op != "placeholder":
-        yield bias
-        if bias.op == "get_attr":
-            return
-        is_plain = name_of(bias) in ("cast", "c_identity") and len(bias.all_input_nodes) == 1
-        _expect(is_plain, "the bias is computed, and may differ between the ranks")
-        (bias,) = bias.all_input_nodes
+def _bias_chain(bias: Node) -> list[Node]:
+    """The nodes from the bias back to the parameter or the input that it is made of."""
+    if bias.op in ("placeholder", "get_attr"):
+        return [bias]
+    is_plain = name_of(bias) in ("cast", "c_identity") and len(bias.all_input_nodes) == 1
+    _expect(is_plain, _COMPUTED)
+    return [bias, *_bias_chain(bias.all_input_nodes[0])]
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:
@@ -102,6 +112,9 @@ class _Layer:
 
     @classmethod
     def around(cls, reduction: Node) -> "_Layer":
+        follow_write(reduction)
+        for reader in readers(reduction)[:1]:
+            follow_write(reader)
         if name_of(reduction) == "all_reduce":
             kind = argument(reduction, 2, "reduce_type", default=SUM)
             _expect(isinstance(kind, int) and kind == SUM, "the reduction is no sum")
@@ -123,7 +136,7 @@ class _Layer:
         nodes = (self.product, self.cast or self.reduction, self.bias, self.add)
         return len({_value(node).dtype for node in nodes}) > 1
 
-    def check(self, allow_cast: bool) -> None:
+    def check(self, allow_cast: bool, is_nested: bool) -> None:
         x, y, _, _ = _operands(self.product)
         product, bias = _value(self.product), _value(self.bias)
         _expect(_value(x).dim() >= 2 == _value(y).dim(), "the weight or the input is no matrix")
@@ -135,18 +148,22 @@ class _Layer:
         _expect(all(each.dtype in _FUSED_DTYPES for each in values), "it is not floating-point")
         _expect(len({each.device for each in values}) == 1, "it changes the device")
         _expect(allow_cast or not self.changes_rounding, "the dtype changes; see `allow_cast`")
-        chain = list(_bias_chain(self.bias))
-        sources = {self.bias, *(source for node in chain for source in node.all_input_nodes)}
+        chain = _bias_chain(self.bias)
+        # What an outer graph, or one before a break, has computed arrives here as an input.
+        source = _value(chain[-1])
+        _expect(source.is_leaf and (source.requires_grad or not is_nested), _COMPUTED)
+        for node in takewhile(lambda each: each is not self.add, self.add.graph.nodes):
+            is_written = any(shares_memory(written_by(node), each) for each in chain)
+            _expect(not is_written, f"`{node.name}` changes the bias in place")
         for node in _between(self.product, self.add):
+            # The bias is to be read earlier, so nothing there may change the grad mode, say.
             is_ours = node is self.reduction or node in chain or name_of(node) == "metadata"
-            # The bias is to be read earlier, so nothing there may change it or the grad mode.
-            is_harmless = sources.isdisjoint(node.all_input_nodes) and not node.is_impure()
-            _expect(is_ours or is_harmless, f"`{node.name}` stands between the product and the add")
+            _expect(is_ours or not node.is_impure(), f"`{node.name}` stands before the add")
 
     def _lowered_bias(self) -> Node:
-        later = set(_between(self.product, self.add))
-        for node in reversed([each for each in _bias_chain(self.bias) if each in later]):
-            self.product.prepend(node)
+        for node in reversed(_bias_chain(self.bias)):
+            if node > self.product:
+                self.product.prepend(node)
         bias, dtype = _value(self.bias), _value(self.product).dtype
         if bias.dtype == dtype:
             return self.bias
@@ -195,19 +212,19 @@ class FusedLinearPromotion(CustomGraphPass):
         self.allow_cast = allow_cast
         self.decisions: list[Decision] = []
 
-    def _decide(self, reduction: Node) -> Decision:
-        name = reduction.name
+    def _decide(self, reduction: Node, is_nested: bool) -> Decision:
+        name = f"{name_of(reduction)} `{reduction.name}`"
         try:
             layer = _Layer.around(reduction)
-            layer.check(self.allow_cast)
+            layer.check(self.allow_cast, is_nested)
         except _UnfitError as reason:
             return Decision(name, str(reason))
         layer.fuse()
         return Decision(name)
 
-    def __call__(self, graph: Graph) -> None:
+    def __call__(self, graph: Graph, is_nested: bool = False) -> None:
         reductions = [node for node in graph.nodes if name_of(node) in _REDUCTIONS]
-        self.decisions += map(self._decide, reductions)
+        self.decisions += [self._decide(reduction, is_nested) for reduction in reductions]
 
     def uuid(self) -> str:
         """For torch.compile's caches."""
@@ -223,6 +240,6 @@ def promote_fused_linear(
     root = program.graph_module if isinstance(program, ExportedProgram) else program
     for module in root.modules():
         if isinstance(module, GraphModule):
-            promotion(module.graph)
+            promotion(module.graph, is_nested=module is not root)
             module.recompile()
     return promotion.decisions

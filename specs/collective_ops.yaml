@@ -23,6 +23,7 @@
   traits : pir::SideEffectTrait
   inplace : (x -> out)
   backward : mp_allreduce_sum_grad
+  reference : references:on_one_rank
 
 - op : c_identity
   doc : |
@@ -41,6 +42,7 @@
   traits : pir::SideEffectTrait
   inplace : (x -> out)
   backward : c_identity_grad
+  reference : references:on_one_rank
 
 - op : all_reduce
   doc : |
@@ -58,6 +60,7 @@
   traits : pir::SideEffectTrait
   inplace : (x -> out)
   backward : all_reduce_grad
+  reference : references:on_one_rank
 
 - op : all_gather
   doc : Joins the ranks' `x` along the first dim. Its gradient is a `reduce_scatter`.
@@ -71,6 +74,7 @@
   collective : all_gather
   traits : pir::SideEffectTrait
   backward : all_gather_grad
+  reference : references:on_one_rank
 
 - op : reduce_scatter
   doc : This rank's part, along the first dim, of the sum of `x`. Its gradient is an `all_gather`.
@@ -84,6 +88,7 @@
   collective : reduce_scatter
   traits : pir::SideEffectTrait
   backward : reduce_scatter_grad
+  reference : references:on_one_rank
 
 - op : c_split
   doc : This rank's part of `x`, along the last dim. Its gradient is a `c_concat`.
@@ -99,6 +104,7 @@
   collective : local
   traits : pir::SideEffectTrait
   backward : c_split_grad
+  reference : references:on_one_rank
 
 - op : c_concat
   doc : Joins the ranks' `x` along the last dim. Its gradient is a `c_split`.
@@ -115,6 +121,7 @@
   collective : all_gather
   traits : pir::SideEffectTrait
   backward : c_concat_grad
+  reference : references:on_one_rank
 
 # A vocabulary that is split over the ranks
 
@@ -129,6 +136,9 @@
   infer_meta :
     spmd_rule : CEmbeddingInferSpmd
   invoke : vocabulary:embedding
+  reference : references:c_embedding
+  test :
+    samples : samples:c_embedding
 
 - op : c_softmax_with_cross_entropy
   doc : |
@@ -142,6 +152,9 @@
   collective : local
   traits : pir::SideEffectTrait
   autocast : float32
+  reference : references:cross_entropy_on_one_rank
+  test :
+    samples : samples:classes
 
 # What `passes.FusedLinearPromotion` puts in a graph
 
@@ -156,6 +169,7 @@
     python : collectives:bias_once
   collective : local
   backward : bias_once_grad
+  reference : references:on_one_rank
 
 - op : all_reduce_biased
   doc : The sum of an `x` that already holds `bias`, which gets its gradient as if added after it.
@@ -170,11 +184,14 @@
   collective : all_reduce
   traits : pir::SideEffectTrait
   backward : all_reduce_biased_grad
+  reference : references:on_one_rank
+  test :
+    samples : samples:with_bias
 
 - op : reduce_scatter_biased
   doc : Like `all_reduce_biased`, for a `reduce_scatter`.
   public : false
-  args : (Tensor x, Tensor bias, int ring_id, int nranks)
+  args : (Tensor x, Tensor bias, int ring_id, int nranks = 0)
   output : Tensor(out)
   infer_meta :
     func : collectives:reduce_scatter_shape
@@ -185,3 +202,6 @@
   collective : reduce_scatter
   traits : pir::SideEffectTrait
   backward : reduce_scatter_biased_grad
+  reference : references:on_one_rank
+  test :
+    samples : samples:with_bias

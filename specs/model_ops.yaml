@@ -20,6 +20,9 @@
       cuda : [floating, complex]
   autocast : lower
   backward : matmul_grad
+  reference : references:matmul
+  test :
+    samples : samples:matmul
 
 - op : fused_gemm_epilogue
   doc : |
@@ -41,6 +44,9 @@
     data_type : x
   autocast : lower
   backward : fused_gemm_epilogue_grad
+  reference : references:gemm_epilogue
+  test :
+    samples : samples:gemm_epilogue
 
 - op : bias_activation
   doc : The one pass that follows the product in `fused_gemm_epilogue`.
@@ -70,6 +76,7 @@
     func : rms_norm
     data_type : x
   backward : rms_norm_grad
+  reference : references:rms_norm
 
 - op : layer_norm
   doc : |
@@ -90,6 +97,9 @@
     func : layer_norm
     data_type : x
   backward : layer_norm_grad
+  reference : references:layer_norm
+  test :
+    samples : samples:layer_norm
 
 - op : softmax
   doc : The softmax along `axis`.
@@ -102,6 +112,9 @@
     func : softmax
   inplace : (x -> out)
   backward : softmax_grad
+  reference : references:softmax
+  test :
+    domain : {axis : [-1, 0]}
 
 - op : swiglu
   doc : "`silu(x) * y`. With no `y`, the two halves of the last dim of `x` take their places."
@@ -117,6 +130,7 @@
     func : swiglu
     data_type : x
   backward : swiglu_grad
+  reference : references:swiglu
 
 - op : fused_rotary_position_embedding
   doc : |
@@ -146,6 +160,9 @@
     data_type : q
     strided : q, k, v
   backward : fused_rotary_position_embedding_grad
+  reference : references:rotary
+  test :
+    samples : samples:rotary
 
 - op : embedding
   doc : |
@@ -157,6 +174,9 @@
   infer_meta :
     spmd_rule : EmbeddingInferSpmdUnsupportVocabParallel
   invoke : layers:embedding
+  reference : references:embedding
+  test :
+    samples : samples:embedding
 
 - op : cross_entropy_with_softmax
   doc : |
@@ -172,6 +192,9 @@
   invoke : layers:cross_entropy(input, label, soft_label, use_softmax, ignore_index, axis)
   autocast : float32
   inplace : (input -> softmax)
+  reference : references:cross_entropy
+  test :
+    samples : samples:cross_entropy
 
 - op : dropout
   doc : |
@@ -188,6 +211,9 @@
   infer_meta :
     spmd_rule : invoked
   invoke : layers:dropout
+  reference : references:dropout_at_inference
+  test :
+    samples : samples:dropout_at_inference
 
 - op : seeded_mask
   doc : The mask of a `dropout` that has a seed of its own.
@@ -202,3 +228,5 @@
   kernel :
     python : layers:seeded_mask
     data_type : x
+  test :
+    samples : samples:seeded_mask

@@ -7,6 +7,9 @@
   infer_meta :
     spmd_rule : CastInferSpmd
   invoke : aten::to.dtype(x, dtype)
+  reference : references:cast
+  test :
+    domain : {dtype : [DataType::FLOAT64]}
 
 - op : sum
   doc : The sum over `axis`, or over all dims if it is empty. Integers and bools give int64.
@@ -15,6 +18,9 @@
   infer_meta :
     spmd_rule : ReductionSumInferSpmdDynamic
   invoke : aten::sum.dim_IntList(x, axis, keepdim, dtype = dtype)
+  reference : references:sum_
+  test :
+    domain : {axis : ["{}", "{0}", "{-1}"]}
 
 - op : mean
   doc : The mean over `axis`, or over all dims if it is empty.
@@ -23,6 +29,9 @@
   infer_meta :
     spmd_rule : ReductionMeanInferSpmdDynamic
   invoke : aten::mean.dim(x, axis, keepdim)
+  reference : references:mean
+  test :
+    domain : {axis : ["{}", "{0}", "{-1}"]}
 
 - op : max
   doc : The largest value over `axis`, or over all dims if it is empty. Ties share the gradient.
@@ -31,6 +40,9 @@
   infer_meta :
     spmd_rule : ReductionMaxInferSpmdDynamic
   invoke : aten::amax(x, axis, keepdim)
+  reference : references:max_
+  test :
+    domain : {axis : ["{}", "{0}", "{-1}"]}
 
 - op : reshape
   doc : "`x` in another shape, as a view if it can be. A 0 keeps that dim, and a -1 takes the rest."
@@ -40,6 +52,9 @@
     spmd_rule : ReshapeInferSpmd
   invoke : views:reshape
   view : (x -> out)
+  reference : references:reshape
+  test :
+    samples : samples:reshape
 
 - op : transpose
   doc : A view of `x` whose dim `i` is dim `perm[i]` of `x`.
@@ -49,6 +64,9 @@
     spmd_rule : TransposeInferSpmd
   invoke : aten::permute(x, perm)
   view : (x -> out)
+  reference : references:transpose
+  test :
+    samples : samples:transpose
 
 - op : concat
   doc : Joins tensors along `axis`.
@@ -57,6 +75,9 @@
   infer_meta :
     spmd_rule : ConcatInferSpmdDynamic
   invoke : views:concat
+  reference : references:concat
+  test :
+    domain : {axis : [0, -1]}
 
 - op : split
   doc : Views of `x` that have the sizes `sections` along `axis`. One size may be -1, for the rest.
@@ -66,6 +87,9 @@
     spmd_rule : SplitInferSpmdDynamic
   invoke : views:split
   view : (x -> out)
+  reference : references:split
+  test :
+    samples : samples:split
 
 - op : split_with_num
   doc : Views of `num` equal parts of `x` along `axis`.
@@ -75,6 +99,7 @@
     spmd_rule : SplitWithNumInferSpmdDynamic
   invoke : views:split_with_num
   view : (x -> out)
+  reference : references:split_with_num
 
 - op : slice
   doc : |
@@ -88,3 +113,6 @@
     spmd_rule : SliceInferSpmdDynamic
   invoke : views:slice_(input, axes, starts, ends, decrease_axis)
   view : (input -> out)
+  reference : references:slice_
+  test :
+    samples : samples:slice_

@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> ModuleType:
     """Imports a public module at its first use, since some need torch."""
-    if name not in ("cost", "distributed", "legacy", "spmd"):
+    if name not in ("cost", "distributed", "legacy", "spmd", "testing"):
         raise AttributeError(f"module 'opwright' has no attribute {name!r}")
     return importlib.import_module(f"opwright.{name}")
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opwright.diagnostics import suggest
+from opwright.emit.reference import backward_of, formula_lines
 from opwright.emit.schemas import schemas
 from opwright.emit.spmd import shardings, spell
 from opwright.errors import OpwrightError
 from opwright.explain_call import CallOnMesh
 from opwright.project import Project
-from opwright.spec.library import chain
 from opwright.spec.model import Library, Op
 from opwright.spmd.registration import RuleBook
 
@@ -17,16 +17,13 @@ from opwright.spmd.registration import RuleBook
 def _description(op: Op, library: Library) -> Iterator[str]:
     yield from (f"schema    {schema}" for schema in schemas(op))
     kernel = op.hand_written
-    if op.formula:
-        texts = dict.fromkeys(each.text for each in op.formula.formulas.values())
-        yield from (f"formula   {line}" for text in texts for line in text.splitlines())
+    yield from (f"formula   {line}" for line in formula_lines(op))
     if op.invoke:
         yield f"invokes   {op.invoke.target.value}"
     for device, dtypes in op.kernel.dtypes.items():
         source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
         yield f"{device:<9} {source}{', '.join(map(str, dtypes))}"
-    below = " -> ".join(each.name for each in list(chain(op))[-2::-1])
-    yield f"backward  {below or ('follows what it invokes' if op.invoke else 'none')}"
+    yield f"backward  {backward_of(op)}"
     yield f"sharding  {spell(shardings(library)[op.forms[0].torch_name])}"
 
 

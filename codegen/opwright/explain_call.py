@@ -122,7 +122,7 @@ class CallOnMesh:
 
     def _on_ring(self, op: Op, arguments: dict[str, Any]) -> str:
         if op.collective is None or op.collective == "local":
-            return "It takes each rank's own tensors, and the spec names no data that it moves."
+            return "It takes each rank's own tensors. `record_collectives` shows any that it calls."
         elements = prod(arguments[op.tensors[0].name].shape)
         price = self._price([self._collective(op.collective, elements, len(self.mesh) - 1)])
         return (

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from opwright.errors import OpwrightError
-from opwright.locations import cache_root
+from opwright.locations import PACKAGES, made_cache_folder
 from opwright.project import Project
 from opwright.report import render_full
 from opwright.writer import apply_changes, plan_changes
@@ -42,11 +42,11 @@ def _import(package: str, folder: Path) -> ModuleType:
 
 def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
     digest = hashlib.sha256(json.dumps(files).encode()).hexdigest()[:24]
-    folder = cache_root() / "packages" / digest / package
     with _lock:
         if package in sys.modules and f"{package}._table" not in sys.modules:
             raise OpwrightError(f"a module `{package}` is already imported; pick another `package`")
         try:
+            folder = made_cache_folder(PACKAGES) / digest / package
             apply_changes(plan_changes(folder, files))
         except (OSError, OpwrightError):
             # A cache that is read-only or damaged may still hold the kernels.
@@ -57,7 +57,7 @@ def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
 
 
 def load_project(project: Project) -> ModuleType:
-    generated = project.generate(for_cache=True)
+    generated = project.generate(project.root.resolve())
     if generated.warnings:
         warnings.warn("\n" + render_full(generated.warnings, brief=True), stacklevel=3)
     return import_files(project.package, generated.files)

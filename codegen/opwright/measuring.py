@@ -106,6 +106,8 @@ def _measure(out: Path, largest: int, device: str) -> None:
         print("\n".join(_report(cluster, [*within, *across])))
         out.write_text(cluster.to_toml(), encoding="utf-8")
         print(f"wrote {out}")
+        if "inf" in cluster.to_toml():
+            print("warning: these sizes do not show every bandwidth; raise `--largest`")
 
 
 def measure(out: Path, ranks: int, largest: int, device: str) -> int:
@@ -115,6 +117,8 @@ def measure(out: Path, ranks: int, largest: int, device: str) -> int:
     if device == "cuda" and not torch.cuda.is_available():
         raise OpwrightError("torch sees no GPU; measure with `--device cpu`")
     if "RANK" not in os.environ:
+        if ranks < 2 or not out.parent.is_dir():
+            raise OpwrightError(f"measuring needs two ranks or more, and the folder {out.parent}")
         launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
         again = ["-m", "opwright", "measure", out, f"--largest={largest}", f"--device={device}"]
         return int(subprocess.call([sys.executable, *launch, *map(str, again)]) != 0)

@@ -4,18 +4,17 @@ import keyword
 import os
 import re
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from opwright.build_options import BuildOptions
 from opwright.diagnostics import Diagnostic, Reporter
 from opwright.emit.package import render_package
 from opwright.errors import OpwrightError, SpecError
-from opwright.settings import read_settings
+from opwright.settings import Settings, read_settings
 from opwright.spec.folder import read_library
 from opwright.spec.model import Library
+from opwright.spec.selection import Selection
 from opwright.spec.tokens import IDENTIFIER
 
 StrPath = str | PathLike[str]
@@ -29,6 +28,7 @@ _TAKEN_PACKAGES = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class Generated:
+    library: Library
     files: dict[str, str]
     warnings: tuple[Diagnostic, ...]
 
@@ -39,9 +39,13 @@ class Project:
     specs: Path
     out: Path
     package: str
-    build: Mapping[str, BuildOptions]
-    modules: tuple[str, ...]
+    settings: Settings
     allow_missing: bool
+
+    @property
+    def folder(self) -> Path:
+        """That of its generated package."""
+        return self.out / self.package
 
     def read(self) -> tuple[Library, tuple[Diagnostic, ...]]:
         """The library, and the warnings about it. Raises SpecError if the specs have mistakes."""
@@ -51,22 +55,21 @@ class Project:
             raise SpecError(reporter.diagnostics)
         return library, reporter.diagnostics
 
-    def generate(self, *, for_cache: bool = False) -> Generated:
-        """Writes nothing.
-
-        A package finds `kernels/` and `python/` by a relative path, unless it is for the cache.
-        """
+    def generate(
+        self, root: StrPath | None = None, selection: Selection | None = None
+    ) -> Generated:
+        """Writes nothing. `root` leads from the package to the project, by default from `out`."""
         library, warnings = self.read()
-        root, folder = self.root.resolve(), (self.out / self.package).resolve()
-        path = str(root) if for_cache else os.path.relpath(root, folder)
-        wrappers = {form.wrapper for op in library.ops for form in op.forms}
-        for name in wrappers.intersection(self.modules):
+        library = selection.apply(library) if selection else library
+        modules, wrappers = self.settings.modules, (f.wrapper for o in library.ops for f in o.forms)
+        for name in sorted(set(modules).intersection(wrappers)):
             raise OpwrightError(f"`{name}` is an op, and also listed under `modules`; rename one")
-        files = render_package(library, self.package, path, self.build, self.modules)
-        return Generated(files, warnings)
+        root = root or os.path.relpath(self.root.resolve(), self.folder.resolve())
+        files = render_package(library, self.package, str(root), self.settings.build, modules)
+        return Generated(library, files, warnings)
 
 
-def _default_package(root: Path) -> str:
+def default_package(root: Path) -> str:
     words = re.findall("[a-z0-9]+", root.resolve().name.lower())
     if words[-1:] != ["ops"]:
         words.append("ops")
@@ -74,7 +77,7 @@ def _default_package(root: Path) -> str:
     return f"lib_{name}" if name[0].isdigit() else name
 
 
-def _check_package(name: str) -> str:
+def check_package(name: str) -> str:
     if not IDENTIFIER.fullmatch(name) or keyword.iskeyword(name) or name.startswith("_"):
         problem = "it must be a Python identifier that starts with an ASCII letter"
     elif name in _TAKEN_PACKAGES or name in sys.stdlib_module_names:
@@ -98,13 +101,12 @@ def open_project(
         raise OpwrightError(f"{root} is not a folder; give the one that holds `specs/`")
     settings = read_settings(root / "pyproject.toml")
     if package is None:
-        package = _default_package(root) if settings.package is None else settings.package
+        package = default_package(root) if settings.package is None else settings.package
     return Project(
         root,
         root / settings.specs if specs is None else Path(specs),
         root / settings.out if out is None else Path(out),
-        _check_package(package),
-        settings.build,
-        settings.modules,
+        check_package(package),
+        settings,
         allow_missing,
     )

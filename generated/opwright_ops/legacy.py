@@ -856,7 +856,7 @@ _MAPPINGS = (
         (
             Input("out@GRAD"),
             Attribute("ring_id", "int"),
-            Attribute("nranks", "int"),
+            Attribute("nranks", "int", 0),
             Constant(-1),
         ),
         op="reduce_scatter_biased_grad",

@@ -36,7 +36,8 @@ def decided_by_dynamo(function, **options):
     promotion = FusedLinearPromotion(**options)
 
     def backend(module, _):
-        promotion(module.graph)
+        for each in module.modules():
+            promotion(each.graph)
         module.graph.lint()
         raise StopAsyncIteration
 
@@ -44,6 +45,13 @@ def decided_by_dynamo(function, **options):
     with pytest.raises(Exception, match="StopAsyncIteration"):
         torch.compile(Layer(function), backend=backend, fullgraph=True)(torch.ones(4, 3, 6))
     return promotion.decisions
+
+
+def in_statements(x, w, b):
+    y = x @ w
+    ops.mp_allreduce_sum_(y)
+    ops.add_(y, b)
+    return y
 
 
 total = ops.mp_allreduce_sum
@@ -56,6 +64,7 @@ FUSED = "bias_once fused_gemm_epilogue mp_allreduce_sum"
         (lambda x, w, b: ops.add(total(ops.matmul(x, w, transpose_y=True)), b), FUSED),
         (lambda x, w, b: b + total(x @ w), FUSED),
         (lambda x, w, b: ops.mp_allreduce_sum_(F.linear(x, w)).add_(b), f"{FUSED}_"),
+        (in_statements, f"{FUSED}_"),
         (
             lambda x, w, b: torch.add(ops.all_reduce(x.matmul(w)), b),
             "detach bias_once fused_gemm_epilogue all_reduce_biased",
@@ -76,9 +85,16 @@ def test_fuses(function, expected):
 
 
 def changes_the_bias(x, w, b):
-    product, bias = x @ w, b.detach()
-    bias.mul_(2)
+    product, part = x @ w, b.detach()[:2]
+    part += 1
     return total(product) + b
+
+
+def passes_on_a_computed_bias(x, w, b):
+    def layer(x, w, b):
+        return total(x @ w) + b
+
+    return torch.cond(x.sum() > 0, layer, lambda x, w, b: x @ w + b, (x, w, b * x[0, 0]))
 
 
 @pytest.mark.parametrize(
@@ -97,7 +113,9 @@ def changes_the_bias(x, w, b):
         (lambda x, w, b: total(F.linear(x, w, b)) + b, "a bias of its own"),
         (lambda x, w, b: total(x.half() @ w.half()).float() + b, "allow_cast"),
         (lambda x, w, b: total(x.half() @ w.half()) + b, "allow_cast"),
-        (changes_the_bias, "stands between"),
+        (changes_the_bias, "changes the bias in place"),
+        (lambda x, w, b: ((c := ops.c_identity(b)).mul_(2), total(x @ w) + c)[1], "the bias"),
+        (passes_on_a_computed_bias, "may differ between the ranks"),
     ],
 )
 def test_says_why_it_leaves_a_layer_alone(function, reason):

@@ -43,12 +43,12 @@ def test_a_wrong_signature_points_at_the_users_file(ops, tmp_path):
     assert "void f(const at::Tensor& x, int64_t n, at::Tensor& out)" in first
 
 
-def test_an_edited_header_outside_the_project_and_a_linked_library(ops, tmp_path):
+def test_an_edited_header_with_an_old_date_odd_paths_and_a_linked_library(ops, tmp_path):
     settings = 'include-dirs = ["../a $dir"]\nlibraries = ["mine"]\nlibrary-dirs = ["../a $dir"]'
     files = {
         "project/pyproject.toml": f"[tool.opwright]\n{settings}",
         "project/specs/ops.yaml": SPEC.replace("KERNEL", "func : f"),
-        "project/kernels/cpu/f.cpp": CPP,
+        "project/kernels/cpu/a space.cpp": CPP,
         "a $dir/mine.cpp": "int linked() { return 10; }",
     }
     write_files(tmp_path, files)

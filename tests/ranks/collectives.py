@@ -14,6 +14,7 @@ import opwright
 import opwright_ops as ops
 from opwright.distributed import register_ring, ring
 from ranks.rings import ACROSS, PAIR, WORLD, Wrapped, everyones, gloo_calls
+from support.nested import results_and_gradients
 from support.tensors import assert_same
 
 SUMMED = [torch.float32, torch.float64, torch.int32, torch.int64, torch.float16, torch.bfloat16]
@@ -159,6 +160,18 @@ def check_compiled_calls_are_neither_dropped_merged_nor_repeated(_):
             assert (forward, backward) == counts, (function, backend)
 
 
+def check_inductor_keeps_the_order_of_calls_whatever_the_shards(_):
+    def branches(x, a, b, c, d):
+        u, v = (ops.c_identity(x, PAIR) @ a).tanh(), (ops.c_identity(x * 2, PAIR) @ c).tanh()
+        return ops.mp_allreduce_sum(u @ b, PAIR).sin() + 2 * ops.mp_allreduce_sum(v @ d, PAIR)
+
+    uneven = 64 + ring(PAIR).rank()
+    shapes = [(64, 16), (16, 64), (64, 16), (16, uneven), (uneven, 16)]
+    inputs = [(torch.randn(shape).double() / 4).requires_grad_() for shape in shapes]
+    compiled = torch.compile(branches, fullgraph=True)
+    assert_same(*(results_and_gradients(each, inputs) for each in (compiled, branches)))
+
+
 def check_a_ring_can_be_given_another_size(_):
     for source in (PAIR, WORLD, PAIR):
         register_ring(7, ring(source))
@@ -228,6 +241,7 @@ def check_bad_collective_calls(meshes):
         (lambda: ops.c_concat(x, 2, 2, PAIR), "`rank` is 2, but this is rank"),
         (lambda: ops.c_split(x, ring_id=PAIR), "has no 2 equal parts"),
         (lambda: ops.all_reduce(x, PAIR, 5), "`reduce_type` is 5"),
+        (lambda: ops.all_reduce(x, PAIR, dist.ReduceOp.MAX), "`reduce_type` takes a plain int"),
         (lambda: ops.all_reduce(x.int(), PAIR, 4), "an average cannot have"),
         (lambda: ops.mp_allreduce_sum(x.short()), "no cpu kernel for int16"),
         (lambda: ops.all_reduce(distribute_tensor(x, meshes[0], [Shard(0)])), "own tensor"),

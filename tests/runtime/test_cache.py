@@ -1,49 +1,25 @@
 """The cache of compiled libraries, on a library small enough to compile in an instant."""
 
-import ctypes
 import io
 import os
-import signal
-import subprocess
+import shutil
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
+import torch
 
 from opwright import BuildError
+from opwright.locks import locked
+from opwright.runtime import recipes
 from opwright.runtime.cache import cached_library
-from opwright.runtime.toolchain import Recipe
-from support.projects import TIMEOUT, python_command
-
-
-def recipe(value="1", flags=()):
-    files = {
-        "main.cpp": '#include "value.h"\nextern "C" int answer() { return VALUE; }\n',
-        "value.h": f"#define VALUE {value}\n",
-    }
-    return Recipe("tiny", "a tiny library", files, ("main.cpp",), flags)
-
-
-def answer(*arguments):
-    return ctypes.CDLL(str(cached_library(recipe(*arguments)))).answer()
-
-
-@pytest.fixture
-def compiles(tmp_path, monkeypatch):
-    """Gives an empty cache, and counts compiler runs. They stall while the file `hold` exists."""
-    log, compiler = tmp_path / "log", tmp_path / "g++"
-    compiler.write_text(
-        "#!/bin/sh\n"
-        f'case "$*" in *main.cpp*) echo >> {log};; esac\n'
-        f"while [ -e {tmp_path}/hold ]; do sleep 0.05; done\n"
-        f'exec {os.environ.get("CXX", "c++")} "$@"\n'
-    )
-    compiler.chmod(0o755)
-    log.touch()
-    monkeypatch.setenv("CXX", str(compiler))
-    monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path / "a $cache: here"))
-    return lambda: len(log.read_text())
+from opwright.runtime.recipes import Target
+from support.projects import TIMEOUT, run_cli
+from support.tiny import answer, recipe
 
 
 def test_the_key_is_the_content(compiles):
@@ -80,28 +56,56 @@ def test_a_cache_that_cannot_be_written_says_what_to_do(compiles, tmp_path, monk
         answer()
 
 
-def test_waiters_outlive_a_killed_build_and_compile_once(compiles, tmp_path):
-    (tmp_path / "hold").touch()
-    code = f"""
-        from opwright.runtime.cache import cached_library
-        from opwright.runtime.toolchain import Recipe
-        cached_library({recipe()!r})
-    """
-    environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with (
-        subprocess.Popen(python_command(code), env=environment) as builder,
-        ThreadPoolExecutor() as pool,
-    ):
-        try:
-            deadline = time.monotonic() + TIMEOUT
-            while not compiles() and builder.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.05)
-            waiters = [pool.submit(answer) for _ in range(4)]
-        finally:
-            builder.kill()
-            (tmp_path / "hold").unlink()
-        assert [waiter.result(TIMEOUT) for waiter in waiters] == [1] * 4
-    assert (builder.returncode, compiles()) == (-signal.SIGKILL, 2)
+def test_two_builds_of_torch_and_two_processors_share_a_cache(compiles, monkeypatch):
+    def libraries():
+        found = [cached_library(replace(recipe(), target=Target(name))) for name in ("A", "B")]
+        for processor in ("one", "other"):
+            monkeypatch.setattr(recipes, "_processor", lambda name=processor: name)
+            found.append(cached_library(recipe("1", ("-mtune=native",))))
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "__version__", "2.99.0")
+            return [*found, cached_library(replace(recipe(), target=Target("A")))]
+
+    assert len(set(first := libraries())) == 5
+    assert (libraries(), compiles()) == (first, 5)
+
+
+@pytest.mark.parametrize("opened", ["cache", "libraries", "entry", "library"])
+def test_what_others_can_write_to_is_not_trusted(compiles, monkeypatch, tmp_path, opened):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    planted, path = cached_library(recipe("666")), cached_library(recipe())
+    shutil.copytree(planted.parent, path.parent, dirs_exist_ok=True)
+    [path, *path.parents][["library", "entry", "libraries", "cache"].index(opened)].chmod(0o777)
+    with monkeypatch.context() as patch:
+        patch.setenv("OPWRIGHT_TRUST_CACHE", "1")
+        assert cached_library(recipe()).read_bytes() == planted.read_bytes()
+    is_whole = opened in ("cache", "libraries")
+    with pytest.warns(match="other users can write") if is_whole else nullcontext():
+        assert answer() == 1
+
+
+def test_no_umask_opens_the_cache(compiles, tmp_path):
+    before = os.umask(0)
+    try:
+        path = cached_library(recipe())
+    finally:
+        os.umask(before)
+    assert not any(each.stat().st_mode & 0o022 for each in (path, *path.parents[:3]))
+
+
+def test_listing_and_pruning(capsys, compiles):
+    old, new, damaged = (cached_library(recipe(value)).parent for value in "123")
+    for path in (old, *old.iterdir()):
+        os.utime(path, (0, time.time() - 40 * 86400))
+    (damaged / "manifest.json").unlink()
+    new.with_suffix(".draft").mkdir()
+    assert "3 entries" in (printed := run_cli(capsys, "cache", "list")[1])
+    assert f"unused for 40 day(s)  torch {torch.__version__}" in printed
+    assert "removed 2 entries" in run_cli(capsys, "cache", "prune")[1]
+    assert list(new.parent.iterdir()) == [new]
+    with locked(new.with_suffix(".lock")):
+        assert "removed 0 entries" in run_cli(capsys, "cache", "prune", "--days=0")[1]
+    assert "removed 1 entries" in run_cli(capsys, "cache", "prune", "--days=0")[1]
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -89,6 +89,24 @@ def test_compiled_code_follows_an_edited_backward(tmp_path):
         assert output_of(code, TORCH_COMPILE_CACHE_KEY_TAG="mine") == expected
 
 
+def test_code_that_is_compiled_already_follows_a_reload(tmp_path):
+    compiled = torch.compile(load(tmp_path, "x * x", "live").f, backend="aot_eager", fullgraph=True)
+    for expr, expected in (("x * x", (9, 6)), ("x * x * x", (27, 27))):
+        load(tmp_path, expr, "live")
+        out = compiled(x := torch.tensor(3.0, requires_grad=True))
+        assert (out, *torch.autograd.grad(out, x)) == expected
+
+
+def test_two_libraries_with_the_same_op_names(tmp_path):
+    first, second = (
+        load(tmp_path / "a", "x * x", "twin_a"),
+        load(tmp_path / "b", "x * x * x", "twin_b"),
+    )
+    x = torch.tensor(3.0, requires_grad=True)
+    outs = first.f(x), second.f(x)
+    assert [(out, *torch.autograd.grad(out, x)) for out in outs] == [(9, 6), (27, 27)]
+
+
 def test_a_package_from_a_newer_release_is_refused():
     with pytest.raises(opwright.OpwrightError, match="upgrade `opwright`"):
         opwright.runtime.register("future", __file__, 999, ())
@@ -121,5 +139,5 @@ def test_kernels_compile_for_avx512_even_where_it_cannot_run(ops, monkeypatch, o
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     (source,) = (each for each in kernel_sources("opwright_ops", "cpu") if each.op == op)
     recipe = kernel_recipe(source)
-    assert "-mavx512f" in recipe.flags
+    assert "-mavx512f" in recipe.target.flags
     assert f"opwright_kernels_{op}".encode() in cached_library(recipe).read_bytes()

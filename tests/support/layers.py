@@ -5,71 +5,18 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn import functional
+from opwright_ops._python.references import (
+    cross_entropy,
+    embedding,
+    gemm_epilogue,
+    layer_norm,
+    matmul,
+    rms_norm,
+    rotary,
+    swiglu,
+)
 
 from support.tensors import random
-
-
-def matmul(x, y, transpose_x=False, transpose_y=False):
-    return (x.mT if transpose_x and x.dim() > 1 else x) @ (
-        y.mT if transpose_y and y.dim() > 1 else y
-    )
-
-
-def gemm_epilogue(x, y, bias, trans_x, trans_y, activation):
-    biased = matmul(x, y, trans_x, trans_y) + (bias if y.dim() > 1 else bias[0])
-    if activation == "none":
-        return biased, None
-    return getattr(functional, activation)(biased), biased
-
-
-def rms_norm(x, scale, epsilon=1e-6):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon) * scale
-
-
-def layer_norm(x, scale=None, bias=None, epsilon=1e-5, begin=1):
-    shape = x.shape[begin:]
-    weights = [each if each is None else each.reshape(shape) for each in (scale, bias)]
-    return functional.layer_norm(x, shape, *weights, epsilon)
-
-
-def swiglu(x, y=None):
-    gate, value = (x, y) if y is not None else x.split([x.shape[-1] // 2] * 2, -1)
-    return functional.silu(gate) * value
-
-
-def rotary(q, k, v, sin, cos, ids, pairs=True, time_major=False, base=10000.0):
-    size = q.shape[-1]
-    ids = torch.arange(q.shape[0 if time_major else 1])[None] if ids is None else ids.long()
-    if sin is None:
-        angles = ids[..., None] * base ** (-torch.arange(0, size, 2, dtype=torch.float64) / size)
-        angles = angles.repeat_interleave(2, -1) if pairs else torch.cat([angles, angles], -1)
-        sin, cos = angles.sin(), angles.cos()
-    else:
-        sin, cos = (each.flatten(0, -2)[ids] for each in (sin, cos))
-    sin, cos = (
-        (t.transpose(0, 1) if time_major else t)[:, :, None].to(q.dtype) for t in (sin, cos)
-    )
-
-    def turned(x):
-        if pairs:
-            return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-        return torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1)
-
-    return tuple(x if x is None else x * cos + turned(x) * sin for x in (q, k, v))
-
-
-def embedding(x, weight, padding=-1):
-    return weight[x.long()] * (x != padding)[..., None]
-
-
-def cross_entropy(x, label, soft=False, use_softmax=True, _=True, ignore=-100, axis=-1):
-    logs = x.log_softmax(axis) if use_softmax else x.log()
-    if not soft:
-        classes = torch.arange(x.shape[axis])
-        hot = (label.movedim(axis, -1) == classes) & (classes != ignore)
-        label = hot.movedim(-1, axis)
-    return logs.exp(), -(label * logs).sum(axis, keepdim=True)
 
 
 @dataclass(frozen=True)

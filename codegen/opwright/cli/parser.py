@@ -7,6 +7,8 @@ from pathlib import Path
 
 from opwright import __version__
 from opwright.formula.dtypes import DEVICES
+from opwright.settings import WHEEL_LISTS
+from opwright.starter import BACKENDS, SCHEMAS
 
 
 def _mesh(text: str) -> tuple[int, ...]:
@@ -34,6 +36,37 @@ def _add_project(command: ArgumentParser) -> ArgumentParser:
     )
     add("--format", choices=("full", "concise", "json"), default="full", help="of problems")
     return command
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _add_selection(command: ArgumentParser, *kinds: str) -> None:
+    for kind in kinds:
+        text = "only these, with commas between them"
+        command.add_argument(f"--{kind}", type=_words, action="extend", default=[], help=text)
+
+
+def _add_wheel(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("directory", metavar="DIR", nargs="?", default=".", help="the project")
+    add("--prebuilt", action="store_true", help="compile now, so that users need no compiler")
+    add("--dist", metavar="PATH", type=Path, help="the folder for the wheel (default: DIR/dist)")
+    _add_selection(command, *WHEEL_LISTS)
+
+
+def _add_init(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("directory", metavar="DIR", type=Path, help="it is made if need be")
+    add("--package", metavar="NAME", help="(default: the folder's name, and _ops)")
+    add("--backend", choices=BACKENDS, default="hatchling", help="(default: hatchling)")
+
+
+def _add_cache(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("action", nargs="?", choices=("list", "prune"), default="list")
+    add("--days", type=float, default=30, help="prune what was unused this long (default: 30)")
 
 
 def _add_device(command: ArgumentParser) -> None:
@@ -67,16 +100,35 @@ def _add_measure(command: ArgumentParser) -> None:
 def _parser() -> ArgumentParser:
     parser = ArgumentParser("opwright", description="PyTorch operators from YAML.")
     parser.add_argument("--version", action="version", version=f"opwright {__version__}")
+    parser.set_defaults(format="full")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
+    _add_init(command("init", "start a library"))
     _add_project(command("check", "report every problem in the specs"))
-    _add_project(command("generate", "write the package")).add_argument(
+    generate = _add_project(command("generate", "write the package"))
+    generate.add_argument(
         "--check", action="store_true", help="write nothing; show a diff and fail if it is stale"
     )
-    _add_device(_add_project(command("build", "compile ahead of first use")))
+    _add_selection(generate, "ops", "devices", "dtypes")
+    _add_device(build := _add_project(command("build", "compile ahead of first use")))
+    _add_selection(build, "ops", "dtypes")
+    test = _add_project(command("test", "run the tests that the specs imply"))
+    _add_selection(test, "ops", "devices", "dtypes")
+    _add_wheel(command("wheel", "build a wheel of the library"))
+    _add_project(command("docs", "print the library's reference page, in Markdown"))
+    command("schema", "write the JSON Schemas of the spec files").add_argument(
+        "folder",
+        metavar="FOLDER",
+        nargs="?",
+        type=Path,
+        default=SCHEMAS,
+        help=f"(default: {SCHEMAS})",
+    )
+    command("doctor", "check the compilers, torch and the cache")
+    _add_cache(command("cache", "list or prune the cache"))
     _add_explain(command("explain", "show an op's schema, kernels, backward and sharding"))
     _add_measure(command("measure", "time collectives, and describe this cluster in a file"))
     return parser

@@ -1,10 +1,6 @@
 """The pure function from a library to the files of its package."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
-from pathlib import Path
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from opwright.build_options import BuildOptions
 from opwright.emit.formulas import header_view, registration_view
@@ -13,30 +9,9 @@ from opwright.emit.legacy import legacy_view
 from opwright.emit.registrations import compiled_devices, header_path, source_path
 from opwright.emit.spmd import spmd_view
 from opwright.emit.table import table_view
-from opwright.emit.text import BANNER
+from opwright.emit.templates import render
 from opwright.emit.wrappers import wrappers_view
 from opwright.spec.model import Library, Op
-
-
-@cache
-def _environment() -> Environment:
-    # A wheel carries the templates inside the package, and a checkout beside `codegen/`.
-    package = Path(__file__).resolve().parents[1]
-    installed = package / "templates"
-    return Environment(
-        loader=FileSystemLoader(
-            installed if installed.is_dir() else package.parents[1] / "templates"
-        ),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        auto_reload=False,
-    )
-
-
-def _render(template: str, view: object) -> str:
-    return _environment().get_template(f"{template}.jinja").render(banner=BANNER, view=view)
 
 
 def _kernel_files(op: Op) -> dict[str, str]:
@@ -45,10 +20,10 @@ def _kernel_files(op: Op) -> dict[str, str]:
         (header_view, registration_view) if op.formula else (declaration_view, function_view)
     )
     files = {
-        source_path(op, device): _render(f"{kind}_registration", source(op, device))
+        source_path(op, device): render(f"{kind}_registration", source(op, device))
         for device in compiled_devices(op)
     }
-    return {header_path(op): _render(f"{kind}.h", header(op)), **files} if files else {}
+    return {header_path(op): render(f"{kind}.h", header(op)), **files} if files else {}
 
 
 def render_package(
@@ -60,12 +35,12 @@ def render_package(
 ) -> dict[str, str]:
     """The text of each file, by its path inside the package. `root` leads to the project."""
     files = {
-        "__init__.py": _render("wrappers.py", wrappers_view(library, package)),
-        "_table.py": _render("table.py", table_view(library, root, build, bool(modules))),
-        "_spmd.py": _render("spmd.py", spmd_view(library)),
-        "legacy.py": _render("legacy.py", legacy_view(library, package)),
+        "__init__.py": render("wrappers.py", wrappers_view(library, package)),
+        "_table.py": render("table.py", table_view(library, root, build, bool(modules))),
+        "_spmd.py": render("spmd.py", spmd_view(library)),
+        "legacy.py": render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
-        **{f"{name}.py": _render("module.py", name) for name in modules},
+        **{f"{name}.py": render("module.py", name) for name in modules},
     }
     for op in library.ops:
         files.update(_kernel_files(op))

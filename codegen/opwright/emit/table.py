@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 
 from opwright.build_options import BuildOptions
+from opwright.compatibility import FORMAT
 from opwright.emit.formulas import attribute_order
 from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
 from opwright.emit.registrations import compiled_devices, source_path
@@ -33,6 +34,7 @@ class EntryView:
 
 @dataclass(frozen=True, slots=True)
 class TableView:
+    format: int
     imports: tuple[str, ...]
     project: str
     entries: tuple[EntryView, ...]
@@ -208,5 +210,5 @@ def table_view(
     used = [name for name in _CLASSES if f"{name}(" in text or f"'{name}'" in text or name == "Op"]
     runtime = ["from opwright.runtime import (", *(f"    {n}," for n in (*used, "register")), ")"]
     return TableView(
-        (*["import torch as _torch", ""] * ("_torch." in text), *runtime), project, entries
+        FORMAT, (*["import torch as _torch", ""] * ("_torch." in text), *runtime), project, entries
     )

@@ -101,6 +101,12 @@ def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
     return (f"def {form.wrapper}(", *(f"    {each}," for each in parameters), f") -> {returns}:")
 
 
+def plain_signature(op: Op, form: Form) -> str:
+    """As a reader would write it."""
+    text = "\n".join(_signature(op, form, _Spelling(set())))
+    return text.removeprefix("def ").removesuffix(":").replace("_torch.", "torch.")
+
+
 def _formula_paragraphs(kernel: FormulaKernel) -> list[str]:
     labels: dict[str, list[str]] = {}
     for kind in kernel.programs:

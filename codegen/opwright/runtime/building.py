@@ -9,8 +9,9 @@ from dataclasses import replace
 from opwright.errors import BuildError
 from opwright.runtime import native, progress
 from opwright.runtime.cache import cached_library, is_cached
+from opwright.runtime.recipes import Recipe
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.toolchain import Recipe, compile_library
+from opwright.runtime.toolchain import compile_library
 
 # Reading the headers takes longer than compiling most formulas, above all for nvcc.
 _MOST_FORMULAS_A_RUN = 12
@@ -30,16 +31,28 @@ def _compile_together(recipes: Sequence[Recipe]) -> None:
             cached_library(recipe, lambda _: built)
 
 
-def build_kernels(sources: Sequence[KernelSource]) -> None:
+def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") -> list[Recipe]:
+    """Puts each one's library in the cache. It loads none, so they may be for another machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jobs = int(os.environ.get("MAX_JOBS") or cores or 1)
-    recipes = [native.kernel_recipe(source) for source in sources if source.is_formula]
-    recipes = [recipe for recipe in recipes if not is_cached(recipe)]
-    runs = max(jobs, -(-len(recipes) // _MOST_FORMULAS_A_RUN))
-    groups = [group for start in range(runs) if len(group := recipes[start::runs]) > 1]
+    recipes = [native.kernel_recipe(source, instruction_set) for source in sources]
+    formulas = [
+        recipe
+        for source, recipe in zip(sources, recipes, strict=True)
+        if source.is_formula and not is_cached(recipe)
+    ]
+    runs = max(jobs, -(-len(formulas) // _MOST_FORMULAS_A_RUN))
+    groups = [group for start in range(runs) if len(group := formulas[start::runs]) > 1]
     pool = ThreadPoolExecutor(jobs)
     try:
         list(pool.map(_compile_together, groups))
-        list(pool.map(native.load_kernels, sources))
+        list(pool.map(cached_library, recipes))
     finally:
         pool.shutdown(cancel_futures=True)
+    return recipes
+
+
+def build_kernels(sources: Sequence[KernelSource]) -> None:
+    compile_kernels(sources)
+    for source in sources:
+        native.load_kernels(source)

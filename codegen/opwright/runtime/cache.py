@@ -1,81 +1,78 @@
 """Compiled libraries, keyed by content. Any number of processes can share the cache."""
 
-import fcntl
 import hashlib
 import json
 import os
-import platform
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
+from opwright.cache_entries import LIBRARY, MANIFEST, draft_of, lock_of
 from opwright.errors import BuildError
-from opwright.locations import cache_root
-from opwright.runtime import progress, torch_internals
-from opwright.runtime.toolchain import Recipe, compile_library
+from opwright.locations import (
+    LIBRARIES,
+    cache_root,
+    made_cache_folder,
+    others_can_write,
+    permissions,
+)
+from opwright.locks import locked
+from opwright.runtime import progress
+from opwright.runtime.recipes import Host, Recipe
+from opwright.runtime.toolchain import compile_library
 
-_LIBRARY = "library.so"
-_MANIFEST = "manifest.json"
 
-
-def _key(recipe: Recipe) -> str:
+def _entry(recipe: Recipe) -> Path:
     # The compiler is left out, because a warm start may have none.
-    machine = (platform.system(), platform.machine(), _libc(), torch_internals.build_identity())
-    flags = (recipe.flags, recipe.link_flags)
-    content = (sorted(recipe.files.items()), recipe.units, flags, recipe.python_abi)
-    return hashlib.sha256(json.dumps([machine, content]).encode()).hexdigest()[:24]
-
-
-def _libc() -> str | None:
-    has_glibc = "CS_GNU_LIBC_VERSION" in os.confstr_names
-    return os.confstr("CS_GNU_LIBC_VERSION") if has_glibc else None
+    content = (
+        asdict(Host.of(recipe)),
+        recipe.source_digest(),
+        recipe.link_flags,
+        recipe.target.flags,
+    )
+    key = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+    return cache_root() / LIBRARIES / f"{recipe.name}-{key}"
 
 
 def _is_intact(entry: Path) -> bool:
     """Loading a truncated library kills the process, so check it first."""
+    if any(map(others_can_write, (entry, entry / LIBRARY, entry / MANIFEST))):
+        return False
     try:
-        recorded = json.loads((entry / _MANIFEST).read_bytes())["sha256"]
-        return bool(recorded == hashlib.sha256((entry / _LIBRARY).read_bytes()).hexdigest())
+        recorded = json.loads((entry / MANIFEST).read_bytes())["sha256"]
+        return bool(recorded == hashlib.sha256((entry / LIBRARY).read_bytes()).hexdigest())
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
 
-@contextmanager
-def _locked(path: Path, title: str) -> Iterator[None]:
-    """Excludes other processes and threads. The system releases it if its holder is killed."""
-    with path.open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            with progress.showing(f"waiting for another process to compile {title}"):
-                fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold the file open
+def _write(path: Path, data: bytes) -> None:
+    with open(path, "xb", opener=partial(os.open, mode=permissions(0o666))) as file:
+        file.write(data)
 
 
-def _publish(entry: Path, binary: bytes, compiler: str) -> None:
-    manifest = {
-        "sha256": hashlib.sha256(binary).hexdigest(),
-        "compiler": compiler,
-        "torch": torch_internals.build_identity()[0],
-    }
-    draft = entry.with_name(f"{entry.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
+def _publish(entry: Path, recipe: Recipe, binary: bytes, compiler: str) -> None:
+    digest = hashlib.sha256(binary).hexdigest()
+    manifest = {"sha256": digest, "compiler": compiler, **asdict(Host.of(recipe))}
+    shutil.rmtree(draft := draft_of(entry), ignore_errors=True)
     try:
-        draft.mkdir()
-        (draft / _LIBRARY).write_bytes(binary)
-        (draft / _MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        draft.mkdir(permissions(0o777))
+        _write(draft / LIBRARY, binary)
+        _write(draft / MANIFEST, json.dumps(manifest, indent=2).encode())
         shutil.rmtree(entry, ignore_errors=True)  # only a damaged one can be there
         draft.rename(entry)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _entry(recipe: Recipe) -> Path:
-    return cache_root() / "libraries" / f"{recipe.name}-{_key(recipe)}"
+def _acquire(stack: ExitStack, entry: Path, title: str) -> None:
+    try:
+        stack.enter_context(locked(lock_of(entry), wait=False))
+    except BlockingIOError:
+        with progress.showing(f"waiting for another process to compile {title}"):
+            stack.enter_context(locked(lock_of(entry)))
 
 
 def is_cached(recipe: Recipe) -> bool:
@@ -87,16 +84,18 @@ def cached_library(
 ) -> Path:
     """Builds only if the cache lacks an intact copy."""
     entry = _entry(recipe)
-    if not _is_intact(entry):
-        try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            with _locked(entry.with_name(f"{entry.name}.lock"), recipe.title):
-                if not _is_intact(entry):
-                    with progress.showing(f"compiling {recipe.title}"):
-                        _publish(entry, *build(recipe))
-        except OSError as error:
-            raise BuildError(
-                f"cannot build {recipe.title}: {error}. If the cache in {cache_root()} is "
-                "read-only or full, set OPWRIGHT_CACHE_DIR to another folder."
-            ) from None
-    return entry / _LIBRARY
+    if _is_intact(entry):
+        return entry / LIBRARY
+    try:
+        with ExitStack() as stack:
+            made_cache_folder(LIBRARIES)
+            _acquire(stack, entry, recipe.title)
+            if not _is_intact(entry):
+                with progress.showing(f"compiling {recipe.title}"):
+                    _publish(entry, recipe, *build(recipe))
+    except OSError as error:
+        raise BuildError(
+            f"cannot build {recipe.title}: {error}. If the cache in {cache_root()} is read-only or "
+            "full, run `opwright cache prune`, or set OPWRIGHT_CACHE_DIR to another folder."
+        ) from None
+    return entry / LIBRARY

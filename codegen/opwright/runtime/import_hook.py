@@ -7,32 +7,30 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_waiting: dict[str, list[Callable[[], None]]] = {}
+_searching: set[str] = set()
+
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name = name
-        self._action = action
-        self._is_searching = False
-
+    @staticmethod
     def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+        name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
+        if name not in _waiting or name in _searching:
             return None
-        self._is_searching = True
+        _searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_searching = False
+            _searching.remove(name)
         if spec and spec.loader:
             loader: Any = spec.loader
             execute = loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    self._action()
+                for action in _waiting.pop(name, ()):
+                    action()
 
             loader.exec_module = execute_and_act
         return spec
@@ -41,5 +39,7 @@ class _Watcher:
 def when_imported(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        return
+    _waiting.setdefault(name, []).append(action)
+    if _Watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _Watcher)

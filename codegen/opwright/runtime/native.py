@@ -6,15 +6,17 @@ import os
 import shlex
 import sysconfig
 import threading
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from opwright.errors import BuildError
-from opwright.runtime import targets
+from opwright.runtime import prebuilt, targets
 from opwright.runtime.cache import cached_library
+from opwright.runtime.recipes import Recipe
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.toolchain import Recipe
 
 _HERE = Path(__file__).parent
 _MODULE = "opwright_runtime"
@@ -29,6 +31,8 @@ _RUNTIME_UNITS = {
     "staging": ("staging",),
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
+
+_Loaded = TypeVar("_Loaded")
 
 _runtime_lock = threading.Lock()
 
@@ -48,15 +52,15 @@ def _extra_flags() -> tuple[str, ...]:
     return tuple(shlex.split(os.environ.get("OPWRIGHT_CXXFLAGS", "")))
 
 
-def kernel_recipe(source: KernelSource) -> Recipe:
+def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     # Integers wrap and products round as in torch. A hand-written kernel makes its own choices.
     common = _COMMON_FLAGS if source.is_formula else ("-fvisibility=hidden", "-fno-math-errno")
     if source.device == "cuda":
         lambdas = () if source.is_formula else ("--extended-lambda",)
-        flags = (*(f"-Xcompiler={flag}" for flag in common), *lambdas, *targets.cuda_flags())
+        flags = (*(f"-Xcompiler={flag}" for flag in common), *lambdas)
     else:
         threads = () if source.is_formula else targets.thread_flags()
-        flags = (*common, *targets.cpu_flags(), *threads, *_extra_flags())
+        flags = (*common, *threads, *_extra_flags())
     return Recipe(
         name=f"{source.op[:64]}-{source.device}",
         title=f"{source.title} for {source.device}",
@@ -64,23 +68,37 @@ def kernel_recipe(source: KernelSource) -> Recipe:
         units=source.units,
         flags=("-O3", *flags, *targets.version_flags(), *source.flags),
         link_flags=(*source.link_flags, *_extra_flags()),
+        target=targets.cuda_target()
+        if source.device == "cuda"
+        else targets.cpu_target(instruction_set),
         cuda=source.device == "cuda",
     )
 
 
+def _load(recipe: Recipe, load: Callable[[Path], _Loaded]) -> _Loaded:
+    """From a wheel if it fits, or else from the cache."""
+    path, misfits = prebuilt.find(recipe)
+    try:
+        path = path or cached_library(recipe)
+    except BuildError as error:
+        raise BuildError("\n".join([*misfits, str(error)])) from None
+    try:
+        return load(path)
+    except (OSError, ImportError) as error:
+        if path.exists():
+            raise BuildError(f"cannot load {recipe.title}: {error}") from None
+    return _load(recipe, load)  # it was pruned just now
+
+
 def load_kernels(source: KernelSource) -> int:
     """The address of the library's KernelList. The library stays loaded."""
-    path = cached_library(kernel_recipe(source))
-    try:
-        library = ctypes.CDLL(str(path), mode=os.RTLD_LOCAL | os.RTLD_NOW)
-    except OSError as error:
-        raise BuildError(f"cannot load the kernels of {source.title}: {error}") from None
+    library = _load(kernel_recipe(source), partial(ctypes.CDLL, mode=os.RTLD_LOCAL | os.RTLD_NOW))
     kernels = library[f"opwright_kernels_{source.op}"]
     kernels.restype = ctypes.c_void_p
     return int(kernels())
 
 
-def _runtime_recipe() -> Recipe:
+def runtime_recipe() -> Recipe:
     units = {
         f"{unit}_unit.cpp": "".join(f'#include "csrc/{name}.cpp"\n' for name in names)
         for unit, names in _RUNTIME_UNITS.items()
@@ -106,17 +124,17 @@ def _runtime_recipe() -> Recipe:
     )
 
 
-@cache
-def _load_runtime() -> ModuleType:
-    path = cached_library(_runtime_recipe())
+def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     assert spec and spec.loader
-    try:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except ImportError as error:
-        raise BuildError(f"cannot load Opwright's runtime: {error}") from None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
+
+
+@cache
+def _load_runtime() -> ModuleType:
+    return _load(runtime_recipe(), _import)
 
 
 def runtime() -> ModuleType:

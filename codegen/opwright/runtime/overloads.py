@@ -67,6 +67,7 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
         return tuple(index for index, name in enumerate(names) if types[name] in spellings)
 
     positions, lists, dtypes = find("Tensor"), find("List[int]"), find("ScalarType")
+    integers = find("int")
     by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
     label = f"{namespace.name}::{overloads[0].name}"
     number_types = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -75,6 +76,10 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
         # Dynamo shows numpy's scalars as arrays, and converts them by itself.
         if not torch.compiler.is_dynamo_compiling():
             arguments = tuple(map(_plain_number, arguments))
+        for i in integers:
+            # One such as `dist.ReduceOp.MAX` would pass for a number that means something else.
+            if not isinstance(arguments[i], number_types) and hasattr(arguments[i], "__members__"):
+                raise TypeError(f"{label}: `{names[i]}` takes a plain int, not {arguments[i]}")
         if lists or dtypes:
             arguments = tuple(
                 [value]

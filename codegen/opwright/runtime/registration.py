@@ -68,6 +68,6 @@ class Registration:
             form = list(group)
             entry.forms[name] = list(map(namespace.resolve, form))
             for overload in entry.forms[name] if op.side_effects else ():
-                keep_every_call(overload)
+                keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
             self.traced[name] = general_call(namespace, form)
             self.eager[name] = runtime.entry_point(handle, name != entry.name, self.traced[name])

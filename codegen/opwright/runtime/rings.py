@@ -40,6 +40,8 @@ def ring(ring_id: int) -> "dist.ProcessGroup":
     if ring_id == 0:
         assert dist.group.WORLD
         return dist.group.WORLD
+    if ring_id < 0:
+        raise RingError(f"ring {ring_id} is unknown; a `ring_id` is never negative")
     if ring_id not in _groups:
         raise RingError(
             f"ring {ring_id} is unknown; the rings are {[0, *sorted(_groups)]}. "

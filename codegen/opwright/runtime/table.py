@@ -10,8 +10,6 @@ from typing import Literal
 
 from opwright.build_options import BuildOptions
 
-FORMAT = 1
-
 
 @dataclass(frozen=True, slots=True)
 class Variant:

@@ -10,6 +10,7 @@ import torch
 from opwright.conditions import Version, parse_version, version_macro
 from opwright.errors import BuildError
 from opwright.runtime import torch_internals
+from opwright.runtime.recipes import Target
 
 # at::vec is scalar without both the macros and the instruction sets.
 _X86_FLAGS = {
@@ -18,17 +19,17 @@ _X86_FLAGS = {
 }
 
 
-def cpu_flags() -> tuple[str, ...]:
-    """For the instruction set that torch itself uses, which ATEN_CPU_CAPABILITY can lower."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    if capability in _X86_FLAGS:
-        macros = (f"-DCPU_CAPABILITY={capability}", f"-DCPU_CAPABILITY_{capability}")
-        return (*macros, *_X86_FLAGS[capability])
+def cpu_target(capability: str = "") -> Target:
+    """By default the instruction set that torch uses, which ATEN_CPU_CAPABILITY can lower."""
+    capability = capability.upper() or torch.backends.cpu.get_cpu_capability()
     if platform.machine() in ("aarch64", "arm64"):
         # Every 64-bit Arm has NEON. Without the last macro, its maths functions are scalar.
-        macros = ("-DCPU_CAPABILITY=NEON", "-DCPU_CAPABILITY_NEON")
-        return (*macros, *["-DAT_BUILD_ARM_VEC256_WITH_SLEEF"] * (platform.system() == "Linux"))
-    return ("-DCPU_CAPABILITY=DEFAULT",)
+        sleef = ["-DAT_BUILD_ARM_VEC256_WITH_SLEEF"] * (platform.system() == "Linux")
+        return Target("NEON", ("-DCPU_CAPABILITY=NEON", "-DCPU_CAPABILITY_NEON", *sleef))
+    if capability in _X86_FLAGS:
+        macros = (f"-DCPU_CAPABILITY={capability}", f"-DCPU_CAPABILITY_{capability}")
+        return Target(capability, (*macros, *_X86_FLAGS[capability]))
+    return Target("DEFAULT", ("-DCPU_CAPABILITY=DEFAULT",))
 
 
 def thread_flags() -> tuple[str, ...]:
@@ -52,7 +53,7 @@ def version_flags() -> tuple[str, ...]:
     )
 
 
-def cuda_flags() -> tuple[str, ...]:
+def cuda_target() -> Target:
     if torch.version.cuda is None:
         raise BuildError(
             f"CUDA kernels need a CUDA build of torch, and {torch.__version__} is not one. "
@@ -67,6 +68,9 @@ def cuda_flags() -> tuple[str, ...]:
             'as in TORCH_CUDA_ARCH_LIST="8.0;9.0"'
         )
     try:
-        return torch_internals.cuda_architecture_flags()
+        flags = torch_internals.cuda_architecture_flags()
     except ValueError as error:
         raise BuildError(f"cannot use TORCH_CUDA_ARCH_LIST: {error}") from None
+    codes = sorted(flag.partition("code=")[2] for flag in flags)
+    # PTX comes with the newest visible GPU's code, and is no need of that GPU.
+    return Target(" ".join([code for code in codes if code.startswith("sm_")] or codes), flags)

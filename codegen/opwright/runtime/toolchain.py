@@ -1,5 +1,6 @@
 """Finds the compilers, and runs one build in a private folder."""
 
+import glob
 import os
 import re
 import shlex
@@ -7,63 +8,46 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from opwright.errors import BuildError
+from opwright.locks import locked
 from opwright.runtime import torch_internals
+from opwright.runtime.recipes import Recipe
 
 _MAX_MESSAGE_LINES = 60
+_SCRATCH = "opwright-build-"
 
 
-@dataclass(frozen=True, slots=True)
-class Recipe:
-    """All that decides what a shared library holds, apart from torch and the compiler."""
-
-    name: str
-    #: For messages only.
-    title: str
-    #: The text of each source and header, by relative path.
-    files: Mapping[str, str]
-    units: tuple[str, ...]
-    flags: tuple[str, ...]
-    link_flags: tuple[str, ...] = ()
-    cuda: bool = False
-    #: Set for a library that includes Python.h.
-    python_abi: str | None = None
+class MissingToolError(BuildError):
+    """Its message says what is missing, and how to get it."""
 
 
-def _missing(recipe: Recipe, what: str, remedy: str) -> BuildError:
-    return BuildError(
-        f"Opwright must compile {recipe.title}, but {what}. {remedy} Or run `opwright build` on a "
-        "machine like this one that has the tools, and point OPWRIGHT_CACHE_DIR at its cache."
-    )
-
-
-def _find_compiler(recipe: Recipe) -> str:
+def find_compiler() -> str:
     command = os.environ.get("CXX", "c++")
     if not shutil.which(command) and not any(map(shutil.which, shlex.split(command)[:1])):
         remedy = "Install g++ or clang++, or set CXX to a C++ compiler."
-        raise _missing(recipe, f"the C++ compiler `{command}` was not found", remedy)
+        raise MissingToolError(f"the C++ compiler `{command}` was not found. {remedy}")
     return command
 
 
-def _find_ninja(recipe: Recipe) -> str:
+def find_ninja() -> str:
     # pip puts it beside the interpreter, which is not on PATH unless the environment is active.
     ninja = shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts"))
     if ninja is None:
-        raise _missing(recipe, "ninja was not found", "Run `pip install ninja`.")
+        raise MissingToolError("ninja was not found. Run `pip install ninja`.")
     return ninja
 
 
-def _find_cuda_home(recipe: Recipe) -> str:
+def find_cuda_home() -> str:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = shutil.which("nvcc", path=os.path.join(home, "bin") if home else None)
     nvcc = nvcc or (None if home else shutil.which("/usr/local/cuda/bin/nvcc"))
     if nvcc is None:
         remedy = "Install the CUDA toolkit, or set CUDA_HOME to it."
-        raise _missing(recipe, "the CUDA compiler nvcc was not found", remedy)
+        raise MissingToolError(f"the CUDA compiler nvcc was not found. {remedy}")
     # Ask nvcc where it lives: the one on PATH may be a wrapper script.
     command = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
     report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
@@ -71,10 +55,12 @@ def _find_cuda_home(recipe: Recipe) -> str:
     return home or os.path.realpath(top[1] if top else Path(nvcc).parents[1])
 
 
-def _check_python_headers(recipe: Recipe) -> None:
-    if not Path(sysconfig.get_path("include", scheme="posix_prefix"), "Python.h").is_file():
+def find_python_header() -> str:
+    header = Path(sysconfig.get_path("include", scheme="posix_prefix"), "Python.h")
+    if not header.is_file():
         remedy = "Install Python's headers (python3-dev on Debian, python3-devel on Fedora)."
-        raise _missing(recipe, "Python.h was not found", remedy)
+        raise MissingToolError(f"Python.h was not found. {remedy}")
+    return str(header)
 
 
 def _compiler_output(log: str, folder: Path) -> str:
@@ -84,32 +70,64 @@ def _compiler_output(log: str, folder: Path) -> str:
     return "\n".join(kept[max(0, first - 10) :][:_MAX_MESSAGE_LINES])
 
 
+@contextmanager
+def _scratch_folder() -> Iterator[tuple[Path, int]]:
+    """A private folder, and a lock that marks it as in use. It sweeps those of killed builds."""
+    # Not inside the cache: torch's ninja files cannot hold a path with `$` or `:` in it.
+    parent = Path("/tmp" if re.search("[$:]", tempfile.gettempdir()) else tempfile.gettempdir())
+    for marker in glob.glob(f"{glob.escape(str(parent))}/{_SCRATCH}*/include"):
+        with suppress(OSError):
+            if (stale := Path(marker).parent).lstat().st_uid == os.geteuid():
+                with locked(stale / "lock", wait=False):
+                    shutil.rmtree(stale)
+    with (
+        tempfile.TemporaryDirectory("", _SCRATCH, parent, ignore_cleanup_errors=True) as name,
+        locked(Path(name, "lock")) as lock,
+    ):
+        Path(name, "include").mkdir()
+        yield Path(name), lock
+
+
+def _run_ninja(ninja: str, folder: Path, lock: int) -> tuple[int, bytes]:
+    jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+    with subprocess.Popen(
+        [ninja, *jobs],
+        cwd=folder,
+        env={**os.environ, "TMPDIR": str(folder)},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[lock],
+    ) as process:
+        try:
+            output = process.communicate()[0]
+        except BaseException:
+            process.terminate()  # it stops its compilers, which it cannot do if it is killed
+            process.wait()
+            raise
+    return process.returncode, output
+
+
 def compile_library(recipe: Recipe) -> tuple[bytes, str]:
     """The shared library, and the command of the compiler that made it."""
-    compiler, ninja = _find_compiler(recipe), _find_ninja(recipe)
-    cuda_home = _find_cuda_home(recipe) if recipe.cuda else None
-    if recipe.python_abi:
-        _check_python_headers(recipe)
-    # Not inside the cache: torch's ninja files cannot hold a path with `$` or `:` in it.
-    parent = "/tmp" if re.search("[$:]", tempfile.gettempdir()) else None
-    with tempfile.TemporaryDirectory(prefix="opwright-", dir=parent) as scratch:
-        folder = Path(scratch)
+    try:
+        compiler, ninja = find_compiler(), find_ninja()
+        cuda_home = find_cuda_home() if recipe.cuda else None
+        if recipe.python_abi:
+            find_python_header()
+    except MissingToolError as error:
+        raise BuildError(
+            f"Opwright must compile {recipe.title}, but {error} Or install a prebuilt wheel of the "
+            "library, or point OPWRIGHT_CACHE_DIR at a cache that `opwright build` has filled."
+        ) from None
+    with _scratch_folder() as (folder, lock):
         for name, text in recipe.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
-        torch_internals.write_ninja_file(
-            folder, recipe.units, recipe.flags, recipe.link_flags, cuda_home
-        )
-        jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
-        result = subprocess.run(
-            [ninja, *jobs],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            check=False,
-        )
-        if result.returncode != 0:
-            output = _compiler_output(result.stdout.decode(errors="replace"), folder)
+        flags = (*recipe.target.flags, *recipe.flags)
+        torch_internals.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, cuda_home)
+        status, log = _run_ninja(ninja, folder, lock)
+        if status != 0:
+            output = _compiler_output(log.decode(errors="replace"), folder)
             raise BuildError(f"the compiler `{compiler}` failed on {recipe.title}:\n{output}")
         return (folder / "library.so").read_bytes(), shutil.which(compiler) or compiler

@@ -19,11 +19,11 @@ def _cpp_extension() -> Any:
     return cpp_extension
 
 
-def build_identity() -> tuple[object, ...]:
+def build_identity() -> str:
     """What a binary depends on in the installed torch."""
-    version = torch.version
-    abi = torch._C._GLIBCXX_USE_CXX11_ABI
-    return (str(torch.__version__), version.git_version, version.cuda, version.hip, abi)
+    version, is_old_abi = torch.version, not torch._C._GLIBCXX_USE_CXX11_ABI
+    parts = [str(version.git_version)[:12], version.cuda, version.hip, is_old_abi and "old ABI"]
+    return f"{torch.__version__} ({', '.join(each for each in parts if each)})"
 
 
 def argument_types(overload: Any) -> dict[str, str]:

@@ -6,22 +6,13 @@ from dataclasses import dataclass, field
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.spec.fields import as_bool, as_map, as_names, as_pairs, as_text, as_words
+from opwright.spec.keys import CARRIERS, COMPAT, ROLES
 from opwright.spec.signature import TYPES
 from opwright.spec.tokens import IDENTIFIER
 from opwright.spec.yaml_tree import Map, Node
 
-ROLES = ("inputs", "outputs", "attrs")
-
 _HOOKS = ("signature", "adapt")
 _NAME_LISTS = ("complex_promote", "drop_empty_grad", "manual_signature")
-_KEYS = (
-    *("op", "backward", *ROLES, "scalar", "int_array", "extra", "constants", *_HOOKS),
-    *(*_NAME_LISTS, "get_expected_kernel_type"),
-)
-_CARRIER_KEYS = {
-    "scalar": ("tensor_name", "data_type", "support_tensor"),
-    "int_array": ("tensor_name", "tensors_name", "data_type", "support_tensor"),
-}
 _RENAMED = re.compile(rf"({IDENTIFIER.pattern})\s*(?:\(\s*(\S(?:.*\S)?)\s*\))?", re.DOTALL)
 _EXTRA = re.compile(r"(\w+)(?:\(\w+\))?(?:\[\])?\s+([^\s=]+)\s*(?:=\s*(.*))?", re.DOTALL)
 
@@ -93,7 +84,7 @@ class _Reader:
 
     def _carriers(self, key: str) -> None:
         for name, node in self._pairs(key):
-            given = as_map(node, f"an item of `{key}`", _CARRIER_KEYS[key], self._reporter).values
+            given = as_map(node, f"an item of `{key}`", CARRIERS[key], self._reporter).values
             if "support_tensor" in given:
                 as_bool(given["support_tensor"], "support_tensor")
             if "data_type" in given:
@@ -126,7 +117,7 @@ class _Reader:
             found.backward = list(map(_renamed, as_words(node, key)))
         elif key in ROLES:
             found.renamed[key] = [Renamed(n, _legacy_name(v, n.value)) for n, v in self._pairs(key)]
-        elif key in _CARRIER_KEYS:
+        elif key in CARRIERS:
             self._carriers(key)
         elif key == "extra":
             self._extra(node)
@@ -143,7 +134,7 @@ class _Reader:
 
 
 def read_compat_entry(node: Node, reporter: Reporter) -> CompatEntry:
-    entry = as_map(node, "an entry of `op_compat.yaml`", _KEYS, reporter)
+    entry = as_map(node, "an entry of `op_compat.yaml`", COMPAT, reporter)
     if "op" not in entry.values:
         hint = "start it with `- op : name (legacy_name)`"
         raise MistakeError("missing-key", "this entry has no `op`", entry.span, hint)

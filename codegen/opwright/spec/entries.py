@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.names import RESERVED, python_name
-from opwright.spec import signature
+from opwright.spec import keys, signature
 from opwright.spec.fields import (
     as_bool,
     as_choice,
@@ -18,14 +18,13 @@ from opwright.spec.fields import (
     check_known,
     known_names,
 )
-from opwright.spec.implementation import ENTRY_KEYS, ImplementationReader
+from opwright.spec.implementation import ImplementationReader
 from opwright.spec.model import Argument, Forward, Op, Output
 from opwright.spec.paddle_keys import read_paddle_keys
 from opwright.spec.sources import Sources
+from opwright.spec.testing import read_testing
 from opwright.spec.yaml_tree import List, Node
 
-_AUTOCAST = ("off", "lower", "float32", "widest")
-_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "local")
 _REQUIRED = {
     "args": "(Tensor x)",
     "output": "Tensor(out)",
@@ -68,8 +67,8 @@ class EntryReader:
         self._reporter = reporter
         self._errors_before = reporter.error_count
         self._is_backward = name_key == "backward_op"
-        keys = (name_key, *["forward"] * self._is_backward, *ENTRY_KEYS)
-        self._entry = as_map(node, f"an entry that starts with `{name_key}`", keys, reporter)
+        known = keys.BACKWARD_OP if self._is_backward else keys.OP
+        self._entry = as_map(node, f"an entry that starts with `{name_key}`", known, reporter)
         # A misspelt key has been reported, and is probably the one that seems to be missing.
         self._has_unknown_keys = self.failed
         self._values = self._entry.values
@@ -118,7 +117,7 @@ class EntryReader:
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
-        options = (self._autocast, self._collective, self._reference)
+        options = (self._autocast, self._collective, self._testing)
         for step in (*steps, *options, how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
@@ -208,7 +207,7 @@ class EntryReader:
 
     def _autocast(self, op: Op) -> Op:
         node = self._values.get("autocast")
-        return replace(op, autocast=as_choice(node, "autocast", _AUTOCAST)) if node else op
+        return replace(op, autocast=as_choice(node, "autocast", keys.AUTOCAST)) if node else op
 
     def _collective(self, op: Op) -> Op:
         if (node := self._values.get("collective")) is None:
@@ -217,12 +216,10 @@ class EntryReader:
         if not (ring and ring.is_integer and op.tensors and not op.tensors[0].type.is_list):
             message, hint = "a collective needs a tensor and a ring", "add `int ring_id` to `args`"
             raise MistakeError("conflicting-keys", message, node.span, hint)
-        return replace(op, collective=as_choice(node, "collective", _COLLECTIVES))
+        return replace(op, collective=as_choice(node, "collective", keys.COLLECTIVES))
 
-    def _reference(self, op: Op) -> Op:
-        if node := self._values.get("reference"):
-            self._sources.has_python(as_text(node, "reference"), self._reporter, count=None)
-        return op
+    def _testing(self, op: Op) -> Op:
+        return replace(op, testing=read_testing(self._entry, op, self._sources, self._reporter))
 
     def _unbuffered(self, op: Op) -> Op:
         names, what = self._names("no_need_buffer"), "a tensor argument of this op"

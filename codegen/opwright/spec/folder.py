@@ -8,6 +8,7 @@ from opwright.diagnostics import Hint, MistakeError, Reporter, Source, Span, Tex
 from opwright.spec.compat import read_compat_entry
 from opwright.spec.entries import EntryReader
 from opwright.spec.fields import as_names, as_text
+from opwright.spec.keys import FILES
 from opwright.spec.library import Flaws, link_ops
 from opwright.spec.mappings import LegacyLists, with_mappings
 from opwright.spec.model import Library, Op
@@ -17,7 +18,6 @@ from opwright.spec.yaml_tree import List, Map, Node, parse_yaml, read_source
 
 _SUFFIXES = (".yaml", ".yml")
 _NAME_KEYS = {"ops": "op", "backward": "backward_op"}
-_ROLES = (*_NAME_KEYS, "op_compat", "op_version", "ops_exclude", "backward_exclude")
 
 
 def _shown(path: Path) -> str:
@@ -129,14 +129,14 @@ def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
     sources = Sources(root)
     reader, has_ops = _Reader(sources, reporter), False
     for path in _yaml_files(specs):
-        role = next((role for role in _ROLES if path.stem.lower().endswith(role)), None)
+        role = next((role for role in FILES if path.stem.lower().endswith(role)), None)
         has_ops |= role == "ops"
         if role:
             reader.read_file(
                 path, path.name if path == specs else path.relative_to(specs).as_posix(), role
             )
         else:
-            hint: Hint = suggest(path.name, [f"{role}.yaml" for role in _ROLES])
+            hint: Hint = suggest(path.name, [f"{role}.yaml" for role in FILES])
             message = "this file is not read, as its name does not end in a role"
             reporter.warning("unknown-role", message, _start_of(path), hint)
     if not has_ops:

@@ -9,6 +9,7 @@ from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.parse import Formula, Scope, parse_formula
 from opwright.spec.dtype_lists import read_dtypes
 from opwright.spec.fields import as_map, as_texts
+from opwright.spec.keys import EXPR_CASES
 from opwright.spec.model import TENSOR, Argument, Output
 from opwright.spec.yaml_tree import Map, Node
 
@@ -44,8 +45,7 @@ def _leaf(argument: Argument) -> Expr | None:
 def _read_formulas(node: Node, scope: Scope, reporter: Reporter) -> dict[Kind, Formula]:
     cases: Mapping[str, Node] = {"default": node}
     if isinstance(node, Map):
-        known = [*(kind.label for kind in Kind), "default"]
-        cases = as_map(node, "`expr`", known, reporter).values
+        cases = as_map(node, "`expr`", EXPR_CASES, reporter).values
     parsed = {
         label: parse_formula(as_texts(case, "expr"), case.span, scope)
         for label, case in cases.items()

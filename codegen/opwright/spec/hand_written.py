@@ -10,14 +10,13 @@ from opwright.spec.calls import read_param
 from opwright.spec.defaults import parse_default
 from opwright.spec.dtype_lists import DTypeList, read_dtypes
 from opwright.spec.fields import as_map, as_names, as_text, as_texts, check_known
+from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.model import HandWritten, Op, Reference, Type
 from opwright.spec.sources import SUFFIXES, Sources
 from opwright.spec.tokens import IDENTIFIER
 from opwright.spec.yaml_tree import Map, Node
 
 #: The devices that torch has dense tensors on.
-PYTHON_DEVICES = (*DEVICES, "xpu", "mps", "privateuse1", "hpu", "ipu", "maia", "mtia", "xla")
-
 _KERNEL_LIST = re.compile(rf"(?:{IDENTIFIER.pattern}\b\s*(?:\{{[\w\s,]*->[\w\s,]*\}})?[\s,]*)+")
 _ARGUMENT = re.compile(r"\b(?!complex\()[A-Za-z_]\w*")
 

@@ -1,39 +1,24 @@
 """Reads how an entry is computed: its `kernel` or `invoke`, and its `infer_meta`."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from opwright.diagnostics import Reporter, Text
 from opwright.formula.kernel import FormulaKernel
+from opwright.spec import keys
 from opwright.spec.calls import check_operands, own_arguments, parse_call, read_param
 from opwright.spec.dtype_lists import read_dtypes
 from opwright.spec.fields import as_map, as_names, as_text
 from opwright.spec.formulas import read_formula_kernel
 from opwright.spec.hand_written import (
-    PYTHON_DEVICES,
     KernelReader,
     select_by_data_type,
 )
 from opwright.spec.infer_meta import check_func_exists, read_infer_meta
 from opwright.spec.model import HandWritten, Op
-from opwright.spec.paddle_keys import PADDLE_KEYS
 from opwright.spec.sources import Sources
 from opwright.spec.spmd_rules import read_spmd_rule
 from opwright.spec.yaml_tree import Map
-
-ENTRY_KEYS = (
-    *("args", "output", "kernel", "backward", "doc", "inplace", "optional", "no_need_buffer"),
-    *("infer_meta", "intermediate", "invoke", "reference", "view", "public", "autocast"),
-    "collective",
-    *PADDLE_KEYS,
-)
-_KERNEL_KEYS = (
-    *("expr", "dtypes", "func", "python", "param", "data_type", "strided"),
-    *("backend", "layout"),
-)
-_INFER_META_KEYS = (
-    *("axes", "func", "param", "dtypes"),
-    *("spmd_rule", "sum_over", "replicate", "addends", "local_shape", "global_shape"),
-)
 
 
 class ImplementationReader:
@@ -46,23 +31,23 @@ class ImplementationReader:
         self._is_doubtful = is_doubtful
         self._has_formula = False
 
-    def _section(self, key: str, known: tuple[str, ...]) -> Map:
+    def _section(self, key: str, known: Collection[str]) -> Map:
         if key not in self._entry.values:
             return Map({}, {}, self._entry.span)
         errors_before = self._reporter.error_count
-        section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter, ENTRY_KEYS)
+        section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter, keys.ENTRY)
         self._is_doubtful |= self._reporter.error_count > errors_before
         return section
 
-    def _refuse_beside(self, chosen: str, keys: dict[str, Text], *others: str) -> None:
+    def _refuse_beside(self, chosen: str, given: dict[str, Text], *others: str) -> None:
         for key in others:
-            if key in keys:
+            if key in given:
                 message = f"`{key}` cannot be combined with `{chosen}`"
-                self._reporter.error("conflicting-keys", message, keys[key].span, "remove one")
+                self._reporter.error("conflicting-keys", message, given[key].span, "remove one")
 
     def _formula(self, section: Map, op: Op) -> Op:
-        keys = {**self._entry.keys, **section.keys}
-        self._refuse_beside("expr", keys, "func", "python", "invoke", "view", "strided")
+        given = {**self._entry.keys, **section.keys}
+        self._refuse_beside("expr", given, "func", "python", "invoke", "view", "strided")
         with self._reporter.attempt():
             read_param(section.values.get("param"), op)
             select_by_data_type(HandWritten(), section.values.get("data_type"), op)
@@ -97,15 +82,15 @@ class ImplementationReader:
     def check_without_signature(self) -> None:
         """What can still be checked of an entry whose signature could not be read."""
         with self._reporter.attempt():
-            node = self._section("kernel", _KERNEL_KEYS).values.get("dtypes")
-            read_dtypes(node, PYTHON_DEVICES, self._reporter)
+            node = self._section("kernel", keys.KERNEL).values.get("dtypes")
+            read_dtypes(node, keys.PYTHON_DEVICES, self._reporter)
         with self._reporter.attempt():
             read_spmd_rule(
-                self._section("infer_meta", _INFER_META_KEYS), None, self._sources, self._reporter
+                self._section("infer_meta", keys.INFER_META), None, self._sources, self._reporter
             )
 
     def kernel(self, op: Op) -> Op:
-        section = self._section("kernel", _KERNEL_KEYS)
+        section = self._section("kernel", keys.KERNEL)
         self._has_formula = "expr" in section.values
         if self._has_formula:
             return self._formula(section, op)
@@ -121,7 +106,7 @@ class ImplementationReader:
         return op
 
     def infer_meta(self, op: Op) -> Op:
-        section = self._section("infer_meta", _INFER_META_KEYS)
+        section = self._section("infer_meta", keys.INFER_META)
         with self._reporter.attempt():
             runnable = op if op.kernel.dtypes or op.invoke else None
             op = replace(

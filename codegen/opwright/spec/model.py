@@ -141,6 +141,17 @@ class PaddleKeys:
 
 
 @dataclass(frozen=True, slots=True)
+class Testing:
+    """What `opwright test` is told. The first two are `module:function`."""
+
+    reference: str | None = None
+    samples: str | None = None
+    #: For a tensor its two bounds, and for an attribute its values.
+    domains: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
+    tolerance: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
 class Forward:
     """A backward entry's `forward :`, which names the forward op's arguments by position."""
 
@@ -187,6 +198,7 @@ class Op:
     infer_meta: InferMeta | None = None
     spmd_rule: str | None = None
     paddle: PaddleKeys = field(default_factory=PaddleKeys)
+    testing: Testing = field(default_factory=Testing)
     doc: str = ""
     public: bool = True
     autocast: str = "off"

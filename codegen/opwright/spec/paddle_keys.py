@@ -8,10 +8,9 @@ from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.calls import parse_call
 from opwright.spec.fields import as_bool, as_map, as_text, as_words, check_known
 from opwright.spec.hand_written import named_arguments
+from opwright.spec.keys import DATA_TRANSFORM
 from opwright.spec.model import Op, PaddleKeys, Reference
 from opwright.spec.yaml_tree import Map, Node
-
-PADDLE_KEYS = ("composite", "data_transform", "interfaces", "support_dygraph_mode", "traits")
 
 _CLASSES = {
     "traits": (
@@ -24,7 +23,6 @@ _CLASSES = {
         "paddle::dialect::InplaceTrait",
     ),
 }
-_TRANSFORMS = ("skip_transform", "support_trans_dtype")
 _CPP_NAME = re.compile(r"\w+(::\w+)*")
 
 
@@ -76,10 +74,10 @@ class _Reader:
     def names(self, keys: PaddleKeys) -> PaddleKeys:
         op, node = self._op, self._values.get("data_transform")
         transforms = (
-            as_map(node, "`data_transform`", _TRANSFORMS, self._reporter).values if node else {}
+            as_map(node, "`data_transform`", DATA_TRANSFORM, self._reporter).values if node else {}
         )
         groups = (
-            (transforms, _TRANSFORMS, op.passable, "an argument of this op"),
+            (transforms, DATA_TRANSFORM, op.passable, "an argument of this op"),
             (self._section("kernel"), ("backend", "layout"), op.passable, "an argument of this op"),
             (
                 self._section("infer_meta"),

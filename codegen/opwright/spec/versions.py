@@ -6,13 +6,10 @@ from dataclasses import dataclass, field
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.defaults import parse_default
 from opwright.spec.fields import as_items, as_map, as_text
+from opwright.spec.keys import ACTION, ACTIONS, CHECKPOINT, VERSION
 from opwright.spec.model import Type, Value
 from opwright.spec.yaml_tree import List, Map, Node
 
-_ACTIONS = (
-    *("add_attr", "modify_attr", "delete_attr", "add_input", "delete_input", "add_output"),
-    *("delete_output", "fix_bug"),
-)
 # C++ spellings of a string, and of a list.
 _STRING = re.compile(r"std::string\((.*)\)", re.DOTALL)
 _VECTOR = re.compile(r"std::vector<[\w:]+>(?:\(\)|(\{.*\}))", re.DOTALL)
@@ -36,11 +33,11 @@ def _required(entry: Map, key: str) -> Node:
 
 def _apply(node: Node, entry: VersionEntry, reporter: Reporter) -> None:
     errors_before = reporter.error_count
-    action = as_map(node, "an action", (*_ACTIONS, "comment", "default"), reporter)
-    kinds = [key for key in action.values if key in _ACTIONS]
+    action = as_map(node, "an action", ACTION, reporter)
+    kinds = [key for key in action.values if key in ACTIONS]
     if len(kinds) != 1:
         if reporter.error_count == errors_before:
-            hint = f"give it one of: {', '.join(_ACTIONS)}"
+            hint = f"give it one of: {', '.join(ACTIONS)}"
             reporter.error("missing-key", "an action does one thing", action.span, hint)
         return
     name = as_text(action.values[kinds[0]], kinds[0])
@@ -53,11 +50,11 @@ def _apply(node: Node, entry: VersionEntry, reporter: Reporter) -> None:
 
 
 def read_version_entry(node: Node, reporter: Reporter) -> VersionEntry:
-    entry = as_map(node, "an entry of `op_version.yaml`", ("op", "version"), reporter)
+    entry = as_map(node, "an entry of `op_version.yaml`", VERSION, reporter)
     found = VersionEntry(as_text(_required(entry, "op"), "op"), {})
     for item in as_items(_required(entry, "version"), "`version`"):
         with reporter.attempt():
-            checkpoint = as_map(item, "a checkpoint", ("checkpoint", "action"), reporter)
+            checkpoint = as_map(item, "a checkpoint", CHECKPOINT, reporter)
             for action in as_items(_required(checkpoint, "action"), "`action`"):
                 _apply(action, found, reporter)
     return found

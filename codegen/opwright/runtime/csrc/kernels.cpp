@@ -17,7 +17,8 @@ const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::Sca
 void refuse_dtype(const Op& op, c10::DeviceType device, c10::ScalarType dtype,
                   c10::ScalarType given) {
   TORCH_CHECK_NOT_IMPLEMENTED(!op.devices.empty(), op.name, " has no kernel. Run `opwright check` ",
-                              "without --allow-missing to see what its spec lacks.");
+                              "without --allow-missing to see what its spec lacks, or select more "
+                              "devices and dtypes for its build.");
   std::string listed;
   for (const auto& kernels : op.devices) {
     listed += "\n  " + c10::DeviceTypeName(kernels->device, /*lower_case=*/true) + ":";

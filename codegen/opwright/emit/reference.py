@@ -1,0 +1,79 @@
+"""The view of a library's reference page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opwright.emit.spmd import shardings, spell
+from opwright.emit.wrappers import plain_signature
+from opwright.formula.dtypes import GROUPS
+from opwright.spec.keys import PYTHON_DEVICES
+from opwright.spec.library import chain
+from opwright.spec.model import Library, Op
+
+
+@dataclass(frozen=True, slots=True)
+class OpView:
+    name: str
+    #: The dtypes on each device of the page.
+    cells: tuple[str, ...]
+    signatures: tuple[str, ...]
+    doc: str
+    formulas: tuple[str, ...]
+    facts: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ReferenceView:
+    package: str
+    devices: tuple[str, ...]
+    groups: tuple[str, ...]
+    ops: tuple[OpView, ...]
+
+
+_GROUPS = ("integer", "floating", "complex", "float8")
+
+
+def _cell(op: Op, device: str) -> str:
+    if op.invoke:
+        return "as it invokes"
+    names = list(map(str, op.kernel.dtypes.get(device, ())))
+    for group in _GROUPS:
+        if set(members := GROUPS[group]) <= set(names):
+            names = list(dict.fromkeys(group if each in members else each for each in names))
+    return ", ".join(names) or "none"
+
+
+def backward_of(op: Op) -> str:
+    below = " -> ".join(each.name for each in list(chain(op))[-2::-1])
+    return below or ("follows what it invokes" if op.invoke else "none")
+
+
+def formula_lines(op: Op) -> Iterator[str]:
+    texts = dict.fromkeys(each.text for each in op.formula.formulas.values()) if op.formula else {}
+    return (line for text in texts for line in text.splitlines())
+
+
+def reference_view(library: Library, package: str) -> ReferenceView:
+    ops = sorted(
+        (op for op in library.ops if op.public and not op.is_backward), key=lambda op: op.name
+    )
+    devices = tuple(each for each in PYTHON_DEVICES if any(each in op.kernel.dtypes for op in ops))
+    lines = shardings(library)
+    views = (
+        OpView(
+            op.name,
+            tuple(_cell(op, device) for device in devices),
+            tuple(plain_signature(op, form) for form in op.forms if form.wrapper),
+            op.doc,
+            tuple(formula_lines(op)),
+            (
+                *([f"Invokes: `{op.invoke.target.value}`"] if op.invoke else []),
+                f"Backward: {backward_of(op)}",
+                f"Sharding: `{spell(lines[op.forms[0].torch_name])}`",
+                *[f"Autocast: {op.autocast}"] * (op.autocast != "off"),
+            ),
+        )
+        for op in ops
+    )
+    groups = tuple(f"`{name}` is {', '.join(GROUPS[name])}." for name in _GROUPS)
+    return ReferenceView(package, devices, groups, tuple(views))

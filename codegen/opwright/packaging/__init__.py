@@ -1,0 +1,1 @@
+"""Puts a library's package into a wheel, for hatchling and setuptools alike."""

@@ -1,0 +1,24 @@
+"""Compiles the runtime and the kernels of a wheel."""
+
+from pathlib import Path
+
+import torch
+
+from opwright.formula.dtypes import DEVICES
+from opwright.loading import import_files
+from opwright.project import Project
+from opwright.runtime import native, prebuilt
+from opwright.runtime.building import compile_kernels
+from opwright.runtime.cache import cached_library
+from opwright.runtime.library import kernel_sources
+
+
+def prebuild(project: Project, folder: Path) -> None:
+    """With no devices selected, it covers those that this build of torch has."""
+    wheel = project.settings.wheel
+    import_files(project.package, project.generate(project.root.resolve(), wheel.selection).files)
+    recipes = [native.runtime_recipe()]
+    for device in wheel.selection.devices or DEVICES[: 1 + bool(torch.version.cuda)]:
+        for instruction_set in (device == "cpu" and wheel.instruction_sets) or [""]:
+            recipes += compile_kernels(kernel_sources(project.package, device), instruction_set)
+    prebuilt.write(folder, ((recipe, cached_library(recipe)) for recipe in recipes))

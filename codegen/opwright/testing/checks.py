@@ -1,0 +1,175 @@
+"""The checks of an op's forward. Each raises if the op is wrong, or if it cannot tell."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from opwright.testing import gradients
+from opwright.testing.plan import MismatchError, UntestedError
+from opwright.testing.samples import Sample
+from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
+from opwright.testing.tensors import (
+    LAYOUTS,
+    assert_shapes,
+    copy_of,
+    map_tensors,
+    tensors_in,
+    transposed,
+    widest,
+)
+
+
+def _each(subject: Subject) -> Iterator[Sample]:
+    for sample in subject.samples:
+        subject.current = sample
+        yield mapped(copy_of, sample)
+
+
+def _assert_values(subject: Subject, sample: Sample) -> None:
+    candidates = [subject.reference(sample)]
+    # At a jump, or where terms cancel, torch's answer in this very dtype is as good.
+    with suppress(*REFUSALS):
+        candidates.append(subject.reference(sample, lambda x: x))
+    results = subject.comparable(subject.call(mapped(copy_of, sample)), candidates[0])
+    subject.assert_close("against the reference", results, *candidates)
+
+
+def _assert_unchanged(when: str, given: Sample, original: Sample) -> None:
+    for name, value in given.items():
+        for now, before in zip(tensors_in(value), tensors_in(original[name]), strict=True):
+            wide = widest(now.dtype)
+            if not torch.isclose(now.detach().to(wide), before.to(wide), 0, 0, True).all():
+                raise MismatchError(f"{when} has written to its input `{name}`")
+
+
+def shapes(subject: Subject) -> None:
+    """What `infer_meta` promises, against the reference or else the real call."""
+    for sample in _each(subject):
+        expected = subject.reference(sample) if subject.has_reference else subject.call(sample)
+        promised = subject.comparable(subject.on_meta(sample), expected)
+        assert_shapes("by its shape rule", promised, expected)
+
+
+def values(subject: Subject) -> None:
+    for sample in _each(subject):
+        _assert_values(subject, sample)
+
+
+def inputs(subject: Subject) -> None:
+    """Neither the op nor its backward writes to what it is given."""
+    for sample in _each(subject):
+        assert subject.current is not None
+        subject.call(sample)
+        _assert_unchanged("the op", sample, subject.current)
+        if subject.op.backward and gradients.wanted(subject, sample):
+            results = gradients.differentiable(subject.call(gradients.tracked(subject, sample)))
+            seeds, saved = gradients.cotangents(results), map_tensors(Tensor.clone, results)
+            gradients.pull_back(subject, results, sample, seeds)
+            before = {
+                **subject.current,
+                "results": saved,
+                "gradient": gradients.cotangents(results),
+            }
+            before = mapped(Tensor.detach, before)
+            _assert_unchanged(
+                "its backward", {**sample, "results": results, "gradient": seeds}, before
+            )
+
+
+def strided(subject: Subject) -> None:
+    """Other layouts of the same values give the same results and gradients."""
+    for sample in _each(subject):
+        expected = gradients.results_and_gradients(subject, sample)
+        for layout in LAYOUTS:
+            subject.current = mapped(layout, sample)
+            found = gradients.results_and_gradients(subject, subject.current, layout)
+            subject.assert_close("against contiguous inputs", found, expected)
+        # A dim that is expanded has stride 0.
+        repeated = mapped(lambda x: x[:1].expand(x.shape) if x.dim() and len(x) else x, sample)
+        subject.current = mapped(copy_of, repeated)
+        found = gradients.results_and_gradients(subject, subject.current)
+        expected = gradients.results_and_gradients(subject, mapped(Tensor.contiguous, repeated))
+        subject.assert_close("against contiguous inputs", found, expected)
+
+
+def _without(size: int, x: Tensor) -> Tensor:
+    return x.new_empty([0 if each == size else each for each in x.shape]) if size in x.shape else x
+
+
+def _emptied(subject: Subject) -> Iterator[Sample]:
+    """For each size that a sample has, one in which all dims of that size have none."""
+    index_dtypes = {torch.int32, torch.int64} - {subject.dtype}
+    for sample in subject.samples[:4]:
+        for size in sorted({size for x in tensors_of(sample) for size in x.shape}):
+            shaped = mapped(partial(_without, size), sample)
+            # An index into nothing is no valid input.
+            has_index = any(x.numel() and x.dtype in index_dtypes for x in tensors_of(shaped))
+            if not has_index and subject.fits(shaped):
+                yield shaped
+
+
+def empty(subject: Subject) -> None:
+    if not (samples := list(_emptied(subject))):
+        raise UntestedError("no empty input was found that it takes")
+    for sample in samples:
+        subject.current = sample
+        if subject.has_reference:
+            _assert_values(subject, sample)
+        assert_shapes("against its shape rule", subject.call(sample), subject.on_meta(sample))
+        gradients.results_and_gradients(subject, sample)
+
+
+def in_place(subject: Subject) -> None:
+    op, count = subject.op, 0
+    pairs = [
+        (at, op.inplace[each.name]) for at, each in enumerate(op.outputs) if each.name in op.inplace
+    ]
+    for original, layout in product(subject.samples, [copy_of, transposed]):
+        subject.current = mapped(layout, original)
+        expected, sample = subject.call(mapped(copy_of, original)), mapped(layout, original)
+        results, targets = (
+            tensors_in([expected[at] for at, _ in pairs]),
+            tensors_in([sample[name] for _, name in pairs]),
+        )
+        if [x.shape for x in results] != [x.shape for x in targets] or not all(
+            torch.can_cast(result.dtype, target.dtype)
+            for result, target in zip(results, targets, strict=True)
+        ):
+            continue
+        count += 1
+        subject.assert_close("in place", subject.call(sample, in_place=True), expected)
+        subject.assert_close("in what it overwrites", targets, results)
+        others = {name: value for name, value in sample.items() if name not in op.inplace.values()}
+        _assert_unchanged("the in-place form", others, original)
+    if not count:
+        raise UntestedError("no sample has a result that fits what it would overwrite")
+
+
+def _has_no_special_size(sample: Sample) -> bool:
+    """The compiler treats 0 and 1 apart."""
+    return all(size > 1 for x in tensors_of(sample) for size in x.shape)
+
+
+def opcheck(subject: Subject) -> None:
+    """torch's own checks of the schema, the fake kernel, autograd's registration and tracing."""
+    sample = max(subject.samples, key=_has_no_special_size)
+    subject.current = sample = gradients.tracked(subject, mapped(copy_of, sample))
+    overload = next(iter(subject.registration.entries[subject.op.name].forms.values()))[0]
+    results: Mapping[str, object] = torch.library.opcheck(
+        overload, tuple(sample.values()), raise_exception=False
+    )
+    failed = {name: each for name, each in results.items() if isinstance(each, Exception)}
+    for name, error in failed.items():
+        cause = f"{error} {error.__cause__ or ''}".strip()
+        if "not implemented for" not in cause:
+            raise MismatchError(f"{name}: {cause}")
+    if failed:
+        raise UntestedError("torch's opcheck lacks kernels for this dtype")
+
+
+def ranks(_: Subject) -> None:
+    raise UntestedError("it is a collective, and has run on a ring of one rank only")

@@ -1,0 +1,147 @@
+"""Checks an op's gradients: against finite differences, and against those of its reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.gradcheck import GradcheckError
+
+from opwright.testing.plan import MismatchError, UntestedError
+from opwright.testing.samples import Sample
+from opwright.testing.subject import Subject, mapped, tensors_of, widened
+from opwright.testing.tensors import copy_of, is_inexact, map_tensors, tensors_in
+
+# Finite differences call the op twice for each element.
+_MOST_ELEMENTS = 200
+
+
+def _has_gradients(dtype: torch.dtype) -> bool:
+    """torch cannot add up gradients in its narrowest dtypes."""
+    return is_inexact(dtype) and dtype.itemsize > 1 and "complex32" not in str(dtype)
+
+
+def wanted(subject: Subject, sample: Sample) -> list[Tensor]:
+    """The inputs that have a gradient."""
+    op = subject.op
+    names = [each.name for each in op.tensors] if op.invoke or op.views else []
+    if op.backward:
+        indices = {each.input for each in op.backward.gradients} | op.backward.constant_in
+        names = [op.arguments[index].name for index in sorted(indices)]
+    return [x for x in tensors_in([sample[name] for name in names]) if _has_gradients(x.dtype)]
+
+
+def tracked(subject: Subject, sample: Sample) -> Sample:
+    for tensor in wanted(subject, sample):
+        tensor.requires_grad_()
+    return sample
+
+
+def differentiable(results: Any) -> list[Tensor]:
+    return [each for each in tensors_in(results) if each.requires_grad]
+
+
+def cotangents(results: Sequence[Tensor]) -> list[Tensor]:
+    """They are exact in every dtype that has a sign."""
+
+    def one(result: Tensor, start: int) -> Tensor:
+        steps = torch.arange(start, start + result.numel(), device=result.device) * 5 % 7 / 4 - 0.5
+        return (
+            (steps * (1 + 0.5j) if result.is_complex() else steps)
+            .to(result.dtype)
+            .view(result.shape)
+        )
+
+    return [one(result, start) for start, result in enumerate(results)]
+
+
+def pull_back(
+    subject: Subject, results: Sequence[Tensor], sample: Sample, seeds: Sequence[Tensor]
+) -> list[Tensor]:
+    leaves = wanted(subject, sample)
+    found = (
+        torch.autograd.grad(results, leaves, seeds, allow_unused=True)
+        if results
+        else [None] * len(leaves)
+    )
+    return [
+        torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, found, strict=True)
+    ]
+
+
+def results_and_gradients(
+    subject: Subject, sample: Sample, layout: Callable[[Tensor], Tensor] = lambda x: x
+) -> list[Any]:
+    sample = mapped(copy_of, sample)
+    results = subject.call(tracked(subject, sample))
+    outputs = differentiable(results)
+    return [results, pull_back(subject, outputs, sample, map_tensors(layout, cotangents(outputs)))]
+
+
+def _against_wide(subject: Subject, sample: Sample) -> None:
+    """The reference's gradients in double precision, or else the op's own."""
+    ours, wide = (
+        tracked(subject, mapped(copy_of, sample)),
+        tracked(subject, mapped(widened, mapped(copy_of, sample))),
+    )
+    expected = subject.reference(wide) if subject.has_reference else subject.call(wide)
+    pairs = zip(
+        tensors_in(subject.comparable(subject.call(ours), expected)),
+        tensors_in(expected),
+        strict=True,
+    )
+    kept = [(mine, theirs) for mine, theirs in pairs if mine.requires_grad]
+    seeds = cotangents([mine for mine, _ in kept])
+    found = pull_back(subject, [mine for mine, _ in kept], ours, seeds)
+    live = [
+        (theirs, seed.to(theirs))
+        for (_, theirs), seed in zip(kept, seeds, strict=True)
+        if theirs.requires_grad
+    ]
+    correct = pull_back(subject, [theirs for theirs, _ in live], wide, [seed for _, seed in live])
+    # torch's own gradient is NaN where a branch that `where` did not take has no derivative.
+    correct = [torch.where(c.isfinite(), c, f.to(c)) for f, c in zip(found, correct, strict=True)]
+    subject.assert_close("the gradients of the inputs", found, correct, factor=4)
+
+
+def _against_differences(subject: Subject, sample: Sample) -> None:
+    sample = tracked(subject, mapped(copy_of, sample))
+    leaves, op = wanted(subject, sample), subject.op
+
+    def function(*tensors: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(map(id, leaves), tensors, strict=True))
+        results = subject.call(mapped(lambda x: given.get(id(x), x), sample))
+        return tuple(tensors_in([results[at] for at in op.visible_outputs]))
+
+    is_double = subject.dtype in (torch.float64, torch.complex128)
+    eps, atol, rtol = (1e-6, 1e-5, 1e-3) if is_double else (1e-2, 1e-2, 2e-2)
+    factor = op.testing.tolerance
+    options: dict[str, Any] = {"eps": eps, "atol": atol * factor, "rtol": rtol * factor}
+    options["nondet_tol"] = 1e-9 if is_double else 1e-4
+    try:
+        torch.autograd.gradcheck(function, leaves, **options)
+        if is_double and op.backward and op.backward.op.backward:
+            torch.autograd.gradgradcheck(function, leaves, fast_mode=True, **options)
+    except GradcheckError as error:
+        raise MismatchError(f"against finite differences: {str(error)[:600].strip()}") from None
+
+
+def check(subject: Subject) -> None:
+    if not _has_gradients(subject.dtype):
+        raise UntestedError("torch cannot add up gradients in this dtype")
+    kernels = subject.op.kernel.dtypes.get(subject.device)
+    double = "complex128" if subject.dtype.is_complex else "float64"
+    has_double = kernels is None or double in [each.name for each in kernels]
+    is_double = str(subject.dtype).endswith(double)
+    has_peer = subject.has_reference or (has_double and not is_double)
+    if not (has_peer or subject.dtype in (torch.float32, torch.complex64) or is_double):
+        raise UntestedError("it has neither a `reference`, nor a kernel in double precision")
+    if not (samples := [each for each in subject.samples if wanted(subject, each)]):
+        raise UntestedError("no sample has an input with a gradient")
+    for sample in samples:
+        subject.current = sample
+        if has_peer:
+            _against_wide(subject, sample)
+        is_small = sum(x.numel() for x in tensors_of(sample)) <= _MOST_ELEMENTS
+        if (is_double or not has_peer) and (is_small or sample is samples[0]):
+            _against_differences(subject, sample)

@@ -1,0 +1,77 @@
+"""The checks that a library's specs imply, and what can come of one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from opwright.emit.spmd import shardings
+from opwright.formula.dtypes import DEFAULT_DTYPES, DEVICES
+from opwright.formula.expr import Kind
+from opwright.spec.model import Library, Op
+from opwright.spec.selection import Selection
+from opwright.spmd.registration import Invoked, LocalOnly, Replicated, Sharding
+
+# A rule is the same for all dtypes, and sums of parts are most exact in the first of these.
+_FOR_SHARDING = ("float64", "float32", "complex128", "int64", "int32", "complex64")
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    op: str
+    device: str
+    dtype: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.device} {self.dtype} {self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    status: Literal["passed", "failed", "untested"]
+    message: str = ""
+
+
+class UntestedError(Exception):
+    """A check cannot be made. The message says why."""
+
+
+class MismatchError(AssertionError):
+    """An op has done something wrong."""
+
+
+def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
+    # Shapes go first, since a kernel may write past an output that is too small.
+    yield from ("shapes", "values", "inputs", "strided", "empty")
+    yield from ["inplace"] * bool(op.inplace)
+    yield from ["gradients"] * bool(
+        kind >= Kind.FLOATING and (op.backward or op.invoke or op.views)
+    )
+    yield "opcheck"
+    yield from ["ranks"] * bool(op.collective)
+    yield from ["sharding"] * (not isinstance(sharding, Invoked | LocalOnly | Replicated | None))
+
+
+def checks_of(library: Library, selection: Selection) -> list[Check]:
+    """A backward op is tested through its forward, unless it is selected by name."""
+    ops, devices, dtypes = (
+        selection.op_names(library),
+        selection.device_names(),
+        selection.dtype_names(),
+    )
+    lines = shardings(library)
+    checks: list[Check] = []
+    for op in (
+        op for op in library.ops if op.name in ops and (selection.ops or not op.is_backward)
+    ):
+        # An op that invokes another takes what that one does.
+        for device, every in (op.kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)).items():
+            listed = {
+                each.name: each for each in every if each.name in dtypes and device in devices
+            }
+            widest = next((name for name in (*_FOR_SHARDING, *listed) if name in listed), None)
+            for name, dtype in listed.items():
+                sharding = lines[op.forms[0].torch_name] if name == widest else None
+                names = _names(op, dtype.kind, sharding)
+                checks += (Check(op.name, device, name, each) for each in names)
+    return checks

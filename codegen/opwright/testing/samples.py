@@ -1,0 +1,193 @@
+"""The arguments to test an op with: from its `test.samples`, or from its signature and `axes`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.errors import OpwrightError
+from opwright.formula.expr import Kind
+from opwright.shapes.axes import ABSENT, Axes, Choice, Size, parse_axes, walk
+from opwright.shapes.matching import decided
+from opwright.shapes.plan import accumulator
+from opwright.spec.model import Argument, Op, Symbol
+from opwright.testing.formulas import kind_of
+from opwright.testing.plan import UntestedError
+from opwright.testing.tensors import is_inexact, random
+
+#: A value for each argument, by its name in the spec.
+Sample = dict[str, Any]
+Bounds = tuple[float, float]
+Shapes = Sequence[Sequence[int] | None]
+
+#: They are tried in turn, until an op's results are finite.
+DOMAINS: tuple[Bounds, ...] = ((-3.5, 3.5), (0.25, 3.5), (0.1, 0.9), (1.1, 3.5))
+
+# The sizes of named axes, the last one first, and those of `...`. Rows of 67 fill some vectors.
+_SIZES = (((3, 2, 4, 5), (2,)), ((5, 4, 3, 2), (3, 2)), ((1,), ()), ((67, 3, 5, 2), (9,)))
+# For an op with no axes: the shape of the first tensor, and those of the others in turn.
+_GUESSES = (
+    [(2, 3)],
+    [(5,)],
+    [(4, 4)],
+    [(2, 3), (3,)],
+    [(2, 3), (3, 4), (4,)],
+    [(2, 1, 4), (3, 1)],
+    [(3, 4, 67)],
+)
+_NUMBERS = {Kind.BOOL: (True, False), Kind.INTEGER: (2, 3)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Symbol):
+        is_dtype = value.type == "DataType"
+        return value.name and (getattr(torch, value.name) if is_dtype else torch.device(value.name))
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def _shape(
+    items: Sequence[Size | str], known: Mapping[str, int], dots: Sequence[int]
+) -> list[int] | None:
+    shape: list[int] = []
+    for item in items:
+        if isinstance(item, Size):
+            shape.append(prod(known[f] if isinstance(f, str) else f for f in item.factors))
+        else:
+            shape += dots
+    return None if ABSENT in items else shape
+
+
+class Sampler:
+    def __init__(self, op: Op, device: str, dtype: torch.dtype, bounds: Bounds) -> None:
+        self._op, self._device, self._dtype, self._bounds = op, device, dtype, bounds
+        text = op.infer_meta and op.infer_meta.axes
+        self._axes = parse_axes(text) if text else None
+        self._items = [i for p in (self._axes.inputs if self._axes else ()) for i in walk(p.items)]
+
+    def make(
+        self,
+        *shape: int,
+        low: float | None = None,
+        high: float | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """What a `samples` function gets. By default a tensor has the dtype under test."""
+        bounds = self._bounds[0] if low is None else low, self._bounds[1] if high is None else high
+        return random(shape, dtype or self._dtype, *bounds).to(self._device)
+
+    def written(self, function: Callable[..., Any]) -> Iterator[Sample]:
+        names = [each.name for each in self._op.arguments]
+        defaults = {
+            each.name: _plain(each.default)
+            for each in self._op.arguments
+            if each.optional or each.default is not None
+        }
+        for given in function(self.make):
+            is_row = isinstance(given, tuple) and len(given) <= len(names)
+            named = dict(zip(names, given, strict=False)) if is_row else given
+            if not isinstance(named, Mapping) or {**defaults, **named}.keys() != set(names):
+                raise OpwrightError(f"a sample must be a tuple or a dict of ({', '.join(names)})")
+            yield {name: {**defaults, **named}[name] for name in names}
+
+    def _values(self, argument: Argument) -> list[Any]:
+        """For an attribute. The first is the usual one."""
+        op, base, default = self._op, argument.type.base, _plain(argument.default)
+        usual = [default] if argument.default is not None or argument.optional else []
+        if argument.name in op.testing.domains:
+            return list(map(_plain, op.testing.domains[argument.name]))
+        tests = [each.test for each in self._items if isinstance(each, Choice)]
+        others: list[Any] = [each.value for each in tests if each.argument == argument.name]
+        if argument.type.is_list or base == "IntArray":
+            pass
+        elif base == "bool":
+            others = [False, True]
+        elif argument.name == "ring_id":
+            others = [0]
+        elif base == "Scalar" and op.formula and kind_of(self._dtype) in _NUMBERS:
+            return list(_NUMBERS[kind_of(self._dtype)])  # a float would select another kernel
+        elif argument.is_integer or isinstance(default, int):
+            others += [(default or 1) + 1] if op.formula or not usual else []
+        elif base in ("float", "double", "Scalar"):
+            others.append(0.75 * (default or 1))
+        elif base in ("DataType", "Place") and not usual:
+            others = [self._dtype if base == "DataType" else torch.device(self._device)]
+        if not (usual or others):
+            raise UntestedError(
+                f"nothing gives `{argument.name}`; add `test.domain` or `test.samples`"
+            )
+        return usual + [each for each in others if each not in usual]
+
+    def _variants(self) -> Iterator[Sample]:
+        """The attributes, and True or None for each tensor. The usual ones, then each change."""
+        choices = {
+            each.name: [True, *[None] * each.optional] if each.is_tensor else self._values(each)
+            for each in self._op.arguments
+        }
+        yield (usual := {name: values[0] for name, values in choices.items()})
+        for name, values in choices.items():
+            yield from ({**usual, name: value} for value in values[1:])
+        if sum(len(values) > 1 for values in choices.values()) > 1:
+            yield {name: values[-1] for name, values in choices.items()}
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        op, own = self._op, str(self._dtype).removeprefix("torch.")
+        if op.formula:
+            program = op.formula.programs[kind_of(self._dtype)]
+            return torch.bool if name in program.typer.masks else self._dtype
+        words = op.infer_meta.dtypes.get(name, ()) if op.infer_meta else ()
+        if not words or own in words:
+            return self._dtype
+        if words[0] in op.passable:
+            return self._dtype
+        dtype: torch.dtype = getattr(
+            torch, accumulator(own) if words[0] == "accumulate" else words[0]
+        )
+        return dtype
+
+    def _tensor(self, name: str, shape: Sequence[int], smallest: int) -> Tensor:
+        dtype = self._dtype_of(name)
+        is_index = dtype != self._dtype and not is_inexact(dtype)  # it may be along any dim
+        usual = (0, smallest - 1) if is_index else self._bounds
+        low, high = _plain(self._op.testing.domains.get(name, usual))
+        return self.make(*shape, low=low, high=high, dtype=dtype)
+
+    def _shapes_from(self, axes: Axes, variant: Sample) -> Iterator[Shapes]:
+        named = (item for item in reversed(self._items) if isinstance(item, Size))
+        names = list(dict.fromkeys(name for item in named for name in item.names))
+        first, *others = (decided(pattern, variant) for pattern in axes.inputs)
+        for index, (sizes, leading) in enumerate(_SIZES):
+            known = {name: sizes[at % len(sizes)] for at, name in enumerate(names)}
+            known |= {name: value for name, value in variant.items() if type(value) is int}
+            dots = leading if names else (*leading, sizes[0])
+            yield [_shape(items, known, dots) for items in (first, *others)]
+            if index == 1 and others:  # they broadcast
+                yield [
+                    _shape(first, known, dots),
+                    *(_shape(each, known, dots[1:]) for each in others),
+                ]
+
+    def _guesses(self) -> Iterator[Shapes]:
+        count = len(self._op.tensors)
+        found = (tuple(guess[min(at, len(guess) - 1)] for at in range(count)) for guess in _GUESSES)
+        yield from dict.fromkeys(found)
+
+    def _filled(self, variant: Sample, shapes: Shapes) -> Sample:
+        smallest = min((size for shape in shapes for size in shape or ()), default=1)
+        sample = dict(variant)
+        for tensor, shape in zip(self._op.tensors, shapes, strict=False):
+            if shape is None or variant[tensor.name] is None:
+                sample[tensor.name] = None
+            else:
+                made = [self._tensor(tensor.name, shape, smallest) for _ in range(2)]
+                sample[tensor.name] = made if tensor.type.is_list else made[0]
+        return sample
+
+    def implied(self) -> Iterator[Sample]:
+        """Some may not fit the op."""
+        for number, variant in enumerate(self._variants()):
+            every = self._shapes_from(self._axes, variant) if self._axes else self._guesses()
+            most = 2 if number and (self._axes or self._op.formula) else None
+            yield from (self._filled(variant, shapes) for shapes in islice(every, most))

@@ -1,0 +1,132 @@
+"""Runs checks on a library, in this process."""
+
+import textwrap
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+import torch.distributed as dist
+
+from opwright.emit.spmd import shardings
+from opwright.errors import BuildError, OpwrightError
+from opwright.loading import import_files
+from opwright.project import Project
+from opwright.runtime.binding import registered_dtypes
+from opwright.runtime.building import compile_kernels
+from opwright.runtime.library import kernel_sources, registration_of
+from opwright.spec.library import chain
+from opwright.spmd.registration import RuleBook
+from opwright.testing import checks, gradients, sharding
+from opwright.testing.plan import Check, MismatchError, Result, UntestedError
+from opwright.testing.subject import Subject
+
+_CHECKS: dict[str, Callable[[Subject], None]] = {
+    "shapes": checks.shapes,
+    "values": checks.values,
+    "inputs": checks.inputs,
+    "strided": checks.strided,
+    "empty": checks.empty,
+    "inplace": checks.in_place,
+    "gradients": gradients.check,
+    "opcheck": checks.opcheck,
+    "ranks": checks.ranks,
+    "sharding": sharding.check,
+}
+
+
+def _has_device(name: str) -> bool:
+    return bool(getattr(getattr(torch, name, None), "is_available", bool)())
+
+
+@contextmanager
+def _ring_of_one(is_needed: bool) -> Iterator[None]:
+    if is_ours := is_needed and not dist.is_initialized():
+        dist.init_process_group(
+            store=dist.HashStore(),  # type: ignore[attr-defined]
+            rank=0,
+            world_size=1,
+        )
+    try:
+        yield
+    finally:
+        if is_ours:
+            dist.destroy_process_group()
+
+
+class Session:
+    def __init__(self, project: Project) -> None:
+        generated = project.generate(project.root.resolve())
+        import_files(project.package, generated.files)
+        self._package, self._ops = project.package, {op.name: op for op in generated.library.ops}
+        self._registration = registration = registration_of(project.package)
+        self._book = RuleBook(
+            shardings(generated.library), lambda name: registration.modules.lazy(name)()
+        )
+        self._subjects: dict[tuple[str, str, str], Subject] = {}
+        self._broken: dict[tuple[str, str], str] = {}
+
+    def compile_for(self, planned: Iterable[Check]) -> None:
+        """All at once, which is faster than one at each first call."""
+        pairs = {(each.device, each.op) for each in planned}
+        for device in filter(_has_device, {device for device, _ in pairs}):
+            names = {op.name for at, name in pairs if at == device for op in chain(self._ops[name])}
+            with suppress(BuildError):  # the op's own check reports it
+                compile_kernels([s for s in kernel_sources(self._package, device) if s.op in names])
+
+    def _subject(self, check: Check) -> Subject:
+        op, key = self._ops[check.op], (check.op, check.device, check.dtype)
+        if not _has_device(check.device):
+            raise UntestedError(f"this machine has no {check.device} device")
+        if not (op.kernel.dtypes or op.invoke):
+            raise UntestedError("it has no kernel")
+        dtype, table = getattr(torch, check.dtype, None), self._registration.entries[op.name].op
+        if dtype is None or (
+            op.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
+        ):
+            raise UntestedError("the condition on this dtype does not hold for this build of torch")
+        if reason := self._broken.get((check.op, check.device)):
+            raise UntestedError(reason)
+        if key not in self._subjects:
+            self._subjects = {key: Subject(op, check.device, dtype, self._registration, self._book)}
+        self._subjects[key].current = None
+        return self._subjects[key]
+
+    def _failure(self, check: Check, subject: Subject, error: Exception) -> Result:
+        is_worded = isinstance(error, MismatchError | OpwrightError)
+        message = str(error) if is_worded else "".join(traceback.format_exception(error, limit=-1))
+        if isinstance(error, BuildError):
+            self._broken[check.op, check.device] = "its kernel does not compile"
+            return Result("failed", message)
+        if check.name == "shapes":
+            self._broken[check.op, check.device] = "its shapes are wrong, so its kernel is not safe"
+        return Result(
+            "failed",
+            f"{message.strip()}\n\n{textwrap.indent(subject.case(self._package), '    ')}".strip(),
+        )
+
+    def run(self, check: Check) -> Result:
+        subject = None
+        try:
+            subject = self._subject(check)
+            with warnings.catch_warnings(), _ring_of_one(bool(subject.op.collective)):
+                warnings.simplefilter("ignore")
+                _CHECKS[check.name](subject)
+        except UntestedError as reason:
+            return Result("untested", str(reason))
+        except Exception as error:
+            if subject is None:
+                raise
+            # Ours would say which dtypes it has. This is one of torch's, which a check has called.
+            is_torchs = subject.op.formula or subject.op.invoke
+            if (
+                is_torchs
+                and isinstance(error, NotImplementedError)
+                and "not implemented for '" in str(error)
+            ):
+                return Result(
+                    "untested", "torch lacks a kernel that the check needs for this dtype"
+                )
+            return self._failure(check, subject, error)
+        return Result("passed")

@@ -1,0 +1,160 @@
+"""One op on one device and dtype: how to call it, what it should give, and what to call it with."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.names import python_name
+from opwright.runtime.registration import Registration
+from opwright.spec.model import Op
+from opwright.spmd.registration import RuleBook
+from opwright.testing import formulas
+from opwright.testing.plan import MismatchError, UntestedError
+from opwright.testing.samples import DOMAINS, Sample, Sampler
+from opwright.testing.tensors import (
+    assert_close,
+    is_inexact,
+    map_tensors,
+    spell,
+    tensors_in,
+    widest,
+)
+
+#: What torch, or a shape rule, raises for arguments that it does not take.
+REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+
+
+def mapped(function: Callable[[Tensor], Any], sample: Sample) -> Sample:
+    return {name: map_tensors(function, value) for name, value in sample.items()}
+
+
+def tensors_of(sample: Sample) -> list[Tensor]:
+    return tensors_in(list(sample.values()))
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(widest(x.dtype)) if is_inexact(x.dtype) else x
+
+
+class Subject:
+    def __init__(
+        self, op: Op, device: str, dtype: torch.dtype, registration: Registration, book: RuleBook
+    ) -> None:
+        self.op, self.device, self.dtype = op, device, dtype
+        self.registration, self.book = registration, book
+        #: The arguments that a check is at, for its report.
+        self.current: Sample | None = None
+
+    def call(self, sample: Sample, *, in_place: bool = False, op: Op | None = None) -> list[Any]:
+        """All the outputs. An op that draws random numbers gets the same ones each time."""
+        op = op or self.op
+        function = self.registration.eager[op.forms[in_place].torch_name]
+        torch.default_generator.manual_seed(0) if self.device == "cpu" else torch.manual_seed(0)
+        results = function(*sample.values(), *[-1] * bool(op.output_mask))
+        return list(results) if len(op.outputs) > 1 else [results]
+
+    def on_meta(self, sample: Sample) -> list[Any]:
+        with torch.no_grad():
+            return self.call(mapped(lambda x: torch.empty_like(x, device="meta"), sample))
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.op.testing.reference or self.op.formula)
+
+    def reference(self, sample: Sample, convert: Callable[[Tensor], Tensor] = widened) -> list[Any]:
+        """Its visible outputs, or all of them. It runs on the CPU."""
+        given = mapped(lambda x: convert(x.cpu()).clone(), sample)
+        if name := self.op.testing.reference:
+            torch.default_generator.manual_seed(0)
+            results = self.registration.modules.lazy(name)()(*given.values())
+            is_one = len(self.op.outputs) == 1 or not isinstance(results, tuple | list)
+            return [results] if is_one else list(results)
+        if not self.op.formula:
+            raise UntestedError("it has no `reference`")
+        try:
+            return formulas.evaluate(self.op.formula, given)
+        except NotImplementedError:  # torch has few kernels for such as uint16
+            is_mask = self.dtype != torch.bool
+            wide = mapped(
+                lambda x: x if is_mask and x.dtype == torch.bool else x.to(widest(x.dtype)), given
+            )
+            return formulas.evaluate(self.op.formula, wide)
+
+    def comparable(self, results: Sequence[Any], expected: Sequence[Any]) -> list[Any]:
+        """Those of our results that a reference gives."""
+        is_all = len(expected) == len(results)
+        return list(results) if is_all else [results[at] for at in self.op.visible_outputs]
+
+    def assert_close(self, what: str, actual: Any, *candidates: Any, factor: float = 1) -> None:
+        factor *= self.op.testing.tolerance
+        assert_close(what, actual, *candidates, factor=factor, least=self.dtype)
+
+    def fits(self, sample: Sample) -> bool:
+        """Whether the op's own shape rule takes it, and its reference too."""
+        with suppress(*REFUSALS):
+            self.on_meta(sample)
+            return not self.has_reference or bool(self.reference(sample))
+        return False
+
+    def _is_finite(self, sample: Sample) -> bool:
+        results = (
+            self.reference(sample) if self.has_reference else self.call(mapped(torch.clone, sample))
+        )
+        return all(bool(widened(each).isfinite().all()) for each in tensors_in(results))
+
+    def _explain_refusal(self, sample: Sample) -> None:
+        self.current = sample
+        try:
+            self.on_meta(sample)
+        except NotImplementedError:
+            raise
+        except REFUSALS as error:
+            message = f"none of the inputs that were tried fit; give `test.samples` ({error})"
+            raise UntestedError(message) from None
+        try:
+            self.reference(sample)
+        except REFUSALS as error:
+            if "not implemented for" in str(error) or self.op.formula:
+                raise UntestedError(f"torch cannot evaluate its reference: {error}") from None
+            message = f"its shape rule takes these arguments, but its reference raises: {error}"
+            raise MismatchError(message) from None
+
+    def _implied_samples(self) -> list[Sample]:
+        fitting: list[Sample] = []
+        for bounds in DOMAINS:
+            torch.manual_seed(0)
+            made = list(Sampler(self.op, self.device, self.dtype, bounds).implied())
+            if (fitting := list(filter(self.fits, made))) and all(map(self._is_finite, fitting)):
+                return fitting
+        if not fitting:
+            self._explain_refusal(made[0])
+        raise UntestedError("its results are not finite on any usual domain; give `test.domain`")
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """The smallest first, so that a failure is shown on few numbers."""
+        if name := self.op.testing.samples:
+            torch.manual_seed(0)
+            sampler = Sampler(self.op, self.device, self.dtype, DOMAINS[0])
+            if not (found := list(sampler.written(self.registration.modules.lazy(name)()))):
+                raise UntestedError(f"`{name}` gives no sample for this dtype")
+        else:
+            found = self._implied_samples()
+        return sorted(found, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))
+
+    def case(self, package: str) -> str:
+        """Code for the call that a check was at."""
+        if self.current is None:
+            return ""
+        lines = [f"{python_name(name)} = {spell(value)}" for name, value in self.current.items()]
+        form, names = self.op.forms[0], ", ".join(map(python_name, self.current))
+        called = (
+            f"{package}.{form.wrapper}"
+            if form.wrapper
+            else f"torch.ops.{package}.{form.torch_name}"
+        )
+        return "\n".join([f"import torch, {package}", *lines, f"{called}({names})"])

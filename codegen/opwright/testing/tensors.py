@@ -1,0 +1,150 @@
+"""Makes, rearranges, compares and prints the tensors of a test."""
+
+from collections.abc import Callable, Sequence
+from math import ceil, floor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.testing.plan import MismatchError
+
+#: Relative to a value, and to the typical one of its tensor. Integers must be exact.
+_TOLERANCES = {1: 0.25, 2: 4e-3, 4: 2e-5, 8: 1e-7}
+_MOST_PRINTED = 64
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map_tensors(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    return (
+        torch.complex128
+        if dtype.is_complex
+        else torch.float64
+        if is_inexact(dtype)
+        else torch.int64
+    )
+
+
+def random(shape: Sequence[int], dtype: torch.dtype, low: float, high: float) -> Tensor:
+    """On the CPU. Floats keep a little away from zero, where many functions have a kink."""
+    if dtype == torch.bool:
+        return torch.rand(tuple(shape)) < 0.5
+    if dtype.is_complex:
+        return torch.complex(*(random(shape, torch.float64, low, high) for _ in range(2))).to(dtype)
+    if not dtype.is_signed:
+        low, high = (abs(high), abs(low)) if high < 0 else (max(low, 0), high)
+    if not dtype.is_floating_point:
+        return torch.randint(ceil(low), max(floor(high), ceil(low)) + 1, tuple(shape)).to(dtype)
+    values, gap = (
+        torch.rand(tuple(shape), dtype=torch.float64) * (high - low) + low,
+        (high - low) / 50,
+    )
+    moved = (values + gap * values.sign()).clamp(low, high)
+    return torch.where(values.abs() < gap, moved, values).to(dtype)
+
+
+def _laid_out(x: Tensor, strides: Sequence[int], offset: int) -> Tensor:
+    """Other values fill the gaps, and enough follow that a kernel which ignores strides is safe."""
+    if not x.numel():
+        return x.clone()
+    span = offset + sum(stride * size for stride, size in zip(strides, x.shape, strict=True)) + 1
+    storage = x.flatten().to(widest(x.dtype)).flip(0).repeat(span // x.numel() + 2).to(x.dtype)
+    return storage.as_strided(x.shape, strides, offset).copy_(x)
+
+
+def transposed(x: Tensor) -> Tensor:
+    return _laid_out(x, x.new_empty(x.shape[::-1]).stride()[::-1], 0)
+
+
+def _stepped(x: Tensor) -> Tensor:
+    return _laid_out(x, [2 * stride for stride in x.contiguous().stride()], 1)
+
+
+def _offset(x: Tensor) -> Tensor:
+    return _laid_out(x, x.contiguous().stride(), 1)
+
+
+#: Each gives a copy with the same values.
+LAYOUTS = (transposed, _stepped, _offset)
+
+
+def copy_of(x: Tensor) -> Tensor:
+    """With its strides and its offset."""
+    storage = x.untyped_storage().clone()
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    size = dtype.itemsize // (2 if dtype.is_complex else 1)
+    is_brain_float = "bfloat" in str(dtype) or "bcomplex" in str(dtype)
+    return (3e-2 if is_brain_float else _TOLERANCES[size]) if is_inexact(dtype) else 0
+
+
+def _agrees(actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    found = actual.detach().cpu().to(widest(actual.dtype))
+    # Through the result's dtype, so that both wrap or overflow alike.
+    wanted = expected.detach().cpu().to(actual.dtype).to(found.dtype)
+    if not is_inexact(actual.dtype):
+        return found == wanted
+    sizes = wanted.abs()[wanted.isfinite()]
+    typical = max(float(sizes.median()), float(sizes.max()) / 16, 1e-2) if sizes.numel() else 1
+    return torch.isclose(found, wanted, tolerance, tolerance * typical, equal_nan=True)
+
+
+def assert_close(
+    what: str, actual: Any, *candidates: Any, factor: float, least: torch.dtype = torch.float64
+) -> None:
+    """Each element must be near that of one of the candidates. `least` is the coarsest dtype."""
+    found, wanted = tensors_in(actual), [tensors_in(each) for each in candidates]
+    assert_shapes(what, actual, candidates[0])
+    for index, tensor in enumerate(found):
+        tolerance = factor * max(_tolerance(tensor.dtype), _tolerance(least))
+        agrees = torch.stack([_agrees(tensor, each[index], tolerance) for each in wanted]).any(0)
+        if not agrees.all():
+            at = tuple((~agrees).nonzero()[0].tolist())
+            has, should = (x[at].to(widest(x.dtype)).item() for x in (tensor, wanted[0][index]))
+            raise MismatchError(
+                f"{what}: {int((~agrees).sum())} of {agrees.numel()} elements of tensor {index} "
+                f"differ. At {list(at)} it has {has:.8g}, and should have {should:.8g}"
+            )
+
+
+def assert_shapes(what: str, actual: Any, expected: Any) -> None:
+    found, wanted = ([list(each.shape) for each in tensors_in(x)] for x in (actual, expected))
+    if found != wanted:
+        raise MismatchError(f"{what}: the shapes are {found}, and should be {wanted}")
+
+
+def spell(value: Any) -> str:
+    """As Python code. A large tensor is only described."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(spell, value))}]"
+    if not isinstance(value, Tensor):
+        return repr(str(value) if isinstance(value, torch.device) else value)
+    options = f"dtype={value.dtype}" + f', device="{value.device}"' * (not value.is_cpu)
+    if not value.numel():
+        return f"torch.empty({list(value.shape)}, {options})"
+    if value.numel() > _MOST_PRINTED:
+        return f"torch.randn({list(value.shape)}).to({options})  # not the test's own values"
+    data = value.detach().to(torch.bool if value.dtype == torch.bool else widest(value.dtype))
+    text = f"torch.tensor({data.tolist()}, {options})"
+    if value.is_contiguous() and not value.storage_offset():
+        return text
+    room = value.untyped_storage().nbytes() // value.element_size()
+    layout = f"{list(value.shape)}, {list(value.stride())}, {value.storage_offset()}"
+    return f"torch.zeros({room}, {options}).as_strided({layout}).copy_({text})"

@@ -1,0 +1,18 @@
+"""A library that compiles in an instant."""
+
+import ctypes
+
+from opwright.runtime.cache import cached_library
+from opwright.runtime.recipes import Recipe
+
+
+def recipe(value="1", flags=()):
+    files = {
+        "main.cpp": '#include "value.h"\nextern "C" int answer() { return VALUE; }\n',
+        "value.h": f"#define VALUE {value}\n",
+    }
+    return Recipe("tiny", "a tiny library", files, ("main.cpp",), flags)
+
+
+def answer(*arguments):
+    return ctypes.CDLL(str(cached_library(recipe(*arguments)))).answer()
