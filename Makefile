@@ -16,12 +16,15 @@ CPP_SOURCES = $(shell find codegen kernels templates tests -path tests/golden -p
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
-.PHONY: demo test test-asan test-llama test-gpu test-cuda-build generate golden bench lint format clean
+.PHONY: demo test test-asan test-llama test-gpu test-cuda-build test-cuda-code
+.PHONY: generate golden bench bench-gpu lint format clean
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/swish_gate/demo.py
 
+# Kernels that are built together share the cost of their headers.
 test: $(ENVIRONMENT)
+	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
@@ -41,9 +44,13 @@ test-asan: $(ENVIRONMENT)
 		tests/ops/test_row_kernels.py tests/ops/test_layer_details.py tests/ops/test_layers.py \
 		tests/ops/test_values.py tests/ops/test_inplace.py tests/runtime/sanitizer_check.py
 
-# Compiles, links and loads every CUDA kernel. It needs nvcc, but no GPU.
-test-cuda-build:
-	$(MAKE) test TORCH=$(CUDA_TORCH) ARGS="-n 0 tests/cuda/build_check.py"
+# These two need nvcc, but no GPU. The first compiles, links and loads every CUDA kernel, and reads
+# the code of a few. The second reads that of all, for spills and wide loads.
+test-cuda-build: .venv-cuda/.installed
+	.venv-cuda/bin/python -m pytest -n 0 tests/cuda/build_check.py tests/cuda/code_check.py
+
+test-cuda-code: .venv-cuda/.installed
+	ALL_KERNELS=1 .venv-cuda/bin/python -m pytest -n auto tests/cuda/code_check.py
 
 generate: $(ENVIRONMENT)
 	$(PYTHON) -m opwright generate
@@ -54,6 +61,9 @@ golden: $(ENVIRONMENT)
 
 bench: $(ENVIRONMENT)
 	$(PYTHON) benchmarks/run.py $(ARGS)
+
+bench-gpu: $(ENVIRONMENT)
+	$(PYTHON) benchmarks/run.py --device cuda $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(TOOLS)ruff check
@@ -73,4 +83,11 @@ clean:
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet torch==$(TORCH) -r requirements-dev.txt -e ".[llama]"
+	touch $@
+
+# One process uses it, so compiling all of torch's bytecode would not pay.
+.venv-cuda/.installed: pyproject.toml
+	python3 -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet --no-compile torch==$(CUDA_TORCH) \
+		hypothesis pytest pytest-timeout pytest-xdist -e .
 	touch $@

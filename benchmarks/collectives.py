@@ -23,9 +23,7 @@ def collectives(device: str) -> Iterator[Row]:
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     printed = subprocess.check_output([*launch, __file__, device], env=environment, timeout=900)
     for size, times in json.loads(printed.splitlines()[-1]).items():
-        yield Row(
-            f"mp_allreduce_sum_ of {size} on 2 ranks, to dist.all_reduce", "cost", 1.1, *times
-        )
+        yield Row("mp_allreduce_sum_", size, "dist.all_reduce", "cost", 1.1, times[0], times[1])
 
 
 def _rank(device: str) -> None:

@@ -1,16 +1,16 @@
-"""The time from an edited formula to its result, in a new process."""
+"""The time of whole processes: to a first result, after an edit, to start, and to build."""
 
 import os
 import subprocess
 import sys
 import sysconfig
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from formulas import SWISH_GATE
 from measure import Row
+
+_ROOT = Path(__file__).resolve().parents[1]
 
 _CHECK = """
 x, y = torch.randn(2, 1000)
@@ -42,31 +42,59 @@ ops = load_inline("edited", source, functions=["swish_gate"], extra_cflags=["-O3
 """
 
 
-def _seconds(code: str, folder: Path, offset: float) -> float:
-    environment = {
-        **os.environ,
-        "TORCH_EXTENSIONS_DIR": str(folder / "extensions"),
-        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),  # for ninja
-    }
-    command = [sys.executable, "-c", (code + _CHECK).format(folder=folder, offset=offset)]
-    start = time.perf_counter()
-    subprocess.run(command, env=environment, check=True, timeout=600)
-    return time.perf_counter() - start
+def _run(*arguments: str, **variables: str) -> tuple[float, int]:
+    """Its seconds, and the peak bytes of the largest process that it or its compilers had."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # for ninja
+    environment = {**os.environ, "PATH": path, **variables}
+    # A fresh parent, since the peak of a fork starts at that of this process.
+    watcher = (
+        "import resource, subprocess, sys, time; start = time.perf_counter();"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", watcher, sys.executable, *arguments]
+    seconds, peak = subprocess.check_output(command, env=environment, timeout=900).split()
+    return float(seconds), int(peak) * 1024
 
 
 def edits(device: str) -> Iterator[Row]:
+    """The first turn finds the cache empty, and the later ones an edit."""
     if device != "cpu":
         return
-    spec = (SWISH_GATE / "specs" / "ops.yaml").read_text()
-    opwright_times, inline_times = [], []
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "specs").mkdir()
-        for turn in range(4):
-            offset = time.time() % 1  # a formula that no cache has seen
-            (folder / "specs" / "ops.yaml").write_text(spec.replace("* y", f"* y + {offset}"))
-            seconds = _seconds(_OURS, folder, offset)
-            if turn:  # the first may have compiled the runtime too
-                opwright_times.append(seconds)
-                inline_times.append(_seconds(_LOAD_INLINE, folder, offset))
-    yield Row("edited formula to result, to load_inline", "speed", 4, opwright_times, inline_times)
+    spec = (_ROOT / "examples" / "swish_gate" / "specs" / "ops.yaml").read_text()
+    ours: list[float] = []
+    inline: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "specs").mkdir()
+        caches = {
+            "OPWRIGHT_CACHE_DIR": f"{folder}/ours",
+            "TORCH_EXTENSIONS_DIR": f"{folder}/theirs",
+        }
+        for offset in (0.25, 0.5, 0.75):
+            Path(folder, "specs", "ops.yaml").write_text(spec.replace("* y", f"* y + {offset}"))
+            for code, times in ((_OURS, ours), (_LOAD_INLINE, inline)):
+                times.append(
+                    _run("-c", (code + _CHECK).format(folder=folder, offset=offset), **caches)[0]
+                )
+    yield Row("first result, empty cache", "", "load_inline", "speed", 1, ours[:1], inline[:1])
+    yield Row("edited formula to result", "", "load_inline", "speed", 6, ours[1:], inline[1:])
+
+
+def starting(device: str) -> Iterator[Row]:
+    if device != "cpu":
+        return
+    call = "import torch, opwright_ops; assert opwright_ops.cos(torch.zeros(1)) == 1"
+    _run("-c", call, PYTHONDONTWRITEBYTECODE="")  # an installed package has its bytecode
+    ours, peer = zip(
+        *((_run("-c", call)[0], _run("-c", "import torch")[0]) for _ in range(11)), strict=True
+    )
+    yield Row("warm import and one call", "", "import torch", "cost", 1.1, ours, peer)
+
+
+def building(device: str) -> Iterator[Row]:
+    if device != "cpu":
+        return
+    with tempfile.TemporaryDirectory() as cache:
+        seconds, peak = _run("-m", "opwright", "build", str(_ROOT), OPWRIGHT_CACHE_DIR=cache)
+    yield Row("build of the bundled library", "", "4 minutes", "cost", 1, [seconds], [240])
+    yield Row("peak memory", "its largest compiler", "2 GB", "cost", 1, [peak], [2e9], "B")

@@ -1,38 +1,97 @@
-"""The cost of a call, and the speed of a fused formula."""
+"""Fused formulas beside eager torch and Inductor, alone and in a compiled chain."""
 
+import math
+import operator
+import statistics
 from collections.abc import Iterator
-from functools import partial
+from functools import cache
+from itertools import product
 from pathlib import Path
+from types import ModuleType
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 import opwright
-from measure import Row, in_turns
+from measure import Row, on_threads
+from passes import Function, compiled, timed, verify
 
-SWISH_GATE = Path(__file__).resolve().parents[1] / "examples" / "swish_gate"
+_WIDTH = 1024
+SIZES = {"4K": 2**12, "64K": 2**16, "1M": 2**20, "16M": 2**24}
+
+#: The formulas of library/, operation for operation.
+PLAIN: dict[str, Function] = {
+    "swish_gate": lambda x, y: x * torch.sigmoid(1.5 * x) * y,
+    "bias_gelu": lambda x, bias: 0.5 * (s := x + bias) * (1 + torch.erf(s * math.sqrt(0.5))),
+    "geglu": lambda x, y: (
+        0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) * y
+    ),
+    "soft_cap": lambda x: 30 * torch.tanh(x / 30),
+    "squared_relu_gate": lambda x, y: torch.relu(x) ** 2 * y,
+    "blend": lambda x, y, weight: x + weight * (y - x),
+}
 
 
-def calls(device: str) -> Iterator[Row]:
-    import opwright_ops as ops
-
-    for label, requires_grad in (("no gradient", False), ("recording a gradient", True)):
-        x, y = (torch.randn(8, device=device, requires_grad=requires_grad) for _ in range(2))
-        ours, peer = partial(ops.multiply, x, y), partial(torch.mul, x, y)
-        torch.testing.assert_close(ours(), peer())
-        yield Row(f"call on 8 elements, {label}, to torch.mul", "cost", 1.6, *in_turns(ours, peer))
+@cache
+def library() -> ModuleType:
+    return opwright.load(Path(__file__).with_name("library"), package="bench_ops")
 
 
-def _plain_gate(x: torch.Tensor, y: torch.Tensor, beta: float) -> torch.Tensor:
-    return x * torch.sigmoid(beta * x) * y
+def _inputs(name: str, size: int, dtype: str, device: str) -> list[Tensor]:
+    names = PLAIN[name].__code__.co_varnames[: PLAIN[name].__code__.co_argcount]
+    shapes = ([_WIDTH] if each == "bias" else [size // _WIDTH, _WIDTH] for each in names)
+    kind = getattr(torch, dtype)
+    return [torch.randn(shape, dtype=kind, device=device, requires_grad=True) for shape in shapes]
+
+
+def _rows(name: str, size: str, dtype: str, device: str) -> Iterator[Row]:
+    inputs, ours = _inputs(name, SIZES[size], dtype, device), getattr(library(), name)
+    grads = [torch.randn_like(inputs[0])]
+    verify(ours, PLAIN[name], inputs, grads)
+    functions = ours, PLAIN[name], compiled(PLAIN[name])
+    times = dict(timed(functions, inputs, grads))
+    times["both passes"] = [
+        list(map(operator.add, *pair)) for pair in zip(*times.values(), strict=True)
+    ]
+    for which, (mine, eager, inductor) in times.items():
+        case = f"{name}, {size} {dtype}, {torch.get_num_threads()} thread(s)"
+        # Eager code saves in its forward what we compute again, so the backward has no target alone.
+        least = (0, 0) if which == "backward" else (1.5, 0.95)
+        yield Row(f"formula, {which}", case, "eager", "speed", least[0], mine, eager)
+        yield Row(f"formula, {which}", case, "Inductor", "speed", least[1], mine, inductor)
 
 
 def fused(device: str) -> Iterator[Row]:
-    ops = opwright.load(SWISH_GATE, package="bench_ops")
-    compiled = torch.compile(_plain_gate, dynamic=False)
-    for dtype in ("float32", "bfloat16"):
-        x, y = torch.randn(2, 4 << 20, device=device, dtype=getattr(torch, dtype))
-        ours = partial(ops.swish_gate, x, y, 1.5)
-        torch.testing.assert_close(ours(), _plain_gate(x.float(), y.float(), 1.5).to(x.dtype))
-        for label, peer, target in (("eager", _plain_gate, 1.5), ("Inductor", compiled, 0.9)):
-            name = f"swish_gate on 4M {dtype}, to {label}"
-            yield Row(name, "speed", target, *in_turns(ours, partial(peer, x, y, 1.5)))
+    rows = []
+    for threads in (1, 2) if device == "cpu" else (1,):
+        with on_threads(threads):
+            for case in product(PLAIN, SIZES, ("float32", "bfloat16")):
+                for row in _rows(*case, device):
+                    rows += [row] * (row.peer_name == "Inductor" and row.target > 0)
+                    yield row
+    ours = statistics.geometric_mean(statistics.median(row.ours) for row in rows)
+    peer = ours * statistics.geometric_mean(row.ratio for row in rows)
+    target = 1.3 if device == "cpu" else 0.95
+    yield Row("formulas, geometric mean", "", "Inductor", "speed", target, [ours], [peer])
+
+
+def chain(device: str) -> Iterator[Row]:
+    """Both are compiled, so ours must fuse with each other and with torch's ops."""
+    import opwright_ops as ops
+
+    own = library()
+
+    def with_ours(x: Tensor, y: Tensor) -> Tensor:
+        return ops.add(ops.silu(own.soft_cap(own.swish_gate(x, y)) * 2), ops.multiply(x, y))
+
+    def plain(x: Tensor, y: Tensor) -> Tensor:
+        return functional.silu(PLAIN["soft_cap"](PLAIN["swish_gate"](x, y)) * 2) + x * y
+
+    for size, dtype in product(("64K", "1M"), ("float32", "bfloat16")):
+        inputs = _inputs("swish_gate", SIZES[size], dtype, device)
+        functions, grads = [compiled(with_ours), compiled(plain)], [torch.randn_like(inputs[0])]
+        verify(functions[0], plain, inputs, grads)
+        for which, (mine, theirs) in timed(functions, inputs, grads):
+            case = f"{which}, {size} {dtype}"
+            yield Row("compiled chain", case, "Inductor", "speed", 0.95, mine, theirs)

@@ -80,11 +80,13 @@ def generating(device: str) -> Iterator[Row]:
         return
     rounds = [(*_generate(SPECS), _safe_load()) for _ in range(5)]
     seconds, peaks, loads = zip(*rounds, strict=True)
-    yield Row("generate Paddle's specs, to yaml.safe_load", "cost", 2, seconds, loads)
-    yield Row("its peak memory, to 200 MB", "cost", 1, peaks, [200 * 2**20] * len(peaks), "B")
+    yield Row("generate Paddle's specs", "", "yaml.safe_load", "cost", 2, seconds, loads)
+    yield Row(
+        "peak memory", "of generate", "200 MB", "cost", 1, peaks, [200 * 2**20] * len(peaks), "B"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for copy in range(10):
             _write_copy(Path(scratch, str(copy)), f"c{copy}_")
         pairs = [(_generate(Path(scratch))[0], _generate(SPECS)[0]) for _ in range(3)]
     many, once = zip(*pairs, strict=True)
-    yield Row("generate ten times as many ops, to those once", "cost", 12, many, once)
+    yield Row("generate ten times as many", "", "those once", "cost", 12, many, once)

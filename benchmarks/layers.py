@@ -10,46 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from measure import Row, in_turns
+from measure import Row
+from passes import Function, both_passes, compiled, outputs, timed, verify
 
-_TOKENS, _WIDTH, _HEADS, _KEY_HEADS, _HEAD_DIM = 512, 4096, 32, 8, 128
-
-Function = Callable[..., Any]
+_TOKENS, _WIDTH, _MLP_WIDTH, _HEADS, _KEY_HEADS, _HEAD_DIM = 512, 4096, 14336, 32, 8, 128
 
 
 @dataclass(frozen=True)
 class _Contest:
     name: str
-    peer_name: str
-    target: float
     ours: Function
-    peer: Function
+    plain: Function
     inputs: Sequence[Tensor]
+    #: The least speed beside the plain code, and beside Inductor on it if that is a peer.
+    to_eager: float
+    to_inductor: float | None = None
 
 
 def _plain_rms_norm(x: Tensor, scale: Tensor) -> Tensor:
-    """The steps of transformers' LlamaRMSNorm, for a machine that lacks the package."""
+    """The steps of transformers' LlamaRMSNorm."""
     wide = x.float()
     return scale * (wide * (wide.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
-
-
-def _plain_rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    half = _HEAD_DIM // 2
-    return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
-
-
-def _llama_peers() -> tuple[str, Function, Function]:
-    try:
-        from transformers.models.llama import modeling_llama as llama
-    except ImportError:
-        return "plain torch", _plain_rms_norm, _plain_rotary
-    norm = llama.LlamaRMSNorm(_WIDTH, eps=1e-6)
-
-    def rms_norm(x: Tensor, scale: Tensor) -> Any:
-        vars(norm)["weight"] = scale
-        return norm.forward(x)
-
-    return "transformers", rms_norm, llama.apply_rotary_pos_emb
 
 
 def _contests(device: str, dtype: torch.dtype) -> Iterator[_Contest]:
@@ -58,28 +39,34 @@ def _contests(device: str, dtype: torch.dtype) -> Iterator[_Contest]:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
 
-    source, rms_norm, rotary = _llama_peers()
+    lead = 1.1 if device == "cpu" else 0.95
     x, scale, bias = random(_TOKENS, _WIDTH), random(_WIDTH), random(_WIDTH)
-    yield _Contest("rms_norm", source, 2, ops.rms_norm, rms_norm, (x, scale))
+    yield _Contest("rms_norm", ops.rms_norm, _plain_rms_norm, (x, scale), 2, lead)
 
-    angles = torch.randn(_TOKENS, _HEAD_DIM // 2, device=device).repeat(1, 2)
+    half = _HEAD_DIM // 2
+    angles = torch.randn(_TOKENS, half, device=device).repeat(1, 2)
     sin, cos = angles.sin().to(dtype), angles.cos().to(dtype)
 
     def our_rotary(q: Tensor, k: Tensor) -> Any:
         return ops.fused_rotary_position_embedding(q, k, None, sin, cos, None, False)[:2]
 
-    def their_rotary(q: Tensor, k: Tensor) -> Any:
-        turned = rotary(q.transpose(1, 2), k.transpose(1, 2), cos[None], sin[None])
-        return tuple(each.transpose(1, 2) for each in turned)
+    def plain_rotary(*heads: Tensor) -> Any:
+        turned = (torch.cat([-each[..., half:], each[..., :half]], -1) for each in heads)
+        return tuple(
+            a * cos[:, None] + b * sin[:, None] for a, b in zip(heads, turned, strict=True)
+        )
 
     heads = [random(1, _TOKENS, count, _HEAD_DIM) for count in (_HEADS, _KEY_HEADS)]
-    yield _Contest("rotary", source, 2, our_rotary, their_rotary, heads)
+    yield _Contest("rotary", our_rotary, plain_rotary, heads, 2, lead)
+
+    gates = [random(_TOKENS, _MLP_WIDTH) for _ in range(2)]
+    yield _Contest("swiglu", ops.swiglu, lambda x, y: functional.silu(x) * y, gates, 1, lead)
 
     def layer_norm(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         return functional.layer_norm(x, (_WIDTH,), scale, bias)
 
-    yield _Contest("layer_norm", "ATen", 0.9, ops.layer_norm, layer_norm, (x, scale, bias))
-    yield _Contest("softmax", "ATen", 0.9, ops.softmax, partial(torch.softmax, dim=-1), (x,))
+    yield _Contest("layer_norm", ops.layer_norm, layer_norm, (x, scale, bias), 0.9)
+    yield _Contest("softmax", ops.softmax, partial(torch.softmax, dim=-1), (x,), 0.9)
 
 
 def _peak_bytes(work: Callable[[], object], device: str) -> int:
@@ -97,38 +84,25 @@ def _peak_bytes(work: Callable[[], object], device: str) -> int:
     return int(max(accumulate(event.nbytes() for event in events)))
 
 
-def _rows(contest: _Contest, label: str, device: str) -> Iterator[Row]:
-    inputs = contest.inputs
-
-    def outputs(function: Function, inputs: Sequence[Tensor] = inputs) -> tuple[Tensor, ...]:
-        results = function(*inputs)
-        return results if isinstance(results, tuple) else (results,)
-
-    grads = [torch.randn_like(each) for each in outputs(contest.ours)]
-
-    def both_passes(function: Function) -> tuple[Tensor, ...]:
-        results = outputs(function)
-        return *results, *torch.autograd.grad(results, inputs, grads)
-
-    def backward(function: Function) -> Callable[[], object]:
-        return partial(torch.autograd.grad, outputs(function), inputs, grads, retain_graph=True)
-
-    wide = [each.detach().float().requires_grad_() for each in inputs]
-    exact = outputs(contest.peer, wide)
-    exact += torch.autograd.grad(exact, wide, [grad.float() for grad in grads])
-    for ours, expected in zip(both_passes(contest.ours), exact, strict=True):
-        allowed = max(torch.finfo(ours.dtype).eps, 1e-5) * expected.abs().max().item()
-        torch.testing.assert_close(ours.float(), expected, rtol=0, atol=allowed)
-
-    pair, name = (contest.ours, contest.peer), f"{contest.name} {label}"
-    times = {
-        "forward": in_turns(*(partial(function, *inputs) for function in pair)),
-        "backward": in_turns(*map(backward, pair)),
-    }
-    for which, (mine, theirs) in times.items():
-        yield Row(f"{name} {which}, to {contest.peer_name}", "speed", contest.target, mine, theirs)
-    first, second = (_peak_bytes(partial(both_passes, function), device) for function in pair)
-    yield Row(f"{name} peak memory, to {contest.peer_name}", "cost", 1, [first], [second], "B")
+def _rows(contest: _Contest, dtype: str, device: str) -> Iterator[Row]:
+    name, inputs, pair = contest.name, contest.inputs, [contest.ours, contest.plain]
+    grads = [torch.randn_like(each) for each in outputs(contest.ours, inputs)]
+    verify(contest.ours, contest.plain, inputs, grads)
+    functions = [*pair, compiled(contest.plain)] if contest.to_inductor else pair
+    for which, (mine, eager, *inductor) in timed(functions, inputs, grads):
+        yield Row(name, f"{which}, {dtype}", "eager", "speed", contest.to_eager, mine, eager)
+        if contest.to_inductor:
+            yield Row(
+                name,
+                f"{which}, {dtype}",
+                "Inductor",
+                "speed",
+                contest.to_inductor,
+                mine,
+                inductor[0],
+            )
+    first, second = (_peak_bytes(partial(both_passes, f, inputs, grads), device) for f in pair)
+    yield Row("peak memory", f"{name}, {dtype}", "eager", "cost", 1, [first], [second], "B")
 
 
 def layers(device: str) -> Iterator[Row]:

@@ -1,8 +1,9 @@
-"""Times a function beside its peer, in turns, so that both meet the same machine."""
+"""Times a function beside its peers, in turns, so that all meet the same machine."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,16 +11,20 @@ import torch
 
 Work = Callable[[], object]
 
-_ROUNDS = 31
-_SECONDS_A_TURN = 0.02
+_MOST_ROUNDS, _FEWEST_ROUNDS = 41, 5
+_SECONDS_A_TURN, _SECONDS_IN_ALL = 0.004, 1.0
 
 
 @dataclass(frozen=True)
 class Row:
     """A "speed" is the peer's time over ours. A "cost" is our time or memory over the peer's."""
 
-    name: str
+    #: Rows with the same title and peer share a line of the chart.
+    title: str
+    case: str
+    peer_name: str
     kind: Literal["speed", "cost"]
+    #: A speed of 0 marks a row that only informs.
     target: float
     ours: Sequence[float]
     peer: Sequence[float]
@@ -31,9 +36,12 @@ class Row:
         return sorted(b / a if self.kind == "speed" else a / b for a, b in pairs)
 
     @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
     def holds(self) -> bool:
-        ratio = statistics.median(self.ratios)
-        return ratio >= self.target if self.kind == "speed" else ratio <= self.target
+        return self.ratio >= self.target if self.kind == "speed" else self.ratio <= self.target
 
     def _amount(self, values: Sequence[float]) -> str:
         value = statistics.median(values)
@@ -43,31 +51,49 @@ class Row:
         return f"{value * scale:.3g} {unit}"
 
     def __str__(self) -> str:
-        ratios = self.ratios
+        ratios, name = self.ratios, ", ".join(filter(None, (self.title, self.case)))
         low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
-        target = f"{'>=' if self.kind == 'speed' else '<='} {self.target}"
+        target = f"{'>=' if self.kind == 'speed' else '<='} {self.target}" * bool(self.target)
         return (
-            f"{self.name:<66} {self._amount(self.ours):>9} {self._amount(self.peer):>9}  "
-            f"{self.kind:<5} {statistics.median(ratios):5.2f}x ({low:.2f} to {high:.2f})  "
+            f"{name:<64} {self._amount(self.ours):>9} {self._amount(self.peer):>9} "
+            f"{self.peer_name:<16} {self.kind:<5} {self.ratio:5.2f}x ({low:.2f} to {high:.2f})  "
             f"{target:<7} {'ok' if self.holds else 'MISSED'}"
         )
 
 
 def _seconds(work: Work, calls: int) -> float:
+    """On a GPU, between two events on the stream."""
+    if torch.cuda.is_initialized():
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        first.record()
+        for _ in range(calls):
+            work()
+        last.record()
+        last.synchronize()
+        return float(first.elapsed_time(last)) / 1e3 / calls
     start = time.perf_counter()
     for _ in range(calls):
         work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
     return (time.perf_counter() - start) / calls
 
 
-def in_turns(
-    ours: Work, peer: Work, *, calls: int = 0, rounds: int = _ROUNDS
-) -> tuple[list[float], list[float]]:
-    """The seconds for one call of each, in every round."""
-    for work in (ours, peer):
-        _seconds(work, 3)
-    calls = calls or max(1, int(_SECONDS_A_TURN / _seconds(peer, 3)))
-    times = [(_seconds(ours, calls), _seconds(peer, calls)) for _ in range(rounds)]
-    return [first for first, _ in times], [second for _, second in times]
+def in_turns(*works: Work, calls: int = 0, rounds: int = 0) -> list[list[float]]:
+    """For each, the seconds of one call in every round. The order turns from round to round."""
+    first = [min(_seconds(work, 1) for _ in range(2)) for work in works]
+    counts = [calls or max(1, int(_SECONDS_A_TURN / seconds)) for seconds in first]
+    affordable = int(_SECONDS_IN_ALL / sum(max(seconds, _SECONDS_A_TURN) for seconds in first))
+    times: list[list[float]] = [[] for _ in works]
+    for number in range(rounds or min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)):
+        for index in ((number + step) % len(works) for step in range(len(works))):
+            times[index].append(_seconds(works[index], counts[index]))
+    return times
+
+
+@contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -2,24 +2,27 @@
 
 import argparse
 import os
+from pathlib import Path
 
 import torch
 
+from chart import chart
 from collectives import collectives
-from edits import edits
-from formulas import calls, fused
+from decoding import decoding
+from edits import building, edits, starting
+from formulas import chain, fused
 from generating import generating
 from layers import layers
+from measure import Row
 from sharded import sharded
+from single_ops import bandwidth, calls, single
 
 GROUPS = {
-    "calls": calls,
-    "fused": fused,
-    "layers": layers,
-    "sharded": sharded,
-    "collectives": collectives,
-    "edits": edits,
-    "generating": generating,
+    group.__name__: group
+    for group in (
+        *(calls, single, fused, chain, bandwidth, layers, decoding),
+        *(sharded, collectives, starting, edits, building, generating),
+    )
 }
 
 
@@ -27,18 +30,29 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument(
+        "--chart", type=Path, default="build/performance.svg", help="the file to draw"
+    )
     options = parser.parse_args()
 
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(
+            "torch sees no GPU; give it a CUDA build, as in `make bench-gpu PYTHON=python3`"
+        )
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
     torch.manual_seed(0)
     capability, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     print(f"torch {torch.__version__}, {options.device}, {capability}, {threads} thread(s)")
-    print(f"{'':<66} {'Opwright':>9} {'peer':>9}  median ratio (quartiles)     target")
-    missed = 0
+    print(f"{'':<64} {'Opwright':>9} {'peer':>9} {'':<16} median ratio (quartiles)     target")
+    rows: list[Row] = []
     for group in options.only:
         for row in GROUPS[group](options.device):
             print(row, flush=True)
-            missed += not row.holds
+            rows.append(row)
+    options.chart.parent.mkdir(parents=True, exist_ok=True)
+    options.chart.write_text(chart(rows), encoding="utf-8")
+    missed = sum(not row.holds for row in rows)
+    print(f"{len(rows) - missed} of {len(rows)} rows hold; the chart is {options.chart}")
     return int(missed > 0)
 
 

@@ -28,6 +28,5 @@ def sharded(device: str) -> Iterator[Row]:
             )
             ours, peer = partial(ops.multiply, x, y), partial(torch.mul, x, y)
             torch.testing.assert_close(ours(), peer())
-            yield Row(
-                f"call on DTensors, {label}, to torch.mul", "cost", 1.2, *in_turns(ours, peer)
-            )
+            mine, theirs = in_turns(ours, peer)
+            yield Row("call on DTensors", label, "torch.mul", "cost", 1.2, mine, theirs)

@@ -7,12 +7,23 @@ from .library import ops
 
 _Gradients = tuple[Tensor | None, Tensor | None]
 
+_MATVEC_DTYPES = (torch.float32, torch.bfloat16)
+
 
 def _oriented(x: Tensor, transposed: bool) -> Tensor:
     return x.mT if transposed and x.dim() > 1 else x
 
 
+def _suits_matvec(x: Tensor, y: Tensor) -> bool:
+    """ATen's GEMM reads a large matrix at a fraction of the speed of memory, for a row or two."""
+    is_large = y.dim() == 2 and y.numel() >= 2**16 and y.is_contiguous()
+    return is_large and x.is_cpu and x.dtype in _MATVEC_DTYPES and x.numel() <= 2 * y.shape[1]
+
+
 def matmul(x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor:
+    if transpose_y and not transpose_x and _suits_matvec(x, y):
+        product: Tensor = ops.matvec.default(x, y)
+        return product
     return torch.matmul(_oriented(x, transpose_x), _oriented(y, transpose_y))
 
 

@@ -24,6 +24,20 @@
   test :
     samples : samples:matmul
 
+- op : matvec
+  doc : "`x @ matrix.T`, which `matmul` calls for a few rows on the CPU."
+  public : false
+  args : (Tensor x, Tensor matrix)
+  output : Tensor(out)
+  infer_meta :
+    axes : "... k, n k -> ... n"
+    sum_over : k
+  kernel :
+    func : matvec
+    dtypes :
+      cpu : [float32, bfloat16]
+  reference : references:matvec
+
 - op : fused_gemm_epilogue
   doc : |
     `activation(x @ y + bias)`, where `activation` is "none", "relu" or "gelu".

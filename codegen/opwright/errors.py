@@ -1,9 +1,10 @@
 """The exceptions that Opwright raises on purpose."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from opwright.diagnostics import Diagnostic
-from opwright.report import render_full
+if TYPE_CHECKING:  # every generated package imports this module, and few meet a SpecError
+    from opwright.diagnostics import Diagnostic
 
 
 class OpwrightError(Exception):
@@ -25,9 +26,11 @@ class LegacyError(OpwrightError, ValueError):
 class SpecError(OpwrightError):
     """The specs have mistakes. The message shows them all."""
 
-    def __init__(self, diagnostics: Sequence[Diagnostic]) -> None:
+    def __init__(self, diagnostics: Sequence["Diagnostic"]) -> None:
         super().__init__(tuple(diagnostics))
         self.diagnostics = tuple(diagnostics)
 
     def __str__(self) -> str:
+        from opwright.report import render_full
+
         return render_full(self.diagnostics)

@@ -22,7 +22,7 @@ class ProjectFiles:
     def read(self, path: Path) -> str:
         if path not in self._texts:
             try:
-                self._texts[path] = path.read_text(encoding="utf-8", errors="surrogateescape")
+                self._texts[path] = path.read_bytes().decode(errors="surrogateescape")
             except OSError as error:
                 message = f"`{self._package}` is incomplete, or has moved; generate it again"
                 raise BuildError(f"{message}: {error}") from None
@@ -45,8 +45,8 @@ class ProjectFiles:
     def _includes(self, path: Path, device: str) -> Iterator[Path]:
         folders = self.folders(device)
         for name, quoted in includes(self.read(path)):
-            places = (folder / name for folder in [path.parent] * quoted + folders)
-            if found := next((place for place in places if place.is_file()), None):
+            places = (os.path.join(folder, name) for folder in [path.parent] * quoted + folders)
+            if found := next(filter(os.path.isfile, places), None):
                 yield Path(os.path.normpath(found))
 
     def of_kernel(self, file: str, device: str) -> list[Path]:

@@ -11,7 +11,7 @@ _NAMESPACE_ATTRIBUTES = frozenset({"name", "_dir"})
 #: Names that a generated package uses for itself.
 RESERVED = frozenset(
     {"_compiling", "_eager", "_python", "_results", "_spmd", "_table", "_torch", "_traced"}
-    | {"annotations", "legacy"}
+    | {"_steps", "annotations", "legacy"}
 )
 
 

@@ -37,7 +37,8 @@ def own_requirement() -> str:
     with suppress(metadata.PackageNotFoundError, ValueError, LookupError):
         origin = json.loads(metadata.distribution("opwright").read_text("direct_url.json") or "")
         if vcs := origin.get("vcs_info"):
-            return f"opwright @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+            url = origin["url"].replace("file:///", "file://localhost/")  # older pips need a host
+            return f"opwright @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
         place = urlparse(origin["url"])
         if place.scheme != "file" or Path(unquote(place.path)).exists():
             return f"opwright @ {origin['url']}"

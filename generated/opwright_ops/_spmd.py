@@ -66,6 +66,7 @@ RULES: dict[str, Sharding] = {
     "layer_norm_grad": GradientOf("layer_norm", passed=(0, 1, 2, 6, 7), tensors=(0, 1, 2), takes="x0 x1 x2 y1 y2 g0", gives=(0, 1, 2)),
     "matmul": Named("MatmulInferSpmd"),
     "matmul_grad": GradientOf("matmul", passed=(0, 1, 3, 4), tensors=(0, 1), takes="x0 x1 g0", gives=(0, 1)),
+    "matvec": FromAxes("... k, n k -> ... n", arguments=("x", "matrix"), sum_over=("k",)),
     "max": Named("ReductionMaxInferSpmdDynamic"),
     "mean": Named("ReductionMeanInferSpmdDynamic"),
     "mp_allreduce_sum": LocalOnly(),

@@ -1391,6 +1391,31 @@ OPS = (
             sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0), Source("input", "transpose_x"), Source("input", "transpose_y")),
         ),
     ),
+    # model_ops.yaml: `matvec`
+    Op(
+        name="matvec",
+        schemas=(
+            "matvec(Tensor x, Tensor matrix) -> Tensor",
+        ),
+        kernel=HandWritten(
+            sources={
+                "cpu": "_kernels/cpu/matvec.cpp",
+            },
+            dtypes={
+                "cpu": "bfloat16 float32",
+            },
+            files={
+                "cpu": "kernels/cpu/matvec.cpp",
+            },
+            function="matvec",
+            promoted=("x", "matrix"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "matrix"),
+            outputs=("out",),
+            axes="... k, n k -> ... n",
+        ),
+    ),
     # tensor_ops.yaml: `max`
     Op(
         name="max",

@@ -4,7 +4,7 @@ namespace kernels {
 
 template <typename V>
 C10_ALWAYS_INLINE V sigmoid(const V& x) {
-  return V(1) / (V(1) + exp_of(x.neg()));
+  return {opwright::math::vector_sigmoid(x[0]), opwright::math::vector_sigmoid(x[1])};
 }
 
 // Calls `body(row, start, count)`. Long rows are cut up, so that threads can share even one.

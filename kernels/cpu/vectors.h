@@ -4,7 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
-#include <opwright/vector_exp.h>
+#include <opwright/vector_math.h>
 
 #include <vector>
 

@@ -31,7 +31,9 @@ def dtype_named_by(number):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    "folder", [ROOT, ROOT / "tests" / "handwritten"], ids=["bundled", "guarded"]
+    "folder",
+    [ROOT, ROOT / "tests" / "handwritten", ROOT / "templates" / "starter"],
+    ids=["bundled", "guarded", "starter"],
 )
 def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")

@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import opwright
 from opwright.formula.expr import Kind
 from opwright.formula.functions import FUNCTIONS
+from support.nested import decomposed
 from support.projects import entry, write_project
 from support.tensors import FLOATS, INTEGERS, SPECIAL, assert_same, gradients, leaf
 
@@ -69,9 +70,9 @@ def function_of(tmp_path_factory):
     folder = write_project(tmp_path_factory.mktemp("functions"), "".join(entries))
     library = opwright.load(folder, package="functions")
 
-    def find(name, kind):
+    def find(name, kind, whole=False):
         op, index = places[name, kind]
-        return lambda *inputs: getattr(library, op)(*inputs)[index]
+        return lambda *inputs: getattr(library, op)(*inputs)[slice(None) if whole else index]
 
     return find
 
@@ -100,6 +101,37 @@ def test_small_arguments_keep_their_digits(function_of, name):
     x = torch.logspace(-30, -0.01, 500)
     expected = reference(name)(x.double()).float()
     assert_same(function_of(name, Kind.FLOATING)(x, x, x), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("name", "ulps"), [("erf", 3), ("tanh", 2), ("sigmoid", 3), ("exp", 2)])
+def test_our_own_vector_functions_are_right_to_a_few_ulps(function_of, name, ulps):
+    x = torch.cat([torch.linspace(-11, 11, 400_001), torch.linspace(-87, 88, 100_001)])
+    expected = reference(name)(x.double())
+    spacing = torch.finfo(torch.float32).eps * expected.abs().log2().floor().exp2()
+    assert ((function_of(name, Kind.FLOATING)(x, x, x) - expected).abs() <= ulps * spacing).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float64], ids=str)
+def test_what_inductor_is_shown(function_of, dtype):
+    kind = (
+        Kind.FLOATING
+        if dtype.is_floating_point
+        else Kind.BOOL
+        if dtype == torch.bool
+        else Kind.INTEGER
+    )
+    names = [name for name in FUNCTIONS if accepts(name, kind)]
+    inputs = grid([*SPECIAL, 0.1, 1.5] if dtype.is_floating_point else [1, 3, -7], torch.float64)
+    inputs = [
+        each.to(dtype).contiguous() for each in (inputs % 3 if dtype == torch.bool else inputs)
+    ]
+
+    def every_function(*tensors):
+        # The first function of each op stands for all of that op's outputs.
+        return [function_of(name, kind, whole=True)(*tensors) for name in names[::GROUP_SIZE]]
+
+    found = decomposed(every_function, *inputs, wholly=kind != Kind.INTEGER)
+    assert_same(found, every_function(*inputs))
 
 
 @each_function(Kind.FLOATING)

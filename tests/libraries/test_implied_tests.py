@@ -44,6 +44,7 @@ def outcomes(results, op, status):
         ("partial_through_square", {"sharding"}, "from x P to out P"),
         ("mixes_a_kept_axis", {"sharding"}, "from x S1 to out S1"),
         ("fails_when_empty", {"empty"}, "IndexError"),
+        ("ignores_dim", {"values"}, "dim = 0"),
         ("crashes", {"shapes"}, "the process died with status -11"),
     ],
 )
@@ -59,7 +60,9 @@ def test_what_cannot_be_tested_is_listed_and_never_passed(results):
     assert not outcomes(results, "needs_a_mode", "passed")
     assert "nothing gives `mode`" in outcomes(results, "needs_a_mode", "untested")["values"]
     assert "not safe" in outcomes(results, "wrong_shape", "untested")["values"]
-    for op in ("needs_positives", "has_a_domain"):
+    assert outcomes(results, "solve", "untested") == {"empty": "its spec skips this check"}
+    assert not outcomes(results, "solve", "failed")
+    for op in ("needs_positives", "has_a_domain", "variance"):
         assert {r["status"] for r in results if r["op"] == op} == {"passed"}
 
 

@@ -74,6 +74,7 @@ def test_an_installed_opwright_works(ops, request, repository, tmp_path, source)
     assert ("opwright @ git+" in (tmp_path / "demo/pyproject.toml").read_text()) == (
         source == "git"
     )
+    environment.pip("wheel ./demo", tmp_path)
     assert "17 passed" in environment.run("opwright test demo --dtypes float32", tmp_path)
     code = "x = o.softmax(torch.ones(1)); print(o.cos(o.matmul(x, x) - 1), passes.Decision)"
     imports = "import torch, opwright_ops as o; from opwright_ops import passes"

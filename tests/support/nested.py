@@ -3,6 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from opwright.runtime.library import table_entry
 from support.tensors import assert_same
 
 
@@ -12,6 +13,21 @@ def tensors_in(values):
 
 def map_tensors(function, values):
     return tree_map_only(torch.Tensor, function, values)
+
+
+def decomposed(function, *inputs, wholly=True):
+    """Its results, from the graph that Inductor would get. With `wholly`, that has no op of ours."""
+    from torch._inductor.decomposition import select_decomp_table
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    ours = {
+        op: rule
+        for op, rule in select_decomp_table().items()
+        if table_entry(op.namespace, op.__name__.partition(".")[0])
+    }
+    traced = make_fx(lambda *given: function(*given), ours, "fake")(*inputs)  # noqa: PLW0108
+    assert not (wholly and any(node.target in ours for node in traced.graph.nodes))
+    return traced(*inputs)
 
 
 def of_flat_tensors(function, inputs):

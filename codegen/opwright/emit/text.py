@@ -45,7 +45,7 @@ def python_literal(value: object) -> str:
         return python_tuple(map(python_literal, value))
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # needs no name that an op could shadow
-    return repr(value)
+    return "1e999 * 0" if isinstance(value, float) and math.isnan(value) else repr(value)
 
 
 def python_tuple(items: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -11,10 +11,9 @@ from opwright.conditions import parse_condition
 from opwright.runtime import native, targets, torch_internals
 from opwright.runtime.invoking import Function, invoker
 from opwright.runtime.operands import pickers
-from opwright.runtime.planning import Planner
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.table import HandWritten, Kernels, Op
+from opwright.runtime.table import HandWritten, Kernels, Op, Shapes
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +44,20 @@ def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
         if not (condition := kernels.conditions.get(f"{device} {name}"))
         or parse_condition(condition).holds(targets.toolchain_versions())
     ]
+
+
+def _planner(
+    label: str, shapes: Shapes, types: Mapping[str, str], modules: PythonModules
+) -> Function:
+    """The shape rules are imported at the first plan, which keeps a start short."""
+
+    @cache
+    def made() -> Function:
+        from opwright.runtime.planning import Planner
+
+        return Planner(label, shapes, types, modules)
+
+    return lambda *arguments: made()(*arguments)
 
 
 def _refuse_to_plan(label: str, *_: object) -> NoReturn:
@@ -89,7 +102,7 @@ class Binder:
         invoke = invoker(label, call, list(types), self.ops, self.modules) if call else None
         plan: Function | None = None
         if op.shapes:
-            plan = Planner(label, op.shapes, types, self.modules)
+            plan = _planner(label, op.shapes, types, self.modules)
         elif not (call or op.views):
             plan = partial(_refuse_to_plan, label)
         asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))

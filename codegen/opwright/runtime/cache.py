@@ -22,7 +22,6 @@ from opwright.locations import (
 from opwright.locks import locked
 from opwright.runtime import progress
 from opwright.runtime.recipes import Host, Recipe
-from opwright.runtime.toolchain import compile_library
 
 
 def _entry(recipe: Recipe) -> Path:
@@ -75,13 +74,17 @@ def _acquire(stack: ExitStack, entry: Path, title: str) -> None:
             stack.enter_context(locked(lock_of(entry)))
 
 
+def _compile(recipe: Recipe) -> tuple[bytes, str]:
+    from opwright.runtime.toolchain import compile_library  # a warm start has no use for it
+
+    return compile_library(recipe)
+
+
 def is_cached(recipe: Recipe) -> bool:
     return _is_intact(_entry(recipe))
 
 
-def cached_library(
-    recipe: Recipe, build: Callable[[Recipe], tuple[bytes, str]] = compile_library
-) -> Path:
+def cached_library(recipe: Recipe, build: Callable[[Recipe], tuple[bytes, str]] = _compile) -> Path:
     """Builds only if the cache lacks an intact copy."""
     entry = _entry(recipe)
     if _is_intact(entry):

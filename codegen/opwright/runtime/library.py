@@ -1,9 +1,11 @@
 """Registers a generated package with PyTorch."""
 
+import gc
 import hashlib
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -38,32 +40,55 @@ _packages: dict[str, _Package] = {}
 _lock = threading.RLock()
 
 
-def _digest(op: Op, sources: Sources, called: str, digests: Mapping[str, str]) -> str:
-    below = digests[op.backward.op] if op.backward else ""
-    texts = [(source.files, source.flags) for source in sources.values()]
-    return hashlib.sha256(repr((op, texts, called, below)).encode()).hexdigest()
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()
 
 
-def _library_digest(ops: Sequence[Op], kernels: Sequence[Sources], modules: PythonModules) -> str:
-    """Covers all that an op may call."""
-    texts = [source.files for sources in kernels for source in sources.values()]
-    return hashlib.sha256(repr((ops, texts, modules.digest())).encode()).hexdigest()
+def _own_digest(op: Op, sources: Sources) -> str:
+    texts = (text for each in sources.values() for text in (*each.flags, *each.files.values()))
+    return _digest(repr(op), *texts)
 
 
 def _runs_python(op: Op) -> bool:
     return isinstance(op.kernel, HandWritten) and bool(op.kernel.python or op.kernel.invoke)
 
 
-def _distribute(package: str, registration: Registration, rules: str) -> None:
-    """`rules` is the text of `_spmd.py`, as it was when the package was imported."""
+def _read_later(package: str, name: str, text: str) -> dict[str, Any]:
+    """A generated module that few programs need, from its text when the package was imported."""
+    module: dict[str, Any] = {}
+    exec(compile(text, f"{package}/{name}", "exec"), module)
+    return module
+
+
+def _distribute(package: str, registration: Registration, text: str) -> None:
     from opwright.runtime.dtensor.registering import register_rules
 
     if registration is _packages[package].registration:  # or a reload has replaced it
-        module: dict[str, Any] = {}
-        exec(compile(rules, f"{package}/_spmd.py", "exec"), module)
-        register_rules(package, registration, module["RULES"])
+        register_rules(package, registration, _read_later(package, "_spmd.py", text)["RULES"])
 
 
+def _decompose(package: str, registration: Registration, text: str) -> None:
+    from opwright.runtime.decomposing import register_decompositions
+
+    if registration is _packages[package].registration:
+        register_decompositions(
+            registration, _read_later(package, "_steps.py", text).get("STEPS", {})
+        )
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """All that registering makes is kept, and one full pass over torch's objects would double it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def register(
     package: str, file: str, table_format: int, ops: Sequence[Op], project: Project | None = None
 ) -> tuple[Any, Any]:
@@ -80,27 +105,34 @@ def register(
     reader = SourceReader(package, Path(file).parent, project)
     kernels = [reader.read(op) for op in ops]
     rules = reader.generated_text("_spmd.py")
+    has_steps = Path(file).with_name("_steps.py").exists()
+    steps = reader.generated_text("_steps.py") if has_steps else ""
     with _lock:
         if package not in _packages:
             _packages[package] = _Package(Namespace(package))
         _packages[package].kernels = list(kernels)
         namespace = _packages[package].namespace
         modules = PythonModules(package, reader.root / "python")
-        whole = _library_digest(ops, kernels, modules)
+        own = list(map(_own_digest, ops, kernels))
+        whole = _digest(*own, modules.digest())  # it covers all that an op may call
         registration = Registration(namespace, modules)
-        for op, sources in zip(ops, kernels, strict=True):
-            digests[op.name] = _digest(op, sources, whole if _runs_python(op) else "", digests)
+        for op, sources, digest in zip(ops, kernels, own, strict=True):
+            below = digests[op.backward.op] if op.backward else ""
+            digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
             # A live graph must keep its old backward, so a changed one is a new overload.
             identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
             registration.add(op, [namespace.define(each, identity) for each in op.schemas], sources)
         _packages[package].registration = registration
-        digest = hashlib.sha256(f"{whole}{runtime}{rules}".encode()).hexdigest()
+        digest = _digest(whole, *runtime, rules, steps)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
         tag_compile_caches(package, digest[:16])
         if _packages[package].digest not in ("", digest) and "torch._dynamo" in sys.modules:
             torch.compiler.reset()  # and so would the code that is compiled already
         _packages[package].digest = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
+    when_imported(
+        "torch._inductor.decomposition", partial(_decompose, package, registration, steps)
+    )
     return SimpleNamespace(**registration.eager), SimpleNamespace(**registration.traced)
 
 

@@ -24,8 +24,17 @@ _MODULE = "opwright_runtime"
 _RUNTIME_UNITS = {
     "autograd": ("autograd", "backward_node", "gradients", "inplace"),
     "dispatch": (
-        *("autocast", "batching", "execution", "formula", "hand_written", "kernels", "layout"),
-        *("plan", "promotion", "registry", "results", "unboxing"),
+        *(
+            "autocast",
+            "batching",
+            "execution",
+            "formula",
+            "grid",
+            "hand_written",
+            "kernels",
+            "layout",
+        ),
+        *("plan", "promotion", "registry", "results", "summing", "unboxing"),
     ),
     "python": ("callbacks", "module", "table"),
     "staging": ("staging",),

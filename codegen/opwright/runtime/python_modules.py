@@ -57,7 +57,7 @@ class PythonModules:
 
     def digest(self) -> str:
         texts = [path.read_bytes() for path in sorted(self._folder.rglob("*.py"))]
-        return hashlib.sha256(repr(texts).encode()).hexdigest()
+        return hashlib.sha256(b"\0".join(texts)).hexdigest()
 
     def _find(self, reference: str) -> Callable[..., Any]:
         module_name, _, name = reference.partition(":")

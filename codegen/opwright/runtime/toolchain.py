@@ -63,6 +63,13 @@ def find_python_header() -> str:
     return str(header)
 
 
+def _tuning(compiler: str) -> tuple[str, ...]:
+    """g++ then interleaves the chains of independent vectors, which gains a tenth or more."""
+    command = [*([compiler] if shutil.which(compiler) else shlex.split(compiler)), "--version"]
+    version = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    return ("-fschedule-insns", "-fsched-pressure") if "Free Software Foundation" in version else ()
+
+
 def _compiler_output(log: str, folder: Path) -> str:
     lines = log.replace(f"{folder}/", "").splitlines()
     kept = [line for line in lines if " -isystem " not in line and not line.startswith("ninja: bu")]
@@ -120,11 +127,12 @@ def compile_library(recipe: Recipe) -> tuple[bytes, str]:
             f"Opwright must compile {recipe.title}, but {error} Or install a prebuilt wheel of the "
             "library, or point OPWRIGHT_CACHE_DIR at a cache that `opwright build` has filled."
         ) from None
+    is_vectorised = recipe.target.name.startswith("AVX")
     with _scratch_folder() as (folder, lock):
         for name, text in recipe.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
-        flags = (*recipe.target.flags, *recipe.flags)
+        flags = (*recipe.target.flags, *(_tuning(compiler) if is_vectorised else ()), *recipe.flags)
         torch_internals.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, cuda_home)
         status, log = _run_ninja(ninja, folder, lock)
         if status != 0:

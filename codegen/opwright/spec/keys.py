@@ -51,6 +51,17 @@ _NO_EFFECT = "For Paddle's own framework. It has no effect here."
 
 AUTOCAST = ("off", "lower", "float32", "widest")
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "local")
+CHECKS = (
+    "shapes",
+    "values",
+    "inputs",
+    "strided",
+    "empty",
+    "inplace",
+    "gradients",
+    "opcheck",
+    "sharding",
+)
 PYTHON_DEVICES = ("cpu", "cuda", "xpu", "mps", "privateuse1", "hpu", "ipu", "maia", "mtia", "xla")
 ROLES = ("inputs", "outputs", "attrs")
 ACTIONS = (
@@ -91,6 +102,7 @@ INFER_META = {
 TEST = {
     "domain": Key(Pairs("texts"), "`[low, high]` for a tensor, or the values of an attribute."),
     "samples": Key("text", "`module:function` that yields the arguments of calls to test."),
+    "skip": Key("texts", "Checks that do not apply. They are listed as not tested."),
     "tolerance": Key("text", "A factor on the tolerances of `opwright test`."),
 }
 DATA_TRANSFORM = _alike(("skip_transform", "support_trans_dtype"), "texts", _NO_EFFECT)

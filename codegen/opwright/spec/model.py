@@ -149,6 +149,7 @@ class Testing:
     #: For a tensor its two bounds, and for an attribute its values.
     domains: Mapping[str, tuple[Value, ...]] = field(default_factory=dict)
     tolerance: float = 1.0
+    skipped: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

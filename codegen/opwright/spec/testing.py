@@ -3,8 +3,8 @@
 import math
 
 from opwright.diagnostics import MistakeError, Reporter
-from opwright.spec.fields import as_map, as_text, as_texts
-from opwright.spec.keys import TEST
+from opwright.spec.fields import as_map, as_names, as_text, as_texts, known_names
+from opwright.spec.keys import CHECKS, TEST
 from opwright.spec.model import Argument, Op, Testing, Type, Value
 from opwright.spec.sources import Sources
 from opwright.spec.versions import read_value
@@ -46,9 +46,11 @@ def read_testing(entry: Map, op: Op, sources: Sources, reporter: Reporter) -> Te
     domains = (
         as_map(node, "`test.domain`", arguments, reporter).values if node and arguments else {}
     )
+    skipped = as_names(given["skip"], "skip") if "skip" in given else []
     return Testing(
         function(entry.values.get("reference"), "reference", None),
         function(given.get("samples"), "samples", 1),
         {name: _domain(domains[name], each) for name, each in arguments.items() if name in domains},
         _tolerance(given["tolerance"]) if "tolerance" in given else 1.0,
+        known_names(skipped, CHECKS, "a check", reporter),
     )

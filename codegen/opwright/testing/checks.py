@@ -90,9 +90,12 @@ def strided(subject: Subject) -> None:
             subject.assert_close("against contiguous inputs", found, expected)
         # A dim that is expanded has stride 0.
         repeated = mapped(lambda x: x[:1].expand(x.shape) if x.dim() and len(x) else x, sample)
+        try:
+            expected = gradients.results_and_gradients(subject, mapped(Tensor.contiguous, repeated))
+        except REFUSALS:
+            continue  # equal rows may be no valid input, as for a matrix to invert
         subject.current = mapped(copy_of, repeated)
         found = gradients.results_and_gradients(subject, subject.current)
-        expected = gradients.results_and_gradients(subject, mapped(Tensor.contiguous, repeated))
         subject.assert_close("against contiguous inputs", found, expected)
 
 

@@ -78,30 +78,26 @@ def results_and_gradients(
     return [results, pull_back(subject, outputs, sample, map_tensors(layout, cotangents(outputs)))]
 
 
-def _against_wide(subject: Subject, sample: Sample) -> None:
-    """The reference's gradients in double precision, or else the op's own."""
-    ours, wide = (
-        tracked(subject, mapped(copy_of, sample)),
-        tracked(subject, mapped(widened, mapped(copy_of, sample))),
-    )
-    expected = subject.reference(wide) if subject.has_reference else subject.call(wide)
-    pairs = zip(
-        tensors_in(subject.comparable(subject.call(ours), expected)),
-        tensors_in(expected),
-        strict=True,
-    )
-    kept = [(mine, theirs) for mine, theirs in pairs if mine.requires_grad]
-    seeds = cotangents([mine for mine, _ in kept])
-    found = pull_back(subject, [mine for mine, _ in kept], ours, seeds)
-    live = [
-        (theirs, seed.to(theirs))
-        for (_, theirs), seed in zip(kept, seeds, strict=True)
-        if theirs.requires_grad
-    ]
-    correct = pull_back(subject, [theirs for theirs, _ in live], wide, [seed for _, seed in live])
+def _against_wide(subject: Subject, sample: Sample) -> bool:
+    """The reference's gradients in double precision, or else the op's own. False if it has none."""
+    ours = tracked(subject, mapped(copy_of, sample))
+    wide = tracked(subject, mapped(widened, mapped(copy_of, sample)))
+    try:
+        expected = subject.reference(wide) if subject.has_reference else subject.call(wide)
+    except RuntimeError:
+        return False  # it goes through numpy, say
+    results = tensors_in(subject.comparable(subject.call(ours), expected))
+    pairs = zip(results, tensors_in(expected), strict=True)
+    theirs = [each for mine, each in pairs if mine.requires_grad]
+    if not all(each.requires_grad for each in theirs):
+        return False
+    seeds = cotangents(results := differentiable(results))
+    found = pull_back(subject, results, ours, seeds)
+    correct = pull_back(subject, theirs, wide, list(map(Tensor.to, seeds, theirs)))
     # torch's own gradient is NaN where a branch that `where` did not take has no derivative.
     correct = [torch.where(c.isfinite(), c, f.to(c)) for f, c in zip(found, correct, strict=True)]
     subject.assert_close("the gradients of the inputs", found, correct, factor=4)
+    return True
 
 
 def _against_differences(subject: Subject, sample: Sample) -> None:
@@ -134,14 +130,15 @@ def check(subject: Subject) -> None:
     has_double = kernels is None or double in [each.name for each in kernels]
     is_double = str(subject.dtype).endswith(double)
     has_peer = subject.has_reference or (has_double and not is_double)
-    if not (has_peer or subject.dtype in (torch.float32, torch.complex64) or is_double):
-        raise UntestedError("it has neither a `reference`, nor a kernel in double precision")
     if not (samples := [each for each in subject.samples if wanted(subject, each)]):
         raise UntestedError("no sample has an input with a gradient")
     for sample in samples:
         subject.current = sample
-        if has_peer:
-            _against_wide(subject, sample)
+        is_compared = has_peer and _against_wide(subject, sample)
+        if not (is_compared or is_double or subject.dtype in (torch.float32, torch.complex64)):
+            raise UntestedError(
+                "it has no differentiable `reference`, and this dtype is too coarse"
+            )
         is_small = sum(x.numel() for x in tensors_of(sample)) <= _MOST_ELEMENTS
-        if (is_double or not has_peer) and (is_small or sample is samples[0]):
+        if (is_double or not is_compared) and (is_small or sample is samples[0]):
             _against_differences(subject, sample)

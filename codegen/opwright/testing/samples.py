@@ -26,8 +26,8 @@ Shapes = Sequence[Sequence[int] | None]
 #: They are tried in turn, until an op's results are finite.
 DOMAINS: tuple[Bounds, ...] = ((-3.5, 3.5), (0.25, 3.5), (0.1, 0.9), (1.1, 3.5))
 
-# The sizes of named axes, the last one first, and those of `...`. Rows of 67 fill some vectors.
-_SIZES = (((3, 2, 4, 5), (2,)), ((5, 4, 3, 2), (3, 2)), ((1,), ()), ((67, 3, 5, 2), (9,)))
+# The sizes of named axes, the last one first, and those of `...`. A row of 263 has a ragged end.
+_SIZES = (((3, 2, 4, 5), (2,)), ((5, 4, 3, 2), (3, 2)), ((1,), ()), ((263, 3, 5, 2), (9,)))
 # For an op with no axes: the shape of the first tensor, and those of the others in turn.
 _GUESSES = (
     [(2, 3)],
@@ -36,7 +36,7 @@ _GUESSES = (
     [(2, 3), (3,)],
     [(2, 3), (3, 4), (4,)],
     [(2, 1, 4), (3, 1)],
-    [(3, 4, 67)],
+    [(3, 4, 263)],
 )
 _NUMBERS = {Kind.BOOL: (True, False), Kind.INTEGER: (2, 3)}
 
@@ -109,7 +109,7 @@ class Sampler:
         elif base == "Scalar" and op.formula and kind_of(self._dtype) in _NUMBERS:
             return list(_NUMBERS[kind_of(self._dtype)])  # a float would select another kernel
         elif argument.is_integer or isinstance(default, int):
-            others += [(default or 1) + 1] if op.formula or not usual else []
+            others += [2 if default is None else default + 1] * (not op.collective or not usual)
         elif base in ("float", "double", "Scalar"):
             others.append(0.75 * (default or 1))
         elif base in ("DataType", "Place") and not usual:
@@ -119,6 +119,14 @@ class Sampler:
                 f"nothing gives `{argument.name}`; add `test.domain` or `test.samples`"
             )
         return usual + [each for each in others if each not in usual]
+
+    def is_daring(self, sample: Sample) -> bool:
+        """Whether it has an integer that nothing in the spec vouches for."""
+        return any(
+            type(each.default) is int and sample[each.name] != each.default
+            for each in self._op.arguments
+            if each.name not in self._op.testing.domains
+        )
 
     def _variants(self) -> Iterator[Sample]:
         """The attributes, and True or None for each tensor. The usual ones, then each change."""

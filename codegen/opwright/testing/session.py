@@ -86,6 +86,8 @@ class Session:
             op.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
         ):
             raise UntestedError("the condition on this dtype does not hold for this build of torch")
+        if check.name in op.testing.skipped:
+            raise UntestedError("its spec skips this check")
         if reason := self._broken.get((check.op, check.device)):
             raise UntestedError(reason)
         if key not in self._subjects:

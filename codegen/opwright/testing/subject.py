@@ -17,6 +17,7 @@ from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import DOMAINS, Sample, Sampler
 from opwright.testing.tensors import (
     assert_close,
+    assert_shapes,
     is_inexact,
     map_tensors,
     spell,
@@ -123,16 +124,39 @@ class Subject:
             message = f"its shape rule takes these arguments, but its reference raises: {error}"
             raise MismatchError(message) from None
 
+    def _takes(self, sample: Sample) -> bool:
+        """Whether the kernel itself does. It is not run if its outputs might be too small."""
+        with suppress(MismatchError):
+            if self.has_reference:
+                expected = self.reference(sample)
+                assert_shapes("", self.comparable(self.on_meta(sample), expected), expected)
+            try:
+                self.call(mapped(torch.clone, sample))
+            except REFUSALS:
+                return False
+        return True
+
     def _implied_samples(self) -> list[Sample]:
-        fitting: list[Sample] = []
+        """From the first domain on which the most results are finite."""
+        best: list[Sample] = []
         for bounds in DOMAINS:
             torch.manual_seed(0)
-            made = list(Sampler(self.op, self.device, self.dtype, bounds).implied())
-            if (fitting := list(filter(self.fits, made))) and all(map(self._is_finite, fitting)):
-                return fitting
-        if not fitting:
+            sampler = Sampler(self.op, self.device, self.dtype, bounds)
+            made = list(sampler.implied())
+            fitting = [
+                s for s in made if self.fits(s) and (not sampler.is_daring(s) or self._takes(s))
+            ]
+            finite = list(filter(self._is_finite, fitting))
+            if fitting and len(finite) == len(fitting):
+                return finite
+            best = max(best, finite, key=len)
+        if not (best or fitting):
             self._explain_refusal(made[0])
-        raise UntestedError("its results are not finite on any usual domain; give `test.domain`")
+        if not best:
+            raise UntestedError(
+                "its results are not finite on any usual domain; give `test.domain`"
+            )
+        return best
 
     @cached_property
     def samples(self) -> list[Sample]:

@@ -2,6 +2,8 @@ import os
 import resource
 import signal
 
+import torch
+
 
 def doubled(x):
     return x * 2
@@ -63,3 +65,29 @@ def needs_positives(x):
 
 def has_a_domain(x, mode):
     return getattr(x - 9, mode)()
+
+
+def running_sum(x, dim):
+    return x.cumsum(dim)
+
+
+def ignores_dim(x, dim):
+    return x.cumsum(-1)
+
+
+def variance(x, block):
+    if block % 16:
+        raise ValueError("`block` must be a multiple of 16")
+    return x.var(-1)
+
+
+def detached_variance(x, block):
+    return x.detach().var(-1)
+
+
+def variance_grad(x, out_grad):
+    return out_grad[..., None] * 2 * (x - x.mean(-1, keepdim=True)) / (x.shape[-1] - 1)
+
+
+def solve(a, b):
+    return torch.linalg.solve(a, b)

@@ -9,3 +9,9 @@
   args : (Tensor x, Tensor out_grad)
   output : Tensor(x_grad)
   invoke : aten::mul(x, out_grad)
+
+- backward_op : variance_grad
+  forward : variance (Tensor x, int block) -> Tensor(out)
+  args : (Tensor x, Tensor out_grad)
+  output : Tensor(x_grad)
+  invoke : kernels:variance_grad

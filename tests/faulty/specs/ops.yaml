@@ -1,4 +1,4 @@
-# Each op but the last three has one fault, which `opwright test` must find.
+# Each op but the last five has one fault, which `opwright test` must find.
 
 - op : wrong_gradient
   args : (Tensor x, float beta = 1.0)
@@ -72,6 +72,13 @@
   infer_meta : {func : UnchangedInferMeta}
   kernel : {python : 'kernels:crashes', dtypes : [float64]}
 
+- op : ignores_dim
+  args : (Tensor x, int dim = -1)
+  output : Tensor(out)
+  infer_meta : {func : UnchangedInferMeta}
+  kernel : {python : 'kernels:ignores_dim', dtypes : [float64]}
+  reference : kernels:running_sum
+
 - op : needs_a_mode
   args : (Tensor x, str mode)
   output : Tensor(out)
@@ -93,3 +100,19 @@
   reference : kernels:has_a_domain
   test :
     domain : {x : [10, 20], mode : [sqrt, log]}
+
+- op : variance
+  args : (Tensor x, int block = 16)
+  output : Tensor(out)
+  infer_meta : {axes : "... n -> ..."}
+  kernel : {python : 'kernels:variance', dtypes : [float64]}
+  reference : kernels:detached_variance
+  backward : variance_grad
+
+- op : solve
+  args : (Tensor a, Tensor b)
+  output : Tensor(out)
+  infer_meta : {axes : "n n, n -> n"}
+  kernel : {python : 'kernels:solve', dtypes : [float64]}
+  reference : kernels:solve
+  test : {skip : empty}

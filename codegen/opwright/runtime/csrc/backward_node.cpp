@@ -104,7 +104,7 @@ Stack BackwardNode::unpack() {
 
 variable_list BackwardNode::apply(variable_list&& grads) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  return differentiate(recording_, grads, wanted_edges(), unpack());
+  return differentiate(recording_, grads, wanted_edges(), unpack(), this);
 }
 
 void BackwardNode::compiled_args(compiled::CompiledNodeArgs& args) const {

@@ -38,10 +38,11 @@ struct Recording {
 };
 
 // The gradient for each edge. The engine then sums it to the input's shape and casts it.
-// `values` has what was saved for each slot.
+// `values` has what was saved for each slot. With the `node`, it may do that sum itself.
 autograd::variable_list differentiate(const Recording& recording,
                                       const autograd::variable_list& grads,
-                                      c10::ArrayRef<bool> wanted_edges, Stack values);
+                                      c10::ArrayRef<bool> wanted_edges, Stack values,
+                                      const autograd::Node* node = nullptr);
 
 class BackwardNode final : public autograd::Node {
  public:

@@ -33,10 +33,6 @@ class InPython {
   py::object dynamo_;
 };
 
-py::object dtype_object(c10::ScalarType dtype) {
-  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
-}
-
 py::tuple python_arguments(const Op& op, Arguments arguments) {
   py::tuple objects(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -137,6 +133,10 @@ Plan read_plan(const Op& op, py::handle given) {
 }
 
 }  // namespace
+
+py::object dtype_object(c10::ScalarType dtype) {
+  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
+}
 
 c10::ScalarType read_dtype(py::handle dtype) {
   TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "not a dtype: ", std::string(py::repr(dtype)));

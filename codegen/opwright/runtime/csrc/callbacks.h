@@ -15,6 +15,7 @@ TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
 
 namespace opwright {
 
+pybind11::object dtype_object(c10::ScalarType dtype);
 c10::ScalarType read_dtype(pybind11::handle dtype);
 
 // Each of these keeps its function alive for good, as ops are.

@@ -1,9 +1,11 @@
 #include "execution.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "grid.h"
 #include "kernels.h"
 #include "layout.h"
 #include "staging.h"
@@ -36,12 +38,13 @@ Number number_in(const c10::IValue& value) {
 class Binding {
  public:
   Binding(const Op& op, const Promotion& promotion, Arguments arguments,
-          c10::ArrayRef<at::Tensor> outputs)
-      : data_(outputs.size() + op.operands.size(), nullptr), numbers_(data_.size()) {
+          c10::ArrayRef<at::Tensor> outputs, Sums sums)
+      : data_(outputs.size() + op.operands.size(), nullptr), numbers_(data_.size()), sums_(sums) {
     size_t operand = 0;
     for (const at::Tensor& output : outputs) {
       if (output.defined()) {
         add_stored(operand, output, output.mutable_data_ptr(), /*is_output=*/true);
+        stored_.back().is_summed = !sums.empty() && sums[operand].defined();
       }
       ++operand;
     }
@@ -69,6 +72,7 @@ class Binding {
   Operands operands() const { return {data_.data(), numbers_.data(), attributes_.data()}; }
   size_t num_operands() const { return data_.size(); }
   c10::ArrayRef<Stored> stored() const { return stored_; }
+  c10::ArrayRef<const at::Tensor*> tensors() const { return tensors_; }
   const at::Tensor& first_output() const { return *tensors_.front(); }
 
   bool needs_conversion(const Kernel& kernel) const {
@@ -86,6 +90,17 @@ class Binding {
     return config.build();
   }
 
+  // `data` as the grid gives it, with each sum moved to this thread's own.
+  c10::SmallVector<char*, 8> for_this_thread(char* const* data) const {
+    c10::SmallVector<char*, 8> own(data, data + stored_.size());
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (stored_[i].is_summed && sums_[stored_[i].operand].size(0) > 1) {
+        own[i] += at::get_thread_num() * sums_[stored_[i].operand].stride(0) * sizeof(double);
+      }
+    }
+    return own;
+  }
+
  private:
   void add_stored(size_t operand, const at::Tensor& tensor, const void* data, bool is_output) {
     data_[operand] = static_cast<char*>(const_cast<void*>(data));
@@ -95,6 +110,7 @@ class Binding {
 
   c10::SmallVector<char*, 8> data_;
   c10::SmallVector<Number, 8> numbers_;
+  Sums sums_;
   c10::SmallVector<Number, 4> attributes_;
   c10::SmallVector<Stored, 8> stored_;
   c10::SmallVector<const at::Tensor*, 8> tensors_;
@@ -103,15 +119,14 @@ class Binding {
 void loop_on_cpu(const Kernel& kernel, const Binding& binding, bool dense, int64_t cost) {
   const int64_t numel = binding.first_output().numel();
   const int64_t grain = std::max(at::internal::GRAIN_SIZE / cost, kSmallestGrain);
-  if (dense && numel < grain && !binding.needs_conversion(kernel)) {
-    return kernel.loop(binding.operands(), numel);
+  if (dense && numel <= grain && !binding.needs_conversion(kernel)) {
+    return kernel.loop(binding.operands(), {numel});
   }
-  binding.iterator().for_each(
-      [&](char** data, const int64_t* strides, int64_t columns, int64_t rows) {
-        run_staged(kernel, binding.operands(), binding.num_operands(), binding.stored(), data,
-                   strides, columns, rows);
-      },
-      grain);
+  Grid(binding.tensors())
+      .for_each(grain, [&](char** data, const int64_t* strides, int64_t columns, int64_t rows) {
+        run_staged(kernel, binding.operands(), binding.num_operands(), binding.stored(),
+                   binding.for_this_thread(data).data(), strides, columns, rows);
+      });
 }
 
 void launch_piece(const Kernel& kernel, const Binding& binding, const at::TensorIteratorBase& piece,
@@ -161,14 +176,14 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
 }  // namespace
 
 void execute(const Op& op, const Promotion& promotion, Arguments arguments,
-             c10::ArrayRef<at::Tensor> outputs, bool dense) {
+             c10::ArrayRef<at::Tensor> outputs, bool dense, Sums sums) {
   const auto output = std::find_if(outputs.begin(), outputs.end(),
                                    [](const at::Tensor& tensor) { return tensor.defined(); });
   if (output == outputs.end() || output->numel() == 0) {
     return;
   }
   const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
-  const Binding binding(op, promotion, arguments, outputs);
+  const Binding binding(op, promotion, arguments, outputs, sums);
   if (kernel.loop != nullptr) {
     loop_on_cpu(kernel, binding, dense, op.formula->cost);
   } else {

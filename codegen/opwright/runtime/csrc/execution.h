@@ -5,9 +5,13 @@
 
 namespace opwright {
 
+// For each output that is summed, doubles with a first dim for the threads. The output itself is
+// then the first thread's part, expanded.
+using Sums = c10::ArrayRef<at::Tensor>;
+
 // An undefined output is not computed. `dense` promises that every tensor, 0-d CPU inputs
-// apart, is contiguous and has the outputs' shape.
+// apart, has the outputs' shape and strides, and no gaps.
 void execute(const Op& op, const Promotion& promotion, Arguments arguments,
-             c10::ArrayRef<at::Tensor> outputs, bool dense);
+             c10::ArrayRef<at::Tensor> outputs, bool dense, Sums sums = {});
 
 }  // namespace opwright

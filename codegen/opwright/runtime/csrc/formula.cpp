@@ -1,60 +1,80 @@
 // The CPU, CUDA and meta kernel of every formula op: checks, allocates and executes.
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "execution.h"
 #include "layout.h"
+#include "memory.h"
 #include "staging.h"
 
 namespace opwright {
 namespace {
 
+// at::is_expandable_to, without the cost of symbolic sizes.
+bool broadcasts_to(c10::IntArrayRef sizes, c10::IntArrayRef whole) {
+  return sizes.size() <= whole.size() &&
+         std::equal(sizes.rbegin(), sizes.rend(), whole.rbegin(),
+                    [](int64_t size, int64_t wanted) { return size == wanted || size == 1; });
+}
+
 // The shape of a call's outputs.
 class Layout {
  public:
   Layout(const Op& op, const Tensors& tensors, c10::Device device) : device_(device) {
-    if (!device.is_meta() && find_dense_shape(tensors)) {
-      return;
+    if (device.is_meta() || !find_model(tensors)) {
+      sizes_ = broadcast_sizes(op, tensors);
+      strides_ = output_strides(tensors, sizes_);
     }
-    sizes_ = broadcast_sizes(op, tensors);
-    strides_ = output_strides(tensors, sizes_);
   }
 
-  bool dense() const { return dense_ != nullptr; }
-  c10::SymIntArrayRef sizes() const { return dense() ? dense_->sym_sizes() : sizes_; }
+  bool dense() const { return model_ && dense_; }
+  c10::SymIntArrayRef sizes() const { return model_ ? model_->sym_sizes() : sizes_; }
 
   at::Tensor allocate(c10::ScalarType dtype) const {
-    if (device_.is_cpu()) {
-      // As torch's own kernels do, skip the dispatcher.
-      return dense() ? at::detail::empty_cpu(dense_->sizes(), dtype)
-                     : at::detail::empty_strided_cpu(C10_AS_INTARRAYREF_SLOW(sizes_),
-                                                     C10_AS_INTARRAYREF_SLOW(strides_), dtype);
-    }
     const auto options = at::TensorOptions(dtype).device(device_);
-    return dense() ? dense_->new_empty(dense_->sizes(), options)
-                   : at::empty_strided_symint(sizes_, strides_, options);
+    if (model_ == nullptr) {
+      return device_.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes_),
+                                             C10_AS_INTARRAYREF_SLOW(strides_), dtype)
+                              : at::empty_strided_symint(sizes_, strides_, options);
+    }
+    if (model_->is_contiguous()) {
+      return device_.is_cpu() ? empty_on_cpu(model_->sizes(), dtype)
+                              : model_->new_empty(model_->sizes(), options);
+    }
+    return device_.is_cpu() ? empty_on_cpu(model_->sizes(), model_->strides(), dtype)
+                            : at::empty_strided(model_->sizes(), model_->strides(), options);
   }
 
  private:
-  // The common case needs no broadcasting and no stride arithmetic.
-  bool find_dense_shape(const Tensors& tensors) {
-    const at::Tensor* model = nullptr;
+  // In the common cases the outputs lie as the first input does, and need no stride arithmetic.
+  bool find_model(const Tensors& tensors) {
+    const auto first =
+        std::find_if_not(tensors.begin(), tensors.end(),
+                         [](const at::Tensor* tensor) { return is_cpu_scalar(*tensor); });
+    const at::Tensor* model = first == tensors.end() ? tensors.front() : *first;
+    if (!model->is_non_overlapping_and_dense()) {
+      return false;
+    }
     for (const at::Tensor* tensor : tensors) {
-      if (is_cpu_scalar(*tensor)) {
+      if (tensor == model || is_cpu_scalar(*tensor)) {
         continue;
       }
-      if (!tensor->is_contiguous() || (model && model->sizes() != tensor->sizes())) {
-        return false;
+      const bool both_contiguous = model->is_contiguous() && tensor->is_contiguous();
+      if (tensor->sizes() != model->sizes() ||
+          !(both_contiguous || tensor->strides() == model->strides())) {
+        dense_ = false;
+        if (!broadcasts_to(tensor->sizes(), model->sizes())) {
+          return false;
+        }
       }
-      model = tensor;
     }
-    dense_ = model ? model : tensors.front();
+    model_ = model;
     return true;
   }
 
   c10::Device device_;
-  const at::Tensor* dense_ = nullptr;
+  const at::Tensor* model_ = nullptr;
+  bool dense_ = true;
   at::SymDimVector sizes_;
   at::SymDimVector strides_;
 };

@@ -104,10 +104,37 @@ at::Tensor gradient_of(const Op& op, const Input& input, const c10::IValue& resu
   return result.isNone() ? at::Tensor() : items[input.item].toTensor();
 }
 
+// False if the backward op is still to be called.
+bool run_summing_for(const autograd::Node& node, const Recording& recording, Positions computed,
+                     const at::Tensor& some_grad, Stack& stack) {
+  const Backward& backward = *recording.op->backward;
+  if (!recording.op->formula || !backward.op->formula || !some_grad.is_cpu() ||
+      some_grad.key_set().has(c10::DispatchKey::Python)) {
+    return false;
+  }
+  c10::SmallVector<std::optional<c10::IntArrayRef>, 4> shapes(backward.gradients.size());
+  bool is_broadcast = false;
+  for (size_t edge = 0; edge < recording.inputs.size(); ++edge) {
+    const autograd::Edge& next = node.next_edge(edge);
+    for (size_t i = 0; next.is_valid() && i < shapes.size(); ++i) {
+      if (computed.has(i) && backward.gradients[i].input == recording.inputs[edge].position) {
+        shapes[i] = c10::asIntArrayRefSlowOpt(
+            next.function->input_metadata(next.input_nr).shape_as_dim_vector());
+        if (!shapes[i]) {
+          return false;
+        }
+        is_broadcast |= *shapes[i] != some_grad.sizes();
+      }
+    }
+  }
+  return is_broadcast && run_summing(*backward.op, stack, shapes);
+}
+
 }  // namespace
 
 variable_list differentiate(const Recording& recording, const variable_list& grads,
-                            c10::ArrayRef<bool> wanted_edges, Stack values) {
+                            c10::ArrayRef<bool> wanted_edges, Stack values,
+                            const autograd::Node* node) {
   const Op& op = *recording.op;
   const Backward& backward = *op.backward;
   variable_list edges(recording.inputs.size());
@@ -136,7 +163,9 @@ variable_list differentiate(const Recording& recording, const variable_list& gra
       const bool may_skip = backward.separable || !at::GradMode::is_enabled();
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
-    backward.op->call(stack, /*in_place=*/false);
+    if (!node || !run_summing_for(*node, recording, computed, *some_grad, stack)) {
+      backward.op->call(stack, /*in_place=*/false);
+    }
   }
 
   for (size_t edge = 0; edge < edges.size(); ++edge) {

@@ -1,6 +1,5 @@
 #include "hand_written.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/empty.h>
@@ -9,6 +8,7 @@
 
 #include "kernels.h"
 #include "layout.h"
+#include "memory.h"
 
 namespace opwright {
 namespace {
@@ -36,9 +36,8 @@ const DeviceKernels& kernels_for(const Op& op, c10::Device device, c10::ScalarTy
 }
 
 at::Tensor allocate(const Meta& meta, c10::Device device, bool traced) {
-  // As torch's own kernels do, skip the dispatcher.
   return device.is_cpu() && !traced
-             ? at::detail::empty_cpu(C10_AS_INTARRAYREF_SLOW(meta.sizes), meta.dtype)
+             ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(meta.sizes), meta.dtype)
              : at::empty_symint(meta.sizes, at::TensorOptions(meta.dtype).device(device));
 }
 

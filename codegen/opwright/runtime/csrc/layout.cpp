@@ -5,17 +5,25 @@
 namespace opwright {
 namespace {
 
-bool known_equal(const c10::SymInt& a, const c10::SymInt& b) {
-  return TORCH_GUARD_OR_FALSE(a.sym_eq(b));
+// Comparing SymInts goes through a library call, even for plain numbers.
+bool are_plain(const c10::SymInt& a, const c10::SymInt& b) {
+  return !a.is_heap_allocated() && !b.is_heap_allocated();
 }
 
-bool known_greater(const c10::SymInt& a, const c10::SymInt& b) {
-  return TORCH_GUARD_OR_FALSE(a.sym_gt(b));
+C10_ALWAYS_INLINE bool known_equal(const c10::SymInt& a, const c10::SymInt& b) {
+  return are_plain(a, b) ? a.as_int_unchecked() == b.as_int_unchecked()
+                         : TORCH_GUARD_OR_FALSE(a.sym_eq(b));
+}
+
+C10_ALWAYS_INLINE bool known_greater(const c10::SymInt& a, const c10::SymInt& b) {
+  return are_plain(a, b) ? a.as_int_unchecked() > b.as_int_unchecked()
+                         : TORCH_GUARD_OR_FALSE(a.sym_gt(b));
 }
 
 // For a size that depends on data, this becomes an assertion in the traced program.
 bool expect_equal(const c10::SymInt& a, const c10::SymInt& b) {
-  return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+  return are_plain(a, b) ? a.as_int_unchecked() == b.as_int_unchecked()
+                         : a.sym_eq(b).expect_true(__FILE__, __LINE__);
 }
 
 std::string list_shapes(const Tensors& tensors) {
@@ -35,8 +43,8 @@ bool is_row_major(const at::Tensor& tensor, c10::SymIntArrayRef sizes) {
     if (known_equal(sizes[dim], 1)) {
       continue;
     }
-    if (!known_equal(tensor.sym_size(dim), sizes[dim]) ||
-        !known_equal(tensor.sym_stride(dim), expected)) {
+    if (!known_equal(tensor.sym_sizes()[dim], sizes[dim]) ||
+        !known_equal(tensor.sym_strides()[dim], expected)) {
       return false;
     }
     expected *= sizes[dim];
@@ -47,10 +55,10 @@ bool is_row_major(const at::Tensor& tensor, c10::SymIntArrayRef sizes) {
 // The stride of `tensor` along output dim `dim`, or zero where it is broadcast.
 c10::SymInt stride_along(const at::Tensor& tensor, c10::SymIntArrayRef sizes, int64_t dim) {
   const int64_t own = dim - (static_cast<int64_t>(sizes.size()) - tensor.dim());
-  if (own < 0 || (known_equal(tensor.sym_size(own), 1) && !known_equal(sizes[dim], 1))) {
+  if (own < 0 || (known_equal(tensor.sym_sizes()[own], 1) && !known_equal(sizes[dim], 1))) {
     return 0;
   }
-  return tensor.sym_stride(own);
+  return tensor.sym_strides()[own];
 }
 
 // Whether dim `a` lies outside dim `b`, according to the first input with an opinion.

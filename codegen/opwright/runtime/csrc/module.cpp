@@ -5,6 +5,8 @@
 
 #include "callbacks.h"
 #include "hand_written.h"
+#include "layout.h"
+#include "promotion.h"
 #include "table.h"
 
 namespace py = pybind11;
@@ -189,6 +191,23 @@ py::list targets(py::handle capsule) {
   return positions;
 }
 
+// The dtype that selects a formula's kernel. `given` has every argument, with no symbolic number.
+py::object kernel_dtype(py::handle capsule, const py::args& given) {
+  Stack stack;
+  for (const py::handle value : given) {
+    if (THPVariable_Check(value.ptr())) {
+      stack.emplace_back(THPVariable_Unpack(value.ptr()));
+    } else if (PyNumber_Check(value.ptr())) {
+      stack.push_back(torch::jit::toIValue(value, c10::NumberType::get()));
+    } else {
+      stack.emplace_back();
+    }
+  }
+  const Op& op = *op_in(capsule);
+  const c10::Device device = common_device(op, tensor_operands(op, stack));
+  return dtype_object(promote(op, stack, device.type()).dtype);
+}
+
 // The fake kernel of an op whose device does not follow from its tensors.
 py::object fake(py::handle capsule, const py::args& given) {
   const Op& op = *op_in(capsule);
@@ -211,6 +230,7 @@ PYBIND11_MODULE(opwright_runtime, module) {
   module.def("fake", torch::wrap_pybind_function(&opwright::fake));
   module.def("distribute", &opwright::distribute);
   module.def("share_version", &opwright::share_version);
+  module.def("kernel_dtype", torch::wrap_pybind_function(&opwright::kernel_dtype));
   module.def("targets", &opwright::targets);
   module.def("entry_point", &opwright::entry_point);
 }

@@ -171,6 +171,10 @@ void run_batched(const Call& call);
 void run_and_bump_versions(const Call& call);
 void run_and_copy_back(const Call& call);
 
+// Runs a backward formula, and sums each output to its shape in `shapes`. One with no shape is
+// skipped. False if it has done nothing, since no sum would gain by it.
+bool run_summing(const Op& op, Stack& stack, c10::ArrayRef<std::optional<c10::IntArrayRef>> shapes);
+
 // Whether it has run the call, which it does for DTensors if `op.distribute` is set.
 bool run_distributed(const Call& call);
 

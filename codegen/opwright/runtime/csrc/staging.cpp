@@ -4,14 +4,18 @@
 #include <opwright/dtypes.h>
 
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 #include <vector>
 
 namespace opwright {
 namespace {
 
-constexpr int64_t kBlockElements = 512;
+constexpr int64_t kBlockElements = 2048;
 // Shorter rows are packed together, so that the kernel still fills its vectors.
 constexpr int64_t kShortRow = 32;
+// A transposed operand is read in tiles, so that each of its cache lines is fetched once.
+constexpr int64_t kTileRows = 16, kTileColumns = kBlockElements / kTileRows;
 
 struct alignas(64) Buffer {
   char bytes[kBlockElements * sizeof(c10::complex<double>)];
@@ -48,9 +52,43 @@ auto visit_dtype(c10::ScalarType dtype, const Visitor& visitor) {
   }
 }
 
+// Squares of 4 by 4, which the compiler turns in registers. Each line of `source` is read at once.
+template <typename T>
+void copy_transposed(View target, View source, Extent extent) {
+  using Four __attribute__((vector_size(4 * sizeof(T)))) = T;
+  for (int64_t column = 0; column < extent.columns; column += 4) {
+    for (int64_t row = 0; row < extent.rows; row += 4) {
+      Four in[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        std::memcpy(&in[i], source.data + (column + i) * source.column_stride + row * sizeof(T),
+                    sizeof(Four));
+      }
+      const Four pairs[] = {{in[0][0], in[1][0], in[0][1], in[1][1]},
+                            {in[2][0], in[3][0], in[2][1], in[3][1]},
+                            {in[0][2], in[1][2], in[0][3], in[1][3]},
+                            {in[2][2], in[3][2], in[2][3], in[3][3]}};
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        const Four &low = pairs[i / 2 * 2], &high = pairs[i / 2 * 2 + 1];
+        const Four out{low[i % 2 * 2], low[i % 2 * 2 + 1], high[i % 2 * 2], high[i % 2 * 2 + 1]};
+        std::memcpy(target.data + (row + i) * target.row_stride + column * sizeof(T), &out,
+                    sizeof(Four));
+      }
+    }
+  }
+}
+
 template <typename To, typename From>
 void copy_elements(View target, View source, Extent extent) {
   constexpr bool kWorthVectorising = !kIsComplex<To> && !kIsComplex<From> && sizeof(To) > 1;
+  if constexpr (std::is_same_v<To, From> &&
+                (std::is_same_v<To, uint16_t> || std::is_same_v<To, uint32_t>)) {
+    if (source.row_stride == sizeof(To) && target.column_stride == sizeof(To) &&
+        extent.rows % 4 == 0 && extent.columns % 4 == 0) {
+      return copy_transposed<To>(target, source, extent);
+    }
+  }
   for (int64_t row = 0; row < extent.rows; ++row) {
     char* to = target.data + row * target.row_stride;
     const char* from = source.data + row * source.row_stride;
@@ -70,6 +108,46 @@ void copy_elements(View target, View source, Extent extent) {
       copy_row(target.column_stride, source.column_stride);
     }
   }
+}
+
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define OPWRIGHT_ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
+#else
+#define OPWRIGHT_ALSO_FOR_AVX2
+#endif
+
+// `source` is dense. The sums are doubles, so that their error does not grow with their length.
+template <typename From>
+OPWRIGHT_ALSO_FOR_AVX2 void add_elements(View target, View source, Extent extent) {
+  constexpr int kLanes = 16;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    auto* sums = reinterpret_cast<double*>(target.data + row * target.row_stride);
+    const auto* values = reinterpret_cast<const From*>(source.data + row * source.row_stride);
+    int64_t column = 0;
+    if (target.column_stride == sizeof(double)) {
+      for (; column < extent.columns; ++column) {
+        sums[column] += cast<double>(values[column]);
+      }
+    } else if (target.column_stride == 0) {
+      double lanes[kLanes] = {};
+      for (; column + kLanes <= extent.columns; column += kLanes) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+          lanes[lane] += cast<double>(values[column + lane]);
+        }
+      }
+      *sums += std::accumulate(lanes, lanes + kLanes, 0.0);
+    }
+    for (; column < extent.columns; ++column) {
+      sums[column * target.column_stride / sizeof(double)] += cast<double>(values[column]);
+    }
+  }
+}
+
+Copy adder(c10::ScalarType dtype) {
+  return dtype == c10::kFloat      ? add_elements<float>
+         : dtype == c10::kDouble   ? add_elements<double>
+         : dtype == c10::kBFloat16 ? add_elements<c10::BFloat16>
+                                   : nullptr;
 }
 
 // Conversions to T go by way of this type, which spares a loop for every pair of dtypes.
@@ -99,6 +177,8 @@ View dense_view(Buffer& buffer, int64_t element_size, Extent extent) {
 // Copies a block of elements, and converts them if the dtypes differ.
 class Mover {
  public:
+  explicit Mover(Copy only) : first_(only) {}
+
   Mover(c10::ScalarType to, c10::ScalarType from) {
     if (to == from) {
       first_ = plain_copy(c10::elementSize(to));
@@ -148,10 +228,9 @@ struct Stage {
             view.row_stride};
   }
 
-  // Whether the buffer still holds the right values from an earlier block.
-  bool repeats(int64_t row, int64_t column, int64_t columns) const {
-    const bool same_rows = view.row_stride == 0 && columns <= kBlockElements;
-    return (column > 0 && view.column_stride == 0) || (row > 0 && same_rows);
+  bool is_transposed() const {
+    const auto size = static_cast<int64_t>(c10::elementSize(stored.dtype));
+    return !stored.is_output && view.row_stride == size && view.column_stride > size;
   }
 };
 
@@ -170,41 +249,60 @@ Number to_number(T value) {
 void run_staged(const Kernel& kernel, const Operands& operands, size_t num_operands,
                 c10::ArrayRef<Stored> stored, char** data, const int64_t* strides, int64_t columns,
                 int64_t rows) {
-  const int64_t block_rows = columns < kShortRow && rows > 1 ? kBlockElements / columns : 1;
-  int64_t block_columns = columns;
+  const bool packs = columns < kShortRow && rows > 1;
+  Extent block{columns, rows};
+  bool is_staged = false, is_tiled = false;
+  uint64_t repeated = 0;
   c10::SmallVector<Stage, 6> stages;
   for (size_t i = 0; i < stored.size(); ++i) {
     const c10::ScalarType wanted = kernel.operand_dtypes[stored[i].operand];
     const auto size = static_cast<int64_t>(c10::elementSize(wanted));
-    Stage stage{stored[i], {data[i], strides[i], strides[stored.size() + i]}, size, std::nullopt};
-    const bool adjacent = stage.view.column_stride == size &&
-                          (block_rows == 1 || stage.view.row_stride == size * columns);
-    if (!adjacent || wanted != stored[i].dtype) {
+    Stage& stage = stages.emplace_back(
+        Stage{stored[i], {data[i], strides[i], strides[stored.size() + i]}, size, std::nullopt});
+    const bool adjacent =
+        stage.view.column_stride == size && (!packs || stage.view.row_stride == size * columns);
+    if (stored[i].is_summed) {
+      stage.mover = Mover(adder(wanted));
+    } else if (wanted == stored[i].dtype && stage.view.column_stride == 0 && !packs &&
+               !stored[i].is_output) {
+      repeated |= uint64_t{1} << stored[i].operand;
+    } else if (!adjacent || wanted != stored[i].dtype) {
       stage.mover =
           stored[i].is_output ? Mover(stored[i].dtype, wanted) : Mover(wanted, stored[i].dtype);
-      block_columns = std::min(columns, kBlockElements);
     }
-    stages.push_back(stage);
+    is_staged |= stage.mover.has_value();
+    is_tiled |= stage.is_transposed() && rows >= kTileRows;
   }
 
-  thread_local std::vector<Buffer> buffers;
-  buffers.resize(std::max(buffers.size(), stages.size()));
+  Buffer* buffers = nullptr;
+  if (is_staged) {
+    block.columns = std::min(columns, is_tiled ? kTileColumns : kBlockElements);
+    block.rows = kBlockElements / block.columns;
+    thread_local std::vector<Buffer> kept;
+    kept.resize(std::max(kept.size(), stages.size()));
+    buffers = kept.data();
+  }
   c10::SmallVector<char*, 8> pointers(num_operands, nullptr);
-  const Operands block{pointers.data(), operands.numbers, operands.attributes};
+  c10::SmallVector<int64_t, 8> row_strides(num_operands, 0);
+  const Operands staged{pointers.data(), operands.numbers, operands.attributes};
 
-  for (int64_t row = 0; row < rows; row += block_rows) {
-    for (int64_t column = 0; column < columns; column += block_columns) {
-      const Extent extent{std::min(block_columns, columns - column),
-                          std::min(block_rows, rows - row)};
+  for (int64_t row = 0; row < rows; row += block.rows) {
+    for (int64_t column = 0; column < columns; column += block.columns) {
+      const Extent extent{std::min(block.columns, columns - column),
+                          std::min(block.rows, rows - row)};
       for (size_t i = 0; i < stages.size(); ++i) {
         const Stage& stage = stages[i];
-        const View view = stage.at(row, column);
-        pointers[stage.stored.operand] = stage.mover ? buffers[i].bytes : view.data;
-        if (stage.mover && !stage.stored.is_output && !stage.repeats(row, column, columns)) {
-          (*stage.mover)(dense_view(buffers[i], stage.element_size, extent), view, extent);
+        const View own = stage.at(row, column);
+        const View view = stage.mover ? dense_view(buffers[i], stage.element_size, extent) : own;
+        const bool is_kept = row > 0 && own.row_stride == 0 && columns == block.columns;
+        if (stage.mover && !stage.stored.is_output && !is_kept) {
+          (*stage.mover)(view, own, extent);
         }
+        pointers[stage.stored.operand] = view.data;
+        row_strides[stage.stored.operand] = view.row_stride;
       }
-      kernel.loop(block, extent.columns * extent.rows);
+      kernel.loop(staged, packs ? Block{extent.columns * extent.rows}
+                                : Block{extent.columns, extent.rows, row_strides.data(), repeated});
       for (size_t i = 0; i < stages.size(); ++i) {
         const Stage& stage = stages[i];
         if (stage.mover && stage.stored.is_output) {
@@ -215,6 +313,8 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
     }
   }
 }
+
+bool is_summable(c10::ScalarType dtype) { return adder(dtype) != nullptr; }
 
 bool is_supported(c10::ScalarType dtype) {
 #define OPWRIGHT_IS(T) dtype == kDType<T> ||

@@ -12,13 +12,18 @@ struct Stored {
   size_t operand;  // its index among the kernel's operands
   c10::ScalarType dtype;
   bool is_output;
+  // For an output that is added to doubles, whatever `dtype` says, and not stored.
+  bool is_summed = false;
 };
 
-// Runs `kernel` on `rows` by `columns` elements. `data` and `strides` are laid out as
-// TensorIterator passes them to a 2-D loop, with one entry for each of `stored`.
+// Runs `kernel` on `rows` by `columns` elements. `data` has an entry for each of `stored`. So has
+// `strides` for the columns, and then again for the rows, in bytes.
 void run_staged(const Kernel& kernel, const Operands& operands, size_t num_operands,
                 c10::ArrayRef<Stored> stored, char** data, const int64_t* strides, int64_t columns,
                 int64_t rows);
+
+// Whether an output of this dtype can be summed.
+bool is_summable(c10::ScalarType dtype);
 
 // Whether operands can have this dtype.
 bool is_supported(c10::ScalarType dtype);

@@ -22,6 +22,14 @@ struct Operands {
   const Number* attributes;
 };
 
+// Rows of adjacent elements, for a CPU kernel.
+struct Block {
+  int64_t columns;
+  int64_t rows = 1;
+  const int64_t* row_strides = nullptr;  // in bytes, for each operand; unused for one row
+  uint64_t repeated = 0;                 // a bit for each operand that has one element a row
+};
+
 // The whole of one call on an accelerator.
 struct Launch {
   Operands operands;
@@ -39,8 +47,8 @@ struct Launch {
 struct Kernel {
   c10::ScalarType dtype;
   const c10::ScalarType* operand_dtypes;
-  // Computes `count` adjacent elements, whose dtypes are `operand_dtypes`.
-  void (*loop)(const Operands& operands, int64_t count);
+  // The operands have the dtypes `operand_dtypes`.
+  void (*loop)(const Operands& operands, const Block& block);
   void (*launch)(const Launch& launch);
   // `values` points at each argument of the op, and then at each output.
   void (*call)(void* const* values);

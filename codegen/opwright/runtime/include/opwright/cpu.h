@@ -1,11 +1,13 @@
-// Runs a formula over adjacent elements on the CPU. The runtime deals with strides and threads.
+// Runs a formula over rows of adjacent elements on the CPU. The runtime deals with other strides,
+// and threads.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 #include <opwright/math.h>
-#include <opwright/vector_exp.h>
+#include <opwright/vector_math.h>
 
+#include <cstring>
 #include <tuple>
 #include <utility>
 
@@ -17,124 +19,179 @@ struct ScalarLanes {
   using Float = Real;
   using Bool = bool;
   template <typename T>
-  using Value = Compute<T>;
+  using Step = Compute<T>;
   static constexpr int64_t kWidth = 1;
 
   template <typename T>
-  static Value<T> splat(const Number& number) {
+  static Step<T> splat(const Number& number) {
     return number_as<Compute<T>>(number);
   }
 
   template <typename T>
-  OPWRIGHT_INLINE static Value<T> load(const T* source, int64_t) {
+  OPWRIGHT_INLINE static Step<T> repeat(const T* source) {
+    return load(source);
+  }
+
+  template <typename T>
+  OPWRIGHT_INLINE static Step<T> load(const T* source) {
     return cast<Compute<T>>(*source);
   }
 
   template <typename T>
-  OPWRIGHT_INLINE static void store(T* target, Value<T> value, int64_t) {
+  OPWRIGHT_INLINE static void store(T* target, Step<T> value) {
     *target = cast<T>(value);
+  }
+
+  template <typename Formula, typename... Operands>
+  OPWRIGHT_INLINE static void apply(const Formula& formula, Operands&&... operands) {
+    formula.template apply<Float, Bool>(operands...);
   }
 };
 
-// One SIMD register of float or double at a time.
+// Two SIMD registers of float or double at a time, which is one register of a half type.
 template <typename Real>
 struct VectorLanes {
   using Float = at::vec::Vectorized<Real>;
-  using Bool = Float;
+  struct Pair {
+    Float low, high;
+  };
   template <typename T>
-  using Value = Float;
-  static constexpr int64_t kWidth = Float::size();
+  using Step = Pair;
+  static constexpr int64_t kHalf = Float::size(), kWidth = 2 * kHalf;
 
   template <typename T>
-  static Float splat(const Number& number) {
-    if constexpr (std::is_same_v<T, bool>) {
-      return math::mask<Bool>(number_as<bool>(number));
-    } else {
-      return Float(number_as<Real>(number));
-    }
+  static Pair splat(const Number& number) {
+    const Float value = std::is_same_v<T, bool> ? math::mask<Float>(number_as<bool>(number))
+                                                : Float(number_as<Real>(number));
+    return {value, value};
   }
 
   template <typename T>
-  OPWRIGHT_INLINE static Float load(const T* source, int64_t count) {
+  OPWRIGHT_INLINE static Pair repeat(const T* source) {
+    const Float value(cast<Real>(*source));
+    const Float lanes = std::is_same_v<T, bool> ? value != Float(0) : value;
+    return {lanes, lanes};
+  }
+
+  template <typename T>
+  OPWRIGHT_INLINE static Pair load(const T* source) {
     if constexpr (std::is_same_v<T, bool>) {
-      Real lanes[kWidth] = {};
-      for (int64_t lane = 0; lane < count; ++lane) {
+      Real lanes[kWidth];
+      for (int64_t lane = 0; lane < kWidth; ++lane) {
         lanes[lane] = reinterpret_cast<const uint8_t*>(source)[lane];
       }
-      return Float::loadu(lanes) != Float(0);
+      return {Float::loadu(lanes) != Float(0), Float::loadu(lanes + kHalf) != Float(0)};
     } else if constexpr (std::is_same_v<T, Real>) {
-      return Float::loadu(source, count);
-    } else if (Float wide; count == kWidth) {
-      at::vec::load_to_float(source, wide);  // half a register, with no detour through memory
-      return wide;
+      return {Float::loadu(source), Float::loadu(source + kHalf)};
     } else {
-      return at::vec::convert<Real>(at::vec::Vectorized<T>::loadu(source, count));
+      Pair wide;
+      at::vec::load_to_float(source, wide.low);
+      at::vec::load_to_float(source + kHalf, wide.high);
+      return wide;
     }
   }
 
   template <typename T>
-  OPWRIGHT_INLINE static void store(T* target, Float value, int64_t count) {
+  OPWRIGHT_INLINE static void store(T* target, const Pair& value) {
     if constexpr (std::is_same_v<T, bool>) {
       std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t> lanes[kWidth];
-      value.store(lanes);
-      for (int64_t lane = 0; lane < count; ++lane) {
+      value.low.store(lanes);
+      value.high.store(lanes + kHalf);
+      for (int64_t lane = 0; lane < kWidth; ++lane) {
         reinterpret_cast<uint8_t*>(target)[lane] = lanes[lane] & 1;
       }
     } else if constexpr (std::is_same_v<T, Real>) {
-      value.store(target, count);
+      value.low.store(target);
+      value.high.store(target + kHalf);
     } else {
-      at::vec::convert<T>(value).store(target, count);
+      at::vec::convert_from_float<T>(value.low, value.high).store(target);
     }
+  }
+
+  template <typename Formula, typename... Operands>
+  OPWRIGHT_INLINE static void apply(const Formula& formula, Operands&&... operands) {
+    formula.template apply<Float, Float>(operands.low...);
+    formula.template apply<Float, Float>(operands.high...);
   }
 };
 
 template <typename Formula, typename Outputs = typename Formula::Outputs,
-          typename Inputs = typename Formula::Inputs>
+          typename Inputs = typename Formula::Inputs,
+          typename OutputIndices = decltype(indices(Outputs{})),
+          typename InputIndices = decltype(indices(Inputs{}))>
 struct Loop;
 
-template <typename Formula, typename... Out, typename... In>
-struct Loop<Formula, Types<Out...>, Types<In...>> {
+template <typename Formula, typename... Out, typename... In, size_t... O, size_t... I>
+struct Loop<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
+            std::index_sequence<I...>> {
   using Real = typename Formula::Real;
   using Lanes = std::conditional_t<Formula::kVectorisable && sizeof(typename Formula::Element) >= 2,
                                    VectorLanes<Real>, ScalarLanes<Real>>;
   template <typename T>
-  using Value = typename Lanes::template Value<T>;
+  using Step = typename Lanes::template Step<T>;
 
   static constexpr c10::ScalarType kDTypes[] = {kDType<Out>..., kDType<In>...};
-  static constexpr size_t kFirstInput = sizeof...(Out);
+  static constexpr size_t kSizes[] = {sizeof(Out)..., sizeof(In)...};
+  static constexpr size_t kFirstInput = sizeof...(Out), kOperands = std::size(kSizes);
 
-  static void run(const Operands& operands, int64_t count) {
-    run(operands, count, std::index_sequence_for<Out...>{}, std::index_sequence_for<In...>{});
-  }
-
-  template <size_t... O, size_t... I>
-  static void run(const Operands& operands, int64_t count, std::index_sequence<O...>,
-                  std::index_sequence<I...>) {
+  // The columns are a multiple of the lanes' width. This is the only copy of the formula's code.
+  __attribute__((noinline, noclone)) static void run_whole(const Operands& operands, Block block) {
     // Local copies, so that the compiler knows that no store changes them.
     const Formula formula(operands.attributes);
-    char* const data[] = {operands.data[O]..., operands.data[kFirstInput + I]...};
-    const std::tuple<Value<In>...> numbers{
-        Lanes::template splat<In>(operands.numbers[kFirstInput + I])...};
+    std::tuple<Step<In>...> fixed{Lanes::template splat<In>(operands.numbers[kFirstInput + I])...};
+    char* data[] = {operands.data[O]..., operands.data[kFirstInput + I]...};
+    const bool repeats[] = {(block.repeated >> (kFirstInput + I) & 1) != 0 ...};
+    const bool is_read[] = {(data[kFirstInput + I] && !repeats[I])...};
+    while (true) {
+      const std::tuple<const In*...> sources{reinterpret_cast<const In*>(data[kFirstInput + I])...};
+      ((repeats[I] ? void(std::get<I>(fixed) = Lanes::repeat(std::get<I>(sources))) : void()), ...);
+      for (int64_t start = 0; start < block.columns; start += Lanes::kWidth) {
+        const std::tuple<Step<In>...> inputs{(C10_LIKELY(is_read[I])
+                                                  ? Lanes::load(std::get<I>(sources) + start)
+                                                  : std::get<I>(fixed))...};
+        std::tuple<Step<Out>...> results;
+        Lanes::apply(formula, std::get<I>(inputs)..., std::get<O>(results)...);
+        ((C10_LIKELY(data[O] != nullptr)
+              ? Lanes::store(reinterpret_cast<Out*>(data[O]) + start, std::get<O>(results))
+              : void()),
+         ...);
+      }
+      if (--block.rows == 0) {
+        return;
+      }
+      ((data[O] += block.row_strides[O]), ...);
+      ((data[kFirstInput + I] += block.row_strides[kFirstInput + I]), ...);
+    }
+  }
 
-    const auto step = [&](int64_t start, int64_t width) __attribute__((always_inline)) {
-      std::tuple<Value<Out>...> results;
-      formula.template apply<typename Lanes::Float, typename Lanes::Bool>(
-          (data[kFirstInput + I]
-               ? Lanes::load(reinterpret_cast<const In*>(data[kFirstInput + I]) + start, width)
-               : std::get<I>(numbers))...,
-          std::get<O>(results)...);
-      ((data[O] ? Lanes::store(reinterpret_cast<Out*>(data[O]) + start, std::get<O>(results), width)
-                : void()),
-       ...);
-    };
+  // The last few elements of a row go through buffers of a whole step.
+  static void run_rest(const Operands& operands, const Block& block, int64_t row, int64_t start) {
+    alignas(64) char buffers[kOperands][Lanes::kWidth * sizeof(Real)] = {};
+    char *data[kOperands] = {}, *places[kOperands] = {};
+    const int64_t count = block.columns - start;
+    for (size_t i = 0; i < kOperands; ++i) {
+      if (operands.data[i] == nullptr) {
+        continue;
+      }
+      data[i] = operands.data[i] + (row > 0 ? row * block.row_strides[i] : 0);
+      if ((block.repeated >> i & 1) == 0) {
+        places[i] = std::exchange(data[i], buffers[i]) + start * kSizes[i];
+        std::memcpy(data[i], places[i], i < kFirstInput ? 0 : count * kSizes[i]);
+      }
+    }
+    run_whole({data, operands.numbers, operands.attributes},
+              {Lanes::kWidth, 1, nullptr, block.repeated});
+    ((data[O] ? void(std::memcpy(places[O], data[O], count * kSizes[O])) : void()), ...);
+  }
 
-    int64_t start = 0;
-    for (; start + Lanes::kWidth <= count; start += Lanes::kWidth) {
-      step(start, Lanes::kWidth);
+  static void run(const Operands& operands, const Block& block) {
+    const int64_t whole = block.columns - block.columns % Lanes::kWidth;
+    if (whole > 0) {
+      run_whole(operands, {whole, block.rows, block.row_strides, block.repeated});
     }
     if constexpr (Lanes::kWidth > 1) {
-      if (start < count) {
-        step(start, count - start);
+      for (int64_t row = 0; whole < block.columns && row < block.rows; ++row) {
+        run_rest(operands, block, row, whole);
       }
     }
   }

@@ -15,9 +15,6 @@
 
 namespace opwright::cuda {
 
-template <typename... T>
-auto indices(Types<T...>) -> std::index_sequence_for<T...>;
-
 template <typename Formula, typename Outputs = typename Formula::Outputs,
           typename Inputs = typename Formula::Inputs,
           typename OutputIndices = decltype(indices(Outputs{})),

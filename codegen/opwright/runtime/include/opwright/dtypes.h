@@ -5,6 +5,7 @@
 #include <opwright/abi.h>
 
 #include <type_traits>
+#include <utility>
 
 #define OPWRIGHT_INLINE C10_HOST_DEVICE inline __attribute__((always_inline))
 
@@ -84,5 +85,8 @@ OPWRIGHT_INLINE T number_as(const Number& number) {
 // The element types of a formula's inputs or outputs.
 template <typename... T>
 struct Types {};
+
+template <typename... T>
+auto indices(Types<T...>) -> std::index_sequence_for<T...>;
 
 }  // namespace opwright

@@ -77,7 +77,6 @@ OPWRIGHT_UNARY(log2)
 OPWRIGHT_UNARY(sin)
 OPWRIGHT_UNARY(sqrt)
 OPWRIGHT_UNARY(tan)
-OPWRIGHT_UNARY(tanh)
 OPWRIGHT_UNARY(trunc)
 OPWRIGHT_BINARY(atan2)
 OPWRIGHT_BINARY(copysign)
@@ -99,22 +98,27 @@ OPWRIGHT_BY_LANE(asinh)
 OPWRIGHT_BY_LANE(cosh)
 OPWRIGHT_BY_LANE(sinh)
 
+// vector_exp.h and vector_math.h have faster versions of these.
+#define OPWRIGHT_OWN(name)                \
+  template <typename V>                   \
+  C10_ALWAYS_INLINE V vector_##name(V x); \
+  template <typename T>                   \
+  OPWRIGHT_INLINE T name(T x) {           \
+    if constexpr (kIsVector<T>) {         \
+      return vector_##name(x);            \
+    } else {                              \
+      return std::name(x);                \
+    }                                     \
+  }
+
+OPWRIGHT_OWN(erf)
+OPWRIGHT_OWN(exp)
+OPWRIGHT_OWN(tanh)
+
 #undef OPWRIGHT_UNARY
 #undef OPWRIGHT_BINARY
 #undef OPWRIGHT_BY_LANE
-
-// In vector_exp.h.
-template <typename V>
-C10_ALWAYS_INLINE V vector_exp(V x);
-
-template <typename T>
-OPWRIGHT_INLINE T exp(T x) {
-  if constexpr (kIsVector<T>) {
-    return vector_exp(x);
-  } else {
-    return std::exp(x);
-  }
-}
+#undef OPWRIGHT_OWN
 
 // Arithmetic
 
@@ -186,26 +190,15 @@ OPWRIGHT_INLINE T rsqrt(T x) {
   return T(1) / math::sqrt(x);
 }
 
-template <typename T>
-OPWRIGHT_INLINE T sigmoid(T x) {
-  return T(1) / (T(1) + math::exp(negative(x)));
-}
+template <typename V>
+C10_ALWAYS_INLINE V vector_sigmoid(V x);
 
 template <typename T>
-OPWRIGHT_INLINE T erf(T x) {
-  if constexpr (!kIsVector<T>) {
-    return std::erf(x);
-  } else if constexpr (std::is_same_v<typename T::value_type, double>) {
-    return x.erf();
+OPWRIGHT_INLINE T sigmoid(T x) {
+  if constexpr (kIsVector<T>) {
+    return vector_sigmoid(x);
   } else {
-    // at::vec's float version has a small absolute error, but near zero no correct digit.
-    // There, use the series 2/sqrt(pi) * sum of (-1)^n x^(2n+1) / (n! (2n+1)).
-    const T square = x * x;
-    T series = T(-8.5483270e-4f);
-    for (float term : {5.2239776e-3f, -2.6866171e-2f, 1.1283792e-1f, -3.7612639e-1f, 1.1283792f}) {
-      series = fmadd(series, square, T(term));
-    }
-    return where(square < T(0.25f), x * series, x.erf());
+    return T(1) / (T(1) + math::exp(negative(x)));
   }
 }
 

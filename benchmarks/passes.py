@@ -1,0 +1,53 @@
+"""Verifies and times the forward and the backward pass of one function beside its peers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import config
+
+from measure import in_turns
+
+Function = Callable[..., Any]
+
+
+def compiled(function: Function) -> Function:
+    """By Inductor, for the very shapes and threads of its first call."""
+    torch.compiler.reset()
+    config.donated_buffer = False  # a backward is run many times on one forward
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def outputs(function: Function, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    results = function(*inputs)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def both_passes(
+    function: Function, inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> list[Tensor]:
+    results = outputs(function, inputs)
+    return [*results, *torch.autograd.grad(results, inputs, grads)]
+
+
+def verify(
+    ours: Function, plain: Function, inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> None:
+    """Against the plain code in float32, to a rounding or two at the size of the largest value."""
+    wide = [each.detach().float().requires_grad_() for each in inputs]
+    exact = both_passes(plain, wide, [grad.float() for grad in grads])
+    for found, expected in zip(both_passes(ours, inputs, grads), exact, strict=True):
+        allowed = max(torch.finfo(found.dtype).eps, 1e-5) * expected.abs().max().item()
+        assert (found.float() - expected).abs().max() <= allowed
+
+
+def timed(
+    functions: Sequence[Function], inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> Iterator[tuple[str, list[list[float]]]]:
+    """The forward records a graph, as in training."""
+    yield "forward", in_turns(*(partial(function, *inputs) for function in functions))
+    graphs = [outputs(function, inputs) for function in functions]
+    differentiate = partial(torch.autograd.grad, retain_graph=True)
+    yield "backward", in_turns(*(partial(differentiate, each, inputs, grads) for each in graphs))
