@@ -56,7 +56,7 @@ def _rows(name: str, size: str, dtype: str, device: str) -> Iterator[Row]:
     ]
     for which, (mine, eager, inductor) in times.items():
         case = f"{name}, {size} {dtype}, {torch.get_num_threads()} thread(s)"
-        # Eager code saves in its forward what we compute again, so the backward has no target alone.
+        # Eager code saves what we compute again, so the backward has no target by itself.
         least = (0, 0) if which == "backward" else (1.5, 0.95)
         yield Row(f"formula, {which}", case, "eager", "speed", least[0], mine, eager)
         yield Row(f"formula, {which}", case, "Inductor", "speed", least[1], mine, inductor)

@@ -33,7 +33,9 @@ def embedding(x: Tensor, weight: Tensor, padding_idx: int, sparse: bool) -> Tens
 
 def check_label(op: str, label: Tensor, scores: Tensor, shape: list[int], soft: bool) -> None:
     if label.is_floating_point() != soft or label.dtype == torch.bool or label.is_complex():
-        wanted = "probabilities, as `soft_label` is set" if soft else "integer classes"
+        wanted = "probabilities" if soft else "integer classes"
+        if op == "cross_entropy_with_softmax" and not soft:
+            wanted += ", unless `soft_label` is set"
         raise RuntimeError(f"{op}: `label` has dtype {label.dtype}, but must hold {wanted}")
 
     def message() -> str:

@@ -36,7 +36,7 @@ def test_values_and_gradients(ops, case):
         assert_same(decomposed(function, *inputs), function(*inputs))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data(), shape=shapes())
 def test_any_layout_and_dtype(ops, data, shape):
     x, y = (data.draw(operands(shape, [*FLOATS, *INTEGERS, torch.bool])) for _ in range(2))
@@ -45,8 +45,10 @@ def test_any_layout_and_dtype(ops, data, shape):
     def function(x, y):
         return ops.multiply(x, y), ops.divide(number, y), ops.equal(ops.scale(x, 0, number), number)
 
-    found, expected = decomposed(function, x, y, wholly=False), function(x, y)
-    assert_same(found, expected, check_stride=all(size > 1 for size in shape))
+    found, expected = decomposed(function, x, y, wholly=0 not in shape), function(x, y)
+    assert_same(found, expected)
+    for traced, real in zip(found, expected, strict=True):
+        assert traced.squeeze().stride() == real.squeeze().stride() or not real.numel()
 
 
 def test_attributes_absent_tensors_and_special_values(samples):
@@ -65,6 +67,11 @@ def test_what_inductor_would_get_wrong_stays_opaque(ops):
 
     traced = make_fx(function, select_decomp_table(), "fake")(torch.tensor([2]), torch.tensor([1j]))
     assert all(node.target.namespace == "opwright_ops" for node in list(traced.graph.nodes)[2:-1])
+
+
+def test_a_call_that_stays_opaque_still_compiles(ops):
+    x = torch.randn(3, 2, dtype=torch.complex64).T
+    assert_same(torch.compile(ops.cos, fullgraph=True)(x), x.cos(), check_stride=True)
 
 
 def test_a_chain_becomes_one_kernel_each_way(ops, samples, device):

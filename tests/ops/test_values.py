@@ -42,7 +42,7 @@ def on_cpu_or_none(reference, *inputs):
 def test_every_bundled_op_has_a_case(ops):
     names = {name for name in ops.__all__ if not name.endswith(("_", "_grad"))}
     on_ranks = re.findall(r"ops\.(\w+)", (ROOT / "tests" / "ranks" / "collectives.py").read_text())
-    assert names - set(on_ranks) == {case.name for case in (*CASES, *LAYERS)}
+    assert names == {*(case.name for case in (*CASES, *LAYERS)), *names.intersection(on_ranks)}
 
 
 @each_case()

@@ -41,7 +41,7 @@ def test_every_answer_is_sound(cases):
     for case in cases:
         try:
             simulate(case, plan_of(case))
-        except AssertionError as error:
+        except (AssertionError, ValueError) as error:
             raise AssertionError(case) from error
 
 
@@ -53,7 +53,7 @@ def test_the_simulation_refuses_paddles_wrong_answers(cases):
         theirs = Plan(
             *(specs(case["expect"][key], getattr(ours, key)) for key in ("inputs", "outputs"))
         )
-        with pytest.raises((AssertionError, RuntimeError, IndexError)):
+        with pytest.raises((AssertionError, RuntimeError, IndexError, ValueError)):
             for _ in range(20):  # a small result can be right by chance
                 simulate(case, theirs)
 

@@ -57,7 +57,7 @@ def _planner(
 
         return Planner(label, shapes, types, modules)
 
-    return lambda *arguments: made()(*arguments)
+    return lambda arguments, dtype: made()(arguments, dtype)  # noqa: PLW0108
 
 
 def _refuse_to_plan(label: str, *_: object) -> NoReturn:

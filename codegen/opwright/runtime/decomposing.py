@@ -1,12 +1,13 @@
 """Shows Inductor a formula as torch's own ops, so that it fuses with its neighbours."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cmp_to_key
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwright.runtime import native, torch_internals
+from opwright.runtime import compilers, native, torch_internals
 from opwright.runtime.registration import Registered, Registration
 from opwright.runtime.table import Formula
 from opwright.shapes.symbolic import known
@@ -101,6 +102,18 @@ def _lies_as(result: Tensor, expected: Tensor) -> bool:
     return all(known(size == 1) or known(wanted == found) for size, wanted, found in triples)
 
 
+def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
+    """A copy with the dtype of `expected`, and its order of dims. A later view may rely on that."""
+    strides = expected.stride()
+    order = sorted(
+        range(expected.dim()), key=cmp_to_key(lambda a, b: -known(strides[a] > strides[b]))
+    )
+    copy = values.permute(order).to(
+        expected.dtype, copy=True, memory_format=torch.contiguous_format
+    )
+    return copy.permute([order.index(dim) for dim in range(len(order))])
+
+
 def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[..., Any]:
     names, kernel = list(torch_internals.argument_types(overload)), entry.op.kernel
     assert isinstance(kernel, Formula)
@@ -116,7 +129,7 @@ def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[.
         key = (entry.op.name, _DTYPES.get(dtype, ""))
         if key not in steps or any(each.dtype not in _DTYPES for each in tensors):
             return NotImplemented
-        with torch_internals.unrecorded():
+        with compilers.unrecorded():
             fakes = overload(*arguments)
         expected = list(fakes) if isinstance(fakes, tuple) else [fakes]
         device = next((each.device for each in expected if each is not None), tensors[0].device)
@@ -127,8 +140,8 @@ def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[.
             result = None
             if fake is not None:
                 whole = torch.broadcast_tensors(tracer.tensor(number), *tensors)[0]
-                if not _lies_as(result := whole.to(fake.dtype, copy=True), fake):
-                    return NotImplemented  # a later view may rely on the strides that we promise
+                if not _lies_as(result := _laid_out(whole, fake), fake):
+                    return NotImplemented
             results.append(result)
         return tuple(results) if isinstance(fakes, tuple) else results[0]
 
@@ -141,4 +154,4 @@ def register_decompositions(registration: Registration, steps: Steps) -> None:
         for overload in entry.forms[entry.name]:
             is_traced = entry.op.name in traceable
             table[overload] = _decomposition(entry, overload, steps) if is_traced else None
-    torch_internals.set_inductor_decompositions(table)
+    compilers.set_decompositions(table)

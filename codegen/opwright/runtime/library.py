@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from opwright.compatibility import require_runtime
-from opwright.runtime import native, prebuilt, rings  # noqa: F401 (kernels call an op that it defines)
+from opwright.runtime import native, prebuilt, rings  # noqa: F401 (`rings` defines an op)
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compile_tag import tag_compile_caches
 from opwright.runtime.import_hook import when_imported
@@ -78,7 +78,7 @@ def _decompose(package: str, registration: Registration, text: str) -> None:
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """All that registering makes is kept, and one full pass over torch's objects would double it."""
+    """What registering makes is all kept, and a pass over torch's objects would double its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,9 +1,8 @@
 """Every private Python API of torch that Opwright uses. The C++ ones are all under csrc/."""
 
 import shlex
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,23 +48,6 @@ def outside_tracing() -> Iterator[None]:
     """Tensors that are made here are neither fake, nor recorded in a trace."""
     with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
         yield
-
-
-def unrecorded() -> AbstractContextManager[object]:
-    """Calls on fake tensors work here, but leave nothing in the trace."""
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-
-    return disable_proxy_modes_tracing()
-
-
-def set_inductor_decompositions(table: Mapping[Any, Callable[..., Any] | None]) -> None:
-    """None removes one."""
-    decomposition: Any = sys.modules["torch._inductor.decomposition"]
-    for overload, function in table.items():
-        decomposition.decompositions.pop(overload, None)
-        if function:
-            decomposition.decompositions[overload] = function
-    decomposition.fast_random_decomps.cache_clear()  # it holds a copy
 
 
 def with_defaults(overload: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:

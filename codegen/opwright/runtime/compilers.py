@@ -1,0 +1,77 @@
+"""Every private API of torch.compile that Opwright uses. None is imported before it is needed."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from opwright.runtime.import_hook import when_imported
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """Calls on fake tensors work here, but leave nothing in the trace."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    return disable_proxy_modes_tracing()
+
+
+def _call_as_it_is(overload: Any) -> None:
+    """Has Inductor call the op's kernel, with the strides that it has in eager code."""
+    from torch._inductor import lowering
+
+    lowering.make_fallback(
+        overload, lowering.constrain_to_fake_tensors, False, override_decomp=True
+    )
+
+
+def set_decompositions(table: Mapping[Any, Callable[..., Any] | None]) -> None:
+    """For Inductor. None removes one, and one that returns NotImplemented leaves that call."""
+    decomposition: Any = sys.modules["torch._inductor.decomposition"]
+    for overload, function in table.items():
+        decomposition.decompositions.pop(overload, None)
+        if function:
+            decomposition.decompositions[overload] = function
+            when_imported("torch._inductor.lowering", partial(_call_as_it_is, overload))
+    decomposition.fast_random_decomps.cache_clear()  # it holds a copy
+
+
+def _never_merge(overload: Any) -> None:
+    from torch._functorch.compile_utils import rand_ops
+
+    if overload.overloadpacket not in rand_ops:
+        rand_ops.append(overload.overloadpacket)
+
+
+def _keep_in_order(overload: Any) -> None:
+    """Inductor orders its work by the sizes of buffers, and those may differ between ranks."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    _call_as_it_is(overload)
+    fallback = lowering.lowerings[overload]
+
+    def after_the_last_one(*arguments: Any, **keywords: Any) -> Any:
+        graph: Any = V.graph
+        count = len(graph.operations)
+        results = fallback(*arguments, **keywords)
+        (call,) = (each for each in graph.operations[count:] if isinstance(each, ir.FallbackKernel))
+        if last := vars(graph).get("opwright_last_effect"):
+            graph.additional_buffer_deps[call.get_operation_name()].add(last)
+        graph.opwright_last_effect = call.get_name()
+        return results
+
+    lowering.lowerings[overload] = after_the_last_one
+
+
+def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
+    """For an op with side effects. torch's own ordered effects fail under checkpointing.
+
+    A compiler never sees an in-place form or a composite op, but only what they call.
+    """
+    torch.fx.node.has_side_effect(overload)
+    if is_compiled:
+        when_imported("torch._functorch.compile_utils", partial(_never_merge, overload))
+        when_imported("torch._inductor.lowering", partial(_keep_in_order, overload))
