@@ -8,6 +8,7 @@ from html import escape
 from measure import Row
 
 _LEFT, _WIDTH, _LINE, _TOP = 330, 480, 22, 50
+_LEGEND = "Speed as a multiple of the peer's. A bar is the target, and a red dot misses it."
 _LOWEST, _HIGHEST = 0.5, 32
 
 
@@ -20,7 +21,8 @@ def _line(y: int, label: str, rows: Sequence[Row]) -> Iterator[str]:
     power = 1 if rows[0].kind == "speed" else -1
     yield f'<text x="{_LEFT - 12}" y="{y + 4}" text-anchor="end">{escape(label)}</text>'
     if rows[0].target:
-        yield f'<path d="M{_x(rows[0].target ** power)} {y - 8}v16" stroke="#000" stroke-width="2"/>'
+        bar = f"M{_x(rows[0].target ** power)} {y - 8}v16"
+        yield f'<path d="{bar}" stroke="#000" stroke-width="2"/>'
     for row in rows:
         colour = "#1a6fb0" if row.holds else "#d1342f"
         yield f'<circle cx="{_x(row.ratio**power)}" cy="{y}" r="4" fill="{colour}" opacity=".55"/>'
@@ -36,8 +38,7 @@ def chart(rows: Sequence[Row]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _WIDTH + 30}" height="{height}" '
         'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        '<text x="12" y="16">Speed as a multiple of the peer\'s. A bar is the target, and a red dot '
-        "misses it.</text>",
+        f'<text x="12" y="16">{_LEGEND}</text>',
     ]
     for tick in (0.5, 1, 2, 4, 8, 16, 32):
         parts.append(f'<path d="M{_x(tick)} {_TOP - 10}V{height}" stroke="#ddd"/>')

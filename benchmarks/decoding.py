@@ -1,4 +1,4 @@
-"""examples/llama.py beside transformers, on SmolLM2-135M. It needs the model, or a way to get it."""
+"""examples/llama.py beside transformers, on SmolLM2-135M. It downloads that if it must."""
 
 import sys
 import time

@@ -10,13 +10,14 @@ from torch.nn import functional
 
 from formulas import library
 from measure import Row, in_turns
+from passes import Function
 
 _UNARY = {"exp": torch.exp, "silu": functional.silu, "gelu": functional.gelu}
 _BINARY = {"add": torch.add, "multiply": torch.mul}
 _SIDES = {"4K": 64, "256K": 512, "4M": 2048}
 
 
-def _custom_mul() -> torch.library.CustomOpDef:
+def _custom_mul() -> Function:
     def multiply(x: Tensor, y: Tensor) -> Tensor:
         return x * y
 

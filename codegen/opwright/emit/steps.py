@@ -37,7 +37,7 @@ def _view(op: Op, program: Program) -> StepsView:
 
     def step(node: Expr) -> str:
         leaf = node.value if node.op == "constant" else python_name(node.name)
-        parts = [numbers[arg] for arg in node.args] or [leaf]
+        parts: list[object] = [numbers[arg] for arg in node.args] if node.args else [leaf]
         return python_literal((program.typer.kind_of(node).label, node.op, *parts))
 
     key = python_literal((op.name, program.typer.kind.label))

@@ -104,10 +104,11 @@ def _lies_as(result: Tensor, expected: Tensor) -> bool:
 
 def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
     """A copy with the dtype of `expected`, and its order of dims. A later view may rely on that."""
-    strides = expected.stride()
-    order = sorted(
-        range(expected.dim()), key=cmp_to_key(lambda a, b: -known(strides[a] > strides[b]))
-    )
+
+    def compare(a: int, b: int) -> int:
+        return -known(expected.stride(a) > expected.stride(b))
+
+    order = sorted(range(expected.dim()), key=cmp_to_key(compare))
     copy = values.permute(order).to(
         expected.dtype, copy=True, memory_format=torch.contiguous_format
     )
