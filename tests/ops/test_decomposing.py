@@ -4,12 +4,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.compile_fx import select_decomp_table
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from support.bundled import each_case
 from support.nested import decomposed
+from support.projects import output_of
 from support.tensors import (
     FLOATS,
     INTEGERS,
@@ -84,3 +85,13 @@ def test_a_chain_becomes_one_kernel_each_way(ops, samples, device):
     launch = "cpp_pybinding(" if device == "cpu" else "async_compile.triton("
     assert [code.count(launch) for code in codes] == [1, 1]
     assert not any("= torch.ops.opwright_ops" in code for code in codes)
+
+
+def test_ops_that_are_imported_before_inductor_decompose():
+    output = output_of("""
+        import sys, torch, opwright_ops
+        assert "torch._inductor.lowering" not in sys.modules
+        from torch._inductor.compile_fx import select_decomp_table
+        print(torch.ops.opwright_ops.cos.default in select_decomp_table())
+    """)
+    assert output.strip() == "True"

@@ -17,7 +17,7 @@ def map_tensors(function, values):
 
 def decomposed(function, *inputs, wholly=True):
     """Its results, from the graph that Inductor gets. With `wholly`, that has no op of ours."""
-    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.compile_fx import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
     ours = {

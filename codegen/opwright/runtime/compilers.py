@@ -1,6 +1,5 @@
 """Every private API of torch.compile that Opwright uses. None is imported before it is needed."""
 
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -29,12 +28,13 @@ def _call_as_it_is(overload: Any) -> None:
 
 def set_decompositions(table: Mapping[Any, Callable[..., Any] | None]) -> None:
     """For Inductor. None removes one, and one that returns NotImplemented leaves that call."""
-    decomposition: Any = sys.modules["torch._inductor.decomposition"]
+    from torch._inductor import decomposition
+
     for overload, function in table.items():
         decomposition.decompositions.pop(overload, None)
         if function:
             decomposition.decompositions[overload] = function
-            when_imported("torch._inductor.lowering", partial(_call_as_it_is, overload))
+            _call_as_it_is(overload)
     decomposition.fast_random_decomps.cache_clear()  # it holds a copy
 
 

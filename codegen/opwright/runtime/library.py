@@ -131,7 +131,7 @@ def register(
         _packages[package].digest = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
     when_imported(
-        "torch._inductor.decomposition", partial(_decompose, package, registration, steps)
+        "torch._inductor.lowering", partial(_decompose, package, registration, steps)
     )
     return SimpleNamespace(**registration.eager), SimpleNamespace(**registration.traced)
 

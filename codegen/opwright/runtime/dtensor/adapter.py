@@ -12,6 +12,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec as Layout
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 
+from opwright.runtime.torch_internals import with_defaults
+
 __all__ = ["Layout"]
 
 
@@ -68,10 +70,9 @@ def handle(overload: Any, run: Callable[[Sequence[Any]], Any]) -> None:
 
     That would lose the write to a resharded target, and make integers that become Partial floats.
     """
-    defaults = [each.default_value for each in overload._schema.arguments]
 
     def handler(_: Any, arguments: Sequence[Any], keywords: Any) -> Any:
-        return run((*arguments, *defaults[len(arguments) :]))
+        return run(with_defaults(overload, arguments))
 
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     handlers[overload] = handler
