@@ -76,6 +76,27 @@ def _decompose(package: str, registration: Registration, text: str) -> None:
         )
 
 
+def _define(
+    namespace: Namespace,
+    modules: PythonModules,
+    ops: Sequence[Op],
+    kernels: Sequence[Sources],
+) -> tuple[Registration, str]:
+    """With a digest that covers all that an op may call."""
+    backward_ops = {op.backward.op for op in ops if op.backward}
+    own = list(map(_own_digest, ops, kernels))
+    whole = _digest(*own, modules.digest())
+    registration = Registration(namespace, modules)
+    digests: dict[str, str] = {}
+    for op, sources, digest in zip(ops, kernels, own, strict=True):
+        below = digests[op.backward.op] if op.backward else ""
+        digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
+        # A live graph must keep its old backward, so a changed one is a new overload.
+        identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
+        registration.add(op, [namespace.define(each, identity) for each in op.schemas], sources)
+    return registration, whole
+
+
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """What registering makes is all kept, and a pass over torch's objects would double its time."""
@@ -99,8 +120,6 @@ def register(
     require_runtime(package, table_format)
     prebuilt.offer(Path(file).parent)
     runtime = Path(native.runtime().__file__ or "").parts[-2:]
-    backward_ops = {op.backward.op for op in ops if op.backward}
-    digests: dict[str, str] = {}
     # Kernels compile later, from the sources as they are now.
     reader = SourceReader(package, Path(file).parent, project)
     kernels = [reader.read(op) for op in ops]
@@ -111,17 +130,8 @@ def register(
         if package not in _packages:
             _packages[package] = _Package(Namespace(package))
         _packages[package].kernels = list(kernels)
-        namespace = _packages[package].namespace
         modules = PythonModules(package, reader.root / "python")
-        own = list(map(_own_digest, ops, kernels))
-        whole = _digest(*own, modules.digest())  # it covers all that an op may call
-        registration = Registration(namespace, modules)
-        for op, sources, digest in zip(ops, kernels, own, strict=True):
-            below = digests[op.backward.op] if op.backward else ""
-            digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
-            # A live graph must keep its old backward, so a changed one is a new overload.
-            identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
-            registration.add(op, [namespace.define(each, identity) for each in op.schemas], sources)
+        registration, whole = _define(_packages[package].namespace, modules, ops, kernels)
         _packages[package].registration = registration
         digest = _digest(whole, *runtime, rules, steps)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
@@ -130,9 +140,7 @@ def register(
             torch.compiler.reset()  # and so would the code that is compiled already
         _packages[package].digest = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
-    when_imported(
-        "torch._inductor.lowering", partial(_decompose, package, registration, steps)
-    )
+    when_imported("torch._inductor.lowering", partial(_decompose, package, registration, steps))
     return SimpleNamespace(**registration.eager), SimpleNamespace(**registration.traced)
 
 
