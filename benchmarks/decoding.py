@@ -2,7 +2,6 @@
 
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
@@ -25,7 +24,6 @@ def decoding(device: str) -> Iterator[Row]:
     except (ImportError, OSError) as error:
         print(f"decoding: not measured, since {error}")
         return
-    warnings.filterwarnings("ignore", ".*past_key_values")  # newer releases have another name
     ours = llama.Llama.load(folder).to(device)
     theirs: Any = LlamaForCausalLM.from_pretrained(folder).float()
     theirs.to(device)
