@@ -25,7 +25,7 @@ def _check_known(mapping: Mapping, call: Call) -> None:
         ("input", call.inputs, [*inputs, *mapping.ignored_inputs], "an attribute", attrs),
         (
             "attribute",
-            call.attrs.keys() - _BOOKKEEPING,
+            [name for name in call.attrs if name not in _BOOKKEEPING],
             [*attrs, *mapping.ignored_attrs],
             "an input",
             inputs,
