@@ -45,7 +45,8 @@ ops = load_inline("edited", source, functions=["swish_gate"], extra_cflags=["-O3
 def _run(*arguments: str, **variables: str) -> tuple[float, int]:
     """Its seconds, and the peak bytes of the largest process that it or its compilers had."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])  # for ninja
-    environment = {**os.environ, "PATH": path, **variables}
+    # An installed package has its bytecode, as torch does.
+    environment = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "", **variables}
     # A fresh parent, since the peak of a fork starts at that of this process.
     watcher = (
         "import resource, subprocess, sys, time; start = time.perf_counter();"
@@ -57,34 +58,35 @@ def _run(*arguments: str, **variables: str) -> tuple[float, int]:
     return float(seconds), int(peak) * 1024
 
 
+def _edited(folder: str, offset: float) -> float:
+    """The seconds to the result of a formula that no cache has seen."""
+    spec = (_ROOT / "examples" / "swish_gate" / "specs" / "ops.yaml").read_text()
+    Path(folder, "specs").mkdir(exist_ok=True)
+    Path(folder, "specs", "ops.yaml").write_text(spec.replace("* y", f"* y + {offset}"))
+    code = (_OURS + _CHECK).format(folder=folder, offset=offset)
+    return _run("-c", code, OPWRIGHT_CACHE_DIR=f"{folder}/ours")[0]
+
+
 def edits(device: str) -> Iterator[Row]:
-    """The first turn finds the cache empty, and the later ones an edit."""
+    """One run of `load_inline` serves both rows, since it builds all again after an edit."""
     if device != "cpu":
         return
-    spec = (_ROOT / "examples" / "swish_gate" / "specs" / "ops.yaml").read_text()
-    ours: list[float] = []
-    inline: list[float] = []
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "specs").mkdir()
-        caches = {
-            "OPWRIGHT_CACHE_DIR": f"{folder}/ours",
-            "TORCH_EXTENSIONS_DIR": f"{folder}/theirs",
-        }
-        for offset in (0.25, 0.5, 0.75):
-            Path(folder, "specs", "ops.yaml").write_text(spec.replace("* y", f"* y + {offset}"))
-            for code, times in ((_OURS, ours), (_LOAD_INLINE, inline)):
-                times.append(
-                    _run("-c", (code + _CHECK).format(folder=folder, offset=offset), **caches)[0]
-                )
-    yield Row("first result, empty cache", "", "load_inline", "speed", 1, ours[:1], inline[:1])
-    yield Row("edited formula to result", "", "load_inline", "speed", 6, ours[1:], inline[1:])
+    rounds = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            first, peer = _edited(folder, 0.25), (_LOAD_INLINE + _CHECK).format(offset=0.5)
+            inline = _run("-c", peer, TORCH_EXTENSIONS_DIR=f"{folder}/theirs")[0]
+            rounds.append((first, inline, _edited(folder, 0.5)))
+    firsts, inlines, later = zip(*rounds, strict=True)
+    yield Row("first result, empty cache", "", "load_inline", "speed", 1, firsts, inlines)
+    yield Row("edited formula to result", "", "load_inline", "speed", 6, later, inlines)
 
 
 def starting(device: str) -> Iterator[Row]:
     if device != "cpu":
         return
     call = "import torch, opwright_ops; assert opwright_ops.cos(torch.zeros(1)) == 1"
-    _run("-c", call, PYTHONDONTWRITEBYTECODE="")  # an installed package has its bytecode
+    _run("-c", call)
     ours, peer = zip(
         *((_run("-c", call)[0], _run("-c", "import torch")[0]) for _ in range(11)), strict=True
     )

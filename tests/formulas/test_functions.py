@@ -34,6 +34,7 @@ DTYPES = {
 }
 # One op computes many functions, which saves compiling each. An op takes 60 arguments and outputs.
 GROUP_SIZE = 26
+EXACT_NEAR_ZERO = ["tanh", "expm1", "log1p", "sin", "sinh", "asinh", "atanh"]
 
 
 def accepts(name, kind):
@@ -96,7 +97,7 @@ def test_floats(function_of, name, dtype):
     assert_same(function_of(name, Kind.FLOATING)(*inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["erf", "tanh", "expm1", "log1p", "sin", "sinh", "asinh", "atanh"])
+@pytest.mark.parametrize("name", ["erf", *EXACT_NEAR_ZERO])
 def test_small_arguments_keep_their_digits(function_of, name):
     x = torch.logspace(-30, -0.01, 500)
     expected = reference(name)(x.double()).float()
@@ -108,7 +109,29 @@ def test_our_own_vector_functions_are_right_to_a_few_ulps(function_of, name, ulp
     x = torch.cat([torch.linspace(-11, 11, 400_001), torch.linspace(-87, 88, 100_001)])
     expected = reference(name)(x.double())
     spacing = torch.finfo(torch.float32).eps * expected.abs().log2().floor().exp2()
-    assert ((function_of(name, Kind.FLOATING)(x, x, x) - expected).abs() <= ulps * spacing).all()
+    ours = function_of(name, Kind.FLOATING)
+    assert ((ours(x, x, x) - expected).abs() <= ulps * spacing).all()
+    if name == "tanh":
+        assert ((decomposed(ours, x, x, x) - expected).abs() <= ulps * spacing).all()
+
+
+def test_small_arguments_keep_their_digits_under_inductor(function_of):
+    x = torch.logspace(-30, -0.01, 512)
+    functions = [function_of(name, Kind.FLOATING) for name in EXACT_NEAR_ZERO]
+    found = torch.compile(lambda x: [each(x, x, x) for each in functions], fullgraph=True)(x)
+    expected = [reference(name)(x.double()).float() for name in EXACT_NEAR_ZERO]
+    assert_same(found, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "expm1"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_inductor_is_shown_what_rounds_as_the_kernel_does(function_of, name, dtype):
+    every_half = torch.arange(-(2**15), 2**15).short().view(dtype)
+    ours, inputs = function_of(name, Kind.FLOATING), [every_half] * 3
+    found, expected, limits = decomposed(ours, *inputs), ours(*inputs), torch.finfo(dtype)
+    assert_same(found, expected, rtol=limits.eps, atol=limits.tiny * limits.eps)
+    assert torch.equal(found.signbit()[found == 0], expected.signbit()[found == 0])
+    assert ((found != expected) & ~expected.isnan()).float().mean() < 1e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float64], ids=str)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from opwright.errors import BuildError
 from opwright.runtime import native, progress
-from opwright.runtime.cache import cached_library, is_cached
+from opwright.runtime.cache import cached_library, find_cached
 from opwright.runtime.recipes import Recipe
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.toolchain import compile_library
 
 # Reading the headers takes longer than compiling most formulas, above all for nvcc.
 _MOST_FORMULAS_A_RUN = 12
@@ -26,7 +26,9 @@ def _compile_together(recipes: Sequence[Recipe]) -> None:
     # After a failure each is compiled alone, and the message names the one at fault.
     with suppress(BuildError):
         with progress.showing(f"compiling {title}"):
-            built = compile_library(replace(recipes[0], title=title, files=files, units=(unit,)))
+            built = native.compile_recipe(
+                replace(recipes[0], title=title, files=files, units=(unit,))
+            )
         for recipe in recipes:
             cached_library(recipe, lambda _: built)
 
@@ -39,14 +41,14 @@ def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") 
     formulas = [
         recipe
         for source, recipe in zip(sources, recipes, strict=True)
-        if source.is_formula and not is_cached(recipe)
+        if source.is_formula and not find_cached(recipe)
     ]
     runs = max(jobs, -(-len(formulas) // _MOST_FORMULAS_A_RUN))
     groups = [group for start in range(runs) if len(group := formulas[start::runs]) > 1]
     pool = ThreadPoolExecutor(jobs)
     try:
         list(pool.map(_compile_together, groups))
-        list(pool.map(cached_library, recipes))
+        list(pool.map(partial(cached_library, build=native.compile_recipe), recipes))
     finally:
         pool.shutdown(cancel_futures=True)
     return recipes

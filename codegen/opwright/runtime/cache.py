@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from opwright.cache_entries import LIBRARY, MANIFEST, draft_of, lock_of
+from opwright.cache_entries import MANIFEST, draft_of, lock_of
 from opwright.errors import BuildError
 from opwright.locations import (
     LIBRARIES,
@@ -22,6 +22,9 @@ from opwright.locations import (
 from opwright.locks import locked
 from opwright.runtime import progress
 from opwright.runtime.recipes import Host, Recipe
+
+#: Gives the binary, and the command of the compiler that made it.
+Build = Callable[[Recipe], tuple[bytes, str]]
 
 
 def _entry(recipe: Recipe) -> Path:
@@ -36,13 +39,14 @@ def _entry(recipe: Recipe) -> Path:
     return cache_root() / LIBRARIES / f"{recipe.name}-{key}"
 
 
-def _is_intact(entry: Path) -> bool:
+def _is_intact(library: Path) -> bool:
     """Loading a truncated library kills the process, so check it first."""
-    if any(map(others_can_write, (entry, entry / LIBRARY, entry / MANIFEST))):
+    manifest = library.with_name(MANIFEST)
+    if any(map(others_can_write, (library.parent, library, manifest))):
         return False
     try:
-        recorded = json.loads((entry / MANIFEST).read_bytes())["sha256"]
-        return bool(recorded == hashlib.sha256((entry / LIBRARY).read_bytes()).hexdigest())
+        recorded = json.loads(manifest.read_bytes())["sha256"]
+        return bool(recorded == hashlib.sha256(library.read_bytes()).hexdigest())
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
@@ -58,7 +62,7 @@ def _publish(entry: Path, recipe: Recipe, binary: bytes, compiler: str) -> None:
     shutil.rmtree(draft := draft_of(entry), ignore_errors=True)
     try:
         draft.mkdir(permissions(0o777))
-        _write(draft / LIBRARY, binary)
+        _write(draft / recipe.output, binary)
         _write(draft / MANIFEST, json.dumps(manifest, indent=2).encode())
         shutil.rmtree(entry, ignore_errors=True)  # only a damaged one can be there
         draft.rename(entry)
@@ -80,20 +84,20 @@ def _compile(recipe: Recipe) -> tuple[bytes, str]:
     return compile_library(recipe)
 
 
-def is_cached(recipe: Recipe) -> bool:
-    return _is_intact(_entry(recipe))
+def find_cached(recipe: Recipe) -> Path | None:
+    return library if _is_intact(library := _entry(recipe) / recipe.output) else None
 
 
-def cached_library(recipe: Recipe, build: Callable[[Recipe], tuple[bytes, str]] = _compile) -> Path:
+def cached_library(recipe: Recipe, build: Build = _compile) -> Path:
     """Builds only if the cache lacks an intact copy."""
     entry = _entry(recipe)
-    if _is_intact(entry):
-        return entry / LIBRARY
+    if _is_intact(library := entry / recipe.output):
+        return library
     try:
         with ExitStack() as stack:
             made_cache_folder(LIBRARIES)
             _acquire(stack, entry, recipe.title)
-            if not _is_intact(entry):
+            if not _is_intact(library):
                 with progress.showing(f"compiling {recipe.title}"):
                     _publish(entry, recipe, *build(recipe))
     except OSError as error:
@@ -101,4 +105,4 @@ def cached_library(recipe: Recipe, build: Callable[[Recipe], tuple[bytes, str]] 
             f"cannot build {recipe.title}: {error}. If the cache in {cache_root()} is read-only or "
             "full, run `opwright cache prune`, or set OPWRIGHT_CACHE_DIR to another folder."
         ) from None
-    return entry / LIBRARY
+    return library

@@ -10,6 +10,7 @@ from torch import Tensor
 from opwright.runtime import compilers, native, torch_internals
 from opwright.runtime.registration import Registered, Registration
 from opwright.runtime.table import Formula
+from opwright.runtime.traced_functions import traced_function
 from opwright.shapes.symbolic import known
 
 #: The class of its result, a function, and earlier steps. A leaf has a name or a value there.
@@ -21,11 +22,6 @@ _DTYPES = {
     torch.bool: "bool",
     **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), "integer"),
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), "floating"),
-}
-#: Those that `torch` lacks under the same name, or defines otherwise.
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "equal": torch.eq,
-    "clamp": lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
 }
 
 
@@ -68,8 +64,7 @@ class _Tracer:
             return values[0].to(self._dtype).to(dtype)
         if function.startswith("to_"):
             return values[0].to(dtype)
-        called: Callable[..., Tensor] = _FUNCTIONS.get(function) or getattr(torch, function)
-        return called(*values)
+        return traced_function(function, self._dtype, self._device)(*values)
 
     def _value(self, step: Step, compared: Sequence[str]) -> Any:
         kind, function, *given = step

@@ -20,24 +20,12 @@ from opwright.runtime.sources import KernelSource
 
 _HERE = Path(__file__).parent
 _MODULE = "opwright_runtime"
-# torch's headers take most of the time, so files that need the same ones compile as one unit.
+# torch's headers take half the time, so there are two units: one that needs the heavy ones, and one
+# that does not.
 _RUNTIME_UNITS = {
-    "autograd": ("autograd", "backward_node", "gradients", "inplace"),
-    "dispatch": (
-        *(
-            "autocast",
-            "batching",
-            "execution",
-            "formula",
-            "grid",
-            "hand_written",
-            "kernels",
-            "layout",
-        ),
-        *("plan", "promotion", "registry", "results", "summing", "unboxing"),
-    ),
-    "python": ("callbacks", "module", "table"),
-    "staging": ("staging",),
+    "autograd": "autograd backward_node gradients inplace callbacks module table",
+    "dispatch": """autocast batching execution formula grid hand_written kernels layout plan
+        promotion registry results staging summing unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
@@ -84,11 +72,21 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     )
 
 
+def compile_recipe(recipe: Recipe) -> tuple[bytes, str]:
+    """The build of the runtime precompiles the headers that those of formulas then use."""
+    from opwright.runtime import precompiled  # a warm start has no use for it
+
+    if recipe.name == "runtime":
+        any_formula = kernel_recipe(KernelSource("", "", "cpu", (), {}))
+        return precompiled.compile_with_headers(recipe, any_formula)
+    return precompiled.compile_kernel(recipe)
+
+
 def _load(recipe: Recipe, load: Callable[[Path], _Loaded]) -> _Loaded:
     """From a wheel if it fits, or else from the cache."""
     path, misfits = prebuilt.find(recipe)
     try:
-        path = path or cached_library(recipe)
+        path = path or cached_library(recipe, compile_recipe)
     except BuildError as error:
         raise BuildError("\n".join([*misfits, str(error)])) from None
     try:
@@ -109,7 +107,7 @@ def load_kernels(source: KernelSource) -> int:
 
 def runtime_recipe() -> Recipe:
     units = {
-        f"{unit}_unit.cpp": "".join(f'#include "csrc/{name}.cpp"\n' for name in names)
+        f"{unit}_unit.cpp": "".join(f'#include "csrc/{name}.cpp"\n' for name in names.split())
         for unit, names in _RUNTIME_UNITS.items()
     }
     shared = {
@@ -124,6 +122,7 @@ def runtime_recipe() -> Recipe:
             "-O2",
             "-ftree-vectorize",
             "-DNDEBUG",
+            "-DAT_PER_OPERATOR_HEADERS",
             *_COMMON_FLAGS,
             *targets.version_flags(),
             *_extra_flags(),

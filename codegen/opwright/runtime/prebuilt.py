@@ -16,12 +16,17 @@ FOLDER, _INDEX = "_prebuilt", "index.json"
 _records: dict[Path, dict[str, list[dict[str, Any]]]] = {}
 
 
+def _binary(folder: Path, digest: object) -> Path:
+    """It is named by its content, since one may serve several ops."""
+    return folder / f"{str(digest)[:24]}.so"
+
+
 def write(package: Path, libraries: Iterable[tuple[Recipe, Path]]) -> None:
     (folder := package / FOLDER).mkdir()
     index: dict[str, list[dict[str, Any]]] = {}
     for recipe, path in libraries:
         digest = hashlib.sha256(binary := path.read_bytes()).hexdigest()
-        (folder / f"{digest[:24]}.so").write_bytes(binary)  # one may serve several ops
+        _binary(folder, digest).write_bytes(binary)
         record = {"sources": recipe.source_digest(), "sha256": digest, **asdict(Host.of(recipe))}
         index.setdefault(recipe.name, []).append(record)
     (folder / _INDEX).write_text(json.dumps(index, indent=1, sort_keys=True), encoding="utf-8")
@@ -49,8 +54,7 @@ def _serves(built: str, needed: str) -> bool:
     return all(map(runs, needed.split()))
 
 
-def _misfit(record: dict[str, Any], recipe: Recipe, binary: Path) -> str | None:
-    host = Host.of(recipe)
+def _misfit(record: dict[str, Any], host: Host, sources: str, binary: Path) -> str | None:
     for name, here in asdict(host).items():
         built = str(record.get(name))
         fits = built == here
@@ -58,7 +62,7 @@ def _misfit(record: dict[str, Any], recipe: Recipe, binary: Path) -> str | None:
             fits = _numbers(built) <= _numbers(here)
         if not (fits or (name == "instruction_set" and _serves(built, here))):
             return f"its {name.replace('_', ' ')} is {built}, where this process has {here}"
-    if record.get("sources") != recipe.source_digest():
+    if record.get("sources") != sources:
         return "it was built from other sources, with other flags, or by another Opwright"
     if not binary.is_file() or hashlib.sha256(binary.read_bytes()).hexdigest() != record["sha256"]:
         return "it is damaged"
@@ -67,11 +71,17 @@ def _misfit(record: dict[str, Any], recipe: Recipe, binary: Path) -> str | None:
 
 def find(recipe: Recipe) -> tuple[Path | None, list[str]]:
     """A library that fits, or else a sentence on each one that does not."""
-    misfits = []
-    for folder, index in list(_records.items()):
-        for record in index.get(recipe.name, ()):
-            binary = folder / f"{str(record.get('sha256'))[:24]}.so"
-            if (misfit := _misfit(record, recipe, binary)) is None:
-                return binary, []
-            misfits.append(f"The prebuilt library in {folder.parent} cannot be used: {misfit}.")
+    offers = [
+        (folder, record)
+        for folder, index in list(_records.items())
+        for record in index.get(recipe.name, ())
+    ]
+    if not offers:
+        return None, []
+    host, sources, misfits = Host.of(recipe), recipe.source_digest(), []
+    for folder, record in offers:
+        binary = _binary(folder, record.get("sha256"))
+        if (misfit := _misfit(record, host, sources, binary)) is None:
+            return binary, []
+        misfits.append(f"The prebuilt library in {folder.parent} cannot be used: {misfit}.")
     return None, misfits

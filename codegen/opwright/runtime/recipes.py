@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from opwright.cache_entries import LIBRARY
 from opwright.runtime import torch_internals
 
 
@@ -36,6 +37,8 @@ class Recipe:
     cuda: bool = False
     #: Set for a library that includes Python.h.
     python_abi: str | None = None
+    #: The file of the build that is kept.
+    output: str = LIBRARY
 
     def source_digest(self) -> str:
         """Of the parts that are the same on every machine."""

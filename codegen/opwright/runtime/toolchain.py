@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -63,11 +63,22 @@ def find_python_header() -> str:
     return str(header)
 
 
-def _tuning(compiler: str) -> tuple[str, ...]:
-    """g++ then interleaves the chains of independent vectors, which gains a tenth or more."""
+def gcc_version() -> str:
+    """Empty for another compiler."""
+    compiler = find_compiler()
     command = [*([compiler] if shutil.which(compiler) else shlex.split(compiler)), "--version"]
     version = subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    return ("-fschedule-insns", "-fsched-pressure") if "Free Software Foundation" in version else ()
+    return version if "Free Software Foundation" in version else ""
+
+
+def _tuning(recipe: Recipe) -> tuple[str, ...]:
+    if recipe.cuda or not gcc_version():
+        return ()
+    # Collecting its garbage below 1 GB takes g++ a tenth of its time.
+    memory = "--param=ggc-min-heapsize=1000000"
+    # It then interleaves the chains of independent vectors, which gains a tenth or more.
+    scheduling = ("-fschedule-insns", "-fsched-pressure") * recipe.target.name.startswith("AVX")
+    return (memory, *scheduling)
 
 
 def _compiler_output(log: str, folder: Path) -> str:
@@ -95,28 +106,28 @@ def _scratch_folder() -> Iterator[tuple[Path, int]]:
         yield Path(name), lock
 
 
-def _run_ninja(ninja: str, folder: Path, lock: int) -> tuple[int, bytes]:
+def _run_ninja(ninja: str, output: Path, lock: int) -> tuple[int, bytes]:
     jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
     with subprocess.Popen(
-        [ninja, *jobs],
-        cwd=folder,
-        env={**os.environ, "TMPDIR": str(folder)},
+        [ninja, *jobs, output.name],
+        cwd=output.parent,
+        env={**os.environ, "TMPDIR": str(output.parent)},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         pass_fds=[lock],
     ) as process:
         try:
-            output = process.communicate()[0]
+            log = process.communicate()[0]
         except BaseException:
             process.terminate()  # it stops its compilers, which it cannot do if it is killed
             process.wait()
             raise
-    return process.returncode, output
+    return process.returncode, log
 
 
-def compile_library(recipe: Recipe) -> tuple[bytes, str]:
-    """The shared library, and the command of the compiler that made it."""
+def compile_library(recipe: Recipe, links: Mapping[str, Path] | None = None) -> tuple[bytes, str]:
+    """Its output, and the command of the compiler that made it. `links` join the sources."""
     try:
         compiler, ninja = find_compiler(), find_ninja()
         cuda_home = find_cuda_home() if recipe.cuda else None
@@ -127,15 +138,16 @@ def compile_library(recipe: Recipe) -> tuple[bytes, str]:
             f"Opwright must compile {recipe.title}, but {error} Or install a prebuilt wheel of the "
             "library, or point OPWRIGHT_CACHE_DIR at a cache that `opwright build` has filled."
         ) from None
-    is_vectorised = recipe.target.name.startswith("AVX")
     with _scratch_folder() as (folder, lock):
         for name, text in recipe.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
-        flags = (*recipe.target.flags, *(_tuning(compiler) if is_vectorised else ()), *recipe.flags)
+        for name, path in (links or {}).items():
+            (folder / name).symlink_to(path.absolute())
+        flags = (*recipe.target.flags, *_tuning(recipe), *recipe.flags)
         torch_internals.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, cuda_home)
-        status, log = _run_ninja(ninja, folder, lock)
+        status, log = _run_ninja(ninja, folder / recipe.output, lock)
         if status != 0:
             output = _compiler_output(log.decode(errors="replace"), folder)
             raise BuildError(f"the compiler `{compiler}` failed on {recipe.title}:\n{output}")
-        return (folder / "library.so").read_bytes(), shutil.which(compiler) or compiler
+        return (folder / recipe.output).read_bytes(), shutil.which(compiler) or compiler

@@ -110,8 +110,8 @@ class Watching(TorchDispatchMode):
         if any(hasattr(each, "device_mesh") for each in types):
             return NotImplemented  # DTensor goes first, and what it calls comes back here
         if isinstance(func, torch._ops.OpOverload):
-            named = {each.name: each.default_value for each in func._schema.arguments}
-            self._note(func, {**named, **dict(zip(named, args, strict=False)), **(kwargs or {})})
+            named = zip(argument_types(func), with_defaults(func, args), strict=True)
+            self._note(func, {**dict(named), **(kwargs or {})})
         return func(*args, **(kwargs or {}))
 
 
