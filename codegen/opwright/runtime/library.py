@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -141,7 +141,9 @@ def register(
         _packages[package].digest = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
     when_imported("torch._inductor.lowering", partial(_decompose, package, registration, steps))
-    return SimpleNamespace(**registration.eager), SimpleNamespace(**registration.traced)
+    eager = ModuleType(f"{package}._eager")  # Python finds a module's attributes fastest
+    vars(eager).update(registration.eager)
+    return eager, SimpleNamespace(**registration.traced)
 
 
 def registration_of(package: str) -> Registration:

@@ -90,6 +90,15 @@ class Binding {
     return config.build();
   }
 
+  // Each operand's data, from this element on. They must be dense.
+  c10::SmallVector<char*, 8> data_from(int64_t element) const {
+    c10::SmallVector<char*, 8> data = data_;
+    for (const Stored& stored : stored_) {
+      data[stored.operand] += element * c10::elementSize(stored.dtype);
+    }
+    return data;
+  }
+
   // `data` as the grid gives it, with each sum moved to this thread's own.
   c10::SmallVector<char*, 8> for_this_thread(char* const* data) const {
     c10::SmallVector<char*, 8> own(data, data + stored_.size());
@@ -119,8 +128,13 @@ class Binding {
 void loop_on_cpu(const Kernel& kernel, const Binding& binding, bool dense, int64_t cost) {
   const int64_t numel = binding.first_output().numel();
   const int64_t grain = std::max(at::internal::GRAIN_SIZE / cost, kSmallestGrain);
-  if (dense && numel <= grain && !binding.needs_conversion(kernel)) {
-    return kernel.loop(binding.operands(), {numel});
+  if (dense && !binding.needs_conversion(kernel)) {
+    return on_threads(numel, grain, [&](int64_t begin, int64_t end) {
+      Operands operands = binding.operands();
+      const auto data = binding.data_from(begin);
+      operands.data = data.data();
+      kernel.loop(operands, {end - begin});
+    });
   }
   Grid(binding.tensors())
       .for_each(grain, [&](char** data, const int64_t* strides, int64_t columns, int64_t rows) {

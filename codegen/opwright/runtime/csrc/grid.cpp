@@ -104,15 +104,21 @@ void Grid::run(int64_t begin, int64_t end, Body body) const {
 }
 
 void Grid::for_each(int64_t grain, Body body) const {
-  if (numel_ <= grain || at::get_num_threads() == 1) {
-    return run(0, numel_, body);
+  on_threads(numel_, grain, [&](int64_t begin, int64_t end) { run(begin, end, body); });
+}
+
+void on_threads(int64_t numel, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
+  if (numel <= grain || at::get_num_threads() == 1) {
+    return body(0, numel);
   }
-  const auto start_of = [&](int64_t share) {
-    const int64_t exact = numel_ / kShares * share + numel_ % kShares * share / kShares;
-    return share == kShares ? numel_ : exact / kAlignment * kAlignment;
+  const auto run_shares = [numel, body](int64_t first, int64_t end) {
+    const auto start_of = [&](int64_t share) {
+      const int64_t exact = numel / kShares * share + numel % kShares * share / kShares;
+      return share == kShares ? numel : exact / kAlignment * kAlignment;
+    };
+    body(start_of(first), start_of(end));
   };
-  share_out(std::max<int64_t>(grain * kShares / numel_, 1),
-            [&](int64_t first, int64_t end) { run(start_of(first), start_of(end), body); });
+  share_out(std::max<int64_t>(grain * kShares / numel, 1), run_shares);
 }
 
 }  // namespace opwright

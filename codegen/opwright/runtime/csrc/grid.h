@@ -7,6 +7,9 @@
 
 namespace opwright {
 
+// Calls `body(begin, end)` for runs of elements. A thread gets about `grain` of them, or more.
+void on_threads(int64_t numel, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
+
 class Grid {
  public:
   // It gets each tensor's data, then their strides in bytes for columns and for rows, and the
@@ -16,7 +19,6 @@ class Grid {
   // The first tensor has the whole shape, and at least one element.
   explicit Grid(c10::ArrayRef<const at::Tensor*> tensors);
 
-  // A thread gets about `grain` elements, or more.
   void for_each(int64_t grain, Body body) const;
 
  private:

@@ -139,6 +139,11 @@ PyObject* call_entry_point(PyObject* self, PyObject* const* objects, Py_ssize_t 
   if (overload == nullptr) {
     return PyObject_Vectorcall(entry.general.ptr(), objects, count, nullptr);
   }
+  // Dropping the last C++ reference to a tensor takes the GIL, so these outlive the call.
+  c10::SmallVector<at::Tensor, 6> held;
+  for (const size_t position : entry.op->operands) {
+    for_each_tensor(stack[position], [&](const at::Tensor& tensor) { held.push_back(tensor); });
+  }
   {
     const py::gil_scoped_release no_gil;
     overload->handle.callBoxed(stack);

@@ -52,6 +52,16 @@ auto visit_dtype(c10::ScalarType dtype, const Visitor& visitor) {
   }
 }
 
+// The lanes of `a` and then `b` that have these numbers.
+template <int... kLanes, typename Vector>
+Vector shuffled(Vector a, Vector b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLanes...);
+#else
+  return __builtin_shuffle(a, b, Vector{kLanes...});
+#endif
+}
+
 // Squares of 4 by 4, which the compiler turns in registers. Each line of `source` is read at once.
 template <typename T>
 void copy_transposed(View target, View source, Extent extent) {
@@ -64,15 +74,14 @@ void copy_transposed(View target, View source, Extent extent) {
         std::memcpy(&in[i], source.data + (column + i) * source.column_stride + row * sizeof(T),
                     sizeof(Four));
       }
-      const Four pairs[] = {{in[0][0], in[1][0], in[0][1], in[1][1]},
-                            {in[2][0], in[3][0], in[2][1], in[3][1]},
-                            {in[0][2], in[1][2], in[0][3], in[1][3]},
-                            {in[2][2], in[3][2], in[2][3], in[3][3]}};
+      const Four low[] = {shuffled<0, 4, 1, 5>(in[0], in[1]), shuffled<0, 4, 1, 5>(in[2], in[3])};
+      const Four high[] = {shuffled<2, 6, 3, 7>(in[0], in[1]), shuffled<2, 6, 3, 7>(in[2], in[3])};
+      const Four out[] = {
+          shuffled<0, 1, 4, 5>(low[0], low[1]), shuffled<2, 3, 6, 7>(low[0], low[1]),
+          shuffled<0, 1, 4, 5>(high[0], high[1]), shuffled<2, 3, 6, 7>(high[0], high[1])};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        const Four &low = pairs[i / 2 * 2], &high = pairs[i / 2 * 2 + 1];
-        const Four out{low[i % 2 * 2], low[i % 2 * 2 + 1], high[i % 2 * 2], high[i % 2 * 2 + 1]};
-        std::memcpy(target.data + (row + i) * target.row_stride + column * sizeof(T), &out,
+        std::memcpy(target.data + (row + i) * target.row_stride + column * sizeof(T), &out[i],
                     sizeof(Four));
       }
     }
