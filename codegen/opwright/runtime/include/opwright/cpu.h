@@ -151,7 +151,7 @@ struct Loop<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
                                                   : std::get<I>(fixed))...};
         std::tuple<Step<Out>...> results;
         Lanes::apply(formula, std::get<I>(inputs)..., std::get<O>(results)...);
-        ((C10_LIKELY(data[O] != nullptr)
+        ((sizeof...(O) == 1 || C10_LIKELY(data[O] != nullptr)
               ? Lanes::store(reinterpret_cast<Out*>(data[O]) + start, std::get<O>(results))
               : void()),
          ...);
