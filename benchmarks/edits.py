@@ -87,9 +87,13 @@ def starting(device: str) -> Iterator[Row]:
         return
     call = "import torch, opwright_ops; assert opwright_ops.cos(torch.zeros(1)) == 1"
     _run("-c", call)
-    # Many, since the time of `import torch` alone varies by a quarter.
-    pairs = [(_run("-c", call)[0], _run("-c", "import torch")[0]) for _ in range(31)]
-    ours, peer = zip(*pairs, strict=True)
+
+    def round_() -> Iterator[float]:
+        """The best of four for each, since the time of `import torch` alone varies by a quarter."""
+        pairs = [(_run("-c", call)[0], _run("-c", "import torch")[0]) for _ in range(4)]
+        return map(min, zip(*pairs, strict=True))
+
+    ours, peer = zip(*(round_() for _ in range(7)), strict=True)
     yield Row("warm import and one call", "", "import torch", "cost", 1.1, ours, peer)
 
 

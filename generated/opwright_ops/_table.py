@@ -2148,7 +2148,7 @@ OPS = (
                 "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad")),
                 "complex": Variant(("complex", "complex"), reads=("x", "out_grad", "x_grad_grad")),
             },
-            cost=39,
+            cost=38,
         ),
     ),
     # ops.yaml: derived from `silu`

@@ -8,8 +8,8 @@ void layer_norm(const at::Tensor& x, const std::optional<at::Tensor>& scale,
                 at::Tensor& out, at::Tensor& mean, at::Tensor& variance) {
   using V = Vector<T>;
   const Rows rows = rows_of(x, begin_norm_axis);
-  const std::vector<Acc<T>> weights = widened<T>(scale, rows.size, 1);
-  const std::vector<Acc<T>> shifts = widened<T>(bias, rows.size, 0);
+  const Scratch<T> weights = widened<T>(scale, rows.size, 1);
+  const Scratch<T> shifts = widened<T>(bias, rows.size, 0);
   for_each_run(rows, [&](int64_t first, int64_t end) {
     const int64_t size = rows.size;
     const Acc<T>*const weight = weights.data(), *const shift = shifts.data();
@@ -22,6 +22,7 @@ void layer_norm(const at::Tensor& x, const std::optional<at::Tensor>& scale,
       means[row] = row_sum<T>(size, [&](int64_t i, auto n) { return load(values + i, n); }) / size;
       const V centre(means[row]);
       const Acc<T> squares = row_sum<T>(size, [&](int64_t i, auto n) {
+        prefetch(size, values + i);  // this pass leaves the memory idle
         const V deviation = load(values + i, n) - centre;
         return deviation * deviation;
       });

@@ -7,8 +7,8 @@ namespace kernels {
 
 // A scale or a bias, which may be stored in T or in Acc<T>.
 template <typename T>
-std::vector<Acc<T>> widened(const std::optional<at::Tensor>& weight, int64_t size, Acc<T> absent) {
-  std::vector<Acc<T>> wide(size, absent);
+Scratch<T> widened(const std::optional<at::Tensor>& weight, int64_t size, Acc<T> absent) {
+  Scratch<T> wide(size, absent);
   if (weight && weight->scalar_type() == c10::CppTypeToScalarType<T>::value) {
     const T* source = weight->const_data_ptr<T>();
     for_each_vector<T>(size, [&](int64_t i, auto n) { store(&wide[i], load(source + i, n), n); });
@@ -53,7 +53,7 @@ class ColumnSums {
 
   const std::optional<at::Tensor>& target_;
   int64_t size_;
-  std::vector<Acc<T>> parts_;
+  Scratch<T> parts_;
 };
 
 template <typename Real>
@@ -70,7 +70,7 @@ void normalise_grad(Rows rows, const T* x, const T* out_grad,
                     const std::optional<at::Tensor>& bias_grad) {
   using V = Vector<T>;
   const int64_t size = rows.size;
-  const std::vector<Acc<T>> weights = widened<T>(scale, size, 1);
+  const Scratch<T> weights = widened<T>(scale, size, 1);
   ColumnSums<T> scale_sums(scale_grad, size), bias_sums(bias_grad, size);
   for_each_run(rows, [&](int64_t first, int64_t end) {
     const Acc<T>* const weight = weights.data();

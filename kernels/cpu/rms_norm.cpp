@@ -7,7 +7,7 @@ void rms_norm(const at::Tensor& x, const at::Tensor& scale, double epsilon, at::
               at::Tensor& inv_var) {
   using V = Vector<T>;
   const Rows rows = rows_of(x);
-  const std::vector<Acc<T>> weights = widened<T>(scale, rows.size, 1);
+  const Scratch<T> weights = widened<T>(scale, rows.size, 1);
   for_each_run(rows, [&](int64_t first, int64_t end) {
     const int64_t size = rows.size;
     const Acc<T>* const weight = weights.data();

@@ -48,7 +48,7 @@ void for_each_line(Lines lines, bool needs_scratch, const Body& body) {
   const int64_t groups = at::divup(lines.inner, kWidth);
   const int64_t elements = lines.inner == 1 ? lines.size : lines.size * kWidth;
   for_each_run({lines.outer * groups, elements}, [&](int64_t first, int64_t end) {
-    std::vector<Acc<T>> scratch(needs_scratch ? elements : 0);
+    Scratch<T> scratch(needs_scratch ? elements : 0);
     for (int64_t index = first; index < end; ++index) {
       const int64_t column = index % groups * kWidth;
       const int64_t offset = index / groups * lines.size * lines.inner + column;

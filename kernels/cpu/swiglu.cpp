@@ -7,14 +7,6 @@ C10_ALWAYS_INLINE V sigmoid(const V& x) {
   return {opwright::math::vector_sigmoid(x[0]), opwright::math::vector_sigmoid(x[1])};
 }
 
-// Asks for what lies a few steps on, which need not exist. With five streams, that gains a tenth.
-template <typename... T>
-C10_ALWAYS_INLINE void prefetch_after(const T*... places) {
-  constexpr uintptr_t kBytesAhead = 512;
-  (__builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(places) + kBytesAhead)),
-   ...);
-}
-
 // Calls `body(row, start, count)`. Long rows are cut up, so that threads can share even one.
 template <typename T, typename Body>
 void for_each_piece(Rows rows, const Body& body) {
@@ -46,6 +38,7 @@ void swiglu_grad(const at::Tensor& x, const std::optional<at::Tensor>& y,
                  const at::Tensor& out_grad, at::Tensor& x_grad,
                  std::optional<at::Tensor>& y_grad) {
   using V = Vector<T>;
+  constexpr int64_t kAhead = 512 / sizeof(T);  // with five streams, this gains a tenth or more
   const Rows rows = rows_of(out_grad);
   const Halves<const T> in(x.const_data_ptr<T>(), data_of<T>(y), y.has_value(), rows.size);
   const Halves<T> out(x_grad.mutable_data_ptr<T>(), mutable_data_of<T>(y_grad), y.has_value(),
@@ -53,12 +46,12 @@ void swiglu_grad(const at::Tensor& x, const std::optional<at::Tensor>& y,
   const T* const grads = out_grad.const_data_ptr<T>();
   for_each_piece<T>(rows, [=](int64_t row, int64_t i, auto n) {
     const int64_t at = row * in.stride + i;
-    prefetch_after(in.gate + at, in.value + at, grads + row * rows.size + i, out.gate + at);
+    prefetch(kAhead, in.gate + at, in.value + at, grads + row * rows.size + i, out.gate + at);
     const V gate = load(in.gate + at, n), share = sigmoid(gate);
     const V grad = load(grads + row * rows.size + i, n) * share;
     store(out.gate + at, grad * load(in.value + at, n) * (V(1) + gate * (V(1) - share)), n);
     if (out.value) {
-      prefetch_after(out.value + at);
+      prefetch(kAhead, out.value + at);
       store(out.value + at, grad * gate, n);
     }
   });

@@ -6,6 +6,7 @@
 #include <ATen/cpu/vec/vec.h>
 #include <opwright/vector_math.h>
 
+#include <new>
 #include <vector>
 
 #include "extents.h"
@@ -15,6 +16,21 @@ namespace kernels {
 // One register of a half type fills two of float32. Two also keep two sums in flight.
 template <typename T>
 using Vector = at::vec::VectorizedN<Acc<T>, 2>;
+
+// So that no load or store of a register straddles two cache lines.
+template <typename T>
+struct LineAligned {
+  using value_type = T;
+  static constexpr std::align_val_t kLine{64};
+
+  T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), kLine)); }
+  void deallocate(T* data, size_t) { operator delete(data, kLine); }
+  bool operator==(const LineAligned&) const { return true; }
+  bool operator!=(const LineAligned&) const { return false; }
+};
+
+template <typename T>
+using Scratch = std::vector<Acc<T>, LineAligned<Acc<T>>>;
 
 template <typename T>
 C10_ALWAYS_INLINE Vector<T> load(const T* source, int64_t count) {
@@ -40,6 +56,14 @@ C10_ALWAYS_INLINE void store(T* target, const Vector<T>& value, int64_t count) {
   } else {
     at::vec::convert_from_float<T>(value[0], value[1]).store(target, count);
   }
+}
+
+// Asks for the element that lies `ahead` of each place, and that need not exist.
+template <typename... T>
+C10_ALWAYS_INLINE void prefetch(int64_t ahead, const T*... places) {
+  (__builtin_prefetch(
+       reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(places) + ahead * sizeof(T))),
+   ...);
 }
 
 // Calls `body(start, count)`. Only the last call has less than a whole vector.

@@ -47,6 +47,10 @@ def simplify(node: Expr, kind: Kind) -> Expr:
         for one, other in (args, args[::-1]):
             if one in _IDENTITIES[op]:
                 return other
+    if op == "add":
+        for one, other in (args, args[::-1]):
+            if other.op == "negative":
+                return call("subtract", one, *other.args)
     return _simplify_logic(node) if kind == Kind.BOOL else node
 
 

@@ -25,8 +25,7 @@ struct FloatingFormula {
     const Float t3 = t2 * t;
     const Float t4 = x_grad_grad * t3;
     const Float t5 = x_grad_grad * (out_grad * x);
-    const Float t6 = t5 * t2 + math::negative(t5 * t) + x_grad_grad * out_grad;
-    x_grad = t4 * out_grad + t6 * t3;
+    x_grad = t4 * out_grad + (t5 * t2 - t5 * t + x_grad_grad * out_grad) * t3;
     out_grad_grad = t4 * x + x_grad_grad * t;
   }
 };
@@ -53,7 +52,7 @@ struct ComplexFormula {
     const Complex t6 = math::conj(x);
     const Complex t7 = math::conj(x_grad_grad * math::conj(out_grad * t6));
     const Complex t8 = math::conj(t);
-    const Complex t9 = t7 * math::conj(t2) + math::negative(t7 * t8) + math::conj(x_grad_grad * t5);
+    const Complex t9 = t7 * math::conj(t2) - t7 * t8 + math::conj(x_grad_grad * t5);
     x_grad = math::conj(t4 * t5) + t9 * t3;
     out_grad_grad = t4 * math::conj(t6) + x_grad_grad * math::conj(t8);
   }
