@@ -4,10 +4,11 @@ import math
 import operator
 import statistics
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,22 +77,28 @@ def fused(device: str) -> Iterator[Row]:
     yield Row("formulas, geometric mean", "", "Inductor", "speed", target, [ours], [peer])
 
 
+def _dear_chain(ops: Any, x: Tensor, y: Tensor) -> Any:
+    return ops.add(ops.silu(ops.soft_cap(ops.swish_gate(x, y)) * 2), ops.multiply(x, y))
+
+
+def _cheap_chain(ops: Any, x: Tensor, y: Tensor) -> Any:
+    return ops.squared_relu_gate(ops.blend(x, y, ops.multiply(x, x)), y) * 2
+
+
 def chain(device: str) -> Iterator[Row]:
     """Both are compiled, so ours must fuse with each other and with torch's ops."""
-    import opwright_ops as ops
+    import opwright_ops
 
-    own = library()
-
-    def with_ours(x: Tensor, y: Tensor) -> Tensor:
-        return ops.add(ops.silu(own.soft_cap(own.swish_gate(x, y)) * 2), ops.multiply(x, y))
-
-    def plain(x: Tensor, y: Tensor) -> Tensor:
-        return functional.silu(PLAIN["soft_cap"](PLAIN["swish_gate"](x, y)) * 2) + x * y
-
-    for size, dtype in product(("64K", "1M"), ("float32", "bfloat16")):
+    own = {name: getattr(library(), name) for name in PLAIN}
+    bundled = {name: getattr(opwright_ops, name) for name in ("add", "multiply", "silu")}
+    ours = SimpleNamespace(**own, **bundled)
+    plain = SimpleNamespace(**PLAIN, add=torch.add, multiply=torch.mul, silu=functional.silu)
+    chains = {"with exp and tanh": _dear_chain, "arithmetic only": _cheap_chain}
+    for name, size, dtype in product(chains, ("64K", "1M"), ("float32", "bfloat16")):
         inputs = _inputs("swish_gate", SIZES[size], dtype, device)
-        functions, grads = [compiled(with_ours), compiled(plain)], [torch.randn_like(inputs[0])]
-        verify(functions[0], plain, inputs, grads)
+        functions = [partial(compiled(chains[name]), each) for each in (ours, plain)]
+        grads = [torch.randn_like(inputs[0])]
+        verify(functions[0], partial(chains[name], plain), inputs, grads)
         for which, (mine, theirs) in timed(functions, inputs, grads):
-            case = f"{which}, {size} {dtype}"
+            case = f"{name}, {which}, {size} {dtype}"
             yield Row("compiled chain", case, "Inductor", "speed", 0.95, mine, theirs)

@@ -122,7 +122,9 @@ class Legacy:
         call = Call(op_type, _filled(given), dict(attrs or {}))
         if mapping.adapt:
             self._hook(mapping.adapt)(call)
-        results = registration_of(self._package).traced[mapping.op](*bind_arguments(mapping, call))
+        registration = registration_of(self._package)
+        ops = registration.traced if torch.compiler.is_dynamo_compiling() else registration.eager
+        results = ops[mapping.op](*bind_arguments(mapping, call))
         values = results if len(mapping.outputs) > 1 else [results]
         filled = _filled(dict(zip(mapping.outputs, values, strict=True)))
         outputs = {name: filled.get(name, []) for name in mapping.outputs}

@@ -7,10 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opwright.runtime import torch_internals
 
+Function = Callable[..., Any]
+
 _SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +50,7 @@ class Namespace:
             self._defined[schema, identity] = Overload(name, written, defined)
         return self._defined[schema, identity]
 
-    def register_fake(self, overload: Overload, kernel: Callable[..., Any]) -> None:
+    def register_fake(self, overload: Overload, kernel: Function) -> None:
         torch.library.register_fake(
             self.resolve(overload), kernel, lib=self._library, allow_override=True
         )
@@ -56,8 +60,8 @@ class Namespace:
         return getattr(packet, overload.defined or "default")
 
 
-def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callable[..., Any]:
-    """A function that takes any arguments that the op does, and that Dynamo can trace."""
+def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[Function, Function]:
+    """Functions that take any arguments that the op does: for eager code, and for Dynamo."""
     plain = namespace.resolve(overloads[0])
     types = torch_internals.argument_types(plain)
     names = tuple(types)
@@ -70,7 +74,6 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
     integers = find("int")
     by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
     label = f"{namespace.name}::{overloads[0].name}"
-    number_types = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
     def call(*arguments: Any) -> Any:
         # Dynamo shows numpy's scalars as arrays, and converts them by itself.
@@ -78,7 +81,7 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
             arguments = tuple(map(_plain_number, arguments))
         for i in integers:
             # One such as `dist.ReduceOp.MAX` would pass for a number that means something else.
-            if not isinstance(arguments[i], number_types) and hasattr(arguments[i], "__members__"):
+            if not isinstance(arguments[i], _NUMBERS) and hasattr(arguments[i], "__members__"):
                 raise TypeError(f"{label}: `{names[i]}` takes a plain int, not {arguments[i]}")
         if lists or dtypes:
             arguments = tuple(
@@ -89,7 +92,7 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
                 else value
                 for i, value in enumerate(arguments)
             )
-        numbers = [i for i in positions if isinstance(arguments[i], number_types)]
+        numbers = [i for i in positions if isinstance(arguments[i], _NUMBERS)]
         if not numbers:
             return plain(*arguments)
         name = "_".join(["Scalar" if i in numbers else "Tensor" for i in positions])
@@ -98,7 +101,17 @@ def general_call(namespace: Namespace, overloads: Sequence[Overload]) -> Callabl
             raise TypeError(f"{label} cannot take Python numbers for {listed}; pass a tensor")
         return by_name[name](*arguments)
 
-    return call
+    count = len(positions)
+
+    def usual_call(*arguments: Any) -> Any:
+        """Compiled code checks at each call all that Dynamo has read, so this reads little."""
+        for each in arguments[:count]:
+            if not isinstance(each, Tensor):
+                return call(*arguments)
+        return plain(*arguments)
+
+    is_simple = positions == tuple(range(count)) and not (integers or lists or dtypes)
+    return call, usual_call if is_simple else call
 
 
 def _dtype(label: str, value: Any) -> Any:

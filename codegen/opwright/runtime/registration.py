@@ -8,7 +8,7 @@ from typing import Any
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
 from opwright.runtime.compilers import keep_every_call
-from opwright.runtime.overloads import Namespace, Overload, general_call
+from opwright.runtime.overloads import Namespace, Overload, general_calls
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Op
@@ -69,5 +69,5 @@ class Registration:
             entry.forms[name] = list(map(namespace.resolve, form))
             for overload in entry.forms[name] if op.side_effects else ():
                 keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
-            self.traced[name] = general_call(namespace, form)
-            self.eager[name] = runtime.entry_point(handle, name != entry.name, self.traced[name])
+            general, self.traced[name] = general_calls(namespace, form)
+            self.eager[name] = runtime.entry_point(handle, name != entry.name, general)
