@@ -9,8 +9,8 @@ def compiles(tmp_path, monkeypatch):
     log, compiler = tmp_path / "log", tmp_path / "g++"
     compiler.write_text(
         "#!/bin/sh\n"
-        f'case "$*" in *main.cpp*) echo >> {log};; esac\n'
-        f"while [ -e {tmp_path}/hold ]; do sleep 0.05; done\n"
+        f'case "$*" in *main.cpp*) echo >> {log}\n'
+        f"  while [ -e {tmp_path}/hold ]; do sleep 0.05; done;; esac\n"
         f'exec {os.environ.get("CXX", "c++")} "$@"\n'
     )
     compiler.chmod(0o755)
