@@ -34,6 +34,7 @@ DTYPES = {
 }
 # One op computes many functions, which saves compiling each. An op takes 60 arguments and outputs.
 GROUP_SIZE = 26
+OPAQUE = ["floor_divide", "remainder", "fmod"]
 EXACT_NEAR_ZERO = ["tanh", "expm1", "log1p", "sin", "sinh", "asinh", "atanh"]
 
 
@@ -48,14 +49,20 @@ def each_function(kind):
     return pytest.mark.parametrize("name", [name for name in FUNCTIONS if accepts(name, kind)])
 
 
+def groups_of(kind):
+    """Those that Inductor is never shown have an op to themselves."""
+    names = [name for name in FUNCTIONS if accepts(name, kind) and name not in OPAQUE]
+    groups = [names[start : start + GROUP_SIZE] for start in range(0, len(names), GROUP_SIZE)]
+    return groups + [OPAQUE] * accepts(OPAQUE[0], kind)
+
+
 @pytest.fixture(scope="module")
 def function_of(tmp_path_factory):
     """Maps a name and a dtype class to a callable of three tensors."""
     entries, places = [], {}
     for kind, dtypes in DTYPES.items():
-        names = [name for name in FUNCTIONS if accepts(name, kind)]
-        for start in range(0, len(names), GROUP_SIZE):
-            group, op = names[start : start + GROUP_SIZE], f"{kind.label}{start}"
+        for number, group in enumerate(groups_of(kind)):
+            op = f"{kind.label}{number}"
             places |= {(name, kind): (op, index) for index, name in enumerate(group)}
             lines = [f"{n}_of = {n}({', '.join('xyz'[: FUNCTIONS[n].arity])})" for n in group]
             entries.append(
@@ -115,12 +122,18 @@ def test_our_own_vector_functions_are_right_to_a_few_ulps(function_of, name, ulp
         assert ((decomposed(ours, x, x, x) - expected).abs() <= ulps * spacing).all()
 
 
-def test_small_arguments_keep_their_digits_under_inductor(function_of):
+def test_digits_are_kept_under_inductor(function_of):
+    def compiled(names, *inputs):
+        functions = [function_of(name, Kind.FLOATING) for name in names]
+        return torch.compile(lambda: [each(*inputs) for each in functions], fullgraph=True)()
+
     x = torch.logspace(-30, -0.01, 512)
-    functions = [function_of(name, Kind.FLOATING) for name in EXACT_NEAR_ZERO]
-    found = torch.compile(lambda x: [each(x, x, x) for each in functions], fullgraph=True)(x)
+    erf, *found = compiled(["erf", *EXACT_NEAR_ZERO], x, x, x)
     expected = [reference(name)(x.double()).float() for name in EXACT_NEAR_ZERO]
     assert_same(found, expected, rtol=1e-6, atol=0)
+    assert_same(erf, x.double().erf().float(), rtol=2e-5, atol=0)
+    x, y = torch.tensor([[1.0, 1e6, 1e10, 5.0], [0.1, 6.2831853, 3.0, torch.inf]]).repeat(1, 8)
+    assert_same(compiled(OPAQUE, x, y, y), [reference(name)(x, y) for name in OPAQUE])
 
 
 @pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "expm1"])
@@ -143,7 +156,7 @@ def test_what_inductor_is_shown(function_of, dtype):
         if dtype == torch.bool
         else Kind.INTEGER
     )
-    names = [name for name in FUNCTIONS if accepts(name, kind)]
+    names = [group[0] for group in groups_of(kind) if group is not OPAQUE]
     inputs = grid([*SPECIAL, 0.1, 1.5] if dtype.is_floating_point else [1, 3, -7], torch.float64)
     inputs = [
         each.to(dtype).contiguous() for each in (inputs % 3 if dtype == torch.bool else inputs)
@@ -151,7 +164,7 @@ def test_what_inductor_is_shown(function_of, dtype):
 
     def every_function(*tensors):
         # The first function of each op stands for all of that op's outputs.
-        return [function_of(name, kind, whole=True)(*tensors) for name in names[::GROUP_SIZE]]
+        return [function_of(name, kind, whole=True)(*tensors) for name in names]
 
     found = decomposed(every_function, *inputs, wholly=kind != Kind.INTEGER)
     assert_same(found, every_function(*inputs))

@@ -8,9 +8,10 @@ from torch._inductor.compile_fx import select_decomp_table
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import opwright
 from support.bundled import each_case
 from support.nested import decomposed
-from support.projects import output_of
+from support.projects import entry, output_of, write_project
 from support.tensors import (
     FLOATS,
     INTEGERS,
@@ -85,6 +86,19 @@ def test_a_chain_becomes_one_kernel_each_way(ops, samples, device):
     launch = "cpp_pybinding(" if device == "cpu" else "async_compile.triton("
     assert [code.count(launch) for code in codes] == [1, 1]
     assert not any("= torch.ops.opwright_ops" in code for code in codes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_no_mask_is_saved_for_the_backward(tmp_path, dtype):
+    expr = "where(abs(x - y) < 1, (x - y) ** 2, where(x * 2 >= y, x, y * y))"
+    spec = entry(expr, "Tensor x, Tensor y", dtypes="float32, bfloat16", more="backward : auto")
+    op = opwright.load(write_project(tmp_path, spec), package="branching").f
+    compiled = torch.compile(op, fullgraph=True)
+    x, y = (torch.randn(64, dtype=dtype, requires_grad=True) for _ in range(2))
+    assert_same(gradients(compiled, x, y), gradients(op, x, y))
+    saved = compiled(x, y).grad_fn.saved_tensors
+    assert saved
+    assert torch.bool not in [each.dtype for each in saved]
 
 
 def test_ops_that_are_imported_before_inductor_decompose():

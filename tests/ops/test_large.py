@@ -10,7 +10,9 @@ from support.tensors import FLOATS, allocations, assert_same, leaf, operands, ra
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
-SHAPES = st.sampled_from([(300, 260), (7, 40, 333), (5000, 17), (2, 40001), (36, 2, 1028)])
+SHAPES = st.sampled_from(
+    [(300, 260), (7, 40, 333), (5000, 17), (2, 40001), (36, 2, 1028), (12000, 3), (9, 80, 49)]
+)
 
 
 @pytest.fixture(params=[1, 3])
@@ -44,6 +46,21 @@ def test_gradients_of_broadcast_inputs(ops, data, shape, dtype):
     expected = results_and_gradients(torch.mul, [each.double() for each in inputs])
     largest = max(each.abs().max().item() for each in expected)
     assert_same(found, expected, check_dtype=False, rtol=0, atol=1e-5 * largest)
+
+
+@pytest.mark.parametrize("columns", [3, 8, 31, 32, 49, 128, 129, 196, 255, 256, 257])
+def test_rows_of_each_length_that_is_staged_in_its_own_way(ops, columns):
+    """Small integers, so that every sum is exact."""
+    rows = 2**16 // columns
+
+    def integers(*shape):
+        return torch.randint(-4, 5, shape).float().requires_grad_()
+
+    transposed = integers(columns, rows).T
+    for other in (transposed, integers(columns), integers(rows, 1), integers(1, 1)):
+        inputs = integers(rows, columns), other
+        found = results_and_gradients(ops.multiply, inputs)
+        assert_same(found, results_and_gradients(torch.mul, inputs), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -8,10 +8,10 @@ from opwright.formula.lower import Program
 from opwright.names import python_name
 from opwright.spec.model import Library, Op
 
-# For integers, Inductor's versions differ from ours at a zero divisor, or far out of range.
-_UNSAFE_FOR_INTEGERS = frozenset(
-    {"floor_divide", "remainder", "fmod", "pow", "shift_left", "shift_right"}
-)
+# Inductor's remainders lose digits for floats. For integers, its versions of all these differ from
+# ours at a zero divisor, or far out of range.
+_UNSAFE = frozenset({"floor_divide", "remainder", "fmod"})
+_UNSAFE_FOR_INTEGERS = frozenset({"pow", "shift_left", "shift_right"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,7 @@ def _is_traceable(program: Program) -> bool:
     kind_of = program.typer.kind_of
     return not any(
         kind_of(node) == Kind.COMPLEX
+        or node.op in _UNSAFE
         or (kind_of(node) == Kind.INTEGER and node.op in _UNSAFE_FOR_INTEGERS)
         for node in postorder(program.outputs)
     )

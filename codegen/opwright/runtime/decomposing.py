@@ -10,7 +10,7 @@ from torch import Tensor
 from opwright.runtime import compilers, native, torch_internals
 from opwright.runtime.registration import Registered, Registration
 from opwright.runtime.table import Formula
-from opwright.runtime.traced_functions import traced_function
+from opwright.runtime.traced_functions import COMPARISONS, compare, traced_function
 from opwright.shapes.symbolic import known
 
 #: The class of its result, a function, and earlier steps. A leaf has a name or a value there.
@@ -29,8 +29,13 @@ class _Tracer:
     """As in a kernel, what attributes alone decide is worked out once, at full width."""
 
     def __init__(
-        self, arguments: Mapping[str, Any], dtype: torch.dtype, device: torch.device
+        self,
+        arguments: Mapping[str, Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        is_backward: bool,
     ) -> None:
+        self._is_backward = is_backward
         self._arguments, self._dtype, self._device = arguments, dtype, device
         wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         self._dtypes = {**_WIDEST, _DTYPES[dtype]: wide}
@@ -84,6 +89,12 @@ class _Tracer:
                     for v, d in zip(values, dtypes, strict=True)
                 ]
                 return self._call(function, numbers, _WIDEST[kind]).item()
+        if function in COMPARISONS:
+            sides = (
+                value if isinstance(value, float) else self.tensor(number)
+                for value, number in zip(values, given, strict=True)
+            )
+            return compare(function, *sides, in_backward=self._is_backward)
         return self._call(function, list(map(self.tensor, given)), self._dtypes[kind])
 
     def run(self, steps: Sequence[Step], compared: Sequence[str]) -> None:
@@ -100,10 +111,10 @@ def _lies_as(result: Tensor, expected: Tensor) -> bool:
 def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
     """A copy with the dtype of `expected`, and its order of dims. A later view may rely on that."""
 
-    def compare(a: int, b: int) -> int:
+    def ordering(a: int, b: int) -> int:
         return -known(expected.stride(a) > expected.stride(b))
 
-    order = sorted(range(expected.dim()), key=cmp_to_key(compare))
+    order = sorted(range(expected.dim()), key=cmp_to_key(ordering))
     copy = values.permute(order).to(
         expected.dtype, copy=True, memory_format=torch.contiguous_format
     )
@@ -129,7 +140,9 @@ def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[.
             fakes = overload(*arguments)
         expected = list(fakes) if isinstance(fakes, tuple) else [fakes]
         device = next((each.device for each in expected if each is not None), tensors[0].device)
-        tracer = _Tracer(dict(zip(names, arguments, strict=True)), dtype, device)
+        tracer = _Tracer(
+            dict(zip(names, arguments, strict=True)), dtype, device, entry.op.is_backward
+        )
         tracer.run(steps[key][0], kernel.variants[key[1]].compared)
         results = []
         for number, fake in zip(steps[key][1], expected, strict=True):

@@ -23,6 +23,13 @@ def _tanh(x: Tensor) -> Tensor:
     return torch.where(square < 0.625**2, x * series, torch.where(x < 0, -far, far))
 
 
+def _erf(x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:
+        return torch.erf(x)
+    square, slope = x * x, 2 / math.sqrt(math.pi)
+    return torch.where(square < 2**-10, x * (slope - square * (slope / 3)), torch.erf(x))
+
+
 Functions = dict[str, Callable[..., Tensor]]
 
 #: Those that `torch` lacks under the same name, or defines otherwise.
@@ -33,7 +40,8 @@ _EVERYWHERE: Functions = {
 _ON_CPU: Functions = {
     **_EVERYWHERE,
     "tanh": _tanh,
-    # Inductor's own forms of these two have no correct digit near 0.
+    # Inductor's own forms of these three have no correct digit near 0.
+    "erf": _erf,
     "atanh": lambda x: (torch.log1p(x) - torch.log1p(-x)) / 2,
     "expm1": lambda x: _tanh(x / 2) * (torch.exp(x) + 1),
 }
@@ -50,3 +58,25 @@ def traced_function(name: str, dtype: torch.dtype, device: torch.device) -> Call
     """For a kernel of that dtype. Its arguments have the dtype that the kernel computes in."""
     on_cpu = _ON_CPU_FOR_HALVES if dtype in (torch.float16, torch.bfloat16) else _ON_CPU
     return (on_cpu if device.type == "cpu" else _EVERYWHERE).get(name) or getattr(torch, name)
+
+
+#: Each comparison's name in torch, and that of the one which takes the sides in the other order.
+COMPARISONS = {
+    "equal": ("eq", "eq"),
+    "not_equal": ("ne", "ne"),
+    "less": ("lt", "gt"),
+    "less_equal": ("le", "ge"),
+    "greater": ("gt", "lt"),
+    "greater_equal": ("ge", "le"),
+}
+
+
+def compare(name: str, left: Tensor | float, right: Tensor | float, *, in_backward: bool) -> Tensor:
+    """In a form that is computed again in the backward, since Inductor is slow to store a mask.
+
+    torch saves a mask that both passes share if its inputs have more than four times its bytes. So
+    a number stays one, and a backward writes two tensors the other way round.
+    """
+    is_turned = not isinstance(left, Tensor) or (in_backward and isinstance(right, Tensor))
+    function: Callable[..., Tensor] = getattr(torch, COMPARISONS[name][is_turned])
+    return function(right, left) if is_turned else function(left, right)

@@ -5,15 +5,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <vector>
 
 namespace opwright {
 namespace {
 
 constexpr int64_t kBlockElements = 2048;
-// Shorter rows are packed together, so that the kernel still fills its vectors.
-constexpr int64_t kShortRow = 32;
+// Short rows are packed together, so that the kernel still fills its vectors. So are middling ones
+// that end in a part of a step, which takes as long as a dozen whole ones.
+constexpr int64_t kShortRow = 32, kMiddlingRow = 256, kStep = 16;
 // A transposed operand is read in tiles, so that each of its cache lines is fetched once.
 constexpr int64_t kTileRows = 16, kTileColumns = kBlockElements / kTileRows;
 
@@ -128,26 +128,47 @@ void copy_elements(View target, View source, Extent extent) {
 // `source` is dense. The sums are doubles, so that their error does not grow with their length.
 template <typename From>
 OPWRIGHT_ALSO_FOR_AVX2 void add_elements(View target, View source, Extent extent) {
-  constexpr int kLanes = 16;
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    auto* sums = reinterpret_cast<double*>(target.data + row * target.row_stride);
-    const auto* values = reinterpret_cast<const From*>(source.data + row * source.row_stride);
-    int64_t column = 0;
-    if (target.column_stride == sizeof(double)) {
-      for (; column < extent.columns; ++column) {
+  constexpr int kLanes = 8;
+  const auto sum_of = [](const From* values, int64_t count,
+                         int64_t step) __attribute__((always_inline)) {
+    double lanes[kLanes] = {}, rest = 0;
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+#pragma GCC unroll 8
+      for (int lane = 0; lane < kLanes; ++lane) {
+        lanes[lane] += cast<double>(values[(i + lane) * step]);
+      }
+    }
+    for (; i < count; ++i) {
+      rest += cast<double>(values[i * step]);
+    }
+    return count < kLanes ? rest
+                          : rest + (((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) +
+                                    ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7])));
+  };
+  const auto* values = reinterpret_cast<const From*>(source.data);
+  const auto sum_at = [&](int64_t row, int64_t column) {
+    return reinterpret_cast<double*>(target.data + row * target.row_stride +
+                                     column * target.column_stride);
+  };
+  if (target.row_stride == 0 && extent.columns < kLanes) {
+    for (int64_t column = 0; column < extent.columns; ++column) {
+      *sum_at(0, column) += sum_of(values + column, extent.rows, extent.columns);
+    }
+    return;
+  }
+  for (int64_t row = 0; row < extent.rows; ++row, values += extent.columns) {
+    double* const sums = sum_at(row, 0);
+    if (target.column_stride == 0) {
+      *sums += sum_of(values, extent.columns, 1);
+    } else if (target.column_stride == sizeof(double)) {
+      for (int64_t column = 0; column < extent.columns; ++column) {
         sums[column] += cast<double>(values[column]);
       }
-    } else if (target.column_stride == 0) {
-      double lanes[kLanes] = {};
-      for (; column + kLanes <= extent.columns; column += kLanes) {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          lanes[lane] += cast<double>(values[column + lane]);
-        }
+    } else {
+      for (int64_t column = 0; column < extent.columns; ++column) {
+        *sum_at(row, column) += cast<double>(values[column]);
       }
-      *sums += std::accumulate(lanes, lanes + kLanes, 0.0);
-    }
-    for (; column < extent.columns; ++column) {
-      sums[column * target.column_stride / sizeof(double)] += cast<double>(values[column]);
     }
   }
 }
@@ -258,7 +279,7 @@ Number to_number(T value) {
 void run_staged(const Kernel& kernel, const Operands& operands, size_t num_operands,
                 c10::ArrayRef<Stored> stored, char** data, const int64_t* strides, int64_t columns,
                 int64_t rows) {
-  const bool packs = columns < kShortRow && rows > 1;
+  const bool packs = rows > 1 && columns < (columns % kStep == 0 ? kShortRow : kMiddlingRow);
   Extent block{columns, rows};
   bool is_staged = false, is_tiled = false;
   uint64_t repeated = 0;
@@ -280,7 +301,7 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
           stored[i].is_output ? Mover(stored[i].dtype, wanted) : Mover(wanted, stored[i].dtype);
     }
     is_staged |= stage.mover.has_value();
-    is_tiled |= stage.is_transposed() && rows >= kTileRows;
+    is_tiled |= stage.is_transposed() && rows >= kTileRows && !packs;  // which needs whole rows
   }
 
   Buffer* buffers = nullptr;
