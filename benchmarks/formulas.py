@@ -31,6 +31,7 @@ PLAIN: dict[str, Function] = {
     "soft_cap": lambda x: 30 * torch.tanh(x / 30),
     "squared_relu_gate": lambda x, y: torch.relu(x) ** 2 * y,
     "blend": lambda x, y, weight: x + weight * (y - x),
+    "huber": lambda x, y: torch.where((a := (d := x - y).abs()) < 1, 0.5 * d**2, a - 0.5),
 }
 
 
@@ -85,6 +86,10 @@ def _cheap_chain(ops: Any, x: Tensor, y: Tensor) -> Any:
     return ops.squared_relu_gate(ops.blend(x, y, ops.multiply(x, x)), y) * 2
 
 
+def _branching_chain(ops: Any, x: Tensor, y: Tensor) -> Any:
+    return ops.bias_gelu(ops.huber(x, y), y)
+
+
 def chain(device: str) -> Iterator[Row]:
     """Both are compiled, so ours must fuse with each other and with torch's ops."""
     import opwright_ops
@@ -93,7 +98,11 @@ def chain(device: str) -> Iterator[Row]:
     bundled = {name: getattr(opwright_ops, name) for name in ("add", "multiply", "silu")}
     ours = SimpleNamespace(**own, **bundled)
     plain = SimpleNamespace(**PLAIN, add=torch.add, multiply=torch.mul, silu=functional.silu)
-    chains = {"with exp and tanh": _dear_chain, "arithmetic only": _cheap_chain}
+    chains = {
+        "exp and tanh": _dear_chain,
+        "arithmetic": _cheap_chain,
+        "branch and erf": _branching_chain,
+    }
     for name, size, dtype in product(chains, ("64K", "1M"), ("float32", "bfloat16")):
         inputs = _inputs("swish_gate", SIZES[size], dtype, device)
         functions = [partial(compiled(chains[name]), each) for each in (ours, plain)]

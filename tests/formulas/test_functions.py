@@ -35,7 +35,7 @@ DTYPES = {
 # One op computes many functions, which saves compiling each. An op takes 60 arguments and outputs.
 GROUP_SIZE = 26
 OPAQUE = ["floor_divide", "remainder", "fmod"]
-EXACT_NEAR_ZERO = ["tanh", "expm1", "log1p", "sin", "sinh", "asinh", "atanh"]
+EXACT_NEAR_ZERO = ["erf", "tanh", "expm1", "log1p", "sin", "sinh", "asinh", "atanh"]
 
 
 def accepts(name, kind):
@@ -104,7 +104,7 @@ def test_floats(function_of, name, dtype):
     assert_same(function_of(name, Kind.FLOATING)(*inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["erf", *EXACT_NEAR_ZERO])
+@pytest.mark.parametrize("name", EXACT_NEAR_ZERO)
 def test_small_arguments_keep_their_digits(function_of, name):
     x = torch.logspace(-30, -0.01, 500)
     expected = reference(name)(x.double()).float()
@@ -118,8 +118,8 @@ def test_our_own_vector_functions_are_right_to_a_few_ulps(function_of, name, ulp
     spacing = torch.finfo(torch.float32).eps * expected.abs().log2().floor().exp2()
     ours = function_of(name, Kind.FLOATING)
     assert ((ours(x, x, x) - expected).abs() <= ulps * spacing).all()
-    if name == "tanh":
-        assert ((decomposed(ours, x, x, x) - expected).abs() <= ulps * spacing).all()
+    if shown := {"tanh": 2, "erf": 7}.get(name):
+        assert ((decomposed(ours, x, x, x) - expected).abs() <= shown * spacing).all()
 
 
 def test_digits_are_kept_under_inductor(function_of):
@@ -128,15 +128,14 @@ def test_digits_are_kept_under_inductor(function_of):
         return torch.compile(lambda: [each(*inputs) for each in functions], fullgraph=True)()
 
     x = torch.logspace(-30, -0.01, 512)
-    erf, *found = compiled(["erf", *EXACT_NEAR_ZERO], x, x, x)
+    found = compiled(EXACT_NEAR_ZERO, x, x, x)
     expected = [reference(name)(x.double()).float() for name in EXACT_NEAR_ZERO]
     assert_same(found, expected, rtol=1e-6, atol=0)
-    assert_same(erf, x.double().erf().float(), rtol=2e-5, atol=0)
     x, y = torch.tensor([[1.0, 1e6, 1e10, 5.0], [0.1, 6.2831853, 3.0, torch.inf]]).repeat(1, 8)
     assert_same(compiled(OPAQUE, x, y, y), [reference(name)(x, y) for name in OPAQUE])
 
 
-@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "expm1"])
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "expm1", "erf"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_inductor_is_shown_what_rounds_as_the_kernel_does(function_of, name, dtype):
     every_half = torch.arange(-(2**15), 2**15).short().view(dtype)

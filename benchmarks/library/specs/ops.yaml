@@ -48,6 +48,14 @@
     dtypes : [float32, bfloat16]
   backward : auto
 
+- op : huber
+  args : (Tensor x, Tensor y)
+  output : Tensor(out)
+  kernel :
+    expr : where(abs(x - y) < 1, 0.5 * (x - y) ** 2, abs(x - y) - 0.5)
+    dtypes : [float32, bfloat16]
+  backward : auto
+
 - op : decay
   args : (Tensor x)
   output : Tensor(out)

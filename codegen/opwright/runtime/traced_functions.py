@@ -1,33 +1,42 @@
 """The formula language's functions in torch's ops, in the forms that suit Inductor."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 _LOG2_E = math.log2(math.e)
-#: As in vector_math.h, from the highest term down.
-_TANH_SERIES = (-0.00571704023, 0.0206505831, -0.0537434969, 0.133314913, -0.333332839, 1.0)
+# Polynomials in the square of x, from the highest term down. The first is that of vector_math.h,
+# and the others are a minimax fit of erf(x) / x up to where erf rounds to 1.
+_TANH = (-0.00571704023, 0.0206505831, -0.0537434969, 0.133314913, -0.333332839, 1.0)
+_ERF_ABOVE = (2.05008321e-6, 0.000284883917, 0.00376565869, 0.0527488518, 0.190407405, 1.12837915)
+_ERF_BELOW = (3.80917355e-5, 0.00116254612, 0.0149692996, 0.114109504, 0.50207691, 1.0)
+
+
+def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
+    total = x * terms[0] + terms[1]
+    for term in terms[2:]:
+        total = total * x + term
+    return total
 
 
 def _tanh(x: Tensor) -> Tensor:
-    """Inductor's own is a library call that takes twice as long."""
+    """Right to 2 ulps. Inductor's own is a library call that takes twice as long."""
     if x.dtype != torch.float32:
         return torch.tanh(x)
-    square = x * x
-    series = square * _TANH_SERIES[0] + _TANH_SERIES[1]
-    for term in _TANH_SERIES[2:]:
-        series = series * square + term
-    far = 1 - 2 / (torch.exp2(x.abs() * (2 * _LOG2_E)) + 1)
-    return torch.where(square < 0.625**2, x * series, torch.where(x < 0, -far, far))
+    square, far = x * x, 1 - 2 / (torch.exp2(x.abs() * (2 * _LOG2_E)) + 1)
+    near = x * _polynomial(square, _TANH)
+    return torch.where(square < 0.625**2, near, torch.where(x < 0, -far, far))
 
 
 def _erf(x: Tensor) -> Tensor:
+    """Right to 7 ulps."""
     if x.dtype != torch.float32:
         return torch.erf(x)
-    square, slope = x * x, 2 / math.sqrt(math.pi)
-    return torch.where(square < 2**-10, x * (slope - square * (slope / 3)), torch.erf(x))
+    square = x * x
+    near = x * (_polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))
+    return torch.where(square > 3.92**2, x, near).clamp(-1, 1)
 
 
 Functions = dict[str, Callable[..., Tensor]]

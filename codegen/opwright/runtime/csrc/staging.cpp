@@ -346,6 +346,16 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
 
 bool is_summable(c10::ScalarType dtype) { return adder(dtype) != nullptr; }
 
+void convert_doubles(double* source, int64_t count, void* target, c10::ScalarType dtype) {
+  const Mover move(dtype, c10::kDouble);
+  const auto size = static_cast<int64_t>(c10::elementSize(dtype));
+  for (int64_t start = 0; start < count; start += kBlockElements) {
+    move({static_cast<char*>(target) + start * size, size, 0},
+         {reinterpret_cast<char*>(source + start), sizeof(double), 0},
+         {std::min(kBlockElements, count - start), 1});
+  }
+}
+
 bool is_supported(c10::ScalarType dtype) {
 #define OPWRIGHT_IS(T) dtype == kDType<T> ||
   return OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_IS) false;
