@@ -42,7 +42,8 @@ test-asan: $(ENVIRONMENT)
 	ASAN_OPTIONS=detect_leaks=0 LD_PRELOAD="$(ASAN_LIBRARIES)" $(PYTHON) -m pytest \
 		-n auto --maxprocesses 8 --capture=sys -k "not compile and not export" $(ARGS) \
 		tests/ops/test_row_kernels.py tests/ops/test_layer_details.py tests/ops/test_layers.py \
-		tests/ops/test_values.py tests/ops/test_inplace.py tests/runtime/sanitizer_check.py
+		tests/ops/test_values.py tests/ops/test_inplace.py tests/ops/test_large.py \
+		tests/runtime/sanitizer_check.py
 
 # These two need nvcc, but no GPU. The first compiles, links and loads every CUDA kernel, and reads
 # the code of a few. The second reads that of all, for spills and wide loads.

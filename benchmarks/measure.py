@@ -12,7 +12,7 @@ import torch
 Work = Callable[[], object]
 
 _MOST_ROUNDS, _FEWEST_ROUNDS = 75, 7
-_SECONDS_A_TURN, _SECONDS_IN_ALL = 0.004, 1.0
+_SECONDS_A_TURN, _SECONDS_IN_ALL = 0.004, 0.6
 
 
 @dataclass(frozen=True)
