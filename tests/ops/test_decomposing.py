@@ -96,7 +96,8 @@ def test_no_mask_is_saved_for_the_backward(tmp_path, dtype):
     compiled = torch.compile(op, fullgraph=True)
     x, y = (torch.randn(64, dtype=dtype, requires_grad=True) for _ in range(2))
     assert_same(gradients(compiled, x, y), gradients(op, x, y))
-    saved = compiled(x, y).grad_fn.saved_tensors
+    result = compiled(x, y)
+    saved = result.grad_fn.saved_tensors
     assert saved
     assert torch.bool not in [each.dtype for each in saved]
 

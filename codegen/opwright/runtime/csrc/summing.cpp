@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "execution.h"
+#include "kernels.h"
 #include "layout.h"
 #include "memory.h"
 #include "staging.h"
@@ -87,7 +88,7 @@ bool run_summing(const Op& op, Stack& stack,
   for (size_t output = 0; output < op.num_outputs(); ++output) {
     has_sum |= is_summed(output);
   }
-  if (!has_sum) {
+  if (!has_sum || !compiled_kernel(op, promotion.kernels, promotion.dtype).loop) {
     return false;
   }
 
