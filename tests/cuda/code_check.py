@@ -16,7 +16,7 @@ import opwright_ops  # noqa: F401
 from opwright.runtime import library, native, toolchain
 from support.projects import write_files
 
-FEW = ("gelu_grad", "swiglu")
+FEW = ("cos", "gelu_grad", "swiglu")
 SOURCES = [
     source
     for source in library.kernel_sources("opwright_ops", "cuda")

@@ -11,8 +11,9 @@ namespace opwright::cuda {
 
 inline constexpr int kBlockSize = 256;
 
+// Without the second bound, ptxas spills a few registers if that lets one more block fit.
 template <typename Body>
-__global__ void __launch_bounds__(kBlockSize)
+__global__ void __launch_bounds__(kBlockSize, 1)
     run_threads(const __grid_constant__ Body body, int64_t threads) {
   const int64_t thread = int64_t{blockIdx.x} * kBlockSize + threadIdx.x;
   if (thread < threads) {
