@@ -16,7 +16,7 @@ CPP_SOURCES = $(shell find codegen kernels templates tests -path tests/golden -p
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
-.PHONY: demo test test-asan test-llama test-gpu test-cuda-build test-cuda-code
+.PHONY: demo test test-scalar test-asan test-llama test-gpu test-cuda-build test-cuda-code
 .PHONY: generate golden bench bench-gpu lint format clean
 
 demo: $(ENVIRONMENT)
@@ -26,6 +26,12 @@ demo: $(ENVIRONMENT)
 test: $(ENVIRONMENT)
 	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# The op tests on kernels without SIMD, as on a processor that torch has no vectors for.
+test-scalar: export ATEN_CPU_CAPABILITY = default
+test-scalar: $(ENVIRONMENT)
+	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 -k "not cuda_on_host" tests/ops $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda tests/ops tests/formulas $(ARGS)

@@ -25,7 +25,7 @@ def test_headers_are_used_where_they_can_be_and_change_nothing(ops, tmp_path, mo
     def built(kernel):
         """With whether it had to read at::vec's header."""
         log.write_text("")
-        return compile_kernel(kernel)[0], "vec256.h" in log.read_text()
+        return compile_kernel(kernel)[0], "ATen/cpu/vec/vec_base.h" in log.read_text()
 
     compile_with_headers(recipe(), kernel)
     binary, has_read = built(kernel)

@@ -37,6 +37,11 @@ def simulate(case, plan):
     assert_sound(plan, case["mesh"], OPS[case["op"]], inputs, case["attrs"])
 
 
+def shards_a_dim_of_one(plan):
+    dims = (pair for spec in plan.inputs for pair in zip(spec.shape, spec.sharding, strict=True))
+    return any(size == 1 and mesh_dims for size, mesh_dims in dims)
+
+
 def test_every_answer_is_sound(cases):
     for case in cases:
         try:
@@ -48,14 +53,21 @@ def test_every_answer_is_sound(cases):
 def test_the_simulation_refuses_paddles_wrong_answers(cases):
     wrong = [case for case in cases if not case["sound"]]
     assert len(wrong) == 254
+    without_a_result = 0
     for case in wrong:
         ours = plan_of(case)
         theirs = Plan(
             *(specs(case["expect"][key], getattr(ours, key)) for key in ("inputs", "outputs"))
         )
-        with pytest.raises((AssertionError, RuntimeError, IndexError, ValueError)):
+        # A rank that holds none of a dim of size 1 cannot broadcast it, and so has no result.
+        if case["op"] in ("where", "fused_gemm_epilogue") and shards_a_dim_of_one(theirs):
+            assert not shards_a_dim_of_one(ours)
+            without_a_result += 1
+            continue
+        with pytest.raises(AssertionError, match=r"Tensor-likes are not (close|equal)"):
             for _ in range(20):  # a small result can be right by chance
                 simulate(case, theirs)
+    assert without_a_result == 28
 
 
 def test_answers_equal_paddles_sound_ones(cases):

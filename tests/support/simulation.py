@@ -4,7 +4,9 @@ from opwright.testing.simulation import simulate
 
 
 def assert_sound(*arguments):
-    pairs = list(simulate(*arguments))
-    assert pairs
-    for found, expected in pairs:
+    """Each output is compared as it comes, so that a wrong value is what gets reported."""
+    count = 0
+    for found, expected in simulate(*arguments):
         torch.testing.assert_close(found, expected, equal_nan=True, check_dtype=False)
+        count += 1
+    assert count
