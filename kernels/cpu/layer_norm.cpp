@@ -18,15 +18,21 @@ void layer_norm(const at::Tensor& x, const std::optional<at::Tensor>& scale,
     Acc<T>* const means = mean.mutable_data_ptr<Acc<T>>();
     Acc<T>* const variances = variance.mutable_data_ptr<Acc<T>>();
     for (int64_t row = first; row < end; ++row, values += size, results += size) {
-      // Two passes, as the mean of the squares loses the variance of values far from zero.
-      means[row] = row_sum<T>(size, [&](int64_t i, auto n) { return load(values + i, n); }) / size;
-      const V centre(means[row]);
-      const Acc<T> squares = row_sum<T>(size, [&](int64_t i, auto n) {
+      // Two passes, as the mean of the squares loses the variance of values far from zero. The
+      // first sums distances from one element, so that it is exact for a constant row.
+      const Acc<T> pivot = size > 0 ? Acc<T>(values[0]) : 0;
+      const auto distance = [&](int64_t i, auto n) { return load(values + i, n) - V(pivot); };
+      const Acc<T> guess = pivot + row_sum<T>(size, distance) / size;
+      Total<V> deviations, squares;
+      for_each_vector<T>(size, [&](int64_t i, auto n) {
         prefetch(size, values + i);  // this pass leaves the memory idle
-        const V deviation = load(values + i, n) - centre;
-        return deviation * deviation;
+        const V deviation = padded(load(values + i, n) - V(guess), n, 0);
+        deviations += deviation;
+        squares += deviation * deviation;
       });
-      variances[row] = squares / size;
+      const Acc<T> error = sum_of_lanes(deviations.value()) / size;
+      const V centre(means[row] = guess + error);
+      variances[row] = std::max<Acc<T>>(sum_of_lanes(squares.value()) / size - error * error, 0);
       const V inverse(1 / std::sqrt(variances[row] + Acc<T>(epsilon)));
       for_each_vector<T>(size, [&](int64_t i, auto n) {
         const V normalised = (load(values + i, n) - centre) * inverse;

@@ -18,17 +18,32 @@ Scratch<T> widened(const std::optional<at::Tensor>& weight, int64_t size, Acc<T>
   return wide;
 }
 
-// Sums over rows. Each thread adds to a row of its own, so that no lock is needed.
+// Sums over rows. Each thread adds to rows of its own, so that no lock is needed. It has one for
+// each level of a Total.
 template <typename T>
 class ColumnSums {
  public:
-  ColumnSums(const std::optional<at::Tensor>& target, int64_t size)
-      : target_(target), size_(size), parts_(target ? at::get_num_threads() * size : 0) {}
+  ColumnSums(const std::optional<at::Tensor>& target, Rows rows)
+      : target_(target),
+        size_(rows.size),
+        levels_(1 + (rows.count > kTermsALevel) + (rows.count > kTermsALevel * kTermsALevel)),
+        parts_(target ? at::get_num_threads() * levels_ * size_ : 0) {}
 
   // Null if nobody wants the sums.
   Acc<T>* of_this_thread() {
     const int64_t thread = at::in_parallel_region() ? at::get_thread_num() : 0;
-    return parts_.empty() ? nullptr : &parts_.at(thread * size_);
+    return parts_.empty() ? nullptr : &parts_.at(thread * levels_ * size_);
+  }
+
+  // Call it whenever a thread has added another row to its `sums`, which now hold `count`.
+  void carry(Acc<T>* sums, int64_t count) const {
+    for (int level = 1; sums && level < levels_ && count % kTermsALevel == 0; ++level) {
+      for_each_vector<T>(size_, [&](int64_t i, auto n) {
+        store(sums + size_ + i, load(sums + size_ + i, n) + load(sums + i, n), n);
+      });
+      sums = std::fill_n(sums, size_, Acc<T>(0));
+      count /= kTermsALevel;
+    }
   }
 
   void finish() {
@@ -53,6 +68,7 @@ class ColumnSums {
 
   const std::optional<at::Tensor>& target_;
   int64_t size_;
+  int levels_;
   Scratch<T> parts_;
 };
 
@@ -71,7 +87,7 @@ void normalise_grad(Rows rows, const T* x, const T* out_grad,
   using V = Vector<T>;
   const int64_t size = rows.size;
   const Scratch<T> weights = widened<T>(scale, size, 1);
-  ColumnSums<T> scale_sums(scale_grad, size), bias_sums(bias_grad, size);
+  ColumnSums<T> scale_sums(scale_grad, rows), bias_sums(bias_grad, rows);
   for_each_run(rows, [&](int64_t first, int64_t end) {
     const Acc<T>* const weight = weights.data();
     Acc<T>* const scale_sum = scale_sums.of_this_thread();
@@ -84,12 +100,12 @@ void normalise_grad(Rows rows, const T* x, const T* out_grad,
       const auto normalised = [&](int64_t i, auto n) {
         return (kCentred ? load(values + i, n) - mean : load(values + i, n)) * inverse;
       };
-      V along(0), total(0);
+      Total<V> along, total;
       for_each_vector<T>(size, [&](int64_t i, auto n) {
         const V grad = load(grads + i, n), product = grad * normalised(i, n);
-        along = along + padded(product * load(weight + i, n), n, 0);
+        along += padded(product * load(weight + i, n), n, 0);
         if constexpr (kCentred) {
-          total = total + padded(grad * load(weight + i, n), n, 0);
+          total += padded(grad * load(weight + i, n), n, 0);
         }
         if (scale_sum) {
           store(scale_sum + i, load(scale_sum + i, n) + product, n);
@@ -98,7 +114,9 @@ void normalise_grad(Rows rows, const T* x, const T* out_grad,
           store(bias_sum + i, load(bias_sum + i, n) + grad, n);
         }
       });
-      const V slope(sum_of_lanes(along) / size), shift(sum_of_lanes(total) / size);
+      scale_sums.carry(scale_sum, row - first + 1);
+      bias_sums.carry(bias_sum, row - first + 1);
+      const V slope(sum_of_lanes(along.value()) / size), shift(sum_of_lanes(total.value()) / size);
       for_each_vector<T>(x_grad ? size : 0, [&](int64_t i, auto n) {
         const V scaled = load(grads + i, n) * load(weight + i, n);
         store(x_grad + row * size + i, (scaled - shift - normalised(i, n) * slope) * inverse, n);

@@ -76,7 +76,8 @@ void softmax(const at::Tensor& x, int64_t axis, at::Tensor& out) {
   for_each_line<T>(lines_of(x, axis), true, [&](auto line, int64_t offset, Acc<T>* powers) {
     const T* const values = source + offset;
     T* const results = target + offset;
-    V top(kLowest), total(0);
+    V top(kLowest);
+    Total<V> total;
     line.for_each([&](int64_t i, auto n, int64_t) {
       top = larger(top, padded(load(values + i, n), n, kLowest));
     });
@@ -84,9 +85,9 @@ void softmax(const at::Tensor& x, int64_t axis, at::Tensor& out) {
     line.for_each([&](int64_t i, auto n, int64_t kept) {
       const V power = exp_of(load(values + i, n) - top);
       store(powers + kept, power, n);
-      total = total + padded(power, n, 0);
+      total += padded(power, n, 0);
     });
-    const V inverse = V(1) / line.across(total, std::plus<>());
+    const V inverse = V(1) / line.across(total.value(), std::plus<>());
     line.for_each([&](int64_t i, auto n, int64_t kept) {
       store(results + i, load(powers + kept, n) * inverse, n);
     });
@@ -102,11 +103,11 @@ void softmax_grad(const at::Tensor& out, const at::Tensor& out_grad, int64_t axi
   for_each_line<T>(lines_of(out, axis), false, [&](auto line, int64_t offset, Acc<T>*) {
     const T *const shares = all_shares + offset, *const grads = all_grads + offset;
     T* const results = target + offset;
-    Vector<T> mean(0);
+    Total<Vector<T>> total;
     line.for_each([&](int64_t i, auto n, int64_t) {
-      mean = mean + padded(load(shares + i, n) * load(grads + i, n), n, 0);
+      total += padded(load(shares + i, n) * load(grads + i, n), n, 0);
     });
-    mean = line.across(mean, std::plus<>());
+    const Vector<T> mean = line.across(total.value(), std::plus<>());
     line.for_each([&](int64_t i, auto n, int64_t) {
       store(results + i, load(shares + i, n) * (load(grads + i, n) - mean), n);
     });

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "extents.h"
+#include "totals.h"
 
 namespace kernels {
 
@@ -98,9 +99,9 @@ auto sum_of_lanes(const V& value) {
 // The sum of `term(start, count)` over a row.
 template <typename T, typename Term>
 C10_ALWAYS_INLINE Acc<T> row_sum(int64_t size, const Term& term) {
-  Vector<T> total(0);
-  for_each_vector<T>(size, [&](int64_t i, auto n) { total = total + padded(term(i, n), n, 0); });
-  return sum_of_lanes(total);
+  Total<Vector<T>> total;
+  for_each_vector<T>(size, [&](int64_t i, auto n) { total += padded(term(i, n), n, 0); });
+  return sum_of_lanes(total.value());
 }
 
 // Calls `body(first, end)` on torch's threads, for runs of rows that are worth a thread.

@@ -5,6 +5,7 @@
 
 #include "cuda/blocks.cuh"
 #include "extents.h"
+#include "totals.h"
 
 namespace kernels {
 
@@ -80,12 +81,12 @@ struct Add {
 // The sum of `term(element)` over a row.
 template <typename T, typename Term>
 __device__ Acc<T> row_sum(Block block, const T* row, int64_t size, const Term& term) {
-  Acc<T> total = 0;
+  Total<Acc<T>> total;
   for_each_span<T>(block, size, [&](Span<T> span) {
     const Chunk<T> values = span.load(row);
     span.for_each_lane([&](int lane) { total += term(values[lane]); });
   });
-  return block.reduce(total, Add());
+  return block.reduce(total.value(), Add());
 }
 
 }  // namespace kernels

@@ -44,7 +44,7 @@ struct Statistics {
   }
 };
 
-// With no `means`, it is RMS norm. Two passes keep the variance of values far from zero.
+// With no `means`, it is RMS norm. Several passes keep the variance of values far from zero.
 template <typename T>
 void normalise(Rows rows, const T* x, Weights<T> scale, Weights<T> bias, Acc<T> epsilon, T* out,
                Acc<T>* means, Acc<T>* spreads) {
@@ -52,7 +52,12 @@ void normalise(Rows rows, const T* x, Weights<T> scale, Weights<T> bias, Acc<T> 
   const int64_t size = rows.size;
   for_each_block(rows.count, [=] __device__(Block block, int64_t row) {
     const T* values = x + row * size;
-    const Real mean = means ? row_sum(block, values, size, [](Real v) { return v; }) / size : 0;
+    const auto mean_from = [&](Real start) {
+      const auto distance = [&](Real value) { return value - start; };
+      return start + row_sum(block, values, size, distance) / size;
+    };
+    // The first estimate is exact for a constant row, and the second mends its rounding.
+    const Real mean = means ? mean_from(mean_from(size > 0 ? Real(values[0]) : 0)) : 0;
     const auto square = [&](Real value) { return (value - mean) * (value - mean); };
     const Real variance = row_sum(block, values, size, square) / size;
     const Real inverse = 1 / std::sqrt(variance + epsilon);
@@ -78,7 +83,7 @@ void normalise_input_grad(Rows rows, const T* x, const T* out_grad, Weights<T> s
   const int64_t size = rows.size;
   for_each_block(x_grad ? rows.count : 0, [=] __device__(Block block, int64_t row) {
     const Real mean = statistics.mean(row), inverse = statistics.inverse_deviation(row);
-    Real along = 0, total = 0;
+    Total<Real> along, total;
     for_each_span<T>(block, size, [&](Span<T> span) {
       const auto value = span.load(x + row * size), grad = span.load(out_grad + row * size);
       const auto weight = scale.load(span);
@@ -87,8 +92,8 @@ void normalise_input_grad(Rows rows, const T* x, const T* out_grad, Weights<T> s
         total += grad[i] * weight[i];
       });
     });
-    const Real slope = block.reduce(along, Add()) / size;
-    const Real shift = statistics.means ? block.reduce(total, Add()) / size : 0;
+    const Real slope = block.reduce(along.value(), Add()) / size;
+    const Real shift = statistics.means ? block.reduce(total.value(), Add()) / size : 0;
     for_each_span<T>(block, size, [&](Span<T> span) {
       const auto value = span.load(x + row * size), grad = span.load(out_grad + row * size);
       const auto weight = scale.load(span);
@@ -112,13 +117,13 @@ void normalise_weight_grad(Rows rows, const T* x, const T* out_grad, Statistics<
   const at::Tensor partial = weight_grad->new_empty({parts, size}, wide);
   Acc<T>* const sums = partial.mutable_data_ptr<Acc<T>>();
   for_each_thread(parts * size, [=] __device__(int64_t index) {
-    Acc<T> total = 0;
+    Total<Acc<T>> total;
     for (int64_t row = index / size, i = index; row < count; row += parts, i += parts * size) {
       const Acc<T> factor =
           x ? (Acc<T>(x[i]) - statistics.mean(row)) * statistics.inverse_deviation(row) : 1;
       total += Acc<T>(out_grad[i]) * factor;
     }
-    sums[index] = total;
+    sums[index] = total.value();
   });
   weight_grad->view({size}).copy_(partial.sum(0));
 }

@@ -41,7 +41,8 @@ void softmax_of_lines(Lines lines, const T* x, T* out) {
   using Real = Acc<T>;
   for_each_thread(lines.outer * lines.inner, [=] __device__(int64_t line) {
     const int64_t start = start_of(lines, line), end = start + lines.size * lines.inner;
-    Real top = -INFINITY, total = 0;
+    Real top = -INFINITY;
+    Total<Real> total;
     for (int64_t i = start; i < end; i += lines.inner) {
       top = Larger()(top, Real(x[i]));
     }
@@ -49,7 +50,7 @@ void softmax_of_lines(Lines lines, const T* x, T* out) {
       total += std::exp(Real(x[i]) - top);
     }
     for (int64_t i = start; i < end; i += lines.inner) {
-      out[i] = static_cast<T>(std::exp(Real(x[i]) - top) / total);
+      out[i] = static_cast<T>(std::exp(Real(x[i]) - top) / total.value());
     }
   });
 }
@@ -67,12 +68,12 @@ void softmax(const at::Tensor& x, int64_t axis, at::Tensor& out) {
 template <typename T>
 void softmax_grad_of_rows(int64_t count, int64_t size, const T* shares, const T* grads, T* x_grad) {
   for_each_block(count, [=] __device__(Block block, int64_t row) {
-    Acc<T> mean = 0;
+    Total<Acc<T>> total;
     for_each_span<T>(block, size, [&](Span<T> span) {
       const auto share = span.load(shares + row * size), grad = span.load(grads + row * size);
-      span.for_each_lane([&](int i) { mean += share[i] * grad[i]; });
+      span.for_each_lane([&](int i) { total += share[i] * grad[i]; });
     });
-    mean = block.reduce(mean, Add());
+    const Acc<T> mean = block.reduce(total.value(), Add());
     for_each_span<T>(block, size, [&](Span<T> span) {
       const auto share = span.load(shares + row * size), grad = span.load(grads + row * size);
       span.store(x_grad + row * size, [&](int i) { return share[i] * (grad[i] - mean); });
@@ -85,12 +86,12 @@ void softmax_grad_of_lines(Lines lines, const T* shares, const T* grads, T* x_gr
   using Real = Acc<T>;
   for_each_thread(lines.outer * lines.inner, [=] __device__(int64_t line) {
     const int64_t start = start_of(lines, line), end = start + lines.size * lines.inner;
-    Real mean = 0;
+    Total<Real> mean;
     for (int64_t i = start; i < end; i += lines.inner) {
       mean += Real(shares[i]) * Real(grads[i]);
     }
     for (int64_t i = start; i < end; i += lines.inner) {
-      x_grad[i] = static_cast<T>(Real(shares[i]) * (Real(grads[i]) - mean));
+      x_grad[i] = static_cast<T>(Real(shares[i]) * (Real(grads[i]) - mean.value()));
     }
   });
 }

@@ -1,0 +1,81 @@
+"""Long sums and offset rows are within a few times torch's error, as float64 measures it."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from support.nested import results_and_gradients
+from support.on_host import emulated_library
+
+pytestmark = pytest.mark.usefixtures("on_device")
+
+FEW = 4
+#: The shape, the mean and the deviation of `x`.
+ROWS = {
+    "constant": ((3, 768), 1000.1, 0),
+    "offset": ((3, 768), 1000.1, 1),
+    "wide": ((1, 10**6), 0.5, 1),
+    "wide_constant": ((1, 10**6), 0.1, 0),
+    "wide_offset": ((1, 10**6), 1e4, 1),
+    "many": ((10**6, 4), 3, 1),
+}
+#: Ours and torch's, as functions of `x` and of a weight for each column.
+OPS = {
+    "layer_norm": (
+        lambda ops, x, w: ops.layer_norm(x, w, w),
+        lambda x, w: functional.layer_norm(x, w.shape, w, w),
+    ),
+    "rms_norm": (
+        lambda ops, x, w: ops.rms_norm(x, w),
+        lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6),
+    ),
+    "softmax": (lambda ops, x, w: ops.softmax(x) * w, lambda x, w: x.softmax(-1) * w),
+    "softmax_of_columns": (lambda ops, x, w: ops.softmax(x, 0) * w, lambda x, w: x.softmax(0) * w),
+    "multiply": (lambda ops, x, w: ops.multiply(x, w), torch.mul),
+}
+
+
+def pytest_generate_tests(metafunc):
+    on_cpu = metafunc.config.getoption("--device") == "cpu"
+    metafunc.parametrize("kernels", ["native", *["cuda_on_host"] * on_cpu], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def kernels(request, ops):
+    return ops if request.param == "native" else emulated_library()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("name", OPS)
+def test_errors_are_within_a_few_times_torchs(kernels, ops, name, rows, dtype):
+    (shape, mean, deviation), (ours, theirs) = ROWS[rows], OPS[name]
+    if kernels is not ops:  # the host waits at a barrier for each row
+        shape = min(shape[0], 20_000), shape[1]
+    inputs = [torch.randn(shape) * deviation + mean, torch.rand(shape[1]) + 0.5]
+    inputs = [each.to(dtype).requires_grad_() for each in inputs]
+    found = results_and_gradients(lambda *given: ours(kernels, *given), inputs)
+    peers = results_and_gradients(theirs, inputs)
+    exact = results_and_gradients(theirs, [each.double() for each in inputs])
+    limits = torch.finfo(dtype)
+    for index, (value, peer, truth) in enumerate(zip(found, peers, exact, strict=True)):
+        truth = truth.detach().where(truth.abs() <= limits.max, truth.sign() * torch.inf)  # noqa: PLW2901
+        error, allowed = ((x - truth).where(x != truth, 0).abs().max() for x in (value, peer))
+        rounding = limits.eps * max(truth.nan_to_num(0, 0, 0).abs().max(), limits.tiny)
+        assert error <= FEW * max(allowed.nan_to_num(0, 0), rounding), index
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("value", [1000.1, -0.1, 3e30])
+@pytest.mark.parametrize("size", [3, 768, 100_003])
+def test_a_constant_row_normalises_to_zero(kernels, dtype, value, size):
+    x = torch.full((1, size), value, dtype=dtype)
+    assert not kernels.layer_norm(x, epsilon=1e-12).any()
+
+
+def test_a_gradient_of_one_sign_over_very_many_rows(kernels, ops):
+    x = torch.rand(10**6 if kernels is ops else 10**5, 4) + 1
+    scale = torch.ones(4, requires_grad=True)
+    (found,) = torch.autograd.grad(kernels.rms_norm(x, scale).sum(), scale)
+    exact = functional.rms_norm(x.double(), (4,), eps=1e-6).sum(0)
+    assert ((found - exact) / exact).abs().max() <= FEW * torch.finfo(torch.float32).eps
