@@ -67,4 +67,4 @@ class ProjectFiles:
         names = [
             f"{d}/lib{name}{suffix}" for d in options.library_dirs for name in options.libraries
         ]
-        return [path for path in map(self.path, names) if path.is_file()]
+        return [path for path in map(self.path, names) if os.path.isfile(path)]

@@ -8,6 +8,9 @@ _SCHEMA_KEYWORDS = frozenset({*keyword.kwlist, "Ellipsis", "NoneType"})
 # Attributes that every `torch.ops` namespace already has.
 _NAMESPACE_ATTRIBUTES = frozenset({"name", "_dir"})
 
+#: A name becomes that of a file, which has 255 bytes for it and for the suffixes of a build.
+LONGEST_NAME = 240
+
 #: Names that a generated package uses for itself.
 RESERVED = frozenset(
     {"_compiling", "_eager", "_python", "_results", "_spmd", "_table", "_torch", "_traced"}

@@ -11,6 +11,7 @@ from pathlib import Path
 from opwright.diagnostics import Diagnostic, Reporter
 from opwright.emit.package import render_package
 from opwright.errors import OpwrightError, SpecError
+from opwright.names import LONGEST_NAME
 from opwright.settings import Settings, read_settings
 from opwright.spec.folder import read_library
 from opwright.spec.model import Library
@@ -80,6 +81,8 @@ def default_package(root: Path) -> str:
 def check_package(name: str) -> str:
     if not IDENTIFIER.fullmatch(name) or keyword.iskeyword(name) or name.startswith("_"):
         problem = "it must be a Python identifier that starts with an ASCII letter"
+    elif len(name) > LONGEST_NAME:
+        problem = f"it has more than {LONGEST_NAME} characters"
     elif name in _TAKEN_PACKAGES or name in sys.stdlib_module_names:
         problem = "Python or torch has taken that name"
     else:
@@ -97,7 +100,7 @@ def open_project(
 ) -> Project:
     """Arguments override `[tool.opwright]`, whose paths are relative to `directory`."""
     root = Path(directory)
-    if not root.is_dir():
+    if not os.path.isdir(root):
         raise OpwrightError(f"{root} is not a folder; give the one that holds `specs/`")
     settings = read_settings(root / "pyproject.toml")
     if package is None:

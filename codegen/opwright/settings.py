@@ -54,7 +54,7 @@ def _checked(path: Path, title: str, table: object, known: tuple[str, ...]) -> d
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise OpwrightError(f"{path}: `{key}` in [{title}] must be a list of strings")
         for name in value if key in ("sources", "include-dirs") else ():
-            if not (path.parent / name).exists():
+            if not os.path.exists(path.parent / name):
                 raise OpwrightError(f"{path}: `{key}` lists {name}, which does not exist")
     return table
 
@@ -70,7 +70,7 @@ def _modules(path: Path, names: list[str]) -> tuple[str, ...]:
             raise OpwrightError(
                 f"{path}: `modules` lists `{name}`, which cannot be a public module"
             )
-        if not (stem.with_suffix(".py").is_file() or stem.is_dir()):
+        if not (os.path.isfile(f"{stem}.py") or os.path.isdir(stem)):
             raise OpwrightError(f"{path}: `modules` lists `{name}`, but python/ has no such module")
     return tuple(names)
 

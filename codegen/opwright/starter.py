@@ -1,6 +1,7 @@
 """`opwright init`: starts a library that builds, and passes its tests."""
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -72,9 +73,9 @@ def start_library(root: Path, package: str | None, backend: str) -> str:
     files = {
         n: t
         for n, t in files.items()
-        if n not in ("README.md", ".gitignore") or not (root / n).exists()
+        if n not in ("README.md", ".gitignore") or not os.path.exists(root / n)
     }
-    if taken := [name for name in (*files, f"generated/{package}") if (root / name).exists()]:
+    if taken := [name for name in (*files, f"generated/{package}") if os.path.exists(root / name)]:
         raise OpwrightError(f"{root / taken[0]} exists already; no files were written")
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -35,6 +35,9 @@ def _read(path: Path) -> str | None:
         return path.read_text(encoding="utf-8", errors="replace")
     except FileNotFoundError:
         return None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise OpwrightError(f"cannot write {path}: {reason}; choose another `--out`") from None
 
 
 def plan_changes(folder: Path, files: Mapping[str, str]) -> list[Change]:

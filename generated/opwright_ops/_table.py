@@ -3,7 +3,7 @@
 
 from opwright.compatibility import require_runtime
 
-FORMAT = 1
+FORMAT = 2
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
 import torch as _torch
@@ -880,7 +880,7 @@ OPS = (
                 "cuda": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
             },
             variants={
-                "integer": Variant(("integer",), reads=("x", "y")),
+                "integer": Variant(("integer",), reads=("x", "y"), exact=("x", "y")),
                 "floating": Variant(("floating",), reads=("x", "y")),
                 "complex": Variant(("complex",), reads=("x", "y")),
             },
@@ -933,7 +933,7 @@ OPS = (
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
-                "integer": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
+                "integer": Variant(("bool",), reads=("x", "y"), compared=("x", "y"), exact=("x", "y")),
                 "floating": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
                 "complex": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
             },
@@ -1281,6 +1281,7 @@ OPS = (
             function="layer_norm_grad",
             data_type=("x",),
             strided=("bias",),
+            unread=("bias",),
         ),
         shapes=Shapes(
             dtypes={
@@ -1636,7 +1637,7 @@ OPS = (
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
-                "integer": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
+                "integer": Variant(("bool",), reads=("x", "y"), compared=("x", "y"), exact=("x", "y")),
                 "floating": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
                 "complex": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
             },
@@ -1803,7 +1804,7 @@ OPS = (
                 "cuda": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64",
             },
             variants={
-                "integer": Variant(("integer",), reads=("x",)),
+                "integer": Variant(("integer",), reads=("x",), exact=("x",)),
                 "floating": Variant(("floating",), reads=("x",)),
             },
             cost=1,
@@ -2085,7 +2086,7 @@ OPS = (
             },
             variants={
                 "bool": Variant(("bool",), reads=("x",)),
-                "integer": Variant(("integer",), reads=("x",)),
+                "integer": Variant(("integer",), reads=("x",), exact=("x",)),
                 "floating": Variant(("floating",), reads=("x",)),
                 "complex": Variant(("complex",), reads=("x",)),
             },
@@ -2739,7 +2740,7 @@ OPS = (
             },
             variants={
                 "bool": Variant(("bool",), reads=("condition", "x", "y"), masks=("condition",)),
-                "integer": Variant(("integer",), reads=("condition", "x", "y"), masks=("condition",)),
+                "integer": Variant(("integer",), reads=("condition", "x", "y"), masks=("condition",), exact=("x", "y")),
                 "floating": Variant(("floating",), reads=("condition", "x", "y"), masks=("condition",)),
                 "complex": Variant(("complex",), reads=("condition", "x", "y"), masks=("condition",)),
             },

@@ -20,8 +20,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         show_diagnostics(error.diagnostics, options)
         if options.command in ("generate", "build") and options.format == "full":
             print("no files were written", file=sys.stderr)
-    except (OpwrightError, OSError) as error:
+    except OpwrightError as error:
         print(f"error: {error}", file=sys.stderr)
+    except OSError as error:
+        reason = f"cannot use {error.filename}: {error.strerror}" if error.filename else error
+        print(f"error: {reason}", file=sys.stderr)
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

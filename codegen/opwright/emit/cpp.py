@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from opwright.formula.expr import Expr, Kind, Number, postorder
-from opwright.formula.lower import Typer
+from opwright.emit.statements import INFIX, Statements
+from opwright.formula.expr import Expr, Kind, Number
+from opwright.formula.functions import CONVERSIONS
+from opwright.formula.typer import Typer
 from opwright.names import unused_name
 
 _KEYWORDS_AND_MACROS = """
@@ -25,27 +26,9 @@ _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.
 _SAFE = re.compile(r"(?!s[ait]_|sigev_|\w*_t$)[a-z][a-z0-9_]*")
 
-_INFIX = {
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "bitwise_and": "&",
-    "bitwise_or": "|",
-    "bitwise_xor": "^",
-    "equal": "==",
-    "not_equal": "!=",
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
-}
-_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
-_LONGEST_INLINE = 56
-
 #: The C++ type of each kind: for one element or vector, and for what attributes alone decide.
 ELEMENT_TYPES = dict(zip(Kind, ("Bool", "Int", "Float", "Complex"), strict=True))
-UNIFORM_TYPES = dict(zip(Kind, ("bool", "int64_t", "double", "c10::complex<double>"), strict=True))
+UNIFORM_TYPES = dict(zip(Kind, ("bool", "Integer", "double", "c10::complex<double>"), strict=True))
 
 
 class Namer:
@@ -74,19 +57,7 @@ def literal(value: Number) -> str:
     return "math::kNaN" if math.isnan(value) else "-" * (value < 0) + "math::kInfinity"
 
 
-def _infix(symbol: str, sides: Sequence[str], bare: Sequence[str | None]) -> str:
-    (left, right), own = sides, _PRECEDENCE.get(symbol, 0)
-    # Floating-point arithmetic is not associative, so the right side keeps its brackets.
-    if bare[0] and not (bare[0] in _PRECEDENCE and _PRECEDENCE[bare[0]] >= own):
-        left = f"({left})"
-    if bare[1] and not (bare[1] in _PRECEDENCE and _PRECEDENCE[bare[1]] > own):
-        right = f"({right})"
-    return f"{left} {symbol} {right}"
-
-
-class Block:
-    """The statements that compute some nodes. `given` spells the nodes that it starts from."""
-
+class CppStatements(Statements):
     def __init__(
         self,
         typer: Typer,
@@ -94,54 +65,44 @@ class Block:
         given: Callable[[Expr], str | None],
         namer: Namer,
     ) -> None:
-        self._typer = typer
+        super().__init__(typer, given, namer.fresh)
         self._types = types
-        self._given = given
-        self._namer = namer
-        self._text: dict[Expr, str] = {}
-        self._outer_symbol: dict[Expr, str] = {}
-        self.statements: list[str] = []
-
-    def compute(self, roots: Sequence[Expr], names: Mapping[Expr, str]) -> list[str]:
-        """An expression for each root, which may need `statements` to come first."""
-        for node in postorder(roots):
-            if text := self._given(node):
-                self._text[node] = text
-        nodes = postorder(roots, self._text)
-        uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
-        for node in nodes:
-            text = self._text[node] = self._spell(node)
-            stands_alone = node in names or len(text) > _LONGEST_INLINE
-            if uses[node] > 1 or (stands_alone and node not in roots):
-                name = self._text[node] = self._namer.fresh(names.get(node, "t"))
-                self._outer_symbol.pop(node, None)
-                self.statements.append(f"const {self._type(node)} {name} = {text};")
-        return [self._text[root] for root in roots]
 
     def _type(self, node: Expr) -> str:
-        return self._types[self._typer.kind_of(node)]
+        is_long = self._typer.is_long(node) and not node.uniform
+        return "int64_t" if is_long else self._types[self._typer.kind_of(node)]
+
+    def _declare(self, node: Expr, name: str, text: str) -> str:
+        return f"const {self._type(node)} {name} = {text};"
+
+    def _conversion(self, node: Expr, value: str) -> str:
+        op, type_, given = node.op, self._type(node), self._typer.kind_of(node.args[0])
+        if op == "rounded":
+            return f"{type_}(rounded<T>({value}))"
+        if given == Kind.BOOL and not node.uniform:
+            return f"math::where({value}, {type_}(1), {type_}(0))"
+        if op == "to_long":
+            return f"math::fitted<int64_t>({value})"
+        is_cast = op.startswith("to_") or (op == "wrapped" and not node.uniform)
+        return f"{type_}({value})" if is_cast else f"math::{op}<Int>({value})"
 
     def _spell(self, node: Expr) -> str:
         op, type_, kind = node.op, self._type(node), self._typer.kind_of(node)
         args = [self._text[arg] for arg in node.args]
-        if op in _INFIX:
-            symbol = _INFIX[op]
-            text = _infix(symbol, args, [self._outer_symbol.get(arg) for arg in node.args])
+        if op in INFIX:
+            text = self._infix(INFIX[op], node.args, args)
             # C++ widens bools and small integers to int. Wrap around as the dtype does.
-            if kind == Kind.INTEGER or op.startswith("bitwise"):
+            if (kind == Kind.INTEGER and not node.uniform) or op.startswith("bitwise"):
                 return f"{type_}({text})"
-            self._outer_symbol[node] = symbol
+            self._outer_symbol[node] = INFIX[op]
             return text
-        if op == "bitwise_not":
-            return f"math::logical_not({args[0]})" if kind == Kind.BOOL else f"{type_}(~{args[0]})"
-        if op == "rounded":
-            return f"{type_}(rounded<T>({args[0]}))"
-        if op.startswith("to_") and self._typer.kind_of(node.args[0]) == Kind.BOOL:
-            return f"math::where({args[0]}, {type_}(1), {type_}(0))"
-        if op.startswith("to_"):
-            return f"{type_}({args[0]})"
+        if op == "bitwise_not" and kind == Kind.BOOL:
+            return f"math::logical_not({args[0]})"
+        if op == "bitwise_not" or (op == "negative" and self._typer.is_number(node)):
+            symbol = "-" if op == "negative" else "~"
+            return f"{type_}({symbol}{self._bracketed(node.args[0], args[0])})"
+        if op in CONVERSIONS:
+            return self._conversion(node, args[0])
         if node.uniform and op == "where":
-            return "({} ? {} : {})".format(*args)  # `n // k if k else 0` must not divide
-        if node.uniform and op == "pow" and kind == Kind.INTEGER:
-            op = "natural_pow"
-        return f"math::{op}({', '.join(args)})"
+            return "({} ? {} : {})".format(*args)
+        return f"{'Integer' if self._typer.is_number(node) else 'math'}::{op}({', '.join(args)})"

@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from opwright.emit.cpp import ELEMENT_TYPES, UNIFORM_TYPES, Block, Namer, literal
+from opwright.emit.cpp import ELEMENT_TYPES, UNIFORM_TYPES, CppStatements, Namer, literal
 from opwright.emit.registrations import KernelGroup, kernel_groups, namespace
 from opwright.emit.text import comment, origin
-from opwright.formula.expr import FALSE, TRUE, Expr, Kind, postorder, substitute, tensor
-from opwright.formula.functions import lookup
-from opwright.formula.lower import Program, leaf_names
+from opwright.formula.branches import Body, Branch, branched
+from opwright.formula.expr import Expr, Kind, postorder, tensor
+from opwright.formula.integers import ADAPTERS
+from opwright.formula.lower import Program
 from opwright.spec.model import Op
 
-# Each flag doubles the code, so only the first few choose a branch. Later ones compute both sides.
-_MAX_BRANCH_FLAGS = 2
 _MEMBER_TYPES = {**ELEMENT_TYPES, Kind.BOOL: "bool", Kind.FLOATING: "Real"}
 _ALIASES = {
     Kind.BOOL: {"Int": "int64_t", "Real": "double"},
@@ -63,18 +62,6 @@ def attribute_order(op: Op) -> list[str]:
     return [argument.name for argument in op.arguments if argument.name in used]
 
 
-def _branch_flag(outputs: tuple[Expr, ...]) -> Expr | None:
-    """A condition on attributes that decides whether something dear is computed at all."""
-    for node in reversed(postorder(outputs)):
-        is_flag = node.op == "where" and node.args[0].uniform and not node.uniform
-        if is_flag and not leaf_names(node.args[:1], "present"):
-            inside = postorder(node.args[1:])
-            if any(each.args and not each.uniform and lookup(each.op).cost > 1 for each in inside):
-                flag = node.args[0]
-                return flag.args[0] if flag.op == "bitwise_not" else flag
-    return None
-
-
 class _Functor:
     def __init__(self, op: Op, program: Program) -> None:
         self._op = op
@@ -89,7 +76,8 @@ class _Functor:
 
     def _member(self, node: Expr) -> str:
         if node not in self._members:
-            wanted = {"attribute": node.name, "present": f"has_{node.name}"}.get(node.op, "uniform")
+            leaf = node.args[0] if node.op in ADAPTERS else node
+            wanted = {"attribute": leaf.name, "present": f"has_{leaf.name}"}.get(leaf.op, "uniform")
             self._members[node] = self._locals.fresh(self._program.names.get(node, wanted))
         return self._members[node]
 
@@ -100,9 +88,12 @@ class _Functor:
         if node.op == "constant" and kind == Kind.COMPLEX:
             return f"Complex({literal(node.value.real)}, {literal(node.value.imag)})"
         value = literal(node.value) if node.op == "constant" else self._member(node)
-        return (
-            f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{ELEMENT_TYPES[kind]}({value})"
-        )
+        if node.op in ADAPTERS and node.args[0].op == "constant":
+            value = literal(node.args[0].value)  # the member only checks it, and this is faster
+        return f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{self._type(node)}({value})"
+
+    def _type(self, node: Expr, types: Mapping[Kind, str] = ELEMENT_TYPES) -> str:
+        return "int64_t" if self._typer.is_long(node) else types[self._typer.kind_of(node)]
 
     def _straight_line(self, outputs: tuple[Expr, ...]) -> list[str]:
         varying = [node for node in postorder(outputs) if not node.uniform]
@@ -112,20 +103,19 @@ class _Functor:
             is_operand = node in used and (node.uniform or node.op == "tensor")
             return self._operand(node) if is_operand else None
 
-        block = Block(self._typer, ELEMENT_TYPES, given, self._locals)
+        block = CppStatements(self._typer, ELEMENT_TYPES, given, self._locals)
         results = block.compute(outputs, self._program.names)
         stores = (f"{name} = {text};" for name, text in zip(self._outputs, results, strict=True))
-        return [*block.statements, *stores]
+        return [*block.lines, *stores]
 
-    def _body(self, outputs: tuple[Expr, ...], flags_left: int) -> Iterator[str]:
-        flag = _branch_flag(outputs) if flags_left else None
-        if flag is None:
-            yield from self._straight_line(outputs)
+    def _body(self, body: Body) -> Iterator[str]:
+        if not isinstance(body, Branch):
+            yield from self._straight_line(body)
             return
-        for opening, value in ((f"if ({self._member(flag)}) {{", TRUE), ("} else {", FALSE)):
-            decided = tuple(self._typer.lower(substitute(each, {flag: value})) for each in outputs)
-            yield opening
-            yield from (f"  {line}" for line in self._body(decided, flags_left - 1))
+        yield f"if ({self._member(body.flag)}) {{"
+        yield from (f"  {line}" for line in self._body(body.then))
+        yield "} else {"
+        yield from (f"  {line}" for line in self._body(body.otherwise))
         yield "}"
 
     def _setup(self) -> list[str]:
@@ -134,25 +124,26 @@ class _Functor:
         def given(node: Expr) -> str | None:
             kind = self._typer.kind_of(node)
             if node.op == "constant":
-                return f"int64_t{{{node.value}}}" if kind == Kind.INTEGER else literal(node.value)
+                return f"Integer({node.value})" if kind == Kind.INTEGER else literal(node.value)
             if node.args:
                 return None
-            return f"number_as<{UNIFORM_TYPES[kind]}>(attributes[{positions.index(node.name)}])"
+            read = "Integer" if kind == Kind.INTEGER else f"number_as<{UNIFORM_TYPES[kind]}>"
+            return f"{read}(attributes[{positions.index(node.name)}])"
 
-        block = Block(self._typer, UNIFORM_TYPES, given, self._locals)
+        block = CppStatements(self._typer, UNIFORM_TYPES, given, self._locals)
         values = block.compute(list(self._members), {})
         stores = (
-            f"{name} = {_MEMBER_TYPES[self._typer.kind_of(node)]}({value});"
+            f"{name} = {self._type(node, _MEMBER_TYPES)}({value});"
             for (node, name), value in zip(self._members.items(), values, strict=True)
         )
-        return [*block.statements, *stores]
+        return [*block.lines, *stores]
 
     def _stored_type(self, kind: Kind) -> str:
         return "T" if kind == self._typer.kind else _MEMBER_TYPES[kind]
 
     def view(self, formula: str) -> FunctorView:
         typer, program = self._typer, self._program
-        body = tuple(self._body(program.outputs, _MAX_BRANCH_FLAGS))
+        body = tuple(self._body(branched(program.outputs, typer)))
         inputs: Mapping[str, Kind] = {
             cpp: typer.kind_of(typer.lower(tensor(name))) for name, cpp in self._inputs.items()
         }
@@ -169,9 +160,7 @@ class _Functor:
             ", ".join(map(self._stored_type, inputs.values())),
             ", ".join(map(self._stored_type, outputs.values())),
             literal(typer.kind == Kind.FLOATING and Kind.INTEGER not in kinds),
-            tuple(
-                f"{_MEMBER_TYPES[typer.kind_of(n)]} {name};" for n, name in self._members.items()
-            ),
+            tuple(f"{self._type(n, _MEMBER_TYPES)} {name};" for n, name in self._members.items()),
             tuple(self._setup()),
             ", ".join(parameters),
             body,

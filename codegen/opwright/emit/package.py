@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from opwright.build_options import BuildOptions
 from opwright.emit.formulas import header_view, registration_view
 from opwright.emit.functions import declaration_view, function_view
+from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
 from opwright.emit.registrations import compiled_devices, header_path, source_path
 from opwright.emit.spmd import spmd_view
-from opwright.emit.steps import steps_view
 from opwright.emit.table import table_view
 from opwright.emit.templates import render
 from opwright.emit.wrappers import wrappers_view
@@ -39,7 +39,7 @@ def render_package(
         "__init__.py": render("wrappers.py", wrappers_view(library, package)),
         "_table.py": render("table.py", table_view(library, root, build, bool(modules))),
         "_spmd.py": render("spmd.py", spmd_view(library)),
-        "_steps.py": render("steps.py", steps_view(library)),
+        "_inductor.py": render("inductor.py", inductor_view(library)),
         "legacy.py": render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
         **{f"{name}.py": render("module.py", name) for name in modules},

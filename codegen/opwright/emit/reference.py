@@ -1,8 +1,9 @@
 """The view of a library's reference page."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from opwright.emit.markdown import code_block, code_span, inline, paragraphs
 from opwright.emit.spmd import shardings, spell
 from opwright.emit.wrappers import plain_signature
 from opwright.formula.dtypes import GROUPS
@@ -14,11 +15,11 @@ from opwright.spec.model import Library, Op
 @dataclass(frozen=True, slots=True)
 class OpView:
     name: str
+    title: str
     #: The dtypes on each device of the page.
     cells: tuple[str, ...]
-    signatures: tuple[str, ...]
-    doc: str
-    formulas: tuple[str, ...]
+    #: The signatures, the doc and the formulas, in Markdown.
+    blocks: tuple[str, ...]
     facts: tuple[str, ...]
 
 
@@ -43,14 +44,23 @@ def _cell(op: Op, device: str) -> str:
     return ", ".join(names) or "none"
 
 
-def backward_of(op: Op) -> str:
-    below = " -> ".join(each.name for each in list(chain(op))[-2::-1])
+def backward_of(op: Op, spelt: Callable[[str], str] = str) -> str:
+    below = " -> ".join(spelt(each.name) for each in list(chain(op))[-2::-1])
     return below or ("follows what it invokes" if op.invoke else "none")
 
 
 def formula_lines(op: Op) -> Iterator[str]:
     texts = dict.fromkeys(each.text for each in op.formula.formulas.values()) if op.formula else {}
     return (line for text in texts for line in text.splitlines())
+
+
+def _blocks(op: Op) -> Iterator[str]:
+    signatures = (plain_signature(op, form) for form in op.forms if form.wrapper)
+    yield code_block("\n".join(signatures), "python")
+    if op.doc:
+        yield paragraphs(op.doc)
+    if op.formula:
+        yield code_block("\n".join(formula_lines(op)))
 
 
 def reference_view(library: Library, package: str) -> ReferenceView:
@@ -62,14 +72,13 @@ def reference_view(library: Library, package: str) -> ReferenceView:
     views = (
         OpView(
             op.name,
+            inline(op.name),
             tuple(_cell(op, device) for device in devices),
-            tuple(plain_signature(op, form) for form in op.forms if form.wrapper),
-            op.doc,
-            tuple(formula_lines(op)),
+            tuple(_blocks(op)),
             (
                 *([f"Invokes: `{op.invoke.target.value}`"] if op.invoke else []),
-                f"Backward: {backward_of(op)}",
-                f"Sharding: `{spell(lines[op.forms[0].torch_name])}`",
+                f"Backward: {backward_of(op, inline)}",
+                f"Sharding: {code_span(spell(lines[op.forms[0].torch_name]))}",
                 *[f"Autocast: {op.autocast}"] * (op.autocast != "off"),
             ),
         )

@@ -69,6 +69,19 @@ def defaulted_tail(defaults: list[str | None]) -> list[str | None]:
     return [None] * required + defaults[required:]
 
 
+def unspelt_defaults(op: Op) -> dict[str, Value | None]:
+    """Return the defaults that the text of the schemas lacks. The runtime adds them."""
+    spelt = defaulted_tail(list(map(_default, op.arguments)))
+    meant = defaulted_tail(
+        ["" if a.optional or a.default is not None else None for a in op.arguments]
+    )
+    return {
+        python_name(argument.name): argument.default
+        for argument, text, has_default in zip(op.arguments, spelt, meant, strict=True)
+        if text is None and has_default is not None
+    }
+
+
 def _aliases(op: Op, form: Form) -> tuple[dict[str, str], dict[str, str]]:
     """The annotations of the arguments, and of the outputs, that share memory."""
     written = op.inplace if form.in_place else {}

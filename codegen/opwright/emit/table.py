@@ -8,10 +8,12 @@ from opwright.compatibility import FORMAT
 from opwright.emit.formulas import attribute_order
 from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
 from opwright.emit.registrations import compiled_devices, source_path
-from opwright.emit.schemas import schemas
+from opwright.emit.schemas import schemas, unspelt_defaults
 from opwright.emit.table_backward import backward_part
 from opwright.emit.text import origin, python_literal, python_tuple
+from opwright.formula.expr import Kind
 from opwright.formula.functions import COMPARISONS, lookup
+from opwright.formula.integers import read_exactly
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.lower import Program, leaf_names
 from opwright.names import python_name
@@ -64,10 +66,12 @@ def _variant(op: Op, program: Program) -> str:
         for arg in node.args
         if arg.op == "tensor"
     }
+    exact = read_exactly(program.outputs) if program.typer.kind == Kind.INTEGER else set()
     sets = options(
         reads=argument_names(op, leaf_names(program.outputs, "tensor")),
         masks=argument_names(op, program.typer.masks),
         compared=argument_names(op, compared),
+        exact=argument_names(op, exact - program.typer.masks),
     )
     return f"Variant({', '.join([strings(k.label for k in program.output_kinds), *sets])})"
 
@@ -132,6 +136,7 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
                 promoted=argument_names(op, set(kernel.promoted) - typed.keys()),
                 fixed_dtype=kernel.fixed_dtype,
                 strided=argument_names(op, kernel.strided) if kernel.files else (),
+                unread=argument_names(op, kernel.unread),
             ),
         ),
     )
@@ -177,6 +182,7 @@ def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
         autocast="" if op.autocast == "off" else op.autocast,
         side_effects=op.has_side_effects,
         collective=op.collective,
+        defaults=unspelt_defaults(op),
     )
     written = tuple(map(python_literal, schemas(op)))
     return EntryView(origin(op), op.name, written, own, tuple(_parts(op, ops)))

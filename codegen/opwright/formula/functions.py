@@ -186,6 +186,27 @@ CONVERSIONS: dict[str, Function] = {
     "to_floating": Function(1, least=FLOATING),
     "to_complex": Function(1, ("real(g)",), least=COMPLEX),
     "rounded": Function(1),
+    # formula/integers.py explains these.
+    "to_long": Function(1, least=INTEGER),
+    "wrapped": Function(1),
+    "fitted": Function(1),
+    "fits": Function(1, gives=BOOL),
+}
+
+#: For integers that attributes alone decide, so that those need only Python's operators.
+#: A negative power may have made a fraction of one.
+NUMBER_DEFINITIONS = {
+    "abs": "-x if x < 0 else x",
+    "sign": "(x > 0) - (x < 0)",
+    "maximum": "y if y > x else x",
+    "minimum": "y if y < x else x",
+    "clamp": "minimum(maximum(x, y), z)",
+    "relu": "maximum(x, 0)",
+    "fmod": "sign(x) * (abs(x) % abs(y))",
+    "floor": "x // 1",
+    "ceil": "-(-x // 1)",
+    "trunc": "floor(x) if x > 0 else ceil(x)",
+    "round": "(2 * x + 1) // 2 - ((2 * x + 1) % 4 == 2)",
 }
 
 ALIASES = {"max": "maximum", "min": "minimum", "clip": "clamp", "neg": "negative", "sgn": "sign"}

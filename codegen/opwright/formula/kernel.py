@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from opwright.diagnostics import MistakeError
 from opwright.formula.dtypes import DTYPES, DType
 from opwright.formula.expr import Kind
-from opwright.formula.lower import AttributeKinds, Program, leaf_names, lower
+from opwright.formula.lower import Program, leaf_names, lower
 from opwright.formula.parse import Formula
+from opwright.formula.typer import AttributeKinds
 
 
 @dataclass(frozen=True, slots=True)

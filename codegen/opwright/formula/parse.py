@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import pairwise
 from string import ascii_uppercase
 
@@ -111,6 +111,14 @@ class _Snippet:
         raise MistakeError("formula-syntax", f"cannot parse this formula: {reason}", span, hint)
 
 
+def _connect(op: ast.boolop, left: Expr, right: Expr) -> Expr:
+    """Between numbers, `and` and `or` give one of the two, so that `n or 1` is as in Python."""
+    if not (left.uniform and right.uniform):
+        return call(_OPERATORS[type(op)], left, right)
+    branches = (left, right) if isinstance(op, ast.Or) else (right, left)
+    return call("where", call("bool", left), *branches)
+
+
 class _Parser:
     def __init__(self, scope: Scope, mistakes: list[MistakeError]) -> None:
         self._scope = scope
@@ -173,7 +181,7 @@ class _Parser:
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return call(_OPERATORS[type(op)], *each(left, right))
             case ast.BoolOp(op=op, values=values):
-                return reduce(lambda a, b: call(_OPERATORS[type(op)], a, b), each(*values))
+                return reduce(partial(_connect, op), each(*values))
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 condition, *branches = each(test, body, orelse)
                 return call("where", call("bool", condition), *branches)

@@ -14,6 +14,8 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "negative": operator.neg,
     "equal": operator.eq,
     "not_equal": operator.ne,
+    "less": operator.lt,
+    "greater": operator.gt,
     "to_integer": int,
     "to_floating": float,
     "to_complex": complex,

@@ -19,7 +19,7 @@ from opwright.runtime import native, prebuilt, rings  # noqa: F401 (`rings` defi
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compile_tag import tag_compile_caches
 from opwright.runtime.import_hook import when_imported
-from opwright.runtime.overloads import Namespace
+from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.registration import Registration
 from opwright.runtime.sources import KernelSource, SourceReader
@@ -68,12 +68,10 @@ def _distribute(package: str, registration: Registration, text: str) -> None:
 
 
 def _decompose(package: str, registration: Registration, text: str) -> None:
-    from opwright.runtime.decomposing import register_decompositions
+    from opwright.runtime.inductor.decompositions import register_decompositions
 
     if registration is _packages[package].registration:
-        register_decompositions(
-            registration, _read_later(package, "_steps.py", text).get("STEPS", {})
-        )
+        register_decompositions(registration, _read_later(package, "_inductor.py", text))
 
 
 def _define(
@@ -88,12 +86,16 @@ def _define(
     whole = _digest(*own, modules.digest())
     registration = Registration(namespace, modules)
     digests: dict[str, str] = {}
+    current: list[Overload] = []
     for op, sources, digest in zip(ops, kernels, own, strict=True):
         below = digests[op.backward.op] if op.backward else ""
         digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
         # A live graph must keep its old backward, so a changed one is a new overload.
         identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
-        registration.add(op, [namespace.define(each, identity) for each in op.schemas], sources)
+        overloads = [namespace.define(each, op.defaults, identity) for each in op.schemas]
+        registration.add(op, overloads, sources)
+        current += overloads
+    namespace.publish(current, {registration.entries[name].name for name in backward_ops})
     return registration, whole
 
 
@@ -124,8 +126,8 @@ def register(
     reader = SourceReader(package, Path(file).parent, project)
     kernels = [reader.read(op) for op in ops]
     rules = reader.generated_text("_spmd.py")
-    has_steps = Path(file).with_name("_steps.py").exists()
-    steps = reader.generated_text("_steps.py") if has_steps else ""
+    traced = Path(file).with_name("_steps.py" if table_format == 1 else "_inductor.py")
+    formulas = reader.generated_text(traced.name) if traced.exists() else ""
     with _lock:
         if package not in _packages:
             _packages[package] = _Package(Namespace(package))
@@ -133,14 +135,14 @@ def register(
         modules = PythonModules(package, reader.root / "python")
         registration, whole = _define(_packages[package].namespace, modules, ops, kernels)
         _packages[package].registration = registration
-        digest = _digest(whole, *runtime, rules, steps)
+        digest = _digest(whole, *runtime, rules, formulas)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
         tag_compile_caches(package, digest[:16])
         if _packages[package].digest not in ("", digest) and "torch._dynamo" in sys.modules:
             torch.compiler.reset()  # and so would the code that is compiled already
         _packages[package].digest = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
-    when_imported("torch._inductor.lowering", partial(_decompose, package, registration, steps))
+    when_imported("torch._inductor.lowering", partial(_decompose, package, registration, formulas))
     eager = ModuleType(f"{package}._eager")  # Python finds a module's attributes fastest
     vars(eager).update(registration.eager)
     return eager, SimpleNamespace(**registration.traced)

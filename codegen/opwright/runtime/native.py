@@ -25,7 +25,7 @@ _MODULE = "opwright_runtime"
 _RUNTIME_UNITS = {
     "autograd": "autograd backward_node gradients inplace callbacks module table",
     "dispatch": """autocast batching execution formula grid hand_written kernels layout plan
-        promotion registry results staging summing unboxing""",
+        promotion registry results staging storage summing unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 

@@ -1,63 +1,18 @@
-"""Defines schemas, and picks the overload for a call that mixes tensors and Python numbers."""
+"""Checks a call's attributes, and picks the overload for its mix of tensors and numbers."""
 
-import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from opwright.runtime import torch_internals
+from opwright.runtime.namespace import Namespace, Overload
 
 Function = Callable[..., Any]
 
-_SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-@dataclass(frozen=True, slots=True)
-class Overload:
-    name: str
-    #: Its overload name in the table, and the one that it has in this process.
-    written: str
-    defined: str
-
-
-class Namespace:
-    """The schemas of one package. None is ever removed: a retained handle would call another op."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._library = torch.library.Library(name, "FRAGMENT")
-        self._defined: dict[tuple[str, str], Overload] = {}
-        self._versions: Counter[tuple[str, str]] = Counter()
-
-    def define(self, schema: str, identity: str) -> Overload:
-        """Reuses an earlier definition only if its schema and its `identity` were the same."""
-        if (schema, identity) not in self._defined:
-            match = _SCHEMA.fullmatch(schema)
-            assert match
-            name, written, signature = match[1], match[2] or "", match[3]
-            self._versions[name, written] += 1
-            version = self._versions[name, written]
-            defined = written if version == 1 else f"{written}_v{version}".lstrip("_")
-            self._library.define(
-                name + f".{defined}" * bool(defined) + signature,
-                tags=(torch.Tag.pt2_compliant_tag,),
-            )
-            self._defined[schema, identity] = Overload(name, written, defined)
-        return self._defined[schema, identity]
-
-    def register_fake(self, overload: Overload, kernel: Function) -> None:
-        torch.library.register_fake(
-            self.resolve(overload), kernel, lib=self._library, allow_override=True
-        )
-
-    def resolve(self, overload: Overload) -> Any:
-        packet = getattr(getattr(torch.ops, self.name), overload.name)
-        return getattr(packet, overload.defined or "default")
 
 
 def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[Function, Function]:
@@ -71,7 +26,9 @@ def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[
         return tuple(index for index, name in enumerate(names) if types[name] in spellings)
 
     positions, lists, dtypes = find("Tensor"), find("List[int]"), find("ScalarType")
-    integers = find("int")
+    integers, scalars = find("int"), (*positions, *find("number"))
+    operands = (*positions, *find("List[Tensor]"))
+    attributes = tuple(index for index in range(len(names)) if index not in operands)
     by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
     label = f"{namespace.name}::{overloads[0].name}"
 
@@ -79,6 +36,14 @@ def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[
         # Dynamo shows numpy's scalars as arrays, and converts them by itself.
         if not torch.compiler.is_dynamo_compiling():
             arguments = tuple(map(_plain_number, arguments))
+        for i in attributes:
+            if _has_gradient(arguments[i]):
+                raise TypeError(
+                    f"{label}: `{names[i]}` is an attribute, and would get no gradient. "
+                    "Detach it, or make it a `Tensor` in the op's spec."
+                )
+        if any(_is_huge(arguments[i]) for i in scalars):
+            arguments = _with_huge_numbers(label, names, scalars, arguments)
         for i in integers:
             # One such as `dist.ReduceOp.MAX` would pass for a number that means something else.
             if not isinstance(arguments[i], _NUMBERS) and hasattr(arguments[i], "__members__"):
@@ -108,10 +73,46 @@ def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[
         for each in arguments[:count]:
             if not isinstance(each, Tensor):
                 return call(*arguments)
+        for each in arguments[count:]:
+            if not isinstance(each, (float, bool, str)):
+                return call(*arguments)
         return plain(*arguments)
 
     is_simple = positions == tuple(range(count)) and not (integers or lists or dtypes)
     return call, usual_call if is_simple else call
+
+
+def _has_gradient(value: Any) -> bool:
+    """torch would read the number in such a tensor, and silently drop its derivative."""
+    if isinstance(value, (list, tuple)):
+        return any(_has_gradient(item) for item in value)
+    if not isinstance(value, Tensor):
+        return False
+    return (value.requires_grad and torch.is_grad_enabled()) or unpack_dual(value)[1] is not None
+
+
+def _is_huge(value: Any) -> bool:
+    """Dynamo shows a symbolic size as an int too, and must not be made to decide about that."""
+    is_huge = isinstance(value, int) and abs(value) >= 2**63
+    if torch.compiler.is_dynamo_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(is_huge)
+    return is_huge
+
+
+def _with_huge_numbers(
+    label: str, names: Sequence[str], positions: Sequence[int], arguments: Sequence[Any]
+) -> tuple[Any, ...]:
+    """Beside floats, an integer of any size is a float. Beside integers, it needs 64 bits."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if any(each.is_floating_point() or each.is_complex() for each in tensors):
+        return tuple(
+            float(value) if i in positions and _is_huge(value) else value
+            for i, value in enumerate(arguments)
+        )
+    for i in positions:
+        if _is_huge(arguments[i]) and not -(2**63) <= arguments[i] < 2**64:
+            raise OverflowError(f"{label}: `{names[i]}` is an integer of more than 64 bits")
+    return tuple(arguments)
 
 
 def _dtype(label: str, value: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
 from opwright.runtime.compilers import keep_every_call
-from opwright.runtime.overloads import Namespace, Overload, general_calls
+from opwright.runtime.namespace import Namespace, Overload
+from opwright.runtime.overloads import general_calls
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Op

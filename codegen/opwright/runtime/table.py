@@ -23,6 +23,8 @@ class Variant:
     masks: tuple[str, ...] = ()
     #: A number given for one of these is rounded to the operands' dtype, not kept in float32.
     compared: tuple[str, ...] = ()
+    #: An integer given for one of these must fit the operands' dtype. Others may wrap around.
+    exact: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,6 +83,8 @@ class HandWritten(Kernels):
     fixed_dtype: object = None
     #: Tensors that a C++ kernel takes as they are. It gets contiguous copies of the others.
     strided: tuple[str, ...] = ()
+    #: Tensors whose values the kernel does not read.
+    unread: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -149,6 +153,8 @@ class Op:
     side_effects: bool = False
     #: What it does over the ring that its `ring_id` names.
     collective: Literal["all_reduce", "all_gather", "reduce_scatter", "local"] | None = None
+    #: Defaults to add to the schemas, whose text cannot spell an infinity or a list of strings.
+    defaults: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import update_wrapper
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +42,19 @@ def positional_counts(overload: Any) -> tuple[int, list[str]]:
 def accepts(overload: Any, arguments: Sequence[object], keywords: Mapping[str, object]) -> bool:
     check: Any = torch._C._check_schema_allow_fake_script_object
     return bool(check(overload._schema, *arguments, **keywords))
+
+
+def new_overload(namespace: str, name: str, overload_name: str) -> Any:
+    """Return the handle of a schema that has just been defined in C++."""
+    packet = getattr(getattr(torch.ops, namespace), name)
+    if overload_name not in packet._overload_names:
+        torch._ops._refresh_packet(packet)
+    return getattr(packet, overload_name or "default")
+
+
+def intercept(op: Any, replace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Have each Python call of an overload, or of a packet of them, go to `replace(its own)`."""
+    op._op = update_wrapper(replace(op._op), op._op)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from opwright.formula.expr import TRUE, Expr, Kind, constant, present, tensor
 from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.lower import leaf_names
 from opwright.formula.parse import Formula
+from opwright.formula.size import check_compile_time
 from opwright.names import unused_name
 from opwright.spec.model import TENSOR, Argument, Backward, Gradient, Op, Origin, Output
 from opwright.spec.signature import check_size
@@ -79,6 +80,8 @@ def derive_backward(op: Op, span: Span) -> Backward:
         zero = constant(0j if kind == Kind.COMPLEX else 0.0)
         formulas[kind] = Formula(tuple(found.get(op.arguments[i].name, zero) for i in inputs), span)
     backward_kernel = _kernel(kernel, formulas)
+    what = f"the derived `{_name(op)}`"
+    check_compile_time(backward_kernel.programs, backward_kernel.dtypes.values(), what, span)
 
     # Every tensor is passed on, read or not, so that operands promote as they did in the forward.
     used = backward_kernel.names("attribute")

@@ -32,8 +32,8 @@ def _start_of(path: Path) -> Span:
 
 
 def _yaml_files(specs: Path) -> list[Path]:
-    if specs.is_file():
-        return [specs]
+    if not os.path.isdir(specs):
+        return [specs] * os.path.isfile(specs)
     return sorted(
         path
         for path in specs.rglob("*")
@@ -141,6 +141,8 @@ def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
             reporter.warning("unknown-role", message, _start_of(path), hint)
     if not has_ops:
         hint = "put the ops in `specs/ops.yaml`, or name their folder with `--specs`"
+        if "\n" in str(specs):
+            hint, specs = "`specs` takes the path of a file or a folder, not YAML text", root
         reporter.error("no-specs", "there is no `ops.yaml` here", _start_of(specs), hint)
         return Library(())
     ops = link_ops(reader.entries, reader.flaws, reporter)

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from opwright.diagnostics import MistakeError, Reporter, Span
 from opwright.formula.dtypes import DEVICES
-from opwright.formula.expr import Expr, Kind, attribute, tensor
+from opwright.formula.expr import Expr, Kind, attribute, postorder, tensor
 from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.parse import Formula, Scope, parse_formula
+from opwright.formula.size import check_compile_time
 from opwright.spec.dtype_lists import read_dtypes
 from opwright.spec.fields import as_map, as_texts
 from opwright.spec.keys import EXPR_CASES
@@ -54,6 +55,24 @@ def _read_formulas(node: Node, scope: Scope, reporter: Reporter) -> dict[Kind, F
     return {kind: formula for kind, formula in chosen.items() if formula}
 
 
+def _warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
+    """Python's `~True` is -2, which nobody means, so a formula reads it as `not`."""
+    spans = {
+        formula.spans[arg]
+        for kind, program in kernel.programs.items()
+        for formula in [kernel.formulas[kind]]
+        for node in postorder(formula.outputs)
+        if program.typer.kind_of(program.typer.lower(node)) != Kind.BOOL
+        for arg in node.args[node.op == "where" :]
+        if arg.op == "bitwise_not"
+        and arg.uniform
+        and program.typer.kind_of(program.typer.lower(arg)) == Kind.BOOL
+    }
+    for span in sorted(spans, key=lambda span: span.start):
+        message = "`~` of a bool is read as `not` here, where Python would give -1 or -2"
+        reporter.warning("formula-type", message, span, "write `not`")
+
+
 def read_formula_kernel(
     section: Map, arguments: Sequence[Argument], outputs: Sequence[Output], reporter: Reporter
 ) -> FormulaKernel | None:
@@ -80,4 +99,7 @@ def read_formula_kernel(
         for argument in arguments
         if leaves[argument.name] and not argument.is_tensor
     }
-    return build_kernel(formulas, attributes, dtypes)
+    kernel = build_kernel(formulas, attributes, dtypes)
+    check_compile_time(kernel.programs, kernel.dtypes.values(), "this formula", node.span)
+    _warn_of_inverted_flags(kernel, reporter)
+    return kernel

@@ -16,7 +16,6 @@ from opwright.spec.sources import SUFFIXES, Sources
 from opwright.spec.tokens import IDENTIFIER
 from opwright.spec.yaml_tree import Map, Node
 
-#: The devices that torch has dense tensors on.
 _KERNEL_LIST = re.compile(rf"(?:{IDENTIFIER.pattern}\b\s*(?:\{{[\w\s,]*->[\w\s,]*\}})?[\s,]*)+")
 _ARGUMENT = re.compile(r"\b(?!complex\()[A-Za-z_]\w*")
 
@@ -133,20 +132,21 @@ class KernelReader:
                 files[device] = found[device]
             else:
                 self._report_missing(function, device)
+        read = {each.name for each in param if isinstance(each, Reference) and not each.part}
+        unread = op.no_need_buffer | (op.tensors_by_name.keys() - read)
         return replace(
             kernel,
             dtypes={d: each for d, each in wanted.items() if d in files or d in python},
             function=function.value if function else "",
             files=files,
             python=python,
-            strided=self._strided(kernel),
+            strided=self._strided() | unread,  # what is not read is never worth a copy
+            unread=unread,
         )
 
-    def _strided(self, kernel: HandWritten) -> frozenset[str]:
-        """A tensor whose values the kernel does not read is never worth a copy."""
-        tensors = {tensor.name for tensor in self._op.tensors}
-        node = self._values.get("strided")
+    def _strided(self) -> frozenset[str]:
+        node, tensors = self._values.get("strided"), self._op.tensors_by_name
         written = as_names(node, "strided") if node else []
-        listed = {check_known(name, tensors, "a tensor argument of this op") for name in written}
-        read = {each.name for each in kernel.param if isinstance(each, Reference) and not each.part}
-        return frozenset(listed | self._op.no_need_buffer | (tensors - read))
+        return frozenset(
+            check_known(name, tensors, "a tensor argument of this op") for name in written
+        )

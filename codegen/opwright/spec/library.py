@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
-from opwright.names import RESERVED
+from opwright.names import LONGEST_NAME, RESERVED
 from opwright.spec.auto import derive_backward
 from opwright.spec.backward import link
 from opwright.spec.backward_shapes import with_implied_shapes
@@ -162,6 +162,10 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
             owner = owners.setdefault(name, op)
             if name in RESERVED or name.startswith("__"):
                 reporter.error("bad-name", f"`{name}` is reserved", op.span, "rename the op")
+            elif len(name) > LONGEST_NAME and name == op.name and op.kernel.dtypes:
+                message = f"this needs a file whose name has over {LONGEST_NAME} characters"
+                reporter.error("limit", message, op.span, "shorten the op's name")
+                return  # its backward ops have longer names still
             elif owner is not op:
                 message = f"this needs the name `{name}`, which `{owner.name}` has taken"
                 related = (owner.span, "taken here")

@@ -108,6 +108,7 @@ class HandWritten:
     #: A dtype that selects the kernel whatever the arguments are.
     fixed_dtype: Value | None = None
     strided: frozenset[str] = frozenset()
+    unread: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

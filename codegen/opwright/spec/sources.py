@@ -1,6 +1,8 @@
 """Finds what a spec names in `kernels/` and `python/`. It imports and compiles nothing."""
 
 import ast
+import glob
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -92,9 +94,11 @@ class Sources:
             hint: Hint = "write `module:function`, where the module is in `python/`"
             raise MistakeError("bad-name", f"`{name.value}` names no function", name.span, hint)
         stem = self.root.joinpath("python", *match[1].split("."))
-        paths = [path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()]
+        paths = [
+            path for path in (stem / "__init__.py", stem.with_suffix(".py")) if os.path.isfile(path)
+        ]
         if not paths:
-            others = [path.stem for path in stem.parent.glob("*.py")]
+            others = [name[:-3] for name in glob.glob("*.py", root_dir=stem.parent)]
             hint = suggest(stem.name, others) if others else "create it"
             message = f"there is no {stem.relative_to(self.root)}.py"
             reporter.missing("missing-function", message, name.locate(*match.span(1)), hint)

@@ -51,8 +51,8 @@ struct IntegerFormula {
 
   explicit IntegerFormula(const Number* attributes) {
     bias_after_scale = bool(number_as<bool>(attributes[2]));
-    scale = Int(number_as<int64_t>(attributes[0]));
-    bias = Int(number_as<int64_t>(attributes[1]));
+    scale = Int(math::wrapped<Int>(Integer(attributes[0])));
+    bias = Int(math::wrapped<Int>(Integer(attributes[1])));
   }
 
   template <typename Float, typename Bool>

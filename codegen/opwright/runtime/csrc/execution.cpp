@@ -23,7 +23,7 @@ Number number_in(const c10::IValue& value) {
   if (const at::Tensor* tensor = tensor_in(value)) {
     return read_number(tensor->const_data_ptr(), tensor->scalar_type());
   }
-  if (!value.isScalar()) {
+  if (!is_number(value)) {
     return {};  // an absent tensor reads as zero
   }
   const c10::Scalar scalar = value.toScalar();
@@ -64,7 +64,7 @@ class Binding {
     for (const size_t position : op.formula->attributes) {
       const c10::IValue& value = arguments[position];
       attributes_.push_back(op.formula->presence_attributes.has(position)
-                                ? Number{0, 0, tensor_in(value) || value.isScalar()}
+                                ? Number{0, 0, tensor_in(value) || is_number(value)}
                                 : number_in(value));
     }
   }

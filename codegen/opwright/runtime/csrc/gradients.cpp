@@ -70,7 +70,7 @@ c10::IValue fill(const Recording& recording, const Slot& slot, const variable_li
     return stand_in(some_grad, slot.unsaved, value);
   }
   // Only formulas take Python numbers for tensors.
-  if (!backward_op.formula && value.isScalar() &&
+  if (!backward_op.formula && is_number(value) &&
       holds_tensors(backward_op.schema().arguments()[slot.argument])) {
     return at::scalar_tensor(value.toScalar(), some_grad.options());
   }

@@ -92,7 +92,7 @@ Tensors tensor_operands(const Op& op, Arguments arguments) {
         continue;
       }
       // torch.ops turns None into an undefined tensor, even where the schema does not allow it.
-      TORCH_CHECK(item.isScalar() || (op.is_optional(position) && !arguments[position].isList()),
+      TORCH_CHECK(is_number(item) || (op.is_optional(position) && !arguments[position].isList()),
                   op.name, ": `", op.argument_name(position), "` must be a tensor, but it is None");
     }
   }

@@ -2,6 +2,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include "callbacks.h"
 #include "hand_written.h"
@@ -156,6 +157,31 @@ const Op* op_in(py::handle capsule) {
   return capsule.is_none() ? nullptr : capsule.cast<py::capsule>().get_pointer<const Op>();
 }
 
+// The schema stays for good. torch aborts if it removes one of two overloads that look alike.
+void define_schema(const std::string& text, const py::dict& defaults) {
+  const c10::FunctionSchema parsed = torch::jit::parseSchema(text);
+  std::vector<c10::Argument> arguments = parsed.arguments();
+  // Only a run of arguments at the end can have defaults.
+  for (auto each = arguments.rbegin(); each != arguments.rend(); ++each) {
+    if (each->default_value()) {
+      continue;
+    }
+    const py::str name(each->name());
+    if (!defaults.contains(name) || (defaults[name].is_none() && !is_optional(*each))) {
+      break;
+    }
+    *each =
+        c10::Argument(each->name(), each->type(), each->real_type(), each->N(),
+                      torch::jit::toIValue(defaults[name], each->real_type()), /*kwarg_only=*/false,
+                      each->alias_info() ? std::optional(*each->alias_info()) : std::nullopt);
+  }
+  c10::FunctionSchema schema = parsed.cloneWithArguments(std::move(arguments));
+  schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
+  static auto& handles = *new std::vector<c10::RegistrationHandleRAII>();
+  handles.push_back(c10::Dispatcher::singleton().registerDef(std::move(schema), "opwright runtime",
+                                                             {at::Tag::pt2_compliant_tag}));
+}
+
 py::capsule define(py::handle entry, py::handle binding, py::handle backward) {
   const Op* op = read_op(entry, binding, op_in(backward)).release();
   install(*op);
@@ -231,6 +257,7 @@ py::object fake(py::handle capsule, const py::args& given) {
 }  // namespace opwright
 
 PYBIND11_MODULE(opwright_runtime, module) {
+  module.def("define_schema", torch::wrap_pybind_function(&opwright::define_schema));
   module.def("define", &opwright::define);
   module.def("fake", torch::wrap_pybind_function(&opwright::fake));
   module.def("distribute", &opwright::distribute);

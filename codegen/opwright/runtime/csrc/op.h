@@ -25,6 +25,7 @@ struct Variant {
   Positions reads;
   Positions masks;
   Positions compared;
+  Positions exact;
 };
 
 struct Formula {
@@ -96,6 +97,7 @@ struct Op {
   std::vector<std::optional<size_t>> targets;  // for each output, the input that it overwrites
   std::optional<size_t> output_mask;
   std::optional<size_t> place;
+  Positions unread;  // operands that give only their shape and dtype
   Positions intermediates;
   Positions views;
   bool is_backward = false;
@@ -156,6 +158,9 @@ struct Call {
 
 // Makes `op` the one that the dispatcher runs for each of its overloads.
 void install(const Op& op);
+
+// Raises if a tensor that the op reads or writes reaches beyond its memory.
+void check_storage(const Op& op, Arguments arguments, bool in_place);
 
 std::optional<int64_t> current_vmap_level();
 

@@ -49,6 +49,37 @@ void check_masks(const Op& op, Arguments arguments, const Variant& variant) {
   }
 }
 
+// torch would take an integer beyond int64 for a uint64, which it refuses to promote.
+c10::Scalar for_promotion(const c10::IValue& number) {
+  return number.isUnsigned() ? c10::Scalar(0) : number.toScalar();
+}
+
+bool holds(c10::ScalarType dtype, const c10::IValue& number) {
+  const size_t bits = 8 * c10::elementSize(dtype) - c10::isSignedType(dtype);
+  if (number.isUnsigned()) {
+    return bits == 64 || number.toUInt() >> bits == 0;
+  }
+  return !number.isInt() || (c10::isSignedType(dtype) && number.toInt() >> bits == -1);
+}
+
+// The dtype of an integer kernel that has room for the numbers among its operands. Only if no
+// result would show it may that be int64 in place of `dtype`.
+c10::ScalarType with_room(const Op& op, Arguments arguments, const Variant& variant,
+                          c10::DeviceType device, c10::ScalarType dtype) {
+  for (const size_t position : op.operands) {
+    const c10::IValue& value = arguments[position];
+    if (variant.exact.has(position) && is_number(value) && !holds(dtype, value)) {
+      const bool widens =
+          c10::elementSize(dtype) < 8 && value.isInt() && find_kernels(op, device, at::kLong) &&
+          std::count(variant.outputs.begin(), variant.outputs.end(), Kind::Integer) == 0;
+      TORCH_CHECK(widens, op.name, ": `", op.argument_name(position), "` is ", value.toScalar(),
+                  ", which ", dtype_name(dtype), " cannot hold");
+      dtype = at::kLong;
+    }
+  }
+  return dtype;
+}
+
 }  // namespace
 
 c10::ScalarType Promotion::output_dtype(size_t output) const {
@@ -64,13 +95,13 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
       if (tensor->scalar_type() != state.dimResult && tensor->scalar_type() != at::kBool) {
         state = at::native::update_result_type_state(*tensor, state);
       }
-    } else if (value.isScalar()) {
-      state = at::native::update_result_type_state(value.toScalar(), state);
+    } else if (is_number(value)) {
+      state = at::native::update_result_type_state(for_promotion(value), state);
     }
   }
   for (const size_t position : op.formula->attributes) {
     if (op.formula->promoted_attributes.has(position)) {
-      state = at::native::update_result_type_state(arguments[position].toScalar(), state);
+      state = at::native::update_result_type_state(for_promotion(arguments[position]), state);
     }
   }
   const c10::ScalarType dtype = at::native::result_type(state);
@@ -92,6 +123,10 @@ Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
   const Variant& variant = formula.variants[static_cast<size_t>(kind_of(dtype))].value();
   if (variant.masks.bits != 0) {
     check_masks(op, arguments, variant);
+  }
+  if (variant.exact.bits != 0) {
+    dtype = with_room(op, arguments, variant, device, dtype);
+    kernels = find_kernels(op, device, dtype);
   }
   return {dtype, *kernels, variant};
 }

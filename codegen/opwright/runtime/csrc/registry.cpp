@@ -19,7 +19,11 @@ class BoxedKernel final : public c10::OperatorKernel {
       : entry_(entry), in_place_(in_place), key_(key) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
-    kRun(Call{*entry_.op.load(std::memory_order_acquire), in_place_, handle, key_, keys, *stack});
+    const Call call{
+        *entry_.op.load(std::memory_order_acquire), in_place_, handle, key_, keys, *stack};
+    // At every key, since autocast and autograd copy tensors before any kernel sees them.
+    check_storage(call.op, call.arguments(), in_place_);
+    kRun(call);
   }
 
  private:
@@ -165,7 +169,7 @@ void Call::redispatch(c10::DispatchKeySet below) const {
 const Overload* Op::find(Arguments arguments, bool in_place) const {
   Positions numbers;
   for (const size_t position : operands) {
-    if (arguments[position].isScalar()) {
+    if (is_number(arguments[position])) {
       numbers.add(position);
     }
   }

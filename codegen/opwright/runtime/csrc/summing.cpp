@@ -71,6 +71,7 @@ bool run_summing(const Op& op, Stack& stack,
   if (!op.formula || !reaches_kernel_directly(tensors)) {
     return false;
   }
+  check_storage(op, stack, /*in_place=*/false);
   const at::SymDimVector symbolic = broadcast_sizes(op, tensors);
   const c10::IntArrayRef sizes = C10_AS_INTARRAYREF_SLOW(symbolic);
   const int64_t numel = c10::multiply_integers(sizes);

@@ -115,6 +115,7 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
     variant.reads = read_positions(schema, source.attr("reads"));
     variant.masks = read_positions(schema, source.attr("masks"));
     variant.compared = read_positions(schema, source.attr("compared"));
+    variant.exact = read_positions(schema, source.attr("exact"));
   }
   for (const auto [kind, higher] : py::dict(entry.attr("promotes_to"))) {
     formula.promotes_to[static_cast<size_t>(read_kind(kind))] = read_kind(higher);
@@ -176,8 +177,13 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
   }
   if (const py::object kernel = entry.attr("kernel"); py::hasattr(kernel, "variants")) {
     op->formula = read_formula(schema, kernel);
+    op->unread.bits = ~uint64_t{0};
+    for (const std::optional<Variant>& variant : op->formula->variants) {
+      op->unread.bits &= variant ? ~variant->reads.bits : op->unread.bits;
+    }
   } else {
     op->hand_written = read_hand_written(schema, kernel);
+    op->unread = read_positions(schema, kernel.attr("unread"));
   }
   for (const py::handle device : binding.attr("devices")) {
     op->devices.push_back(read_device(*op, device));

@@ -23,6 +23,9 @@ inline const at::Tensor* tensor_in(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
 }
 
+// IValue::isScalar leaves out the integers that only a uint64 holds.
+inline bool is_number(const c10::IValue& value) { return value.isScalar() || value.isUnsigned(); }
+
 // The items of a list of tensors, or else the value alone.
 inline Arguments items_in(const c10::IValue& value) {
   return value.isTensorList() ? value.toListRef() : Arguments(value);

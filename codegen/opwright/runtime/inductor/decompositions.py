@@ -1,106 +1,41 @@
 """Shows Inductor a formula as torch's own ops, so that it fuses with its neighbours."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cmp_to_key
+from collections.abc import Callable, Mapping
+from functools import cmp_to_key, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opwright.runtime import compilers, native, torch_internals
+from opwright.runtime.inductor.format1 import run_steps
+from opwright.runtime.inductor.tracing import Tracing, UntraceableError
 from opwright.runtime.registration import Registered, Registration
-from opwright.runtime.table import Formula
-from opwright.runtime.traced_functions import COMPARISONS, compare, traced_function
+from opwright.runtime.table import Formula, Variant
 from opwright.shapes.symbolic import known
 
-#: The class of its result, a function, and earlier steps. A leaf has a name or a value there.
-Step = Sequence[Any]
-Steps = Mapping[tuple[str, str], tuple[Sequence[Step], Sequence[int]]]
+#: The traced form of an op for each class of dtypes.
+Forms = Mapping[str, Callable[..., list[Tensor]]]
 
-_WIDEST = {"bool": torch.bool, "integer": torch.int64, "floating": torch.float64}
-_DTYPES = {
+_KINDS = {
     torch.bool: "bool",
     **dict.fromkeys((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64), "integer"),
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), "floating"),
 }
 
 
-class _Tracer:
-    """As in a kernel, what attributes alone decide is worked out once, at full width."""
-
-    def __init__(
-        self,
-        arguments: Mapping[str, Any],
-        dtype: torch.dtype,
-        device: torch.device,
-        is_backward: bool,
-    ) -> None:
-        self._is_backward = is_backward
-        self._arguments, self._dtype, self._device = arguments, dtype, device
-        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        self._dtypes = {**_WIDEST, _DTYPES[dtype]: wide}
-        self._kinds: list[str] = []
-        #: A tensor in the trace, or a number.
-        self._values: list[Any] = []
-
-    def _operand(self, name: str, kind: str, is_compared: bool) -> Tensor:
-        value, dtype = self._arguments[name], self._dtypes[kind]
-        is_number = not isinstance(value, Tensor) or (value.dim() == 0 and value.is_cpu)
-        if not isinstance(value, Tensor):
-            value = torch.scalar_tensor(
-                0 if value is None else value, dtype=dtype, device=self._device
-            )
-        # A number keeps the precision that the kernel computes in, except in a comparison.
-        if kind == _DTYPES[self._dtype] and (is_compared or not is_number):
-            value = value.to(self._dtype)
-        converted: Tensor = value.to(self._device, dtype)
-        return converted
-
-    def tensor(self, number: int) -> Tensor:
-        if isinstance(value := self._values[number], Tensor):
-            return value
-        kind = self._kinds[number]
-        return torch.scalar_tensor(value, dtype=_WIDEST[kind], device=self._device).to(
-            self._dtypes[kind]
-        )
-
-    def _call(self, function: str, values: list[Tensor], dtype: torch.dtype) -> Tensor:
-        if function == "rounded":
-            return values[0].to(self._dtype).to(dtype)
-        if function.startswith("to_"):
-            return values[0].to(dtype)
-        return traced_function(function, self._dtype, self._device)(*values)
-
-    def _value(self, step: Step, compared: Sequence[str]) -> Any:
-        kind, function, *given = step
-        if function == "tensor":
-            return self._operand(given[0], kind, given[0] in compared)
-        if function in ("constant", "attribute", "present"):
-            value = given[0] if function == "constant" else self._arguments[given[0]]
-            return value is not None if function == "present" else value
-        values = [self._values[number] for number in given]
-        if function == "where" and isinstance(values[0], bool):
-            return values[1 if values[0] else 2]
-        if all(isinstance(each, int | float) for each in values):
-            with torch_internals.outside_tracing():
-                dtypes = [_WIDEST[self._kinds[number]] for number in given]
-                numbers = [
-                    torch.tensor(v, dtype=d, device="cpu")
-                    for v, d in zip(values, dtypes, strict=True)
-                ]
-                return self._call(function, numbers, _WIDEST[kind]).item()
-        if function in COMPARISONS:
-            sides = (
-                value if isinstance(value, float) else self.tensor(number)
-                for value, number in zip(values, given, strict=True)
-            )
-            return compare(function, *sides, in_backward=self._is_backward)
-        return self._call(function, list(map(self.tensor, given)), self._dtypes[kind])
-
-    def run(self, steps: Sequence[Step], compared: Sequence[str]) -> None:
-        for step in steps:
-            self._values.append(self._value(step, compared))
-            self._kinds.append(step[0])
+def _operand(on: Tracing, dtype: torch.dtype, variant: Variant, name: str, value: Any) -> Any:
+    """Return a tensor argument in the dtype that the kernel computes in."""
+    if value is None or name not in variant.reads:
+        return value
+    if name in variant.masks or dtype == torch.bool:
+        return on.mask(value)
+    if not dtype.is_floating_point:
+        return on.integer(on.known(value) if name in variant.exact else value)
+    # A number keeps the precision that the kernel computes in, except in a comparison.
+    is_number = not isinstance(value, Tensor) or (value.dim() == 0 and value.is_cpu)
+    values = value if isinstance(value, Tensor) else on.floating(value)
+    return on.floating(values if is_number and name not in variant.compared else values.to(dtype))
 
 
 def _lies_as(result: Tensor, expected: Tensor) -> bool:
@@ -121,7 +56,7 @@ def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
     return copy.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[..., Any]:
+def _decomposition(entry: Registered, overload: Any, forms: Forms) -> Callable[..., Any]:
     names, kernel = list(torch_internals.argument_types(overload)), entry.op.kernel
     assert isinstance(kernel, Formula)
 
@@ -133,22 +68,24 @@ def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[.
             return NotImplemented
         plain = (1 if isinstance(each, torch.SymInt) else each for each in arguments)
         dtype = native.runtime().kernel_dtype(entry.handle, *plain)
-        key = (entry.op.name, _DTYPES.get(dtype, ""))
-        if key not in steps or any(each.dtype not in _DTYPES for each in tensors):
+        if _KINDS.get(dtype) not in forms or any(each.dtype not in _KINDS for each in tensors):
             return NotImplemented
         with compilers.unrecorded():
             fakes = overload(*arguments)
         expected = list(fakes) if isinstance(fakes, tuple) else [fakes]
         device = next((each.device for each in expected if each is not None), tensors[0].device)
-        tracer = _Tracer(
-            dict(zip(names, arguments, strict=True)), dtype, device, entry.op.is_backward
-        )
-        tracer.run(steps[key][0], kernel.variants[key[1]].compared)
+        on, variant = Tracing(dtype, device), kernel.variants[_KINDS[dtype]]
+        own = len(names) - bool(entry.op.output_mask)
+        try:
+            operands = map(partial(_operand, on, dtype, variant), names[:own], arguments)
+            values = forms[_KINDS[dtype]](on, *operands)
+        except (UntraceableError, ArithmeticError, TypeError, ValueError):
+            return NotImplemented  # Python has no value for what the attributes decide
         results = []
-        for number, fake in zip(steps[key][1], expected, strict=True):
+        for value, fake in zip(values, expected, strict=True):
             result = None
             if fake is not None:
-                whole = torch.broadcast_tensors(tracer.tensor(number), *tensors)[0]
+                whole = torch.broadcast_tensors(value, *tensors)[0]
                 if not _lies_as(result := _laid_out(whole, fake), fake):
                     return NotImplemented
             results.append(result)
@@ -157,10 +94,19 @@ def _decomposition(entry: Registered, overload: Any, steps: Steps) -> Callable[.
     return decomposed
 
 
-def register_decompositions(registration: Registration, steps: Steps) -> None:
-    traceable, table = {name for name, _ in steps}, {}
-    for entry in registration.entries.values():
-        for overload in entry.forms[entry.name]:
-            is_traced = entry.op.name in traceable
-            table[overload] = _decomposition(entry, overload, steps) if is_traced else None
-    compilers.set_decompositions(table)
+def register_decompositions(registration: Registration, module: Mapping[str, Any]) -> None:
+    """`module` has the names of a package's `_inductor.py`, or in format 1 of its `_steps.py`."""
+    forms: dict[str, dict[str, Callable[..., list[Tensor]]]] = {}
+    for (op, kind), function in module.get("FORMULAS", {}).items():
+        forms.setdefault(op, {})[kind] = function
+    for (op, kind), steps in module.get("STEPS", {}).items():
+        entry = registration.entries[op]
+        names = list(torch_internals.argument_types(entry.forms[entry.name][0]))
+        forms.setdefault(op, {})[kind] = partial(run_steps, names, steps)
+    compilers.set_decompositions(
+        {
+            overload: _decomposition(entry, overload, forms[op]) if op in forms else None
+            for op, entry in registration.entries.items()
+            for overload in entry.forms[entry.name]
+        }
+    )

@@ -1,11 +1,17 @@
-"""The formula language's functions in torch's ops, in the forms that suit Inductor."""
+"""What a traced formula uses beside torch's own functions."""
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opwright.runtime import torch_internals
+
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_MOST_BITS = 2**14
 _LOG2_E = math.log2(math.e)
 # Polynomials in the square of x, from the highest term down. The first is that of vector_math.h,
 # and the others are a minimax fit of erf(x) / x up to where erf rounds to 1.
@@ -21,71 +27,127 @@ def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
     return total
 
 
-def _tanh(x: Tensor) -> Tensor:
-    """Right to 2 ulps. Inductor's own is a library call that takes twice as long."""
-    if x.dtype != torch.float32:
-        return torch.tanh(x)
-    square, far = x * x, 1 - 2 / (torch.exp2(x.abs() * (2 * _LOG2_E)) + 1)
-    near = x * _polynomial(square, _TANH)
-    return torch.where(square < 0.625**2, near, torch.where(x < 0, -far, far))
+class UntraceableError(Exception):
+    """This call is left to the op's kernel, which gives its result or says what is wrong."""
 
 
-def _erf(x: Tensor) -> Tensor:
-    """Right to 7 ulps."""
-    if x.dtype != torch.float32:
-        return torch.erf(x)
-    square = x * x
-    near = x * (_polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))
-    return torch.where(square > 3.92**2, x, near).clamp(-1, 1)
+class Tracing:
+    """One call of a formula, for a kernel of `dtype` on `device`."""
 
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
+        is_float = dtype.is_floating_point
+        self._float = torch.promote_types(dtype, torch.float32) if is_float else torch.float64
+        self._int = torch.int64 if is_float or dtype == torch.bool else dtype
+        self._on_cpu = device.type == "cpu"
+        self._has_halves = self._on_cpu and dtype in (torch.float16, torch.bfloat16)
 
-Functions = dict[str, Callable[..., Tensor]]
+    # Conversions of a tensor or a number
 
-#: Those that `torch` lacks under the same name, or defines otherwise.
-_EVERYWHERE: Functions = {
-    "equal": torch.eq,
-    "clamp": lambda x, low, high: torch.minimum(torch.maximum(x, low), high),
-}
-_ON_CPU: Functions = {
-    **_EVERYWHERE,
-    "tanh": _tanh,
-    # Inductor's own forms of these three have no correct digit near 0.
-    "erf": _erf,
-    "atanh": lambda x: (torch.log1p(x) - torch.log1p(-x)) / 2,
-    "expm1": lambda x: _tanh(x / 2) * (torch.exp(x) + 1),
-}
-#: Inductor gives an `exp` that is used twice a loop body of its own, and one body without a half
-#: type halves the step of the whole kernel. The product's error stays far below a half's rounding.
-_ON_CPU_FOR_HALVES: Functions = {
-    **_ON_CPU,
-    "exp": lambda x: torch.exp2(x * _LOG2_E),
-    "sigmoid": lambda x: torch.reciprocal(torch.exp2(x * -_LOG2_E) + 1),
-}
+    def _tensor(self, value: Any, dtype: torch.dtype) -> Tensor:
+        if not isinstance(value, Tensor):
+            if isinstance(value, int):
+                value = float(value) if dtype.is_floating_point else self.wrapped(value)
+            widest = torch.float64 if dtype.is_floating_point else torch.int64
+            value = torch.scalar_tensor(value, dtype=widest, device=self._device)
+        converted: Tensor = value.to(self._device, dtype)
+        return converted
 
+    def mask(self, value: Tensor | int) -> Tensor:
+        return self._tensor(value, torch.bool)
 
-def traced_function(name: str, dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
-    """For a kernel of that dtype. Its arguments have the dtype that the kernel computes in."""
-    on_cpu = _ON_CPU_FOR_HALVES if dtype in (torch.float16, torch.bfloat16) else _ON_CPU
-    return (on_cpu if device.type == "cpu" else _EVERYWHERE).get(name) or getattr(torch, name)
+    def integer(self, value: Tensor | int) -> Tensor:
+        return self._tensor(value, self._int)
 
+    def long(self, value: Tensor | int) -> Tensor:
+        return self._tensor(value, torch.int64)
 
-#: Each comparison's name in torch, and that of the one which takes the sides in the other order.
-COMPARISONS = {
-    "equal": ("eq", "eq"),
-    "not_equal": ("ne", "ne"),
-    "less": ("lt", "gt"),
-    "less_equal": ("le", "ge"),
-    "greater": ("gt", "lt"),
-    "greater_equal": ("ge", "le"),
-}
+    def floating(self, value: Tensor | float) -> Tensor:
+        return self._tensor(value, self._float)
 
+    def narrowed(self, values: Tensor) -> Tensor:
+        """Only the kernel can check that each int64 fits a narrower dtype."""
+        if self._dtype != torch.int64:
+            raise UntraceableError
+        return values
 
-def compare(name: str, left: Tensor | float, right: Tensor | float, *, in_backward: bool) -> Tensor:
-    """In a form that is computed again in the backward, since Inductor is slow to store a mask.
+    # What attributes alone decide. Whatever raises here is left to the kernel.
 
-    torch saves a mask that both passes share if its inputs have more than four times its bytes. So
-    a number stays one, and a backward writes two tensors the other way round.
-    """
-    is_turned = not isinstance(left, Tensor) or (in_backward and isinstance(right, Tensor))
-    function: Callable[..., Tensor] = getattr(torch, COMPARISONS[name][is_turned])
-    return function(right, left) if is_turned else function(left, right)
+    def known(self, number: Any) -> Any:
+        """Inductor would compute with a symbolic integer in 64 bits, and overflow."""
+        if isinstance(number, torch.SymInt):
+            raise UntraceableError
+        return number
+
+    def of_numbers(self, function: Any, *numbers: float) -> Any:
+        with torch_internals.outside_tracing():
+            tensors = (torch.tensor(n, dtype=_WIDEST[type(n)], device="cpu") for n in numbers)
+            return function(*tensors).item()
+
+    def rounded(self, number: float) -> Any:
+        return self.of_numbers(lambda x: x.to(self._dtype), number)
+
+    def pow(self, base: Any, exponent: Any) -> Any:
+        if isinstance(base, Tensor):
+            return torch.pow(base, exponent)
+        if isinstance(base, float) or isinstance(exponent, float) or exponent < 0:
+            return math.pow(base, exponent)
+        if (base.bit_length() - 1) * exponent > _MOST_BITS:
+            raise UntraceableError
+        return base**exponent
+
+    def shift_left(self, number: int, count: int) -> int:
+        if count > _MOST_BITS:
+            raise UntraceableError
+        return number << count
+
+    def fits(self, number: int, dtype: torch.dtype | None = None) -> bool:
+        limits = torch.iinfo(dtype or self._int)
+        return limits.min <= operator.index(number) <= limits.max
+
+    def fitted(self, number: int, dtype: torch.dtype | None = None) -> int:
+        if not self.fits(number, dtype):
+            raise UntraceableError
+        return number
+
+    def wrapped(self, number: int) -> int:
+        """Return the int64 that has its low bits. `integer` drops those that its dtype lacks."""
+        return self.fitted(number - 2**64 if 2**63 <= number < 2**64 else number, torch.int64)
+
+    # Functions that Inductor is shown in another form than torch's, on the CPU above all
+
+    def clamp(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        return torch.minimum(torch.maximum(x, low), high)
+
+    def tanh(self, x: Tensor) -> Tensor:
+        """Right to 2 ulps. Inductor's own is a library call that takes twice as long."""
+        if not self._on_cpu or x.dtype != torch.float32:
+            return torch.tanh(x)
+        square, far = x * x, 1 - 2 / (torch.exp2(x.abs() * (2 * _LOG2_E)) + 1)
+        near = x * _polynomial(square, _TANH)
+        return torch.where(square < 0.625**2, near, torch.where(x < 0, -far, far))
+
+    def erf(self, x: Tensor) -> Tensor:
+        """Right to 7 ulps. Inductor's own, and its next two, have no correct digit near 0."""
+        if not self._on_cpu or x.dtype != torch.float32:
+            return torch.erf(x)
+        square = x * x
+        near = x * (_polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))
+        return torch.where(square > 3.92**2, x, near).clamp(-1, 1)
+
+    def atanh(self, x: Tensor) -> Tensor:
+        return (torch.log1p(x) - torch.log1p(-x)) / 2 if self._on_cpu else torch.atanh(x)
+
+    def expm1(self, x: Tensor) -> Tensor:
+        return self.tanh(x / 2) * (torch.exp(x) + 1) if self._on_cpu else torch.expm1(x)
+
+    def exp(self, x: Tensor) -> Tensor:
+        """Inductor gives an `exp` that is used twice a loop body of its own.
+
+        One body without a half type halves the step of the whole kernel. The error of the product
+        here stays far below a half's rounding.
+        """
+        return torch.exp2(x * _LOG2_E) if self._has_halves else torch.exp(x)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return torch.reciprocal(torch.exp2(x * -_LOG2_E) + 1) if self._has_halves else x.sigmoid()

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <opwright/dtypes.h>
+#include <opwright/integer.h>
 
 #include <cmath>
 #include <limits>
@@ -222,7 +223,7 @@ OPWRIGHT_INLINE T pow(T base, T exponent) {
   }
 }
 
-// For attributes, where Python would give a fraction and `pow` a zero.
+// Packages of format 1 compute with attributes in int64, where `pow` would give 0 for a fraction.
 inline int64_t natural_pow(int64_t base, int64_t exponent) {
   if (exponent < 0) {
     throw std::runtime_error("integers to negative integer powers are not allowed");

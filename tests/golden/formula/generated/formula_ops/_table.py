@@ -3,7 +3,7 @@
 
 from opwright.compatibility import require_runtime
 
-FORMAT = 1
+FORMAT = 2
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
 from opwright.runtime import (

@@ -1,0 +1,217 @@
+"""The view of a package's `_inductor.py`: each formula as a function of torch's own ops."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from opwright.emit.statements import INFIX, Statements
+from opwright.emit.text import origin, python_literal
+from opwright.formula.expr import Expr, Kind, postorder, tensor
+from opwright.formula.functions import COMPARISONS
+from opwright.formula.integers import ADAPTERS
+from opwright.formula.lower import Program, leaf_names
+from opwright.formula.typer import Typer
+from opwright.names import python_name, unused_name
+from opwright.spec.model import Library, Op
+
+# Inductor's remainders lose digits for floats. For integers, its versions of all these differ from
+# ours at a zero divisor, or far out of range.
+_UNSAFE = frozenset({"floor_divide", "remainder", "fmod"})
+_UNSAFE_FOR_INTEGERS = frozenset({"pow", "shift_left", "shift_right"})
+
+# The methods of runtime/inductor/tracing.py that have the name of a function.
+_OWN_FORMS = frozenset({"atanh", "clamp", "erf", "exp", "expm1", "sigmoid", "tanh"})
+_OWN_FOR_NUMBERS = frozenset({"fits", "fitted", "wrapped", "rounded", "pow", "shift_left"})
+_NUMBER_INFIX = {"floor_divide": "//", "remainder": "%", "shift_right": ">>"}
+_TO_TENSOR = dict(zip(Kind, ("on.mask", "on.integer", "on.floating"), strict=False))
+_NUMBER_TYPES = dict(zip(Kind, ("bool", "int", "float"), strict=False))
+_TURNED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_TAKEN = frozenset({"on", "torch", "Tensor", "Tracing", *_NUMBER_TYPES.values()})
+
+
+@dataclass(frozen=True, slots=True)
+class TracedView:
+    origin: str
+    key: str
+    name: str
+    parameters: str
+    body: tuple[str, ...]
+
+
+class _TorchStatements(Statements):
+    """What attributes alone decide is a Python number, and all else is a tensor."""
+
+    def __init__(
+        self,
+        typer: Typer,
+        given: Callable[[Expr], str | None],
+        fresh: Callable[[str], str],
+        is_backward: bool,
+    ) -> None:
+        super().__init__(typer, given, fresh)
+        self._is_backward = is_backward
+
+    def _declare(self, node: Expr, name: str, text: str) -> str:
+        return f"{name} = {text}"
+
+    def as_tensor(self, node: Expr) -> str:
+        if not node.uniform:
+            return self._text[node]
+        function = "on.long" if self._typer.is_long(node) else _TO_TENSOR[self._typer.kind_of(node)]
+        return f"{function}({self._text[node]})"
+
+    def _operator(self, node: Expr, symbol: str, args: tuple[Expr, ...], texts: list[str]) -> str:
+        self._outer_symbol[node] = symbol
+        if len(args) == 1:
+            return symbol + self._bracketed(args[0], texts[0])
+        return self._infix(symbol, args, texts)
+
+    def _choice(self, node: Expr, texts: list[str]) -> str:
+        test, *branches = map(self._bracketed, node.args, [self._text[node.args[0]], *texts[1:]])
+        self._outer_symbol[node] = "if"
+        return f"{branches[0]} if {test} else {branches[1]}"
+
+    def _spell_number(self, node: Expr) -> str:
+        op, kind, texts = node.op, self._typer.kind_of(node), [self._text[a] for a in node.args]
+        if op == "where":
+            return self._choice(node, texts)
+        if op in ("negative", "bitwise_not"):
+            symbol = "-" if op == "negative" else "not " if kind == Kind.BOOL else "~"
+            text = self._operator(node, symbol, node.args, texts)
+            self._outer_symbol[node] = "unary"
+            return text
+        if op in INFIX:
+            return self._operator(node, INFIX[op], node.args, texts)
+        if op in _NUMBER_INFIX:
+            self._outer_symbol[node] = op
+            return f" {_NUMBER_INFIX[op]} ".join(map(self._bracketed, node.args, texts))
+        if op == "to_long":
+            return f"on.fitted({texts[0]}, torch.int64)"
+        if op.startswith("to_"):
+            return f"{_NUMBER_TYPES[kind]}({texts[0]})"
+        if op in _OWN_FOR_NUMBERS:
+            return f"on.{op}({', '.join(texts)})"
+        function = "on" if op == "clamp" else "torch"
+        return f"on.of_numbers({function}.{op}, {', '.join(texts)})"
+
+    def _compare(self, node: Expr) -> str:
+        """Inductor is slow to store a mask, so this form is computed again in the backward.
+
+        torch saves a mask that both passes share if its inputs have more than four times its bytes.
+        So a number stays one, and a backward writes two tensors the other way round.
+        """
+        symbol, args = INFIX[node.op], node.args
+        if self._is_backward and not (args[0].uniform or args[1].uniform):
+            symbol, args = _TURNED.get(symbol, symbol), args[::-1]
+        return self._operator(node, symbol, args, [self._text[arg] for arg in args])
+
+    def _spell(self, node: Expr) -> str:
+        if node.uniform:
+            return self._spell_number(node)
+        op, kind, texts = node.op, self._typer.kind_of(node), list(map(self.as_tensor, node.args))
+        if op in COMPARISONS:
+            return self._compare(node)
+        if op == "where" and node.args[0].uniform:
+            return self._choice(node, texts)
+        if op in ("add", "subtract", "multiply") and kind == Kind.FLOATING:
+            pairs = zip(node.args, texts, strict=True)
+            texts = [self._text[arg] if arg.op == "constant" else text for arg, text in pairs]
+        if op in INFIX:
+            return self._operator(node, INFIX[op], node.args, texts)
+        if op in ("negative", "bitwise_not"):
+            return ("-" if op == "negative" else "~") + self._bracketed(node.args[0], texts[0])
+        if op in ("fitted", "to_long"):
+            return f"on.{'long' if op == 'to_long' else 'narrowed'}({texts[0]})"
+        if op in ADAPTERS or op.startswith("to_"):
+            return f"{_TO_TENSOR[kind]}({texts[0]})"
+        return f"{'on' if op in _OWN_FORMS else 'torch'}.{op}({', '.join(texts)})"
+
+
+class _Function:
+    def __init__(self, op: Op, program: Program) -> None:
+        self._op = op
+        self._program = program
+        self._typer = program.typer
+        self._taken = set(_TAKEN)
+        self._names = {each.name: self._fresh(each.name) for each in op.arguments}
+        nodes = postorder(program.outputs)
+        self._flags = {n.name: self._fresh(f"has_{n.name}") for n in nodes if n.op == "present"}
+        #: The attributes that are computed with, and not only made into tensors.
+        self._computed = {
+            arg
+            for node in nodes
+            if node.uniform or node.op in COMPARISONS
+            for arg in node.args
+            if arg.op == "attribute"
+        }
+
+    def _fresh(self, wanted: str) -> str:
+        self._taken.add(name := unused_name(python_name(wanted), self._taken))
+        return name
+
+    def _leaf(self, node: Expr) -> str | None:
+        if node.op == "constant":
+            text = python_literal(node.value)
+            return f"({text})" if "*" in text else text
+        return (
+            None if node.args else (self._flags if node.op == "present" else self._names)[node.name]
+        )
+
+    def _parameters(self) -> Iterator[str]:
+        kinds = self._op.formula.attributes if self._op.formula else {}
+        for each in self._op.arguments:
+            if each.is_tensor:
+                type_ = "Tensor" + " | None" * each.optional
+            elif each.name in kinds:
+                type_ = _NUMBER_TYPES[self._typer.kind if (k := kinds[each.name]) is None else k]
+            else:
+                type_ = "object"
+            yield f"{self._names[each.name]}: {type_}"
+
+    def _opening(self) -> Iterator[str]:
+        yield from (
+            f"{flag} = {self._names[name]} is not None" for name, flag in self._flags.items()
+        )
+        read = leaf_names(self._program.outputs, "tensor")
+        for each in self._op.tensors:
+            if each.optional and each.name in read:
+                name, kind = self._names[each.name], self._typer.kind_of(tensor(each.name))
+                yield f"{name} = {_TO_TENSOR[kind]}(0) if {name} is None else {name}"
+        attributes = self._op.formula.attributes if self._op.formula else {}
+        for node in sorted(self._computed, key=lambda node: node.name):
+            if attributes[node.name] in (None, Kind.INTEGER):
+                name, type_ = self._names[node.name], _NUMBER_TYPES[self._typer.kind_of(node)]
+                yield f"{name} = {type_}(on.known({name}))"
+
+    def view(self) -> TracedView:
+        program, label = self._program, self._typer.kind.label
+        block = _TorchStatements(self._typer, self._leaf, self._fresh, self._op.is_backward)
+        block.compute(program.outputs, program.names)
+        results = ", ".join(map(block.as_tensor, program.outputs))
+        return TracedView(
+            origin(self._op),
+            python_literal((self._op.name, label)),
+            f"{self._op.name}_{label}",
+            ", ".join(self._parameters()),
+            (*self._opening(), *block.lines, f"return [{results}]"),
+        )
+
+
+def _is_traceable(program: Program) -> bool:
+    """Inductor generates no code for complex numbers."""
+    kind_of = program.typer.kind_of
+    return not any(
+        kind_of(node) == Kind.COMPLEX for node in postorder(program.outputs)
+    ) and not any(
+        node.op in _UNSAFE or (kind_of(node) == Kind.INTEGER and node.op in _UNSAFE_FOR_INTEGERS)
+        for node in program.varying
+    )
+
+
+def inductor_view(library: Library) -> tuple[TracedView, ...]:
+    return tuple(
+        _Function(op, program).view()
+        for op in library.ops
+        if op.formula and not op.has_side_effects
+        for kind, program in op.formula.programs.items()
+        if kind != Kind.COMPLEX and _is_traceable(program)
+    )

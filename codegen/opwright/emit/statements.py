@@ -1,0 +1,74 @@
+"""Lays out a lowered formula as statements. A subclass spells them in its own language."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from opwright.formula.expr import Expr, postorder
+from opwright.formula.typer import Typer
+
+#: C++ and Python write these alike.
+INFIX = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+}
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
+_LONGEST_INLINE = 56
+
+
+class Statements(ABC):
+    """`given` spells the nodes that they start from, and `fresh` names a temporary."""
+
+    def __init__(
+        self, typer: Typer, given: Callable[[Expr], str | None], fresh: Callable[[str], str]
+    ) -> None:
+        self._typer = typer
+        self._given = given
+        self._fresh = fresh
+        self._text: dict[Expr, str] = {}
+        self._outer_symbol: dict[Expr, str] = {}
+        self.lines: list[str] = []
+
+    @abstractmethod
+    def _spell(self, node: Expr) -> str: ...
+
+    @abstractmethod
+    def _declare(self, node: Expr, name: str, text: str) -> str: ...
+
+    def compute(self, roots: Sequence[Expr], names: Mapping[Expr, str]) -> list[str]:
+        """Return an expression for each root, which may need `lines` to come first."""
+        for node in postorder(roots):
+            if text := self._given(node):
+                self._text[node] = text
+        nodes = postorder(roots, self._text)
+        uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+        for node in nodes:
+            text = self._text[node] = self._spell(node)
+            stands_alone = node in names or len(text) > _LONGEST_INLINE
+            if uses[node] > 1 or (stands_alone and node not in roots):
+                name = self._text[node] = self._fresh(names.get(node, "t"))
+                self._outer_symbol.pop(node, None)
+                self.lines.append(self._declare(node, name, text))
+        return [self._text[root] for root in roots]
+
+    def _bracketed(self, node: Expr, text: str, above: int = 2) -> str:
+        """Return `text`, in brackets unless its operator binds more tightly than `above`."""
+        symbol = self._outer_symbol.get(node)
+        return f"({text})" if symbol and _PRECEDENCE.get(symbol, -1) <= above else text
+
+    def _infix(self, symbol: str, nodes: Sequence[Expr], texts: Sequence[str]) -> str:
+        # Floating-point arithmetic is not associative, so the right side keeps its brackets.
+        own = _PRECEDENCE.get(symbol, 0)
+        left = self._bracketed(nodes[0], texts[0], own - 1)
+        return f"{left} {symbol} {self._bracketed(nodes[1], texts[1], own)}"

@@ -1,0 +1,116 @@
+"""What happens where Python's integers, which have no width, meet those of a tensor.
+
+An integer in a formula is one of three things. A *number* comes from constants and attributes
+alone, and is exact. A *narrow* value has the operands' dtype. A *long* value is counted from
+conditions and numbers, as `(x > 0) * 1000` is, and is an int64 as it is in torch.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from itertools import product
+
+from opwright.formula.expr import Expr, call, constant, postorder
+from opwright.formula.functions import COMPARISONS
+from opwright.formula.parse import expand
+
+Range = tuple[float, float]
+
+#: These give a number a width. `wrapped` keeps its low bits, and the others raise if it is too big.
+ADAPTERS = frozenset({"wrapped", "fitted", "to_long"})
+
+# The low bits of their results depend only on the low bits of their arguments.
+_MODULAR = frozenset(
+    {"add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor"}
+    | {"bitwise_not"}
+)
+_CAN_RAISE = frozenset(
+    {"floor_divide", "remainder", "pow", "shift_left", "shift_right", "fits", *ADAPTERS}
+)
+_ANY: Range = (-math.inf, math.inf)
+
+
+def fits_every_dtype(bounds: Range) -> bool:
+    return bounds[0] >= 0 and bounds[1] <= 127
+
+
+def range_of(node: Expr, known: Mapping[Expr, Range]) -> Range:
+    """Bounds of an integer. `known` has those of its arguments."""
+    if node.op == "constant":
+        return node.value.real, node.value.real
+    ranges = [known.get(arg, _ANY) for arg in node.args]
+    if node.op == "where":
+        ends = [*ranges[1], *ranges[2]]
+    elif node.op in ("to_long", "to_integer"):
+        ends = [*ranges[0]]
+    elif _ANY in ranges or node.op not in ("add", "subtract", "multiply", "negative"):
+        return _ANY
+    elif node.op == "negative":
+        ends = [-end for end in ranges[0]]
+    else:
+        sign = -1 if node.op == "subtract" else 1
+        ends = [a * b if node.op == "multiply" else a + sign * b for a, b in product(*ranges)]
+    return (min(ends), max(ends)) if max(map(abs, ends)) < 2**63 else _ANY
+
+
+def beside_narrow(op: str, args: Sequence[Expr], number: Expr) -> Expr:
+    """A call of `op` in which `number`, one of its `args`, has the dtype of the narrow ones."""
+
+    def given(value: Expr) -> Expr:
+        return call(op, *(value if arg is number else arg for arg in args))
+
+    fits, wrapped, fitted = (call(each, number) for each in ("fits", "wrapped", "fitted"))
+    if op in _MODULAR:
+        return given(wrapped)
+    if op == "clamp":
+        return expand("minimum(maximum(x, y), z)", args)
+    if op in ("shift_left", "shift_right") and number is args[1]:
+        return given(call("wrapped", call("where", fits, number, constant(127))))
+    if op in COMPARISONS:
+        # A number outside the dtype's range lies on the same side of all its values as of zero.
+        outside = call(op, *(arg if arg is number else constant(0) for arg in args))
+    elif op in ("minimum", "maximum"):
+        never_wins = call("greater" if op == "minimum" else "less", number, constant(0))
+        outside = call("where", never_wins, args[args[0] is number], fitted)
+    else:
+        return given(fitted)
+    return call("where", fits, given(wrapped), outside)
+
+
+def read_exactly(outputs: Sequence[Expr]) -> set[str]:
+    """The tensors of which more than the low bits matter. A number given for one must fit."""
+    exact = {node for node in outputs if node.op == "tensor"}
+    for node in reversed(postorder(outputs)):
+        if node in exact or node.op not in _MODULAR:
+            exact.update(node.args)
+    return {node.name for node in exact if node.op == "tensor"}
+
+
+def _conditions(outputs: Iterable[Expr]) -> dict[Expr, tuple[Expr, ...]]:
+    """For each node, the conditions on attributes that hold wherever it is used."""
+    holding: dict[Expr, tuple[Expr, ...]] = dict.fromkeys(outputs, ())
+    for node in reversed(postorder(holding)):
+        own: list[tuple[Expr, ...]] = [()] * len(node.args)
+        if node.op == "where" and (test := node.args[0]).uniform:
+            own = [(), (test,), (call("bitwise_not", test),)]
+        for arg, more in zip(node.args, own, strict=True):
+            here = holding[node] + more
+            holding[arg] = tuple(each for each in holding.get(arg, here) if each in here)
+    return holding
+
+
+def guarded(outputs: Sequence[Expr], numbers: Iterable[Expr]) -> dict[Expr, Expr]:
+    """Each node, rewritten so that a branch which is not taken cannot raise for its `numbers`.
+
+    All numbers are worked out before the loop, even the `10 // n` of `x * (10 // n) if n else x`.
+    """
+    holding, integers, new = _conditions(outputs), set(numbers), dict[Expr, Expr]()
+    for node in postorder(outputs):
+        args = [new[arg] for arg in node.args]
+        if node.op in _CAN_RAISE and holding[node] and integers.issuperset(node.args):
+            tests = (new.get(t) or call(t.op, new[t.args[0]]) for t in holding[node])
+            if args[-1].op != "constant" or node.op == "fitted":
+                test = reduce(lambda a, b: call("bitwise_and", a, b), tests)
+                args[-1] = call("where", test, args[-1], constant(1))
+        new[node] = call(node.op, *args) if args else node
+    return new

@@ -1,0 +1,5 @@
+"""Shows Inductor a formula as torch's own ops. A generated `_inductor.py` imports this."""
+
+from opwright.runtime.inductor.tracing import Tracing
+
+__all__ = ["Tracing"]

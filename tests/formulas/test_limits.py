@@ -1,0 +1,31 @@
+"""`check` refuses a kernel that would not compile within a minute, also a derived one."""
+
+import pytest
+
+from support.projects import entry, problems, write_project
+
+
+def chain(step, count, **options):
+    return entry("t=x\n" + f"t={step}\n" * count + "t", "Tensor x, Tensor y", **options)
+
+
+@pytest.mark.parametrize(
+    ("step", "count", "culprit"),
+    [
+        ("t*x+1", 2490, "this formula"),
+        ("erf(t)", 200, "this formula"),
+        ("t*x+1", 500, "the derived `f_grad`"),
+        ("max(t*t,t)**t", 60, "the derived `f_grad`"),
+        ("max(t*t,t)**t", 25, "the derived `f_double_grad`"),
+    ],
+)
+def test_too_large(capsys, tmp_path, step, count, culprit):
+    write_project(tmp_path, chain(step, count, more="backward : auto"))
+    (found,) = problems(capsys, tmp_path)
+    assert found["code"] == "limit"
+    assert found["message"].startswith(f"{culprit} is too large to compile")
+
+
+def test_fewer_dtypes_leave_more_room(capsys, tmp_path):
+    assert problems(capsys, write_project(tmp_path, chain("tanh(t)", 100)))
+    assert not problems(capsys, write_project(tmp_path, chain("tanh(t)", 100, dtypes="float32")))
