@@ -42,10 +42,10 @@ def ops():
 
 @pytest.fixture(scope="session")
 def samples():
-    """The library in tests/samples, which uses what the bundled ops do not."""
+    """The library in tests/fixtures/samples, which uses what the bundled ops do not."""
     import opwright
 
-    return opwright.load(ROOT / "tests" / "samples", package="samples")
+    return opwright.load(ROOT / "tests" / "fixtures" / "samples", package="samples")
 
 
 @pytest.fixture

@@ -30,8 +30,8 @@ def load(
     behaviour. Raises `SpecError` if the specs have mistakes.
     """
     # A generated package imports this module, and should not pay for the generator.
-    from opwright.loading import load_project
     from opwright.project import open_project
+    from opwright.project.loading import load_project
 
     project = open_project(directory, package=package, specs=specs, allow_missing=allow_missing)
     return load_project(project)

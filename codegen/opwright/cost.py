@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from opwright.base.toml_files import read_toml
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
-from opwright.toml_files import read_toml
 
 __all__ = ["Cluster", "Collective", "Link"]
 

@@ -31,6 +31,6 @@ class SpecError(OpwrightError):
         self.diagnostics = tuple(diagnostics)
 
     def __str__(self) -> str:
-        from opwright.report import render_full
+        from opwright.diagnostics.render import render_full
 
         return render_full(self.diagnostics)

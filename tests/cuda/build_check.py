@@ -32,7 +32,7 @@ def dtype_named_by(number):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     "folder",
-    [ROOT, ROOT / "tests" / "handwritten", ROOT / "templates" / "starter"],
+    [ROOT, ROOT / "tests" / "fixtures" / "handwritten", ROOT / "templates" / "starter"],
     ids=["bundled", "guarded", "starter"],
 )
 def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):

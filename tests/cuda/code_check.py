@@ -13,7 +13,8 @@ import torch
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
 import opwright_ops  # noqa: F401
-from opwright.runtime import library, native, toolchain
+from opwright.jit import toolchain
+from opwright.runtime import library, native
 from support.projects import write_files
 
 FEW = ("cos", "gelu_grad", "swiglu")

@@ -131,7 +131,7 @@ def test_an_entry_is_read_on_after_each_mistake(capsys, tmp_path):
 TOKENS = re.compile(r"\w+|\s+|.")
 
 
-@pytest.mark.parametrize("library", ["samples", "handwritten", "golden/legacy"])
+@pytest.mark.parametrize("library", ["fixtures/samples", "fixtures/handwritten", "golden/legacy"])
 @settings(max_examples=300)
 @given(data=st.data())
 def test_mutated_specs_give_diagnostics_or_valid_python(tmp_path_factory, library, data):

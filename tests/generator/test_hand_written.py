@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from opwright.conditions import parse_condition, version_macro
+from opwright.base.conditions import parse_condition, version_macro
 from support.projects import ROOT, TIMEOUT, assert_one_mistake, problems, write_files
 
 ABI = (ROOT / "codegen/opwright/runtime/include/opwright/abi.h").read_text()

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from opwright.diagnostics import Reporter, Source, Span, Text
 from opwright.project import open_project
-from opwright.spec import signature
 from opwright.spec.model import Argument, Output, Symbol, Type
+from opwright.spec.syntax import signature
 from support.projects import ROOT, problems, run_cli, write_files
 
 CLEAN = """\

@@ -1,4 +1,4 @@
-"""Every kind of argument, result and kernel, on the library in tests/handwritten."""
+"""Every kind of argument, result and kernel, on the library in tests/fixtures/handwritten."""
 
 import sys
 
@@ -94,7 +94,7 @@ def test_a_python_kernel_on_another_device(by_hand):
         import opwright, torch
         from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
         _setup_privateuseone_for_python_backend("toy")
-        library = opwright.load({str(ROOT / "tests" / "handwritten")!r})
+        library = opwright.load({str(ROOT / "tests" / "fixtures" / "handwritten")!r})
 
         def on_toy(shape):
             return torch._C._acc.create_empty_tensor(shape, torch.float32)

@@ -11,7 +11,7 @@ from opwright.cli import main
 from opwright.testing import spec_tests
 from support.projects import ROOT, run_cli
 
-FAULTY = ROOT / "tests" / "faulty"
+FAULTY = ROOT / "tests" / "fixtures" / "faulty"
 
 # tests/ops covers every dtype. `opwright test` does too, in about four times as long.
 test_bundled = spec_tests(ROOT, devices=["cpu"], dtypes=["float64", "int32"])

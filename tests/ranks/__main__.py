@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-# On purpose before DTensor, while the library in tests/sharded loads after it.
+# On purpose before DTensor, while the library in tests/fixtures/sharded loads after it.
 import opwright_ops  # noqa: F401
 
 # isort: split

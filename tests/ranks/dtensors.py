@@ -17,7 +17,7 @@ from support.layers import LAYERS
 from support.projects import ROOT
 from support.tensors import assert_same, leaf
 
-own = opwright.load(ROOT / "tests" / "sharded")
+own = opwright.load(ROOT / "tests" / "fixtures" / "sharded")
 
 
 def overwriting(function, target):

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from opwright import BuildError
-from opwright.locks import locked
-from opwright.runtime import recipes
-from opwright.runtime.cache import cached_library
-from opwright.runtime.recipes import Target
+from opwright.base.locks import locked
+from opwright.jit import recipes
+from opwright.jit.cache import cached_library
+from opwright.jit.recipes import Target
 from support.projects import TIMEOUT, run_cli
 from support.tiny import answer, recipe
 

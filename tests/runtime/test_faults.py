@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from opwright import BuildError
-from opwright.locations import cache_root
-from opwright.runtime import cache
+from opwright.jit import cache
+from opwright.jit.locations import cache_root
 from support.projects import TIMEOUT
 from support.tiny import answer
 

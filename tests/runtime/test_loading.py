@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opwright
-from opwright.runtime.cache import cached_library
+from opwright.jit.cache import cached_library
 from opwright.runtime.library import kernel_sources
 from opwright.runtime.native import kernel_recipe
 from support.projects import ROOT, entry, output_of, run_cli, write_project
@@ -122,7 +122,7 @@ def test_a_name_that_is_imported_is_not_replaced(tmp_path):
 def test_narrower_instruction_sets(capability):
     code = f"""
         import opwright, opwright_ops as ops, torch
-        samples = opwright.load({str(ROOT / "tests" / "samples")!r}, package="samples")
+        samples = opwright.load({str(ROOT / "tests" / "fixtures" / "samples")!r}, package="samples")
         for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             x, y = torch.randn(2, 77).to(dtype)
             expected = (x.double() * x.double().sigmoid() * y).to(dtype)

@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 
+from opwright.jit.precompiled import compile_kernel, compile_with_headers
 from opwright.runtime import native
 from opwright.runtime.library import kernel_sources
-from opwright.runtime.precompiled import compile_kernel, compile_with_headers
 from support.tiny import recipe
 
 

@@ -2,8 +2,8 @@
 
 import ctypes
 
-from opwright.runtime.cache import cached_library
-from opwright.runtime.recipes import Recipe
+from opwright.jit.cache import cached_library
+from opwright.jit.recipes import Recipe
 
 
 def recipe(value="1", flags=()):

@@ -4,25 +4,25 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from opwright import cache_entries
+from opwright.cli.doctor import doctor
+from opwright.cli.explain import explain
+from opwright.cli.explain_call import CallOnMesh
+from opwright.cli.init import own_requirement, start_library
 from opwright.cli.output import say, show_diagnostics
 from opwright.cost import Cluster
-from opwright.doctor import doctor
 from opwright.emit.reference import reference_view
 from opwright.emit.templates import render
-from opwright.explain import explain
-from opwright.explain_call import CallOnMesh
-from opwright.loading import import_files
-from opwright.locations import cache_root
+from opwright.jit import entries
+from opwright.jit.locations import cache_root
 from opwright.packaging.wheels import build_wheel
 from opwright.project import Project, open_project
-from opwright.settings import WHEEL_LISTS
+from opwright.project.loading import import_files
+from opwright.project.settings import WHEEL_LISTS
+from opwright.project.writer import apply_changes, plan_changes
 from opwright.spec.json_schema import schema_files
-from opwright.spec.selection import Selection
-from opwright.starter import own_requirement, start_library
+from opwright.spec.link.selection import Selection
 from opwright.testing.command import report, run_checks
 from opwright.testing.plan import checks_of
-from opwright.writer import apply_changes, plan_changes
 
 
 def _project(options: Namespace) -> Project:
@@ -120,7 +120,7 @@ def _schema(options: Namespace) -> int:
 
 def _cache(options: Namespace) -> int:
     prunes = options.action == "prune"
-    found = cache_entries.prune(options.days) if prunes else list(cache_entries.entries())
+    found = entries.prune(options.days) if prunes else list(entries.entries())
     for each in found:
         size, age = f"{each.bytes / 2**20:.1f} MB", f"unused for {each.days_unused:.0f} day(s)"
         print(f"{each.path.name:<64} {size:>8}  {age}  {each.made_for}")
@@ -137,7 +137,7 @@ def _explain(options: Namespace) -> int:
 
 
 def _measure(options: Namespace) -> int:
-    from opwright.measuring import measure
+    from opwright.cli.measure import measure
 
     return measure(options.file, options.ranks, options.largest, options.device)
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from opwright.diagnostics import Diagnostic
-from opwright.report import render_concise, render_full, render_json, wants_colour
+from opwright.diagnostics.render import render_concise, render_full, render_json, wants_colour
 
 
 def show_diagnostics(diagnostics: Sequence[Diagnostic], options: Namespace) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opwright import __version__
+from opwright.cli.init import BACKENDS, SCHEMAS
 from opwright.formula.dtypes import DEVICES
-from opwright.settings import WHEEL_LISTS
-from opwright.starter import BACKENDS, SCHEMAS
+from opwright.project.settings import WHEEL_LISTS
 
 
 def _mesh(text: str) -> tuple[int, ...]:

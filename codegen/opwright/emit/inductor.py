@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from opwright.base.names import python_name, unused_name
 from opwright.emit.statements import INFIX, Statements
 from opwright.emit.text import origin, python_literal
 from opwright.formula.expr import Expr, Kind, postorder, tensor
@@ -10,7 +11,6 @@ from opwright.formula.functions import COMPARISONS
 from opwright.formula.integers import ADAPTERS
 from opwright.formula.lower import Program, leaf_names
 from opwright.formula.typer import Typer
-from opwright.names import python_name, unused_name
 from opwright.spec.model import Library, Op
 
 # Inductor's remainders lose digits for floats. For integers, its versions of all these differ from

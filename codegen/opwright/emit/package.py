@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from opwright.build_options import BuildOptions
-from opwright.emit.formulas import header_view, registration_view
-from opwright.emit.functions import declaration_view, function_view
+from opwright.base.build_options import BuildOptions
+from opwright.emit.cpp.formulas import header_view, registration_view
+from opwright.emit.cpp.functions import declaration_view, function_view
+from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
-from opwright.emit.registrations import compiled_devices, header_path, source_path
 from opwright.emit.spmd import spmd_view
 from opwright.emit.table import table_view
 from opwright.emit.templates import render

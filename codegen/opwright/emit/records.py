@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
+from opwright.base.names import python_name
 from opwright.emit.text import python_literal, python_tuple
-from opwright.names import python_name
 from opwright.spec.model import Op
 
 

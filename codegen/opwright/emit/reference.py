@@ -8,7 +8,7 @@ from opwright.emit.spmd import shardings, spell
 from opwright.emit.wrappers import plain_signature
 from opwright.formula.dtypes import GROUPS
 from opwright.spec.keys import PYTHON_DEVICES
-from opwright.spec.library import chain
+from opwright.spec.link.library import chain
 from opwright.spec.model import Library, Op
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Set
 from string import ascii_lowercase
 
-from opwright.names import python_name
+from opwright.base.names import python_name
 from opwright.spec.model import Argument, Form, Op, Output, Symbol, Type, Value
 
 _TYPES = {

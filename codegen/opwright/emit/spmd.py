@@ -7,7 +7,7 @@ from opwright.emit.text import python_literal
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.linearity import linear_sets
 from opwright.spec.model import Backward, Library, Op
-from opwright.spec.spmd_rules import INVOKED, REPLICATED
+from opwright.spec.read.spmd_rules import INVOKED, REPLICATED
 from opwright.spmd.registration import (
     Elementwise,
     FromAxes,

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Set
 from dataclasses import dataclass
 
+from opwright.base.names import python_name
 from opwright.emit.schemas import defaulted_tail, may_be_none, number_sets
 from opwright.emit.text import docstring_lines, origin, python_literal
 from opwright.formula.kernel import FormulaKernel
-from opwright.names import python_name
 from opwright.spec.model import Argument, Form, Library, Op
 
 _ITEM_TYPES = {"int64_t": "int", "IntArray": "int", "double": "float", "Scalar": "complex"}

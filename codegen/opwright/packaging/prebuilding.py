@@ -5,11 +5,12 @@ from pathlib import Path
 import torch
 
 from opwright.formula.dtypes import DEVICES
-from opwright.loading import import_files
+from opwright.jit import prebuilt
+from opwright.jit.cache import cached_library
 from opwright.project import Project
-from opwright.runtime import native, prebuilt
+from opwright.project.loading import import_files
+from opwright.runtime import native
 from opwright.runtime.building import compile_kernels
-from opwright.runtime.cache import cached_library
 from opwright.runtime.library import kernel_sources
 
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from setuptools import Command
 
+from opwright.base.toml_files import read_toml
 from opwright.errors import OpwrightError
-from opwright.toml_files import read_toml
 
 _COMMAND = "build_opwright"
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from opwright.base.cpp_sources import ProjectFiles
+from opwright.diagnostics.render import render_full
 from opwright.errors import OpwrightError
-from opwright.includes import ProjectFiles
 from opwright.project import Generated, Project
-from opwright.report import render_full
+from opwright.project.writer import apply_changes, plan_changes
 from opwright.spec.model import Library
-from opwright.writer import apply_changes, plan_changes
 
 
 @contextmanager

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from opwright.base.toml_files import read_toml
 from opwright.errors import OpwrightError
 from opwright.project import Project
-from opwright.settings import wheel_variable
-from opwright.toml_files import read_toml
+from opwright.project.settings import wheel_variable
 
 
 def build_wheel(project: Project, folder: Path, settings: Mapping[str, str]) -> int:

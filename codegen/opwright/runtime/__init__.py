@@ -1,6 +1,6 @@
 """What generated packages import. These names stay compatible, but are not for other code."""
 
-from opwright.build_options import BuildOptions
+from opwright.base.build_options import BuildOptions
 from opwright.runtime.library import register
 from opwright.runtime.table import (
     Backward,

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from opwright.conditions import parse_condition
-from opwright.runtime import native, targets, torch_internals
-from opwright.runtime.invoking import Function, invoker
-from opwright.runtime.operands import pickers
+from opwright.base.conditions import parse_condition
+from opwright.jit import targets
+from opwright.runtime import native, torch_internals
+from opwright.runtime.operands import Function, invoker, pickers
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Kernels, Op, Shapes
@@ -53,7 +53,7 @@ def _planner(
 
     @cache
     def made() -> Function:
-        from opwright.runtime.planning import Planner
+        from opwright.runtime.shape_rules import Planner
 
         return Planner(label, shapes, types, modules)
 

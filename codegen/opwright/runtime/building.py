@@ -8,9 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from opwright.errors import BuildError
-from opwright.runtime import native, progress
-from opwright.runtime.cache import cached_library, find_cached
-from opwright.runtime.recipes import Recipe
+from opwright.jit import progress
+from opwright.jit.cache import cached_library, find_cached
+from opwright.jit.recipes import Recipe
+from opwright.runtime import native
 from opwright.runtime.sources import KernelSource
 
 # Reading the headers takes longer than compiling most formulas, above all for nvcc.

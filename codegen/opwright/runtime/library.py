@@ -15,13 +15,15 @@ from typing import Any
 import torch
 
 from opwright.compatibility import require_runtime
-from opwright.runtime import native, prebuilt, rings  # noqa: F401 (`rings` defines an op)
+from opwright.jit import prebuilt
+from opwright.runtime import native
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compile_tag import tag_compile_caches
+from opwright.runtime.dispatched import Registration
+from opwright.runtime.distributed import rings  # noqa: F401 (`rings` defines an op)
 from opwright.runtime.import_hook import when_imported
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.registration import Registration
 from opwright.runtime.sources import KernelSource, SourceReader
 from opwright.runtime.table import HandWritten, Op, Project
 
@@ -61,7 +63,7 @@ def _read_later(package: str, name: str, text: str) -> dict[str, Any]:
 
 
 def _distribute(package: str, registration: Registration, text: str) -> None:
-    from opwright.runtime.dtensor.registering import register_rules
+    from opwright.runtime.distributed.handlers import register_rules
 
     if registration is _packages[package].registration:  # or a reload has replaced it
         register_rules(package, registration, _read_later(package, "_spmd.py", text)["RULES"])

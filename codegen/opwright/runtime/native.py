@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import TypeVar
 
 from opwright.errors import BuildError
-from opwright.runtime import prebuilt, targets
-from opwright.runtime.cache import cached_library
-from opwright.runtime.recipes import Recipe
+from opwright.jit import prebuilt, targets
+from opwright.jit.cache import cached_library
+from opwright.jit.recipes import Recipe
 from opwright.runtime.sources import KernelSource
 
 _HERE = Path(__file__).parent
@@ -23,9 +23,12 @@ _MODULE = "opwright_runtime"
 # torch's headers take half the time, so there are two units: one that needs the heavy ones, and one
 # that does not.
 _RUNTIME_UNITS = {
-    "autograd": "autograd backward_node gradients inplace callbacks module table",
-    "dispatch": """autocast batching execution formula grid hand_written kernels layout plan
-        promotion registry results staging storage summing unboxing""",
+    "autograd": """transforms/autograd transforms/backward_node transforms/gradients
+        transforms/inplace callbacks module table""",
+    "dispatch": """dispatch kernels layout storage transforms/autocast transforms/batching
+        formula/execution formula/formula formula/grid formula/promotion formula/staging
+        formula/summing hand_written/hand_written hand_written/plan hand_written/results
+        hand_written/unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
@@ -74,7 +77,7 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
 
 def compile_recipe(recipe: Recipe) -> tuple[bytes, str]:
     """The build of the runtime precompiles the headers that those of formulas then use."""
-    from opwright.runtime import precompiled  # a warm start has no use for it
+    from opwright.jit import precompiled  # a warm start has no use for it
 
     if recipe.name == "runtime":
         any_formula = kernel_recipe(KernelSource("", "", "cpu", (), {}))
@@ -121,6 +124,7 @@ def runtime_recipe() -> Recipe:
         flags=(
             "-O2",
             "-ftree-vectorize",
+            "-Icsrc",
             "-DNDEBUG",
             "-DAT_PER_OPERATOR_HEADERS",
             *_COMMON_FLAGS,

@@ -1,10 +1,16 @@
 """Picks what a table passes on from the arguments of a call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
-from opwright.runtime.table import Ref
+import torch
+
+from opwright.errors import OpwrightError
+from opwright.runtime import torch_internals
+from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.table import Call, Ref
 
 Picker = Callable[[Sequence[Any]], Any]
 
@@ -28,3 +34,56 @@ def picker(operand: object, names: Sequence[str]) -> Picker:
 def pickers(operands: Sequence[object], names: Sequence[str]) -> Picker:
     each = [picker(operand, names) for operand in operands]
     return lambda arguments: [pick(arguments) for pick in each]
+
+
+Function = Callable[..., Any]
+
+
+def _aten_op(label: str, call: Call) -> Function:
+    name, _, chosen = call.target.removeprefix("aten::").partition(".")
+    packet = getattr(torch.ops.aten, name, None)
+    if packet is None or (chosen and chosen not in packet.overloads()):
+        raise OpwrightError(f"{label} invokes {call.target}, which torch {torch.__version__} lacks")
+    op: Function = getattr(packet, chosen) if chosen else packet
+    overloads = [getattr(packet, each) for each in ([chosen] if chosen else packet.overloads())]
+    # As in C++, a spec may give by position what Python takes only by keyword.
+    spilling = [
+        (overload, count, keywords)
+        for overload in overloads
+        for count, keywords in [torch_internals.positional_counts(overload)]
+        if count < len(call.arguments) <= count + len(keywords)
+    ]
+
+    def with_keywords(*arguments: Any, **given: Any) -> Any:
+        for overload, count, names in spilling:
+            keywords = {**dict(zip(names, arguments[count:], strict=False)), **given}
+            if torch_internals.accepts(overload, arguments[:count], keywords):
+                return overload(*arguments[:count], **keywords)
+        return op(*arguments, **given)
+
+    return with_keywords if spilling else op
+
+
+def invoker(
+    label: str,
+    call: Call,
+    names: Sequence[str],
+    ops: Mapping[str, Function],
+    modules: PythonModules,
+) -> Function:
+    """`ops` has the package's own, by the time of the first call."""
+    if call.target.startswith("aten::"):
+        target: Callable[[], Function] = cache(lambda: _aten_op(label, call))
+    else:
+        target = modules.lazy(call.target) if ":" in call.target else lambda: ops[call.target]
+    positional, keywords = pickers(call.arguments, names), pickers([*call.keywords.values()], names)
+
+    def invoke(*arguments: Any) -> Any:
+        named = dict(zip(call.keywords, keywords(arguments), strict=True)) if call.keywords else {}
+        results = target()(*positional(arguments), **named)
+        if not call.results:
+            return results
+        kept = [results[index] for index in call.results]
+        return kept[0] if len(kept) == 1 else kept
+
+    return invoke

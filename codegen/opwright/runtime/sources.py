@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opwright.build_options import BuildOptions
-from opwright.cpp_text import line_of_function
+from opwright.base.build_options import BuildOptions
+from opwright.base.cpp_sources import ProjectFiles, line_of_function
 from opwright.errors import BuildError
-from opwright.includes import ProjectFiles
 from opwright.runtime.table import HandWritten, Op, Project
 
 

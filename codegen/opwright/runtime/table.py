@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from opwright.build_options import BuildOptions
+from opwright.base.build_options import BuildOptions
 
 
 @dataclass(frozen=True, slots=True)

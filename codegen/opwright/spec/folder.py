@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opwright.diagnostics import Hint, MistakeError, Reporter, Source, Span, Text, suggest
-from opwright.spec.compat import read_compat_entry
-from opwright.spec.entries import EntryReader
-from opwright.spec.fields import as_names, as_text
+from opwright.spec.compat.entries import read_compat_entry
+from opwright.spec.compat.mappings import LegacyLists, with_mappings
+from opwright.spec.compat.versions import read_version_entry
 from opwright.spec.keys import FILES
-from opwright.spec.library import Flaws, link_ops
-from opwright.spec.mappings import LegacyLists, with_mappings
+from opwright.spec.link.library import Flaws, link_ops
 from opwright.spec.model import Library, Op
-from opwright.spec.sources import Sources
-from opwright.spec.versions import read_version_entry
-from opwright.spec.yaml_tree import List, Map, Node, parse_yaml, read_source
+from opwright.spec.read.definitions import Sources
+from opwright.spec.read.entries import EntryReader
+from opwright.spec.syntax.fields import as_names, as_text
+from opwright.spec.syntax.yaml_tree import List, Map, Node, parse_yaml, read_source
 
 _SUFFIXES = (".yaml", ".yml")
 _NAME_KEYS = {"ops": "op", "backward": "backward_op"}

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from opwright.base.names import python_name, torch_name, unused_name
 from opwright.diagnostics import Span, Text
 from opwright.formula.dtypes import DType
 from opwright.formula.kernel import FormulaKernel
-from opwright.names import python_name, torch_name, unused_name
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from opwright.shapes.axes import ELLIPSIS, Size, parse_axes
-from opwright.shapes.matching import decided, match_axes
+from opwright.axes.binding import decided, match_axes
+from opwright.axes.syntax import ELLIPSIS, Size, parse_axes
 from opwright.shapes.plan import Input, Meta
 from opwright.spmd.rule import Dims, Layout, Rule, numbered
 from opwright.spmd.specs import TensorSpec

@@ -6,9 +6,9 @@ from os import PathLike
 from typing import Any
 
 from opwright.project import open_project
-from opwright.spec.selection import Selection
+from opwright.project.writer import plan_changes
+from opwright.spec.link.selection import Selection
 from opwright.testing.plan import Check, checks_of
-from opwright.writer import plan_changes
 
 __all__ = ["assert_fresh", "spec_tests"]
 

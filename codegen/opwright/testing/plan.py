@@ -7,8 +7,8 @@ from typing import Literal
 from opwright.emit.spmd import shardings
 from opwright.formula.dtypes import DEFAULT_DTYPES, DEVICES
 from opwright.formula.expr import Kind
+from opwright.spec.link.selection import Selection
 from opwright.spec.model import Library, Op
-from opwright.spec.selection import Selection
 from opwright.spmd.registration import Invoked, LocalOnly, Replicated, Sharding
 
 # A rule is the same for all dtypes, and sums of parts are most exact in the first of these.

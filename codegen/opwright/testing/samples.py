@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.axes.binding import decided
+from opwright.axes.syntax import ABSENT, Axes, Choice, Size, parse_axes, walk
 from opwright.errors import OpwrightError
 from opwright.formula.expr import Kind
-from opwright.shapes.axes import ABSENT, Axes, Choice, Size, parse_axes, walk
-from opwright.shapes.matching import decided
 from opwright.shapes.plan import accumulator
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.testing.formulas import kind_of

@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from opwright.emit.spmd import shardings
 from opwright.errors import BuildError, OpwrightError
-from opwright.loading import import_files
 from opwright.project import Project
+from opwright.project.loading import import_files
 from opwright.runtime.binding import registered_dtypes
 from opwright.runtime.building import compile_kernels
 from opwright.runtime.library import kernel_sources, registration_of
-from opwright.spec.library import chain
+from opwright.spec.link.library import chain
 from opwright.spmd.registration import RuleBook
 from opwright.testing import checks, gradients, sharding
 from opwright.testing.plan import Check, MismatchError, Result, UntestedError

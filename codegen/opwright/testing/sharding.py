@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opwright.names import python_name
+from opwright.base.names import python_name
 from opwright.spec.model import Op
 from opwright.spmd.engine import propagate
 from opwright.spmd.registration import Named

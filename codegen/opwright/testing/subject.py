@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.names import python_name
-from opwright.runtime.registration import Registration
+from opwright.base.names import python_name
+from opwright.runtime.dispatched import Registration
 from opwright.spec.model import Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing import formulas

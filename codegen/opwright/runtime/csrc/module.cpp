@@ -5,9 +5,9 @@
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include "callbacks.h"
-#include "hand_written.h"
+#include "formula/promotion.h"
+#include "hand_written/hand_written.h"
 #include "layout.h"
-#include "promotion.h"
 #include "table.h"
 
 namespace py = pybind11;

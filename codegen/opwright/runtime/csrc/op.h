@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "plan.h"
+#include "hand_written/plan.h"
 #include "values.h"
 
 namespace opwright {

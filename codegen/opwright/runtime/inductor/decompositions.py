@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime import compilers, native, torch_internals
+from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.runtime.dispatched import Registered, Registration
 from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.tracing import Tracing, UntraceableError
-from opwright.runtime.registration import Registered, Registration
 from opwright.runtime.table import Formula, Variant
 from opwright.shapes.symbolic import known
 
@@ -70,7 +70,7 @@ def _decomposition(entry: Registered, overload: Any, forms: Forms) -> Callable[.
         dtype = native.runtime().kernel_dtype(entry.handle, *plain)
         if _KINDS.get(dtype) not in forms or any(each.dtype not in _KINDS for each in tensors):
             return NotImplemented
-        with compilers.unrecorded():
+        with compiler_internals.unrecorded():
             fakes = overload(*arguments)
         expected = list(fakes) if isinstance(fakes, tuple) else [fakes]
         device = next((each.device for each in expected if each is not None), tensors[0].device)
@@ -103,7 +103,7 @@ def register_decompositions(registration: Registration, module: Mapping[str, Any
         entry = registration.entries[op]
         names = list(torch_internals.argument_types(entry.forms[entry.name][0]))
         forms.setdefault(op, {})[kind] = partial(run_steps, names, steps)
-    compilers.set_decompositions(
+    compiler_internals.set_decompositions(
         {
             overload: _decomposition(entry, overload, forms[op]) if op in forms else None
             for op, entry in registration.entries.items()

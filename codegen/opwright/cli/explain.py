@@ -1,0 +1,53 @@
+"""`opwright explain`: what the specs say about one op."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opwright.cli.explain_call import CallOnMesh
+from opwright.diagnostics import suggest
+from opwright.emit.reference import backward_of, formula_lines
+from opwright.emit.schemas import schemas
+from opwright.emit.spmd import shardings, spell
+from opwright.errors import OpwrightError
+from opwright.project import Project
+from opwright.spec.model import Library, Op
+from opwright.spmd.registration import RuleBook
+
+
+def _description(op: Op, library: Library) -> Iterator[str]:
+    yield from (f"schema    {schema}" for schema in schemas(op))
+    kernel = op.hand_written
+    yield from (f"formula   {line}" for line in formula_lines(op))
+    if op.invoke:
+        yield f"invokes   {op.invoke.target.value}"
+    for device, dtypes in op.kernel.dtypes.items():
+        source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
+        yield f"{device:<9} {source}{', '.join(map(str, dtypes))}"
+    yield f"backward  {backward_of(op)}"
+    yield f"sharding  {spell(shardings(library)[op.forms[0].torch_name])}"
+
+
+def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
+    def find(reference: str) -> Callable[..., Any]:
+        from opwright.runtime.python_modules import PythonModules  # only such a rule needs torch
+
+        return PythonModules(project.package, project.root / "python").lazy(reference)()
+
+    return find
+
+
+def explain(project: Project, name: str, call: CallOnMesh | None) -> str:
+    library = project.read()[0]
+    ops = {
+        each: op
+        for op in library.ops
+        for each in (op.name, *(form.torch_name for form in op.forms))
+    }
+    if name not in ops:
+        raise OpwrightError(f"`{name}` is not an op; {suggest(name, ops)}")
+    lines = list(_description(ops[name], library))
+    if call:
+        book = RuleBook(shardings(library), _function_finder(project))
+        in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)
+        lines += ["", *call.lines(ops[name], book, in_place)]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The views of a package's C++ and CUDA."""

@@ -1,0 +1,108 @@
+"""Writes lowered formulas as C++ statements."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+
+from opwright.base.names import unused_name
+from opwright.emit.statements import INFIX, Statements
+from opwright.formula.expr import Expr, Kind, Number
+from opwright.formula.functions import CONVERSIONS
+from opwright.formula.typer import Typer
+
+_KEYWORDS_AND_MACROS = """
+    alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class
+    co_await co_return co_yield compl complex concept const const_cast consteval constexpr
+    constinit continue decltype default delete do double dynamic_cast else enum errno explicit
+    export extern false float for friend goto i386 if import inline int linux long
+    math_errhandling module mutable namespace new noexcept not not_eq nullptr operator or or_eq
+    private protected public register reinterpret_cast requires restrict return sched_priority
+    short signed sizeof static static_assert static_cast stderr stdin stdout struct switch
+    template this thread_local throw true try typedef typeid typename typeof union unix unsigned
+    using virtual void volatile while xor xor_eq
+"""
+_OWN_NAMES = "apply attributes number_as rounded"
+_RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
+# Names with capitals, and some families of system names, may be macros or types.
+_SAFE = re.compile(r"(?!s[ait]_|sigev_|\w*_t$)[a-z][a-z0-9_]*")
+
+#: The C++ type of each kind: for one element or vector, and for what attributes alone decide.
+ELEMENT_TYPES = dict(zip(Kind, ("Bool", "Int", "Float", "Complex"), strict=True))
+UNIFORM_TYPES = dict(zip(Kind, ("bool", "Integer", "double", "c10::complex<double>"), strict=True))
+
+
+class Namer:
+    """Hands out identifiers that are distinct, and safe in C++."""
+
+    def __init__(self, taken: frozenset[str] = _RESERVED) -> None:
+        self._taken = set(taken)
+
+    def fresh(self, wanted: str) -> str:
+        is_safe = _SAFE.fullmatch(wanted) and wanted not in _RESERVED
+        name = unused_name(wanted if is_safe else f"v_{wanted}", self._taken)
+        self._taken.add(name)
+        return name
+
+    def scope(self) -> "Namer":
+        return Namer(frozenset(self._taken))
+
+
+def literal(value: Number) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, complex):
+        return f"c10::complex<double>({literal(value.real)}, {literal(value.imag)})"
+    if math.isfinite(value):
+        return repr(value)
+    return "math::kNaN" if math.isnan(value) else "-" * (value < 0) + "math::kInfinity"
+
+
+class CppStatements(Statements):
+    def __init__(
+        self,
+        typer: Typer,
+        types: Mapping[Kind, str],
+        given: Callable[[Expr], str | None],
+        namer: Namer,
+    ) -> None:
+        super().__init__(typer, given, namer.fresh)
+        self._types = types
+
+    def _type(self, node: Expr) -> str:
+        is_long = self._typer.is_long(node) and not node.uniform
+        return "int64_t" if is_long else self._types[self._typer.kind_of(node)]
+
+    def _declare(self, node: Expr, name: str, text: str) -> str:
+        return f"const {self._type(node)} {name} = {text};"
+
+    def _conversion(self, node: Expr, value: str) -> str:
+        op, type_, given = node.op, self._type(node), self._typer.kind_of(node.args[0])
+        if op == "rounded":
+            return f"{type_}(rounded<T>({value}))"
+        if given == Kind.BOOL and not node.uniform:
+            return f"math::where({value}, {type_}(1), {type_}(0))"
+        if op == "to_long":
+            return f"math::fitted<int64_t>({value})"
+        is_cast = op.startswith("to_") or (op == "wrapped" and not node.uniform)
+        return f"{type_}({value})" if is_cast else f"math::{op}<Int>({value})"
+
+    def _spell(self, node: Expr) -> str:
+        op, type_, kind = node.op, self._type(node), self._typer.kind_of(node)
+        args = [self._text[arg] for arg in node.args]
+        if op in INFIX:
+            text = self._infix(INFIX[op], node.args, args)
+            # C++ widens bools and small integers to int. Wrap around as the dtype does.
+            if (kind == Kind.INTEGER and not node.uniform) or op.startswith("bitwise"):
+                return f"{type_}({text})"
+            self._outer_symbol[node] = INFIX[op]
+            return text
+        if op == "bitwise_not" and kind == Kind.BOOL:
+            return f"math::logical_not({args[0]})"
+        if op == "bitwise_not" or (op == "negative" and self._typer.is_number(node)):
+            symbol = "-" if op == "negative" else "~"
+            return f"{type_}({symbol}{self._bracketed(node.args[0], args[0])})"
+        if op in CONVERSIONS:
+            return self._conversion(node, args[0])
+        if node.uniform and op == "where":
+            return "({} ? {} : {})".format(*args)
+        return f"{'Integer' if self._typer.is_number(node) else 'math'}::{op}({', '.join(args)})"

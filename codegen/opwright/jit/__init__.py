@@ -1,0 +1,1 @@
+"""Compiles a recipe into a library, and caches it. Only `locations` and `entries` need no torch."""

@@ -1,0 +1,108 @@
+"""Compiled libraries, keyed by content. Any number of processes can share the cache."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+from opwright.base.locks import locked
+from opwright.errors import BuildError
+from opwright.jit import progress
+from opwright.jit.entries import MANIFEST, draft_of, lock_of
+from opwright.jit.locations import (
+    LIBRARIES,
+    cache_root,
+    made_cache_folder,
+    others_can_write,
+    permissions,
+)
+from opwright.jit.recipes import Host, Recipe
+
+#: Gives the binary, and the command of the compiler that made it.
+Build = Callable[[Recipe], tuple[bytes, str]]
+
+
+def _entry(recipe: Recipe) -> Path:
+    # The compiler is left out, because a warm start may have none.
+    content = (
+        asdict(Host.of(recipe)),
+        recipe.source_digest(),
+        recipe.link_flags,
+        recipe.target.flags,
+    )
+    key = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+    return cache_root() / LIBRARIES / f"{recipe.name}-{key}"
+
+
+def _is_intact(library: Path) -> bool:
+    """Loading a truncated library kills the process, so check it first."""
+    manifest = library.with_name(MANIFEST)
+    if any(map(others_can_write, (library.parent, library, manifest))):
+        return False
+    try:
+        recorded = json.loads(manifest.read_bytes())["sha256"]
+        return bool(recorded == hashlib.sha256(library.read_bytes()).hexdigest())
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _write(path: Path, data: bytes) -> None:
+    with open(path, "xb", opener=partial(os.open, mode=permissions(0o666))) as file:
+        file.write(data)
+
+
+def _publish(entry: Path, recipe: Recipe, binary: bytes, compiler: str) -> None:
+    digest = hashlib.sha256(binary).hexdigest()
+    manifest = {"sha256": digest, "compiler": compiler, **asdict(Host.of(recipe))}
+    shutil.rmtree(draft := draft_of(entry), ignore_errors=True)
+    try:
+        draft.mkdir(permissions(0o777))
+        _write(draft / recipe.output, binary)
+        _write(draft / MANIFEST, json.dumps(manifest, indent=2).encode())
+        shutil.rmtree(entry, ignore_errors=True)  # only a damaged one can be there
+        draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _acquire(stack: ExitStack, entry: Path, title: str) -> None:
+    try:
+        stack.enter_context(locked(lock_of(entry), wait=False))
+    except BlockingIOError:
+        with progress.showing(f"waiting for another process to compile {title}"):
+            stack.enter_context(locked(lock_of(entry)))
+
+
+def _compile(recipe: Recipe) -> tuple[bytes, str]:
+    from opwright.jit.toolchain import compile_library  # a warm start has no use for it
+
+    return compile_library(recipe)
+
+
+def find_cached(recipe: Recipe) -> Path | None:
+    return library if _is_intact(library := _entry(recipe) / recipe.output) else None
+
+
+def cached_library(recipe: Recipe, build: Build = _compile) -> Path:
+    """Builds only if the cache lacks an intact copy."""
+    entry = _entry(recipe)
+    if _is_intact(library := entry / recipe.output):
+        return library
+    try:
+        with ExitStack() as stack:
+            made_cache_folder(LIBRARIES)
+            _acquire(stack, entry, recipe.title)
+            if not _is_intact(library):
+                with progress.showing(f"compiling {recipe.title}"):
+                    _publish(entry, recipe, *build(recipe))
+    except OSError as error:
+        raise BuildError(
+            f"cannot build {recipe.title}: {error}. If the cache in {cache_root()} is read-only or "
+            "full, run `opwright cache prune`, or set OPWRIGHT_CACHE_DIR to another folder."
+        ) from None
+    return library

@@ -1,0 +1,17 @@
+// Runs a formula's kernel, once the outputs exist.
+#pragma once
+
+#include "formula/promotion.h"
+
+namespace opwright {
+
+// For each output that is summed, doubles with a first dim for the threads. The output itself is
+// then the first thread's part, expanded.
+using Sums = c10::ArrayRef<at::Tensor>;
+
+// An undefined output is not computed. `dense` promises that every tensor, 0-d CPU inputs
+// apart, has the outputs' shape and strides, and no gaps.
+void execute(const Op& op, const Promotion& promotion, Arguments arguments,
+             c10::ArrayRef<at::Tensor> outputs, bool dense, Sums sums = {});
+
+}  // namespace opwright

@@ -1,0 +1,134 @@
+#include "formula/promotion.h"
+
+#include <ATen/native/TypeProperties.h>
+#include <c10/core/DefaultDtype.h>
+
+#include "kernels.h"
+
+namespace opwright {
+namespace {
+
+Kind kind_of(c10::ScalarType dtype) {
+  if (c10::isFloatingType(dtype)) {
+    return Kind::Floating;
+  }
+  if (c10::isComplexType(dtype)) {
+    return Kind::Complex;
+  }
+  return dtype == at::kBool ? Kind::Bool : Kind::Integer;
+}
+
+// The dtype that a value of `kind` has among operands of `dtype`.
+c10::ScalarType dtype_of(Kind kind, c10::ScalarType dtype) {
+  const Kind own = kind_of(dtype);
+  if (kind == own) {
+    return dtype;
+  }
+  switch (kind) {
+    case Kind::Bool:
+      return at::kBool;
+    case Kind::Integer:
+      return at::kLong;
+    case Kind::Floating:
+      return own == Kind::Complex ? c10::toRealValueType(dtype)
+                                  : c10::get_default_dtype_as_scalartype();
+    default:
+      return c10::toComplexType(dtype_of(Kind::Floating, dtype));
+  }
+}
+
+void check_masks(const Op& op, Arguments arguments, const Variant& variant) {
+  for (const size_t position : op.operands) {
+    const c10::IValue& value = arguments[position];
+    if (variant.masks.has(position) && !value.isNone()) {
+      const auto dtype =
+          value.isTensor() ? value.toTensor().scalar_type() : value.toScalar().type();
+      TORCH_CHECK(dtype == at::kBool, op.name, ": `", op.argument_name(position),
+                  "` is a condition, so its dtype must be bool, but it is ", dtype_name(dtype));
+    }
+  }
+}
+
+// torch would take an integer beyond int64 for a uint64, which it refuses to promote.
+c10::Scalar for_promotion(const c10::IValue& number) {
+  return number.isUnsigned() ? c10::Scalar(0) : number.toScalar();
+}
+
+bool holds(c10::ScalarType dtype, const c10::IValue& number) {
+  const size_t bits = 8 * c10::elementSize(dtype) - c10::isSignedType(dtype);
+  if (number.isUnsigned()) {
+    return bits == 64 || number.toUInt() >> bits == 0;
+  }
+  return !number.isInt() || (c10::isSignedType(dtype) && number.toInt() >> bits == -1);
+}
+
+// The dtype of an integer kernel that has room for the numbers among its operands. Only if no
+// result would show it may that be int64 in place of `dtype`.
+c10::ScalarType with_room(const Op& op, Arguments arguments, const Variant& variant,
+                          c10::DeviceType device, c10::ScalarType dtype) {
+  for (const size_t position : op.operands) {
+    const c10::IValue& value = arguments[position];
+    if (variant.exact.has(position) && is_number(value) && !holds(dtype, value)) {
+      const bool widens =
+          c10::elementSize(dtype) < 8 && value.isInt() && find_kernels(op, device, at::kLong) &&
+          std::count(variant.outputs.begin(), variant.outputs.end(), Kind::Integer) == 0;
+      TORCH_CHECK(widens, op.name, ": `", op.argument_name(position), "` is ", value.toScalar(),
+                  ", which ", dtype_name(dtype), " cannot hold");
+      dtype = at::kLong;
+    }
+  }
+  return dtype;
+}
+
+}  // namespace
+
+c10::ScalarType Promotion::output_dtype(size_t output) const {
+  return dtype_of(variant.outputs[output], dtype);
+}
+
+c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
+  at::native::ResultTypeState state;
+  for (const size_t position : op.operands) {
+    const c10::IValue& value = arguments[position];
+    if (const at::Tensor* tensor = tensor_in(value)) {
+      // A bool never decides, and torch refuses to promote one with a uint16 or a float8.
+      if (tensor->scalar_type() != state.dimResult && tensor->scalar_type() != at::kBool) {
+        state = at::native::update_result_type_state(*tensor, state);
+      }
+    } else if (is_number(value)) {
+      state = at::native::update_result_type_state(for_promotion(value), state);
+    }
+  }
+  for (const size_t position : op.formula->attributes) {
+    if (op.formula->promoted_attributes.has(position)) {
+      state = at::native::update_result_type_state(for_promotion(arguments[position]), state);
+    }
+  }
+  const c10::ScalarType dtype = at::native::result_type(state);
+  return dtype == c10::ScalarType::Undefined ? at::kBool : dtype;
+}
+
+Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
+  const Formula& formula = *op.formula;
+  const c10::ScalarType common = common_dtype(op, arguments);
+  c10::ScalarType dtype = common;
+  const DeviceKernels* kernels;
+  while (!(kernels = find_kernels(op, device, dtype))) {
+    const std::optional<Kind> higher = formula.promotes_to[static_cast<size_t>(kind_of(dtype))];
+    if (!higher) {
+      refuse_dtype(op, device, dtype, common);
+    }
+    dtype = dtype_of(*higher, dtype);
+  }
+  const Variant& variant = formula.variants[static_cast<size_t>(kind_of(dtype))].value();
+  if (variant.masks.bits != 0) {
+    check_masks(op, arguments, variant);
+  }
+  if (variant.exact.bits != 0) {
+    dtype = with_room(op, arguments, variant, device, dtype);
+    kernels = find_kernels(op, device, dtype);
+  }
+  return {dtype, *kernels, variant};
+}
+
+}  // namespace opwright

@@ -1,0 +1,195 @@
+// vmap: the batch becomes one more dim in front, wherever the op can take one.
+#include <ATen/functorch/BatchedTensorImpl.h>
+#include <ATen/ops/stack.h>
+
+#include "formula/promotion.h"
+#include "hand_written/hand_written.h"
+#include "layout.h"
+
+namespace opwright {
+namespace {
+
+namespace functorch = at::functorch;
+
+const functorch::BatchedTensorImpl* batched_at(const at::Tensor& tensor, int64_t level) {
+  const auto* wrapper = functorch::maybeGetBatchedImpl(tensor);
+  return wrapper && wrapper->level() == level ? wrapper : nullptr;
+}
+
+// `tensor` with its batch dim first, and then at least `rank` others.
+at::Tensor batch_first(const functorch::BatchedTensorImpl& tensor, int64_t rank) {
+  at::Tensor physical =
+      tensor.bdim() == 0 ? tensor.value() : tensor.value().movedim(tensor.bdim(), 0);
+  while (physical.dim() <= rank) {
+    physical = physical.unsqueeze(1);
+  }
+  return physical;
+}
+
+void convert_operands(const Op& op, Stack& stack, c10::ScalarType dtype) {
+  for (const size_t position : op.operands) {
+    const at::Tensor* tensor = tensor_in(stack[position]);
+    if (tensor && tensor->scalar_type() != at::kBool) {
+      stack[position] = tensor->to(dtype);
+    }
+  }
+}
+
+void batch_formula(const Call& call, int64_t level) {
+  const Op& op = call.op;
+  const Arguments arguments = call.arguments();
+  const at::SymDimVector sizes = broadcast_sizes(op, tensor_operands(op, arguments));
+
+  Stack stack = arguments.vec();
+  Positions batched;
+  {
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
+    for (const size_t position : op.operands) {
+      const at::Tensor* tensor = tensor_in(arguments[position]);
+      if (const auto* wrapper = tensor ? batched_at(*tensor, level) : nullptr) {
+        stack[position] = batch_first(*wrapper, static_cast<int64_t>(sizes.size()));
+        batched.add(position);
+      }
+    }
+  }
+  // A batched 0-d tensor gains a dim, and with it a say in promotion that it must not have.
+  const c10::ScalarType dtype = common_dtype(op, arguments);
+  const bool promotes_differently = dtype != common_dtype(op, stack);
+  for (const std::optional<size_t>& position : op.targets) {
+    if (call.in_place && position && batched.bits != 0) {
+      TORCH_CHECK(batched.has(*position), "vmap: ", op.name, " in place cannot write a batched ",
+                  "result to `", op.argument_name(*position), "`, which is not batched");
+      // The kernel checks the dtype.
+      check_target(op, arguments[*position].toTensor(), *position, sizes, at::kBool);
+    }
+  }
+  if (call.in_place && promotes_differently) {
+    return run_and_copy_back(call);
+  }
+
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
+  if (promotes_differently) {
+    convert_operands(op, stack, dtype);
+  }
+  op.call(stack, call.in_place);
+  for (size_t output = 0; output < op.num_outputs(); ++output) {
+    if (call.in_place && op.targets[output]) {
+      stack[output] = arguments[*op.targets[output]];
+    } else if (const at::Tensor* result = tensor_in(stack[output]); result && batched.bits != 0) {
+      stack[output] = functorch::makeBatched(*result, 0, level);
+    }
+  }
+  call.finish(stack);
+}
+
+// Whether one call can serve the whole batch. An output that sums over leading dims rules it out.
+bool takes_batch(const Op& op, const Plan& plan, Arguments arguments, Positions batched) {
+  Positions leading;
+  for (const auto& [position, sizes] : plan.leading) {
+    leading.add(position);
+  }
+  const Positions wanted = op.wanted_outputs(arguments);
+  for (size_t output = 0; output < op.num_outputs(); ++output) {
+    if (wanted.has(output) && !plan.batched_outputs.has(output)) {
+      return false;
+    }
+  }
+  return (batched.bits & ~leading.bits) == 0;
+}
+
+Stack call_for_batch(const Op& op, const Plan& plan, Stack stack, int64_t level,
+                     const c10::SymInt& batch) {
+  for (const auto& entry : plan.leading) {
+    replace_tensors(stack[entry.first], [&](const at::Tensor& tensor) {
+      at::SymDimVector sizes = entry.second.value_or(at::SymDimVector(tensor.sym_sizes()));
+      const auto* wrapper = batched_at(tensor, level);
+      const at::Tensor physical = wrapper ? batch_first(*wrapper, sizes.size()) : tensor;
+      sizes.insert(sizes.begin(), batch);
+      return plan.kernel_broadcasts ? physical : physical.expand_symint(sizes);
+    });
+  }
+  for (const auto& [position, value] : plan.batched_attributes) {
+    stack[position] = value;
+  }
+  op.call(stack, /*in_place=*/false);
+  for (size_t output = 0; output < stack.size(); ++output) {
+    if (!plan.batched_outputs.has(output)) {
+      stack[output] = is_optional(op.schema().returns()[output]) ? c10::IValue() : at::Tensor();
+    }
+  }
+  return stack;
+}
+
+Stack call_for_each_sample(const Op& op, const Stack& arguments, int64_t level, int64_t batch) {
+  TORCH_CHECK(batch > 0, "vmap: ", op.name, " cannot take an empty batch in these arguments");
+  std::vector<Stack> samples(batch, arguments);
+  for (int64_t sample = 0; sample < batch; ++sample) {
+    for (c10::IValue& value : samples[sample]) {
+      replace_tensors(value, [&](const at::Tensor& tensor) {
+        const auto* wrapper = batched_at(tensor, level);
+        return wrapper ? wrapper->value().select(wrapper->bdim(), sample) : tensor;
+      });
+    }
+    op.call(samples[sample], /*in_place=*/false);
+  }
+  Stack results = samples[0];
+  for (size_t output = 0; output < results.size(); ++output) {
+    size_t item = 0;
+    replace_tensors(results[output], [&](const at::Tensor&) {
+      std::vector<at::Tensor> parts;
+      for (const Stack& sample : samples) {
+        parts.push_back(items_in(sample[output]).at(item).toTensor());
+      }
+      ++item;
+      return at::stack(parts);
+    });
+  }
+  return results;
+}
+
+void batch_hand_written(const Call& call, int64_t level) {
+  const Op& op = call.op;
+  if (call.in_place) {
+    return run_and_copy_back(call);
+  }
+  Stack stack = call.arguments().vec();
+  Positions batched;
+  c10::SymInt batch;
+  for (const size_t position : op.operands) {
+    for_each_tensor(stack[position], [&](const at::Tensor& tensor) {
+      if (const auto* wrapper = batched_at(tensor, level)) {
+        batched.add(position);
+        batch = wrapper->value().sym_size(wrapper->bdim());
+      }
+    });
+  }
+  std::shared_ptr<const Plan> plan;
+  if (op.planner && batched.bits != 0) {
+    tensor_operands(op, stack);  // refuses None
+    const c10::ScalarType dtype = promote_arguments(op, stack);
+    plan = op.planner->plan(stack, dtype);
+  }
+
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
+  if (batched.bits == 0) {
+    op.call(stack, /*in_place=*/false);
+    return call.finish(stack);
+  }
+  Stack results = plan && takes_batch(op, *plan, stack, batched)
+                      ? call_for_batch(op, *plan, stack, level, batch)
+                      : call_for_each_sample(op, stack, level, batch.guard_int(__FILE__, __LINE__));
+  for (c10::IValue& value : results) {
+    replace_tensors(value, [&](auto& result) { return functorch::makeBatched(result, 0, level); });
+  }
+  call.finish(results);
+}
+
+}  // namespace
+
+void run_batched(const Call& call) {
+  const std::optional<int64_t> level = current_vmap_level();
+  TORCH_CHECK(level.has_value(), call.op.name, ": a tensor has escaped from inside vmap");
+  call.op.formula ? batch_formula(call, *level) : batch_hand_written(call, *level);
+}
+
+}  // namespace opwright

@@ -1,0 +1,190 @@
+// Calls a backward op with what its node saved, and hands its results to the node's edges.
+#include <ATen/ops/real.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include "transforms/backward_node.h"
+
+namespace opwright {
+namespace {
+
+using autograd::variable_list;
+
+// A wanted gradient that the backward entry leaves out must not pass for a zero.
+void check_complete(const Recording& recording, const variable_list& grads, Positions wanted) {
+  const Op& op = *recording.op;
+  const Backward& backward = *op.backward;
+  Positions known = backward.constant_in;
+  for (const Gradient& gradient : backward.gradients) {
+    known.add(gradient.input);
+  }
+  for (const size_t position : op.operands) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!wanted.has(position) || known.has(position), op.name,
+                                ": the gradient of `", op.argument_name(position),
+                                "` is needed, but ", backward.op->name,
+                                " does not give it. Add it there, or detach that input.");
+  }
+  Positions taken;
+  for (const Source& source : backward.sources) {
+    if (source.of == Source::Of::OutputGrad) {
+      taken.add(source.index);
+    }
+  }
+  for (size_t output = 0; output < op.num_outputs(); ++output) {
+    for (size_t i = recording.first_grads[output]; i < recording.first_grads[output + 1]; ++i) {
+      TORCH_CHECK_NOT_IMPLEMENTED(!grads[i].defined() || taken.has(output), op.name, ": output ",
+                                  output, " has a gradient, but ", backward.op->name,
+                                  " does not take it. Add it there, or detach that output.");
+    }
+  }
+}
+
+// Fills the place of a tensor whose values the backward op should not use. If it does, NaN shows.
+at::Tensor stand_in(const at::Tensor& grad, c10::ScalarType dtype, const c10::IValue& sizes) {
+  if (sizes.isNone() && grad.scalar_type() == dtype) {
+    return grad.requires_grad() ? grad.detach() : grad;
+  }
+  const bool has_nan = c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1;
+  const double value = has_nan && !sizes.isNone() ? NAN : 0;
+  const auto options = grad.options().dtype(dtype);
+  // Beside a DTensor, a tensor that has dims must be one too.
+  const bool is_subclass = grad.key_set().has(c10::DispatchKey::Python) && !sizes.isNone();
+  const at::Tensor one =
+      is_subclass ? grad.new_full({}, value, options) : at::scalar_tensor(value, options);
+  return sizes.isNone() ? one : one.expand_symint(sizes.toSymIntVector());
+}
+
+c10::IValue fill(const Recording& recording, const Slot& slot, const variable_list& grads,
+                 const at::Tensor& some_grad, c10::IValue value) {
+  const Op& backward_op = *recording.op->backward->op;
+  const Source& source = recording.op->backward->sources[slot.argument];
+  if (source.of == Source::Of::OutputGrad) {
+    const at::Tensor& grad = grads[recording.first_grads[source.index] + slot.item];
+    if (grad.defined() || (!slot.in_list && backward_op.is_optional(slot.argument))) {
+      return grad.defined() ? c10::IValue(grad) : c10::IValue();
+    }
+    return value.isNone() ? some_grad.new_zeros({})
+                          : some_grad.new_zeros_symint(value.toSymIntVector(),
+                                                       some_grad.options().dtype(slot.unsaved));
+  }
+  if (slot.unsaved != c10::ScalarType::Undefined) {
+    return stand_in(some_grad, slot.unsaved, value);
+  }
+  // Only formulas take Python numbers for tensors.
+  if (!backward_op.formula && is_number(value) &&
+      holds_tensors(backward_op.schema().arguments()[slot.argument])) {
+    return at::scalar_tensor(value.toScalar(), some_grad.options());
+  }
+  return value;
+}
+
+Stack backward_arguments(const Recording& recording, const variable_list& grads,
+                         const at::Tensor& some_grad, Stack values) {
+  const std::vector<Source>& sources = recording.op->backward->sources;
+  Stack stack;
+  stack.reserve(sources.size() + 1);
+  for (const Source& source : sources) {
+    stack.push_back(recording.lists.has(stack.size()) ? tensor_list({}) : source.constant);
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Slot& slot = recording.slots[i];
+    c10::IValue value = fill(recording, slot, grads, some_grad, std::move(values[i]));
+    if (slot.in_list) {
+      stack[slot.argument].toTensorList().push_back(std::move(value).toTensor());
+    } else {
+      stack[slot.argument] = std::move(value);
+    }
+  }
+  return stack;
+}
+
+at::Tensor gradient_of(const Op& op, const Input& input, const c10::IValue& result) {
+  const Arguments items = items_in(result);
+  TORCH_CHECK(result.isNone() || input.item < items.size(), op.backward->op->name,
+              " gave too few gradients for `", op.argument_name(input.position), "`");
+  return result.isNone() ? at::Tensor() : items[input.item].toTensor();
+}
+
+// False if the backward op is still to be called.
+bool run_summing_for(const autograd::Node& node, const Recording& recording, Positions computed,
+                     const at::Tensor& some_grad, Stack& stack) {
+  const Backward& backward = *recording.op->backward;
+  if (!recording.op->formula || !backward.op->formula || !some_grad.is_cpu() ||
+      some_grad.key_set().has(c10::DispatchKey::Python)) {
+    return false;
+  }
+  c10::SmallVector<std::optional<c10::IntArrayRef>, 4> shapes(backward.gradients.size());
+  bool is_broadcast = false;
+  for (size_t edge = 0; edge < recording.inputs.size(); ++edge) {
+    const autograd::Edge& next = node.next_edge(edge);
+    for (size_t i = 0; next.is_valid() && i < shapes.size(); ++i) {
+      if (computed.has(i) && backward.gradients[i].input == recording.inputs[edge].position) {
+        shapes[i] = c10::asIntArrayRefSlowOpt(
+            next.function->input_metadata(next.input_nr).shape_as_dim_vector());
+        if (!shapes[i]) {
+          return false;
+        }
+        is_broadcast |= *shapes[i] != some_grad.sizes();
+      }
+    }
+  }
+  return is_broadcast && run_summing(*backward.op, stack, shapes);
+}
+
+}  // namespace
+
+variable_list differentiate(const Recording& recording, const variable_list& grads,
+                            c10::ArrayRef<bool> wanted_edges, Stack values,
+                            const autograd::Node* node) {
+  const Op& op = *recording.op;
+  const Backward& backward = *op.backward;
+  variable_list edges(recording.inputs.size());
+  const auto some_grad = std::find_if(grads.begin(), grads.end(),
+                                      [](const at::Tensor& grad) { return grad.defined(); });
+  if (some_grad == grads.end()) {
+    return edges;
+  }
+  Positions wanted, computed;
+  for (size_t edge = 0; edge < edges.size(); ++edge) {
+    if (wanted_edges[edge]) {
+      wanted.add(recording.inputs[edge].position);
+    }
+  }
+  check_complete(recording, grads, wanted);
+  for (size_t i = 0; i < backward.gradients.size(); ++i) {
+    if (wanted.has(backward.gradients[i].input) && !backward.gradients[i].same_as) {
+      computed.add(i);
+    }
+  }
+
+  Stack stack;
+  if (computed.bits != 0) {
+    stack = backward_arguments(recording, grads, *some_grad, std::move(values));
+    if (backward.op->output_mask) {
+      const bool may_skip = backward.separable || !at::GradMode::is_enabled();
+      stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
+    }
+    if (!node || !run_summing_for(*node, recording, computed, *some_grad, stack)) {
+      backward.op->call(stack, /*in_place=*/false);
+    }
+  }
+
+  for (size_t edge = 0; edge < edges.size(); ++edge) {
+    const Input& input = recording.inputs[edge];
+    for (size_t i = 0; wanted_edges[edge] && i < backward.gradients.size(); ++i) {
+      const Gradient& gradient = backward.gradients[i];
+      if (gradient.input == input.position) {
+        edges[edge] = gradient.same_as ? grads[recording.first_grads[*gradient.same_as]]
+                                       : gradient_of(op, input, stack[i]);
+      }
+    }
+    if (wanted_edges[edge] && backward.constant_in.has(input.position)) {
+      edges[edge] = some_grad->new_zeros({}).expand_symint(some_grad->sym_sizes());
+    }
+    if (edges[edge].defined() && edges[edge].is_complex() && !input.is_complex) {
+      edges[edge] = at::real(edges[edge]);
+    }
+  }
+  return edges;
+}
+
+}  // namespace opwright

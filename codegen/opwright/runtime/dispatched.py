@@ -1,0 +1,74 @@
+"""One load of a package: its ops in the dispatcher, and the functions that call them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from opwright.runtime import native, torch_internals
+from opwright.runtime.binding import Binder
+from opwright.runtime.compiler_internals import keep_every_call
+from opwright.runtime.namespace import Namespace, Overload
+from opwright.runtime.overloads import general_calls
+from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.sources import KernelSource
+from opwright.runtime.table import HandWritten, Op
+
+
+@dataclass(slots=True)
+class Registered:
+    op: Op
+    #: The C++ runtime's entry.
+    handle: object
+    invoke: Callable[..., Any] | None
+    #: The overloads of each form, by its name in torch. The first form is not in place.
+    forms: dict[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.forms))
+
+    @property
+    def is_composite(self) -> bool:
+        return bool(self.op.views or (self.invoke and not self.op.backward))
+
+
+def _names_its_device(op: Op, first: Any) -> bool:
+    """Fake tensors take a result's device from the inputs, which these ops cannot rely on."""
+    types = torch_internals.argument_types(first).values()
+    is_traced = op.views or (isinstance(op.kernel, HandWritten) and op.kernel.invoke)
+    has_place = any("Device" in type_ for type_ in types)
+    return bool(op.shapes) and not is_traced and (has_place or "Tensor" not in types)
+
+
+class Registration:
+    def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
+        self._namespace = namespace
+        self.entries: dict[str, Registered] = {}
+        self.eager: dict[str, Callable[..., Any]] = {}
+        self.traced: dict[str, Callable[..., Any]] = {}
+        self.modules = modules
+        #: The functions of hand-written legacy mappings, once one has been used.
+        self.hooks: dict[str, Callable[..., Any]] = {}
+        self._binder = Binder(modules, self.eager)
+
+    def add(
+        self, op: Op, overloads: Sequence[Overload], sources: Mapping[str, KernelSource]
+    ) -> None:
+        runtime, namespace = native.runtime(), self._namespace
+        first = namespace.resolve(overloads[0])
+        names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
+        binding = self._binder.bind(op, names, first, sources)
+        handle = runtime.define(
+            op, binding, self.entries[op.backward.op].handle if op.backward else None
+        )
+        entry = self.entries[op.name] = Registered(op, handle, binding.invoke)
+        if _names_its_device(op, first):
+            namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
+        for name, group in groupby(overloads, key=lambda overload: overload.name):
+            form = list(group)
+            entry.forms[name] = list(map(namespace.resolve, form))
+            for overload in entry.forms[name] if op.side_effects else ():
+                keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
+            general, self.traced[name] = general_calls(namespace, form)
+            self.eager[name] = runtime.entry_point(handle, name != entry.name, general)

@@ -1,0 +1,1 @@
+"""Rings of ranks, and ops on DTensors."""

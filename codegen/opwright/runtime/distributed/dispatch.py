@@ -1,0 +1,206 @@
+"""Runs one op on DTensors: reshards its inputs, calls it on this rank's parts, and wraps those."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from opwright.runtime.distributed import adapter
+from opwright.runtime.distributed.adapter import Layout
+from opwright.runtime.distributed.boundary import Boundary, enter, leave
+from opwright.runtime.distributed.moving import reshard
+from opwright.runtime.distributed.spreads import Planner, Spread, leaves, map_tensors
+
+Function = Callable[..., Any]
+
+_state = threading.local()
+
+
+def _map_with(function: Function, values: Any, layouts: Iterable[Any]) -> Any:
+    remaining = iter(layouts)
+    return map_tensors(lambda tensor: function(tensor, next(remaining)), values)
+
+
+def _replicated(tensor: Tensor, spread: Spread) -> Layout:
+    return adapter.make_layout(spread.mesh, [Replicate()] * spread.mesh.ndim, tensor)
+
+
+def _split_dims(*layouts: Layout) -> set[int]:
+    return {
+        i
+        for each in layouts
+        for i, placement in enumerate(each.placements)
+        if not placement.is_replicate()
+    }
+
+
+class DistributedOp:
+    """If it has `invoke`, that gets the DTensors as they are."""
+
+    def __init__(
+        self, planner: Planner, function: Function, invoke: Function | None, *, is_view: bool
+    ) -> None:
+        self._invoke = invoke
+        self._planner = planner
+        self._function = function
+        self._is_view = is_view
+
+    def _as_dtensor(self, tensor: Tensor, spread: Spread) -> DTensor:
+        if isinstance(tensor, DTensor):
+            return tensor
+        if tensor.dim() and not adapter.plain_tensors_are_replicated():
+            raise RuntimeError(
+                f"{self._planner.label} got mixed Tensor and DTensor arguments; distribute them all"
+            )
+        boundary = Boundary(_replicated(tensor, spread), ())
+        wrapped: DTensor = leave(tensor, boundary)
+        return wrapped
+
+    def _with_attributes(self, local: Sequence[Any], spread: Spread) -> Sequence[Any]:
+        if not spread.attributes:
+            return local
+        return [spread.attributes.get(index, value) for index, value in enumerate(local)]
+
+    def _locals(self, arguments: Sequence[Any], spread: Spread) -> Sequence[Any]:
+        def moved(tensor: Tensor, target: Layout) -> Tensor:
+            whole = self._as_dtensor(tensor, spread)
+            if whole.placements == target.placements:
+                return adapter.local_of(whole)
+            return reshard(
+                adapter.local_of(whole), adapter.layout_of(whole), target.placements
+            ).contiguous()
+
+        if spread.moves:
+            return self._with_attributes(_map_with(moved, arguments, spread.inputs), spread)
+        local = [
+            adapter.local_of(x) if isinstance(x, DTensor) else map_tensors(adapter.local_of, x)
+            for x in arguments
+        ]
+        return self._with_attributes(local, spread)
+
+    def _output_layouts(self, results: Any, spread: Spread) -> Sequence[Layout]:
+        if spread.outputs is not None:
+            return spread.outputs
+        tensors = leaves(results if isinstance(results, tuple) else [results])
+        return [_replicated(each, spread) for each in tensors if each is not None]
+
+    def run(self, arguments: Sequence[Any]) -> Any:
+        """Below autograd."""
+        if self._invoke:
+            return self._invoke(*arguments)
+        spread = self._planner.spread(arguments)
+        results = self._function(*self._locals(arguments, spread))
+        layouts = self._output_layouts(results, spread)
+        if isinstance(results, Tensor):
+            return adapter.wrap(results, layouts[0])
+        return _map_with(adapter.wrap, results, layouts)
+
+    def run_in_place(
+        self, in_place: Function, targets: Sequence[int | None], arguments: Sequence[Any]
+    ) -> Any:
+        """Below autograd. `targets` has the argument that each output overwrites."""
+        written = [
+            each
+            for each in leaves([arguments[at] for at in targets if at is not None])
+            if each is not None
+        ]
+        if not all(isinstance(each, DTensor) for each in written):
+            raise RuntimeError(
+                f"{self._planner.label} in place cannot write a DTensor to a plain tensor"
+            )
+        spread = None if self._invoke or None in targets else self._planner.spread(arguments)
+        layouts = [(each.placements, each.shape) for each in written]
+        if (
+            spread
+            and not spread.moves
+            and layouts == [(o.placements, o.shape) for o in spread.outputs or ()]
+        ):
+            in_place(*self._locals(arguments, spread))
+            results: list[Any] = [None] * len(targets)
+        else:
+            found = self.run(arguments)
+            results = list(found) if len(targets) > 1 else [found]
+            values = [
+                each
+                for at, each in zip(targets, results, strict=True)
+                if at is not None and arguments[at] is not None
+            ]
+            self._copy(written, list(leaves(values)))
+        kept = tuple(
+            each if at is None else arguments[at] for at, each in zip(targets, results, strict=True)
+        )
+        return kept if len(kept) > 1 else kept[0]
+
+    def _copy(self, targets: Sequence[DTensor], values: Sequence[DTensor]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            if target.shape != value.shape or not torch.can_cast(value.dtype, target.dtype):
+                raise RuntimeError(
+                    f"{self._planner.label} in place: a {value.dtype} result of shape "
+                    f"{list(value.shape)} does not fit {target.dtype} of {list(target.shape)}"
+                )
+        for target, value in zip(targets, values, strict=True):
+            adapter.local_of(target).copy_(
+                reshard(adapter.local_of(value), adapter.layout_of(value), target.placements)
+            )
+
+    def _run_view(self, arguments: Sequence[Any], spread: Spread) -> Any:
+        """torch tracks aliases only for its own view ops, so they get the resharded DTensors."""
+
+        def moved(tensor: Tensor, layout: Layout) -> Any:
+            whole, boundary = (
+                self._as_dtensor(tensor, spread),
+                Boundary(layout, _split_dims(layout)),
+            )
+            stays = whole.placements == layout.placements
+            return whole if stays else leave(enter(whole, boundary), boundary)
+
+        def expect_like(result: Any) -> None:
+            """The backward of torch's view ops may refuse a gradient that is sharded otherwise."""
+            if result.requires_grad:
+                layout = adapter.layout_of(result)
+                dual = Boundary(layout, _split_dims(layout)).dual
+                result.register_hook(
+                    lambda grad: grad if grad is None else moved(grad, dual.layout)
+                )
+
+        conforming = _map_with(moved, arguments, spread.inputs)
+        _state.passes = True
+        try:
+            results = self._function(*conforming)
+        finally:
+            _state.passes = False
+        map_tensors(expect_like, results)
+        return results
+
+    def run_above_autograd(self, *arguments: Any) -> Any:
+        """NotImplemented if the op is to run as it would without DTensors."""
+        tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
+        if getattr(_state, "passes", False) or not any(
+            isinstance(each, DTensor) for each in tensors
+        ):
+            _state.passes = False
+            return NotImplemented
+        records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        # An empty view has nothing to alias, and torch's rule for reshaping it never ends.
+        is_view = self._is_view and all(each.numel() for each in tensors)
+        if not (records or is_view):
+            with torch.no_grad():
+                return self.run(arguments)
+        spread = self._planner.spread(arguments, differentiable=records)
+        if is_view:
+            return self._run_view(arguments, spread)
+        split = _split_dims(*spread.inputs, *(spread.outputs or ()))
+
+        def entered(tensor: Tensor, layout: Layout) -> Any:
+            return enter(self._as_dtensor(tensor, spread), Boundary(layout, split))
+
+        results = self._function(
+            *self._with_attributes(_map_with(entered, arguments, spread.inputs), spread)
+        )
+        layouts = self._output_layouts(results, spread)
+        return _map_with(
+            lambda local, layout: leave(local, Boundary(layout, split)), results, layouts
+        )

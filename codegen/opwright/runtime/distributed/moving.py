@@ -1,0 +1,62 @@
+"""Converts between DTensor's placements and a plan's specs, and has DTensor move the data."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from opwright.runtime.distributed import adapter
+from opwright.runtime.distributed.adapter import Layout
+from opwright.spmd.specs import TensorSpec
+
+
+def partial_type(placement: Placement) -> str | None:
+    """None for a subclass too, which stands for more than a reduction."""
+    return placement.reduce_op if type(placement) is Partial else None
+
+
+def spec_of(
+    shape: Sequence[int], placements: Sequence[Placement], *, keeps_partial: bool
+) -> TensorSpec:
+    """What a spec cannot express is shown as replicated, and so is resharded first."""
+    if any(type(each) not in (Shard, Replicate) and not each.is_partial() for each in placements):
+        placements = ()
+    mapping = tuple(
+        tuple(index for index, each in enumerate(placements) if each.is_shard(dim))
+        for dim in range(len(shape))
+    )
+    kinds = list(map(partial_type, placements)) if keeps_partial else []
+    kind = next(filter(None, kinds), "sum")
+    return TensorSpec(
+        tuple(map(int, shape)),
+        mapping,
+        tuple(i for i, each in enumerate(kinds) if each == kind),
+        kind,
+    )
+
+
+def placements_of(spec: TensorSpec | None, count: int) -> tuple[Placement, ...]:
+    found: dict[int, Placement] = {}
+    if spec:
+        found.update(
+            {index: Shard(dim) for dim, each in enumerate(spec.sharding) for index in each}
+        )
+        found.update({index: Partial(spec.partial_type) for index in spec.partial})
+    return tuple(found.get(index, Replicate()) for index in range(count))
+
+
+def reshard(local: Tensor, current: Layout, placements: Sequence[Placement]) -> Tensor:
+    """To make a sum, one rank keeps the value. DTensor would divide it, and cannot from a Shard."""
+    pairs = list(zip(current.placements, placements, strict=True))
+    fresh = {
+        index: new for index, (old, new) in enumerate(pairs) if new.is_partial() and new != old
+    }
+    halfway = tuple(Replicate() if index in fresh else new for index, new in enumerate(placements))
+    if halfway != current.placements:
+        local = adapter.redistribute(local, current, adapter.changed(current, halfway))
+    place = current.mesh.get_coordinate() or [0] * len(placements)
+    for index, placement in fresh.items():
+        if place[index] and partial_type(placement) in ("sum", "product"):
+            local = torch.full_like(local, int(partial_type(placement) == "product"))
+    return local

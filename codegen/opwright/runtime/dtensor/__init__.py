@@ -1,1 +1,0 @@
-"""Runs ops on DTensors. Nothing here is imported before `torch.distributed.tensor` is."""

@@ -1,0 +1,162 @@
+"""Applies an op's `infer_meta` to a call. The runtime remembers the plan for each shape."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opwright.axes.binding import match_axes
+from opwright.axes.syntax import Axes, parse_axes
+from opwright.runtime import torch_internals
+from opwright.runtime.operands import picker, pickers
+from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.table import Ref, Shapes
+from opwright.shapes.builtins import BUILTINS
+from opwright.shapes.general import like_each
+from opwright.shapes.plan import Input, Meta, Plan, Shape, ShapeError, accumulator
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    shape: Shape
+    dtype: torch.dtype
+    batched: bool
+
+
+@dataclass(frozen=True, slots=True)
+class BoundPlan:
+    """A Plan as csrc/callbacks.cpp reads it: with torch's dtypes, and arguments by position."""
+
+    outputs: Sequence[Result | list[Result] | None]
+    leading: Mapping[int, Shape | None]
+    batched_attributes: Mapping[int, object]
+    kernel_broadcasts: bool
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _described(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return Input(name, tuple(value.shape), _name(value.dtype))
+    if isinstance(value, list):
+        return [_described(f"{name}[{index}]", item) for index, item in enumerate(value)]
+    return _name(value) if isinstance(value, torch.dtype) else value
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return list(map(_on_meta, value)) if isinstance(value, list) else value
+
+
+class Planner:
+    """`types` has the type of each argument, by its name in the schema."""
+
+    def __init__(
+        self, label: str, shapes: Shapes, types: Mapping[str, str], modules: PythonModules
+    ) -> None:
+        self._label = label
+        self._shapes = shapes
+        self._names = names = list(types)
+        self._param = pickers(shapes.param, names)
+        self._counts = [picker(shapes.counts.get(output), names) for output in shapes.outputs]
+        pairs = zip(shapes.arguments, types.values(), strict=False)
+        self._tensors = [name for name, type_ in pairs if "Tensor" in type_]
+        self._function = modules.lazy(shapes.func) if shapes.func and ":" in shapes.func else None
+
+    @cached_property
+    def _axes(self) -> Axes:
+        return parse_axes(self._shapes.axes or "")
+
+    def _meta(self, value: object) -> Meta:
+        if not isinstance(value, torch.Tensor):
+            message = f"`{self._shapes.func}` must return tensors, not {type(value).__name__}"
+            raise TypeError(f"{self._label}: {message}")
+        return Meta(tuple(value.shape), _name(value.dtype))
+
+    def _from_function(self, arguments: Sequence[Any]) -> Plan:
+        assert self._function
+        function, passed = self._function(), self._param(arguments)
+        with torch_internals.outside_tracing():
+            returned = function(*map(_on_meta, passed))
+        count = len(self._shapes.outputs)
+        if count > 1 and not (isinstance(returned, tuple | list) and len(returned) == count):
+            raise TypeError(f"{self._label}: `{self._shapes.func}` must return {count} outputs")
+        return Plan(
+            [
+                [*map(self._meta, each)]
+                if isinstance(each, tuple | list)
+                else None
+                if each is None
+                else self._meta(each)
+                for each in (returned if count > 1 else [returned])
+            ]
+        )
+
+    def _apply_rule(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> Plan:
+        shapes = self._shapes
+        if shapes.axes is not None:
+            counts = [count(arguments) for count in self._counts]
+            if any(count is not None and count < 0 for count in counts):
+                raise ShapeError("a list of outputs cannot have a negative length")
+            return match_axes(self._axes, self._tensors, named, counts, dtype)
+        if self._function:
+            return self._from_function(arguments)
+        labels = [
+            shapes.arguments[self._names.index(each.name)] if isinstance(each, Ref) else ""
+            for each in shapes.param
+        ]
+        rule = BUILTINS[shapes.func].function if shapes.func else like_each
+        return rule(dtype, *map(_described, labels, self._param(arguments)))
+
+    def _declared_dtypes(self, name: str, named: Mapping[str, Any], dtype: str) -> list[str]:
+        def resolve(word: str) -> str:
+            if word not in named:
+                return accumulator(dtype) if word == "accumulate" else word
+            return str(getattr(named[word], "dtype", named[word]) or dtype)
+
+        return list(dict.fromkeys(map(resolve, self._shapes.dtypes.get(name, ()))))
+
+    def _check_dtypes(self, named: Mapping[str, Any], dtype: str) -> None:
+        for name in self._tensors:
+            allowed, value = self._declared_dtypes(name, named, dtype), named[name]
+            for tensor in value if isinstance(value, list) else filter(None, [value]):
+                if allowed and tensor.dtype not in allowed:
+                    wanted = " or ".join(allowed)
+                    raise ShapeError(
+                        f"`{tensor.name}` has dtype {tensor.dtype}, but must be {wanted}"
+                    )
+
+    def _bind(self, plan: Plan, named: Mapping[str, Any], dtype: str) -> BoundPlan:
+        shapes = self._shapes
+
+        def bound(name: str, output: Meta | Sequence[Meta] | None) -> Any:
+            if not isinstance(output, Meta):
+                return output and [bound(name, each) for each in output]
+            chosen = next(iter(self._declared_dtypes(name, named, dtype)), output.dtype)
+            return Result(output.shape, getattr(torch, chosen), output.batched)
+
+        passed = {index: shapes.param[index] for index in plan.batched_attributes}
+        changed = {
+            self._names.index(each.name): plan.batched_attributes[index]
+            for index, each in passed.items()
+            if isinstance(each, Ref)
+        }
+        leading = {shapes.arguments.index(name): shape for name, shape in plan.leading.items()}
+        outputs = list(map(bound, shapes.outputs, plan.outputs))
+        if len(changed) < len(passed):  # a constant cannot follow the batch
+            outputs = [replace(o, batched=False) if isinstance(o, Result) else o for o in outputs]
+        return BoundPlan(outputs, leading, changed, plan.kernel_broadcasts)
+
+    def __call__(self, arguments: Sequence[Any], dtype: torch.dtype) -> BoundPlan:
+        names = self._shapes.arguments
+        named = dict(zip(names, map(_described, names, arguments), strict=True))
+        try:
+            self._check_dtypes(named, _name(dtype))
+            return self._bind(self._apply_rule(arguments, named, _name(dtype)), named, _name(dtype))
+        except ShapeError as error:
+            raise type(error)(f"{self._label}: {error}") from None

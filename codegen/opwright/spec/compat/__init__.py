@@ -1,0 +1,1 @@
+"""Reads the names and defaults that old programs have for an op."""

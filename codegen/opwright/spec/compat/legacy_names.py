@@ -1,0 +1,121 @@
+"""Joins the compat entries for one legacy type, and checks them against the ops that they name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.spec.compat.entries import Carrier, CompatEntry, Renamed
+from opwright.spec.compat.versions import read_value
+from opwright.spec.model import Argument, Op, Output, Value
+from opwright.spec.read.definitions import Sources
+from opwright.spec.syntax.fields import check_known
+
+_WHAT = {"inputs": "a tensor argument", "outputs": "an output", "attrs": "an attribute"}
+
+
+def _parts(role: str, op: Op) -> Sequence[Argument | Output]:
+    if role == "outputs":
+        return op.outputs
+    return [each for each in op.arguments if each.is_tensor == (role == "inputs")]
+
+
+@dataclass(slots=True)
+class LegacyNames:
+    """For an op and the backward ops that it leads to, which are `family`, the forward first."""
+
+    family: Sequence[Op]
+    #: The legacy type of each op that an entry names.
+    types: dict[str, Text] = field(default_factory=dict)
+    names: dict[str, Renamed] = field(default_factory=dict)
+    carriers: dict[str, Carrier] = field(default_factory=dict)
+    extra: dict[str, dict[str, Text | None]] = field(default_factory=dict)
+    constants: dict[str, Value] = field(default_factory=dict)
+    #: `module:function`, by key and op.
+    hooks: dict[tuple[str, str], str] = field(default_factory=dict)
+
+    def legacy(self, name: str, *, may_be_gradient: bool) -> str:
+        if name in self.names:
+            return self.names[name].legacy.value
+        if may_be_gradient and name.endswith("_grad"):
+            return self.legacy(name.removesuffix("_grad"), may_be_gradient=False) + "@GRAD"
+        return name
+
+    def written(self, name: str) -> Text | None:
+        """Where an entry gives a legacy name to this argument, or to its tensor."""
+        if name in self.names:
+            return self.names[name].legacy
+        return self.carriers[name].attribute if name in self.carriers else None
+
+    def _declared(self, role: str) -> dict[str, Argument | Output]:
+        return {part.name: part for op in reversed(self.family) for part in _parts(role, op)}
+
+    def _check(
+        self, name: Text, known: Mapping[str, object], what: str, reporter: Reporter
+    ) -> bool:
+        with reporter.attempt(is_missing=True):
+            check_known(name, known, f"{what} of `{self.family[0].name}`")
+        return name.value in known
+
+    def _rename(self, role: str, pairs: Sequence[Renamed], reporter: Reporter) -> None:
+        declared, extra = self._declared(role), self.extra.get(role, {})
+        taken: dict[str, Renamed] = {}
+        for pair in pairs:
+            name, legacy = pair.name.value, pair.legacy.value
+            is_known = legacy in extra or self._check(pair.name, declared, _WHAT[role], reporter)
+            earlier = self.names.setdefault(name, pair)
+            if earlier.legacy.value != legacy:
+                message, related = (
+                    f"`{name}` has two legacy names",
+                    (earlier.legacy.span, "the other"),
+                )
+                reporter.error("duplicate-name", message, pair.legacy.span, "keep one", related)
+            elif is_known and role == "outputs" and taken.setdefault(legacy, pair) is not pair:
+                message, related = (
+                    f"`{legacy}` names two things",
+                    (taken[legacy].legacy.span, "the other"),
+                )
+                reporter.error("duplicate-name", message, pair.legacy.span, "rename one", related)
+
+    def _add_carrier(self, carrier: Carrier, reporter: Reporter) -> None:
+        attrs = self._declared("attrs")
+        if self._check(carrier.attribute, attrs, "an attribute", reporter):
+            attribute = attrs[carrier.attribute.value]
+            is_list = attribute.type.is_list or attribute.type.base == "IntArray"
+            if is_list != (carrier.key == "int_array"):
+                with reporter.attempt(is_missing=True):
+                    raise MistakeError(
+                        "wrong-shape",
+                        f"a `{attribute.type}` cannot be listed under `{carrier.key}`",
+                        carrier.attribute.span,
+                        f"move it to `{'int_array' if is_list else 'scalar'}`",
+                        (attribute.span, "declared here"),
+                    )
+        self.carriers[carrier.attribute.value] = carrier
+
+    def add(self, entry: CompatEntry, sources: Sources, reporter: Reporter) -> None:
+        forward, *backward = self.family
+        self.types[forward.name] = entry.op.legacy
+        for each in entry.backward:
+            if self._check(each.name, {op.name: op for op in backward}, "a backward op", reporter):
+                self.types[each.name.value] = each.legacy
+        for role, names in entry.extra.items():
+            self.extra.setdefault(role, {}).update(names)
+        for role, pairs in entry.renamed.items():
+            self._rename(role, pairs, reporter)
+        for carrier in entry.carriers:
+            self._add_carrier(carrier, reporter)
+        attrs = self._declared("attrs")
+        for name, node in entry.constants:
+            with reporter.attempt():
+                if self._check(name, attrs, "an attribute", reporter):
+                    self.constants[name.value] = read_value(node, attrs[name.value].type)
+        family = {op.name: op for op in self.family}
+        for hook in entry.hooks:
+            with reporter.attempt():
+                is_known = hook.op is None or self._check(
+                    hook.op, family, "a backward op", reporter
+                )
+                if is_known and sources.has_python(hook.function, reporter, count=1):
+                    self.hooks[hook.key, hook.op.value if hook.op else forward.name] = (
+                        hook.function.value
+                    )

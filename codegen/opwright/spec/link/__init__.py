@@ -1,0 +1,1 @@
+"""Joins entries into a library: backward ops, `invoke` and selections."""

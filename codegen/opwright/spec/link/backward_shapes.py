@@ -1,0 +1,118 @@
+"""Gives a backward entry with no `infer_meta` the one that its forward implies."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from opwright.axes.syntax import AxesError, parse_axes
+from opwright.diagnostics import MistakeError
+from opwright.spec.model import Backward, InferMeta, Op, Origin, Reference
+from opwright.spec.read.infer_meta import check_axes, list_counts
+
+# In a pattern, the argument that a choice tests.
+_TESTED = re.compile(r"(\bif\s+(?:not\s+)?)(\w+)")
+
+
+def _passed_inputs(op: Op, backward: Backward) -> dict[str, str]:
+    """The backward op's name for each argument of the forward that it gets."""
+    return {
+        op.arguments[origin.index].name: argument.name
+        for argument, origin in zip(backward.op.arguments, backward.origins, strict=True)
+        if origin.of == "input"
+    }
+
+
+def _counterpart(op: Op, origin: Origin) -> str:
+    return (op.arguments if origin.of == "input" else op.outputs)[origin.index].name
+
+
+def _counterparts(op: Op, backward: Backward) -> dict[str, str]:
+    """For each tensor of the backward op, the forward's that has its shape and dtype."""
+    entry = backward.op
+    sources = zip(entry.arguments, backward.origins, strict=True)
+    gradients = zip(entry.outputs, backward.gradients, strict=True)
+    return {
+        **{each.name: _counterpart(op, origin) for each, origin in sources if each.is_tensor},
+        **{each.name: op.arguments[gradient.input].name for each, gradient in gradients},
+    }
+
+
+def _forward_patterns(op: Op) -> dict[str, str] | None:
+    tensors, outputs = [each.name for each in op.tensors], [each.name for each in op.outputs]
+    if op.formula:
+        return dict.fromkeys([*tensors, *outputs], "...")
+    if not (op.infer_meta and op.infer_meta.axes):
+        return None
+    axes = parse_axes(op.infer_meta.axes)
+    pairs = [*zip(tensors, axes.inputs, strict=False), *zip(outputs, axes.outputs, strict=True)]
+    return {name: pattern.text for name, pattern in pairs}
+
+
+def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
+    declared = op.infer_meta.dtypes if op.infer_meta else {}
+    passed, own = _passed_inputs(op, backward), {each.name for each in op.arguments}
+    outputs = {output.name for output in backward.op.outputs}
+    dtypes: dict[str, tuple[str, ...]] = {}
+    for name, counterpart in _counterparts(op, backward).items():
+        words = declared.get(counterpart, ())
+        is_known = all(word in passed or word not in own for word in words)
+        if name in outputs and counterpart in passed:
+            if not op.passable[counterpart].type.is_list:
+                dtypes[name] = (passed[counterpart],)
+        elif words and is_known and (name not in outputs or len(words) == 1):
+            dtypes[name] = tuple(passed.get(word, word) for word in words)
+    return dtypes
+
+
+def _from_axes(op: Op, backward: Backward, patterns: Mapping[str, str]) -> InferMeta | None:
+    entry, passed = backward.op, _passed_inputs(op, backward)
+    counterparts = _counterparts(op, backward)
+
+    def dims(name: str) -> str:
+        # An argument that is not passed on gets a name that the check below refuses.
+        text = patterns[counterparts[name]]
+        return _TESTED.sub(lambda match: match[1] + passed.get(match[2], "__absent"), text)
+
+    def gradient(name: str) -> str:
+        given = passed.get(counterparts[name])
+        is_optional = given and entry.passable[given].optional
+        return f"None if {given} is None else {dims(name)}" if is_optional else dims(name)
+
+    inputs = ", ".join(dims(tensor.name) for tensor in entry.tensors)
+    text = f"{inputs} -> {', '.join(gradient(output.name) for output in entry.outputs)}"
+    try:
+        check_axes(text, entry)
+        return InferMeta(axes=text, counts=list_counts(entry), dtypes=_dtypes(op, backward))
+    except (AxesError, MistakeError):
+        return None
+
+
+def _model_of(op: Op, backward: Backward, position: int) -> str | None:
+    """An argument of the backward op that has the shape of the forward's at `position`."""
+    name = op.arguments[position].name
+    if passed := _passed_inputs(op, backward).get(name):
+        return passed
+    rule = op.infer_meta
+    if not (
+        rule and rule.func == "UnchangedInferMeta" and rule.param[0] == Reference(name, op.span)
+    ):
+        return None
+    pairs = zip(backward.op.arguments, backward.origins, strict=True)
+    return next(argument.name for argument, origin in pairs if origin.of == "output_grad")
+
+
+def _from_inputs(op: Op, backward: Backward) -> InferMeta | None:
+    models: Sequence[str | None] = [
+        _model_of(op, backward, each.input) for each in backward.gradients
+    ]
+    param = tuple(Reference(name, backward.op.span) for name in models if name)
+    return InferMeta(param=param) if len(param) == len(models) else None
+
+
+def with_implied_shapes(op: Op, backward: Backward) -> Backward:
+    entry = backward.op
+    if entry.infer_meta or not entry.needs_infer_meta:
+        return backward
+    patterns = _forward_patterns(op)
+    implied = (patterns and _from_axes(op, backward, patterns)) or _from_inputs(op, backward)
+    return replace(backward, op=replace(entry, infer_meta=implied))

@@ -1,0 +1,121 @@
+"""Checks each `invoke` of a library op against that op, and fills in its defaults."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+
+from opwright.diagnostics import MistakeError, Reporter, suggest
+from opwright.spec.model import Argument, Call, HandWritten, Op, Operand, Reference
+from opwright.spec.syntax.calls import check_operands, type_of
+from opwright.spec.syntax.fields import check_known
+from opwright.spec.syntax.signature import format_arguments, format_outputs
+
+_INTEGRAL = ("bool", "int", "int64_t", "IntArray")
+# For each type of value, the types of attribute that cannot take it.
+_REFUSED_BY = {
+    **dict.fromkeys(("float", "double"), (*_INTEGRAL, "str", "DataType", "Place")),
+    **dict.fromkeys(_INTEGRAL, ("str", "DataType", "Place")),
+    "str": (*_INTEGRAL, "float", "double", "Scalar"),
+}
+
+
+def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: Op) -> None:
+    given, _ = type_of(operand, op)
+    if operand is None:
+        fits = wanted.optional
+    elif given.base == "Tensor" or not wanted.is_tensor:
+        fits = (given.base == "Tensor") == wanted.is_tensor
+        fits &= given.is_list == wanted.type.is_list or not wanted.is_tensor
+        fits &= wanted.type.base not in _REFUSED_BY.get(given.base, ())
+    else:
+        fits = target.formula is not None and not given.is_list  # a Python number
+    if not fits:
+        span = operand.span if isinstance(operand, Reference) else call.target.span
+        shown = "None" if operand is None else f"a `{given}`"
+        message = f"`{target.name}` takes `{wanted.type} {wanted.name}`, but would get {shown}"
+        related = (wanted.span, "declared here")
+        raise MistakeError("bad-invoke", message, span, "check the order", related)
+
+
+def _bind(op: Op, call: Call, target: Op) -> tuple[Operand, ...]:
+    def mismatch(message: str) -> MistakeError:
+        hint, related = (
+            f"it takes {format_arguments(target.arguments)}",
+            (target.span, "declared here"),
+        )
+        return MistakeError("bad-invoke", message, call.target.span, hint, related)
+
+    if len(call.arguments) > len(target.arguments):
+        raise mismatch(f"`{target.name}` would get {len(call.arguments)} arguments")
+    names = [argument.name for argument in target.arguments]
+    given = dict(zip(names, call.arguments, strict=False))
+    for name, operand in call.keywords:
+        if check_known(name, names, f"an argument of `{target.name}`") in given:
+            raise mismatch(f"`{name.value}` is given twice")
+        given[name.value] = operand
+    for argument in target.arguments:
+        if argument.name in given:
+            _check_type(given[argument.name], argument, op, call, target)
+        elif argument.default is None and not argument.optional:
+            raise mismatch(f"`{target.name}` needs `{argument.name}`")
+    operands = (given.get(argument.name, argument.default) for argument in target.arguments)
+    return (*operands, *[-1] * bool(target.output_mask))
+
+
+def _results(op: Op, call: Call, target: Op) -> tuple[int, ...] | None:
+    ours = [output.type for output in op.outputs]
+    if ours == [output.type for output in target.outputs]:
+        return None
+    if ours == [target.outputs[index].type for index in target.visible_outputs]:
+        return target.visible_outputs
+    listed = format_outputs(target.outputs)
+    message = f"`{op.name}` does not have the outputs of `{target.name}`"
+    raise MistakeError("bad-invoke", message, call.target.span, f"that op gives {listed}")
+
+
+def _check_no_cycle(op: Op, entries: Mapping[str, Op]) -> None:
+    assert op.invoke
+    seen, current = {op.name}, op
+    while current.invoke and (name := current.invoke.target.value) in entries:
+        if name == op.name:
+            message, hint = (
+                f"`{op.name}` would invoke itself",
+                "end the chain at an op with a kernel",
+            )
+            raise MistakeError("bad-invoke", message, op.invoke.target.span, hint)
+        if name in seen:
+            return
+        seen.add(name)
+        current = entries[name]
+
+
+def _ends_in_a_kernel(op: Op, entries: Mapping[str, Op]) -> bool:
+    seen = set()
+    while op.invoke and op.invoke.is_library_op:
+        seen.add(op.name)
+        if op.invoke.target.value in seen or op.invoke.target.value not in entries:
+            return False
+        op = entries[op.invoke.target.value]
+    return bool(op.invoke or op.kernel.dtypes)
+
+
+def resolve_invoke(
+    op: Op, entries: Mapping[str, Op], unread: Container[str], reporter: Reporter
+) -> Op:
+    """An op whose target cannot be used is left with no kernel."""
+    call = op.invoke
+    if not (call and call.is_library_op):
+        return op
+    name = call.target
+    if name.value in entries:
+        with reporter.attempt():
+            target = entries[name.value]
+            check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
+            _check_no_cycle(op, entries)
+            bound = Call(name, _bind(op, call, target), results=_results(op, call, target))
+            assert op.hand_written
+            if _ends_in_a_kernel(target, entries):
+                return replace(op, kernel=replace(op.hand_written, invoke=bound))
+    elif name.value not in unread:
+        hint = suggest(name.value, entries, f"for one of torch's, write `aten::{name.value}`")
+        reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
+    return replace(op, kernel=HandWritten())

@@ -1,0 +1,1 @@
+"""Reads one entry, and checks all that it says by itself."""

@@ -1,0 +1,114 @@
+"""Finds what a spec names in `kernels/` and `python/`. It imports and compiles nothing."""
+
+import ast
+import glob
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opwright.base.cpp_sources import line_of_function
+from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
+from opwright.spec.syntax.tokens import IDENTIFIER
+
+SUFFIXES = {"cpu": (".cpp", ".cc"), "cuda": (".cu",)}
+
+_NAME = IDENTIFIER.pattern
+_PYTHON_FUNCTION = re.compile(rf"({_NAME}(?:\.{_NAME})*):({_NAME})")
+
+
+def _top_level(statements: Sequence[ast.AST]) -> Iterator[tuple[str, ast.AST]]:
+    for node in statements:
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name, node
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name, node
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id, node
+        else:
+            yield from _top_level(list(ast.iter_child_nodes(node)))
+
+
+def _check_arity(function: ast.AST, name: Text, count: int, keywords: Sequence[str]) -> None:
+    if not isinstance(function, ast.FunctionDef) or function.decorator_list:
+        return
+    declared = function.args
+    names = [each.arg for each in (*declared.posonlyargs, *declared.args)]
+    unfilled = set(names[count : len(names) - len(declared.defaults)]) - set(keywords)
+    if unfilled or (count > len(names) and not declared.vararg):
+        message = f"`{function.name}({ast.unparse(declared)})` would get {count} argument(s)"
+        hint = "it gets what `param` or `invoke` lists, or else all of `args` but no `output_mask`"
+        raise MistakeError("wrong-arguments", message, name.span, hint)
+
+
+@dataclass(slots=True)
+class Sources:
+    root: Path
+    _texts: dict[str, dict[str, str]] = field(default_factory=dict)
+    _modules: dict[Path, dict[str, ast.AST]] = field(default_factory=dict)
+
+    def _kernel_texts(self, device: str) -> dict[str, str]:
+        if device not in self._texts:
+            self._texts[device] = {
+                path.relative_to(self.root).as_posix(): path.read_text("utf-8", errors="replace")
+                for path in sorted((self.root / "kernels" / device).rglob("*"))
+                if path.suffix in SUFFIXES[device] and path.is_file() and path.name[0] != "."
+            }
+        return self._texts[device]
+
+    def kernel_file(self, name: Text, device: str) -> str | None:
+        """The file that is named after the function, or else the one that defines it."""
+        texts = self._kernel_texts(device)
+        found = [path for path in texts if Path(path).stem == name.value] or [
+            path
+            for path, text in texts.items()
+            if name.value in text and line_of_function(text, name.value)
+        ]
+        if len(found) > 1:
+            message = f"`{name.value}` is in both {found[0]} and {found[1]}"
+            hint = "name the file that defines it after the function"
+            raise MistakeError("duplicate-name", message, name.span, hint)
+        if found and re.search(r'["\\\n]', found[0]):
+            message = f"C++ cannot include a file named {found[0]!r}"
+            raise MistakeError("bad-name", message, name.span, "rename the file")
+        return found[0] if found else None
+
+    def _definitions(self, path: Path, name: Text) -> dict[str, ast.AST]:
+        if path not in self._modules:
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    self._modules[path] = dict(_top_level(ast.parse(path.read_bytes()).body))
+            except (SyntaxError, ValueError, RecursionError) as error:
+                message = f"{path.relative_to(self.root)} is not valid Python"
+                raise MistakeError("unreadable-file", message, name.span, str(error)) from None
+        return self._modules[path]
+
+    def has_python(
+        self, name: Text, reporter: Reporter, count: int | None, keywords: Sequence[str] = ()
+    ) -> bool:
+        """Reports it if `module:function` is missing, or cannot take `count` arguments."""
+        if not (match := _PYTHON_FUNCTION.fullmatch(name.value)):
+            hint: Hint = "write `module:function`, where the module is in `python/`"
+            raise MistakeError("bad-name", f"`{name.value}` names no function", name.span, hint)
+        stem = self.root.joinpath("python", *match[1].split("."))
+        paths = [
+            path for path in (stem / "__init__.py", stem.with_suffix(".py")) if os.path.isfile(path)
+        ]
+        if not paths:
+            others = [name[:-3] for name in glob.glob("*.py", root_dir=stem.parent)]
+            hint = suggest(stem.name, others) if others else "create it"
+            message = f"there is no {stem.relative_to(self.root)}.py"
+            reporter.missing("missing-function", message, name.locate(*match.span(1)), hint)
+            return False
+        definitions = self._definitions(paths[0], name)
+        if match[2] not in definitions and definitions.keys().isdisjoint({"*", "__getattr__"}):
+            message = f"{paths[0].relative_to(self.root)} has no `{match[2]}`"
+            hint = suggest(match[2], definitions) if definitions else "define it"
+            reporter.missing("missing-function", message, name.locate(*match.span(2)), hint)
+            return False
+        if match[2] in definitions and count is not None:
+            _check_arity(definitions[match[2]], name, count, keywords)
+        return True

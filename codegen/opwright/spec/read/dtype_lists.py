@@ -1,0 +1,81 @@
+"""Reads `kernel.dtypes`: one list, or a list for each device."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from opwright.base.conditions import ConditionError, parse_condition
+from opwright.diagnostics import MistakeError, Reporter, Text, gathering, suggest
+from opwright.formula.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
+from opwright.spec.syntax.fields import as_map, as_texts
+from opwright.spec.syntax.yaml_tree import Map, Node
+
+DTypeList = tuple[DType, ...]
+
+_ITEM = re.compile(r"[^,\s][^,]*")
+_CONDITIONAL = re.compile(r"(\w+)\s+if\b\s*(.*)", re.DOTALL)
+
+
+def expand_dtype(word: Text, others: Sequence[str] = ()) -> tuple[str, ...]:
+    """The dtypes that a name stands for. `others` are more names to suggest."""
+    if word.value not in DTYPES and word.value not in GROUPS:
+        hint = suggest(word.value, [*DTYPES, *GROUPS, *others])
+        raise MistakeError("unknown-dtype", f"`{word.value}` is not a dtype", word.span, hint)
+    return GROUPS.get(word.value, (word.value,))
+
+
+def _condition(text: Text) -> str:
+    try:
+        parse_condition(text.value)
+    except ConditionError as error:
+        hint = "the form is `bfloat16 if (nccl >= 2.10 and cuda >= 11.0) or hip`"
+        raise MistakeError("bad-condition", str(error), text.locate(*error.where), hint) from None
+    return " ".join(text.value.split())
+
+
+def _items(node: Node) -> Iterator[tuple[Text, str]]:
+    for text in as_texts(node, "dtypes"):
+        for match in _ITEM.finditer(text.value):
+            item = text.part(match.start(), match.start() + len(match[0].rstrip()))
+            if parts := _CONDITIONAL.fullmatch(item.value):
+                yield item.part(*parts.span(1)), _condition(item.part(*parts.span(2)))
+            else:
+                yield item, ""
+
+
+def _both(first: str, second: str) -> str:
+    return f"({first}) and ({second})" if first and second else first or second
+
+
+def _add(conditions: dict[str, str], word: Text, condition: str) -> None:
+    for name in expand_dtype(word):
+        if conditions.setdefault(name, condition) != condition:
+            message = f"{name} is listed twice, under different conditions"
+            raise MistakeError("bad-condition", message, word.span, "list it once")
+
+
+def _dtype_list(node: Node) -> DTypeList:
+    conditions: dict[str, str] = {}
+    with gathering() as mistakes:
+        for word, condition in _items(node):
+            try:
+                _add(conditions, word, condition)
+            except MistakeError as mistake:
+                mistakes.append(mistake)
+    if not conditions:
+        hint = "list a dtype, or remove the key"
+        raise MistakeError("unknown-dtype", "this list of dtypes is empty", node.span, hint)
+    return tuple(
+        replace(dtype, condition=_both(dtype.condition, conditions[name]))
+        for name, dtype in DTYPES.items()
+        if name in conditions
+    )
+
+
+def read_dtypes(
+    node: Node | None, devices: Sequence[str], reporter: Reporter
+) -> DTypeList | dict[str, DTypeList]:
+    if isinstance(node, Map) and node.values:
+        lists = as_map(node, "this kernel's `dtypes`", devices, reporter).values
+        return {device: _dtype_list(lists[device]) for device in devices if device in lists}
+    return DEFAULT_DTYPES if node is None else _dtype_list(node)

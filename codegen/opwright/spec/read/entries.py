@@ -1,0 +1,229 @@
+"""Reads one entry of `ops.yaml` or `backward.yaml`, and checks all that it says by itself."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from opwright.base.names import RESERVED, python_name
+from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.spec import keys
+from opwright.spec.model import Argument, Forward, Op, Output
+from opwright.spec.read.definitions import Sources
+from opwright.spec.read.implementation import ImplementationReader
+from opwright.spec.read.paddle_keys import read_paddle_keys
+from opwright.spec.read.testing import read_testing
+from opwright.spec.syntax import signature
+from opwright.spec.syntax.fields import (
+    as_bool,
+    as_choice,
+    as_identifier,
+    as_map,
+    as_names,
+    as_text,
+    as_texts,
+    check_known,
+    known_names,
+)
+from opwright.spec.syntax.yaml_tree import List, Node
+
+_REQUIRED = {
+    "args": "(Tensor x)",
+    "output": "Tensor(out)",
+    "forward": "name (Tensor x) -> Tensor(out)",
+}
+
+
+def check_distinct(parts: Sequence[Argument | Output]) -> None:
+    seen: dict[str, Argument | Output] = {}
+    for part in parts:
+        if part.name in RESERVED - {"annotations", "legacy"}:
+            raise MistakeError("bad-name", f"`{part.name}` is reserved", part.span, "rename it")
+        first = seen.setdefault(python_name(part.name), part)
+        if first is not part:
+            message = f"`{python_name(part.name)}` names two things in this signature"
+            related = (first.span, "first used here")
+            raise MistakeError("duplicate-name", message, part.span, "rename one", related)
+
+
+def _check_default_order(arguments: Sequence[Argument]) -> None:
+    defaulted = None
+    for argument in arguments:
+        if argument.default is not None:
+            defaulted = argument
+        elif defaulted and not argument.optional:
+            raise MistakeError(
+                "bad-default",
+                f"`{argument.name}` has no default, but follows an argument that has one",
+                argument.span,
+                "give it a default, or move it forward",
+                (defaulted.span, "this one has a default"),
+            )
+
+
+class EntryReader:
+    """Reads the entry whose name is under `name_key`, which is "op" or "backward_op"."""
+
+    def __init__(self, node: Node, name_key: str, sources: Sources, reporter: Reporter) -> None:
+        self._sources = sources
+        self._reporter = reporter
+        self._errors_before = reporter.error_count
+        self._is_backward = name_key == "backward_op"
+        known = keys.BACKWARD_OP if self._is_backward else keys.OP
+        self._entry = as_map(node, f"an entry that starts with `{name_key}`", known, reporter)
+        # A misspelt key has been reported, and is probably the one that seems to be missing.
+        self._has_unknown_keys = self.failed
+        self._values = self._entry.values
+        self._name_key = name_key
+        self.name: Text | None = None
+        self.backward: Text | None = None
+        self.signature_failed = False
+
+    @property
+    def failed(self) -> bool:
+        return self._reporter.error_count > self._errors_before
+
+    @contextmanager
+    def _reading_signature(self) -> Iterator[None]:
+        errors_before = self._reporter.error_count
+        with self._reporter.attempt():
+            yield
+        self.signature_failed |= self._reporter.error_count > errors_before
+
+    def read(self) -> Op | None:
+        """As much as could be read. Each mistake has been reported, and `failed` tells of any."""
+        arguments = outputs = forward = None
+        attempt = self._reporter.attempt
+        with attempt():
+            if node := self._required(self._name_key, "my_op"):
+                self.name = as_identifier(node, self._name_key)
+        with self._reading_signature():
+            arguments = self._arguments()
+        with self._reading_signature():
+            outputs = self._outputs()
+        with self._reading_signature():
+            forward = self._forward()
+        with attempt():
+            if "backward" in self._values:
+                self.backward = as_identifier(self._values["backward"], "backward")
+        how = ImplementationReader(
+            self._entry, self._sources, self._reporter, self._has_unknown_keys
+        )
+        if arguments is None or outputs is None or (self._is_backward and forward is None):
+            how.check_without_signature()
+            return None
+        name = self.name or Text("this op", self._entry.span)
+        check_distinct([*arguments, *outputs])
+        signature.check_size(arguments, outputs, name.span)
+        op = Op(
+            name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
+        )
+        steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
+        options = (self._autocast, self._collective, self._testing)
+        for step in (*steps, *options, how.kernel, how.infer_meta):
+            with attempt():
+                op = step(op)
+        return replace(op, paddle=read_paddle_keys(self._entry, op, self._reporter))
+
+    def _required(self, key: str, example: str = "") -> Node | None:
+        if key not in self._values and not self._has_unknown_keys:
+            first = self.name or next(iter(self._entry.keys.values()), self._entry)
+            hint = f"add a line such as `{key} : {example or _REQUIRED[key]}`"
+            raise MistakeError("missing-key", f"this entry has no `{key}`", first.span, hint)
+        return self._values.get(key)
+
+    def _names(self, key: str) -> list[Text]:
+        return as_names(self._values[key], key) if key in self._values else []
+
+    def _arguments(self) -> tuple[Argument, ...] | None:
+        node = self._required("args")
+        if isinstance(node, List):
+            texts = as_texts(node, "args")
+            return sum((signature.parse_listed_arguments(t, self._reporter) for t in texts), ())
+        return signature.parse_arguments(as_text(node, "args"), self._reporter) if node else None
+
+    def _outputs(self) -> tuple[Output, ...] | None:
+        node = self._required("output")
+        if node is None:
+            return None
+        texts = as_texts(node, "output") or [Text("", node.span)]
+        return tuple(
+            output for text in texts for output in signature.parse_outputs(text, self._reporter)
+        )
+
+    def _forward(self) -> Forward | None:
+        node = self._required("forward") if self._is_backward else None
+        if node is None:
+            return None
+        forward = signature.parse_forward(as_text(node, "forward"), self._reporter)
+        check_distinct([*forward.arguments, *forward.outputs])
+        return forward
+
+    def _optional(self, op: Op) -> Op:
+        parts: dict[str, object] = {**op.tensors_by_name, **op.outputs_by_name}
+        optional = known_names(
+            self._names("optional"), parts, "a tensor of this op", self._reporter
+        )
+        arguments = [replace(a, optional=True) if a.name in optional else a for a in op.arguments]
+        outputs = [replace(o, optional=True) if o.name in optional else o for o in op.outputs]
+        if optional == {name.value for name in self._names("optional")}:
+            with self._reading_signature():
+                _check_default_order(arguments)
+        return replace(op, arguments=tuple(arguments), outputs=tuple(outputs))
+
+    def _doc(self, op: Op) -> Op:
+        node = self._values.get("doc")
+        return replace(op, doc=as_text(node, "doc").value.strip()) if node else op
+
+    def _pairs(self, key: str, op: Op) -> dict[str, str]:
+        """The argument that is paired with each output."""
+        tensors, outputs = op.tensors_by_name, op.outputs_by_name
+        pairs: dict[str, str] = {}
+        for text in as_texts(self._values[key], key) if key in self._values else []:
+            for argument, output in signature.parse_pairs(text):
+                tensor = tensors[check_known(argument, tensors, "a tensor argument of this op")]
+                result = outputs[check_known(output, outputs, "an output of this op")]
+                if output.value in pairs or (key == "inplace" and tensor.name in pairs.values()):
+                    hint = "pair each argument and each output at most once"
+                    raise MistakeError(f"bad-{key}", "this is paired twice", argument.span, hint)
+                if tensor.type != result.type and (key == "inplace" or tensor.type.is_list):
+                    message = f"a `{tensor.type}` cannot be paired with a `{result.type}`"
+                    raise MistakeError(f"bad-{key}", message, argument.span, "pick another")
+                pairs[output.value] = argument.value
+        return pairs
+
+    def _aliases(self, op: Op) -> Op:
+        inplace, views = self._pairs("inplace", op), self._pairs("view", op)
+        # On a backward entry `inplace` only allows a buffer to be reused, and makes no new op.
+        return replace(op, inplace={} if self._is_backward else inplace, views=views)
+
+    def _visibility(self, op: Op) -> Op:
+        outputs, names = op.outputs_by_name, self._names("intermediate")
+        hidden = known_names(names, outputs, "an output of this op", self._reporter)
+        if len(hidden) == len(outputs):
+            message, hint = "the op would return nothing", "leave an output off this list"
+            raise MistakeError("conflicting-keys", message, names[-1].span, hint)
+        node = self._values.get("public")
+        public = node is None or as_bool(node, "public")
+        return replace(op, intermediates=hidden, public=public)
+
+    def _autocast(self, op: Op) -> Op:
+        node = self._values.get("autocast")
+        return replace(op, autocast=as_choice(node, "autocast", keys.AUTOCAST)) if node else op
+
+    def _collective(self, op: Op) -> Op:
+        if (node := self._values.get("collective")) is None:
+            return op
+        ring = op.passable.get("ring_id")
+        if not (ring and ring.is_integer and op.tensors and not op.tensors[0].type.is_list):
+            message, hint = "a collective needs a tensor and a ring", "add `int ring_id` to `args`"
+            raise MistakeError("conflicting-keys", message, node.span, hint)
+        return replace(op, collective=as_choice(node, "collective", keys.COLLECTIVES))
+
+    def _testing(self, op: Op) -> Op:
+        return replace(op, testing=read_testing(self._entry, op, self._sources, self._reporter))
+
+    def _unbuffered(self, op: Op) -> Op:
+        names, what = self._names("no_need_buffer"), "a tensor argument of this op"
+        return replace(
+            op, no_need_buffer=known_names(names, op.tensors_by_name, what, self._reporter)
+        )

@@ -1,0 +1,152 @@
+"""Reads a `kernel` section that names C++ or Python functions."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.formula.dtypes import DEVICES
+from opwright.spec.keys import PYTHON_DEVICES
+from opwright.spec.model import HandWritten, Op, Reference, Type
+from opwright.spec.read.definitions import SUFFIXES, Sources
+from opwright.spec.read.dtype_lists import DTypeList, read_dtypes
+from opwright.spec.syntax.calls import read_param
+from opwright.spec.syntax.defaults import parse_default
+from opwright.spec.syntax.fields import as_map, as_names, as_text, as_texts, check_known
+from opwright.spec.syntax.tokens import IDENTIFIER
+from opwright.spec.syntax.yaml_tree import Map, Node
+
+_KERNEL_LIST = re.compile(rf"(?:{IDENTIFIER.pattern}\b\s*(?:\{{[\w\s,]*->[\w\s,]*\}})?[\s,]*)+")
+_ARGUMENT = re.compile(r"\b(?!complex\()[A-Za-z_]\w*")
+
+
+def named_arguments(node: Node, key: str) -> list[Text]:
+    """The names in `x`, `x, y`, `dtype > x` or `complex(x)`."""
+    return [
+        text.part(*word.span())
+        for text in as_texts(node, key)
+        for word in _ARGUMENT.finditer(text.value)
+    ]
+
+
+def select_by_data_type(kernel: HandWritten, node: Node | None, op: Op) -> HandWritten:
+    """Fills in which arguments choose the kernel's dtype."""
+    dtypes = [argument.name for argument in op.arguments if argument.type.base == "DataType"]
+    tensors = [tensor.name for tensor in op.tensors]
+    if node is None:
+        passed = {each.name for each in kernel.param if isinstance(each, Reference)}
+        promoted = tuple(name for name in tensors if name in passed)
+        return replace(kernel, promoted=promoted, data_type=() if promoted else tuple(dtypes[:1]))
+    texts = as_texts(node, "data_type")
+    if len(texts) == 1 and texts[0].value.startswith("DataType::"):
+        return replace(kernel, fixed_dtype=parse_default(texts[0], Type("DataType")))
+    names = tuple(
+        check_known(
+            name,
+            {each: op.passable[each] for each in (*tensors, *dtypes)},
+            "a tensor or a `DataType` of this op",
+        )
+        for name in named_arguments(node, "data_type")
+    )
+    in_order = any(">" in text.value for text in texts)
+    if in_order or len(names) == 1 or not set(names) <= set(tensors):
+        return replace(kernel, data_type=names)
+    return replace(kernel, promoted=names)
+
+
+class KernelReader:
+    def __init__(self, section: Map, op: Op, sources: Sources, reporter: Reporter) -> None:
+        self._section = section
+        self._values = section.values
+        self._op = op
+        self._sources = sources
+        self._reporter = reporter
+
+    def _function(self) -> Text | None:
+        """Paddle goes on to list kernels for sparse tensors. The first is the dense one."""
+        if "func" not in self._values:
+            return None
+        node = self._values["func"]
+        texts = as_texts(node, "func") or [Text("", node.span)]
+        for text in texts:
+            listed = _KERNEL_LIST.match(text.value)
+            if not listed or listed.end() < len(text.value):
+                span = text.locate(listed.end() if listed else 0, len(text.value))
+                hint = "write a C++ name, which `{dense -> dense}` may follow"
+                raise MistakeError("bad-name", "this does not name a kernel", span, hint)
+        first = IDENTIFIER.match(texts[0].value)
+        assert first
+        return texts[0].part(*first.span())
+
+    def _python_names(self) -> tuple[dict[str, Text], Text | None]:
+        """Those for one device, and the one for all others."""
+        node = self._values.get("python")
+        if not isinstance(node, Map):
+            return {}, as_text(node, "python") if node else None
+        named = as_map(node, "`python`", PYTHON_DEVICES, self._reporter).values
+        return {d: as_text(named[d], "python") for d in PYTHON_DEVICES if d in named}, None
+
+    def _report_missing(self, function: Text | None, device: str | None) -> None:
+        dtypes = self._values.get("dtypes")
+        where = dtypes.keys[device] if device and isinstance(dtypes, Map) else function
+        span = where.span if where else self._section.span
+        hint = f"name a function under `python : {device or 'cpu'} :`"
+        if function and (device or "cpu") in SUFFIXES:
+            path = f"kernels/{device or 'cpu'}/{function.value}{SUFFIXES[device or 'cpu'][0]}"
+            hint = f"define `kernels::{function.value}` in {path}"
+        message = f"`{self._op.name}` has no kernel{f' for {device}' if device else ''}"
+        self._reporter.missing("missing-kernel", message, span, hint)
+
+    def _devices(
+        self, listed: DTypeList | dict[str, DTypeList], found: Mapping[str, object], any_: bool
+    ) -> dict[str, DTypeList]:
+        if isinstance(listed, dict):
+            return listed
+        devices = {*found, *(DEVICES if any_ else ())}
+        return {device: listed for device in PYTHON_DEVICES if device in devices}
+
+    def read(self) -> HandWritten:
+        op, reporter = self._op, self._reporter
+        param = read_param(self._values.get("param"), op)
+        kernel = select_by_data_type(HandWritten(param=param), self._values.get("data_type"), op)
+        function, (named, general) = self._function(), self._python_names()
+        listed = read_dtypes(self._values.get("dtypes"), PYTHON_DEVICES, reporter)
+        found = {
+            device: path
+            for device in DEVICES
+            if function and (path := self._sources.kernel_file(function, device))
+        }
+        wanted = self._devices(listed, {**found, **named}, general is not None)
+        if not wanted:
+            self._report_missing(function, None)
+        for device in named.keys() - wanted.keys():
+            message, hint = f"`dtypes` has no list for {device}", "add one"
+            raise MistakeError("unknown-dtype", message, named[device].span, hint)
+
+        files, python = {}, {}
+        for device in wanted:
+            if name := named.get(device, None if device in found else general):
+                if self._sources.has_python(name, reporter, len(param)):
+                    python[device] = name.value
+            elif device in found:
+                files[device] = found[device]
+            else:
+                self._report_missing(function, device)
+        read = {each.name for each in param if isinstance(each, Reference) and not each.part}
+        unread = op.no_need_buffer | (op.tensors_by_name.keys() - read)
+        return replace(
+            kernel,
+            dtypes={d: each for d, each in wanted.items() if d in files or d in python},
+            function=function.value if function else "",
+            files=files,
+            python=python,
+            strided=self._strided() | unread,  # what is not read is never worth a copy
+            unread=unread,
+        )
+
+    def _strided(self) -> frozenset[str]:
+        node, tensors = self._values.get("strided"), self._op.tensors_by_name
+        written = as_names(node, "strided") if node else []
+        return frozenset(
+            check_known(name, tensors, "a tensor argument of this op") for name in written
+        )

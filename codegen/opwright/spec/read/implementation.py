@@ -1,0 +1,129 @@
+"""Reads how an entry is computed: its `kernel` or `invoke`, and its `infer_meta`."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from opwright.diagnostics import Reporter, Text
+from opwright.formula.kernel import FormulaKernel
+from opwright.spec import keys
+from opwright.spec.model import HandWritten, Op
+from opwright.spec.read.definitions import Sources
+from opwright.spec.read.dtype_lists import read_dtypes
+from opwright.spec.read.formulas import read_formula_kernel
+from opwright.spec.read.hand_written import KernelReader, select_by_data_type
+from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
+from opwright.spec.read.spmd_rules import read_spmd_rule
+from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
+from opwright.spec.syntax.fields import as_map, as_names, as_text
+from opwright.spec.syntax.yaml_tree import Map
+
+
+class ImplementationReader:
+    """`is_doubtful` says that a misspelt key has been reported, so that none seems missing."""
+
+    def __init__(self, entry: Map, sources: Sources, reporter: Reporter, is_doubtful: bool) -> None:
+        self._entry = entry
+        self._sources = sources
+        self._reporter = reporter
+        self._is_doubtful = is_doubtful
+        self._has_formula = False
+
+    def _section(self, key: str, known: Collection[str]) -> Map:
+        if key not in self._entry.values:
+            return Map({}, {}, self._entry.span)
+        errors_before = self._reporter.error_count
+        section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter, keys.ENTRY)
+        self._is_doubtful |= self._reporter.error_count > errors_before
+        return section
+
+    def _refuse_beside(self, chosen: str, given: dict[str, Text], *others: str) -> None:
+        for key in others:
+            if key in given:
+                message = f"`{key}` cannot be combined with `{chosen}`"
+                self._reporter.error("conflicting-keys", message, given[key].span, "remove one")
+
+    def _formula(self, section: Map, op: Op) -> Op:
+        given = {**self._entry.keys, **section.keys}
+        self._refuse_beside("expr", given, "func", "python", "invoke", "view", "strided")
+        with self._reporter.attempt():
+            read_param(section.values.get("param"), op)
+            select_by_data_type(HandWritten(), section.values.get("data_type"), op)
+        kernel = read_formula_kernel(section, op.arguments, op.outputs, self._reporter)
+        if kernel is None:
+            return op
+        self._check_unbuffered_are_unread(kernel)
+        return replace(op, kernel=kernel)
+
+    def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:
+        node = self._entry.values.get("no_need_buffer")
+        for name in as_names(node, "no_need_buffer") if node else []:
+            if name.value in kernel.names("tensor"):
+                message = f"the formula reads `{name.value}`, whose values would not be kept"
+                hint = "remove it from `no_need_buffer`"
+                self._reporter.error("conflicting-keys", message, name.span, hint)
+
+    def _invoke(self, section: Map, op: Op) -> HandWritten:
+        self._refuse_beside("invoke", section.keys, "func", "python", "dtypes", "param", "strided")
+        call = parse_call(as_text(self._entry.values["invoke"], "invoke"), op)
+        if not call.is_library_op:  # those are checked once all entries are known
+            check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
+        if not (call.is_library_op or call.target.value.startswith("aten::")):
+            keywords = [name.value for name, _ in call.keywords]
+            if not self._sources.has_python(
+                call.target, self._reporter, len(call.arguments), keywords
+            ):
+                return HandWritten()
+        kernel = HandWritten(param=own_arguments(op), invoke=call)
+        return select_by_data_type(kernel, section.values.get("data_type"), op)
+
+    def check_without_signature(self) -> None:
+        """What can still be checked of an entry whose signature could not be read."""
+        with self._reporter.attempt():
+            node = self._section("kernel", keys.KERNEL).values.get("dtypes")
+            read_dtypes(node, keys.PYTHON_DEVICES, self._reporter)
+        with self._reporter.attempt():
+            read_spmd_rule(
+                self._section("infer_meta", keys.INFER_META), None, self._sources, self._reporter
+            )
+
+    def kernel(self, op: Op) -> Op:
+        section = self._section("kernel", keys.KERNEL)
+        self._has_formula = "expr" in section.values
+        if self._has_formula:
+            return self._formula(section, op)
+        if "invoke" in self._entry.values:
+            return replace(op, kernel=self._invoke(section, op))
+        if "func" in section.values or "python" in section.values:
+            return replace(
+                op, kernel=KernelReader(section, op, self._sources, self._reporter).read()
+            )
+        if not self._is_doubtful:
+            hint = "add `invoke`, or `kernel :` with an `expr`, a `func` or a `python`"
+            self._reporter.missing("missing-kernel", f"`{op.name}` has no kernel", op.span, hint)
+        return op
+
+    def infer_meta(self, op: Op) -> Op:
+        section = self._section("infer_meta", keys.INFER_META)
+        with self._reporter.attempt():
+            runnable = op if op.kernel.dtypes or op.invoke else None
+            op = replace(
+                op, spmd_rule=read_spmd_rule(section, runnable, self._sources, self._reporter)
+            )
+        if self._has_formula:
+            # A formula implies its shapes, so a `func` beside it is only a remark.
+            self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over", "replicate")
+            read_param(section.values.get("param"), op)
+            if node := section.values.get("func"):
+                check_func_exists(as_text(node, "func"), self._sources, self._reporter)
+            return op
+        found = read_infer_meta(section, op, self._sources, self._reporter)
+        has_rule = self._is_doubtful or not section.keys.keys().isdisjoint({"axes", "func"})
+        if op.needs_infer_meta and not (has_rule or op.is_backward):
+            report_missing_infer_meta(op, self._reporter)
+        return replace(op, infer_meta=found)
+
+
+def report_missing_infer_meta(op: Op, reporter: Reporter) -> None:
+    message = f"nothing gives the shapes of the outputs of `{op.name}`"
+    hint = 'add `infer_meta :` with a `func`, or with axes, as in `axes : "... n -> ... n"`'
+    reporter.missing("missing-infer-meta", message, op.span, hint)

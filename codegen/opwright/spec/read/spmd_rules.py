@@ -1,0 +1,70 @@
+"""Reads `infer_meta.spmd_rule`."""
+
+from inspect import Parameter
+
+from opwright.diagnostics import Reporter, suggest
+from opwright.spec.model import Argument, Op
+from opwright.spec.read.definitions import Sources
+from opwright.spec.syntax.fields import as_text
+from opwright.spec.syntax.yaml_tree import Map
+from opwright.spmd.builtins import RULES
+from opwright.spmd.registration import parameters_of
+
+REPLICATED = "ReplicatedInferSpmd"
+INVOKED = "invoked"
+
+# The types of attribute that can fill a built-in's parameter, by its annotation.
+_ATTRIBUTE_TYPES = {
+    bool: ("bool",),
+    int: ("int", "int64_t", "Scalar"),
+    float: ("float", "double", "Scalar", "int", "int64_t"),
+    str: ("str",),
+    object: ("DataType",),
+}
+
+
+def _fits(argument: Argument, parameter: Parameter) -> bool:
+    is_list = argument.type.is_list or argument.type.base == "IntArray"
+    if argument.is_tensor:
+        return is_list == ("Sequence" in str(parameter.annotation))
+    if parameter.annotation not in _ATTRIBUTE_TYPES:
+        return is_list or argument.is_integer
+    return not is_list and argument.type.base in _ATTRIBUTE_TYPES[parameter.annotation]
+
+
+def _all_fit(arguments: list[Argument], parameters: list[Parameter]) -> bool:
+    unfilled = (each for each in parameters[len(arguments) :] if each.default is each.empty)
+    return not any(unfilled) and all(map(_fits, arguments, parameters))
+
+
+def _takes(rule: str, op: Op) -> bool:
+    tensors, attributes = parameters_of(rule)
+    has_room = len(op.tensors) <= len(tensors) or tensors[-1].kind == Parameter.VAR_POSITIONAL
+    named = [each for each in tensors if each.kind != Parameter.VAR_POSITIONAL]
+    others = [argument for argument in op.arguments if not argument.is_tensor]
+    return has_room and _all_fit(list(op.tensors), named) and _all_fit(others, attributes)
+
+
+def read_spmd_rule(section: Map, op: Op | None, sources: Sources, reporter: Reporter) -> str | None:
+    """None if there is none to use, or if it says no more than a formula implies."""
+    if "spmd_rule" not in section.values:
+        return None
+    name = as_text(section.values["spmd_rule"], "spmd_rule")
+    rule, known = name.value, [*RULES, REPLICATED, INVOKED]
+    if ":" in rule:
+        count = len(op.passable) if op else None
+        return rule if sources.has_python(name, reporter, count) else None
+    if rule not in known:
+        message = f"`{rule}` is not a sharding rule"
+        reporter.missing("missing-spmd-rule", message, name.span, suggest(rule, known))
+    elif op is None or (op.formula and rule.startswith(("Elementwise", "Where"))):
+        pass
+    elif rule == INVOKED and not op.invoke:
+        reporter.missing("missing-spmd-rule", "this op invokes nothing", name.span, "name a rule")
+    elif rule in RULES and not _takes(rule, op):
+        listed = ", ".join(each.name for group in parameters_of(rule) for each in group)
+        hint = "its tensors and its attributes match by position; pick a rule that fits"
+        reporter.missing("missing-spmd-rule", f"`{rule}` takes ({listed})", name.span, hint)
+    else:
+        return rule
+    return None

@@ -1,0 +1,1 @@
+"""The parsers: of YAML, and of the signatures, calls and defaults inside it."""
