@@ -9,23 +9,13 @@ require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the
 import torch as _torch
 
 from opwright.runtime import (
-    Backward,
-    Call,
-    Formula,
-    Gradient,
-    HandWritten,
-    Op,
-    Project,
-    Ref,
-    Shapes,
-    Source,
-    Variant,
-    register,
+    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref, Shapes,
+    Source, Variant, register,
 )
 
 __all__ = ["FORMAT", "OPS", "PROJECT", "register"]
 
-PROJECT = Project("../..")
+PROJECT = ProjectLayout("../..")
 
 OPS = (
     # ops.yaml: derived from `add`
@@ -148,7 +138,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("collectives:all_gather_grad", (Ref("x"), Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
+            invoke=Invoke("collectives:all_gather_grad", (Ref("x"), Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
             promoted=("x", "out_grad"),
         ),
     ),
@@ -195,7 +185,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("collectives:all_reduce_grad", (Ref("out_grad"), Ref("ring_id"), Ref("reduce_type"))),
+            invoke=Invoke("collectives:all_reduce_grad", (Ref("out_grad"), Ref("ring_id"), Ref("reduce_type"))),
             promoted=("out_grad",),
         ),
     ),
@@ -243,7 +233,7 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Call("collectives:all_reduce_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("output_mask"))),
+            invoke=Invoke("collectives:all_reduce_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("output_mask"))),
             promoted=("out_grad",),
         ),
     ),
@@ -256,7 +246,7 @@ OPS = (
         side_effects=True,
         collective="all_reduce",
         kernel=HandWritten(
-            invoke=Call("all_reduce", (Ref("x"), Ref("ring_id"), 0)),
+            invoke=Invoke("all_reduce", (Ref("x"), Ref("ring_id"), 0)),
             data_type=("x",),
         ),
         shapes=Shapes(
@@ -308,7 +298,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("aten::alias", (Ref("out_grad"),)),
+            invoke=Invoke("aten::alias", (Ref("out_grad"),)),
             promoted=("out_grad",),
         ),
     ),
@@ -402,7 +392,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("c_split", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True)),
+            invoke=Invoke("c_split", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True)),
             promoted=("out_grad",),
         ),
     ),
@@ -448,7 +438,7 @@ OPS = (
             "c_embedding(Tensor weight, Tensor x, SymInt start_index=0, SymInt vocab_size=-1) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("vocabulary:embedding", (Ref("weight"), Ref("x"), Ref("start_index"), Ref("vocab_size"))),
+            invoke=Invoke("vocabulary:embedding", (Ref("weight"), Ref("x"), Ref("start_index"), Ref("vocab_size"))),
             promoted=("weight", "x"),
         ),
     ),
@@ -460,7 +450,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("collectives:identity_grad", (Ref("out_grad"), Ref("ring_id"))),
+            invoke=Invoke("collectives:identity_grad", (Ref("out_grad"), Ref("ring_id"))),
             promoted=("out_grad",),
         ),
     ),
@@ -509,7 +499,7 @@ OPS = (
         side_effects=True,
         collective="local",
         kernel=HandWritten(
-            invoke=Call("vocabulary:cross_entropy", (Ref("logits"), Ref("label"), Ref("ignore_index"), Ref("ring_id"), Ref("rank"), Ref("nranks"))),
+            invoke=Invoke("vocabulary:cross_entropy", (Ref("logits"), Ref("label"), Ref("ignore_index"), Ref("ring_id"), Ref("rank"), Ref("nranks"))),
             promoted=("logits", "label"),
         ),
     ),
@@ -521,7 +511,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("c_concat", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True, True)),
+            invoke=Invoke("c_concat", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True, True)),
             promoted=("out_grad",),
         ),
     ),
@@ -567,7 +557,7 @@ OPS = (
             "cast(Tensor x, ScalarType dtype) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("aten::to.dtype", (Ref("x"), Ref("dtype"))),
+            invoke=Invoke("aten::to.dtype", (Ref("x"), Ref("dtype"))),
             promoted=("x",),
         ),
     ),
@@ -578,7 +568,7 @@ OPS = (
             "concat(Tensor[] x, Scalar axis=0) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("views:concat", (Ref("x"), Ref("axis"))),
+            invoke=Invoke("views:concat", (Ref("x"), Ref("axis"))),
             promoted=("x",),
         ),
     ),
@@ -681,7 +671,7 @@ OPS = (
         ),
         autocast="float32",
         kernel=HandWritten(
-            invoke=Call("layers:cross_entropy", (Ref("input"), Ref("label"), Ref("soft_label"), Ref("use_softmax"), Ref("ignore_index"), Ref("axis"))),
+            invoke=Invoke("layers:cross_entropy", (Ref("input"), Ref("label"), Ref("soft_label"), Ref("use_softmax"), Ref("ignore_index"), Ref("axis"))),
             promoted=("input", "label"),
         ),
     ),
@@ -794,7 +784,7 @@ OPS = (
         ),
         intermediates=(1,),
         kernel=HandWritten(
-            invoke=Call("layers:dropout", (Ref("x"), Ref("seed_tensor"), Ref("p"), Ref("is_test"), Ref("mode"), Ref("seed"), Ref("fix_seed"))),
+            invoke=Invoke("layers:dropout", (Ref("x"), Ref("seed_tensor"), Ref("p"), Ref("is_test"), Ref("mode"), Ref("seed"), Ref("fix_seed"))),
             promoted=("x", "seed_tensor"),
         ),
     ),
@@ -904,7 +894,7 @@ OPS = (
             "embedding(Tensor x, Tensor weight, SymInt padding_idx=-1, bool sparse=False) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("layers:embedding", (Ref("x"), Ref("weight"), Ref("padding_idx"), Ref("sparse"))),
+            invoke=Invoke("layers:embedding", (Ref("x"), Ref("weight"), Ref("padding_idx"), Ref("sparse"))),
             promoted=("x", "weight"),
         ),
     ),
@@ -1038,7 +1028,7 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Call("products:gemm_epilogue_grad", (Ref("x"), Ref("y"), Ref("reserve_space"), Ref("out_grad"), Ref("reserve_space_grad"), Ref("trans_x"), Ref("trans_y"), Ref("activation"), Ref("output_mask"))),
+            invoke=Invoke("products:gemm_epilogue_grad", (Ref("x"), Ref("y"), Ref("reserve_space"), Ref("out_grad"), Ref("reserve_space_grad"), Ref("trans_x"), Ref("trans_y"), Ref("activation"), Ref("output_mask"))),
             promoted=("x", "y", "reserve_space", "out_grad", "reserve_space_grad"),
         ),
     ),
@@ -1350,7 +1340,7 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Call("products:matmul_grad", (Ref("x"), Ref("y"), Ref("out_grad"), Ref("transpose_x"), Ref("transpose_y"), Ref("output_mask"))),
+            invoke=Invoke("products:matmul_grad", (Ref("x"), Ref("y"), Ref("out_grad"), Ref("transpose_x"), Ref("transpose_y"), Ref("output_mask"))),
             promoted=("x", "y", "out_grad"),
         ),
     ),
@@ -1424,7 +1414,7 @@ OPS = (
             "max(Tensor x, SymInt[] axis=[], bool keepdim=False) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("aten::amax", (Ref("x"), Ref("axis"), Ref("keepdim"))),
+            invoke=Invoke("aten::amax", (Ref("x"), Ref("axis"), Ref("keepdim"))),
             promoted=("x",),
         ),
     ),
@@ -1435,7 +1425,7 @@ OPS = (
             "mean(Tensor x, SymInt[] axis=[], bool keepdim=False) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("aten::mean.dim", (Ref("x"), Ref("axis"), Ref("keepdim"))),
+            invoke=Invoke("aten::mean.dim", (Ref("x"), Ref("axis"), Ref("keepdim"))),
             promoted=("x",),
         ),
     ),
@@ -1447,7 +1437,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("c_identity", (Ref("out_grad"), Ref("ring_id"), False, False)),
+            invoke=Invoke("c_identity", (Ref("out_grad"), Ref("ring_id"), False, False)),
             promoted=("out_grad",),
         ),
     ),
@@ -1652,7 +1642,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("all_gather", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
+            invoke=Invoke("all_gather", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
             promoted=("out_grad",),
         ),
     ),
@@ -1700,7 +1690,7 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Call("collectives:reduce_scatter_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"), Ref("output_mask"))),
+            invoke=Invoke("collectives:reduce_scatter_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"), Ref("output_mask"))),
             promoted=("out_grad",),
         ),
     ),
@@ -1713,7 +1703,7 @@ OPS = (
         side_effects=True,
         collective="reduce_scatter",
         kernel=HandWritten(
-            invoke=Call("reduce_scatter", (Ref("x"), Ref("ring_id"), Ref("nranks"))),
+            invoke=Invoke("reduce_scatter", (Ref("x"), Ref("ring_id"), Ref("nranks"))),
             data_type=("x",),
         ),
         shapes=Shapes(
@@ -1826,7 +1816,7 @@ OPS = (
         ),
         views=(0,),
         kernel=HandWritten(
-            invoke=Call("views:reshape", (Ref("x"), Ref("shape"))),
+            invoke=Invoke("views:reshape", (Ref("x"), Ref("shape"))),
             promoted=("x",),
         ),
     ),
@@ -2315,7 +2305,7 @@ OPS = (
         ),
         views=(0,),
         kernel=HandWritten(
-            invoke=Call("views:slice_", (Ref("input"), Ref("axes"), Ref("starts"), Ref("ends"), Ref("decrease_axis"))),
+            invoke=Invoke("views:slice_", (Ref("input"), Ref("axes"), Ref("starts"), Ref("ends"), Ref("decrease_axis"))),
             promoted=("input",),
         ),
     ),
@@ -2328,7 +2318,7 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Call("layers:softmax_double_grad", (Ref("out"), Ref("grad_out"), Ref("grad_x_grad"), Ref("axis"))),
+            invoke=Invoke("layers:softmax_double_grad", (Ref("out"), Ref("grad_out"), Ref("grad_x_grad"), Ref("axis"))),
             promoted=("out", "grad_out", "grad_x_grad"),
         ),
     ),
@@ -2417,7 +2407,7 @@ OPS = (
         ),
         views=(0,),
         kernel=HandWritten(
-            invoke=Call("views:split", (Ref("x"), Ref("sections"), Ref("axis"))),
+            invoke=Invoke("views:split", (Ref("x"), Ref("sections"), Ref("axis"))),
             promoted=("x",),
         ),
     ),
@@ -2429,7 +2419,7 @@ OPS = (
         ),
         views=(0,),
         kernel=HandWritten(
-            invoke=Call("views:split_with_num", (Ref("x"), Ref("num"), Ref("axis"))),
+            invoke=Invoke("views:split_with_num", (Ref("x"), Ref("num"), Ref("axis"))),
             promoted=("x",),
         ),
     ),
@@ -2551,7 +2541,7 @@ OPS = (
             "sum(Tensor x, SymInt[] axis=[], ScalarType? dtype=None, bool keepdim=False) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("aten::sum.dim_IntList", (Ref("x"), Ref("axis"), Ref("keepdim")), keywords={"dtype": Ref("dtype")}),
+            invoke=Invoke("aten::sum.dim_IntList", (Ref("x"), Ref("axis"), Ref("keepdim")), keywords={"dtype": Ref("dtype")}),
             promoted=("x",),
         ),
     ),
@@ -2638,7 +2628,7 @@ OPS = (
         ),
         views=(0,),
         kernel=HandWritten(
-            invoke=Call("aten::permute", (Ref("x"), Ref("perm"))),
+            invoke=Invoke("aten::permute", (Ref("x"), Ref("perm"))),
             promoted=("x",),
         ),
     ),

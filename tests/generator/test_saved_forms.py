@@ -8,9 +8,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opwright.diagnostics import Reporter, Source, Span, Text
+from opwright.base.types import Type
+from opwright.diagnostics import Reporter, Span, SpecFile, Text
 from opwright.project import open_project
-from opwright.spec.model import Argument, Output, Symbol, Type
+from opwright.spec.model import Argument, Output, Symbol
 from opwright.spec.syntax import signature
 from support.projects import ROOT, problems, run_cli, write_files
 
@@ -102,7 +103,7 @@ def test_every_code_is_in_the_manual():
     assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == used
 
 
-NOWHERE = Span(Source("", "", ""), 0, 0)
+NOWHERE = Span(SpecFile("", "", ""), 0, 0)
 INTEGERS = st.integers(-(2**63), 2**63 - 1)
 FLOATS = st.floats(allow_nan=False)
 ITEMS = {
@@ -155,7 +156,9 @@ def test_a_printed_signature_parses_back_to_itself(given, results):
         return f"f {signature.format_arguments(arguments)} -> {signature.format_outputs(outputs)}"
 
     text, reporter = printed(given, results), Reporter()
-    parsed = signature.parse_forward(Text(text, Span(Source("", "", text), 0, len(text))), reporter)
+    parsed = signature.parse_forward(
+        Text(text, Span(SpecFile("", "", text), 0, len(text))), reporter
+    )
     assert (list(parsed.arguments), list(parsed.outputs), reporter.diagnostics) == (
         given,
         results,

@@ -1,96 +1,35 @@
-"""The syntax of `infer_meta.axes`, as in `... (k m if flag else m k), k n -> ... m n`."""
+"""The parser for `infer_meta.axes`."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from functools import cache
+
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Item, Pattern, Size, Test, Where
 
 _TOKEN = re.compile(r"""\.\.\.|->|[=!]=|"[^"]*"|'[^']*'|\w+|\S""")
 _NAME = re.compile(r"(?!(?:if|else|is|not|None)$)[A-Za-z_][A-Za-z0-9_]*")
 _INTEGER = re.compile("[0-9]{1,18}")
 _MAX_CHOICES = 8
 
-ELLIPSIS = "..."
-ABSENT = "None"
-
 
 class AxesError(ValueError):
-    def __init__(self, message: str, hint: str, where: tuple[int, int]) -> None:
+    def __init__(self, message: str, hint: str, where: Where) -> None:
         super().__init__(message)
         self.hint = hint
         self.where = where
-
-
-@dataclass(frozen=True, slots=True)
-class Size:
-    """One dim: a product of numbers, axes and integer attributes."""
-
-    factors: tuple[int | str, ...]
-    where: tuple[int, int] = field(compare=False)
-
-    def __str__(self) -> str:
-        return "*".join(map(str, self.factors))
-
-    @property
-    def names(self) -> list[str]:
-        return [factor for factor in self.factors if isinstance(factor, str)]
-
-
-@dataclass(frozen=True, slots=True)
-class Test:
-    """Holds if the argument equals `value`, or if `negated` differs from it."""
-
-    argument: str
-    value: bool | int | str | None
-    negated: bool
-    where: tuple[int, int] = field(compare=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    test: Test
-    then: tuple["Item", ...]
-    otherwise: tuple["Item", ...]
-
-
-#: A string is ELLIPSIS or ABSENT.
-Item = Size | Choice | str
-
-
-@dataclass(frozen=True, slots=True)
-class Pattern:
-    """The dims of one tensor."""
-
-    items: tuple[Item, ...]
-    text: str
-    where: tuple[int, int] = field(compare=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Axes:
-    inputs: tuple[Pattern, ...]
-    outputs: tuple[Pattern, ...]
-
-
-def walk(items: tuple[Item, ...]) -> Iterator[Item]:
-    for item in items:
-        yield item
-        if isinstance(item, Choice):
-            yield from walk(item.then + item.otherwise)
 
 
 def _alternatives(items: tuple[Item, ...]) -> list[tuple[Item, ...]]:
     found: list[tuple[Item, ...]] = [()]
     for item in items:
         ends: list[tuple[Item, ...]] = [(item,)]
-        if isinstance(item, Choice):
-            ends = _alternatives(item.then) + _alternatives(item.otherwise)
+        if isinstance(item, Branch):
+            ends = _alternatives(item.then.items) + _alternatives(item.otherwise.items)
         found = [start + end for start in found for end in ends]
     return found
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._text = text
         self._tokens = list(_TOKEN.finditer(text))
         self._next = 0
         self._choices = 0
@@ -107,7 +46,7 @@ class _Parser:
         self._next += found
         return found
 
-    def _since(self, first: int) -> tuple[int, int]:
+    def _since(self, first: int) -> Where:
         if first < self._next:
             return self._tokens[first].start(), self._tokens[self._next - 1].end()
         nearest = self._tokens[min(first, len(self._tokens) - 1)] if self._tokens else None
@@ -185,17 +124,17 @@ class _Parser:
         self._count_choice()
         test = self._test()
         self._expect("else")
-        return (Choice(test, tuple(items), self._items()),)
+        return (Branch(test, Pattern(tuple(items)), Pattern(self._items())),)
 
     def _pattern(self) -> Pattern:
         first, self._choices = self._next, 0
         items = self._items()
-        start, end = where = self._since(first)
+        where = self._since(first)
         for each in _alternatives(items):
             if each.count(ELLIPSIS) > 1 or (ABSENT in each and len(each) > 1):
                 hint = "a tensor has at most one `...`, and `None` stands alone"
                 raise AxesError("these dims are ambiguous", hint, where)
-        return Pattern(items, self._text[start:end] if first < self._next else "()", where)
+        return Pattern(items, where)
 
     def _patterns(self) -> tuple[Pattern, ...]:
         patterns = [self._pattern()]
@@ -212,6 +151,7 @@ class _Parser:
         return Axes(inputs, outputs)
 
 
+@cache
 def parse_axes(text: str) -> Axes:
     """An op with no tensor argument has one empty pattern among the inputs."""
     return _Parser(text).axes()

@@ -40,12 +40,11 @@ def _findings() -> dict[str, tuple[Callable[[], str], bool]]:
     """How to find out each thing, and whether it is needed."""
     import torch
 
-    from opwright.jit import targets, toolchain
-    from opwright.runtime import torch_internals
+    from opwright.jit import targets, toolchain, torch_build
 
     def build_of_torch() -> str:
         require_runtime("opwright", FORMAT)
-        return torch_internals.build_identity()
+        return torch_build.build_identity()
 
     has_gpu = torch.cuda.is_available()
     return {

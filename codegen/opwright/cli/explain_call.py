@@ -50,7 +50,7 @@ def _value(argument: Argument, texts: list[str], mesh: Sequence[int]) -> Any:
     if argument.is_tensor:
         specs = [_tensor(argument.name, text, mesh) for text in texts]
         return specs if argument.type.is_list else specs[-1]
-    if argument.type.base in ("str", "DataType", "Place") and not argument.type.is_list:
+    if not (argument.type.family.is_number or argument.type.is_list):
         return texts[-1]
     try:
         return ast.literal_eval(texts[-1].replace("true", "True").replace("false", "False"))

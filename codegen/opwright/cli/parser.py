@@ -8,7 +8,7 @@ from pathlib import Path
 from opwright import __version__
 from opwright.cli.init import BACKENDS, SCHEMAS
 from opwright.formula.dtypes import DEVICES
-from opwright.project.settings import WHEEL_LISTS
+from opwright.project.settings import WHEEL_LISTS, Settings
 
 
 def _mesh(text: str) -> tuple[int, ...]:
@@ -24,10 +24,14 @@ def _positive(text: str) -> int:
 
 
 def _add_project(command: ArgumentParser) -> ArgumentParser:
-    add = command.add_argument
+    add, defaults = command.add_argument, Settings()
     add("directory", metavar="DIR", nargs="?", default=".", help="the project")
-    add("--specs", metavar="PATH", help="the spec folder (default: DIR/specs)")
-    add("--out", metavar="PATH", help="the folder that gets the package (default: DIR/generated)")
+    add("--specs", metavar="PATH", help=f"the spec folder (default: DIR/{defaults.specs})")
+    add(
+        "--out",
+        metavar="PATH",
+        help=f"the folder that gets the package (default: DIR/{defaults.out})",
+    )
     add("--package", metavar="NAME", help="the package and torch.ops namespace")
     add(
         "--allow-missing",
@@ -60,17 +64,22 @@ def _add_init(command: ArgumentParser) -> None:
     add = command.add_argument
     add("directory", metavar="DIR", type=Path, help="it is made if need be")
     add("--package", metavar="NAME", help="(default: the folder's name, and _ops)")
-    add("--backend", choices=BACKENDS, default="hatchling", help="(default: hatchling)")
+    add("--backend", choices=BACKENDS, default="hatchling", help="(default: %(default)s)")
 
 
 def _add_cache(command: ArgumentParser) -> None:
     add = command.add_argument
     add("action", nargs="?", choices=("list", "prune"), default="list")
-    add("--days", type=float, default=30, help="prune what was unused this long (default: 30)")
+    add(
+        "--days",
+        type=float,
+        default=30,
+        help="prune what was unused this long (default: %(default)s)",
+    )
 
 
 def _add_device(command: ArgumentParser) -> None:
-    command.add_argument("--device", choices=DEVICES, default="cpu", help="(default: cpu)")
+    command.add_argument("--device", choices=DEVICES, default="cpu", help="(default: %(default)s)")
 
 
 def _add_explain(command: ArgumentParser) -> None:
@@ -85,15 +94,20 @@ def _add_explain(command: ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="an attribute, or a tensor such as x=8x6:S0,P; repeat it for the items of a list",
     )
-    add("--itemsize", type=_positive, default=4, metavar="BYTES", help="(default: 4)")
+    add("--itemsize", type=_positive, default=4, metavar="BYTES", help="(default: %(default)s)")
     add("--cluster", metavar="FILE", help="also show the time on the cluster in this file")
 
 
 def _add_measure(command: ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="FILE", nargs="?", type=Path, default="cluster.toml", help="to write")
-    add("--ranks", type=_positive, default=2, help="to start, if not under torchrun (default: 2)")
-    add("--largest", type=_positive, default=2**26, metavar="BYTES", help="(default: 64 MB)")
+    add(
+        "--ranks",
+        type=_positive,
+        default=2,
+        help="to start, if not under torchrun (default: %(default)s)",
+    )
+    add("--largest", type=_positive, default=2**26, metavar="BYTES", help="(default: %(default)s)")
     _add_device(command)
 
 
@@ -125,7 +139,7 @@ def _parser() -> ArgumentParser:
         nargs="?",
         type=Path,
         default=SCHEMAS,
-        help=f"(default: {SCHEMAS})",
+        help="(default: %(default)s)",
     )
     command("doctor", "check the compilers, torch and the cache")
     _add_cache(command("cache", "list or prune the cache"))

@@ -22,7 +22,7 @@ _SYNONYMS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SpecFile:
     """The text of a file. `path` is for messages, and `label` for generated comments."""
 
     path: str
@@ -43,7 +43,7 @@ class Source:
 class Span:
     """A range of characters. Lines and columns count from 1."""
 
-    source: Source
+    source: SpecFile
     start: int
     end: int
 

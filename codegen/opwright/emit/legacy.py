@@ -6,8 +6,6 @@ from opwright.emit.records import options
 from opwright.emit.text import origin, python_literal
 from opwright.spec.model import LegacyArgument, LegacyMapping, Library, Reference
 
-_CLASSES = ("Attribute", "Constant", "Input")
-
 
 @dataclass(frozen=True, slots=True)
 class MappingView:
@@ -20,7 +18,6 @@ class MappingView:
 @dataclass(frozen=True, slots=True)
 class LegacyView:
     package: str
-    imports: tuple[str, ...]
     mappings: tuple[MappingView, ...]
     unmapped: tuple[str, ...]
 
@@ -66,13 +63,7 @@ def _mapping(mapping: LegacyMapping) -> MappingView:
 
 def legacy_view(library: Library, package: str) -> LegacyView:
     mappings = tuple(map(_mapping, library.mappings))
-    arguments = [argument for mapping in mappings for argument in mapping.arguments]
-    used = [name for name in _CLASSES if any(each.startswith(name) for each in arguments)]
-    names = sorted([*used, "Legacy", *["Mapping"] * bool(mappings)])
-    imports = [f"from opwright.runtime.legacy import {', '.join(names)}"]
-    if any("_torch." in argument for argument in arguments):
-        imports = ["import torch as _torch", "", *imports]
     unmapped = (
         f"{python_literal(t)}: {python_literal(op)}" for t, op in sorted(library.unmapped.items())
     )
-    return LegacyView(package, tuple(imports), mappings, tuple(unmapped))
+    return LegacyView(package, mappings, tuple(unmapped))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from opwright.base.build_options import BuildOptions
-from opwright.emit.cpp.formulas import header_view, registration_view
+from opwright.emit.cpp.formulas import header_view, source_view
 from opwright.emit.cpp.functions import declaration_view, function_view
 from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
 from opwright.emit.inductor import inductor_view
@@ -17,11 +17,9 @@ from opwright.spec.model import Library, Op
 
 def _kernel_files(op: Op) -> dict[str, str]:
     kind = "formula" if op.formula else "function"
-    header, source = (
-        (header_view, registration_view) if op.formula else (declaration_view, function_view)
-    )
+    header, source = (header_view, source_view) if op.formula else (declaration_view, function_view)
     files = {
-        source_path(op, device): render(f"{kind}_registration", source(op, device))
+        source_path(op, device): render(f"{kind}.cpp", source(op, device))
         for device in compiled_devices(op)
     }
     return {header_path(op): render(f"{kind}.h", header(op)), **files} if files else {}

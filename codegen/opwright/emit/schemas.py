@@ -6,16 +6,9 @@ from collections.abc import Set
 from string import ascii_lowercase
 
 from opwright.base.names import python_name
-from opwright.spec.model import Argument, Form, Op, Output, Symbol, Type, Value
+from opwright.base.types import Family, Type
+from opwright.spec.model import Argument, Form, Op, Output, Symbol, Value
 
-_TYPES = {
-    "int": "SymInt",
-    "int64_t": "SymInt",
-    "IntArray": "SymInt[]",
-    "double": "float",
-    "DataType": "ScalarType",
-    "Place": "Device",
-}
 # A schema spells a dtype as its number in c10::ScalarType.
 _DTYPE_NUMBERS = {
     "uint8": 0,
@@ -36,13 +29,13 @@ _DTYPE_NUMBERS = {
 
 def _type(type_: Type, optional: bool, alias: str = "") -> str:
     annotation = f"({alias})" if alias else ""
-    return _TYPES.get(type_.base, type_.base) + annotation + "[]" * type_.is_list + "?" * optional
+    return type_.family.schema + annotation + "[]" * type_.is_sequence + "?" * optional
 
 
 def _literal(value: Value) -> str | None:
     """None for a value that torch's schema parser cannot read."""
     if isinstance(value, Symbol):
-        named = _DTYPE_NUMBERS.get(value.name or "") if value.type == "DataType" else value.name
+        named = _DTYPE_NUMBERS.get(value.name or "") if value.is_dtype else value.name
         return None if named is None else _literal(named)
     if isinstance(value, str):
         parts = (f"\\{ord(c):03o}" if c in '\\"' or ord(c) < 32 else c for c in value)
@@ -58,7 +51,8 @@ def _literal(value: Value) -> str | None:
 def _default(argument: Argument) -> str | None:
     if argument.optional:
         return "None"
-    if argument.default is None or str(argument.type) in ("str[]", "Scalar[]"):
+    is_unspelt = argument.type.is_list and argument.type.family in (Family.STRING, Family.NUMBER)
+    if argument.default is None or is_unspelt:
         return None
     return _literal(argument.default)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
 
+from opwright.base.types import Family
 from opwright.emit.text import python_literal
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.linearity import linear_sets
@@ -42,15 +43,13 @@ def _gradient_of(op: Op, backward: Backward) -> Sharding:
     passed = {o.index: at for at, o in enumerate(backward.origins) if o.of == "input"}
     tensors = [index for index, argument in enumerate(op.arguments) if argument.is_tensor]
     if any(
-        index not in passed and str(each.type) not in ("float", "double")
+        index not in passed and each.type.single is not Family.FLOAT
         for index, each in enumerate(op.arguments)
     ):
         return Replicated()
     pairs = zip(backward.op.arguments, backward.origins, strict=True)
     takes = (
-        f"x{tensors.index(origin.index)}"
-        if origin.of == "input"
-        else f"{'y' if origin.of == 'output' else 'g'}{origin.index}"
+        (origin.of, tensors.index(origin.index) if origin.of == "input" else origin.index)
         for argument, origin in pairs
         if argument.is_tensor
     )
@@ -58,7 +57,7 @@ def _gradient_of(op: Op, backward: Backward) -> Sharding:
         op.forms[0].torch_name,
         tuple(map(passed.get, range(len(op.arguments)))),
         tuple(tensors),
-        " ".join(takes),
+        tuple(takes),
         tuple(tensors.index(gradient.input) for gradient in backward.gradients),
     )
 
@@ -70,11 +69,11 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return Invoked() if op.spmd_rule == INVOKED else Named(op.spmd_rule)
     if op.collective:
         return LocalOnly()
-    if op.formula:
+    if op.formula and op.is_elementwise:
         return _elementwise(op, op.formula)
     if (rule := op.infer_meta) and rule.axes and not is_backward_of:
         names = tuple(argument.name for argument in op.arguments)
-        return FromAxes(rule.axes, names, rule.sum_over, rule.replicate, rule.addends)
+        return FromAxes(str(rule.axes), names, rule.sum_over, rule.replicate, rule.addends)
     return Invoked() if op.invoke and op.invoke.is_library_op else None
 
 

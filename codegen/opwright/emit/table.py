@@ -19,9 +19,9 @@ from opwright.formula.lower import Program, leaf_names
 from opwright.spec.model import (
     Argument,
     Backward,
-    Call,
     HandWritten,
     InferMeta,
+    Invocation,
     Library,
     Op,
     Operand,
@@ -39,7 +39,7 @@ def _source(op: Op, argument: Argument, origin: Origin) -> str:
 
 def _passed_through(backward: Backward, position: int) -> int | None:
     """The output whose gradient this one simply equals, so that no kernel need run."""
-    if not backward.op.formula:
+    if not (backward.op.formula and backward.op.is_elementwise):
         return None
     results = {program.outputs[position] for program in backward.op.formula.programs.values()}
     for argument, source in zip(backward.op.arguments, backward.origins, strict=True):
@@ -77,12 +77,6 @@ def backward_part(op: Op, backward: Backward) -> Part:
     )
 
 
-_CLASSES = (
-    *("Backward", "BuildOptions", "Call", "Formula", "Gradient", "HandWritten", "Op", "Project"),
-    *("Ref", "Shapes", "Source", "Variant"),
-)
-
-
 @dataclass(frozen=True, slots=True)
 class EntryView:
     origin: str
@@ -95,7 +89,6 @@ class EntryView:
 @dataclass(frozen=True, slots=True)
 class TableView:
     format: int
-    imports: tuple[str, ...]
     project: str
     entries: tuple[EntryView, ...]
 
@@ -166,7 +159,7 @@ def _param(operands: Iterable[Operand]) -> str:
     return python_tuple(map(_operand, operands))
 
 
-def _call(call: Call, ops: Mapping[str, Op]) -> str:
+def _call(call: Invocation, ops: Mapping[str, Op]) -> str:
     target = call.target.value
     if call.is_library_op:
         target = ops[target].forms[0].torch_name
@@ -174,7 +167,7 @@ def _call(call: Call, ops: Mapping[str, Op]) -> str:
     if call.keywords:
         pairs = (f'"{name.value}": {_operand(value)}' for name, value in call.keywords)
         parts.append(f"keywords={{{', '.join(pairs)}}}")
-    return f"Call({', '.join([*parts, *options(results=call.results)])})"
+    return f"Invoke({', '.join([*parts, *options(results=call.results)])})"
 
 
 def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Part:
@@ -211,7 +204,7 @@ def _shapes_part(op: Op, rule: InferMeta) -> Part:
         ),
         (
             *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
-            *options(axes=rule.axes, func=rule.func),
+            *options(axes=rule.axes and str(rule.axes), func=rule.func),
             *[f"param={_param(rule.param)}"] * (rule.axes is None),
         ),
     )
@@ -261,7 +254,7 @@ def _project(
     given = {device: ", ".join(options(**asdict(each))) for device, each in build.items()}
     pairs = [f'"{device}": BuildOptions({text})' for device, text in given.items() if text]
     arguments = [python_literal(root), *[f"{{{', '.join(pairs)}}}"] * bool(pairs)]
-    return f"Project({', '.join(arguments)})"
+    return f"ProjectLayout({', '.join(arguments)})"
 
 
 def table_view(
@@ -269,10 +262,4 @@ def table_view(
 ) -> TableView:
     ops = {op.name: op for op in library.ops}
     entries = tuple(_entry(op, ops) for op in library.ops)
-    project = _project(library, root, build, has_modules)
-    text = repr(entries) + project
-    used = [name for name in _CLASSES if f"{name}(" in text or f"'{name}'" in text or name == "Op"]
-    runtime = ["from opwright.runtime import (", *(f"    {n}," for n in (*used, "register")), ")"]
-    return TableView(
-        FORMAT, (*["import torch as _torch", ""] * ("_torch." in text), *runtime), project, entries
-    )
+    return TableView(FORMAT, _project(library, root, build, has_modules), entries)

@@ -36,7 +36,7 @@ def python_literal(value: object) -> str:
     if isinstance(value, str):
         return '"' + _escaped(value.replace("\\", "\\\\").replace('"', '\\"')) + '"'
     if isinstance(value, Symbol):
-        spelt = f"_torch.{value.name}" if value.type == "DataType" else python_literal(value.name)
+        spelt = f"_torch.{value.name}" if value.is_dtype else python_literal(value.name)
         return spelt if value.name else "None"
     if isinstance(value, dict):
         pairs = (f"{python_literal(key)}: {python_literal(item)}" for key, item in value.items())

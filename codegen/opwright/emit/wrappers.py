@@ -10,8 +10,6 @@ from opwright.emit.text import docstring_lines, origin, python_literal
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import Argument, Form, Library, Op
 
-_ITEM_TYPES = {"int64_t": "int", "IntArray": "int", "double": "float", "Scalar": "complex"}
-_TORCH_TYPES = {"DataType": "_torch.dtype", "Place": "_torch.device"}
 _BUILTINS = frozenset({"bool", "complex", "float", "int", "list", "str", "tuple", "globals"})
 _LINE_LENGTH = 100
 
@@ -54,14 +52,15 @@ class _Spelling:
 
 
 def _annotation(argument: Argument, may_be_number: bool, spell: _Spelling) -> str:
-    base = argument.type.base
-    if base in _TORCH_TYPES:
+    type_ = argument.type
+    if type_.family.is_symbol:
         spell.imports.add("import torch as _torch")
-        choices = [_TORCH_TYPES[base], spell("str")]
+        choices = [type_.family.annotation, spell("str")]
     else:
-        item = spell(_ITEM_TYPES.get(base, base))
-        is_list = argument.type.is_list or base == "IntArray"
-        choices = [f"{spell('Sequence')}[{item}]"] * is_list + [item] * (not argument.type.is_list)
+        item = spell(type_.family.annotation)
+        choices = [f"{spell('Sequence')}[{item}]"] * type_.is_sequence + [item] * (
+            not type_.is_list
+        )
     choices += [spell("complex")] if may_be_number else []
     return " | ".join(choices + ["None"] * argument.optional)
 

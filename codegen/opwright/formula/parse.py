@@ -10,7 +10,7 @@ from functools import cache, partial, reduce
 from itertools import pairwise
 from string import ascii_uppercase
 
-from opwright.diagnostics import Hint, MistakeError, Source, Span, Text, gathering, suggest
+from opwright.diagnostics import Hint, MistakeError, Span, SpecFile, Text, gathering, suggest
 from opwright.formula.expr import Expr, call, constant, present, substitute, tensor
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
 
@@ -264,7 +264,7 @@ def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
 
 @cache
 def _parse_definition(definition: str) -> Expr:
-    span = Span(Source("functions.py", "", definition), 0, len(definition))
+    span = Span(SpecFile("functions.py", "", definition), 0, len(definition))
     leaves = {name: tensor(name) for name in ("x", "y", "z", "g", "out")}
     scope = Scope(leaves, frozenset(), ["result"])
     return parse_formula([Text(definition, span)], span, scope).outputs[0]

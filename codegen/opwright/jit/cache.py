@@ -78,17 +78,17 @@ def _acquire(stack: ExitStack, entry: Path, title: str) -> None:
             stack.enter_context(locked(lock_of(entry)))
 
 
-def _compile(recipe: Recipe) -> tuple[bytes, str]:
-    from opwright.jit.toolchain import compile_library  # a warm start has no use for it
+def compile_recipe(recipe: Recipe) -> tuple[bytes, str]:
+    from opwright.jit.precompiled import compile_kernel  # a warm start has no use for it
 
-    return compile_library(recipe)
+    return compile_kernel(recipe)
 
 
 def find_cached(recipe: Recipe) -> Path | None:
     return library if _is_intact(library := _entry(recipe) / recipe.output) else None
 
 
-def cached_library(recipe: Recipe, build: Build = _compile) -> Path:
+def cached_library(recipe: Recipe, build: Build = compile_recipe) -> Path:
     """Builds only if the cache lacks an intact copy."""
     entry = _entry(recipe)
     if _is_intact(library := entry / recipe.output):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,9 @@ def write(package: Path, libraries: Iterable[tuple[Recipe, Path]]) -> None:
 
 
 def offer(package: Path) -> None:
-    try:
-        _records[package / FOLDER] = dict(json.loads((package / FOLDER / _INDEX).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        _records.pop(package / FOLDER, None)
+    _records.pop(folder := package / FOLDER, None)
+    with suppress(OSError, ValueError, TypeError):
+        _records[folder] = dict(json.loads((folder / _INDEX).read_bytes()))
 
 
 def _numbers(text: str) -> list[int]:

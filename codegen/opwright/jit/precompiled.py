@@ -35,7 +35,7 @@ def _headers_for(kernel: Recipe) -> Recipe:
 def _precompile(kernel: Recipe) -> None:
     with suppress(BuildError):  # kernels compile without them too
         if gcc_version():
-            cached_library(_headers_for(kernel))
+            cached_library(_headers_for(kernel), compile_library)
 
 
 def compile_with_headers(runtime: Recipe, kernel: Recipe) -> tuple[bytes, str]:

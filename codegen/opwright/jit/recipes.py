@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from opwright.jit import torch_build
 from opwright.jit.entries import LIBRARY
-from opwright.runtime import torch_internals
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ class Host:
         has_glibc = "CS_GNU_LIBC_VERSION" in os.confstr_names
         is_native = any(flag.endswith("=native") for flag in recipe.flags)
         return cls(
-            torch_internals.build_identity(),
+            torch_build.build_identity(),
             f"{platform.system()} {platform.machine()}",
             (has_glibc and os.confstr("CS_GNU_LIBC_VERSION")) or "",
             recipe.python_abi or "",

@@ -9,8 +9,8 @@ import torch
 
 from opwright.base.conditions import Version, parse_version, version_macro
 from opwright.errors import BuildError
+from opwright.jit import torch_build
 from opwright.jit.recipes import Target
-from opwright.runtime import torch_internals
 
 # at::vec is scalar without both the macros and the instruction sets.
 _X86_FLAGS = {
@@ -68,7 +68,7 @@ def cuda_target() -> Target:
             'as in TORCH_CUDA_ARCH_LIST="8.0;9.0"'
         )
     try:
-        flags = torch_internals.cuda_architecture_flags()
+        flags = torch_build.cuda_architecture_flags()
     except ValueError as error:
         raise BuildError(f"cannot use TORCH_CUDA_ARCH_LIST: {error}") from None
     codes = sorted(flag.partition("code=")[2] for flag in flags)

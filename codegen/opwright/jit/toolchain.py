@@ -10,12 +10,13 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from opwright.base.locks import locked
 from opwright.errors import BuildError
+from opwright.jit import torch_build
 from opwright.jit.recipes import Recipe
-from opwright.runtime import torch_internals
 
 _MAX_MESSAGE_LINES = 60
 _SCRATCH = "opwright-build-"
@@ -63,11 +64,17 @@ def find_python_header() -> str:
     return str(header)
 
 
+@cache
+def _version(*command: str) -> str:
+    return subprocess.run(
+        [*command, "--version"], capture_output=True, text=True, check=False
+    ).stdout
+
+
 def gcc_version() -> str:
     """Empty for another compiler."""
     compiler = find_compiler()
-    command = [*([compiler] if shutil.which(compiler) else shlex.split(compiler)), "--version"]
-    version = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    version = _version(*([path] if (path := shutil.which(compiler)) else shlex.split(compiler)))
     return version if "Free Software Foundation" in version else ""
 
 
@@ -145,7 +152,7 @@ def compile_library(recipe: Recipe, links: Mapping[str, Path] | None = None) -> 
         for name, path in (links or {}).items():
             (folder / name).symlink_to(path.absolute())
         flags = (*recipe.target.flags, *_tuning(recipe), *recipe.flags)
-        torch_internals.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, cuda_home)
+        torch_build.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, cuda_home)
         status, log = _run_ninja(ninja, folder / recipe.output, lock)
         if status != 0:
             output = _compiler_output(log.decode(errors="replace"), folder)

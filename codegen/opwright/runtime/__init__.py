@@ -4,17 +4,19 @@ from opwright.base.build_options import BuildOptions
 from opwright.runtime.library import register
 from opwright.runtime.table import (
     Backward,
-    Call,
     Formula,
     Gradient,
     HandWritten,
+    Invoke,
     Op,
-    Project,
+    ProjectLayout,
     Ref,
     Shapes,
     Source,
     Variant,
 )
+
+Call, Project = Invoke, ProjectLayout  # as packages of format 1 name them
 
 __all__ = [
     "Backward",
@@ -23,8 +25,10 @@ __all__ = [
     "Formula",
     "Gradient",
     "HandWritten",
+    "Invoke",
     "Op",
     "Project",
+    "ProjectLayout",
     "Ref",
     "Shapes",
     "Source",

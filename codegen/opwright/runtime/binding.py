@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import torch
 
 from opwright.base.conditions import parse_condition
+from opwright.base.types import Type
 from opwright.jit import targets
 from opwright.runtime import native, torch_internals
-from opwright.runtime.operands import Function, invoker, pickers
-from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.operands import invoker, pickers
+from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Kernels, Op, Shapes
 
@@ -47,15 +48,15 @@ def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
 
 
 def _planner(
-    label: str, shapes: Shapes, types: Mapping[str, str], modules: PythonModules
+    label: str, shapes: Shapes, types: Mapping[str, Type], modules: PythonModules
 ) -> Function:
     """The shape rules are imported at the first plan, which keeps a start short."""
 
     @cache
     def made() -> Function:
-        from opwright.runtime.shape_rules import Planner
+        from opwright.runtime.shape_rules import ShapeRule
 
-        return Planner(label, shapes, types, modules)
+        return ShapeRule(label, shapes, types, modules)
 
     return lambda arguments, dtype: made()(arguments, dtype)  # noqa: PLW0108
 

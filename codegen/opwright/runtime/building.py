@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from opwright.errors import BuildError
 from opwright.jit import progress
-from opwright.jit.cache import cached_library, find_cached
+from opwright.jit.cache import cached_library, compile_recipe, find_cached
 from opwright.jit.recipes import Recipe
 from opwright.runtime import native
 from opwright.runtime.sources import KernelSource
@@ -27,9 +26,7 @@ def _compile_together(recipes: Sequence[Recipe]) -> None:
     # After a failure each is compiled alone, and the message names the one at fault.
     with suppress(BuildError):
         with progress.showing(f"compiling {title}"):
-            built = native.compile_recipe(
-                replace(recipes[0], title=title, files=files, units=(unit,))
-            )
+            built = compile_recipe(replace(recipes[0], title=title, files=files, units=(unit,)))
         for recipe in recipes:
             cached_library(recipe, lambda _: built)
 
@@ -49,7 +46,7 @@ def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") 
     pool = ThreadPoolExecutor(jobs)
     try:
         list(pool.map(_compile_together, groups))
-        list(pool.map(partial(cached_library, build=native.compile_recipe), recipes))
+        list(pool.map(cached_library, recipes))
     finally:
         pool.shutdown(cancel_futures=True)
     return recipes

@@ -1,5 +1,6 @@
 """Every private API of torch.compile that Opwright uses. None is imported before it is needed."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
@@ -8,6 +9,25 @@ from typing import Any
 import torch
 
 from opwright.runtime.import_hook import when_imported
+
+
+def tag_compile_caches(name: str, value: str) -> None:
+    """Add to the key of the disk caches. This replaces an earlier value of `name`."""
+    prefix = f"opwright:{name}="
+    tag = torch.compiler.config.cache_key_tag
+    words = tag.split(" ") if tag else []
+    others = [word for word in words if not word.startswith("opwright:")]
+    ours = [word for word in words if word not in others and not word.startswith(prefix)]
+    torch.compiler.config.cache_key_tag = " ".join([*others, *sorted([*ours, prefix + value])])
+
+
+def forget_compiled_code() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def when_inductor_loads(callback: Callable[[], None]) -> None:
+    when_imported("torch._inductor.lowering", callback)
 
 
 def unrecorded() -> AbstractContextManager[object]:
@@ -74,4 +94,4 @@ def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
     torch.fx.node.has_side_effect(overload)
     if is_compiled:
         when_imported("torch._functorch.compile_utils", partial(_never_merge, overload))
-        when_imported("torch._inductor.lowering", partial(_keep_in_order, overload))
+        when_inductor_loads(partial(_keep_in_order, overload))

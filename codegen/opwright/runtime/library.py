@@ -2,7 +2,6 @@
 
 import gc
 import hashlib
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,20 +11,22 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-import torch
-
 from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
 from opwright.runtime import native
 from opwright.runtime.building import build_kernels
-from opwright.runtime.compile_tag import tag_compile_caches
-from opwright.runtime.dispatched import Registration
+from opwright.runtime.compiler_internals import (
+    forget_compiled_code,
+    tag_compile_caches,
+    when_inductor_loads,
+)
 from opwright.runtime.distributed import rings  # noqa: F401 (`rings` defines an op)
 from opwright.runtime.import_hook import when_imported
+from opwright.runtime.loaded import LoadedOps
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource, SourceReader
-from opwright.runtime.table import HandWritten, Op, Project
+from opwright.runtime.table import HandWritten, Op, ProjectLayout
 
 Sources = Mapping[str, KernelSource]
 
@@ -34,7 +35,7 @@ Sources = Mapping[str, KernelSource]
 class _Package:
     namespace: Namespace
     kernels: list[Sources] = field(default_factory=list)
-    registration: Registration | None = None
+    loaded: LoadedOps | None = None
     digest: str = ""
 
 
@@ -62,18 +63,18 @@ def _read_later(package: str, name: str, text: str) -> dict[str, Any]:
     return module
 
 
-def _distribute(package: str, registration: Registration, text: str) -> None:
+def _distribute(package: str, loaded: LoadedOps, text: str) -> None:
     from opwright.runtime.distributed.handlers import register_rules
 
-    if registration is _packages[package].registration:  # or a reload has replaced it
-        register_rules(package, registration, _read_later(package, "_spmd.py", text)["RULES"])
+    if loaded is _packages[package].loaded:  # or a reload has replaced it
+        register_rules(package, loaded, _read_later(package, "_spmd.py", text)["RULES"])
 
 
-def _decompose(package: str, registration: Registration, text: str) -> None:
+def _decompose(package: str, loaded: LoadedOps, text: str) -> None:
     from opwright.runtime.inductor.decompositions import register_decompositions
 
-    if registration is _packages[package].registration:
-        register_decompositions(registration, _read_later(package, "_inductor.py", text))
+    if loaded is _packages[package].loaded:
+        register_decompositions(loaded, _read_later(package, "_inductor.py", text))
 
 
 def _define(
@@ -81,12 +82,12 @@ def _define(
     modules: PythonModules,
     ops: Sequence[Op],
     kernels: Sequence[Sources],
-) -> tuple[Registration, str]:
-    """With a digest that covers all that an op may call."""
+) -> tuple[LoadedOps, str]:
+    """Return the ops, and a digest of everything that they may call."""
     backward_ops = {op.backward.op for op in ops if op.backward}
     own = list(map(_own_digest, ops, kernels))
     whole = _digest(*own, modules.digest())
-    registration = Registration(namespace, modules)
+    loaded = LoadedOps(namespace, modules)
     digests: dict[str, str] = {}
     current: list[Overload] = []
     for op, sources, digest in zip(ops, kernels, own, strict=True):
@@ -95,10 +96,10 @@ def _define(
         # A live graph must keep its old backward, so a changed one is a new overload.
         identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
         overloads = [namespace.define(each, op.defaults, identity) for each in op.schemas]
-        registration.add(op, overloads, sources)
+        loaded.add(op, overloads, sources)
         current += overloads
-    namespace.publish(current, {registration.entries[name].name for name in backward_ops})
-    return registration, whole
+    namespace.publish(current, {loaded.entries[name].name for name in backward_ops})
+    return loaded, whole
 
 
 @contextmanager
@@ -115,7 +116,11 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def register(
-    package: str, file: str, table_format: int, ops: Sequence[Op], project: Project | None = None
+    package: str,
+    file: str,
+    table_format: int,
+    ops: Sequence[Op],
+    project: ProjectLayout | None = None,
 ) -> tuple[Any, Any]:
     """Registers `ops`, or replaces earlier ones of the same names. Compiles no kernel.
 
@@ -135,31 +140,31 @@ def register(
             _packages[package] = _Package(Namespace(package))
         _packages[package].kernels = list(kernels)
         modules = PythonModules(package, reader.root / "python")
-        registration, whole = _define(_packages[package].namespace, modules, ops, kernels)
-        _packages[package].registration = registration
+        loaded, whole = _define(_packages[package].namespace, modules, ops, kernels)
+        _packages[package].loaded = loaded
         digest = _digest(whole, *runtime, rules, formulas)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
         tag_compile_caches(package, digest[:16])
-        if _packages[package].digest not in ("", digest) and "torch._dynamo" in sys.modules:
-            torch.compiler.reset()  # and so would the code that is compiled already
+        if _packages[package].digest not in ("", digest):
+            forget_compiled_code()  # and so would the code that is compiled already
         _packages[package].digest = digest
-    when_imported("torch.distributed.tensor", partial(_distribute, package, registration, rules))
-    when_imported("torch._inductor.lowering", partial(_decompose, package, registration, formulas))
+    when_imported("torch.distributed.tensor", partial(_distribute, package, loaded, rules))
+    when_inductor_loads(partial(_decompose, package, loaded, formulas))
     eager = ModuleType(f"{package}._eager")  # Python finds a module's attributes fastest
-    vars(eager).update(registration.eager)
-    return eager, SimpleNamespace(**registration.traced)
+    vars(eager).update(loaded.eager)
+    return eager, SimpleNamespace(**loaded.traced)
 
 
-def registration_of(package: str) -> Registration:
-    registration = _packages[package].registration
-    assert registration is not None
-    return registration
+def loaded_ops(package: str) -> LoadedOps:
+    loaded = _packages[package].loaded
+    assert loaded is not None
+    return loaded
 
 
 def table_entry(package: str, torch_name: str) -> Op | None:
     """None for an op that is not of an Opwright library."""
-    registration = _packages[package].registration if package in _packages else None
-    entries = registration.entries.values() if registration else ()
+    loaded = _packages[package].loaded if package in _packages else None
+    entries = loaded.entries.values() if loaded else ()
     return next((entry.op for entry in entries if torch_name in entry.forms), None)
 
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from opwright.errors import BuildError
 from opwright.jit import prebuilt, targets
-from opwright.jit.cache import cached_library
+from opwright.jit.cache import Build, cached_library, compile_recipe
 from opwright.jit.recipes import Recipe
 from opwright.runtime.sources import KernelSource
 
@@ -75,21 +75,20 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     )
 
 
-def compile_recipe(recipe: Recipe) -> tuple[bytes, str]:
-    """The build of the runtime precompiles the headers that those of formulas then use."""
-    from opwright.jit import precompiled  # a warm start has no use for it
+def _compile_runtime(recipe: Recipe) -> tuple[bytes, str]:
+    """Its build precompiles the headers that those of formulas then use."""
+    from opwright.jit.precompiled import compile_with_headers
 
-    if recipe.name == "runtime":
-        any_formula = kernel_recipe(KernelSource("", "", "cpu", (), {}))
-        return precompiled.compile_with_headers(recipe, any_formula)
-    return precompiled.compile_kernel(recipe)
+    return compile_with_headers(recipe, kernel_recipe(KernelSource("", "", "cpu", (), {})))
 
 
-def _load(recipe: Recipe, load: Callable[[Path], _Loaded]) -> _Loaded:
+def _load(
+    recipe: Recipe, load: Callable[[Path], _Loaded], build: Build = compile_recipe
+) -> _Loaded:
     """From a wheel if it fits, or else from the cache."""
     path, misfits = prebuilt.find(recipe)
     try:
-        path = path or cached_library(recipe, compile_recipe)
+        path = path or cached_library(recipe, build)
     except BuildError as error:
         raise BuildError("\n".join([*misfits, str(error)])) from None
     try:
@@ -97,7 +96,7 @@ def _load(recipe: Recipe, load: Callable[[Path], _Loaded]) -> _Loaded:
     except (OSError, ImportError) as error:
         if path.exists():
             raise BuildError(f"cannot load {recipe.title}: {error}") from None
-    return _load(recipe, load)  # it was pruned just now
+    return _load(recipe, load, build)  # it was pruned just now
 
 
 def load_kernels(source: KernelSource) -> int:
@@ -146,7 +145,7 @@ def _import(path: Path) -> ModuleType:
 
 @cache
 def _load_runtime() -> ModuleType:
-    return _load(runtime_recipe(), _import)
+    return _load(runtime_recipe(), _import, _compile_runtime)
 
 
 def runtime() -> ModuleType:

@@ -9,8 +9,8 @@ import torch
 
 from opwright.errors import OpwrightError
 from opwright.runtime import torch_internals
-from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.table import Call, Ref
+from opwright.runtime.python_modules import Function, PythonModules
+from opwright.runtime.table import Invoke, Ref
 
 Picker = Callable[[Sequence[Any]], Any]
 
@@ -36,10 +36,7 @@ def pickers(operands: Sequence[object], names: Sequence[str]) -> Picker:
     return lambda arguments: [pick(arguments) for pick in each]
 
 
-Function = Callable[..., Any]
-
-
-def _aten_op(label: str, call: Call) -> Function:
+def _aten_op(label: str, call: Invoke) -> Function:
     name, _, chosen = call.target.removeprefix("aten::").partition(".")
     packet = getattr(torch.ops.aten, name, None)
     if packet is None or (chosen and chosen not in packet.overloads()):
@@ -66,7 +63,7 @@ def _aten_op(label: str, call: Call) -> Function:
 
 def invoker(
     label: str,
-    call: Call,
+    call: Invoke,
     names: Sequence[str],
     ops: Mapping[str, Function],
     modules: PythonModules,

@@ -1,16 +1,16 @@
 """Checks a call's attributes, and picks the overload for its mix of tensors and numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from opwright.base.types import Family, Type
 from opwright.runtime import torch_internals
 from opwright.runtime.namespace import Namespace, Overload
-
-Function = Callable[..., Any]
+from opwright.runtime.python_modules import Function
 
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -21,13 +21,13 @@ def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[
     types = torch_internals.argument_types(plain)
     names = tuple(types)
 
-    def find(*wanted: str) -> tuple[int, ...]:
-        spellings = {*wanted, *(f"Optional[{each}]" for each in wanted)}
-        return tuple(index for index, name in enumerate(names) if types[name] in spellings)
+    def find(family: Family, is_list: bool = False) -> tuple[int, ...]:
+        return tuple(i for i, name in enumerate(names) if types[name] == Type.of(family, is_list))
 
-    positions, lists, dtypes = find("Tensor"), find("List[int]"), find("ScalarType")
-    integers, scalars = find("int"), (*positions, *find("number"))
-    operands = (*positions, *find("List[Tensor]"))
+    positions, lists = find(Family.TENSOR), find(Family.INTEGER, is_list=True)
+    integers, dtypes = find(Family.INTEGER), find(Family.DTYPE)
+    scalars = (*positions, *find(Family.NUMBER))
+    operands = (*positions, *find(Family.TENSOR, is_list=True))
     attributes = tuple(index for index in range(len(names)) if index not in operands)
     by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
     label = f"{namespace.name}::{overloads[0].name}"

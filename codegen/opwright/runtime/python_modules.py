@@ -15,6 +15,8 @@ import torch
 from opwright.errors import OpwrightError
 from opwright.runtime import torch_internals
 
+Function = Callable[..., Any]
+
 _folders: dict[str, Path] = {}
 
 
@@ -59,16 +61,16 @@ class PythonModules:
         texts = [path.read_bytes() for path in sorted(self._folder.rglob("*.py"))]
         return hashlib.sha256(b"\0".join(texts)).hexdigest()
 
-    def _find(self, reference: str) -> Callable[..., Any]:
+    def _find(self, reference: str) -> Function:
         module_name, _, name = reference.partition(":")
         # The first use may come inside a trace, and the module may make tensors that it keeps.
         with torch_internals.outside_tracing(), torch.inference_mode(False):
             module = importlib.import_module(f"{self._name}.{module_name}")
-        function: Callable[..., Any] | None = getattr(module, name, None)
+        function: Function | None = getattr(module, name, None)
         if function is None:
             raise OpwrightError(f"{module.__file__} has no function `{name}`")
         return function
 
-    def lazy(self, reference: str) -> Callable[[], Callable[..., Any]]:
+    def lazy(self, reference: str) -> Callable[[], Function]:
         """Gives the function that `module:function` names."""
         return cache(lambda: self._find(reference))

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
-from opwright.axes.binding import match_axes
-from opwright.axes.syntax import Axes, parse_axes
+from opwright.axes.binding import BoundAxes
+from opwright.axes.syntax import parse_axes
+from opwright.base.types import Family, Type
 from opwright.runtime import torch_internals
 from opwright.runtime.operands import picker, pickers
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.table import Ref, Shapes
 from opwright.shapes.builtins import BUILTINS
 from opwright.shapes.general import like_each
-from opwright.shapes.plan import Input, Meta, Plan, Shape, ShapeError, accumulator
+from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, accumulator
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class BoundPlan:
-    """A Plan as csrc/callbacks.cpp reads it: with torch's dtypes, and arguments by position."""
+    """A ShapePlan as csrc/callbacks.cpp reads it: torch's dtypes, and arguments by position."""
 
     outputs: Sequence[Result | list[Result] | None]
     leading: Mapping[int, Shape | None]
@@ -53,24 +53,21 @@ def _on_meta(value: Any) -> Any:
     return list(map(_on_meta, value)) if isinstance(value, list) else value
 
 
-class Planner:
+class ShapeRule:
     """`types` has the type of each argument, by its name in the schema."""
 
     def __init__(
-        self, label: str, shapes: Shapes, types: Mapping[str, str], modules: PythonModules
+        self, label: str, shapes: Shapes, types: Mapping[str, Type], modules: PythonModules
     ) -> None:
         self._label = label
         self._shapes = shapes
+        self._axes = None if shapes.axes is None else parse_axes(shapes.axes)
         self._names = names = list(types)
         self._param = pickers(shapes.param, names)
         self._counts = [picker(shapes.counts.get(output), names) for output in shapes.outputs]
         pairs = zip(shapes.arguments, types.values(), strict=False)
-        self._tensors = [name for name, type_ in pairs if "Tensor" in type_]
+        self._tensors = [name for name, type_ in pairs if type_.family is Family.TENSOR]
         self._function = modules.lazy(shapes.func) if shapes.func and ":" in shapes.func else None
-
-    @cached_property
-    def _axes(self) -> Axes:
-        return parse_axes(self._shapes.axes or "")
 
     def _meta(self, value: object) -> Meta:
         if not isinstance(value, torch.Tensor):
@@ -78,7 +75,7 @@ class Planner:
             raise TypeError(f"{self._label}: {message}")
         return Meta(tuple(value.shape), _name(value.dtype))
 
-    def _from_function(self, arguments: Sequence[Any]) -> Plan:
+    def _from_function(self, arguments: Sequence[Any]) -> ShapePlan:
         assert self._function
         function, passed = self._function(), self._param(arguments)
         with torch_internals.outside_tracing():
@@ -86,7 +83,7 @@ class Planner:
         count = len(self._shapes.outputs)
         if count > 1 and not (isinstance(returned, tuple | list) and len(returned) == count):
             raise TypeError(f"{self._label}: `{self._shapes.func}` must return {count} outputs")
-        return Plan(
+        return ShapePlan(
             [
                 [*map(self._meta, each)]
                 if isinstance(each, tuple | list)
@@ -97,13 +94,15 @@ class Planner:
             ]
         )
 
-    def _apply_rule(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> Plan:
+    def _apply_rule(
+        self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str
+    ) -> ShapePlan:
         shapes = self._shapes
-        if shapes.axes is not None:
+        if self._axes:
             counts = [count(arguments) for count in self._counts]
             if any(count is not None and count < 0 for count in counts):
                 raise ShapeError("a list of outputs cannot have a negative length")
-            return match_axes(self._axes, self._tensors, named, counts, dtype)
+            return BoundAxes(self._axes, self._tensors, named).plan(counts, dtype)
         if self._function:
             return self._from_function(arguments)
         labels = [
@@ -131,7 +130,7 @@ class Planner:
                         f"`{tensor.name}` has dtype {tensor.dtype}, but must be {wanted}"
                     )
 
-    def _bind(self, plan: Plan, named: Mapping[str, Any], dtype: str) -> BoundPlan:
+    def _bind(self, plan: ShapePlan, named: Mapping[str, Any], dtype: str) -> BoundPlan:
         shapes = self._shapes
 
         def bound(name: str, output: Meta | Sequence[Meta] | None) -> Any:

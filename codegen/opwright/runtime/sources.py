@@ -9,7 +9,7 @@ from pathlib import Path
 from opwright.base.build_options import BuildOptions
 from opwright.base.cpp_sources import ProjectFiles, line_of_function
 from opwright.errors import BuildError
-from opwright.runtime.table import HandWritten, Op, Project
+from opwright.runtime.table import HandWritten, Op, ProjectLayout
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class KernelSource:
 
 
 class SourceReader:
-    def __init__(self, package: str, folder: Path, project: Project | None) -> None:
+    def __init__(self, package: str, folder: Path, project: ProjectLayout | None) -> None:
         self._package = package
         self._folder = folder
         self.root = (folder.resolve() / project.root).resolve() if project else folder

@@ -57,7 +57,7 @@ class Ref:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Invoke:
     #: An op of this package by its name in torch, `aten::name`, or `module:function`.
     target: str
     #: Each is a Ref or a constant.
@@ -75,7 +75,7 @@ class HandWritten(Kernels):
     #: For each device `module:function`, and what they all take.
     python: Mapping[str, str] = field(default_factory=dict)
     param: tuple[object, ...] = ()
-    invoke: Call | None = None
+    invoke: Invoke | None = None
     #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
     data_type: tuple[str, ...] = ()
     promoted: tuple[str, ...] = ()
@@ -158,7 +158,7 @@ class Op:
 
 
 @dataclass(frozen=True, slots=True)
-class Project:
+class ProjectLayout:
     """Where the hand-written parts are, if the package does not hold them itself."""
 
     #: Relative to the package's folder.

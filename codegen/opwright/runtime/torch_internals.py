@@ -1,35 +1,49 @@
-"""Every private Python API of torch that Opwright uses. The C++ ones are all under csrc/."""
+"""The private Python APIs of torch's dispatcher that Opwright uses."""
 
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import update_wrapper
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from opwright.base.types import Family, Type
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _cpp_extension() -> Any:
-    # It imports setuptools, which a warm start has no use for.
-    from torch.utils import cpp_extension
+_FAMILIES = {
+    "TensorType": Family.TENSOR,
+    "BoolType": Family.BOOL,
+    "IntType": Family.INTEGER,
+    "SymIntType": Family.INTEGER,
+    "FloatType": Family.FLOAT,
+    "NumberType": Family.NUMBER,
+    "StringType": Family.STRING,
+    "ScalarTypeType": Family.DTYPE,
+    "DeviceObjType": Family.DEVICE,
+}
 
-    return cpp_extension
+
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
 
 
-def build_identity() -> str:
-    """What a binary depends on in the installed torch."""
-    version, is_old_abi = torch.version, not torch._C._GLIBCXX_USE_CXX11_ABI
-    parts = [str(version.git_version)[:12], version.cuda, version.hip, is_old_abi and "old ABI"]
-    return f"{torch.__version__} ({', '.join(each for each in parts if each)})"
+def _type(given: Any, is_list: bool = False) -> Type:
+    if given.kind() in _FAMILIES:
+        return Type.of(_FAMILIES[given.kind()], is_list)
+    return _type(given.getElementType(), is_list or given.kind() == "ListType")
 
 
-def argument_types(overload: Any) -> dict[str, str]:
-    """Each one as Python would annotate it, such as "Optional[Tensor]" or "List[int]"."""
-    return {argument.name: str(argument.real_type) for argument in overload._schema.arguments}
+def argument_types(overload: Any) -> dict[str, Type]:
+    """For an op of ours."""
+    return {argument.name: _type(argument.real_type) for argument in overload._schema.arguments}
+
+
+def name_of(overload: Any) -> tuple[str, str]:
+    """Its namespace, and its name there."""
+    return overload.namespace, overload.overloadpacket.__name__
 
 
 def positional_counts(overload: Any) -> tuple[int, list[str]]:
@@ -124,52 +138,10 @@ class Watching(TorchDispatchMode):
         if any(hasattr(each, "device_mesh") for each in types):
             return NotImplemented  # DTensor goes first, and what it calls comes back here
         if isinstance(func, torch._ops.OpOverload):
-            named = zip(argument_types(func), with_defaults(func, args), strict=True)
+            named = zip(argument_names(func), with_defaults(func, args), strict=True)
             self._note(func, {**dict(named), **(kwargs or {})})
         return func(*args, **(kwargs or {}))
 
 
 def privateuse1_name() -> str:
     return torch._C._get_privateuse1_backend_name()
-
-
-def cuda_architecture_flags() -> tuple[str, ...]:
-    return tuple(_cpp_extension()._get_cuda_arch_flags())
-
-
-def _escaped(flags: Sequence[str]) -> list[str]:
-    """For ninja, and then for the shell."""
-    return [shlex.quote(flag).replace("$", "$$") for flag in flags]
-
-
-def write_ninja_file(
-    folder: Path,
-    units: Sequence[str],
-    flags: Sequence[str],
-    link_flags: Sequence[str],
-    cuda_home: str | None,
-) -> None:
-    """Writes what `cpp_extension.load` would build.
-
-    `load` itself is unfit: its lock outlives a killed build, and it loads from the build folder.
-    """
-    extension = _cpp_extension()
-    with_cuda = cuda_home is not None
-    if with_cuda:
-        extension.CUDA_HOME = cuda_home
-    linked = extension._prepare_ldflags(list(link_flags), with_cuda, False, False, False)
-    # In a CUDA build the flags are for nvcc, but C++ sources need the same macros and folders.
-    shared = [flag for flag in flags if flag.startswith(("-D", "-U", "-I", "-O"))]
-    extension._write_ninja_file_to_build_library(
-        path=str(folder / "build.ninja"),
-        name="library",
-        sources=[str(folder / unit) for unit in units],
-        extra_cflags=_escaped(shared if with_cuda else flags),
-        extra_cuda_cflags=_escaped(flags if with_cuda else ()),
-        extra_sycl_cflags=[],
-        extra_ldflags=_escaped(linked),
-        extra_include_paths=[str(folder / "include")],
-        with_cuda=with_cuda,
-        with_sycl=False,
-        is_standalone=False,
-    )

@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from opwright.base.types import Type
 from opwright.shapes import general, products, rows
-from opwright.shapes.plan import Plan
+from opwright.shapes.plan import ShapePlan
 
 
 @dataclass(frozen=True, slots=True)
 class Builtin:
-    function: Callable[..., Plan]
-    #: The types of the arguments that it reads. Any further ones are ignored.
-    takes: tuple[str, ...]
+    function: Callable[..., ShapePlan]
+    #: The type of each argument that it reads, and whether that may be None. It ignores any others.
+    takes: tuple[tuple[Type, bool], ...]
     outputs: int
 
 
-def _builtin(function: Callable[..., Plan], takes: str, outputs: int = 1) -> Builtin:
-    return Builtin(function, tuple(takes.split()), outputs)
+def _builtin(function: Callable[..., ShapePlan], takes: str, outputs: int = 1) -> Builtin:
+    types = ((Type.named(word.rstrip("?")), word.endswith("?")) for word in takes.split())
+    return Builtin(function, tuple(types), outputs)
 
 
 _ARITIES = ("Unary", "Binary", "Ternary", "Quaternary", "Quinary")

@@ -35,7 +35,7 @@ class Meta:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ShapePlan:
     outputs: Sequence[Meta | Sequence[Meta] | None]
     #: The inputs that can take more dims in front, with the shape that each one broadcasts to.
     leading: Mapping[str, Shape | None] = field(default_factory=dict)

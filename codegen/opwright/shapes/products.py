@@ -1,6 +1,6 @@
 """Built-in shape rules for matrix products."""
 
-from opwright.shapes.plan import Input, Meta, Plan, Shape, ShapeError, broadcast, check_axis
+from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, broadcast, check_axis
 
 
 def _outer_and_inner(tensor: Input, inner_first: bool) -> tuple[Shape, int]:
@@ -13,7 +13,7 @@ def _outer_and_inner(tensor: Input, inner_first: bool) -> tuple[Shape, int]:
     return ((columns,), rows) if inner_first else ((rows,), columns)
 
 
-def matmul(dtype: str, x: Input, y: Input, transpose_x: bool, transpose_y: bool) -> Plan:
+def matmul(dtype: str, x: Input, y: Input, transpose_x: bool, transpose_y: bool) -> ShapePlan:
     m, k_of_x = _outer_and_inner(x, transpose_x)
     n, k_of_y = _outer_and_inner(y, not transpose_y)
     check_axis("k", (k_of_x, x), (k_of_y, y))
@@ -26,12 +26,12 @@ def matmul(dtype: str, x: Input, y: Input, transpose_x: bool, transpose_y: bool)
         # A batch of vectors is a matrix, as long as `y` has no batch of its own.
         leading, changed = {x.name: None}, {2: False}
     meta = Meta(batch + m + n, dtype, batched=True)
-    return Plan([meta], leading, changed, kernel_broadcasts=True)
+    return ShapePlan([meta], leading, changed, kernel_broadcasts=True)
 
 
 def gemm_epilogue(
     dtype: str, x: Input, y: Input, bias: Input, trans_x: bool, trans_y: bool, activation: str
-) -> Plan:
+) -> ShapePlan:
     if activation not in ("none", "relu", "gelu"):
         raise ShapeError(f'`activation` is "{activation}", but must be "none", "relu" or "gelu"')
     if len(y.shape) > 2:
@@ -43,4 +43,4 @@ def gemm_epilogue(
     check_axis("n", (n[0] if n else 1, y), (bias.shape[0], bias))
     outputs = [*product.outputs, None if activation == "none" else product.outputs[0]]
     changed = {3: False} if len(x.shape) == 1 else {}
-    return Plan(outputs, {x.name: None}, changed, kernel_broadcasts=True)
+    return ShapePlan(outputs, {x.name: None}, changed, kernel_broadcasts=True)

@@ -5,9 +5,9 @@ import math
 from opwright.shapes.plan import (
     Input,
     Meta,
-    Plan,
     Shape,
     ShapeError,
+    ShapePlan,
     accumulator,
     check_axis,
     same_shape,
@@ -21,15 +21,15 @@ def _check_shape(tensor: Input, shape: Shape, model: Input) -> None:
         raise ShapeError(f"{tensor} must have shape {list(shape)}, to fit {model}")
 
 
-def softmax(dtype: str, x: Input, axis: int) -> Plan:
+def softmax(dtype: str, x: Input, axis: int) -> ShapePlan:
     axis = wrap_axis("axis", axis, x)
-    return Plan([Meta(x.shape, dtype, batched=bool(x.shape))], {x.name: None}, {1: axis + 1})
+    return ShapePlan([Meta(x.shape, dtype, batched=bool(x.shape))], {x.name: None}, {1: axis + 1})
 
 
-def softmax_grad(dtype: str, out: Input, out_grad: Input, axis: int) -> Plan:
+def softmax_grad(dtype: str, out: Input, out_grad: Input, axis: int) -> ShapePlan:
     _check_shape(out_grad, out.shape, out)
     plan = softmax(dtype, out, axis)
-    return Plan(
+    return ShapePlan(
         plan.outputs, {out.name: None, out_grad.name: None}, {2: plan.batched_attributes[1]}
     )
 
@@ -48,11 +48,11 @@ def _first_normalised(x: Input, begin_norm_axis: int, *weights: Input | None) ->
 
 def layer_norm(
     dtype: str, x: Input, scale: Input | None, bias: Input | None, _: float, begin_norm_axis: int
-) -> Plan:
+) -> ShapePlan:
     begin = _first_normalised(x, begin_norm_axis, scale, bias)
     statistic = Meta(x.shape[:begin], accumulator(dtype), batched=True)
     outputs = [Meta(x.shape, dtype, batched=True), statistic, statistic]
-    return Plan(outputs, {x.name: None}, {4: begin + 1})
+    return ShapePlan(outputs, {x.name: None}, {4: begin + 1})
 
 
 def layer_norm_grad(
@@ -65,14 +65,14 @@ def layer_norm_grad(
     out_grad: Input,
     _: float,
     begin_norm_axis: int,
-) -> Plan:
+) -> ShapePlan:
     begin = _first_normalised(x, begin_norm_axis, scale, bias)
     _check_shape(out_grad, x.shape, x)
     for statistic in (mean, variance):
         _check_shape(statistic, x.shape[:begin], x)
     weights = [Meta(each.shape, each.dtype) if each else None for each in (scale, bias)]
     leading = dict.fromkeys(each.name for each in (x, mean, variance, out_grad))
-    return Plan([Meta(x.shape, dtype, batched=True), *weights], leading, {7: begin + 1})
+    return ShapePlan([Meta(x.shape, dtype, batched=True), *weights], leading, {7: begin + 1})
 
 
 def _check_rotary_table(sin: Input, cos: Input, q: Input, length: int | None) -> None:
@@ -97,7 +97,7 @@ def rotary(
     position_ids: Input | None,
     _: bool,
     time_major: bool,
-) -> Plan:
+) -> ShapePlan:
     """Dims before the usual four are more batches, which is what lets vmap make one call."""
     names = ("seq", "batch") if time_major else ("batch", "seq")
     rotated = [each for each in (q, k, v) if each]
@@ -121,7 +121,7 @@ def rotary(
             check_axis("batch", (sizes["batch"], q), (position_ids.shape[0], position_ids))
         check_axis("seq", (sizes["seq"], q), (position_ids.shape[1], position_ids))
     outputs = [Meta(each.shape, dtype, batched=True) if each else None for each in (q, k, v)]
-    return Plan(outputs, dict.fromkeys(each.name for each in rotated))
+    return ShapePlan(outputs, dict.fromkeys(each.name for each in rotated))
 
 
 def rotary_grad(
@@ -134,5 +134,5 @@ def rotary_grad(
     v_grad: Input | None,
     pairs: bool,
     time_major: bool,
-) -> Plan:
+) -> ShapePlan:
     return rotary(dtype, q_grad, k_grad, v_grad, sin, cos, position_ids, pairs, time_major)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from opwright.diagnostics import Hint, MistakeError, Reporter, Source, Span, Text, suggest
+from opwright.diagnostics import Hint, MistakeError, Reporter, Span, SpecFile, Text, suggest
 from opwright.spec.compat.entries import read_compat_entry
 from opwright.spec.compat.mappings import LegacyLists, with_mappings
 from opwright.spec.compat.versions import read_version_entry
@@ -13,7 +13,8 @@ from opwright.spec.link.library import Flaws, link_ops
 from opwright.spec.model import Library, Op
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.entries import EntryReader
-from opwright.spec.syntax.fields import as_names, as_text
+from opwright.spec.syntax.fields import as_text
+from opwright.spec.syntax.signature import parse_names
 from opwright.spec.syntax.yaml_tree import List, Map, Node, parse_yaml, read_source
 
 _SUFFIXES = (".yaml", ".yml")
@@ -28,7 +29,7 @@ def _shown(path: Path) -> str:
 
 
 def _start_of(path: Path) -> Span:
-    return Span(Source(_shown(path), "", ""), 0, 0)
+    return Span(SpecFile(_shown(path), "", ""), 0, 0)
 
 
 def _yaml_files(specs: Path) -> list[Path]:
@@ -43,7 +44,7 @@ def _yaml_files(specs: Path) -> list[Path]:
     )
 
 
-def _items(source: Source, role: str, reporter: Reporter) -> Iterator[Node]:
+def _items(source: SpecFile, role: str, reporter: Reporter) -> Iterator[Node]:
     for document in parse_yaml(source, reporter):
         if isinstance(document, List):
             yield from document.items
@@ -107,7 +108,7 @@ class _Reader:
             elif role == "op_version":
                 self.lists.versions.append(read_version_entry(node, self._reporter))
             else:
-                names = as_names(as_text(node, "an excluded op"), role)
+                names = parse_names(as_text(node, "an excluded op"))
                 self.lists.excluded += ((name, role == "backward_exclude") for name in names)
         self.flaws.has_unnamed |= not is_named
 

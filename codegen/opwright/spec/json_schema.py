@@ -7,9 +7,11 @@ from opwright.spec.keys import FILES, Choice, Items, Key, Pairs, Section, Shape
 
 # An editor reads `1` and `off` as YAML's number and bool, where the checker reads text.
 _TEXT = ["string", "number", "boolean", "null"]
+_ONE = {"type": _TEXT}
+_SEVERAL = {"type": [*_TEXT, "array"], "items": _ONE}
 _SCALARS: dict[str, dict[str, Any]] = {
-    "text": {"type": _TEXT},
-    "texts": {"type": [*_TEXT, "array"], "items": {"type": _TEXT}},
+    **dict.fromkeys(("text", "name"), _ONE),
+    **dict.fromkeys(("texts", "names", "words"), _SEVERAL),
     "bool": {"type": ["boolean", "string", "null"]},
     "any": {},
 }

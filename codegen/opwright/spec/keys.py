@@ -6,8 +6,9 @@ from typing import Literal
 
 from opwright.formula.expr import Kind
 
-#: "texts" is one text or a list of them, and "any" is also a mapping.
-Scalar = Literal["text", "texts", "bool", "any"]
+#: A "name" is an identifier. "texts" is one text or a list of them. So are "names" and "words", in
+#: which commas also separate items. "any" is left to its reader.
+Scalar = Literal["text", "name", "texts", "names", "words", "bool", "any"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +73,11 @@ ACTIONS = (
 EXPR_CASES = _alike(
     (*(kind.label for kind in Kind), "default"), "texts", "The formula for this class of dtypes."
 )
+DEVICE_DTYPES = _alike(PYTHON_DEVICES, "texts", "The dtypes on this device.")
 KERNEL = {
     "expr": Key(("texts", Section(EXPR_CASES)), "An elementwise formula, in Python's syntax."),
     "dtypes": Key(
-        ("texts", Section(_alike(PYTHON_DEVICES, "texts", "The dtypes on this device."))),
+        ("texts", Section(DEVICE_DTYPES)),
         "The dtypes after promotion: a list, or a list for each device.",
     ),
     "func": Key("texts", "A C++ or CUDA function template under `kernels/`."),
@@ -85,24 +87,24 @@ KERNEL = {
     ),
     "param": Key("any", "What the kernel gets, in place of all arguments."),
     "data_type": Key("texts", "The arguments whose dtype selects the kernel."),
-    "strided": Key("texts", "Tensors that a C++ kernel takes with any strides."),
+    "strided": Key("names", "Tensors that a C++ kernel takes with any strides."),
     **_alike(("backend", "layout"), "texts", _NO_EFFECT),
 }
 INFER_META = {
     "axes": Key("text", "Named axes, such as `... m k, k n -> ... m n`."),
     "func": Key("text", "A built-in shape rule, or `module:function`."),
     "param": Key("any", "What `func` gets, in place of all arguments."),
-    "dtypes": Key(Pairs("texts"), "The dtypes that an input may have, or that an output gets."),
+    "dtypes": Key(Pairs("names"), "The dtypes that an input may have, or that an output gets."),
     "spmd_rule": Key("text", "A built-in sharding rule, or `module:function`."),
-    "sum_over": Key("texts", "Dropped axes along which the op is a sum."),
-    "replicate": Key("texts", "Kept axes along which the op mixes elements."),
-    "addends": Key("texts", "Tensors that are added to the sum, and count on one rank only."),
+    "sum_over": Key("words", "Dropped axes along which the op is a sum."),
+    "replicate": Key("words", "Kept axes along which the op mixes elements."),
+    "addends": Key("words", "Tensors that are added to the sum, and count on one rank only."),
     **_alike(("local_shape", "global_shape"), "texts", _NO_EFFECT),
 }
 TEST = {
     "domain": Key(Pairs("texts"), "`[low, high]` for a tensor, or the values of an attribute."),
     "samples": Key("text", "`module:function` that yields the arguments of calls to test."),
-    "skip": Key("texts", "Checks that do not apply. They are listed as not tested."),
+    "skip": Key("names", "Checks that do not apply. They are listed as not tested."),
     "tolerance": Key("text", "A factor on the tolerances of `opwright test`."),
 }
 DATA_TRANSFORM = _alike(("skip_transform", "support_trans_dtype"), "texts", _NO_EFFECT)
@@ -110,13 +112,13 @@ ENTRY = {
     "args": Key("texts", "The arguments, such as `(Tensor x, float alpha = 1.0)`."),
     "output": Key("texts", "The outputs, such as `Tensor(out)`."),
     "kernel": Key(Section(KERNEL), "How the op is computed."),
-    "backward": Key("text", "The name of a backward entry, or `auto` for a formula."),
+    "backward": Key("name", "The name of a backward entry, or `auto` for a formula."),
     "doc": Key("text", "The docstring, and the text of the reference page."),
     "inplace": Key("texts", "`(x -> out)` adds a form that overwrites `x`."),
-    "optional": Key("texts", "Tensor arguments and outputs that may be None."),
-    "no_need_buffer": Key("texts", "Tensors of which only the shape and dtype are saved."),
+    "optional": Key("names", "Tensor arguments and outputs that may be None."),
+    "no_need_buffer": Key("names", "Tensors of which only the shape and dtype are saved."),
     "infer_meta": Key(Section(INFER_META), "The shapes of the outputs, and the sharding rule."),
-    "intermediate": Key("texts", "Outputs that the wrapper hides, and the backward may use."),
+    "intermediate": Key("names", "Outputs that the wrapper hides, and the backward may use."),
     "invoke": Key(
         "text", "A call in place of a kernel: of an op, `aten::op` or `module:function`."
     ),
@@ -126,15 +128,15 @@ ENTRY = {
     "public": Key("bool", "`false` leaves the op without a wrapper."),
     "autocast": Key(Choice(AUTOCAST), "What floats become inside `torch.autocast`."),
     "collective": Key(Choice(COLLECTIVES), "What the op sends over the ring `ring_id`."),
-    "traits": Key("texts", "`pir::SideEffectTrait` keeps calls from being dropped or merged."),
+    "traits": Key("words", "`pir::SideEffectTrait` keeps calls from being dropped or merged."),
     "composite": Key("text", _NO_EFFECT),
     "data_transform": Key(Section(DATA_TRANSFORM), _NO_EFFECT),
-    "interfaces": Key("texts", _NO_EFFECT),
+    "interfaces": Key("words", _NO_EFFECT),
     "support_dygraph_mode": Key("bool", _NO_EFFECT),
 }
-OP = {"op": Key("text", "The op's name."), **ENTRY}
+OP = {"op": Key("name", "The op's name."), **ENTRY}
 BACKWARD_OP = {
-    "backward_op": Key("text", "The backward op's name."),
+    "backward_op": Key("name", "The backward op's name."),
     "forward": Key("text", "The forward's signature, such as `cos (Tensor x) -> Tensor(out)`."),
     **ENTRY,
 }
@@ -153,17 +155,17 @@ CARRIERS = {
 }
 COMPAT = {
     "op": Key("text", "`name`, or `name (legacy_type)`."),
-    "backward": Key("texts", "The same for its backward ops."),
+    "backward": Key("words", "The same for its backward ops."),
     **_alike(ROLES, Pairs("text"), "Today's names, and the legacy ones."),
     **{
         name: Key(Pairs(Section(keys)), "Attributes that may arrive as tensors.")
         for name, keys in CARRIERS.items()
     },
-    "extra": Key(Section(_alike(ROLES, "texts", "Those to ignore.")), "What old programs add."),
+    "extra": Key(Section(_alike(ROLES, "words", "Those to ignore.")), "What old programs add."),
     "constants": Key(Pairs("any"), "Attributes that are fixed, for a retired op."),
     "signature": Key(("text", Pairs("text")), "`module:function` that gives the signature."),
     "adapt": Key(("text", Pairs("text")), "`module:function` that changes a call first."),
-    **_alike(("complex_promote", "drop_empty_grad", "manual_signature"), "texts", _NO_EFFECT),
+    **_alike(("complex_promote", "drop_empty_grad", "manual_signature"), "names", _NO_EFFECT),
     "get_expected_kernel_type": Key(Pairs("text"), _NO_EFFECT),
 }
 

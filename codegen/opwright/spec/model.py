@@ -4,25 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from opwright.axes.model import Axes
 from opwright.base.names import python_name, torch_name, unused_name
+from opwright.base.types import Family, Type
 from opwright.diagnostics import Span, Text
 from opwright.formula.dtypes import DType
 from opwright.formula.kernel import FormulaKernel
-
-
-@dataclass(frozen=True, slots=True)
-class Type:
-    """A type in Paddle's spelling. `Scalar(int)[]` has base Scalar and holds int."""
-
-    base: str
-    is_list: bool = False
-    holds: str | None = None
-
-    def __str__(self) -> str:
-        return self.base + (f"({self.holds})" if self.holds else "") + "[]" * self.is_list
-
-
-TENSOR = Type("Tensor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +18,10 @@ class Symbol:
 
     type: Literal["DataType", "Place"]
     name: str | None
+
+    @property
+    def is_dtype(self) -> bool:
+        return Type(self.type).family is Family.DTYPE
 
 
 Value = bool | int | float | str | Symbol | tuple["Value", ...]
@@ -46,11 +37,7 @@ class Argument:
 
     @property
     def is_tensor(self) -> bool:
-        return self.type.base == "Tensor"
-
-    @property
-    def is_integer(self) -> bool:
-        return str(self.type) in ("int", "int64_t", "Scalar(int)", "Scalar(int64_t)")
+        return self.type.family is Family.TENSOR
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +64,7 @@ Operand = Reference | Value | None
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class Invocation:
     """What `invoke` says: an op of the library, `aten::name`, or `module:function`."""
 
     target: Text
@@ -101,7 +88,7 @@ class HandWritten:
     files: Mapping[str, str] = field(default_factory=dict)
     python: Mapping[str, str] = field(default_factory=dict)
     param: tuple[Operand, ...] = ()
-    invoke: Call | None = None
+    invoke: Invocation | None = None
     #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
     data_type: tuple[str, ...] = ()
     promoted: tuple[str, ...] = ()
@@ -115,7 +102,7 @@ class HandWritten:
 class InferMeta:
     """Has `axes`, `func`, or neither: then each output is like one of `param`."""
 
-    axes: str | None = None
+    axes: Axes | None = None
     func: str | None = None
     param: tuple[Operand, ...] = ()
     #: For an input, the dtypes that it may have. For an output, the one that it gets.
@@ -127,18 +114,6 @@ class InferMeta:
     addends: tuple[str, ...] = ()
     #: For `axes`, the length of each output that is a list.
     counts: Mapping[str, Operand] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class PaddleKeys:
-    """What an entry says about Paddle's own framework. Only one trait has an effect here."""
-
-    traits: tuple[str, ...] = ()
-    interfaces: tuple[str, ...] = ()
-    composite: str | None = None
-    support_dygraph_mode: bool = False
-    #: The names under `data_transform`, `kernel` and `infer_meta`, by key.
-    names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,7 +174,7 @@ class Op:
     kernel: FormulaKernel | HandWritten = field(default_factory=HandWritten)
     infer_meta: InferMeta | None = None
     spmd_rule: str | None = None
-    paddle: PaddleKeys = field(default_factory=PaddleKeys)
+    traits: frozenset[str] = frozenset()
     testing: Testing = field(default_factory=Testing)
     doc: str = ""
     public: bool = True
@@ -226,19 +201,21 @@ class Op:
         return self.kernel if isinstance(self.kernel, FormulaKernel) else None
 
     @property
+    def is_elementwise(self) -> bool:
+        """Whether its tensors all broadcast together, so that a number can stand for one."""
+        return self.formula is not None
+
+    @property
     def hand_written(self) -> HandWritten | None:
         return self.kernel if isinstance(self.kernel, HandWritten) else None
 
     @property
-    def invoke(self) -> Call | None:
+    def invoke(self) -> Invocation | None:
         return self.hand_written.invoke if self.hand_written else None
 
     @property
     def has_side_effects(self) -> bool:
-        return "pir::SideEffectTrait" in self.paddle.traits or self.collective not in (
-            None,
-            "local",
-        )
+        return "pir::SideEffectTrait" in self.traits or self.collective not in (None, "local")
 
     @property
     def needs_infer_meta(self) -> bool:

@@ -1,21 +1,28 @@
 """Derives the rule of a backward op from its forward's, and has those that Paddle names."""
 
-import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from opwright.spmd import elementwise, products, rows, views
 from opwright.spmd.rule import Dims, Layout, Rule, dims_in, numbered
 from opwright.spmd.specs import Specs, TensorSpec, specs_in
 
+#: For each tensor of a backward op: "input", "output" or "output_grad", and a position among those.
+Takes = tuple[tuple[str, int], ...]
 
-def gradient_rule(forward: Rule, inputs: Sequence[Specs], takes: str, gives: Sequence[int]) -> Rule:
-    """`inputs` are the forward's, and `gives` lists those whose gradients are the outputs.
 
-    `takes` has a word for each tensor of the backward op: `x0` for the forward's first input, `y0`
-    for its first output, and `g0` for that output's gradient.
-    """
-    words = [(word[0], int(word[1:])) for word in re.findall(r"\w+", takes)]
+def _takes(of: str, *positions: int) -> Takes:
+    return tuple((of, position) for position in positions)
+
+
+_inputs, _outputs, _grads = (partial(_takes, of) for of in ("input", "output", "output_grad"))
+
+
+def gradient_rule(
+    forward: Rule, inputs: Sequence[Specs], takes: Takes, gives: Sequence[int]
+) -> Rule:
+    """`inputs` are the forward's, and `gives` lists those whose gradients are the outputs."""
     outputs = forward.varying
     sizes: dict[str, int] = {}
 
@@ -50,11 +57,11 @@ def gradient_rule(forward: Rule, inputs: Sequence[Specs], takes: str, gives: Seq
     if forward.addends or forward.local_attrs:  # these would count on every rank, or need its place
         free = {axis for axis in free if axis not in forward.reduced}
     return Rule(
-        [(forward.inputs if of == "x" else forward.outputs)[index] for of, index in words],
+        [(forward.inputs if of == "input" else forward.outputs)[index] for of, index in takes],
         list(map(named, gives)),
         dict.fromkeys(free, "sum"),
         replicated=axes - free,
-        linear=[[position for position, (of, _) in enumerate(words) if of == "g"]],
+        linear=[[position for position, (of, _) in enumerate(takes) if of == "output_grad"]],
         sizes=sizes,
         shapes={
             index: spec.shape for index, at in enumerate(gives) for spec in specs_in(inputs[at])
@@ -71,7 +78,7 @@ def unary(x: TensorSpec, *others: TensorSpec, **_: Any) -> Rule:
 
 def binary(x: TensorSpec, y: TensorSpec, *outputs: TensorSpec, **_: Any) -> Rule:
     """The result may stand before its gradient."""
-    takes = "x0 x1 " + "y0 " * (len(outputs) - 1) + "g0"
+    takes = _inputs(0, 1) + _outputs(0) * (len(outputs) - 1) + _grads(0)
     return gradient_rule(elementwise.binary(x, y), [x, y], takes, [0, 1])
 
 
@@ -85,7 +92,7 @@ def cast(x: TensorSpec, out_grad: TensorSpec) -> Rule:
 
 def where(condition: TensorSpec, x: TensorSpec, y: TensorSpec, out_grad: TensorSpec) -> Rule:
     return gradient_rule(
-        elementwise.where(condition, x, y), [condition, x, y], "x0 x1 x2 g0", [1, 2]
+        elementwise.where(condition, x, y), [condition, x, y], _inputs(0, 1, 2) + _grads(0), [1, 2]
     )
 
 
@@ -97,7 +104,7 @@ def matmul(
     transpose_y: bool = False,
 ) -> Rule:
     return gradient_rule(
-        products.matmul(x, y, transpose_x, transpose_y), [x, y], "x0 x1 g0", [0, 1]
+        products.matmul(x, y, transpose_x, transpose_y), [x, y], _inputs(0, 1) + _grads(0), [0, 1]
     )
 
 
@@ -112,15 +119,17 @@ def gemm_epilogue(
 ) -> Rule:
     bias = TensorSpec(out_grad.shape[-1:] if len(y.shape) > 1 else (1,), (-1,))
     forward = products.gemm_epilogue(x, y, bias, trans_x, trans_y, activation)
-    return gradient_rule(forward, [x, y, bias], "x0 x1 y0 g0", [0, 1, 2])
+    return gradient_rule(forward, [x, y, bias], _inputs(0, 1) + _outputs(0) + _grads(0), [0, 1, 2])
 
 
 def embedding(x: TensorSpec, weight: TensorSpec, out_grad: TensorSpec, **_: Any) -> Rule:
-    return gradient_rule(products.embedding(x, weight), [x, weight], "x0 x1 g0", [1])
+    return gradient_rule(products.embedding(x, weight), [x, weight], _inputs(0, 1) + _grads(0), [1])
 
 
 def c_embedding(weight: TensorSpec, x: TensorSpec, out_grad: TensorSpec, **_: Any) -> Rule:
-    return gradient_rule(products.c_embedding(weight, x), [weight, x], "x0 x1 g0", [0])
+    return gradient_rule(
+        products.c_embedding(weight, x), [weight, x], _inputs(0, 1) + _grads(0), [0]
+    )
 
 
 def attention(
@@ -135,7 +144,9 @@ def attention(
     **_: Any,
 ) -> Rule:
     forward = products.attention(q, k, v, None, attn_mask)
-    return gradient_rule(forward, [q, k, v], "x0 x1 x2 y0 y2 y3 x4 g0", [0, 1, 2])
+    return gradient_rule(
+        forward, [q, k, v], _inputs(0, 1, 2) + _outputs(0, 2, 3) + _inputs(4) + _grads(0), [0, 1, 2]
+    )
 
 
 def reduction(
@@ -147,11 +158,13 @@ def reduction(
 ) -> Rule:
     """It serves sums, means and maxima, so the reduced dims stay whole."""
     forward = rows.max_(x, () if reduce_all else axis, keepdim)
-    return gradient_rule(forward, [x], "x0 " + "y0 " * (len(outputs) - 1) + "g0", [0])
+    return gradient_rule(
+        forward, [x], _inputs(0) + _outputs(0) * (len(outputs) - 1) + _grads(0), [0]
+    )
 
 
 def softmax(out: TensorSpec, out_grad: TensorSpec, axis: int = -1) -> Rule:
-    return gradient_rule(rows.softmax(out, axis), [out], "y0 g0", [0])
+    return gradient_rule(rows.softmax(out, axis), [out], _outputs(0) + _grads(0), [0])
 
 
 def layer_norm(
@@ -165,17 +178,21 @@ def layer_norm(
     begin_norm_axis: int = 1,
 ) -> Rule:
     forward = rows.layer_norm(x, scale, bias, epsilon, begin_norm_axis)
-    return gradient_rule(forward, [x, scale, bias], "x0 x1 x2 y1 y2 g0", [0, 1, 2])
+    return gradient_rule(
+        forward, [x, scale, bias], _inputs(0, 1, 2) + _outputs(1, 2) + _grads(0), [0, 1, 2]
+    )
 
 
 def rms_norm(
     x: TensorSpec, scale: TensorSpec, inv_var: TensorSpec, out_grad: TensorSpec, **_: Any
 ) -> Rule:
-    return gradient_rule(rows.rms_norm(x, scale), [x, scale], "x0 x1 y1 g0", [0, 1])
+    return gradient_rule(
+        rows.rms_norm(x, scale), [x, scale], _inputs(0, 1) + _outputs(1) + _grads(0), [0, 1]
+    )
 
 
 def swiglu(x: TensorSpec, y: TensorSpec | None, out_grad: TensorSpec) -> Rule:
-    return gradient_rule(rows.swiglu(x, y), [x, y], "x0 x1 g0", [0, 1])
+    return gradient_rule(rows.swiglu(x, y), [x, y], _inputs(0, 1) + _grads(0), [0, 1])
 
 
 def cross_entropy(
@@ -189,7 +206,10 @@ def cross_entropy(
     axis: int = -1,
 ) -> Rule:
     return gradient_rule(
-        rows.cross_entropy(softmax, label, axis=axis), [softmax, label], "x1 y0 g1", [0]
+        rows.cross_entropy(softmax, label, axis=axis),
+        [softmax, label],
+        _inputs(1) + _outputs(0) + _grads(1),
+        [0],
     )
 
 
@@ -208,7 +228,7 @@ def rotary(
     forward = rows.rotary(
         out_q_grad, out_k_grad, out_v_grad, sin, cos, position_ids, time_major=time_major
     )
-    return gradient_rule(forward, grads, "x3 x4 x5 g0 g1 g2", [0, 1, 2])
+    return gradient_rule(forward, grads, _inputs(3, 4, 5) + _grads(0, 1, 2), [0, 1, 2])
 
 
 def transpose(out_grad: TensorSpec, perm: Sequence[int]) -> Rule:
@@ -218,11 +238,11 @@ def transpose(out_grad: TensorSpec, perm: Sequence[int]) -> Rule:
 
 
 def reshape(x: TensorSpec, out_grad: TensorSpec) -> Rule:
-    return gradient_rule(views.reshape(x, out_grad.shape), [x], "x0 g0", [0])
+    return gradient_rule(views.reshape(x, out_grad.shape), [x], _inputs(0) + _grads(0), [0])
 
 
 def concat(x: Sequence[TensorSpec], out_grad: TensorSpec, axis: int = 0) -> Rule:
-    return gradient_rule(views.concat(x, axis), [x], "x0 g0", [0])
+    return gradient_rule(views.concat(x, axis), [x], _inputs(0) + _grads(0), [0])
 
 
 def slice_(
@@ -235,5 +255,8 @@ def slice_(
     decrease_axis: Sequence[int] = (),
 ) -> Rule:
     return gradient_rule(
-        views.slice_(input, axes, starts, ends, (), decrease_axis), [input], "x0 g0", [0]
+        views.slice_(input, axes, starts, ends, (), decrease_axis),
+        [input],
+        _inputs(0) + _grads(0),
+        [0],
     )

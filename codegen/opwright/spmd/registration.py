@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
+from opwright.axes.binding import BoundAxes
+from opwright.axes.syntax import parse_axes
 from opwright.spmd.builtins import RULES
 from opwright.spmd.elementwise import pointwise
-from opwright.spmd.from_axes import axes_rule
-from opwright.spmd.gradients import gradient_rule
+from opwright.spmd.from_axes import axes_rule, described
+from opwright.spmd.gradients import Takes, gradient_rule
 from opwright.spmd.rule import Rule, Shard
+from opwright.spmd.specs import TensorSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +51,15 @@ class GradientOf:
     #: The positions of the tensors among the arguments of `op`.
     tensors: tuple[int, ...]
     #: As `gradient_rule` has them.
-    takes: str
+    takes: Takes
     gives: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        stored: object = self.takes
+        if isinstance(stored, str):  # format 1 has words such as "x0 y0 g0"
+            kinds = {"x": "input", "y": "output", "g": "output_grad"}
+            takes = tuple((kinds[word[0]], int(word[1:])) for word in stored.split())
+            object.__setattr__(self, "takes", takes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,10 +93,8 @@ Sharding = (
 def parameters_of(rule: str) -> tuple[list[inspect.Parameter], list[inspect.Parameter]]:
     """The tensors and the attributes of a built-in."""
     every = inspect.signature(RULES[rule]).parameters.values()
-    tensors = [each for each in every if "TensorSpec" in str(each.annotation)]
-    return tensors, [
-        each for each in every if each not in tensors and each.kind != each.VAR_KEYWORD
-    ]
+    tensors = [p for p in every if TensorSpec in (p.annotation, *get_args(p.annotation))]
+    return tensors, [p for p in every if p not in tensors and p.kind != p.VAR_KEYWORD]
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,15 +145,9 @@ class RuleBook:
                 return found
             case FromAxes() as line:
                 names = dict(zip(arguments, line.arguments, strict=False))
-                named = {name: arguments[key] for key, name in names.items()}
-                return axes_rule(
-                    line.axes,
-                    [names[t] for t in tensors],
-                    named,
-                    line.sum_over,
-                    line.replicate,
-                    line.addends,
-                )
+                named = {name: described(name, arguments[key]) for key, name in names.items()}
+                bound = BoundAxes(parse_axes(line.axes), [names[t] for t in tensors], named)
+                return axes_rule(bound, line.sum_over, line.replicate, line.addends)
             case GradientOf() as line:
                 return self._gradient(line, arguments)
         return None

@@ -158,10 +158,10 @@ def _has_no_special_size(sample: Sample) -> bool:
 
 
 def opcheck(subject: Subject) -> None:
-    """torch's own checks of the schema, the fake kernel, autograd's registration and tracing."""
+    """torch's own checks of the schema, the fake kernel, autograd's loaded and tracing."""
     sample = max(subject.samples, key=_has_no_special_size)
     subject.current = sample = gradients.tracked(subject, mapped(copy_of, sample))
-    overload = next(iter(subject.registration.entries[subject.op.name].forms.values()))[0]
+    overload = next(iter(subject.loaded.entries[subject.op.name].forms.values()))[0]
     results: Mapping[str, object] = torch.library.opcheck(
         overload, tuple(sample.values()), raise_exception=False
     )

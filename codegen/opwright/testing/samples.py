@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.axes.binding import decided
-from opwright.axes.syntax import ABSENT, Axes, Choice, Size, parse_axes, walk
+from opwright.axes.model import ABSENT, Axes, Branch, Size
+from opwright.base.types import Family
 from opwright.errors import OpwrightError
 from opwright.formula.expr import Kind
 from opwright.shapes.plan import accumulator
@@ -43,8 +43,9 @@ _NUMBERS = {Kind.BOOL: (True, False), Kind.INTEGER: (2, 3)}
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Symbol):
-        is_dtype = value.type == "DataType"
-        return value.name and (getattr(torch, value.name) if is_dtype else torch.device(value.name))
+        return value.name and (
+            getattr(torch, value.name) if value.is_dtype else torch.device(value.name)
+        )
     return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
@@ -63,9 +64,8 @@ def _shape(
 class Sampler:
     def __init__(self, op: Op, device: str, dtype: torch.dtype, bounds: Bounds) -> None:
         self._op, self._device, self._dtype, self._bounds = op, device, dtype, bounds
-        text = op.infer_meta and op.infer_meta.axes
-        self._axes = parse_axes(text) if text else None
-        self._items = [i for p in (self._axes.inputs if self._axes else ()) for i in walk(p.items)]
+        self._axes = op.infer_meta.axes if op.infer_meta else None
+        self._items = [i for p in (self._axes.inputs if self._axes else ()) for i in p.walk()]
 
     def make(
         self,
@@ -94,26 +94,26 @@ class Sampler:
 
     def _values(self, argument: Argument) -> list[Any]:
         """For an attribute. The first is the usual one."""
-        op, base, default = self._op, argument.type.base, _plain(argument.default)
+        op, family, default = self._op, argument.type.single, _plain(argument.default)
         usual = [default] if argument.default is not None or argument.optional else []
         if argument.name in op.testing.domains:
             return list(map(_plain, op.testing.domains[argument.name]))
-        tests = [each.test for each in self._items if isinstance(each, Choice)]
+        tests = [each.test for each in self._items if isinstance(each, Branch)]
         others: list[Any] = [each.value for each in tests if each.argument == argument.name]
-        if argument.type.is_list or base == "IntArray":
+        if family is None:
             pass
-        elif base == "bool":
+        elif family is Family.BOOL:
             others = [False, True]
         elif argument.name == "ring_id":
             others = [0]
-        elif base == "Scalar" and op.formula and kind_of(self._dtype) in _NUMBERS:
+        elif family is Family.NUMBER and op.formula and kind_of(self._dtype) in _NUMBERS:
             return list(_NUMBERS[kind_of(self._dtype)])  # a float would select another kernel
-        elif argument.is_integer or isinstance(default, int):
+        elif argument.type.is_integer or isinstance(default, int):
             others += [2 if default is None else default + 1] * (not op.collective or not usual)
-        elif base in ("float", "double", "Scalar"):
+        elif family.is_number:
             others.append(0.75 * (default or 1))
-        elif base in ("DataType", "Place") and not usual:
-            others = [self._dtype if base == "DataType" else torch.device(self._device)]
+        elif family.is_symbol and not usual:
+            others = [self._dtype if family is Family.DTYPE else torch.device(self._device)]
         if not (usual or others):
             raise UntestedError(
                 f"nothing gives `{argument.name}`; add `test.domain` or `test.samples`"
@@ -165,7 +165,7 @@ class Sampler:
     def _shapes_from(self, axes: Axes, variant: Sample) -> Iterator[Shapes]:
         named = (item for item in reversed(self._items) if isinstance(item, Size))
         names = list(dict.fromkeys(name for item in named for name in item.names))
-        first, *others = (decided(pattern, variant) for pattern in axes.inputs)
+        first, *others = (pattern.decided(variant) for pattern in axes.inputs)
         for index, (sizes, leading) in enumerate(_SIZES):
             known = {name: sizes[at % len(sizes)] for at, name in enumerate(names)}
             known |= {name: value for name, value in variant.items() if type(value) is int}

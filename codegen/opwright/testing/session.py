@@ -15,7 +15,7 @@ from opwright.project import Project
 from opwright.project.loading import import_files
 from opwright.runtime.binding import registered_dtypes
 from opwright.runtime.building import compile_kernels
-from opwright.runtime.library import kernel_sources, registration_of
+from opwright.runtime.library import kernel_sources, loaded_ops
 from opwright.spec.link.library import chain
 from opwright.spmd.registration import RuleBook
 from opwright.testing import checks, gradients, sharding
@@ -60,9 +60,9 @@ class Session:
         generated = project.generate(project.root.resolve())
         import_files(project.package, generated.files)
         self._package, self._ops = project.package, {op.name: op for op in generated.library.ops}
-        self._registration = registration = registration_of(project.package)
+        self._loaded = loaded = loaded_ops(project.package)
         self._book = RuleBook(
-            shardings(generated.library), lambda name: registration.modules.lazy(name)()
+            shardings(generated.library), lambda name: loaded.modules.lazy(name)()
         )
         self._subjects: dict[tuple[str, str, str], Subject] = {}
         self._broken: dict[tuple[str, str], str] = {}
@@ -81,7 +81,7 @@ class Session:
             raise UntestedError(f"this machine has no {check.device} device")
         if not (op.kernel.dtypes or op.invoke):
             raise UntestedError("it has no kernel")
-        dtype, table = getattr(torch, check.dtype, None), self._registration.entries[op.name].op
+        dtype, table = getattr(torch, check.dtype, None), self._loaded.entries[op.name].op
         if dtype is None or (
             op.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
         ):
@@ -91,7 +91,7 @@ class Session:
         if reason := self._broken.get((check.op, check.device)):
             raise UntestedError(reason)
         if key not in self._subjects:
-            self._subjects = {key: Subject(op, check.device, dtype, self._registration, self._book)}
+            self._subjects = {key: Subject(op, check.device, dtype, self._loaded, self._book)}
         self._subjects[key].current = None
         return self._subjects[key]
 

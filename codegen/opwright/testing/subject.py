@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opwright.base.names import python_name
-from opwright.runtime.dispatched import Registration
+from opwright.runtime.loaded import LoadedOps
 from opwright.spec.model import Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing import formulas
@@ -43,17 +43,17 @@ def widened(x: Tensor) -> Tensor:
 
 class Subject:
     def __init__(
-        self, op: Op, device: str, dtype: torch.dtype, registration: Registration, book: RuleBook
+        self, op: Op, device: str, dtype: torch.dtype, loaded: LoadedOps, book: RuleBook
     ) -> None:
         self.op, self.device, self.dtype = op, device, dtype
-        self.registration, self.book = registration, book
+        self.loaded, self.book = loaded, book
         #: The arguments that a check is at, for its report.
         self.current: Sample | None = None
 
     def call(self, sample: Sample, *, in_place: bool = False, op: Op | None = None) -> list[Any]:
         """All the outputs. An op that draws random numbers gets the same ones each time."""
         op = op or self.op
-        function = self.registration.eager[op.forms[in_place].torch_name]
+        function = self.loaded.eager[op.forms[in_place].torch_name]
         torch.default_generator.manual_seed(0) if self.device == "cpu" else torch.manual_seed(0)
         results = function(*sample.values(), *[-1] * bool(op.output_mask))
         return list(results) if len(op.outputs) > 1 else [results]
@@ -71,7 +71,7 @@ class Subject:
         given = mapped(lambda x: convert(x.cpu()).clone(), sample)
         if name := self.op.testing.reference:
             torch.default_generator.manual_seed(0)
-            results = self.registration.modules.lazy(name)()(*given.values())
+            results = self.loaded.modules.lazy(name)()(*given.values())
             is_one = len(self.op.outputs) == 1 or not isinstance(results, tuple | list)
             return [results] if is_one else list(results)
         if not self.op.formula:
@@ -164,7 +164,7 @@ class Subject:
         if name := self.op.testing.samples:
             torch.manual_seed(0)
             sampler = Sampler(self.op, self.device, self.dtype, DOMAINS[0])
-            if not (found := list(sampler.written(self.registration.modules.lazy(name)()))):
+            if not (found := list(sampler.written(self.loaded.modules.lazy(name)()))):
                 raise UntestedError(f"`{name}` gives no sample for this dtype")
         else:
             found = self._implied_samples()

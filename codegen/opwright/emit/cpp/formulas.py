@@ -46,7 +46,7 @@ class HeaderView:
 
 
 @dataclass(frozen=True, slots=True)
-class RegistrationView:
+class SourceView:
     origin: str
     op: str
     namespace: str
@@ -181,9 +181,9 @@ def header_view(op: Op) -> HeaderView:
     return HeaderView(origin(op), namespace(op), tuple(functors))
 
 
-def registration_view(op: Op, device: str) -> RegistrationView:
+def source_view(op: Op, device: str) -> SourceView:
     groups = kernel_groups(
         op, device, lambda d: f"{device}::kernel<{functor_name(d.kind)}<{d.cpp}>>"
     )
     header = f"../{op.name}.h"
-    return RegistrationView(origin(op), op.name, namespace(op), _DRIVERS[device], header, groups)
+    return SourceView(origin(op), op.name, namespace(op), _DRIVERS[device], header, groups)

@@ -3,25 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from opwright.base.types import Family, Type
 from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
 from opwright.emit.cpp.spelling import Namer, literal
 from opwright.emit.text import origin
 from opwright.formula.dtypes import DTYPES
-from opwright.spec.model import Argument, Op, Operand, Output, Reference, Symbol, Type
+from opwright.spec.model import Argument, Op, Operand, Output, Reference, Symbol
 from opwright.spec.syntax.calls import type_of
 
-# csrc/unboxing.cpp makes values of the same types.
-_TYPES = {
-    "Tensor": "at::Tensor",
-    "Scalar": "at::Scalar",
-    "IntArray": "std::vector<int64_t>",
-    "DataType": "at::ScalarType",
-    "Place": "at::Device",
-    "str": "std::string",
-    "int": "int64_t",
-    "float": "double",
-}
-_BY_REFERENCE = ("Tensor", "Scalar", "IntArray", "str")
+_BY_REFERENCE = (Family.TENSOR, Family.NUMBER, Family.STRING)
 _PARTS = {
     "dtype": ".scalar_type()",
     "device": ".device()",
@@ -51,8 +41,8 @@ class FunctionView:
 
 
 def _value_type(type_: Type, optional: bool) -> str:
-    item = _TYPES.get(type_.base, type_.base)
-    if type_.is_list:
+    item = type_.family.cpp  # csrc/hand_written/unboxing.cpp makes values of the same types
+    if type_.is_sequence:
         return f"std::vector<{item}>"
     return f"std::optional<{item}>" if optional else item
 
@@ -63,7 +53,7 @@ def _parameters(op: Op) -> tuple[str, ...]:
     for operand in op.hand_written.param:
         type_, optional = type_of(operand, op)
         spelt = _value_type(type_, optional)
-        if type_.is_list or type_.base in _BY_REFERENCE:
+        if type_.is_sequence or type_.family in _BY_REFERENCE:
             spelt = f"const {spelt}&"
         words = (operand.name, operand.part) if isinstance(operand, Reference) else ("constant",)
         parameters.append(f"{spelt} {namer.fresh('_'.join(filter(None, words)))}")
@@ -78,7 +68,7 @@ def _constant(value: Operand) -> str:
         escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in value.encode())
         return f'"{"".join(escaped)}"'
     if isinstance(value, Symbol) and value.name:
-        if value.type == "Place":
+        if not value.is_dtype:
             return f'at::Device("{value.name}")'
         return f"c10::CppTypeToScalarType<{DTYPES[value.name].cpp}>::value"
     if isinstance(value, float) and math.isinf(value):

@@ -119,6 +119,9 @@ struct Op {
   const std::string& argument_name(size_t at) const { return schema().arguments()[at].name(); }
   bool is_optional(size_t at) const { return opwright::is_optional(schema().arguments()[at]); }
 
+  // Its tensors all broadcast together, so that a number can stand for one.
+  bool is_elementwise() const { return formula.has_value(); }
+
   // Whether torch sees the ops that it calls, and not the op itself. A view must be so: torch
   // tracks aliases for its own ops only.
   bool is_composite() const { return views.bits != 0 || (invoke && !backward); }

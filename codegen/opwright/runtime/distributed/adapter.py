@@ -12,7 +12,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec as Layout
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 
-from opwright.runtime.torch_internals import argument_types, with_defaults
+from opwright.runtime.torch_internals import argument_names, with_defaults
 
 __all__ = ["Layout"]
 
@@ -70,7 +70,7 @@ def handle(overload: Any, run: Callable[[Sequence[Any]], Any]) -> None:
 
     That would lose the write to a resharded target, and make integers that become Partial floats.
     """
-    count = len(argument_types(overload))  # reading the schema takes microseconds
+    count = len(argument_names(overload))  # reading the schema takes microseconds
 
     def handler(_: Any, arguments: Sequence[Any], keywords: Any) -> Any:
         return run(arguments if len(arguments) == count else with_defaults(overload, arguments))

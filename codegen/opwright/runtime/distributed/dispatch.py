@@ -1,7 +1,7 @@
 """Runs one op on DTensors: reshards its inputs, calls it on this rank's parts, and wraps those."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.boundary import Boundary, enter, leave
 from opwright.runtime.distributed.moving import reshard
-from opwright.runtime.distributed.spreads import Planner, Spread, leaves, map_tensors
-
-Function = Callable[..., Any]
+from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves, map_tensors
+from opwright.runtime.python_modules import Function
 
 _state = threading.local()
 
@@ -41,7 +40,7 @@ class DistributedOp:
     """If it has `invoke`, that gets the DTensors as they are."""
 
     def __init__(
-        self, planner: Planner, function: Function, invoke: Function | None, *, is_view: bool
+        self, planner: SpreadPlanner, function: Function, invoke: Function | None, *, is_view: bool
     ) -> None:
         self._invoke = invoke
         self._planner = planner

@@ -4,29 +4,29 @@ from collections.abc import Mapping
 from functools import partial
 
 from opwright.runtime import native, torch_internals
-from opwright.runtime.dispatched import Registered, Registration
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import DistributedOp
-from opwright.runtime.distributed.spreads import Planner
+from opwright.runtime.distributed.spreads import SpreadPlanner
+from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.spmd.registration import GradientOf, Invoked, Replicated, RuleBook, Sharding
 
 
-def _needs_autograd(entry: Registered, entries: Mapping[str, Registered], book: RuleBook) -> bool:
+def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: RuleBook) -> bool:
     """Whether DTensors are taken apart above autograd, as no backward op has a rule for them."""
     if entry.is_composite or not entry.op.backward:
         return entry.is_composite
     return isinstance(book.lines[entries[entry.op.backward.op].name], GradientOf | Replicated)
 
 
-def register_rules(package: str, registration: Registration, lines: Mapping[str, Sharding]) -> None:
-    book = RuleBook(lines, lambda reference: registration.modules.lazy(reference)())
-    for entry in registration.entries.values():
+def register_rules(package: str, loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
+    book = RuleBook(lines, lambda reference: loaded.modules.lazy(reference)())
+    for entry in loaded.entries.values():
         (name, overloads), *in_place = entry.forms.items()
-        function, types = registration.eager[name], torch_internals.argument_types(overloads[0])
+        function, types = loaded.eager[name], torch_internals.argument_types(overloads[0])
         invoke = entry.invoke if isinstance(lines[name], Invoked) else None
-        planner = Planner(package, name, book, function, types)
+        planner = SpreadPlanner(package, name, book, function, types)
         distributed = DistributedOp(planner, function, invoke, is_view=bool(entry.op.views))
-        if not invoke and _needs_autograd(entry, registration.entries, book):
+        if not invoke and _needs_autograd(entry, loaded.entries, book):
             native.runtime().distribute(entry.handle, distributed.run_above_autograd)
         for overload in overloads:
             adapter.handle(overload, distributed.run)
@@ -34,5 +34,5 @@ def register_rules(package: str, registration: Registration, lines: Mapping[str,
             targets = native.runtime().targets(entry.handle)
             for overload in writers:
                 adapter.handle(
-                    overload, partial(distributed.run_in_place, registration.eager[writer], targets)
+                    overload, partial(distributed.run_in_place, loaded.eager[writer], targets)
                 )

@@ -35,10 +35,10 @@ def _of_torch(name: str, arguments: Mapping[str, Any]) -> Collective | None:
 
 
 def _describe(overload: Any, arguments: Mapping[str, Any]) -> Collective | None:
-    name = overload.overloadpacket.__name__
-    if overload.namespace in _TORCH_NAMESPACES:
+    namespace, name = torch_internals.name_of(overload)
+    if namespace in _TORCH_NAMESPACES:
         return _of_torch(name, arguments)
-    op = table_entry(overload.namespace, name)
+    op = table_entry(namespace, name)
     if op is None or op.collective is None or op.collective == "local":
         return None
     first = next(each for each in arguments.values() if isinstance(each, torch.Tensor))

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from opwright.errors import RingError
 from opwright.runtime import torch_internals
-from opwright.runtime.compile_tag import tag_compile_caches
+from opwright.runtime.compiler_internals import tag_compile_caches
 
 #: None stands for a group that this rank is not in.
 _groups: "dict[int, dist.ProcessGroup | None]" = {}

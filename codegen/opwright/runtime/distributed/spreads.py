@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
+from opwright.base.types import Family, Type
 from opwright.runtime import torch_internals
-from opwright.runtime.compile_tag import tag_compile_caches
+from opwright.runtime.compiler_internals import tag_compile_caches
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.moving import placements_of, spec_of
@@ -64,7 +65,7 @@ def _on_meta(tensor: Tensor, *, keeps_strides: bool = True) -> Tensor:
     return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
 
-class Planner:
+class SpreadPlanner:
     """`function` runs the op out of place, and `types` has its arguments' types by name."""
 
     def __init__(
@@ -73,14 +74,14 @@ class Planner:
         op: str,
         book: RuleBook,
         function: Callable[..., Any],
-        types: Mapping[str, str],
+        types: Mapping[str, Type],
     ) -> None:
         self.label = f"{package}::{op}"
         self._op = op
         self._book = book
         self._function = function
         self._names = list(types)
-        self._tensors = [name for name, type_ in types.items() if "Tensor" in type_]
+        self._tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
         self._known: dict[Any, Spread] = {}
         self._must_warn = book.lines[op] != Replicated(asked=True)
 

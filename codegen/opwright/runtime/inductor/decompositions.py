@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from opwright.runtime import compiler_internals, native, torch_internals
-from opwright.runtime.dispatched import Registered, Registration
 from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.tracing import Tracing, UntraceableError
+from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.runtime.table import Formula, Variant
 from opwright.shapes.symbolic import known
 
@@ -56,8 +56,8 @@ def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
     return copy.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _decomposition(entry: Registered, overload: Any, forms: Forms) -> Callable[..., Any]:
-    names, kernel = list(torch_internals.argument_types(overload)), entry.op.kernel
+def _decomposition(entry: LoadedOp, overload: Any, forms: Forms) -> Callable[..., Any]:
+    names, kernel = torch_internals.argument_names(overload), entry.op.kernel
     assert isinstance(kernel, Formula)
 
     def decomposed(*given: Any) -> Any:
@@ -94,19 +94,19 @@ def _decomposition(entry: Registered, overload: Any, forms: Forms) -> Callable[.
     return decomposed
 
 
-def register_decompositions(registration: Registration, module: Mapping[str, Any]) -> None:
+def register_decompositions(loaded: LoadedOps, module: Mapping[str, Any]) -> None:
     """`module` has the names of a package's `_inductor.py`, or in format 1 of its `_steps.py`."""
     forms: dict[str, dict[str, Callable[..., list[Tensor]]]] = {}
     for (op, kind), function in module.get("FORMULAS", {}).items():
         forms.setdefault(op, {})[kind] = function
     for (op, kind), steps in module.get("STEPS", {}).items():
-        entry = registration.entries[op]
-        names = list(torch_internals.argument_types(entry.forms[entry.name][0]))
+        entry = loaded.entries[op]
+        names = torch_internals.argument_names(entry.forms[entry.name][0])
         forms.setdefault(op, {})[kind] = partial(run_steps, names, steps)
     compiler_internals.set_decompositions(
         {
             overload: _decomposition(entry, overload, forms[op]) if op in forms else None
-            for op, entry in registration.entries.items()
+            for op, entry in loaded.entries.items()
             for overload in entry.forms[entry.name]
         }
     )

@@ -11,7 +11,7 @@ from opwright.legacy import Call, Signature
 from opwright.runtime import torch_internals
 from opwright.runtime.legacy.arguments import bind_arguments
 from opwright.runtime.legacy.table import Attribute, Constant, Input, Mapping
-from opwright.runtime.library import registration_of
+from opwright.runtime.library import loaded_ops
 
 __all__ = ["Attribute", "Constant", "Input", "Legacy", "Mapping"]
 
@@ -33,9 +33,8 @@ def _filled(inputs: abc.Mapping[str, Any]) -> dict[str, list[Any]]:
 
 def _attribute_name(attribute: Attribute, present: abc.Set[str]) -> str:
     # As in Paddle, a type such as `Scalar(float)` has one signature, though `run` reads its tensor.
-    carriers = (
-        (attribute.tensor, attribute.tensors) if attribute.type in ("Scalar", "IntArray") else ()
-    )
+    is_open = attribute.parsed.may_arrive_in_tensor and not attribute.parsed.holds
+    carriers = (attribute.tensor, attribute.tensors) if is_open else ()
     return next((name for name in carriers if name and name in present), attribute.name)
 
 
@@ -49,11 +48,9 @@ def _fitted(gradient: torch.Tensor, used: torch.Tensor, given: torch.Tensor) -> 
 @torch_internals.constant_for_dynamo
 def _import_hooks(package: str, references: str) -> bool:
     """All at once, since Dynamo reads the table of them only once, and cannot trace an import."""
-    registration = registration_of(package)
-    if not registration.hooks:
-        registration.hooks = {
-            each: registration.modules.lazy(each)() for each in references.split()
-        }
+    loaded = loaded_ops(package)
+    if not loaded.hooks:
+        loaded.hooks = {each: loaded.modules.lazy(each)() for each in references.split()}
     return True
 
 
@@ -84,7 +81,7 @@ class Legacy:
 
     def _hook(self, reference: str) -> abc.Callable[..., Any]:
         _import_hooks(self._package, self._hooks)
-        return registration_of(self._package).hooks[reference]
+        return loaded_ops(self._package).hooks[reference]
 
     def op_types(self) -> list[str]:
         """Each legacy type that has a mapping."""
@@ -122,8 +119,8 @@ class Legacy:
         call = Call(op_type, _filled(given), dict(attrs or {}))
         if mapping.adapt:
             self._hook(mapping.adapt)(call)
-        registration = registration_of(self._package)
-        ops = registration.traced if torch.compiler.is_dynamo_compiling() else registration.eager
+        loaded = loaded_ops(self._package)
+        ops = loaded.traced if torch.compiler.is_dynamo_compiling() else loaded.eager
         results = ops[mapping.op](*bind_arguments(mapping, call))
         values = results if len(mapping.outputs) > 1 else [results]
         filled = _filled(dict(zip(mapping.outputs, values, strict=True)))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from opwright.base.types import Family
 from opwright.diagnostics import suggest
 from opwright.errors import LegacyError
 from opwright.legacy import Call, dtype_of_code
@@ -75,13 +76,13 @@ def _attribute(attribute: Attribute, call: Call) -> Any:
         name, value = attribute.tensors, call.inputs[attribute.tensors]
     if value is REQUIRED:
         raise LegacyError(f"{call.op_type} needs the attribute `{name}`")
-    if attribute.type == "IntArray" or attribute.type.endswith("[]"):
+    if attribute.parsed.is_sequence:
         return _numbers(call, name, value)
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
             raise LegacyError(f"{call.op_type}: `{name}` must hold one number, not {value.numel()}")
         (value,) = _numbers(call, name, value)
-    return _dtype(call, attribute, value) if attribute.type == "DataType" else value
+    return _dtype(call, attribute, value) if attribute.parsed.family is Family.DTYPE else value
 
 
 def _argument(source: Input | Attribute | Constant, call: Call) -> Any:

@@ -1,6 +1,8 @@
 """The format of a generated package's mappings. As in table.py, a field is never removed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from opwright.base.types import Type
 
 REQUIRED = object()
 
@@ -23,6 +25,10 @@ class Attribute:
     #: The inputs that can carry it: one tensor, and a tensor for each item.
     tensor: str | None = None
     tensors: str | None = None
+    parsed: Type = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "parsed", Type.named(self.type))
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.compat.entries import Carrier, CompatEntry, Renamed
-from opwright.spec.compat.versions import read_value
 from opwright.spec.model import Argument, Op, Output, Value
 from opwright.spec.read.definitions import Sources
+from opwright.spec.syntax.defaults import read_value
 from opwright.spec.syntax.fields import check_known
 
 _WHAT = {"inputs": "a tensor argument", "outputs": "an output", "attrs": "an attribute"}
@@ -80,7 +80,7 @@ class LegacyNames:
         attrs = self._declared("attrs")
         if self._check(carrier.attribute, attrs, "an attribute", reporter):
             attribute = attrs[carrier.attribute.value]
-            is_list = attribute.type.is_list or attribute.type.base == "IntArray"
+            is_list = attribute.type.is_sequence
             if is_list != (carrier.key == "int_array"):
                 with reporter.attempt(is_missing=True):
                     raise MistakeError(

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.spec.compat.entries import CompatEntry
 from opwright.spec.compat.legacy_names import LegacyNames
-from opwright.spec.compat.versions import VersionEntry, read_value
+from opwright.spec.compat.versions import VersionEntry
 from opwright.spec.link.library import Flaws, chain
 from opwright.spec.model import Argument, LegacyArgument, LegacyMapping, Library, Op, Value
 from opwright.spec.read.definitions import Sources
+from opwright.spec.syntax.defaults import read_value
 from opwright.spec.syntax.fields import check_known
 from opwright.spec.syntax.yaml_tree import Node
 
@@ -54,14 +55,12 @@ def _carriers(argument: Argument, names: LegacyNames) -> tuple[str | None, str |
     declared = names.carriers.get(argument.name)
     if declared and (declared.tensor or declared.tensors):
         return declared.tensor, declared.tensors
-    type_ = argument.type
-    if not declared and (type_.is_list or type_.base not in ("Scalar", "IntArray")):
+    if not (declared or argument.type.may_arrive_in_tensor):
         return None, None
     words = "".join(
         word.capitalize() for word in names.legacy(argument.name, may_be_gradient=False).split("_")
     )
-    is_list = type_.is_list or type_.base == "IntArray"
-    return f"{words}Tensor", f"{words}TensorList" if is_list else None
+    return f"{words}Tensor", f"{words}TensorList" if argument.type.is_sequence else None
 
 
 class _Mapper:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from opwright.base.names import unused_name
+from opwright.base.types import TENSOR
 from opwright.diagnostics import MistakeError, Span
 from opwright.formula.derive import differentiate
 from opwright.formula.expr import TRUE, Expr, Kind, constant, present, tensor
@@ -10,7 +11,7 @@ from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.lower import leaf_names
 from opwright.formula.parse import Formula
 from opwright.formula.size import check_compile_time
-from opwright.spec.model import TENSOR, Argument, Backward, Gradient, Op, Origin, Output
+from opwright.spec.model import Argument, Backward, Gradient, Op, Origin, Output
 from opwright.spec.syntax.signature import check_size
 
 

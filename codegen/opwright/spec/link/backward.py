@@ -5,28 +5,13 @@ from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.formula.derive import differentiable_inputs
-from opwright.spec.model import (
-    Argument,
-    Backward,
-    Forward,
-    Gradient,
-    Op,
-    Origin,
-    Output,
-    Type,
-)
+from opwright.spec.model import Argument, Backward, Forward, Gradient, Op, Origin, Output
 from opwright.spec.syntax.fields import unknown_name
-
-_SAME_IN_TORCH = {"int64_t": "int", "double": "float"}
-
-
-def _same_type(a: Type, b: Type) -> bool:
-    bases = {_SAME_IN_TORCH.get(each.base, each.base) for each in (a, b)}
-    return len(bases) == 1 and a.is_list == b.is_list
 
 
 def _check_types(written: Argument | Output, actual: Argument | Output) -> None:
-    if not _same_type(written.type, actual.type):
+    ours, theirs = written.type, actual.type
+    if (ours.single, ours.family, ours.is_list) != (theirs.single, theirs.family, theirs.is_list):
         raise MistakeError(
             "forward-mismatch",
             f"`{written.name}` has type `{written.type}` here, but `{actual.type}` in the forward",

@@ -1,16 +1,13 @@
 """Gives a backward entry with no `infer_meta` the one that its forward implies."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opwright.axes.syntax import AxesError, parse_axes
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Pattern, Test
+from opwright.axes.syntax import AxesError
 from opwright.diagnostics import MistakeError
 from opwright.spec.model import Backward, InferMeta, Op, Origin, Reference
 from opwright.spec.read.infer_meta import check_axes, list_counts
-
-# In a pattern, the argument that a choice tests.
-_TESTED = re.compile(r"(\bif\s+(?:not\s+)?)(\w+)")
 
 
 def _passed_inputs(op: Op, backward: Backward) -> dict[str, str]:
@@ -37,15 +34,15 @@ def _counterparts(op: Op, backward: Backward) -> dict[str, str]:
     }
 
 
-def _forward_patterns(op: Op) -> dict[str, str] | None:
+def _forward_patterns(op: Op) -> dict[str, Pattern] | None:
     tensors, outputs = [each.name for each in op.tensors], [each.name for each in op.outputs]
-    if op.formula:
-        return dict.fromkeys([*tensors, *outputs], "...")
-    if not (op.infer_meta and op.infer_meta.axes):
+    if op.is_elementwise:
+        return dict.fromkeys([*tensors, *outputs], Pattern((ELLIPSIS,)))
+    if not (axes := op.infer_meta and op.infer_meta.axes):
         return None
-    axes = parse_axes(op.infer_meta.axes)
-    pairs = [*zip(tensors, axes.inputs, strict=False), *zip(outputs, axes.outputs, strict=True)]
-    return {name: pattern.text for name, pattern in pairs}
+    return dict(
+        [*zip(tensors, axes.inputs, strict=False), *zip(outputs, axes.outputs, strict=True)]
+    )
 
 
 def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
@@ -64,26 +61,25 @@ def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
     return dtypes
 
 
-def _from_axes(op: Op, backward: Backward, patterns: Mapping[str, str]) -> InferMeta | None:
+def _from_axes(op: Op, backward: Backward, patterns: Mapping[str, Pattern]) -> InferMeta | None:
     entry, passed = backward.op, _passed_inputs(op, backward)
     counterparts = _counterparts(op, backward)
 
-    def dims(name: str) -> str:
-        # An argument that is not passed on gets a name that the check below refuses.
-        text = patterns[counterparts[name]]
-        return _TESTED.sub(lambda match: match[1] + passed.get(match[2], "__absent"), text)
+    def dims(name: str) -> Pattern:
+        return patterns[counterparts[name]].testing(passed)
 
-    def gradient(name: str) -> str:
+    def gradient(name: str) -> Pattern:
         given = passed.get(counterparts[name])
-        is_optional = given and entry.passable[given].optional
-        return f"None if {given} is None else {dims(name)}" if is_optional else dims(name)
+        if given and entry.passable[given].optional:
+            return Pattern((Branch(Test(given, None), Pattern((ABSENT,)), dims(name)),))
+        return dims(name)
 
-    inputs = ", ".join(dims(tensor.name) for tensor in entry.tensors)
-    text = f"{inputs} -> {', '.join(gradient(output.name) for output in entry.outputs)}"
     try:
-        check_axes(text, entry)
-        return InferMeta(axes=text, counts=list_counts(entry), dtypes=_dtypes(op, backward))
-    except (AxesError, MistakeError):
+        inputs = tuple(dims(tensor.name) for tensor in entry.tensors)
+        axes = Axes(inputs, tuple(gradient(output.name) for output in entry.outputs))
+        check_axes(axes, entry)
+        return InferMeta(axes=axes, counts=list_counts(entry), dtypes=_dtypes(op, backward))
+    except (KeyError, AxesError, MistakeError):  # it lacks an argument that the shapes depend on
         return None
 
 

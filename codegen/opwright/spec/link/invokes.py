@@ -3,31 +3,33 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
+from opwright.base.types import Family
 from opwright.diagnostics import MistakeError, Reporter, suggest
-from opwright.spec.model import Argument, Call, HandWritten, Op, Operand, Reference
+from opwright.spec.model import Argument, HandWritten, Invocation, Op, Operand, Reference
 from opwright.spec.syntax.calls import check_operands, type_of
 from opwright.spec.syntax.fields import check_known
 from opwright.spec.syntax.signature import format_arguments, format_outputs
 
-_INTEGRAL = ("bool", "int", "int64_t", "IntArray")
-# For each type of value, the types of attribute that cannot take it.
-_REFUSED_BY = {
-    **dict.fromkeys(("float", "double"), (*_INTEGRAL, "str", "DataType", "Place")),
-    **dict.fromkeys(_INTEGRAL, ("str", "DataType", "Place")),
-    "str": (*_INTEGRAL, "float", "double", "Scalar"),
-}
+
+def _converts(given: Family, wanted: Family) -> bool:
+    """False only where no value could."""
+    if given is Family.STRING:
+        return not wanted.is_number
+    if given is Family.FLOAT:
+        return wanted in (Family.FLOAT, Family.NUMBER)
+    return wanted.is_number or given not in (Family.BOOL, Family.INTEGER)
 
 
-def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: Op) -> None:
+def _check_type(operand: Operand, wanted: Argument, op: Op, call: Invocation, target: Op) -> None:
     given, _ = type_of(operand, op)
     if operand is None:
         fits = wanted.optional
-    elif given.base == "Tensor" or not wanted.is_tensor:
-        fits = (given.base == "Tensor") == wanted.is_tensor
-        fits &= given.is_list == wanted.type.is_list or not wanted.is_tensor
-        fits &= wanted.type.base not in _REFUSED_BY.get(given.base, ())
+    elif given.family is Family.TENSOR:
+        fits = given == wanted.type
+    elif wanted.is_tensor:
+        fits = target.is_elementwise and not given.is_list  # a Python number
     else:
-        fits = target.formula is not None and not given.is_list  # a Python number
+        fits = _converts(given.family, wanted.type.family)
     if not fits:
         span = operand.span if isinstance(operand, Reference) else call.target.span
         shown = "None" if operand is None else f"a `{given}`"
@@ -36,7 +38,7 @@ def _check_type(operand: Operand, wanted: Argument, op: Op, call: Call, target: 
         raise MistakeError("bad-invoke", message, span, "check the order", related)
 
 
-def _bind(op: Op, call: Call, target: Op) -> tuple[Operand, ...]:
+def _bind(op: Op, call: Invocation, target: Op) -> tuple[Operand, ...]:
     def mismatch(message: str) -> MistakeError:
         hint, related = (
             f"it takes {format_arguments(target.arguments)}",
@@ -61,7 +63,7 @@ def _bind(op: Op, call: Call, target: Op) -> tuple[Operand, ...]:
     return (*operands, *[-1] * bool(target.output_mask))
 
 
-def _results(op: Op, call: Call, target: Op) -> tuple[int, ...] | None:
+def _results(op: Op, call: Invocation, target: Op) -> tuple[int, ...] | None:
     ours = [output.type for output in op.outputs]
     if ours == [output.type for output in target.outputs]:
         return None
@@ -111,7 +113,7 @@ def resolve_invoke(
             target = entries[name.value]
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
             _check_no_cycle(op, entries)
-            bound = Call(name, _bind(op, call, target), results=_results(op, call, target))
+            bound = Invocation(name, _bind(op, call, target), results=_results(op, call, target))
             assert op.hand_written
             if _ends_in_a_kernel(target, entries):
                 return replace(op, kernel=replace(op.hand_written, invoke=bound))

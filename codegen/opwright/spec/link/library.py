@@ -51,7 +51,7 @@ def _number_sets(op: Op) -> tuple[frozenset[str], ...]:
 
 def _passed_number_sets(op: Op, backward: Backward) -> tuple[frozenset[str], ...]:
     """A number that the forward took reaches the backward op as a number."""
-    if not backward.op.formula:
+    if not backward.op.is_elementwise:
         return backward.op.number_sets
     pairs = zip(backward.op.arguments, backward.origins, strict=True)
     passed = {
@@ -182,7 +182,7 @@ def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> lis
     for name in sorted(entries):
         op = entries[name]
         if not op.is_backward:
-            op = replace(op, number_sets=_number_sets(op)) if op.formula else op
+            op = replace(op, number_sets=_number_sets(op)) if op.is_elementwise else op
             ops += chain(linker.with_backward(op))
     # A backward entry that no op leads to can still be called, and invoked.
     linked = {op.name for op in ops if not op.derived_from}

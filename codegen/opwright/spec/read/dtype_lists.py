@@ -7,7 +7,8 @@ from dataclasses import replace
 from opwright.base.conditions import ConditionError, parse_condition
 from opwright.diagnostics import MistakeError, Reporter, Text, gathering, suggest
 from opwright.formula.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
-from opwright.spec.syntax.fields import as_map, as_texts
+from opwright.spec.keys import DEVICE_DTYPES
+from opwright.spec.syntax.fields import Fields, as_texts
 from opwright.spec.syntax.yaml_tree import Map, Node
 
 DTypeList = tuple[DType, ...]
@@ -73,9 +74,10 @@ def _dtype_list(node: Node) -> DTypeList:
 
 
 def read_dtypes(
-    node: Node | None, devices: Sequence[str], reporter: Reporter
+    section: Fields, devices: Sequence[str], reporter: Reporter
 ) -> DTypeList | dict[str, DTypeList]:
-    if isinstance(node, Map) and node.values:
-        lists = as_map(node, "this kernel's `dtypes`", devices, reporter).values
+    if isinstance(node := section.nodes.get("dtypes"), Map) and node.values:
+        known = {device: DEVICE_DTYPES[device] for device in devices}
+        lists = Fields(node, "this kernel's `dtypes`", known, reporter).nodes
         return {device: _dtype_list(lists[device]) for device in devices if device in lists}
     return DEFAULT_DTYPES if node is None else _dtype_list(node)

@@ -13,17 +13,7 @@ from opwright.spec.read.implementation import ImplementationReader
 from opwright.spec.read.paddle_keys import read_paddle_keys
 from opwright.spec.read.testing import read_testing
 from opwright.spec.syntax import signature
-from opwright.spec.syntax.fields import (
-    as_bool,
-    as_choice,
-    as_identifier,
-    as_map,
-    as_names,
-    as_text,
-    as_texts,
-    check_known,
-    known_names,
-)
+from opwright.spec.syntax.fields import Fields, as_text, check_known, known_names
 from opwright.spec.syntax.yaml_tree import List, Node
 
 _REQUIRED = {
@@ -69,10 +59,7 @@ class EntryReader:
         self._errors_before = reporter.error_count
         self._is_backward = name_key == "backward_op"
         known = keys.BACKWARD_OP if self._is_backward else keys.OP
-        self._entry = as_map(node, f"an entry that starts with `{name_key}`", known, reporter)
-        # A misspelt key has been reported, and is probably the one that seems to be missing.
-        self._has_unknown_keys = self.failed
-        self._values = self._entry.values
+        self._entry = Fields(node, f"an entry that starts with `{name_key}`", known, reporter)
         self._name_key = name_key
         self.name: Text | None = None
         self.backward: Text | None = None
@@ -94,8 +81,8 @@ class EntryReader:
         arguments = outputs = forward = None
         attempt = self._reporter.attempt
         with attempt():
-            if node := self._required(self._name_key, "my_op"):
-                self.name = as_identifier(node, self._name_key)
+            if self._has(self._name_key):
+                self.name = self._entry.text(self._name_key)
         with self._reading_signature():
             arguments = self._arguments()
         with self._reading_signature():
@@ -103,11 +90,8 @@ class EntryReader:
         with self._reading_signature():
             forward = self._forward()
         with attempt():
-            if "backward" in self._values:
-                self.backward = as_identifier(self._values["backward"], "backward")
-        how = ImplementationReader(
-            self._entry, self._sources, self._reporter, self._has_unknown_keys
-        )
+            self.backward = self._entry.text("backward")
+        how = ImplementationReader(self._entry, self._sources, self._reporter)
         if arguments is None or outputs is None or (self._is_backward and forward is None):
             how.check_without_signature()
             return None
@@ -122,63 +106,59 @@ class EntryReader:
         for step in (*steps, *options, how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
-        return replace(op, paddle=read_paddle_keys(self._entry, op, self._reporter))
+        return replace(op, traits=read_paddle_keys(self._entry, op, self._reporter))
 
-    def _required(self, key: str, example: str = "") -> Node | None:
-        if key not in self._values and not self._has_unknown_keys:
+    def _has(self, key: str) -> bool:
+        """Whether a required key is there. If any key is misspelt, no second error is given."""
+        if key not in self._entry and self._entry.is_whole():
             first = self.name or next(iter(self._entry.keys.values()), self._entry)
-            hint = f"add a line such as `{key} : {example or _REQUIRED[key]}`"
+            hint = f"add a line such as `{key} : {_REQUIRED.get(key, 'my_op')}`"
             raise MistakeError("missing-key", f"this entry has no `{key}`", first.span, hint)
-        return self._values.get(key)
-
-    def _names(self, key: str) -> list[Text]:
-        return as_names(self._values[key], key) if key in self._values else []
+        return key in self._entry
 
     def _arguments(self) -> tuple[Argument, ...] | None:
-        node = self._required("args")
-        if isinstance(node, List):
-            texts = as_texts(node, "args")
+        if not self._has("args"):
+            return None
+        if isinstance(node := self._entry.nodes["args"], List):
+            texts = self._entry.texts("args")
             return sum((signature.parse_listed_arguments(t, self._reporter) for t in texts), ())
-        return signature.parse_arguments(as_text(node, "args"), self._reporter) if node else None
+        return signature.parse_arguments(as_text(node, "args"), self._reporter)
 
     def _outputs(self) -> tuple[Output, ...] | None:
-        node = self._required("output")
-        if node is None:
+        if not self._has("output"):
             return None
-        texts = as_texts(node, "output") or [Text("", node.span)]
-        return tuple(
-            output for text in texts for output in signature.parse_outputs(text, self._reporter)
-        )
+        texts = self._entry.texts("output") or [Text("", self._entry.nodes["output"].span)]
+        return sum((signature.parse_outputs(text, self._reporter) for text in texts), ())
 
     def _forward(self) -> Forward | None:
-        node = self._required("forward") if self._is_backward else None
-        if node is None:
+        if not (
+            self._is_backward and self._has("forward") and (text := self._entry.text("forward"))
+        ):
             return None
-        forward = signature.parse_forward(as_text(node, "forward"), self._reporter)
+        forward = signature.parse_forward(text, self._reporter)
         check_distinct([*forward.arguments, *forward.outputs])
         return forward
 
     def _optional(self, op: Op) -> Op:
         parts: dict[str, object] = {**op.tensors_by_name, **op.outputs_by_name}
         optional = known_names(
-            self._names("optional"), parts, "a tensor of this op", self._reporter
+            self._entry.texts("optional"), parts, "a tensor of this op", self._reporter
         )
         arguments = [replace(a, optional=True) if a.name in optional else a for a in op.arguments]
         outputs = [replace(o, optional=True) if o.name in optional else o for o in op.outputs]
-        if optional == {name.value for name in self._names("optional")}:
+        if optional == {name.value for name in self._entry.texts("optional")}:
             with self._reading_signature():
                 _check_default_order(arguments)
         return replace(op, arguments=tuple(arguments), outputs=tuple(outputs))
 
     def _doc(self, op: Op) -> Op:
-        node = self._values.get("doc")
-        return replace(op, doc=as_text(node, "doc").value.strip()) if node else op
+        return replace(op, doc=self._entry.value("doc", "").strip())
 
     def _pairs(self, key: str, op: Op) -> dict[str, str]:
         """The argument that is paired with each output."""
         tensors, outputs = op.tensors_by_name, op.outputs_by_name
         pairs: dict[str, str] = {}
-        for text in as_texts(self._values[key], key) if key in self._values else []:
+        for text in self._entry.texts(key):
             for argument, output in signature.parse_pairs(text):
                 tensor = tensors[check_known(argument, tensors, "a tensor argument of this op")]
                 result = outputs[check_known(output, outputs, "an output of this op")]
@@ -197,33 +177,31 @@ class EntryReader:
         return replace(op, inplace={} if self._is_backward else inplace, views=views)
 
     def _visibility(self, op: Op) -> Op:
-        outputs, names = op.outputs_by_name, self._names("intermediate")
+        outputs, names = op.outputs_by_name, self._entry.texts("intermediate")
         hidden = known_names(names, outputs, "an output of this op", self._reporter)
         if len(hidden) == len(outputs):
             message, hint = "the op would return nothing", "leave an output off this list"
             raise MistakeError("conflicting-keys", message, names[-1].span, hint)
-        node = self._values.get("public")
-        public = node is None or as_bool(node, "public")
+        public = self._entry.value("public", "true") == "true"
         return replace(op, intermediates=hidden, public=public)
 
     def _autocast(self, op: Op) -> Op:
-        node = self._values.get("autocast")
-        return replace(op, autocast=as_choice(node, "autocast", keys.AUTOCAST)) if node else op
+        return replace(op, autocast=self._entry.value("autocast", op.autocast))
 
     def _collective(self, op: Op) -> Op:
-        if (node := self._values.get("collective")) is None:
+        if (node := self._entry.nodes.get("collective")) is None:
             return op
         ring = op.passable.get("ring_id")
-        if not (ring and ring.is_integer and op.tensors and not op.tensors[0].type.is_list):
+        if not (ring and ring.type.is_integer and op.tensors and not op.tensors[0].type.is_list):
             message, hint = "a collective needs a tensor and a ring", "add `int ring_id` to `args`"
             raise MistakeError("conflicting-keys", message, node.span, hint)
-        return replace(op, collective=as_choice(node, "collective", keys.COLLECTIVES))
+        return replace(op, collective=self._entry.value("collective", ""))
 
     def _testing(self, op: Op) -> Op:
         return replace(op, testing=read_testing(self._entry, op, self._sources, self._reporter))
 
     def _unbuffered(self, op: Op) -> Op:
-        names, what = self._names("no_need_buffer"), "a tensor argument of this op"
+        names, what = self._entry.texts("no_need_buffer"), "a tensor argument of this op"
         return replace(
             op, no_need_buffer=known_names(names, op.tensors_by_name, what, self._reporter)
         )

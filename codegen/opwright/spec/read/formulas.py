@@ -1,7 +1,8 @@
 """Reads a `kernel` section that has a formula."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from opwright.base.types import TENSOR, Family
 from opwright.diagnostics import MistakeError, Reporter, Span
 from opwright.formula.dtypes import DEVICES
 from opwright.formula.expr import Expr, Kind, attribute, postorder, tensor
@@ -9,25 +10,24 @@ from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.parse import Formula, Scope, parse_formula
 from opwright.formula.size import check_compile_time
 from opwright.spec.keys import EXPR_CASES
-from opwright.spec.model import TENSOR, Argument, Output
+from opwright.spec.model import Argument, Output
 from opwright.spec.read.dtype_lists import read_dtypes
-from opwright.spec.syntax.fields import as_map, as_texts
-from opwright.spec.syntax.yaml_tree import Map, Node
+from opwright.spec.syntax.fields import Fields
+from opwright.spec.syntax.yaml_tree import Map
 
+# The kind of a Scalar is that of its value.
 _ATTRIBUTE_KINDS = {
-    "bool": Kind.BOOL,
-    "int": Kind.INTEGER,
-    "int64_t": Kind.INTEGER,
-    "float": Kind.FLOATING,
-    "double": Kind.FLOATING,
-    "Scalar": None,
+    Family.BOOL: Kind.BOOL,
+    Family.INTEGER: Kind.INTEGER,
+    Family.FLOAT: Kind.FLOATING,
 }
 
 
 def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
     parts: list[Argument | Output] = [*arguments, *outputs]
     for part in parts:
-        if part.type.base in ("Tensor", "DataType", "Place") and part.type != TENSOR:
+        family = part.type.family
+        if family.is_symbol or (family is Family.TENSOR and part.type != TENSOR):
             message = f"an op with a formula cannot have a `{part.type}`"
             hint = "formulas take single tensors, and get their dtype and device from those"
             raise MistakeError("formula-type", message, part.span, hint)
@@ -39,17 +39,18 @@ def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], s
 def _leaf(argument: Argument) -> Expr | None:
     if argument.is_tensor:
         return tensor(argument.name)
-    is_number = argument.type.base in _ATTRIBUTE_KINDS and not argument.type.is_list
+    is_number = argument.type.family.is_number and not argument.type.is_sequence
     return attribute(argument.name) if is_number else None
 
 
-def _read_formulas(node: Node, scope: Scope, reporter: Reporter) -> dict[Kind, Formula]:
-    cases: Mapping[str, Node] = {"default": node}
-    if isinstance(node, Map):
-        cases = as_map(node, "`expr`", EXPR_CASES, reporter).values
+def _read_formulas(section: Fields, scope: Scope) -> dict[Kind, Formula]:
+    cases, labels = section, {"expr": "default"}
+    if isinstance(section.nodes["expr"], Map):
+        cases = section.section("expr")
+        labels = {label: label for label in cases.keys if label in EXPR_CASES}
     parsed = {
-        label: parse_formula(as_texts(case, "expr"), case.span, scope)
-        for label, case in cases.items()
+        label: parse_formula(cases.texts(key), cases.nodes[key].span, scope)
+        for key, label in labels.items()
     }
     chosen = {kind: parsed.get(kind.label) or parsed.get("default") for kind in Kind}
     return {kind: formula for kind, formula in chosen.items() if formula}
@@ -74,19 +75,19 @@ def _warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
 
 
 def read_formula_kernel(
-    section: Map, arguments: Sequence[Argument], outputs: Sequence[Output], reporter: Reporter
+    section: Fields, arguments: Sequence[Argument], outputs: Sequence[Output], reporter: Reporter
 ) -> FormulaKernel | None:
     """None if there is a mistake, which has been reported."""
-    node, errors_before = section.values["expr"], reporter.error_count
+    node, errors_before = section.nodes["expr"], reporter.error_count
     leaves = {argument.name: _leaf(argument) for argument in arguments}
     optional = frozenset(argument.name for argument in arguments if argument.optional)
     with reporter.attempt():
-        listed = read_dtypes(section.values.get("dtypes"), DEVICES, reporter)
+        listed = read_dtypes(section, DEVICES, reporter)
         dtypes = listed if isinstance(listed, dict) else dict.fromkeys(DEVICES, listed)
     with reporter.attempt():
         _check_signature(arguments, outputs, node.span)
         scope = Scope(leaves, optional, [output.name for output in outputs])
-        formulas = _read_formulas(node, scope, reporter)
+        formulas = _read_formulas(section, scope)
     if reporter.error_count > errors_before:
         return None
 
@@ -95,7 +96,7 @@ def read_formula_kernel(
             hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"
             raise MistakeError("formula-type", f"no formula covers {dtype.name}", node.span, hint)
     attributes = {
-        argument.name: _ATTRIBUTE_KINDS[argument.type.base]
+        argument.name: _ATTRIBUTE_KINDS.get(argument.type.family)
         for argument in arguments
         if leaves[argument.name] and not argument.is_tensor
     }

@@ -4,49 +4,50 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from opwright.base.types import Family, Type
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.formula.dtypes import DEVICES
 from opwright.spec.keys import PYTHON_DEVICES
-from opwright.spec.model import HandWritten, Op, Reference, Type
+from opwright.spec.model import HandWritten, Op, Reference
 from opwright.spec.read.definitions import SUFFIXES, Sources
 from opwright.spec.read.dtype_lists import DTypeList, read_dtypes
 from opwright.spec.syntax.calls import read_param
 from opwright.spec.syntax.defaults import parse_default
-from opwright.spec.syntax.fields import as_map, as_names, as_text, as_texts, check_known
+from opwright.spec.syntax.fields import Fields, check_known
 from opwright.spec.syntax.tokens import IDENTIFIER
-from opwright.spec.syntax.yaml_tree import Map, Node
+from opwright.spec.syntax.yaml_tree import Map
 
 _KERNEL_LIST = re.compile(rf"(?:{IDENTIFIER.pattern}\b\s*(?:\{{[\w\s,]*->[\w\s,]*\}})?[\s,]*)+")
 _ARGUMENT = re.compile(r"\b(?!complex\()[A-Za-z_]\w*")
 
 
-def named_arguments(node: Node, key: str) -> list[Text]:
+def named_arguments(section: Fields, key: str) -> list[Text]:
     """The names in `x`, `x, y`, `dtype > x` or `complex(x)`."""
     return [
         text.part(*word.span())
-        for text in as_texts(node, key)
+        for text in section.texts(key)
         for word in _ARGUMENT.finditer(text.value)
     ]
 
 
-def select_by_data_type(kernel: HandWritten, node: Node | None, op: Op) -> HandWritten:
+def select_by_data_type(kernel: HandWritten, section: Fields, op: Op) -> HandWritten:
     """Fills in which arguments choose the kernel's dtype."""
-    dtypes = [argument.name for argument in op.arguments if argument.type.base == "DataType"]
+    dtypes = [each.name for each in op.arguments if each.type.family is Family.DTYPE]
     tensors = [tensor.name for tensor in op.tensors]
-    if node is None:
+    if "data_type" not in section:
         passed = {each.name for each in kernel.param if isinstance(each, Reference)}
         promoted = tuple(name for name in tensors if name in passed)
         return replace(kernel, promoted=promoted, data_type=() if promoted else tuple(dtypes[:1]))
-    texts = as_texts(node, "data_type")
+    texts = section.texts("data_type")
     if len(texts) == 1 and texts[0].value.startswith("DataType::"):
-        return replace(kernel, fixed_dtype=parse_default(texts[0], Type("DataType")))
+        return replace(kernel, fixed_dtype=parse_default(texts[0], Type.of(Family.DTYPE)))
     names = tuple(
         check_known(
             name,
             {each: op.passable[each] for each in (*tensors, *dtypes)},
             "a tensor or a `DataType` of this op",
         )
-        for name in named_arguments(node, "data_type")
+        for name in named_arguments(section, "data_type")
     )
     in_order = any(">" in text.value for text in texts)
     if in_order or len(names) == 1 or not set(names) <= set(tensors):
@@ -55,9 +56,9 @@ def select_by_data_type(kernel: HandWritten, node: Node | None, op: Op) -> HandW
 
 
 class KernelReader:
-    def __init__(self, section: Map, op: Op, sources: Sources, reporter: Reporter) -> None:
+    def __init__(self, section: Fields, op: Op, sources: Sources, reporter: Reporter) -> None:
         self._section = section
-        self._values = section.values
+        self._values = section.nodes
         self._op = op
         self._sources = sources
         self._reporter = reporter
@@ -66,8 +67,7 @@ class KernelReader:
         """Paddle goes on to list kernels for sparse tensors. The first is the dense one."""
         if "func" not in self._values:
             return None
-        node = self._values["func"]
-        texts = as_texts(node, "func") or [Text("", node.span)]
+        texts = self._section.texts("func") or [Text("", self._values["func"].span)]
         for text in texts:
             listed = _KERNEL_LIST.match(text.value)
             if not listed or listed.end() < len(text.value):
@@ -80,11 +80,10 @@ class KernelReader:
 
     def _python_names(self) -> tuple[dict[str, Text], Text | None]:
         """Those for one device, and the one for all others."""
-        node = self._values.get("python")
-        if not isinstance(node, Map):
-            return {}, as_text(node, "python") if node else None
-        named = as_map(node, "`python`", PYTHON_DEVICES, self._reporter).values
-        return {d: as_text(named[d], "python") for d in PYTHON_DEVICES if d in named}, None
+        if not isinstance(self._values.get("python"), Map):
+            return {}, self._section.text("python")
+        named = self._section.section("python")
+        return {device: text for device in PYTHON_DEVICES if (text := named.text(device))}, None
 
     def _report_missing(self, function: Text | None, device: str | None) -> None:
         dtypes = self._values.get("dtypes")
@@ -108,9 +107,9 @@ class KernelReader:
     def read(self) -> HandWritten:
         op, reporter = self._op, self._reporter
         param = read_param(self._values.get("param"), op)
-        kernel = select_by_data_type(HandWritten(param=param), self._values.get("data_type"), op)
+        kernel = select_by_data_type(HandWritten(param=param), self._section, op)
         function, (named, general) = self._function(), self._python_names()
-        listed = read_dtypes(self._values.get("dtypes"), PYTHON_DEVICES, reporter)
+        listed = read_dtypes(self._section, PYTHON_DEVICES, reporter)
         found = {
             device: path
             for device in DEVICES
@@ -145,8 +144,7 @@ class KernelReader:
         )
 
     def _strided(self) -> frozenset[str]:
-        node, tensors = self._values.get("strided"), self._op.tensors_by_name
-        written = as_names(node, "strided") if node else []
+        written, tensors = self._section.texts("strided"), self._op.tensors_by_name
         return frozenset(
             check_known(name, tensors, "a tensor argument of this op") for name in written
         )

@@ -1,6 +1,5 @@
 """Reads how an entry is computed: its `kernel` or `invoke`, and its `infer_meta`."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from opwright.diagnostics import Reporter, Text
@@ -14,27 +13,21 @@ from opwright.spec.read.hand_written import KernelReader, select_by_data_type
 from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
-from opwright.spec.syntax.fields import as_map, as_names, as_text
-from opwright.spec.syntax.yaml_tree import Map
+from opwright.spec.syntax.fields import Fields
 
 
 class ImplementationReader:
-    """`is_doubtful` says that a misspelt key has been reported, so that none seems missing."""
-
-    def __init__(self, entry: Map, sources: Sources, reporter: Reporter, is_doubtful: bool) -> None:
+    def __init__(self, entry: Fields, sources: Sources, reporter: Reporter) -> None:
         self._entry = entry
         self._sources = sources
         self._reporter = reporter
-        self._is_doubtful = is_doubtful
+        # A misspelt key has been reported, and is probably the one that seems to be missing.
+        self._is_doubtful = not entry.is_whole()
         self._has_formula = False
 
-    def _section(self, key: str, known: Collection[str]) -> Map:
-        if key not in self._entry.values:
-            return Map({}, {}, self._entry.span)
-        errors_before = self._reporter.error_count
-        section = as_map(self._entry.values[key], f"`{key}`", known, self._reporter, keys.ENTRY)
-        self._is_doubtful |= self._reporter.error_count > errors_before
-        return section
+    def _section(self, key: str) -> Fields:
+        self._is_doubtful |= not self._entry.section(key).is_whole()
+        return self._entry.section(key)
 
     def _refuse_beside(self, chosen: str, given: dict[str, Text], *others: str) -> None:
         for key in others:
@@ -42,12 +35,12 @@ class ImplementationReader:
                 message = f"`{key}` cannot be combined with `{chosen}`"
                 self._reporter.error("conflicting-keys", message, given[key].span, "remove one")
 
-    def _formula(self, section: Map, op: Op) -> Op:
+    def _formula(self, section: Fields, op: Op) -> Op:
         given = {**self._entry.keys, **section.keys}
         self._refuse_beside("expr", given, "func", "python", "invoke", "view", "strided")
         with self._reporter.attempt():
-            read_param(section.values.get("param"), op)
-            select_by_data_type(HandWritten(), section.values.get("data_type"), op)
+            read_param(section.nodes.get("param"), op)
+            select_by_data_type(HandWritten(), section, op)
         kernel = read_formula_kernel(section, op.arguments, op.outputs, self._reporter)
         if kernel is None:
             return op
@@ -55,16 +48,15 @@ class ImplementationReader:
         return replace(op, kernel=kernel)
 
     def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:
-        node = self._entry.values.get("no_need_buffer")
-        for name in as_names(node, "no_need_buffer") if node else []:
+        for name in self._entry.texts("no_need_buffer"):
             if name.value in kernel.names("tensor"):
                 message = f"the formula reads `{name.value}`, whose values would not be kept"
                 hint = "remove it from `no_need_buffer`"
                 self._reporter.error("conflicting-keys", message, name.span, hint)
 
-    def _invoke(self, section: Map, op: Op) -> HandWritten:
+    def _invoke(self, text: Text, section: Fields, op: Op) -> HandWritten:
         self._refuse_beside("invoke", section.keys, "func", "python", "dtypes", "param", "strided")
-        call = parse_call(as_text(self._entry.values["invoke"], "invoke"), op)
+        call = parse_call(text, op)
         if not call.is_library_op:  # those are checked once all entries are known
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
         if not (call.is_library_op or call.target.value.startswith("aten::")):
@@ -74,26 +66,23 @@ class ImplementationReader:
             ):
                 return HandWritten()
         kernel = HandWritten(param=own_arguments(op), invoke=call)
-        return select_by_data_type(kernel, section.values.get("data_type"), op)
+        return select_by_data_type(kernel, section, op)
 
     def check_without_signature(self) -> None:
         """What can still be checked of an entry whose signature could not be read."""
         with self._reporter.attempt():
-            node = self._section("kernel", keys.KERNEL).values.get("dtypes")
-            read_dtypes(node, keys.PYTHON_DEVICES, self._reporter)
+            read_dtypes(self._section("kernel"), keys.PYTHON_DEVICES, self._reporter)
         with self._reporter.attempt():
-            read_spmd_rule(
-                self._section("infer_meta", keys.INFER_META), None, self._sources, self._reporter
-            )
+            read_spmd_rule(self._section("infer_meta"), None, self._sources, self._reporter)
 
     def kernel(self, op: Op) -> Op:
-        section = self._section("kernel", keys.KERNEL)
-        self._has_formula = "expr" in section.values
+        section = self._section("kernel")
+        self._has_formula = "expr" in section
         if self._has_formula:
             return self._formula(section, op)
-        if "invoke" in self._entry.values:
-            return replace(op, kernel=self._invoke(section, op))
-        if "func" in section.values or "python" in section.values:
+        if call := self._entry.text("invoke"):
+            return replace(op, kernel=self._invoke(call, section, op))
+        if "func" in section or "python" in section:
             return replace(
                 op, kernel=KernelReader(section, op, self._sources, self._reporter).read()
             )
@@ -103,7 +92,7 @@ class ImplementationReader:
         return op
 
     def infer_meta(self, op: Op) -> Op:
-        section = self._section("infer_meta", keys.INFER_META)
+        section = self._section("infer_meta")
         with self._reporter.attempt():
             runnable = op if op.kernel.dtypes or op.invoke else None
             op = replace(
@@ -112,9 +101,9 @@ class ImplementationReader:
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
             self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over", "replicate")
-            read_param(section.values.get("param"), op)
-            if node := section.values.get("func"):
-                check_func_exists(as_text(node, "func"), self._sources, self._reporter)
+            read_param(section.nodes.get("param"), op)
+            if func := section.text("func"):
+                check_func_exists(func, self._sources, self._reporter)
             return op
         found = read_infer_meta(section, op, self._sources, self._reporter)
         has_rule = self._is_doubtful or not section.keys.keys().isdisjoint({"axes", "func"})

@@ -1,16 +1,14 @@
-"""Checks and keeps the keys that say how Paddle's own framework treats an op."""
+"""Checks the keys that say how Paddle's own framework treats an op. Only `traits` is kept."""
 
 import re
 from collections.abc import Collection
-from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.keys import DATA_TRANSFORM
-from opwright.spec.model import Op, PaddleKeys, Reference
+from opwright.spec.model import Op, Reference
 from opwright.spec.read.hand_written import named_arguments
 from opwright.spec.syntax.calls import parse_call
-from opwright.spec.syntax.fields import as_bool, as_map, as_text, as_words, check_known
-from opwright.spec.syntax.yaml_tree import Map, Node
+from opwright.spec.syntax.fields import Fields, check_known
 
 _CLASSES = {
     "traits": (
@@ -26,78 +24,41 @@ _CLASSES = {
 _CPP_NAME = re.compile(r"\w+(::\w+)*")
 
 
-class _Reader:
-    def __init__(self, entry: Map, op: Op, reporter: Reporter) -> None:
-        self._values = entry.values
-        self._op = op
-        self._reporter = reporter
+def _classes(entry: Fields, key: str) -> list[Text]:
+    for name in (names := entry.texts(key)):
+        if not _CPP_NAME.fullmatch(name.value):
+            hint = f"write names such as `{_CLASSES[key][0]}`, with commas between them"
+            raise MistakeError("bad-name", "this is not a C++ name", name.span, hint)
+    return names
 
-    def _check_all(self, names: list[Text], known: Collection[str], what: str) -> tuple[str, ...]:
-        """These keys have no effect, so a name that leads nowhere may be allowed."""
+
+def read_paddle_keys(entry: Fields, op: Op, reporter: Reporter) -> frozenset[str]:
+    """Return the traits."""
+
+    def check_all(names: list[Text], known: Collection[str], what: str) -> None:
         for name in names:
-            with self._reporter.attempt(is_missing=True):
+            # These keys have no effect, so a name that leads nowhere may be allowed.
+            with reporter.attempt(is_missing=True):
                 check_known(name, known, what)
-        return tuple(name.value for name in names)
 
-    def _classes(self, key: str) -> tuple[str, ...]:
-        names = as_words(self._values[key], key) if key in self._values else []
-        for name in names:
-            if not _CPP_NAME.fullmatch(name.value):
-                hint = f"write names such as `{_CLASSES[key][0]}`, with commas between them"
-                raise MistakeError("bad-name", "this is not a C++ name", name.span, hint)
-        return self._check_all(names, _CLASSES[key], f"among the known {key}")
-
-    def classes(self, keys: PaddleKeys) -> PaddleKeys:
-        return replace(keys, traits=self._classes("traits"), interfaces=self._classes("interfaces"))
-
-    def composite(self, keys: PaddleKeys) -> PaddleKeys:
-        if "composite" not in self._values:
-            return keys
-        text = as_text(self._values["composite"], "composite")
-        passed = [
-            each for each in parse_call(text, self._op).arguments if isinstance(each, Reference)
-        ]
-        parts: dict[str, object] = {**self._op.passable, **self._op.outputs_by_name}
-        self._check_all([Text(each.name, each.span) for each in passed], parts, "a part of this op")
-        return replace(keys, composite=text.value)
-
-    def dygraph_mode(self, keys: PaddleKeys) -> PaddleKeys:
-        node = self._values.get("support_dygraph_mode")
-        return replace(
-            keys, support_dygraph_mode=bool(node and as_bool(node, "support_dygraph_mode"))
+    traits: list[Text] = []
+    with reporter.attempt():
+        check_all(traits := _classes(entry, "traits"), _CLASSES["traits"], "among the known traits")
+        check_all(
+            _classes(entry, "interfaces"), _CLASSES["interfaces"], "among the known interfaces"
         )
-
-    def _section(self, key: str) -> dict[str, Node]:
-        node = self._values.get(key)
-        return node.values if isinstance(node, Map) else {}
-
-    def names(self, keys: PaddleKeys) -> PaddleKeys:
-        op, node = self._op, self._values.get("data_transform")
-        transforms = (
-            as_map(node, "`data_transform`", DATA_TRANSFORM, self._reporter).values if node else {}
-        )
-        groups = (
-            (transforms, DATA_TRANSFORM, op.passable, "an argument of this op"),
-            (self._section("kernel"), ("backend", "layout"), op.passable, "an argument of this op"),
-            (
-                self._section("infer_meta"),
-                ("local_shape", "global_shape"),
-                op.outputs_by_name,
-                "an output of this op",
-            ),
-        )
-        names = {
-            key: self._check_all(named_arguments(section[key], key), known, what)
-            for section, wanted, known, what in groups
-            for key in wanted
-            if key in section
-        }
-        return replace(keys, names=names)
-
-
-def read_paddle_keys(entry: Map, op: Op, reporter: Reporter) -> PaddleKeys:
-    reader, keys = _Reader(entry, op, reporter), PaddleKeys()
-    for step in (reader.classes, reader.composite, reader.dygraph_mode, reader.names):
+    with reporter.attempt():
+        passed = parse_call(text, op).arguments if (text := entry.text("composite")) else ()
+        names = [Text(each.name, each.span) for each in passed if isinstance(each, Reference)]
+        check_all(names, {**op.passable, **op.outputs_by_name}, "a part of this op")
+    with reporter.attempt():
+        entry.text("support_dygraph_mode")
+    for section, keys, known, what in (
+        ("data_transform", DATA_TRANSFORM, op.passable, "an argument"),
+        ("kernel", ("backend", "layout"), op.passable, "an argument"),
+        ("infer_meta", ("local_shape", "global_shape"), op.outputs_by_name, "an output"),
+    ):
         with reporter.attempt():
-            keys = step(keys)
-    return keys
+            for key in keys:
+                check_all(named_arguments(entry.section(section), key), known, f"{what} of this op")
+    return frozenset(name.value for name in traits)

@@ -1,35 +1,36 @@
 """Reads `infer_meta.spmd_rule`."""
 
+from collections.abc import Sequence
 from inspect import Parameter
+from typing import get_origin
 
+from opwright.base.types import Family
 from opwright.diagnostics import Reporter, suggest
 from opwright.spec.model import Argument, Op
 from opwright.spec.read.definitions import Sources
-from opwright.spec.syntax.fields import as_text
-from opwright.spec.syntax.yaml_tree import Map
+from opwright.spec.syntax.fields import Fields
 from opwright.spmd.builtins import RULES
 from opwright.spmd.registration import parameters_of
 
 REPLICATED = "ReplicatedInferSpmd"
 INVOKED = "invoked"
 
-# The types of attribute that can fill a built-in's parameter, by its annotation.
-_ATTRIBUTE_TYPES = {
-    bool: ("bool",),
-    int: ("int", "int64_t", "Scalar"),
-    float: ("float", "double", "Scalar", "int", "int64_t"),
-    str: ("str",),
-    object: ("DataType",),
+# What can fill a built-in's parameter, by its annotation.
+_FILLED_BY = {
+    bool: (Family.BOOL,),
+    int: (Family.INTEGER, Family.NUMBER),
+    float: (Family.FLOAT, Family.NUMBER, Family.INTEGER),
+    str: (Family.STRING,),
+    object: (Family.DTYPE,),
 }
 
 
 def _fits(argument: Argument, parameter: Parameter) -> bool:
-    is_list = argument.type.is_list or argument.type.base == "IntArray"
     if argument.is_tensor:
-        return is_list == ("Sequence" in str(parameter.annotation))
-    if parameter.annotation not in _ATTRIBUTE_TYPES:
-        return is_list or argument.is_integer
-    return not is_list and argument.type.base in _ATTRIBUTE_TYPES[parameter.annotation]
+        return argument.type.is_list == (get_origin(parameter.annotation) is Sequence)
+    if parameter.annotation not in _FILLED_BY:
+        return argument.type.is_sequence or argument.type.is_integer
+    return argument.type.single in _FILLED_BY[parameter.annotation]
 
 
 def _all_fit(arguments: list[Argument], parameters: list[Parameter]) -> bool:
@@ -45,11 +46,12 @@ def _takes(rule: str, op: Op) -> bool:
     return has_room and _all_fit(list(op.tensors), named) and _all_fit(others, attributes)
 
 
-def read_spmd_rule(section: Map, op: Op | None, sources: Sources, reporter: Reporter) -> str | None:
+def read_spmd_rule(
+    section: Fields, op: Op | None, sources: Sources, reporter: Reporter
+) -> str | None:
     """None if there is none to use, or if it says no more than a formula implies."""
-    if "spmd_rule" not in section.values:
+    if (name := section.text("spmd_rule")) is None:
         return None
-    name = as_text(section.values["spmd_rule"], "spmd_rule")
     rule, known = name.value, [*RULES, REPLICATED, INVOKED]
     if ":" in rule:
         count = len(op.passable) if op else None
@@ -57,7 +59,7 @@ def read_spmd_rule(section: Map, op: Op | None, sources: Sources, reporter: Repo
     if rule not in known:
         message = f"`{rule}` is not a sharding rule"
         reporter.missing("missing-spmd-rule", message, name.span, suggest(rule, known))
-    elif op is None or (op.formula and rule.startswith(("Elementwise", "Where"))):
+    elif op is None or (op.is_elementwise and rule.startswith(("Elementwise", "Where"))):
         pass
     elif rule == INVOKED and not op.invoke:
         reporter.missing("missing-spmd-rule", "this op invokes nothing", name.span, "name a rule")

@@ -2,17 +2,18 @@
 
 import math
 
-from opwright.diagnostics import MistakeError, Reporter
-from opwright.spec.compat.versions import read_value
-from opwright.spec.keys import CHECKS, TEST
-from opwright.spec.model import Argument, Op, Testing, Type, Value
+from opwright.base.types import Family, Type
+from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.spec.keys import CHECKS
+from opwright.spec.model import Argument, Op, Testing, Value
 from opwright.spec.read.definitions import Sources
-from opwright.spec.syntax.fields import as_map, as_names, as_text, as_texts, known_names
-from opwright.spec.syntax.yaml_tree import Map, Node
+from opwright.spec.syntax.defaults import read_value
+from opwright.spec.syntax.fields import Fields, as_texts, known_names
+from opwright.spec.syntax.yaml_tree import Node
 
 
 def _number(node: Node) -> float:
-    value = read_value(node, Type("double"))
+    value = read_value(node, Type.of(Family.FLOAT))
     assert isinstance(value, int | float)
     return float(value)
 
@@ -35,22 +36,16 @@ def _tolerance(node: Node) -> float:
     return factor
 
 
-def read_testing(entry: Map, op: Op, sources: Sources, reporter: Reporter) -> Testing:
-    def function(node: Node | None, key: str, count: int | None) -> str | None:
-        name = node and as_text(node, key)
+def read_testing(entry: Fields, op: Op, sources: Sources, reporter: Reporter) -> Testing:
+    def function(name: Text | None, count: int | None) -> str | None:
         return name.value if name and sources.has_python(name, reporter, count) else None
 
-    node = entry.values.get("test")
-    given = as_map(node, "`test`", TEST, reporter).values if node else {}
-    arguments, node = {each.name: each for each in op.arguments}, given.get("domain")
-    domains = (
-        as_map(node, "`test.domain`", arguments, reporter).values if node and arguments else {}
-    )
-    skipped = as_names(given["skip"], "skip") if "skip" in given else []
+    given, arguments = entry.section("test"), {each.name: each for each in op.arguments}
+    domains = given.pairs("domain", arguments, "`test.domain`").nodes
     return Testing(
-        function(entry.values.get("reference"), "reference", None),
-        function(given.get("samples"), "samples", 1),
+        function(entry.text("reference"), None),
+        function(given.text("samples"), 1),
         {name: _domain(domains[name], each) for name, each in arguments.items() if name in domains},
-        _tolerance(given["tolerance"]) if "tolerance" in given else 1.0,
-        known_names(skipped, CHECKS, "a check", reporter),
+        _tolerance(given.nodes["tolerance"]) if "tolerance" in given else 1.0,
+        known_names(given.texts("skip"), CHECKS, "a check", reporter),
     )

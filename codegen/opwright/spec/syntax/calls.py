@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from opwright.base.types import TENSOR, Family, Type
 from opwright.diagnostics import MistakeError, Text
-from opwright.spec.model import Call, Op, Operand, Reference, Symbol, Type
+from opwright.spec.model import Invocation, Op, Operand, Reference, Symbol
 from opwright.spec.syntax.defaults import is_literal_word, parse_literal
 from opwright.spec.syntax.fields import as_texts, check_known
 from opwright.spec.syntax.tokens import IDENTIFIER, Tokens
@@ -16,7 +17,6 @@ _PART = re.compile(rf"({_NAME})\s*\.\s*({_NAME})(?:\s*\(\s*\))?")
 _KEYWORD = re.compile(rf"({_NAME})\s*=(?!=)\s*")
 _PARTS = {"dtype": "dtype", "place": "device", "shape": "shape", "size": "length"}
 _PART_TYPES = {"dtype": "DataType", "device": "Place", "shape": "IntArray", "length": "int"}
-_LITERAL_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 _EXAMPLE = "scale(out_grad, 2.0, bias = 0.0)"
 
 
@@ -35,7 +35,7 @@ def own_arguments(op: Op) -> tuple[Operand, ...]:
     return tuple(Reference(argument.name, argument.span) for argument in op.arguments)
 
 
-def parse_call(text: Text, op: Op) -> Call:
+def parse_call(text: Text, op: Op) -> Invocation:
     """A target with no parentheses gets the op's own arguments."""
     tokens = Tokens(text, _EXAMPLE)
     target = tokens.balanced("an op", "(")
@@ -46,7 +46,7 @@ def parse_call(text: Text, op: Op) -> Call:
         hint = "drop the underscore, and use `inplace` for an in-place form"
         raise MistakeError("bad-invoke", "this would overwrite an input", target.span, hint)
     if not tokens.accept("("):
-        return Call(target, own_arguments(op))
+        return Invocation(target, own_arguments(op))
     written = tokens.separated(lambda each: each.balanced("an argument", ",", ")"), ")")
     tokens.expect(")")
     tokens.finish()
@@ -62,7 +62,7 @@ def parse_call(text: Text, op: Op) -> Call:
             raise MistakeError("bad-invoke", "this argument is out of place", item.span, hint)
         else:
             arguments.append(parse_operand(item))
-    return Call(target, tuple(arguments), tuple(keywords.values()))
+    return Invocation(target, tuple(arguments), tuple(keywords.values()))
 
 
 def _listed(text: Text) -> tuple[Operand, ...]:
@@ -100,9 +100,9 @@ def check_operands(operands: Iterable[Operand], op: Op) -> None:
         name = check_known(Text(operand.name, operand.span), op.passable, "an argument of this op")
         argument = op.passable[name]
         if operand.part == "length":
-            fits, wanted = argument.type.is_list or argument.type.base == "IntArray", "a list"
+            fits, wanted = argument.type.is_sequence, "a list"
         else:
-            fits, wanted = str(argument.type) == "Tensor", "a tensor"
+            fits, wanted = argument.type == TENSOR, "a tensor"
         if operand.part and (argument.optional or not fits):
             message = f"`{name}` has no {operand.part} to pass on"
             raise MistakeError(
@@ -117,10 +117,10 @@ def type_of(operand: Operand, op: Op) -> tuple[Type, bool]:
             return Type(_PART_TYPES[operand.part]), False
         return op.passable[operand.name].type, op.passable[operand.name].optional
     if operand is None:
-        return Type("Tensor"), True
+        return TENSOR, True
     if isinstance(operand, Symbol):
         return Type(operand.type), operand.name is None
     if isinstance(operand, tuple):
-        bases = {type_of(item, op)[0].base for item in operand} or {"int"}
-        return Type(bases.pop() if len(bases) == 1 else "float", is_list=True), False
-    return Type(_LITERAL_TYPES[type(operand)]), False
+        found = {type_of(item, op)[0].family for item in operand} or {Family.INTEGER}
+        return Type.of(found.pop() if len(found) == 1 else Family.FLOAT, is_list=True), False
+    return Type(type(operand).__name__), False

@@ -9,9 +9,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from opwright.base.types import Family, Type
 from opwright.diagnostics import MistakeError, Text
 from opwright.formula.dtypes import DTYPES
-from opwright.spec.model import Symbol, Type, Value
+from opwright.spec.model import Symbol, Value
+from opwright.spec.syntax.yaml_tree import List, Node
 
 _MAX_CHARACTERS = 1000
 _UNREADABLE = (SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
@@ -25,6 +27,9 @@ _WORDS: dict[str, Value] = {
 }
 _STRING = r'"(?:[^"\\]|\\.)*"|\'(?:[^\'\\]|\\.)*\''
 _CPP_ONLY = re.compile(rf"{_STRING}|(?P<suffix>(?<=[\d.])(?:[fF]|[uU]?[lL]{{1,2}})\b)|[{{}}]")
+# C++ spellings of a string, and of a list.
+_STD_STRING = re.compile(r"std::string\((.*)\)", re.DOTALL)
+_STD_VECTOR = re.compile(r"std::vector<[\w:]+>(?:\(\)|(\{.*\}))", re.DOTALL)
 _SYMBOLS = {
     **{f"DataType::{name.upper()}": Symbol("DataType", name) for name in DTYPES},
     "DataType::UNDEFINED": Symbol("DataType", None),
@@ -79,32 +84,24 @@ def _evaluate(node: ast.expr) -> Any:
 
 
 def _fit(value: Any, type_: Type) -> Value:
-    base = type_.base
-    if type_.is_list or base == "IntArray":
+    family = type_.family
+    if type_.is_sequence:
         items = value if isinstance(value, tuple) or type_.is_list else (value,)
-        item_type = Type("int64_t" if base == "IntArray" else base)
         if isinstance(items, tuple):
-            return tuple(_fit(item, item_type) for item in items)
-    elif isinstance(value, str) and base == "str":
+            return tuple(_fit(item, Type.of(family)) for item in items)
+    elif isinstance(value, str) and family is Family.STRING:
         return value.encode().decode()  # refuses lone surrogates
-    elif isinstance(value, float) and base in ("float", "double", "Scalar"):
+    elif isinstance(value, float) and family in (Family.FLOAT, Family.NUMBER):
         if not math.isnan(value):
             return value
     elif isinstance(value, int) and -(2**63) <= value < 2**63:
-        if base in ("int", "int64_t"):
+        if family is Family.INTEGER:
             return int(value)
-        if base in ("float", "double") and not isinstance(value, bool):
+        if family is Family.FLOAT and not isinstance(value, bool):
             return float(value)
-        if base == "Scalar" or (base == "bool" and value in (0, 1)):
-            return bool(value) if base == "bool" else value
+        if family is Family.NUMBER or (family is Family.BOOL and value in (0, 1)):
+            return bool(value) if family is Family.BOOL else value
     raise ValueError
-
-
-def _example(type_: Type) -> str:
-    if type_.is_list or type_.base == "IntArray":
-        return "{}"
-    examples = {"str": '"text"', "bool": "false", "DataType": "DataType::FLOAT32"}
-    return {**examples, "Place": "CPUPlace()", "int": "1", "int64_t": "1"}.get(type_.base, "1.0")
 
 
 def _read(text: Text) -> Any:
@@ -117,24 +114,38 @@ def _read(text: Text) -> Any:
 
 
 def parse_default(text: Text, type_: Type) -> Value:
-    if type_.base == "Tensor":
+    if type_.family is Family.TENSOR:
         hint = "remove it, and list the tensor under `optional`"
         raise MistakeError("bad-default", "a tensor cannot have a default", text.span, hint)
     symbol = _SYMBOLS.get("Place()" if text.value == "{}" else text.value)
-    if symbol and symbol.type == type_.base:
+    if symbol and Type(symbol.type).family is type_.family:
         return symbol
     try:
         return _fit(_read(text), type_)
     except _UNREADABLE:
         message = f"`{text.value}` is not a value of type `{type_}`"
-        hint = f"write a literal, such as `{_example(type_)}`"
+        hint = f"write a literal, such as `{'{}' if type_.is_sequence else type_.family.example}`"
         raise MistakeError("bad-default", message, text.span, hint) from None
+
+
+def read_value(node: Node, type_: Type) -> Value:
+    """A value for an attribute: in C++, or as YAML would write it."""
+    if isinstance(node, List) and type_.is_sequence:
+        return tuple(read_value(each, Type.of(type_.family)) for each in node.items)
+    if not isinstance(node, Text):
+        raise MistakeError("bad-default", f"this is not a `{type_}`", node.span, "write a literal")
+    text = node
+    if match := _STD_STRING.fullmatch(text.value) or _STD_VECTOR.fullmatch(text.value):
+        text = Text(match[1] or "{}", text.span)
+    if type_.single is Family.STRING and not text.value.startswith('"'):
+        return text.value
+    return parse_default(text, type_)
 
 
 def _checked(value: Any) -> Value:
     if isinstance(value, tuple):
         return tuple(map(_checked, value))
-    return _fit(value, Type("str" if isinstance(value, str) else "Scalar"))
+    return _fit(value, Type.of(Family.STRING if isinstance(value, str) else Family.NUMBER))
 
 
 def parse_literal(text: Text) -> Value:

@@ -1,114 +1,135 @@
-"""Checks the shape of YAML values: which keys a mapping has, and what each one holds."""
+"""Reads YAML values in the shapes that `keys.py` gives their keys."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
+from opwright.spec.keys import Choice, Items, Key, Pairs, Section, Shape
 from opwright.spec.syntax.signature import parse_names
 from opwright.spec.syntax.tokens import IDENTIFIER
 from opwright.spec.syntax.yaml_tree import List, Map, Node
 
 # It keeps the commas of a string or of a C++ list.
 _WORD = re.compile(r'(?=[^,\s])(?:"[^"]*"|\{[^{}]*\}|[^,\s]|\s+(?=[^,\s]))+')
-_BOOLS = {
-    **dict.fromkeys(("true", "yes", "on"), "true"),
-    **dict.fromkeys(("false", "no", "off"), "false"),
-}
+_BOOLS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+
+_Kind = TypeVar("_Kind", Section, Pairs, Items)
 
 
-def as_text(node: Node, key: str) -> Text:
-    if isinstance(node, Text):
-        return node
-    hint = "write it on one line, in quotes if it starts with `[` or `{` or holds `: `"
-    raise MistakeError("wrong-shape", f"`{key}` must be text", node.span, hint)
-
-
-def as_texts(node: Node, key: str) -> list[Text]:
-    """One text, or a list of them."""
-    return [as_text(item, key) for item in (node.items if isinstance(node, List) else [node])]
-
-
-def as_names(node: Node, key: str) -> list[Text]:
-    """Names, in a list or separated by commas."""
-    return [name for text in as_texts(node, key) for name in parse_names(text)]
-
-
-def as_words(node: Node, key: str) -> list[Text]:
-    """Any texts: the items of a list, or one text that commas separate."""
-    texts = as_texts(node, key)
-    if isinstance(node, List):
-        return texts
-    return [texts[0].part(*match.span()) for match in _WORD.finditer(texts[0].value)]
-
-
-def as_identifier(node: Node, key: str) -> Text:
-    text = as_text(node, key)
-    if not IDENTIFIER.fullmatch(text.value):
+def as_text(node: Node, key: str, shape: Shape = "text") -> Text:
+    if not isinstance(node, Text):
+        hint = "write it on one line, in quotes if it starts with `[` or `{` or holds `: `"
+        raise MistakeError("wrong-shape", f"`{key}` must be text", node.span, hint)
+    if shape == "name" and not IDENTIFIER.fullmatch(node.value):
         hint = "use ASCII letters, digits and underscores, and do not start with a digit"
-        raise MistakeError("bad-name", f"`{text.value}` is not a valid name", text.span, hint)
-    return text
+        raise MistakeError("bad-name", f"`{node.value}` is not a valid name", node.span, hint)
+    if shape == "bool":
+        shape, word = Choice(("true", "false")), node.value.lower()
+        node = Text(_BOOLS.get(word, word if word in shape.options else node.value), node.span)
+    if isinstance(shape, Choice) and node.value not in shape.options:
+        message = f"`{key}` cannot be {f'`{node.value}`' if node.value else 'empty'}"
+        hint = f"write one of: {', '.join(shape.options)}"
+        raise MistakeError("unknown-name", message, node.span, hint)
+    return node
 
 
-def as_choice(node: Node, key: str, known: Collection[str]) -> str:
-    text = as_text(node, key)
-    if text.value not in known:
-        message, hint = (
-            f"`{key}` cannot be {f'`{text.value}`' if text.value else 'empty'}",
-            f"write one of: {', '.join(known)}",
-        )
-        raise MistakeError("unknown-name", message, text.span, hint)
-    return text.value
-
-
-def as_bool(node: Node, key: str) -> bool:
-    text = as_text(node, key)
-    spelt = _BOOLS.get(text.value.lower(), text.value)
-    return as_choice(Text(spelt, text.span), key, ("true", "false")) == "true"
-
-
-def as_items(node: Node | None, key: str) -> tuple[Node, ...]:
-    """The items of a list, which may be left empty."""
-    if node is None or _is_blank(node):
-        return ()
-    if not isinstance(node, List):
-        hint = "start each item with `- `"
-        raise MistakeError("wrong-shape", f"{key} must be a list", node.span, hint)
-    return node.items
+def as_texts(node: Node, key: str, shape: Shape = "texts") -> list[Text]:
+    texts = [as_text(item, key) for item in (node.items if isinstance(node, List) else [node])]
+    if shape == "names":
+        return [name for text in texts for name in parse_names(text)]
+    if shape == "words" and not isinstance(node, List):
+        return [texts[0].part(*match.span()) for match in _WORD.finditer(texts[0].value)]
+    return texts
 
 
 def _is_blank(node: Node) -> bool:
     return isinstance(node, Text) and not node.value
 
 
-def as_pairs(node: Node, key: str, example: str) -> Map:
-    """A mapping with any keys, which may be left empty."""
-    if _is_blank(node):
-        return Map({}, {}, node.span)
-    if not isinstance(node, Map):
-        hint = f"write indented `key : value` lines, such as `{example} : ...`"
-        raise MistakeError("wrong-shape", f"{key} must be a mapping", node.span, hint)
-    return node
+class Fields:
+    """A mapping of a spec. An unknown key is reported, and a plain misspelling read as was meant.
 
-
-def as_map(
-    node: Node, key: str, known: Collection[str], reporter: Reporter, outer: Collection[str] = ()
-) -> Map:
-    """Reports unknown keys. One that is plainly a misspelling is then read as what was meant.
-
-    `outer` has the keys of the entry that this is a section of.
+    `outer` has the keys of the mapping that this is a part of.
     """
-    written = as_pairs(node, key, next(iter(known)))
-    found = Map({}, {}, written.span)
-    for name, text in written.keys.items():
-        meant = [name]
-        if name not in known:
-            message = f"`{name}` is not a key of {key}"
-            hint = "indent it as far as `args`" if name in outer else suggest(name, known)
-            reporter.error("unknown-key", message, text.span, hint)
-            unused = [each for each in known if each not in written.keys]
-            meant = [closest] if (closest := suggest(name, unused).nearest(0.8)) else meant
-        found.keys[meant[0]], found.values[meant[0]] = text, written.values[name]
-    return found
+
+    def __init__(
+        self,
+        node: Node,
+        title: str,
+        known: Mapping[str, Key],
+        reporter: Reporter,
+        outer: Collection[str] = (),
+    ) -> None:
+        self._known, self._reporter, self.span = known, reporter, node.span
+        self._sections: dict[str, Fields] = {}
+        self.keys: dict[str, Text] = {}
+        self.nodes: dict[str, Node] = {}
+        if _is_blank(node):
+            return
+        if not isinstance(node, Map):
+            hint = f"write indented `key : value` lines, such as `{next(iter(known), 'x')} : ...`"
+            raise MistakeError("wrong-shape", f"{title} must be a mapping", node.span, hint)
+        for name, text in node.keys.items():
+            meant = name
+            if name not in known:
+                is_outer = name in outer and "args" in outer
+                advice = "indent it as far as `args`" if is_outer else suggest(name, known)
+                reporter.error(
+                    "unknown-key", f"`{name}` is not a key of {title}", text.span, advice
+                )
+                unused = [each for each in known if each not in node.keys]
+                meant = suggest(name, unused).nearest(0.8) or name
+            self.keys[meant], self.nodes[meant] = text, node.values[name]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.nodes
+
+    def _shape(self, key: str, kind: type[_Kind]) -> _Kind:
+        shape = self._known[key].shape
+        return next(
+            s for s in (shape if isinstance(shape, tuple) else [shape]) if isinstance(s, kind)
+        )
+
+    def text(self, key: str) -> Text | None:
+        return as_text(self.nodes[key], key, self._known[key].shape) if key in self else None
+
+    def texts(self, key: str) -> list[Text]:
+        return as_texts(self.nodes[key], key, self._known[key].shape) if key in self else []
+
+    def value(self, key: str, default: str) -> str:
+        return text.value if (text := self.text(key)) else default
+
+    def _part(self, key: str, title: str, known: Mapping[str, Key]) -> "Fields":
+        node = self.nodes.get(key, Text("", self.span))
+        return Fields(node, title or f"`{key}`", known, self._reporter, self._known)
+
+    def section(self, key: str, title: str = "") -> "Fields":
+        """Empty if it is not given."""
+        if key not in self._sections:
+            self._sections[key] = self._part(key, title, self._shape(key, Section).keys)
+        return self._sections[key]
+
+    def pairs(self, key: str, names: Iterable[str] | None = None, title: str = "") -> "Fields":
+        """A mapping whose keys are among `names`, or by default any."""
+        if names is None:
+            names = node.keys if isinstance(node := self.nodes.get(key), Map) else ()
+        return self._part(key, title, dict.fromkeys(names, Key(self._shape(key, Pairs).value, "")))
+
+    def items(self, key: str, title: str) -> Iterator["Fields"]:
+        """The mappings in a list, which may be left empty. One of another shape is reported."""
+        node, shape = self.nodes[key], self._shape(key, Items).item
+        assert isinstance(shape, Section)
+        if not (isinstance(node, List) or _is_blank(node)):
+            hint = "start each item with `- `"
+            raise MistakeError("wrong-shape", f"`{key}` must be a list", node.span, hint)
+        for item in node.items if isinstance(node, List) else ():
+            with self._reporter.attempt():
+                yield Fields(item, title, shape.keys, self._reporter)
+
+    def is_whole(self) -> bool:
+        """Whether each key is spelt as a known one."""
+        return all(key in self._known and key == text.value for key, text in self.keys.items())
 
 
 def unknown_name(code: str, message: str, name: Text, known: Collection[str]) -> MistakeError:

@@ -1,19 +1,20 @@
 """The one parser for `args`, `output`, `forward` and `inplace`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from opwright.base.types import ARRAYS, FAMILIES, SINGLES, TENSOR, Family, Type
 from opwright.diagnostics import MistakeError, Reporter, Span, Text, suggest
-from opwright.spec.model import Argument, Forward, Output, Symbol, Type, Value
+from opwright.spec.model import Argument, Forward, Output, Symbol, Value
 from opwright.spec.syntax.defaults import format_value, parse_default
 from opwright.spec.syntax.tokens import Tokens
 
 # The runtime keeps sets of arguments and outputs in 64-bit words.
 _MAX_ARGUMENTS = 60
-_PLAIN_TYPES = ("bool", "int", "int64_t", "float", "double", "str")
-TYPES = ("Tensor", "Scalar", "IntArray", "DataType", "Place", *_PLAIN_TYPES)
+# What a Scalar can hold. Paddle gives those names in lower case, and its classes in upper.
+_PLAIN_TYPES = tuple(filter(str.islower, SINGLES))
 
 
-def _type_name(tokens: Tokens, known: tuple[str, ...], reporter: Reporter) -> Text:
+def _type_name(tokens: Tokens, known: Collection[str], reporter: Reporter) -> Text:
     """After a misspelt type, it goes on with the one that was meant."""
     word = tokens.word("a type")
     if word.value in known:
@@ -33,13 +34,12 @@ def _list_suffix(tokens: Tokens) -> bool:
 
 
 def _argument(tokens: Tokens, reporter: Reporter) -> Argument:
-    base, holds = _type_name(tokens, TYPES, reporter).value, None
-    if base == "Scalar" and tokens.accept("("):
+    base, holds = _type_name(tokens, FAMILIES, reporter).value, None
+    if FAMILIES[base] is Family.NUMBER and tokens.accept("("):
         holds = _type_name(tokens, _PLAIN_TYPES, reporter).value
         tokens.expect(")")
-    type_ = Type(
-        base, base not in ("IntArray", "DataType", "Place") and _list_suffix(tokens), holds
-    )
+    may_be_list = base not in ARRAYS and not FAMILIES[base].is_symbol
+    type_ = Type(base, may_be_list and _list_suffix(tokens), holds)
     name = tokens.word("an argument name")
     default: Value | None = None
     if tokens.accept("="):
@@ -59,8 +59,8 @@ def _arguments(tokens: Tokens, reporter: Reporter) -> tuple[Argument, ...]:
 
 
 def _output(tokens: Tokens, reporter: Reporter) -> Output:
-    name = Text("out", _type_name(tokens, ("Tensor",), reporter).span)
-    type_, size = Type("Tensor", _list_suffix(tokens)), None
+    name = Text("out", _type_name(tokens, (TENSOR.base,), reporter).span)
+    type_, size = Type.of(Family.TENSOR, _list_suffix(tokens)), None
     if tokens.accept("("):
         name = tokens.word("an output name")
         tokens.expect(")")

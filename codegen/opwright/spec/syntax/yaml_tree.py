@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from opwright.diagnostics import MistakeError, Reporter, Source, Span, Text
+from opwright.diagnostics import MistakeError, Reporter, Span, SpecFile, Text
 
 MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -38,9 +38,9 @@ class Map:
 Node = Text | List | Map
 
 
-def read_source(path: Path, shown: str, label: str) -> Source:
+def read_source(path: Path, shown: str, label: str) -> SpecFile:
     def unreadable(reason: str, hint: str, before: str = "") -> MistakeError:
-        span = Span(Source(shown, label, before), len(before), len(before))
+        span = Span(SpecFile(shown, label, before), len(before), len(before))
         return MistakeError("unreadable-file", f"cannot read this file: {reason}", span, hint)
 
     try:
@@ -59,7 +59,7 @@ def read_source(path: Path, shown: str, label: str) -> Source:
             f"it is not {encoding.removesuffix('-sig').upper()}", "save it as UTF-8", before
         ) from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return Source(shown, label, text.replace("\n\ufeff", "\n"))  # files that were joined
+    return SpecFile(shown, label, text.replace("\n\ufeff", "\n"))  # files that were joined
 
 
 def _written(text: Text) -> str:
@@ -76,7 +76,7 @@ def _check_commas(children: list[Node]) -> None:
 
 
 class _Composer:
-    def __init__(self, source: Source, reporter: Reporter) -> None:
+    def __init__(self, source: SpecFile, reporter: Reporter) -> None:
         self._source = source
         self._reporter = reporter
         self._events: Iterator[Any] = yaml.parse(source.text, Loader=_LOADER)
@@ -166,7 +166,7 @@ class _Composer:
         return result
 
 
-def parse_yaml(source: Source, reporter: Reporter) -> list[Node]:
+def parse_yaml(source: SpecFile, reporter: Reporter) -> list[Node]:
     """The documents of a file."""
     if odd := _ODD_INDENT.search(source.text):
         message = f"this line is indented with {unicodedata.name(odd[1])}"

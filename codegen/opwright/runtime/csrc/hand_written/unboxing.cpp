@@ -1,4 +1,4 @@
-// The C++ type of each schema type. emit/functions.py declares kernels with the same ones.
+// The C++ type of each schema type. base/types.py has the same ones.
 #include <variant>
 
 #include "hand_written/hand_written.h"

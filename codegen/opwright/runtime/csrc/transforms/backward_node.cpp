@@ -10,8 +10,8 @@ using autograd::variable_list;
 template <typename Save>
 void BackwardNode::add_slots(size_t argument, const c10::IValue& value, const Save& save) {
   const Op& op = *recording_.op;
-  // Between formulas everything broadcasts, so a tensor that is made up needs no sizes.
-  const bool keeps_sizes = !op.formula || !op.backward->op->formula;
+  // Between elementwise ops everything broadcasts, so a made-up tensor needs no sizes.
+  const bool keeps_sizes = !op.is_elementwise() || !op.backward->op->is_elementwise();
   if (value.isTensorList()) {
     recording_.lists.add(argument);
   }

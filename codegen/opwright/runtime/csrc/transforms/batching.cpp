@@ -189,7 +189,7 @@ void batch_hand_written(const Call& call, int64_t level) {
 void run_batched(const Call& call) {
   const std::optional<int64_t> level = current_vmap_level();
   TORCH_CHECK(level.has_value(), call.op.name, ": a tensor has escaped from inside vmap");
-  call.op.formula ? batch_formula(call, *level) : batch_hand_written(call, *level);
+  call.op.is_elementwise() ? batch_formula(call, *level) : batch_hand_written(call, *level);
 }
 
 }  // namespace opwright

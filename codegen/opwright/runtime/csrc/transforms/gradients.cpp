@@ -69,8 +69,8 @@ c10::IValue fill(const Recording& recording, const Slot& slot, const variable_li
   if (slot.unsaved != c10::ScalarType::Undefined) {
     return stand_in(some_grad, slot.unsaved, value);
   }
-  // Only formulas take Python numbers for tensors.
-  if (!backward_op.formula && is_number(value) &&
+  // Only elementwise ops take Python numbers for tensors.
+  if (!backward_op.is_elementwise() && is_number(value) &&
       holds_tensors(backward_op.schema().arguments()[slot.argument])) {
     return at::scalar_tensor(value.toScalar(), some_grad.options());
   }
@@ -108,7 +108,7 @@ at::Tensor gradient_of(const Op& op, const Input& input, const c10::IValue& resu
 bool run_summing_for(const autograd::Node& node, const Recording& recording, Positions computed,
                      const at::Tensor& some_grad, Stack& stack) {
   const Backward& backward = *recording.op->backward;
-  if (!recording.op->formula || !backward.op->formula || !some_grad.is_cpu() ||
+  if (!recording.op->is_elementwise() || !backward.op->is_elementwise() || !some_grad.is_cpu() ||
       some_grad.key_set().has(c10::DispatchKey::Python)) {
     return false;
   }

@@ -6,19 +6,16 @@ from opwright.compatibility import require_runtime
 FORMAT = 2
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
+import torch as _torch
+
 from opwright.runtime import (
-    Call,
-    HandWritten,
-    Op,
-    Project,
-    Ref,
-    Shapes,
-    register,
+    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref, Shapes,
+    Source, Variant, register,
 )
 
 __all__ = ["FORMAT", "OPS", "PROJECT", "register"]
 
-PROJECT = Project("../..")
+PROJECT = ProjectLayout("../..")
 
 OPS = (
     # ops.yaml: `row_sum`
@@ -59,7 +56,7 @@ OPS = (
             "row_total(Tensor x) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("row_sum", (Ref("x"), Ref("x", "dtype"))),
+            invoke=Invoke("row_sum", (Ref("x"), Ref("x", "dtype"))),
             promoted=("x",),
         ),
     ),

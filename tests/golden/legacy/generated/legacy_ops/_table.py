@@ -6,15 +6,11 @@ from opwright.compatibility import require_runtime
 FORMAT = 2
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
+import torch as _torch
+
 from opwright.runtime import (
-    Backward,
-    Call,
-    Gradient,
-    HandWritten,
-    Op,
-    Ref,
-    Source,
-    register,
+    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref, Shapes,
+    Source, Variant, register,
 )
 
 __all__ = ["FORMAT", "OPS", "PROJECT", "register"]
@@ -30,7 +26,7 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Call("aten::clone", (Ref("out_grad"),)),
+            invoke=Invoke("aten::clone", (Ref("out_grad"),)),
             promoted=("out_grad",),
         ),
     ),
@@ -41,7 +37,7 @@ OPS = (
             "shift(Tensor x, Scalar by=1, ScalarType dtype=6) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Call("aten::add", (Ref("x"), Ref("by"))),
+            invoke=Invoke("aten::add", (Ref("x"), Ref("by"))),
             promoted=("x",),
         ),
         backward=Backward(

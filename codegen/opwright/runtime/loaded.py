@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from opwright.base.types import TENSOR, Family
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
 from opwright.runtime.compiler_internals import keep_every_call
@@ -16,7 +17,7 @@ from opwright.runtime.table import HandWritten, Op
 
 
 @dataclass(slots=True)
-class Registered:
+class LoadedOp:
     op: Op
     #: The C++ runtime's entry.
     handle: object
@@ -37,14 +38,14 @@ def _names_its_device(op: Op, first: Any) -> bool:
     """Fake tensors take a result's device from the inputs, which these ops cannot rely on."""
     types = torch_internals.argument_types(first).values()
     is_traced = op.views or (isinstance(op.kernel, HandWritten) and op.kernel.invoke)
-    has_place = any("Device" in type_ for type_ in types)
-    return bool(op.shapes) and not is_traced and (has_place or "Tensor" not in types)
+    has_place = any(type_.family is Family.DEVICE for type_ in types)
+    return bool(op.shapes) and not is_traced and (has_place or TENSOR not in types)
 
 
-class Registration:
+class LoadedOps:
     def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
         self._namespace = namespace
-        self.entries: dict[str, Registered] = {}
+        self.entries: dict[str, LoadedOp] = {}
         self.eager: dict[str, Callable[..., Any]] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
         self.modules = modules
@@ -62,7 +63,7 @@ class Registration:
         handle = runtime.define(
             op, binding, self.entries[op.backward.op].handle if op.backward else None
         )
-        entry = self.entries[op.name] = Registered(op, handle, binding.invoke)
+        entry = self.entries[op.name] = LoadedOp(op, handle, binding.invoke)
         if _names_its_device(op, first):
             namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
         for name, group in groupby(overloads, key=lambda overload: overload.name):

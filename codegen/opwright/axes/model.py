@@ -1,0 +1,127 @@
+"""Named axes, as in `... (k m if flag else m k), k n -> ... m n`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+ELLIPSIS = "..."
+ABSENT = "None"
+
+#: The start and the end of a part in the text that it was read from.
+Where = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """One dim: a product of numbers, axes and integer attributes. The last varies fastest."""
+
+    factors: tuple[int | str, ...]
+    where: Where = field(default=(0, 0), compare=False)
+
+    def __str__(self) -> str:
+        return "*".join(map(str, self.factors))
+
+    @property
+    def names(self) -> list[str]:
+        return [factor for factor in self.factors if isinstance(factor, str)]
+
+
+@dataclass(frozen=True, slots=True)
+class Test:
+    """Holds if the argument equals `value`, or if `negated` differs from it."""
+
+    argument: str
+    value: bool | int | str | None
+    negated: bool = False
+    where: Where = field(default=(0, 0), compare=False)
+
+    def __str__(self) -> str:
+        value = self.value
+        quote = "'" if '"' in str(value) else '"' * isinstance(value, str)
+        comparison = " is None" if value is None else f" == {quote}{value}{quote}"
+        return "not " * self.negated + self.argument + comparison * (value is not True)
+
+    def holds(self, arguments: Mapping[str, Any]) -> bool:
+        given = arguments[self.argument]
+        return (given is None if self.value is None else bool(given == self.value)) != self.negated
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    test: Test
+    then: "Pattern"
+    otherwise: "Pattern"
+
+    def __str__(self) -> str:
+        words = [
+            *map(_enclosed, self.then.items),
+            "if",
+            str(self.test),
+            "else",
+            str(self.otherwise),
+        ]
+        return " ".join(words)
+
+
+#: A string is ELLIPSIS or ABSENT.
+Item = Size | Branch | str
+Decided = tuple[Size | str, ...]
+
+
+def _enclosed(item: Item) -> str:
+    return f"({item})" if isinstance(item, Branch) else str(item)
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """The dims of one tensor."""
+
+    items: tuple[Item, ...]
+    where: Where = field(default=(0, 0), compare=False)
+
+    def __str__(self) -> str:
+        return " ".join(map(_enclosed if len(self.items) > 1 else str, self.items)) or "()"
+
+    def walk(self) -> Iterator[Item]:
+        for item in self.items:
+            yield item
+            if isinstance(item, Branch):
+                yield from (*item.then.walk(), *item.otherwise.walk())
+
+    def decided(self, arguments: Mapping[str, Any]) -> Decided:
+        """Its items, once the arguments have chosen each branch."""
+        found: list[Size | str] = []
+        for item in self.items:
+            if isinstance(item, Branch):
+                taken = item.then if item.test.holds(arguments) else item.otherwise
+                found += taken.decided(arguments)
+            else:
+                found.append(item)
+        return tuple(found)
+
+    def testing(self, names: Mapping[str, str]) -> "Pattern":
+        """The same, with new names for the arguments that it tests."""
+
+        def renamed(item: Branch) -> Branch:
+            test = replace(item.test, argument=names[item.test.argument])
+            return Branch(test, item.then.testing(names), item.otherwise.testing(names))
+
+        return Pattern(tuple(renamed(i) if isinstance(i, Branch) else i for i in self.items))
+
+
+@dataclass(frozen=True, slots=True)
+class Axes:
+    inputs: tuple[Pattern, ...]
+    outputs: tuple[Pattern, ...]
+
+    def __str__(self) -> str:
+        return " -> ".join(", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+
+
+def axis_names(patterns: Iterable[Pattern]) -> list[str]:
+    """In the order in which they occur. `...` counts as one."""
+    items = (item for pattern in patterns for item in pattern.walk())
+    names = (
+        item.names if isinstance(item, Size) else [ELLIPSIS] * (item == ELLIPSIS) for item in items
+    )
+    return list(dict.fromkeys(name for each in names for name in each))

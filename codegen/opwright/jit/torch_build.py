@@ -1,0 +1,64 @@
+"""The private APIs of torch's extension builder that Opwright uses."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def _cpp_extension() -> Any:
+    # It imports setuptools, which a warm start has no use for.
+    from torch.utils import cpp_extension
+
+    return cpp_extension
+
+
+def build_identity() -> str:
+    """What a binary depends on in the installed torch."""
+    version, is_old_abi = torch.version, not torch._C._GLIBCXX_USE_CXX11_ABI
+    parts = [str(version.git_version)[:12], version.cuda, version.hip, is_old_abi and "old ABI"]
+    return f"{torch.__version__} ({', '.join(each for each in parts if each)})"
+
+
+def cuda_architecture_flags() -> tuple[str, ...]:
+    return tuple(_cpp_extension()._get_cuda_arch_flags())
+
+
+def _escaped(flags: Sequence[str]) -> list[str]:
+    """For ninja, and then for the shell."""
+    return [shlex.quote(flag).replace("$", "$$") for flag in flags]
+
+
+def write_ninja_file(
+    folder: Path,
+    units: Sequence[str],
+    flags: Sequence[str],
+    link_flags: Sequence[str],
+    cuda_home: str | None,
+) -> None:
+    """Writes what `cpp_extension.load` would build.
+
+    `load` itself is unfit: its lock outlives a killed build, and it loads from the build folder.
+    """
+    extension = _cpp_extension()
+    with_cuda = cuda_home is not None
+    if with_cuda:
+        extension.CUDA_HOME = cuda_home
+    linked = extension._prepare_ldflags(list(link_flags), with_cuda, False, False, False)
+    # In a CUDA build the flags are for nvcc, but C++ sources need the same macros and folders.
+    shared = [flag for flag in flags if flag.startswith(("-D", "-U", "-I", "-O"))]
+    extension._write_ninja_file_to_build_library(
+        path=str(folder / "build.ninja"),
+        name="library",
+        sources=[str(folder / unit) for unit in units],
+        extra_cflags=_escaped(shared if with_cuda else flags),
+        extra_cuda_cflags=_escaped(flags if with_cuda else ()),
+        extra_sycl_cflags=[],
+        extra_ldflags=_escaped(linked),
+        extra_include_paths=[str(folder / "include")],
+        with_cuda=with_cuda,
+        with_sycl=False,
+        is_standalone=False,
+    )
