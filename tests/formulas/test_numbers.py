@@ -161,7 +161,7 @@ def test_gradients_skip_a_branch_that_attributes_rule_out(tmp_path):
     assert_same(gradients(lambda x: op(x, 0, 64), x), gradients(lambda x: x / 64, x))
 
 
-@pytest.mark.parametrize("number", [2**63, 2**64, -(2**63) - 1, 10**30])
+@pytest.mark.parametrize("number", [2**63, 10**19, 2**64 - 1])
 def test_a_huge_integer_for_a_tensor_or_a_scalar(ops, number):
     x = torch.tensor([3.0], dtype=torch.float64, requires_grad=True)
     expected = gradients(lambda x: x * float(number), x)
@@ -175,7 +175,7 @@ def test_integers_at_the_edge_of_64_bits(ops):
     assert ops.multiply(torch.ones(1, dtype=torch.uint64), 2**63).item() == 2**63
     with pytest.raises(OverflowError, match="`y` is an integer of more than 64 bits"):
         ops.multiply(torch.tensor([3]), 2**64)
-    with pytest.raises(OverflowError, match="too large"):
+    with pytest.raises(OverflowError, match="more than 64 bits"):
         ops.multiply(torch.tensor([math.pi]), 10**400)
 
 

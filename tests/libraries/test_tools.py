@@ -10,6 +10,7 @@ import torch
 import yaml
 
 import opwright
+from opwright.compatibility import FORMAT
 from opwright.spec.keys import FILES
 from support.projects import ROOT, assert_one_mistake, entry, run_cli, shared_file, write_files
 
@@ -113,7 +114,7 @@ def test_doctor(capsys, monkeypatch):
 def test_a_package_asks_for_its_runtime_before_it_uses_any_of_it(capsys, monkeypatch, tmp_path):
     run_cli(capsys, "init", tmp_path, "--package", "from_the_future")
     table = tmp_path / "generated" / "from_the_future" / "_table.py"
-    text = table.read_text().replace("FORMAT = 1", "FORMAT = 99")
+    text = table.read_text().replace(f"FORMAT = {FORMAT}", "FORMAT = 99")
     table.write_text(text.replace("    Backward,", "    NotYetInvented,"))
     monkeypatch.syspath_prepend(tmp_path / "generated")
     with pytest.raises(opwright.OpwrightError, match="upgrade `opwright`"):

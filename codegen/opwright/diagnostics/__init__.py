@@ -125,6 +125,8 @@ class Suggestion:
 
 
 Hint = str | Suggestion
+#: A second place, and what to say of it.
+Related = tuple[Span, str] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +135,7 @@ class Diagnostic:
     message: str
     span: Span
     hint: Hint
-    related: tuple[Span, str] | None = None
+    related: Related = None
     severity: Literal["error", "warning"] = "error"
 
 
@@ -141,12 +143,7 @@ class MistakeError(Exception):
     """Abandons the part of a spec that holds a mistake. `Reporter.attempt` records it."""
 
     def __init__(
-        self,
-        code: str,
-        message: str,
-        span: Span,
-        hint: Hint,
-        related: tuple[Span, str] | None = None,
+        self, code: str, message: str, span: Span, hint: Hint, related: Related = None
     ) -> None:
         super().__init__(message)
         self.diagnostics = [Diagnostic(code, message, span, hint, related)]
@@ -183,12 +180,7 @@ class Reporter:
         self.error_count += diagnostic.severity == "error"
 
     def error(
-        self,
-        code: str,
-        message: str,
-        span: Span,
-        hint: Hint,
-        related: tuple[Span, str] | None = None,
+        self, code: str, message: str, span: Span, hint: Hint, related: Related = None
     ) -> None:
         self.add(Diagnostic(code, message, span, hint, related))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from opwright.base.build_options import BuildOptions
 from opwright.emit.cpp.formulas import header_view, source_view
-from opwright.emit.cpp.functions import declaration_view, function_view
+from opwright.emit.cpp.functions import function_view
 from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
@@ -16,13 +16,13 @@ from opwright.spec.model import Library, Op
 
 
 def _kernel_files(op: Op) -> dict[str, str]:
-    kind = "formula" if op.formula else "function"
-    header, source = (header_view, source_view) if op.formula else (declaration_view, function_view)
-    files = {
-        source_path(op, device): render(f"{kind}.cpp", source(op, device))
-        for device in compiled_devices(op)
-    }
-    return {header_path(op): render(f"{kind}.h", header(op)), **files} if files else {}
+    kind, view = ("formula", source_view) if op.formula else ("function", function_view)
+    files = {}
+    for device in compiled_devices(op):
+        files[source_path(op, device)] = render(f"{kind}.cpp", source := view(op, device))
+    if files:
+        files[header_path(op)] = render(f"{kind}.h", header_view(op) if op.formula else source)
+    return files
 
 
 def render_package(

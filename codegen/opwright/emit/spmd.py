@@ -1,7 +1,7 @@
 """Chooses how each op is sharded, and is the view of a package's `_spmd.py`."""
 
 from collections.abc import Iterator
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, fields
 
 from opwright.base.types import Family
 from opwright.emit.text import python_literal
@@ -20,12 +20,6 @@ from opwright.spmd.registration import (
     Replicated,
     Sharding,
 )
-
-
-@dataclass(frozen=True, slots=True)
-class SpmdView:
-    imports: str
-    lines: tuple[str, ...]
 
 
 def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
@@ -107,7 +101,5 @@ def spell(line: Sharding) -> str:
     return f"{type(line).__name__}({', '.join(_arguments(line))})"
 
 
-def spmd_view(library: Library) -> SpmdView:
-    lines = shardings(library)
-    names = sorted({"Sharding", *(type(line).__name__ for line in lines.values())})
-    return SpmdView(", ".join(names), tuple(f'"{op}": {spell(line)}' for op, line in lines.items()))
+def spmd_view(library: Library) -> list[str]:
+    return [f'"{op}": {spell(line)}' for op, line in shardings(library).items()]

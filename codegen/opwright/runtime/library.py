@@ -78,10 +78,7 @@ def _decompose(package: str, loaded: LoadedOps, text: str) -> None:
 
 
 def _define(
-    namespace: Namespace,
-    modules: PythonModules,
-    ops: Sequence[Op],
-    kernels: Sequence[Sources],
+    namespace: Namespace, modules: PythonModules, ops: Sequence[Op], kernels: Sequence[Sources]
 ) -> tuple[LoadedOps, str]:
     """Return the ops, and a digest of everything that they may call."""
     backward_ops = {op.backward.op for op in ops if op.backward}

@@ -102,17 +102,16 @@ def _is_huge(value: Any) -> bool:
 def _with_huge_numbers(
     label: str, names: Sequence[str], positions: Sequence[int], arguments: Sequence[Any]
 ) -> tuple[Any, ...]:
-    """Beside floats, an integer of any size is a float. Beside integers, it needs 64 bits."""
-    tensors = [each for each in arguments if isinstance(each, Tensor)]
-    if any(each.is_floating_point() or each.is_complex() for each in tensors):
-        return tuple(
-            float(value) if i in positions and _is_huge(value) else value
-            for i, value in enumerate(arguments)
-        )
+    """As in torch, an integer has at most 64 bits. Beside floats, it is a float."""
     for i in positions:
         if _is_huge(arguments[i]) and not -(2**63) <= arguments[i] < 2**64:
             raise OverflowError(f"{label}: `{names[i]}` is an integer of more than 64 bits")
-    return tuple(arguments)
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    has_floats = any(each.is_floating_point() or each.is_complex() for each in tensors)
+    return tuple(
+        float(value) if has_floats and i in positions and _is_huge(value) else value
+        for i, value in enumerate(arguments)
+    )
 
 
 def _dtype(label: str, value: Any) -> Any:

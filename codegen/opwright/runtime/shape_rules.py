@@ -75,6 +75,11 @@ class ShapeRule:
             raise TypeError(f"{self._label}: {message}")
         return Meta(tuple(value.shape), _name(value.dtype))
 
+    def _output(self, value: object) -> Meta | list[Meta] | None:
+        if isinstance(value, tuple | list):
+            return list(map(self._meta, value))
+        return None if value is None else self._meta(value)
+
     def _from_function(self, arguments: Sequence[Any]) -> ShapePlan:
         assert self._function
         function, passed = self._function(), self._param(arguments)
@@ -83,16 +88,7 @@ class ShapeRule:
         count = len(self._shapes.outputs)
         if count > 1 and not (isinstance(returned, tuple | list) and len(returned) == count):
             raise TypeError(f"{self._label}: `{self._shapes.func}` must return {count} outputs")
-        return ShapePlan(
-            [
-                [*map(self._meta, each)]
-                if isinstance(each, tuple | list)
-                else None
-                if each is None
-                else self._meta(each)
-                for each in (returned if count > 1 else [returned])
-            ]
-        )
+        return ShapePlan(list(map(self._output, returned if count > 1 else [returned])))
 
     def _apply_rule(
         self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str

@@ -82,10 +82,8 @@ class _Reader:
         if (name := reader.name) is None:
             return False
         if first := self._declared.get(name.value):
-            message, related = (
-                f"`{name.value}` is declared twice",
-                (first.span, "first declared here"),
-            )
+            message = f"`{name.value}` is declared twice"
+            related = (first.span, "first declared here")
             raise MistakeError("duplicate-name", message, name.span, "rename one", related)
         self._declared[name.value] = name
         if reader.failed:

@@ -46,11 +46,7 @@ class _Propagation:
         self._sizes: dict[str, int] = {}
         for operand in self._operands:
             for axis, size in zip(operand.dims, operand.spec.shape, strict=True):
-                if (
-                    axis is not None
-                    and self._sizes.setdefault(axis, size) != size
-                    and axis not in rule.divides
-                ):
+                if axis and self._sizes.setdefault(axis, size) != size and axis not in rule.divides:
                     raise ValueError(f"axis `{axis}` has the sizes {self._sizes[axis]} and {size}")
         self._sharding: dict[str, MeshDims] = {}
         #: The one kind of Partial that the results have.
@@ -118,12 +114,8 @@ class _Propagation:
                     for each in self._rule.linear
                     if operand.position in each and self._all_partial(each, dim)
                 ]
-                if (
-                    sets
-                    and kind in _LINEAR_TYPES
-                    and kind in self._kinds
-                    and self._kind in (None, kind)
-                ):
+                is_allowed = kind in _LINEAR_TYPES and kind in self._kinds
+                if sets and is_allowed and self._kind in (None, kind):
                     self._kind, self._kept[dim] = kind, sets[0]
 
     def _reduced_dims(self, dims: Dims) -> set[int]:

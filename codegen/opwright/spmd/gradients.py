@@ -91,9 +91,8 @@ def cast(x: TensorSpec, out_grad: TensorSpec) -> Rule:
 
 
 def where(condition: TensorSpec, x: TensorSpec, y: TensorSpec, out_grad: TensorSpec) -> Rule:
-    return gradient_rule(
-        elementwise.where(condition, x, y), [condition, x, y], _inputs(0, 1, 2) + _grads(0), [1, 2]
-    )
+    forward = elementwise.where(condition, x, y)
+    return gradient_rule(forward, [condition, x, y], _inputs(0, 1, 2) + _grads(0), [1, 2])
 
 
 def matmul(
@@ -103,9 +102,8 @@ def matmul(
     transpose_x: bool = False,
     transpose_y: bool = False,
 ) -> Rule:
-    return gradient_rule(
-        products.matmul(x, y, transpose_x, transpose_y), [x, y], _inputs(0, 1) + _grads(0), [0, 1]
-    )
+    forward = products.matmul(x, y, transpose_x, transpose_y)
+    return gradient_rule(forward, [x, y], _inputs(0, 1) + _grads(0), [0, 1])
 
 
 def gemm_epilogue(
@@ -127,9 +125,8 @@ def embedding(x: TensorSpec, weight: TensorSpec, out_grad: TensorSpec, **_: Any)
 
 
 def c_embedding(weight: TensorSpec, x: TensorSpec, out_grad: TensorSpec, **_: Any) -> Rule:
-    return gradient_rule(
-        products.c_embedding(weight, x), [weight, x], _inputs(0, 1) + _grads(0), [0]
-    )
+    forward = products.c_embedding(weight, x)
+    return gradient_rule(forward, [weight, x], _inputs(0, 1) + _grads(0), [0])
 
 
 def attention(
@@ -144,9 +141,8 @@ def attention(
     **_: Any,
 ) -> Rule:
     forward = products.attention(q, k, v, None, attn_mask)
-    return gradient_rule(
-        forward, [q, k, v], _inputs(0, 1, 2) + _outputs(0, 2, 3) + _inputs(4) + _grads(0), [0, 1, 2]
-    )
+    takes = _inputs(0, 1, 2) + _outputs(0, 2, 3) + _inputs(4) + _grads(0)
+    return gradient_rule(forward, [q, k, v], takes, [0, 1, 2])
 
 
 def reduction(
@@ -158,9 +154,8 @@ def reduction(
 ) -> Rule:
     """It serves sums, means and maxima, so the reduced dims stay whole."""
     forward = rows.max_(x, () if reduce_all else axis, keepdim)
-    return gradient_rule(
-        forward, [x], _inputs(0) + _outputs(0) * (len(outputs) - 1) + _grads(0), [0]
-    )
+    takes = _inputs(0) + _outputs(0) * (len(outputs) - 1) + _grads(0)
+    return gradient_rule(forward, [x], takes, [0])
 
 
 def softmax(out: TensorSpec, out_grad: TensorSpec, axis: int = -1) -> Rule:
@@ -178,17 +173,15 @@ def layer_norm(
     begin_norm_axis: int = 1,
 ) -> Rule:
     forward = rows.layer_norm(x, scale, bias, epsilon, begin_norm_axis)
-    return gradient_rule(
-        forward, [x, scale, bias], _inputs(0, 1, 2) + _outputs(1, 2) + _grads(0), [0, 1, 2]
-    )
+    takes = _inputs(0, 1, 2) + _outputs(1, 2) + _grads(0)
+    return gradient_rule(forward, [x, scale, bias], takes, [0, 1, 2])
 
 
 def rms_norm(
     x: TensorSpec, scale: TensorSpec, inv_var: TensorSpec, out_grad: TensorSpec, **_: Any
 ) -> Rule:
-    return gradient_rule(
-        rows.rms_norm(x, scale), [x, scale], _inputs(0, 1) + _outputs(1) + _grads(0), [0, 1]
-    )
+    forward = rows.rms_norm(x, scale)
+    return gradient_rule(forward, [x, scale], _inputs(0, 1) + _outputs(1) + _grads(0), [0, 1])
 
 
 def swiglu(x: TensorSpec, y: TensorSpec | None, out_grad: TensorSpec) -> Rule:
@@ -205,12 +198,8 @@ def cross_entropy(
     ignore_index: int = -100,
     axis: int = -1,
 ) -> Rule:
-    return gradient_rule(
-        rows.cross_entropy(softmax, label, axis=axis),
-        [softmax, label],
-        _inputs(1) + _outputs(0) + _grads(1),
-        [0],
-    )
+    forward = rows.cross_entropy(softmax, label, axis=axis)
+    return gradient_rule(forward, [softmax, label], _inputs(1) + _outputs(0) + _grads(1), [0])
 
 
 def rotary(
@@ -254,9 +243,5 @@ def slice_(
     infer_flags: Sequence[int] = (),
     decrease_axis: Sequence[int] = (),
 ) -> Rule:
-    return gradient_rule(
-        views.slice_(input, axes, starts, ends, (), decrease_axis),
-        [input],
-        _inputs(0) + _grads(0),
-        [0],
-    )
+    forward = views.slice_(input, axes, starts, ends, (), decrease_axis)
+    return gradient_rule(forward, [input], _inputs(0) + _grads(0), [0])

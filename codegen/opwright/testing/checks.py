@@ -158,7 +158,7 @@ def _has_no_special_size(sample: Sample) -> bool:
 
 
 def opcheck(subject: Subject) -> None:
-    """torch's own checks of the schema, the fake kernel, autograd's loaded and tracing."""
+    """torch's own checks of the schema, the fake kernel, autograd's registration and tracing."""
     sample = max(subject.samples, key=_has_no_special_size)
     subject.current = sample = gradients.tracked(subject, mapped(copy_of, sample))
     overload = next(iter(subject.loaded.entries[subject.op.name].forms.values()))[0]

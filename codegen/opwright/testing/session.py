@@ -121,14 +121,9 @@ class Session:
             if subject is None:
                 raise
             # Ours would say which dtypes it has. This is one of torch's, which a check has called.
-            is_torchs = subject.op.formula or subject.op.invoke
-            if (
-                is_torchs
-                and isinstance(error, NotImplementedError)
-                and "not implemented for '" in str(error)
-            ):
-                return Result(
-                    "untested", "torch lacks a kernel that the check needs for this dtype"
-                )
+            lacks = isinstance(error, NotImplementedError) and "implemented for '" in str(error)
+            if lacks and (subject.op.formula or subject.op.invoke):
+                why = "torch lacks a kernel that the check needs for this dtype"
+                return Result("untested", why)
             return self._failure(check, subject, error)
         return Result("passed")

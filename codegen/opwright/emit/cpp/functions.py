@@ -21,13 +21,6 @@ _PARTS = {
 
 
 @dataclass(frozen=True, slots=True)
-class DeclarationView:
-    origin: str
-    function: str
-    parameters: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
 class FunctionView:
     origin: str
     op: str
@@ -90,11 +83,6 @@ def _arguments(op: Op) -> tuple[str, ...]:
         for each in op.hand_written.param
     )
     return (*passed, *(read[output.name] for output in op.outputs))
-
-
-def declaration_view(op: Op) -> DeclarationView:
-    assert op.hand_written
-    return DeclarationView(origin(op), op.hand_written.function, _parameters(op))
 
 
 def function_view(op: Op, device: str) -> FunctionView:

@@ -64,16 +64,12 @@ class LegacyNames:
             is_known = legacy in extra or self._check(pair.name, declared, _WHAT[role], reporter)
             earlier = self.names.setdefault(name, pair)
             if earlier.legacy.value != legacy:
-                message, related = (
-                    f"`{name}` has two legacy names",
-                    (earlier.legacy.span, "the other"),
-                )
+                message = f"`{name}` has two legacy names"
+                related = (earlier.legacy.span, "the other")
                 reporter.error("duplicate-name", message, pair.legacy.span, "keep one", related)
             elif is_known and role == "outputs" and taken.setdefault(legacy, pair) is not pair:
-                message, related = (
-                    f"`{legacy}` names two things",
-                    (taken[legacy].legacy.span, "the other"),
-                )
+                message = f"`{legacy}` names two things"
+                related = (taken[legacy].legacy.span, "the other")
                 reporter.error("duplicate-name", message, pair.legacy.span, "rename one", related)
 
     def _add_carrier(self, carrier: Carrier, reporter: Reporter) -> None:
@@ -112,10 +108,7 @@ class LegacyNames:
         family = {op.name: op for op in self.family}
         for hook in entry.hooks:
             with reporter.attempt():
-                is_known = hook.op is None or self._check(
-                    hook.op, family, "a backward op", reporter
-                )
+                owner = hook.op.value if hook.op else forward.name
+                is_known = not hook.op or self._check(hook.op, family, "a backward op", reporter)
                 if is_known and sources.has_python(hook.function, reporter, count=1):
-                    self.hooks[hook.key, hook.op.value if hook.op else forward.name] = (
-                        hook.function.value
-                    )
+                    self.hooks[hook.key, owner] = hook.function.value

@@ -227,11 +227,8 @@ def _claims(named: Sequence[LegacyNames]) -> Iterator[tuple[Text, Op, LegacyName
         )
     for names in named:
         for op in names.family:
-            if (
-                op.name not in names.types
-                and not names.constants
-                and (op.public or op.derived_from)
-            ):
+            is_named = op.public or op.derived_from
+            if is_named and op.name not in names.types and not names.constants:
                 yield Text(_own_type(op), op.span), op, names
 
 
@@ -250,10 +247,8 @@ def with_mappings(
         first = claimed.setdefault(text.value, text)
         if first is not text:
             if op.name in names.types:
-                message, related = (
-                    f"two ops have the legacy type `{text.value}`",
-                    (first.span, "the other"),
-                )
+                message = f"two ops have the legacy type `{text.value}`"
+                related = (first.span, "the other")
                 reporter.error("duplicate-name", message, text.span, "rename one", related)
         elif op.name in excluded and ("signature", op.name) not in names.hooks:
             unmapped[text.value] = op.name

@@ -40,10 +40,8 @@ def _check_type(operand: Operand, wanted: Argument, op: Op, call: Invocation, ta
 
 def _bind(op: Op, call: Invocation, target: Op) -> tuple[Operand, ...]:
     def mismatch(message: str) -> MistakeError:
-        hint, related = (
-            f"it takes {format_arguments(target.arguments)}",
-            (target.span, "declared here"),
-        )
+        hint = f"it takes {format_arguments(target.arguments)}"
+        related = (target.span, "declared here")
         return MistakeError("bad-invoke", message, call.target.span, hint, related)
 
     if len(call.arguments) > len(target.arguments):
@@ -79,10 +77,8 @@ def _check_no_cycle(op: Op, entries: Mapping[str, Op]) -> None:
     seen, current = {op.name}, op
     while current.invoke and (name := current.invoke.target.value) in entries:
         if name == op.name:
-            message, hint = (
-                f"`{op.name}` would invoke itself",
-                "end the chain at an op with a kernel",
-            )
+            message = f"`{op.name}` would invoke itself"
+            hint = "end the chain at an op with a kernel"
             raise MistakeError("bad-invoke", message, op.invoke.target.span, hint)
         if name in seen:
             return

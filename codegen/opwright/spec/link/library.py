@@ -86,10 +86,8 @@ class _Linker:
             self.named.add(entry.name)
             return entry
         if name.value != "auto" and (entry or name.value not in self._flaws):
-            message, hint = (
-                f"`{name.value}` is not a `backward_op`",
-                suggest(name.value, self._backward_names),
-            )
+            message = f"`{name.value}` is not a `backward_op`"
+            hint = suggest(name.value, self._backward_names)
             self._reporter.missing("unknown-backward", message, name.span, hint)
         return None
 

@@ -61,9 +61,8 @@ class ImplementationReader:
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
         if not (call.is_library_op or call.target.value.startswith("aten::")):
             keywords = [name.value for name, _ in call.keywords]
-            if not self._sources.has_python(
-                call.target, self._reporter, len(call.arguments), keywords
-            ):
+            count = len(call.arguments)
+            if not self._sources.has_python(call.target, self._reporter, count, keywords):
                 return HandWritten()
         kernel = HandWritten(param=own_arguments(op), invoke=call)
         return select_by_data_type(kernel, section, op)
@@ -83,9 +82,8 @@ class ImplementationReader:
         if call := self._entry.text("invoke"):
             return replace(op, kernel=self._invoke(call, section, op))
         if "func" in section or "python" in section:
-            return replace(
-                op, kernel=KernelReader(section, op, self._sources, self._reporter).read()
-            )
+            reader = KernelReader(section, op, self._sources, self._reporter)
+            return replace(op, kernel=reader.read())
         if not self._is_doubtful:
             hint = "add `invoke`, or `kernel :` with an `expr`, a `func` or a `python`"
             self._reporter.missing("missing-kernel", f"`{op.name}` has no kernel", op.span, hint)
@@ -95,9 +93,8 @@ class ImplementationReader:
         section = self._section("infer_meta")
         with self._reporter.attempt():
             runnable = op if op.kernel.dtypes or op.invoke else None
-            op = replace(
-                op, spmd_rule=read_spmd_rule(section, runnable, self._sources, self._reporter)
-            )
+            rule = read_spmd_rule(section, runnable, self._sources, self._reporter)
+            op = replace(op, spmd_rule=rule)
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
             self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over", "replicate")
