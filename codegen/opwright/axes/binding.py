@@ -26,16 +26,26 @@ def _is_integer(value: object) -> bool:
 class BoundAxes:
     """The axes of one call: each branch is chosen, and each factor has a size.
 
-    `arguments` has an Input for each tensor, and the value of each attribute.
+    `arguments` has an Input for each tensor, and the value of each attribute. `fixed` has the sizes
+    that a formula gives.
     """
 
-    def __init__(self, axes: Axes, tensors: Sequence[str], arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        axes: Axes,
+        tensors: Sequence[str],
+        arguments: Mapping[str, Any],
+        fixed: Mapping[str, int],
+    ) -> None:
         self.arguments = arguments
         patterns = zip(tensors, axes.inputs, strict=False)
         self.inputs = {name: pattern.decided(arguments) for name, pattern in patterns}
         self.outputs = [pattern.decided(arguments) for pattern in axes.outputs]
         self.sizes = {name: value for name, value in arguments.items() if _is_integer(value)}
         self._origins: dict[str, object] = dict.fromkeys(self.sizes, "the attributes")
+        for name, size in fixed.items():
+            check_axis(name, (size, "the formula"), (self.sizes.get(name, size), "the attributes"))
+            self.sizes[name], self._origins[name] = size, "the formula"
         self._dims: list[tuple[Size, int, Input]] = []
         self._ellipses: list[tuple[Shape, Input]] = []
         # The runtime expands single tensors, at the front. Others must have all of `...` already.

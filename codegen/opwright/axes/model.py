@@ -25,6 +25,11 @@ class Size:
     def names(self) -> list[str]:
         return [factor for factor in self.factors if isinstance(factor, str)]
 
+    @property
+    def axes(self) -> list[str]:
+        """As a formula sees its factors. A number is an axis of that name, unless it is 1."""
+        return [str(factor) for factor in self.factors if factor != 1]
+
 
 @dataclass(frozen=True, slots=True)
 class Test:
@@ -81,6 +86,11 @@ class Pattern:
 
     def __str__(self) -> str:
         return " ".join(map(_enclosed if len(self.items) > 1 else str, self.items)) or "()"
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """For a pattern with no branch."""
+        return tuple(a for i in self.items for a in (i.axes if isinstance(i, Size) else [str(i)]))
 
     def walk(self) -> Iterator[Item]:
         for item in self.items:

@@ -28,6 +28,11 @@ def torch_name(name: str) -> str:
     return f"{name}_op" if name in _SCHEMA_KEYWORDS | _NAMESPACE_ATTRIBUTES else name
 
 
+def batched_name(name: str) -> str:
+    """The name of the op that vmap calls in place of a tensor formula."""
+    return f"_vmapped_{name}"
+
+
 def unused_name(name: str, taken: Container[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from opwright.base.names import python_name, unused_name
 from opwright.emit.statements import INFIX, Statements
 from opwright.emit.text import origin, python_literal
-from opwright.formula.expr import Expr, Kind, postorder, tensor
+from opwright.formula.expr import REDUCTIONS, Expr, Kind, postorder
 from opwright.formula.functions import COMPARISONS
+from opwright.formula.indices import used_indices
 from opwright.formula.integers import ADAPTERS
 from opwright.formula.lower import Program, leaf_names
 from opwright.formula.typer import Typer
@@ -25,7 +26,7 @@ _NUMBER_INFIX = {"floor_divide": "//", "remainder": "%", "shift_right": ">>"}
 _TO_TENSOR = dict(zip(Kind, ("on.mask", "on.integer", "on.floating"), strict=False))
 _NUMBER_TYPES = dict(zip(Kind, ("bool", "int", "float"), strict=False))
 _TURNED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
-_TAKEN = frozenset({"on", "torch", "Tensor", "Tracing", *_NUMBER_TYPES.values()})
+_TAKEN = frozenset({"on", "torch", "Tensor", "Tracing", "TracingAxes", *_NUMBER_TYPES.values()})
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,8 @@ class _TorchStatements(Statements):
             return f" {_NUMBER_INFIX[op]} ".join(map(self._bracketed, node.args, texts))
         if op == "to_long":
             return f"on.fitted({texts[0]}, torch.int64)"
+        if op == "to_floating" and leaf_names(node.args, "size"):
+            return f"torch.sym_float({texts[0]})"
         if op.startswith("to_"):
             return f"{_NUMBER_TYPES[kind]}({texts[0]})"
         if op in _OWN_FOR_NUMBERS:
@@ -104,10 +107,26 @@ class _TorchStatements(Statements):
             symbol, args = _TURNED.get(symbol, symbol), args[::-1]
         return self._operator(node, symbol, args, [self._text[arg] for arg in args])
 
+    def _along(self, node: Expr, texts: list[str]) -> str:
+        op, axes = node.op, list(map(python_literal, node.over))
+        if op == "stack":
+            return f"on.stack({', '.join(axes + texts)})"
+        if op in REDUCTIONS and op != "centre":
+            return f"on.reduce({', '.join([python_literal(op), *texts, *axes])})"
+        return f"on.{op}({', '.join(texts + axes + [str(node.value)] * (op == 'unstack'))})"
+
     def _spell(self, node: Expr) -> str:
         if node.uniform:
             return self._spell_number(node)
         op, kind, texts = node.op, self._typer.kind_of(node), list(map(self.as_tensor, node.args))
+        if node.over:
+            return self._along(node, texts)
+        if op == "cast":
+            like = python_literal(python_name(node.name)) if node.name else ""
+            dtype = f"torch.{node.text}" if node.text else f"on.dtype_of({like})"
+            return f"on.cast({texts[0]}, {dtype})"
+        if op == "detach":
+            return self._bracketed(node.args[0], texts[0])
         if op in COMPARISONS:
             return self._compare(node)
         if op == "where" and node.args[0].uniform:
@@ -119,8 +138,8 @@ class _TorchStatements(Statements):
             return self._operator(node, INFIX[op], node.args, texts)
         if op in ("negative", "bitwise_not"):
             return ("-" if op == "negative" else "~") + self._bracketed(node.args[0], texts[0])
-        if op in ("fitted", "to_long"):
-            return f"on.{'long' if op == 'to_long' else 'narrowed'}({texts[0]})"
+        if op in ("fitted", "to_long", "truncated"):
+            return f"on.{'narrowed' if op == 'fitted' else 'long'}({texts[0]})"
         if op in ADAPTERS or op.startswith("to_"):
             return f"{_TO_TENSOR[kind]}({texts[0]})"
         return f"{'on' if op in _OWN_FORMS else 'torch'}.{op}({', '.join(texts)})"
@@ -133,6 +152,7 @@ class _Function:
         self._typer = program.typer
         self._taken = set(_TAKEN)
         self._names = {each.name: self._fresh(each.name) for each in op.arguments}
+        self._indices = [] if op.derived_from else used_indices(program)
         nodes = postorder(program.outputs)
         self._flags = {n.name: self._fresh(f"has_{n.name}") for n in nodes if n.op == "present"}
         #: The attributes that are computed with, and not only made into tensors.
@@ -152,12 +172,17 @@ class _Function:
         if node.op == "constant":
             text = python_literal(node.value)
             return f"({text})" if "*" in text else text
-        return (
-            None if node.args else (self._flags if node.op == "present" else self._names)[node.name]
-        )
+        if node.op == "matches":
+            return f"({self._names[node.name]} == {python_literal(node.text)})"
+        if node.op == "size":
+            return f"on.size({python_literal(node.name)})"
+        if node.op in ("tensor", "attribute", "present"):
+            return (self._flags if node.op == "present" else self._names)[node.name]
+        return None
 
     def _parameters(self) -> Iterator[str]:
         kinds = self._op.formula.attributes if self._op.formula else {}
+        yield f"on: {'TracingAxes' if self._typer.frame else 'Tracing'}"
         for each in self._op.arguments:
             if each.is_tensor:
                 type_ = "Tensor" + " | None" * each.optional
@@ -174,7 +199,7 @@ class _Function:
         read = leaf_names(self._program.outputs, "tensor")
         for each in self._op.tensors:
             if each.optional and each.name in read:
-                name, kind = self._names[each.name], self._typer.kind_of(tensor(each.name))
+                name, kind = self._names[each.name], self._typer.tensor_kind(each.name)
                 yield f"{name} = {_TO_TENSOR[kind]}(0) if {name} is None else {name}"
         attributes = self._op.formula.attributes if self._op.formula else {}
         for node in sorted(self._computed, key=lambda node: node.name):
@@ -182,8 +207,21 @@ class _Function:
                 name, type_ = self._names[node.name], _NUMBER_TYPES[self._typer.kind_of(node)]
                 yield f"{name} = {type_}(on.known({name}))"
 
+    def _checks(self) -> Iterator[str]:
+        block = _TorchStatements(self._typer, self._leaf, self._fresh, is_backward=False)
+        for used in self._indices:
+            block.compute([used.is_wrong, used.position], {})
+            yield from block.lines
+            block.lines.clear()
+            values = (
+                *map(block.as_tensor, (used.is_wrong, used.position)),
+                *map(python_literal, (used.axis, used.subject)),
+            )
+            yield f"on.check({', '.join(values)})"
+
     def view(self) -> TracedView:
         program, label = self._program, self._typer.kind.label
+        checks = list(self._checks())
         block = _TorchStatements(self._typer, self._leaf, self._fresh, self._op.is_backward)
         block.compute(program.outputs, program.names)
         results = ", ".join(map(block.as_tensor, program.outputs))
@@ -192,7 +230,7 @@ class _Function:
             python_literal((self._op.name, label)),
             f"{self._op.name}_{label}",
             ", ".join(self._parameters()),
-            (*self._opening(), *block.lines, f"return [{results}]"),
+            (*self._opening(), *checks, *block.lines, f"return [{results}]"),
         )
 
 

@@ -6,6 +6,7 @@ from opwright.base.build_options import BuildOptions
 from opwright.emit.cpp.formulas import header_view, source_view
 from opwright.emit.cpp.functions import function_view
 from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
+from opwright.emit.cpp.tensor_formulas import stages_view
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
 from opwright.emit.spmd import spmd_view
@@ -20,8 +21,13 @@ def _kernel_files(op: Op) -> dict[str, str]:
     files = {}
     for device in compiled_devices(op):
         files[source_path(op, device)] = render(f"{kind}.cpp", source := view(op, device))
-    if files:
-        files[header_path(op)] = render(f"{kind}.h", header_view(op) if op.formula else source)
+    if op.formula and files:
+        name, header = (
+            ("formula", header_view) if op.is_elementwise else ("tensor_formula", stages_view)
+        )
+        files[header_path(op)] = render(f"{name}.h", header(op))
+    elif files:
+        files[header_path(op)] = render("function.h", source)
     return files
 
 

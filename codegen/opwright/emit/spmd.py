@@ -5,6 +5,7 @@ from dataclasses import MISSING, fields
 
 from opwright.base.types import Family
 from opwright.emit.text import python_literal
+from opwright.formula.expr import postorder
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.linearity import linear_sets
 from opwright.spec.model import Backward, Library, Op
@@ -30,6 +31,14 @@ def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
         tuple(tuple(map(names.index, each)) for each in sets),
         tuple(index for index, name in enumerate(names) if name not in read),
     )
+
+
+def _whole_axes(kernel: FormulaKernel) -> tuple[str, ...]:
+    """The axes that a tensor formula reduces or indexes, or whose size it reads."""
+    assert kernel.frame
+    nodes = postorder(root for formula in kernel.formulas.values() for root in formula.outputs)
+    used = {axis for node in nodes if node.op != "tensor" for axis in node.over}
+    return kernel.frame.ordered(used | kernel.names("size"))
 
 
 def _gradient_of(op: Op, backward: Backward) -> Sharding:
@@ -67,7 +76,9 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return _elementwise(op, op.formula)
     if (rule := op.infer_meta) and rule.axes and not is_backward_of:
         names = tuple(argument.name for argument in op.arguments)
-        return FromAxes(str(rule.axes), names, rule.sum_over, rule.replicate, rule.addends)
+        whole = _whole_axes(op.formula) if op.formula else rule.replicate
+        sizes = tuple(rule.sizes.items())
+        return FromAxes(str(rule.axes), names, rule.sum_over, whole, rule.addends, sizes)
     return Invoked() if op.invoke and op.invoke.is_library_op else None
 
 

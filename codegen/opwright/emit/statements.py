@@ -46,12 +46,14 @@ class Statements(ABC):
     @abstractmethod
     def _declare(self, node: Expr, name: str, text: str) -> str: ...
 
+    def _is_known(self, node: Expr) -> bool:
+        if node not in self._text and (text := self._given(node)):
+            self._text[node] = text
+        return node in self._text
+
     def compute(self, roots: Sequence[Expr], names: Mapping[Expr, str]) -> list[str]:
         """Return an expression for each root, which may need `lines` to come first."""
-        for node in postorder(roots):
-            if text := self._given(node):
-                self._text[node] = text
-        nodes = postorder(roots, self._text)
+        nodes = postorder(roots, self._is_known)
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         for node in nodes:
             text = self._text[node] = self._spell(node)

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from opwright.base.build_options import BuildOptions
 from opwright.base.names import python_name
 from opwright.compatibility import FORMAT
-from opwright.emit.cpp.formulas import attribute_order
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
+from opwright.emit.cpp.uniforms import Passed
 from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
 from opwright.emit.schemas import schemas, unspelt_defaults
 from opwright.emit.text import origin, python_literal, python_tuple
@@ -16,6 +16,7 @@ from opwright.formula.functions import COMPARISONS, lookup
 from opwright.formula.integers import read_exactly
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.lower import Program, leaf_names
+from opwright.schedule.loops import schedule_of
 from opwright.spec.model import (
     Argument,
     Backward,
@@ -117,12 +118,15 @@ def _variant(op: Op, program: Program) -> str:
         for arg in node.args
         if arg.op == "tensor"
     }
-    exact = read_exactly(program.outputs) if program.typer.kind == Kind.INTEGER else set()
+    is_narrow = program.typer.kind == Kind.INTEGER and op.is_elementwise
+    exact = read_exactly(program.outputs) if is_narrow else set()
     sets = options(
         reads=argument_names(op, leaf_names(program.outputs, "tensor")),
         masks=argument_names(op, program.typer.masks),
         compared=argument_names(op, compared),
         exact=argument_names(op, exact - program.typer.masks),
+        dtypes=tuple(map(python_name, program.stored)) * any(program.stored),
+        in_double=program.needs_double,
     )
     return f"Variant({', '.join([strings(k.label for k in program.output_kinds), *sets])})"
 
@@ -134,16 +138,36 @@ def _cost(programs: Iterable[Program]) -> int:
     )
 
 
+def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
+    if not (kernel.frame and op.inplace):
+        return ()
+    schedules = [schedule_of(kernel, kind) for kind in kernel.programs]
+    return tuple(
+        index
+        for index, output in enumerate(op.outputs)
+        if output.name in op.inplace
+        and all(each.may_overwrite(output.name, op.inplace[output.name]) for each in schedules)
+    )
+
+
 def _formula_part(op: Op, kernel: FormulaKernel) -> Part:
+    passed = Passed.to(op)
     variants = {kind.label: _variant(op, program) for kind, program in kernel.programs.items()}
     return Part(
         "kernel",
         "Formula",
         _device_fields(op) + mappings(variants=variants),
-        options(
-            promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
-            attributes=tuple(map(python_name, attribute_order(op))),
-            cost=_cost(kernel.programs.values()),
+        (
+            *options(
+                promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
+                attributes=tuple(map(python_name, passed.attributes)),
+                cost=_cost(kernel.programs.values()),
+                tests=tuple((python_name(name), text) for name, text in passed.tests),
+                models=tuple(map(python_name, passed.models)),
+                unpromoted=argument_names(op, kernel.unpromoted),
+                overwrites=_overwrites(op, kernel),
+            ),
+            *([f"axes={python_literal(kernel.frame.order)}"] if kernel.frame else []),
         ),
     )
 
@@ -205,6 +229,7 @@ def _shapes_part(op: Op, rule: InferMeta) -> Part:
         (
             *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
             *options(axes=rule.axes and str(rule.axes), func=rule.func),
+            *options(sizes=dict(rule.sizes), filled=rule.filled),
             *[f"param={_param(rule.param)}"] * (rule.axes is None),
         ),
     )

@@ -106,12 +106,13 @@ def plain_signature(op: Op, form: Form) -> str:
     return text.removeprefix("def ").removesuffix(":").replace("_torch.", "torch.")
 
 
-def _formula_paragraphs(kernel: FormulaKernel) -> list[str]:
+def _formula_paragraphs(op: Op, kernel: FormulaKernel) -> list[str]:
+    whole = f"With the axes ``{op.infer_meta.axes}``" if op.infer_meta else "For each element"
     labels: dict[str, list[str]] = {}
     for kind in kernel.programs:
         labels.setdefault(kernel.formulas[kind].text, []).append(kind.label)
     return [
-        ("For each element" if len(labels) == 1 else f"For {', '.join(kinds)} operands")
+        (whole if len(labels) == 1 else f"For {', '.join(kinds)} operands")
         + f"::\n\n{textwrap.indent(text, '    ')}"
         for text, kinds in labels.items()
     ]
@@ -135,7 +136,7 @@ def _doc(op: Op, form: Form) -> tuple[str, ...]:
     if form.in_place and functional:
         return (f'"""Like :func:`{functional}`, but overwrites {targets}."""',)
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
-    formulas = _formula_paragraphs(op.formula) if op.formula else []
+    formulas = _formula_paragraphs(op, op.formula) if op.formula else []
     paragraphs = [op.doc or summary, *formulas, _dtype_paragraph(op)]
     if form.in_place:
         paragraphs.append(f"It overwrites {targets}.")

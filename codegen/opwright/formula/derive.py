@@ -1,13 +1,48 @@
 """Reverse-mode differentiation of lowered formulas."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence, Set
+from functools import partial, reduce
 
-from opwright.formula.expr import TRUE, Expr, Kind, call, constant, postorder
+from opwright.formula.expr import (
+    TRUE,
+    Expr,
+    Kind,
+    along,
+    call,
+    constant,
+    index,
+    postorder,
+    size,
+    unstacked,
+)
 from opwright.formula.functions import lookup
 from opwright.formula.lower import Program
 from opwright.formula.parse import expand
+from opwright.formula.sums import summed
+
+# Adding minus zero changes nothing, so such terms fold away once a flag is decided.
+_NOTHING = constant(-0.0)
+
+
+def _conjuncts(condition: Expr) -> Iterator[Expr]:
+    waiting = [condition]
+    while waiting:
+        if (node := waiting.pop()).op == "bitwise_and":
+            waiting += reversed(node.args)
+        else:
+            yield node
+
+
+def _without(axes: Set[str], condition: Expr, gradient: Expr) -> tuple[Expr, Expr]:
+    """The same adjoint, with the part of its condition that varies along `axes` in its value."""
+    if condition.axes.isdisjoint(axes):
+        return condition, gradient
+    parts = [TRUE, TRUE]
+    for each in _conjuncts(condition):
+        varies = not each.axes.isdisjoint(axes)
+        parts[varies] = call("bitwise_and", parts[varies], each)
+    return parts[0], call("where", parts[1], gradient, constant(0.0))
 
 
 class _Adjoints:
@@ -24,8 +59,12 @@ class _Adjoints:
     def accepts(self, node: Expr) -> bool:
         return not node.uniform and self._typer.kind_of(node) >= Kind.FLOATING
 
-    def add(self, node: Expr, condition: Expr, gradient: Expr) -> None:
+    def add(self, node: Expr, condition: Expr, gradient: Expr, axes: Set[str]) -> None:
+        """`node` was used along `axes`. Its gradient is summed along those that it lacks."""
         if self.accepts(node):
+            if spread := axes - node.axes:
+                condition, gradient = _without(spread, self._typer.lower(condition), gradient)
+                gradient = summed(self._typer.lower(gradient), spread)
             parts, condition = self._parts[node], self._typer.lower(condition)
             if condition in parts:
                 gradient = call("add", parts[condition], gradient)
@@ -37,10 +76,62 @@ class _Adjoints:
         if len(parts) <= 1:
             return next(iter(parts.items()), None)
         condition = reduce(lambda a, b: call("bitwise_or", a, b), parts)
-        # Adding minus zero changes nothing, so such terms fold away once a flag is decided.
-        terms = (call("where", *part, constant(-0.0)) for part in parts.items())
+        terms = (call("where", *part, _NOTHING) for part in parts.items())
         total = reduce(lambda a, b: call("add", a, b), terms)
         return self._typer.lower(condition), self._typer.lower(total)
+
+
+def _through_take(adjoints: _Adjoints, node: Expr, condition: Expr, gradient: Expr) -> None:
+    (value, position), (axis,) = node.args, node.over
+    if scattered := position.axes - (value.axes - {axis}):
+        condition, gradient = _without(scattered, condition, gradient)
+        gradient = along("put", gradient, position, over=(axis, *sorted(scattered)))
+    elif value.op == "tensor":
+        gradient = call("where", call("equal", index(axis), position), gradient, constant(0.0))
+    else:
+        condition = call("bitwise_and", condition, call("equal", index(axis), position))
+    adjoints.add(value, condition, gradient, value.axes | {axis})
+
+
+def _through_axes(
+    adjoints: _Adjoints, node: Expr, condition: Expr, gradient: Expr, program: Program
+) -> None:
+    """Each form's transpose is a form too, so a gradient can be differentiated in turn."""
+    op, value, over = node.op, node.args[0], frozenset(node.over)
+    if op == "take":
+        return _through_take(adjoints, node, condition, gradient)
+    if op == "stack":
+        for position, part in enumerate(node.args):
+            own = (unstacked(each, node.over[0], position) for each in (condition, gradient))
+            adjoints.add(part, next(own), next(own), node.axes - over)
+        return None
+    if op == "unstack":
+        assert program.typer.frame
+        parts = [_NOTHING] * program.typer.frame.counts[node.over[0]]
+        parts[int(node.value.real)] = gradient
+        gradient = along("stack", *parts, over=over)
+        if value.op != "tensor":  # the other positions may have no finite derivative
+            is_here = call("equal", index(node.over[0]), constant(node.value))
+            condition = call("bitwise_and", condition, is_here)
+    elif op == "put":
+        condition, gradient = _without({node.over[0]}, condition, gradient)
+        gradient = along("take", gradient, node.args[1], over=node.over[:1])
+        return adjoints.add(
+            value, condition, gradient, value.axes | node.args[1].axes | set(node.over[1:])
+        )
+    elif op == "share":
+        condition, gradient = _without(over, condition, gradient)
+        expected = along("sum", call("multiply", gradient, node), over=over)
+        gradient = call("multiply", node, call("subtract", gradient, expected))
+    elif op in ("mean", "centre"):
+        gradient = call("divide", gradient, reduce(partial(call, "multiply"), map(size, node.over)))
+    elif op in ("amax", "amin"):
+        is_tie = call("equal", value, node)
+        ties = along("sum", call("float", is_tie), over=over)
+        gradient = call("multiply", call("divide", gradient, ties), is_tie)
+        # A NaN equals nothing, and as in torch it makes the gradient of its whole row NaN.
+        condition = call("bitwise_and", condition, call("bitwise_or", is_tie, call("isnan", node)))
+    return adjoints.add(value, condition, gradient, value.axes | over)
 
 
 def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -> dict[str, Expr]:
@@ -52,7 +143,12 @@ def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -
     for output, seed in zip(program.outputs, seeds, strict=True):
         if seed:
             is_real = typer.kind_of(output) < Kind.COMPLEX
-            adjoints.add(output, seed[0], call("real", seed[1]) if is_real else seed[1])
+            adjoints.add(
+                output,
+                seed[0],
+                call("real", seed[1]) if is_real else seed[1],
+                seed[1].axes | output.axes,
+            )
 
     gradients = {}
     for node in reversed(postorder(program.outputs)):
@@ -63,15 +159,18 @@ def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -
             gradients[node.name] = typer.lower(call("where", condition, gradient, constant(0.0)))
         elif node.op == "where":
             test, taken, other = node.args
-            adjoints.add(taken, call("bitwise_and", condition, test), gradient)
-            adjoints.add(other, call("bitwise_and", condition, call("bitwise_not", test)), gradient)
+            for branch, holds in ((taken, test), (other, call("bitwise_not", test))):
+                adjoints.add(branch, call("bitwise_and", condition, holds), gradient, node.axes)
+        elif node.over:
+            _through_axes(adjoints, node, condition, gradient, program)
         else:
             function = lookup(node.op)
             is_complex = typer.kind_of(node) == Kind.COMPLEX
             rules = (is_complex and function.complex_gradients) or function.gradients
             for arg, rule in zip(node.args, rules, strict=False):
                 if rule and adjoints.accepts(arg):
-                    adjoints.add(arg, condition, expand(rule, node.args, g=gradient, out=node))
+                    part = expand(rule, node.args, g=gradient, out=node)
+                    adjoints.add(arg, condition, part, node.axes)
     return gradients
 
 

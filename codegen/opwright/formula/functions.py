@@ -151,6 +151,9 @@ FUNCTIONS: dict[str, Function] = {
     "erfc": _analytic(f"g * {-2 / math.sqrt(math.pi)} * exp(-(x * x))", real_only=True),
     "silu": _defined(1, "x * sigmoid(x)", FLOATING),
     "softplus": _defined(1, "where(x > 20, x, log1p(exp(x)))", FLOATING),
+    "gelu": _defined(1, f"0.5 * x * (1 + erf(x * {math.sqrt(0.5)}))", FLOATING),
+    # With `min` and `abs`, its second derivative would be wrong at 0.
+    "logsigmoid": _defined(1, "where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))", FLOATING),
     # Comparisons
     "equal": Function(2, gives=BOOL, definitions={BOOL: "~(x ^ y)"}),
     "not_equal": Function(2, gives=BOOL, definitions={BOOL: "x ^ y"}),
@@ -173,6 +176,7 @@ FUNCTIONS: dict[str, Function] = {
     "logical_xor": _defined(2, "bool(x) ^ bool(y)"),
     "logical_not": _defined(1, "~bool(x)"),
     # Conversions
+    "detach": Function(1, cost=0),
     "bool": Function(1, definitions={**dict.fromkeys(Kind, "x != 0"), BOOL: "x"}),
     "float": Function(1, least=FLOATING, refuses=(COMPLEX,), definitions={FLOATING: "x"}),
     "real": Function(1, ("g",), gives=FLOATING, definitions=dict.fromkeys(_NOT_COMPLEX, "x")),
@@ -186,6 +190,7 @@ CONVERSIONS: dict[str, Function] = {
     "to_floating": Function(1, least=FLOATING),
     "to_complex": Function(1, ("real(g)",), least=COMPLEX),
     "rounded": Function(1),
+    "truncated": Function(1, gives=INTEGER),
     # formula/integers.py explains these.
     "to_long": Function(1, least=INTEGER),
     "wrapped": Function(1),
@@ -223,5 +228,10 @@ CONSTANTS: dict[str, Number] = {
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 
 
+_CAST = Function(1, ("g",), cost=2)
+# derive.py and the typer have the rules of the forms that name axes.
+_ALONG_AXES = Function(1)
+
+
 def lookup(op: str) -> Function:
-    return FUNCTIONS.get(op) or CONVERSIONS[op]
+    return FUNCTIONS.get(op) or CONVERSIONS.get(op) or (_CAST if op == "cast" else _ALONG_AXES)

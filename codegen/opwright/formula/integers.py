@@ -27,7 +27,7 @@ _MODULAR = frozenset(
 _CAN_RAISE = frozenset(
     {"floor_divide", "remainder", "pow", "shift_left", "shift_right", "fits", *ADAPTERS}
 )
-_ANY: Range = (-math.inf, math.inf)
+ANY: Range = (-math.inf, math.inf)
 
 
 def fits_every_dtype(bounds: Range) -> bool:
@@ -38,19 +38,19 @@ def range_of(node: Expr, known: Mapping[Expr, Range]) -> Range:
     """Bounds of an integer. `known` has those of its arguments."""
     if node.op == "constant":
         return node.value.real, node.value.real
-    ranges = [known.get(arg, _ANY) for arg in node.args]
+    ranges = [known.get(arg, ANY) for arg in node.args]
     if node.op == "where":
         ends = [*ranges[1], *ranges[2]]
     elif node.op in ("to_long", "to_integer"):
         ends = [*ranges[0]]
-    elif _ANY in ranges or node.op not in ("add", "subtract", "multiply", "negative"):
-        return _ANY
+    elif ANY in ranges or node.op not in ("add", "subtract", "multiply", "negative"):
+        return ANY
     elif node.op == "negative":
         ends = [-end for end in ranges[0]]
     else:
         sign = -1 if node.op == "subtract" else 1
         ends = [a * b if node.op == "multiply" else a + sign * b for a, b in product(*ranges)]
-    return (min(ends), max(ends)) if max(map(abs, ends)) < 2**63 else _ANY
+    return (min(ends), max(ends)) if max(map(abs, ends)) < 2**63 else ANY
 
 
 def beside_narrow(op: str, args: Sequence[Expr], number: Expr) -> Expr:
@@ -112,5 +112,5 @@ def guarded(outputs: Sequence[Expr], numbers: Iterable[Expr]) -> dict[Expr, Expr
             if args[-1].op != "constant" or node.op == "fitted":
                 test = reduce(lambda a, b: call("bitwise_and", a, b), tests)
                 args[-1] = call("where", test, args[-1], constant(1))
-        new[node] = call(node.op, *args) if args else node
+        new[node] = node.with_args(args)
     return new

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from opwright.diagnostics import MistakeError
 from opwright.formula.dtypes import DTYPES, DType
-from opwright.formula.expr import Kind
-from opwright.formula.lower import Program, leaf_names, lower
-from opwright.formula.parse import Formula
-from opwright.formula.typer import AttributeKinds
+from opwright.formula.expr import Expr, Kind, postorder
+from opwright.formula.frame import Frame
+from opwright.formula.lower import Program, lower
+from opwright.formula.scope import AttributeKinds, Formula
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +20,18 @@ class FormulaKernel:
     promotes_to: Mapping[Kind, Kind]
     #: The instantiations on each device.
     dtypes: Mapping[str, tuple[DType, ...]]
+    #: None for an elementwise formula.
+    frame: Frame | None = None
+    #: The tensors that take no part in promotion.
+    unpromoted: frozenset[str] = frozenset()
+
+    def nodes(self, *ops: str) -> list[Expr]:
+        """Those of these ops, as written for any dtype class."""
+        roots = [root for formula in self.formulas.values() for root in formula.outputs]
+        return [node for node in postorder(roots) if node.op in ops]
 
     def names(self, *leaf_ops: str) -> set[str]:
-        """The arguments that occur as these kinds of leaf, as written for any dtype class."""
-        roots = tuple(root for formula in self.formulas.values() for root in formula.outputs)
-        return leaf_names(roots, *leaf_ops)
+        return {node.name for node in self.nodes(*leaf_ops)} - {""}
 
     @property
     def differentiable_programs(self) -> dict[Kind, Program]:
@@ -44,7 +51,7 @@ def _promotion(program: Program) -> Kind | None:
 def _only_converts(program: Program) -> bool:
     """Whether each tensor is converted before any use, so that promoting first loses nothing."""
     kind_of, own = program.typer.kind_of, program.typer.kind
-    return all(
+    return not program.casts and all(
         node.op.startswith("to_") or all(arg.uniform or kind_of(arg) > own for arg in node.args)
         for node in program.varying
     )
@@ -54,13 +61,14 @@ def build_kernel(
     formulas: Mapping[Kind, Formula],
     attributes: AttributeKinds,
     listed: Mapping[str, tuple[DType, ...]],
+    frame: Frame | None = None,
 ) -> FormulaKernel:
     """`formulas` must cover the class of every `listed` dtype."""
     programs: dict[Kind, Program] = {}
     failures: dict[Kind, MistakeError] = {}
     for kind, formula in formulas.items():
         try:
-            programs[kind] = lower(formula, kind, attributes)
+            programs[kind] = lower(formula, kind, attributes, frame)
         except MistakeError as mistake:
             failures[kind] = mistake
     promotes_to = {
@@ -85,6 +93,6 @@ def build_kernel(
         hint = "list complex64 or complex128 in `kernel.dtypes`"
         raise MistakeError("formula-type", "this formula computes complex numbers", span, hint)
     used = sorted({dtype.kind for kept in dtypes.values() for dtype in kept})
-    return FormulaKernel(
-        formulas, attributes, {kind: programs[kind] for kind in used}, promotes_to, dtypes
-    )
+    kept = {kind: programs[kind] for kind in used}
+    unpromoted = frozenset(frame.inputs.keys() & frame.dtypes.keys() if frame else ())
+    return FormulaKernel(formulas, attributes, kept, promotes_to, dtypes, frame, unpromoted)

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opwright.diagnostics import MistakeError
-from opwright.formula.expr import Expr, Kind, postorder
+from opwright.formula.dtypes import DTYPES
+from opwright.formula.expr import Expr, Kind, cast, postorder
+from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS
 from opwright.formula.integers import guarded
-from opwright.formula.parse import Formula
-from opwright.formula.typer import AttributeKinds, RefusedError, Typer
+from opwright.formula.scope import AttributeKinds, Formula
+from opwright.formula.stable import stable_forms
+from opwright.formula.typer import RefusedError, Typer
 
 _LOGIC = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"})
 
@@ -20,6 +23,18 @@ class Program:
     outputs: tuple[Expr, ...]
     typer: Typer
     names: Mapping[Expr, str]
+    #: For each output a dtype, a tensor whose dtype it has, "accumulate", or "" for the usual one.
+    stored: tuple[str, ...]
+
+    @property
+    def casts(self) -> list[Expr]:
+        return [node for node in postorder(self.outputs) if node.op == "cast"]
+
+    @property
+    def needs_double(self) -> bool:
+        """Whether it asks for float64, and so computes in that whatever its operands are."""
+        listed = self.typer.frame.dtypes.values() if self.typer.frame else ()
+        return ("float64",) in listed or any(node.text == "float64" for node in self.casts)
 
     @property
     def output_kinds(self) -> tuple[Kind, ...]:
@@ -58,22 +73,58 @@ def _find_masks(formula: Formula, kind: Kind) -> frozenset[str]:
     return frozenset(node.name for node in conditions if node.op == "tensor")
 
 
-def lower(formula: Formula, kind: Kind, attributes: AttributeKinds) -> Program:
-    typer = Typer(kind, attributes, _find_masks(formula, kind))
-    names = {}
-    for node in postorder(formula.outputs):
-        try:
-            lowered = typer.lower(node)
-        except RefusedError as refusal:
-            raise MistakeError(
-                "formula-type",
-                f"with {kind.label} operands, {refusal}",
-                formula.spans.get(node, formula.span),
-                f"change the formula, give `expr` a `{kind.label}` case, or set `kernel.dtypes`",
-            ) from None
-        if node in formula.names and lowered.args:
-            names[lowered] = formula.names[node]
-    outputs = [typer.stored(typer.lower(each)) for each in formula.outputs]
-    safe = guarded(outputs, filter(typer.is_number, postorder(outputs)))
-    names = {typer.lower(safe[node]): name for node, name in names.items() if node in safe}
-    return Program(tuple(typer.lower(safe[each]) for each in outputs), typer, names)
+def _has_own_dtype(root: Expr, frame: Frame) -> bool:
+    """Whether an integer has the operands' dtype, as in torch. A sum or a position is an int64."""
+    narrow: dict[Expr, bool | None] = {}
+    for node in postorder([root]):
+        values = node.args[:1] if node.op == "take" else node.args[node.op == "where" :]
+        if node.op == "tensor":
+            narrow[node] = frame.words(node.name) == {""}
+        elif node.op in ("sum", "argmax", "argmin", "index", "cast"):
+            narrow[node] = False
+        else:
+            known = [narrow[each] for each in values if narrow[each] is not None]
+            narrow[node] = all(known) if known else None
+    return bool(narrow[root])
+
+
+def _output(written: Expr, name: str, typer: Typer) -> tuple[Expr, str]:
+    """Return its value, and the word for its dtype."""
+    value, frame = typer.lower(written), typer.frame
+    if frame and name in frame.dtypes:
+        (word,) = frame.dtypes[name]
+        if frame.kind_of(word, typer.kind) != typer.kind_of(value):
+            like = word if word in frame.inputs else ""
+            value = typer.lower(cast(value, dtype=word * (word in DTYPES), like=like))
+        return value, word
+    if written.op == "cast":
+        return value, written.text or written.name
+    is_integer = typer.kind_of(value) == typer.kind == Kind.INTEGER
+    return value, "int64" if frame and is_integer and not _has_own_dtype(written, frame) else ""
+
+
+def lower(formula: Formula, kind: Kind, attributes: AttributeKinds, frame: Frame | None) -> Program:
+    masks = _find_masks(formula, kind).difference(frame.dtypes if frame else ())
+    typer, names = Typer(kind, attributes, masks, frame), {}
+    node = formula.outputs[0]
+    try:
+        for node in postorder(formula.outputs):
+            if (lowered := typer.lower(node)).args and node in formula.names:
+                names[lowered] = formula.names[node]
+        labels = frame.outputs if frame else [""] * len(formula.outputs)
+        results = [_output(*pair, typer) for pair in zip(formula.outputs, labels, strict=True)]
+    except RefusedError as refusal:
+        hint = f"change the formula, give `expr` a `{kind.label}` case, or set `kernel.dtypes`"
+        message = str(refusal) if refusal.hint else f"with {kind.label} operands, {refusal}"
+        span = formula.spans.get(node, formula.span)
+        raise MistakeError("formula-type", message, span, refusal.hint or hint) from None
+    outputs = [typer.stored(value) for value, _ in results]
+
+    def rewrite(new: Mapping[Expr, Expr]) -> tuple[list[Expr], dict[Expr, str]]:
+        renamed = {typer.lower(new[node]): name for node, name in names.items() if node in new}
+        return [typer.lower(new[each]) for each in outputs], renamed
+
+    outputs, names = rewrite(guarded(outputs, filter(typer.is_number, postorder(outputs))))
+    if frame:
+        outputs, names = rewrite(stable_forms(outputs))
+    return Program(tuple(outputs), typer, names, tuple(word for _, word in results))

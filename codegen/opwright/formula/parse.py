@@ -1,18 +1,26 @@
 """Turns the text of a formula into an expression graph. Nothing in it is executed."""
 
 import ast
-import keyword
-import re
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import cache, partial, reduce
 from itertools import pairwise
-from string import ascii_uppercase
 
-from opwright.diagnostics import Hint, MistakeError, Span, SpecFile, Text, gathering, suggest
-from opwright.formula.expr import Expr, call, constant, present, substitute, tensor
+from opwright.diagnostics import Diagnostic, MistakeError, Span, SpecFile, Text, gathering, suggest
+from opwright.formula.expr import (
+    Expr,
+    call,
+    constant,
+    matches,
+    postorder,
+    present,
+    substitute,
+    tensor,
+)
+from opwright.formula.forms import FORMS, FixedSizes, Forms
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
+from opwright.formula.inlining import Inliner, OwnString, Passed
+from opwright.formula.scope import Callee, Formula, Scope
+from opwright.formula.snippet import Snippet
 
 MAX_CHARACTERS = 20_000
 MAX_DEPTH = 200
@@ -42,73 +50,6 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.Gt: "greater",
     ast.GtE: "greater_equal",
 }
-_OWN_KEYWORDS = frozenset({"and", "or", "not", "if", "else", "is", "None", "True", "False"})
-_WORD = re.compile(r"\b[A-Za-z_]\w*")
-
-
-@dataclass(frozen=True, slots=True)
-class Scope:
-    """What a formula can see of its op."""
-
-    #: None for an argument of a type that formulas cannot read.
-    arguments: Mapping[str, Expr | None]
-    optional: frozenset[str]
-    outputs: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True)
-class Formula:
-    outputs: tuple[Expr, ...]
-    span: Span
-    text: str = ""
-    spans: Mapping[Expr, Span] = field(default_factory=dict)
-    #: The names that the author gave to temporaries.
-    names: Mapping[Expr, str] = field(default_factory=dict)
-
-
-class _Snippet:
-    """One YAML string, parsed by Python's own parser."""
-
-    def __init__(self, text: Text, scope: Scope) -> None:
-        self.text = text
-        self._lines = [0, *(match.end() for match in re.finditer("\n", text.value))]
-        self._indent = len(text.value) - len(text.value.lstrip(" "))
-        # A name that is a Python keyword hides behind one of equal length, so positions hold.
-        words = set(_WORD.findall(text.value))
-        names = set(keyword.kwlist) - (_OWN_KEYWORDS - {*scope.arguments, *scope.outputs})
-        self._real_names: dict[str, str] = {}
-        disguises = {}
-        for word in sorted(words & names):
-            options = (letter + word[1:] for letter in ascii_uppercase)
-            disguises[word] = next((free for free in options if free not in words), word)
-            self._real_names[disguises[word]] = word
-            words.add(disguises[word])
-        self._code = _WORD.sub(lambda match: disguises.get(match[0], match[0]), text.value)
-
-    def name(self, node: ast.Name) -> str:
-        return self._real_names.get(node.id, node.id)
-
-    def _offset(self, line: int, column: int) -> int:
-        line = min(max(line, 1), len(self._lines))
-        return self._lines[line - 1] + column + (self._indent if line == 1 else 0)
-
-    def span(self, node: ast.expr | ast.stmt) -> Span:
-        start = self._offset(node.lineno, node.col_offset)
-        return self.text.locate(start, self._offset(node.end_lineno or 1, node.end_col_offset or 0))
-
-    def statements(self) -> list[ast.stmt]:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse(self._code[self._indent :]).body
-        except SyntaxError as error:
-            start = self._offset(error.lineno or 1, max((error.offset or 1) - 1, 0))
-            start = min(start, len(self.text.value.rstrip()) - 1)
-            span, reason = self.text.locate(start, start + 1), error.msg
-        except (ValueError, RecursionError, MemoryError):
-            span, reason = self.text.span, "it is too deeply nested, or holds a null character"
-        hint = "use Python's expression syntax; for several lines, start with `expr : |`"
-        raise MistakeError("formula-syntax", f"cannot parse this formula: {reason}", span, hint)
 
 
 def _connect(op: ast.boolop, left: Expr, right: Expr) -> Expr:
@@ -123,43 +64,89 @@ class _Parser:
     def __init__(self, scope: Scope, mistakes: list[MistakeError]) -> None:
         self._scope = scope
         self._mistakes = mistakes
+        self._values: dict[ast.AST, Expr] = {}
+        #: For each name, the text that it was last assigned.
+        self._sources: dict[str, tuple[Snippet, ast.expr]] = {}
         self.assigned: dict[str, Expr] = {}
         self.spans: dict[Expr, Span] = {}
+        self.fixed = FixedSizes()
+        self.warnings: list[Diagnostic] = []
 
     def read(self, text: Text, is_last: bool) -> None:
-        self._snippet = _Snippet(text, self._scope)
+        # `in` tests only strings, and is otherwise a name like any other.
+        names = [*self._scope.arguments, *self._scope.outputs, *["in"] * (not self._scope.strings)]
+        self._snippet = Snippet(text, names)
+        self._mistake = self._snippet.mistake
         statements = self._snippet.statements()
         for statement in statements:
             match statement:
                 case ast.Assign(targets=[ast.Name() as target], value=value):
-                    self.assigned[self._snippet.name(target)] = self._expression(value, 0)
+                    self._assign([self._snippet.name(target)], value)
+                case ast.Assign(targets=[ast.Tuple(elts=targets)], value=value) if targets and all(
+                    isinstance(each, ast.Name) for each in targets
+                ):
+                    names = [self._snippet.name(n) for n in targets if isinstance(n, ast.Name)]
+                    self._assign(names, value)
                 case ast.Expr(value=value) if is_last and statement is statements[-1]:
-                    self._assign_result(value)
+                    self._assign(self._scope.outputs, value, is_result=True)
                 case _:
                     hint = "write `name = formula`; only the last line may be a bare formula"
                     raise self._mistake("formula-syntax", "expected an assignment", statement, hint)
 
-    def _assign_result(self, node: ast.expr) -> None:
-        outputs = self._scope.outputs
-        values = node.elts if isinstance(node, ast.Tuple) else [node]
-        if len(values) != len(outputs):
-            message = f"this gives {len(values)} value(s), but the op has {len(outputs)} output(s)"
-            hint = f"write one line for each output, as in `{outputs[0]} = ...`"
-            raise self._mistake("formula-output", message, node, hint)
-        self.assigned.update(zip(outputs, [self._expression(v, 0) for v in values], strict=True))
+    def _several(self, node: ast.expr, count: int) -> list[Expr]:
+        match node:
+            case ast.Call(func=ast.Name(id="unstack")) if count > 1:
+                return self._forms(1).unstack(node, count)
+            case ast.Call(func=ast.Name() as name) if count > 1 and (callee := self._callee(name)):
+                results = self._inline(callee, name, node, 1)
+                return results if len(results) == count else [results[i] for i in callee.visible]
+        return [self._expression(node, 0)]
 
-    def _mistake(
-        self, code: str, message: str, node: ast.expr | ast.stmt, hint: Hint
-    ) -> MistakeError:
-        return MistakeError(code, message, self._snippet.span(node), hint)
+    def _assign(self, names: Sequence[str], node: ast.expr, *, is_result: bool = False) -> None:
+        if isinstance(node, ast.Tuple) and (is_result or len(names) > 1):
+            parts, values = node.elts, [self._expression(each, 0) for each in node.elts]
+        else:
+            parts, values = [node] * len(names), self._several(node, len(names))
+        if len(values) != len(names):
+            owner = f"the op has {len(names)} output(s)" if is_result else f"{len(names)} are named"
+            what = "output" if is_result else "name"
+            hint = f"write one line for each {what}, as in `{names[0]} = ...`"
+            message = f"this gives {len(values)} value(s), but {owner}"
+            raise self._mistake("formula-output", message, node, hint)
+        self.assigned.update(zip(names, values, strict=True))
+        self._sources.update((n, (self._snippet, p)) for n, p in zip(names, parts, strict=True))
+
+    def check_axes(self, output: str, wanted: Sequence[str]) -> None:
+        """Raise at the first part of an output's formula that has an axis too many."""
+        snippet, node = self._sources[output]
+        for axis in self._scope.axes:
+            if axis in self.assigned[output].axes and axis not in wanted:
+                while inner := [c for c in ast.iter_child_nodes(node) if self._has(c, axis)]:
+                    node = inner[0]  # type: ignore[assignment]
+                message = f"the axis `{axis}` is left over, since `{output}` does not have it"
+                hint = (
+                    f"reduce it, as in `sum(..., over={axis})`, or give it to `{output}` in `axes`"
+                )
+                if axis.isdigit():
+                    hint = "give that factor a name in `axes`, as in `half*d`, and unstack it"
+                raise snippet.mistake("formula-axes", message, node, hint)
+
+    def _has(self, node: ast.AST, axis: str) -> bool:
+        return node in self._values and axis in self._values[node].axes
+
+    def _forms(self, depth: int) -> Forms:
+        return Forms(self._snippet, self._scope, self.fixed, lambda n: self._expression(n, depth))
 
     def _expression(self, node: ast.expr, depth: int) -> Expr:
         if depth > MAX_DEPTH:
             message = f"this formula nests more than {MAX_DEPTH} deep"
             raise self._mistake("limit", message, node, "split it into `name = formula` lines")
-        result = self._convert(node, depth + 1)
+        result = self._values[node] = self._convert(node, depth + 1)
         if result.args and result not in self.spans:
-            self.spans[result] = self._snippet.span(node)
+            # Only its index can have the wrong type.
+            is_take = isinstance(node, ast.Call) and result.op == "take" and len(node.args) == 2
+            place = node.args[1] if is_take and isinstance(node, ast.Call) else node
+            self.spans[result] = self._snippet.span(place)
         return result
 
     def _convert(self, node: ast.expr, depth: int) -> Expr:
@@ -192,17 +179,20 @@ class _Parser:
             ):
                 given = self._presence(name)
                 return call("logical_not", given) if isinstance(test, ast.Is) else given
+            case ast.Compare() if matched := self._string_test(node):
+                return matched
             case ast.Compare(left=left, ops=ops, comparators=rest) if all(
                 type(op) in _OPERATORS for op in ops
             ):
                 pairs = zip(ops, pairwise(each(left, *rest)), strict=True)
                 tests = [call(_OPERATORS[type(op)], *pair) for op, pair in pairs]
                 return reduce(lambda a, b: call("bitwise_and", a, b), tests)
-            case ast.Call(func=ast.Name() as function, args=args, keywords=[]):
-                called = self._function(function, len(args))
-                return call(called, *each(*args)) if called in FUNCTIONS else constant(0)
+            case ast.Call(func=ast.Name() as function):
+                return self._call(function, node, depth)
+        self._forms(depth).refuse_torch_form(node)
         hint = "use numbers, argument names, operators, and plain calls such as `exp(x)`"
-        raise self._mistake("formula-syntax", "this is not an elementwise formula", node, hint)
+        message = f"this is not {'a tensor' if self._scope.frame else 'an elementwise'} formula"
+        raise self._mistake("formula-syntax", message, node, hint)
 
     def _name(self, node: ast.Name) -> Expr:
         name = self._snippet.name(node)
@@ -212,13 +202,18 @@ class _Parser:
             if leaf := self._scope.arguments[name]:
                 return leaf
             hint = "formulas read tensors, and attributes that are numbers or bools"
+            hint = f'test it, as in `{name} == "text"`' if name in self._scope.strings else hint
             raise self._mistake("formula-type", f"a formula cannot read `{name}`", node, hint)
         if name in CONSTANTS:
             return constant(CONSTANTS[name])
+        if name in self._scope.axes:
+            hint = f"write `over={name}`, `index({name})` or `size({name})`"
+            raise self._mistake("formula-axes", f"`{name}` is an axis, not a value", node, hint)
         nearest = suggest(name, [*self._scope.arguments, *self.assigned])
-        self._mistakes.append(
-            self._mistake("unknown-name", f"`{name}` is not defined", node, nearest)
-        )
+        unknown = self._mistake("unknown-name", f"`{name}` is not defined", node, nearest)
+        if self._scope.frame:  # with no axes to give it, each later line would seem wrong
+            raise unknown
+        self._mistakes.append(unknown)
         self.assigned[name] = constant(0)  # so that it is reported once
         return self.assigned[name]
 
@@ -229,19 +224,91 @@ class _Parser:
             raise self._mistake("formula-type", f"`{name}` is never None", node, hint)
         return present(name)
 
-    def _function(self, node: ast.Name, given: int) -> str:
-        written = self._snippet.name(node)
+    def _string(self, node: ast.expr) -> str | OwnString | None:
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            return node.value
+        name = self._snippet.name(node) if isinstance(node, ast.Name) else ""
+        return OwnString(name) if name in self._scope.strings - self.assigned.keys() else None
+
+    def _string_test(self, node: ast.Compare) -> Expr | None:
+        """`mode == "a"`, `mode != "a"` or `mode in ("a", "b")`."""
+        left, right = node.left, node.comparators[0]
+        op = node.ops[0] if len(node.ops) == 1 else None
+        if isinstance(op, ast.In | ast.NotIn) and isinstance(right, ast.Tuple | ast.List):
+            own, texts = self._string(left), list(map(self._string, right.elts))
+        elif isinstance(op, ast.Eq | ast.NotEq):
+            sides = sorted(map(self._string, (left, right)), key=lambda each: isinstance(each, str))
+            own, texts = sides[0], sides[1:]
+        else:
+            return None
+        if not (isinstance(own, OwnString) and texts and all(isinstance(t, str) for t in texts)):
+            return None
+        test = reduce(partial(call, "bitwise_or"), [matches(own.name, str(t)) for t in texts])
+        return call("logical_not", test) if isinstance(op, ast.NotEq | ast.NotIn) else test
+
+    def _callee(self, node: ast.Name) -> Callee | None:
+        name = self._snippet.name(node)
+        is_built_in = name in FUNCTIONS or name in ALIASES or name in FORMS
+        return None if is_built_in else self._scope.find(Text(name, self._snippet.span(node)))
+
+    def _passed(self, node: ast.expr, depth: int) -> tuple[Passed, Span]:
+        value: Passed = self._string(node)
+        if value is None and not (isinstance(node, ast.Constant) and node.value is None):
+            value = self._expression(node, depth)
+        return value, self._snippet.span(node)
+
+    def _inline(self, callee: Callee, function: ast.Name, node: ast.Call, depth: int) -> list[Expr]:
+        name, known = self._snippet.name(function), list(callee.scope.arguments)
+        if len(node.args) > len(known):
+            message, hint = f"`{name}` has no more arguments", f"it takes ({', '.join(known)})"
+            raise self._mistake("formula-call", message, node.args[len(known)], hint)
+        given = dict(zip(known, node.args, strict=False))
+        for each in node.keywords:
+            if (key := self._snippet.real_name(each.arg or "**")) in given or key not in known:
+                nearest = suggest(key, [other for other in known if other not in given])
+                raise self._mistake(
+                    "formula-call", f"`{name}` cannot take `{key}` here", each, nearest
+                )
+            given[key] = each.value
+        passed = {key: self._passed(each, depth) for key, each in given.items()}
+        span = self._snippet.span(node)
+        results = Inliner(name, callee, self._scope, passed, span).results(self.fixed)
+        inlined = postorder(results, self.spans.__contains__)
+        self.spans.update((each, span) for each in inlined if each.args)
+        return results
+
+    def _call(self, function: ast.Name, node: ast.Call, depth: int) -> Expr:
+        written = self._snippet.name(function)
         name = ALIASES.get(written, written)
+        if written in FORMS and (name not in FUNCTIONS or node.keywords or len(node.args) == 1):
+            return self._forms(depth).call(written, node)
+        if callee := self._callee(function):
+            if len(callee.visible) > 1:
+                message = f"`{written}` gives {len(callee.visible)} values"
+                raise self._mistake("formula-call", message, node, f"write `a, b = {written}(...)`")
+            return self._inline(callee, function, node, depth)[callee.visible[0]]
         if name not in FUNCTIONS:
-            message, nearest = f"`{written}` is not a function", suggest(written, FUNCTIONS)
-            self._mistakes.append(self._mistake("unknown-function", message, node, nearest))
-            return name
+            nearest = suggest(written, [*FUNCTIONS, *FORMS, *self._scope.siblings])
+            unknown = self._mistake(
+                "unknown-function", f"`{written}` is not a function", function, nearest
+            )
+            if self._scope.frame:
+                raise unknown
+            self._mistakes.append(unknown)
+            return constant(0)
         arity = FUNCTIONS[name].arity
-        if given != arity:
+        if len(node.args) != arity or node.keywords:
+            given = "keywords" if node.keywords else len(node.args)
             message = f"`{written}` takes {arity} argument(s), not {given}"
             hint = f"write `{written}({', '.join('xyz'[:arity])})`"
-            raise self._mistake("formula-syntax", message, node, hint)
-        return name
+            raise self._mistake("formula-syntax", message, function, hint)
+        args = [self._expression(each, depth) for each in node.args]
+        if written in FORMS and not args[0].uniform and args[1] is call("negative", constant(1)):
+            message = f"this is the elementwise {name} of a value and -1, not a reduction"
+            hint = f"{self._forms(depth).dim_hint(written, node)}; otherwise write `{name}`"
+            span = self._snippet.span(node.args[1])
+            self.warnings.append(Diagnostic("formula-axes", message, span, hint, None, "warning"))
+        return call(name, *args)
 
 
 def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
@@ -257,9 +324,14 @@ def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
         if output not in parser.assigned:
             message = f"the formula gives no value to the output `{output}`"
             raise MistakeError("formula-output", message, span, f"add a line `{output} = ...`")
+        if scope.frame:
+            parser.check_axes(output, scope.frame.outputs[output])
     outputs = tuple(parser.assigned[output] for output in scope.outputs)
     names = {value: name for name, value in parser.assigned.items() if value.args}
-    return Formula(outputs, span, text, parser.spans, names)
+    fixed = parser.fixed
+    return Formula(
+        outputs, span, text, parser.spans, names, fixed.counts, fixed.sizes, parser.warnings
+    )
 
 
 @cache

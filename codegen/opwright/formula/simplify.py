@@ -38,6 +38,8 @@ _POWERS: dict[complex, str] = {
 def simplify(node: Expr, kind: Kind) -> Expr:
     """A cheaper form of `node`, or `node` itself. `kind` is that of its arguments."""
     op, args = node.op, node.args
+    if op == "equal" and node.uniform:  # as for a position along a stacked axis
+        args = tuple(arg.args[0] if arg.op == "to_long" else arg for arg in args)
     if op in _FOLDS and all(arg.op == "constant" for arg in args):
         value = _FOLDS[op](*(arg.value for arg in args))
         return node if isinstance(value, int) and abs(value) >= 2**63 else constant(value)
@@ -49,6 +51,13 @@ def simplify(node: Expr, kind: Kind) -> Expr:
         for one, other in (args, args[::-1]):
             if one in _IDENTITIES[op]:
                 return other
+    if op == "add" and all(each.op == "stack" and each.over == args[0].over for each in args):
+        pairs = zip(args[0].args, args[1].args, strict=True)
+        return args[0].with_args(call("add", *pair) for pair in pairs)
+    if op == "unstack" and args[0].op == "stack" and args[0].over == node.over:
+        return args[0].args[int(node.value.real)]
+    if (op == "unstack" and node.over[0] not in args[0].axes) or (op == "detach" and node.uniform):
+        return args[0]
     if op == "add":
         for one, other in (args, args[::-1]):
             if other.op == "negative":

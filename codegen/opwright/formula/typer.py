@@ -1,29 +1,44 @@
 """Types expressions for one dtype class, and reduces them to primitives and conversions."""
 
-from collections.abc import Mapping
-
-from opwright.formula.expr import Expr, Kind, call, postorder
+from opwright.formula.dtypes import DTYPES
+from opwright.formula.expr import Expr, Kind, along, call, postorder
+from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS, NUMBER_DEFINITIONS, lookup
-from opwright.formula.integers import ADAPTERS, Range, beside_narrow, fits_every_dtype, range_of
+from opwright.formula.integers import (
+    ADAPTERS,
+    ANY,
+    Range,
+    beside_narrow,
+    fits_every_dtype,
+    range_of,
+)
 from opwright.formula.parse import expand
+from opwright.formula.scope import AttributeKinds
 from opwright.formula.simplify import simplify
 
 _CONSTANT_KINDS = dict(zip((bool, int, float, complex), Kind, strict=True))
 _LARGEST_EXACT_FLOAT = 2**24
 
-#: The kind of each attribute. A `Scalar` has None, and takes the kind of the operands.
-AttributeKinds = Mapping[str, Kind | None]
-
 
 class RefusedError(Exception):
     """A function does not take values of this kind."""
 
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
+
 
 class Typer:
-    """Lowers expressions whose tensors are of class `kind`, apart from `masks`."""
+    """Lowers expressions whose tensors are of class `kind`, but for `masks` and listed ones.
 
-    def __init__(self, kind: Kind, attributes: AttributeKinds, masks: frozenset[str]) -> None:
+    In a tensor formula, which has a `frame`, every integer that varies is a long.
+    """
+
+    def __init__(
+        self, kind: Kind, attributes: AttributeKinds, masks: frozenset[str], frame: Frame | None
+    ) -> None:
         self.kind = kind
+        self.frame = frame
         self.masks = masks
         self._attributes = attributes
         self._lowered: dict[Expr, Expr] = {}
@@ -34,6 +49,11 @@ class Typer:
     def kind_of(self, lowered: Expr) -> Kind:
         return self._kinds[lowered]
 
+    def tensor_kind(self, name: str) -> Kind:
+        if name in self.masks:
+            return Kind.BOOL
+        return self.frame.kind_of(name, self.kind) if self.frame else self.kind
+
     def is_number(self, lowered: Expr) -> bool:
         """Whether it is an integer that attributes alone decide."""
         return lowered.uniform and self._kinds[lowered] == Kind.INTEGER
@@ -42,9 +62,18 @@ class Typer:
         return lowered in self._longs
 
     def lower(self, root: Expr) -> Expr:
-        for node in postorder([root], self._lowered):
+        for node in postorder([root], self._lowered.__contains__):
             args = [self._lowered[arg] for arg in node.args]
-            self._lowered[node] = self._call(node.op, args) if args else self._leaf(node)
+            if not args:
+                self._lowered[node] = self._leaf(node)
+            elif node.op == "cast":
+                self._lowered[node] = self._cast(node, *args)
+            else:
+                self._lowered[node] = (
+                    self._along(node, args)
+                    if node.over or node.op == "load"
+                    else self._call(node.op, args)
+                )
         return self._lowered[root]
 
     def convert(self, node: Expr, kind: Kind) -> Expr:
@@ -63,7 +92,7 @@ class Typer:
         """`node` as an output. An integer has the operands' dtype there, or else int64."""
         if self._kinds[node] != Kind.INTEGER:
             return node
-        if self.kind != Kind.INTEGER:
+        if self.kind != Kind.INTEGER or self.frame or node.op == "cast":
             return self._long(node)
         if not (node.uniform or node in self._longs):
             return node
@@ -81,7 +110,7 @@ class Typer:
             return True
         if node.op == "multiply" and any(self._ranges[arg] == (0, 1) for arg in node.args):
             return True
-        ends = [end for each in (node, *node.args) for end in self._ranges[each]]
+        ends = [end for each in (node, *node.args) for end in self._ranges.get(each, ANY)]
         return max(map(abs, ends)) <= _LARGEST_EXACT_FLOAT
 
     def _count_in_floats(self, root: Expr) -> Expr:
@@ -107,15 +136,20 @@ class Typer:
         elif node.op == "attribute":
             declared = self._attributes[node.name]
             kind = self.kind if declared is None else declared
+        elif node.op == "tensor":
+            kind = self.tensor_kind(node.name)
         else:
-            kind = Kind.BOOL if node.op == "present" or node.name in self.masks else self.kind
+            kind = Kind.INTEGER if node.op in ("index", "size") else Kind.BOOL
         return self._record(node, kind)
 
     def _record(self, node: Expr, kind: Kind) -> Expr:
         self._kinds[node], self._lowered[node] = kind, node
+        if kind == Kind.COMPLEX and self.frame:
+            raise RefusedError("a formula with axes cannot compute with complex numbers")
         if kind <= Kind.INTEGER:
             self._ranges[node] = (0, 1) if kind == Kind.BOOL else range_of(node, self._ranges)
-        is_counted = node.op == "to_long" or not self._longs.isdisjoint(node.args)
+        is_counted = node.op in ("to_long", "truncated") or not self._longs.isdisjoint(node.args)
+        is_counted |= bool(self.frame) and not node.uniform
         if kind == Kind.INTEGER and is_counted and node.op not in ("wrapped", "fitted"):
             self._longs.add(node)
         return node
@@ -123,6 +157,48 @@ class Typer:
     def _finish(self, node: Expr, common: Kind, result: Kind) -> Expr:
         simpler = simplify(node, common)
         return self._record(node, result) if simpler is node else self.lower(simpler)
+
+    def _as(self, node: Expr, kind: Kind) -> Expr:
+        """`node` as the argument of a form that has no narrow integers."""
+        return self._long(node) if kind == Kind.INTEGER else self.convert(node, kind)
+
+    def _cast(self, node: Expr, value: Expr) -> Expr:
+        own = DTYPES[node.text].kind if node.text else self.kind
+        kind = self.tensor_kind(node.name) if node.name else own
+        if Kind.COMPLEX in (kind, self._kinds[value]):
+            raise RefusedError("`cast` does not take complex values")
+        if kind == Kind.BOOL:
+            return self._call("bool", [value])
+        if kind < self._kinds[value]:
+            value = self._record(call("truncated", value), kind)
+        is_done = value.op == "cast" and value.with_args([value]) is node.with_args([value])
+        return value if is_done else self._record(node.with_args([self._as(value, kind)]), kind)
+
+    def _position(self, node: Expr) -> Expr:
+        if self._kinds[node] != Kind.INTEGER:
+            name = next((each.name for each in postorder([node]) if each.op == "tensor"), "i")
+            hint = (
+                f"list an integer tensor under `infer_meta.dtypes`, as in `{name} : [int32, int64]`"
+            )
+            what = f"an index must be an integer, but this is a {self._kinds[node].label} value"
+            raise RefusedError(what, f"{hint}, or write `cast(..., int64)`")
+        return self._long(node)
+
+    def _along(self, node: Expr, args: list[Expr]) -> Expr:
+        op, (first, *positions) = node.op, args
+        kind = max(self._kinds[arg] for arg in (args if op == "stack" else [first]))
+        if op == "stack":
+            return self._record(node.with_args(self._as(arg, kind) for arg in args), kind)
+        if op in ("amax", "amin") and kind == Kind.BOOL:
+            return self.lower(along("any" if op == "amax" else "all", first, over=node.over))
+        if op in ("any", "all"):
+            first, kind = self._call("bool", [first]), Kind.BOOL
+        elif op in ("sum", "argmax", "argmin"):
+            kind = max(kind, Kind.INTEGER)
+        elif op in ("mean", "centre", "logsumexp", "share"):
+            kind = Kind.FLOATING
+        typed = node.with_args([self._as(first, kind), *map(self._position, positions)])
+        return self._finish(typed, kind, Kind.INTEGER if op.startswith("arg") else kind)
 
     def _of_integers(self, op: str, before: list[Expr], args: list[Expr], result: Kind) -> Expr:
         """A call for each element. `before` is the condition of a `where`."""
@@ -175,6 +251,8 @@ class Typer:
             return self._long(*args)
         if op == "to_integer":
             return self._narrow(*args)
+        if op == "detach" and self._kinds[args[0]] < Kind.FLOATING:
+            return args[0]
         function, kind = lookup(op), self._common_kind(op, args)
         are_numbers, result = all(arg.uniform for arg in args), min(kind, function.gives)
         definition = function.definitions.get(kind)
@@ -200,7 +278,8 @@ class Typer:
     def _compared(self, node: Expr, other: Expr) -> Expr:
         """`x == 0.1` must hold for the half-precision `x` that is nearest to 0.1."""
         exact = node.op == "rounded" or (node.op == "constant" and node.value in (0, 1))
-        if exact or not node.uniform or other.op != "tensor":
+        is_listed = self.frame and other.name in self.frame.dtypes
+        if exact or not node.uniform or other.op != "tensor" or is_listed:
             return node
         return self._finish(call("rounded", node), self.kind, self.kind)
 

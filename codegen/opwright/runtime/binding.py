@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 import torch
 
 from opwright.base.conditions import parse_condition
-from opwright.base.types import Type
+from opwright.base.types import TENSOR, Type
 from opwright.jit import targets
 from opwright.runtime import native, torch_internals
 from opwright.runtime.operands import invoker, pickers
 from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.table import HandWritten, Kernels, Op, Shapes
+from opwright.runtime.table import Formula, HandWritten, Kernels, Op
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,8 @@ class Binding:
     plan: Function | None
     #: A collective's own shape function may ask for the size of a ring, which can change.
     remembers_plans: bool = True
+    #: The positions of the arguments that no plan depends on.
+    unplanned: Sequence[int] = ()
 
 
 def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
@@ -47,16 +49,18 @@ def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
     ]
 
 
-def _planner(
-    label: str, shapes: Shapes, types: Mapping[str, Type], modules: PythonModules
-) -> Function:
+def _planner(label: str, op: Op, types: Mapping[str, Type], modules: PythonModules) -> Function:
     """The shape rules are imported at the first plan, which keeps a start short."""
 
     @cache
     def made() -> Function:
         from opwright.runtime.shape_rules import ShapeRule
+        from opwright.runtime.tensor_rules import TensorRule
 
-        return ShapeRule(label, shapes, types, modules)
+        assert op.shapes
+        if isinstance(op.kernel, HandWritten):
+            return ShapeRule(label, op.shapes, types, modules)
+        return TensorRule(label, op, types, modules)
 
     return lambda arguments, dtype: made()(arguments, dtype)  # noqa: PLW0108
 
@@ -97,14 +101,18 @@ class Binder:
             )
             for device in op.kernel.dtypes
         ]
-        if not isinstance(op.kernel, HandWritten):
-            return Binding(overloads, devices, None, None)
+        plan = _planner(label, op, types, self.modules) if op.shapes else None
+        if isinstance(op.kernel, Formula):
+            names = op.shapes.arguments if op.shapes else ()
+            unplanned = [
+                position
+                for position, (name, type_) in enumerate(zip(names, types.values(), strict=False))
+                if type_ != TENSOR and name not in (op.kernel.axes or ())
+            ]
+            return Binding(overloads, devices, None, plan, unplanned=unplanned)
         call = op.kernel.invoke
         invoke = invoker(label, call, list(types), self.ops, self.modules) if call else None
-        plan: Function | None = None
-        if op.shapes:
-            plan = _planner(label, op.shapes, types, self.modules)
-        elif not (call or op.views):
+        if not (plan or call or op.views):
             plan = partial(_refuse_to_plan, label)
         asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))
         return Binding(overloads, devices, invoke, plan, remembers_plans=not asks_ring)

@@ -5,15 +5,16 @@ import hashlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from opwright.base.names import batched_name
 from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
-from opwright.runtime import native
+from opwright.runtime import index_check, native  # noqa: F401 (`index_check` defines an op)
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compiler_internals import (
     forget_compiled_code,
@@ -26,7 +27,7 @@ from opwright.runtime.loaded import LoadedOps
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource, SourceReader
-from opwright.runtime.table import HandWritten, Op, ProjectLayout
+from opwright.runtime.table import Formula, HandWritten, Op, ProjectLayout
 
 Sources = Mapping[str, KernelSource]
 
@@ -77,10 +78,34 @@ def _decompose(package: str, loaded: LoadedOps, text: str) -> None:
         register_decompositions(loaded, _read_later(package, "_inductor.py", text))
 
 
+def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple[Op, Sources]]:
+    """Each tensor formula, after the op that runs its kernel on a batch for vmap."""
+    twins: set[str] = set()
+    for op, sources in zip(ops, kernels, strict=True):
+        if isinstance(op.kernel, Formula) and op.kernel.axes is not None:
+            name, backward = batched_name(op.name), op.backward
+            if backward and backward.op not in twins:
+                yield op, sources  # with no twin, vmap treats it as it does a hand-written op
+                continue
+            twins.add(op.name)
+            yield (
+                replace(
+                    op,
+                    name=name,
+                    schemas=(f"{name}({op.schemas[0].partition('(')[2]}",),
+                    kernel=replace(op.kernel, batched=True),
+                    backward=backward and replace(backward, op=batched_name(backward.op)),
+                ),
+                sources,
+            )
+        yield op, sources
+
+
 def _define(
     namespace: Namespace, modules: PythonModules, ops: Sequence[Op], kernels: Sequence[Sources]
 ) -> tuple[LoadedOps, str]:
     """Return the ops, and a digest of everything that they may call."""
+    ops, kernels = zip(*_with_twins(ops, kernels), strict=True) if ops else ((), ())
     backward_ops = {op.backward.op for op in ops if op.backward}
     own = list(map(_own_digest, ops, kernels))
     whole = _digest(*own, modules.digest())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from opwright.base.names import batched_name
 from opwright.base.types import TENSOR, Family
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
@@ -60,9 +61,11 @@ class LoadedOps:
         first = namespace.resolve(overloads[0])
         names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
         binding = self._binder.bind(op, names, first, sources)
-        handle = runtime.define(
-            op, binding, self.entries[op.backward.op].handle if op.backward else None
+        backward, twin = (
+            self.entries.get(op.backward.op) if op.backward else None,
+            self.entries.get(batched_name(op.name)),
         )
+        handle = runtime.define(op, binding, backward and backward.handle, twin and twin.handle)
         entry = self.entries[op.name] = LoadedOp(op, handle, binding.invoke)
         if _names_its_device(op, first):
             namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))

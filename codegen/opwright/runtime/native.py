@@ -25,10 +25,10 @@ _MODULE = "opwright_runtime"
 _RUNTIME_UNITS = {
     "autograd": """transforms/autograd transforms/backward_node transforms/gradients
         transforms/inplace callbacks module table""",
-    "dispatch": """dispatch kernels layout storage transforms/autocast transforms/batching
-        formula/execution formula/formula formula/grid formula/promotion formula/staging
-        formula/summing hand_written/hand_written hand_written/plan hand_written/results
-        hand_written/unboxing""",
+    "dispatch": """dispatch kernels layout plan storage transforms/autocast transforms/batching
+        formula/execution formula/formula formula/grid formula/operands formula/promotion
+        formula/staging formula/summing formula/tensor_formula hand_written/hand_written
+        hand_written/results hand_written/unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 

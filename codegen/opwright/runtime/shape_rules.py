@@ -33,6 +33,8 @@ class BoundPlan:
     leading: Mapping[int, Shape | None]
     batched_attributes: Mapping[int, object]
     kernel_broadcasts: bool
+    #: For a tensor formula on real sizes.
+    placed: object = None
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -98,7 +100,7 @@ class ShapeRule:
             counts = [count(arguments) for count in self._counts]
             if any(count is not None and count < 0 for count in counts):
                 raise ShapeError("a list of outputs cannot have a negative length")
-            return BoundAxes(self._axes, self._tensors, named).plan(counts, dtype)
+            return BoundAxes(self._axes, self._tensors, named, shapes.sizes).plan(counts, dtype)
         if self._function:
             return self._from_function(arguments)
         labels = [
@@ -147,11 +149,16 @@ class ShapeRule:
             outputs = [replace(o, batched=False) if isinstance(o, Result) else o for o in outputs]
         return BoundPlan(outputs, leading, changed, plan.kernel_broadcasts)
 
-    def __call__(self, arguments: Sequence[Any], dtype: torch.dtype) -> BoundPlan:
+    def _plan(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> BoundPlan:
+        return self._bind(self._apply_rule(arguments, named, dtype), named, dtype)
+
+    def described(self, arguments: Sequence[Any]) -> dict[str, Any]:
         names = self._shapes.arguments
-        named = dict(zip(names, map(_described, names, arguments), strict=True))
+        return dict(zip(names, map(_described, names, arguments), strict=False))
+
+    def __call__(self, arguments: Sequence[Any], dtype: torch.dtype) -> BoundPlan:
         try:
-            self._check_dtypes(named, _name(dtype))
-            return self._bind(self._apply_rule(arguments, named, _name(dtype)), named, _name(dtype))
+            self._check_dtypes(named := self.described(arguments), _name(dtype))
+            return self._plan(arguments, named, _name(dtype))
         except ShapeError as error:
             raise type(error)(f"{self._label}: {error}") from None

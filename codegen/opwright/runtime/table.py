@@ -25,6 +25,10 @@ class Variant:
     compared: tuple[str, ...] = ()
     #: An integer given for one of these must fit the operands' dtype. Others may wrap around.
     exact: tuple[str, ...] = ()
+    #: For each output a dtype, an argument whose dtype it has, "accumulate", or "" for the usual.
+    dtypes: tuple[str, ...] = ()
+    #: Whether it computes in float64 whatever the operands are.
+    in_double: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,6 +50,18 @@ class Formula(Kernels):
     attributes: tuple[str, ...] = ()
     #: The time for an element, in additions. Dearer formulas use threads sooner.
     cost: int = 1
+    #: After `attributes`, the kernel gets whether each of these strings is this text,
+    tests: tuple[tuple[str, str], ...] = ()
+    #: and then the dtype of each of these tensors.
+    models: tuple[str, ...] = ()
+    #: Tensors that take no part in promotion.
+    unpromoted: tuple[str, ...] = ()
+    #: For a tensor formula, its axes in the order in which the kernel gets their sizes.
+    axes: tuple[str, ...] | None = None
+    #: The outputs of a tensor formula that its kernel can write in place.
+    overwrites: tuple[int, ...] = ()
+    #: Whether every tensor has one more dim in front. The runtime makes such ops for vmap.
+    batched: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +117,9 @@ class Shapes:
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The length of each output that is a list.
     counts: Mapping[str, object] = field(default_factory=dict)
+    #: The sizes that a formula gives to axes, and the axes that must not be empty.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    filled: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from opwright.spec.link.library import Flaws, link_ops
 from opwright.spec.model import Library, Op
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.entries import EntryReader
+from opwright.spec.read.siblings import Siblings
 from opwright.spec.syntax.fields import as_text
 from opwright.spec.syntax.signature import parse_names
 from opwright.spec.syntax.yaml_tree import List, Map, Node, parse_yaml, read_source
@@ -56,6 +57,11 @@ def _items(source: SpecFile, role: str, reporter: Reporter) -> Iterator[Node]:
             raise MistakeError("wrong-shape", "expected a list of entries", document.span, hint)
 
 
+def _name_of(node: Node, role: str) -> str:
+    name = node.values.get(_NAME_KEYS[role]) if isinstance(node, Map) else None
+    return name.value if isinstance(name, Text) else ""
+
+
 class _Reader:
     def __init__(self, sources: Sources, reporter: Reporter) -> None:
         self._sources = sources
@@ -64,6 +70,9 @@ class _Reader:
         self.entries: dict[str, Op] = {}
         self.flaws = Flaws()
         self.lists = LegacyLists()
+        #: The entries of ops that are still to be read, each with its role.
+        self._unread: dict[int, tuple[Node, str]] = {}
+        self._named: dict[str, int] = {}
 
     def _read_entry(self, node: Node, name_key: str) -> bool:
         """Whether its name is known."""
@@ -76,7 +85,10 @@ class _Reader:
                 node.keys[other_key].span,
                 f"move this one to a file whose name ends in `{role}.yaml`",
             )
-        reader, op = EntryReader(node, name_key, self._sources, self._reporter), None
+        reader, op = (
+            EntryReader(node, name_key, self._sources, self._siblings, self._reporter),
+            None,
+        )
         with self._reporter.attempt():
             op = reader.read()
         if (name := reader.name) is None:
@@ -86,7 +98,7 @@ class _Reader:
             related = (first.span, "first declared here")
             raise MistakeError("duplicate-name", message, name.span, "rename one", related)
         self._declared[name.value] = name
-        if reader.failed:
+        if reader.failed or (op and reader.lacks_formula(op)):
             self.flaws.names.add(name.value)
         if reader.signature_failed:
             self.flaws.signatures.add(name.value)
@@ -117,10 +129,32 @@ class _Reader:
         self.flaws.has_unnamed |= nodes is None and role in _NAME_KEYS
         items = [node for node in nodes or [] if not isinstance(node, Text) or node.value]
         for node in items:
-            self._read_item(node, role)
+            if role not in _NAME_KEYS:
+                self._read_item(node, role)
+                continue
+            if name := _name_of(node, role):
+                self._named.setdefault(name, len(self._unread))
+            self._unread[len(self._unread)] = node, role
         if role == "op_compat":
             is_read = nodes is not None and len(self.lists.compat) - entries_before == len(items)
             self.lists.is_whole &= is_read
+
+    def _read_unread(self, number: int) -> None:
+        if number in self._unread:
+            node, role = self._unread.pop(number)
+            self._siblings.reading.append(_name_of(node, role))
+            self._read_item(node, role)
+            self._siblings.reading.pop()
+
+    def _read_named(self, name: str) -> tuple[Op | None, bool]:
+        self._read_unread(self._named[name])
+        return self.entries.get(name), name in self.flaws
+
+    def read_entries(self) -> None:
+        """After all files, since a formula may call one that is further on."""
+        self._siblings = Siblings(list(self._named), self._read_named)
+        for number in list(self._unread):
+            self._read_unread(number)
 
 
 def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
@@ -138,6 +172,7 @@ def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
             hint: Hint = suggest(path.name, [f"{role}.yaml" for role in FILES])
             message = "this file is not read, as its name does not end in a role"
             reporter.warning("unknown-role", message, _start_of(path), hint)
+    reader.read_entries()
     if not has_ops:
         hint = "put the ops in `specs/ops.yaml`, or name their folder with `--specs`"
         if "\n" in str(specs):

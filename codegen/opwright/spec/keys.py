@@ -75,7 +75,10 @@ EXPR_CASES = _alike(
 )
 DEVICE_DTYPES = _alike(PYTHON_DEVICES, "texts", "The dtypes on this device.")
 KERNEL = {
-    "expr": Key(("texts", Section(EXPR_CASES)), "An elementwise formula, in Python's syntax."),
+    "expr": Key(
+        ("texts", Section(EXPR_CASES)),
+        "A formula in Python's syntax. Without `axes`, it is elementwise.",
+    ),
     "dtypes": Key(
         ("texts", Section(DEVICE_DTYPES)),
         "The dtypes after promotion: a list, or a list for each device.",

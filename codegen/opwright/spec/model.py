@@ -114,6 +114,9 @@ class InferMeta:
     addends: tuple[str, ...] = ()
     #: For `axes`, the length of each output that is a list.
     counts: Mapping[str, Operand] = field(default_factory=dict)
+    #: The sizes that a formula gives to axes, and the axes of which it needs an element.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    filled: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,7 +206,7 @@ class Op:
     @property
     def is_elementwise(self) -> bool:
         """Whether its tensors all broadcast together, so that a number can stand for one."""
-        return self.formula is not None
+        return self.formula is not None and self.formula.frame is None
 
     @property
     def hand_written(self) -> HandWritten | None:

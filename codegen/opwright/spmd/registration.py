@@ -39,6 +39,8 @@ class FromAxes:
     sum_over: tuple[str, ...] = ()
     replicate: tuple[str, ...] = ()
     addends: tuple[str, ...] = ()
+    #: The sizes that a formula gives to axes.
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +148,8 @@ class RuleBook:
             case FromAxes() as line:
                 names = dict(zip(arguments, line.arguments, strict=False))
                 named = {name: described(name, arguments[key]) for key, name in names.items()}
-                bound = BoundAxes(parse_axes(line.axes), [names[t] for t in tensors], named)
+                own = [names[each] for each in tensors]
+                bound = BoundAxes(parse_axes(line.axes), own, named, dict(line.sizes))
                 return axes_rule(bound, line.sum_over, line.replicate, line.addends)
             case GradientOf() as line:
                 return self._gradient(line, arguments)

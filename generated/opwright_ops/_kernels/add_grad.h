@@ -2,7 +2,7 @@
 // ops.yaml: derived from `add`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_add_grad {
 namespace {

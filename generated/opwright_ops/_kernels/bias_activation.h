@@ -2,7 +2,7 @@
 // model_ops.yaml: `bias_activation`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_bias_activation {
 namespace {

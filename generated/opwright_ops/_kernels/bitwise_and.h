@@ -2,7 +2,7 @@
 // ops.yaml: `bitwise_and`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_bitwise_and {
 namespace {

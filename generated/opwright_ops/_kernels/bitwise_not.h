@@ -2,7 +2,7 @@
 // ops.yaml: `bitwise_not`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_bitwise_not {
 namespace {

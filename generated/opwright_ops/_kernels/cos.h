@@ -2,7 +2,7 @@
 // ops.yaml: `cos`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_cos {
 namespace {

@@ -2,7 +2,7 @@
 // backward.yaml: `cos_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_cos_grad {
 namespace {

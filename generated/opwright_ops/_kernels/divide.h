@@ -2,7 +2,7 @@
 // ops.yaml: `divide`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_divide {
 namespace {

@@ -2,7 +2,7 @@
 // backward.yaml: `divide_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_divide_grad {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: `elementwise_pow`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_elementwise_pow {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: `exp`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_exp {
 namespace {

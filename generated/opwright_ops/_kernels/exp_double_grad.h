@@ -2,7 +2,7 @@
 // backward.yaml: derived from `exp_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_exp_double_grad {
 namespace {

@@ -2,7 +2,7 @@
 // backward.yaml: `exp_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_exp_grad {
 namespace {

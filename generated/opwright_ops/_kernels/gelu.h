@@ -2,7 +2,7 @@
 // ops.yaml: `gelu`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_gelu {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: derived from `gelu`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_gelu_double_grad {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: derived from `multiply`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_multiply_double_grad {
 namespace {

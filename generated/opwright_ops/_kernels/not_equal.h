@@ -2,7 +2,7 @@
 // ops.yaml: `not_equal`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_not_equal {
 namespace {

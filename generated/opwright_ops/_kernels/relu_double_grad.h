@@ -2,7 +2,7 @@
 // backward.yaml: derived from `relu_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_relu_double_grad {
 namespace {

@@ -2,7 +2,7 @@
 // backward.yaml: `relu_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_relu_grad {
 namespace {

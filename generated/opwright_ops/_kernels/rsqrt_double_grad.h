@@ -2,7 +2,7 @@
 // backward.yaml: derived from `rsqrt_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_rsqrt_double_grad {
 namespace {

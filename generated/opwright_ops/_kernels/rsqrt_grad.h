@@ -2,7 +2,7 @@
 // backward.yaml: `rsqrt_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_rsqrt_grad {
 namespace {

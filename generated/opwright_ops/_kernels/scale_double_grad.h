@@ -2,7 +2,7 @@
 // ops.yaml: derived from `scale`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_scale_double_grad {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: derived from `scale`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_scale_grad {
 namespace {
@@ -16,14 +16,14 @@ struct FloatingFormula {
   using Outputs = Types<T>;
   static constexpr bool kVectorisable = true;
 
-  bool bias_after_scale;
   bool uniform;
   Real scale;
+  bool bias_after_scale;
 
   explicit FloatingFormula(const Number* attributes) {
-    bias_after_scale = bool(number_as<bool>(attributes[1]));
     uniform = bool(math::logical_not(number_as<bool>(attributes[1])));
     scale = Real(number_as<double>(attributes[0]));
+    bias_after_scale = bool(number_as<bool>(attributes[1]));
   }
 
   template <typename Float, typename Bool>
@@ -44,14 +44,14 @@ struct ComplexFormula {
   using Outputs = Types<T>;
   static constexpr bool kVectorisable = false;
 
-  bool bias_after_scale;
   bool uniform;
   Complex uniform2;
+  bool bias_after_scale;
 
   explicit ComplexFormula(const Number* attributes) {
-    bias_after_scale = bool(number_as<bool>(attributes[1]));
     uniform = bool(math::logical_not(number_as<bool>(attributes[1])));
     uniform2 = Complex(math::conj(number_as<c10::complex<double>>(attributes[0])));
+    bias_after_scale = bool(number_as<bool>(attributes[1]));
   }
 
   template <typename Float, typename Bool>

@@ -2,7 +2,7 @@
 // ops.yaml: `sin`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_sin {
 namespace {

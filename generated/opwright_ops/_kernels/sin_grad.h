@@ -2,7 +2,7 @@
 // ops.yaml: derived from `sin`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_sin_grad {
 namespace {

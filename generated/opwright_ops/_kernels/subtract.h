@@ -2,7 +2,7 @@
 // ops.yaml: `subtract`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_subtract {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: derived from `subtract`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_subtract_double_grad {
 namespace {
@@ -16,14 +16,14 @@ struct FloatingFormula {
   using Outputs = Types<T>;
   static constexpr bool kVectorisable = true;
 
+  bool uniform;
   bool has_x_grad_grad;
   bool has_y_grad_grad;
-  bool uniform;
 
   explicit FloatingFormula(const Number* attributes) {
+    uniform = bool(bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1])));
     has_x_grad_grad = bool(number_as<bool>(attributes[0]));
     has_y_grad_grad = bool(number_as<bool>(attributes[1]));
-    uniform = bool(bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1])));
   }
 
   template <typename Float, typename Bool>
@@ -44,14 +44,14 @@ struct ComplexFormula {
   using Outputs = Types<T>;
   static constexpr bool kVectorisable = false;
 
+  bool uniform;
   bool has_x_grad_grad;
   bool has_y_grad_grad;
-  bool uniform;
 
   explicit ComplexFormula(const Number* attributes) {
+    uniform = bool(bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1])));
     has_x_grad_grad = bool(number_as<bool>(attributes[0]));
     has_y_grad_grad = bool(number_as<bool>(attributes[1]));
-    uniform = bool(bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1])));
   }
 
   template <typename Float, typename Bool>

@@ -2,7 +2,7 @@
 // ops.yaml: derived from `subtract`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_subtract_grad {
 namespace {

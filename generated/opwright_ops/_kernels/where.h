@@ -2,7 +2,7 @@
 // ops.yaml: `where`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_where {
 namespace {

@@ -2,7 +2,7 @@
 // ops.yaml: derived from `where`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_where_double_grad {
 namespace {

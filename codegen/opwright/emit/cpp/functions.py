@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opwright.base.types import Family, Type
 from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
-from opwright.emit.cpp.spelling import Namer, literal
+from opwright.emit.cpp.spelling import Namer, literal, string_literal
 from opwright.emit.text import origin
 from opwright.formula.dtypes import DTYPES
 from opwright.spec.model import Argument, Op, Operand, Output, Reference, Symbol
@@ -58,8 +58,7 @@ def _constant(value: Operand) -> str:
     if isinstance(value, tuple):
         return f"{{{', '.join(map(_constant, value))}}}"
     if isinstance(value, str):
-        escaped = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in value.encode())
-        return f'"{"".join(escaped)}"'
+        return string_literal(value)
     if isinstance(value, Symbol) and value.name:
         if not value.is_dtype:
             return f'at::Device("{value.name}")'

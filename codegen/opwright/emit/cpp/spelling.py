@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from opwright.base.names import unused_name
 from opwright.emit.statements import INFIX, Statements
+from opwright.formula.dtypes import DTYPES
 from opwright.formula.expr import Expr, Kind, Number
 from opwright.formula.functions import CONVERSIONS
 from opwright.formula.typer import Typer
@@ -21,10 +22,14 @@ _KEYWORDS_AND_MACROS = """
     template this thread_local throw true try typedef typeid typename typeof union unix unsigned
     using virtual void volatile while xor xor_eq
 """
-_OWN_NAMES = "apply attributes number_as rounded"
+_OWN_NAMES = """
+    add_one apply are_dense attributes call check_index for_each for_each_row for_lanes lanes math
+    number_as padded rounded run std tensor threads to_floats
+"""
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.
 _SAFE = re.compile(r"(?!s[ait]_|sigev_|\w*_t$)[a-z][a-z0-9_]*")
+_PLAIN = re.compile(r"[A-Za-z0-9_ `.]")
 
 #: The C++ type of each kind: for one element or vector, and for what attributes alone decide.
 ELEMENT_TYPES = dict(zip(Kind, ("Bool", "Int", "Float", "Complex"), strict=True))
@@ -57,16 +62,25 @@ def literal(value: Number) -> str:
     return "math::kNaN" if math.isnan(value) else "-" * (value < 0) + "math::kInfinity"
 
 
+def string_literal(text: str) -> str:
+    parts = (chr(b) if _PLAIN.fullmatch(chr(b)) else f"\\{b:03o}" for b in text.encode())
+    return f'"{"".join(parts)}"'
+
+
 class CppStatements(Statements):
+    """`dtypes` has the variable with the dtype of each tensor that a value is cast like."""
+
     def __init__(
         self,
         typer: Typer,
         types: Mapping[Kind, str],
         given: Callable[[Expr], str | None],
         namer: Namer,
+        dtypes: Mapping[str, str],
     ) -> None:
         super().__init__(typer, given, namer.fresh)
         self._types = types
+        self._dtypes = dtypes
 
     def _type(self, node: Expr) -> str:
         is_long = self._typer.is_long(node) and not node.uniform
@@ -83,12 +97,26 @@ class CppStatements(Statements):
             return f"math::where({value}, {type_}(1), {type_}(0))"
         if op == "to_long":
             return f"math::fitted<int64_t>({value})"
-        is_cast = op.startswith("to_") or (op == "wrapped" and not node.uniform)
+        is_cast = op.startswith(("to_", "truncated")) or (op == "wrapped" and not node.uniform)
         return f"{type_}({value})" if is_cast else f"math::{op}<Int>({value})"
+
+    def _cast(self, node: Expr, value: str) -> str:
+        verb = "wrap" if self._typer.kind_of(node) == Kind.INTEGER else "round"
+        words = self._typer.frame.words(node.name) if self._typer.frame and node.name else {""}
+        only = node.text or (next(iter(words)) if len(words) == 1 else "")
+        if node.name and only not in DTYPES:
+            return (
+                f"math::{verb}_like{'<T>' * (verb == 'round')}({value}, {self._dtypes[node.name]})"
+            )
+        return f"math::{verb}_to<{DTYPES[only].cpp if only else 'T'}>({value})"
 
     def _spell(self, node: Expr) -> str:
         op, type_, kind = node.op, self._type(node), self._typer.kind_of(node)
         args = [self._text[arg] for arg in node.args]
+        if op == "cast":
+            return self._cast(node, args[0])
+        if op == "detach":
+            return self._bracketed(node.args[0], args[0])
         if op in INFIX:
             text = self._infix(INFIX[op], node.args, args)
             # C++ widens bools and small integers to int. Wrap around as the dtype does.

@@ -102,6 +102,19 @@ at::SymDimVector read_sizes(py::handle shape) {
   return sizes;
 }
 
+Placed read_placed(py::handle given) {
+  Placed placed{given.attr("sizes").cast<std::vector<int64_t>>(),
+                given.attr("rest").cast<std::vector<int64_t>>()};
+  for (const py::handle operand : given.attr("operands")) {
+    auto& axes = placed.operands.emplace_back();
+    for (const py::handle axis : operand) {
+      const auto [dim, step, rest_dims] = axis.cast<std::tuple<int64_t, int64_t, int64_t>>();
+      axes.push_back({dim, step, rest_dims});
+    }
+  }
+  return placed;
+}
+
 Plan read_plan(const Op& op, py::handle given) {
   Plan plan;
   for (const py::handle output : given.attr("outputs")) {
@@ -129,6 +142,9 @@ Plan read_plan(const Op& op, py::handle given) {
         position, torch::jit::toIValue(value, op.schema().arguments().at(position).real_type()));
   }
   plan.kernel_broadcasts = given.attr("kernel_broadcasts").cast<bool>();
+  if (const py::object placed = given.attr("placed"); !placed.is_none()) {
+    plan.placed = read_placed(placed);
+  }
   return plan;
 }
 
@@ -164,13 +180,14 @@ Callback distribution_callback(const Op& op, py::handle function) {
   };
 }
 
-std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool remembers) {
+std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool remembers,
+                                      Positions ignored) {
   return std::make_unique<Planner>(
       [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype) {
         const InPython in_python;
         return read_plan(op, function(python_arguments(op, arguments), dtype_object(dtype)));
       },
-      remembers);
+      remembers, ignored);
 }
 
 std::function<const KernelList*()> kernel_loader(py::handle function) {

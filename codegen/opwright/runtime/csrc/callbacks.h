@@ -27,7 +27,8 @@ Callback kernel_callback(const Op& op, pybind11::handle function);
 Callback distribution_callback(const Op& op, pybind11::handle function);
 
 // `function(arguments, dtype)` returns a Plan.
-std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers);
+std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers,
+                                      Positions ignored);
 
 // `function()` returns the address of a KernelList.
 std::function<const KernelList*()> kernel_loader(pybind11::handle function);

@@ -86,7 +86,8 @@ void register_kernels(const Op& op, const Registrar& registrar) {
   }
   if (op.formula) {
     for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
-      registrar.add<run_formula>(key);
+      op.is_elementwise() ? registrar.add<run_formula>(key)
+                          : registrar.add<run_tensor_formula>(key);
     }
   } else {
     // It serves every device, and calls with no tensor to dispatch on.
@@ -112,7 +113,8 @@ void install_overload(const Op& op, const Overload& overload, bool in_place) {
     for (const auto& kernels : each.devices) {
       devices.push_back(kernels->device);
     }
-    return std::tuple(each.is_composite(), each.formula.has_value(), each.autocast, devices);
+    return std::tuple(each.is_composite(), each.formula.has_value(), each.is_elementwise(),
+                      each.autocast, devices);
   };
   const Op* before = entry.op.exchange(&op);
   if (before == nullptr || keys_depend_on(*before) != keys_depend_on(op)) {

@@ -182,10 +182,11 @@ void define_schema(const std::string& text, const py::dict& defaults) {
                                                              {at::Tag::pt2_compliant_tag}));
 }
 
-py::capsule define(py::handle entry, py::handle binding, py::handle backward) {
-  const Op* op = read_op(entry, binding, op_in(backward)).release();
+py::capsule define(py::handle entry, py::handle binding, py::handle backward, py::handle batched) {
+  Op* op = read_op(entry, binding, op_in(backward)).release();
+  op->batched = op->formula && op->formula->batched ? op : op_in(batched);
   install(*op);
-  return py::capsule(op);
+  return py::capsule(static_cast<const Op*>(op));
 }
 
 py::object entry_point(py::handle op, bool in_place, py::handle general) {

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "hand_written/plan.h"
+#include "plan.h"
 #include "values.h"
 
 namespace opwright {
@@ -19,9 +19,17 @@ namespace opwright {
 // The dtype classes, in promotion order.
 enum class Kind { Bool, Integer, Floating, Complex };
 
+// The dtype of an output. With none of these, it follows from the output's kind.
+struct Stated {
+  std::optional<c10::ScalarType> dtype;
+  std::optional<size_t> like;  // the position of a tensor
+  bool accumulates = false;
+};
+
 // How a formula behaves for one dtype class.
 struct Variant {
   std::vector<Kind> outputs;
+  std::vector<Stated> dtypes;  // for each output, or empty
   Positions reads;
   Positions masks;
   Positions compared;
@@ -35,6 +43,12 @@ struct Formula {
   Positions promoted_attributes;  // the Scalars
   Positions presence_attributes;  // optional tensors, as in `x is None`
   int64_t cost = 1;
+  std::vector<std::pair<size_t, std::string>> tests;
+  std::vector<size_t> models;
+  Positions unpromoted;
+  bool has_axes = false;
+  Positions overwrites;
+  bool batched = false;
 };
 
 // A Python function, from an op's arguments to its results.
@@ -110,6 +124,8 @@ struct Op {
   HandWritten hand_written;
   std::vector<std::unique_ptr<DeviceKernels>> devices;
   std::unique_ptr<Planner> planner;
+  // For a tensor formula, the op that takes a batch in front of each tensor. It may be this one.
+  const Op* batched = nullptr;
   // Runs the op on DTensors, above autograd, and gives no results if there are none among the
   // arguments. It is set once DTensor has been imported.
   mutable std::atomic<const Callback*> distribute{nullptr};
@@ -120,7 +136,7 @@ struct Op {
   bool is_optional(size_t at) const { return opwright::is_optional(schema().arguments()[at]); }
 
   // Its tensors all broadcast together, so that a number can stand for one.
-  bool is_elementwise() const { return formula.has_value(); }
+  bool is_elementwise() const { return formula && !formula->has_axes; }
 
   // Whether torch sees the ops that it calls, and not the op itself. A view must be so: torch
   // tracks aliases for its own ops only.
@@ -172,6 +188,7 @@ c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys();
 
 // The kernels that `install` registers.
 void run_formula(const Call& call);
+void run_tensor_formula(const Call& call);
 void run_hand_written(const Call& call);
 void run_with_autocast(const Call& call);
 void run_with_autograd(const Call& call);

@@ -105,12 +105,27 @@ HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entr
   return kernel;
 }
 
+Stated read_stated(const c10::FunctionSchema& schema, py::handle word) {
+  const auto text = word.cast<std::string>();
+  const auto position = schema.argumentIndexWithName(text);
+  if (position && holds_tensors(schema.arguments()[*position])) {
+    return {std::nullopt, *position};
+  }
+  if (text.empty() || text == "accumulate") {
+    return {std::nullopt, std::nullopt, !text.empty()};
+  }
+  return {read_dtype(py::module_::import("torch").attr(word))};
+}
+
 Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
   Formula formula;
   for (const auto [kind, source] : py::dict(entry.attr("variants"))) {
     Variant& variant = formula.variants[static_cast<size_t>(read_kind(kind))].emplace();
     for (const py::handle output : source.attr("outputs")) {
       variant.outputs.push_back(read_kind(output));
+    }
+    for (const py::handle word : source.attr("dtypes")) {
+      variant.dtypes.push_back(read_stated(schema, word));
     }
     variant.reads = read_positions(schema, source.attr("reads"));
     variant.masks = read_positions(schema, source.attr("masks"));
@@ -130,6 +145,17 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
     }
   }
   formula.cost = entry.attr("cost").cast<int64_t>();
+  for (const py::handle test : entry.attr("tests")) {
+    formula.tests.emplace_back(position_in(schema, test[py::int_(0)]),
+                               test[py::int_(1)].cast<std::string>());
+  }
+  for (const py::handle name : entry.attr("models")) {
+    formula.models.push_back(position_in(schema, name));
+  }
+  formula.unpromoted = read_positions(schema, entry.attr("unpromoted"));
+  formula.has_axes = !entry.attr("axes").is_none();
+  formula.overwrites = read_indices(entry.attr("overwrites"));
+  formula.batched = entry.attr("batched").cast<bool>();
   return formula;
 }
 
@@ -192,7 +218,8 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
     op->invoke = kernel_callback(*op, invoke);
   }
   if (const py::object plan = binding.attr("plan"); !plan.is_none()) {
-    op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>());
+    op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>(),
+                               read_indices(binding.attr("unplanned")));
   }
   if (backward != nullptr) {
     op->backward = read_backward(schema, entry.attr("backward"), *backward);

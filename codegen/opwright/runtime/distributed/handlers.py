@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+from opwright.base.names import batched_name
 from opwright.runtime import native, torch_internals
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import DistributedOp
@@ -19,6 +20,7 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
 
 
 def register_rules(package: str, loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
+    lines = {**{batched_name(name): Replicated() for name in loaded.entries}, **lines}
     book = RuleBook(lines, lambda reference: loaded.modules.lazy(reference)())
     for entry in loaded.entries.values():
         (name, overloads), *in_place = entry.forms.items()

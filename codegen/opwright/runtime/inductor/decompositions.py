@@ -1,21 +1,26 @@
 """Shows Inductor a formula as torch's own ops, so that it fuses with its neighbours."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cmp_to_key, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opwright.axes.binding import BoundAxes
 from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.runtime.inductor.axes import TracingAxes
 from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.tracing import Tracing, UntraceableError
 from opwright.runtime.loaded import LoadedOp, LoadedOps
+from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.table import Formula, Variant
+from opwright.runtime.tensor_rules import TensorRule, axis_sizes
 from opwright.shapes.symbolic import known
 
+Form = Callable[..., list[Tensor]]
 #: The traced form of an op for each class of dtypes.
-Forms = Mapping[str, Callable[..., list[Tensor]]]
+Forms = Mapping[str, Form]
 
 _KINDS = {
     torch.bool: "bool",
@@ -24,10 +29,11 @@ _KINDS = {
 }
 
 
-def _operand(on: Tracing, dtype: torch.dtype, variant: Variant, name: str, value: Any) -> Any:
+def _operand(on: Tracing, kernel: Formula, variant: Variant, name: str, value: Any) -> Any:
     """Return a tensor argument in the dtype that the kernel computes in."""
     if value is None or name not in variant.reads:
         return value
+    dtype = value.dtype if name in kernel.unpromoted else on.dtype_of()
     if name in variant.masks or dtype == torch.bool:
         return on.mask(value)
     if not dtype.is_floating_point:
@@ -56,39 +62,77 @@ def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
     return copy.permute([order.index(dim) for dim in range(len(order))])
 
 
-def _decomposition(entry: LoadedOp, overload: Any, forms: Forms) -> Callable[..., Any]:
-    names, kernel = torch_internals.argument_names(overload), entry.op.kernel
+def _elementwise(
+    form: Form, on: Tracing, operands: list[Any], expected: list[Any], tensors: list[Tensor]
+) -> list[Any]:
+    results = []
+    for value, fake in zip(form(on, *operands), expected, strict=True):
+        whole = torch.broadcast_tensors(value, *tensors)[0]
+        results.append(result := None if fake is None else _laid_out(whole, fake))
+        if result is not None and not _lies_as(result, fake):
+            raise UntraceableError
+    return results
+
+
+def _along_axes(
+    form: Form, on: TracingAxes, operands: list[Any], expected: list[Any], bound: BoundAxes
+) -> list[Any]:
+    aligned = [
+        on.aligned(value, bound.inputs[name]) if isinstance(value, Tensor) else value
+        for name, value in zip(bound.arguments, operands, strict=True)
+    ]
+    return [
+        None if fake is None else _laid_out(on.arranged(value, items, fake.shape), fake)
+        for value, items, fake in zip(form(on, *aligned), bound.outputs, expected, strict=True)
+    ]
+
+
+def _decomposition(
+    entry: LoadedOp, overload: Any, forms: Forms, modules: PythonModules
+) -> Callable[..., Any]:
+    types, kernel = torch_internals.argument_types(overload), entry.op.kernel
+    names, label = (
+        list(types)[: len(types) - bool(entry.op.output_mask)],
+        "::".join(torch_internals.name_of(overload)),
+    )
     assert isinstance(kernel, Formula)
+    rule = TensorRule(label, entry.op, types, modules) if entry.op.shapes else None
+
+    def traced(arguments: Sequence[Any], dtype: torch.dtype, expected: list[Any]) -> list[Any]:
+        tensors = {
+            n: each for n, each in zip(names, arguments, strict=False) if isinstance(each, Tensor)
+        }
+        device = next(each for each in (*expected, *tensors.values()) if each is not None).device
+        variant, form = kernel.variants[_KINDS[dtype]], forms[_KINDS[dtype]]
+        dtypes = {name: each.dtype for name, each in tensors.items()}
+        on = Tracing(dtype, device, dtypes, in_double=variant.in_double)
+        if rule:
+            bound = rule.bind(rule.described(arguments))
+            sizes = axis_sizes(bound, kernel.axes or ())
+            if any(known(size == 0) for size in sizes.values()):
+                raise UntraceableError
+            on = TracingAxes(on, sizes, bound.leading, label)
+        operands = list(map(partial(_operand, on, kernel, variant), names, arguments))
+        if isinstance(on, TracingAxes):
+            return _along_axes(form, on, operands, expected, bound)
+        return _elementwise(form, on, operands, expected, list(tensors.values()))
 
     def decomposed(*given: Any) -> Any:
         """NotImplemented leaves the op as it is."""
         arguments = torch_internals.with_defaults(overload, given)
-        tensors = [each for each in arguments if isinstance(each, Tensor)]
         if any(isinstance(each, torch.SymFloat | torch.SymBool | complex) for each in arguments):
             return NotImplemented
         plain = (1 if isinstance(each, torch.SymInt) else each for each in arguments)
         dtype = native.runtime().kernel_dtype(entry.handle, *plain)
-        if _KINDS.get(dtype) not in forms or any(each.dtype not in _KINDS for each in tensors):
+        dtypes = [each.dtype for each in arguments if isinstance(each, Tensor)]
+        if _KINDS.get(dtype) not in forms or any(each not in _KINDS for each in dtypes):
             return NotImplemented
         with compiler_internals.unrecorded():
             fakes = overload(*arguments)
-        expected = list(fakes) if isinstance(fakes, tuple) else [fakes]
-        device = next((each.device for each in expected if each is not None), tensors[0].device)
-        on, variant = Tracing(dtype, device), kernel.variants[_KINDS[dtype]]
-        own = len(names) - bool(entry.op.output_mask)
         try:
-            operands = map(partial(_operand, on, dtype, variant), names[:own], arguments)
-            values = forms[_KINDS[dtype]](on, *operands)
+            results = traced(arguments, dtype, list(fakes) if isinstance(fakes, tuple) else [fakes])
         except (UntraceableError, ArithmeticError, TypeError, ValueError):
             return NotImplemented  # Python has no value for what the attributes decide
-        results = []
-        for value, fake in zip(values, expected, strict=True):
-            result = None
-            if fake is not None:
-                whole = torch.broadcast_tensors(value, *tensors)[0]
-                if not _lies_as(result := _laid_out(whole, fake), fake):
-                    return NotImplemented
-            results.append(result)
         return tuple(results) if isinstance(fakes, tuple) else results[0]
 
     return decomposed
@@ -96,7 +140,7 @@ def _decomposition(entry: LoadedOp, overload: Any, forms: Forms) -> Callable[...
 
 def register_decompositions(loaded: LoadedOps, module: Mapping[str, Any]) -> None:
     """`module` has the names of a package's `_inductor.py`, or in format 1 of its `_steps.py`."""
-    forms: dict[str, dict[str, Callable[..., list[Tensor]]]] = {}
+    forms: dict[str, dict[str, Form]] = {}
     for (op, kind), function in module.get("FORMULAS", {}).items():
         forms.setdefault(op, {})[kind] = function
     for (op, kind), steps in module.get("STEPS", {}).items():
@@ -105,7 +149,9 @@ def register_decompositions(loaded: LoadedOps, module: Mapping[str, Any]) -> Non
         forms.setdefault(op, {})[kind] = partial(run_steps, names, steps)
     compiler_internals.set_decompositions(
         {
-            overload: _decomposition(entry, overload, forms[op]) if op in forms else None
+            overload: _decomposition(entry, overload, forms[op], loaded.modules)
+            if op in forms
+            else None
             for op, entry in loaded.entries.items()
             for overload in entry.forms[entry.name]
         }

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,17 +27,34 @@ def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
     return total
 
 
+def _concrete(number: Any) -> Any:
+    """The compiled code then serves only this value of a symbolic size."""
+    types: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return types[type(number)](number) if type(number) in types else number
+
+
 class UntraceableError(Exception):
     """This call is left to the op's kernel, which gives its result or says what is wrong."""
 
 
 class Tracing:
-    """One call of a formula, for a kernel of `dtype` on `device`."""
+    """One call of a formula, for a kernel of `dtype` on `device`.
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+    `dtypes` has that of each tensor argument, as it was given.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        dtypes: Mapping[str, torch.dtype],
+        *,
+        in_double: bool,
+    ) -> None:
+        self._dtype, self._device, self._dtypes = dtype, device, dtypes
         is_float = dtype.is_floating_point
-        self._float = torch.promote_types(dtype, torch.float32) if is_float else torch.float64
+        is_narrow = is_float and not in_double
+        self._float = torch.promote_types(dtype, torch.float32) if is_narrow else torch.float64
         self._int = torch.int64 if is_float or dtype == torch.bool else dtype
         self._on_cpu = device.type == "cpu"
         self._has_halves = self._on_cpu and dtype in (torch.float16, torch.bfloat16)
@@ -71,6 +88,33 @@ class Tracing:
             raise UntraceableError
         return values
 
+    def dtype_of(self, name: str = "") -> torch.dtype:
+        return self._dtypes.get(name, self._dtype)
+
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Inductor drops a conversion to a narrow float and back, so arithmetic rounds instead."""
+        if dtype.itemsize >= x.dtype.itemsize:
+            return x
+        if dtype.itemsize == 1 or not dtype.is_floating_point:
+            return x.to(dtype).to(x.dtype)
+        if not self._on_cpu:
+            raise UntraceableError  # a GPU would fuse the product and the difference below
+        if x.dtype == torch.float64 and dtype.itemsize == 2:  # torch rounds twice too
+            return self.cast(x.float(), dtype).double()
+        narrow, spare = torch.finfo(dtype), torch.finfo(dtype).eps / torch.finfo(x.dtype).eps
+        # Veltkamp's split keeps the leading bits. Large values are scaled, or it would overflow.
+        size = x.abs()
+        scaled = torch.where(size > 1, size * 2.0**-32, size)
+        spread = scaled * (spare + 1)
+        leading = spread - (spread - scaled)
+        normal = torch.where(size > 1, leading * 2.0**32, leading)
+        # Below the normal numbers, the steps are all alike, as they are beside this one.
+        magic = 1.5 * narrow.tiny * spare
+        rounded = torch.where(size < narrow.tiny, (size + magic) - magic, normal)
+        return torch.where(
+            (rounded > narrow.max) | (size * 0.5 > narrow.max), math.inf, rounded
+        ).copysign(x)
+
     # What attributes alone decide. Whatever raises here is left to the kernel.
 
     def known(self, number: Any) -> Any:
@@ -80,6 +124,7 @@ class Tracing:
         return number
 
     def of_numbers(self, function: Any, *numbers: float) -> Any:
+        numbers = tuple(map(_concrete, numbers))
         with torch_internals.outside_tracing():
             tensors = (torch.tensor(n, dtype=_WIDEST[type(n)], device="cpu") for n in numbers)
             return function(*tensors).item()
@@ -90,6 +135,7 @@ class Tracing:
     def pow(self, base: Any, exponent: Any) -> Any:
         if isinstance(base, Tensor):
             return torch.pow(base, exponent)
+        base, exponent = _concrete(base), _concrete(exponent)
         if isinstance(base, float) or isinstance(exponent, float) or exponent < 0:
             return math.pow(base, exponent)
         if (base.bit_length() - 1) * exponent > _MOST_BITS:
@@ -106,7 +152,8 @@ class Tracing:
         return limits.min <= operator.index(number) <= limits.max
 
     def fitted(self, number: int, dtype: torch.dtype | None = None) -> int:
-        if not self.fits(number, dtype):
+        is_size = isinstance(number, torch.SymInt) and dtype == torch.int64
+        if not (is_size or self.fits(number, dtype)):
             raise UntraceableError
         return number
 

@@ -1,17 +1,21 @@
 """`backward : auto`: derives a backward op from a formula."""
 
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
+from opwright.axes.model import Axes
 from opwright.base.names import unused_name
 from opwright.base.types import TENSOR
 from opwright.diagnostics import MistakeError, Span
 from opwright.formula.derive import differentiate
-from opwright.formula.expr import TRUE, Expr, Kind, constant, present, tensor
+from opwright.formula.expr import TRUE, Expr, Kind, constant, present, substitute, tensor
+from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.lower import leaf_names
-from opwright.formula.parse import Formula
-from opwright.formula.size import check_compile_time
-from opwright.spec.model import Argument, Backward, Gradient, Op, Origin, Output
+from opwright.formula.scope import Formula
+from opwright.schedule.size import check_compile_time
+from opwright.spec.link.backward_shapes import counterparts, forward_patterns
+from opwright.spec.model import Argument, Backward, Gradient, InferMeta, Op, Origin, Output
 from opwright.spec.syntax.signature import check_size
 
 
@@ -31,6 +35,7 @@ def _output_grads(op: Op, kernel: FormulaKernel, span: Span) -> dict[int, Argume
         if any(program.output_kinds[index] >= Kind.FLOATING for program in programs)
     ]
     taken, grads = {argument.name for argument in op.arguments}, {}
+    taken.update(kernel.frame.outputs if kernel.frame else ())
     for index in indices:
         name = unused_name(f"{op.outputs[index].name}_grad", taken)
         taken.add(name)
@@ -41,56 +46,88 @@ def _output_grads(op: Op, kernel: FormulaKernel, span: Span) -> dict[int, Argume
 def _gradients(
     op: Op, kernel: FormulaKernel, grads: dict[int, Argument]
 ) -> dict[Kind, dict[str, Expr]]:
-    seeds = [
-        (present(grad.name) if grad.optional else TRUE, tensor(grad.name)) if grad else None
-        for grad in map(grads.get, range(len(op.outputs)))
-    ]
+    seeds: list[tuple[Expr, Expr] | None] = [None] * len(op.outputs)
+    for index, grad in grads.items():
+        axes = kernel.frame.outputs[op.outputs[index].name] if kernel.frame else ()
+        seeds[index] = present(grad.name) if grad.optional else TRUE, tensor(grad.name, axes)
     programs = kernel.differentiable_programs
     return {kind: differentiate(program, seeds) for kind, program in programs.items()}
 
 
-def _kernel(forward: FormulaKernel, formulas: dict[Kind, Formula]) -> FormulaKernel:
+def _saved_outputs(op: Op, kernel: FormulaKernel) -> dict[int, Expr]:
+    """The results that are read, not computed again: as in torch, those of a softmax."""
+    program = kernel.programs[Kind.FLOATING] if kernel.frame else None
+    return {
+        index: tensor(output.name, axes)
+        for index, output in enumerate(op.outputs)
+        if kernel.frame and program and program.outputs[index].op == "share"
+        for axes in [kernel.frame.outputs[output.name]]
+        if program.outputs[index].axes == set(axes) and program.stored[index] in ("", "accumulate")
+    }
+
+
+def _differentiated(
+    op: Op, kernel: FormulaKernel, found: Mapping[Kind, Container[str]]
+) -> list[int]:
+    """The positions of the inputs that get a gradient. A zero needs an output for its shape."""
+    tensors = {index: each.name for index, each in enumerate(op.arguments) if each.is_tensor}
+    if kernel.frame:
+        kind_of = kernel.programs[Kind.FLOATING].typer.tensor_kind
+        chosen = [index for index, name in tensors.items() if kind_of(name) == Kind.FLOATING]
+    else:
+        chosen = [i for i, name in tensors.items() if any(name in each for each in found.values())]
+    return chosen or list(tensors)[:1]
+
+
+def _shapes(op: Op, backward: Backward) -> tuple[InferMeta, Frame]:
+    """Each tensor of the backward op is like its counterpart in the forward."""
+    assert op.formula and op.formula.frame and op.infer_meta
+    like = forward_patterns(op) or {}
+    entry, others = backward.op, counterparts(op, backward)
+    words = zip(op.outputs, op.formula.programs[Kind.FLOATING].stored, strict=True)
+    listed = {**op.formula.frame.dtypes, **{each.name: (word,) for each, word in words if word}}
+    inputs = {each.name: like[others[each.name]] for each in entry.tensors}
+    outputs = {each.name: like[others[each.name]] for each in entry.outputs}
+    frame = Frame(
+        {name: pattern.axes for name, pattern in inputs.items()},
+        {name: pattern.axes for name, pattern in outputs.items()},
+        {
+            **{name: listed[others[name]] for name in inputs if others[name] in listed},
+            **{name: (others[name],) for name in outputs},
+        },
+        op.formula.frame.counts,
+    )
+    own = Axes(tuple(inputs.values()), tuple(outputs.values()))
+    return InferMeta(own, sizes=op.infer_meta.sizes), frame
+
+
+def _kernel(
+    forward: FormulaKernel, formulas: dict[Kind, Formula], frame: Frame | None
+) -> FormulaKernel:
     dtypes = {
         device: kept
         for device, listed in forward.dtypes.items()
         if (kept := tuple(dtype for dtype in listed if dtype.kind in formulas))
     }
-    kernel = build_kernel(formulas, forward.attributes, dtypes)
+    kernel = build_kernel(formulas, forward.attributes, dtypes, frame)
     if forward.promotes_to.get(Kind.FLOATING) == Kind.COMPLEX:
         return replace(kernel, promotes_to={Kind.FLOATING: Kind.COMPLEX})
     return kernel
 
 
-def derive_backward(op: Op, span: Span) -> Backward:
-    kernel = op.formula
-    assert kernel
-    grads = _output_grads(op, kernel, span)
-    if not grads:
-        message = f"`{op.name}` has no floating-point or complex result to differentiate"
-        raise MistakeError("bad-backward", message, span, "remove `backward`")
-    by_kind = _gradients(op, kernel, grads)
-    tensors = [index for index, argument in enumerate(op.arguments) if argument.is_tensor]
-    inputs = [
-        index
-        for index in tensors
-        if any(op.arguments[index].name in found for found in by_kind.values())
-    ] or tensors[:1]
-
-    formulas = {}
-    for kind, found in by_kind.items():
-        zero = constant(0j if kind == Kind.COMPLEX else 0.0)
-        formulas[kind] = Formula(tuple(found.get(op.arguments[i].name, zero) for i in inputs), span)
-    backward_kernel = _kernel(kernel, formulas)
-    what = f"the derived `{_name(op)}`"
-    check_compile_time(backward_kernel.programs, backward_kernel.dtypes.values(), what, span)
-
-    # Every tensor is passed on, read or not, so that operands promote as they did in the forward.
-    used = backward_kernel.names("attribute")
-    attributes = [index for index, argument in enumerate(op.arguments) if argument.name in used]
+def _signature(
+    op: Op,
+    inputs: Sequence[int],
+    extra: Sequence[tuple[Argument, Origin]],
+    used: Container[str],
+    span: Span,
+) -> Backward:
+    """Every tensor is passed on, read or not, so that operands promote as in the forward."""
+    own = [(each, Origin("input", index)) for index, each in enumerate(op.arguments)]
     sources = [
-        *((op.arguments[index], Origin("input", index)) for index in tensors),
-        *((grad, Origin("output_grad", index)) for index, grad in grads.items()),
-        *((op.arguments[index], Origin("input", index)) for index in attributes),
+        *(pair for pair in own if pair[0].is_tensor),
+        *extra,
+        *(pair for pair in own if not pair[0].is_tensor and pair[0].name in used),
     ]
     arguments = tuple(replace(argument, default=None) for argument, _ in sources)
     taken, outputs = {argument.name for argument in arguments}, []
@@ -98,24 +135,53 @@ def derive_backward(op: Op, span: Span) -> Backward:
         outputs.append(Output(unused_name(f"{op.arguments[index].name}_grad", taken), TENSOR, span))
         taken.add(outputs[-1].name)
     check_size(arguments, outputs, span)
+    source = op.derived_from or op.name
+    return Backward(
+        Op(_name(op), span, arguments, tuple(outputs), public=False, derived_from=source),
+        tuple(origin for _, origin in sources),
+        tuple(Gradient(index, frozenset()) for index in inputs),
+        frozenset(i for i, each in enumerate(op.arguments) if each.is_tensor) - frozenset(inputs),
+    )
+
+
+def derive_backward(op: Op, span: Span) -> Backward:
+    kernel = op.formula
+    assert kernel
+    if not (grads := _output_grads(op, kernel, span)):
+        message = f"`{op.name}` has no floating-point or complex result to differentiate"
+        raise MistakeError("bad-backward", message, span, "remove `backward`")
+    by_kind, saved = _gradients(op, kernel, grads), _saved_outputs(op, kernel)
+    inputs, formulas = _differentiated(op, kernel, by_kind), {}
+    for kind, found in by_kind.items():
+        zero = constant(0j if kind == Kind.COMPLEX else 0.0)
+        read = {kernel.programs[kind].outputs[index]: leaf for index, leaf in saved.items()}
+        values = (substitute(found.get(op.arguments[i].name, zero), read) for i in inputs)
+        formulas[kind] = Formula(tuple(values), span)
+
+    roots = tuple(root for formula in formulas.values() for root in formula.outputs)
+    used = leaf_names(roots, "attribute", "matches")
+    # An attribute may give the size of an axis.
+    used.update(kernel.attributes.keys() & kernel.frame.order if kernel.frame else ())
+    extra = [
+        *((Argument(leaf.name, TENSOR, span), Origin("output", i)) for i, leaf in saved.items()),
+        *((grad, Origin("output_grad", index)) for index, grad in grads.items()),
+    ]
+    backward = _signature(op, inputs, extra, used, span)
+    rule, frame = _shapes(op, backward) if kernel.frame else (None, None)
+    derived = _kernel(kernel, formulas, frame)
+    if not frame:  # the gradient of a result that is cast has that dtype, which must not spread
+        programs = kernel.differentiable_programs.values()
+        cast = {grad.name for i, grad in grads.items() if any(p.stored[i] for p in programs)}
+        derived = replace(derived, unpromoted=kernel.unpromoted | cast)
+    check_compile_time(derived, f"the derived `{_name(op)}`", span)
 
     # A condition that is dropped must still look like one, so masks are always kept.
-    masks = frozenset().union(*(each.typer.masks for each in backward_kernel.programs.values()))
+    masks = frozenset().union(*(each.typer.masks for each in derived.programs.values()))
     gradients = tuple(
         Gradient(
-            index,
-            masks | leaf_names(tuple(f.outputs[position] for f in formulas.values()), "tensor"),
+            index, masks | leaf_names(tuple(f.outputs[at] for f in formulas.values()), "tensor")
         )
-        for position, index in enumerate(inputs)
+        for at, index in enumerate(inputs)
     )
-    derived = Op(
-        _name(op),
-        span,
-        arguments,
-        tuple(outputs),
-        backward_kernel,
-        public=False,
-        derived_from=op.derived_from or op.name,
-    )
-    origins = tuple(origin for _, origin in sources)
-    return Backward(derived, origins, gradients, frozenset(tensors) - frozenset(inputs))
+    entry = replace(backward.op, kernel=derived, infer_meta=rule)
+    return replace(backward, op=entry, gradients=gradients)

@@ -85,7 +85,7 @@ def _constant_inputs(op: Op, with_gradient: Sequence[int]) -> frozenset[int]:
         for index, argument in enumerate(op.arguments)
         if argument.is_tensor and index not in with_gradient
     }
-    if not others or not op.formula:
+    if not (others and op.formula and op.is_elementwise):
         return frozenset()
     programs = op.formula.differentiable_programs.values()
     varying = {name for program in programs for name in differentiable_inputs(program)}
@@ -101,7 +101,7 @@ def _check_defaults_hide_nothing(entry: Op, origins: Sequence[Origin], reporter:
         for index, argument in enumerate(entry.forward.arguments)
         if not argument.is_tensor and index not in passed
     ]
-    read = entry.formula.names("attribute") if entry.formula else set()
+    read = entry.formula.names("attribute", "matches") if entry.formula else set()
     for argument, origin in zip(entry.arguments, origins, strict=True):
         if origin.of == "default" and dropped and argument.name in read:
             message = f"`{argument.name}` is not in the forward, so it always has its default"

@@ -23,7 +23,7 @@ def _counterpart(op: Op, origin: Origin) -> str:
     return (op.arguments if origin.of == "input" else op.outputs)[origin.index].name
 
 
-def _counterparts(op: Op, backward: Backward) -> dict[str, str]:
+def counterparts(op: Op, backward: Backward) -> dict[str, str]:
     """For each tensor of the backward op, the forward's that has its shape and dtype."""
     entry = backward.op
     sources = zip(entry.arguments, backward.origins, strict=True)
@@ -34,7 +34,7 @@ def _counterparts(op: Op, backward: Backward) -> dict[str, str]:
     }
 
 
-def _forward_patterns(op: Op) -> dict[str, Pattern] | None:
+def forward_patterns(op: Op) -> dict[str, Pattern] | None:
     tensors, outputs = [each.name for each in op.tensors], [each.name for each in op.outputs]
     if op.is_elementwise:
         return dict.fromkeys([*tensors, *outputs], Pattern((ELLIPSIS,)))
@@ -46,11 +46,14 @@ def _forward_patterns(op: Op) -> dict[str, Pattern] | None:
 
 
 def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
-    declared = op.infer_meta.dtypes if op.infer_meta else {}
+    declared = dict(op.infer_meta.dtypes if op.infer_meta else {})
+    for program in op.formula.differentiable_programs.values() if op.formula else ():
+        pairs = zip(op.outputs, program.stored, strict=True)
+        declared.update({output.name: (word,) for output, word in pairs if word})
     passed, own = _passed_inputs(op, backward), {each.name for each in op.arguments}
     outputs = {output.name for output in backward.op.outputs}
     dtypes: dict[str, tuple[str, ...]] = {}
-    for name, counterpart in _counterparts(op, backward).items():
+    for name, counterpart in counterparts(op, backward).items():
         words = declared.get(counterpart, ())
         is_known = all(word in passed or word not in own for word in words)
         if name in outputs and counterpart in passed:
@@ -61,26 +64,36 @@ def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
     return dtypes
 
 
-def _from_axes(op: Op, backward: Backward, patterns: Mapping[str, Pattern]) -> InferMeta | None:
+def _from_axes(
+    op: Op, backward: Backward, patterns: Mapping[str, Pattern], may_be_none: bool = True
+) -> InferMeta | None:
     entry, passed = backward.op, _passed_inputs(op, backward)
-    counterparts = _counterparts(op, backward)
+    others = counterparts(op, backward)
 
     def dims(name: str) -> Pattern:
-        return patterns[counterparts[name]].testing(passed)
+        return patterns[others[name]].testing(passed)
 
     def gradient(name: str) -> Pattern:
-        given = passed.get(counterparts[name])
-        if given and entry.passable[given].optional:
+        given = passed.get(others[name])
+        if given and entry.passable[given].optional and may_be_none:
             return Pattern((Branch(Test(given, None), Pattern((ABSENT,)), dims(name)),))
         return dims(name)
 
     try:
         inputs = tuple(dims(tensor.name) for tensor in entry.tensors)
         axes = Axes(inputs, tuple(gradient(output.name) for output in entry.outputs))
-        check_axes(axes, entry)
-        return InferMeta(axes=axes, counts=list_counts(entry), dtypes=_dtypes(op, backward))
+        check_axes(axes, entry, sizes := op.infer_meta.sizes if op.infer_meta else {})
+        return InferMeta(axes, counts=list_counts(entry), dtypes=_dtypes(op, backward), sizes=sizes)
     except (KeyError, AxesError, MistakeError):  # it lacks an argument that the shapes depend on
         return None
+
+
+def axes_for_formula(op: Op, backward: Backward) -> InferMeta | None:
+    """None unless the forward op has axes, and they do not depend on a test."""
+    patterns = forward_patterns(op) if op.infer_meta else None
+    if not patterns or any(isinstance(i, Branch) for p in patterns.values() for i in p.items):
+        return None
+    return _from_axes(op, backward, patterns, may_be_none=False)
 
 
 def _model_of(op: Op, backward: Backward, position: int) -> str | None:
@@ -109,6 +122,6 @@ def with_implied_shapes(op: Op, backward: Backward) -> Backward:
     entry = backward.op
     if entry.infer_meta or not entry.needs_infer_meta:
         return backward
-    patterns = _forward_patterns(op)
+    patterns = forward_patterns(op)
     implied = (patterns and _from_axes(op, backward, patterns)) or _from_inputs(op, backward)
     return replace(backward, op=replace(entry, infer_meta=implied))

@@ -11,6 +11,7 @@ from opwright.spec.model import Argument, Forward, Op, Output
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.implementation import ImplementationReader
 from opwright.spec.read.paddle_keys import read_paddle_keys
+from opwright.spec.read.siblings import Siblings
 from opwright.spec.read.testing import read_testing
 from opwright.spec.syntax import signature
 from opwright.spec.syntax.fields import Fields, as_text, check_known, known_names
@@ -53,8 +54,11 @@ def _check_default_order(arguments: Sequence[Argument]) -> None:
 class EntryReader:
     """Reads the entry whose name is under `name_key`, which is "op" or "backward_op"."""
 
-    def __init__(self, node: Node, name_key: str, sources: Sources, reporter: Reporter) -> None:
+    def __init__(
+        self, node: Node, name_key: str, sources: Sources, siblings: Siblings, reporter: Reporter
+    ) -> None:
         self._sources = sources
+        self._siblings = siblings
         self._reporter = reporter
         self._errors_before = reporter.error_count
         self._is_backward = name_key == "backward_op"
@@ -68,6 +72,10 @@ class EntryReader:
     @property
     def failed(self) -> bool:
         return self._reporter.error_count > self._errors_before
+
+    def lacks_formula(self, op: Op) -> bool:
+        """Whether its formula could not be read, as happens when one that it calls could not."""
+        return not self.failed and "expr" in self._entry.section("kernel") and not op.formula
 
     @contextmanager
     def _reading_signature(self) -> Iterator[None]:
@@ -91,7 +99,7 @@ class EntryReader:
             forward = self._forward()
         with attempt():
             self.backward = self._entry.text("backward")
-        how = ImplementationReader(self._entry, self._sources, self._reporter)
+        how = ImplementationReader(self._entry, self._sources, self._siblings, self._reporter)
         if arguments is None or outputs is None or (self._is_backward and forward is None):
             how.check_without_signature()
             return None

@@ -1,20 +1,27 @@
 """Reads a `kernel` section that has a formula."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from math import prod
 
 from opwright.base.types import TENSOR, Family
-from opwright.diagnostics import MistakeError, Reporter, Span
-from opwright.formula.dtypes import DEVICES
+from opwright.diagnostics import MistakeError, Reporter, Span, Text
+from opwright.formula.dtypes import DEVICES, GROUPS
 from opwright.formula.expr import Expr, Kind, attribute, postorder, tensor
+from opwright.formula.forms import FixedSizes
+from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.parse import Formula, Scope, parse_formula
-from opwright.formula.size import check_compile_time
+from opwright.formula.parse import parse_formula
+from opwright.formula.scope import Callee, Formula, Scope
+from opwright.schedule.size import check_compile_time
 from opwright.spec.keys import EXPR_CASES
-from opwright.spec.model import Argument, Output
+from opwright.spec.model import Argument, Op, Output
 from opwright.spec.read.dtype_lists import read_dtypes
+from opwright.spec.read.siblings import Siblings
 from opwright.spec.syntax.fields import Fields
 from opwright.spec.syntax.yaml_tree import Map
 
+_MOST_PARTS = 64
 # The kind of a Scalar is that of its value.
 _ATTRIBUTE_KINDS = {
     Family.BOOL: Kind.BOOL,
@@ -36,24 +43,86 @@ def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], s
         raise MistakeError("formula-type", "a formula needs a tensor for its shape", span, hint)
 
 
-def _leaf(argument: Argument) -> Expr | None:
+def _leaf(argument: Argument, frame: Frame | None) -> Expr | None:
     if argument.is_tensor:
-        return tensor(argument.name)
+        return tensor(argument.name, frame.inputs[argument.name] if frame else ())
     is_number = argument.type.family.is_number and not argument.type.is_sequence
     return attribute(argument.name) if is_number else None
 
 
-def _read_formulas(section: Fields, scope: Scope) -> dict[Kind, Formula]:
-    cases, labels = section, {"expr": "default"}
+def _scope(op: Op, frame: Frame | None) -> Scope:
+    singles = {each.name: family for each in op.arguments if (family := each.type.single)}
+    return Scope(
+        {each.name: _leaf(each, frame) for each in op.arguments},
+        frozenset(each.name for each in op.arguments if each.optional),
+        [output.name for output in op.outputs],
+        {
+            name: _ATTRIBUTE_KINDS.get(family)
+            for name, family in singles.items()
+            if family.is_number
+        },
+        frozenset(name for name, family in singles.items() if family is Family.STRING),
+        {a.name: a.default for a in op.arguments if isinstance(a.default, int | float | str)},
+        frame,
+    )
+
+
+def _read_formulas(section: Fields, scope: Scope, siblings: Siblings) -> dict[Kind, Formula]:
+    cases, keys = section, {"default": "expr"}
     if isinstance(section.nodes["expr"], Map):
         cases = section.section("expr")
-        labels = {label: label for label in cases.keys if label in EXPR_CASES}
-    parsed = {
-        label: parse_formula(cases.texts(key), cases.nodes[key].span, scope)
-        for key, label in labels.items()
-    }
-    chosen = {kind: parsed.get(kind.label) or parsed.get("default") for kind in Kind}
-    return {kind: formula for kind, formula in chosen.items() if formula}
+        keys = {label: label for label in cases.keys if label in EXPR_CASES}
+    called: list[FormulaKernel] = []
+
+    def parse(key: str, kind: Kind) -> Formula:
+        def find(name: Text) -> Callee | None:
+            if not ((op := siblings.formula(name)) and (kernel := op.formula)):
+                return None
+            called.append(kernel)
+            formula = kernel.formulas.get(kind) or next(iter(kernel.formulas.values()))
+            return Callee(_scope(op, kernel.frame), formula, op.visible_outputs)
+
+        called.clear()
+        own = replace(scope, find=find, siblings=siblings.names)
+        return parse_formula(cases.texts(key), cases.nodes[key].span, own)
+
+    formulas: dict[Kind, Formula] = {}
+    for label, key in keys.items():
+        kinds = [
+            kind for kind in Kind if label == (kind.label if kind.label in keys else "default")
+        ]
+        formula, callees = parse(key, min(kinds, default=Kind.FLOATING)), list(called)
+        # A call takes the callee's formula for the same class of dtypes, if that has several.
+        differ = any(len({*map(id, each.formulas.values())}) > 1 for each in callees)
+        for kind in kinds:
+            if all(kind in each.formulas for each in callees):
+                formulas[kind] = parse(key, kind) if differ else formula
+    return dict(sorted(formulas.items()))
+
+
+def _with_counts(frame: Frame, formulas: Mapping[Kind, Formula], span: Span) -> Frame:
+    fixed = FixedSizes()
+    for formula in formulas.values():
+        for axis, count in formula.sizes.items():
+            fixed.fix(axis, count, span, is_stacked=axis in formula.counts)
+    if prod(fixed.counts.values()) > _MOST_PARTS:
+        message = (
+            f"the stacked axes of this formula have more than {_MOST_PARTS} positions together"
+        )
+        raise MistakeError("limit", message, span, "read a longer axis with `take`")
+    return replace(frame, counts=fixed.counts)
+
+
+def _check_cast_models(kernel: FormulaKernel, span: Span) -> None:
+    """A kernel is compiled for one class of dtypes, and can choose only among the usual ones."""
+    for name in sorted(kernel.names("cast")) if kernel.frame else ():
+        assert kernel.frame
+        words = kernel.frame.words(name)
+        kinds = {kernel.frame.kind_of(word, Kind.FLOATING) for word in words}
+        if len(kinds) > 1 or (len(words) > 1 and not words.isdisjoint(GROUPS["float8"])):
+            message = f"`{name}.dtype` may be of too different dtypes to cast to"
+            hint = f"list only integers, only 16- to 64-bit floats, or one dtype for `{name}`"
+            raise MistakeError("formula-type", message, span, hint)
 
 
 def _warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
@@ -75,32 +144,32 @@ def _warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
 
 
 def read_formula_kernel(
-    section: Fields, arguments: Sequence[Argument], outputs: Sequence[Output], reporter: Reporter
+    section: Fields, op: Op, frame: Frame | None, siblings: Siblings, reporter: Reporter
 ) -> FormulaKernel | None:
     """None if there is a mistake, which has been reported."""
     node, errors_before = section.nodes["expr"], reporter.error_count
-    leaves = {argument.name: _leaf(argument) for argument in arguments}
-    optional = frozenset(argument.name for argument in arguments if argument.optional)
     with reporter.attempt():
         listed = read_dtypes(section, DEVICES, reporter)
         dtypes = listed if isinstance(listed, dict) else dict.fromkeys(DEVICES, listed)
-    with reporter.attempt():
-        _check_signature(arguments, outputs, node.span)
-        scope = Scope(leaves, optional, [output.name for output in outputs])
-        formulas = _read_formulas(section, scope)
+    _check_signature(op.arguments, op.outputs, node.span)
+    formulas = _read_formulas(section, scope := _scope(op, frame), siblings)
     if reporter.error_count > errors_before:
         return None
 
+    if frame:
+        frame = _with_counts(frame, formulas, node.span)
+        if "cpu" not in dtypes:
+            message, hint = "a formula with axes runs only on the CPU", "list `cpu` in `dtypes`"
+            raise MistakeError("formula-type", message, node.span, hint)
+        dtypes = {"cpu": dtypes["cpu"]}
     for dtype in (dtype for listed in dtypes.values() for dtype in listed):
         if dtype.kind not in formulas:
             hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"
             raise MistakeError("formula-type", f"no formula covers {dtype.name}", node.span, hint)
-    attributes = {
-        argument.name: _ATTRIBUTE_KINDS.get(argument.type.family)
-        for argument in arguments
-        if leaves[argument.name] and not argument.is_tensor
-    }
-    kernel = build_kernel(formulas, attributes, dtypes)
-    check_compile_time(kernel.programs, kernel.dtypes.values(), "this formula", node.span)
+    kernel = build_kernel(formulas, scope.attributes, dtypes, frame)
+    _check_cast_models(kernel, node.span)
+    check_compile_time(kernel, "this formula", node.span)
     _warn_of_inverted_flags(kernel, reporter)
+    for warning in (each for formula in formulas.values() for each in formula.warnings):
+        reporter.add(warning)
     return kernel

@@ -2,23 +2,37 @@
 
 from dataclasses import replace
 
-from opwright.diagnostics import Reporter, Text
+from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.formula.forms import NeedsAxesError
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec import keys
-from opwright.spec.model import HandWritten, Op
+from opwright.spec.model import HandWritten, InferMeta, Op
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.dtype_lists import read_dtypes
+from opwright.spec.read.formula_axes import frame_of, read_formula_axes, with_needs_of
 from opwright.spec.read.formulas import read_formula_kernel
 from opwright.spec.read.hand_written import KernelReader, select_by_data_type
 from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
+from opwright.spec.read.siblings import Siblings, implied_axes
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
 from opwright.spec.syntax.fields import Fields
 
 
+def _required_axes(forward: Op, entry: Op) -> InferMeta:
+    if rule := implied_axes(forward, entry):
+        return rule
+    message = f"the axes of `{entry.name}` do not follow from those of its forward"
+    hint = "check its `forward` and its arguments, or give it `infer_meta.axes` of its own"
+    raise MistakeError("bad-axes", message, entry.span, hint)
+
+
 class ImplementationReader:
-    def __init__(self, entry: Fields, sources: Sources, reporter: Reporter) -> None:
+    def __init__(
+        self, entry: Fields, sources: Sources, siblings: Siblings, reporter: Reporter
+    ) -> None:
         self._entry = entry
+        self._siblings = siblings
         self._sources = sources
         self._reporter = reporter
         # A misspelt key has been reported, and is probably the one that seems to be missing.
@@ -41,11 +55,29 @@ class ImplementationReader:
         with self._reporter.attempt():
             read_param(section.nodes.get("param"), op)
             select_by_data_type(HandWritten(), section, op)
-        kernel = read_formula_kernel(section, op.arguments, op.outputs, self._reporter)
+        meta, forward, rule = self._section("infer_meta"), None, None
+        if text := meta.text("axes"):
+            self._refuse_beside("axes", meta.keys, "func")
+            rule = read_formula_axes(text, meta, op)
+        elif (forward := self._siblings.forward_of(op)) and forward.formula and forward.infer_meta:
+            rule = _required_axes(forward, op)
+        try:
+            return self._with_formula(section, op, rule, text)
+        except NeedsAxesError:
+            # Beside a hand-written forward, a formula is elementwise unless it names an axis.
+            if not (forward and (rule := implied_axes(forward, op))):
+                raise
+            return self._with_formula(section, op, rule, text)
+
+    def _with_formula(
+        self, section: Fields, op: Op, rule: InferMeta | None, text: Text | None
+    ) -> Op:
+        frame = frame_of(op, rule) if rule else None
+        kernel = read_formula_kernel(section, op, frame, self._siblings, self._reporter)
         if kernel is None:
             return op
         self._check_unbuffered_are_unread(kernel)
-        return replace(op, kernel=kernel)
+        return replace(op, kernel=kernel, infer_meta=rule and with_needs_of(kernel, rule, op, text))
 
     def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:
         for name in self._entry.texts("no_need_buffer"):
@@ -97,7 +129,10 @@ class ImplementationReader:
             op = replace(op, spmd_rule=rule)
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
-            self._refuse_beside("expr", section.keys, "axes", "dtypes", "sum_over", "replicate")
+            self._refuse_beside("expr", section.keys, "sum_over", "replicate")
+            if "dtypes" in section and "axes" not in section:
+                message, hint = "`dtypes` needs `axes`", 'add them, as in `axes : "... -> ..."`'
+                self._reporter.error("conflicting-keys", message, section.keys["dtypes"].span, hint)
             read_param(section.nodes.get("param"), op)
             if func := section.text("func"):
                 check_func_exists(func, self._sources, self._reporter)

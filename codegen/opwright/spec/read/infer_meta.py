@@ -1,6 +1,7 @@
 """Reads the `infer_meta` section of an entry."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Pattern, Size, Test, axis_names
@@ -53,11 +54,24 @@ def _check_pattern(pattern: Pattern, op: Op, bound: set[str], optional: bool) ->
             raise AxesError(f"no input gives the size of `{unknown[0]}`", str(hint), item.where)
 
 
-def check_axes(axes: Axes, op: Op) -> None:
-    """Raises AxesError unless they fit the op's signature."""
+def check_counts(axes: Axes, op: Op) -> None:
     _check_count(axes.inputs, [tensor.name for tensor in op.tensors], "tensor argument")
     _check_count(axes.outputs, [output.name for output in op.outputs], "output")
-    bound = set(axis_names(axes.inputs))
+
+
+@contextmanager
+def located_in(text: Text) -> Iterator[None]:
+    """Report an AxesError at its place in the `axes` that were written."""
+    try:
+        yield
+    except AxesError as error:
+        raise MistakeError("bad-axes", str(error), text.locate(*error.where), error.hint) from None
+
+
+def check_axes(axes: Axes, op: Op, fixed: Iterable[str] = ()) -> None:
+    """Raise AxesError unless they fit the op's signature. A formula gives the `fixed` sizes."""
+    check_counts(axes, op)
+    bound = {*axis_names(axes.inputs), *fixed}
     bound |= {each.name for each in op.arguments if each.type.is_integer}
     for pattern, part in zip(axes.inputs, op.tensors, strict=False):
         _check_pattern(pattern, op, bound, part.optional)
@@ -82,10 +96,8 @@ def list_counts(op: Op) -> dict[str, Operand]:
 
 def _read_axes(section: Fields, op: Op) -> InferMeta:
     text = as_text(section.nodes["axes"], "axes")
-    try:
+    with located_in(text):
         check_axes(axes := parse_axes(text.value), op)
-    except AxesError as error:
-        raise MistakeError("bad-axes", str(error), text.locate(*error.where), error.hint) from None
     every = set(axis_names(axes.inputs))
     kept = every.intersection(*(axis_names([each]) for each in axes.outputs))
 
@@ -137,7 +149,7 @@ def _fits_builtin(name: Text, param: Sequence[Operand], op: Op, reporter: Report
     return False
 
 
-def _read_dtypes(section: Fields, op: Op) -> dict[str, tuple[str, ...]]:
+def read_tensor_dtypes(section: Fields, op: Op) -> dict[str, tuple[str, ...]]:
     outputs = [output.name for output in op.outputs]
     names = [*(tensor.name for tensor in op.tensors), *outputs]
     models = [a.name for a in op.arguments if a.type == TENSOR or a.type.family is Family.DTYPE]
@@ -177,7 +189,7 @@ def read_infer_meta(
         if key in values and needed not in values:
             message = f"`{key}` needs `{needed}`"
             raise MistakeError("missing-key", message, section.keys[key].span, "add that key")
-    dtypes = _read_dtypes(section, op)
+    dtypes = read_tensor_dtypes(section, op)
     if "axes" in values:
         return replace(_read_axes(section, op), dtypes=dtypes)
     param = read_param(values.get("param"), op)

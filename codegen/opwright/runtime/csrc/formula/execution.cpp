@@ -39,7 +39,10 @@ class Binding {
  public:
   Binding(const Op& op, const Promotion& promotion, Arguments arguments,
           c10::ArrayRef<at::Tensor> outputs, Sums sums)
-      : data_(outputs.size() + op.operands.size(), nullptr), numbers_(data_.size()), sums_(sums) {
+      : data_(outputs.size() + op.operands.size(), nullptr),
+        numbers_(data_.size()),
+        sums_(sums),
+        attributes_(attributes_of(op, arguments, promotion.dtype)) {
     size_t operand = 0;
     for (const at::Tensor& output : outputs) {
       if (output.defined()) {
@@ -60,12 +63,6 @@ class Binding {
         numbers_[operand] = number_in(arguments[position]);
       }
       ++operand;
-    }
-    for (const size_t position : op.formula->attributes) {
-      const c10::IValue& value = arguments[position];
-      attributes_.push_back(op.formula->presence_attributes.has(position)
-                                ? Number{0, 0, tensor_in(value) || is_number(value)}
-                                : number_in(value));
     }
   }
 
@@ -188,6 +185,32 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
 }
 
 }  // namespace
+
+void check_readable(const Op& op, const Tensors& tensors) {
+  for (const at::Tensor* tensor : tensors) {
+    TORCH_CHECK_NOT_IMPLEMENTED(is_supported(tensor->scalar_type()), op.name,
+                                ": formulas cannot read ", tensor->scalar_type(), " tensors");
+  }
+}
+
+c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
+                                          c10::ScalarType dtype) {
+  const Formula& formula = *op.formula;
+  c10::SmallVector<Number, 4> numbers;
+  for (const size_t position : formula.attributes) {
+    const c10::IValue& value = arguments[position];
+    numbers.push_back(formula.presence_attributes.has(position)
+                          ? Number{0, 0, tensor_in(value) || is_number(value)}
+                          : number_in(value));
+  }
+  for (const auto& [position, text] : formula.tests) {
+    numbers.push_back({0, 0, arguments[position].toStringView() == text});
+  }
+  for (const size_t position : formula.models) {
+    numbers.push_back({0, 0, static_cast<int64_t>(dtype_like(arguments[position], dtype))});
+  }
+  return numbers;
+}
 
 void execute(const Op& op, const Promotion& promotion, Arguments arguments,
              c10::ArrayRef<at::Tensor> outputs, bool dense, Sums sums) {

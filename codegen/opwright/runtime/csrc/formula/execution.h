@@ -2,8 +2,15 @@
 #pragma once
 
 #include "formula/promotion.h"
+#include "layout.h"
 
 namespace opwright {
+
+// Raises for a dtype that no formula can read.
+void check_readable(const Op& op, const Tensors& tensors);
+
+// What a kernel of `dtype` gets as its `attributes`.
+c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments, c10::ScalarType dtype);
 
 // For each output that is summed, doubles with a first dim for the threads. The output itself is
 // then the first thread's part, expanded.

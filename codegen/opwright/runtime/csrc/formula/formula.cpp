@@ -96,10 +96,7 @@ void run_formula(const Call& call) {
   const Op& op = call.op;
   const Arguments arguments = call.arguments();
   const Tensors tensors = tensor_operands(op, arguments);
-  for (const at::Tensor* tensor : tensors) {
-    TORCH_CHECK_NOT_IMPLEMENTED(is_supported(tensor->scalar_type()), op.name,
-                                ": formulas cannot read ", tensor->scalar_type(), " tensors");
-  }
+  check_readable(op, tensors);
   const c10::Device device = common_device(op, tensors);
   const Promotion promotion = promote(op, arguments, device.type());
   const Layout layout(op, tensors, device);
@@ -107,7 +104,7 @@ void run_formula(const Call& call) {
   const Positions wanted = op.wanted_outputs(arguments);
   c10::SmallVector<at::Tensor, 4> outputs;
   for (size_t output = 0; output < op.num_outputs(); ++output) {
-    const c10::ScalarType dtype = promotion.output_dtype(output);
+    const c10::ScalarType dtype = promotion.output_dtype(output, arguments);
     if (call.in_place && op.targets[output]) {
       const at::Tensor& target = arguments[*op.targets[output]].toTensor();
       check_target(op, target, *op.targets[output], layout.sizes(), dtype);

@@ -107,6 +107,14 @@ void Grid::for_each(int64_t grain, Body body) const {
   on_threads(numel_, grain, [&](int64_t begin, int64_t end) { run(begin, end, body); });
 }
 
+void share_tasks(int64_t count, int64_t most, c10::function_ref<void(int64_t, int64_t)> body) {
+  const auto start_of = [count](int64_t share) {
+    return count / kShares * share + (count % kShares * share + kShares / 2) / kShares;
+  };
+  share_out(at::divup(kShares, most),
+            [&](int64_t first, int64_t end) { body(start_of(first), start_of(end)); });
+}
+
 void on_threads(int64_t numel, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
   if (numel <= grain || at::get_num_threads() == 1) {
     return body(0, numel);

@@ -10,6 +10,9 @@ namespace opwright {
 // Calls `body(begin, end)` for runs of elements. A thread gets about `grain` of them, or more.
 void on_threads(int64_t numel, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
 
+// Calls `body(begin, end)` for runs of `count` tasks, on at most `most` threads.
+void share_tasks(int64_t count, int64_t most, c10::function_ref<void(int64_t, int64_t)> body);
+
 class Grid {
  public:
   // It gets each tensor's data, then their strides in bytes for columns and for rows, and the

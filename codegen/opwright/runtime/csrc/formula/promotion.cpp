@@ -82,15 +82,30 @@ c10::ScalarType with_room(const Op& op, Arguments arguments, const Variant& vari
 
 }  // namespace
 
-c10::ScalarType Promotion::output_dtype(size_t output) const {
+c10::ScalarType Promotion::output_dtype(size_t output, Arguments arguments) const {
+  if (!variant.dtypes.empty()) {
+    const Stated& stated = variant.dtypes[output];
+    if (stated.like) {
+      return dtype_like(arguments[*stated.like], dtype);
+    }
+    if (stated.dtype || stated.accumulates) {
+      const bool is_narrow = c10::isFloatingType(dtype) && c10::elementSize(dtype) < 4;
+      return stated.dtype.value_or(is_narrow ? at::kFloat : dtype);
+    }
+  }
   return dtype_of(variant.outputs[output], dtype);
 }
 
 c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
   at::native::ResultTypeState state;
+  bool is_decided = false;
   for (const size_t position : op.operands) {
     const c10::IValue& value = arguments[position];
+    if (op.formula->unpromoted.has(position)) {
+      continue;
+    }
     if (const at::Tensor* tensor = tensor_in(value)) {
+      is_decided = true;
       // A bool never decides, and torch refuses to promote one with a uint16 or a float8.
       if (tensor->scalar_type() != state.dimResult && tensor->scalar_type() != at::kBool) {
         state = at::native::update_result_type_state(*tensor, state);
@@ -105,7 +120,10 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
     }
   }
   const c10::ScalarType dtype = at::native::result_type(state);
-  return dtype == c10::ScalarType::Undefined ? at::kBool : dtype;
+  if (dtype != c10::ScalarType::Undefined) {
+    return dtype;
+  }
+  return is_decided ? at::kBool : c10::get_default_dtype_as_scalartype();
 }
 
 Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
@@ -127,6 +145,12 @@ Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
   if (variant.exact.bits != 0) {
     dtype = with_room(op, arguments, variant, device, dtype);
     kernels = find_kernels(op, device, dtype);
+  }
+  for (const size_t position : formula.models) {
+    const c10::ScalarType model = dtype_like(arguments[position], dtype);
+    TORCH_CHECK(formula.unpromoted.has(position) || kind_of(model) == kind_of(dtype), op.name,
+                ": the formula casts to the dtype of `", op.argument_name(position), "`, which is ",
+                dtype_name(model), ", in a kernel for ", dtype_name(dtype), ". Convert it first.");
   }
   return {dtype, *kernels, variant};
 }

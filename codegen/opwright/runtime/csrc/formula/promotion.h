@@ -10,8 +10,13 @@ struct Promotion {
   const DeviceKernels& kernels;
   const Variant& variant;
 
-  c10::ScalarType output_dtype(size_t output) const;
+  c10::ScalarType output_dtype(size_t output, Arguments arguments) const;
 };
+
+// What `x.dtype` means. An absent tensor or a number has the dtype of the `kernel`.
+inline c10::ScalarType dtype_like(const c10::IValue& value, c10::ScalarType kernel) {
+  return tensor_in(value) ? value.toTensor().scalar_type() : kernel;
+}
 
 // torch.result_type of the operands, and of the Scalar attributes that the formula reads.
 c10::ScalarType common_dtype(const Op& op, Arguments arguments);

@@ -356,6 +356,12 @@ void convert_doubles(double* source, int64_t count, void* target, c10::ScalarTyp
   }
 }
 
+void convert_run(Run target, Run source, int64_t count) {
+  Mover(target.dtype, source.dtype)({static_cast<char*>(target.data), target.stride, 0},
+                                    {static_cast<char*>(source.data), source.stride, 0},
+                                    {count, 1});
+}
+
 bool is_supported(c10::ScalarType dtype) {
 #define OPWRIGHT_IS(T) dtype == kDType<T> ||
   return OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_IS) false;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <c10/util/ArrayRef.h>
-#include <opwright/abi.h>
+#include <opwright/tensor/abi.h>
 
 namespace opwright {
 
@@ -27,6 +27,9 @@ bool is_summable(c10::ScalarType dtype);
 
 // Writes `count` adjacent doubles as adjacent elements of `dtype`.
 void convert_doubles(double* source, int64_t count, void* target, c10::ScalarType dtype);
+
+// Copies a few elements, and converts them.
+void convert_run(Run target, Run source, int64_t count);
 
 // Whether operands can have this dtype.
 bool is_supported(c10::ScalarType dtype);

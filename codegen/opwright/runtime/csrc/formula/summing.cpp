@@ -83,7 +83,7 @@ bool run_summing(const Op& op, Stack& stack,
     }
     const int64_t count = c10::multiply_integers(*shapes[output]);
     return count < numel && count * threads <= std::max(numel / kFewestTerms, kFewSums) &&
-           is_summable(promotion.output_dtype(output));
+           is_summable(promotion.output_dtype(output, stack));
   };
   bool has_sum = false;
   for (size_t output = 0; output < op.num_outputs(); ++output) {
@@ -100,14 +100,15 @@ bool run_summing(const Op& op, Stack& stack,
       sums[output] = zeroed_sums(threads, *shapes[output]);
       outputs[output] = expanded(sums[output], *shapes[output], sizes);
     } else if (shapes[output]) {
-      outputs[output] =
-          empty_on_cpu(sizes, C10_AS_INTARRAYREF_SLOW(strides), promotion.output_dtype(output));
+      outputs[output] = empty_on_cpu(sizes, C10_AS_INTARRAYREF_SLOW(strides),
+                                     promotion.output_dtype(output, stack));
     }
   }
   execute(op, promotion, stack, outputs, /*dense=*/false, sums);
   for (size_t output = 0; output < outputs.size(); ++output) {
     if (sums[output].defined()) {
-      outputs[output] = total_of(sums[output], *shapes[output], promotion.output_dtype(output));
+      outputs[output] =
+          total_of(sums[output], *shapes[output], promotion.output_dtype(output, stack));
     }
   }
   stack.assign(outputs.begin(), outputs.end());

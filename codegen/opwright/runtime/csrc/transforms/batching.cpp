@@ -166,8 +166,8 @@ void batch_hand_written(const Call& call, int64_t level) {
   std::shared_ptr<const Plan> plan;
   if (op.planner && batched.bits != 0) {
     tensor_operands(op, stack);  // refuses None
-    const c10::ScalarType dtype = promote_arguments(op, stack);
-    plan = op.planner->plan(stack, dtype);
+    plan = op.planner->plan(
+        stack, op.formula ? promote(op, stack, at::kMeta).dtype : promote_arguments(op, stack));
   }
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
@@ -175,7 +175,7 @@ void batch_hand_written(const Call& call, int64_t level) {
     op.call(stack, /*in_place=*/false);
     return call.finish(stack);
   }
-  Stack results = plan && takes_batch(op, *plan, stack, batched)
+  Stack results = plan && !op.formula && takes_batch(op, *plan, stack, batched)
                       ? call_for_batch(op, *plan, stack, level, batch)
                       : call_for_each_sample(op, stack, level, batch.guard_int(__FILE__, __LINE__));
   for (c10::IValue& value : results) {
@@ -184,12 +184,71 @@ void batch_hand_written(const Call& call, int64_t level) {
   call.finish(results);
 }
 
+// The batch is one more dim in front of every tensor, which the op's batched twin takes. Where the
+// op is that twin, under a second vmap, the two batches are joined.
+void batch_tensor_formula(const Call& call, int64_t level) {
+  const Op& op = call.op;
+  if (call.in_place) {
+    return run_and_copy_back(call);
+  }
+  Stack stack = call.arguments().vec();
+  std::optional<c10::SymInt> batch, inner;
+  for (const at::Tensor* tensor : tensor_operands(op, stack)) {
+    if (const auto* wrapper = batched_at(*tensor, level)) {
+      batch = wrapper->value().sym_size(wrapper->bdim());
+      inner = op.formula->batched ? std::optional(tensor->sym_size(0)) : std::nullopt;
+    }
+  }
+  const c10::ScalarType dtype = common_dtype(op, stack);
+  const auto plan = op.planner->plan(stack, promote(op, stack, at::kMeta).dtype);
+
+  const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
+  if (!batch) {
+    op.call(stack, /*in_place=*/false);
+    return call.finish(stack);
+  }
+  for (const size_t position : op.operands) {
+    replace_tensors(stack[position], [&](const at::Tensor& tensor) {
+      // With all the dims of `...`, a gradient can be summed to this shape as it broadcasts.
+      int64_t rank = tensor.dim();
+      for (const auto& [leading, sizes] : plan->leading) {
+        rank = leading == position ? sizes->size() : rank;
+      }
+      const auto* wrapper = batched_at(tensor, level);
+      at::Tensor physical = wrapper ? batch_first(*wrapper, 0) : tensor.unsqueeze(0);
+      while (physical.dim() <= rank) {
+        physical = physical.unsqueeze(1);
+      }
+      // A 0-d tensor gains a dim, and with it a say in promotion that it must not have.
+      if (tensor.dim() == 0 && !op.formula->unpromoted.has(position) &&
+          tensor.scalar_type() != at::kBool) {
+        physical = physical.to(dtype);
+      }
+      at::SymDimVector sizes(physical.sym_sizes());
+      sizes[0] = *batch;
+      physical = physical.expand_symint(sizes);
+      return inner ? physical.flatten(0, 1) : physical;
+    });
+  }
+  op.batched->call(stack, /*in_place=*/false);
+  for (c10::IValue& value : stack) {
+    replace_tensors(value, [&](const at::Tensor& result) {
+      return functorch::makeBatched(inner ? result.unflatten_symint(0, {*batch, *inner}) : result,
+                                    0, level);
+    });
+  }
+  call.finish(stack);
+}
+
 }  // namespace
 
 void run_batched(const Call& call) {
   const std::optional<int64_t> level = current_vmap_level();
   TORCH_CHECK(level.has_value(), call.op.name, ": a tensor has escaped from inside vmap");
-  call.op.is_elementwise() ? batch_formula(call, *level) : batch_hand_written(call, *level);
+  const auto batch = call.op.is_elementwise() ? batch_formula
+                     : call.op.batched        ? batch_tensor_formula
+                                              : batch_hand_written;
+  batch(call, *level);
 }
 
 }  // namespace opwright

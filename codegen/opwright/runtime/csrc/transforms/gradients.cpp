@@ -1,6 +1,7 @@
 // Calls a backward op with what its node saved, and hands its results to the node's edges.
 #include <ATen/ops/real.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/util/ParallelGuard.h>
 
 #include "transforms/backward_node.h"
 
@@ -104,6 +105,17 @@ at::Tensor gradient_of(const Op& op, const Input& input, const c10::IValue& resu
   return result.isNone() ? at::Tensor() : items[input.item].toTensor();
 }
 
+// For an input that was broadcast along `...`. The engine's own sum would depend on the threads.
+at::Tensor summed_in_order(at::Tensor gradient, const autograd::Edge& next) {
+  const auto& input = next.function->input_metadata(next.input_nr);
+  if (input.is_same_shape(gradient) || !gradient.is_cpu() ||
+      !input.is_expandable_to_shape(gradient)) {
+    return gradient;
+  }
+  const c10::ParallelGuard one_thread(true);
+  return input.reduce_grad(gradient);
+}
+
 // False if the backward op is still to be called.
 bool run_summing_for(const autograd::Node& node, const Recording& recording, Positions computed,
                      const at::Tensor& some_grad, Stack& stack) {
@@ -179,6 +191,9 @@ variable_list differentiate(const Recording& recording, const variable_list& gra
     }
     if (wanted_edges[edge] && backward.constant_in.has(input.position)) {
       edges[edge] = some_grad->new_zeros({}).expand_symint(some_grad->sym_sizes());
+    }
+    if (node && edges[edge].defined() && op.formula && op.formula->has_axes) {
+      edges[edge] = summed_in_order(edges[edge], node->next_edge(edge));
     }
     if (edges[edge].defined() && edges[edge].is_complex() && !input.is_complex) {
       edges[edge] = at::real(edges[edge]);

@@ -43,7 +43,10 @@ struct Launch {
   void* stream;
 };
 
-// A formula, with `loop` or `launch`, or a hand-written function, with `call`, for one dtype.
+struct TensorCall;  // in tensor/abi.h
+
+// For one dtype: an elementwise formula, with `loop` or `launch`, a hand-written function, with
+// `call`, or a tensor formula, with `run`.
 struct Kernel {
   c10::ScalarType dtype;
   const c10::ScalarType* operand_dtypes;
@@ -52,6 +55,7 @@ struct Kernel {
   void (*launch)(const Launch& launch);
   // `values` points at each argument of the op, and then at each output.
   void (*call)(void* const* values);
+  void (*run)(const TensorCall& call) = nullptr;
 };
 
 struct KernelList {

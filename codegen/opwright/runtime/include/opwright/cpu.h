@@ -5,6 +5,7 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 #include <opwright/math.h>
+#include <opwright/vector_casts.h>
 #include <opwright/vector_math.h>
 
 #include <cstring>

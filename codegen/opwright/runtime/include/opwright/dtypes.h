@@ -48,6 +48,12 @@ struct Widened<c10::complex<T>> {
 template <typename T>
 using Compute = typename Widened<T>::type;
 
+// What a kernel that computes in Real stores for an output of type T. The runtime converts the
+// rest.
+template <typename Real, typename T>
+using Narrowed =
+    std::conditional_t<sizeof(Real) == 4 && (sizeof(T) == 2 || sizeof(T) == 4), T, Real>;
+
 // The type of a complex number's parts.
 template <typename T>
 using Part = typename c10::scalar_value_type<T>::type;

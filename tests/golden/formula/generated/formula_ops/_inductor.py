@@ -2,6 +2,7 @@
 """Each formula for each class of dtypes, as Inductor is to see it.
 
 The tensors arrive in the dtype that the kernel computes in. `on` knows that dtype and the device.
+In a formula with axes, each tensor has one dim for each axis, of size 1 where it lacks that axis.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opwright.runtime.inductor import Tracing
+from opwright.runtime.inductor import Tracing, TracingAxes
 
 
 # ops.yaml: `shrink`

@@ -2,7 +2,7 @@
 // ops.yaml: `shifted_square`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_shifted_square {
 namespace {

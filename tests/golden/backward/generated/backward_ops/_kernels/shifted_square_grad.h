@@ -2,7 +2,7 @@
 // backward.yaml: `shifted_square_grad`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_shifted_square_grad {
 namespace {

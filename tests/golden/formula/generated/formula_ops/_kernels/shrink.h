@@ -2,7 +2,7 @@
 // ops.yaml: `shrink`
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/casts.h>
 
 namespace opwright::op_shrink {
 namespace {

@@ -15,6 +15,18 @@ struct Meta {
   c10::ScalarType dtype;
 };
 
+// Where the axes of a tensor formula lie in its tensors. runtime/tensor_rules.py explains it.
+struct Placed {
+  struct Axis {
+    int64_t dim;
+    int64_t step;
+    int64_t rest_dims;
+  };
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> rest;
+  std::vector<std::vector<Axis>> operands;
+};
+
 // Mirrors shapes/plan.py.
 struct Plan {
   std::vector<std::optional<std::vector<Meta>>> outputs;  // one Meta, unless it is a list
@@ -23,13 +35,16 @@ struct Plan {
   Positions batched_outputs;
   std::vector<std::pair<size_t, c10::IValue>> batched_attributes;
   bool kernel_broadcasts = false;
+  Placed placed;
 };
 
 class Planner {
  public:
   using Infer = std::function<Plan(Arguments, c10::ScalarType)>;
 
-  Planner(Infer infer, bool remembers) : infer_(std::move(infer)), remembers_(remembers) {}
+  // No plan depends on the arguments that are `ignored`.
+  Planner(Infer infer, bool remembers, Positions ignored)
+      : infer_(std::move(infer)), remembers_(remembers), ignored_(ignored) {}
 
   // Raises if the arguments do not fit each other. `dtype` is the kernel's.
   std::shared_ptr<const Plan> plan(Arguments arguments, c10::ScalarType dtype);
@@ -37,6 +52,7 @@ class Planner {
  private:
   Infer infer_;
   bool remembers_;
+  Positions ignored_;
   std::mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<const Plan>> known_;
 };

@@ -1,4 +1,4 @@
-#include "hand_written/plan.h"
+#include "plan.h"
 
 namespace opwright {
 namespace {
@@ -48,9 +48,10 @@ std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType d
   std::string key;
   key.reserve(256);
   append(key, dtype);
-  const bool has_key =
-      remembers_ && std::all_of(arguments.begin(), arguments.end(),
-                                [&](const c10::IValue& value) { return describe(key, value); });
+  bool has_key = remembers_;
+  for (size_t position = 0; has_key && position < arguments.size(); ++position) {
+    has_key = ignored_.has(position) || describe(key, arguments[position]);
+  }
   if (has_key) {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (const auto found = known_.find(key); found != known_.end()) {

@@ -1,0 +1,171 @@
+"""One C++ scope of a tensor formula's kernel: the values that it knows, and how it gets others.
+
+Every value is a vector. One that does not vary along the innermost loop is the same in all lanes,
+so that it has the same bits wherever it is computed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from opwright.axes.model import ELLIPSIS
+from opwright.emit.cpp.spelling import CppStatements, Namer
+from opwright.emit.cpp.uniforms import Uniforms
+from opwright.formula.expr import Expr, Kind
+from opwright.formula.frame import Frame
+from opwright.schedule.loops import Schedule
+
+LANE_TYPES = dict(zip(Kind, ("Bool", "Long", "Float"), strict=False))
+_DIVISIONS = frozenset({"floor_divide", "remainder", "fmod"})
+
+
+def axis_word(axis: str) -> str:
+    return "rest" if axis == ELLIPSIS else f"axis{axis}" if axis.isdigit() else axis
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """A tensor or a buffer, by its name in C++."""
+
+    name: str
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What all scopes of one kernel share."""
+
+    schedule: Schedule
+    frame: Frame
+    uniforms: Uniforms
+    #: The C++ name of each tensor and of each size, and the type that each tensor is stored as.
+    operands: Mapping[str, str]
+    sizes: Mapping[str, str]
+    types: Mapping[str, str]
+    #: The results of reductions that are held in memory.
+    buffers: dict[Expr, Memory] = field(default_factory=dict)
+
+    def memory(self, source: Expr) -> Memory:
+        is_tensor = source.op == "tensor"
+        return (
+            Memory(self.operands[source.name], source.over) if is_tensor else self.buffers[source]
+        )
+
+
+class Block(CppStatements):
+    """`loops` has the variable of each open loop, and the vectors' lanes run along `lane`."""
+
+    def __init__(
+        self,
+        context: Context,
+        namer: Namer,
+        known: Mapping[Expr, str],
+        loops: Mapping[str, str],
+        lane: str | None = None,
+    ) -> None:
+        typer = context.schedule.program.typer
+        super().__init__(typer, LANE_TYPES, self._operand, namer, context.uniforms.dtypes)
+        self.context = context
+        self.namer = namer
+        self.known = dict(known)
+        self.loops = loops
+        self.lane = lane
+
+    def inner(self, axis: str = "", *, is_lane: bool = False) -> "Block":
+        """A scope inside this one, which is a loop if it has an `axis`."""
+        # An innermost loop shares its names with the lines that are found just before it.
+        namer = self.namer if is_lane else self.namer.scope()
+        loops = {**self.loops, **({axis: namer.fresh(axis_word(axis))} if axis else {})}
+        return Block(self.context, namer, self.known, loops, axis if is_lane else None)
+
+    def enclose(self, opening: str, inner: "Block", closing: str = "}") -> None:
+        self.lines += [opening, *(f"  {line}" for line in inner.lines), closing]
+
+    def define(self, type_: str, wanted: str, text: str) -> str:
+        self.lines.append(f"const {type_} {(name := self.namer.fresh(wanted))} = {text};")
+        return name
+
+    def values(self, roots: Sequence[Expr]) -> list[str]:
+        self._text = {}  # what was only spelt, and not declared, belongs to its statement
+        return self.compute(roots, self.context.schedule.names)
+
+    def bind(self, roots: Iterable[Expr]) -> None:
+        """Compute each of these here, and give it a name."""
+        wanted = [each for each in dict.fromkeys(roots) if each not in self.known]
+        self._text, names = {}, {each: self.name_for(each) for each in wanted}
+        texts = self.compute(wanted, {**self.context.schedule.names, **names})
+        for node, text in zip(wanted, texts, strict=True):
+            if node not in self.known:
+                self.known[node] = self.define(self._type(node), names[node], text)
+                self._outer_symbol.pop(node, None)
+
+    def type_of(self, node: Expr) -> str:
+        return LANE_TYPES[self._typer.kind_of(node)]
+
+    def name_for(self, node: Expr) -> str:
+        if node in self.context.schedule.names:
+            return self.context.schedule.names[node]
+        if node.op == "load":
+            return f"{node.args[0].name or self.context.memory(node.args[0]).name}_value"
+        return f"{axis_word(node.over[0])}_index" if node.op == "index" else "t"
+
+    def positions(self, memory: Memory, given: Mapping[str, str], lane: str = "") -> str:
+        """Where the loops are in `memory`, but for the `given` axes and the `lane` axis."""
+        here = {**self.loops, **({self.lane: lane} if self.lane and lane else {}), **given}
+        return ", ".join(here[axis] for axis in memory.axes)
+
+    def placed(self, load: Expr) -> dict[str, str]:
+        """The positions that a load names. They must have been bound."""
+        return {
+            axis: self.position(each) for axis, each in zip(load.over, load.args[1:], strict=True)
+        }
+
+    def position(self, node: Expr) -> str:
+        if node.op == "to_long" and node.args[0].op == "constant":
+            return str(node.args[0].value)
+        return self.context.uniforms.member(node) if node.uniform else self.known[node]
+
+    def index(self, axis: str) -> str:
+        return (
+            f"Long::from({self.loops[axis]})" if axis == self.lane else f"Long({self.loops[axis]})"
+        )
+
+    def _operand(self, node: Expr) -> str | None:
+        if node.uniform:
+            return self.context.uniforms.operand(node)
+        if node.op == "tensor" or node in self.context.buffers:
+            return self.context.memory(node).name
+        return self.known.get(node)
+
+    def _type(self, node: Expr) -> str:
+        return self.type_of(node)
+
+    def _declare(self, node: Expr, name: str, text: str) -> str:
+        self.known[node] = name
+        return super()._declare(node, name, text)
+
+    def _load(self, node: Expr) -> str:
+        memory = self.context.memory(node.args[0])
+        pairs = zip(node.over, node.args[1:], strict=True)
+        given = {axis: self.position(n) if n.uniform else self._text[n] for axis, n in pairs}
+        if self.lane not in node.axes:
+            return f"{memory.name}.at({self.positions(memory, given)})"
+        assert self.lane
+        return (
+            f"{memory.name}.gather(lanes, {self.positions(memory, given, self.index(self.lane))})"
+        )
+
+    def _spell(self, node: Expr) -> str:
+        op, args, kind = node.op, [self._text[arg] for arg in node.args], self._typer.kind_of(node)
+        if op == "load":
+            return self._load(node)
+        if op == "index":
+            return self.index(node.over[0])
+        if op == "where" and node.args[0].uniform:  # the compiler can then skip the other side
+            return f"({self.context.uniforms.member(node.args[0])} ? {args[1]} : {args[2]})"
+        if op == "truncated":
+            return f"Long::truncated({args[0]})"
+        if op == "to_floating" and self._typer.kind_of(node.args[0]) == Kind.INTEGER:
+            return f"to_floats({args[0]})"
+        if op in _DIVISIONS and kind == Kind.INTEGER and self.lane in node.args[1].axes:
+            return f"math::{op}({args[0]}, padded({args[1]}, lanes, 1))"  # a spare lane may hold 0
+        return super()._spell(node)

@@ -1,0 +1,113 @@
+"""The view of a tensor formula's header: its operands, its sizes, and its loops."""
+
+from dataclasses import dataclass
+
+from opwright.axes.model import ELLIPSIS
+from opwright.emit.cpp.blocks import LANE_TYPES, Context, axis_word
+from opwright.emit.cpp.formulas import functor_name
+from opwright.emit.cpp.kernel_lists import namespace
+from opwright.emit.cpp.loops import LoopWriter
+from opwright.emit.cpp.spelling import Namer
+from opwright.emit.cpp.uniforms import Uniforms
+from opwright.emit.text import comment, origin
+from opwright.formula.dtypes import DTYPES
+from opwright.formula.expr import Kind
+from opwright.formula.frame import Frame
+from opwright.formula.lower import Program
+from opwright.schedule.loops import schedule_of
+from opwright.spec.model import Op
+
+_WIDEST = {Kind.BOOL: "bool", Kind.INTEGER: "int64_t", Kind.FLOATING: "Real"}
+
+
+@dataclass(frozen=True, slots=True)
+class StagesView:
+    """A tensor formula for one dtype class."""
+
+    name: str
+    formula: tuple[str, ...]
+    real: str
+    operand_types: str
+    members: tuple[str, ...]
+    initialisers: tuple[str, ...]
+    setup: tuple[str, ...]
+    body: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorHeaderView:
+    origin: str
+    namespace: str
+    kernels: tuple[StagesView, ...]
+
+
+def _stored_type(word: str, kind: Kind, program: Program, frame: Frame) -> str:
+    """The type that the kernel reads or writes directly. It converts any other, more slowly."""
+    only, *others = frame.words(word)
+    if others:
+        return _WIDEST[kind]
+    if only in DTYPES:
+        return DTYPES[only].cpp
+    if kind != program.typer.kind:
+        return "float" if kind == Kind.FLOATING else _WIDEST[kind]
+    return "Compute<T>" if only else "T"
+
+
+def _operand_types(program: Program, frame: Frame) -> dict[str, str]:
+    """The outputs, and then the inputs."""
+    results = zip(frame.outputs, program.stored, program.output_kinds, strict=True)
+    types = {name: _stored_type(word, kind, program, frame) for name, word, kind in results}
+    for name in frame.inputs:
+        types[name] = _stored_type(name, program.typer.tensor_kind(name), program, frame)
+    return types
+
+
+def _stages(op: Op, kind: Kind) -> StagesView:
+    kernel = op.formula
+    assert kernel and kernel.frame and op.infer_meta
+    frame = kernel.frame
+    schedule, program, namer = schedule_of(kernel, kind), kernel.programs[kind], Namer()
+    types, patterns = _operand_types(program, frame), {**frame.outputs, **frame.inputs}
+    operands = {name: namer.fresh(name) for name in types}
+    sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in frame.order}
+    uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
+    context = Context(schedule, frame, uniforms, operands, sizes, types)
+    body = LoopWriter(context, namer, is_selective=bool(op.output_mask)).lines()
+
+    def declaration(name: str) -> str:
+        axes = patterns[name]
+        rest = f", {axes.index(ELLIPSIS)}" if ELLIPSIS in axes else ""
+        shape = f"  // {' '.join(axes)}" * bool(axes)
+        return f"Tensor<Real, {types[name]}, {len(axes)}{rest}> {operands[name]};{shape}"
+
+    first, *others = [
+        *(f"{name}(call.operands[{index}])" for index, name in enumerate(operands.values())),
+        *(f"{name}(call.sizes[{index}])" for index, name in enumerate(sizes.values())),
+    ]
+    initialisers = ",\n".join([f": {first}", *(f"  {each}" for each in others)]) + " {"
+    setup = list(uniforms.setup())
+    is_narrow = kind == Kind.FLOATING and not program.needs_double
+    return StagesView(
+        functor_name(kind),
+        tuple(map(comment, [str(op.infer_meta.axes), *kernel.formulas[kind].text.splitlines()])),
+        "Compute<T>" if is_narrow else "double",
+        ", ".join(types.values()),
+        (
+            *map(declaration, types),
+            *(f"int64_t {n};" for n in sizes.values()),
+            *uniforms.declarations(),
+        ),
+        tuple(initialisers.splitlines()),
+        (
+            *["const Number* const attributes = call.attributes;"] * uniforms.reads_attributes,
+            *setup,
+        ),
+        tuple(f"    {line}".rstrip() for line in body),
+    )
+
+
+def stages_view(op: Op) -> TensorHeaderView:
+    assert op.formula
+    return TensorHeaderView(
+        origin(op), namespace(op), tuple(_stages(op, k) for k in op.formula.programs)
+    )

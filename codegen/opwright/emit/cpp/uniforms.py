@@ -1,0 +1,126 @@
+"""What a kernel works out once a call, from its attributes and sizes, and keeps as members."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from opwright.emit.cpp.spelling import UNIFORM_TYPES, CppStatements, Namer, literal
+from opwright.formula.expr import Expr, Kind, postorder
+from opwright.formula.integers import ADAPTERS
+from opwright.formula.lower import Program
+from opwright.spec.model import Op
+
+MEMBER_TYPES = dict(zip(Kind, ("bool", "Int", "Real", "Complex"), strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Passed:
+    """What the runtime passes a kernel as its `attributes`, in this order."""
+
+    #: The value of each, or for a tensor whether it was given.
+    attributes: tuple[str, ...]
+    #: Whether a string is this text.
+    tests: tuple[tuple[str, str], ...]
+    #: The dtype of each of these tensors.
+    models: tuple[str, ...]
+
+    @classmethod
+    def to(cls, op: Op) -> "Passed":
+        assert op.formula
+        used, tests = op.formula.names("attribute", "present"), op.formula.nodes("matches")
+        # A listed dtype adds a cast of its own.
+        models = {node.name for each in op.formula.programs.values() for node in each.casts}
+        return cls(
+            tuple(each.name for each in op.arguments if each.name in used),
+            tuple(sorted((node.name, node.text) for node in tests)),
+            tuple(each.name for each in op.tensors if each.name in models),
+        )
+
+    def position(self, leaf: Expr) -> int:
+        if leaf.op == "matches":
+            return len(self.attributes) + self.tests.index((leaf.name, leaf.text))
+        if leaf.op == "cast":
+            return len(self.attributes) + len(self.tests) + self.models.index(leaf.name)
+        return self.attributes.index(leaf.name)
+
+
+class Uniforms:
+    """`types` has the C++ type of a value in the loop, and `sizes` the member for each axis."""
+
+    def __init__(
+        self,
+        op: Op,
+        program: Program,
+        namer: Namer,
+        types: Mapping[Kind, str],
+        sizes: Mapping[str, str],
+    ) -> None:
+        self._passed = Passed.to(op)
+        self._program = program
+        self._typer = program.typer
+        self._namer = namer
+        self._types = types
+        self._sizes = sizes
+        self._members: dict[Expr, str] = {}
+        self._casts = {node.name: node for node in program.casts if node.name}
+        #: For each tensor that a value is cast like, the member that has its dtype.
+        self.dtypes = {name: namer.fresh(f"{name}_dtype") for name in self._casts}
+
+    def member(self, node: Expr) -> str:
+        if node not in self._members:
+            leaf = node.args[0] if node.op in ADAPTERS else node
+            usual = {
+                "attribute": leaf.name,
+                "present": f"has_{leaf.name}",
+                "matches": f"is_{leaf.name}",
+            }
+            wanted = self._program.names.get(node, usual.get(leaf.op, "uniform"))
+            self._members[node] = self._namer.fresh(wanted)
+        return self._members[node]
+
+    def operand(self, node: Expr) -> str:
+        """`node` as a value in the loop."""
+        kind, given = self._typer.kind_of(node), node.args[0] if node.op in ADAPTERS else node
+        if node.op == "constant" and kind == Kind.COMPLEX:
+            return f"Complex({literal(node.value.real)}, {literal(node.value.imag)})"
+        if given.op != "constant" or node.op in ("wrapped", "fitted"):
+            value = self.member(node)
+        if given.op == "constant":
+            value = literal(given.value)  # a member only checks it, and this is faster
+        is_long = self._typer.is_long(node) and not self._typer.frame
+        type_ = "int64_t" if is_long else self._types[kind]
+        return f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{type_}({value})"
+
+    def _member_type(self, node: Expr) -> str:
+        kind = self._typer.kind_of(node)
+        is_long = self._typer.is_long(node) or (self._typer.frame and kind == Kind.INTEGER)
+        return "int64_t" if is_long else MEMBER_TYPES[kind]
+
+    @property
+    def reads_attributes(self) -> bool:
+        leaves = postorder(self._members)
+        return bool(self._casts) or any(n.op in ("attribute", "present", "matches") for n in leaves)
+
+    def declarations(self) -> Iterator[str]:
+        yield from (f"{self._member_type(node)} {name};" for node, name in self._members.items())
+        yield from (f"c10::ScalarType {name};" for name in self.dtypes.values())
+
+    def _leaf(self, node: Expr) -> str | None:
+        kind = self._typer.kind_of(node)
+        if node.op == "constant":
+            return f"Integer({node.value})" if kind == Kind.INTEGER else literal(node.value)
+        if node.op == "size":
+            return f"Integer({self._sizes[node.name]})"
+        if node.args:
+            return None
+        read = "Integer" if kind == Kind.INTEGER else f"number_as<{UNIFORM_TYPES[kind]}>"
+        return f"{read}(attributes[{self._passed.position(node)}])"
+
+    def setup(self) -> Iterator[str]:
+        block = CppStatements(self._typer, UNIFORM_TYPES, self._leaf, self._namer.scope(), {})
+        values = block.compute(list(self._members), {})
+        yield from block.lines
+        for (node, name), value in zip(self._members.items(), values, strict=True):
+            yield f"{name} = {self._member_type(node)}({value});"
+        for name, node in self._casts.items():
+            position = self._passed.position(node)
+            yield f"{self.dtypes[name]} = c10::ScalarType(attributes[{position}].integer);"

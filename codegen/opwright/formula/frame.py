@@ -1,0 +1,49 @@
+"""The axes and the dtypes that a tensor formula has from its entry."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from opwright.axes.model import ELLIPSIS
+from opwright.formula.dtypes import DTYPES
+from opwright.formula.expr import Kind
+
+
+@dataclass(frozen=True)
+class Frame:
+    #: The axes of each tensor argument and of each output, the slowest first.
+    inputs: Mapping[str, tuple[str, ...]]
+    outputs: Mapping[str, tuple[str, ...]]
+    #: What `infer_meta.dtypes` lists: dtypes, other tensors, or "accumulate".
+    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The axes that are stacked or unstacked, with their sizes. They get no loop.
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def order(self) -> tuple[str, ...]:
+        """All axes, in the order in which loops nest: that of the tensor with the most axes."""
+        patterns = [*self.inputs.values(), *self.outputs.values()]
+        order: list[str] = []
+        for pattern in sorted(patterns, key=len, reverse=True):
+            for position, axis in enumerate(pattern):
+                if axis not in order:
+                    later = (order.index(each) for each in pattern[position:] if each in order)
+                    order.insert(min(later, default=len(order)), axis)
+        if not any(ELLIPSIS in pattern[1:] for pattern in patterns):
+            order.sort(key=lambda axis: axis != ELLIPSIS)
+        return tuple(order)
+
+    def ordered(self, axes: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(set(axes), key=self.order.index))
+
+    def words(self, word: str, seen: tuple[str, ...] = ()) -> set[str]:
+        """Return the dtypes that a word of `dtypes` stands for. "" is the kernel's own."""
+        if word not in self.inputs and word not in self.outputs:
+            return {word}
+        if word in seen or word not in self.dtypes:
+            return {""}
+        return {each for listed in self.dtypes[word] for each in self.words(listed, (*seen, word))}
+
+    def kind_of(self, word: str, own: Kind) -> Kind:
+        """`own` is the class of the kernel's dtype."""
+        return max(DTYPES[each].kind if each in DTYPES else own for each in self.words(word))

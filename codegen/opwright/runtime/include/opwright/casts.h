@@ -1,0 +1,59 @@
+// `cast` in a formula: a value is rounded as a tensor of some dtype would hold it, but keeps its
+// type.
+#pragma once
+
+#include <opwright/math.h>
+
+namespace opwright::math {
+
+// vector_casts.h has it.
+template <typename To, typename V>
+C10_ALWAYS_INLINE V vector_round_to(V x);
+
+template <typename To, typename T>
+OPWRIGHT_INLINE T round_to(T x) {
+  if constexpr (kIsVector<T>) {
+    return vector_round_to<To>(x);
+  } else {
+    return cast<T>(cast<To>(x));
+  }
+}
+
+// For a dtype that only the call knows. It is `Usual`, or a float of 16 bits or more.
+template <typename Usual, typename T>
+OPWRIGHT_INLINE T round_like(T x, c10::ScalarType dtype) {
+  if constexpr (sizeof(Usual) == 1 && !std::is_integral_v<Usual>) {
+    if (dtype == kDType<Usual>) {
+      return round_to<Usual>(x);
+    }
+  }
+  return dtype == c10::ScalarType::BFloat16 ? round_to<c10::BFloat16>(x)
+         : dtype == c10::ScalarType::Half   ? round_to<c10::Half>(x)
+         : dtype == c10::ScalarType::Float  ? round_to<float>(x)
+                                            : x;
+}
+
+// The low bits of an int64. `sign` is the highest of them, or 0 for an unsigned dtype.
+template <typename T>
+OPWRIGHT_INLINE T low_bits(T x, int64_t mask, int64_t sign) {
+  return ((x & T(mask)) ^ T(sign)) - T(sign);
+}
+
+template <typename To, typename T>
+OPWRIGHT_INLINE T wrap_to(T x) {
+  constexpr uint64_t kMask = ~uint64_t{0} >> (64 - 8 * sizeof(To));
+  return sizeof(To) == 8 ? x : low_bits(x, kMask, std::is_signed_v<To> ? kMask / 2 + 1 : 0);
+}
+
+template <typename T>
+OPWRIGHT_INLINE T wrap_like(T x, c10::ScalarType dtype) {
+  using S = c10::ScalarType;
+  const int64_t mask = dtype == S::Char || dtype == S::Byte      ? 0xff
+                       : dtype == S::Short || dtype == S::UInt16 ? 0xffff
+                       : dtype == S::Int || dtype == S::UInt32   ? 0xffffffff
+                                                                 : -1;
+  const bool has_sign = dtype == S::Char || dtype == S::Short || dtype == S::Int;
+  return low_bits(x, mask, has_sign ? mask / 2 + 1 : 0);
+}
+
+}  // namespace opwright::math

@@ -1,0 +1,264 @@
+// The reductions of a tensor formula. Each works on all lanes at once, and has these functions:
+//
+//   add(lanes, value)   takes one more term in each of those lanes
+//   carry()             is called after every few terms
+//   merge(later)        takes the terms of another, which came after its own
+//   total(), each()     give the result of all lanes together, or of each by itself
+#pragma once
+
+#include <opwright/tensor/memory.h>
+
+#include <limits>
+
+namespace opwright::tensor {
+
+// What a thread needs to start its own part of a reduction.
+struct Extent {
+  int64_t rows = 0;
+  int64_t width = 0;
+};
+
+struct InRegisters {
+  InRegisters(Extent = {}) {}
+  Extent extent() const { return {}; }
+  void carry() {}
+};
+
+// A sum with about twice the digits of its terms, so that the mean of equal terms is exact.
+template <typename Real>
+struct ExactSum;
+
+template <>
+struct ExactSum<float> : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Floats<float>;
+  static constexpr int kHalf = kLanes<float> / 2;
+  using Doubles = Native<double, kHalf>;
+
+  Doubles low = {}, high = {};
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
+    const Value x = padded(value, lanes, 0);
+#if defined(CPU_CAPABILITY_AVX512)
+    low += _mm512_cvtps_pd(_mm512_castps512_ps256(x));
+    high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(x, 1));
+#elif defined(CPU_CAPABILITY_AVX2)
+    low += _mm256_cvtps_pd(_mm256_castps256_ps128(x));
+    high += _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1));
+#else
+    const auto halves = same_bits<std::array<Native<float, kHalf>, 2>>(x);
+    low += __builtin_convertvector(halves[0], Doubles);
+    high += __builtin_convertvector(halves[1], Doubles);
+#endif
+  }
+
+  C10_ALWAYS_INLINE void merge(const ExactSum& later) {
+    low += later.low;
+    high += later.high;
+  }
+
+  C10_ALWAYS_INLINE Value total(int64_t count = 1) const {
+    const Doubles all = folded(low + high, [](Doubles a, Doubles b) { return a + b; });
+    return Value(static_cast<float>(all[0] / static_cast<double>(count)));
+  }
+
+  C10_ALWAYS_INLINE Value each(int64_t count = 1) const {
+    const Native<float, kHalf> halves[] = {
+        __builtin_convertvector(low / static_cast<double>(count), Native<float, kHalf>),
+        __builtin_convertvector(high / static_cast<double>(count), Native<float, kHalf>)};
+    return same_bits<Value>(halves);
+  }
+};
+
+template <>
+struct ExactSum<double> : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Floats<double>;
+  using Doubles = Native<double, kLanes<double>>;
+
+  Doubles sum = {}, error = {};  // the error is what the additions have rounded away
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
+    const auto term = same_bits<Doubles>(padded(value, lanes, 0));
+    const Doubles next = sum + term, taken = next - sum;
+    error += (sum - (next - taken)) + (term - taken);
+    sum = next;
+  }
+
+  C10_ALWAYS_INLINE void merge(const ExactSum& later) {
+    error += later.error;
+    add(Whole{}, same_bits<Value>(later.sum));
+  }
+
+  template <int kDistance = 1>
+  C10_ALWAYS_INLINE Value total(int64_t count = 1) const {
+    if constexpr (kDistance == kLanes<double>) {
+      return Value(same_bits<Doubles>(each(count))[0]);
+    } else {
+      ExactSum other;
+      other.sum = shuffled<Swapped<kDistance>>(sum, sum);
+      other.error = shuffled<Swapped<kDistance>>(error, error);
+      other.merge(*this);
+      return other.total<2 * kDistance>(count);
+    }
+  }
+
+  C10_ALWAYS_INLINE Value each(int64_t count = 1) const {
+    const auto n = static_cast<double>(count);
+    Doubles result = sum / n;
+    for (int lane = 0; lane < kLanes<double>; ++lane) {
+      const double rest = (std::fma(-result[lane], n, sum[lane]) + error[lane]) / n;
+      result[lane] += rest == rest ? rest : 0;  // the error of an infinite sum is NaN
+    }
+    return same_bits<Value>(result);
+  }
+};
+
+// A few terms at a time are added as they are. Its error does not grow with its length.
+template <typename Real>
+struct Sum : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Floats<Real>;
+
+  Value recent = Value(0);
+  ExactSum<Real> earlier;
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
+    recent = recent + padded(value, lanes, 0);
+  }
+
+  C10_ALWAYS_INLINE void carry() { earlier.add(Whole{}, std::exchange(recent, Value(0))); }
+  C10_ALWAYS_INLINE void merge(const Sum& later) { earlier.merge(later.earlier); }
+  C10_ALWAYS_INLINE Value total(int64_t count = 1) const { return earlier.total(count); }
+};
+
+// A sum of integers.
+template <typename Real>
+struct Count : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Longs<Real>;
+
+  Value sum = Value(0);
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, const Value& value) {
+    sum = sum + padded(value, lanes, 0);
+  }
+
+  C10_ALWAYS_INLINE void merge(const Count& later) { sum = sum + later.sum; }
+  C10_ALWAYS_INLINE Value each() const { return sum; }
+
+  C10_ALWAYS_INLINE Value total() const {
+    int64_t all = 0;
+    for (int lane = 0; lane < kLanes<Real>; ++lane) {
+      all += sum[lane];
+    }
+    return Value(all);
+  }
+};
+
+// What every value beats, or equals.
+template <typename V, bool kIsMax, typename Limits = std::numeric_limits<typename V::value_type>>
+inline constexpr auto kWorst = Limits::has_infinity ? (kIsMax ? -1 : 1) * Limits::infinity()
+                               : kIsMax             ? Limits::lowest()
+                                                    : Limits::max();
+
+template <typename Real, typename V, bool kIsMax>
+struct Extreme : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = V;
+  static constexpr bool kIsFloat = std::is_same_v<V, Floats<Real>>;
+  using Part =
+      Native<typename V::value_type, kIsFloat ? kLanes<Real> : kLanes<Real> * sizeof(Real) / 8>;
+  using Parts = std::array<Part, sizeof(V) / sizeof(Part)>;
+
+  Parts best = same_bits<Parts>(V(kWorst<V, kIsMax>));
+  // The fast comparison may drop a NaN, so those are kept apart.
+  Part nan = {};
+
+  C10_ALWAYS_INLINE static Part better(Part a, Part b) { return (kIsMax ? a > b : a < b) ? a : b; }
+  C10_ALWAYS_INLINE static Part either_nan(Part a, Part b) { return a == a ? b : a; }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, const V& value) {
+    const auto parts = same_bits<Parts>(padded(value, lanes, kWorst<V, kIsMax>));
+    for (size_t part = 0; part < parts.size(); ++part) {
+      best[part] = better(parts[part], best[part]);
+    }
+    nan = either_nan(parts[0], nan);
+  }
+
+  C10_ALWAYS_INLINE void merge(const Extreme& later) { add(Whole{}, later.each()); }
+
+  C10_ALWAYS_INLINE V each() const {
+    Parts result = best;
+    result[0] = either_nan(nan, result[0]);
+    return same_bits<V>(result);
+  }
+
+  C10_ALWAYS_INLINE V total() const {
+    const Part all = either_nan(nan, better(best.front(), best.back()));
+    return V(folded(all, [](Part a, Part b) { return either_nan(a, better(a, b)); })[0]);
+  }
+};
+
+// The first position of the extreme, or of a NaN.
+template <typename Real, typename V, bool kIsMax>
+struct PositionOf : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Longs<Real>;
+
+  V best = V(kWorst<V, kIsMax>);
+  Value position = Value(0);
+
+  template <typename T>
+  C10_ALWAYS_INLINE static auto beats(const T& a, const T& b) {
+    return (kIsMax ? a > b : a < b) | ((a != a) & (b == b));
+  }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, const V& value, const Value& at) {
+    const V candidate = padded(value, lanes, kWorst<V, kIsMax>);
+    const Floats<Real> wins = beats(candidate, best);
+    best = V::blendv(best, candidate, wins);
+    position = Value::blendv(position, at, wins);
+  }
+
+  C10_ALWAYS_INLINE void merge(const PositionOf& later) {
+    add(Whole{}, later.best, later.position);
+  }
+  C10_ALWAYS_INLINE Value each() const { return position; }
+
+  Value total() const {
+    typename V::value_type values[kLanes<Real>];
+    best.store(values);
+    int winner = 0;
+    for (int lane = 1; lane < kLanes<Real>; ++lane) {
+      const bool is_earlier =
+          !beats(values[winner], values[lane]) && position[lane] < position[winner];
+      winner = beats(values[lane], values[winner]) || is_earlier ? lane : winner;
+    }
+    return Value(position[winner]);
+  }
+};
+
+template <typename Real, typename V>
+using Max = Extreme<Real, V, true>;
+template <typename Real, typename V>
+using Min = Extreme<Real, V, false>;
+template <typename Real, typename V>
+using ArgMax = PositionOf<Real, V, true>;
+template <typename Real, typename V>
+using ArgMin = PositionOf<Real, V, false>;
+
+// Adds a value that is the same in all lanes, once.
+template <typename Accumulator, typename... Terms>
+C10_ALWAYS_INLINE void add_one(Accumulator& accumulator, const Terms&... terms) {
+  accumulator.add(kFirst, terms...);
+  accumulator.carry();
+}
+
+}  // namespace opwright::tensor

@@ -1,0 +1,161 @@
+// Reductions along an outer axis, which add each row to an array as the loops walk through memory.
+#pragma once
+
+#include <opwright/tensor/accumulators.h>
+
+#include <optional>
+
+namespace opwright::tensor {
+
+template <typename V>
+struct RealOf;
+template <template <typename> typename V, typename Real>
+struct RealOf<V<Real>> {
+  using type = Real;
+};
+
+// An accumulator for each of `rows` by `width` results. A vector's lanes are neighbours in a row.
+template <typename Accumulator>
+class Columns {
+ public:
+  using Value = typename Accumulator::Value;
+  using Real = typename RealOf<Value>::type;
+  static constexpr uint64_t kWidth = kLanes<Real>;
+
+  struct Row {
+    Accumulator* vectors;
+
+    template <typename Lanes, typename... Terms>
+    C10_ALWAYS_INLINE void add(int64_t column, Lanes lanes, const Terms&... terms) const {
+      vectors[column / kWidth].add(lanes, terms...);
+    }
+  };
+
+  explicit Columns(Extent extent)
+      : extent_(extent), per_row_((extent.width + kWidth - 1) / kWidth), memory_(size()) {
+    clear();
+  }
+
+  Extent extent() const { return extent_; }
+  int64_t size() const { return extent_.rows * per_row_; }
+  Accumulator& operator[](int64_t vector) const { return memory_.data()[vector]; }
+  C10_ALWAYS_INLINE Row row(int64_t row) const { return {memory_.data() + row * per_row_}; }
+
+  void clear() {
+    for (int64_t vector = 0, end = size(); vector < end; ++vector) {
+      new (&(*this)[vector]) Accumulator();
+    }
+  }
+
+  template <typename... Terms>
+  C10_ALWAYS_INLINE void add_one(int64_t row_number, int64_t column, const Terms&... terms) {
+    row(row_number).add(column, Only{static_cast<int64_t>(column % kWidth)}, terms...);
+  }
+
+  // It is told how many terms the last loop has added.
+  void count(int64_t) {}
+
+  void merge(const Columns& later) {
+    for (int64_t vector = 0, end = size(); vector < end; ++vector) {
+      (*this)[vector].merge(later[vector]);
+    }
+  }
+
+  // Writes the results, with no gap between the rows. A mean is given its `divisor`.
+  template <typename T, typename... Divisor>
+  void finish(T* results, Divisor... divisor) const {
+    for (int64_t row = 0; row < extent_.rows; ++row, results += extent_.width) {
+      const Line<Real, T> line{reinterpret_cast<char*>(results), sizeof(T), nullptr, false, true};
+      for (int64_t vector = 0; vector < per_row_; ++vector) {
+        const int64_t first = vector * kWidth;
+        const Some lanes{std::min<int64_t>(extent_.width - first, kWidth)};
+        line.store(first, lanes, (*this)[row * per_row_ + vector].each(divisor...));
+      }
+    }
+  }
+
+ private:
+  Extent extent_;
+  int64_t per_row_;
+  Buffer<Accumulator> memory_;
+};
+
+template <typename Real>
+struct ShortSum {
+  using Value = Floats<Real>;
+
+  Value sum = Value(0);
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
+    sum = sum + padded(value, lanes, 0);
+  }
+
+  C10_ALWAYS_INLINE Value each() const { return sum; }
+  C10_ALWAYS_INLINE Value each(int64_t count) const {
+    return sum / Value(static_cast<Real>(count));
+  }
+};
+
+// The recent terms have an array of their own, which is small enough to stay in the cache. Most
+// sums over a short axis never need the other.
+template <typename Real>
+class Columns<Sum<Real>> {
+ public:
+  explicit Columns(Extent extent) : recent_(extent) {}
+
+  Extent extent() const { return recent_.extent(); }
+  C10_ALWAYS_INLINE auto row(int64_t row) const { return recent_.row(row); }
+
+  C10_ALWAYS_INLINE void add_one(int64_t row, int64_t column, Floats<Real> value) {
+    recent_.add_one(row, column, value);
+    count(1);
+  }
+
+  C10_ALWAYS_INLINE void count(int64_t terms) {
+    if (C10_UNLIKELY((terms_ += terms) >= kShort * extent().rows * extent().width)) {
+      carry();
+    }
+  }
+
+  void merge(const Columns& later) {
+    take(later.recent_);
+    if (later.earlier_) {
+      earlier_->merge(*later.earlier_);
+    }
+  }
+
+  template <typename... Divisor>
+  void finish(Real* results, Divisor... divisor) {
+    if (earlier_) {
+      take(recent_);
+    }
+    earlier_ ? earlier_->finish(results, divisor...) : recent_.finish(results, divisor...);
+  }
+
+ private:
+  static constexpr int64_t kShort = 32;
+
+  __attribute__((noinline)) void take(const Columns<ShortSum<Real>>& sums) {
+    if (!earlier_) {
+      earlier_.emplace(extent());
+    }
+    ExactSum<Real>* const totals = earlier_->row(0).vectors;
+    const ShortSum<Real>* const terms = sums.row(0).vectors;
+    for (int64_t vector = 0, end = sums.size(); vector < end; ++vector) {
+      totals[vector].add(Whole{}, terms[vector].sum);
+    }
+  }
+
+  __attribute__((noinline)) void carry() {
+    take(recent_);
+    recent_.clear();
+    terms_ = 0;
+  }
+
+  Columns<ShortSum<Real>> recent_;
+  std::optional<Columns<ExactSum<Real>>> earlier_;
+  int64_t terms_ = 0;
+};
+
+}  // namespace opwright::tensor

@@ -1,0 +1,210 @@
+// Runs the loops of a tensor formula on the CPU.
+//
+// A loop that reduces is cut into pieces by its sizes alone. Each piece has accumulators of its
+// own, and they are merged in order. So no bit of a result depends on the number of threads.
+#pragma once
+
+#include <opwright/tensor/columns.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+
+#define OPWRIGHT_STEP __attribute__((always_inline))
+
+namespace opwright::tensor {
+
+// In additions. Less is not worth a thread.
+inline constexpr int64_t kLeastWork = 1 << 17;
+
+// `turns` of a loop, each of which costs `work`.
+struct Range {
+  int64_t turns;
+  int64_t work;
+  int64_t unit = 1;  // a piece starts at a multiple of this
+  // Whether a long turn can be spread over threads itself.
+  bool splits_inside = false;
+
+  int64_t units() const { return (turns + unit - 1) / unit; }
+  int64_t start(int64_t piece, int64_t pieces) const {
+    return std::min(turns, (units() / pieces * piece + units() % pieces * piece / pieces) * unit);
+  }
+  // As a double, because an expanded tensor can have any number of elements.
+  int64_t shares() const { return std::min(1e6, static_cast<double>(turns) * work / kLeastWork); }
+
+  // For accumulators that hold so many `results`. Each piece has to clear and to merge them all, so
+  // their pieces grow slowly, and with the turns alone if each turn adds once to each result.
+  int64_t pieces(int64_t results) const {
+    if (results == 0) {
+      return std::clamp<int64_t>(std::min(shares(), units()), 1, 64);
+    }
+    const double terms = static_cast<double>(turns) * std::max<int64_t>(1, work / results / 256);
+    int64_t count = 1;
+    while (count < 32 && 32.0 * count * count <= terms && 2 * count <= turns) {
+      count *= 2;
+    }
+    return count;
+  }
+
+  // How many threads should share this many tasks.
+  int64_t threads_for(int64_t tasks, const Threads& threads) const {
+    const int64_t available = shares() < 2 ? 1 : threads.available();
+    const bool is_uneven = tasks < 4 * available && tasks % available != 0;
+    return splits_inside && is_uneven && work >= 2 * available * kLeastWork
+               ? 1
+               : std::min({available, tasks, shares()});
+  }
+};
+
+template <typename... Totals>
+struct Pieces {
+  using Body = c10::function_ref<void(int64_t begin, int64_t end, Totals&...)>;
+  using Own = std::tuple<Totals...>;
+
+  __attribute__((noinline)) static void run(const Threads& threads, Range range, Body body,
+                                            Totals&... totals) {
+    const int64_t results = (0 + ... + (totals.extent().rows * totals.extent().width));
+    const int64_t count = range.pieces(results);
+    if (count == 1) {
+      return body(0, range.turns, totals...);
+    }
+    const auto fill = [&](int64_t piece) {
+      auto own = std::make_unique<Own>(totals.extent()...);
+      const int64_t begin = range.start(piece, count), end = range.start(piece + 1, count);
+      std::apply([&](Totals&... parts) { body(begin, end, parts...); }, *own);
+      return own;
+    };
+    std::unique_ptr<Own> parts[64];
+    if (const int64_t most = range.threads_for(count, threads); most > 1) {
+      threads.run(count, most, [&](int64_t first, int64_t end) {
+        for (int64_t piece = first; piece < end; ++piece) {
+          parts[piece] = fill(piece);
+        }
+      });
+    }
+    for (int64_t piece = 0; piece < count; ++piece) {
+      const std::unique_ptr<Own> own = parts[piece] ? std::move(parts[piece]) : fill(piece);
+      std::apply([&](const Totals&... later) { (totals.merge(later), ...); }, *own);
+    }
+  }
+};
+
+// With nothing to reduce, the cuts may follow the threads.
+template <>
+struct Pieces<> {
+  __attribute__((noinline)) static void run(const Threads& threads, Range range,
+                                            c10::function_ref<void(int64_t, int64_t)> body) {
+    const int64_t count = range.units(), most = range.threads_for(count, threads);
+    if (most <= 1) {
+      return body(0, range.turns);
+    }
+    threads.run(count, most, [&](int64_t first, int64_t end) {
+      body(first * range.unit, std::min(end * range.unit, range.turns));
+    });
+  }
+};
+
+template <typename Body, typename... Totals>
+C10_ALWAYS_INLINE void for_turns(const Threads& threads, Range range, const Body& body,
+                                 Totals&... totals) {
+  const auto piece = [body](int64_t begin, int64_t end, Totals&... own) {
+    const Body near = body;  // no store can change a local copy
+    for (int64_t turn = begin; turn < end; ++turn) {
+      near(turn, own...);
+    }
+  };
+  Pieces<Totals...>::run(threads, range, piece, totals...);
+}
+
+// Calls `body(turn, totals...)` for each turn of the outermost loop.
+template <typename Body, typename... Totals>
+C10_ALWAYS_INLINE void for_each_row(const Threads& threads, int64_t turns, int64_t work,
+                                    const Body& body, Totals&... totals) {
+  for_turns(threads, {turns, work, 1, true}, body, totals...);
+}
+
+// The same for a loop further in.
+template <typename Body, typename... Totals>
+C10_ALWAYS_INLINE void for_each(const Threads& threads, int64_t turns, int64_t work,
+                                const Body& body, Totals&... totals) {
+  for_turns(threads, {turns, work}, body, totals...);
+}
+
+// The accumulators come as copies, which can stay in registers.
+template <typename Real, typename Body, typename... Totals>
+C10_ALWAYS_INLINE std::tuple<Totals...> in_steps(int64_t i, int64_t end, bool is_dense,
+                                                 const Body& body, Totals... totals) {
+  constexpr int64_t kWidth = kLanes<Real>, kStepsBetweenCarries = 16;
+  while (i < end) {
+    const int64_t stop = sizeof...(Totals) ? std::min(i + kStepsBetweenCarries * kWidth, end) : end;
+    if (C10_LIKELY(is_dense)) {
+      for (; i + kWidth <= stop; i += kWidth) {
+        body(i, Whole{}, totals...);
+      }
+    }
+    for (; i < stop; i += kWidth) {
+      body(i, Some{std::min(stop - i, kWidth)}, totals...);
+    }
+    (totals.carry(), ...);
+  }
+  return {totals...};
+}
+
+// Calls `body(first, lanes, totals...)` for each vector of an innermost loop.
+template <typename Real, typename Body, typename... Totals>
+C10_ALWAYS_INLINE void for_lanes(int64_t size, bool is_dense, const Body& body, Totals&... totals) {
+  std::tie(totals...) = in_steps<Real>(0, size, is_dense, body, totals...);
+}
+
+// The same for a row that may be long enough for several threads.
+template <typename Real, typename Body, typename... Totals>
+C10_ALWAYS_INLINE void for_lanes(const Threads& threads, int64_t size, int64_t work, bool is_dense,
+                                 const Body& body, Totals&... totals) {
+  if (C10_LIKELY(size < 2 * kLeastWork / work)) {
+    return for_lanes<Real>(size, is_dense, body, totals...);
+  }
+  const auto piece = [body, is_dense](int64_t begin, int64_t end, Totals&... own) {
+    std::tie(own...) = in_steps<Real>(begin, end, is_dense, Body(body), own...);
+  };
+  std::tuple<Totals...> copies(totals...);
+  std::apply(
+      [&](Totals&... each) { Pieces<Totals...>::run(threads, {size, work, 64}, piece, each...); },
+      copies);
+  std::tie(totals...) = copies;
+}
+
+[[noreturn]] __attribute__((noinline)) inline void refuse_index(int64_t index, int64_t size,
+                                                                const char* subject,
+                                                                const char* axis) {
+  throw std::out_of_range(subject + (" is " + std::to_string(index)) +
+                          ", which is out of range for axis `" + axis + "` of size " +
+                          std::to_string(size));
+}
+
+template <typename Real, typename Lanes>
+C10_ALWAYS_INLINE void check_index(Lanes lanes, Floats<Real> is_wrong, const Longs<Real>& index,
+                                   int64_t size, const char* subject, const char* axis) {
+  const auto fine = static_cast<uint32_t>(padded(is_wrong & Floats<Real>(1), lanes, 0).zero_mask());
+  if (const int lane = __builtin_ctz(~fine); C10_UNLIKELY(lane < kLanes<Real>)) {
+    refuse_index(index[lane], size, subject, axis);
+  }
+}
+
+template <typename... T>
+const c10::ScalarType* dtypes_of(Types<T...>) {
+  static constexpr c10::ScalarType kDTypes[] = {kDType<T>...};
+  return kDTypes;
+}
+
+template <typename Formula>
+Kernel kernel() {
+  return {kDType<typename Formula::Element>,
+          dtypes_of(typename Formula::Operands{}),
+          nullptr,
+          nullptr,
+          nullptr,
+          [](const TensorCall& call) { Formula(call).run(call.threads); }};
+}
+
+}  // namespace opwright::tensor

@@ -1,0 +1,421 @@
+// How a tensor formula reads and writes its tensors, whatever their strides and dtypes are.
+#pragma once
+
+#include <opwright/tensor/abi.h>
+#include <opwright/tensor/lanes.h>
+
+#include <array>
+#include <new>
+
+namespace opwright::tensor {
+
+// Memory with no values yet. A short row's is on the stack.
+template <typename T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : bytes_(count * sizeof(T)) {
+    data_ = static_cast<T*>(bytes_ > sizeof(near_) ? ::operator new(bytes_, kAlignment) : near_);
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() {
+    if (bytes_ > sizeof(near_)) {
+      ::operator delete(data_, kAlignment);
+    }
+  }
+
+  T* data() const { return data_; }
+  void clear() { std::memset(static_cast<void*>(data_), 0, bytes_); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  size_t bytes_;
+  T* data_;
+  alignas(64) char near_[16384];
+};
+
+// Copies the first `count` of `kCount` elements, and touches no memory beyond them. A load gets
+// zeros for the others.
+template <int kCount, bool kIsLoad, typename T>
+C10_ALWAYS_INLINE void copy_some(T* target, const T* source, int64_t count) {
+  constexpr int kBytes = kCount * sizeof(T);
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (kBytes == 64 || kBytes == 32) {
+    const uint64_t mask = ~uint64_t{0} >> (64 - count * sizeof(T));
+    if constexpr (kBytes == 64 && kIsLoad) {
+      return _mm512_storeu_si512(target, _mm512_maskz_loadu_epi8(mask, source));
+    } else if constexpr (kBytes == 64) {
+      return _mm512_mask_storeu_epi8(target, mask, _mm512_loadu_si512(source));
+    } else if constexpr (kIsLoad) {
+      return _mm256_storeu_epi8(target, _mm256_maskz_loadu_epi8(mask, source));
+    } else {
+      return _mm256_mask_storeu_epi8(target, mask, _mm256_loadu_epi8(source));
+    }
+  }
+#elif defined(CPU_CAPABILITY_AVX2)
+  if constexpr (kBytes == 32 && sizeof(T) >= 4 && kIsLoad) {
+    const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T)),
+                                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+    return _mm256_storeu_ps(reinterpret_cast<float*>(target),
+                            _mm256_maskload_ps(reinterpret_cast<const float*>(source), mask));
+  }
+#endif
+  if (count == kCount) {
+    std::memcpy(static_cast<void*>(target), source, kBytes);
+    return;
+  }
+  if constexpr (kIsLoad) {
+    std::memset(static_cast<void*>(target), 0, kBytes);
+  }
+  for (int lane = 0; lane < kCount - 1 && lane < count; ++lane) {
+    target[lane] = source[lane];
+  }
+}
+
+// How elements of type T become the lanes of a value, and back.
+template <typename Real, typename T>
+struct Elements {
+  static constexpr bool kIsBool = std::is_same_v<T, bool>;
+  static constexpr bool kIsInteger = std::is_integral_v<T> && !kIsBool;
+  using Value = std::conditional_t<kIsInteger, Longs<Real>, Floats<Real>>;
+  using Lane = typename Value::value_type;
+
+  template <typename From>
+  C10_ALWAYS_INLINE static Value load(const From* source) {
+    if constexpr (kIsInteger) {
+      return Value::load(source);
+    } else if constexpr (std::is_same_v<From, bool>) {
+      return load(reinterpret_cast<const uint8_t*>(source));
+    } else {
+      const Value value = math::load_as<Value>(source);
+      return kIsBool ? value != Value(0) : value;
+    }
+  }
+
+  template <typename To>
+  C10_ALWAYS_INLINE static void store(To* target, const Floats<Real>& value) {
+    math::store_as(target, kIsBool ? value & Floats<Real>(1) : value);
+  }
+
+  template <typename To>
+  C10_ALWAYS_INLINE static void store(To* target, const Longs<Real>& value) {
+    value.store(target);
+  }
+
+  // These two serve any stride and any dtype. `source` is null for a buffer of the kernel's own.
+  __attribute__((noinline)) static void read(Lane* lanes, const Strided* source, char* first,
+                                             int64_t stride, int64_t count) {
+    if (source && source->convert) {
+      return source->convert({lanes, sizeof(Lane), kDType<Lane>}, {first, stride, source->dtype},
+                             count);
+    }
+    for (int64_t lane = 0; lane < count; ++lane) {
+      lanes[lane] = cast<Lane>(*reinterpret_cast<const T*>(first + lane * stride));
+    }
+  }
+
+  __attribute__((noinline)) static void write(Lane* lanes, const Strided* target, char* first,
+                                              int64_t stride, int64_t count) {
+    if (target && target->convert) {
+      return target->convert({first, stride, target->dtype}, {lanes, sizeof(Lane), kDType<Lane>},
+                             count);
+    }
+    for (int64_t lane = 0; lane < count; ++lane) {
+      *reinterpret_cast<T*>(first + lane * stride) = cast<T>(lanes[lane]);
+    }
+  }
+};
+
+// The offset of a position along `...`, where that stands for dims that do not join.
+__attribute__((noinline)) inline int64_t offset_in_rest(const Strided& tensor, int64_t position) {
+  int64_t offset = 0;
+  for (const Dim* dim = tensor.rest; dim != tensor.rest + tensor.rest_dims - 1; ++dim) {
+    offset += position % dim->size * dim->stride;
+    position /= dim->size;
+  }
+  return offset + position * tensor.rest[tensor.rest_dims - 1].stride;
+}
+
+// The elements of a tensor along one axis.
+template <typename Real, typename T>
+struct Line {
+  using As = Elements<Real, T>;
+  using Value = typename As::Value;
+  using Lane = typename As::Lane;
+
+  char* first;
+  int64_t stride;
+  const Strided* tensor;
+  bool is_scattered;  // it runs along dims of `...` that do not join
+  bool is_dense;      // its elements are adjacent, and of type T
+
+  C10_ALWAYS_INLINE T* at(int64_t i) const { return reinterpret_cast<T*>(first) + i; }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Whole) const { return As::load(at(i)); }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
+    if (C10_LIKELY(is_dense)) {
+      T elements[kLanes<Real>];
+      copy_some<kLanes<Real>, true>(elements, at(i), lanes.count);
+      return As::load(elements);
+    }
+    Lane values[kLanes<Real>];
+    transfer<As::read>(*this, values, i, lanes.count);
+    return As::load(values);
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Whole, const V& value) const {
+    As::store(at(i), value);
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Some lanes, const V& value) const {
+    if (C10_LIKELY(is_dense)) {
+      T elements[kLanes<Real>];
+      As::store(elements, value);
+      return copy_some<kLanes<Real>, false>(at(i), elements, lanes.count);
+    }
+    Lane values[kLanes<Real>];
+    As::store(values, value);
+    transfer<As::write>(*this, values, i, lanes.count);
+  }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(int64_t i, Lanes lanes, const Value& value) const {
+    store(i, lanes, load(i, lanes) + value);
+  }
+
+ private:
+  template <void (*kMove)(Lane*, const Strided*, char*, int64_t, int64_t)>
+  __attribute__((noinline)) static void transfer(Line line, Lane* values, int64_t i,
+                                                 int64_t count) {
+    for (int64_t lane = count; lane < kLanes<Real>; ++lane) {
+      values[lane] = 0;
+    }
+    if (!line.is_scattered) {
+      return kMove(values, line.tensor, line.first + i * line.stride, line.stride, count);
+    }
+    for (int64_t lane = 0; lane < count; ++lane) {
+      kMove(values + lane, line.tensor, line.first + offset_in_rest(*line.tensor, i + lane), 0, 1);
+    }
+  }
+};
+
+// Two lines of floats whose elements alternate, as in a dim `d*pair`.
+template <typename Real, typename T>
+struct Pairs {
+  using Value = Floats<Real>;
+  using Bits = Native<Real, kLanes<Real>>;
+  static constexpr int64_t kWidth = kLanes<Real>;
+
+  Line<Real, T> even, odd;
+  bool is_dense;
+
+  C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Whole) const {
+    return parted(even.load(2 * i, Whole{}), even.load(2 * i + kWidth, Whole{}));
+  }
+
+  C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Some lanes) const {
+    if (!is_dense) {
+      return {even.load(i, lanes), odd.load(i, lanes)};
+    }
+    const int64_t rest = 2 * lanes.count - kWidth;
+    return parted(both().load(2 * i, Some{rest < 0 ? 2 * lanes.count : kWidth}),
+                  rest > 0 ? both().load(2 * i + kWidth, Some{rest}) : Value(0));
+  }
+
+  C10_ALWAYS_INLINE void store(int64_t i, Whole, Value a, Value b) const {
+    even.store(2 * i, Whole{}, mixed<Interleaved<0>>(a, b));
+    even.store(2 * i + kWidth, Whole{}, mixed<Interleaved<1>>(a, b));
+  }
+
+  C10_ALWAYS_INLINE void store(int64_t i, Some lanes, Value a, Value b) const {
+    if (!is_dense) {
+      even.store(i, lanes, a);
+      return odd.store(i, lanes, b);
+    }
+    const int64_t rest = 2 * lanes.count - kWidth;
+    both().store(2 * i, Some{rest < 0 ? 2 * lanes.count : kWidth}, mixed<Interleaved<0>>(a, b));
+    if (rest > 0) {
+      both().store(2 * i + kWidth, Some{rest}, mixed<Interleaved<1>>(a, b));
+    }
+  }
+
+ private:
+  C10_ALWAYS_INLINE Line<Real, T> both() const {
+    return {even.first, sizeof(T), nullptr, false, true};
+  }
+
+  template <typename Order>
+  C10_ALWAYS_INLINE static Value mixed(Value a, Value b) {
+    return same_bits<Value>(shuffled<Order>(same_bits<Bits>(a), same_bits<Bits>(b)));
+  }
+
+  C10_ALWAYS_INLINE static std::array<Value, 2> parted(Value low, Value high) {
+    return {mixed<EverySecond<0>>(low, high), mixed<EverySecond<1>>(low, high)};
+  }
+};
+
+template <typename... Lines>
+C10_ALWAYS_INLINE bool are_dense(const Lines&... lines) {
+  return (true & ... & lines.is_dense);
+}
+
+// Among the positions in a tensor, it marks the axis that a line runs along.
+struct Along {};
+inline constexpr Along kAlong;
+
+// A tensor with `kAxes` axes, of which `...` is number `kRest`. Its functions take a position for
+// each axis: an int64, or a vector that has one for each lane.
+template <typename Real, typename T, int kAxes, int kRest = -1>
+class Tensor {
+  using As = Elements<Real, T>;
+  using Value = typename As::Value;
+  using Lane = typename As::Lane;
+
+ public:
+  explicit Tensor(const Strided& given)
+      : data_(given.data),
+        tensor_(&given),
+        converts_(given.convert != nullptr),
+        is_scattered_(given.rest != nullptr) {
+    for (int axis = 0; axis < kAxes; ++axis) {
+      strides_[axis] = given.strides[axis];
+    }
+  }
+
+  // Adjacent elements, the last axis fastest.
+  C10_ALWAYS_INLINE Tensor(T* data, const std::array<int64_t, kAxes>& sizes)
+      : data_(reinterpret_cast<char*>(data)) {
+    int64_t stride = sizeof(T);
+    for (int axis = kAxes - 1; axis >= 0; stride *= sizes[axis--]) {
+      strides_[axis] = stride;
+    }
+  }
+
+  bool is_wanted() const { return data_ != nullptr; }
+
+  template <typename... At>
+  C10_ALWAYS_INLINE T* address(const At&... at) const {
+    return reinterpret_cast<T*>(find(0, at...));
+  }
+
+  template <typename... At>
+  C10_ALWAYS_INLINE Line<Real, T> line(const At&... at) const {
+    constexpr int kAxis = along<At...>();
+    const bool is_scattered = kAxis == kRest && is_scattered_;
+    const bool is_dense = strides_[kAxis] == sizeof(T) && !converts_ && !is_scattered;
+    return {find(0, at...), strides_[kAxis], tensor_, is_scattered, is_dense || !data_};
+  }
+
+  // `at` lacks the last axis, which has two positions.
+  template <typename... At>
+  C10_ALWAYS_INLINE Pairs<Real, T> pairs(const At&... at) const {
+    const Line<Real, T> even = line(at..., 0);
+    const bool alternate = strides_[kAxes - 1] == sizeof(T) && even.stride == 2 * sizeof(T);
+    return {even, line(at..., 1), (alternate && !converts_ && !even.is_scattered) || !data_};
+  }
+
+  // One element, in all lanes.
+  template <typename... At>
+  C10_ALWAYS_INLINE Value at(const At&... at) const {
+    const Value value(element(find(0, at...)));
+    if constexpr (As::kIsBool) {
+      return value != Value(0);
+    } else {
+      return value;
+    }
+  }
+
+  template <typename V, typename... At>
+  C10_ALWAYS_INLINE void set(const V& value, const At&... at) const {
+    if (C10_LIKELY(!converts_)) {
+      T elements[kLanes<Real>];
+      As::store(elements, value);
+      *address(at...) = elements[0];
+    } else {
+      Lane values[kLanes<Real>];
+      As::store(values, value);
+      As::write(values, tensor_, find(0, at...), 0, 1);
+    }
+  }
+
+  template <typename Lanes, typename... At>
+  C10_ALWAYS_INLINE Value gather(Lanes lanes, const At&... at) const {
+    Lane values[kLanes<Real>] = {};
+#pragma GCC unroll 1
+    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+      values[lane] = element(find(lane, at...));
+    }
+    return As::load(values);
+  }
+
+  template <typename Lanes, typename... At>
+  C10_ALWAYS_INLINE void scatter_add(Lanes lanes, const Value& value, const At&... at) const {
+    Lane values[kLanes<Real>];
+    value.store(values);
+#pragma GCC unroll 1
+    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+      *reinterpret_cast<T*>(find(lane, at...)) += values[lane];
+    }
+  }
+
+ private:
+  template <typename... At>
+  static constexpr int along() {
+    int axis = 0;
+    ((std::is_same_v<At, Along> || (++axis, false)) || ...);
+    return axis;
+  }
+
+  C10_ALWAYS_INLINE static int64_t in_lane(int64_t position, int) { return position; }
+  C10_ALWAYS_INLINE static int64_t in_lane(Along, int) { return 0; }
+  C10_ALWAYS_INLINE static int64_t in_lane(const Longs<Real>& at, int lane) { return at[lane]; }
+
+  template <typename... At>
+  C10_ALWAYS_INLINE char* find([[maybe_unused]] int lane, const At&... at) const {
+    static_assert(sizeof...(At) == kAxes);
+    int axis = 0;
+    char* place = data_;
+    ((place += axis == kRest && C10_UNLIKELY(is_scattered_)
+                   ? offset_in_rest(*tensor_, in_lane(at, lane))
+                   : in_lane(at, lane) * strides_[axis],
+      ++axis),
+     ...);
+    return place;
+  }
+
+  C10_ALWAYS_INLINE Lane element(char* place) const {
+    if (C10_LIKELY(!converts_)) {
+      return cast<Lane>(*reinterpret_cast<const T*>(place));
+    }
+    Lane value;
+    As::read(&value, tensor_, place, 0, 1);
+    return value;
+  }
+
+  char* data_;
+  std::array<int64_t, kAxes> strides_;
+  const Strided* tensor_ = nullptr;
+  bool converts_ = false;
+  bool is_scattered_ = false;
+};
+
+// Holds a result that the kernel reads again. An empty axis has room for one position, since an
+// index that is not used is still read.
+template <typename Real, typename T, int kAxes>
+class Temporary {
+ public:
+  template <typename... Sizes>
+  C10_ALWAYS_INLINE explicit Temporary(Sizes... sizes)
+      : sizes_{sizes...}, buffer_((1 * ... * (sizes > 0 ? sizes : 1))) {}
+
+  C10_ALWAYS_INLINE Tensor<Real, T, kAxes> view() const { return {buffer_.data(), sizes_}; }
+  void clear() { buffer_.clear(); }
+
+ private:
+  std::array<int64_t, kAxes> sizes_;
+  Buffer<T> buffer_;
+};
+
+}  // namespace opwright::tensor

@@ -1,0 +1,120 @@
+// Converts one at::vec vector from and to the adjacent elements of any real type.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+#include <opwright/dtypes.h>
+
+#include <cstring>
+
+namespace opwright::math {
+
+template <typename T, int kCount>
+struct NativeOf {
+  typedef T type __attribute__((vector_size(kCount * sizeof(T))));
+};
+
+// The compiler's own vector, which has the operators of any element type.
+template <typename T, int kCount>
+using Native = typename NativeOf<T, kCount>::type;
+
+template <typename To, typename From>
+C10_ALWAYS_INLINE To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+template <typename V, typename T>
+inline constexpr bool kIsHalfOf =
+    std::is_same_v<typename V::value_type, float> &&
+    (std::is_same_v<T, c10::Half> || std::is_same_v<T, c10::BFloat16>);
+
+// The nearest bfloat16 is in the high half of each lane.
+template <typename V>
+C10_ALWAYS_INLINE auto bfloat16_bits(V x) {
+  using Bits = Native<uint32_t, V::size()>;
+  const auto values = same_bits<Native<float, V::size()>>(x);
+  const Bits bits = same_bits<Bits>(x);
+  return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000;
+}
+
+template <typename V, typename T>
+C10_ALWAYS_INLINE V load_as(const T* source) {
+  using Real = typename V::value_type;
+  V values;
+  if constexpr (std::is_same_v<T, Real>) {
+    values = V::loadu(source);
+  } else if constexpr (kIsHalfOf<V, T>) {
+    at::vec::load_to_float(source, values);
+  } else {
+    Real lanes[V::size()];
+    for (int lane = 0; lane < V::size(); ++lane) {
+      lanes[lane] = cast<Real>(source[lane]);
+    }
+    values = V::loadu(lanes);
+  }
+  return values;
+}
+
+// False if this processor has no instructions for it.
+template <typename T, typename V>
+C10_ALWAYS_INLINE bool store_halves(T* target, V x) {
+#if defined(CPU_CAPABILITY_AVX512)
+  __m256i halves;
+  if constexpr (std::is_same_v<T, c10::Half>) {
+    halves = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  } else {
+    halves = _mm512_cvtepi32_epi16(same_bits<__m512i>(bfloat16_bits(x) >> 16));
+  }
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), halves);
+  return true;
+#elif defined(CPU_CAPABILITY_AVX2)
+  __m128i halves;
+  if constexpr (std::is_same_v<T, c10::Half>) {
+    halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  } else {
+    const auto bits = same_bits<__m256i>(bfloat16_bits(x) >> 16);
+    halves = _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+  }
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), halves);
+  return true;
+#else
+  return false;
+#endif
+}
+
+template <typename T, typename V>
+C10_ALWAYS_INLINE void store_as(T* target, V x) {
+  using Real = typename V::value_type;
+  if constexpr (std::is_same_v<T, Real>) {
+    return x.store(target);
+  } else if constexpr (kIsHalfOf<V, T>) {
+    if (store_halves(target, x)) {
+      return;
+    }
+  }
+  // As in torch, a float becomes a short integer by way of a longer one.
+  using Way = std::conditional_t<std::is_integral_v<T> && sizeof(T) <= 2, int32_t, Real>;
+  Real lanes[V::size()];
+  x.store(lanes);
+  for (int lane = 0; lane < V::size(); ++lane) {
+    target[lane] = cast<T>(static_cast<Way>(lanes[lane]));
+  }
+}
+
+template <typename To, typename V>
+C10_ALWAYS_INLINE V vector_round_to(V x) {
+  if constexpr (std::is_same_v<To, double> || std::is_same_v<To, typename V::value_type>) {
+    return x;
+  } else if constexpr (kIsHalfOf<V, To> && std::is_same_v<To, c10::BFloat16>) {
+    return same_bits<V>(bfloat16_bits(x) & 0xffff0000);
+  } else {
+    To rounded[V::size()];
+    store_as(rounded, x);
+    return load_as<V>(rounded);
+  }
+}
+
+}  // namespace opwright::math

@@ -1,0 +1,108 @@
+"""What a traced tensor formula uses for the forms that name axes.
+
+Each value has one dim for each axis of the formula, of size 1 where it lacks that axis.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from opwright.axes.model import ELLIPSIS, Decided, Pattern
+from opwright.runtime.inductor.tracing import Tracing
+from opwright.shapes.symbolic import known
+
+
+class TracingAxes(Tracing):
+    def __init__(
+        self, plain: Tracing, sizes: Mapping[str, int], leading: Sequence[int], op: str
+    ) -> None:
+        vars(self).update(vars(plain), _int=torch.int64)
+        self._sizes, self._leading, self._op = sizes, leading, op
+        self._order = list(sizes)
+        self._checks: list[Tensor] = []
+
+    def aligned(self, x: Tensor, items: Decided) -> Tensor:
+        """An argument, with its dims split into axes."""
+        axes = Pattern(items).axes
+        if items[:1] == (ELLIPSIS,):
+            x = (
+                x.expand(*self._leading, *x.shape[x.dim() - len(items) + 1 :])
+                if self._leading
+                else x
+            )
+        split = x.reshape([self._sizes[axis] for axis in axes])
+        moved = split.permute([axes.index(axis) for axis in self._order if axis in axes])
+        return moved[tuple(slice(None) if axis in axes else None for axis in self._order)]
+
+    def arranged(self, x: Tensor, items: Decided, shape: Sequence[int]) -> Tensor:
+        """The reverse, for a result."""
+        axes = Pattern(items).axes
+        lacking = [dim for dim, axis in enumerate(self._order) if axis not in axes]
+        return (
+            self._along(x, axes).permute([*map(self._order.index, axes), *lacking]).reshape(shape)
+        )
+
+    def _along(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        """`x`, repeated along those of the axes that it lacks."""
+        x = x if x.dim() else x.reshape([1] * len(self._order))
+        return x.expand([size if axis in axes else -1 for axis, size in self._sizes.items()])
+
+    def size(self, axis: str) -> int:
+        return self._sizes[axis]
+
+    def index(self, axis: str) -> Tensor:
+        positions = torch.arange(self._sizes[axis], device=self._device)
+        return positions[tuple(slice(None) if each == axis else None for each in self._order)]
+
+    def reduce(self, function: str, x: Tensor, *axes: str) -> Tensor:
+        dims = tuple(map(self._order.index, axes))
+        whole, dim = self._along(x, axes), dims[0] if function.startswith("arg") else dims
+        result: Tensor = getattr(torch, function)(whole, dim, keepdim=True)
+        return result
+
+    def centre(self, x: Tensor, *axes: str) -> Tensor:
+        """A mean that is exact for equal values."""
+        return self.reduce("mean", x.double(), *axes).to(x.dtype)
+
+    def share(self, x: Tensor, *axes: str) -> Tensor:
+        power = self.exp(self._along(x, axes))
+        return power / self.reduce("sum", power, *axes)
+
+    def unstack(self, x: Tensor, axis: str, position: int) -> Tensor:
+        return self._along(x, [axis]).narrow(self._order.index(axis), position, 1)
+
+    def stack(self, axis: str, *parts: Tensor) -> Tensor:
+        alike = torch.broadcast_tensors(*(self._along(each, ()) for each in parts))
+        return torch.cat(alike, self._order.index(axis))
+
+    def check(self, is_wrong: Tensor, position: Tensor, axis: str, subject: str) -> None:
+        """Each later `take` depends on this, so that Inductor keeps it."""
+        message = f"{self._op}: {subject} is {{}}, which is out of range for axis `{axis}`"
+        self._checks.append(
+            torch.ops.opwright.check_index(is_wrong, position, self._sizes[axis], message)
+        )
+
+    def _clamped(self, position: Tensor, axis: str) -> Tensor:
+        checked = sum(self._checks, self._along(position, ()))
+        return checked.clamp(0, self._sizes[axis] - 1)
+
+    def take(self, x: Tensor, position: Tensor, axis: str) -> Tensor:
+        dim, x, position = (
+            self._order.index(axis),
+            self._along(x, [axis]),
+            self._clamped(position, axis),
+        )
+        shape = list(torch.broadcast_shapes(x.narrow(dim, 0, 1).shape, position.shape))
+        return x.expand([*shape[:dim], -1, *shape[dim + 1 :]]).gather(dim, position.expand(shape))
+
+    def put(self, x: Tensor, position: Tensor, axis: str, *spread: str) -> Tensor:
+        x, position = torch.broadcast_tensors(self._along(x, spread), self._clamped(position, axis))
+        places, shape = [], []
+        for each, size in zip(self._order, x.shape, strict=True):
+            is_kept = each not in spread and not known(size == 1)
+            places.append(
+                position if each == axis else self.index(each) if is_kept else self.long(0)
+            )
+            shape.append(self._sizes[each] if each == axis or is_kept else 1)
+        return x.new_zeros(shape).index_put(tuple(places), x, accumulate=True)

@@ -1,0 +1,111 @@
+"""The shape rule of a tensor formula, which also says where each axis lies in each tensor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from opwright.axes.binding import BoundAxes
+from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
+from opwright.base.types import Type
+from opwright.runtime.python_modules import PythonModules
+from opwright.runtime.shape_rules import BoundPlan, ShapeRule
+from opwright.runtime.table import Formula, Op
+from opwright.shapes.plan import Input, Meta, Shape, ShapeError, same_shape
+from opwright.shapes.symbolic import expect
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    #: Of each axis, in the kernel's order, and of the dims that `...` stands for.
+    sizes: Sequence[int]
+    rest: Shape
+    #: For each axis of each output and then of each input: its dim, the step that it takes along
+    #: that dim, and for `...` its number of dims, or else -1. An absent tensor has dim -1, and the
+    #: axis's size in place of a step.
+    operands: Sequence[Sequence[tuple[int, int, int]]]
+
+
+def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
+    known = {**bound.sizes, ELLIPSIS: prod(bound.leading)}
+    return {axis: int(axis) if axis.isdigit() else known[axis] for axis in axes}
+
+
+def _places(
+    items: Decided, shape: Shape | None, sizes: Mapping[str, int]
+) -> Iterator[tuple[int, int, int]]:
+    dim = 0
+    for item in items:
+        axes = item.axes if isinstance(item, Size) else [ELLIPSIS]
+        if shape is None:
+            yield from ((-1, sizes[axis], -1) for axis in axes)
+        elif isinstance(item, Size):
+            yield from (
+                (dim, prod(map(sizes.__getitem__, axes[at + 1 :])), -1) for at in range(len(axes))
+            )
+            dim += 1
+        else:
+            yield dim, 1, (count := len(shape) - len(items) + 1)
+            dim += count
+
+
+class TensorRule(ShapeRule):
+    def __init__(
+        self, label: str, op: Op, types: Mapping[str, Type], modules: PythonModules
+    ) -> None:
+        assert op.shapes and isinstance(op.kernel, Formula)
+        super().__init__(label, op.shapes, types, modules)
+        self._order = op.kernel.axes or ()
+        self._is_batched = op.kernel.batched
+        self._is_backward = op.is_backward
+
+    def bind(self, named: Mapping[str, Any]) -> BoundAxes:
+        """Every axis gets a size. One that only absent tensors have is 1."""
+        assert self._axes
+        bound = BoundAxes(self._axes, self._tensors, named, self._shapes.sizes)
+        for axis in axis_names((*self._axes.inputs, *self._axes.outputs)):
+            if axis != ELLIPSIS and axis not in bound.sizes:
+                if not self._is_backward and axis in axis_names(self._axes.outputs):
+                    raise ShapeError(f"no tensor that was given has the axis `{axis}`")
+                bound.sizes[axis] = 1
+        for axis, size in axis_sizes(bound, self._order).items():
+            if not expect(size >= 0):
+                raise ShapeError(f"axis `{axis}` cannot have size {size}")
+            if axis in self._shapes.filled and not expect(size > 0):
+                raise ShapeError(f"axis `{axis}` is empty, and so has no largest or smallest value")
+        return bound
+
+    def _placed(self, bound: BoundAxes) -> Placed | None:
+        sizes = axis_sizes(bound, self._order)
+        if not all(type(each) is int for each in (*sizes.values(), *bound.leading)):
+            return None
+        tensors = [
+            *((items, bound.shape(items)) for items in bound.outputs),
+            *(
+                (items, getattr(bound.arguments[name], "shape", None))
+                for name, items in bound.inputs.items()
+            ),
+        ]
+        return Placed(
+            [*sizes.values()], bound.leading, [[*_places(*each, sizes)] for each in tensors]
+        )
+
+    def _plan(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> BoundPlan:
+        batch: Shape = ()
+        if self._is_batched:
+            tensors = {name: each for name, each in named.items() if isinstance(each, Input)}
+            batch = next(iter(tensors.values())).shape[:1]
+            if not all(batch and same_shape(each.shape[:1], batch) for each in tensors.values()):
+                raise ShapeError("each tensor must have the batch as its first dim")
+            named = {
+                **named,
+                **{n: replace(each, shape=each.shape[1:]) for n, each in tensors.items()},
+            }
+        bound = self.bind(named)
+        plan = bound.plan([None] * len(bound.outputs), dtype)
+        if batch:
+            metas = [
+                Meta(batch + each.shape, dtype) for each in plan.outputs if isinstance(each, Meta)
+            ]
+            plan = replace(plan, outputs=metas, leading={})
+        return replace(self._bind(plan, named, dtype), placed=self._placed(bound))

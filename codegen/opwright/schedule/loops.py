@@ -1,0 +1,204 @@
+"""Fuses the steps of a formula into as few loops as their dependencies allow.
+
+Loops nest in the order of memory. A loop at the top is a *stage*, and the loops in one of its rows
+are that row's *passes*. Two steps share a loop unless one reads a result that needs all its turns.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+from opwright.formula.expr import Expr, Kind, postorder
+from opwright.formula.functions import lookup
+from opwright.formula.kernel import FormulaKernel
+from opwright.formula.lower import Program
+from opwright.schedule.elements import Elements, is_source
+from opwright.schedule.steps import Check, Reduce, Step, Store, steps_of
+
+# A value that costs this many additions is kept from one pass to the next, and not computed again.
+_WORTH_KEEPING = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: str
+    body: tuple["Step | Loop", ...]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [s for each in self.body for s in (each.steps if isinstance(each, Loop) else [each])]
+
+    @property
+    def is_innermost(self) -> bool:
+        return not any(isinstance(each, Loop) for each in self.body)
+
+    @cached_property
+    def varying(self) -> list[Expr]:
+        """What its own steps compute anew in each turn."""
+        own = (node for step in self.body if isinstance(step, Step) for node in step.nodes)
+        return [node for node in dict.fromkeys(own) if self.axis in node.axes]
+
+
+#: The loops around a place, the outermost first.
+Path = tuple[Loop, ...]
+
+
+def cost_of(nodes: Sequence[Expr]) -> int:
+    return sum(lookup(node.op).cost for node in nodes)
+
+
+def _places(body: Sequence[Step | Loop], path: Path) -> Iterator[tuple[Step | Loop, Path]]:
+    for each in body:
+        yield each, path
+        if isinstance(each, Loop):
+            yield from _places(each.body, (*path, each))
+
+
+def _common(first: Path, second: Path) -> Path:
+    return tuple(
+        a for a, _ in takewhile(lambda pair: pair[0] is pair[1], zip(first, second, strict=False))
+    )
+
+
+class Schedule:
+    """Unless it `checks_indices`, an index out of range reads the nearest position."""
+
+    def __init__(self, program: Program, *, checks_indices: bool) -> None:
+        assert program.typer.frame
+        self.program = program
+        self.frame = program.typer.frame
+        elements = Elements(program)
+        self.steps = steps_of(program, elements, checks_indices=checks_indices)
+        self.names = elements.names
+        self.producers = {step.node: step for step in self.steps if isinstance(step, Reduce)}
+        self.body = self._arrange(self.steps, 0)
+        self.paths = dict(_places(self.body, ()))
+
+    def _reads(self, step: Step) -> list[tuple[Expr, Reduce]]:
+        found = ((load, self.producers.get(load.args[0])) for load in step.loads)
+        return [(load, producer) for load, producer in found if producer]
+
+    def _company(self, step: Step, depth: int) -> tuple[str, bool, bool]:
+        """Steps share a loop only if this is the same for them.
+
+        Indices are checked before anything is written, and a scatter holds up no other's threads.
+        """
+        axis = step.domain[depth]
+        scatters = isinstance(step, Reduce) and step.node.op == "put" and axis not in step.kept
+        return axis, isinstance(step, Check) and not self._reads(step), scatters
+
+    def _sharing(self, seed: Step, waiting: Sequence[Step], depth: int) -> list[Step]:
+        axis, joined = seed.domain[depth], list[Step]()
+        for step in waiting:
+            if (
+                len(step.domain) > depth
+                and self._company(step, depth) == self._company(seed, depth)
+                and all(
+                    producer in joined and axis in producer.kept and axis not in load.over
+                    for load, producer in self._reads(step)
+                    if producer in waiting
+                )
+            ):
+                joined.append(step)
+        return joined
+
+    def _arrange(self, steps: Sequence[Step], depth: int) -> tuple[Step | Loop, ...]:
+        waiting, body = list(steps), list[Step | Loop]()
+        while waiting:
+            ready = [s for s in waiting if not any(p in waiting for _, p in self._reads(s))]
+            if done := [step for step in ready if len(step.domain) == depth]:
+                body += sorted(done, key=lambda step: not isinstance(step, Check))
+            else:
+                # The cheap loop goes first, so that its results are there for the others to share.
+                done = min(
+                    (self._sharing(seed, waiting, depth) for seed in ready),
+                    key=lambda each: (
+                        not isinstance(each[0], Check),
+                        max(len(s.domain) for s in each),
+                    ),
+                )
+                body.append(Loop(done[0].domain[depth], self._arrange(done, depth + 1)))
+            waiting = [step for step in waiting if step not in done]
+        return tuple(body)
+
+    def start_of(self, step: Reduce) -> Path:
+        """Where its accumulator starts: outside the first loop that it reduces."""
+        return tuple(takewhile(lambda loop: loop.axis in step.kept, self.paths[step]))
+
+    @cached_property
+    def homes(self) -> Mapping[Reduce, Path]:
+        """Where each result is held: the innermost place that all its readers are in."""
+        homes = {step: self.start_of(step) for step in self.producers.values()}
+        for step in self.steps:
+            for _, producer in self._reads(step):
+                homes[producer] = _common(homes[producer], self.paths[step])
+        return homes
+
+    def held_axes(self, step: Reduce) -> tuple[str, ...]:
+        """The axes of the buffer that holds its result. With none, a register does."""
+        return self.frame.ordered(step.node.axes - {loop.axis for loop in self.homes[step]})
+
+    @cached_property
+    def serves(self) -> Mapping[Step | Loop, frozenset[str]]:
+        """The outputs that each part works for. A check has "", since it is always made."""
+        found: dict[Step | Loop, frozenset[str]] = {}
+        for step in reversed(self.steps):
+            own = found.setdefault(
+                step, frozenset({step.output if isinstance(step, Store) else ""})
+            )
+            parts: list[Step | Loop] = [producer for _, producer in self._reads(step)]
+            for part in (*parts, *self.paths[step]):
+                found[part] = found.get(part, frozenset()) | own
+        return found
+
+    @cached_property
+    def kept(self) -> Mapping[Loop, Mapping[Expr, Loop]]:
+        """For each pass, the values that it reads from an earlier pass, with that pass."""
+        passes = [each for each in self.paths if isinstance(each, Loop) and each.is_innermost]
+        kept: dict[Loop, dict[Expr, Loop]] = {loop: {} for loop in passes}
+        computed: dict[Loop, list[Expr]] = {}
+        for number, loop in enumerate(passes):
+            earlier = {
+                node: other
+                for other in reversed(passes[:number])
+                if (other.axis, self.paths[other]) == (loop.axis, self.paths[loop])
+                and self.serves[loop] <= self.serves[other]
+                for node in computed[other]
+            }
+
+            def stops(node: Expr, loop: Loop = loop, earlier: dict[Expr, Loop] = earlier) -> bool:
+                if node in earlier and self._is_expensive(node, loop.axis):
+                    kept[loop][node] = earlier[node]
+                return node in kept[loop] or is_source(node) or loop.axis not in node.axes
+
+            computed[loop] = postorder((v for step in loop.steps for v in step.values), stops)
+        return kept
+
+    def _is_expensive(self, node: Expr, axis: str) -> bool:
+        parts = postorder([node], lambda each: is_source(each) or axis not in each.axes)
+        dearest = max(lookup(each.op).cost for each in parts)
+        return self.program.typer.kind_of(node) == Kind.FLOATING and dearest >= _WORTH_KEEPING
+
+    def may_overwrite(self, output: str, argument: str) -> bool:
+        """Whether the output can go straight to the memory of a tensor that is still being read."""
+        store = next(s for s in self.steps if isinstance(s, Store) and s.output == output)
+        order = [each for each in self.paths if isinstance(each, Step)]
+        around = self.paths[store]
+        for step in order:
+            loads = [each for each in step.loads if each.args[0].name == argument]
+            is_later = order.index(step) > order.index(store)
+            # An innermost loop computes all its values before it stores any.
+            is_beside = bool(around) and self.paths[step] == around and around[-1].is_innermost
+            if isinstance(step, Check) and (is_later or _common(around, self.paths[step])):
+                return False
+            if loads and is_later and not is_beside:
+                return False
+            if any(not self.frame.counts.keys() >= set(load.over) for load in loads):
+                return False
+        return self.frame.inputs[argument] == self.frame.outputs[output]
+
+
+def schedule_of(kernel: FormulaKernel, kind: Kind) -> Schedule:
+    """A derived kernel leaves its indices unchecked, since its forward has checked them."""
+    return Schedule(kernel.programs[kind], checks_indices=bool(kernel.formulas[kind].text))

@@ -1,0 +1,74 @@
+"""Reads the `infer_meta` of a tensor formula, and checks it against what the formula needs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opwright.axes.model import ABSENT, Axes, Branch, Size
+from opwright.axes.syntax import AxesError, parse_axes
+from opwright.diagnostics import Text
+from opwright.formula.frame import Frame
+from opwright.formula.kernel import FormulaKernel
+from opwright.spec.model import InferMeta, Op
+from opwright.spec.read.infer_meta import check_axes, check_counts, located_in, read_tensor_dtypes
+from opwright.spec.syntax.fields import Fields
+
+
+def _check_plain(axes: Axes) -> None:
+    for pattern in (*axes.inputs, *axes.outputs):
+        if any(isinstance(item, Branch) or item == ABSENT for item in pattern.items):
+            hint = "give each tensor one list of dims, and test the attribute in the formula"
+            raise AxesError("the dims of a formula cannot depend on a test", hint, pattern.where)
+        for axis in pattern.axes:
+            if pattern.axes.count(axis) > 1:
+                hint = "a value has each axis once, so give the two different names"
+                raise AxesError(f"this tensor has the axis `{axis}` twice", hint, pattern.where)
+
+
+def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
+    with located_in(text):
+        check_counts(axes := parse_axes(text.value), op)
+        _check_plain(axes)
+    return InferMeta(axes=axes, dtypes=read_tensor_dtypes(section, op))
+
+
+def frame_of(op: Op, rule: InferMeta) -> Frame:
+    assert rule.axes
+    inputs = zip(op.tensors, rule.axes.inputs, strict=False)
+    outputs = zip(op.outputs, rule.axes.outputs, strict=True)
+    return Frame(
+        {each.name: pattern.axes for each, pattern in inputs},
+        {each.name: pattern.axes for each, pattern in outputs},
+        rule.dtypes,
+    )
+
+
+def _check_sizes_follow(axes: Axes, op: Op, fixed: Mapping[str, int]) -> None:
+    known = {*fixed, *(each.name for each in op.arguments if each.type.is_integer)}
+    dims = [item for pattern in axes.inputs for item in pattern.items if isinstance(item, Size)]
+    while solved := [each for each in dims if len(set(each.names) - known) == 1]:
+        known.update(*(each.names for each in solved))
+    outputs = [item for pattern in axes.outputs for item in pattern.items if isinstance(item, Size)]
+    for dim in dims + outputs:
+        if unknown := [name for name in dim.names if name not in known]:
+            name = unknown[-1]
+            hint = (
+                f"add an attribute such as `int {name}`, give another input a dim `{name}`, "
+                f"or fix it by a count, as in `a, b = unstack(x, over={name})`"
+            )
+            listed = " or ".join(f"`{each}`" for each in unknown)
+            raise AxesError(f"nothing fixes the size of {listed}", hint, dim.where)
+
+
+def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | None) -> InferMeta:
+    """Add what the formula says of sizes. `text` is None if the axes follow from a forward's."""
+    assert rule.axes
+    sizes = {
+        **rule.sizes,
+        **{k: v for each in kernel.formulas.values() for k, v in each.sizes.items()},
+    }
+    if text:
+        with located_in(text):
+            _check_sizes_follow(rule.axes, op, sizes)
+            check_axes(rule.axes, op, sizes)
+    extremes = kernel.nodes("amax", "amin", "argmax", "argmin")
+    return replace(rule, sizes=sizes, filled=tuple(sorted({a for n in extremes for a in n.over})))
