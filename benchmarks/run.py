@@ -16,11 +16,12 @@ from layers import layers
 from measure import Row
 from sharded import sharded
 from single_ops import bandwidth, calls, single
+from tensor_formulas import tensor_formulas
 
 GROUPS = {
     group.__name__: group
     for group in (
-        *(calls, single, fused, chain, bandwidth, layers, decoding),
+        *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, decoding),
         *(sharded, collectives, starting, edits, building, generating),
     )
 }

@@ -111,7 +111,7 @@ class _TorchStatements(Statements):
         op, axes = node.op, list(map(python_literal, node.over))
         if op == "stack":
             return f"on.stack({', '.join(axes + texts)})"
-        if op in REDUCTIONS and op != "centre":
+        if (op := "amax" if op == "peak" else op) in REDUCTIONS - {"centre"}:
             return f"on.reduce({', '.join([python_literal(op), *texts, *axes])})"
         return f"on.{op}({', '.join(texts + axes + [str(node.value)] * (op == 'unstack'))})"
 

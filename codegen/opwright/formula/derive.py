@@ -19,7 +19,7 @@ from opwright.formula.expr import (
 from opwright.formula.functions import lookup
 from opwright.formula.lower import Program
 from opwright.formula.parse import expand
-from opwright.formula.sums import summed
+from opwright.formula.sums import total_of
 
 # Adding minus zero changes nothing, so such terms fold away once a flag is decided.
 _NOTHING = constant(-0.0)
@@ -55,23 +55,31 @@ class _Adjoints:
     def __init__(self, program: Program) -> None:
         self._typer = program.typer
         self._parts: dict[Expr, dict[Expr, Expr]] = defaultdict(dict)
+        self._unsummed: dict[Expr, dict[tuple[Expr, frozenset[str]], list[Expr]]] = defaultdict(
+            dict
+        )
 
     def accepts(self, node: Expr) -> bool:
         return not node.uniform and self._typer.kind_of(node) >= Kind.FLOATING
 
     def add(self, node: Expr, condition: Expr, gradient: Expr, axes: Set[str]) -> None:
         """`node` was used along `axes`. Its gradient is summed along those that it lacks."""
-        if self.accepts(node):
-            if spread := axes - node.axes:
-                condition, gradient = _without(spread, self._typer.lower(condition), gradient)
-                gradient = summed(self._typer.lower(gradient), spread)
-            parts, condition = self._parts[node], self._typer.lower(condition)
-            if condition in parts:
-                gradient = call("add", parts[condition], gradient)
-            lowered = self._typer.lower(gradient)
-            parts[condition] = self._typer.convert(lowered, self._typer.kind_of(node))
+        if not self.accepts(node):
+            return
+        if spread := frozenset(axes - node.axes):
+            condition, gradient = _without(spread, self._typer.lower(condition), gradient)
+            terms = self._unsummed[node].setdefault((self._typer.lower(condition), spread), [])
+            terms.append(self._typer.lower(gradient))
+            return
+        parts, condition = self._parts[node], self._typer.lower(condition)
+        if condition in parts:
+            gradient = call("add", parts[condition], gradient)
+        lowered = self._typer.lower(gradient)
+        parts[condition] = self._typer.convert(lowered, self._typer.kind_of(node))
 
     def take(self, node: Expr) -> tuple[Expr, Expr] | None:
+        for (condition, spread), terms in self._unsummed.pop(node, {}).items():
+            self.add(node, condition, total_of(terms, spread), node.axes)
         parts = self._parts.pop(node, {})
         if len(parts) <= 1:
             return next(iter(parts.items()), None)

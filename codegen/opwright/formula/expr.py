@@ -21,9 +21,10 @@ class Kind(IntEnum):
         return self.name.lower()
 
 
-#: Each gives its argument without the axes `over`. `centre` is a mean that is then subtracted.
+#: Each gives its argument without the axes `over`. `centre` is a mean that is then subtracted,
+#: and `peak` a maximum that may overlook a NaN.
 REDUCTIONS = frozenset(
-    {"sum", "mean", "centre", "amax", "amin", "logsumexp", "any", "all", "argmax", "argmin"}
+    {"sum", "mean", "centre", "amax", "amin", "peak", "logsumexp", "any", "all", "argmax", "argmin"}
 )
 _UNIFORM_LEAVES = frozenset({"constant", "attribute", "present", "matches", "size"})
 

@@ -8,7 +8,7 @@ from opwright.formula.expr import Expr, along, call, constant, postorder
 
 def _shift(value: Expr, over: Sequence[str]) -> Expr:
     """What is taken off before `exp`. The result does not depend on it, so it has no gradient."""
-    top = along("amax", value, over=over)
+    top = along("peak", value, over=over)
     is_infinite = call("equal", call("abs", top), constant(math.inf))
     return call("detach", call("where", is_infinite, constant(0.0), top))
 

@@ -1,6 +1,6 @@
 """Builds the sums of a gradient, in forms that need few passes over a row."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import partial, reduce
 
 from opwright.formula.expr import Expr, along, call, constant, size
@@ -43,11 +43,11 @@ def _is_centred(value: Expr, over: Set[str]) -> bool:
     return value.op == "subtract" and value.args[1] is along("centre", value.args[0], over=over)
 
 
-def summed(value: Expr, over: Set[str], depth: int = 0) -> Expr:
+def _summed(value: Expr, over: Set[str], depth: int = 0) -> Expr:
     """The sum of a typed `value`, which is repeated along those of the axes that it lacks."""
     if lacking := sorted(over - value.axes):
         return reduce(
-            partial(call, "multiply"), map(size, lacking), summed(value, over & value.axes)
+            partial(call, "multiply"), map(size, lacking), _summed(value, over & value.axes)
         )
     if not over:
         return value
@@ -55,7 +55,18 @@ def summed(value: Expr, over: Set[str], depth: int = 0) -> Expr:
     if _is_centred(inside, over):
         return constant(-0.0)
     if inside.op in ("add", "subtract") and _is_worth_splitting(inside, over, depth):
-        total = inside.with_args(summed(each, over, depth + 4) for each in inside.args)
+        total = inside.with_args(_summed(each, over, depth + 4) for each in inside.args)
     else:
         total = along("sum", inside, over=over)
     return _times(outside, total)
+
+
+def total_of(terms: Sequence[Expr], over: Set[str]) -> Expr:
+    """The terms that have no factor for their row share one sum."""
+    plain = [each for each in terms if over <= each.axes and _factors(each, over, 0)[0].uniform]
+    joined = [reduce(partial(call, "add"), plain)] if plain else []
+    parts = [_summed(each, over) for each in (*joined, *(t for t in terms if t not in plain))]
+    total = reduce(partial(call, "add"), parts)
+    # A factor that was moved out of an empty sum may be infinite.
+    has_terms = reduce(partial(call, "bitwise_and"), (call("bool", size(a)) for a in sorted(over)))
+    return total if total.op == "sum" else call("where", has_terms, total, constant(0.0))

@@ -85,7 +85,9 @@ def _tuning(recipe: Recipe) -> tuple[str, ...]:
     memory = "--param=ggc-min-heapsize=1000000"
     # It then interleaves the chains of independent vectors, which gains a tenth or more.
     scheduling = ("-fschedule-insns", "-fsched-pressure") * recipe.target.name.startswith("AVX")
-    return (memory, *scheduling)
+    # The lambda of a tensor formula's loop then stays in registers.
+    closures = "--param=sra-max-scalarization-size-Ospeed=4096"
+    return (memory, closures, *scheduling)
 
 
 def _compiler_output(log: str, folder: Path) -> str:

@@ -20,10 +20,9 @@ class Placed:
     #: Of each axis, in the kernel's order, and of the dims that `...` stands for.
     sizes: Sequence[int]
     rest: Shape
-    #: For each axis of each output and then of each input: its dim, the step that it takes along
-    #: that dim, and for `...` its number of dims, or else -1. An absent tensor has dim -1, and the
-    #: axis's size in place of a step.
-    operands: Sequence[Sequence[tuple[int, int, int]]]
+    #: For each axis of each output and then of each input: its size, its dim, the step that it takes
+    #: along that dim, and for `...` its number of dims, or else -1.
+    operands: Sequence[Sequence[tuple[int, int, int, int]]]
 
 
 def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
@@ -33,20 +32,15 @@ def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
 
 def _places(
     items: Decided, shape: Shape | None, sizes: Mapping[str, int]
-) -> Iterator[tuple[int, int, int]]:
-    dim = 0
+) -> Iterator[tuple[int, int, int, int]]:
+    dim, rest_dims = 0, 0 if shape is None else len(shape) - len(items) + 1
     for item in items:
-        axes = item.axes if isinstance(item, Size) else [ELLIPSIS]
-        if shape is None:
-            yield from ((-1, sizes[axis], -1) for axis in axes)
-        elif isinstance(item, Size):
-            yield from (
-                (dim, prod(map(sizes.__getitem__, axes[at + 1 :])), -1) for at in range(len(axes))
-            )
-            dim += 1
+        if isinstance(item, Size):
+            factors = [sizes[axis] for axis in item.axes]
+            yield from ((size, dim, prod(factors[at + 1 :]), -1) for at, size in enumerate(factors))
         else:
-            yield dim, 1, (count := len(shape) - len(items) + 1)
-            dim += count
+            yield sizes[ELLIPSIS], dim, 1, rest_dims
+        dim += 1 if isinstance(item, Size) else rest_dims
 
 
 class TensorRule(ShapeRule):

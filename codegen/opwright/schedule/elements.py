@@ -12,7 +12,14 @@ from math import prod
 from opwright.formula.expr import REDUCTIONS, Expr, along, call, constant, postorder, size
 from opwright.formula.lower import Program
 
-_JOINED_BY = {"sum": "add", "mean": "add", "centre": "add", "amax": "maximum", "amin": "minimum"}
+_JOINED_BY = {
+    "sum": "add",
+    "mean": "add",
+    "centre": "add",
+    "amax": "maximum",
+    "amin": "minimum",
+    "peak": "maximum",
+}
 
 
 def is_source(node: Expr) -> bool:

@@ -119,8 +119,36 @@ class Schedule:
                     ),
                 )
                 body.append(Loop(done[0].domain[depth], self._arrange(done, depth + 1)))
+                body[-2:] = self._sparing_reads(*body[-2:]) if len(body) > 1 else body
             waiting = [step for step in waiting if step not in done]
         return tuple(body)
+
+    def _sparing_reads(self, first: Step | Loop, second: Step | Loop) -> list[Step | Loop]:
+        """Move a step to the next pass if that reads its tensors anyway, and this one need not."""
+        if not (isinstance(first, Loop) and isinstance(second, Loop)):
+            return [first, second]
+        if not (first.is_innermost and second.is_innermost and first.axis == second.axis):
+            return [first, second]
+        needed = {producer for step in second.steps for _, producer in self._reads(step)}
+        tensors = {
+            step: {n for n in step.loads if first.axis in n.axes}
+            for step in (*first.steps, *second.steps)
+        }
+        early = set[Expr]().union(*(tensors[step] for step in first.steps if step in needed))
+        late = set[Expr]().union(*(tensors[step] for step in second.steps))
+        company = self._company(second.steps[0], len(second.steps[0].domain) - 1)
+        moved = [
+            step
+            for step in first.steps
+            if early and tensors[step] <= late and not tensors[step] <= early
+            if self._company(step, len(step.domain) - 1) == company
+            and not self._is_read_in(step, first)
+        ]
+        stay = tuple(step for step in first.steps if step not in moved)
+        return [Loop(first.axis, stay), Loop(first.axis, (*moved, *second.body))]
+
+    def _is_read_in(self, step: Step, loop: Loop) -> bool:
+        return any(producer is step for each in loop.steps for _, producer in self._reads(each))
 
     def start_of(self, step: Reduce) -> Path:
         """Where its accumulator starts: outside the first loop that it reduces."""

@@ -4,8 +4,8 @@ from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context, Memory
 from opwright.formula.expr import Kind, along
 from opwright.schedule.steps import Reduce
 
-_TYPES = {"amax": "Max", "amin": "Min", "argmax": "ArgMax", "argmin": "ArgMin"}
-_WORDS = {"amax": "max", "amin": "min", "centre": "mean", "put": "scattered"}
+_TYPES = {"amax": "Max", "amin": "Min", "peak": "Peak", "argmax": "ArgMax", "argmin": "ArgMin"}
+_WORDS = {"amax": "max", "amin": "min", "peak": "max", "centre": "mean", "put": "scattered"}
 
 
 class Accumulator:
@@ -45,9 +45,8 @@ class Accumulator:
         op, given = self._node.op, self._context.schedule.program.typer.kind_of(self._node.args[0])
         if op in _TYPES:
             return f"{_TYPES[op]}<Real, {LANE_TYPES[given]}>"
-        return (
-            f"{'Count' if given == Kind.INTEGER else 'ExactSum' if op == 'centre' else 'Sum'}<Real>"
-        )
+        centre = "ExactSum" if self.columns else "Centre"
+        return f"{'Count' if given == Kind.INTEGER else centre if op == 'centre' else 'Sum'}<Real>"
 
     def begin(self, block: Block, wanted: str) -> None:
         self.name = block.namer.fresh(f"{self._word}_so_far")

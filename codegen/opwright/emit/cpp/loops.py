@@ -9,7 +9,7 @@ from opwright.emit.cpp.spelling import Namer
 from opwright.formula.expr import Expr, postorder
 from opwright.schedule.elements import is_source
 from opwright.schedule.loops import Loop, Path, cost_of
-from opwright.schedule.steps import Step
+from opwright.schedule.steps import Step, Store
 
 
 class LoopWriter:
@@ -89,6 +89,20 @@ class LoopWriter:
                 return None
         return carried
 
+    def _next_rows(self, loop: Loop, around: Loop) -> list[Expr]:
+        """The tensors whose next row this pass asks for: those that the pass before it first read."""
+        passes = [each for each in around.body if isinstance(each, Loop)]
+        stores = any(isinstance(step, Store) for step in loop.steps)  # which keep the memory busy
+        if stores or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
+            return []
+        older = {node for each in passes[: number - 1] for node in each.varying}
+        return [
+            node
+            for node in passes[number - 1].varying
+            if node.op == "load" and node.args[0].op == "tensor" and not node.over
+            if node not in older and around.axis in node.axes
+        ]
+
     def _innermost(self, loop: Loop, block: Block, path: Path) -> None:
         inner, size = block.inner(loop.axis, is_lane=True), self._context.sizes[loop.axis]
         writer = StepWriter(
@@ -98,6 +112,8 @@ class LoopWriter:
         writer.write(
             loop.steps, reads, {node: m for (by, node), m in self._kept.items() if by is loop}
         )
+        if path:
+            writer.prefetch(self._next_rows(loop, path[-1]), path[-1].axis)
         own = [self._accumulators[step] for step in loop.steps if step in self._accumulators]
         totals = [each.name for each in own if not (each.is_scatter or each.columns)]
         # A loop further in has enough of them around it to keep the threads busy.
@@ -113,6 +129,9 @@ class LoopWriter:
         lambda_ = f"                [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
         block.enclose(lambda_, inner, f"{', '.join(['}', *totals])});")
         block.lines += (
+            f"{each.name}.carry();" for each in own if each.name in totals and each.start != path
+        )
+        block.lines += (
             f"{each.name}.count({size});" for each in own if each.columns and not each.is_scatter
         )
 
@@ -125,10 +144,9 @@ class LoopWriter:
             return
         names = [each.name for each in carried]
         parameters = ", ".join([f"int64_t {turn}", *(f"auto& {name}" for name in names)])
-        function = "for_each" if path else "for_each_row"
-        opening = (
-            f"{function}(threads, {size}, {self._work(loop)}, [=]({parameters}) OPWRIGHT_STEP {{"
-        )
+        # With its own copy of the members, a row need not read them again after each store.
+        function, captures = ("for_each", "=") if path else ("for_each_row", "=, *this")
+        opening = f"{function}(threads, {size}, {self._work(loop)}, [{captures}]({parameters}) OPWRIGHT_STEP {{"
         block.enclose(opening, inner, f"{', '.join(['}', *names])});")
 
     def _keep_for_later(self, loop: Loop, block: Block) -> None:

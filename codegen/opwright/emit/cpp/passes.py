@@ -1,6 +1,8 @@
 """Writes the steps of a tensor formula: in an innermost loop, or one at a time outside one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Memory
@@ -70,6 +72,17 @@ class StepWriter:
             else:
                 block.known[load] = block.define(block.type_of(load), block.name_for(load), text)
 
+    def prefetch(self, loads: Sequence[Expr], row: str) -> None:
+        """Ask for the next row of these tensors, while this pass leaves the memory idle."""
+        block = self._block
+        for load in loads:
+            memory = self._context.memory(load.args[0])
+            places = block.positions(memory, {row: f"{block.loops[row]} + 1"}, "kAlong")
+            line = self._outer.define(
+                "auto", f"next_{memory.name}", f"{memory.name}.line({places})"
+            )
+            block.lines.append(f"{line}.prefetch({block.loops[block.lane or '']});")
+
     def _unrounded(self, value: Expr, step: Store) -> Expr:
         """Storing a value rounds it, so a last cast to that dtype need not."""
         stored = self._context.schedule.program.stored[
@@ -135,8 +148,18 @@ class StepWriter:
             block.lines.append(f"{line}.store({self._at_lanes()}, {block.known[node]});")
         values = [self._values(step) for step in steps]
         texts = iter(block.values([each for own in values for each in own]))
-        for step, own in zip(steps, values, strict=True):
-            statements = self._statements(step, [next(texts) for _ in own])
-            if condition := self._condition(step):
-                statements = [f"if ({condition}) {{", *(f"  {each}" for each in statements), "}"]
-            block.lines += statements
+        guarded = [
+            (self._condition(step) * self._touches_memory(step), statement)
+            for step, own in zip(steps, values, strict=True)
+            for statement in self._statements(step, [next(texts) for _ in own])
+        ]
+        for condition, group in groupby(guarded, key=itemgetter(0)):
+            lines = [statement for _, statement in group]
+            block.lines += (
+                [f"if ({condition}) {{", *(f"  {s}" for s in lines), "}"] if condition else lines
+            )
+
+    def _touches_memory(self, step: Step) -> bool:
+        """A register may as well take terms that nobody wants."""
+        accumulator = self._accumulators.get(step)
+        return accumulator is None or accumulator.is_scatter or bool(accumulator.columns)

@@ -108,8 +108,8 @@ Placed read_placed(py::handle given) {
   for (const py::handle operand : given.attr("operands")) {
     auto& axes = placed.operands.emplace_back();
     for (const py::handle axis : operand) {
-      const auto [dim, step, rest_dims] = axis.cast<std::tuple<int64_t, int64_t, int64_t>>();
-      axes.push_back({dim, step, rest_dims});
+      const auto [size, dim, step, rest_dims] = axis.cast<std::array<int64_t, 4>>();
+      axes.push_back({size, dim, step, rest_dims});
     }
   }
   return placed;

@@ -18,6 +18,7 @@ struct Meta {
 // Where the axes of a tensor formula lie in its tensors. runtime/tensor_rules.py explains it.
 struct Placed {
   struct Axis {
+    int64_t size;
     int64_t dim;
     int64_t step;
     int64_t rest_dims;

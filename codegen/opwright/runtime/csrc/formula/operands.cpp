@@ -36,15 +36,17 @@ std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType 
 
 TensorOperands::TensorOperands(const Placed& placed, const Kernel& kernel, bool batched)
     : placed_(placed), kernel_(kernel), batched_(batched) {
-  strides_.reserve(placed.operands.size() * placed.sizes.size());
+  axes_.reserve(placed.operands.size() * (placed.sizes.size() + 1));
   rest_.reserve(placed.operands.size() * placed.rest.size());
 }
 
 void TensorOperands::add_output(const at::Tensor* tensor) {
-  tensor ? add(*tensor) : add_zeros();
-  if (tensor == nullptr) {
-    operands_.back().data = nullptr;
+  if (tensor && tensor->numel() > 0) {
+    return add(*tensor);
   }
+  // Nothing is written here, so it must not keep a loop from its fast way.
+  add_zeros();
+  operands_.back().data = tensor ? operands_.back().data : nullptr;
 }
 
 void TensorOperands::add_input(const at::Tensor* tensor, int64_t largest) {
@@ -58,45 +60,54 @@ void TensorOperands::add_input(const at::Tensor* tensor, int64_t largest) {
 
 void TensorOperands::add_zeros() {
   const c10::ScalarType dtype = kernel_.operand_dtypes[operands_.size()];
-  const std::vector<Placed::Axis>& axes = placed_.operands[operands_.size()];
-  operands_.push_back({reinterpret_cast<char*>(zeros), strides_.end(), dtype});
+  const std::vector<Placed::Axis>& placed = placed_.operands[operands_.size()];
+  operands_.push_back({reinterpret_cast<char*>(zeros), axes_.end()});
   batch_strides_.push_back(0);
-  strides_.append(axes.size(), 0);
-  // Its last axis is likely to be the kernel's innermost. `step` is then the size of that axis.
-  if (!axes.empty() && axes.back().dim < 0 && axes.back().step <= kZeroElements) {
-    strides_.back() = c10::elementSize(dtype);
+  axes_.append(std::max<size_t>(placed.size(), 1), {0, false, dtype});
+  // A loop reads the same zeros whichever axis it runs along, as far as they reach.
+  for (size_t i = 0; i < placed.size(); ++i) {
+    axes_.end()[i - placed.size()].is_dense = placed[i].size <= kZeroElements / 2;
+  }
+  const size_t count = placed.size();
+  if (count >= 2 && placed[count - 1].size == 2 && axes_.end()[-2].is_dense) {
+    axes_.end()[-2].stride = 2 * c10::elementSize(dtype);  // as in a dim `d*pair`
   }
 }
 
 void TensorOperands::add(const at::Tensor& tensor) {
   const c10::ScalarType dtype = tensor.scalar_type();
+  const bool converts = dtype != kernel_.operand_dtypes[operands_.size()];
   const int64_t bytes = tensor.element_size();
   const c10::IntArrayRef strides = tensor.strides();
-  Strided operand{static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), strides_.end(),
-                  dtype, dtype == kernel_.operand_dtypes[operands_.size()] ? nullptr : convert_run};
-  if (operand.data == nullptr) {
-    operand.data = reinterpret_cast<char*>(zeros);  // an empty output is still wanted
-  }
-  for (const Placed::Axis& axis : placed_.operands[operands_.size()]) {
-    strides_.push_back(axis.rest_dims >= 0 ? join_rest(tensor, axis, operand)
-                                           : strides[axis.dim + batched_] * axis.step * bytes);
-  }
-  operands_.push_back(operand);
+  const std::vector<Placed::Axis>& places = placed_.operands[operands_.size()];
+  operands_.push_back(
+      {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), axes_.end()});
   batch_strides_.push_back(batched_ ? strides[0] * bytes : 0);
+  const Axis plain{bytes, !converts, dtype, converts ? convert_run : nullptr};
+  if (places.empty()) {
+    axes_.push_back(plain);
+  }
+  for (const Placed::Axis& placed : places) {
+    Axis& axis = axes_.emplace_back(plain);
+    if (placed.rest_dims >= 0) {
+      join_rest(tensor, placed, axis);
+    } else if (placed.size > 1) {
+      axis.stride = strides[placed.dim + batched_] * placed.step * bytes;
+    }
+    axis.is_dense &= axis.stride == bytes && axis.dims == nullptr;
+  }
 }
 
-// Returns the stride of `...`. If no single one serves, `operand` gets its dims.
-int64_t TensorOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& axis,
-                                  Strided& operand) {
+void TensorOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& placed, Axis& axis) {
   const size_t first = rest_.size();
   const auto rank = static_cast<int64_t>(placed_.rest.size());
   for (int64_t back = 1; back <= rank; ++back) {
-    const int64_t size = placed_.rest[rank - back],
-                  dim = axis.dim + batched_ + axis.rest_dims - back;
+    const int64_t size = placed_.rest[rank - back];
+    const int64_t dim = placed.dim + batched_ + placed.rest_dims - back;
     if (size <= 1) {
       continue;
     }
-    const bool moves = back <= axis.rest_dims && tensor.sizes()[dim] != 1;
+    const bool moves = back <= placed.rest_dims && tensor.sizes()[dim] != 1;
     const int64_t stride = moves ? tensor.strides()[dim] * tensor.element_size() : 0;
     if (rest_.size() > first && stride == rest_.back().size * rest_.back().stride) {
       rest_.back().size *= size;
@@ -104,11 +115,13 @@ int64_t TensorOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& 
       rest_.push_back({size, stride});
     }
   }
-  if (rest_.size() > first + 1) {
-    operand.rest = &rest_[first];
-    operand.rest_dims = rest_.size() - first;
+  if (rest_.size() > first) {
+    axis.stride = rest_[first].stride;
   }
-  return rest_.size() > first ? rest_[first].stride : tensor.element_size();
+  if (rest_.size() > first + 1) {
+    axis.dims = &rest_[first];
+    axis.num_dims = rest_.size() - first;
+  }
 }
 
 c10::SmallVector<Strided, 8> TensorOperands::of_sample(int64_t sample) const {

@@ -25,7 +25,7 @@ class TensorOperands {
  private:
   void add(const at::Tensor& tensor);
   void add_zeros();
-  int64_t join_rest(const at::Tensor& tensor, const Placed::Axis& axis, Strided& operand);
+  void join_rest(const at::Tensor& tensor, const Placed::Axis& placed, Axis& axis);
 
   const Placed& placed_;
   const Kernel& kernel_;
@@ -33,7 +33,7 @@ class TensorOperands {
   c10::SmallVector<Strided, 8> operands_;
   c10::SmallVector<int64_t, 8> batch_strides_;
   // The operands point into these, so they never grow beyond what is reserved at the start.
-  c10::SmallVector<int64_t, 32> strides_;
+  c10::SmallVector<Axis, 24> axes_;
   c10::SmallVector<Dim, 32> rest_;
   c10::SmallVector<at::Tensor, 2> copies_;
 };

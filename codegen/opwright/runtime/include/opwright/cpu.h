@@ -111,6 +111,7 @@ struct VectorLanes {
 
   template <typename Formula, typename... Operands>
   OPWRIGHT_INLINE static void apply(const Formula& formula, Operands&&... operands) {
+    math::keep_branches();
     formula.template apply<Float, Float>(operands.low...);
     formula.template apply<Float, Float>(operands.high...);
   }

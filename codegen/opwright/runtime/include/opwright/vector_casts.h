@@ -26,6 +26,11 @@ C10_ALWAYS_INLINE To same_bits(const From& from) {
   return to;
 }
 
+// Call it in each loop over vectors. g++ 12 may turn `flag ? a * b : c` in such a loop into an
+// AVX-512 instruction whose mask is the flag itself, so that only the first lane is right. It
+// leaves a loop with this statement alone.
+C10_ALWAYS_INLINE void keep_branches() { asm volatile(""); }
+
 template <typename V, typename T>
 inline constexpr bool kIsHalfOf =
     std::is_same_v<typename V::value_type, float> &&
@@ -35,9 +40,18 @@ inline constexpr bool kIsHalfOf =
 template <typename V>
 C10_ALWAYS_INLINE auto bfloat16_bits(V x) {
   using Bits = Native<uint32_t, V::size()>;
-  const auto values = same_bits<Native<float, V::size()>>(x);
+#if defined(CPU_CAPABILITY_AVX512)
+  const __m512i given = _mm512_castps_si512(x);
+  const __mmask16 is_odd = _mm512_test_epi32_mask(given, _mm512_set1_epi32(0x10000));
+  const __m512i half =
+      _mm512_mask_blend_epi32(is_odd, _mm512_set1_epi32(0x7fff), _mm512_set1_epi32(0x8000));
+  return Bits(_mm512_mask_add_epi32(_mm512_set1_epi32(0x7fc00000),
+                                    _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q), given, half));
+#else
+  const auto values = same_bits<Native<float, V::size()> >(x);
   const Bits bits = same_bits<Bits>(x);
   return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000;
+#endif
 }
 
 template <typename V, typename T>
@@ -66,7 +80,9 @@ C10_ALWAYS_INLINE bool store_halves(T* target, V x) {
   if constexpr (std::is_same_v<T, c10::Half>) {
     halves = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
   } else {
-    halves = _mm512_cvtepi32_epi16(same_bits<__m512i>(bfloat16_bits(x) >> 16));
+    const Native<int16_t, 32> odd{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    halves =
+        _mm512_castsi512_si256(_mm512_permutexvar_epi16(__m512i(odd), __m512i(bfloat16_bits(x))));
   }
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), halves);
   return true;

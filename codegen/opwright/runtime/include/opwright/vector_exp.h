@@ -11,8 +11,7 @@ C10_ALWAYS_INLINE V vector_exp(V x) {
   if constexpr (!std::is_same_v<typename V::value_type, float>) {
     return x.exp();
   } else {
-    using at::vec::cast, at::vec::fmadd;
-    using Bits = at::vec::Vectorized<int32_t>;
+    using at::vec::fmadd;
     x = at::vec::clamp(x, V(-104.0f), V(89.0f));
     // x is n ln 2 + rest. Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
     const V magic(12582912.0f + 127), shifted = fmadd(x, V(1.44269504f), magic),
@@ -23,12 +22,19 @@ C10_ALWAYS_INLINE V vector_exp(V x) {
     V series = fmadd(rest, V(1.0f / 5040), V(1.0f / 720));
     series = fmadd(series, square, fmadd(rest, V(1.0f / 120), V(1.0f / 24)));
     series = fmadd(series, square, fmadd(rest, V(1.0f / 6), V(0.5f)));
+    // A product that underflows is slow on some processors, and a masked score would be one.
+#if defined(CPU_CAPABILITY_AVX512)
+    const __mmask16 is_above = _mm512_cmp_ps_mask(x, V(-104.0f), _CMP_NLE_UQ);
+    return _mm512_maskz_scalef_ps(is_above, fmadd(series, square, rest) + V(1.0f), n);
+#else
     // 2^n in two factors, since it may be out of range where the result is not.
+    using at::vec::cast;
+    using Bits = at::vec::Vectorized<int32_t>;
     const Bits half = cast<int32_t>(fmadd(x, V(0.72134752f), magic));
     const V first = cast<float>(half << Bits(23));
     const V second = cast<float>((cast<int32_t>(shifted) - half + Bits(127)) << Bits(23));
-    // A product that underflows is slow on some processors, and a masked score would be one.
     return fmadd(fmadd(series, square, rest), first, first) * (second & (x > V(-104.0f)));
+#endif
   }
 }
 

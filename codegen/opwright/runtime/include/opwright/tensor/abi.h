@@ -19,16 +19,23 @@ struct Dim {
   int64_t stride;
 };
 
-// One tensor of a call. Strides are in bytes.
-struct Strided {
-  char* data;              // null for an output that nobody wants
-  const int64_t* strides;  // for each of its axes
+// One axis of a tensor. Its stride is in bytes.
+struct Axis {
+  int64_t stride;
+  // Whether the elements along it are adjacent, and have the dtype that the kernel declares.
+  bool is_dense;
   c10::ScalarType dtype;
-  // Null if it has the dtype that the kernel declares for it.
-  void (*convert)(Run target, Run source, int64_t count);
-  // The dims of `...`, the fastest first. Null if one stride serves them all.
-  const Dim* rest;
-  int64_t rest_dims;
+  // Null if that is the declared dtype.
+  void (*convert)(Run target, Run source, int64_t count) = nullptr;
+  // For a `...` whose dims no one stride serves: those dims, the fastest first.
+  const Dim* dims = nullptr;
+  int64_t num_dims = 0;
+};
+
+// One tensor of a call. One with no axis has one entry in `axes` all the same, for its dtype.
+struct Strided {
+  char* data;  // null for an output that nobody wants
+  const Axis* axes;
 };
 
 struct Threads {

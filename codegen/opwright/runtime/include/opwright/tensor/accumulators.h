@@ -1,7 +1,7 @@
 // The reductions of a tensor formula. Each works on all lanes at once, and has these functions:
 //
 //   add(lanes, value)   takes one more term in each of those lanes
-//   carry()             is called after every few terms
+//   carry()             is called before every few terms but the first
 //   merge(later)        takes the terms of another, which came after its own
 //   total(), each()     give the result of all lanes together, or of each by itself
 #pragma once
@@ -122,17 +122,74 @@ struct Sum : InRegisters {
   using InRegisters::InRegisters;
   using Value = Floats<Real>;
 
-  Value recent = Value(0);
+  // They take turns, so that an addition need not wait for the one before it.
+  Value recent = Value(0), other = Value(0);
   ExactSum<Real> earlier;
+  bool is_long = false;
 
   template <typename Lanes>
   C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
-    recent = recent + padded(value, lanes, 0);
+    other = std::exchange(recent, other) + padded(value, lanes, 0);
   }
 
-  C10_ALWAYS_INLINE void carry() { earlier.add(Whole{}, std::exchange(recent, Value(0))); }
-  C10_ALWAYS_INLINE void merge(const Sum& later) { earlier.merge(later.earlier); }
-  C10_ALWAYS_INLINE Value total(int64_t count = 1) const { return earlier.total(count); }
+  C10_ALWAYS_INLINE void carry() {
+    earlier.add(Whole{}, recent + other);
+    recent = other = Value(0);
+    is_long = true;
+  }
+
+  C10_ALWAYS_INLINE void merge(Sum later) {
+    later.carry();
+    earlier.merge(later.earlier);
+    is_long = true;
+  }
+
+  C10_ALWAYS_INLINE Value total(int64_t count = 1) {
+    if (is_long) {
+      carry();
+      return earlier.total(count);
+    }
+    using Terms = Native<Real, kLanes<Real>>;
+    const Terms all =
+        folded(same_bits<Terms>(recent + other), [](Terms a, Terms b) { return a + b; });
+    return count == 1 ? same_bits<Value>(all) : Value(all[0] / static_cast<Real>(count));
+  }
+};
+
+// A mean that sums the distances from its first term. So it is exact for equal terms, and keeps its
+// digits for terms far from zero.
+template <typename Real>
+struct Centre : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Floats<Real>;
+
+  Sum<Real> distances;
+  Value pivot = Value(0);
+  int64_t terms = 0;
+  double moved = 0;  // what the pivots of later pieces add to the distances
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
+    if (C10_UNLIKELY(terms == 0)) {
+      pivot = Value(std::isfinite(first_of(value)) ? first_of(value) : 0);
+    }
+    terms += count_of<Real>(lanes);
+    distances.add(lanes, value - pivot);
+  }
+
+  C10_ALWAYS_INLINE void carry() { distances.carry(); }
+
+  void merge(const Centre& later) {
+    pivot = terms == 0 ? later.pivot : pivot;
+    moved += later.moved + (double{first_of(later.pivot)} - first_of(pivot)) * later.terms;
+    terms += later.terms;
+    distances.merge(later.distances);
+  }
+
+  C10_ALWAYS_INLINE Value total(int64_t count) {
+    const Value rest = distances.total(count);
+    return C10_LIKELY(moved == 0) ? pivot + rest : pivot + (rest + Value(moved / count));
+  }
 };
 
 // A sum of integers.
@@ -166,7 +223,7 @@ inline constexpr auto kWorst = Limits::has_infinity ? (kIsMax ? -1 : 1) * Limits
                                : kIsMax             ? Limits::lowest()
                                                     : Limits::max();
 
-template <typename Real, typename V, bool kIsMax>
+template <typename Real, typename V, bool kIsMax, bool kKeepsNan = true>
 struct Extreme : InRegisters {
   using InRegisters::InRegisters;
   using Value = V;
@@ -180,7 +237,9 @@ struct Extreme : InRegisters {
   Part nan = {};
 
   C10_ALWAYS_INLINE static Part better(Part a, Part b) { return (kIsMax ? a > b : a < b) ? a : b; }
-  C10_ALWAYS_INLINE static Part either_nan(Part a, Part b) { return a == a ? b : a; }
+  C10_ALWAYS_INLINE static Part either_nan(Part a, Part b) {
+    return !kKeepsNan ? b : a == a ? b : a;
+  }
 
   template <typename Lanes>
   C10_ALWAYS_INLINE void add(Lanes lanes, const V& value) {
@@ -247,6 +306,8 @@ struct PositionOf : InRegisters {
 
 template <typename Real, typename V>
 using Max = Extreme<Real, V, true>;
+template <typename Real, typename V>
+using Peak = Extreme<Real, V, true, false>;
 template <typename Real, typename V>
 using Min = Extreme<Real, V, false>;
 template <typename Real, typename V>

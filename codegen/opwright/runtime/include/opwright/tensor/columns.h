@@ -65,11 +65,11 @@ class Columns {
   template <typename T, typename... Divisor>
   void finish(T* results, Divisor... divisor) const {
     for (int64_t row = 0; row < extent_.rows; ++row, results += extent_.width) {
-      const Line<Real, T> line{reinterpret_cast<char*>(results), sizeof(T), nullptr, false, true};
       for (int64_t vector = 0; vector < per_row_; ++vector) {
         const int64_t first = vector * kWidth;
-        const Some lanes{std::min<int64_t>(extent_.width - first, kWidth)};
-        line.store(first, lanes, (*this)[row * per_row_ + vector].each(divisor...));
+        Elements<Real, T>::store_some(results + first,
+                                      std::min<int64_t>(extent_.width - first, kWidth),
+                                      (*this)[row * per_row_ + vector].each(divisor...));
       }
     }
   }
@@ -102,7 +102,9 @@ struct ShortSum {
 template <typename Real>
 class Columns<Sum<Real>> {
  public:
-  explicit Columns(Extent extent) : recent_(extent) {}
+  explicit Columns(Extent extent)
+      : recent_(extent),
+        most_terms_(extent.rows ? kShort * extent.rows * extent.width - 1 : INT64_MAX) {}
 
   Extent extent() const { return recent_.extent(); }
   C10_ALWAYS_INLINE auto row(int64_t row) const { return recent_.row(row); }
@@ -113,7 +115,7 @@ class Columns<Sum<Real>> {
   }
 
   C10_ALWAYS_INLINE void count(int64_t terms) {
-    if (C10_UNLIKELY((terms_ += terms) >= kShort * extent().rows * extent().width)) {
+    if (C10_UNLIKELY((terms_ += terms) > most_terms_)) {
       carry();
     }
   }
@@ -156,6 +158,7 @@ class Columns<Sum<Real>> {
   Columns<ShortSum<Real>> recent_;
   std::optional<Columns<ExactSum<Real>>> earlier_;
   int64_t terms_ = 0;
+  int64_t most_terms_;
 };
 
 }  // namespace opwright::tensor

@@ -131,22 +131,45 @@ C10_ALWAYS_INLINE void for_each(const Threads& threads, int64_t turns, int64_t w
   for_turns(threads, {turns, work}, body, totals...);
 }
 
-// The accumulators come as copies, which can stay in registers.
+// The accumulators carry before each block but the first. Each way through a loop keeps to that,
+// so that the strides of a tensor change no bit.
+template <typename Real>
+inline constexpr int64_t kBlock = 32 * kLanes<Real>;
+
+// For any strides and dtypes. It is a function of its own, since its calls would make the other
+// loops spill their registers.
 template <typename Real, typename Body, typename... Totals>
-C10_ALWAYS_INLINE std::tuple<Totals...> in_steps(int64_t i, int64_t end, bool is_dense,
-                                                 const Body& body, Totals... totals) {
-  constexpr int64_t kWidth = kLanes<Real>, kStepsBetweenCarries = 16;
-  while (i < end) {
-    const int64_t stop = sizeof...(Totals) ? std::min(i + kStepsBetweenCarries * kWidth, end) : end;
-    if (C10_LIKELY(is_dense)) {
-      for (; i + kWidth <= stop; i += kWidth) {
-        body(i, Whole{}, totals...);
-      }
+__attribute__((noinline)) void in_any_steps(int64_t begin, int64_t end, const Body& body,
+                                            Totals&... totals) {
+  for (int64_t i = begin; i < end; i += kLanes<Real>) {
+    if (i > begin && (i - begin) % kBlock<Real> == 0) {
+      (totals.carry(), ...);
     }
-    for (; i < stop; i += kWidth) {
-      body(i, Some{std::min(stop - i, kWidth)}, totals...);
+    math::keep_branches();
+    body(i, Scattered{{std::min<int64_t>(end - i, kLanes<Real>)}}, totals...);
+  }
+}
+
+// For dense lines. The accumulators come as copies, which can stay in registers.
+template <typename Real, bool kHasTail, typename Body, typename... Totals>
+C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, const Body& body,
+                                                       Totals... totals) {
+  constexpr int64_t kWidth = kLanes<Real>;
+  while (true) {
+    const int64_t stop = sizeof...(Totals) ? std::min(i + kBlock<Real>, end) : end;
+    for (; i + kWidth <= stop; i += kWidth) {
+      math::keep_branches();
+      body(i, Whole{}, totals...);
+    }
+    if (stop == end) {
+      break;
     }
     (totals.carry(), ...);
+  }
+  if constexpr (kHasTail) {
+    if (i < end) {
+      body(i, Some{end - i}, totals...);
+    }
   }
   return {totals...};
 }
@@ -154,22 +177,37 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_steps(int64_t i, int64_t end, bool is
 // Calls `body(first, lanes, totals...)` for each vector of an innermost loop.
 template <typename Real, typename Body, typename... Totals>
 C10_ALWAYS_INLINE void for_lanes(int64_t size, bool is_dense, const Body& body, Totals&... totals) {
-  std::tie(totals...) = in_steps<Real>(0, size, is_dense, body, totals...);
+  if (C10_LIKELY(is_dense)) {
+    std::tie(totals...) = in_dense_steps<Real, true>(0, size, body, totals...);
+    return;
+  }
+  std::tuple<Totals...> copies(totals...);
+  std::apply([size, near = body](Totals&... own) { in_any_steps<Real>(0, size, near, own...); },
+             copies);
+  std::tie(totals...) = copies;
 }
 
 // The same for a row that may be long enough for several threads.
 template <typename Real, typename Body, typename... Totals>
 C10_ALWAYS_INLINE void for_lanes(const Threads& threads, int64_t size, int64_t work, bool is_dense,
                                  const Body& body, Totals&... totals) {
-  if (C10_LIKELY(size < 2 * kLeastWork / work)) {
-    return for_lanes<Real>(size, is_dense, body, totals...);
+  if (C10_LIKELY(is_dense && size < 2 * kLeastWork / work)) {
+    std::tie(totals...) = in_dense_steps<Real, true>(0, size, body, totals...);
+    return;
   }
   const auto piece = [body, is_dense](int64_t begin, int64_t end, Totals&... own) {
-    std::tie(own...) = in_steps<Real>(begin, end, is_dense, Body(body), own...);
+    const int64_t middle = is_dense ? end - (end - begin) % kBlock<Real> : begin;
+    std::tie(own...) = in_dense_steps<Real, false>(begin, middle, Body(body), own...);
+    if (middle > begin && middle < end) {
+      (own.carry(), ...);
+    }
+    in_any_steps<Real>(middle, end, body, own...);
   };
   std::tuple<Totals...> copies(totals...);
   std::apply(
-      [&](Totals&... each) { Pieces<Totals...>::run(threads, {size, work, 64}, piece, each...); },
+      [&](Totals&... each) {
+        Pieces<Totals...>::run(threads, {size, work, kBlock<Real>}, piece, each...);
+      },
       copies);
   std::tie(totals...) = copies;
 }

@@ -24,6 +24,8 @@ struct Whole {};
 struct Some {
   int64_t count;
 };
+// The first few, where a line of memory may have any stride and any dtype.
+struct Scattered : Some {};
 inline constexpr Some kFirst{1};
 
 template <typename Real>
@@ -34,6 +36,11 @@ C10_ALWAYS_INLINE int64_t count_of(Whole) {
 template <typename Real>
 C10_ALWAYS_INLINE int64_t count_of(Some lanes) {
   return lanes.count;
+}
+
+template <typename Real>
+C10_ALWAYS_INLINE Real first_of(Floats<Real> x) {
+  return same_bits<Native<Real, kLanes<Real>>>(x)[0];
 }
 
 template <typename Order, typename V, int... kLane>

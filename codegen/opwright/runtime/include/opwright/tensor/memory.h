@@ -101,38 +101,51 @@ struct Elements {
     value.store(target);
   }
 
-  // These two serve any stride and any dtype. `source` is null for a buffer of the kernel's own.
-  __attribute__((noinline)) static void read(Lane* lanes, const Strided* source, char* first,
-                                             int64_t stride, int64_t count) {
-    if (source && source->convert) {
-      return source->convert({lanes, sizeof(Lane), kDType<Lane>}, {first, stride, source->dtype},
-                             count);
+  C10_ALWAYS_INLINE static Value load_some(const T* source, int64_t count) {
+    T elements[kLanes<Real>];
+    copy_some<kLanes<Real>, true>(elements, source, count);
+    return load(elements);
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE static void store_some(T* target, int64_t count, const V& value) {
+    T elements[kLanes<Real>];
+    store(elements, value);
+    copy_some<kLanes<Real>, false>(target, elements, count);
+  }
+
+  // These two serve any stride and any dtype.
+  __attribute__((noinline)) static void read(Lane* lanes, const Axis& axis, char* first,
+                                             int64_t count) {
+    if (axis.convert) {
+      return axis.convert({lanes, sizeof(Lane), kDType<Lane>}, {first, axis.stride, axis.dtype},
+                          count);
     }
     for (int64_t lane = 0; lane < count; ++lane) {
-      lanes[lane] = cast<Lane>(*reinterpret_cast<const T*>(first + lane * stride));
+      lanes[lane] = cast<Lane>(*reinterpret_cast<const T*>(first + lane * axis.stride));
     }
   }
 
-  __attribute__((noinline)) static void write(Lane* lanes, const Strided* target, char* first,
-                                              int64_t stride, int64_t count) {
-    if (target && target->convert) {
-      return target->convert({first, stride, target->dtype}, {lanes, sizeof(Lane), kDType<Lane>},
-                             count);
+  __attribute__((noinline)) static void write(Lane* lanes, const Axis& axis, char* first,
+                                              int64_t count) {
+    if (axis.convert) {
+      return axis.convert({first, axis.stride, axis.dtype}, {lanes, sizeof(Lane), kDType<Lane>},
+                          count);
     }
     for (int64_t lane = 0; lane < count; ++lane) {
-      *reinterpret_cast<T*>(first + lane * stride) = cast<T>(lanes[lane]);
+      *reinterpret_cast<T*>(first + lane * axis.stride) = cast<T>(lanes[lane]);
     }
   }
 };
 
-// The offset of a position along `...`, where that stands for dims that do not join.
-__attribute__((noinline)) inline int64_t offset_in_rest(const Strided& tensor, int64_t position) {
+// The offset of a position along a `...` whose dims do not join.
+__attribute__((noinline, pure)) inline int64_t offset_in_dims(const Axis& axis, int64_t position) {
   int64_t offset = 0;
-  for (const Dim* dim = tensor.rest; dim != tensor.rest + tensor.rest_dims - 1; ++dim) {
+  for (const Dim* dim = axis.dims; dim != axis.dims + axis.num_dims - 1; ++dim) {
     offset += position % dim->size * dim->stride;
     position /= dim->size;
   }
-  return offset + position * tensor.rest[tensor.rest_dims - 1].stride;
+  return offset + position * axis.dims[axis.num_dims - 1].stride;
 }
 
 // The elements of a tensor along one axis.
@@ -143,23 +156,24 @@ struct Line {
   using Lane = typename As::Lane;
 
   char* first;
-  int64_t stride;
-  const Strided* tensor;
-  bool is_scattered;  // it runs along dims of `...` that do not join
-  bool is_dense;      // its elements are adjacent, and of type T
+  const Axis* axis;
+  bool is_dense;
 
   C10_ALWAYS_INLINE T* at(int64_t i) const { return reinterpret_cast<T*>(first) + i; }
+  C10_ALWAYS_INLINE void prefetch(int64_t i) const { __builtin_prefetch(at(i)); }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Whole) const { return As::load(at(i)); }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
+    return As::load_some(at(i), lanes.count);
+  }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Scattered lanes) const {
     if (C10_LIKELY(is_dense)) {
-      T elements[kLanes<Real>];
-      copy_some<kLanes<Real>, true>(elements, at(i), lanes.count);
-      return As::load(elements);
+      return As::load_some(at(i), lanes.count);
     }
     Lane values[kLanes<Real>];
-    transfer<As::read>(*this, values, i, lanes.count);
+    transfer<As::read>(first, *axis, values, i, lanes.count);
     return As::load(values);
   }
 
@@ -170,14 +184,17 @@ struct Line {
 
   template <typename V>
   C10_ALWAYS_INLINE void store(int64_t i, Some lanes, const V& value) const {
+    As::store_some(at(i), lanes.count, value);
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Scattered lanes, const V& value) const {
     if (C10_LIKELY(is_dense)) {
-      T elements[kLanes<Real>];
-      As::store(elements, value);
-      return copy_some<kLanes<Real>, false>(at(i), elements, lanes.count);
+      return As::store_some(at(i), lanes.count, value);
     }
     Lane values[kLanes<Real>];
     As::store(values, value);
-    transfer<As::write>(*this, values, i, lanes.count);
+    transfer<As::write>(first, *axis, values, i, lanes.count);
   }
 
   template <typename Lanes>
@@ -186,17 +203,17 @@ struct Line {
   }
 
  private:
-  template <void (*kMove)(Lane*, const Strided*, char*, int64_t, int64_t)>
-  __attribute__((noinline)) static void transfer(Line line, Lane* values, int64_t i,
-                                                 int64_t count) {
+  template <void (*kMove)(Lane*, const Axis&, char*, int64_t)>
+  __attribute__((noinline)) static void transfer(char* first, const Axis& axis, Lane* values,
+                                                 int64_t i, int64_t count) {
     for (int64_t lane = count; lane < kLanes<Real>; ++lane) {
       values[lane] = 0;
     }
-    if (!line.is_scattered) {
-      return kMove(values, line.tensor, line.first + i * line.stride, line.stride, count);
+    if (axis.dims == nullptr) {
+      return kMove(values, axis, first + i * axis.stride, count);
     }
     for (int64_t lane = 0; lane < count; ++lane) {
-      kMove(values + lane, line.tensor, line.first + offset_in_rest(*line.tensor, i + lane), 0, 1);
+      kMove(values + lane, axis, first + offset_in_dims(axis, i + lane), 1);
     }
   }
 };
@@ -204,50 +221,53 @@ struct Line {
 // Two lines of floats whose elements alternate, as in a dim `d*pair`.
 template <typename Real, typename T>
 struct Pairs {
+  using As = Elements<Real, T>;
   using Value = Floats<Real>;
-  using Bits = Native<Real, kLanes<Real>>;
   static constexpr int64_t kWidth = kLanes<Real>;
 
-  Line<Real, T> even, odd;
+  // The line of the first of each pair. The axis after its own is that of the pair.
+  Line<Real, T> even;
   bool is_dense;
 
   C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Whole) const {
-    return parted(even.load(2 * i, Whole{}), even.load(2 * i + kWidth, Whole{}));
+    return parted(As::load(even.at(2 * i)), As::load(even.at(2 * i + kWidth)));
+  }
+
+  C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Scattered lanes) const {
+    return {even.load(i, lanes), odd().load(i, lanes)};
   }
 
   C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Some lanes) const {
-    if (!is_dense) {
-      return {even.load(i, lanes), odd.load(i, lanes)};
-    }
     const int64_t rest = 2 * lanes.count - kWidth;
-    return parted(both().load(2 * i, Some{rest < 0 ? 2 * lanes.count : kWidth}),
-                  rest > 0 ? both().load(2 * i + kWidth, Some{rest}) : Value(0));
+    return parted(As::load_some(even.at(2 * i), std::min(2 * lanes.count, kWidth)),
+                  rest > 0 ? As::load_some(even.at(2 * i + kWidth), rest) : Value(0));
   }
 
   C10_ALWAYS_INLINE void store(int64_t i, Whole, Value a, Value b) const {
-    even.store(2 * i, Whole{}, mixed<Interleaved<0>>(a, b));
-    even.store(2 * i + kWidth, Whole{}, mixed<Interleaved<1>>(a, b));
+    As::store(even.at(2 * i), mixed<Interleaved<0>>(a, b));
+    As::store(even.at(2 * i + kWidth), mixed<Interleaved<1>>(a, b));
+  }
+
+  C10_ALWAYS_INLINE void store(int64_t i, Scattered lanes, Value a, Value b) const {
+    even.store(i, lanes, a);
+    odd().store(i, lanes, b);
   }
 
   C10_ALWAYS_INLINE void store(int64_t i, Some lanes, Value a, Value b) const {
-    if (!is_dense) {
-      even.store(i, lanes, a);
-      return odd.store(i, lanes, b);
-    }
-    const int64_t rest = 2 * lanes.count - kWidth;
-    both().store(2 * i, Some{rest < 0 ? 2 * lanes.count : kWidth}, mixed<Interleaved<0>>(a, b));
-    if (rest > 0) {
-      both().store(2 * i + kWidth, Some{rest}, mixed<Interleaved<1>>(a, b));
+    As::store_some(even.at(2 * i), std::min(2 * lanes.count, kWidth), mixed<Interleaved<0>>(a, b));
+    if (const int64_t rest = 2 * lanes.count - kWidth; rest > 0) {
+      As::store_some(even.at(2 * i + kWidth), rest, mixed<Interleaved<1>>(a, b));
     }
   }
 
  private:
-  C10_ALWAYS_INLINE Line<Real, T> both() const {
-    return {even.first, sizeof(T), nullptr, false, true};
+  C10_ALWAYS_INLINE Line<Real, T> odd() const {
+    return {even.first + even.axis[1].stride, even.axis, even.is_dense};
   }
 
   template <typename Order>
   C10_ALWAYS_INLINE static Value mixed(Value a, Value b) {
+    using Bits = Native<Real, kWidth>;
     return same_bits<Value>(shuffled<Order>(same_bits<Bits>(a), same_bits<Bits>(b)));
   }
 
@@ -274,23 +294,12 @@ class Tensor {
   using Lane = typename As::Lane;
 
  public:
-  explicit Tensor(const Strided& given)
-      : data_(given.data),
-        tensor_(&given),
-        converts_(given.convert != nullptr),
-        is_scattered_(given.rest != nullptr) {
+  C10_ALWAYS_INLINE explicit Tensor(Strided given) : data_(given.data), axes_(given.axes) {
     for (int axis = 0; axis < kAxes; ++axis) {
-      strides_[axis] = given.strides[axis];
+      strides_[axis] = axes_[axis].stride;
+      is_dense_[axis] = axes_[axis].is_dense;
     }
-  }
-
-  // Adjacent elements, the last axis fastest.
-  C10_ALWAYS_INLINE Tensor(T* data, const std::array<int64_t, kAxes>& sizes)
-      : data_(reinterpret_cast<char*>(data)) {
-    int64_t stride = sizeof(T);
-    for (int axis = kAxes - 1; axis >= 0; stride *= sizes[axis--]) {
-      strides_[axis] = stride;
-    }
+    is_joined_ = kRest < 0 || axes_[kRest].dims == nullptr;
   }
 
   bool is_wanted() const { return data_ != nullptr; }
@@ -302,18 +311,15 @@ class Tensor {
 
   template <typename... At>
   C10_ALWAYS_INLINE Line<Real, T> line(const At&... at) const {
-    constexpr int kAxis = along<At...>();
-    const bool is_scattered = kAxis == kRest && is_scattered_;
-    const bool is_dense = strides_[kAxis] == sizeof(T) && !converts_ && !is_scattered;
-    return {find(0, at...), strides_[kAxis], tensor_, is_scattered, is_dense || !data_};
+    return {find(0, at...), axes_ + along<At...>(), is_dense_[along<At...>()]};
   }
 
   // `at` lacks the last axis, which has two positions.
   template <typename... At>
   C10_ALWAYS_INLINE Pairs<Real, T> pairs(const At&... at) const {
-    const Line<Real, T> even = line(at..., 0);
-    const bool alternate = strides_[kAxes - 1] == sizeof(T) && even.stride == 2 * sizeof(T);
-    return {even, line(at..., 1), (alternate && !converts_ && !even.is_scattered) || !data_};
+    const bool is_joined = kRest != kAxes - 2 || is_joined_;
+    return {line(at..., 0),
+            is_dense_[kAxes - 1] && strides_[kAxes - 2] == 2 * sizeof(T) && is_joined};
   }
 
   // One element, in all lanes.
@@ -329,14 +335,14 @@ class Tensor {
 
   template <typename V, typename... At>
   C10_ALWAYS_INLINE void set(const V& value, const At&... at) const {
-    if (C10_LIKELY(!converts_)) {
+    if (C10_LIKELY(!axes_->convert)) {
       T elements[kLanes<Real>];
       As::store(elements, value);
       *address(at...) = elements[0];
     } else {
       Lane values[kLanes<Real>];
       As::store(values, value);
-      As::write(values, tensor_, find(0, at...), 0, 1);
+      As::write(values, *axes_, find(0, at...), 1);
     }
   }
 
@@ -377,44 +383,54 @@ class Tensor {
     static_assert(sizeof...(At) == kAxes);
     int axis = 0;
     char* place = data_;
-    ((place += axis == kRest && C10_UNLIKELY(is_scattered_)
-                   ? offset_in_rest(*tensor_, in_lane(at, lane))
-                   : in_lane(at, lane) * strides_[axis],
-      ++axis),
-     ...);
+    ((place += offset(axis++, in_lane(at, lane))), ...);
     return place;
   }
 
+  C10_ALWAYS_INLINE int64_t offset(int axis, int64_t position) const {
+    return axis == kRest && C10_UNLIKELY(!is_joined_) ? offset_in_dims(axes_[axis], position)
+                                                      : position * strides_[axis];
+  }
+
   C10_ALWAYS_INLINE Lane element(char* place) const {
-    if (C10_LIKELY(!converts_)) {
+    if (C10_LIKELY(!axes_->convert)) {
       return cast<Lane>(*reinterpret_cast<const T*>(place));
     }
     Lane value;
-    As::read(&value, tensor_, place, 0, 1);
+    As::read(&value, *axes_, place, 1);
     return value;
   }
 
   char* data_;
+  const Axis* axes_;
+  // Copies, which the compiler can keep in registers across the stores of a loop.
   std::array<int64_t, kAxes> strides_;
-  const Strided* tensor_ = nullptr;
-  bool converts_ = false;
-  bool is_scattered_ = false;
+  std::array<bool, kAxes> is_dense_;
+  bool is_joined_;
 };
 
-// Holds a result that the kernel reads again. An empty axis has room for one position, since an
-// index that is not used is still read.
+// Holds a result that the kernel reads again, with its last axis fastest. An empty axis has room
+// for one position, since an index that is not used is still read.
 template <typename Real, typename T, int kAxes>
 class Temporary {
  public:
   template <typename... Sizes>
   C10_ALWAYS_INLINE explicit Temporary(Sizes... sizes)
-      : sizes_{sizes...}, buffer_((1 * ... * (sizes > 0 ? sizes : 1))) {}
+      : buffer_((1 * ... * (sizes > 0 ? sizes : 1))) {
+    const int64_t listed[] = {sizes...};
+    int64_t stride = sizeof(T);
+    for (int axis = kAxes - 1; axis >= 0; stride *= listed[axis--]) {
+      axes_[axis] = {stride, stride == sizeof(T), kDType<T>};
+    }
+  }
 
-  C10_ALWAYS_INLINE Tensor<Real, T, kAxes> view() const { return {buffer_.data(), sizes_}; }
+  C10_ALWAYS_INLINE Tensor<Real, T, kAxes> view() const {
+    return Tensor<Real, T, kAxes>({reinterpret_cast<char*>(buffer_.data()), axes_});
+  }
   void clear() { buffer_.clear(); }
 
  private:
-  std::array<int64_t, kAxes> sizes_;
+  Axis axes_[kAxes];
   Buffer<T> buffer_;
 };
 
