@@ -26,6 +26,22 @@ def test_too_large(capsys, tmp_path, step, count, culprit):
     assert found["message"].startswith(f"{culprit} is too large to compile")
 
 
+def test_a_power_of_integers_is_a_loop(capsys, tmp_path):
+    assert problems(capsys, write_project(tmp_path, chain("t**y+x", 1024, dtypes="int64")))
+
+
+@pytest.mark.parametrize(
+    ("step", "fitting", "too_many"),
+    [("t*mean(t*y, over=n)", 10, 100), ("t+take(y, index(n) // 2 + (t > 0), over=n)", 3, 40)],
+)
+def test_with_axes(capsys, tmp_path, step, fitting, too_many):
+    def found(count):
+        spec = chain(step, count, more='infer_meta : {axes : "... n, ... n -> ... n"}')
+        return [each["code"] for each in problems(capsys, write_project(tmp_path, spec))]
+
+    assert (found(fitting), found(too_many)) == ([], ["limit"])
+
+
 def test_fewer_dtypes_leave_more_room(capsys, tmp_path):
     assert problems(capsys, write_project(tmp_path, chain("tanh(t)", 100)))
     assert not problems(capsys, write_project(tmp_path, chain("tanh(t)", 100, dtypes="float32")))

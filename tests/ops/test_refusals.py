@@ -83,6 +83,19 @@ def test_an_attribute_would_drop_its_gradient(ops, samples):
         assert_same(call(value.detach()), call(2.0))
 
 
+def test_an_attribute_that_torch_would_misread(ops):
+    x = torch.randn(2, 3)
+    assert_same(ops.softmax(x, torch.tensor(0)), x.softmax(0))
+    with pytest.raises(TypeError, match="`axis` takes an integer, not a tensor of torch.float32"):
+        ops.softmax(x, torch.tensor(0.7))
+    with pytest.raises(OverflowError, match="`axis` does not fit in int64"):
+        ops.softmax(x, 2**63)
+    epsilon = torch.tensor(0.1)
+    shrink(epsilon)
+    with pytest.raises(RuntimeError, match="`epsilon` is a tensor whose storage was freed"):
+        ops.layer_norm(x, epsilon=epsilon)
+
+
 def test_an_item_of_a_list_would_drop_its_gradient(tmp_path):
     spec = entry("x * 2", "Tensor x, float[] weights", dtypes="float32")
     op = opwright.load(write_project(tmp_path, spec), "listed_gradient").f

@@ -52,7 +52,7 @@ class Test:
 
 
 @dataclass(frozen=True, slots=True)
-class Branch:
+class Conditional:
     test: Test
     then: "Pattern"
     otherwise: "Pattern"
@@ -69,12 +69,12 @@ class Branch:
 
 
 #: A string is ELLIPSIS or ABSENT.
-Item = Size | Branch | str
+Item = Size | Conditional | str
 Decided = tuple[Size | str, ...]
 
 
 def _enclosed(item: Item) -> str:
-    return f"({item})" if isinstance(item, Branch) else str(item)
+    return f"({item})" if isinstance(item, Conditional) else str(item)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,14 +95,14 @@ class Pattern:
     def walk(self) -> Iterator[Item]:
         for item in self.items:
             yield item
-            if isinstance(item, Branch):
+            if isinstance(item, Conditional):
                 yield from (*item.then.walk(), *item.otherwise.walk())
 
     def decided(self, arguments: Mapping[str, Any]) -> Decided:
         """Its items, once the arguments have chosen each branch."""
         found: list[Size | str] = []
         for item in self.items:
-            if isinstance(item, Branch):
+            if isinstance(item, Conditional):
                 taken = item.then if item.test.holds(arguments) else item.otherwise
                 found += taken.decided(arguments)
             else:
@@ -112,11 +112,11 @@ class Pattern:
     def testing(self, names: Mapping[str, str]) -> "Pattern":
         """The same, with new names for the arguments that it tests."""
 
-        def renamed(item: Branch) -> Branch:
+        def renamed(item: Conditional) -> Conditional:
             test = replace(item.test, argument=names[item.test.argument])
-            return Branch(test, item.then.testing(names), item.otherwise.testing(names))
+            return Conditional(test, item.then.testing(names), item.otherwise.testing(names))
 
-        return Pattern(tuple(renamed(i) if isinstance(i, Branch) else i for i in self.items))
+        return Pattern(tuple(renamed(i) if isinstance(i, Conditional) else i for i in self.items))
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Item, Pattern, Size, Test, Where
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Item, Pattern, Size, Test, Where
 
 _TOKEN = re.compile(r"""\.\.\.|->|[=!]=|"[^"]*"|'[^']*'|\w+|\S""")
 _NAME = re.compile(r"(?!(?:if|else|is|not|None)$)[A-Za-z_][A-Za-z0-9_]*")
@@ -22,7 +22,7 @@ def _alternatives(items: tuple[Item, ...]) -> list[tuple[Item, ...]]:
     found: list[tuple[Item, ...]] = [()]
     for item in items:
         ends: list[tuple[Item, ...]] = [(item,)]
-        if isinstance(item, Branch):
+        if isinstance(item, Conditional):
             ends = _alternatives(item.then.items) + _alternatives(item.otherwise.items)
         found = [start + end for start in found for end in ends]
     return found
@@ -124,7 +124,7 @@ class _Parser:
         self._count_choice()
         test = self._test()
         self._expect("else")
-        return (Branch(test, Pattern(tuple(items)), Pattern(self._items())),)
+        return (Conditional(test, Pattern(tuple(items)), Pattern(self._items())),)
 
     def _pattern(self) -> Pattern:
         first, self._choices = self._next, 0

@@ -26,6 +26,13 @@ def forget_compiled_code() -> None:
         torch.compiler.reset()
 
 
+def is_certain(condition: bool) -> bool:
+    """Under Dynamo it adds no guard, and is False where the answer depends on a symbol."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return condition
+
+
 def when_inductor_loads(callback: Callable[[], None]) -> None:
     when_imported("torch._inductor.lowering", callback)
 

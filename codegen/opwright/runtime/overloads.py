@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from opwright.base.types import Family, Type
-from opwright.runtime import torch_internals
+from opwright.runtime import compiler_internals, torch_internals
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import Function
 
@@ -37,17 +37,9 @@ def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[
         if not torch.compiler.is_dynamo_compiling():
             arguments = tuple(map(_plain_number, arguments))
         for i in attributes:
-            if _has_gradient(arguments[i]):
-                raise TypeError(
-                    f"{label}: `{names[i]}` is an attribute, and would get no gradient. "
-                    "Detach it, or make it a `Tensor` in the op's spec."
-                )
+            _check_attribute(f"{label}: `{names[i]}`", types[names[i]].family, arguments[i])
         if any(_is_huge(arguments[i]) for i in scalars):
             arguments = _with_huge_numbers(label, names, scalars, arguments)
-        for i in integers:
-            # One such as `dist.ReduceOp.MAX` would pass for a number that means something else.
-            if not isinstance(arguments[i], _NUMBERS) and hasattr(arguments[i], "__members__"):
-                raise TypeError(f"{label}: `{names[i]}` takes a plain int, not {arguments[i]}")
         if lists or dtypes:
             arguments = tuple(
                 [value]
@@ -82,21 +74,39 @@ def general_calls(namespace: Namespace, overloads: Sequence[Overload]) -> tuple[
     return call, usual_call if is_simple else call
 
 
-def _has_gradient(value: Any) -> bool:
-    """torch would read the number in such a tensor, and silently drop its derivative."""
+def _check_attribute(what: str, family: Family, value: Any) -> None:
+    """Refuses the values that torch would silently read as something else."""
     if isinstance(value, (list, tuple)):
-        return any(_has_gradient(item) for item in value)
-    if not isinstance(value, Tensor):
-        return False
-    return (value.requires_grad and torch.is_grad_enabled()) or unpack_dual(value)[1] is not None
+        for item in value:
+            _check_attribute(what, family, item)
+    elif isinstance(value, Tensor):
+        if (value.requires_grad and torch.is_grad_enabled()) or unpack_dual(value)[1] is not None:
+            raise TypeError(
+                f"{what} is an attribute, and would get no gradient. "
+                "Detach it, or make it a `Tensor` in the op's spec."
+            )
+        if family is Family.INTEGER and (value.is_floating_point() or value.is_complex()):
+            raise TypeError(f"{what} takes an integer, not a tensor of {value.dtype}")
+        if not torch.compiler.is_compiling() and _is_freed(value):
+            raise RuntimeError(f"{what} is a tensor whose storage was freed or shrunk")
+    elif family is Family.INTEGER:
+        if _is_huge(value) and value != -(2**63):
+            raise OverflowError(f"{what} does not fit in int64")
+        # One such as `dist.ReduceOp.MAX` would pass for a number that means something else.
+        if not isinstance(value, _NUMBERS) and hasattr(value, "__members__"):
+            raise TypeError(f"{what} takes a plain int, not {value}")
+
+
+def _is_freed(number: Tensor) -> bool:
+    end = (number.storage_offset() + 1) * number.element_size()
+    has_memory = type(number) in (Tensor, torch.nn.Parameter) and torch_internals.is_plain(number)
+    return has_memory and number.numel() > 0 and number.untyped_storage().nbytes() < end
 
 
 def _is_huge(value: Any) -> bool:
     """Dynamo shows a symbolic size as an int too, and must not be made to decide about that."""
     is_huge = isinstance(value, int) and abs(value) >= 2**63
-    if torch.compiler.is_dynamo_compiling():
-        return torch.fx.experimental.symbolic_shapes.statically_known_true(is_huge)
-    return is_huge
+    return compiler_internals.is_certain(is_huge)
 
 
 def _with_huge_numbers(

@@ -19,7 +19,7 @@ from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, accu
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class Promised:
     shape: Shape
     dtype: torch.dtype
     batched: bool
@@ -29,7 +29,7 @@ class Result:
 class BoundPlan:
     """A ShapePlan as csrc/callbacks.cpp reads it: torch's dtypes, and arguments by position."""
 
-    outputs: Sequence[Result | list[Result] | None]
+    outputs: Sequence[Promised | list[Promised] | None]
     leading: Mapping[int, Shape | None]
     batched_attributes: Mapping[int, object]
     kernel_broadcasts: bool
@@ -135,7 +135,7 @@ class ShapeRule:
             if not isinstance(output, Meta):
                 return output and [bound(name, each) for each in output]
             chosen = next(iter(self._declared_dtypes(name, named, dtype)), output.dtype)
-            return Result(output.shape, getattr(torch, chosen), output.batched)
+            return Promised(output.shape, getattr(torch, chosen), output.batched)
 
         passed = {index: shapes.param[index] for index in plan.batched_attributes}
         changed = {
@@ -146,7 +146,7 @@ class ShapeRule:
         leading = {shapes.arguments.index(name): shape for name, shape in plan.leading.items()}
         outputs = list(map(bound, shapes.outputs, plan.outputs))
         if len(changed) < len(passed):  # a constant cannot follow the batch
-            outputs = [replace(o, batched=False) if isinstance(o, Result) else o for o in outputs]
+            outputs = [replace(o, batched=False) if isinstance(o, Promised) else o for o in outputs]
         return BoundPlan(outputs, leading, changed, plan.kernel_broadcasts)
 
     def _plan(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> BoundPlan:

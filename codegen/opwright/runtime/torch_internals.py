@@ -13,6 +13,9 @@ from opwright.base.types import Family, Type
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+#: Where the collectives of torch and of DTensor are.
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
+
 _FAMILIES = {
     "TensorType": Family.TENSOR,
     "BoolType": Family.BOOL,
@@ -82,6 +85,11 @@ def with_defaults(overload: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """torch drops trailing arguments that equal their defaults."""
     dropped = overload._schema.arguments[len(arguments) :]
     return (*arguments, *(each.default_value for each in dropped))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it has a storage to ask about, which the wrappers of `torch.func` lack."""
+    return torch._C._has_storage(tensor)
 
 
 def constant_for_dynamo(function: _Function) -> _Function:

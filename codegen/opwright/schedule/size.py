@@ -33,21 +33,25 @@ _INLINED = {
     **dict.fromkeys(("where", *COMPARISONS), 2),
 }
 _LIBRARY_CALL = 3
+#: What is long for every class of dtypes. A load at an index reads each lane by itself.
+_LONG = {"cast": 25, "load": 3}
+_INDEXED_LOAD, _INTEGER_POWER = 60, 7
+_SECONDS_A_LOOP = 0.1
 
 
-# A pass has code for whole vectors and for a part of one, and both again for threads.
-_COPIES, _MEMORY_ACCESS, _LOOP = 4, 3, 12
+def _node_size(node: Expr, kind: Kind) -> int:
+    if node.uniform:
+        return _LIBRARY_CALL
+    if node.op == "load" and any(position.axes for position in node.args[1:]):
+        return _INDEXED_LOAD
+    if node.op == "pow" and kind == Kind.INTEGER:
+        return _INTEGER_POWER
+    inlined = _INLINED.get(node.op) if kind == Kind.FLOATING else None
+    return inlined or _LONG.get(node.op) or (_LIBRARY_CALL if lookup(node.op).cost > 3 else 1)
 
 
 def _size(nodes: Iterable[Expr], kind: Kind) -> int:
-    inlined = {**(_INLINED if kind == Kind.FLOATING else {}), "load": _MEMORY_ACCESS}
-    return sum(
-        _LIBRARY_CALL
-        if node.uniform
-        else inlined.get(node.op, _LIBRARY_CALL if lookup(node.op).cost > 3 else 1)
-        for node in nodes
-        if node.args
-    )
+    return sum(_node_size(node, kind) for node in nodes if node.args)
 
 
 def _branched_size(body: Body, kind: Kind) -> int:
@@ -56,20 +60,21 @@ def _branched_size(body: Body, kind: Kind) -> int:
     return _size(postorder(body), kind)
 
 
+def _seconds_for(size: int) -> float:
+    return size * _SECONDS_A_UNIT + size * size * _SECONDS_A_SQUARED_UNIT
+
+
 def _seconds(program: Program) -> float:
     """For one dtype."""
-    kind = program.typer.kind
+    size = _branched_size(branched(program.outputs, program.typer), program.typer.kind)
     # Scheduling takes time too, and is spared where the formula is too large already.
-    size = _branched_size(branched(program.outputs, program.typer), kind)
-    if program.typer.frame and size * _SECONDS_A_UNIT < _MOST_SECONDS:
-        size = 0
-        for part in Schedule(program, checks_indices=True).paths:
-            if not isinstance(part, Loop):
-                size += _size([node for node in part.nodes if not node.axes], Kind.FLOATING)
-            else:
-                copies = _COPIES if part.is_innermost else 1
-                size += copies * (_LOOP + _size(part.varying, Kind.FLOATING))
-    return size * _SECONDS_A_UNIT + size * size * _SECONDS_A_SQUARED_UNIT
+    if not program.typer.frame or size * _SECONDS_A_UNIT > _MOST_SECONDS:
+        return _seconds_for(size)
+    schedule = Schedule(program, checks_indices=True)
+    loops = [each for each in schedule.paths if isinstance(each, Loop)]
+    once = [node for step in schedule.steps for node in step.nodes if not node.axes]
+    sizes = [_size(nodes, Kind.FLOATING) for nodes in (set(once), *(e.varying for e in loops))]
+    return len(loops) * _SECONDS_A_LOOP + sum(map(_seconds_for, sizes))
 
 
 def check_compile_time(kernel: FormulaKernel, what: str, span: Span) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from opwright.spmd.rule import Rule, broadcast
-from opwright.spmd.specs import TensorSpec
+from opwright.spmd.specs import TensorSpec, dtype_name
 
 
 def pointwise(
@@ -39,5 +39,5 @@ def scale(x: TensorSpec, scale: float = 1, bias: float = 0, bias_after_scale: bo
 
 def cast(x: TensorSpec, dtype: object) -> Rule:
     """In a narrow dtype, parts may overflow or round away where their sum does not."""
-    is_wide = str(dtype).endswith(("float32", "float64", "complex64", "complex128"))
+    is_wide = dtype_name(dtype) in ("float32", "float64", "complex64", "complex128")
     return pointwise([x], linear=[[0]] if is_wide else [])

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from opwright.spmd.products import shared_heads
 from opwright.spmd.rule import Dims, Rule, broadcast, first_claims, numbered, replaced, wrapped
-from opwright.spmd.specs import TensorSpec
+from opwright.spmd.specs import TensorSpec, dtype_name
+
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 def _reduction(x: TensorSpec, axis: Sequence[int] | int, keepdim: bool, kind: str) -> Rule:
@@ -19,10 +21,10 @@ def sum_(
     x: TensorSpec, axis: Sequence[int] = (), dtype: object = None, keepdim: bool = False
 ) -> Rule:
     rule = _reduction(x, axis, keepdim, "sum")
-    if dtype is None or "float" in str(dtype) or "complex" in str(dtype):
+    if (name := dtype_name(dtype)) != "bool" and name not in _INTEGERS:
         return rule
     # Each element is rounded first, and bools do not add up.
-    return replace(rule, linear=[], reduced={} if "bool" in str(dtype) else rule.reduced)
+    return replace(rule, linear=[], reduced={} if name == "bool" else rule.reduced)
 
 
 def mean(x: TensorSpec, axis: Sequence[int] = (), keepdim: bool = False) -> Rule:

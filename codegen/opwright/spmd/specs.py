@@ -63,6 +63,11 @@ def _normal(entry: int | Sequence[int]) -> int | MeshDims:
 Specs = TensorSpec | Sequence[TensorSpec] | None
 
 
+def dtype_name(dtype: object) -> str:
+    """Rules need no torch, so they take a dtype of torch's or its name."""
+    return str(dtype).removeprefix("torch.")
+
+
 def specs_in(value: Specs) -> Iterator[TensorSpec]:
     yield from [value] if isinstance(value, TensorSpec) else value or ()
 

@@ -13,7 +13,6 @@ from opwright.runtime import torch_internals
 from opwright.runtime.distributed.rings import ring
 from opwright.runtime.library import table_entry
 
-_TORCH_NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 _INPUT_NAMES = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors")
 
 
@@ -36,7 +35,7 @@ def _of_torch(name: str, arguments: Mapping[str, Any]) -> Collective | None:
 
 def _describe(overload: Any, arguments: Mapping[str, Any]) -> Collective | None:
     namespace, name = torch_internals.name_of(overload)
-    if namespace in _TORCH_NAMESPACES:
+    if namespace in torch_internals.COLLECTIVE_NAMESPACES:
         return _of_torch(name, arguments)
     op = table_entry(namespace, name)
     if op is None or op.collective is None or op.collective == "local":

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Pattern, Test
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Test
 from opwright.axes.syntax import AxesError
 from opwright.diagnostics import MistakeError
 from opwright.spec.model import Backward, InferMeta, Op, Origin, Reference
@@ -76,7 +76,7 @@ def _from_axes(
     def gradient(name: str) -> Pattern:
         given = passed.get(others[name])
         if given and entry.passable[given].optional and may_be_none:
-            return Pattern((Branch(Test(given, None), Pattern((ABSENT,)), dims(name)),))
+            return Pattern((Conditional(Test(given, None), Pattern((ABSENT,)), dims(name)),))
         return dims(name)
 
     try:
@@ -91,7 +91,7 @@ def _from_axes(
 def axes_for_formula(op: Op, backward: Backward) -> InferMeta | None:
     """None unless the forward op has axes, and they do not depend on a test."""
     patterns = forward_patterns(op) if op.infer_meta else None
-    if not patterns or any(isinstance(i, Branch) for p in patterns.values() for i in p.items):
+    if not patterns or any(isinstance(i, Conditional) for p in patterns.values() for i in p.items):
         return None
     return _from_axes(op, backward, patterns, may_be_none=False)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, Axes, Branch, Size
+from opwright.axes.model import ABSENT, Axes, Conditional, Size
 from opwright.axes.syntax import AxesError, parse_axes
 from opwright.diagnostics import Text
 from opwright.formula.frame import Frame
@@ -15,7 +15,7 @@ from opwright.spec.syntax.fields import Fields
 
 def _check_plain(axes: Axes) -> None:
     for pattern in (*axes.inputs, *axes.outputs):
-        if any(isinstance(item, Branch) or item == ABSENT for item in pattern.items):
+        if any(isinstance(item, Conditional) or item == ABSENT for item in pattern.items):
             hint = "give each tensor one list of dims, and test the attribute in the formula"
             raise AxesError("the dims of a formula cannot depend on a test", hint, pattern.where)
         for axis in pattern.axes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Pattern, Size, Test, axis_names
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Size, Test, axis_names
 from opwright.axes.syntax import AxesError, parse_axes
 from opwright.base.types import TENSOR, Family, Type
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
@@ -43,7 +43,7 @@ def _check_test(test: Test, op: Op) -> None:
 
 def _check_pattern(pattern: Pattern, op: Op, bound: set[str], optional: bool) -> None:
     for item in pattern.walk():
-        if isinstance(item, Branch):
+        if isinstance(item, Conditional):
             _check_test(item.test, op)
         elif item == ABSENT and not optional:
             raise AxesError("this tensor cannot be None", "list it under `optional`", pattern.where)
