@@ -1,6 +1,6 @@
 """The checks of an op's forward. Each raises if the op is wrong, or if it cannot tell."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -11,9 +11,10 @@ from torch import Tensor
 from opwright.testing import gradients
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import Sample
-from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
+from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of, widened
 from opwright.testing.tensors import (
     LAYOUTS,
+    accumulator,
     assert_shapes,
     copy_of,
     map_tensors,
@@ -29,7 +30,33 @@ def _each(subject: Subject) -> Iterator[Sample]:
         yield mapped(copy_of, sample)
 
 
+def _assert_dtypes(what: str, subject: Subject, sample: Sample, results: Sequence[Tensor]) -> None:
+    dtypes = subject.evaluate(mapped(widened, sample), sample).dtypes
+    for output, result, dtype in zip(subject.op.outputs, results, dtypes, strict=True):
+        if dtype not in (None, result.dtype):
+            raise MismatchError(f"{what}: `{output.name}` is {result.dtype}, and should be {dtype}")
+
+
+def _assert_formula(subject: Subject, sample: Sample) -> None:
+    results, wide = subject.call(mapped(copy_of, sample)), mapped(widened, sample)
+    _assert_dtypes("against its formula", subject, sample, results)
+    # At a jump, or where terms cancel, torch's answer in the kernel's own precision is as good.
+    others = []
+    for convert in (Tensor.clone, lambda x: x.to(accumulator(x.dtype))):
+        with suppress(*REFUSALS):
+            others.append(subject.reference(sample, convert))
+    subject.assert_rounds_to(
+        "against the reference",
+        results,
+        lambda nudge: subject.evaluate(wide, sample, nudge).outputs,
+        *others,
+    )
+
+
 def _assert_values(subject: Subject, sample: Sample) -> None:
+    if subject.formula_is_reference:
+        _assert_formula(subject, sample)
+        return
     candidates = [subject.reference(sample)]
     # At a jump, or where terms cancel, torch's answer in this very dtype is as good.
     with suppress(*REFUSALS):
@@ -52,6 +79,8 @@ def shapes(subject: Subject) -> None:
         expected = subject.reference(sample) if subject.has_reference else subject.call(sample)
         promised = subject.comparable(subject.on_meta(sample), expected)
         assert_shapes("by its shape rule", promised, expected)
+        if subject.formula_is_reference:
+            _assert_dtypes("by its shape rule", subject, sample, promised)
 
 
 def values(subject: Subject) -> None:
@@ -80,23 +109,34 @@ def inputs(subject: Subject) -> None:
             )
 
 
+def _assert_as_if_contiguous(
+    subject: Subject, sample: Sample, expected: object, layout: Callable[[Tensor], Tensor]
+) -> None:
+    subject.current = sample
+    found = gradients.results_and_gradients(subject, sample, layout)
+    try:
+        subject.assert_close("against contiguous inputs", found, expected)
+    except MismatchError:
+        if not subject.is_tensor_formula:
+            raise
+        # Another layout may sum in another order, and then round the other way.
+        _assert_formula(subject, sample)
+        gradients.against_formula(subject, sample, layout=layout)
+
+
 def strided(subject: Subject) -> None:
     """Other layouts of the same values give the same results and gradients."""
     for sample in _each(subject):
         expected = gradients.results_and_gradients(subject, sample)
         for layout in LAYOUTS:
-            subject.current = mapped(layout, sample)
-            found = gradients.results_and_gradients(subject, subject.current, layout)
-            subject.assert_close("against contiguous inputs", found, expected)
+            _assert_as_if_contiguous(subject, mapped(layout, sample), expected, layout)
         # A dim that is expanded has stride 0.
         repeated = mapped(lambda x: x[:1].expand(x.shape) if x.dim() and len(x) else x, sample)
         try:
             expected = gradients.results_and_gradients(subject, mapped(Tensor.contiguous, repeated))
         except REFUSALS:
             continue  # equal rows may be no valid input, as for a matrix to invert
-        subject.current = mapped(copy_of, repeated)
-        found = gradients.results_and_gradients(subject, subject.current)
-        subject.assert_close("against contiguous inputs", found, expected)
+        _assert_as_if_contiguous(subject, mapped(copy_of, repeated), expected, lambda x: x)
 
 
 def _without(size: int, x: Tensor) -> Tensor:
@@ -109,9 +149,9 @@ def _emptied(subject: Subject) -> Iterator[Sample]:
     for sample in subject.samples[:4]:
         for size in sorted({size for x in tensors_of(sample) for size in x.shape}):
             shaped = mapped(partial(_without, size), sample)
-            # An index into nothing is no valid input.
+            # An index into nothing is no valid input. A formula tells that itself.
             has_index = any(x.numel() and x.dtype in index_dtypes for x in tensors_of(shaped))
-            if not has_index and subject.fits(shaped):
+            if (subject.formula_is_reference or not has_index) and subject.fits(shaped):
                 yield shaped
 
 
@@ -133,7 +173,9 @@ def in_place(subject: Subject) -> None:
     ]
     for original, layout in product(subject.samples, [copy_of, transposed]):
         subject.current = mapped(layout, original)
-        expected, sample = subject.call(mapped(copy_of, original)), mapped(layout, original)
+        # A tensor formula may round the other way in another layout, which `strided` allows for.
+        expected = subject.call(mapped(layout if subject.is_tensor_formula else copy_of, original))
+        sample = mapped(layout, original)
         results, targets = (
             tensors_in([expected[at] for at, _ in pairs]),
             tensors_in([sample[name] for _, name in pairs]),

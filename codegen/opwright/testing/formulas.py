@@ -1,123 +1,356 @@
-"""A formula as it was written, evaluated by torch's own ops and by none of our code for kernels."""
+"""Evaluates the text of a formula by torch's own ops. It shares no code with the compiler."""
 
-import operator
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import ast
+import keyword
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwright.formula.expr import Expr, Kind, postorder
-from opwright.formula.functions import COMPARISONS
-from opwright.formula.kernel import FormulaKernel
-from opwright.testing.tensors import is_inexact
+from opwright.axes.model import ELLIPSIS
+from opwright.base.types import Family
+from opwright.formula.expr import Kind
+from opwright.spec.model import Argument, Op
+from opwright.testing.functions import ALIASES, FUNCTIONS, ROUNDINGS, apply, as_tensor, kind_of
+from opwright.testing.named_axes import REDUCTIONS, Space, Value, any_invalid
+from opwright.testing.tensors import accumulator, is_inexact, widest
 
-_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-
-#: Those that `torch` lacks under the same name, or defines otherwise.
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "equal": torch.eq,
-    "sign": torch.sgn,
-    "shift_left": torch.bitwise_left_shift,
-    "shift_right": torch.bitwise_right_shift,
-    "silu": lambda x: x * x.sigmoid(),
-    "softplus": lambda x: torch.where(x > 20, x, x.exp().log1p()),
-    "bool": lambda x: x != 0,
-    "float": lambda x: x if is_inexact(x.dtype) else x.double(),
-    "imag": lambda x: x.imag if x.is_complex() else torch.zeros_like(x),
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
+    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "pow", ast.USub: "negative",
+    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor",
+    ast.Invert: "bitwise_not", ast.LShift: "shift_left", ast.RShift: "shift_right",
+    ast.Not: "logical_not", ast.And: "logical_and", ast.Or: "logical_or",
+    ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less", ast.LtE: "less_equal",
+    ast.Gt: "greater", ast.GtE: "greater_equal",
 }
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "pow": pow,
-    "negative": operator.neg,
-    "abs": abs,
-    "maximum": max,
-    "minimum": min,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "greater": operator.gt,
-    "less_equal": operator.le,
-    "greater_equal": operator.ge,
-    "where": lambda condition, taken, other: taken if condition else other,
+_CONSTANTS = {
+    **{name: getattr(math, name) for name in ("pi", "e", "inf", "nan")},
+    "true": True, "false": False,
 }
+_BUILT_IN = {*FUNCTIONS, *ALIASES, *REDUCTIONS, "cast", "index", "size", "take", "stack", "unstack"}
+_SYNTAX = {"and", "or", "not", "if", "else", "is", "None", "True", "False"}
+# A name that is a keyword of Python gets this suffix while it is parsed.
+_ESCAPE = "__keyword"
+#: How far a kernel may be from the exact value before it rounds that, in units of its epsilon.
+_SLACK = 8
 
 
-def kind_of(value: Any) -> Kind:
-    dtype = value if isinstance(value, torch.dtype) else torch.as_tensor(value).dtype
-    if is_inexact(dtype):
-        return Kind.COMPLEX if dtype.is_complex else Kind.FLOATING
-    return Kind.BOOL if dtype == torch.bool else Kind.INTEGER
+@dataclass(frozen=True, slots=True)
+class Evaluated:
+    #: They have the precision of the arguments, whatever the op would round them to.
+    outputs: list[Tensor]
+    #: What the op must give. None where promotion alone decides, which is not modelled here.
+    dtypes: list[torch.dtype | None]
 
 
-def _leaf(node: Expr, arguments: Mapping[str, Any], dtype: torch.dtype) -> Any:
-    value = node.value if node.op == "constant" else arguments[node.name]
-    if node.op == "present":
-        return value is not None
-    return torch.zeros((), dtype=dtype) if value is None else value
+@cache
+def _parse(text: str, escaped: frozenset[str]) -> list[ast.stmt]:
+    words = r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+"""
+    return ast.parse(re.sub(words, lambda m: m[0] + _ESCAPE * (m[0] in escaped), text)).body
 
 
-def _tensor(value: Any) -> Tensor:
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        value = float(value)
-    return value if isinstance(value, Tensor) else torch.tensor(value, dtype=_DTYPES[type(value)])
+def _statements(op: Op, kind: Kind) -> list[ast.stmt]:
+    assert op.formula
+    formula = op.formula.formulas.get(kind) or next(iter(op.formula.formulas.values()))
+    has_strings = any(each.type.family is Family.STRING for each in op.arguments)
+    syntax = {*_SYNTAX, *["in"] * has_strings} - {*op.passable, *op.outputs_by_name}
+    return _parse(formula.text, frozenset(keyword.kwlist) - syntax)
 
 
-def _of_numbers(op: str, numbers: list[Any]) -> Any:
-    """Python decides where it has the operator. Where it then raises, torch does."""
-    if op == "bitwise_not" and isinstance(numbers[0], bool):
-        return not numbers[0]
-    with suppress(ArithmeticError, ValueError, KeyError):
-        result = _OPERATORS[op](*numbers)
-        if not isinstance(result, complex) or any(isinstance(n, complex) for n in numbers):
-            return result
-    if op in ("divide", "floor_divide", "remainder", "pow"):
-        numbers = [each * 1.0 for each in numbers]
-    return _call(op, numbers).item()
+def _name(node: ast.expr) -> str:
+    """Of a value, a function or an axis."""
+    return ELLIPSIS if isinstance(node, ast.Constant) else ast.unparse(node).removesuffix(_ESCAPE)
 
 
-def _call(op: str, given: list[Any]) -> Tensor:
-    values = list(map(_tensor, given))
-    if op in ("copysign", "hypot", "atan2"):
-        values = list(map(_FUNCTIONS["float"], values))
-    if op == "subtract":  # torch refuses a bool, even beside a number
-        values = [each.long() if each.dtype == torch.bool else each for each in values]
-    if op in (*COMPARISONS, "minimum", "maximum", "clamp") and not all(map(torch.is_tensor, given)):
-        # torch would wrap a number around to the dtype of the tensor beside it.
-        narrow = [each for each in given if torch.is_tensor(each) and kind_of(each) == Kind.INTEGER]
-        if narrow and max(map(kind_of, values)) == Kind.INTEGER:
-            result = _call(op, [each.long() for each in values])
-            return result if op in COMPARISONS else result.to(narrow[0].dtype)
-    function: Callable[..., Tensor] = _FUNCTIONS.get(op) or getattr(torch, op)
-    return function(*values)
+def _over(node: ast.Call) -> list[str]:
+    over = node.keywords[0].value
+    return list(map(_name, over.elts if isinstance(over, ast.Tuple | ast.List) else [over]))
 
 
-def evaluate(kernel: FormulaKernel, arguments: Mapping[str, Any]) -> list[Tensor]:
-    tensors = [each for each in arguments.values() if isinstance(each, Tensor)]
+def _listed(op: Op) -> Mapping[str, tuple[str, ...]]:
+    return op.infer_meta.dtypes if op.infer_meta and not op.is_elementwise else {}
+
+
+def _nodes(op: Op, library: Mapping[str, Op], kind: Kind) -> Iterator[ast.AST]:
+    """Yield those of the formula, and of the formulas that it calls."""
+    for node in (node for line in _statements(op, kind) for node in ast.walk(line)):
+        yield node
+        if isinstance(node, ast.Call) and (name := _name(node.func)) not in _BUILT_IN:
+            yield from _nodes(library[name], library, kind)
+
+
+def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
+    calls = (node for node in _nodes(op, library, kind) if isinstance(node, ast.Call))
+    return [axis for node in calls if _name(node.func) == "take" for axis in _over(node)]
+
+
+def tested_strings(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
+    values = (node.value for node in _nodes(op, library, kind) if isinstance(node, ast.Constant))
+    return [each for each in values if isinstance(each, str)]
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """What a formula shares with those that it calls."""
+
+    library: Mapping[str, Op]
+    kind: Kind
+    #: The dtype that selects the kernel.
+    dtype: torch.dtype
+    #: What an absent tensor reads as.
+    zero: Tensor
+    space: Space | None
+    nudge: int
+
+    def nudged(self, value: Value) -> Any:
+        x = value.data
+        if not (self.nudge and isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        own = accumulator(self.dtype) if is_inexact(self.dtype) else torch.float32
+        sizes = x.detach().abs().nan_to_num(0, 0)
+        slack = _SLACK * torch.finfo(own).eps * (sizes + sizes.mean())
+        return x if value.is_argument else x + self.nudge * slack
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        x = as_tensor(self.nudged(value))
+        if not is_inexact(dtype):
+            return Value(x.detach().to(dtype), value.invalid, dtype)
+        # Rounding behind autograd's back leaves the gradient exact.
+        result = x.to(widest(dtype)).clone()
+        result.detach().copy_(x.detach().to(dtype))
+        return Value(result, value.invalid, dtype)
+
+    def function(self, name: str, *given: Value) -> Value:
+        may_jump = self.space is not None and name in ROUNDINGS
+        data = apply(name, [self.nudged(each) if may_jump else each.data for each in given])
+        invalid = any_invalid(given)
+        if name == "where" and invalid is not None:
+            condition, taken, other = given
+            chosen = torch.where(as_tensor(condition.data) != 0, taken.mask, other.mask)
+            invalid = condition.mask | chosen
+        return Value(data, invalid)
+
+    def attribute(self, argument: Argument, value: Value) -> Value:
+        is_whole = type(value.data) in (bool, int)
+        return (
+            Value(float(value.data)) if is_whole and argument.type.single is Family.FLOAT else value
+        )
+
+    @property
+    def absent(self) -> Value:
+        return Value(self.zero, is_argument=True, is_absent=True)
+
+
+class _Walker:
+    """Runs the statements of one formula."""
+
+    def __init__(self, op: Op, call: _Call, arguments: Mapping[str, Value]) -> None:
+        self._op, self._call = op, call
+        self._arguments = {a.name: call.attribute(a, arguments[a.name]) for a in op.arguments}
+        self._names = dict(self._arguments)
+
+    def outputs(self) -> list[Value]:
+        names = list(self._op.outputs_by_name)
+        for statement in _statements(self._op, self._call.kind):
+            assert isinstance(statement, ast.Assign | ast.Expr)
+            targets = names
+            if isinstance(statement, ast.Assign):
+                target = statement.targets[0]
+                targets = list(
+                    map(_name, target.elts if isinstance(target, ast.Tuple) else [target])
+                )
+            values = self._several(statement.value, len(targets))
+            self._names.update(zip(targets, values, strict=True))
+        listed = _listed(self._op)
+        return [
+            self._call.cast(self._names[name], self._dtype(listed[name][0]))
+            if name in listed
+            else self._names[name]
+            for name in names
+        ]
+
+    def _dtype(self, word: str) -> torch.dtype:
+        """For a word of `infer_meta.dtypes`, or the `x` of `x.dtype`."""
+        if word == "accumulate":
+            return accumulator(self._call.dtype)
+        if word in self._arguments and (dtype := self._arguments[word].dtype):
+            return dtype
+        if (words := _listed(self._op).get(word)) and words[0] != word:
+            return self._dtype(words[0])
+        if word in self._names or word in self._op.outputs_by_name:
+            return self._names.get(word, Value(0)).dtype or self._call.dtype
+        named: torch.dtype = getattr(torch, word)
+        return named
+
+    def _several(self, node: ast.expr, count: int) -> list[Value]:
+        if isinstance(node, ast.Tuple):
+            return list(map(self._value, node.elts))
+        if isinstance(node, ast.Call) and (name := _name(node.func)) == "unstack":
+            assert self._call.space
+            return self._call.space.unstack(self._value(node.args[0]), *_over(node))
+        if isinstance(node, ast.Call) and name not in _BUILT_IN:
+            return self._other_formula(self._call.library[name], node, count)
+        return [self._value(node)]
+
+    def _other_formula(self, callee: Op, node: ast.Call, count: int) -> list[Value]:
+        given = {
+            each.name: self._call.absent if each.default is None else Value(each.default)
+            for each in callee.arguments
+        }
+        given.update(zip(list(given), map(self._value, node.args), strict=False))
+        given.update(
+            (str(k.arg).removesuffix(_ESCAPE), self._value(k.value)) for k in node.keywords
+        )
+        results = _Walker(callee, self._call, given).outputs()
+        return results if len(results) == count else [results[at] for at in callee.visible_outputs]
+
+    def _value(self, node: ast.expr) -> Value:
+        function = self._call.function
+        match node:
+            case ast.Constant(value=value):
+                return self._call.absent if value is None else Value(value)
+            case ast.Name():
+                return self._names.get(_name(node)) or Value(_CONSTANTS[_name(node)])
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return self._value(operand)
+            case ast.UnaryOp(op=op, operand=operand):
+                return function(_OPERATORS[type(op)], self._value(operand))
+            case ast.BinOp(left=left, op=op, right=right):
+                return function(_OPERATORS[type(op)], self._value(left), self._value(right))
+            case ast.BoolOp(op=op, values=values):
+                return reduce(lambda a, b: self._connect(op, a, b), map(self._value, values))
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                condition = function("bool", self._value(test))
+                return function("where", condition, self._value(body), self._value(orelse))
+            case ast.Compare(left=left, ops=ops, comparators=rest):
+                tests = map(self._compare, ops, pairwise([left, *rest]))
+                return reduce(lambda a, b: function("bitwise_and", a, b), tests)
+            case ast.Call() if _name(node.func) in _BUILT_IN - {"unstack"}:
+                return self._built_in(_name(node.func), node)
+            case ast.Call():
+                return self._several(node, 1)[0]
+        raise SyntaxError(f"`{ast.unparse(node)}` is no formula")
+
+    def _connect(self, op: ast.boolop, left: Value, right: Value) -> Value:
+        if isinstance(left.data, Tensor) or isinstance(right.data, Tensor):
+            return self._call.function(_OPERATORS[type(op)], left, right)
+        return left if bool(left.data) == isinstance(op, ast.Or) else right
+
+    def _compare(self, op: ast.cmpop, sides: tuple[ast.expr, ast.expr]) -> Value:
+        left, right = self._value(sides[0]), sides[1]
+        if isinstance(op, ast.Is | ast.IsNot):
+            return Value(left.is_absent == isinstance(op, ast.Is))
+        if isinstance(right, ast.Tuple | ast.List):
+            is_in = left.data in [self._value(each).data for each in right.elts]
+            return Value(is_in == isinstance(op, ast.In))
+        return self._call.function(_OPERATORS[type(op)], left, self._value(right))
+
+    def _built_in(self, name: str, node: ast.Call) -> Value:
+        call, space = self._call, self._call.space
+        if name == "cast":
+            match node.args[1]:
+                case ast.Attribute(value=model, attr="dtype"):
+                    dtype = self._dtype(_name(model))
+                case named:
+                    word = _name(named)
+                    dtype = self._dtype(word) if word == "accumulate" else getattr(torch, word)
+            return call.cast(self._value(node.args[0]), dtype)
+        if name in ("index", "size"):
+            assert space
+            axis = _name(node.args[0])
+            return space.index(axis) if name == "index" else Value(space.sizes[axis])
+        given = list(map(self._value, node.args))
+        if not node.keywords:
+            return call.function(ALIASES.get(name, name), *given)
+        assert space
+        if name == "take":
+            return space.take(given[0], given[1], *_over(node))
+        if name == "stack":
+            return space.stack(given, *_over(node))
+        return space.reduce(name, given[0], _over(node))
+
+
+def _promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    kind = max(map(kind_of, dtypes))
+    # torch refuses to promote its rarer dtypes, even with a mask.
+    rivals = {each for each in dtypes if kind_of(each) >= min(kind, Kind.FLOATING)}
+    return reduce(torch.promote_types, rivals)
+
+
+def _space(op: Op, arguments: Mapping[str, Any]) -> Space | None:
+    if op.is_elementwise:
+        return None
+    assert op.infer_meta and op.infer_meta.axes
+    axes = op.infer_meta.axes
+    pairs = zip(axes.inputs, (arguments[each.name] for each in op.tensors), strict=False)
+    counts = {each.name: arguments[each.name] for each in op.arguments if each.type.is_integer}
+    return Space(
+        [*axes.inputs, *axes.outputs],
+        [(pattern, x) for pattern, x in pairs if x is not None],
+        {**counts, **op.infer_meta.sizes},
+    )
+
+
+def _output_dtype(value: Value, call: _Call) -> torch.dtype | None:
+    if value.dtype and not value.is_argument:
+        return value.dtype
+    kind = kind_of(value.data)
+    if call.space is None or not isinstance(value.data, Tensor):
+        return None
+    if kind == Kind.BOOL:
+        return torch.bool
+    return call.dtype if kind == kind_of(call.dtype) >= Kind.FLOATING else None
+
+
+def evaluate(
+    op: Op,
+    arguments: Mapping[str, Any],
+    library: Mapping[str, Op],
+    *,
+    like: Mapping[str, Any] | None = None,
+    nudge: int = 0,
+) -> Evaluated:
+    """Compute in the dtypes of `arguments`, which may be wider copies of those of `like`.
+
+    Casts follow the dtypes of `like`. A `nudge` of 1 or -1 rounds up or down each computed value
+    that is so near a boundary that a right kernel might land on either side.
+    """
+    kernel = op.formula
+    assert kernel
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
+    dtypes = {name: (like or arguments)[name].dtype for name in tensors}
+    promoted = [name for name in tensors if name not in _listed(op)] or list(tensors)[:1]
+    dtype = _promoted([dtypes[name] for name in promoted])
     numbers = [arguments[name] for name, kind in kernel.attributes.items() if kind is None]
-    kind = max(map(kind_of, [*tensors, *numbers]))
+    kind = max(map(kind_of, [dtype, *numbers]))
     while kind not in kernel.programs:
         kind = kernel.promotes_to[kind]
-    dtype = max((each.dtype for each in tensors), key=kind_of)
-    outputs = kernel.formulas[kind].outputs
-    values: dict[Expr, Any] = {}
-    for node in postorder(outputs):
-        given = [values[arg] for arg in node.args]
-        if not given:
-            leaf = _leaf(node, arguments, dtype)
-            values[node] = leaf if node.uniform else _tensor(leaf)
-        else:
-            values[node] = _of_numbers(node.op, given) if node.uniform else _call(node.op, given)
-    shape = torch.broadcast_shapes(*(each.shape for each in tensors))
-    return [_tensor(values[output]).expand(shape) for output in outputs]
+    if kind == Kind.FLOATING > kind_of(dtype):
+        dtype = torch.get_default_dtype()
+    zero = torch.zeros((), dtype=max((tensors[name].dtype for name in promoted), key=kind_of))
+    call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge)
+
+    axes = op.infer_meta.axes if op.infer_meta else None
+    given = {name: call.absent if x is None else Value(x) for name, x in arguments.items()}
+    for at, name in enumerate(op.tensors_by_name):
+        if (x := arguments[name]) is not None:
+            x = space.spread(x, axes.inputs[at]) if space and axes else as_tensor(x)
+            given[name] = Value(x, dtype=dtypes.get(name), is_argument=True)
+    values = _Walker(op, call, given).outputs()
+
+    if space and axes:
+        pairs = list(zip(values, axes.outputs, strict=True))
+        if any(space.gathered(value.mask, pattern).any() for value, pattern in pairs):
+            raise IndexError("an index of `take` is out of range")
+        outputs = [space.gathered(value.data, pattern) for value, pattern in pairs]
+    else:
+        shape = torch.broadcast_shapes(*(each.shape for each in tensors.values()))
+        outputs = [as_tensor(value.data).expand(shape) for value in values]
+    return Evaluated(outputs, [_output_dtype(value, call) for value in values])

@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.axes.model import ABSENT, Axes, Branch, Size
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Size
 from opwright.base.types import Family
 from opwright.errors import OpwrightError
 from opwright.formula.expr import Kind
-from opwright.shapes.plan import accumulator
 from opwright.spec.model import Argument, Op, Symbol
-from opwright.testing.formulas import kind_of
+from opwright.testing.formulas import taken_axes, tested_strings
+from opwright.testing.functions import kind_of
 from opwright.testing.plan import UntestedError
-from opwright.testing.tensors import is_inexact, random
+from opwright.testing.tensors import accumulator, is_inexact, random
 
 #: A value for each argument, by its name in the spec.
 Sample = dict[str, Any]
 Bounds = tuple[float, float]
 Shapes = Sequence[Sequence[int] | None]
+#: The shapes of a sample, and the size of each axis that they were made from.
+Sized = tuple[Shapes, Mapping[str, int]]
 
 #: They are tried in turn, until an op's results are finite.
 DOMAINS: tuple[Bounds, ...] = ((-3.5, 3.5), (0.25, 3.5), (0.1, 0.9), (1.1, 3.5))
@@ -62,10 +64,16 @@ def _shape(
 
 
 class Sampler:
-    def __init__(self, op: Op, device: str, dtype: torch.dtype, bounds: Bounds) -> None:
+    def __init__(
+        self, op: Op, library: Mapping[str, Op], device: str, dtype: torch.dtype, bounds: Bounds
+    ) -> None:
         self._op, self._device, self._dtype, self._bounds = op, device, dtype, bounds
         self._axes = op.infer_meta.axes if op.infer_meta else None
         self._items = [i for p in (self._axes.inputs if self._axes else ()) for i in p.walk()]
+        self._library = library
+        self._listed = op.infer_meta.dtypes if op.infer_meta else {}
+        self._fixed = op.infer_meta.sizes if op.infer_meta else {}
+        self._taken = set(taken_axes(op, library, kind_of(dtype)) if op.formula else ())
 
     def make(
         self,
@@ -100,16 +108,22 @@ class Sampler:
             return list(map(_plain, op.testing.domains[argument.name]))
         tests = [each.test for each in self._items if isinstance(each, Branch)]
         others: list[Any] = [each.value for each in tests if each.argument == argument.name]
+        if family is Family.STRING and op.formula:
+            others += tested_strings(op, self._library, kind_of(self._dtype))
         if family is None:
             pass
         elif family is Family.BOOL:
             others = [False, True]
         elif argument.name == "ring_id":
             others = [0]
+        elif argument.name in self._fixed:
+            return [self._fixed[argument.name]]
         elif family is Family.NUMBER and op.formula and kind_of(self._dtype) in _NUMBERS:
             return list(_NUMBERS[kind_of(self._dtype)])  # a float would select another kernel
         elif argument.type.is_integer or isinstance(default, int):
             others += [2 if default is None else default + 1] * (not op.collective or not usual)
+            # An index that is to be ignored must occur among the indices.
+            others += [0] * bool(self._taken and default is not None and default < 0)
         elif family.is_number:
             others.append(0.75 * (default or 1))
         elif family.is_symbol and not usual:
@@ -118,7 +132,7 @@ class Sampler:
             raise UntestedError(
                 f"nothing gives `{argument.name}`; add `test.domain` or `test.samples`"
             )
-        return usual + [each for each in others if each not in usual]
+        return usual + [each for each in dict.fromkeys(others) if each not in usual]
 
     def is_daring(self, sample: Sample) -> bool:
         """Whether it has an integer that nothing in the spec vouches for."""
@@ -140,56 +154,69 @@ class Sampler:
         if sum(len(values) > 1 for values in choices.values()) > 1:
             yield {name: values[-1] for name, values in choices.items()}
 
-    def _dtype_of(self, name: str) -> torch.dtype:
-        op, own = self._op, str(self._dtype).removeprefix("torch.")
-        if op.formula:
+    def _named_dtype(self, word: str) -> torch.dtype:
+        if word in self._op.passable:
+            return self._dtype
+        return accumulator(self._dtype) if word == "accumulate" else getattr(torch, word)
+
+    def _dtype_of(self, name: str, turn: int) -> torch.dtype:
+        """The samples of a formula take turns among the dtypes that are listed for a tensor."""
+        op, words = self._op, self._listed.get(name, ())
+        if op.formula and not words:
             program = op.formula.programs[kind_of(self._dtype)]
             return torch.bool if name in program.typer.masks else self._dtype
-        words = op.infer_meta.dtypes.get(name, ()) if op.infer_meta else ()
-        if not words or own in words:
+        if not words or str(self._dtype).removeprefix("torch.") in words:
             return self._dtype
-        if words[0] in op.passable:
-            return self._dtype
-        dtype: torch.dtype = getattr(
-            torch, accumulator(own) if words[0] == "accumulate" else words[0]
-        )
-        return dtype
+        word = words[turn % len(words) if op.formula else 0]
+        is_follower = op.formula and word != name and word in self._listed
+        return self._dtype_of(word, turn) if is_follower else self._named_dtype(word)
 
-    def _tensor(self, name: str, shape: Sequence[int], smallest: int) -> Tensor:
-        dtype = self._dtype_of(name)
-        is_index = dtype != self._dtype and not is_inexact(dtype)  # it may be along any dim
-        usual = (0, smallest - 1) if is_index else self._bounds
+    def _tensor(self, name: str, shape: Sequence[int], limit: int, turn: int) -> Tensor:
+        dtype = self._dtype_of(name, turn)
+        is_apart = dtype != self._dtype or bool(self._taken and name in self._listed)
+        is_index = is_apart and not is_inexact(dtype)
+        if is_index and dtype != torch.bool:
+            limit = min(limit, torch.iinfo(dtype).max)
+        usual = (0, limit - 1) if is_index else self._bounds
         low, high = _plain(self._op.testing.domains.get(name, usual))
         return self.make(*shape, low=low, high=high, dtype=dtype)
 
-    def _shapes_from(self, axes: Axes, variant: Sample) -> Iterator[Shapes]:
+    def _shapes_from(self, axes: Axes, variant: Sample) -> Iterator[Sized]:
         named = (item for item in reversed(self._items) if isinstance(item, Size))
         names = list(dict.fromkeys(name for item in named for name in item.names))
         first, *others = (pattern.decided(variant) for pattern in axes.inputs)
         for index, (sizes, leading) in enumerate(_SIZES):
             known = {name: sizes[at % len(sizes)] for at, name in enumerate(names)}
             known |= {name: value for name, value in variant.items() if type(value) is int}
+            known |= self._fixed
             dots = leading if names else (*leading, sizes[0])
-            yield [_shape(items, known, dots) for items in (first, *others)]
+            known[ELLIPSIS] = prod(dots)
+            yield [_shape(items, known, dots) for items in (first, *others)], known
             if index == 1 and others:  # they broadcast
-                yield [
-                    _shape(first, known, dots),
-                    *(_shape(each, known, dots[1:]) for each in others),
-                ]
+                yield (
+                    [
+                        _shape(first, known, dots),
+                        *(_shape(each, known, dots[1:]) for each in others),
+                    ],
+                    known,
+                )
 
-    def _guesses(self) -> Iterator[Shapes]:
+    def _guesses(self) -> Iterator[Sized]:
         count = len(self._op.tensors)
         found = (tuple(guess[min(at, len(guess) - 1)] for at in range(count)) for guess in _GUESSES)
-        yield from dict.fromkeys(found)
+        yield from ((shapes, {}) for shapes in dict.fromkeys(found))
 
-    def _filled(self, variant: Sample, shapes: Shapes) -> Sample:
-        smallest = min((size for shape in shapes for size in shape or ()), default=1)
+    def _filled(self, variant: Sample, sized: Sized, turn: int) -> Sample:
+        shapes, sizes = sized
+        # Unless a formula says which axes it indexes, an index may be along any dim.
+        taken = [sizes[axis] for axis in self._taken if axis in sizes]
+        limit = min(taken or (size for shape in shapes for size in shape or ()), default=1)
         sample = dict(variant)
         for tensor, shape in zip(self._op.tensors, shapes, strict=False):
             if shape is None or variant[tensor.name] is None:
                 sample[tensor.name] = None
             else:
-                made = [self._tensor(tensor.name, shape, smallest) for _ in range(2)]
+                made = [self._tensor(tensor.name, shape, limit, turn) for _ in range(2)]
                 sample[tensor.name] = made if tensor.type.is_list else made[0]
         return sample
 
@@ -198,4 +225,6 @@ class Sampler:
         for number, variant in enumerate(self._variants()):
             every = self._shapes_from(self._axes, variant) if self._axes else self._guesses()
             most = 2 if number and (self._axes or self._op.formula) else None
-            yield from (self._filled(variant, shapes) for shapes in islice(every, most))
+            yield from (
+                self._filled(variant, sized, turn) for turn, sized in enumerate(islice(every, most))
+            )

@@ -91,7 +91,9 @@ class Session:
         if reason := self._broken.get((check.op, check.device)):
             raise UntestedError(reason)
         if key not in self._subjects:
-            self._subjects = {key: Subject(op, check.device, dtype, self._loaded, self._book)}
+            self._subjects = {
+                key: Subject(op, check.device, dtype, self._ops, self._loaded, self._book)
+            }
         self._subjects[key].current = None
         return self._subjects[key]
 

@@ -1,6 +1,6 @@
 """One op on one device and dtype: how to call it, what it should give, and what to call it with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -20,6 +20,7 @@ from opwright.testing.tensors import (
     assert_shapes,
     is_inexact,
     map_tensors,
+    nearest_between,
     spell,
     tensors_in,
     widest,
@@ -43,10 +44,16 @@ def widened(x: Tensor) -> Tensor:
 
 class Subject:
     def __init__(
-        self, op: Op, device: str, dtype: torch.dtype, loaded: LoadedOps, book: RuleBook
+        self,
+        op: Op,
+        device: str,
+        dtype: torch.dtype,
+        library: Mapping[str, Op],
+        loaded: LoadedOps,
+        book: RuleBook,
     ) -> None:
         self.op, self.device, self.dtype = op, device, dtype
-        self.loaded, self.book = loaded, book
+        self.library, self.loaded, self.book = library, loaded, book
         #: The arguments that a check is at, for its report.
         self.current: Sample | None = None
 
@@ -66,6 +73,26 @@ class Subject:
     def has_reference(self) -> bool:
         return bool(self.op.testing.reference or self.op.formula)
 
+    @property
+    def is_tensor_formula(self) -> bool:
+        return bool(self.op.formula) and not self.op.is_elementwise
+
+    @property
+    def formula_is_reference(self) -> bool:
+        return bool(self.op.formula) and not self.op.testing.reference
+
+    def evaluate(self, given: Sample, like: Sample, nudge: int = 0) -> formulas.Evaluated:
+        """The op's formula on `given`, whose tensors may be wider than those of `like`."""
+        given = mapped(Tensor.cpu, given)
+        try:
+            return formulas.evaluate(self.op, given, self.library, like=like, nudge=nudge)
+        except NotImplementedError:  # torch has few kernels for such as uint16
+            is_mask = self.dtype != torch.bool
+            wide = mapped(
+                lambda x: x if is_mask and x.dtype == torch.bool else x.to(widest(x.dtype)), given
+            )
+            return formulas.evaluate(self.op, wide, self.library, like=like, nudge=nudge)
+
     def reference(self, sample: Sample, convert: Callable[[Tensor], Tensor] = widened) -> list[Any]:
         """Its visible outputs, or all of them. It runs on the CPU."""
         given = mapped(lambda x: convert(x.cpu()).clone(), sample)
@@ -76,14 +103,7 @@ class Subject:
             return [results] if is_one else list(results)
         if not self.op.formula:
             raise UntestedError("it has no `reference`")
-        try:
-            return formulas.evaluate(self.op.formula, given)
-        except NotImplementedError:  # torch has few kernels for such as uint16
-            is_mask = self.dtype != torch.bool
-            wide = mapped(
-                lambda x: x if is_mask and x.dtype == torch.bool else x.to(widest(x.dtype)), given
-            )
-            return formulas.evaluate(self.op.formula, wide)
+        return self.evaluate(given, sample).outputs
 
     def comparable(self, results: Sequence[Any], expected: Sequence[Any]) -> list[Any]:
         """Those of our results that a reference gives."""
@@ -93,6 +113,27 @@ class Subject:
     def assert_close(self, what: str, actual: Any, *candidates: Any, factor: float = 1) -> None:
         factor *= self.op.testing.tolerance
         assert_close(what, actual, *candidates, factor=factor, least=self.dtype)
+
+    def assert_rounds_to(
+        self,
+        what: str,
+        actual: Any,
+        expected: Callable[[int], Any],
+        *others: Any,
+        factor: float = 1,
+    ) -> None:
+        """As `assert_close`, but a formula may round either way where it is at a boundary.
+
+        `expected` takes the `nudge` of `evaluate`.
+        """
+        exact = expected(0)
+        try:
+            self.assert_close(what, actual, exact, *others, factor=factor)
+        except MismatchError:
+            assert_shapes(what, actual, exact)
+            lists = map(tensors_in, (actual, exact, expected(-1), expected(1)))
+            between = [nearest_between(x, bounds) for x, *bounds in zip(*lists, strict=True)]
+            self.assert_close(what, actual, exact, *others, between, factor=factor)
 
     def fits(self, sample: Sample) -> bool:
         """Whether the op's own shape rule takes it, and its reference too."""
@@ -105,6 +146,8 @@ class Subject:
         results = (
             self.reference(sample) if self.has_reference else self.call(mapped(torch.clone, sample))
         )
+        if self.is_tensor_formula:  # a mask gives infinities on purpose
+            return not any(widened(each).isnan().any() for each in tensors_in(results))
         return all(bool(widened(each).isfinite().all()) for each in tensors_in(results))
 
     def _explain_refusal(self, sample: Sample) -> None:
@@ -119,6 +162,8 @@ class Subject:
         try:
             self.reference(sample)
         except REFUSALS as error:
+            if isinstance(error, IndexError) and self.formula_is_reference:
+                raise UntestedError(f"{error} in each sample; give `test.domain`") from None
             if "not implemented for" in str(error) or self.op.formula:
                 raise UntestedError(f"torch cannot evaluate its reference: {error}") from None
             message = f"its shape rule takes these arguments, but its reference raises: {error}"
@@ -141,7 +186,7 @@ class Subject:
         best: list[Sample] = []
         for bounds in DOMAINS:
             torch.manual_seed(0)
-            sampler = Sampler(self.op, self.device, self.dtype, bounds)
+            sampler = Sampler(self.op, self.library, self.device, self.dtype, bounds)
             made = list(sampler.implied())
             fitting = [
                 s for s in made if self.fits(s) and (not sampler.is_daring(s) or self._takes(s))
@@ -163,7 +208,7 @@ class Subject:
         """The smallest first, so that a failure is shown on few numbers."""
         if name := self.op.testing.samples:
             torch.manual_seed(0)
-            sampler = Sampler(self.op, self.device, self.dtype, DOMAINS[0])
+            sampler = Sampler(self.op, self.library, self.device, self.dtype, DOMAINS[0])
             if not (found := list(sampler.written(self.loaded.modules.lazy(name)()))):
                 raise UntestedError(f"`{name}` gives no sample for this dtype")
         else:

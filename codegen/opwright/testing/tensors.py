@@ -11,6 +11,8 @@ from opwright.testing.plan import MismatchError
 
 #: Relative to a value, and to the typical one of its tensor. Integers must be exact.
 _TOLERANCES = {1: 0.25, 2: 4e-3, 4: 2e-5, 8: 1e-7}
+# Older versions of torch lack bcomplex32.
+_BRAIN_FLOATS = (torch.bfloat16, getattr(torch, "bcomplex32", torch.bfloat16))
 _MOST_PRINTED = 64
 
 
@@ -38,6 +40,18 @@ def widest(dtype: torch.dtype) -> torch.dtype:
         if is_inexact(dtype)
         else torch.int64
     )
+
+
+def part_size(dtype: torch.dtype) -> int:
+    """Return the bytes of a number, or of each part of a complex one."""
+    return dtype.itemsize // (2 if dtype.is_complex else 1)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that a kernel for `dtype` computes in."""
+    if is_inexact(dtype) and part_size(dtype) < 4:
+        return torch.complex64 if dtype.is_complex else torch.float32
+    return dtype
 
 
 def random(shape: Sequence[int], dtype: torch.dtype, low: float, high: float) -> Tensor:
@@ -90,9 +104,9 @@ def copy_of(x: Tensor) -> Tensor:
 
 
 def _tolerance(dtype: torch.dtype) -> float:
-    size = dtype.itemsize // (2 if dtype.is_complex else 1)
-    is_brain_float = "bfloat" in str(dtype) or "bcomplex" in str(dtype)
-    return (3e-2 if is_brain_float else _TOLERANCES[size]) if is_inexact(dtype) else 0
+    if not is_inexact(dtype):
+        return 0
+    return 3e-2 if dtype in _BRAIN_FLOATS else _TOLERANCES[part_size(dtype)]
 
 
 def _agrees(actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
@@ -122,6 +136,16 @@ def assert_close(
                 f"{what}: {int((~agrees).sum())} of {agrees.numel()} elements of tensor {index} "
                 f"differ. At {list(at)} it has {has:.8g}, and should have {should:.8g}"
             )
+
+
+def nearest_between(actual: Tensor, bounds: Sequence[Tensor]) -> Tensor:
+    """Return the values nearest to `actual` that lie between the least and the greatest bounds."""
+    if actual.is_complex():
+        return bounds[0]
+    wide = widest(actual.dtype)
+    stacked = torch.stack([each.detach().cpu().to(wide) for each in bounds])
+    found = actual.detach().cpu().to(wide)
+    return torch.where(found.isnan(), stacked[0], found.clamp(stacked.amin(0), stacked.amax(0)))
 
 
 def assert_shapes(what: str, actual: Any, expected: Any) -> None:
