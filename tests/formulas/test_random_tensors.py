@@ -33,8 +33,11 @@ class Case:
 
     def __init__(self, number, folder):
         self.formula = RandomFormula(f"{SEED} {number}", FORMS[number % len(FORMS)])
-        self.spec = self.formula.entry("exact", "float64", "backward : auto")
-        self._folder = write_project(folder, self.spec + self.formula.entry("single", "float32"))
+        # Kernels that are compiled together need different names.
+        self._double, self._single = f"double{number}", f"single{number}"
+        self.spec = self.formula.entry(self._double, "float64", "backward : auto")
+        single = self.formula.entry(self._single, "float32")
+        self._folder = write_project(folder, self.spec + single)
         self._package = f"random_tensors{number}"
 
     @cached_property
@@ -44,14 +47,14 @@ class Case:
     @cached_property
     def _op(self):
         ops = open_project(self._folder, package=self._package).read()[0].ops
-        return next(op for op in ops if op.name == "exact")
+        return next(op for op in ops if op.name == self._double)
 
     def sources(self):
         """Return the kernels that the tests of every formula need."""
         with suppress(SpecError):  # its own tests report that
             assert self._library
-            every = kernel_sources(self._package, "cpu")
-            return [each for each in every if each.op in ("single", "exact", "exact_grad")]
+            needed = (self._single, self._double, f"{self._double}_grad")
+            return [each for each in kernel_sources(self._package, "cpu") if each.op in needed]
         return []
 
     def calls(self, count=CALLS, empty=EMPTY_CALLS):
@@ -63,8 +66,8 @@ class Case:
             yield given
 
     def ours(self, arguments):
-        is_double = arguments["x"].dtype == torch.float64
-        results = (self._library.exact if is_double else self._library.single)(*arguments.values())
+        name = self._double if arguments["x"].dtype == torch.float64 else self._single
+        results = getattr(self._library, name)(*arguments.values())
         return list(results) if isinstance(results, tuple) else [results]
 
     def theirs(self, arguments):

@@ -22,17 +22,34 @@ from opwright.testing.named_axes import REDUCTIONS, Space, Value, any_invalid
 from opwright.testing.tensors import accumulator, is_inexact, widest
 
 _OPERATORS: dict[type[ast.AST], str] = {
-    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
-    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "pow", ast.USub: "negative",
-    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor",
-    ast.Invert: "bitwise_not", ast.LShift: "shift_left", ast.RShift: "shift_right",
-    ast.Not: "logical_not", ast.And: "logical_and", ast.Or: "logical_or",
-    ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less", ast.LtE: "less_equal",
-    ast.Gt: "greater", ast.GtE: "greater_equal",
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.Pow: "pow",
+    ast.USub: "negative",
+    ast.BitAnd: "bitwise_and",
+    ast.BitOr: "bitwise_or",
+    ast.BitXor: "bitwise_xor",
+    ast.Invert: "bitwise_not",
+    ast.LShift: "shift_left",
+    ast.RShift: "shift_right",
+    ast.Not: "logical_not",
+    ast.And: "logical_and",
+    ast.Or: "logical_or",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
 }
 _CONSTANTS = {
     **{name: getattr(math, name) for name in ("pi", "e", "inf", "nan")},
-    "true": True, "false": False,
+    "true": True,
+    "false": False,
 }
 _BUILT_IN = {*FUNCTIONS, *ALIASES, *REDUCTIONS, "cast", "index", "size", "take", "stack", "unstack"}
 _SYNTAX = {"and", "or", "not", "if", "else", "is", "None", "True", "False"}
@@ -346,9 +363,9 @@ def evaluate(
     values = _Walker(op, call, given).outputs()
 
     if space and axes:
-        pairs = list(zip(values, axes.outputs, strict=True))
-        if any(space.gathered(value.mask, pattern).any() for value, pattern in pairs):
+        if any(value.mask.any() for value in values):
             raise IndexError("an index of `take` is out of range")
+        pairs = zip(values, axes.outputs, strict=True)
         outputs = [space.gathered(value.data, pattern) for value, pattern in pairs]
     else:
         shape = torch.broadcast_shapes(*(each.shape for each in tensors.values()))
