@@ -48,6 +48,17 @@ def samples():
     return opwright.load(ROOT / "tests" / "fixtures" / "samples", package="samples")
 
 
+@pytest.fixture(scope="session")
+def tensor_ops():
+    """The library in tests/fixtures/tensors, whose formulas have axes."""
+    import opwright
+    from opwright.runtime.library import build_all
+
+    library = opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensor_ops")
+    build_all("tensor_ops", "cpu")
+    return library
+
+
 @pytest.fixture
 def on_device(device):
     """Seeds torch, and makes new tensors on the device under test."""

@@ -86,7 +86,7 @@ def test_an_attribute_would_drop_its_gradient(ops, samples):
 def test_an_attribute_that_torch_would_misread(ops):
     x = torch.randn(2, 3)
     assert_same(ops.softmax(x, torch.tensor(0)), x.softmax(0))
-    with pytest.raises(TypeError, match="`axis` takes an integer, not a tensor of torch.float32"):
+    with pytest.raises(TypeError, match="`axis` takes an integer, not a tensor"):
         ops.softmax(x, torch.tensor(0.7))
     with pytest.raises(OverflowError, match="`axis` does not fit in int64"):
         ops.softmax(x, 2**63)

@@ -1,24 +1,16 @@
 """Long sums and offset rows are within a few times torch's error, as float64 measures it."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 
-from support.nested import results_and_gradients
 from support.on_host import emulated_library
+from support.sums import FEW, ROWS, assert_as_accurate
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
-FEW = 4
-#: The shape, the mean and the deviation of `x`.
-ROWS = {
-    "constant": ((3, 768), 1000.1, 0),
-    "offset": ((3, 768), 1000.1, 1),
-    "wide": ((1, 10**6), 0.5, 1),
-    "wide_constant": ((1, 10**6), 0.1, 0),
-    "wide_offset": ((1, 10**6), 1e4, 1),
-    "many": ((10**6, 4), 3, 1),
-}
 #: Ours and torch's, as functions of `x` and of a weight for each column.
 OPS = {
     "layer_norm": (
@@ -52,17 +44,7 @@ def test_errors_are_within_a_few_times_torchs(kernels, ops, name, rows, dtype):
     (shape, mean, deviation), (ours, theirs) = ROWS[rows], OPS[name]
     if kernels is not ops:  # the host waits at a barrier for each row
         shape = min(shape[0], 20_000), shape[1]
-    inputs = [torch.randn(shape) * deviation + mean, torch.rand(shape[1]) + 0.5]
-    inputs = [each.to(dtype).requires_grad_() for each in inputs]
-    found = results_and_gradients(lambda *given: ours(kernels, *given), inputs)
-    peers = results_and_gradients(theirs, inputs)
-    exact = results_and_gradients(theirs, [each.double() for each in inputs])
-    limits = torch.finfo(dtype)
-    for index, (value, peer, truth) in enumerate(zip(found, peers, exact, strict=True)):
-        truth = truth.detach().where(truth.abs() <= limits.max, truth.sign() * torch.inf)  # noqa: PLW2901
-        error, allowed = ((x - truth).where(x != truth, 0).abs().max() for x in (value, peer))
-        rounding = limits.eps * max(truth.nan_to_num(0, 0, 0).abs().max(), limits.tiny)
-        assert error <= FEW * max(allowed.nan_to_num(0, 0), rounding), index
+    assert_as_accurate(partial(ours, kernels), theirs, shape, mean, deviation, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -61,5 +61,5 @@ def assert_rounds_from_float64(ours, reference, inputs, dtype, roundings=1):
     )
     unit = {torch.float64: 1e-12, torch.float32: 4e-6}.get(dtype, torch.finfo(dtype).eps)
     for actual, expected in pairs:
-        largest = max(1.0, expected.abs().max().item()) if expected.numel() else 1.0
+        largest = max(1.0, expected.double().abs().max().item()) if expected.numel() else 1.0
         assert_same(actual.to(expected.dtype), expected, rtol=0, atol=roundings * unit * largest)

@@ -3,7 +3,17 @@
 import re
 from functools import cache
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Item, Pattern, Size, Test, Where
+from opwright.axes.model import (
+    ABSENT,
+    ELLIPSIS,
+    Axes,
+    Conditional,
+    Item,
+    Pattern,
+    Size,
+    Test,
+    Where,
+)
 
 _TOKEN = re.compile(r"""\.\.\.|->|[=!]=|"[^"]*"|'[^']*'|\w+|\S""")
 _NAME = re.compile(r"(?!(?:if|else|is|not|None)$)[A-Za-z_][A-Za-z0-9_]*")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from opwright.cli.explain_call import CallOnMesh
+from opwright.cli.explain_schedule import schedule_lines
 from opwright.diagnostics import suggest
 from opwright.emit.reference import backward_of, formula_lines
 from opwright.emit.schemas import schemas
@@ -36,7 +37,7 @@ def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
     return find
 
 
-def explain(project: Project, name: str, call: CallOnMesh | None) -> str:
+def explain(project: Project, name: str, call: CallOnMesh | None, itemsize: int) -> str:
     library = project.read()[0]
     ops = {
         each: op
@@ -45,7 +46,7 @@ def explain(project: Project, name: str, call: CallOnMesh | None) -> str:
     }
     if name not in ops:
         raise OpwrightError(f"`{name}` is not an op; {suggest(name, ops)}")
-    lines = list(_description(ops[name], library))
+    lines = [*_description(ops[name], library), *schedule_lines(ops[name], itemsize)]
     if call:
         book = RuleBook(shardings(library), _function_finder(project))
         in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation of lowered formulas."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial, reduce
 
 from opwright.formula.expr import (
@@ -77,15 +77,24 @@ class _Adjoints:
         lowered = self._typer.lower(gradient)
         parts[condition] = self._typer.convert(lowered, self._typer.kind_of(node))
 
+    def _rejoined(self, parts: Mapping[Expr, Expr]) -> tuple[Expr, Expr] | None:
+        """One adjoint for two that came through the two sides of one `where`."""
+        (common, test), other = (c.args if c.op == "bitwise_and" else (TRUE, c) for c in parts)
+        if other != (common, self._typer.lower(call("bitwise_not", test))):
+            return None
+        return common, self._typer.lower(call("where", test, *parts.values()))
+
     def take(self, node: Expr) -> tuple[Expr, Expr] | None:
         for (condition, spread), terms in self._unsummed.pop(node, {}).items():
             self.add(node, condition, total_of(terms, spread), node.axes)
         parts = self._parts.pop(node, {})
         if len(parts) <= 1:
             return next(iter(parts.items()), None)
+        if len(parts) == 2 and self._typer.frame and (joined := self._rejoined(parts)):
+            return joined
         condition = reduce(lambda a, b: call("bitwise_or", a, b), parts)
-        terms = (call("where", *part, _NOTHING) for part in parts.items())
-        total = reduce(lambda a, b: call("add", a, b), terms)
+        masked = (call("where", *part, _NOTHING) for part in parts.items())
+        total = reduce(lambda a, b: call("add", a, b), masked)
         return self._typer.lower(condition), self._typer.lower(total)
 
 

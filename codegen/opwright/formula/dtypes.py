@@ -10,6 +10,7 @@ class DType:
     name: str
     kind: Kind
     cpp: str
+    itemsize: int
     #: In a kernel's list, the toolchains that it is registered on. Empty for all.
     condition: str = ""
 
@@ -18,34 +19,36 @@ class DType:
 
 
 _SPELLINGS = {
-    Kind.BOOL: {"bool": "bool"},
+    Kind.BOOL: {"bool": ("bool", 1)},
     Kind.INTEGER: {
-        f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("u", "") for bits in (8, 16, 32, 64)
+        f"{sign}int{bits}": (f"{sign}int{bits}_t", bits // 8)
+        for sign in ("u", "")
+        for bits in (8, 16, 32, 64)
     },
     Kind.FLOATING: {
         **{
-            f"float8_{form}": f"c10::Float8_{form}"
+            f"float8_{form}": (f"c10::Float8_{form}", 1)
             for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
         },
-        "float16": "c10::Half",
-        "bfloat16": "c10::BFloat16",
-        "float32": "float",
-        "float64": "double",
+        "float16": ("c10::Half", 2),
+        "bfloat16": ("c10::BFloat16", 2),
+        "float32": ("float", 4),
+        "float64": ("double", 8),
     },
     Kind.COMPLEX: {
-        "complex32": "c10::complex<c10::Half>",
-        "complex64": "c10::complex<float>",
-        "complex128": "c10::complex<double>",
+        "complex32": ("c10::complex<c10::Half>", 4),
+        "complex64": ("c10::complex<float>", 8),
+        "complex128": ("c10::complex<double>", 16),
     },
 }
 
 DTYPES = {
-    name: DType(name, kind, cpp)
+    name: DType(name, kind, cpp, itemsize)
     for kind, spellings in _SPELLINGS.items()
-    for name, cpp in spellings.items()
+    for name, (cpp, itemsize) in spellings.items()
 }
 DTYPES["bcomplex32"] = DType(
-    "bcomplex32", Kind.COMPLEX, "c10::complex<c10::BFloat16>", condition="torch >= 2.14"
+    "bcomplex32", Kind.COMPLEX, "c10::complex<c10::BFloat16>", 4, condition="torch >= 2.14"
 )
 
 #: Names that stand for several dtypes, or for one under another of torch's names.

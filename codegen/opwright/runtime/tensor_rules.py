@@ -20,8 +20,8 @@ class Placed:
     #: Of each axis, in the kernel's order, and of the dims that `...` stands for.
     sizes: Sequence[int]
     rest: Shape
-    #: For each axis of each output and then of each input: its size, its dim, the step that it takes
-    #: along that dim, and for `...` its number of dims, or else -1.
+    #: For each axis of each output and then of each input: its size, its dim, the step that it
+    #: takes along that dim, and for `...` its number of dims, or else -1.
     operands: Sequence[Sequence[tuple[int, int, int, int]]]
 
 

@@ -61,6 +61,13 @@ def _common(first: Path, second: Path) -> Path:
     )
 
 
+def _two_passes(first: Step | Loop, second: Step | Loop) -> tuple[Loop, Loop] | None:
+    """Both, if they are innermost loops along one axis."""
+    if isinstance(first, Loop) and isinstance(second, Loop) and first.axis == second.axis:
+        return (first, second) if first.is_innermost and second.is_innermost else None
+    return None
+
+
 class Schedule:
     """Unless it `checks_indices`, an index out of range reads the nearest position."""
 
@@ -119,16 +126,16 @@ class Schedule:
                     ),
                 )
                 body.append(Loop(done[0].domain[depth], self._arrange(done, depth + 1)))
-                body[-2:] = self._sparing_reads(*body[-2:]) if len(body) > 1 else body
+                if len(body) > 1 and (passes := _two_passes(*body[-2:])):
+                    body[-2:] = self._sparing_reads(*passes)
             waiting = [step for step in waiting if step not in done]
         return tuple(body)
 
-    def _sparing_reads(self, first: Step | Loop, second: Step | Loop) -> list[Step | Loop]:
-        """Move a step to the next pass if that reads its tensors anyway, and this one need not."""
-        if not (isinstance(first, Loop) and isinstance(second, Loop)):
-            return [first, second]
-        if not (first.is_innermost and second.is_innermost and first.axis == second.axis):
-            return [first, second]
+    def _sparing_reads(self, first: Loop, second: Loop) -> list[Loop]:
+        """Move a step to the next pass if that reads its tensors anyway, and this one need not.
+
+        A store moves too if the next pass has its values, and can then overwrite what was read.
+        """
         needed = {producer for step in second.steps for _, producer in self._reads(step)}
         tensors = {
             step: {n for n in step.loads if first.axis in n.axes}
@@ -136,11 +143,13 @@ class Schedule:
         }
         early = set[Expr]().union(*(tensors[step] for step in first.steps if step in needed))
         late = set[Expr]().union(*(tensors[step] for step in second.steps))
+        known = set(second.varying)
         company = self._company(second.steps[0], len(second.steps[0].domain) - 1)
         moved = [
             step
             for step in first.steps
-            if early and tensors[step] <= late and not tensors[step] <= early
+            if early and tensors[step] <= late
+            if not tensors[step] <= early or (isinstance(step, Store) and {*step.values} <= known)
             if self._company(step, len(step.domain) - 1) == company
             and not self._is_read_in(step, first)
         ]

@@ -10,6 +10,8 @@ from opwright.formula.indices import UsedIndex, used_indices
 from opwright.formula.lower import Program
 from opwright.schedule.elements import Elements, is_source
 
+_WORDS = {"amax": "max", "amin": "min", "peak": "max", "centre": "mean", "put": "scatter"}
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -37,6 +39,11 @@ class Store(Step):
 @dataclass(frozen=True, eq=False)
 class Reduce(Step):
     node: Expr
+
+    @property
+    def word(self) -> str:
+        """What a reader would call it."""
+        return _WORDS.get(self.node.op, self.node.op)
 
     @property
     def kept(self) -> frozenset[str]:

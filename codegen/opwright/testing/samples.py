@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Branch, Size
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Size
 from opwright.base.types import Family
 from opwright.errors import OpwrightError
 from opwright.formula.expr import Kind
@@ -106,7 +106,7 @@ class Sampler:
         usual = [default] if argument.default is not None or argument.optional else []
         if argument.name in op.testing.domains:
             return list(map(_plain, op.testing.domains[argument.name]))
-        tests = [each.test for each in self._items if isinstance(each, Branch)]
+        tests = [each.test for each in self._items if isinstance(each, Conditional)]
         others: list[Any] = [each.value for each in tests if each.argument == argument.name]
         if family is Family.STRING and op.formula:
             others += tested_strings(op, self._library, kind_of(self._dtype))

@@ -21,17 +21,17 @@ struct FloatingFormula {
   using Outputs = Types<T, T, T>;
   static constexpr bool kVectorisable = true;
 
-  bool uniform;
+  bool lacks_grad_y_grad;
 
   explicit FloatingFormula(const Number* attributes) {
-    uniform = bool(math::logical_not(number_as<bool>(attributes[0])));
+    lacks_grad_y_grad = bool(math::logical_not(number_as<bool>(attributes[0])));
   }
 
   template <typename Float, typename Bool>
   OPWRIGHT_INLINE void apply(Float x, Float y, Float grad_out, Float grad_x_grad, Float grad_y_grad, Float& x_grad, Float& y_grad, Float& grad_out_grad) const {
     const Float weight = grad_out / y / y;
-    const Float through_y = math::where(math::mask<Bool>(uniform), Float(0.0), grad_y_grad * (x / y));
-    x_grad = math::where(math::mask<Bool>(uniform), Float(0.0), math::negative(grad_y_grad) * weight);
+    const Float through_y = math::where(math::mask<Bool>(lacks_grad_y_grad), Float(0.0), grad_y_grad * (x / y));
+    x_grad = math::where(math::mask<Bool>(lacks_grad_y_grad), Float(0.0), math::negative(grad_y_grad) * weight);
     y_grad = (Float(2.0) * through_y - grad_x_grad) * weight;
     grad_out_grad = (grad_x_grad - through_y) / y;
   }
@@ -52,18 +52,18 @@ struct ComplexFormula {
   using Outputs = Types<T, T, T>;
   static constexpr bool kVectorisable = false;
 
-  bool uniform;
+  bool lacks_grad_y_grad;
 
   explicit ComplexFormula(const Number* attributes) {
-    uniform = bool(math::logical_not(number_as<bool>(attributes[0])));
+    lacks_grad_y_grad = bool(math::logical_not(number_as<bool>(attributes[0])));
   }
 
   template <typename Float, typename Bool>
   OPWRIGHT_INLINE void apply(Complex x, Complex y, Complex grad_out, Complex grad_x_grad, Complex grad_y_grad, Complex& x_grad, Complex& y_grad, Complex& grad_out_grad) const {
     const Complex t = math::conj(y);
     const Complex weight = grad_out / t / t;
-    const Complex through_y = math::where(math::mask<Bool>(uniform), Complex(0.0, 0.0), grad_y_grad * (x / y));
-    x_grad = math::where(math::mask<Bool>(uniform), Complex(0.0, 0.0), math::negative(math::conj(grad_y_grad)) * weight);
+    const Complex through_y = math::where(math::mask<Bool>(lacks_grad_y_grad), Complex(0.0, 0.0), grad_y_grad * (x / y));
+    x_grad = math::where(math::mask<Bool>(lacks_grad_y_grad), Complex(0.0, 0.0), math::negative(math::conj(grad_y_grad)) * weight);
     y_grad = math::conj(Complex(2.0, 0.0) * through_y - grad_x_grad) * weight;
     grad_out_grad = (grad_x_grad - through_y) / y;
   }

@@ -5,7 +5,6 @@ from opwright.formula.expr import Kind, along
 from opwright.schedule.steps import Reduce
 
 _TYPES = {"amax": "Max", "amin": "Min", "peak": "Peak", "argmax": "ArgMax", "argmin": "ArgMin"}
-_WORDS = {"amax": "max", "amin": "min", "peak": "max", "centre": "mean", "put": "scattered"}
 
 
 class Accumulator:
@@ -22,7 +21,9 @@ class Accumulator:
         #: The axes of its array.
         self.columns = context.frame.ordered(step.kept - {loop.axis for loop in self.start})
         self._result = along("load", node, over=())
-        self._word = schedule.names.get(self._result, _WORDS.get(node.op, node.op))
+        output, *others = schedule.serves[step]
+        owner = f"{output}_" if output and not others and len(context.frame.outputs) > 1 else ""
+        self._word = schedule.names.get(self._result, owner + step.word)
         self.name = ""
 
     def _product(self, axes: tuple[str, ...]) -> str:

@@ -7,8 +7,7 @@ so that it has the same bits wherever it is computed.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opwright.axes.model import ELLIPSIS
-from opwright.emit.cpp.spelling import CppStatements, Namer
+from opwright.emit.cpp.spelling import CppStatements, Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
 from opwright.formula.expr import Expr, Kind
 from opwright.formula.frame import Frame
@@ -16,10 +15,6 @@ from opwright.schedule.loops import Schedule
 
 LANE_TYPES = dict(zip(Kind, ("Bool", "Long", "Float"), strict=False))
 _DIVISIONS = frozenset({"floor_divide", "remainder", "fmod"})
-
-
-def axis_word(axis: str) -> str:
-    return "rest" if axis == ELLIPSIS else f"axis{axis}" if axis.isdigit() else axis
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,7 @@ class LoopWriter:
         return carried
 
     def _next_rows(self, loop: Loop, around: Loop) -> list[Expr]:
-        """The tensors whose next row this pass asks for: those that the pass before it first read."""
+        """The tensors whose next row this pass asks for: those new in the pass before it."""
         passes = [each for each in around.body if isinstance(each, Loop)]
         stores = any(isinstance(step, Store) for step in loop.steps)  # which keep the memory busy
         if stores or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
@@ -146,7 +146,8 @@ class LoopWriter:
         parameters = ", ".join([f"int64_t {turn}", *(f"auto& {name}" for name in names)])
         # With its own copy of the members, a row need not read them again after each store.
         function, captures = ("for_each", "=") if path else ("for_each_row", "=, *this")
-        opening = f"{function}(threads, {size}, {self._work(loop)}, [{captures}]({parameters}) OPWRIGHT_STEP {{"
+        lambda_ = f"[{captures}]({parameters}) OPWRIGHT_STEP {{"
+        opening = f"{function}(threads, {size}, {self._work(loop)}, {lambda_}"
         block.enclose(opening, inner, f"{', '.join(['}', *names])});")
 
     def _keep_for_later(self, loop: Loop, block: Block) -> None:

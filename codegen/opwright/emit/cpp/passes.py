@@ -123,6 +123,8 @@ class StepWriter:
             return [f"check_index({lanes}, {texts[0]}, {texts[1]}, {size}, {words});"]
         accumulator = self._accumulators[step]
         target = accumulator.target(self._outer, block) if block.lane else ""
+        if target and accumulator.is_scatter:
+            self.touched.append(target)
         return [accumulator.add(block, texts[0], target)]
 
     def _values(self, step: Step) -> list[Expr]:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 
+from opwright.axes.model import ELLIPSIS
 from opwright.base.names import unused_name
 from opwright.emit.statements import INFIX, Statements
 from opwright.formula.dtypes import DTYPES
@@ -50,6 +51,10 @@ class Namer:
 
     def scope(self) -> "Namer":
         return Namer(frozenset(self._taken))
+
+
+def axis_word(axis: str) -> str:
+    return "rest" if axis == ELLIPSIS else f"axis{axis}" if axis.isdigit() else axis
 
 
 def literal(value: Number) -> str:

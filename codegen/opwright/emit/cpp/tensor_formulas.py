@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
-from opwright.emit.cpp.blocks import LANE_TYPES, Context, axis_word
+from opwright.emit.cpp.blocks import LANE_TYPES, Context
 from opwright.emit.cpp.formulas import functor_name
 from opwright.emit.cpp.kernel_lists import namespace
 from opwright.emit.cpp.loops import LoopWriter
-from opwright.emit.cpp.spelling import Namer
+from opwright.emit.cpp.spelling import Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
 from opwright.emit.text import comment, origin
 from opwright.formula.dtypes import DTYPES

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from opwright.emit.cpp.spelling import UNIFORM_TYPES, CppStatements, Namer, literal
-from opwright.formula.expr import Expr, Kind, postorder
+from opwright.emit.cpp.spelling import UNIFORM_TYPES, CppStatements, Namer, axis_word, literal
+from opwright.formula.expr import Expr, Kind, constant, postorder
 from opwright.formula.integers import ADAPTERS
 from opwright.formula.lower import Program
 from opwright.spec.model import Op
@@ -43,6 +43,19 @@ class Passed:
         return self.attributes.index(leaf.name)
 
 
+def _usual_name(node: Expr) -> str:
+    first = node.args[0] if node.args else node
+    if node.op == "bitwise_not" and first.op == "present":
+        return f"lacks_{first.name}"
+    if first.op == "size" and node.op == "to_floating":
+        return f"{axis_word(first.name)}_count"
+    if first.op == "size" and node.op == "not_equal" and node.args[1] is constant(0):
+        return f"{axis_word(first.name)}_is_filled"
+    leaf = first if node.op in ADAPTERS else node
+    usual = {"attribute": leaf.name, "present": f"has_{leaf.name}", "matches": f"is_{leaf.name}"}
+    return usual.get(leaf.op, "uniform")
+
+
 class Uniforms:
     """`types` has the C++ type of a value in the loop, and `sizes` the member for each axis."""
 
@@ -67,13 +80,7 @@ class Uniforms:
 
     def member(self, node: Expr) -> str:
         if node not in self._members:
-            leaf = node.args[0] if node.op in ADAPTERS else node
-            usual = {
-                "attribute": leaf.name,
-                "present": f"has_{leaf.name}",
-                "matches": f"is_{leaf.name}",
-            }
-            wanted = self._program.names.get(node, usual.get(leaf.op, "uniform"))
+            wanted = self._program.names.get(node) or _usual_name(node)
             self._members[node] = self._namer.fresh(wanted)
         return self._members[node]
 

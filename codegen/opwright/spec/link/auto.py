@@ -156,7 +156,8 @@ def derive_backward(op: Op, span: Span) -> Backward:
         zero = constant(0j if kind == Kind.COMPLEX else 0.0)
         read = {kernel.programs[kind].outputs[index]: leaf for index, leaf in saved.items()}
         values = (substitute(found.get(op.arguments[i].name, zero), read) for i in inputs)
-        formulas[kind] = Formula(tuple(values), span)
+        names = kernel.programs[kind].names if kernel.frame else {}
+        formulas[kind] = Formula(tuple(values), span, names=names)
 
     roots = tuple(root for formula in formulas.values() for root in formula.outputs)
     used = leaf_names(roots, "attribute", "matches")

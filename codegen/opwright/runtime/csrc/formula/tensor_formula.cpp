@@ -25,8 +25,11 @@ void run_samples(const Kernel& kernel, const TensorOperands& operands, const Ten
   // In a short batch, each sample has all the threads.
   const int64_t threads = kThreads.available();
   const bool is_shared = batch >= 4 * threads || batch % threads == 0;
-  is_shared&& elements > at::internal::GRAIN_SIZE ? share_tasks(batch, threads, run)
-                                                  : run(0, batch);
+  if (is_shared && elements > at::internal::GRAIN_SIZE) {
+    share_tasks(batch, threads, run);
+  } else {
+    run(0, batch);
+  }
 }
 
 void execute_stages(const Op& op, const Promotion& promotion, const Plan& plan, Arguments arguments,

@@ -1,0 +1,69 @@
+"""The part of `opwright explain` that shows the loops of a tensor formula and of its backward."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from opwright.formula.expr import along
+from opwright.schedule.loops import Loop, Schedule, schedule_of
+from opwright.schedule.steps import Check, Reduce, Step, Store
+from opwright.schedule.traffic import bytes_moved
+from opwright.spec.model import Op
+
+
+def _result(schedule: Schedule, step: Reduce) -> str:
+    node = step.node
+    name = schedule.names.get(along("load", node, over=()))
+    text = f"{step.word} over {' '.join(schedule.frame.ordered(node.over[node.op == 'put' :]))}"
+    return f"{name} ({text})" if name else text
+
+
+def _work(schedule: Schedule, steps: Sequence[Step]) -> str:
+    sources = (load.args[0] for step in steps for load in step.loads)
+    parts = {
+        "reads": list(dict.fromkeys(each.name for each in sources if each.op == "tensor")),
+        "checks": list(dict.fromkeys(s.index.subject for s in steps if isinstance(s, Check))),
+        "adds to": [_result(schedule, step) for step in steps if isinstance(step, Reduce)],
+        "writes": [step.output for step in steps if isinstance(step, Store)],
+    }
+    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in parts.items() if names)
+
+
+def _lines(schedule: Schedule, part: Step | Loop, passes: Iterator[int]) -> Iterator[str]:
+    if isinstance(part, Step):
+        yield f"once: {_work(schedule, [part])}"
+    elif part.is_innermost:
+        yield f"pass {next(passes)} along {part.axis}: {_work(schedule, part.steps)}"
+    else:
+        yield f"for each {part.axis}"
+        yield from (f"  {line}" for each in part.body for line in _lines(schedule, each, passes))
+
+
+def _kernel(op: Op, itemsize: int) -> Iterator[str]:
+    assert op.formula
+    schedule = schedule_of(op.formula, max(op.formula.programs))
+    yield f"kernel    {op.name}"
+    for number, stage in enumerate(schedule.body, 1):
+        first, *others = _lines(schedule, stage, count(1))
+        yield f"{f'stage {number}':<9} {first}"
+        yield from (f"{'':<9} {line}" for line in others)
+    terms = (
+        f"{size} x [{' '.join(axes)}]" for axes, size in bytes_moved(schedule, itemsize).items()
+    )
+    yield f"bytes     {' + '.join(terms)}, at {itemsize} an element"
+
+
+def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
+    """Nothing for an op that is no tensor formula."""
+    if not (op.formula and op.formula.frame):
+        return
+    yield from ("", *_kernel(op, itemsize))
+    if backward := op.backward:
+        needed = frozenset().union(*(each.needs for each in backward.gradients))
+        saved = [
+            each.name
+            for each, origin in zip(backward.op.arguments, backward.origins, strict=True)
+            if origin.of in ("input", "output") and each.name in needed
+        ]
+        yield f"saves     {', '.join(saved) or 'nothing'}"
+        if backward.op.formula and backward.op.formula.frame:
+            yield from ("", *_kernel(backward.op, itemsize))

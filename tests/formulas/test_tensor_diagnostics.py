@@ -1,0 +1,80 @@
+"""`check` points at the token of a mistake in a tensor formula, and `explain` shows its loops."""
+
+import pytest
+
+from support.projects import ROOT, assert_one_mistake, entry, problems, run_cli, write_project
+
+ROW, TO_ONE = "... n -> ... n", "... n -> ..."
+
+
+def formula(expr, axes=ROW, args="Tensor x", **options):
+    return entry(expr, args, more=f'infer_meta : {{axes : "{axes}"}}', **options)
+
+
+@pytest.mark.parametrize(
+    ("spec", "code", "hint"),
+    [
+        (formula("«x * 2", TO_ONE), "formula-axes", "over=n"),
+        (formula("x", "... «a*b -> ... a*b"), "bad-axes", "nothing fixes the size of `a` or `b`"),
+        (formula("x", "... n -> ... n «m"), "bad-axes", "`int m`"),
+        (
+            formula("«take(x, y, over=n)", "... n, ... -> ...", "Tensor x, Tensor y"),
+            "formula-type",
+            "y : [int32, int64]",
+        ),
+        (formula("x - «x.mean(-1)"), "formula-syntax", "write `mean(x, over=n)`"),
+        (formula("x - «torch.mean(x, -1)"), "formula-syntax", "write `mean(x, over=n)`"),
+        (formula("x - mean(x, «-1)"), "formula-syntax", "write `mean(x, over=n)`"),
+        (formula("x - mean(x, «dim=-1)"), "formula-syntax", "write `mean(x, over=n)`"),
+        (formula("x - «mean(x)"), "formula-syntax", "needs `over=`"),
+        (formula("«x[..., :2]"), "formula-syntax", "unstack(x, over=half)"),
+        (formula("x - mean(x, over=«m)"), "formula-axes", "`m` is not an axis"),
+        (formula("sum(sum(x, over=n), over=«n)"), "formula-axes", "does not have the axis `n`"),
+        (formula("argmax(x, over=«(..., n))"), "formula-syntax", "takes one axis"),
+        (formula("cast(x, «flaot16)"), "unknown-dtype", "float16"),
+        (formula("x", "«n n -> n"), "bad-axes", "twice"),
+        (entry("x - mean(x, over=«n)"), "formula-axes", "infer_meta"),
+        (entry("x - «x.mean(-1)"), "formula-syntax", "mean(x, over=n)"),
+        (entry("«f(x)"), "formula-call", "f -> f"),
+        (entry("g(x)") + entry("«f(x)", name="g"), "formula-call", "f -> g -> f"),
+        (
+            entry("«g(x)") + entry("x * k", "Tensor x, float k", name="g"),
+            "formula-call",
+            "needs `k`",
+        ),
+        (entry("«g(x)") + formula("x - mean(x, over=n)", name="g"), "formula-axes", "axis `n`"),
+    ],
+    ids=range(21),
+)
+def test_mistakes(capsys, tmp_path, spec, code, hint):
+    assert_one_mistake(capsys, tmp_path, {"specs/ops.yaml": spec}, code, hint)
+
+
+def test_a_maximum_that_looks_like_a_reduction_gets_a_warning(capsys, tmp_path):
+    (found,) = problems(capsys, write_project(tmp_path, formula("x - max(x, -1)")))
+    assert found["severity"] == "warning"
+    assert "max(x, over=n)" in found["message"]
+
+
+def test_explain(capsys):
+    folder = ROOT / "tests" / "fixtures" / "tensors"
+    printed = run_cli(capsys, "explain", "rms_norm", folder, "--itemsize=2")[1]
+    assert printed.split("\n\n", 1)[1].splitlines() == [
+        "kernel    rms_norm",
+        "stage 1   for each ...",
+        "            pass 1 along n: reads x; adds to mean over n",
+        "            pass 2 along n: reads x, weight; writes out",
+        "bytes     4 x [... n] + 4 x [n], at 2 an element",
+        "saves     x, weight",
+        "",
+        "kernel    rms_norm_grad",
+        "stage 1   for each ...",
+        "            pass 1 along n: reads x, out_grad, weight; adds to mean over n, sum over n",
+        "            pass 2 along n: reads out_grad, x, weight; adds to sum over ...; writes x_grad",
+        "stage 2   pass 1 along n: writes weight_grad",
+        "bytes     6 x [... n] + 16 x [n], at 2 an element",
+    ]
+    assert (
+        "3 x [... g group] + 4 x [... g]"
+        in run_cli(capsys, "explain", "quantize", folder, "--itemsize=2")[1]
+    )
