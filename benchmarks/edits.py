@@ -40,6 +40,42 @@ torch::Tensor swish_gate(torch::Tensor x, torch::Tensor y, double beta) {{
 }}'''
 ops = load_inline("edited", source, functions=["swish_gate"], extra_cflags=["-O3"])
 """
+_NORM_SPEC = """
+- op : rms_norm
+  args : (Tensor x, Tensor weight)
+  output : Tensor(out)
+  infer_meta :
+    axes : "... n, n -> ... n"
+  kernel :
+    expr : x * rsqrt(mean(x * x, over=n) + {eps}) * weight
+  backward : auto
+"""
+_NORM_CHECK = """
+x, weight = torch.randn(8, 1000), torch.randn(1000)
+expected = torch.nn.functional.rms_norm(x, [1000], weight, {eps})
+assert (ops.rms_norm(x, weight) - expected).abs().max() < 1e-5
+"""
+_NORM_INLINE = """
+import torch
+from torch.utils.cpp_extension import load_inline
+source = '''
+torch::Tensor rms_norm(torch::Tensor x, torch::Tensor weight) {{
+  auto out = torch::empty_like(x);
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, x.scalar_type(), "rms_norm", [&] {{
+    using Wide = std::conditional_t<sizeof(scalar_t) == 8, double, float>;
+    const scalar_t *xs = x.data_ptr<scalar_t>(), *weights = weight.data_ptr<scalar_t>();
+    scalar_t* outs = out.data_ptr<scalar_t>();
+    for (int64_t n = weight.numel(), row = 0; row < x.numel(); row += n) {{
+      Wide sum = 0;
+      for (int64_t i = 0; i < n; ++i) sum += Wide(xs[row + i]) * Wide(xs[row + i]);
+      const Wide scale = 1 / std::sqrt(sum / n + Wide({eps}));
+      for (int64_t i = 0; i < n; ++i) outs[row + i] = Wide(xs[row + i]) * scale * Wide(weights[i]);
+    }}
+  }});
+  return out;
+}}'''
+ops = load_inline("edited_norm", source, functions=["rms_norm"], extra_cflags=["-O3"])
+"""
 
 
 def _run(*arguments: str, **variables: str) -> tuple[float, int]:
@@ -58,28 +94,44 @@ def _run(*arguments: str, **variables: str) -> tuple[float, int]:
     return float(seconds), int(peak) * 1024
 
 
-def _edited(folder: str, offset: float) -> float:
+def _to_result(folder: str, spec: str, check: str) -> float:
     """The seconds to the result of a formula that no cache has seen."""
-    spec = (_ROOT / "examples" / "swish_gate" / "specs" / "ops.yaml").read_text()
     Path(folder, "specs").mkdir(exist_ok=True)
-    Path(folder, "specs", "ops.yaml").write_text(spec.replace("* y", f"* y + {offset}"))
-    code = (_OURS + _CHECK).format(folder=folder, offset=offset)
-    return _run("-c", code, OPWRIGHT_CACHE_DIR=f"{folder}/ours")[0]
+    Path(folder, "specs", "ops.yaml").write_text(spec)
+    return _run("-c", _OURS.format(folder=folder) + check, OPWRIGHT_CACHE_DIR=f"{folder}/ours")[0]
+
+
+def _edited(folder: str, offset: float) -> float:
+    spec = (_ROOT / "examples" / "swish_gate" / "specs" / "ops.yaml").read_text()
+    return _to_result(folder, spec.replace("* y", f"* y + {offset}"), _CHECK.format(offset=offset))
+
+
+def _edited_norm(folder: str, eps: float) -> float:
+    return _to_result(folder, _NORM_SPEC.format(eps=eps), _NORM_CHECK.format(eps=eps))
+
+
+def _round(folder: str) -> Iterator[float]:
+    """One run of `load_inline` serves a first result and an edit, since it builds all again."""
+    theirs = {"TORCH_EXTENSIONS_DIR": f"{folder}/theirs"}
+    yield _edited(folder, 0.25)
+    yield _run("-c", (_LOAD_INLINE + _CHECK).format(offset=0.5), **theirs)[0]
+    yield _edited(folder, 0.5)
+    _edited_norm(folder, 0.25)
+    yield _run("-c", (_NORM_INLINE + _NORM_CHECK).format(eps=0.5), **theirs)[0]
+    yield _edited_norm(folder, 0.5)
 
 
 def edits(device: str) -> Iterator[Row]:
-    """One run of `load_inline` serves both rows, since it builds all again after an edit."""
     if device != "cpu":
         return
     rounds = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            first, peer = _edited(folder, 0.25), (_LOAD_INLINE + _CHECK).format(offset=0.5)
-            inline = _run("-c", peer, TORCH_EXTENSIONS_DIR=f"{folder}/theirs")[0]
-            rounds.append((first, inline, _edited(folder, 0.5)))
-    firsts, inlines, later = zip(*rounds, strict=True)
+            rounds.append(list(_round(folder)))
+    firsts, inlines, later, inline_norms, norms = zip(*rounds, strict=True)
     yield Row("first result, empty cache", "", "load_inline", "speed", 1, firsts, inlines)
     yield Row("edited formula to result", "", "load_inline", "speed", 6, later, inlines)
+    yield Row("edited norm to result", "", "load_inline", "speed", 5, norms, inline_norms)
 
 
 def starting(device: str) -> Iterator[Row]:

@@ -18,7 +18,7 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         (formula("x", "... «a*b -> ... a*b"), "bad-axes", "nothing fixes the size of `a` or `b`"),
         (formula("x", "... n -> ... n «m"), "bad-axes", "`int m`"),
         (
-            formula("«take(x, y, over=n)", "... n, ... -> ...", "Tensor x, Tensor y"),
+            formula("take(x, «y, over=n)", "... n, ... -> ...", "Tensor x, Tensor y"),
             "formula-type",
             "y : [int32, int64]",
         ),
