@@ -15,6 +15,9 @@ from passes import Function, both_passes, outputs, timed, verify
 # The rows of LLaMA 3 8B on 512 tokens, and as many elements in short rows and in one.
 _ROWS = ((512, 4096), (16384, 128), (1, 2**21))
 _TOKENS, _MLP_WIDTH, _HEADS, _HEAD_DIM = 512, 14336, 32, 128
+# If each result is dropped at once, glibc hands one op the same block again and another op two in
+# turn. The first then finds its output in the cache, which says nothing about its kernel.
+_KEPT = 4
 
 #: A name, the formula, the hand-written op, and their inputs.
 _Contest = tuple[str, Function, Function, Sequence[Tensor]]
@@ -25,23 +28,26 @@ def _rotations(x: Tensor) -> Iterator[_Contest]:
 
     angles, position = torch.randn(_TOKENS, _HEAD_DIM // 2), torch.arange(_TOKENS)[None]
     cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    halves = [each.repeat(1, 2) for each in (sin, cos)]
-    pairs = [each.repeat_interleave(2, 1) for each in (sin, cos)]
     rotate, ours = ops.fused_rotary_position_embedding, library()
+
+    def halves(x: Tensor) -> Tensor:
+        return rotate(x, None, None, *(each.to(x.dtype) for each in repeated), None, False)[0]
+
+    def pairs(x: Tensor) -> Tensor:
+        return rotate(x, None, None, *(each.to(x.dtype) for each in doubled), position, True)[0]
+
+    repeated = [each.repeat(1, 2) for each in (sin, cos)]
+    doubled = [each.repeat_interleave(2, 1) for each in (sin, cos)]
     yield (
         "rotary, halves",
         lambda x: ours.rotate_halves(x, cos.to(x.dtype), sin.to(x.dtype)),
-        lambda x: rotate(x, None, None, halves[0].to(x.dtype), halves[1].to(x.dtype), None, False)[
-            0
-        ],
+        halves,
         [x],
     )
     yield (
         "rotary, pairs by position",
         lambda x: ours.rotate_pairs(x, position, cos.to(x.dtype), sin.to(x.dtype)),
-        lambda x: rotate(x, None, None, pairs[0].to(x.dtype), pairs[1].to(x.dtype), position, True)[
-            0
-        ],
+        pairs,
         [x],
     )
 
@@ -51,12 +57,8 @@ def _contests(dtype: torch.dtype) -> Iterator[_Contest]:
 
     random, ours = partial(torch.randn, dtype=dtype, requires_grad=True), library()
     for rows, width in _ROWS:
-        x, weight, bias, shape = (
-            random(rows, width),
-            random(width),
-            random(width),
-            f"{rows}x{width}",
-        )
+        x, weight, bias = random(rows, width), random(width), random(width)
+        shape = f"{rows}x{width}"
         yield f"rms_norm, {shape}", ours.rms_norm, ops.rms_norm, (x, weight)
         yield f"layer_norm, {shape}", ours.layer_norm, ops.layer_norm, (x, weight, bias)
         yield f"softmax, {shape}", ours.softmax, ops.softmax, (x,)
@@ -72,10 +74,8 @@ def _resident_bytes(field: str) -> int:
 
 def _peak_memory(name: str, *shapes: Sequence[int]) -> Row:
     """What the process gains at its peak, so that a kernel's own buffers count too."""
-    function, inputs = (
-        getattr(library(), name),
-        [torch.randn(s, requires_grad=True) for s in shapes],
-    )
+    function = getattr(library(), name)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     grads = [torch.randn_like(each) for each in outputs(function, inputs)]
     needed = sum(each.nbytes for each in (*inputs, *grads, *both_passes(function, inputs, grads)))
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
@@ -101,6 +101,6 @@ def tensor_formulas(device: str) -> Iterator[Row]:
         for name, formula, by_hand, inputs in _contests(getattr(torch, dtype)):
             grads = [torch.randn_like(each) for each in outputs(formula, inputs)]
             verify(formula, by_hand, inputs, grads)
-            for which, (ours, peer) in timed([formula, by_hand], inputs, grads):
+            for which, (ours, peer) in timed([formula, by_hand], inputs, grads, _KEPT):
                 case = f"{name}, {which}, {dtype}"
                 yield Row("tensor formula", case, "by hand", "speed", 0.95, ours, peer)
