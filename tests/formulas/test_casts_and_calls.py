@@ -29,6 +29,12 @@ SPECS = [
     entry(
         "cast(x * y, x.dtype) + y", "Tensor x, Tensor y", name="twice", dtypes="bfloat16", more=AUTO
     ),
+    entry(
+        "cast(x, float32)",
+        name="widened",
+        dtypes="float8_e4m3fn, float8_e5m2",
+        more='infer_meta : {axes : "n -> n"}',
+    ),
     entry("x + detach(round(x) - x)", name="straight", dtypes="float64", more=AUTO),
     entry(
         'gelu(x) if mode == "gelu" else logsigmoid(x) if mode != "none" else x',
@@ -82,6 +88,14 @@ def test_a_cast_rounds_as_torch_does(library, compiled):
         expected = inputs[name].to(dtypes[name])
         assert_same(found[0], expected, rtol=0, atol=0, msg=name)
         assert_same(found[1], expected.float(), rtol=0, atol=0, msg=name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_8_bit_float_is_read_as_torch_reads_it(library, dtype):
+    x = torch.arange(256).to(torch.uint8).view(dtype)
+    found = library.widened(x)
+    assert_same(found, x.float(), rtol=0, atol=0)
+    assert_same(found.signbit(), torch.arange(256) > 127)
 
 
 def test_a_cast_to_the_dtype_of_an_argument(library):

@@ -53,7 +53,9 @@ def test_any_strides(tensor_ops, name):
 
     op, (_, arguments) = getattr(tensor_ops, name), case(name)
     found = results_and_gradients(op, map_tensors(scattered, arguments))
-    assert_same(found, results_and_gradients(op, arguments), rtol=0, atol=0)
+    # Two axes that are adjacent in memory share a loop, and are then summed in another order.
+    tolerance = 1e-13 if name == "group_norm" else 0
+    assert_same(found, results_and_gradients(op, arguments), rtol=0, atol=tolerance)
 
 
 @every_op

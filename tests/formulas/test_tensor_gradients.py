@@ -26,6 +26,12 @@ CASES = {
         lambda x, y: (y * x.detach() * (torch.arange(33) % 3 - 0.5) - x).mean(0).flatten(),
         [(2, 2, 33), (33,)],
     ),
+    "axes_that_share_a_loop_keep_their_sizes": (
+        "a b c d, a -> a b c d",
+        "x * y * size(c) / mean(x * x, over=(b, c, d))",
+        lambda x, y: x * y.view(-1, 1, 1, 1) * 4 / (x * x).mean((1, 2, 3), keepdim=True),
+        [(2, 3, 4, 5), (2,)],
+    ),
     "empty_logsumexp": (
         "b, a b -> b",
         "logsumexp(x - y, over=a)",

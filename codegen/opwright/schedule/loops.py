@@ -7,8 +7,9 @@ are that row's *passes*. Two steps share a loop unless one reads a result that n
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
+from opwright.axes.model import ELLIPSIS
 from opwright.formula.expr import Expr, Kind, postorder
 from opwright.formula.functions import lookup
 from opwright.formula.kernel import FormulaKernel
@@ -158,6 +159,26 @@ class Schedule:
 
     def _is_read_in(self, step: Step, loop: Loop) -> bool:
         return any(producer is step for each in loop.steps for _, producer in self._reads(each))
+
+    @cached_property
+    def joinable(self) -> Mapping[str, str]:
+        """Each axis that nothing tells apart from the next one, with that one.
+
+        Where their dims are adjacent in memory, the inner loop can do the work of both.
+        """
+        frame, nodes = self.frame, {node for step in self.steps for node in step.nodes}
+        patterns = [*frame.inputs.values(), *frame.outputs.values()]
+        reductions = [step.node.over for step in self.producers.values()]
+        placed = [node.over for node in nodes if node.op in ("index", "load")]
+        placed += (step.node.over[:1] for step in self.producers.values() if step.node.op == "put")
+        free = set(frame.order).difference(frame.counts, *placed) - {ELLIPSIS}
+        return {
+            outer: inner
+            for outer, inner in pairwise(frame.order)
+            if {outer, inner} <= free
+            and all((outer in each) == (inner in each) for each in (*patterns, *reductions))
+            and all((outer, inner) in pairwise(each) for each in patterns if outer in each)
+        }
 
     def start_of(self, step: Reduce) -> Path:
         """Where its accumulator starts: outside the first loop that it reduces."""

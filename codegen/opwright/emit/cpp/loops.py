@@ -89,6 +89,9 @@ class LoopWriter:
                 return None
         return carried
 
+    def _depth(self, path: Path) -> int:
+        return sum(loop.axis not in self._schedule.joinable for loop in path)
+
     def _next_rows(self, loop: Loop, around: Loop) -> list[Expr]:
         """The tensors whose next row this pass asks for: those new in the pass before it."""
         passes = [each for each in around.body if isinstance(each, Loop)]
@@ -117,7 +120,7 @@ class LoopWriter:
         own = [self._accumulators[step] for step in loop.steps if step in self._accumulators]
         totals = [each.name for each in own if not (each.is_scatter or each.columns)]
         # A loop further in has enough of them around it to keep the threads busy.
-        splits = len(path) < 2 and self._carried(loop, path) is not None
+        splits = self._depth(path) < 2 and self._carried(loop, path) is not None
         arguments = f"threads, {size}, {self._work(loop)}" if splits else size
         parameters = [
             f"int64_t {inner.loops[loop.axis]}",
@@ -139,7 +142,8 @@ class LoopWriter:
         inner, size = block.inner(loop.axis), self._context.sizes[loop.axis]
         self._body(loop.body, inner, (*path, loop))
         turn = inner.loops[loop.axis]
-        if (carried := self._carried(loop, path)) is None:
+        is_usually_one_turn = bool(path) and loop.axis in self._schedule.joinable
+        if is_usually_one_turn or (carried := self._carried(loop, path)) is None:
             block.enclose(f"for (int64_t {turn} = 0; {turn} < {size}; ++{turn}) {{", inner)
             return
         names = [each.name for each in carried]

@@ -1,5 +1,6 @@
 """The view of a tensor formula's header: its operands, its sizes, and its loops."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
@@ -62,6 +63,20 @@ def _operand_types(program: Program, frame: Frame) -> dict[str, str]:
     return types
 
 
+def _joins(context: Context) -> Iterator[str]:
+    """These come last in the constructor, since a formula must see the true sizes."""
+    patterns = {**context.frame.outputs, **context.frame.inputs}
+    for outer, inner in context.schedule.joinable.items():
+        sizes = context.sizes[outer], context.sizes[inner]
+        tests = " &&\n    ".join(
+            f"{context.operands[name]}.continues({axes.index(outer)}, {', '.join(sizes)})"
+            for name, axes in patterns.items()
+            if outer in axes
+        )
+        yield from f"if ({tests}) {{".splitlines()
+        yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
+
+
 def _stages(op: Op, kind: Kind) -> StagesView:
     kernel = op.formula
     assert kernel and kernel.frame and op.infer_meta
@@ -85,7 +100,7 @@ def _stages(op: Op, kind: Kind) -> StagesView:
         *(f"{name}(call.sizes[{index}])" for index, name in enumerate(sizes.values())),
     ]
     initialisers = ",\n".join([f": {first}", *(f"  {each}" for each in others)]) + " {"
-    setup = list(uniforms.setup())
+    setup = [*uniforms.setup(), *_joins(context)]
     is_narrow = kind == Kind.FLOATING and not program.needs_double
     return StagesView(
         functor_name(kind),

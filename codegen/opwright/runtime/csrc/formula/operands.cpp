@@ -7,7 +7,7 @@ namespace opwright {
 namespace {
 
 // What an absent tensor reads. Its pages are never written, and so cost nothing.
-constexpr int64_t kZeroElements = 1 << 20;
+constexpr int64_t kZeroElements = 2 * kMostDenseZeros;  // a line may be one of pairs
 alignas(64) int64_t zeros[kZeroElements];
 
 // A kernel reads any tensor as it lies, but is faster on adjacent elements of its own dtype. So a
@@ -66,7 +66,7 @@ void TensorOperands::add_zeros() {
   axes_.append(std::max<size_t>(placed.size(), 1), {0, false, dtype});
   // A loop reads the same zeros whichever axis it runs along, as far as they reach.
   for (size_t i = 0; i < placed.size(); ++i) {
-    axes_.end()[i - placed.size()].is_dense = placed[i].size <= kZeroElements / 2;
+    axes_.end()[i - placed.size()].is_dense = placed[i].size <= kMostDenseZeros;
   }
   const size_t count = placed.size();
   if (count >= 2 && placed[count - 1].size == 2 && axes_.end()[-2].is_dense) {

@@ -5,6 +5,7 @@
 #include <ATen/cpu/vec/vec.h>
 #include <opwright/dtypes.h>
 
+#include <array>
 #include <cstring>
 
 namespace opwright::math {
@@ -54,6 +55,48 @@ C10_ALWAYS_INLINE auto bfloat16_bits(V x) {
 #endif
 }
 
+// The two usual 8-bit floats. A `magnitude` is the code of a value without its sign bit.
+template <typename V, typename T>
+struct Float8 {
+  static constexpr bool kIsE4 = std::is_same_v<T, c10::Float8_e4m3fn>;
+  static constexpr bool kApplies = std::is_same_v<typename V::value_type, float> &&
+                                   (kIsE4 || std::is_same_v<T, c10::Float8_e5m2>);
+  static constexpr int kDigits = kIsE4 ? 3 : 2, kBias = kIsE4 ? 7 : 15;
+  static constexpr int kLargest = kIsE4 ? 0x7e : 0x7b;
+  static constexpr int kDropped = 23 - kDigits, kRebias = (127 - kBias) << 23;
+  static constexpr float kSubnormalStep = 1.0f / (1 << (kBias - 1 + kDigits));
+  using Ints = Native<int32_t, V::size()>;
+  using Reals = Native<float, V::size()>;
+
+  C10_ALWAYS_INLINE static V load(const T* source) {
+    int32_t codes[V::size()];
+    for (int lane = 0; lane < V::size(); ++lane) {
+      codes[lane] = source[lane].x;
+    }
+    const Ints code = same_bits<Ints>(codes), magnitude = code & 0x7f;
+    const Ints small = Ints(__builtin_convertvector(magnitude, Reals) * kSubnormalStep);
+    const Ints finite = magnitude < (1 << kDigits) ? small : (magnitude << kDropped) + kRebias;
+    return same_bits<V>((magnitude > kLargest ? finite | 0x7f800000 : finite) | code >> 7 << 31);
+  }
+
+  // False if a lane is NaN or too large, since what it then becomes depends on torch's version.
+  C10_ALWAYS_INLINE static bool store(T* target, V x) {
+    constexpr float kLimit = kIsE4 ? 448 : 57344, kShifter = kSubnormalStep * (1 << 23);
+    if (C10_UNLIKELY(((x.abs() <= V(kLimit)) & V(1)).zero_mask() != 0)) {
+      return false;
+    }
+    const Ints bits = same_bits<Ints>(x), size = bits & 0x7fffffff;
+    const Ints small = Ints(Reals(size) + kShifter) & 0xff;
+    const Ints normal = (size - kRebias + (1 << (kDropped - 1)) - 1 + (size >> kDropped & 1));
+    const Ints magnitude = size < kRebias + (1 << 23) ? small : normal >> kDropped;
+    const auto codes = same_bits<std::array<int32_t, V::size()> >(magnitude | (bits >> 24 & 0x80));
+    for (int lane = 0; lane < V::size(); ++lane) {
+      target[lane].x = codes[lane];
+    }
+    return true;
+  }
+};
+
 template <typename V, typename T>
 C10_ALWAYS_INLINE V load_as(const T* source) {
   using Real = typename V::value_type;
@@ -62,6 +105,8 @@ C10_ALWAYS_INLINE V load_as(const T* source) {
     values = V::loadu(source);
   } else if constexpr (kIsHalfOf<V, T>) {
     at::vec::load_to_float(source, values);
+  } else if constexpr (Float8<V, T>::kApplies) {
+    values = Float8<V, T>::load(source);
   } else {
     Real lanes[V::size()];
     for (int lane = 0; lane < V::size(); ++lane) {
@@ -108,6 +153,10 @@ C10_ALWAYS_INLINE void store_as(T* target, V x) {
     return x.store(target);
   } else if constexpr (kIsHalfOf<V, T>) {
     if (store_halves(target, x)) {
+      return;
+    }
+  } else if constexpr (Float8<V, T>::kApplies) {
+    if (Float8<V, T>::store(target, x)) {
       return;
     }
   }

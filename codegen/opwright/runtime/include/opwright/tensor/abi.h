@@ -32,6 +32,9 @@ struct Axis {
   int64_t num_dims = 0;
 };
 
+// An absent tensor reads zeros with a stride of 0. It `is_dense` along axes of up to this size.
+inline constexpr int64_t kMostDenseZeros = 1 << 19;
+
 // One tensor of a call. One with no axis has one entry in `axes` all the same, for its dtype.
 struct Strided {
   char* data;  // null for an output that nobody wants

@@ -108,12 +108,16 @@ struct Pieces<> {
 template <typename Body, typename... Totals>
 C10_ALWAYS_INLINE void for_turns(const Threads& threads, Range range, const Body& body,
                                  Totals&... totals) {
-  const auto piece = [body](int64_t begin, int64_t end, Totals&... own) {
+  const auto piece = [body](int64_t begin, int64_t end, Totals&... own) __attribute__((noinline)) {
     const Body near = body;  // no store can change a local copy
     for (int64_t turn = begin; turn < end; ++turn) {
       near(turn, own...);
     }
   };
+  const bool has_columns = (false || ... || (totals.extent().rows > 0));
+  if (!has_columns && static_cast<double>(range.turns) * range.work < 2 * kLeastWork) {
+    return piece(0, range.turns, totals...);
+  }
   Pieces<Totals...>::run(threads, range, piece, totals...);
 }
 

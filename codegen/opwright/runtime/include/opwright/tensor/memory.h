@@ -304,6 +304,13 @@ class Tensor {
 
   bool is_wanted() const { return data_ != nullptr; }
 
+  // Whether the line along the axis after `axis` runs on into that of the next position.
+  bool continues(int axis, int64_t outer_size, int64_t inner_size) const {
+    const bool is_absent = strides_[axis + 1] == 0 && is_dense_[axis + 1];
+    return strides_[axis] == inner_size * strides_[axis + 1] &&
+           (!is_absent || outer_size * inner_size <= kMostDenseZeros);
+  }
+
   template <typename... At>
   C10_ALWAYS_INLINE T* address(const At&... at) const {
     return reinterpret_cast<T*>(find(0, at...));
