@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import opwright
 from opwright.formula.expr import Kind
 from opwright.formula.functions import FUNCTIONS
-from support.nested import decomposed
+from support.nested import decomposed, tensors_in
 from support.projects import entry, write_project
 from support.tensors import FLOATS, INTEGERS, SPECIAL, assert_same, gradients, leaf
 
@@ -22,6 +22,8 @@ REFERENCES = {
     "shift_right": torch.bitwise_right_shift,
     "silu": torch.nn.functional.silu,
     "softplus": torch.nn.functional.softplus,
+    "gelu": lambda x: x * torch.special.ndtr(x),  # torch's own gives NaN for infinity in float32
+    "logsigmoid": torch.nn.functional.logsigmoid,
     "bool": lambda x: x != 0,
     "float": lambda x: x * 1.0,
     "imag": lambda x: x.imag if x.is_complex() else torch.zeros_like(x * 1.0),
@@ -80,7 +82,8 @@ def function_of(tmp_path_factory):
 
     def find(name, kind, whole=False):
         op, index = places[name, kind]
-        return lambda *inputs: getattr(library, op)(*inputs)[slice(None) if whole else index]
+        part = slice(None) if whole else index
+        return lambda *inputs: tensors_in(getattr(library, op)(*inputs))[part]
 
     return find
 
@@ -198,7 +201,9 @@ def test_complex_numbers(function_of, name):
     inputs = [leaf(6, dtype=torch.complex128) for _ in range(3)]
     ours = function_of(name, Kind.COMPLEX)
     assert_same(ours(*inputs), reference(name)(*(x.detach() for x in inputs)))
-    if ours(*inputs).requires_grad:
+    if name == "detach":
+        assert not any(each.any() for each in gradients(ours, *inputs)[1:])
+    elif ours(*inputs).requires_grad:
         assert gradcheck(ours, inputs, fast_mode=True)
         assert gradgradcheck(ours, inputs, fast_mode=True)
 

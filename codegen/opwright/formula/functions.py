@@ -62,6 +62,10 @@ def _defined(arity: int, definition: str, least: Kind = BOOL) -> Function:
     return Function(arity, least=least, definitions=dict.fromkeys(Kind, definition))
 
 
+def _of_reals(definition: str) -> Function:
+    return Function(1, least=FLOATING, refuses=(COMPLEX,), definitions={FLOATING: definition})
+
+
 def _test(real: str, complex_: str, exact: str) -> Function:
     return Function(1, definitions={BOOL: exact, INTEGER: exact, FLOATING: real, COMPLEX: complex_})
 
@@ -151,9 +155,9 @@ FUNCTIONS: dict[str, Function] = {
     "erfc": _analytic(f"g * {-2 / math.sqrt(math.pi)} * exp(-(x * x))", real_only=True),
     "silu": _defined(1, "x * sigmoid(x)", FLOATING),
     "softplus": _defined(1, "where(x > 20, x, log1p(exp(x)))", FLOATING),
-    "gelu": _defined(1, f"0.5 * x * (1 + erf(x * {math.sqrt(0.5)}))", FLOATING),
+    "gelu": _of_reals(f"0.5 * x * (1 + erf(x * {math.sqrt(0.5)}))"),
     # With `min` and `abs`, its second derivative would be wrong at 0.
-    "logsigmoid": _defined(1, "where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))", FLOATING),
+    "logsigmoid": _of_reals("where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x)))"),
     # Comparisons
     "equal": Function(2, gives=BOOL, definitions={BOOL: "~(x ^ y)"}),
     "not_equal": Function(2, gives=BOOL, definitions={BOOL: "x ^ y"}),
@@ -178,7 +182,7 @@ FUNCTIONS: dict[str, Function] = {
     # Conversions
     "detach": Function(1, cost=0),
     "bool": Function(1, definitions={**dict.fromkeys(Kind, "x != 0"), BOOL: "x"}),
-    "float": Function(1, least=FLOATING, refuses=(COMPLEX,), definitions={FLOATING: "x"}),
+    "float": _of_reals("x"),
     "real": Function(1, ("g",), gives=FLOATING, definitions=dict.fromkeys(_NOT_COMPLEX, "x")),
     "imag": Function(1, ("g * 1j",), gives=FLOATING, definitions={FLOATING: "0.0"}, least=FLOATING),
     "conj": Function(1, ("conj(g)",), definitions=dict.fromkeys(_NOT_COMPLEX, "x")),
