@@ -16,7 +16,7 @@ from support.projects import ROOT, run_cli
 class Kernel(ctypes.Structure):
     _fields_ = [
         ("dtype", ctypes.c_int8),
-        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call")),
+        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call", "run")),
     ]
 
 

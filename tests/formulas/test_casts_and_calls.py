@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
+from torch.nn import functional
 
 import opwright
 from opwright.runtime.library import build_all
@@ -114,13 +114,14 @@ def test_detach(library):
 
 
 @pytest.mark.parametrize(
-    ("mode", "plain"), [("gelu", F.gelu), ("", F.logsigmoid), ("none", torch.clone)]
+    ("mode", "plain"),
+    [("gelu", functional.gelu), ("", functional.logsigmoid), ("none", torch.clone)],
 )
 def test_strings_and_calls(library, mode, plain):
     x = torch.tensor([-800, -30, -2.5, 0, 0.5, 30, 800], dtype=torch.float64, requires_grad=True)
     for ours, theirs in (
         (lambda x: library.activate(x, mode), plain),
-        (lambda x: library.gate(x, mode), lambda x: plain(x) * F.logsigmoid(x * 2)),
+        (lambda x: library.gate(x, mode), lambda x: plain(x) * functional.logsigmoid(x * 2)),
     ):
         expected = results_and_gradients(theirs, [x])
         assert_same(results_and_gradients(ours, [x]), expected)

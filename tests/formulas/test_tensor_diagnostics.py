@@ -70,7 +70,8 @@ def test_explain(capsys):
         "kernel    rms_norm_grad",
         "stage 1   for each ...",
         "            pass 1 along n: reads x, out_grad, weight; adds to mean over n, sum over n",
-        "            pass 2 along n: reads out_grad, x, weight; adds to sum over ...; writes x_grad",
+        "            pass 2 along n: reads out_grad, x, weight; adds to sum over ...; "
+        "writes x_grad",
         "stage 2   pass 1 along n: writes weight_grad",
         "bytes     6 x [... n] + 16 x [n], at 2 an element",
     ]

@@ -1,13 +1,13 @@
 """Plain torch for each op of tests/fixtures/tensors, and arguments to call it with."""
 
 import torch
-import torch.nn.functional as F
+from torch.nn import functional
 
 from support.tensors import leaf
 
 
 def rms_norm(x, weight, eps=1e-6):
-    return F.rms_norm(x, weight.shape, weight, eps)
+    return functional.rms_norm(x, weight.shape, weight, eps)
 
 
 def add_rms_norm(x, residual, weight):
@@ -16,7 +16,7 @@ def add_rms_norm(x, residual, weight):
 
 def layer_norm(x, weight=None, bias=None, eps=1e-5):
     weight = x.new_ones(x.shape[-1]) if weight is None else weight  # or it has no second order
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 def batch_statistics(x):
@@ -25,7 +25,7 @@ def batch_statistics(x):
 
 def silu_and_mul(x):
     gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
+    return functional.silu(gate) * up
 
 
 def rotate(x, position, cos_table, sin_table):
@@ -41,12 +41,14 @@ def causal_softmax(x):
 
 def cross_entropy(logits, label):
     rows = logits.reshape(-1, logits.shape[-1])
-    return F.cross_entropy(rows, label.flatten().long(), reduction="none").view(label.shape)
+    return functional.cross_entropy(rows, label.flatten().long(), reduction="none").view(
+        label.shape
+    )
 
 
 def kl_divergence(student, teacher):
     logs = student.log_softmax(-1), teacher.log_softmax(-1)
-    return F.kl_div(*logs, reduction="none", log_target=True).sum(-1)
+    return functional.kl_div(*logs, reduction="none", log_target=True).sum(-1)
 
 
 def quantize(x, group):
@@ -68,7 +70,7 @@ def _cases(x):
         "add_rms_norm": (add_rms_norm, x(4, 37), x(4, 37), x(37)),
         "layer_norm": (layer_norm, x(4, 3, 37), x(37), x(37)),
         "group_norm": (
-            lambda x, weight, bias, groups: F.group_norm(x, groups, weight, bias),
+            lambda x, weight, bias, groups: functional.group_norm(x, groups, weight, bias),
             *(x(4, 6, 3, 5), x(6), x(6), 2),
         ),
         "batch_statistics": (batch_statistics, x(4, 3, 37)),
@@ -82,7 +84,7 @@ def _cases(x):
         "cross_entropy": (cross_entropy, x(4, 3, 37), _labels(4, 3)),
         "kl_divergence": (kl_divergence, x(4, 37), x(4, 37)),
         "row_extremes": (lambda x: (x.amax(-1), x.argmax(-1), (x < 0).any(-1)), x(4, 3, 37)),
-        "unit": (lambda x: F.normalize(x, dim=-1), x(4, 37)),
+        "unit": (lambda x: functional.normalize(x, dim=-1), x(4, 37)),
     }
 
 
