@@ -49,6 +49,7 @@ test-asan: $(ENVIRONMENT)
 		-n auto --maxprocesses 8 --capture=sys -k "not compile and not export" $(ARGS) \
 		tests/ops/test_row_kernels.py tests/ops/test_layer_details.py tests/ops/test_layers.py \
 		tests/ops/test_values.py tests/ops/test_inplace.py tests/ops/test_large.py \
+		tests/cuda/test_tensor_formulas.py tests/formulas/test_tensor_examples.py \
 		tests/runtime/sanitizer_check.py
 
 # These two need nvcc, but no GPU. The first compiles, links and loads every CUDA kernel, and reads

@@ -31,10 +31,12 @@ def _rotations(x: Tensor) -> Iterator[_Contest]:
     rotate, ours = ops.fused_rotary_position_embedding, library()
 
     def halves(x: Tensor) -> Tensor:
-        return rotate(x, None, None, *(each.to(x.dtype) for each in repeated), None, False)[0]
+        wide_sin, wide_cos = (each.to(x.dtype) for each in repeated)
+        return rotate(x, None, None, wide_sin, wide_cos, None, False)[0]
 
     def pairs(x: Tensor) -> Tensor:
-        return rotate(x, None, None, *(each.to(x.dtype) for each in doubled), position, True)[0]
+        wide_sin, wide_cos = (each.to(x.dtype) for each in doubled)
+        return rotate(x, None, None, wide_sin, wide_cos, position, True)[0]
 
     repeated = [each.repeat(1, 2) for each in (sin, cos)]
     doubled = [each.repeat_interleave(2, 1) for each in (sin, cos)]

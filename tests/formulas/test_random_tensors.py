@@ -17,6 +17,7 @@ from opwright.project import open_project
 from opwright.runtime.building import compile_kernels
 from opwright.runtime.library import kernel_sources
 from opwright.testing.formulas import evaluate
+from support.on_host import load_emulated
 from support.projects import write_project
 from support.random_formulas import FORMS, Operand, RandomFormula
 
@@ -31,18 +32,19 @@ CALLS, EMPTY_CALLS = 12, 3
 class Case:
     """One formula, in a library of its own so that a refusal of its spec fails no other."""
 
-    def __init__(self, number, folder):
+    def __init__(self, number, folder, is_emulated):
         self.formula = RandomFormula(f"{SEED} {number}", FORMS[number % len(FORMS)])
         # Kernels that are compiled together need different names.
         self._double, self._single = f"double{number}", f"single{number}"
         self.spec = self.formula.entry(self._double, "float64", "backward : auto")
         single = self.formula.entry(self._single, "float32")
         self._folder = write_project(folder, self.spec + single)
-        self._package = f"random_tensors{number}"
+        self._package = f"random_{'emulated' if is_emulated else 'tensors'}{number}"
+        self._load = load_emulated if is_emulated else opwright.load
 
     @cached_property
     def _library(self):
-        return opwright.load(self._folder, package=self._package)
+        return self._load(self._folder, package=self._package)
 
     @cached_property
     def _op(self):
@@ -84,11 +86,14 @@ class Case:
         return False
 
 
-@pytest.fixture(scope="module")
-def case_of(tmp_path_factory):
+@pytest.fixture(scope="module", params=["native", "cuda_on_host"])
+def case_of(request, tmp_path_factory):
     @cache
     def batch(start):
-        cases = [Case(n, tmp_path_factory.mktemp("random")) for n in NUMBERS[start:][: len(FORMS)]]
+        cases = [
+            Case(number, tmp_path_factory.mktemp("random"), request.param == "cuda_on_host")
+            for number in NUMBERS[start:][: len(FORMS)]
+        ]
         compile_kernels([source for each in cases for source in each.sources()])
         return cases
 

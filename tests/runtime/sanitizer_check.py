@@ -1,6 +1,7 @@
 """Shows that `make test-asan` would notice a kernel that reads out of bounds."""
 
-from support.projects import run_python, write_files
+from support.on_host import ROW_SUM
+from support.projects import ROOT, run_python, write_files, write_project
 
 FILES = {
     "specs/ops.yaml": """\
@@ -24,4 +25,15 @@ void overrun(const at::Tensor& x, at::Tensor& out) {
 def test_a_read_past_the_end_is_caught(tmp_path):
     folder = write_files(tmp_path, FILES)
     code = f"import opwright, torch; opwright.load({str(folder)!r}).overrun(torch.ones(5))"
+    assert "heap-buffer-overflow" in run_python(code).stderr
+
+
+def test_a_read_past_the_end_is_caught_on_the_emulator(tmp_path):
+    code = f"""
+        import sys, torch
+        sys.path.append({str(ROOT / "tests")!r})
+        from support.on_host import load_emulated, planted
+        headers = planted("teams.cuh", "first + kLanes<Real> <= size", "first < size")
+        load_emulated({str(write_project(tmp_path, ROW_SUM))!r}, "overread", headers).f(torch.ones(5))
+    """
     assert "heap-buffer-overflow" in run_python(code).stderr

@@ -1,4 +1,4 @@
-"""Loads a library so that CPU tensors go to its CUDA kernels, with only the launch replaced."""
+"""Loads a library so that CPU tensors go to its CUDA kernels, which tests/cuda/host emulates."""
 
 from dataclasses import replace
 from functools import cache
@@ -8,27 +8,48 @@ import pytest
 import opwright
 from opwright.runtime import library
 from opwright.runtime.sources import SourceReader
-from support.projects import ROOT
+from support.projects import ROOT, entry
 
 HOST = ROOT / "tests" / "cuda" / "host"
+ROW_SUM = entry(
+    "x - sum(x, over=n)", dtypes="float32", more='infer_meta : {axes : "... n -> ... n"}'
+)
 
 
-@cache
-def emulated_library():
-    shims = {str(path.relative_to(HOST)): path.read_text() for path in HOST.rglob("*.cuh")}
+def planted(name, right, wrong):
+    """A header of tensor formulas, with a fault in it."""
+    path = f"include/opwright/tensor/cuda/{name}"
+    text = (ROOT / "codegen" / "opwright" / "runtime" / path).read_text()
+    assert text.count(right) == 1
+    return {path: text.replace(right, wrong)}
+
+
+def emulator_files():
+    return {str(path.relative_to(HOST)): path.read_text() for path in HOST.rglob("*.*")}
+
+
+def load_emulated(folder, package, headers=None):
+    """`headers` take the place of Opwright's own."""
     real_read = SourceReader.read
 
     def cuda_as_cpu(reader, op):
         if not (cuda := real_read(reader, op).get("cuda")):
             return {}
-        files = {**cuda.files, **shims, "host.cpp": f'#include "{cuda.units[0]}"\n'}
-        host = replace(cuda, device="cpu", units=("host.cpp",), files=files)
+        unit = f"{op.name}_on_host.cpp"
+        files = {**cuda.files, **emulator_files(), **(headers or {})}
+        files[unit] = f'#include "{cuda.units[0]}"\n'
+        host = replace(cuda, device="cpu", units=(unit,), files=files)
         return dict.fromkeys(("cpu", "cuda"), replace(host, flags=(*cuda.flags, "-O1")))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SourceReader, "read", cuda_as_cpu)
-        package = opwright.load(ROOT, package="emulated")
-    sources = library.kernel_sources("emulated", "cpu")
+        loaded = opwright.load(folder, package=package)
+    sources = library.kernel_sources(package, "cpu")
     assert sources
-    assert all("/cuda/" in source.files["host.cpp"] for source in sources)
-    return package
+    assert all("/cuda/" in source.files[source.units[0]] for source in sources)
+    return loaded
+
+
+@cache
+def emulated_library():
+    return load_emulated(ROOT, "emulated")

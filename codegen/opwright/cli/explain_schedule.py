@@ -13,7 +13,7 @@ from opwright.spec.model import Op
 def _result(schedule: Schedule, step: Reduce) -> str:
     node = step.node
     name = schedule.names.get(along("load", node, over=()))
-    text = f"{step.word} over {' '.join(schedule.frame.ordered(node.over[node.op == 'put' :]))}"
+    text = f"{step.word} over {' '.join(schedule.frame.ordered(node.over[step.is_scatter :]))}"
     return f"{name} ({text})" if name else text
 
 

@@ -6,7 +6,7 @@ from opwright.base.build_options import BuildOptions
 from opwright.emit.cpp.formulas import header_view, source_view
 from opwright.emit.cpp.functions import function_view
 from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
-from opwright.emit.cpp.tensor_formulas import stages_view
+from opwright.emit.cpp.tensor_formulas import tensor_source_view
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
 from opwright.emit.spmd import spmd_view
@@ -17,17 +17,16 @@ from opwright.spec.model import Library, Op
 
 
 def _kernel_files(op: Op) -> dict[str, str]:
+    paths = {device: source_path(op, device) for device in compiled_devices(op)}
+    if op.formula and not op.is_elementwise:
+        views = {path: tensor_source_view(op, device) for device, path in paths.items()}
+        return {path: render("tensor_formula.cpp", view) for path, view in views.items()}
     kind, view = ("formula", source_view) if op.formula else ("function", function_view)
     files = {}
-    for device in compiled_devices(op):
-        files[source_path(op, device)] = render(f"{kind}.cpp", source := view(op, device))
-    if op.formula and files:
-        name, header = (
-            ("formula", header_view) if op.is_elementwise else ("tensor_formula", stages_view)
-        )
-        files[header_path(op)] = render(f"{name}.h", header(op))
-    elif files:
-        files[header_path(op)] = render("function.h", source)
+    for device, path in paths.items():
+        files[path] = render(f"{kind}.cpp", source := view(op, device))
+    if files:
+        files[header_path(op)] = render(f"{kind}.h", header_view(op) if op.formula else source)
     return files
 
 

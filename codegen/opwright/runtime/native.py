@@ -26,9 +26,9 @@ _RUNTIME_UNITS = {
     "autograd": """transforms/autograd transforms/backward_node transforms/gradients
         transforms/inplace callbacks module table""",
     "dispatch": """dispatch kernels layout plan storage transforms/autocast transforms/batching
-        formula/execution formula/formula formula/grid formula/operands formula/promotion
-        formula/staging formula/summing formula/tensor_formula hand_written/hand_written
-        hand_written/results hand_written/unboxing""",
+        formula/execution formula/formula formula/grid formula/launching formula/operands
+        formula/promotion formula/staging formula/summing formula/tensor_formula
+        hand_written/hand_written hand_written/results hand_written/unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
@@ -56,8 +56,8 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     # Integers wrap and products round as in torch. A hand-written kernel makes its own choices.
     common = _COMMON_FLAGS if source.is_formula else ("-fvisibility=hidden", "-fno-math-errno")
     if source.device == "cuda":
-        lambdas = () if source.is_formula else ("--extended-lambda",)
-        flags = (*(f"-Xcompiler={flag}" for flag in common), *lambdas)
+        own = "--fmad=false" if source.is_formula else "--extended-lambda"
+        flags = (*(f"-Xcompiler={flag}" for flag in common), own)
     else:
         threads = () if source.is_formula else targets.thread_flags()
         flags = (*common, *threads, *_extra_flags())

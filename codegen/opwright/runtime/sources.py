@@ -108,7 +108,9 @@ class SourceReader:
     def read(self, op: Op) -> dict[str, KernelSource]:
         found = {}
         for device, main in op.kernel.sources.items():
-            own = {name: self.generated_text(name) for name in (f"_kernels/{op.name}.h", main)}
+            has_header = isinstance(op.kernel, HandWritten) or op.kernel.axes is None
+            names = [f"_kernels/{op.name}.h"] * has_header + [main]
+            own = {name: self.generated_text(name) for name in names}
             if isinstance(op.kernel, HandWritten):
                 found[device] = self._function(op, op.kernel, device, own)
             else:

@@ -28,7 +28,7 @@ class Loop:
 
     @cached_property
     def steps(self) -> list[Step]:
-        return [s for each in self.body for s in (each.steps if isinstance(each, Loop) else [each])]
+        return [s for each in self.body for s in steps_in(each)]
 
     @property
     def is_innermost(self) -> bool:
@@ -43,6 +43,10 @@ class Loop:
 
 #: The loops around a place, the outermost first.
 Path = tuple[Loop, ...]
+
+
+def steps_in(part: Step | Loop) -> list[Step]:
+    return part.steps if isinstance(part, Loop) else [part]
 
 
 def cost_of(nodes: Sequence[Expr]) -> int:
@@ -93,7 +97,7 @@ class Schedule:
         Indices are checked before anything is written, and a scatter holds up no other's threads.
         """
         axis = step.domain[depth]
-        scatters = isinstance(step, Reduce) and step.node.op == "put" and axis not in step.kept
+        scatters = isinstance(step, Reduce) and step.is_scatter and axis not in step.kept
         return axis, isinstance(step, Check) and not self._reads(step), scatters
 
     def _sharing(self, seed: Step, waiting: Sequence[Step], depth: int) -> list[Step]:
@@ -170,7 +174,7 @@ class Schedule:
         patterns = [*frame.inputs.values(), *frame.outputs.values()]
         reductions = [step.node.over for step in self.producers.values()]
         placed = [node.over for node in nodes if node.op in ("index", "load")]
-        placed += (step.node.over[:1] for step in self.producers.values() if step.node.op == "put")
+        placed += (step.node.over[:1] for step in self.producers.values() if step.is_scatter)
         free = set(frame.order).difference(frame.counts, *placed) - {ELLIPSIS}
         return {
             outer: inner

@@ -46,6 +46,10 @@ class Reduce(Step):
         return _WORDS.get(self.node.op, self.node.op)
 
     @property
+    def is_scatter(self) -> bool:
+        return self.node.op == "put"
+
+    @property
     def kept(self) -> frozenset[str]:
         """The loops of which each turn gives a result of its own."""
         return self.node.axes.difference(self.node.over)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from opwright.formula.dtypes import DTYPES
 from opwright.formula.expr import Expr
-from opwright.schedule.loops import Loop, Schedule
+from opwright.schedule.loops import Schedule, steps_in
 from opwright.schedule.steps import Reduce, Step, Store
 
 _ACCUMULATOR_BYTES = 4
@@ -48,7 +48,6 @@ def bytes_moved(schedule: Schedule, itemsize: int) -> dict[tuple[str, ...], int]
     """For each set of axes, the bytes for each of its elements. The largest set comes first."""
     total = Counter[tuple[str, ...]]()
     for stage in schedule.body:
-        steps = stage.steps if isinstance(stage, Loop) else [stage]
-        for axes, count in _moved(schedule, steps, itemsize):
+        for axes, count in _moved(schedule, steps_in(stage), itemsize):
             total[schedule.frame.ordered(axes)] += count
     return dict(sorted(total.items(), key=lambda pair: (-len(pair[0]), pair[0])))

@@ -39,7 +39,7 @@ struct IntegerFormula {
 
   template <typename Float, typename Bool>
   OPWRIGHT_INLINE void apply(Int x, Int y, Int& out) const {
-    out = Int(x + y);
+    out = math::add<Int>(x, y);
   }
 };
 

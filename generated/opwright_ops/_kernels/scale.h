@@ -57,7 +57,9 @@ struct IntegerFormula {
 
   template <typename Float, typename Bool>
   OPWRIGHT_INLINE void apply(Int x, Int& out) const {
-    out = math::where(math::mask<Bool>(bias_after_scale), Int(Int(x * Int(scale)) + Int(bias)), Int(Int(x + Int(bias)) * Int(scale)));
+    const Int t = math::add<Int>(math::multiply<Int>(x, Int(scale)), Int(bias));
+    const Int t2 = math::multiply<Int>(math::add<Int>(x, Int(bias)), Int(scale));
+    out = math::where(math::mask<Bool>(bias_after_scale), t, t2);
   }
 };
 

@@ -21,7 +21,7 @@ struct IntegerFormula {
 
   template <typename Float, typename Bool>
   OPWRIGHT_INLINE void apply(Int x, Int y, Int& out) const {
-    out = Int(x - y);
+    out = math::subtract<Int>(x, y);
   }
 };
 

@@ -17,7 +17,7 @@ class Accumulator:
         schedule = context.schedule
         self._kind = schedule.program.typer.kind_of(node)
         self.start, self.home = schedule.start_of(step), schedule.homes[step]
-        self.is_scatter = node.op == "put"
+        self.is_scatter = step.is_scatter
         #: The axes of its array.
         self.columns = context.frame.ordered(step.kept - {loop.axis for loop in self.start})
         self._result = along("load", node, over=())
@@ -29,14 +29,27 @@ class Accumulator:
     def _product(self, axes: tuple[str, ...]) -> str:
         return " * ".join(self._context.sizes[axis] for axis in axes) or "1"
 
+    def _buffer_type(self, axes: tuple[str, ...]) -> str:
+        element = "Real" if self._kind == Kind.FLOATING else "int64_t"
+        return f"Temporary<Real, {element}, {len(axes)}>"
+
+    def _extent(self, wanted: str) -> tuple[str, str]:
+        """The rows and the width of its array."""
+        rows, width = self._product(self.columns[:-1]), self._product(self.columns[-1:])
+        return f"{wanted} ? {rows} : 0" if wanted else rows, width
+
+    @property
+    def _divisor(self) -> str:
+        count = self._product(self._context.frame.ordered(self._node.over))
+        return count * (self._node.op in ("mean", "centre"))
+
     def allocate(self, block: Block, wanted: str) -> None:
         """Make the buffer for its result, if it needs one. `wanted` tests whether it is used."""
         if not (axes := self._context.schedule.held_axes(self._step)):
             return
-        type_ = "Real" if self._kind == Kind.FLOATING else "int64_t"
         sizes = ", ".join(self._context.sizes[axis] for axis in axes)
         memory = block.namer.fresh(f"{self._word}_memory")
-        block.lines.append(f"Temporary<Real, {type_}, {len(axes)}> {memory}({sizes});")
+        block.lines.append(f"{self._buffer_type(axes)} {memory}({sizes});")
         name = block.define("auto", self._word, f"{memory}.view()")
         self._context.buffers[self._node] = Memory(name, axes)
         if self.is_scatter:
@@ -54,8 +67,7 @@ class Accumulator:
         if not self.columns:
             block.lines.append(f"{self._type()} {self.name};")
             return
-        rows, width = self._product(self.columns[:-1]), self._context.sizes[self.columns[-1]]
-        rows = f"{wanted} ? {rows} : 0" if wanted else rows
+        rows, width = self._extent(wanted)
         block.lines.append(f"Columns<{self._type()}> {self.name}({{{rows}, {width}}});")
 
     def _row(self, block: Block) -> str:
@@ -101,9 +113,7 @@ class Accumulator:
         return f"add_one({self.name}, {terms});"
 
     def finish(self, block: Block) -> None:
-        node, memory = self._node, self._context.buffers.get(self._node)
-        count = self._product(self._context.frame.ordered(node.over))
-        divisor = count * (node.op in ("mean", "centre"))
+        memory, divisor = self._context.buffers.get(self._node), self._divisor
         if memory and self.columns:
             first = block.positions(memory, dict.fromkeys(self.columns, "0"))
             arguments = filter(None, (f"{memory.name}.address({first})", divisor))

@@ -73,7 +73,7 @@ class Block(CppStatements):
         return Block(self.context, namer, self.known, loops, axis if is_lane else None)
 
     def enclose(self, opening: str, inner: "Block", closing: str = "}") -> None:
-        self.lines += [opening, *(f"  {line}" for line in inner.lines), closing]
+        self.lines += [opening, *(f"  {line}".rstrip() for line in inner.lines), closing]
 
     def define(self, type_: str, wanted: str, text: str) -> str:
         self.lines.append(f"const {type_} {(name := self.namer.fresh(wanted))} = {text};")

@@ -19,8 +19,7 @@ _ALIASES = {
     Kind.FLOATING: {"Int": "int64_t", "Real": "Compute<T>"},
     Kind.COMPLEX: {"Int": "int64_t", "Real": "Part<Compute<T>>", "Complex": "Compute<T>"},
 }
-_DRIVERS = {"cpu": "cpu.h", "cuda": "cuda.cuh"}
-_TENSOR_DRIVER = ("tensor/cpu.h", "tensor::kernel")
+DRIVERS = {"cpu": "cpu.h", "cuda": "cuda.cuh"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +140,6 @@ def header_view(op: Op) -> HeaderView:
 
 
 def source_view(op: Op, device: str) -> SourceView:
-    driver, entry = (_DRIVERS[device], f"{device}::kernel") if op.is_elementwise else _TENSOR_DRIVER
+    driver, entry = DRIVERS[device], f"{device}::kernel"
     groups = kernel_groups(op, device, lambda d: f"{entry}<{functor_name(d.kind)}<{d.cpp}>>")
     return SourceView(origin(op), op.name, namespace(op), driver, f"../{op.name}.h", groups)

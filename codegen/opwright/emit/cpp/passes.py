@@ -143,7 +143,7 @@ class StepWriter:
         roots = [value for step in steps for value in step.values]
         nodes = postorder(roots, lambda node: node in block.known or is_source(node))
         self._loads([node for node in nodes if node.op == "load"])
-        scatters = (step for step in steps if isinstance(step, Reduce) and step.node.op == "put")
+        scatters = (step for step in steps if isinstance(step, Reduce) and step.is_scatter)
         block.bind([*keeps, *(s.values[1] for s in scatters if not s.values[1].uniform)])
         for node, memory in keeps.items():
             line = self.line(memory, {})

@@ -24,12 +24,14 @@ _KEYWORDS_AND_MACROS = """
     using virtual void volatile while xor xor_eq
 """
 _OWN_NAMES = """
-    add_one apply are_dense attributes call check_index for_each for_each_row for_lanes lanes math
-    number_as padded rounded run std tensor threads to_floats
+    add_one apply are_dense attributes call check_index device for_all_lanes for_each for_each_row
+    for_lanes grid lanes launch_stage math number_as padded rounded row run stage std team tensor
+    threads to_floats
 """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.
 _SAFE = re.compile(r"(?!s[ait]_|sigev_|\w*_t$)[a-z][a-z0-9_]*")
+_WRAPPING = frozenset({"add", "subtract", "multiply"})
 _PLAIN = re.compile(r"[A-Za-z0-9_ `.]")
 
 #: The C++ type of each kind: for one element or vector, and for what attributes alone decide.
@@ -122,6 +124,8 @@ class CppStatements(Statements):
             return self._cast(node, args[0])
         if op == "detach":
             return self._bracketed(node.args[0], args[0])
+        if op in _WRAPPING and kind == Kind.INTEGER and not (node.uniform or self._typer.frame):
+            return f"math::{op}<{type_}>({', '.join(args)})"
         if op in INFIX:
             text = self._infix(INFIX[op], node.args, args)
             # C++ widens bools and small integers to int. Wrap around as the dtype does.

@@ -1,13 +1,15 @@
-"""The view of a tensor formula's header: its operands, its sizes, and its loops."""
+"""The view of a tensor formula's source file: its operands, its sizes, and its loops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
 from opwright.emit.cpp.blocks import LANE_TYPES, Context
-from opwright.emit.cpp.formulas import functor_name
-from opwright.emit.cpp.kernel_lists import namespace
-from opwright.emit.cpp.loops import LoopWriter
+from opwright.emit.cpp.cpu_loops import CpuWriter
+from opwright.emit.cpp.cuda_loops import CudaWriter
+from opwright.emit.cpp.formulas import DRIVERS, functor_name
+from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
+from opwright.emit.cpp.nests import NestWriter
 from opwright.emit.cpp.spelling import Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
 from opwright.emit.text import comment, origin
@@ -18,6 +20,10 @@ from opwright.formula.lower import Program
 from opwright.schedule.loops import schedule_of
 from opwright.spec.model import Op
 
+_WRITERS: Mapping[str, Callable[[Context, Namer, Mapping[str, str]], NestWriter]] = {
+    "cpu": CpuWriter,
+    "cuda": CudaWriter,
+}
 _WIDEST = {Kind.BOOL: "bool", Kind.INTEGER: "int64_t", Kind.FLOATING: "Real"}
 
 
@@ -32,14 +38,17 @@ class StagesView:
     members: tuple[str, ...]
     initialisers: tuple[str, ...]
     setup: tuple[str, ...]
-    body: tuple[str, ...]
+    functions: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class TensorHeaderView:
+class TensorSourceView:
     origin: str
+    op: str
     namespace: str
+    driver: str
     kernels: tuple[StagesView, ...]
+    groups: tuple[KernelGroup, ...]
 
 
 def _stored_type(word: str, kind: Kind, program: Program, frame: Frame) -> str:
@@ -77,7 +86,7 @@ def _joins(context: Context) -> Iterator[str]:
         yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
 
 
-def _stages(op: Op, kind: Kind) -> StagesView:
+def _stages(op: Op, kind: Kind, device: str) -> StagesView:
     kernel = op.formula
     assert kernel and kernel.frame and op.infer_meta
     frame = kernel.frame
@@ -87,17 +96,20 @@ def _stages(op: Op, kind: Kind) -> StagesView:
     sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in frame.order}
     uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
     context = Context(schedule, frame, uniforms, operands, sizes, types)
-    body = LoopWriter(context, namer, is_selective=bool(op.output_mask)).lines()
+    wants = {name: namer.fresh(f"wants_{name}") for name in frame.outputs if op.output_mask}
+    writer = _WRITERS[device](context, namer, wants)
+    functions = writer.functions()
 
     def declaration(name: str) -> str:
         axes = patterns[name]
-        rest = f", {axes.index(ELLIPSIS)}" if ELLIPSIS in axes else ""
+        rest = f", {axes.index(ELLIPSIS)}" if ELLIPSIS in axes and device == "cpu" else ""
         shape = f"  // {' '.join(axes)}" * bool(axes)
         return f"Tensor<Real, {types[name]}, {len(axes)}{rest}> {operands[name]};{shape}"
 
     first, *others = [
         *(f"{name}(call.operands[{index}])" for index, name in enumerate(operands.values())),
         *(f"{name}(call.sizes[{index}])" for index, name in enumerate(sizes.values())),
+        *(f"{flag}({operands[name]}.is_wanted())" for name, flag in wants.items()),
     ]
     initialisers = ",\n".join([f": {first}", *(f"  {each}" for each in others)]) + " {"
     setup = [*uniforms.setup(), *_joins(context)]
@@ -110,19 +122,27 @@ def _stages(op: Op, kind: Kind) -> StagesView:
         (
             *map(declaration, types),
             *(f"int64_t {n};" for n in sizes.values()),
+            *(f"bool {flag};" for flag in wants.values()),
             *uniforms.declarations(),
+            *writer.members,
         ),
         tuple(initialisers.splitlines()),
         (
             *["const Number* const attributes = call.attributes;"] * uniforms.reads_attributes,
             *setup,
         ),
-        tuple(f"    {line}".rstrip() for line in body),
+        tuple(f"  {line}".rstrip() for line in functions),
     )
 
 
-def stages_view(op: Op) -> TensorHeaderView:
+def tensor_source_view(op: Op, device: str) -> TensorSourceView:
     assert op.formula
-    return TensorHeaderView(
-        origin(op), namespace(op), tuple(_stages(op, k) for k in op.formula.programs)
+    kinds = sorted({dtype.kind for dtype in op.formula.dtypes[device]})
+    return TensorSourceView(
+        origin(op),
+        op.name,
+        namespace(op),
+        f"tensor/{DRIVERS[device]}",
+        tuple(_stages(op, kind, device) for kind in kinds),
+        kernel_groups(op, device, lambda d: f"tensor::kernel<{functor_name(d.kind)}<{d.cpp}>>"),
     )

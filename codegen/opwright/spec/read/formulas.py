@@ -158,10 +158,6 @@ def read_formula_kernel(
 
     if frame:
         frame = _with_counts(frame, formulas, node.span)
-        if "cpu" not in dtypes:
-            message, hint = "a formula with axes runs only on the CPU", "list `cpu` in `dtypes`"
-            raise MistakeError("formula-type", message, node.span, hint)
-        dtypes = {"cpu": dtypes["cpu"]}
     for dtype in (dtype for listed in dtypes.values() for dtype in listed):
         if dtype.kind not in formulas:
             hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"

@@ -164,9 +164,7 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
   const at::Tensor& output = binding.first_output();
   const c10::Device device = output.device();
   const c10::DeviceGuard guard(device);
-  void* stream = device.is_cpu()
-                     ? nullptr
-                     : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+  void* const stream = current_stream(device);
   std::optional<at::TensorIterator> iterator;
   const bool converts = binding.needs_conversion(kernel);
   if (converts || !dense) {
@@ -185,6 +183,12 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
 }
 
 }  // namespace
+
+void* current_stream(c10::Device device) {
+  return device.is_cpu()
+             ? nullptr
+             : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+}
 
 void check_readable(const Op& op, const Tensors& tensors) {
   for (const at::Tensor* tensor : tensors) {

@@ -6,6 +6,9 @@
 
 namespace opwright {
 
+// Null for the CPU, where the tests emulate a device.
+void* current_stream(c10::Device device);
+
 // Raises for a dtype that no formula can read.
 void check_readable(const Op& op, const Tensors& tensors);
 

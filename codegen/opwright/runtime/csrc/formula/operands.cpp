@@ -124,10 +124,11 @@ void TensorOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& pla
   }
 }
 
-c10::SmallVector<Strided, 8> TensorOperands::of_sample(int64_t sample) const {
-  c10::SmallVector<Strided, 8> moved = operands_;
+c10::SmallVector<Strided, 8> moved_to_sample(c10::ArrayRef<Strided> operands,
+                                             c10::IntArrayRef batch_strides, int64_t sample) {
+  c10::SmallVector<Strided, 8> moved(operands);
   for (size_t i = 0; i < moved.size(); ++i) {
-    moved[i].data += sample * batch_strides_[i];
+    moved[i].data += sample * batch_strides[i];
   }
   return moved;
 }

@@ -1,4 +1,4 @@
-// Describes the tensors of a call to the kernel of a tensor formula.
+// Describes the tensors of a call to the CPU kernel of a tensor formula.
 #pragma once
 
 #include <opwright/tensor/abi.h>
@@ -6,6 +6,9 @@
 #include "plan.h"
 
 namespace opwright {
+
+c10::SmallVector<Strided, 8> moved_to_sample(c10::ArrayRef<Strided> operands,
+                                             c10::IntArrayRef batch_strides, int64_t sample);
 
 class TensorOperands {
  public:
@@ -19,7 +22,9 @@ class TensorOperands {
   void add_input(const at::Tensor* tensor, int64_t largest);
 
   // Those of one sample of the batch.
-  c10::SmallVector<Strided, 8> of_sample(int64_t sample) const;
+  c10::SmallVector<Strided, 8> of_sample(int64_t sample) const {
+    return moved_to_sample(operands_, batch_strides_, sample);
+  }
   const Strided* data() const { return operands_.data(); }
 
  private:

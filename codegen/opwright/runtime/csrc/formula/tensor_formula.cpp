@@ -1,10 +1,11 @@
-// The CPU and meta kernel of every tensor formula: checks, allocates and executes.
+// The backend kernel of every tensor formula: checks, allocates and executes.
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include "formula/execution.h"
 #include "formula/grid.h"
+#include "formula/launching.h"
 #include "formula/operands.h"
 #include "kernels.h"
 #include "memory.h"
@@ -32,9 +33,8 @@ void run_samples(const Kernel& kernel, const TensorOperands& operands, const Ten
   }
 }
 
-void execute_stages(const Op& op, const Promotion& promotion, const Plan& plan, Arguments arguments,
-                    Arguments outputs) {
-  const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
+void run_on_cpu(const Op& op, const Promotion& promotion, const Kernel& kernel, const Plan& plan,
+                Arguments arguments, Arguments outputs) {
   TensorOperands operands(plan.placed, kernel, op.formula->batched);
   int64_t largest = 0;
   for (const Arguments values : {arguments, outputs}) {
@@ -86,10 +86,6 @@ void run_tensor_formula(const Call& call) {
   const Tensors tensors = tensor_operands(op, arguments);
   check_readable(op, tensors);
   const c10::Device device = common_device(op, tensors);
-  TORCH_CHECK_NOT_IMPLEMENTED(device.is_cpu() || device.is_meta(), op.name,
-                              " is a formula with `axes`, and has a kernel only for the CPU. It "
-                              "cannot take tensors on ",
-                              device);
   const Promotion promotion = promote(op, arguments, device.type());
   const std::shared_ptr<const Plan> plan = op.planner->plan(arguments, promotion.dtype);
 
@@ -111,8 +107,10 @@ void run_tensor_formula(const Call& call) {
                              ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype)
                              : at::empty_symint(sizes, at::TensorOptions(dtype).device(device)));
   }
-  if (device.is_cpu()) {
-    execute_stages(op, promotion, *plan, arguments, outputs);
+  if (!device.is_meta()) {
+    const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
+    kernel.run ? run_on_cpu(op, promotion, kernel, *plan, arguments, outputs)
+               : launch_stages(op, promotion, kernel, *plan, arguments, outputs, device);
   }
   if (!call.in_place) {
     return call.finish(outputs);

@@ -43,10 +43,12 @@ struct Launch {
   void* stream;
 };
 
-struct TensorCall;  // in tensor/abi.h
+// These are in tensor/abi.h.
+struct TensorCall;
+struct Device;
 
 // For one dtype: an elementwise formula, with `loop` or `launch`, a hand-written function, with
-// `call`, or a tensor formula, with `run`.
+// `call`, or a tensor formula, with `run` or `run_on_device`.
 struct Kernel {
   c10::ScalarType dtype;
   const c10::ScalarType* operand_dtypes;
@@ -56,6 +58,7 @@ struct Kernel {
   // `values` points at each argument of the op, and then at each output.
   void (*call)(void* const* values);
   void (*run)(const TensorCall& call) = nullptr;
+  void (*run_on_device)(const TensorCall& call, const Device& device) = nullptr;
 };
 
 struct KernelList {

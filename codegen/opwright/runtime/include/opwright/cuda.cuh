@@ -7,12 +7,6 @@
 
 #include <utility>
 
-#ifdef __CUDA_ARCH__
-#define OPWRIGHT_UNROLL _Pragma("unroll")
-#else
-#define OPWRIGHT_UNROLL
-#endif
-
 namespace opwright::cuda {
 
 template <typename Formula, typename Outputs = typename Formula::Outputs,

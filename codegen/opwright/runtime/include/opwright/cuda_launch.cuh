@@ -1,4 +1,5 @@
-// The only code that needs a GPU. Tests swap this header for one that runs on the host.
+// Launches kernels. It avoids `<<<>>>`, so that a C++ compiler can build it for the tests'
+// emulator.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,9 +8,32 @@
 #include <stdexcept>
 #include <string>
 
+#ifdef __CUDA_ARCH__
+#define OPWRIGHT_UNROLL _Pragma("unroll")
+#else
+#define OPWRIGHT_UNROLL
+#endif
+
 namespace opwright::cuda {
 
 inline constexpr int kBlockSize = 256;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    throw std::runtime_error(std::string("a CUDA call failed: ") + cudaGetErrorString(status));
+  }
+}
+
+// The runtime has made the tensors' device current.
+template <typename... Arguments>
+void launch_kernel(void (*kernel)(Arguments...), dim3 blocks, dim3 threads, void* stream,
+                   const Arguments&... arguments) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = blocks;
+  config.blockDim = threads;
+  config.stream = static_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
 
 // Without the second bound, ptxas spills a few registers if that lets one more block fit.
 template <typename Body>
@@ -21,14 +45,11 @@ __global__ void __launch_bounds__(kBlockSize, 1)
   }
 }
 
-// Calls `body(thread)` for each thread. The runtime has made the tensors' device current.
+// Calls `body(thread)` for each thread.
 template <typename Body>
 void launch(const Body& body, int64_t threads, void* stream) {
-  const auto blocks = static_cast<unsigned>((threads + kBlockSize - 1) / kBlockSize);
-  run_threads<<<blocks, kBlockSize, 0, static_cast<cudaStream_t>(stream)>>>(body, threads);
-  if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA kernel launch failed: ") +
-                             cudaGetErrorString(status));
+  if (const auto blocks = static_cast<unsigned>((threads + kBlockSize - 1) / kBlockSize)) {
+    launch_kernel(run_threads<Body>, blocks, kBlockSize, stream, body, threads);
   }
 }
 

@@ -93,6 +93,12 @@ template <typename... T>
 struct Types {};
 
 template <typename... T>
+const c10::ScalarType* dtypes_of(Types<T...>) {
+  static constexpr c10::ScalarType kDTypes[] = {kDType<T>...};
+  return kDTypes;
+}
+
+template <typename... T>
 auto indices(Types<T...>) -> std::index_sequence_for<T...>;
 
 }  // namespace opwright

@@ -123,12 +123,34 @@ OPWRIGHT_OWN(tanh)
 
 // Arithmetic
 
+template <typename T, bool = std::is_integral_v<T> && std::is_signed_v<T>>
+struct WrappingOf {
+  using type = std::conditional_t<std::is_integral_v<T> && sizeof(T) < 4, uint32_t, T>;
+};
+
+template <typename T>
+struct WrappingOf<T, true> : WrappingOf<std::make_unsigned_t<T>> {};
+
+// The type in which T wraps around when it overflows. nvcc has no `-fwrapv` for device code.
+template <typename T>
+using Wrapping = typename WrappingOf<T>::type;
+
+#define OPWRIGHT_WRAPPING(name, symbol)             \
+  template <typename T>                             \
+  OPWRIGHT_INLINE T name(T x, T y) {                \
+    return T(Wrapping<T>(x) symbol Wrapping<T>(y)); \
+  }
+OPWRIGHT_WRAPPING(add, +)
+OPWRIGHT_WRAPPING(subtract, -)
+OPWRIGHT_WRAPPING(multiply, *)
+#undef OPWRIGHT_WRAPPING
+
 template <typename T>
 OPWRIGHT_INLINE T negative(T x) {
   if constexpr (kIsVector<T>) {
     return x.neg();  // at::vec's unary minus is 0 - x, which loses the sign of zero
   } else {
-    return T(-x);
+    return T(-Wrapping<T>(x));
   }
 }
 
@@ -139,7 +161,7 @@ OPWRIGHT_INLINE auto abs(T x) {
   } else if constexpr (std::is_unsigned_v<T>) {
     return x;
   } else if constexpr (std::is_integral_v<T>) {
-    return T(x < 0 ? -x : x);
+    return x < 0 ? math::negative(x) : x;
   } else {
     return std::abs(x);
   }

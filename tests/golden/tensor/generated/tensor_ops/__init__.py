@@ -30,6 +30,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-06) -> Tensor:
         scale = rsqrt(mean(x * x, over=n) + eps)
         out = x * scale * weight
 
-    Kernels on cpu: float16, bfloat16, float32, float64.
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
     return (_traced if _compiling() else _eager).rms_norm(x, weight, eps)

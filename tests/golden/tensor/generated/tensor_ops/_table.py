@@ -29,9 +29,11 @@ OPS = (
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm_double_grad.cpp",
+                "cuda": "_kernels/cuda/rms_norm_double_grad.cu",
             },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
             },
             variants={
                 "floating": Variant(("floating", "floating", "floating"), reads=("x", "weight", "out_grad", "x_grad_grad", "weight_grad_grad"), dtypes=("x", "weight", "out_grad")),
@@ -58,9 +60,11 @@ OPS = (
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm_grad.cpp",
+                "cuda": "_kernels/cuda/rms_norm_grad.cu",
             },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "weight", "out_grad"), dtypes=("x", "weight")),
@@ -96,9 +100,11 @@ OPS = (
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm.cpp",
+                "cuda": "_kernels/cuda/rms_norm.cu",
             },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "weight")),

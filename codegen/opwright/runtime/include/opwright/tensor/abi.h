@@ -55,4 +55,10 @@ struct TensorCall {
   Threads threads;
 };
 
+struct Device {
+  void* stream;
+  // Memory with no values yet, which stays valid for all that the call puts on the stream.
+  c10::function_ref<void*(int64_t bytes)> allocate;
+};
+
 }  // namespace opwright

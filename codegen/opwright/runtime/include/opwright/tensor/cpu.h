@@ -233,12 +233,6 @@ C10_ALWAYS_INLINE void check_index(Lanes lanes, Floats<Real> is_wrong, const Lon
   }
 }
 
-template <typename... T>
-const c10::ScalarType* dtypes_of(Types<T...>) {
-  static constexpr c10::ScalarType kDTypes[] = {kDType<T>...};
-  return kDTypes;
-}
-
 template <typename Formula>
 Kernel kernel() {
   return {kDType<typename Formula::Element>,

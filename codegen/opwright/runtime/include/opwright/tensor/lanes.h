@@ -17,6 +17,9 @@ template <typename Real>
 using Floats = at::vec::Vectorized<Real>;
 
 template <typename Real>
+using Bools = Floats<Real>;
+
+template <typename Real>
 inline constexpr int kLanes = Floats<Real>::size();
 
 // The lanes that a step of a loop works on: all of them, or the first few.

@@ -2,9 +2,69 @@
 // ops.yaml: `rms_norm`
 #include <opwright/tensor/cpu.h>
 
-#include "../rms_norm.h"
-
 namespace opwright::op_rms_norm {
+namespace {
+
+using namespace tensor;
+
+// ... n, n -> ... n
+// scale = rsqrt(mean(x * x, over=n) + eps)
+// out = x * scale * weight
+template <typename T>
+struct FloatingFormula {
+  using Element = T;
+  using Real = Compute<T>;
+  using Float = Floats<Real>;
+  using Bool = Bools<Real>;
+  using Long = Longs<Real>;
+  using Operands = Types<T, T, Real>;
+
+  Tensor<Real, T, 2, 0> out;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1> weight;  // n
+  int64_t rest_size;
+  int64_t n_size;
+  Real eps;
+
+  explicit FloatingFormula(const TensorCall& call)
+      : out(call.operands[0]),
+        x(call.operands[1]),
+        weight(call.operands[2]),
+        rest_size(call.sizes[0]),
+        n_size(call.sizes[1]) {
+    const Number* const attributes = call.attributes;
+    eps = Real(number_as<double>(attributes[0]));
+  }
+
+  void run(const Threads& threads) const {
+    for_each_row(threads, rest_size, n_size * 8, [=, *this](int64_t rest) OPWRIGHT_STEP {
+      Sum<Real> mean_so_far;
+      {
+        const auto x_line = x.line(rest, kAlong);
+        for_lanes<Real>(threads, n_size, 3, are_dense(x_line),
+                        [=](int64_t n, auto lanes, auto& mean_so_far) OPWRIGHT_STEP {
+          const Float x_value = x_line.load(n, lanes);
+          mean_so_far.add(lanes, x_value * x_value);
+        }, mean_so_far);
+      }
+      const Float mean = mean_so_far.total(n_size);
+      const Float scale = math::rsqrt(mean + Float(eps));
+      {
+        const auto x_line = x.line(rest, kAlong);
+        const auto weight_line = weight.line(kAlong);
+        const auto out_line = out.line(rest, kAlong);
+        for_lanes<Real>(threads, n_size, 5, are_dense(x_line, weight_line, out_line),
+                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          const Float x_value = x_line.load(n, lanes);
+          const Float weight_value = weight_line.load(n, lanes);
+          out_line.store(n, lanes, x_value * scale * weight_value);
+        });
+      }
+    });
+  }
+};
+
+}  // namespace
 
 OPWRIGHT_BEGIN_KERNELS(rms_norm)
   tensor::kernel<FloatingFormula<c10::Half>>(),

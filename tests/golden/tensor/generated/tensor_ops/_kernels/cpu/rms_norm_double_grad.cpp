@@ -2,9 +2,166 @@
 // ops.yaml: derived from `rms_norm`
 #include <opwright/tensor/cpu.h>
 
-#include "../rms_norm_double_grad.h"
-
 namespace opwright::op_rms_norm_double_grad {
+namespace {
+
+using namespace tensor;
+
+// ... n, n, ... n, ... n, n -> ... n, n, ... n
+template <typename T>
+struct FloatingFormula {
+  using Element = T;
+  using Real = Compute<T>;
+  using Float = Floats<Real>;
+  using Bool = Bools<Real>;
+  using Long = Longs<Real>;
+  using Operands = Types<T, Real, T, T, Real, T, T, Real>;
+
+  Tensor<Real, T, 2, 0> x_grad;  // ... n
+  Tensor<Real, Real, 1> weight_grad;  // n
+  Tensor<Real, T, 2, 0> out_grad_grad;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1> weight;  // n
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
+  Tensor<Real, T, 2, 0> x_grad_grad;  // ... n
+  Tensor<Real, Real, 1> weight_grad_grad;  // n
+  int64_t rest_size;
+  int64_t n_size;
+  bool wants_x_grad;
+  bool wants_weight_grad;
+  bool wants_out_grad_grad;
+  Real n_count;
+  Real eps;
+  bool has_weight_grad_grad;
+  bool has_x_grad_grad;
+  bool uniform;
+  bool uniform2;
+  bool uniform3;
+
+  explicit FloatingFormula(const TensorCall& call)
+      : x_grad(call.operands[0]),
+        weight_grad(call.operands[1]),
+        out_grad_grad(call.operands[2]),
+        x(call.operands[3]),
+        weight(call.operands[4]),
+        out_grad(call.operands[5]),
+        x_grad_grad(call.operands[6]),
+        weight_grad_grad(call.operands[7]),
+        rest_size(call.sizes[0]),
+        n_size(call.sizes[1]),
+        wants_x_grad(x_grad.is_wanted()),
+        wants_weight_grad(weight_grad.is_wanted()),
+        wants_out_grad_grad(out_grad_grad.is_wanted()) {
+    const Number* const attributes = call.attributes;
+    const bool t = bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1]));
+    const bool t2 = bool(number_as<bool>(attributes[1]) | number_as<bool>(attributes[0]));
+    n_count = Real(double(Integer(n_size)));
+    eps = Real(number_as<double>(attributes[2]));
+    has_weight_grad_grad = bool(number_as<bool>(attributes[1]));
+    has_x_grad_grad = bool(number_as<bool>(attributes[0]));
+    uniform = bool(t);
+    uniform2 = bool(bool(t2 | t));
+    uniform3 = bool(t2);
+  }
+
+  void run(const Threads& threads) const {
+    Temporary<Real, Real, 1> weight_grad_sum_memory(n_size);
+    const auto weight_grad_sum = weight_grad_sum_memory.view();
+    Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad ? 1 : 0, n_size});
+    for_each_row(threads, rest_size, n_size * 52, [=, *this](int64_t rest, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
+      Sum<Real> mean_so_far;
+      Sum<Real> x_grad_sum_so_far;
+      Sum<Real> sum_so_far;
+      Sum<Real> x_grad_sum_so_far2;
+      Sum<Real> x_grad_sum_so_far3;
+      {
+        const auto x_line = x.line(rest, kAlong);
+        const auto out_grad_line = out_grad.line(rest, kAlong);
+        const auto weight_line = weight.line(kAlong);
+        const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
+        const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
+        for_lanes<Real>(threads, n_size, 18, are_dense(x_line, out_grad_line, weight_line, x_grad_grad_line, weight_grad_grad_line),
+                        [=](int64_t n, auto lanes, auto& mean_so_far, auto& x_grad_sum_so_far, auto& sum_so_far, auto& x_grad_sum_so_far2, auto& x_grad_sum_so_far3) OPWRIGHT_STEP {
+          const Float x_value = x_line.load(n, lanes);
+          const Float out_grad_value = out_grad_line.load(n, lanes);
+          const Float weight_value = weight_line.load(n, lanes);
+          const Float x_grad_grad_value = x_grad_grad_line.load(n, lanes);
+          const Float weight_grad_grad_value = weight_grad_grad_line.load(n, lanes);
+          const Float t = out_grad_value * weight_value;
+          mean_so_far.add(lanes, x_value * x_value);
+          x_grad_sum_so_far.add(lanes, t * x_value);
+          sum_so_far.add(lanes, (x_grad_grad_value + x_grad_grad_value) * x_value);
+          x_grad_sum_so_far2.add(lanes, x_grad_grad_value * t);
+          x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
+        }, mean_so_far, x_grad_sum_so_far, sum_so_far, x_grad_sum_so_far2, x_grad_sum_so_far3);
+      }
+      const Float mean = mean_so_far.total(n_size);
+      const Float x_grad_sum = x_grad_sum_so_far.total();
+      const Float sum = sum_so_far.total();
+      const Float x_grad_sum2 = x_grad_sum_so_far2.total();
+      const Float x_grad_sum3 = x_grad_sum_so_far3.total();
+      const Float t = sum / Float(n_count);
+      const Float scale = math::rsqrt(mean + Float(eps));
+      const Float t2 = scale * scale;
+      const Float t3 = t2 * scale;
+      const Float t4 = Float(-0.5) * x_grad_sum;
+      const Float t5 = t * t4;
+      const Float t6 = t5 * scale * scale;
+      const Float t7 = (has_x_grad_grad ? t5 * t2 + t6 + t6 + x_grad_sum2 : Float(-0.0));
+      const Float t8 = Float(-0.5) * (t7 + (has_weight_grad_grad ? x_grad_sum3 : Float(-0.0)));
+      const Float t9 = t * t3 * Float(-0.5);
+      const Float t10 = t4 * t3 / Float(n_count);
+      const Float t11 = t8 * t3 / Float(n_count);
+      {
+        const auto x_line = x.line(rest, kAlong);
+        const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
+        const auto out_grad_line = out_grad.line(rest, kAlong);
+        const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
+        const auto weight_line = weight.line(kAlong);
+        const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
+        const auto x_grad_line = x_grad.line(rest, kAlong);
+        const auto out_grad_grad_line = out_grad_grad.line(rest, kAlong);
+        for_lanes<Real>(threads, n_size, 34, are_dense(x_line, x_grad_grad_line, out_grad_line, weight_grad_grad_line, weight_line, x_grad_line, out_grad_grad_line),
+                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          const Float x_value = x_line.load(n, lanes);
+          const Float x_grad_grad_value = x_grad_grad_line.load(n, lanes);
+          const Float out_grad_value = out_grad_line.load(n, lanes);
+          const Float weight_grad_grad_value = weight_grad_grad_line.load(n, lanes);
+          const Float weight_value = weight_line.load(n, lanes);
+          const Float t12 = t9 * x_value + x_grad_grad_value * scale;
+          const Float t13 = (has_weight_grad_grad ? weight_grad_grad_value * out_grad_value * scale : Float(-0.0));
+          const Float t14 = (x_grad_grad_value + x_grad_grad_value) * t10 + t9 * (out_grad_value * weight_value);
+          const Float t15 = t11 * x_value;
+          const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform ? t15 + t15 : Float(-0.0));
+          const Float t17 = (has_weight_grad_grad ? weight_grad_grad_value * (x_value * scale) : Float(-0.0));
+          const Float t18 = t17 + (has_x_grad_grad ? t12 * weight_value : Float(-0.0));
+          if (wants_weight_grad) {
+            weight_grad_sum_line.add(n, lanes, t12 * out_grad_value);
+          }
+          if (wants_x_grad) {
+            x_grad_line.store(n, lanes, (uniform2 ? t16 : Float(0.0)));
+          }
+          if (wants_out_grad_grad) {
+            out_grad_grad_line.store(n, lanes, (uniform3 ? t18 : Float(0.0)));
+          }
+        });
+        weight_grad_sum_so_far.count(n_size);
+      }
+    }, weight_grad_sum_so_far);
+    weight_grad_sum_so_far.finish(weight_grad_sum.address(0));
+    if (wants_weight_grad) {
+      const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
+      const auto weight_grad_line = weight_grad.line(kAlong);
+      for_lanes<Real>(threads, n_size, 3, are_dense(weight_grad_sum_line, weight_grad_line),
+                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
+        weight_grad_line.store(n, lanes, (has_x_grad_grad ? weight_grad_sum_value : Float(0.0)));
+      });
+    }
+  }
+};
+
+}  // namespace
 
 OPWRIGHT_BEGIN_KERNELS(rms_norm_double_grad)
   tensor::kernel<FloatingFormula<c10::Half>>(),

@@ -2,9 +2,108 @@
 // ops.yaml: derived from `rms_norm`
 #include <opwright/tensor/cpu.h>
 
-#include "../rms_norm_grad.h"
-
 namespace opwright::op_rms_norm_grad {
+namespace {
+
+using namespace tensor;
+
+// ... n, n, ... n -> ... n, n
+template <typename T>
+struct FloatingFormula {
+  using Element = T;
+  using Real = Compute<T>;
+  using Float = Floats<Real>;
+  using Bool = Bools<Real>;
+  using Long = Longs<Real>;
+  using Operands = Types<T, Real, T, Real, T>;
+
+  Tensor<Real, T, 2, 0> x_grad;  // ... n
+  Tensor<Real, Real, 1> weight_grad;  // n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1> weight;  // n
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
+  int64_t rest_size;
+  int64_t n_size;
+  bool wants_x_grad;
+  bool wants_weight_grad;
+  Real eps;
+  Real n_count;
+
+  explicit FloatingFormula(const TensorCall& call)
+      : x_grad(call.operands[0]),
+        weight_grad(call.operands[1]),
+        x(call.operands[2]),
+        weight(call.operands[3]),
+        out_grad(call.operands[4]),
+        rest_size(call.sizes[0]),
+        n_size(call.sizes[1]),
+        wants_x_grad(x_grad.is_wanted()),
+        wants_weight_grad(weight_grad.is_wanted()) {
+    const Number* const attributes = call.attributes;
+    eps = Real(number_as<double>(attributes[0]));
+    n_count = Real(double(Integer(n_size)));
+  }
+
+  void run(const Threads& threads) const {
+    Temporary<Real, Real, 1> weight_grad_sum_memory(n_size);
+    const auto weight_grad_sum = weight_grad_sum_memory.view();
+    Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad ? 1 : 0, n_size});
+    for_each_row(threads, rest_size, n_size * 20, [=, *this](int64_t rest, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
+      Sum<Real> mean_so_far;
+      Sum<Real> x_grad_sum_so_far;
+      {
+        const auto x_line = x.line(rest, kAlong);
+        const auto out_grad_line = out_grad.line(rest, kAlong);
+        const auto weight_line = weight.line(kAlong);
+        for_lanes<Real>(threads, n_size, 8, are_dense(x_line, out_grad_line, weight_line),
+                        [=](int64_t n, auto lanes, auto& mean_so_far, auto& x_grad_sum_so_far) OPWRIGHT_STEP {
+          const Float x_value = x_line.load(n, lanes);
+          const Float out_grad_value = out_grad_line.load(n, lanes);
+          const Float weight_value = weight_line.load(n, lanes);
+          mean_so_far.add(lanes, x_value * x_value);
+          x_grad_sum_so_far.add(lanes, out_grad_value * weight_value * x_value);
+        }, mean_so_far, x_grad_sum_so_far);
+      }
+      const Float mean = mean_so_far.total(n_size);
+      const Float x_grad_sum = x_grad_sum_so_far.total();
+      const Float scale = math::rsqrt(mean + Float(eps));
+      const Float t = Float(-0.5) * x_grad_sum * (scale * scale * scale) / Float(n_count);
+      {
+        const auto out_grad_line = out_grad.line(rest, kAlong);
+        const auto x_line = x.line(rest, kAlong);
+        const auto weight_line = weight.line(kAlong);
+        const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
+        const auto x_grad_line = x_grad.line(rest, kAlong);
+        for_lanes<Real>(threads, n_size, 12, are_dense(out_grad_line, x_line, weight_line, x_grad_line),
+                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          const Float out_grad_value = out_grad_line.load(n, lanes);
+          const Float x_value = x_line.load(n, lanes);
+          const Float weight_value = weight_line.load(n, lanes);
+          const Float t2 = t * x_value;
+          if (wants_weight_grad) {
+            weight_grad_sum_line.add(n, lanes, out_grad_value * (x_value * scale));
+          }
+          if (wants_x_grad) {
+            x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
+          }
+        });
+        weight_grad_sum_so_far.count(n_size);
+      }
+    }, weight_grad_sum_so_far);
+    weight_grad_sum_so_far.finish(weight_grad_sum.address(0));
+    if (wants_weight_grad) {
+      const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
+      const auto weight_grad_line = weight_grad.line(kAlong);
+      for_lanes<Real>(threads, n_size, 2, are_dense(weight_grad_sum_line, weight_grad_line),
+                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
+        weight_grad_line.store(n, lanes, weight_grad_sum_value);
+      });
+    }
+  }
+};
+
+}  // namespace
 
 OPWRIGHT_BEGIN_KERNELS(rms_norm_grad)
   tensor::kernel<FloatingFormula<c10::Half>>(),

@@ -1,49 +1,31 @@
-"""Writes the loops of a tensor formula, and decides which of them may be spread over threads."""
+"""Writes a tensor formula's loops for the CPU, and decides which may be spread over threads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context, Memory
-from opwright.emit.cpp.passes import StepWriter
+from opwright.emit.cpp.nests import NestWriter
 from opwright.emit.cpp.spelling import Namer
-from opwright.formula.expr import Expr, postorder
-from opwright.schedule.elements import is_source
+from opwright.formula.expr import Expr
 from opwright.schedule.loops import Loop, Path, cost_of
 from opwright.schedule.steps import Step, Store
 
 
-class LoopWriter:
-    """If the kernel `is_selective`, a call may want only some of its outputs."""
-
-    def __init__(self, context: Context, namer: Namer, *, is_selective: bool) -> None:
-        self._context = context
-        self._schedule = schedule = context.schedule
-        self._accumulators: dict[Step, Accumulator] = {
-            step: Accumulator(context, step) for step in schedule.producers.values()
-        }
+class CpuWriter(NestWriter):
+    def __init__(self, context: Context, namer: Namer, wants: Mapping[str, str]) -> None:
+        steps = context.schedule.producers.values()
+        accumulators: dict[Step, Accumulator] = {s: Accumulator(context, s) for s in steps}
+        super().__init__(context, namer, wants, accumulators)
         self._kept: dict[tuple[Loop, Expr], Memory] = {}
-        # The members are named first, so that no local variable hides one.
-        for step in schedule.steps:
-            for node in (*step.values, *(arg for each in step.nodes for arg in each.args)):
-                if node.uniform:
-                    context.uniforms.operand(node)
-        self._top = Block(context, namer, {}, {})
-        self._wants = {
-            name: self._top.define("bool", f"wants_{name}", f"{context.operands[name]}.is_wanted()")
-            for name in (context.frame.outputs if is_selective else ())
-        }
 
-    def lines(self) -> list[str]:
-        self._body(self._schedule.body, self._top, ())
-        return self._top.lines
+    def functions(self) -> list[str]:
+        top, run = (Block(self._context, self._namer, {}, {}) for _ in range(2))
+        self._body(self._schedule.body, run, ())
+        top.enclose("void run(const Threads& threads) const {", run)
+        return top.lines
 
-    def _condition(self, part: Step | Loop, path: Path) -> str:
-        """What must hold for `part` to be needed, if that is more than the loops around it ask."""
-        serves = self._schedule.serves[part]
-        around = self._schedule.serves[path[-1]] if path else self._wants.keys()
-        if not self._wants or "" in serves or serves == around:
-            return ""
-        return " || ".join(flag for name, flag in self._wants.items() if name in serves)
+    def _kept_for(self, loop: Loop) -> Mapping[Expr, Loop]:
+        return self._schedule.kept.get(loop, {})
 
     def _work(self, loop: Loop) -> str:
         """An estimate for one turn, in additions."""
@@ -58,21 +40,6 @@ class LoopWriter:
             )
             terms.append(f"{self._context.sizes[axis]} * {total}")
         return " + ".join(terms)
-
-    def _hoist(self, loop: Loop, block: Block) -> None:
-        """Compute before the loop what is the same in all its turns."""
-        found: list[Expr] = []
-        skipped = self._schedule.kept.get(loop, {})
-
-        def stops(node: Expr) -> bool:
-            is_outside = node.uniform or is_source(node) or node in skipped
-            if not is_outside and node.axes <= block.loops.keys():
-                found.append(node)
-                return True
-            return is_outside
-
-        postorder((value for step in loop.steps for value in step.values), stops)
-        block.bind(found)
 
     def _carried(self, loop: Loop, path: Path) -> list[Accumulator] | None:
         """The accumulators of which each thread needs its own. None if threads cannot help."""
@@ -108,9 +75,7 @@ class LoopWriter:
 
     def _innermost(self, loop: Loop, block: Block, path: Path) -> None:
         inner, size = block.inner(loop.axis, is_lane=True), self._context.sizes[loop.axis]
-        writer = StepWriter(
-            block, inner, self._accumulators, lambda s: self._condition(s, (*path, loop))
-        )
+        writer = self._writer(block, inner, (*path, loop))
         reads = {node: self._kept[by, node] for node, by in self._schedule.kept[loop].items()}
         writer.write(
             loop.steps, reads, {node: m for (by, node), m in self._kept.items() if by is loop}
@@ -144,7 +109,7 @@ class LoopWriter:
         turn = inner.loops[loop.axis]
         is_usually_one_turn = bool(path) and loop.axis in self._schedule.joinable
         if is_usually_one_turn or (carried := self._carried(loop, path)) is None:
-            block.enclose(f"for (int64_t {turn} = 0; {turn} < {size}; ++{turn}) {{", inner)
+            self._serial(loop, block, inner)
             return
         names = [each.name for each in carried]
         parameters = ", ".join([f"int64_t {turn}", *(f"auto& {name}" for name in names)])
@@ -169,35 +134,4 @@ class LoopWriter:
 
     def _loop(self, loop: Loop, block: Block, path: Path) -> None:
         self._keep_for_later(loop, block)
-        condition = self._condition(loop, path)
-        if not condition:
-            self._hoist(loop, block)  # the next pass may need the same
-        # A pass has a scope of its own, so that each can call its lines by their tensors' names.
-        has_scope = bool(condition) or (
-            loop.is_innermost and len((path[-1] if path else self._schedule).body) > 1
-        )
-        scope = block.inner() if has_scope else block
-        self._hoist(loop, scope)
-        (self._innermost if loop.is_innermost else self._outer)(loop, scope, path)
-        if has_scope:
-            block.enclose(f"if ({condition}) {{" if condition else "{", scope)
-
-    def _body(self, body: Sequence[Step | Loop], block: Block, path: Path) -> None:
-        for part in body:
-            steps = part.steps if isinstance(part, Loop) else [part]
-            own = {step: self._accumulators[step] for step in steps if step in self._accumulators}
-            started = [each for each in own.values() if each.start == path and not each.is_scatter]
-            for step, each in own.items():
-                if each.home == path:
-                    each.allocate(block, self._condition(step, path))
-                if each in started:
-                    each.begin(block, self._condition(step, path))
-            if isinstance(part, Loop):
-                self._loop(part, block, path)
-            else:
-                writer = StepWriter(
-                    block, block, self._accumulators, lambda s: self._condition(s, path)
-                )
-                writer.write([part], {}, {})
-            for each in started:
-                each.finish(block)
+        super()._loop(loop, block, path)

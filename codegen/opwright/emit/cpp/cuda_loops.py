@@ -1,0 +1,123 @@
+"""Writes a tensor formula's loops for a GPU: a device function for each stage, and their launches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from opwright.emit.cpp.blocks import Block, Context
+from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
+from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.spelling import Namer, axis_word, literal
+from opwright.schedule.grids import Grid, grid_of
+from opwright.schedule.loops import Loop, Path, steps_in
+from opwright.schedule.steps import Reduce, Step
+
+# The teams among which a scatter's positions are dealt out.
+_OWNERS = 128
+
+
+class CudaWriter(NestWriter):
+    def __init__(self, context: Context, namer: Namer, wants: Mapping[str, str]) -> None:
+        steps = context.schedule.producers.values()
+        self._own: dict[Step, CudaAccumulator] = {s: CudaAccumulator(context, s) for s in steps}
+        super().__init__(context, namer, wants, self._own)
+        self.members = [line for each in self._own.values() for line in each.members(namer)]
+        self._grids = [grid_of(context.schedule, stage) for stage in context.schedule.body]
+        self._owner = namer.fresh("owner")
+        self._owned = {s: g.owned for g in self._grids if g.owned for s in steps_in(g.stage)}
+
+    def functions(self) -> list[str]:
+        top, run = (Block(self._context, self._namer.scope(), {}, {}) for _ in range(2))
+        for number, grid in enumerate(self._grids, 1):
+            opening = f"__device__ void stage(Stage<{number}>, const Grid& grid) const {{"
+            top.enclose(opening, self._stage(grid, top.inner()))
+            top.lines.append("")
+            condition = self._condition(grid.stage, ())
+            launch = self._launch(grid, number, run.inner())
+            run.enclose(f"if ({condition}) {{" if condition else "{", launch)
+        top.enclose("void run(const Device& device) {", run)
+        return top.lines
+
+    def _product(self, axes: Iterable[str]) -> str:
+        return " * ".join(self._context.sizes[axis] for axis in axes) or "1"
+
+    def _work(self, grid: Grid, own: Sequence[CudaAccumulator]) -> str:
+        kept = self._product(loop.axis for loop in grid.rows if loop.axis not in grid.summed)
+        paths = [self._schedule.paths[step] for step in steps_in(grid.stage)]
+        lanes = self._context.frame.ordered(p[-1].axis for p in paths if p and p[-1].is_innermost)
+        widths = [self._context.sizes[axis] for axis in lanes] or ["1"]
+        fields = {
+            "kept_rows": f"{_OWNERS} * {kept}".removesuffix(" * 1") if grid.owned else kept,
+            "summed_rows": self._product(e.axis for e in grid.rows if e.axis in grid.summed),
+            "width": f"std::max({{{', '.join(widths)}}})" if len(widths) > 1 else widths[0],
+            "is_tiled": literal(grid.is_tiled),
+            "partials": " + ".join(term for each in own for term in each.partial_elements),
+            "scratch": " + ".join(term for each in own for term in each.scratch_elements),
+        }
+        return ", ".join(f".{name} = {value}" for name, value in fields.items() if value)
+
+    def _launch(self, grid: Grid, number: int, block: Block) -> Block:
+        own = {step: self._own[step] for step in steps_in(grid.stage) if step in self._own}
+        block.lines.append(
+            f"const Grid grid({{{self._work(grid, [*own.values()])}}}, kLanes<Real>);"
+        )
+        for step, each in own.items():
+            block.lines += each.before_launch(self._condition(step, self._schedule.paths[step][:1]))
+        block.lines.append(f"launch_stage<{number}>(device, *this, grid);")
+        block.lines += (line for each in own.values() for line in each.after_launch())
+        return block
+
+    def _stage(self, grid: Grid, block: Block) -> Block:
+        shared = [self._own[step] for step in grid.shared]
+        singles = [each for each in shared if not each.columns]
+        for each in singles:
+            each.begin(block, "")
+        row = block.inner()
+        if grid.owned:
+            row.lines.append(f"const int64_t {self._owner} = row.next_kept({_OWNERS});")
+        for loop in reversed(grid.rows):
+            kind, size = (
+                "summed" if loop.axis in grid.summed else "kept",
+                self._product([loop.axis]),
+            )
+            name = row.define("int64_t", axis_word(loop.axis), f"row.next_{kind}({size})")
+            row.loops = {**row.loops, loop.axis: name}
+        for each in shared:
+            if each.columns:
+                each.begin(row, "")
+        if grid.rows:
+            self._body(grid.body, row, grid.rows)
+        else:  # the host starts and ends the reductions of a whole stage
+            self._run(grid.stage, row, ())
+        block.enclose("for_each_row(grid, [&](Row row) {", row, "});")
+        for each in singles:
+            each.hand_in(block)
+        return block
+
+    def _body(self, body: Sequence[Step | Loop], block: Block, path: Path) -> None:
+        for number, part in enumerate(body):
+            # One thread may now read or overwrite what another has just written or read.
+            block.lines += ["team::barrier();"] * bool(number)
+            self._part(part, block, path)
+
+    def _outer(self, loop: Loop, block: Block, path: Path) -> None:
+        self._body(loop.body, inner := block.inner(loop.axis), (*path, loop))
+        self._serial(loop, block, inner)
+
+    def _innermost(self, loop: Loop, block: Block, path: Path) -> None:
+        if not (position := self._owned.get(loop.steps[0])):
+            return self._pass(loop, block, path)
+        block.bind([position])
+        self._pass(loop, guarded := block.inner(), path)
+        test = f"{block.known[position]}[0] % {_OWNERS} == {self._owner}"
+        return block.enclose(f"if ({test}) {{", guarded)
+
+    def _pass(self, loop: Loop, block: Block, path: Path) -> None:
+        inner, size = block.inner(loop.axis, is_lane=True), self._context.sizes[loop.axis]
+        writer = self._writer(block, inner, (*path, loop))
+        writer.write(loop.steps, {}, {})
+        first = loop.steps[0]
+        if isinstance(first, Reduce) and first.is_scatter and loop.axis not in first.kept:
+            opening = f"for_all_lanes<Real>({size},"
+        else:
+            opening = f"for_lanes<Real>({size}, are_dense({', '.join(writer.touched)}),"
+        lambda_ = f"[&](int64_t {inner.loops[loop.axis]}, auto lanes) {{"
+        block.enclose(f"{opening} {lambda_}", inner, "});")

@@ -1,0 +1,12 @@
+// Runs a tensor formula on an accelerator.
+#pragma once
+
+#include "formula/promotion.h"
+#include "plan.h"
+
+namespace opwright {
+
+void launch_stages(const Op& op, const Promotion& promotion, const Kernel& kernel, const Plan& plan,
+                   Arguments arguments, Arguments outputs, c10::Device device);
+
+}  // namespace opwright

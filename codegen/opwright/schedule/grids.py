@@ -1,0 +1,77 @@
+"""Decides which loops of a stage a GPU runs side by side. The rest is one team's work for a row."""
+
+from dataclasses import dataclass
+
+from opwright.formula.expr import Expr
+from opwright.schedule.loops import Loop, Path, Schedule, steps_in
+from opwright.schedule.steps import Reduce, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    stage: Step | Loop
+    #: The outer loops, of which each turn is one row.
+    rows: Path
+    #: The reductions that span the rows. Teams hold parts of them, which a later launch merges.
+    shared: tuple[Reduce, ...]
+    #: The axes of `rows` that one of those reduces.
+    summed: frozenset[str]
+    #: Whether no element of a row needs another, so that several teams can share the row.
+    is_tiled: bool
+    #: For a stage that only scatters: its position. Each team walks all turns, and takes the
+    #: positions that it owns.
+    owned: Expr | None
+
+    @property
+    def body(self) -> tuple[Step | Loop, ...]:
+        return self.rows[-1].body if self.rows else (self.stage,)
+
+
+def _rows(schedule: Schedule, stage: Step | Loop, reductions: list[Reduce]) -> Path:
+    rows, (part, *others) = list[Loop](), [stage]
+    while isinstance(part, Loop) and not (others or part.is_innermost):
+        for step in reductions:
+            depth = len(schedule.start_of(step))
+            if depth <= len(rows) and (depth or step.is_scatter):
+                return tuple(rows)
+        rows.append(part)
+        part, *others = part.body
+    return tuple(rows)
+
+
+def _is_tiled(schedule: Schedule, steps: list[Step]) -> bool:
+    paths = [schedule.paths[step] for step in steps]
+    if not all(path and path[-1].is_innermost for path in paths):
+        return False
+    lane, *others = {path[-1].axis for path in paths}
+    held = {step.node for step in steps if isinstance(step, Reduce)}
+    return not others and all(
+        not any(load.args[0] in held and lane in load.over for load in step.loads)
+        and (not isinstance(step, Reduce) or _reduces_in_tiles(schedule, step, lane))
+        for step in steps
+    )
+
+
+def _reduces_in_tiles(schedule: Schedule, step: Reduce, lane: str) -> bool:
+    if step.is_scatter:
+        return lane in step.kept and not schedule.homes[step]
+    return lane in step.kept or not step.kept
+
+
+def _owned(schedule: Schedule, steps: list[Step]) -> Expr | None:
+    if not all(isinstance(step, Reduce) and step.is_scatter for step in steps):
+        return None
+    position, *others = {step.values[1] for step in steps}
+    lanes = {schedule.paths[step][-1].axis for step in steps}
+    return None if others or position.uniform or lanes & position.axes else position
+
+
+def grid_of(schedule: Schedule, stage: Step | Loop) -> Grid:
+    steps = steps_in(stage)
+    reductions = [step for step in steps if isinstance(step, Reduce)]
+    rows, is_tiled = _rows(schedule, stage, reductions), _is_tiled(schedule, steps)
+    shared = tuple(s for s in reductions if not (s.is_scatter or schedule.start_of(s)))
+    summed = frozenset(loop.axis for loop in rows if any(loop.axis not in s.kept for s in shared))
+    return Grid(
+        stage, rows, shared, summed, is_tiled, _owned(schedule, steps) if is_tiled else None
+    )
