@@ -27,6 +27,12 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         (formula("x - mean(x, «-1)"), "formula-syntax", "write `mean(x, over=n)`"),
         (formula("x - mean(x, «dim=-1)"), "formula-syntax", "write `mean(x, over=n)`"),
         (formula("x - «mean(x)"), "formula-syntax", "needs `over=`"),
+        (formula("max(«x, -1)", TO_ONE), "formula-axes", "max(x, over=n)"),
+        (formula("x / «x.shape[-1]"), "formula-syntax", "size(n)"),
+        (formula("«x.half()"), "formula-syntax", "cast(v, float16)"),
+        (formula("«softmax(x, over=n)"), "unknown-function", "exp(v - logsumexp(v, over=n))"),
+        (formula("take(x, «-1, over=n)"), "formula-axes", "size(n) - 1"),
+        (formula("stack(«[x, x], over=m)", "n -> n m"), "formula-syntax", "stack(a, b, over=half)"),
         (formula("«x[..., :2]"), "formula-syntax", "unstack(x, over=half)"),
         (formula("x - mean(x, over=«m)"), "formula-axes", "`m` is not an axis"),
         (formula("sum(sum(x, over=n), over=«n)"), "formula-axes", "does not have the axis `n`"),
@@ -44,7 +50,7 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         ),
         (entry("«g(x)") + formula("x - mean(x, over=n)", name="g"), "formula-axes", "axis `n`"),
     ],
-    ids=range(21),
+    ids=lambda value: value[:0],
 )
 def test_mistakes(capsys, tmp_path, spec, code, hint):
     assert_one_mistake(capsys, tmp_path, {"specs/ops.yaml": spec}, code, hint)

@@ -33,6 +33,19 @@ _TORCH_NAMES = {
     "to": "cast",
     **dict.fromkeys(("chunk", "split", "unbind"), "unstack"),
 }
+#: What to write for the functions of torch that a formula lacks.
+LACKING = {
+    "softmax": "write `exp(v - logsumexp(v, over=n))`",
+    "log_softmax": "write `v - logsumexp(v, over=n)`",
+    "var": "write `mean((v - mean(v, over=n)) ** 2, over=n)`",
+    "std": "write `sqrt(mean((v - mean(v, over=n)) ** 2, over=n))`",
+    "norm": "write `sqrt(sum(v * v, over=n))`",
+    **{name: f"write `{FORMS[own].format(v='v', n='n')}`" for name, own in _TORCH_NAMES.items()},
+    **dict.fromkeys(
+        ("prod", "cumsum", "cumprod", "sort", "topk"),
+        "an op that needs it takes a hand-written kernel",
+    ),
+}
 _ADD_AXES = 'name the axes under `infer_meta`, as in `axes : "... n -> ... n"`'
 
 
@@ -87,9 +100,15 @@ class Forms:
                         isinstance(owner, ast.Name) and owner.id not in self._scope.arguments
                     )
                     hint = self._example(name, args[0] if is_module and args else owner)
-                    kind = "a tensor" if self._scope.frame else "an elementwise"
-                    message = f"this is not {kind} formula, which has functions and no methods"
+                    message = "a formula has functions, and no methods"
+                    message += "" if self._scope.frame else ", and this one is elementwise"
                     raise self._snippet.mistake("formula-syntax", message, node, hint)
+                if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
+                    message, hint = "a formula has no methods", f"write `cast(v, {dtypes[0]})`"
+                    raise self._snippet.mistake("formula-syntax", message, node, hint)
+            case ast.Subscript(value=ast.Attribute(value=owner, attr="shape")):
+                hint = self._example("size", owner)
+                raise self._snippet.mistake("formula-syntax", "a value has no shape", node, hint)
             case ast.Subscript(value=operand):
                 parts = self._example("unstack", operand).replace("`,", "` on a dim `half*d`,", 1)
                 hint = f"{parts}; for one position, write `take(v, i, over=n)`"
@@ -156,6 +175,8 @@ class Forms:
 
     def _stack(self, call: ast.Call) -> Expr:
         ((axis, node),) = self._over("stack", call, None).items()
+        if isinstance(call.args[0], ast.List | ast.Tuple):
+            raise self._misuse("stack", "`stack` takes its values one by one", call.args[0], call)
         values = list(map(self._value, call.args))
         for value, given in zip(values, call.args, strict=True):
             if axis in value.axes:
@@ -195,7 +216,10 @@ class Forms:
                 raise self._misuse(name, f"`{name}` takes one axis", call, call)
             return (index if name == "index" else size)(self._axis(call.args[0], name, call))
         axes = self._over(name, call, 2 if name == "take" else 1)
-        value = self._operand(call, axes)
-        return along(
-            _REDUCTIONS.get(name, name), value, *map(self._value, call.args[1:]), over=axes
-        )
+        values = [self._operand(call, axes), *map(self._value, call.args[1:])]
+        if name == "take" and values[1].op == "negative" and values[1].args[0].op == "constant":
+            hint = f"to count from the end, write `size({next(iter(axes))}) - 1`"
+            raise self._snippet.mistake(
+                "formula-axes", "an index cannot be negative", call.args[1], hint
+            )
+        return along(_REDUCTIONS.get(name, name), *values, over=axes)

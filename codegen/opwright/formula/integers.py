@@ -11,6 +11,7 @@ from functools import reduce
 from itertools import product
 
 from opwright.formula.expr import Expr, call, constant, postorder
+from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS
 from opwright.formula.parse import expand
 
@@ -23,6 +24,9 @@ ADAPTERS = frozenset({"wrapped", "fitted", "to_long"})
 _MODULAR = frozenset(
     {"add", "subtract", "multiply", "negative", "bitwise_and", "bitwise_or", "bitwise_xor"}
     | {"bitwise_not"}
+)
+_KEEP_WIDTH = frozenset(
+    {"bitwise_and", "bitwise_or", "bitwise_xor", "shift_right", "take", "unstack"}
 )
 _CAN_RAISE = frozenset(
     {"floor_divide", "remainder", "pow", "shift_left", "shift_right", "fits", *ADAPTERS}
@@ -75,6 +79,21 @@ def beside_narrow(op: str, args: Sequence[Expr], number: Expr) -> Expr:
     else:
         return given(fitted)
     return call("where", fits, given(wrapped), outside)
+
+
+def width_of(root: Expr, frame: Frame | None) -> Expr | None:
+    """The tensor or the cast whose bits a long of a tensor formula holds. `~` inverts no others."""
+    leaves, waiting = list[Expr](), [root]
+    for node in waiting:
+        if node.op in _KEEP_WIDTH:
+            parts = node.args if node.op.startswith("bitwise") else node.args[:1]
+            waiting += [each for each in parts if not each.uniform and each not in waiting]
+        else:
+            leaves.append(node)
+    if not frame or not all(each.op in ("tensor", "cast") for each in leaves):
+        return None
+    models = {frozenset(frame.words(each.text or each.name)): each for each in leaves}
+    return next(iter(models.values())) if len(models) == 1 else None
 
 
 def read_exactly(outputs: Sequence[Expr]) -> set[str]:

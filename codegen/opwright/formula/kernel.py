@@ -35,7 +35,11 @@ class FormulaKernel:
 
     @property
     def differentiable_programs(self) -> dict[Kind, Program]:
-        return {kind: program for kind, program in self.programs.items() if kind >= Kind.FLOATING}
+        """A dequantiser's kernel is one of integers, though its scale has a gradient."""
+        inexact = {kind: each for kind, each in self.programs.items() if kind >= Kind.FLOATING}
+        top = self.programs[kind := max(self.programs)]
+        has_floats = any(top.typer.tensor_kind(n) == Kind.FLOATING for n in self.unpromoted)
+        return inexact or ({kind: top} if self.frame and has_floats else {})
 
 
 def _promotion(program: Program) -> Kind | None:

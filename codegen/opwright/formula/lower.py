@@ -13,6 +13,7 @@ from opwright.formula.scope import AttributeKinds, Formula
 from opwright.formula.stable import stable_forms
 from opwright.formula.typer import RefusedError, Typer
 
+_WIDE_INTEGERS = frozenset({"int32", "uint32", "int64", "uint64"})
 _LOGIC = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"})
 
 
@@ -32,9 +33,17 @@ class Program:
 
     @property
     def needs_double(self) -> bool:
-        """Whether it asks for float64, and so computes in that whatever its operands are."""
-        listed = self.typer.frame.dtypes.values() if self.typer.frame else ()
-        return ("float64",) in listed or any(node.text == "float64" for node in self.casts)
+        """Whether it asks for float64, and so computes in that whatever its operands are.
+
+        A tensor that may hold either floats or wide integers is read as floats, and needs it too.
+        """
+        frame, kind = self.typer.frame, self.typer.kind
+        return any(node.text == "float64" for node in self.casts) or any(
+            words == ("float64",)
+            or (frame.kind_of(name, kind) == Kind.FLOATING and frame.words(name) & _WIDE_INTEGERS)
+            for name, words in (frame.dtypes.items() if frame else ())
+            if frame
+        )
 
     @property
     def output_kinds(self) -> tuple[Kind, ...]:

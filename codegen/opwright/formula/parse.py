@@ -16,7 +16,7 @@ from opwright.formula.expr import (
     substitute,
     tensor,
 )
-from opwright.formula.forms import FORMS, FixedSizes, Forms
+from opwright.formula.forms import FORMS, LACKING, FixedSizes, Forms
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
 from opwright.formula.inlining import Inliner, OwnString, Passed
 from opwright.formula.scope import Callee, Formula, Scope
@@ -127,6 +127,8 @@ class _Parser:
                 hint = (
                     f"reduce it, as in `sum(..., over={axis})`, or give it to `{output}` in `axes`"
                 )
+                if self.warnings:  # such as of `max(x, -1)`, which is the likely cause
+                    hint = str(self.warnings[0].hint)
                 if axis.isdigit():
                     hint = "give that factor a name in `axes`, as in `half*d`, and unstack it"
                 raise snippet.mistake("formula-axes", message, node, hint)
@@ -288,7 +290,9 @@ class _Parser:
                 raise self._mistake("formula-call", message, node, f"write `a, b = {written}(...)`")
             return self._inline(callee, function, node, depth)[callee.visible[0]]
         if name not in FUNCTIONS:
-            nearest = suggest(written, [*FUNCTIONS, *FORMS, *self._scope.siblings])
+            nearest = LACKING.get(written) or suggest(
+                written, [*FUNCTIONS, *FORMS, *self._scope.siblings]
+            )
             unknown = self._mistake(
                 "unknown-function", f"`{written}` is not a function", function, nearest
             )

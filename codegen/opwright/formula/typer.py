@@ -1,7 +1,7 @@
 """Types expressions for one dtype class, and reduces them to primitives and conversions."""
 
 from opwright.formula.dtypes import DTYPES
-from opwright.formula.expr import Expr, Kind, along, call, postorder
+from opwright.formula.expr import Expr, Kind, along, call, cast, constant, postorder
 from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS, NUMBER_DEFINITIONS, lookup
 from opwright.formula.integers import (
@@ -11,6 +11,7 @@ from opwright.formula.integers import (
     beside_narrow,
     fits_every_dtype,
     range_of,
+    width_of,
 )
 from opwright.formula.parse import expand
 from opwright.formula.scope import AttributeKinds
@@ -254,6 +255,14 @@ class Typer:
         if op == "detach" and self._kinds[args[0]] < Kind.FLOATING:
             return args[0]
         function, kind = lookup(op), self._common_kind(op, args)
+        if (
+            op == "bitwise_not"
+            and kind == Kind.INTEGER
+            and (model := width_of(args[0], self.frame))
+        ):
+            return self.lower(
+                cast(call("bitwise_xor", *args, constant(-1)), dtype=model.text, like=model.name)
+            )
         are_numbers, result = all(arg.uniform for arg in args), min(kind, function.gives)
         definition = function.definitions.get(kind)
         if kind == Kind.INTEGER and are_numbers:

@@ -28,14 +28,14 @@ class Grid:
 
 
 def _rows(schedule: Schedule, stage: Step | Loop, reductions: list[Reduce]) -> Path:
-    rows, (part, *others) = list[Loop](), [stage]
-    while isinstance(part, Loop) and not (others or part.is_innermost):
+    rows, body = list[Loop](), [stage]
+    while len(body) == 1 and isinstance(loop := body[0], Loop) and not loop.is_innermost:
         for step in reductions:
             depth = len(schedule.start_of(step))
             if depth <= len(rows) and (depth or step.is_scatter):
                 return tuple(rows)
-        rows.append(part)
-        part, *others = part.body
+        rows.append(loop)
+        body = list(loop.body)
     return tuple(rows)
 
 

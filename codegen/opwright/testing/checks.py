@@ -17,6 +17,7 @@ from opwright.testing.tensors import (
     accumulator,
     assert_shapes,
     copy_of,
+    is_inexact,
     map_tensors,
     tensors_in,
     transposed,
@@ -202,7 +203,11 @@ def _has_no_special_size(sample: Sample) -> bool:
 def opcheck(subject: Subject) -> None:
     """torch's own checks of the schema, the fake kernel, autograd's registration and tracing."""
     sample = max(subject.samples, key=_has_no_special_size)
-    subject.current = sample = gradients.tracked(subject, mapped(copy_of, sample))
+    sample = mapped(copy_of, sample)
+    # opcheck adds up the outputs in the dtype of the first, and fails if that cannot hold them.
+    if all(is_inexact(each.dtype) for each in tensors_in(subject.on_meta(sample))[:1]):
+        sample = gradients.tracked(subject, sample)
+    subject.current = sample
     overload = next(iter(subject.loaded.entries[subject.op.name].forms.values()))[0]
     results: Mapping[str, object] = torch.library.opcheck(
         overload, tuple(sample.values()), raise_exception=False

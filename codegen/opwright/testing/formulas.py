@@ -5,7 +5,7 @@ import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from itertools import pairwise
 from typing import Any
@@ -55,6 +55,7 @@ _BUILT_IN = {*FUNCTIONS, *ALIASES, *REDUCTIONS, "cast", "index", "size", "take",
 _SYNTAX = {"and", "or", "not", "if", "else", "is", "None", "True", "False"}
 # A name that is a keyword of Python gets this suffix while it is parsed.
 _ESCAPE = "__keyword"
+_KEEP_WIDTH = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "shift_right")
 #: How far a kernel may be from the exact value before it rounds that, in units of its epsilon.
 _SLACK = 8
 
@@ -65,6 +66,10 @@ class Evaluated:
     outputs: list[Tensor]
     #: What the op must give. None where promotion alone decides, which is not modelled here.
     dtypes: list[torch.dtype | None]
+
+
+def _is_integral(x: Any) -> bool:
+    return isinstance(x, Tensor) and kind_of(x) == Kind.INTEGER
 
 
 @cache
@@ -125,6 +130,8 @@ class _Call:
     zero: Tensor
     space: Space | None
     nudge: int
+    #: Whether integers are computed in int64, as they are in a tensor formula.
+    widens: bool
 
     def nudged(self, value: Value) -> Any:
         x = value.data
@@ -138,6 +145,8 @@ class _Call:
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         x = as_tensor(self.nudged(value))
         if not is_inexact(dtype):
+            if x.is_floating_point() and dtype != torch.bool and not x.isfinite().all():
+                raise ValueError(f"no {dtype} stands for an infinity or a NaN")
             return Value(x.detach().to(dtype), value.invalid, dtype)
         # Rounding behind autograd's back leaves the gradient exact.
         result = x.to(widest(dtype)).clone()
@@ -146,7 +155,10 @@ class _Call:
 
     def function(self, name: str, *given: Value) -> Value:
         may_jump = self.space is not None and name in ROUNDINGS
-        data = apply(name, [self.nudged(each) if may_jump else each.data for each in given])
+        operands = [self.nudged(each) if may_jump else each.data for each in given]
+        if self.widens and name not in _KEEP_WIDTH:
+            operands = [x.long() if _is_integral(x) else x for x in operands]
+        data = apply(name, operands)
         invalid = any_invalid(given)
         if name == "where" and invalid is not None:
             condition, taken, other = given
@@ -352,7 +364,7 @@ def evaluate(
     if kind == Kind.FLOATING > kind_of(dtype):
         dtype = torch.get_default_dtype()
     zero = torch.zeros((), dtype=max((tensors[name].dtype for name in promoted), key=kind_of))
-    call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge)
+    call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge, bool(space))
 
     axes = op.infer_meta.axes if op.infer_meta else None
     given = {name: call.absent if x is None else Value(x) for name, x in arguments.items()}
@@ -367,6 +379,12 @@ def evaluate(
             raise IndexError("an index of `take` is out of range")
         pairs = zip(values, axes.outputs, strict=True)
         outputs = [space.gathered(value.data, pattern) for value, pattern in pairs]
+        if any(map(_is_integral, outputs)):  # each then gets the dtype that torch would give it
+            narrow = _Walker(op, replace(call, widens=False), given).outputs()
+            outputs = [
+                x.to(as_tensor(own.data).dtype) if _is_integral(x) else x
+                for x, own in zip(outputs, narrow, strict=True)
+            ]
     else:
         shape = torch.broadcast_shapes(*(each.shape for each in tensors.values()))
         outputs = [as_tensor(value.data).expand(shape) for value in values]

@@ -50,7 +50,8 @@ class CudaAccumulator(Accumulator):
             yield from [f"{self._buffer}.clear(device);"] * self.is_scatter
         if self._partials:
             pieces = "grid.pieces" if self.columns else "grid.teams * grid.tiles"
-            count, extent = pieces if self.is_shared else "grid.teams", self._extent(wanted)
+            count = pieces if self.is_shared else "grid.teams"
+            extent = self._extent(wanted if self.columns else "")  # a register takes any terms
             yield f"{self._partials}.allocate(device, {count}, {', '.join(extent)});"
             yield from [f"{self._partials}.clear(device);"] * bool(self.is_shared and self.columns)
 

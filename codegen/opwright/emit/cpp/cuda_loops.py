@@ -1,4 +1,4 @@
-"""Writes a tensor formula's loops for a GPU: a device function for each stage, and their launches."""
+"""Writes a tensor formula's loops for a GPU: a device function and a launch for each stage."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

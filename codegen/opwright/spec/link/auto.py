@@ -56,11 +56,11 @@ def _gradients(
 
 def _saved_outputs(op: Op, kernel: FormulaKernel) -> dict[int, Expr]:
     """The results that are read, not computed again: as in torch, those of a softmax."""
-    program = kernel.programs[Kind.FLOATING] if kernel.frame else None
+    program = kernel.programs[max(kernel.programs)]
     return {
         index: tensor(output.name, axes)
         for index, output in enumerate(op.outputs)
-        if kernel.frame and program and program.outputs[index].op == "share"
+        if kernel.frame and program.outputs[index].op == "share"
         for axes in [kernel.frame.outputs[output.name]]
         if program.outputs[index].axes == set(axes) and program.stored[index] in ("", "accumulate")
     }
@@ -72,7 +72,7 @@ def _differentiated(
     """The positions of the inputs that get a gradient. A zero needs an output for its shape."""
     tensors = {index: each.name for index, each in enumerate(op.arguments) if each.is_tensor}
     if kernel.frame:
-        kind_of = kernel.programs[Kind.FLOATING].typer.tensor_kind
+        kind_of = kernel.programs[max(kernel.programs)].typer.tensor_kind
         chosen = [index for index, name in tensors.items() if kind_of(name) == Kind.FLOATING]
     else:
         chosen = [i for i, name in tensors.items() if any(name in each for each in found.values())]
@@ -84,7 +84,13 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta, Frame]:
     assert op.formula and op.formula.frame and op.infer_meta
     like = forward_patterns(op) or {}
     entry, others = backward.op, counterparts(op, backward)
-    words = zip(op.outputs, op.formula.programs[Kind.FLOATING].stored, strict=True)
+    program = op.formula.programs[kind := max(op.formula.programs)]
+    # The gradient of a float must not promote a kernel of integers.
+    floats = ("float32" if own > max(kind, Kind.INTEGER) else "" for own in program.output_kinds)
+    words = [
+        (each, word or other)
+        for each, word, other in zip(op.outputs, program.stored, floats, strict=True)
+    ]
     listed = {**op.formula.frame.dtypes, **{each.name: (word,) for each, word in words if word}}
     inputs = {each.name: like[others[each.name]] for each in entry.tensors}
     outputs = {each.name: like[others[each.name]] for each in entry.outputs}
