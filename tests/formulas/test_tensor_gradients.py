@@ -32,6 +32,12 @@ CASES = {
         lambda x, y: x * y.view(-1, 1, 1, 1) * 4 / (x * x).mean((1, 2, 3), keepdim=True),
         [(2, 3, 4, 5), (2,)],
     ),
+    "reversed_rows": (
+        "... n, ... n -> ... n",
+        "take(x, size(n) - 1 - index(n), over=n)",
+        lambda x, y: x.flip(-1) + 0 * y,
+        [(3, 19), (3, 19)],
+    ),
     "empty_logsumexp": (
         "b, a b -> b",
         "logsumexp(x - y, over=a)",
@@ -57,6 +63,13 @@ def library(tmp_path_factory):
     loaded = opwright.load(write_project(tmp_path_factory.mktemp("loops"), spec), "other_loops")
     build_all("other_loops", "cpu")
     return loaded
+
+
+def test_a_compiled_result_may_overwrite_what_it_was_gathered_from(library):
+    x = leaf(40, 40).detach()
+    expected = x.flip(-1)
+    overwrite = torch.compile(lambda x: x.copy_(library.reversed_rows(x, x)), fullgraph=True)
+    assert_same(overwrite(x), expected)
 
 
 @pytest.mark.parametrize("name", CASES)

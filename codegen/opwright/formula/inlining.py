@@ -99,8 +99,10 @@ class Inliner:
                 continue
             is_own = value is size(axis) or (value.op == "attribute" and value.name == axis)
             if value.op == "constant" and type(value.value) is int:
-                if axis in self._passed or self._caller.attributes.get(axis) != Kind.INTEGER:
-                    fixed.fix(axis, value.value, self._span, is_stacked=False)
+                if axis not in self._passed and self._caller.attributes.get(axis) == Kind.INTEGER:
+                    message = f"both this op and the default of `{self._name}` give `{axis}` a size"
+                    raise self._mistake(message, f"pass `{axis}={axis}`, or a number")
+                fixed.fix(axis, value.value, self._span, is_stacked=False)
             elif not is_own:
                 message = (
                     f"`{axis}` is the size of an axis, which `{self._name}` shares with this op"

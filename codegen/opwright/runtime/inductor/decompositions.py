@@ -56,10 +56,12 @@ def _laid_out(values: Tensor, expected: Tensor) -> Tensor:
         return -known(expected.stride(a) > expected.stride(b))
 
     order = sorted(range(expected.dim()), key=cmp_to_key(ordering))
-    copy = values.permute(order).to(
-        expected.dtype, copy=True, memory_format=torch.contiguous_format
-    )
-    return copy.permute([order.index(dim) for dim in range(len(order))])
+    copy = values.permute(order).clone(memory_format=torch.contiguous_format)
+    view = copy.permute([order.index(dim) for dim in range(len(order))])
+    # If `y` is a view of a fused result, Inductor writes `x.copy_(y)` while it still reads `x`.
+    # So the last step must be arithmetic, of a kind that it does not remove.
+    result: Tensor = torch.ops.aten.mul.Scalar(view, True if view.dtype == torch.bool else 1)
+    return result.to(expected.dtype)
 
 
 def _elementwise(

@@ -229,8 +229,8 @@ class Tensor {
   }
 
  protected:
-  T* data_;
-  int64_t strides_[kAxes + (kAxes == 0)];
+  T* data_ = nullptr;
+  int64_t strides_[kAxes + (kAxes == 0)] = {};
 
  private:
   template <typename... At>
@@ -258,7 +258,8 @@ class Tensor {
 };
 
 // Holds a result that a kernel reads again, with its last axis fastest. An empty axis has room for
-// one position, since an index that is not used is still read.
+// one position, since an index that is not used is still read. If its stage is skipped, it is
+// absent.
 template <typename Real, typename T, int kAxes>
 class Temporary : public Tensor<Real, T, kAxes> {
  public:
@@ -307,7 +308,7 @@ class Temporary : public Tensor<Real, T, kAxes> {
     }
   }
 
-  int64_t count_;
+  int64_t count_ = 0;
 };
 
 }  // namespace opwright::tensor
