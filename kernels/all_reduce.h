@@ -12,7 +12,12 @@ void mp_allreduce_sum(const at::Tensor& x, int64_t ring_id, at::Tensor& out) {
     out.copy_(x);
   }
   std::vector<at::Tensor> tensors{out};
-  group->allreduce(tensors)->wait();
+  c10d::AllreduceOptions options;
+  // NCCL then runs on the current stream, with no hop to its own, and may give no work to wait for.
+  options.asyncOp = false;
+  if (const auto work = group->allreduce(tensors, options)) {
+    work->wait();
+  }
 }
 
 }  // namespace kernels

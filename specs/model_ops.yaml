@@ -232,6 +232,7 @@
 - op : seeded_mask
   doc : The mask of a `dropout` that has a seed of its own.
   public : false
+  capturable : false  # it reads its seed on the host
   args : (Tensor x, Tensor seed_tensor, float keep, int seed)
   output : Tensor(mask)
   optional : seed_tensor

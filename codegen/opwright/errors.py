@@ -34,3 +34,7 @@ class SpecError(OpwrightError):
         from opwright.diagnostics.render import render_full
 
         return render_full(self.diagnostics)
+
+
+class MissingToolError(BuildError):
+    """Its message says what is missing, and how to get it."""

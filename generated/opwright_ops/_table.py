@@ -2099,6 +2099,7 @@ OPS = (
         schemas=(
             "seeded_mask(Tensor x, Tensor? seed_tensor, float keep, SymInt seed) -> Tensor",
         ),
+        uncapturable=True,
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",

@@ -16,7 +16,8 @@ from support.projects import ROOT, run_cli
 class Kernel(ctypes.Structure):
     _fields_ = [
         ("dtype", ctypes.c_int8),
-        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call", "run")),
+        *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call")),
+        *((name, ctypes.c_void_p) for name in ("run", "run_on_device")),
     ]
 
 
@@ -32,8 +33,13 @@ def dtype_named_by(number):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     "folder",
-    [ROOT, ROOT / "tests" / "fixtures" / "handwritten", ROOT / "templates" / "starter"],
-    ids=["bundled", "guarded", "starter"],
+    [
+        ROOT,
+        ROOT / "tests" / "fixtures" / "handwritten",
+        ROOT / "templates" / "starter",
+        ROOT / "tests" / "golden" / "tensor",
+    ],
+    ids=["bundled", "guarded", "starter", "tensor"],
 )
 def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
@@ -48,7 +54,8 @@ def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
         expected = registered_dtypes(op.kernel, "cuda")
         assert [dtype_named_by(kernel.dtype) for kernel in kernels] == expected
         assert all(
-            (kernel.launch if source.is_formula else kernel.call) and not kernel.loop
+            (kernel.launch or kernel.run_on_device if source.is_formula else kernel.call)
+            and not (kernel.loop or kernel.run)
             for kernel in kernels
         )
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"on_cuda::{op.name}", "CUDA")

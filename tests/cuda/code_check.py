@@ -6,57 +6,99 @@
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
+import opwright
 import opwright_ops  # noqa: F401
-from opwright.jit import toolchain
+from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.runtime import library, native
-from support.projects import write_files
+from support.projects import ROOT, entry, write_files, write_project
 
 FEW = ("cos", "gelu_grad", "swiglu")
-SOURCES = [
+EXAMPLES = ("rms_norm", "silu_and_mul", "rotate", "cross_entropy", "quantize", "add_rms_norm")
+WIDE_LOAD = r"ld\.global(?:\.nc)?\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bsu]16|b128)"
+ARCHITECTURES = ("sm_80", "sm_90")
+EVERYTHING = bool(os.environ.get("ALL_KERNELS"))
+
+opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensors_on_cuda")
+BUNDLED = [
     source
     for source in library.kernel_sources("opwright_ops", "cuda")
     # The all-reduce has no device code.
-    if source.op in FEW or (os.environ.get("ALL_KERNELS") and source.op != "mp_allreduce_sum")
+    if source.op in FEW or (EVERYTHING and source.op != "mp_allreduce_sum")
+]
+TENSOR_FORMULAS = [
+    source
+    for source in library.kernel_sources("tensors_on_cuda", "cuda")
+    if source.op.removesuffix("_grad") in EXAMPLES or EVERYTHING
 ]
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.op)
-def test_no_spills_and_wide_loads(monkeypatch, tmp_path, source):
+@pytest.fixture
+def kernels_of(monkeypatch, tmp_path):
+    """Gives the PTX of each kernel in some sources by its name, once ptxas has found no spill."""
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
     assert torch.version.cuda
-    recipe, tools = native.kernel_recipe(source), Path(toolchain.find_cuda_home(), "bin")
-    write_files(tmp_path, recipe.files)
+    nvcc = find_toolkit().nvcc
 
     def run(*command):
         done = subprocess.run(
-            command, cwd=tmp_path, capture_output=True, text=True, timeout=600, check=False
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=900, check=False
         )
         assert done.returncode == 0, done.stderr
         return done.stderr
 
-    includes = [f"-I{each}" for each in ("include", *include_paths())]
-    flags = ["-std=c++20", *COMMON_NVCC_FLAGS, *recipe.flags, *includes]
-    for arch in ("sm_80", "sm_90"):
-        run(tools / "nvcc", *flags, f"-arch={arch}", "-ptx", recipe.units[0], "-o", "kernels.ptx")
-        report = run(tools / "ptxas", "-v", f"-arch={arch}", "kernels.ptx")
-        spills = re.findall(r"(\d+) bytes spill", report)
-        assert spills
-        assert set(spills) == {"0"}, report
-    entries = re.split(
-        r"^(?:\.visible )?\.entry ", (tmp_path / "kernels.ptx").read_text(), flags=re.M
-    )[1:]
-    wide = r"ld\.global(?:\.nc)?\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bsu]16|b128)"
-    dense = [each for each in entries if "Dense" in each.partition("(")[0]]
+    def compiled(sources, arch):
+        for source in sources:
+            write_files(tmp_path, (recipe := native.kernel_recipe(source)).files)
+        write_files(tmp_path, {"all.cu": "".join(f'#include "{s.units[0]}"\n' for s in sources)})
+        includes = [f"-I{each}" for each in ("include", *include_paths())]
+        flags = ["-std=c++20", *COMMON_NVCC_FLAGS, *recipe.flags, *includes, f"-arch={arch}"]
+        run(nvcc, *flags, "-ptx", "all.cu", "-o", "kernels.ptx")
+        report = run(nvcc.with_name("ptxas"), "-v", f"-arch={arch}", "kernels.ptx")
+        assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+        text = (tmp_path / "kernels.ptx").read_text()
+        entries = re.split(r"^(?:\.visible )?\.entry ", text, flags=re.M)[1:]
+        return {each.partition("(")[0]: each.partition("\n}")[0] for each in entries}
+
+    return compiled
+
+
+def named(kernels, *parts):
+    found = [text for name, text in kernels.items() if all(part in name for part in parts)]
+    assert found, parts
+    return found
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("source", BUNDLED, ids=lambda source: source.op)
+def test_no_spills_and_wide_loads(kernels_of, source, arch):
+    kernels = kernels_of([source], arch)
     if source.is_formula:
-        assert dense
-        assert all(re.search(wide, each) for each in dense)
-    else:
-        assert source.op.startswith("fused_rotary") or any(
-            re.search(wide, each) for each in entries
-        )
+        assert all(re.search(WIDE_LOAD, each) for each in named(kernels, "Dense"))
+    elif not source.op.startswith("fused_rotary"):
+        assert any(re.search(WIDE_LOAD, each) for each in kernels.values())
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_tensor_formulas_have_no_spills_no_atomics_and_wide_loads(kernels_of, arch):
+    kernels = kernels_of(TENSOR_FORMULAS, arch)
+    assert not any(re.search(r"\b(atom|red)\.", each) for each in kernels.values())
+    for op in (source.op for source in TENSOR_FORMULAS):
+        stages = named(kernels, "run_stage", f"{len(op) + 3}op_{op}", "BFloat16")
+        assert any(re.search(WIDE_LOAD, each) for each in stages), op
+
+
+def test_device_code_rounds_each_product_and_wraps_integers(kernels_of, tmp_path):
+    spec = entry("x * x - y * y", "Tensor x, Tensor y", name="products", dtypes="float32")
+    spec += entry("x + 1 > x", name="overflows", dtypes="int32")
+    opwright.load(write_project(tmp_path / "project", spec), package="arithmetic")
+    kernels = kernels_of(library.kernel_sources("arithmetic", "cuda"), "sm_80")
+    (products,), (overflows,) = (named(kernels, "Dense", op) for op in ("products", "overflows"))
+    # ptxas may still fuse a product that has no rounding mode.
+    assert set(re.findall(r"\b(?:mul|fma|mad)[.\w]*\.f32", products)) == {"mul.rn.f32"}
+    assert re.search(WIDE_LOAD, overflows)  # a constant result would need no load

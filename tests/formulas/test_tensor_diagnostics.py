@@ -41,6 +41,12 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         (formula("x", "«n n -> n"), "bad-axes", "twice"),
         (entry("x - mean(x, over=«n)"), "formula-axes", "infer_meta"),
         (entry("x - «x.mean(-1)"), "formula-syntax", "mean(x, over=n)"),
+        (
+            formula("«g(x)", "n*k -> n*k", "Tensor x, int k")
+            + formula("max(x, over=k)", "n*k -> n*k", "Tensor x, int k = 2", name="g"),
+            "formula-call",
+            "pass `k=k`",
+        ),
         (entry("«f(x)"), "formula-call", "f -> f"),
         (entry("g(x)") + entry("«f(x)", name="g"), "formula-call", "f -> g -> f"),
         (

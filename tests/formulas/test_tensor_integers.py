@@ -26,6 +26,20 @@ SPECS = [
     ),
     formula("inverted", "(~q + ~(q & 15)) * s", "n, n -> n", "q : [uint8]"),
     formula("scaled", "q * s", "... n, ... -> ... n", "s : [float32]", "int8"),
+    """
+- op : halved
+  args : (Tensor x)
+  output : Tensor(out)
+  kernel : {expr : {integer : x // 2, default : x / 2}, dtypes : [int64, float32]}
+""",
+    entry(
+        "max(s, over=n)",
+        "Tensor s",
+        name="top",
+        dtypes="float32",
+        more='infer_meta : {axes : "n -> n"}',
+    ),
+    formula("calling", "halved(q) + halved(s) + sum(top(s), over=n)", "n, n -> n", "q : [int64]"),
     formula("either", "where(q == 2**24 + 1, s, 0)", "n, n -> n", "q : [int64, s]"),
     formula(
         "counted",
@@ -60,6 +74,12 @@ def test_the_scale_of_an_integer_kernel_has_a_gradient(library):
     arguments = [torch.randint(-128, 128, (3, 37), dtype=torch.int8), leaf(3, dtype=torch.float32)]
     expected = results_and_gradients(lambda q, s: q * s[:, None], arguments)
     assert_same(results_and_gradients(library.scaled, arguments), expected)
+
+
+def test_a_called_formula_follows_its_own_operands_and_axes(library):
+    arguments = [torch.tensor([1, 3]), torch.tensor([1.0, 5.0], requires_grad=True)]
+    expected = results_and_gradients(lambda q, s: q // 2 + s / 2 + 2 * s.max(), arguments)
+    assert_same(results_and_gradients(library.calling, arguments), expected)
 
 
 def test_integers_stay_exact_in_a_tensor_that_may_hold_floats(library):

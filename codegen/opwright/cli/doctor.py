@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
-from pathlib import Path
 
 from opwright import __version__
 from opwright.compatibility import FORMAT, require_runtime
@@ -40,7 +39,7 @@ def _findings() -> dict[str, tuple[Callable[[], str], bool]]:
     """How to find out each thing, and whether it is needed."""
     import torch
 
-    from opwright.jit import targets, toolchain, torch_build
+    from opwright.jit import cuda_toolkit, targets, toolchain, torch_build
 
     def build_of_torch() -> str:
         require_runtime("opwright", FORMAT)
@@ -53,10 +52,7 @@ def _findings() -> dict[str, tuple[Callable[[], str], bool]]:
         "compiler": (lambda: _version_of(toolchain.find_compiler()), True),
         "ninja": (lambda: _version_of(toolchain.find_ninja()), True),
         "Python.h": (toolchain.find_python_header, True),
-        "nvcc": (
-            lambda: _version_of(str(Path(toolchain.find_cuda_home(), "bin/nvcc")), -2),
-            has_gpu,
-        ),
+        "nvcc": (lambda: _version_of(str(cuda_toolkit.find_toolkit().nvcc), -2), has_gpu),
         "GPU targets": (lambda: targets.cuda_target().name, has_gpu),
     }
 

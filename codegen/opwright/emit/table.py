@@ -257,6 +257,7 @@ def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
         views=indices(op.views),
         autocast="" if op.autocast == "off" else op.autocast,
         side_effects=op.has_side_effects,
+        uncapturable=not op.capturable,
         collective=op.collective,
         defaults=unspelt_defaults(op),
     )

@@ -13,6 +13,7 @@ from opwright.formula.expr import (
     call,
     cast,
     constant,
+    index,
     matches,
     postorder,
     present,
@@ -48,12 +49,17 @@ class Inliner:
         span: Span,
     ) -> None:
         self._name = name
-        self._callee = callee
         self._scope = callee.scope
         self._caller = caller
         self._passed = passed
         self._span = span
         self._values = {each: self._argument(each) for each in callee.scope.arguments}
+        self._tensors = {
+            each: value
+            for each, value in self._values.items()
+            if isinstance(value, Expr) and each not in callee.scope.attributes
+        }
+        self._formula = callee.formula_for(self._tensors)
 
     def _mistake(self, message: str, hint: str, argument: str = "") -> MistakeError:
         span = self._passed[argument][1] if argument in self._passed else self._span
@@ -83,7 +89,7 @@ class Inliner:
 
     def _fix_sizes(self, used: set[str], fixed: FixedSizes) -> None:
         """An axis is the caller's, so an attribute that gives its size must agree with that."""
-        formula, frame = self._callee.formula, self._caller.frame
+        formula, frame = self._formula, self._caller.frame
         for axis in sorted(used - set(self._caller.axes)):
             message = f"`{self._name}` works along the axis `{axis}`, which this op lacks"
             hint = f"name `{axis}` in this op's `infer_meta.axes`"
@@ -136,11 +142,17 @@ class Inliner:
         return cast(value)
 
     def _stored(self, value: Expr, output: str) -> Expr:
-        words = self._scope.frame.dtypes.get(output, ()) if self._scope.frame else ()
+        """`value` with the axes and the dtype of that output."""
+        if not (frame := self._scope.frame):
+            return value
+        given = frozenset[str]().union(*(each.axes for each in self._tensors.values()))
+        for axis in sorted(given.intersection(frame.outputs[output]) - value.axes):
+            value = call("where", call("greater_equal", index(axis), constant(0)), value, value)
+        words = frame.dtypes.get(output, ())
         return cast(value, dtype=words[0]) if words and words[0] in DTYPES else value
 
     def results(self, fixed: FixedSizes) -> list[Expr]:
-        nodes = postorder(self._callee.formula.outputs)
+        nodes = postorder(self._formula.outputs)
         if len(nodes) > _MOST_NODES:
             message, hint = f"`{self._name}` is too large to inline", "split the formula"
             raise MistakeError("limit", message, self._span, hint)
@@ -156,5 +168,5 @@ class Inliner:
                 new[node] = self._cast_like(args[0], node.name)
             else:
                 new[node] = node.with_args(args) if args else self._leaf(node)
-        pairs = zip(self._callee.formula.outputs, self._scope.outputs, strict=True)
+        pairs = zip(self._formula.outputs, self._scope.outputs, strict=True)
         return [self._stored(new[value], output) for value, output in pairs]

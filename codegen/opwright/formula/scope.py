@@ -31,7 +31,8 @@ class Callee:
     """Another formula of the library."""
 
     scope: "Scope"
-    formula: Formula
+    #: Gives its formula for the dtype class of these tensor arguments.
+    formula_for: Callable[[Mapping[str, Expr]], Formula]
     #: The outputs that a call gives.
     visible: tuple[int, ...]
 

@@ -5,14 +5,15 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from opwright.base.locks import locked
-from opwright.errors import BuildError
+from opwright.errors import BuildError, MissingToolError
 from opwright.jit import progress
+from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.jit.entries import MANIFEST, draft_of, lock_of
 from opwright.jit.locations import (
     LIBRARIES,
@@ -27,8 +28,16 @@ from opwright.jit.recipes import Host, Recipe
 Build = Callable[[Recipe], tuple[bytes, str]]
 
 
+def _for_nvcc(entry: Path) -> Path:
+    """Each version of nvcc has its own entry. A machine that has no nvcc takes any."""
+    with suppress(MissingToolError):
+        return entry.with_name(f"{entry.name}-nvcc{find_toolkit().version.replace('.', '_')}")
+    built = (each for each in entry.parent.glob(f"{entry.name}-nvcc*") if not each.suffix)
+    return max(built, default=entry)
+
+
 def _entry(recipe: Recipe) -> Path:
-    # The compiler is left out, because a warm start may have none.
+    # The C++ compiler is left out, because a warm start may have none.
     content = (
         asdict(Host.of(recipe)),
         recipe.source_digest(),
@@ -36,7 +45,8 @@ def _entry(recipe: Recipe) -> Path:
         recipe.target.flags,
     )
     key = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
-    return cache_root() / LIBRARIES / f"{recipe.name}-{key}"
+    entry = cache_root() / LIBRARIES / f"{recipe.name}-{key}"
+    return _for_nvcc(entry) if recipe.cuda else entry
 
 
 def _is_intact(library: Path) -> bool:

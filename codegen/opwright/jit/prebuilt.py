@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from opwright.jit.recipes import Host, Recipe
+from opwright.jit.targets import visible_architectures
 
 FOLDER, _INDEX = "_prebuilt", "index.json"
 
@@ -49,7 +50,7 @@ def _serves(built: str, needed: str) -> bool:
     def runs(word: str) -> bool:
         earlier = re.fullmatch(r"(sm_\d+)(\d)", word)
         choices = [f"{earlier[1]}{n}" for n in range(int(earlier[2]) + 1)] if earlier else [word]
-        return not set(choices).isdisjoint(built.split())
+        return not {*choices, f"{word}a"}.isdisjoint(built.split())
 
     return all(map(runs, needed.split()))
 
@@ -79,6 +80,9 @@ def find(recipe: Recipe) -> tuple[Path | None, list[str]]:
     if not offers:
         return None, []
     host, sources, misfits = Host.of(recipe), recipe.source_digest(), []
+    # Container images list many architectures in TORCH_CUDA_ARCH_LIST, but only these must run it.
+    if recipe.cuda and (needed := visible_architectures()):
+        host = replace(host, instruction_set=needed)
     for folder, record in offers:
         binary = _binary(folder, record.get("sha256"))
         if (misfit := _misfit(record, host, sources, binary)) is None:

@@ -53,6 +53,12 @@ def version_flags() -> tuple[str, ...]:
     )
 
 
+def visible_architectures() -> str:
+    """Those of this machine's GPUs, as a target names them."""
+    found = {torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())}
+    return " ".join(f"sm_{major}{minor}" for major, minor in sorted(found))
+
+
 def cuda_target() -> Target:
     if torch.version.cuda is None:
         raise BuildError(

@@ -14,16 +14,13 @@ from functools import cache
 from pathlib import Path
 
 from opwright.base.locks import locked
-from opwright.errors import BuildError
+from opwright.errors import BuildError, MissingToolError
 from opwright.jit import torch_build
+from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.jit.recipes import Recipe
 
 _MAX_MESSAGE_LINES = 60
 _SCRATCH = "opwright-build-"
-
-
-class MissingToolError(BuildError):
-    """Its message says what is missing, and how to get it."""
 
 
 def find_compiler() -> str:
@@ -40,20 +37,6 @@ def find_ninja() -> str:
     if ninja is None:
         raise MissingToolError("ninja was not found. Run `pip install ninja`.")
     return ninja
-
-
-def find_cuda_home() -> str:
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    nvcc = shutil.which("nvcc", path=os.path.join(home, "bin") if home else None)
-    nvcc = nvcc or (None if home else shutil.which("/usr/local/cuda/bin/nvcc"))
-    if nvcc is None:
-        remedy = "Install the CUDA toolkit, or set CUDA_HOME to it."
-        raise MissingToolError(f"the CUDA compiler nvcc was not found. {remedy}")
-    # Ask nvcc where it lives: the one on PATH may be a wrapper script.
-    command = [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull]
-    report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    top = re.search(r"^#\$ TOP=(.+)$", report, re.MULTILINE)
-    return home or os.path.realpath(top[1] if top else Path(nvcc).parents[1])
 
 
 def find_python_header() -> str:
@@ -78,8 +61,11 @@ def gcc_version() -> str:
     return version if "Free Software Foundation" in version else ""
 
 
-def _tuning(recipe: Recipe) -> tuple[str, ...]:
-    if recipe.cuda or not gcc_version():
+def _flags_for_this_compiler(recipe: Recipe) -> tuple[str, ...]:
+    if recipe.cuda:  # torch would give nvcc the compiler that CC names
+        words = [compiler] if shutil.which(compiler := find_compiler()) else shlex.split(compiler)
+        return ("-std=c++20", f"-ccbin={[each for each in words if shutil.which(each)][-1]}")
+    if not gcc_version():
         return ()
     # Collecting its garbage below 1 GB takes g++ a tenth of its time.
     memory = "--param=ggc-min-heapsize=1000000"
@@ -139,7 +125,7 @@ def compile_library(recipe: Recipe, links: Mapping[str, Path] | None = None) -> 
     """Its output, and the command of the compiler that made it. `links` join the sources."""
     try:
         compiler, ninja = find_compiler(), find_ninja()
-        cuda_home = find_cuda_home() if recipe.cuda else None
+        toolkit = find_toolkit() if recipe.cuda else None
         if recipe.python_abi:
             find_python_header()
     except MissingToolError as error:
@@ -153,8 +139,8 @@ def compile_library(recipe: Recipe, links: Mapping[str, Path] | None = None) -> 
             (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
         for name, path in (links or {}).items():
             (folder / name).symlink_to(path.absolute())
-        flags = (*recipe.target.flags, *_tuning(recipe), *recipe.flags)
-        torch_build.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, cuda_home)
+        flags = (*recipe.target.flags, *_flags_for_this_compiler(recipe), *recipe.flags)
+        torch_build.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, toolkit)
         status, log = _run_ninja(ninja, folder / recipe.output, lock)
         if status != 0:
             output = _compiler_output(log.decode(errors="replace"), folder)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from opwright.jit.cuda_toolkit import Toolkit
+
 
 def _cpp_extension() -> Any:
     # It imports setuptools, which a warm start has no use for.
@@ -36,17 +38,20 @@ def write_ninja_file(
     units: Sequence[str],
     flags: Sequence[str],
     link_flags: Sequence[str],
-    cuda_home: str | None,
+    toolkit: Toolkit | None,
 ) -> None:
     """Writes what `cpp_extension.load` would build.
 
     `load` itself is unfit: its lock outlives a killed build, and it loads from the build folder.
     """
     extension = _cpp_extension()
-    with_cuda = cuda_home is not None
-    if with_cuda:
-        extension.CUDA_HOME = cuda_home
+    with_cuda, includes = toolkit is not None, [str(folder / "include")]
+    if toolkit:
+        extension.CUDA_HOME = str(toolkit.home)
+        includes.append(str(toolkit.top / "include"))
     linked = extension._prepare_ldflags(list(link_flags), with_cuda, False, False, False)
+    if toolkit:
+        linked = [*(flag for flag in linked if flag != "-lcudart"), *toolkit.link_flags]
     # In a CUDA build the flags are for nvcc, but C++ sources need the same macros and folders.
     shared = [flag for flag in flags if flag.startswith(("-D", "-U", "-I", "-O"))]
     extension._write_ninja_file_to_build_library(
@@ -57,7 +62,7 @@ def write_ninja_file(
         extra_cuda_cflags=_escaped(flags if with_cuda else ()),
         extra_sycl_cflags=[],
         extra_ldflags=_escaped(linked),
-        extra_include_paths=[str(folder / "include")],
+        extra_include_paths=includes,
         with_cuda=with_cuda,
         with_sycl=False,
         is_standalone=False,

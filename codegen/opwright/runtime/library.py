@@ -117,7 +117,7 @@ def _define(
         digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
         # A live graph must keep its old backward, so a changed one is a new overload.
         identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
-        overloads = [namespace.define(each, op.defaults, identity) for each in op.schemas]
+        overloads = [namespace.define(each, op, identity) for each in op.schemas]
         loaded.add(op, overloads, sources)
         current += overloads
     namespace.publish(current, {loaded.entries[name].name for name in backward_ops})

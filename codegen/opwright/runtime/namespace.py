@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from opwright.errors import OpwrightError
 from opwright.runtime import native, torch_internals
+from opwright.runtime.table import Op
 
 _SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
 
@@ -55,12 +56,12 @@ class Namespace:
         #: The ops whose names torch would not resolve to what the last load has.
         self._redirected: set[str] = set()
 
-    def define(self, schema: str, defaults: Mapping[str, object], identity: str) -> Overload:
-        """Reuse the latest definition if its schema, its defaults and `identity` were the same."""
+    def define(self, schema: str, op: Op, identity: str) -> Overload:
+        """Reuse the latest definition if it was made from the same, and with this `identity`."""
         match = _SCHEMA.fullmatch(schema)
         assert match
         name, written, signature = match[1], match[2] or "", match[3]
-        key, made_from = (name, written), (schema, repr(defaults), identity)
+        key, made_from = (name, written), (schema, repr(op.defaults), op.uncapturable, identity)
         if key in self._latest and self._latest[key][1] == made_from:
             return self._latest[key][0]
         self._versions[key] += 1
@@ -69,7 +70,8 @@ class Namespace:
             name, written, f"{written}_v{version}".lstrip("_") if version > 1 else written
         )
         suffix = f".{overload.defined}" * bool(overload.defined)
-        native.runtime().define_schema(f"{self.name}::{name}{suffix}{signature}", dict(defaults))
+        text = f"{self.name}::{name}{suffix}{signature}"
+        native.runtime().define_schema(text, dict(op.defaults), op.uncapturable)
         handle = self._handles[overload] = torch_internals.new_overload(
             self.name, name, overload.defined
         )

@@ -174,6 +174,7 @@ class Op:
     collective: Literal["all_reduce", "all_gather", "reduce_scatter", "local"] | None = None
     #: Defaults to add to the schemas, whose text cannot spell an infinity or a list of strings.
     defaults: Mapping[str, object] = field(default_factory=dict)
+    uncapturable: bool = False
 
 
 @dataclass(frozen=True, slots=True)

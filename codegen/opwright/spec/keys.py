@@ -128,6 +128,7 @@ ENTRY = {
     "reference": Key("text", "`module:function` in plain torch, for `opwright test`."),
     "test": Key(Section(TEST), "The inputs of `opwright test`."),
     "view": Key("texts", "`(x -> out)` says that `out` shares the memory of `x`."),
+    "capturable": Key("bool", "`false` keeps the op out of the CUDA graphs of `torch.compile`."),
     "public": Key("bool", "`false` leaves the op without a wrapper."),
     "autocast": Key(Choice(AUTOCAST), "What floats become inside `torch.autocast`."),
     "collective": Key(Choice(COLLECTIVES), "What the op sends over the ring `ring_id`."),

@@ -181,6 +181,8 @@ class Op:
     testing: Testing = field(default_factory=Testing)
     doc: str = ""
     public: bool = True
+    #: Whether a CUDA graph may record it.
+    capturable: bool = True
     autocast: str = "off"
     #: What it does over the ring that its `ring_id` names.
     collective: str | None = None

@@ -237,7 +237,12 @@ class _Walker:
         given.update(
             (str(k.arg).removesuffix(_ESCAPE), self._value(k.value)) for k in node.keywords
         )
-        results = _Walker(callee, self._call, given).outputs()
+        operands = [given[each.name] for each in callee.tensors if each.name not in _listed(callee)]
+        kinds = [kind_of(each.data) for each in operands if not each.is_absent]
+        kind = max(kinds, default=self._call.kind)
+        while callee.formula and kind not in callee.formula.programs:
+            kind = callee.formula.promotes_to.get(kind, max(callee.formula.programs))
+        results = _Walker(callee, replace(self._call, kind=kind), given).outputs()
         return results if len(results) == count else [results[at] for at in callee.visible_outputs]
 
     def _value(self, node: ast.expr) -> Value:

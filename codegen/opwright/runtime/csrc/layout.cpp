@@ -112,6 +112,14 @@ c10::Device common_device(const Op& op, const Tensors& tensors) {
   return device.value_or(at::kCPU);
 }
 
+void move_cpu_scalars(const Op& op, Stack& arguments, c10::Device device) {
+  for (const size_t position : device.is_cpu() ? c10::ArrayRef<size_t>() : op.operands) {
+    replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
+      return is_cpu_scalar(tensor) ? tensor.to(device) : tensor;
+    });
+  }
+}
+
 at::SymDimVector broadcast_sizes(const Op& op, const Tensors& tensors) {
   int64_t rank = 0;
   for (const at::Tensor* tensor : tensors) {

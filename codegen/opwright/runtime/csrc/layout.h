@@ -16,6 +16,10 @@ inline bool is_cpu_scalar(const at::Tensor& tensor) { return tensor.dim() == 0 &
 
 c10::Device common_device(const Op& op, const Tensors& tensors);
 
+// A 0-d CPU tensor may stand beside tensors on any device. Call this before it gains a dim, or
+// before a kernel gets its address.
+void move_cpu_scalars(const Op& op, Stack& arguments, c10::Device device);
+
 at::SymDimVector broadcast_sizes(const Op& op, const Tensors& tensors);
 
 // Dense strides, in the order of dims that the inputs have.

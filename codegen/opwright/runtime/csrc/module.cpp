@@ -158,7 +158,7 @@ const Op* op_in(py::handle capsule) {
 }
 
 // The schema stays for good. torch aborts if it removes one of two overloads that look alike.
-void define_schema(const std::string& text, const py::dict& defaults) {
+void define_schema(const std::string& text, const py::dict& defaults, bool uncapturable) {
   const c10::FunctionSchema parsed = torch::jit::parseSchema(text);
   std::vector<c10::Argument> arguments = parsed.arguments();
   // Only a run of arguments at the end can have defaults.
@@ -178,8 +178,12 @@ void define_schema(const std::string& text, const py::dict& defaults) {
   c10::FunctionSchema schema = parsed.cloneWithArguments(std::move(arguments));
   schema.setAliasAnalysis(c10::AliasAnalysisKind::FROM_SCHEMA);
   static auto& handles = *new std::vector<c10::RegistrationHandleRAII>();
-  handles.push_back(c10::Dispatcher::singleton().registerDef(std::move(schema), "opwright runtime",
-                                                             {at::Tag::pt2_compliant_tag}));
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  if (uncapturable) {
+    tags.push_back(at::Tag::cudagraph_unsafe);
+  }
+  handles.push_back(
+      c10::Dispatcher::singleton().registerDef(std::move(schema), "opwright runtime", tags));
 }
 
 py::capsule define(py::handle entry, py::handle binding, py::handle backward, py::handle batched) {

@@ -110,7 +110,7 @@ class EntryReader:
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
-        options = (self._autocast, self._collective, self._testing)
+        options = (self._autocast, self._capturable, self._collective, self._testing)
         for step in (*steps, *options, how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
@@ -195,6 +195,9 @@ class EntryReader:
 
     def _autocast(self, op: Op) -> Op:
         return replace(op, autocast=self._entry.value("autocast", op.autocast))
+
+    def _capturable(self, op: Op) -> Op:
+        return replace(op, capturable=self._entry.value("capturable", "true") == "true")
 
     def _collective(self, op: Op) -> Op:
         if (node := self._entry.nodes.get("collective")) is None:

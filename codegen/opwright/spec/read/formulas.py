@@ -1,7 +1,9 @@
 """Reads a `kernel` section that has a formula."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from opwright.base.types import TENSOR, Family
@@ -13,6 +15,7 @@ from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.parse import parse_formula
 from opwright.formula.scope import Callee, Formula, Scope
+from opwright.formula.typer import RefusedError, Typer
 from opwright.schedule.size import check_compile_time
 from opwright.spec.keys import EXPR_CASES
 from opwright.spec.model import Argument, Op, Output
@@ -67,6 +70,18 @@ def _scope(op: Op, frame: Frame | None) -> Scope:
     )
 
 
+def _formula_for(callee: FormulaKernel, caller: Typer, tensors: Mapping[str, Expr]) -> Formula:
+    """As in a call of the op itself, the operands select among its cases."""
+    operands = [value for name, value in tensors.items() if name not in callee.unpromoted]
+    kind = caller.kind
+    if len({*map(id, callee.formulas.values())}) > 1:
+        with suppress(RefusedError):  # that is reported when the caller is typed
+            kind = max((caller.kind_of(caller.lower(each)) for each in operands), default=kind)
+    while kind not in callee.programs and kind in callee.promotes_to:
+        kind = callee.promotes_to[kind]
+    return callee.formulas.get(kind) or next(iter(callee.formulas.values()))
+
+
 def _read_formulas(section: Fields, scope: Scope, siblings: Siblings) -> dict[Kind, Formula]:
     cases, keys = section, {"default": "expr"}
     if isinstance(section.nodes["expr"], Map):
@@ -79,8 +94,9 @@ def _read_formulas(section: Fields, scope: Scope, siblings: Siblings) -> dict[Ki
             if not ((op := siblings.formula(name)) and (kernel := op.formula)):
                 return None
             called.append(kernel)
-            formula = kernel.formulas.get(kind) or next(iter(kernel.formulas.values()))
-            return Callee(_scope(op, kernel.frame), formula, op.visible_outputs)
+            typer = Typer(kind, scope.attributes, frozenset(), scope.frame)
+            formula_for = partial(_formula_for, kernel, typer)
+            return Callee(_scope(op, kernel.frame), formula_for, op.visible_outputs)
 
         called.clear()
         own = replace(scope, find=find, siblings=siblings.names)

@@ -72,13 +72,11 @@ void expand_arguments(const Plan& plan, Stack& arguments) {
   }
 }
 
-void make_readable(const Op& op, c10::Device device, Stack& arguments) {
+void make_contiguous(const Op& op, Stack& arguments) {
   for (const size_t position : op.operands) {
-    replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
-      const at::Tensor near =
-          is_cpu_scalar(tensor) && !device.is_cpu() ? tensor.to(device) : tensor;
-      return op.hand_written.strided.has(position) ? near : near.contiguous();
-    });
+    if (!op.hand_written.strided.has(position)) {
+      replace_tensors(arguments[position], [](auto& tensor) { return tensor.contiguous(); });
+    }
   }
 }
 
@@ -122,6 +120,7 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place) {
     guard.reset_device(device);
   }
   if (!traced) {
+    move_cpu_scalars(op, arguments, device);
     expand_arguments(*plan, arguments);
   }
   Stack results;
@@ -130,7 +129,7 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place) {
   } else {
     const Kernel& kernel = compiled_kernel(op, kernels, dtype);
     if (!traced) {
-      make_readable(op, device, arguments);
+      make_contiguous(op, arguments);
     }
     results = allocate_results(op, plan.get(), arguments, device, traced,
                                in_place ? direct_targets(op, *plan, given, arguments) : Stack());

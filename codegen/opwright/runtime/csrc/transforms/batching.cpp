@@ -35,17 +35,31 @@ void convert_operands(const Op& op, Stack& stack, c10::ScalarType dtype) {
   }
 }
 
+// The arguments, with each 0-d CPU tensor on the device of the others, since it may gain a dim.
+Stack on_one_device(const Call& call) {
+  Stack stack = call.arguments().vec();
+  const Tensors tensors = tensor_operands(call.op, stack);
+  const auto decides = [](const at::Tensor* tensor) { return !is_cpu_scalar(*tensor); };
+  if (const auto first = std::find_if(tensors.begin(), tensors.end(), decides);
+      first != tensors.end()) {
+    move_cpu_scalars(call.op, stack, (*first)->device());
+  }
+  return stack;
+}
+
 void batch_formula(const Call& call, int64_t level) {
   const Op& op = call.op;
   const Arguments arguments = call.arguments();
   const at::SymDimVector sizes = broadcast_sizes(op, tensor_operands(op, arguments));
 
+  // A 0-d CPU tensor that is not batched stays there, since a kernel takes it by value.
   Stack stack = arguments.vec();
+  const Stack moved = call.in_place ? stack : on_one_device(call);
   Positions batched;
   {
     const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
     for (const size_t position : op.operands) {
-      const at::Tensor* tensor = tensor_in(arguments[position]);
+      const at::Tensor* tensor = tensor_in(moved[position]);
       if (const auto* wrapper = tensor ? batched_at(*tensor, level) : nullptr) {
         stack[position] = batch_first(*wrapper, static_cast<int64_t>(sizes.size()));
         batched.add(position);
@@ -152,7 +166,7 @@ void batch_hand_written(const Call& call, int64_t level) {
   if (call.in_place) {
     return run_and_copy_back(call);
   }
-  Stack stack = call.arguments().vec();
+  Stack stack = on_one_device(call);
   Positions batched;
   c10::SymInt batch;
   for (const size_t position : op.operands) {
@@ -165,7 +179,6 @@ void batch_hand_written(const Call& call, int64_t level) {
   }
   std::shared_ptr<const Plan> plan;
   if (op.planner && batched.bits != 0) {
-    tensor_operands(op, stack);  // refuses None
     plan = op.planner->plan(
         stack, op.formula ? promote(op, stack, at::kMeta).dtype : promote_arguments(op, stack));
   }
@@ -191,7 +204,7 @@ void batch_tensor_formula(const Call& call, int64_t level) {
   if (call.in_place) {
     return run_and_copy_back(call);
   }
-  Stack stack = call.arguments().vec();
+  Stack stack = on_one_device(call);
   std::optional<c10::SymInt> batch, inner;
   for (const at::Tensor* tensor : tensor_operands(op, stack)) {
     if (const auto* wrapper = batched_at(*tensor, level)) {
