@@ -78,7 +78,8 @@ def named(kernels, *parts):
 def test_no_spills_and_wide_loads(kernels_of, source, arch):
     kernels = kernels_of([source], arch)
     if source.is_formula:
-        assert all(re.search(WIDE_LOAD, each) for each in named(kernels, "Dense"))
+        packed = named(kernels, "Dense") + named(kernels, "Rows")
+        assert all(re.search(WIDE_LOAD, each) for each in packed)
     elif not source.op.startswith("fused_rotary"):
         assert any(re.search(WIDE_LOAD, each) for each in kernels.values())
 

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.nested import results_and_gradients
 from support.on_host import emulated_library
-from support.tensors import COMMON_DTYPES, assert_same, gradients, operands, shapes
+from support.tensors import COMMON_DTYPES, allocations, assert_same, gradients, operands, shapes
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,31 @@ def test_gradients_that_are_wanted_and_not(emulated):
     for wanted in ((True, True), (True, False), (False, True)):
         inputs = [each.requires_grad_(flag) for each, flag in zip((x, y), wanted, strict=True)]
         assert_same(gradients(emulated.divide, *inputs), gradients(torch.div, *inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(24,), (5, 24), (40, 1, 24), (40, 5, 1), (1, 1), (5, 7), ()], ids=str
+)
+def test_a_broadcast_operand_and_its_gradient(emulated, dtype, shape):
+    """Small integers, so that every sum is exact."""
+    whole = (40, 5, 7 if 7 in shape else 24)
+    x, y = (torch.randint(-2, 3, each).to(dtype).requires_grad_() for each in (whole, shape))
+    for inputs in (
+        (x, y),
+        (x.detach(), y),
+        (x.detach().transpose(0, 1).contiguous().transpose(0, 1), y),
+    ):
+        found = results_and_gradients(emulated.multiply, inputs)
+        exact = results_and_gradients(torch.mul, [each.double() for each in inputs])
+        assert_same(found, [each.to(dtype) for each in exact])
+
+
+def test_the_gradient_of_a_bias_is_never_stored_whole(emulated):
+    x, bias = torch.randn(256, 64), torch.randn(64, requires_grad=True)
+    out, cotangent = emulated.multiply(x, bias), torch.ones(256, 64)
+    sizes = allocations(lambda: torch.autograd.grad(out, bias, cotangent, retain_graph=True))
+    assert max(sizes) < x.nbytes / 8
 
 
 def test_offsets_beyond_32_bits(emulated):

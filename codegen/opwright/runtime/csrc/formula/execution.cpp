@@ -70,6 +70,7 @@ class Binding {
   size_t num_operands() const { return data_.size(); }
   c10::ArrayRef<Stored> stored() const { return stored_; }
   c10::ArrayRef<const at::Tensor*> tensors() const { return tensors_; }
+  Sums sums() const { return sums_; }
   const at::Tensor& first_output() const { return *tensors_.front(); }
 
   bool needs_conversion(const Kernel& kernel) const {
@@ -81,6 +82,9 @@ class Binding {
   at::TensorIterator iterator() const {
     at::TensorIteratorConfig config;
     config.check_all_same_dtype(false).resize_outputs(false).set_check_mem_overlap(false);
+    if (!sums_.empty()) {
+      config.enforce_linear_iteration();  // which the partial sums follow
+    }
     for (size_t i = 0; i < stored_.size(); ++i) {
       stored_[i].is_output ? config.add_output(*tensors_[i]) : config.add_const_input(*tensors_[i]);
     }
@@ -156,8 +160,15 @@ void launch_piece(const Kernel& kernel, const Binding& binding, const at::Tensor
   }
   Operands operands = binding.operands();
   operands.data = data.data();
-  kernel.launch({operands, dtypes.data(), piece.numel(), /*dense=*/false, piece.ndim(),
-                 piece.shape().data(), strides.data(), stream});
+  Launch launch{operands,     dtypes.data(),        piece.numel(),  /*dense=*/false,
+                piece.ndim(), piece.shape().data(), strides.data(), stream};
+  for (const Stored& stored : binding.stored()) {
+    if (stored.is_summed) {
+      launch.summed |= uint64_t{1} << stored.operand;
+      launch.partials = binding.sums()[stored.operand].numel();
+    }
+  }
+  kernel.launch(launch);
 }
 
 void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) {
@@ -170,7 +181,7 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
   if (converts || !dense) {
     iterator = binding.iterator();
   }
-  if (!converts && (dense || iterator->is_contiguous())) {
+  if (!converts && binding.sums().empty() && (dense || iterator->is_contiguous())) {
     kernel.launch({binding.operands(), nullptr, output.numel(), true, 0, nullptr, nullptr, stream});
   } else if (iterator->can_use_32bit_indexing()) {
     launch_piece(kernel, binding, *iterator, stream);

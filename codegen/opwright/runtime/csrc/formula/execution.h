@@ -15,8 +15,8 @@ void check_readable(const Op& op, const Tensors& tensors);
 // What a kernel of `dtype` gets as its `attributes`.
 c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments, c10::ScalarType dtype);
 
-// For each output that is summed, doubles with a first dim for the threads. The output itself is
-// then the first thread's part, expanded.
+// For each output that is summed, its parts: on the CPU, doubles with a first dim for the threads.
+// The output itself is then the first part, expanded. On a device, all offsets must fit in 31 bits.
 using Sums = c10::ArrayRef<at::Tensor>;
 
 // An undefined output is not computed. `dense` promises that every tensor, 0-d CPU inputs

@@ -1,7 +1,10 @@
-// A backward formula on the CPU that sums the gradient of a broadcast input as it goes. Autograd
+// A backward formula that sums the gradient of a broadcast input as it goes. Autograd
 // would first have it written at full size.
 #include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/util/strides.h>
 
 #include <algorithm>
@@ -22,9 +25,10 @@ constexpr int64_t kFewestTerms = 16, kFewSums = 2048;
 // Whether nothing between a call and its kernel would act: no mode, subclass, transform or lazy
 // view.
 bool reaches_kernel_directly(const Tensors& tensors) {
-  constexpr c10::DispatchKeySet kPlain{c10::DispatchKey::CPU, c10::DispatchKey::AutogradCPU,
-                                       c10::DispatchKey::ADInplaceOrView,
-                                       c10::DispatchKey::AutocastCPU};
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain{
+      Key::CPU,  Key::AutogradCPU,  Key::AutocastCPU, Key::ADInplaceOrView,
+      Key::CUDA, Key::AutogradCUDA, Key::AutocastCUDA};
   const auto is_plain = [&](const at::Tensor* tensor) {
     return kPlain.isSupersetOf(tensor->key_set()) && is_supported(tensor->scalar_type()) &&
            !tensor->_fw_grad(/*level=*/0).defined();
@@ -63,56 +67,127 @@ at::Tensor total_of(const at::Tensor& sums, c10::IntArrayRef shape, c10::ScalarT
   return total;
 }
 
+using Shapes = c10::ArrayRef<std::optional<c10::IntArrayRef>>;
+
+// The call, once it is known to reach its kernel directly.
+struct Summing {
+  const Op& op;
+  Stack& stack;
+  Shapes shapes;
+  const Promotion& promotion;
+  c10::IntArrayRef sizes, strides;
+
+  c10::ScalarType dtype(size_t output) const { return promotion.output_dtype(output, stack); }
+
+  // The number of sums, or 0 if the output is not wanted or not broadcast.
+  int64_t count(size_t output) const {
+    const bool fits = shapes[output] && at::is_expandable_to(*shapes[output], sizes);
+    const int64_t count = fits ? c10::multiply_integers(*shapes[output]) : 0;
+    return count < c10::multiply_integers(sizes) && is_summable(dtype(output)) ? count : 0;
+  }
+};
+
+bool sum_on_cpu(const Summing& call) {
+  const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  const int64_t most = std::max(c10::multiply_integers(call.sizes) / kFewestTerms, kFewSums);
+  const auto is_summed = [&](size_t i) { return call.count(i) && call.count(i) * threads <= most; };
+  const auto numbers = c10::irange(call.op.num_outputs());
+  if (std::none_of(numbers.begin(), numbers.end(), is_summed)) {
+    return false;
+  }
+  c10::SmallVector<at::Tensor, 4> outputs(call.op.num_outputs()), sums(call.op.num_outputs());
+  for (const size_t i : numbers) {
+    if (is_summed(i)) {
+      sums[i] = zeroed_sums(threads, *call.shapes[i]);
+      outputs[i] = expanded(sums[i], *call.shapes[i], call.sizes);
+    } else if (call.shapes[i]) {
+      outputs[i] = empty_on_cpu(call.sizes, call.strides, call.dtype(i));
+    }
+  }
+  execute(call.op, call.promotion, call.stack, outputs, /*dense=*/false, sums);
+  for (const size_t i : numbers) {
+    if (sums[i].defined()) {
+      outputs[i] = total_of(sums[i], *call.shapes[i], call.dtype(i));
+    }
+  }
+  call.stack.assign(outputs.begin(), outputs.end());
+  return true;
+}
+
+// Whether `shape` broadcasts along leading dims alone, as that of a bias does.
+bool has_last_dims(c10::IntArrayRef shape, c10::IntArrayRef sizes) {
+  const auto first =
+      std::find_if(shape.begin(), shape.end(), [](int64_t size) { return size != 1; });
+  return std::equal(first, shape.end(), sizes.end() - (shape.end() - first));
+}
+
+// Each thread sums some rows of one column, and ATen adds up the few rows that this leaves.
+bool sum_on_device(const Summing& call, const Kernel& kernel, const Tensors& tensors) {
+  constexpr int64_t kEnoughPartials = 1 << 20, kMostTerms = 512, kMostBytes = INT32_MAX;
+  const int64_t numel = c10::multiply_integers(call.sizes);
+  const auto is_near = [](const at::Tensor* each) {
+    return each->storage().nbytes() <= kMostBytes;
+  };
+  const auto is_bias = [&](size_t i) {
+    return call.count(i) && call.count(i) * kFewestTerms <= numel &&
+           c10::isFloatingType(kernel.operand_dtypes[i]) &&
+           has_last_dims(*call.shapes[i], call.sizes);
+  };
+  const auto numbers = c10::irange(call.op.num_outputs());
+  const auto first = std::find_if(numbers.begin(), numbers.end(), is_bias);
+  const auto is_short = [&](size_t i) {
+    return numel * c10::elementSize(call.dtype(i)) <= kMostBytes;
+  };
+  if (first == numbers.end() || !std::all_of(tensors.begin(), tensors.end(), is_near) ||
+      !std::all_of(numbers.begin(), numbers.end(), is_short)) {
+    return false;
+  }
+  const int64_t columns = call.count(*first), rows = numel / columns;
+  const int64_t pieces =
+      std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / kFewestTerms + 1);
+  const at::TensorOptions options = at::device(common_device(call.op, tensors));
+  c10::SmallVector<at::Tensor, 4> outputs(call.op.num_outputs()), sums(call.op.num_outputs());
+  for (const size_t i : numbers) {
+    if (is_bias(i) && call.count(i) == columns) {
+      sums[i] =
+          at::empty({pieces, columns}, options.dtype(at::toOpMathType(kernel.operand_dtypes[i])));
+      outputs[i] = sums[i][0].view(*call.shapes[i]).expand(call.sizes);
+    } else if (call.shapes[i]) {
+      outputs[i] = at::empty_strided(call.sizes, call.strides, options.dtype(call.dtype(i)));
+    }
+  }
+  execute(call.op, call.promotion, call.stack, outputs, /*dense=*/false, sums);
+  for (const size_t i : numbers) {
+    if (sums[i].defined()) {
+      outputs[i] = sums[i].sum(0).to(call.dtype(i)).view(*call.shapes[i]);
+    }
+  }
+  call.stack.assign(outputs.begin(), outputs.end());
+  return true;
+}
+
 }  // namespace
 
-bool run_summing(const Op& op, Stack& stack,
-                 c10::ArrayRef<std::optional<c10::IntArrayRef>> shapes) {
+bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
   const Tensors tensors = tensor_operands(op, stack);
-  if (!op.formula || !reaches_kernel_directly(tensors)) {
+  if (!op.is_elementwise() || !reaches_kernel_directly(tensors)) {
     return false;
   }
   check_storage(op, stack, /*in_place=*/false);
-  const at::SymDimVector symbolic = broadcast_sizes(op, tensors);
-  const c10::IntArrayRef sizes = C10_AS_INTARRAYREF_SLOW(symbolic);
-  const int64_t numel = c10::multiply_integers(sizes);
-  const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
-  const Promotion promotion = promote(op, stack, at::kCPU);
-  const auto is_summed = [&](size_t output) {
-    if (!shapes[output] || !at::is_expandable_to(*shapes[output], sizes)) {
-      return false;
-    }
-    const int64_t count = c10::multiply_integers(*shapes[output]);
-    return count < numel && count * threads <= std::max(numel / kFewestTerms, kFewSums) &&
-           is_summable(promotion.output_dtype(output, stack));
-  };
-  bool has_sum = false;
-  for (size_t output = 0; output < op.num_outputs(); ++output) {
-    has_sum |= is_summed(output);
-  }
-  if (!has_sum || !compiled_kernel(op, promotion.kernels, promotion.dtype).loop) {
+  const at::SymDimVector sizes = broadcast_sizes(op, tensors);
+  const at::SymDimVector strides = output_strides(tensors, sizes);
+  const Promotion promotion = promote(op, stack, common_device(op, tensors).type());
+  const Summing call{op,
+                     stack,
+                     shapes,
+                     promotion,
+                     C10_AS_INTARRAYREF_SLOW(sizes),
+                     C10_AS_INTARRAYREF_SLOW(strides)};
+  if (c10::multiply_integers(call.sizes) == 0) {
     return false;
   }
-
-  const at::SymDimVector strides = output_strides(tensors, symbolic);
-  c10::SmallVector<at::Tensor, 4> outputs(op.num_outputs()), sums(op.num_outputs());
-  for (size_t output = 0; output < outputs.size(); ++output) {
-    if (is_summed(output)) {
-      sums[output] = zeroed_sums(threads, *shapes[output]);
-      outputs[output] = expanded(sums[output], *shapes[output], sizes);
-    } else if (shapes[output]) {
-      outputs[output] = empty_on_cpu(sizes, C10_AS_INTARRAYREF_SLOW(strides),
-                                     promotion.output_dtype(output, stack));
-    }
-  }
-  execute(op, promotion, stack, outputs, /*dense=*/false, sums);
-  for (size_t output = 0; output < outputs.size(); ++output) {
-    if (sums[output].defined()) {
-      outputs[output] =
-          total_of(sums[output], *shapes[output], promotion.output_dtype(output, stack));
-    }
-  }
-  stack.assign(outputs.begin(), outputs.end());
-  return true;
+  const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
+  return kernel.loop ? sum_on_cpu(call) : sum_on_device(call, kernel, tensors);
 }
 
 }  // namespace opwright

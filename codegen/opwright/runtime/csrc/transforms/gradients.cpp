@@ -120,7 +120,8 @@ at::Tensor summed_in_order(at::Tensor gradient, const autograd::Edge& next) {
 bool run_summing_for(const autograd::Node& node, const Recording& recording, Positions computed,
                      const at::Tensor& some_grad, Stack& stack) {
   const Backward& backward = *recording.op->backward;
-  if (!recording.op->is_elementwise() || !backward.op->is_elementwise() || !some_grad.is_cpu() ||
+  if (!recording.op->is_elementwise() || !backward.op->is_elementwise() ||
+      !(some_grad.is_cpu() || some_grad.is_cuda()) ||
       some_grad.key_set().has(c10::DispatchKey::Python)) {
     return false;
   }

@@ -41,6 +41,10 @@ struct Launch {
   const int64_t* sizes;    // fastest dim first
   const int64_t* strides;  // in bytes, indexed [dim][operand]
   void* stream;
+  // A bit for each output that is summed over the leading dims. It holds `partials` sums in the
+  // type that it is computed in, and element `i` is added to number `i % partials`.
+  uint64_t summed = 0;
+  int64_t partials = 0;
 };
 
 // These are in tensor/abi.h.

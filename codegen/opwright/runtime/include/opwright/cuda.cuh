@@ -1,10 +1,12 @@
-// Runs a formula on a GPU: one kernel for dense operands, and one for all others.
+// Runs a formula on a GPU: one kernel for dense operands, one for dense rows, and one for all
+// others.
 #pragma once
 
 #include <opwright/math.h>
 #include <opwright/cuda_access.cuh>
 #include <opwright/cuda_launch.cuh>
 
+#include <optional>
 #include <utility>
 
 namespace opwright::cuda {
@@ -55,7 +57,50 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
   };
 
   template <typename T>
-  using Packed = Pack<T, kWidth>;
+  using Packed = Aligned<T, kWidth>;
+
+  template <typename T>
+  using Itself = T;
+  template <typename T>
+  using Wide = Aligned<Compute<T>, kWidth>;
+
+  // Computes kWidth adjacent elements, after it has asked for all its inputs. An input that is
+  // `repeated` has one element for them all.
+  OPWRIGHT_INLINE static PerOutput<Wide> of_pack(const Arguments& arguments,
+                                                 char* const (&places)[kOperands],
+                                                 uint64_t repeated) {
+    const auto is_repeated = [=](size_t input) { return (repeated >> (kFirstInput + input)) & 1; };
+    const auto is_stored = [&](size_t input) { return arguments.data[kFirstInput + input]; };
+    PerInput<Packed> packs{};
+    PerInput<Itself> singles{};
+    ((is_stored(I) && !is_repeated(I)
+          ? void(at<I>(packs) = Packed<In>::read(places[kFirstInput + I]))
+          : void()),
+     ...);
+    ((is_repeated(I) ? void(at<I>(singles) = *reinterpret_cast<const In*>(places[kFirstInput + I]))
+                     : void()),
+     ...);
+    PerOutput<Wide> results;
+    OPWRIGHT_UNROLL
+    for (int lane = 0; lane < kWidth; ++lane) {
+      arguments.formula.template apply<Real, bool>(
+          (is_stored(I)
+               ? cast<Compute<In>>(is_repeated(I) ? at<I>(singles) : at<I>(packs).items[lane])
+               : at<I>(arguments.numbers))...,
+          at<O>(results).items[lane]...);
+    }
+    return results;
+  }
+
+  template <typename T>
+  OPWRIGHT_INLINE static void store_pack(char* place, const Wide<T>& values) {
+    Packed<T> pack;
+    OPWRIGHT_UNROLL
+    for (int lane = 0; lane < kWidth; ++lane) {
+      pack.items[lane] = cast<T>(values.items[lane]);
+    }
+    pack.write(place);
+  }
 
   // Each thread takes kWidth adjacent elements, at a 64-bit offset.
   struct Dense {
@@ -63,85 +108,152 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     int64_t numel;
     bool aligned;
 
-    template <typename T>
-    OPWRIGHT_INLINE void move(const T* source, T* target, int64_t left) const {
-      if (aligned && left >= kWidth) {
-        *reinterpret_cast<Packed<T>*>(target) = *reinterpret_cast<const Packed<T>*>(source);
-        return;
-      }
-      OPWRIGHT_UNROLL
-      for (int lane = 0; lane < kWidth; ++lane) {
-        if (lane < left) {
-          target[lane] = source[lane];
-        }
-      }
-    }
-
-    template <typename T>
-    OPWRIGHT_INLINE T* element(int operand, int64_t index) const {
-      return reinterpret_cast<T*>(arguments.data[operand]) + index;
-    }
-
     OPWRIGHT_INLINE void operator()(int64_t thread) const {
       const auto& data = arguments.data;
       const int64_t start = thread * kWidth;
-      const int64_t left = numel - start;
-      PerInput<Packed> inputs{};
-      PerOutput<Packed> outputs;
-      ((data[kFirstInput + I] ? move(element<In>(kFirstInput + I, start), at<I>(inputs).items, left)
-                              : void()),
-       ...);
-      OPWRIGHT_UNROLL
-      for (int lane = 0; lane < kWidth; ++lane) {
-        if (lane < left) {
-          PerOutput<Compute> results;
-          arguments.formula.template apply<Real, bool>(
-              (data[kFirstInput + I] ? cast<Compute<In>>(at<I>(inputs).items[lane])
-                                     : at<I>(arguments.numbers))...,
-              at<O>(results)...);
-          ((at<O>(outputs).items[lane] = cast<Out>(at<O>(results))), ...);
-        }
+      if (aligned && start + kWidth <= numel) {
+        char* const places[] = {data[O] + start * sizeof(Out)...,
+                                data[kFirstInput + I] + start * sizeof(In)...};
+        const PerOutput<Wide> results = of_pack(arguments, places, 0);
+        return ((data[O] ? store_pack<Out>(places[O], at<O>(results)) : void()), ...);
       }
-      ((data[O] ? move(at<O>(outputs).items, element<Out>(O, start), left) : void()), ...);
+      OPWRIGHT_ONE_COPY
+      for (int64_t i = start; i < start + kWidth && i < numel; ++i) {
+        PerOutput<Compute> results;
+        arguments.formula.template apply<Real, bool>(
+            (data[kFirstInput + I]
+                 ? cast<Compute<In>>(reinterpret_cast<const In*>(data[kFirstInput + I])[i])
+                 : at<I>(arguments.numbers))...,
+            at<O>(results)...);
+        ((data[O] ? void(reinterpret_cast<Out*>(data[O])[i] = cast<Out>(at<O>(results))) : void()),
+         ...);
+      }
     }
   };
 
-  // Each thread takes one element of operands with any strides and dtypes.
-  struct Strided {
+  // What the next two kernels share. Each thread takes every `threads`-th of the `steps`. That is
+  // one step, unless an output is summed: the thread then stays in its column, and keeps the sum.
+  struct Walk {
     Arguments arguments;
     Strides<kOperands> strides;
-    c10::ScalarType dtypes[kOperands];
+    uint32_t steps, threads;
+    uint64_t summed;
 
-    OPWRIGHT_INLINE void operator()(int64_t thread) const {
-      const auto& data = arguments.data;
-      uint32_t offsets[kOperands] = {};
-      strides.add_offsets(static_cast<uint32_t>(thread), offsets);
-      PerOutput<Compute> results;
-      arguments.formula.template apply<Real, bool>(
-          (data[kFirstInput + I]
-               ? load<In>(data[kFirstInput + I] + offsets[kFirstInput + I], dtypes[kFirstInput + I])
-               : at<I>(arguments.numbers))...,
-          at<O>(results)...);
-      ((data[O] ? store<Out>(data[O] + offsets[O], dtypes[O], at<O>(results)) : void()), ...);
+    OPWRIGHT_INLINE bool sums(size_t output) const { return (summed >> output) & 1; }
+    OPWRIGHT_INLINE bool stores(size_t output) const {
+      return arguments.data[output] && !sums(output);
     }
   };
 
   template <typename T>
-  static bool is_aligned(const char* data) {
-    return reinterpret_cast<uintptr_t>(data) % sizeof(Packed<T>) == 0;
+  OPWRIGHT_INLINE static void add_to(T& sum, const T& term) {
+    if constexpr (std::is_floating_point_v<T>) {
+      sum += term;
+    }
+  }
+
+  // A step is kWidth adjacent elements of a row, along which each operand is dense or repeated.
+  struct Rows : Walk {
+    uint64_t repeated;
+
+    OPWRIGHT_INLINE void operator()(int64_t thread) const {
+      const auto& data = this->arguments.data;
+      PerOutput<Wide> sums{};
+      OPWRIGHT_ONE_COPY
+      for (uint32_t step = thread; step < this->steps; step += this->threads) {
+        uint32_t offsets[kOperands] = {};
+        this->strides.add_offsets(step, offsets);
+        char* const places[] = {data[O] + offsets[O]...,
+                                data[kFirstInput + I] + offsets[kFirstInput + I]...};
+        const PerOutput<Wide> results = of_pack(this->arguments, places, repeated);
+        ((this->stores(O) ? store_pack<Out>(places[O], at<O>(results)) : void()), ...);
+        OPWRIGHT_UNROLL
+        for (int lane = 0; lane < kWidth; ++lane) {
+          (add_to(at<O>(sums).items[lane], at<O>(results).items[lane]), ...);
+        }
+      }
+      ((this->sums(O) ? at<O>(sums).write(data[O] + thread * sizeof(Wide<Out>)) : void()), ...);
+    }
+  };
+
+  // A step is one element of operands with any strides and dtypes.
+  struct Strided : Walk {
+    c10::ScalarType dtypes[kOperands];
+
+    OPWRIGHT_INLINE void operator()(int64_t thread) const {
+      const auto& data = this->arguments.data;
+      PerOutput<Compute> sums{};
+      OPWRIGHT_ONE_COPY
+      for (uint32_t step = thread; step < this->steps; step += this->threads) {
+        uint32_t offsets[kOperands] = {};
+        this->strides.add_offsets(step, offsets);
+        PerOutput<Compute> results;
+        this->arguments.formula.template apply<Real, bool>(
+            (data[kFirstInput + I] ? load<In>(data[kFirstInput + I] + offsets[kFirstInput + I],
+                                              dtypes[kFirstInput + I])
+                                   : at<I>(this->arguments.numbers))...,
+            at<O>(results)...);
+        ((this->stores(O) ? store<Out>(data[O] + offsets[O], dtypes[O], at<O>(results)) : void()),
+         ...);
+        (add_to(at<O>(sums), at<O>(results)), ...);
+      }
+      ((this->sums(O) ? void(reinterpret_cast<Compute<Out>*>(data[O])[thread] = at<O>(sums))
+                      : void()),
+       ...);
+    }
+  };
+
+  static constexpr int64_t kBytes[] = {sizeof(Out)..., sizeof(In)...};
+
+  static bool is_aligned(int operand, int64_t bytes) {
+    return bytes % (kBytes[operand] * kWidth) == 0;
+  }
+
+  static bool starts_aligned(const Launch& call, int operand) {
+    return is_aligned(operand, reinterpret_cast<intptr_t>(call.operands.data[operand]));
+  }
+
+  // If the kernel for rows applies, a bit for each operand that is repeated along them.
+  static std::optional<uint64_t> repeated_in_rows(const Launch& call) {
+    uint64_t repeated = 0;
+    bool applies = call.ndim > 0 && call.sizes[0] % kWidth == 0;
+    for (int operand = 0; applies && operand < kOperands; ++operand) {
+      const int64_t stride = call.strides[operand];
+      if ((call.summed >> operand) & 1) {
+        applies = stride != 0;
+      } else if (call.operands.data[operand] && stride == 0 && operand >= kFirstInput) {
+        applies = call.dtypes[operand] == kDTypes[operand];
+        repeated |= uint64_t{1} << operand;
+      } else if (call.operands.data[operand]) {
+        applies = call.dtypes[operand] == kDTypes[operand] && stride == kBytes[operand] &&
+                  starts_aligned(call, operand);
+        for (int dim = 1; dim < call.ndim; ++dim) {
+          applies &= is_aligned(operand, call.strides[dim * kOperands + operand]);
+        }
+      }
+    }
+    return applies ? std::optional(repeated) : std::nullopt;
+  }
+
+  static Walk walk(const Launch& call, int width) {
+    const int64_t threads = (call.summed ? call.partials : call.numel) / width;
+    return {Arguments(call.operands), Strides<kOperands>(call, width),
+            static_cast<uint32_t>(call.numel / width), static_cast<uint32_t>(threads), call.summed};
   }
 
   static void run(const Launch& call) {
-    const Arguments arguments(call.operands);
     if (call.dense) {
-      const bool aligned = (is_aligned<Out>(arguments.data[O]) && ...) &&
-                           (is_aligned<In>(arguments.data[kFirstInput + I]) && ...);
-      launch(Dense{arguments, call.numel, aligned}, (call.numel + kWidth - 1) / kWidth,
-             call.stream);
+      const bool aligned =
+          (starts_aligned(call, O) && ...) && (starts_aligned(call, kFirstInput + I) && ...);
+      launch(Dense{Arguments(call.operands), call.numel, aligned},
+             (call.numel + kWidth - 1) / kWidth, call.stream);
+    } else if (const std::optional<uint64_t> repeated = repeated_in_rows(call)) {
+      const Rows body{walk(call, kWidth), *repeated};
+      launch(body, body.threads, call.stream);
     } else {
-      Strided body{arguments, Strides<kOperands>(call), {}};
+      Strided body{walk(call, 1), {}};
       std::copy_n(call.dtypes, kOperands, body.dtypes);
-      launch(body, call.numel, call.stream);
+      launch(body, body.threads, call.stream);
     }
   }
 };

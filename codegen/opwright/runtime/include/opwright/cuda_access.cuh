@@ -4,14 +4,40 @@
 #include <opwright/dtypes.h>
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 namespace opwright::cuda {
 
-// Adjacent elements that move in one instruction.
-template <typename T, int kWidth>
-struct alignas(sizeof(T) * kWidth) Pack {
-  T items[kWidth];
+// Adjacent elements that move in as few instructions as can be.
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Aligned {
+  T items[kCount];
+
+  OPWRIGHT_INLINE static bool fits(const void* first) {
+    return reinterpret_cast<uintptr_t>(first) % alignof(Aligned) == 0;
+  }
+
+  // A copy of the elements one by one would not always become one instruction.
+  OPWRIGHT_INLINE static Aligned read(const void* first) {
+    Aligned elements;
+    const Words words = *static_cast<const Words*>(first);
+    memcpy(static_cast<void*>(&elements), &words, sizeof(words));
+    return elements;
+  }
+
+  OPWRIGHT_INLINE void write(void* first) const {
+    Words words;
+    memcpy(&words, this, sizeof(words));
+    *static_cast<Words*>(first) = words;
+  }
+
+ private:
+  static constexpr size_t kBytes = sizeof(T) * kCount;
+  using Word = std::conditional_t<kBytes % 4 == 0, uint32_t, uint8_t>;
+  struct __attribute__((aligned(kBytes < 16 ? kBytes : 16), may_alias)) Words {
+    Word words[kBytes / sizeof(Word)];
+  };
 };
 
 // Divides by a fixed divisor with a multiply and a shift (Granlund and Montgomery, 1994).
@@ -35,7 +61,7 @@ struct Divider {
   }
 };
 
-// Maps an element's index to each operand's byte offset.
+// Maps the index of a step, which is `width` elements of a row, to each operand's byte offset.
 template <int kOperands>
 struct Strides {
   // A kernel's parameters must fit in 4 KB.
@@ -45,13 +71,17 @@ struct Strides {
   Divider sizes[kMaxDims];
   uint32_t bytes[kMaxDims][kOperands];
 
-  explicit Strides(const Launch& launch) : ndim(launch.ndim) {
+  Strides(const Launch& launch, int width) : ndim(launch.ndim) {
     if (ndim > kMaxDims) {
       throw std::invalid_argument("the operands have too many strided dims; make them contiguous");
     }
     for (int dim = 0; dim < ndim; ++dim) {
-      sizes[dim] = Divider(static_cast<uint32_t>(launch.sizes[dim]));
-      std::copy_n(launch.strides + dim * kOperands, kOperands, bytes[dim]);
+      const int step = dim == 0 ? width : 1;
+      sizes[dim] = Divider(static_cast<uint32_t>(launch.sizes[dim] / step));
+      for (int operand = 0; operand < kOperands; ++operand) {
+        bytes[dim][operand] =
+            static_cast<uint32_t>(launch.strides[dim * kOperands + operand] * step);
+      }
     }
   }
 

@@ -10,8 +10,10 @@
 
 #ifdef __CUDA_ARCH__
 #define OPWRIGHT_UNROLL _Pragma("unroll")
+#define OPWRIGHT_ONE_COPY _Pragma("unroll 1")
 #else
 #define OPWRIGHT_UNROLL
+#define OPWRIGHT_ONE_COPY
 #endif
 
 namespace opwright::cuda {

@@ -4,40 +4,12 @@
 #pragma once
 
 #include <opwright/tensor/abi.h>
+#include <opwright/cuda_access.cuh>
 #include <opwright/tensor/cuda/teams.cuh>
 
 namespace opwright::tensor {
 
-// Adjacent elements that move in as few instructions as can be.
-template <typename T, int kCount>
-struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Aligned {
-  T items[kCount];
-
-  OPWRIGHT_DEVICE static bool fits(const T* first) {
-    return reinterpret_cast<uintptr_t>(first) % alignof(Aligned) == 0;
-  }
-
-  // A copy of the elements one by one would not always become one instruction.
-  OPWRIGHT_DEVICE static Aligned read(const T* first) {
-    Aligned elements;
-    const Words words = *reinterpret_cast<const Words*>(first);
-    memcpy(static_cast<void*>(&elements), &words, sizeof(words));
-    return elements;
-  }
-
-  OPWRIGHT_DEVICE void write(T* first) const {
-    Words words;
-    memcpy(&words, this, sizeof(words));
-    *reinterpret_cast<Words*>(first) = words;
-  }
-
- private:
-  static constexpr size_t kBytes = sizeof(T) * kCount;
-  using Word = std::conditional_t<kBytes % 4 == 0, uint32_t, uint16_t>;
-  struct __attribute__((aligned(kBytes < 16 ? kBytes : 16), may_alias)) Words {
-    Word words[kBytes / sizeof(Word)];
-  };
-};
+using cuda::Aligned;
 
 // How elements of type T become the lanes of a value, and back.
 template <typename Real, typename T>
