@@ -16,7 +16,7 @@ CPP_SOURCES = $(shell find codegen kernels templates tests -name generated -prun
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
-.PHONY: demo test test-scalar test-asan test-llama test-gpu test-cuda-build test-cuda-code
+.PHONY: demo test test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build test-cuda-code
 .PHONY: generate golden bench bench-gpu lint format clean
 
 demo: $(ENVIRONMENT)
@@ -34,7 +34,12 @@ test-scalar: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 -k "not cuda_on_host" tests/ops $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda tests/ops tests/formulas $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda -k "not cuda_on_host" \
+		tests/ops tests/formulas $(ARGS)
+
+# It uses the interpreter as it is, since a machine with a GPU may have no network.
+gpu-check:
+	$(if $(ENVIRONMENT),python3,$(PYTHON)) tests/gpu/run.py $(ARGS)
 
 # Downloads the model, and compares examples/llama.py with transformers on it.
 test-llama: $(ENVIRONMENT)
@@ -55,7 +60,8 @@ test-asan: $(ENVIRONMENT)
 # These two need nvcc, but no GPU. The first compiles, links and loads every CUDA kernel, and reads
 # the code of a few. The second reads that of all, for spills and wide loads.
 test-cuda-build: .venv-cuda/.installed
-	.venv-cuda/bin/python -m pytest -n 0 tests/cuda/build_check.py tests/cuda/code_check.py
+	.venv-cuda/bin/python -m pytest -n 0 tests/cuda/build_check.py tests/cuda/code_check.py \
+		tests/gpu/features_check.py::test_a_triton_kernel
 
 test-cuda-code: .venv-cuda/.installed
 	ALL_KERNELS=1 .venv-cuda/bin/python -m pytest -n auto tests/cuda/code_check.py
@@ -71,7 +77,7 @@ bench: $(ENVIRONMENT)
 	$(PYTHON) benchmarks/run.py $(ARGS)
 
 bench-gpu: $(ENVIRONMENT)
-	$(PYTHON) benchmarks/run.py --device cuda $(ARGS)
+	$(PYTHON) benchmarks/run.py --device cuda --only calls kernels $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(TOOLS)ruff check
@@ -97,5 +103,5 @@ $(VENV)/.installed: pyproject.toml requirements-dev.txt
 .venv-cuda/.installed: pyproject.toml
 	python3 -m venv .venv-cuda
 	.venv-cuda/bin/pip install --quiet --no-compile torch==$(CUDA_TORCH) \
-		hypothesis pytest pytest-timeout pytest-xdist -e .
+		hypothesis numpy pytest pytest-timeout pytest-xdist -e .
 	touch $@

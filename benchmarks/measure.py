@@ -13,6 +13,7 @@ Work = Callable[[], object]
 
 _MOST_ROUNDS, _FEWEST_ROUNDS = 75, 7
 _SECONDS_A_TURN, _SECONDS_IN_ALL = 0.004, 0.6
+_FILLER_BYTES, _FILLS = 2**30, 4
 
 
 @dataclass(frozen=True)
@@ -62,19 +63,35 @@ class Row:
 
 
 def _seconds(work: Work, calls: int) -> float:
-    """On a GPU, between two events on the stream."""
-    if torch.cuda.is_initialized():
-        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        first.record()
-        for _ in range(calls):
-            work()
-        last.record()
-        last.synchronize()
-        return float(first.elapsed_time(last)) / 1e3 / calls
+    """On a GPU, until the last kernel has ended. For a small tensor, that is the call's cost."""
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else int
+    wait()
     start = time.perf_counter()
     for _ in range(calls):
         work()
+    wait()
     return (time.perf_counter() - start) / calls
+
+
+def _kernel_seconds(work: Work, filler: torch.Tensor) -> float:
+    """Writing `filler` empties the cache, and keeps the GPU busy until all kernels are queued."""
+    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(_FILLS):
+        filler.zero_()
+    first.record()
+    work()
+    last.record()
+    last.synchronize()
+    return float(first.elapsed_time(last)) / 1e3
+
+
+def kernels_in_turns(*works: Work) -> list[list[float]]:
+    """On a GPU, the seconds of each one's kernels from a cold cache, without those of its call."""
+    if not torch.cuda.is_initialized():
+        return in_turns(*works)
+    filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device="cuda")
+    rounds = [[_kernel_seconds(work, filler) for work in works] for _ in range(_MOST_ROUNDS // 2)]
+    return [list(times[2:]) for times in zip(*rounds, strict=True)]  # the first ones compile
 
 
 def in_turns(*works: Work, calls: int = 0, rounds: int = 0) -> list[list[float]]:

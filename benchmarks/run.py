@@ -12,6 +12,7 @@ from decoding import decoding
 from edits import building, edits, starting
 from formulas import chain, fused
 from generating import generating
+from kernels import kernels
 from layers import layers
 from measure import Row
 from sharded import sharded
@@ -21,7 +22,7 @@ from tensor_formulas import tensor_formulas
 GROUPS = {
     group.__name__: group
     for group in (
-        *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, decoding),
+        *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels, decoding),
         *(sharded, collectives, starting, edits, building, generating),
     )
 }
@@ -29,7 +30,9 @@ GROUPS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument(
+        "--only", nargs="+", choices=GROUPS, default=[each for each in GROUPS if each != "kernels"]
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument(
         "--chart", type=Path, default="build/performance.svg", help="the file to draw"

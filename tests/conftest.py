@@ -49,13 +49,13 @@ def samples():
 
 
 @pytest.fixture(scope="session")
-def tensor_ops():
+def tensor_ops(device):
     """The library in tests/fixtures/tensors, whose formulas have axes."""
     import opwright
     from opwright.runtime.library import build_all
 
     library = opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensor_ops")
-    build_all("tensor_ops", "cpu")
+    build_all("tensor_ops", device)
     return library
 
 

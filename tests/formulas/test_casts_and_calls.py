@@ -60,9 +60,9 @@ SPECS = [
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def library(tmp_path_factory, device):
     loaded = opwright.load(write_project(tmp_path_factory.mktemp("casts"), "".join(SPECS)), "casts")
-    build_all("casts", "cpu")
+    build_all("casts", device)
     return loaded
 
 

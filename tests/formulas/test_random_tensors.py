@@ -17,6 +17,7 @@ from opwright.project import open_project
 from opwright.runtime.building import compile_kernels
 from opwright.runtime.library import kernel_sources
 from opwright.testing.formulas import evaluate
+from support.nested import map_tensors, tensors_in
 from support.on_host import load_emulated
 from support.projects import write_project
 from support.random_formulas import FORMS, Operand, RandomFormula
@@ -32,7 +33,8 @@ CALLS, EMPTY_CALLS = 12, 3
 class Case:
     """One formula, in a library of its own so that a refusal of its spec fails no other."""
 
-    def __init__(self, number, folder, is_emulated):
+    def __init__(self, number, folder, is_emulated, device):
+        self._device = device
         self.formula = RandomFormula(f"{SEED} {number}", FORMS[number % len(FORMS)])
         # Kernels that are compiled together need different names.
         self._double, self._single = f"double{number}", f"single{number}"
@@ -56,7 +58,9 @@ class Case:
         with suppress(SpecError):  # its own tests report that
             assert self._library
             needed = (self._single, self._double, f"{self._double}_grad")
-            return [each for each in kernel_sources(self._package, "cpu") if each.op in needed]
+            return [
+                each for each in kernel_sources(self._package, self._device) if each.op in needed
+            ]
         return []
 
     def calls(self, count=CALLS, empty=EMPTY_CALLS):
@@ -69,8 +73,10 @@ class Case:
 
     def ours(self, arguments):
         name = self._double if arguments["x"].dtype == torch.float64 else self._single
-        results = getattr(self._library, name)(*arguments.values())
-        return list(results) if isinstance(results, tuple) else [results]
+        results = getattr(self._library, name)(
+            *map_tensors(lambda x: x.to(self._device), list(arguments.values()))
+        )
+        return [each.cpu() for each in tensors_in(results)]
 
     def theirs(self, arguments):
         return evaluate(self._op, arguments, {}).outputs
@@ -87,11 +93,11 @@ class Case:
 
 
 @pytest.fixture(scope="module", params=["native", "cuda_on_host"])
-def case_of(request, tmp_path_factory):
+def case_of(request, device, tmp_path_factory):
     @cache
     def batch(start):
         cases = [
-            Case(number, tmp_path_factory.mktemp("random"), request.param == "cuda_on_host")
+            Case(number, tmp_path_factory.mktemp("random"), request.param == "cuda_on_host", device)
             for number in NUMBERS[start:][: len(FORMS)]
         ]
         compile_kernels([source for each in cases for source in each.sources()])

@@ -7,7 +7,8 @@ from support import tensor_ops as plain
 from support.nested import results_and_gradients
 from support.tensors import allocations, assert_same, leaf
 
-pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("tensor_ops")]
+# These stay on the CPU, since a bad index on a GPU ends the process's use of it.
+pytestmark = pytest.mark.xdist_group("tensor_ops")
 NAN, INF = torch.nan, torch.inf
 
 

@@ -67,10 +67,15 @@ def test_half_precision_rounds_once(tensor_ops, name):
 
 
 @every_op
-def test_inductor_sees_torchs_own_ops(tensor_ops, name):
+def test_inductor_sees_torchs_own_ops(tensor_ops, device, name):
     op, (_, arguments) = getattr(tensor_ops, name), case(name)
     both = with_gradients(op)
-    assert_same(decomposed(both, *arguments), both(*arguments), rtol=1e-10, atol=1e-10)
+    assert_same(
+        decomposed(both, *arguments, wholly=device == "cpu"),
+        both(*arguments),
+        rtol=1e-10,
+        atol=1e-10,
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

@@ -54,14 +54,14 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def library(tmp_path_factory):
+def library(tmp_path_factory, device):
     more = 'infer_meta : {{axes : "{}"}}\nbackward : auto'
     spec = "".join(
         entry(text, "Tensor x, Tensor y", name=name, dtypes="float64", more=more.format(axes))
         for name, (axes, text, *_) in CASES.items()
     )
     loaded = opwright.load(write_project(tmp_path_factory.mktemp("loops"), spec), "other_loops")
-    build_all("other_loops", "cpu")
+    build_all("other_loops", device)
     return loaded
 
 

@@ -57,9 +57,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def library(folder):
+def library(folder, device):
     loaded = opwright.load(folder, "tensor_integers")
-    build_all("tensor_integers", "cpu")
+    build_all("tensor_integers", device)
     return loaded
 
 
@@ -87,8 +87,8 @@ def test_integers_stay_exact_in_a_tensor_that_may_hold_floats(library):
 
 
 @pytest.mark.usefixtures("library")
-def test_opwright_test_passes_them(capsys, folder):
+def test_opwright_test_passes_them(capsys, folder, device):
     status, printed, _ = run_cli(
-        capsys, "test", folder, "--package=tensor_integers", "--devices=cpu"
+        capsys, "test", folder, "--package=tensor_integers", f"--devices={device}"
     )
     assert status == 0, printed

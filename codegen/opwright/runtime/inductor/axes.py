@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
-from opwright.runtime.inductor.tracing import Tracing
+from opwright.runtime.inductor.tracing import Tracing, UntraceableError
 from opwright.shapes.symbolic import known
 
 
@@ -78,6 +78,8 @@ class TracingAxes(Tracing):
 
     def check(self, is_wrong: Tensor, position: Tensor, axis: str, subject: str) -> None:
         """Each later `take` depends on this, so that Inductor keeps it."""
+        if not self._on_cpu:
+            raise UntraceableError  # the host would have to wait for the answer
         message = f"{self._op}: {subject} is {{}}, which is out of range for axis `{axis}`"
         self._checks.append(
             torch.ops.opwright.check_index(is_wrong, position, self._sizes[axis], message)
