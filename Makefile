@@ -31,7 +31,8 @@ test: $(ENVIRONMENT)
 test-scalar: export ATEN_CPU_CAPABILITY = default
 test-scalar: $(ENVIRONMENT)
 	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
-	$(PYTHON) -m pytest -n auto --maxprocesses 8 -k "not cuda_on_host" tests/ops $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 -k "not cuda_on_host" \
+		tests/ops tests/formulas/test_tensor_*.py $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda -k "not cuda_on_host" \

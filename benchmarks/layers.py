@@ -1,4 +1,4 @@
-"""The hand-written kernels, at the sizes of LLaMA 3 8B on 512 tokens."""
+"""The bundled layers, at the sizes of LLaMA 3 8B on 512 tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

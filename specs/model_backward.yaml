@@ -21,8 +21,11 @@
   output : Tensor(x_grad), Tensor(scale_grad)
   optional : x_grad, scale_grad
   kernel :
-    func : rms_norm_grad
-    data_type : x
+    expr :
+      floating : |
+        unit = x * inv_var
+        x_grad = (out_grad * scale - unit * mean(out_grad * unit * scale, over=n)) * inv_var
+        scale_grad = sum(out_grad * unit, over=...)
 
 - backward_op : layer_norm_grad
   forward : layer_norm (Tensor x, Tensor scale, Tensor bias, float epsilon, int begin_norm_axis)
@@ -41,7 +44,9 @@
       variance : accumulate
       out_grad : x
   kernel :
-    func : layer_norm_grad
+    python : rows:layer_norm_grad
+    replay : true
+    param : [x, scale, bias, mean, variance, out_grad, epsilon, begin_norm_axis, output_mask]
     data_type : x
 
 - backward_op : softmax_grad
@@ -52,7 +57,8 @@
     spmd_rule : SoftmaxGradInferSpmd
     func : SoftmaxGradInferMeta
   kernel :
-    func : softmax_grad
+    python : rows:softmax_grad
+    replay : true
   backward : softmax_double_grad
 
 - backward_op : softmax_double_grad
@@ -67,7 +73,9 @@
   output : Tensor(x_grad), Tensor(y_grad)
   optional : y, y_grad
   kernel :
-    func : swiglu_grad
+    python : rows:swiglu_grad
+    replay : true
+    param : [x, y, out_grad, output_mask]
 
 - backward_op : fused_rotary_position_embedding_grad
   forward : fused_rotary_position_embedding (Tensor q, Tensor k, Tensor v, Tensor sin, Tensor cos,
@@ -87,6 +95,8 @@
       cos : floating
       position_ids : [int32, int64]
   kernel :
-    func : fused_rotary_position_embedding_grad
+    python : rotary:rotate_back
+    replay : true
+    param : [out_q_grad, out_k_grad, out_v_grad, sin, cos, position_ids, use_neox_rotary_style,
+      time_major, rotary_emb_base, output_mask]
     data_type : out_q_grad
-    strided : out_q_grad, out_k_grad, out_v_grad

@@ -14,6 +14,7 @@
       y : x
   kernel :
     python : products:matmul
+    uses : matvec
     data_type : x
     dtypes :
       cpu : [integer, floating, complex]
@@ -55,6 +56,7 @@
       bias : x
   kernel :
     python : products:gemm_epilogue
+    uses : matmul, bias_activation, relu, gelu
     data_type : x
   autocast : lower
   backward : fused_gemm_epilogue_grad
@@ -87,8 +89,10 @@
       scale : [x, accumulate]
       inv_var : accumulate
   kernel :
-    func : rms_norm
-    data_type : x
+    expr :
+      floating : |
+        inv_var = rsqrt(mean(x * x, over=n) + epsilon)
+        out = x * inv_var * scale
   backward : rms_norm_grad
   reference : references:rms_norm
 
@@ -108,7 +112,9 @@
       scale : [x, accumulate]
       bias : [x, accumulate]
   kernel :
-    func : layer_norm
+    python : rows:layer_norm
+    uses : normalise_rows
+    replay : true
     data_type : x
   backward : layer_norm_grad
   reference : references:layer_norm
@@ -123,7 +129,10 @@
     spmd_rule : SoftmaxInferSpmd
     func : SoftmaxInferMeta
   kernel :
-    func : softmax
+    python : rows:softmax
+    python_in_place : rows:softmax_
+    uses : softmax_rows, softmax_columns
+    replay : true
   inplace : (x -> out)
   backward : softmax_grad
   reference : references:softmax
@@ -141,7 +150,9 @@
     dtypes :
       y : x
   kernel :
-    func : swiglu
+    python : rows:swiglu
+    uses : gate, gate_halves
+    replay : true
     data_type : x
   backward : swiglu_grad
   reference : references:swiglu
@@ -170,9 +181,10 @@
       cos : floating
       position_ids : [int32, int64]
   kernel :
-    func : fused_rotary_position_embedding
+    python : rotary:rotate
+    uses : rotate_pairs, rotate_halves
+    replay : true
     data_type : q
-    strided : q, k, v
   backward : fused_rotary_position_embedding_grad
   reference : references:rotary
   test :

@@ -71,6 +71,7 @@ __all__ = [
     "mp_allreduce_sum_grad",
     "multiply",
     "multiply_",
+    "normalise_rows_grad",
     "not_equal",
     "not_equal_",
     "reduce_scatter",
@@ -93,8 +94,10 @@ __all__ = [
     "slice",
     "softmax",
     "softmax_",
+    "softmax_columns_grad",
     "softmax_double_grad",
     "softmax_grad",
+    "softmax_rows_grad",
     "split",
     "split_with_num",
     "subtract",
@@ -842,6 +845,32 @@ def multiply_(x: Tensor, y: Tensor | complex) -> Tensor:
     return (_traced if _compiling() else _eager).multiply_(x, y)
 
 
+# row_backward.yaml: `normalise_rows_grad`
+def normalise_rows_grad(
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    centre: Tensor,
+    variance: Tensor,
+    out_grad: Tensor,
+    epsilon: float,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The backward of `normalise_rows`.
+
+    With the axes ``... n, n, n, ..., ..., ... n -> ... n, n, n``::
+
+        inverse = rsqrt(variance + epsilon)
+        unit = (x - centre) * inverse
+        grad = out_grad if scale is None else out_grad * scale
+        x_grad = (grad - mean(grad, over=n) - unit * mean(grad * unit, over=n)) * inverse
+        scale_grad = sum(out_grad * unit, over=...)
+        bias_grad = sum(out_grad, over=...)
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).normalise_rows_grad(x, scale, bias, centre, variance, out_grad, epsilon, -1)
+
+
 # ops.yaml: `not_equal`
 def not_equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     """Whether `x` differs from `y`, as bools. NaN differs from everything.
@@ -942,6 +971,11 @@ def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-06) -> Tensor:
 
     Beside a half `x`, `scale` may be float32. The result has the dtype of `x`.
 
+    With the axes ``... n, n -> ... n, ...``::
+
+        inv_var = rsqrt(mean(x * x, over=n) + epsilon)
+        out = x * inv_var * scale
+
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
     _results = (_traced if _compiling() else _eager).rms_norm(x, scale, epsilon)
@@ -956,6 +990,12 @@ def rms_norm_grad(
     out_grad: Tensor,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The backward of `rms_norm`.
+
+    With the axes ``... n, n, ..., ... n -> ... n, n``::
+
+        unit = x * inv_var
+        x_grad = (out_grad * scale - unit * mean(out_grad * unit * scale, over=n)) * inv_var
+        scale_grad = sum(out_grad * unit, over=...)
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
@@ -1089,6 +1129,19 @@ def softmax_(x: Tensor, axis: int = -1) -> Tensor:
     return (_traced if _compiling() else _eager).softmax_(x, axis)
 
 
+# row_backward.yaml: `softmax_columns_grad`
+def softmax_columns_grad(out: Tensor, out_grad: Tensor) -> Tensor:
+    """The backward of `softmax_columns`.
+
+    With the axes ``... n column, ... n column -> ... n column``::
+
+        out * (out_grad - sum(out * out_grad, over=n))
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).softmax_columns_grad(out, out_grad)
+
+
 # model_backward.yaml: `softmax_double_grad`
 def softmax_double_grad(
     out: Tensor,
@@ -1110,6 +1163,19 @@ def softmax_grad(out: Tensor, out_grad: Tensor, axis: int) -> Tensor:
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
     return (_traced if _compiling() else _eager).softmax_grad(out, out_grad, axis)
+
+
+# row_backward.yaml: `softmax_rows_grad`
+def softmax_rows_grad(out: Tensor, out_grad: Tensor) -> Tensor:
+    """The backward of `softmax_rows`.
+
+    With the axes ``... n, ... n -> ... n``::
+
+        out * (out_grad - sum(out * out_grad, over=n))
+
+    Kernels on cpu and cuda: float16, bfloat16, float32, float64.
+    """
+    return (_traced if _compiling() else _eager).softmax_rows_grad(out, out_grad)
 
 
 # tensor_ops.yaml: `split`

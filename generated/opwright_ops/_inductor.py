@@ -180,6 +180,75 @@ def exp_floating(on: Tracing, x: Tensor) -> list[Tensor]:
     return [on.exp(x)]
 
 
+# row_ops.yaml: derived from `gate`
+def gate_double_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor, x_grad_grad: Tensor | None, y_grad_grad: Tensor | None) -> list[Tensor]:
+    has_y_grad_grad = y_grad_grad is not None
+    has_x_grad_grad = x_grad_grad is not None
+    x_grad_grad = on.floating(0) if x_grad_grad is None else x_grad_grad
+    y_grad_grad = on.floating(0) if y_grad_grad is None else y_grad_grad
+    t = has_y_grad_grad | has_x_grad_grad
+    t2 = y_grad_grad * out_grad
+    t3 = on.sigmoid(x)
+    t4 = 1.0 - t3
+    t5 = t4 * t3
+    t6 = x_grad_grad * t5
+    t7 = out_grad * y
+    t8 = ((t2 * t3) if has_y_grad_grad else on.floating(-0.0)) + ((t6 * t7) if has_x_grad_grad else on.floating(-0.0))
+    t9 = x_grad_grad * (t7 * x)
+    t10 = (t9 * t4 - t9 * t3 + x_grad_grad * t7) if has_x_grad_grad else on.floating(-0.0)
+    t11 = ((t2 * x) if has_y_grad_grad else on.floating(-0.0)) + t10
+    t12 = t6 * x + x_grad_grad * t3
+    t13 = (y_grad_grad * (x * t3)) if has_y_grad_grad else on.floating(-0.0)
+    t14 = t13 + ((t12 * y) if has_x_grad_grad else on.floating(-0.0))
+    return [(t8 + ((t11 * t5) if t else on.floating(-0.0))) if t else on.floating(0.0), (t12 * out_grad) if has_x_grad_grad else on.floating(0.0), t14 if t else on.floating(0.0)]
+
+
+# row_ops.yaml: derived from `gate`
+def gate_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor) -> list[Tensor]:
+    t = out_grad * y
+    t2 = on.sigmoid(x)
+    return [t * t2 + t * x * ((1.0 - t2) * t2), out_grad * (x * t2)]
+
+
+# row_ops.yaml: `gate`
+def gate_floating(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
+    return [x * on.sigmoid(x) * y]
+
+
+# row_ops.yaml: derived from `gate_halves`
+def gate_halves_double_grad_floating(on: TracingAxes, x: Tensor, out_grad: Tensor, x_grad_grad: Tensor) -> list[Tensor]:
+    t = on.unstack(x_grad_grad, "half", 1)
+    t2 = t * out_grad
+    first = on.unstack(x, "half", 0)
+    t3 = on.sigmoid(first)
+    t4 = on.unstack(x_grad_grad, "half", 0)
+    t5 = 1.0 - t3
+    t6 = t5 * t3
+    t7 = t4 * t6
+    second = on.unstack(x, "half", 1)
+    t8 = out_grad * second
+    t9 = t4 * (t8 * first)
+    t10 = t2 * t3 + t7 * t8 + (t2 * first + t9 * t5 - t9 * t3 + t4 * t8) * t6
+    t11 = t7 * first + t4 * t3
+    return [on.stack("half", t10, t11 * out_grad), t * (first * t3) + t11 * second]
+
+
+# row_ops.yaml: derived from `gate_halves`
+def gate_halves_grad_floating(on: TracingAxes, x: Tensor, out_grad: Tensor) -> list[Tensor]:
+    second = on.unstack(x, "half", 1)
+    t = out_grad * second
+    first = on.unstack(x, "half", 0)
+    t2 = on.sigmoid(first)
+    return [on.stack("half", t * t2 + t * first * ((1.0 - t2) * t2), out_grad * (first * t2))]
+
+
+# row_ops.yaml: `gate_halves`
+def gate_halves_floating(on: TracingAxes, x: Tensor) -> list[Tensor]:
+    first = on.unstack(x, "half", 0)
+    second = on.unstack(x, "half", 1)
+    return [first * on.sigmoid(first) * second]
+
+
 # ops.yaml: derived from `gelu`
 def gelu_double_grad_floating(on: Tracing, x: Tensor, out_grad: Tensor, x_grad_grad: Tensor, approximate: bool) -> list[Tensor]:
     t = x_grad_grad + x_grad_grad
@@ -267,6 +336,31 @@ def multiply_floating(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
     return [x * y]
 
 
+# row_backward.yaml: `normalise_rows_grad`
+def normalise_rows_grad_floating(on: TracingAxes, x: Tensor, scale: Tensor | None, bias: Tensor | None, centre: Tensor, variance: Tensor, out_grad: Tensor, epsilon: float) -> list[Tensor]:
+    has_scale = scale is not None
+    scale = on.floating(0) if scale is None else scale
+    grad = out_grad if (not has_scale) else (out_grad * scale)
+    inverse = torch.rsqrt(variance + on.floating(epsilon))
+    unit = (x - centre) * inverse
+    t = grad - on.centre(grad, "n") - unit * on.reduce("mean", grad * unit, "n")
+    return [t * inverse, on.reduce("sum", out_grad * unit, "..."), on.reduce("sum", out_grad, "...")]
+
+
+# row_ops.yaml: `normalise_rows`
+def normalise_rows_floating(on: TracingAxes, x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float) -> list[Tensor]:
+    has_bias = bias is not None
+    has_scale = scale is not None
+    scale = on.floating(0) if scale is None else scale
+    bias = on.floating(0) if bias is None else bias
+    centre = on.centre(x, "n")
+    t = x - centre
+    variance = on.reduce("mean", t * t, "n")
+    unit = t * torch.rsqrt(variance + on.floating(epsilon))
+    scaled = unit if (not has_scale) else (unit * scale)
+    return [scaled if (not has_bias) else (scaled + bias), centre, variance]
+
+
 # ops.yaml: `not_equal`
 def not_equal_bool(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
     return [x ^ y]
@@ -300,6 +394,69 @@ def relu_integer(on: Tracing, x: Tensor) -> list[Tensor]:
 # ops.yaml: `relu`
 def relu_floating(on: Tracing, x: Tensor) -> list[Tensor]:
     return [torch.relu(x)]
+
+
+# model_backward.yaml: `rms_norm_grad`
+def rms_norm_grad_floating(on: TracingAxes, x: Tensor, scale: Tensor, inv_var: Tensor, out_grad: Tensor) -> list[Tensor]:
+    unit = x * inv_var
+    t = out_grad * unit
+    t2 = out_grad * scale - unit * on.reduce("mean", t * scale, "n")
+    return [t2 * inv_var, on.reduce("sum", t, "...")]
+
+
+# model_ops.yaml: `rms_norm`
+def rms_norm_floating(on: TracingAxes, x: Tensor, scale: Tensor, epsilon: float) -> list[Tensor]:
+    inv_var = torch.rsqrt(on.reduce("mean", x * x, "n") + on.floating(epsilon))
+    return [x * inv_var * scale, inv_var]
+
+
+# row_ops.yaml: `rotate_halves`
+def rotate_halves_floating(on: TracingAxes, x: Tensor, sin: Tensor, cos: Tensor, position_ids: Tensor | None, transposed: bool) -> list[Tensor]:
+    has_position_ids = position_ids is not None
+    position_ids = on.integer(0) if position_ids is None else position_ids
+    t = on.index("pair")
+    t2 = on.fitted(0, torch.int64)
+    t3 = t == t2
+    t4 = t == on.fitted(1, torch.int64)
+    t5 = on.index("seq") if (not has_position_ids) else position_ids
+    t6 = (t5 < t2) | (t5 >= on.fitted(on.size("positions"), torch.int64))
+    on.check(((t3 | t4) | (t4 | t3)) & t6, t5, "positions", "an index from `position_ids`")
+    a = on.unstack(x, "pair", 0)
+    position = on.index("seq") if (not has_position_ids) else position_ids
+    t7 = on.take(cos, position, "positions")
+    cos_a = on.unstack(t7, "pair", 0)
+    b = on.unstack(x, "pair", 1)
+    t8 = on.take(sin, position, "positions")
+    sin_b = on.unstack(t8, "pair", 1)
+    sin_a = on.unstack(t8, "pair", 0)
+    t9 = -sin_a
+    from_b = sin_b if transposed else t9
+    cos_b = on.unstack(t7, "pair", 1)
+    from_a = t9 if transposed else sin_b
+    return [on.stack("pair", a * cos_a + b * from_b, b * cos_b + a * from_a)]
+
+
+# row_ops.yaml: `rotate_pairs`
+def rotate_pairs_floating(on: TracingAxes, x: Tensor, sin: Tensor, cos: Tensor, position_ids: Tensor | None, transposed: bool) -> list[Tensor]:
+    has_position_ids = position_ids is not None
+    position_ids = on.integer(0) if position_ids is None else position_ids
+    t = on.index("pair")
+    t2 = on.fitted(0, torch.int64)
+    t3 = t == t2
+    t4 = t == on.fitted(1, torch.int64)
+    t5 = on.index("seq") if (not has_position_ids) else position_ids
+    t6 = (t5 < t2) | (t5 >= on.fitted(on.size("positions"), torch.int64))
+    on.check(((t3 | t4) | (t4 | t3)) & t6, t5, "positions", "an index from `position_ids`")
+    t7 = on.unstack(x, "pair", 0)
+    t8 = on.index("seq") if (not has_position_ids) else position_ids
+    t9 = on.take(cos, t8, "positions")
+    t10 = on.unstack(x, "pair", 1)
+    t11 = on.take(sin, t8, "positions")
+    t12 = on.unstack(t11, "pair", 1)
+    t13 = -on.unstack(t11, "pair", 0)
+    t14 = t7 * on.unstack(t9, "pair", 0) + t10 * (t12 if transposed else t13)
+    t15 = t10 * on.unstack(t9, "pair", 1) + t7 * (t13 if transposed else t12)
+    return [on.stack("pair", t14, t15)]
 
 
 # backward.yaml: derived from `rsqrt_grad`
@@ -388,6 +545,26 @@ def sin_floating(on: Tracing, x: Tensor) -> list[Tensor]:
     return [torch.sin(x)]
 
 
+# row_backward.yaml: `softmax_columns_grad`
+def softmax_columns_grad_floating(on: TracingAxes, out: Tensor, out_grad: Tensor) -> list[Tensor]:
+    return [out * (out_grad - on.reduce("sum", out * out_grad, "n"))]
+
+
+# row_ops.yaml: `softmax_columns`
+def softmax_columns_floating(on: TracingAxes, x: Tensor) -> list[Tensor]:
+    return [on.share(x - on.reduce("amax", x, "n"), "n")]
+
+
+# row_backward.yaml: `softmax_rows_grad`
+def softmax_rows_grad_floating(on: TracingAxes, out: Tensor, out_grad: Tensor) -> list[Tensor]:
+    return [out * (out_grad - on.reduce("sum", out * out_grad, "n"))]
+
+
+# row_ops.yaml: `softmax_rows`
+def softmax_rows_floating(on: TracingAxes, x: Tensor) -> list[Tensor]:
+    return [on.share(x - on.reduce("amax", x, "n"), "n")]
+
+
 # ops.yaml: derived from `subtract`
 def subtract_double_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor, x_grad_grad: Tensor | None, y_grad_grad: Tensor | None) -> list[Tensor]:
     has_x_grad_grad = x_grad_grad is not None
@@ -471,6 +648,12 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
     ("exp_double_grad", "floating"): exp_double_grad_floating,
     ("exp_grad", "floating"): exp_grad_floating,
     ("exp", "floating"): exp_floating,
+    ("gate_double_grad", "floating"): gate_double_grad_floating,
+    ("gate_grad", "floating"): gate_grad_floating,
+    ("gate", "floating"): gate_floating,
+    ("gate_halves_double_grad", "floating"): gate_halves_double_grad_floating,
+    ("gate_halves_grad", "floating"): gate_halves_grad_floating,
+    ("gate_halves", "floating"): gate_halves_floating,
     ("gelu_double_grad", "floating"): gelu_double_grad_floating,
     ("gelu_grad", "floating"): gelu_grad_floating,
     ("gelu", "floating"): gelu_floating,
@@ -479,6 +662,8 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
     ("multiply", "bool"): multiply_bool,
     ("multiply", "integer"): multiply_integer,
     ("multiply", "floating"): multiply_floating,
+    ("normalise_rows_grad", "floating"): normalise_rows_grad_floating,
+    ("normalise_rows", "floating"): normalise_rows_floating,
     ("not_equal", "bool"): not_equal_bool,
     ("not_equal", "integer"): not_equal_integer,
     ("not_equal", "floating"): not_equal_floating,
@@ -486,6 +671,10 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
     ("relu_grad", "floating"): relu_grad_floating,
     ("relu", "integer"): relu_integer,
     ("relu", "floating"): relu_floating,
+    ("rms_norm_grad", "floating"): rms_norm_grad_floating,
+    ("rms_norm", "floating"): rms_norm_floating,
+    ("rotate_halves", "floating"): rotate_halves_floating,
+    ("rotate_pairs", "floating"): rotate_pairs_floating,
     ("rsqrt_double_grad", "floating"): rsqrt_double_grad_floating,
     ("rsqrt_grad", "floating"): rsqrt_grad_floating,
     ("rsqrt", "floating"): rsqrt_floating,
@@ -500,6 +689,10 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
     ("sin_double_grad", "floating"): sin_double_grad_floating,
     ("sin_grad", "floating"): sin_grad_floating,
     ("sin", "floating"): sin_floating,
+    ("softmax_columns_grad", "floating"): softmax_columns_grad_floating,
+    ("softmax_columns", "floating"): softmax_columns_floating,
+    ("softmax_rows_grad", "floating"): softmax_rows_grad_floating,
+    ("softmax_rows", "floating"): softmax_rows_floating,
     ("subtract_double_grad", "floating"): subtract_double_grad_floating,
     ("subtract_grad", "floating"): subtract_grad_floating,
     ("subtract", "integer"): subtract_integer,

@@ -1081,21 +1081,17 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/fused_rotary_position_embedding_grad.cpp",
-                "cuda": "_kernels/cuda/fused_rotary_position_embedding_grad.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/rotary.cpp",
-                "cuda": "kernels/cuda/rotary.cu",
+            python={
+                "cpu": "rotary:rotate_back",
+                "cuda": "rotary:rotate_back",
             },
-            function="fused_rotary_position_embedding_grad",
+            param=(Ref("out_q_grad"), Ref("out_k_grad"), Ref("out_v_grad"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base"), Ref("output_mask")),
             data_type=("out_q_grad",),
-            strided=("out_q_grad", "out_k_grad", "out_v_grad"),
+            replay=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -1118,21 +1114,17 @@ OPS = (
             "fused_rotary_position_embedding(Tensor q, Tensor? k=None, Tensor? v=None, Tensor? sin=None, Tensor? cos=None, Tensor? position_ids=None, bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000.0) -> (Tensor, Tensor?, Tensor?)",
         ),
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/fused_rotary_position_embedding.cpp",
-                "cuda": "_kernels/cuda/fused_rotary_position_embedding.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/rotary.cpp",
-                "cuda": "kernels/cuda/rotary.cu",
+            python={
+                "cpu": "rotary:rotate",
+                "cuda": "rotary:rotate",
             },
-            function="fused_rotary_position_embedding",
+            param=(Ref("q"), Ref("k"), Ref("v"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base")),
             data_type=("q",),
-            strided=("q", "k", "v"),
+            replay=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -1156,6 +1148,210 @@ OPS = (
             op="fused_rotary_position_embedding_grad",
             node="FusedRotaryPositionEmbeddingBackward",
             sources=(Source("input", "sin"), Source("input", "cos"), Source("input", "position_ids"), Source("output_grad", 0), Source("output_grad", 1), Source("output_grad", 2), Source("input", "use_neox_rotary_style"), Source("input", "time_major"), Source("input", "rotary_emb_base")),
+        ),
+    ),
+    # row_ops.yaml: derived from `gate`
+    Op(
+        name="gate_double_grad",
+        schemas=(
+            "gate_double_grad(Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
+            "gate_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
+            "gate_double_grad.Tensor_Scalar_Tensor_Tensor_Tensor(Tensor x, Scalar y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/gate_double_grad.cpp",
+                "cuda": "_kernels/cuda/gate_double_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating", "floating"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad")),
+            },
+            attributes=("x_grad_grad", "y_grad_grad"),
+            cost=47,
+        ),
+    ),
+    # row_ops.yaml: derived from `gate`
+    Op(
+        name="gate_grad",
+        schemas=(
+            "gate_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
+            "gate_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
+            "gate_grad.Tensor_Scalar_Tensor(Tensor x, Scalar y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/gate_grad.cpp",
+                "cuda": "_kernels/cuda/gate_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad")),
+            },
+            cost=19,
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "y", "out_grad")),
+                Gradient("y", needs=("x", "out_grad")),
+                Gradient("out_grad", needs=("x", "y")),
+            ),
+            op="gate_double_grad",
+            node="GateGradBackward",
+            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
+            separable=True,
+        ),
+    ),
+    # row_ops.yaml: `gate`
+    Op(
+        name="gate",
+        schemas=(
+            "gate(Tensor x, Tensor y) -> Tensor",
+            "gate.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
+            "gate.Tensor_Scalar(Tensor x, Scalar y) -> Tensor",
+        ),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/gate.cpp",
+                "cuda": "_kernels/cuda/gate.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x", "y")),
+            },
+            promotes_to={"bool": "floating", "integer": "floating"},
+            cost=12,
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "y")),
+                Gradient("y", needs=("x",)),
+            ),
+            op="gate_grad",
+            node="GateBackward",
+            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            separable=True,
+        ),
+    ),
+    # row_ops.yaml: derived from `gate_halves`
+    Op(
+        name="gate_halves_double_grad",
+        schemas=(
+            "gate_halves_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, int output_mask=-1) -> (Tensor, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/gate_halves_double_grad.cpp",
+                "cuda": "_kernels/cuda/gate_halves_double_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad"), dtypes=("x", "out_grad")),
+            },
+            cost=42,
+            unpromoted=("x_grad_grad",),
+            axes=("...", "half", "d"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "out_grad", "x_grad_grad"),
+            outputs=("x_grad", "out_grad_grad"),
+            axes="... half*d, ... d, ... half*d -> ... half*d, ... d",
+            sizes={"half": 2},
+        ),
+    ),
+    # row_ops.yaml: derived from `gate_halves`
+    Op(
+        name="gate_halves_grad",
+        schemas=(
+            "gate_halves_grad(Tensor x, Tensor out_grad) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/gate_halves_grad.cpp",
+                "cuda": "_kernels/cuda/gate_halves_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x", "out_grad"), dtypes=("x",)),
+            },
+            cost=22,
+            axes=("...", "half", "d"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "out_grad"),
+            outputs=("x_grad",),
+            axes="... half*d, ... d -> ... half*d",
+            sizes={"half": 2},
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "out_grad")),
+                Gradient("out_grad", needs=("x",)),
+            ),
+            op="gate_halves_double_grad",
+            node="GateHalvesGradBackward",
+            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0)),
+            separable=True,
+        ),
+    ),
+    # row_ops.yaml: `gate_halves`
+    Op(
+        name="gate_halves",
+        schemas=(
+            "gate_halves(Tensor x) -> Tensor",
+        ),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/gate_halves.cpp",
+                "cuda": "_kernels/cuda/gate_halves.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x",)),
+            },
+            promotes_to={"bool": "floating", "integer": "floating"},
+            cost=14,
+            axes=("...", "half", "d"),
+        ),
+        shapes=Shapes(
+            arguments=("x",),
+            outputs=("out",),
+            axes="... half*d -> ... d",
+            sizes={"half": 2},
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x",)),
+            ),
+            op="gate_halves_grad",
+            node="GateHalvesBackward",
+            sources=(Source("input", "x"), Source("output_grad", 0)),
+            separable=True,
         ),
     ),
     # ops.yaml: derived from `gelu`
@@ -1256,22 +1452,18 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/layer_norm_grad.cpp",
-                "cuda": "_kernels/cuda/layer_norm_grad.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/layer_norm.cpp",
-                "cuda": "kernels/cuda/layer_norm.cu",
+            python={
+                "cpu": "rows:layer_norm_grad",
+                "cuda": "rows:layer_norm_grad",
             },
-            function="layer_norm_grad",
+            param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("mean"), Ref("variance"), Ref("out_grad"), Ref("epsilon"), Ref("begin_norm_axis"), Ref("output_mask")),
             data_type=("x",),
-            strided=("bias",),
             unread=("bias",),
+            replay=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -1295,20 +1487,17 @@ OPS = (
         ),
         intermediates=(1, 2),
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/layer_norm.cpp",
-                "cuda": "_kernels/cuda/layer_norm.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/layer_norm.cpp",
-                "cuda": "kernels/cuda/layer_norm.cu",
+            python={
+                "cpu": "rows:layer_norm",
+                "cuda": "rows:layer_norm",
             },
-            function="layer_norm",
+            param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("epsilon"), Ref("begin_norm_axis")),
             data_type=("x",),
+            replay=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -1602,6 +1791,93 @@ OPS = (
             separable=True,
         ),
     ),
+    # row_backward.yaml: `normalise_rows_grad`
+    Op(
+        name="normalise_rows_grad",
+        schemas=(
+            "normalise_rows_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor centre, Tensor variance, Tensor out_grad, float epsilon, int output_mask=-1) -> (Tensor, Tensor?, Tensor?)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/normalise_rows_grad.cpp",
+                "cuda": "_kernels/cuda/normalise_rows_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating", "floating"), reads=("x", "scale", "centre", "variance", "out_grad"), dtypes=("x", "scale", "bias")),
+            },
+            attributes=("scale", "epsilon"),
+            cost=25,
+            unpromoted=("scale", "bias", "centre", "variance"),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            dtypes={
+                "scale": ("x", "accumulate"),
+                "bias": ("x", "accumulate"),
+                "centre": ("accumulate",),
+                "variance": ("accumulate",),
+                "x_grad": ("x",),
+                "scale_grad": ("scale",),
+                "bias_grad": ("bias",),
+            },
+            arguments=("x", "scale", "bias", "centre", "variance", "out_grad", "epsilon"),
+            outputs=("x_grad", "scale_grad", "bias_grad"),
+            axes="... n, n, n, ..., ..., ... n -> ... n, n, n",
+        ),
+    ),
+    # row_ops.yaml: `normalise_rows`
+    Op(
+        name="normalise_rows",
+        schemas=(
+            "normalise_rows(Tensor x, Tensor? scale=None, Tensor? bias=None, float epsilon=1e-05) -> (Tensor, Tensor, Tensor)",
+        ),
+        intermediates=(1, 2),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/normalise_rows.cpp",
+                "cuda": "_kernels/cuda/normalise_rows.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating", "floating"), reads=("x", "scale", "bias"), dtypes=("", "accumulate", "accumulate")),
+            },
+            promotes_to={"bool": "floating"},
+            attributes=("scale", "bias", "epsilon"),
+            cost=20,
+            unpromoted=("scale", "bias"),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            dtypes={
+                "scale": ("x", "accumulate"),
+                "bias": ("x", "accumulate"),
+                "centre": ("accumulate",),
+                "variance": ("accumulate",),
+            },
+            arguments=("x", "scale", "bias", "epsilon"),
+            outputs=("out", "centre", "variance"),
+            axes="... n, n, n -> ... n, ..., ...",
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "scale", "centre", "variance")),
+                Gradient("scale", needs=("x", "scale", "centre", "variance")),
+                Gradient("bias", needs=("x", "scale", "centre", "variance")),
+            ),
+            op="normalise_rows_grad",
+            node="NormaliseRowsBackward",
+            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "bias"), Source("output", 1), Source("output", 2), Source("output_grad", 0), Source("input", "epsilon")),
+        ),
+    ),
     # ops.yaml: `not_equal`
     Op(
         name="not_equal",
@@ -1828,7 +2104,7 @@ OPS = (
         ),
         is_backward=True,
         output_mask="output_mask",
-        kernel=HandWritten(
+        kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm_grad.cpp",
                 "cuda": "_kernels/cuda/rms_norm_grad.cu",
@@ -1837,12 +2113,12 @@ OPS = (
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/rms_norm.cpp",
-                "cuda": "kernels/cuda/rms_norm.cu",
+            variants={
+                "floating": Variant(("floating", "floating"), reads=("x", "scale", "inv_var", "out_grad"), dtypes=("x", "scale")),
             },
-            function="rms_norm_grad",
-            data_type=("x",),
+            cost=9,
+            unpromoted=("scale", "inv_var"),
+            axes=("...", "n"),
         ),
         shapes=Shapes(
             dtypes={
@@ -1863,7 +2139,7 @@ OPS = (
             "rms_norm(Tensor x, Tensor scale, float epsilon=1e-06) -> (Tensor, Tensor)",
         ),
         intermediates=(1,),
-        kernel=HandWritten(
+        kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm.cpp",
                 "cuda": "_kernels/cuda/rms_norm.cu",
@@ -1872,12 +2148,13 @@ OPS = (
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/rms_norm.cpp",
-                "cuda": "kernels/cuda/rms_norm.cu",
+            variants={
+                "floating": Variant(("floating", "floating"), reads=("x", "scale"), dtypes=("", "accumulate")),
             },
-            function="rms_norm",
-            data_type=("x",),
+            attributes=("epsilon",),
+            cost=15,
+            unpromoted=("scale",),
+            axes=("...", "n"),
         ),
         shapes=Shapes(
             dtypes={
@@ -1896,6 +2173,76 @@ OPS = (
             op="rms_norm_grad",
             node="RmsNormBackward",
             sources=(Source("input", "x"), Source("input", "scale"), Source("output", 1), Source("output_grad", 0)),
+        ),
+    ),
+    # row_ops.yaml: `rotate_halves`
+    Op(
+        name="rotate_halves",
+        schemas=(
+            "rotate_halves(Tensor x, Tensor sin, Tensor cos, Tensor? position_ids=None, bool transposed=False) -> Tensor",
+        ),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/rotate_halves.cpp",
+                "cuda": "_kernels/cuda/rotate_halves.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x", "sin", "cos", "position_ids")),
+            },
+            attributes=("position_ids", "transposed"),
+            cost=19,
+            unpromoted=("sin", "cos", "position_ids"),
+            axes=("...", "seq", "h", "positions", "pair", "d"),
+        ),
+        shapes=Shapes(
+            dtypes={
+                "sin": ("x", "accumulate"),
+                "cos": ("x", "accumulate"),
+                "position_ids": ("int32", "int64"),
+            },
+            arguments=("x", "sin", "cos", "position_ids", "transposed"),
+            outputs=("out",),
+            axes="... seq h pair*d, positions pair*d, positions pair*d, ... seq -> ... seq h pair*d",
+            sizes={"pair": 2},
+        ),
+    ),
+    # row_ops.yaml: `rotate_pairs`
+    Op(
+        name="rotate_pairs",
+        schemas=(
+            "rotate_pairs(Tensor x, Tensor sin, Tensor cos, Tensor? position_ids=None, bool transposed=False) -> Tensor",
+        ),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/rotate_pairs.cpp",
+                "cuda": "_kernels/cuda/rotate_pairs.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x", "sin", "cos", "position_ids")),
+            },
+            attributes=("position_ids", "transposed"),
+            cost=19,
+            unpromoted=("sin", "cos", "position_ids"),
+            axes=("...", "seq", "h", "positions", "d", "pair"),
+        ),
+        shapes=Shapes(
+            dtypes={
+                "sin": ("x", "accumulate"),
+                "cos": ("x", "accumulate"),
+                "position_ids": ("int32", "int64"),
+            },
+            arguments=("x", "sin", "cos", "position_ids", "transposed"),
+            outputs=("out",),
+            axes="... seq h d*pair, positions d*pair, positions d*pair, ... seq -> ... seq h d*pair",
+            sizes={"pair": 2},
         ),
     ),
     # backward.yaml: derived from `rsqrt_grad`
@@ -2331,20 +2678,17 @@ OPS = (
         ),
         is_backward=True,
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/softmax_grad.cpp",
-                "cuda": "_kernels/cuda/softmax_grad.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/softmax.cpp",
-                "cuda": "kernels/cuda/softmax.cu",
+            python={
+                "cpu": "rows:softmax_grad",
+                "cuda": "rows:softmax_grad",
             },
-            function="softmax_grad",
+            param=(Ref("out"), Ref("out_grad"), Ref("axis")),
             promoted=("out", "out_grad"),
+            replay=True,
         ),
         shapes=Shapes(
             arguments=("out", "out_grad", "axis"),
@@ -2370,20 +2714,18 @@ OPS = (
             "softmax_(Tensor(a!) x, SymInt axis=-1) -> Tensor(a!)",
         ),
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/softmax.cpp",
-                "cuda": "_kernels/cuda/softmax.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/softmax.cpp",
-                "cuda": "kernels/cuda/softmax.cu",
+            python={
+                "cpu": "rows:softmax",
+                "cuda": "rows:softmax",
             },
-            function="softmax",
+            param=(Ref("x"), Ref("axis")),
             promoted=("x",),
+            python_in_place="rows:softmax_",
+            replay=True,
         ),
         shapes=Shapes(
             arguments=("x", "axis"),
@@ -2398,6 +2740,142 @@ OPS = (
             op="softmax_grad",
             node="SoftmaxBackward",
             sources=(Source("output", 0), Source("output_grad", 0), Source("input", "axis")),
+        ),
+    ),
+    # row_backward.yaml: `softmax_columns_grad`
+    Op(
+        name="softmax_columns_grad",
+        schemas=(
+            "softmax_columns_grad(Tensor out, Tensor out_grad) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/softmax_columns_grad.cpp",
+                "cuda": "_kernels/cuda/softmax_columns_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("out", "out_grad")),
+            },
+            promotes_to={"bool": "integer"},
+            cost=4,
+            axes=("...", "n", "column"),
+        ),
+        shapes=Shapes(
+            arguments=("out", "out_grad"),
+            outputs=("x_grad",),
+            axes="... n column, ... n column -> ... n column",
+        ),
+    ),
+    # row_ops.yaml: `softmax_columns`
+    Op(
+        name="softmax_columns",
+        schemas=(
+            "softmax_columns(Tensor x) -> Tensor",
+            "softmax_columns_(Tensor(a!) x) -> Tensor(a!)",
+        ),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/softmax_columns.cpp",
+                "cuda": "_kernels/cuda/softmax_columns.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x",)),
+            },
+            promotes_to={"integer": "floating"},
+            cost=3,
+            overwrites=(0,),
+            axes=("...", "n", "column"),
+        ),
+        shapes=Shapes(
+            arguments=("x",),
+            outputs=("out",),
+            axes="... n column -> ... n column",
+            filled=("n",),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("out",)),
+            ),
+            op="softmax_columns_grad",
+            node="SoftmaxColumnsBackward",
+            sources=(Source("output", 0), Source("output_grad", 0)),
+        ),
+    ),
+    # row_backward.yaml: `softmax_rows_grad`
+    Op(
+        name="softmax_rows_grad",
+        schemas=(
+            "softmax_rows_grad(Tensor out, Tensor out_grad) -> Tensor",
+        ),
+        is_backward=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/softmax_rows_grad.cpp",
+                "cuda": "_kernels/cuda/softmax_rows_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("out", "out_grad")),
+            },
+            promotes_to={"bool": "integer"},
+            cost=4,
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            arguments=("out", "out_grad"),
+            outputs=("x_grad",),
+            axes="... n, ... n -> ... n",
+        ),
+    ),
+    # row_ops.yaml: `softmax_rows`
+    Op(
+        name="softmax_rows",
+        schemas=(
+            "softmax_rows(Tensor x) -> Tensor",
+            "softmax_rows_(Tensor(a!) x) -> Tensor(a!)",
+        ),
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/softmax_rows.cpp",
+                "cuda": "_kernels/cuda/softmax_rows.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x",)),
+            },
+            promotes_to={"integer": "floating"},
+            cost=3,
+            overwrites=(0,),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            arguments=("x",),
+            outputs=("out",),
+            axes="... n -> ... n",
+            filled=("n",),
+        ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("out",)),
+            ),
+            op="softmax_rows_grad",
+            node="SoftmaxRowsBackward",
+            sources=(Source("output", 0), Source("output_grad", 0)),
         ),
     ),
     # tensor_ops.yaml: `split`
@@ -2555,20 +3033,17 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/swiglu_grad.cpp",
-                "cuda": "_kernels/cuda/swiglu_grad.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/swiglu.cpp",
-                "cuda": "kernels/cuda/swiglu.cu",
+            python={
+                "cpu": "rows:swiglu_grad",
+                "cuda": "rows:swiglu_grad",
             },
-            function="swiglu_grad",
+            param=(Ref("x"), Ref("y"), Ref("out_grad"), Ref("output_mask")),
             promoted=("x", "out_grad"),
+            replay=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -2588,20 +3063,17 @@ OPS = (
             "swiglu(Tensor x, Tensor? y=None) -> Tensor",
         ),
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/swiglu.cpp",
-                "cuda": "_kernels/cuda/swiglu.cu",
-            },
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
                 "cuda": "float16 bfloat16 float32 float64",
             },
-            files={
-                "cpu": "kernels/cpu/swiglu.cpp",
-                "cuda": "kernels/cuda/swiglu.cu",
+            python={
+                "cpu": "rows:swiglu",
+                "cuda": "rows:swiglu",
             },
-            function="swiglu",
+            param=(Ref("x"), Ref("y")),
             data_type=("x",),
+            replay=True,
         ),
         shapes=Shapes(
             dtypes={

@@ -634,6 +634,62 @@ _MAPPINGS = (
         outputs=("q@GRAD", "k@GRAD", "v@GRAD"),
         ignored_inputs=("k", "out_k", "out_q", "out_v", "q", "v"),
     ),
+    # row_ops.yaml: derived from `gate`
+    Mapping(
+        "gate_double_grad",
+        (
+            Input("x"),
+            Input("y"),
+            Input("out@GRAD"),
+            Input("x_grad@GRAD", optional=True),
+            Input("y_grad@GRAD", optional=True),
+            Constant(-1),
+        ),
+        op="gate_double_grad",
+        kernel="gate_double_grad",
+        outputs=("x@GRAD", "y@GRAD", "out_grad@GRAD"),
+        ignored_inputs=("out",),
+    ),
+    # row_ops.yaml: derived from `gate`
+    Mapping(
+        "gate_grad",
+        (
+            Input("x"),
+            Input("y"),
+            Input("out@GRAD"),
+            Constant(-1),
+        ),
+        op="gate_grad",
+        kernel="gate_grad",
+        outputs=("x@GRAD", "y@GRAD"),
+        ignored_inputs=("out",),
+    ),
+    # row_ops.yaml: derived from `gate_halves`
+    Mapping(
+        "gate_halves_double_grad",
+        (
+            Input("x"),
+            Input("out@GRAD"),
+            Input("x_grad@GRAD"),
+            Constant(-1),
+        ),
+        op="gate_halves_double_grad",
+        kernel="gate_halves_double_grad",
+        outputs=("x@GRAD", "out_grad@GRAD"),
+        ignored_inputs=("out",),
+    ),
+    # row_ops.yaml: derived from `gate_halves`
+    Mapping(
+        "gate_halves_grad",
+        (
+            Input("x"),
+            Input("out@GRAD"),
+        ),
+        op="gate_halves_grad",
+        kernel="gate_halves_grad",
+        outputs=("x@GRAD",),
+        ignored_inputs=("out",),
+    ),
     # ops.yaml: `gelu`
     Mapping(
         "gelu",
@@ -798,6 +854,24 @@ _MAPPINGS = (
         outputs=("x@GRAD", "y@GRAD", "out_grad@GRAD"),
         ignored_inputs=("out",),
         ignored_attrs=("Scale_out", "Scale_x", "Scale_y", "force_cpu", "mkldnn_data_type", "use_mkldnn", "use_quantizer", "x_data_format", "y_data_format"),
+    ),
+    # row_backward.yaml: `normalise_rows_grad`
+    Mapping(
+        "normalise_rows_grad",
+        (
+            Input("x"),
+            Input("scale", optional=True),
+            Input("bias", optional=True),
+            Input("centre"),
+            Input("variance"),
+            Input("out@GRAD"),
+            Attribute("epsilon", "float", 1e-05),
+            Constant(-1),
+        ),
+        op="normalise_rows_grad",
+        kernel="normalise_rows_grad",
+        outputs=("x@GRAD", "scale@GRAD", "bias@GRAD"),
+        ignored_inputs=("out",),
     ),
     # ops.yaml: `not_equal`
     Mapping(
@@ -1164,6 +1238,18 @@ _MAPPINGS = (
         outputs=("Out",),
         ignored_attrs=("data_format", "is_test", "mkldnn_data_type", "use_cudnn", "use_mkldnn"),
     ),
+    # row_backward.yaml: `softmax_columns_grad`
+    Mapping(
+        "softmax_columns_grad",
+        (
+            Input("out"),
+            Input("out@GRAD"),
+        ),
+        op="softmax_columns_grad",
+        kernel="softmax_columns_grad",
+        outputs=("x@GRAD",),
+        ignored_inputs=("x",),
+    ),
     # model_backward.yaml: `softmax_grad`
     Mapping(
         "softmax_grad",
@@ -1177,6 +1263,18 @@ _MAPPINGS = (
         outputs=("X@GRAD",),
         ignored_inputs=("X",),
         ignored_attrs=("data_format", "is_test", "mkldnn_data_type", "use_cudnn", "use_mkldnn"),
+    ),
+    # row_backward.yaml: `softmax_rows_grad`
+    Mapping(
+        "softmax_rows_grad",
+        (
+            Input("out"),
+            Input("out@GRAD"),
+        ),
+        op="softmax_rows_grad",
+        kernel="softmax_rows_grad",
+        outputs=("x@GRAD",),
+        ignored_inputs=("x",),
     ),
     # model_ops.yaml: `cross_entropy_with_softmax`
     Mapping(

@@ -1,5 +1,9 @@
 // A few rows times a transposed matrix, as in decoding. It reads the matrix once, at the speed of
 // memory.
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <c10/util/accumulate.h>
+
 #include "vectors.h"
 
 namespace kernels {
@@ -27,17 +31,17 @@ void dot_rows(const T* x, const T* matrix, int64_t size, T* out) {
 template <typename T>
 void matvec(const at::Tensor& x, const at::Tensor& matrix, at::Tensor& out) {
   constexpr int kRows = 4;
-  const Rows rows = rows_of(x);
-  const int64_t count = matrix.size(0);
+  constexpr int64_t kElementsForAThread = 16384;
+  const int64_t rows = c10::multiply_integers(x.sizes().slice(0, x.dim() - 1));
+  const int64_t count = matrix.size(0), size = matrix.size(1);
   const T *values = x.const_data_ptr<T>(), *weights = matrix.const_data_ptr<T>();
   T* const results = out.mutable_data_ptr<T>();
-  for_each_run({count, rows.size}, [=](int64_t first, int64_t end) {
+  at::parallel_for(0, count, kElementsForAThread / (size + 1) + 1, [=](int64_t first, int64_t end) {
     for (int64_t at = first; at < end;) {
       const bool is_whole = at + kRows <= end;
-      for (int64_t row = 0; row < rows.count; ++row) {
-        (is_whole ? dot_rows<T, kRows> : dot_rows<T, 1>)(values + row * rows.size,
-                                                         weights + at * rows.size, rows.size,
-                                                         results + row * count + at);
+      for (int64_t row = 0; row < rows; ++row) {
+        (is_whole ? dot_rows<T, kRows> : dot_rows<T, 1>)(values + row * size, weights + at * size,
+                                                         size, results + row * count + at);
       }
       at += is_whole ? kRows : 1;
     }

@@ -17,18 +17,17 @@ from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.runtime import library, native
 from support.projects import ROOT, entry, write_files, write_project
 
-FEW = ("cos", "gelu_grad", "swiglu")
+FEW = ("cos", "gelu_grad", "gate")
 EXAMPLES = ("rms_norm", "silu_and_mul", "rotate", "cross_entropy", "quantize", "add_rms_norm")
 WIDE_LOAD = r"ld\.global(?:\.nc)?\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bsu]16|b128)"
 ARCHITECTURES = ("sm_80", "sm_90")
 EVERYTHING = bool(os.environ.get("ALL_KERNELS"))
 
 opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensors_on_cuda")
-BUNDLED = [
+ELEMENTWISE = [
     source
     for source in library.kernel_sources("opwright_ops", "cuda")
-    # The all-reduce has no device code.
-    if source.op in FEW or (EVERYTHING and source.op != "mp_allreduce_sum")
+    if source.op in FEW or (EVERYTHING and "<opwright/cuda.cuh>" in source.files[source.units[0]])
 ]
 TENSOR_FORMULAS = [
     source
@@ -74,14 +73,11 @@ def named(kernels, *parts):
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-@pytest.mark.parametrize("source", BUNDLED, ids=lambda source: source.op)
+@pytest.mark.parametrize("source", ELEMENTWISE, ids=lambda source: source.op)
 def test_no_spills_and_wide_loads(kernels_of, source, arch):
     kernels = kernels_of([source], arch)
-    if source.is_formula:
-        packed = named(kernels, "Dense") + named(kernels, "Rows")
-        assert all(re.search(WIDE_LOAD, each) for each in packed)
-    elif not source.op.startswith("fused_rotary"):
-        assert any(re.search(WIDE_LOAD, each) for each in kernels.values())
+    packed = named(kernels, "Dense") + named(kernels, "Rows")
+    assert all(re.search(WIDE_LOAD, each) for each in packed)
 
 
 @pytest.mark.timeout(1200)

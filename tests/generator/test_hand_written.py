@@ -64,6 +64,8 @@ MISTAKES = [
     ("mine:same", "mine:«sane", "missing-function", "`same`"),
     ("mine:same", "«mine.same", "bad-name", "module:function"),
     ("mine:same", "«mine:project", "wrong-arguments", "1 argument"),
+    ("mine:same", "mine:same\n    uses : «projet", "unknown-name", "`project`"),
+    ("mine:same", "mine:same\n    «python_in_place : mine:same", "conflicting-keys", "`inplace`"),
     ("[x, weight]", "[x, «wieght]", "unknown-name", "`weight`"),
     ("data_type : x", "data_type : «transposed", "unknown-name", "`DataType`"),
     ("if cuda >= 11.0", "if «cudnn >= 11.0", "bad-condition", "nccl"),

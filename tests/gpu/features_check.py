@@ -62,7 +62,7 @@ def test_a_0_d_cpu_tensor_beside_others(tensor_ops, ops, device):
 
 @pytest.fixture
 def block(ops, tensor_ops):
-    """An elementwise formula, a tensor formula and a hand-written kernel."""
+    """An elementwise formula, a tensor formula and a replayed Python kernel."""
     return lambda x, weight: ops.softmax(tensor_ops.rms_norm(ops.multiply(x, weight), weight))
 
 

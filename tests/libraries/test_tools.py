@@ -64,6 +64,14 @@ def test_the_bundled_reference_page_is_fresh(capsys):
     assert "| [`relu`](#relu) | integer, floating | integer, floating | none |" in page
 
 
+def test_a_selection_keeps_what_a_python_kernel_uses(capsys, monkeypatch, ops, tmp_path):
+    flags = ["--ops=softmax", "--devices=cpu", "--dtypes=float32", "--package=only_softmax"]
+    assert run_cli(capsys, "generate", ROOT, "--out", tmp_path, *flags)[0] == 0
+    monkeypatch.syspath_prepend(tmp_path)
+    x = torch.randn(3, 4)
+    torch.testing.assert_close(importlib.import_module("only_softmax").softmax(x), x.softmax(-1))
+
+
 def test_a_build_can_select_ops_devices_and_dtypes(capsys, monkeypatch, ops, tmp_path):
     flags = ["--ops=relu,c_identity", "--devices=cpu", "--dtypes=float32", "--package=selected"]
     assert run_cli(capsys, "generate", ROOT, "--out", tmp_path, *flags)[0] == 0

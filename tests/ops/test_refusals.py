@@ -13,7 +13,9 @@ pytestmark = pytest.mark.usefixtures("on_device")
 CALLS = {
     "formula": lambda ops, x, w: ops.multiply(x, w),
     "in_place": lambda ops, x, w: ops.multiply_(x * 1, w),
-    "c++": lambda ops, x, w: ops.rms_norm(x, w),
+    "tensor_formula": lambda ops, x, w: ops.rms_norm(x, w),
+    "replayed": lambda ops, x, w: ops.layer_norm(x, w),
+    "c++": lambda ops, x, w: torch.ops.opwright_ops.matvec(w, x),
     "python": lambda ops, x, w: ops.matmul(x, w),
     "list": lambda ops, x, w: ops.concat([x[0], w]),
     "vmap": lambda ops, x, w: torch.vmap(ops.multiply, (0, None))(x, w),
@@ -33,7 +35,7 @@ def test_freed_storage(ops, name, size):
         CALLS[name](ops, x, w)
 
 
-@pytest.mark.parametrize("name", ["formula", "c++", "python"])
+@pytest.mark.parametrize("name", ["formula", "tensor_formula", "replayed", "python"])
 def test_storage_that_is_freed_before_the_backward(ops, name):
     x, w = leaf(64, 8), leaf(8)
     out = CALLS[name](ops, x, w)

@@ -1,4 +1,4 @@
-"""The hand-written kernels on rows of every length and layout. `make test-asan` runs these too."""
+"""The bundled layers on rows of every length and layout. `make test-asan` runs these too."""
 
 import math
 

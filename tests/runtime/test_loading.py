@@ -134,7 +134,7 @@ def test_narrower_instruction_sets(capability):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-@pytest.mark.parametrize("op", ["silu", "softmax"])
+@pytest.mark.parametrize("op", ["silu", "softmax_rows", "matvec"])
 def test_kernels_compile_for_avx512_even_where_it_cannot_run(ops, monkeypatch, op):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     (source,) = (each for each in kernel_sources("opwright_ops", "cpu") if each.op == op)

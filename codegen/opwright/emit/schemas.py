@@ -95,7 +95,9 @@ def _aliases(op: Op, form: Form) -> tuple[dict[str, str], dict[str, str]]:
 def may_be_none(op: Op, form: Form, output: Output) -> bool:
     if form.in_place and output.name in op.inplace:
         return op.passable[op.inplace[output.name]].optional
-    return output.optional and not op.formula
+    # A formula gives every output, unless autograd skips a gradient.
+    is_skippable = op.output_mask is not None and not op.is_elementwise
+    return output.optional and (is_skippable or not op.formula)
 
 
 def _schema(op: Op, form: Form, numbers: Set[str]) -> str:

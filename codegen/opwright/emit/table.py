@@ -212,6 +212,8 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
                 fixed_dtype=kernel.fixed_dtype,
                 strided=argument_names(op, kernel.strided) if kernel.files else (),
                 unread=argument_names(op, kernel.unread),
+                python_in_place=kernel.python_in_place,
+                replay=kernel.replay,
             ),
         ),
     )

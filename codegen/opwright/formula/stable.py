@@ -31,7 +31,10 @@ def _softmax(node: Expr, new: dict[Expr, Expr]) -> Expr | None:
         if total.op == "sum" and total.args[0] is power:
             exponent = new[power.args[0]]
             if exponent.op == "subtract" and exponent.args[1].axes.isdisjoint(total.over):
-                exponent = call("subtract", exponent.args[0], call("detach", exponent.args[1]))
+                value, shift = exponent.args
+                if shift is along("amax", value, over=total.over):
+                    shift = along("peak", value, over=total.over)  # the sum meets any NaN
+                exponent = call("subtract", value, call("detach", shift))
             return along("share", exponent, over=total.over)
     return None
 

@@ -37,6 +37,7 @@ class Binding:
     remembers_plans: bool = True
     #: The positions of the arguments that no plan depends on.
     unplanned: Sequence[int] = ()
+    python_in_place: Function | None = None
 
 
 def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
@@ -77,10 +78,12 @@ class Binder:
     #: The package's ops, which one another may invoke.
     ops: Mapping[str, Function]
 
-    def _python_kernel(self, kernels: Kernels, device: str, names: list[str]) -> Function | None:
-        if not isinstance(kernels, HandWritten) or device not in kernels.python:
+    def _python_kernel(
+        self, kernels: Kernels, name: str | None, names: list[str]
+    ) -> Function | None:
+        if not (name and isinstance(kernels, HandWritten)):
             return None
-        function, param = self.modules.lazy(kernels.python[device]), pickers(kernels.param, names)
+        function, param = self.modules.lazy(name), pickers(kernels.param, names)
         return lambda *arguments: function()(*param(arguments))
 
     def bind(
@@ -92,11 +95,12 @@ class Binder:
     ) -> Binding:
         """`first` is the first overload, as `torch.ops` has it."""
         label, types = overloads[0][0], torch_internals.argument_types(first)
+        python = op.kernel.python if isinstance(op.kernel, HandWritten) else {}
         devices = [
             DeviceKernels(
                 torch_internals.privateuse1_name() if device == "privateuse1" else device,
                 registered_dtypes(op.kernel, device),
-                self._python_kernel(op.kernel, device, list(types)),
+                self._python_kernel(op.kernel, python.get(device), list(types)),
                 partial(native.load_kernels, sources[device]) if device in sources else None,
             )
             for device in op.kernel.dtypes
@@ -115,4 +119,5 @@ class Binder:
         if not (plan or call or op.views):
             plan = partial(_refuse_to_plan, label)
         asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))
-        return Binding(overloads, devices, invoke, plan, remembers_plans=not asks_ring)
+        in_place = self._python_kernel(op.kernel, op.kernel.python_in_place, list(types))
+        return Binding(overloads, devices, invoke, plan, not asks_ring, python_in_place=in_place)

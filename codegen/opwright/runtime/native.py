@@ -28,7 +28,8 @@ _RUNTIME_UNITS = {
     "dispatch": """dispatch kernels layout plan storage transforms/autocast transforms/batching
         formula/execution formula/formula formula/grid formula/launching formula/operands
         formula/promotion formula/staging formula/summing formula/tensor_formula
-        hand_written/hand_written hand_written/results hand_written/unboxing""",
+        hand_written/hand_written hand_written/recording hand_written/results
+        hand_written/unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 

@@ -101,6 +101,10 @@ class HandWritten(Kernels):
     strided: tuple[str, ...] = ()
     #: Tensors whose values the kernel does not read.
     unread: tuple[str, ...] = ()
+    #: The `module:function` that overwrites the targets of the in-place form.
+    python_in_place: str = ""
+    #: Whether the calls that a Python kernel makes are recorded once for each plan.
+    replay: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -96,6 +96,10 @@ class HandWritten:
     fixed_dtype: Value | None = None
     strided: frozenset[str] = frozenset()
     unread: frozenset[str] = frozenset()
+    python_in_place: str = ""
+    replay: bool = False
+    #: The ops of the library that its Python code calls.
+    uses: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,8 +56,8 @@ c10::ArrayRef<PyObject*> borrowed_items(py::handle sequence) {
 }
 
 // `is_kept` says that the kernel still holds what `object` is a part of.
-c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_list,
-                        bool is_kept) {
+c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_list, bool is_kept,
+                        Arguments arguments) {
   if (object.is_none()) {
     return {};
   }
@@ -69,27 +69,32 @@ c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_
     // Callers may overwrite a result, so one that the kernel keeps, as in a cache, is copied.
     const at::Tensor& result = THPVariable_Unpack(object.ptr());
     is_kept |= result.use_count() > 1 || (result.has_storage() && result.storage().use_count() > 1);
-    return is_kept && !op.is_composite() ? result.clone(at::MemoryFormat::Contiguous) : result;
+    // A recording holds every result too, and its kernel has promised to keep none.
+    const bool is_target = op.targets[output] && arguments[*op.targets[output]].is(result);
+    const bool stays = !is_kept || is_target || op.is_composite() || op.hand_written.replays;
+    return stays ? result : result.clone(at::MemoryFormat::Contiguous);
   }
   Stack items;
   for (const py::handle item : borrowed_items(object)) {
-    items.push_back(read_result(op, output, item, /*is_list=*/false, is_kept));
+    items.push_back(read_result(op, output, item, /*is_list=*/false, is_kept, arguments));
     TORCH_CHECK_TYPE(items.back().isTensor(), op.name, ": output ", output, " holds a None");
   }
   return tensor_list(items);
 }
 
-Stack read_results(const Op& op, py::handle returned) {
+Stack read_results(const Op& op, py::handle returned, Arguments arguments) {
   const std::vector<c10::Argument>& declared = op.schema().returns();
   if (declared.size() == 1) {
-    return {read_result(op, 0, returned, is_tensor_list(declared[0]), /*is_kept=*/false)};
+    return {
+        read_result(op, 0, returned, is_tensor_list(declared[0]), /*is_kept=*/false, arguments)};
   }
   TORCH_CHECK_TYPE(is_sequence(returned) && py::len(returned) == declared.size(), op.name, " has ",
                    declared.size(), " outputs, so its kernel must return a tuple of as many");
   Stack results;
   for (const py::handle each : borrowed_items(returned)) {
     const bool is_list = is_tensor_list(declared[results.size()]);
-    results.push_back(read_result(op, results.size(), each, is_list, returned.ref_count() > 1));
+    results.push_back(
+        read_result(op, results.size(), each, is_list, returned.ref_count() > 1, arguments));
   }
   return results;
 }
@@ -162,7 +167,7 @@ c10::ScalarType read_dtype(py::handle dtype) {
 Callback kernel_callback(const Op& op, py::handle function) {
   return [&op, function = function.inc_ref()](Arguments arguments) {
     const InPython in_python;
-    return read_results(op, function(*python_arguments(op, arguments)));
+    return read_results(op, function(*python_arguments(op, arguments)), arguments);
   };
 }
 

@@ -1,6 +1,7 @@
 // Connects table entries to PyTorch's dispatcher.
 #include <map>
 
+#include "layout.h"
 #include "op.h"
 
 namespace opwright {
@@ -59,6 +60,14 @@ void run_composite(const Call& call) {
   }
 }
 
+// For the layouts and devices that a formula has no kernels for.
+void refuse_backend(const Call& call) {
+  const Tensors tensors = tensor_operands(call.op, call.arguments());
+  check_dense(call.op, tensors);
+  TORCH_CHECK_NOT_IMPLEMENTED(false, call.op.name, " has no kernel for the backend ",
+                              call.keys.highestPriorityTypeId());
+}
+
 // torch.func takes whatever an op overwrites to be one tensor that is present.
 bool has_unusual_target(const Op& op) {
   return std::any_of(op.targets.begin(), op.targets.end(), [&](std::optional<size_t> position) {
@@ -89,6 +98,7 @@ void register_kernels(const Op& op, const Registrar& registrar) {
       op.is_elementwise() ? registrar.add<run_formula>(key)
                           : registrar.add<run_tensor_formula>(key);
     }
+    registrar.add<refuse_backend>(Key::CompositeExplicitAutograd);
   } else {
     // It serves every device, and calls with no tensor to dispatch on.
     registrar.add<run_hand_written>(Key::CompositeExplicitAutograd);

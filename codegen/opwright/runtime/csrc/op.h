@@ -68,6 +68,8 @@ struct HandWritten {
   Positions promoted;             // failing that, the common dtype of these does
   Positions strided;
   std::optional<c10::ScalarType> fixed_dtype;
+  Callback python_in_place;
+  bool replays = false;
 };
 
 // Where an argument of a backward op comes from.

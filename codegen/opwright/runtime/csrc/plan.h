@@ -28,6 +28,8 @@ struct Placed {
   std::vector<std::vector<Axis>> operands;
 };
 
+class Recording;
+
 // Mirrors shapes/plan.py.
 struct Plan {
   std::vector<std::optional<std::vector<Meta>>> outputs;  // one Meta, unless it is a list
@@ -37,6 +39,8 @@ struct Plan {
   std::vector<std::pair<size_t, c10::IValue>> batched_attributes;
   bool kernel_broadcasts = false;
   Placed placed;
+  // What a kernel with `replay` did out of place, and in place. Access is atomic.
+  mutable std::shared_ptr<const Recording> recordings[2];
 };
 
 class Planner {

@@ -102,6 +102,7 @@ HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entr
   for (const py::handle name : entry.attr("data_type")) {
     kernel.data_type.push_back(position_in(schema, name));
   }
+  kernel.replays = entry.attr("replay").cast<bool>();
   return kernel;
 }
 
@@ -216,6 +217,9 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
   }
   if (const py::object invoke = binding.attr("invoke"); !invoke.is_none()) {
     op->invoke = kernel_callback(*op, invoke);
+  }
+  if (const py::object in_place = binding.attr("python_in_place"); !in_place.is_none()) {
+    op->hand_written.python_in_place = kernel_callback(*op, in_place);
   }
   if (const py::object plan = binding.attr("plan"); !plan.is_none()) {
     op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>(),

@@ -37,7 +37,7 @@ class Selection:
         return [each for name in names for each in GROUPS.get(name, (name,))]
 
     def _needed(self, library: Library) -> set[str]:
-        """The selected ops, and those that their backward entries and their `invoke` lead to."""
+        """The selected ops, and those that their `backward`, `invoke` and `uses` lead to."""
         ops, found = {op.name: op for op in library.ops}, set()
         waiting = self.op_names(library)
         while waiting:
@@ -45,6 +45,7 @@ class Selection:
                 found.add(op.name)
                 waiting += [op.backward.op.name] if op.backward else []
                 waiting += [op.invoke.target.value] if op.invoke and op.invoke.is_library_op else []
+                waiting += filter(ops.__contains__, op.hand_written.uses if op.hand_written else ())
         return found
 
     def _narrowed(self, op: Op) -> Op:

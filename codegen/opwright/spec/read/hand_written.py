@@ -141,7 +141,28 @@ class KernelReader:
             python=python,
             strided=self._strided() | unread,  # what is not read is never worth a copy
             unread=unread,
+            python_in_place=self._python_in_place(len(param)),
+            replay=self._replay(),
         )
+
+    def _require(self, key: str, holds: object, needed: str) -> None:
+        if not holds:
+            span = self._section.keys[key].span
+            raise MistakeError("conflicting-keys", f"`{key}` needs {needed}", span, "remove it")
+
+    def _python_in_place(self, count: int) -> str:
+        if not (name := self._section.text("python_in_place")):
+            return ""
+        holds = "python" in self._values and self._op.inplace and not self._op.views
+        self._require("python_in_place", holds, "`python` and `inplace`, and no `view`")
+        return name.value if self._sources.has_python(name, self._reporter, count) else ""
+
+    def _replay(self) -> bool:
+        if self._section.value("replay", "false") != "true":
+            return False
+        self._require("replay", "python" in self._values, "`python`")
+        self._require("replay", not self._op.collective, "an op that is no collective")
+        return True
 
     def _strided(self) -> frozenset[str]:
         written, tensors = self._section.texts("strided"), self._op.tensors_by_name

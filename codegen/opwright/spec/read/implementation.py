@@ -16,7 +16,9 @@ from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
 from opwright.spec.read.siblings import Siblings, implied_axes
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
-from opwright.spec.syntax.fields import Fields
+from opwright.spec.syntax.fields import Fields, check_known
+
+_HAND_WRITTEN = ("func", "python", "python_in_place", "replay", "strided")
 
 
 def _required_axes(forward: Op, entry: Op) -> InferMeta:
@@ -51,7 +53,7 @@ class ImplementationReader:
 
     def _formula(self, section: Fields, op: Op) -> Op:
         given = {**self._entry.keys, **section.keys}
-        self._refuse_beside("expr", given, "func", "python", "invoke", "view", "strided")
+        self._refuse_beside("expr", given, "invoke", "view", "uses", *_HAND_WRITTEN)
         with self._reporter.attempt():
             read_param(section.nodes.get("param"), op)
             select_by_data_type(HandWritten(), section, op)
@@ -87,7 +89,7 @@ class ImplementationReader:
                 self._reporter.error("conflicting-keys", message, name.span, hint)
 
     def _invoke(self, text: Text, section: Fields, op: Op) -> HandWritten:
-        self._refuse_beside("invoke", section.keys, "func", "python", "dtypes", "param", "strided")
+        self._refuse_beside("invoke", section.keys, "dtypes", "param", *_HAND_WRITTEN)
         call = parse_call(text, op)
         if not call.is_library_op:  # those are checked once all entries are known
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
@@ -98,6 +100,13 @@ class ImplementationReader:
                 return HandWritten()
         kernel = HandWritten(param=own_arguments(op), invoke=call)
         return select_by_data_type(kernel, section, op)
+
+    def _with_uses(self, kernel: HandWritten, section: Fields) -> HandWritten:
+        # The name of a derived op is not known yet. Its forward brings it along.
+        names, what = section.texts("uses"), "an entry of this library"
+        return replace(
+            kernel, uses=tuple(check_known(n, self._siblings.names, what) for n in names)
+        )
 
     def check_without_signature(self) -> None:
         """What can still be checked of an entry whose signature could not be read."""
@@ -112,10 +121,10 @@ class ImplementationReader:
         if self._has_formula:
             return self._formula(section, op)
         if call := self._entry.text("invoke"):
-            return replace(op, kernel=self._invoke(call, section, op))
+            return replace(op, kernel=self._with_uses(self._invoke(call, section, op), section))
         if "func" in section or "python" in section:
             reader = KernelReader(section, op, self._sources, self._reporter)
-            return replace(op, kernel=reader.read())
+            return replace(op, kernel=self._with_uses(reader.read(), section))
         if not self._is_doubtful:
             hint = "add `invoke`, or `kernel :` with an `expr`, a `func` or a `python`"
             self._reporter.missing("missing-kernel", f"`{op.name}` has no kernel", op.span, hint)

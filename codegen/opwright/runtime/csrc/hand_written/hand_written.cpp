@@ -6,6 +6,7 @@
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "hand_written/recording.h"
 #include "kernels.h"
 #include "layout.h"
 #include "memory.h"
@@ -19,10 +20,7 @@ bool is_inexact(c10::ScalarType dtype) {
 
 c10::Device device_of_call(const Op& op, Arguments arguments) {
   const Tensors tensors = tensor_operands(op, arguments);
-  for (const at::Tensor* tensor : tensors) {
-    TORCH_CHECK_NOT_IMPLEMENTED(tensor->layout() == at::kStrided && !tensor->is_nested(), op.name,
-                                " takes only dense tensors");
-  }
+  check_dense(op, tensors);
   const c10::Device device = common_device(op, tensors);
   return op.place && !arguments[*op.place].isNone() ? arguments[*op.place].toDevice() : device;
 }
@@ -80,7 +78,7 @@ void make_contiguous(const Op& op, Stack& arguments) {
   }
 }
 
-// The targets that a C++ kernel can write directly: those that no other argument could see change.
+// The targets that a kernel can write directly: those that no other argument could see change.
 Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments arguments) {
   Stack results(op.num_outputs());
   for (size_t output = 0; output < results.size(); ++output) {
@@ -101,6 +99,26 @@ Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments 
       results[output] = *target;
     }
   }
+  return results;
+}
+
+bool writes_in_python(const Op& op, const Plan& plan, Arguments given, Arguments arguments) {
+  const Stack direct = direct_targets(op, plan, given, arguments);
+  for (size_t output = 0; output < direct.size(); ++output) {
+    if (op.targets[output] && !direct[output].is(arguments[*op.targets[output]])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Stack replayed(const Callback& kernel, std::shared_ptr<const Recording>& kept, Arguments arguments,
+               c10::Device device) {
+  if (const auto known = std::atomic_load(&kept); known && known->device() == device) {
+    return known->can_replay() ? known->replay(arguments) : kernel(arguments);
+  }
+  Stack results;
+  std::atomic_store(&kept, std::make_shared<const Recording>(kernel, arguments, device, results));
   return results;
 }
 
@@ -125,7 +143,12 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place) {
   }
   Stack results;
   if (kernels.python) {
-    results = kernels.python(arguments);
+    const bool writes = in_place && op.hand_written.python_in_place &&
+                        writes_in_python(op, *plan, given, arguments);
+    const Callback& kernel = writes ? op.hand_written.python_in_place : kernels.python;
+    results = op.hand_written.replays && !traced
+                  ? replayed(kernel, plan->recordings[writes], arguments, device)
+                  : kernel(arguments);
   } else {
     const Kernel& kernel = compiled_kernel(op, kernels, dtype);
     if (!traced) {
