@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from measure import Row, in_turns
+from measure import Row, in_turns, on_two_ranks
 
 _SIZES = {"1 KB": 2**10, "16 KB": 2**14, "256 KB": 2**18, "4 MB": 2**22, "64 MB": 2**26}
 
@@ -19,10 +18,7 @@ def collectives(device: str) -> Iterator[Row]:
     if device == "cuda" and torch.cuda.device_count() < 2:
         print("collectives: skipped, since they need two GPUs")
         return
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    printed = subprocess.check_output([*launch, __file__, device], env=environment, timeout=900)
-    for size, times in json.loads(printed.splitlines()[-1]).items():
+    for size, times in on_two_ranks(__file__, device).items():
         yield Row("mp_allreduce_sum_", size, "dist.all_reduce", "cost", 1.1, times[0], times[1])
 
 

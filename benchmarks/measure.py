@@ -1,11 +1,17 @@
 """Times a function beside its peers, in turns, so that all meet the same machine."""
 
+import json
+import os
+import re
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 
@@ -114,3 +120,25 @@ def on_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _resident_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
+
+
+def gained_bytes(work: Work) -> int:
+    """Return what the process gains at its peak, so that a kernel's own buffers count too."""
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = _resident_bytes("VmRSS")
+    work()
+    return _resident_bytes("VmHWM") - before
+
+
+def on_two_ranks(file: str, device: str) -> Any:
+    """Run a script on two ranks of one thread each, and return the JSON of its last line."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output([*launch, file, device], env=environment, timeout=900)
+    return json.loads(printed.splitlines()[-1])

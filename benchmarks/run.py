@@ -15,6 +15,7 @@ from generating import generating
 from kernels import kernels
 from layers import layers
 from measure import Row
+from parallel_loss import parallel_loss
 from sharded import sharded
 from single_ops import bandwidth, calls, single
 from tensor_formulas import tensor_formulas
@@ -23,7 +24,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels, decoding),
-        *(sharded, collectives, starting, edits, building, generating),
+        *(sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }
 

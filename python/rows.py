@@ -47,7 +47,7 @@ def layer_norm_grad(
 
 
 def _lines(x: Tensor, axis: int) -> tuple[bool, Sequence[int]]:
-    """Return whether the lines along `axis` are rows, and the shape in which a formula sees them."""
+    """Return whether the lines along `axis` are rows, and the shape that a formula gets."""
     if x.numel() == 0:
         return True, (0, 1)  # an empty line has no maximum
     last = axis % max(x.dim(), 1) + 1

@@ -33,6 +33,7 @@
   infer_meta :
     axes : "... k, n k -> ... n"
     sum_over : k
+    split : n
   kernel :
     func : matvec
     dtypes :
@@ -85,6 +86,7 @@
   intermediate : inv_var
   infer_meta :
     axes : "... n, n -> ... n, ..."
+    spmd_rule : RmsNormInferSpmd
     dtypes :
       scale : [x, accumulate]
       inv_var : accumulate

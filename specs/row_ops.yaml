@@ -1,5 +1,6 @@
 # The formulas behind the layers in model_ops.yaml whose dims depend on their arguments.
-# python/rows.py and python/rotary.py choose among them.
+# python/rows.py and python/rotary.py choose among them, once a layer's own rule has sharded its
+# arguments. So they need no stages for sharded rows.
 
 - op : normalise_rows
   public : false
@@ -9,6 +10,7 @@
   intermediate : centre, variance
   infer_meta :
     axes : "... n, n, n -> ... n, ..., ..."
+    spmd_rule : ReplicatedInferSpmd
     dtypes :
       scale : [x, accumulate]
       bias : [x, accumulate]
@@ -29,6 +31,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... n -> ... n"
+    spmd_rule : ReplicatedInferSpmd
   kernel :
     expr : |
       power = exp(x - max(x, over=n))
@@ -42,6 +45,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... n column -> ... n column"
+    spmd_rule : ReplicatedInferSpmd
   kernel :
     expr : softmax_rows(x)
   inplace : (x -> out)
@@ -61,6 +65,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... half*d -> ... d"
+    spmd_rule : ReplicatedInferSpmd
   kernel :
     expr : |
       first, second = unstack(x, over=half)
@@ -75,6 +80,7 @@
   optional : position_ids
   infer_meta :
     axes : "... seq h pair*d, positions pair*d, positions pair*d, ... seq -> ... seq h pair*d"
+    spmd_rule : ReplicatedInferSpmd
     dtypes : &tables
       sin : [x, accumulate]
       cos : [x, accumulate]
@@ -95,6 +101,7 @@
   optional : position_ids
   infer_meta :
     axes : "... seq h d*pair, positions d*pair, positions d*pair, ... seq -> ... seq h d*pair"
+    spmd_rule : ReplicatedInferSpmd
     dtypes : *tables
   kernel :
     expr : rotate_halves(x, sin, cos, position_ids, transposed)

@@ -52,10 +52,23 @@ def samples():
 def tensor_ops(device):
     """The library in tests/fixtures/tensors, whose formulas have axes."""
     import opwright
-    from opwright.runtime.library import build_all
+    from support.projects import build_unsharded
 
     library = opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensor_ops")
-    build_all("tensor_ops", device)
+    build_unsharded("tensor_ops", device)
+    return library
+
+
+@pytest.fixture(scope="session")
+def staged():
+    """The library in tests/fixtures/staged, whose formulas run on shards."""
+    import opwright
+    from opwright.runtime.building import compile_kernels
+    from opwright.runtime.library import kernel_sources
+
+    library = opwright.load(ROOT / "tests" / "fixtures" / "staged")
+    sources = kernel_sources("staged_ops", "cpu")
+    compile_kernels([each for each in sources if not each.op.endswith("_double_grad")])
     return library
 
 

@@ -1,5 +1,7 @@
 """The CUDA kernels of tensor formulas on the emulator, beside their CPU kernels."""
 
+import re
+
 import pytest
 import torch
 
@@ -21,7 +23,7 @@ FOLDER = ROOT / "tests" / "fixtures" / "tensors"
 def emulated():
     library = load_emulated(FOLDER, "emulated_tensors")
     sources = kernel_sources("emulated_tensors", "cpu")
-    build_kernels([each for each in sources if not each.op.endswith("_double_grad")])
+    build_kernels([each for each in sources if not re.search("^_stage|_double_grad$", each.op)])
     return library
 
 

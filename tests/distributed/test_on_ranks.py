@@ -14,7 +14,8 @@ from support.projects import ROOT
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-MODULES = os.environ.get("RANK_CHECKS", "dtensors collectives layers fusion llama dying").split()
+EVERY_MODULE = "dtensors formulas collectives layers fusion llama training dying"
+MODULES = os.environ.get("RANK_CHECKS", EVERY_MODULE).split()
 CHECKS = ["formulas", "in-place", "layers", "own-rules"] * ("dtensors" in MODULES)
 for module in MODULES:
     text = (ROOT / "tests" / "ranks" / f"{module}.py").read_text()
@@ -23,7 +24,7 @@ SECONDS = 800  # for an empty cache, which compiles kernels meanwhile
 
 
 @pytest.fixture(scope="module")
-def failures(ops, tensor_ops, tmp_path_factory):
+def failures(ops, staged, tmp_path_factory):
     """For each rank, the traceback or None of each check."""
     folder = tmp_path_factory.mktemp("ranks")
     save_expected(save_tiny_model(folder / "llama"))

@@ -11,24 +11,13 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import opwright
 import opwright_ops as ops
-from ranks.placing import P, R, compare, place, sweep
-from support import tensor_ops as tensor_cases
+from ranks.placing import P, R, compare, overwriting, place, sweep
 from support.bundled import CASES
 from support.layers import LAYERS
 from support.projects import ROOT
 from support.tensors import assert_same, leaf
 
 own = opwright.load(ROOT / "tests" / "fixtures" / "sharded")
-tensor_ops = opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensor_ops")
-
-
-def overwriting(function, target):
-    def call(*inputs):
-        inputs = [each.clone() if index == target else each for index, each in enumerate(inputs)]
-        function(*inputs)
-        return inputs[target]
-
-    return call
 
 
 def broadcasting(case):
@@ -43,20 +32,6 @@ def collectives(function):
     with CommDebugMode() as mode:
         result = function()
     return result, {str(op).split(".")[-1]: count for op, count in mode.get_comm_counts().items()}
-
-
-def check_tensor_formulas(meshes):
-    for name in tensor_cases.NAMES:
-        sweep(getattr(tensor_ops, name), lambda n=name: tensor_cases.case(n)[1], meshes, rounds=2)
-    in_place = overwriting(tensor_ops.rms_norm_, 0)
-    sweep(in_place, lambda: tensor_cases.case("rms_norm")[1], meshes)
-    sweep(lambda x: tensor_ops.quantize(x, 4)[1], lambda: [torch.randn(5, 12)], meshes)
-
-
-def check_rows_of_a_tensor_formula_stay_where_they_are(meshes):
-    x, weight = place(leaf(7, 6), meshes[0], [Shard(0)]), place(leaf(6), meshes[0], [R])
-    out, moved = collectives(lambda: tensor_ops.rms_norm(x, weight))
-    assert (out.placements, moved) == ((Shard(0),), {})
 
 
 def check_a_wrong_rule_is_caught(meshes):

@@ -66,3 +66,12 @@ def sweep(function, make_inputs, meshes, rounds=3):
         for _ in range(rounds):
             compare(function, make_inputs(), mesh)
         compare(function, map_tensors(torch.Tensor.detach, make_inputs()), mesh)
+
+
+def overwriting(function, target):
+    def call(*inputs):
+        inputs = [each.clone() if index == target else each for index, each in enumerate(inputs)]
+        function(*inputs)
+        return inputs[target]
+
+    return call

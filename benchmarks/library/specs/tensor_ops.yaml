@@ -56,16 +56,13 @@
     dtypes : [float32, bfloat16]
   backward : auto
 
-- op : rotate_pairs
-  args : (Tensor x, Tensor position, Tensor cos, Tensor sin)
-  output : Tensor(out)
+- op : cross_entropy
+  args : (Tensor logits, Tensor label, int ignore_index = -100)
+  output : Tensor(loss)
   infer_meta :
-    axes : "... h d*pair, ..., p d, p d -> ... h d*pair"
-    dtypes : {position : [int32, int64]}
+    axes : "... v, ... -> ..."
+    dtypes : {label : [int32, int64], loss : accumulate}
   kernel :
-    expr : |
-      c, s = take(cos, position, over=p), take(sin, position, over=p)
-      even, odd = unstack(x, over=pair)
-      out = stack(even * c - odd * s, odd * c + even * s, over=pair)
-    dtypes : [float32, bfloat16]
+    expr : where(label == ignore_index, 0, logsumexp(logits, over=v) - take(logits, label, over=v))
+    dtypes : [bfloat16, float32]
   backward : auto

@@ -1,21 +1,21 @@
 """`opwright explain`: what the specs say about one op."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from opwright.cli.explain_call import CallOnMesh
-from opwright.cli.explain_schedule import schedule_lines
+from opwright.cli.explain_schedule import schedule_lines, sharded_lines
 from opwright.diagnostics import suggest
 from opwright.emit.reference import backward_of, formula_lines
 from opwright.emit.schemas import schemas
-from opwright.emit.spmd import shardings, spell
+from opwright.emit.spmd import shardings, summary
 from opwright.errors import OpwrightError
 from opwright.project import Project
-from opwright.spec.model import Library, Op
-from opwright.spmd.registration import RuleBook
+from opwright.spec.model import Op
+from opwright.spmd.registration import FromFormula, RuleBook, Sharding
 
 
-def _description(op: Op, library: Library) -> Iterator[str]:
+def _description(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
     yield from (f"schema    {schema}" for schema in schemas(op))
     kernel = op.hand_written
     yield from (f"formula   {line}" for line in formula_lines(op))
@@ -25,7 +25,15 @@ def _description(op: Op, library: Library) -> Iterator[str]:
         source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
         yield f"{device:<9} {source}{', '.join(map(str, dtypes))}"
     yield f"backward  {backward_of(op)}"
-    yield f"sharding  {spell(shardings(library)[op.forms[0].torch_name])}"
+    yield f"sharding  {summary(rules[op.forms[0].torch_name])}"
+
+
+def _on_shards(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
+    known: list[str] = []
+    for each in (op, *([op.backward.op] if op.backward else [])):
+        if isinstance(line := rules[each.forms[0].torch_name], FromFormula):
+            yield from sharded_lines(each.name, line, known if line.inherits else ())
+            known = [value.name for value in line.stagings[-1].values]
 
 
 def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
@@ -46,9 +54,11 @@ def explain(project: Project, name: str, call: CallOnMesh | None, itemsize: int)
     }
     if name not in ops:
         raise OpwrightError(f"`{name}` is not an op; {suggest(name, ops)}")
-    lines = [*_description(ops[name], library), *schedule_lines(ops[name], itemsize)]
+    rules = shardings(library)
+    lines = [*_description(ops[name], rules), *schedule_lines(ops[name], itemsize)]
+    lines += _on_shards(ops[name], rules)
     if call:
-        book = RuleBook(shardings(library), _function_finder(project))
+        book = RuleBook(rules, _function_finder(project))
         in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)
         lines += ["", *call.lines(ops[name], book, in_place)]
     return "\n".join(lines)

@@ -2,20 +2,26 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 from typing import Any
 
+from opwright.cli.explain_schedule import stage_line
 from opwright.cost import Cluster, Collective, phases
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
 from opwright.shapes.plan import ShapeError
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.spmd.engine import propagate
+from opwright.spmd.from_formula import FormulaCall, FromFormula, Split, cheapest_split
 from opwright.spmd.registration import Invoked, LocalOnly, RuleBook
-from opwright.spmd.specs import TensorSpec, specs_in
-from opwright.spmd.traffic import placements, steps
+from opwright.spmd.specs import Plan, TensorSpec, specs_in
+from opwright.spmd.stages import AllReduce
+from opwright.spmd.traffic import Step, placements, steps
+
+#: A tensor's name, and its layout before and after.
+_Change = tuple[str, TensorSpec, TensorSpec]
 
 _NUMBER = re.compile(r"-?\d*\.\d*")
 _TENSOR = re.compile(r"((?:\d+(?:x\d+)*)?)(?::(.*))?")
@@ -68,35 +74,42 @@ def _arguments(op: Op, given: Sequence[str], mesh: Sequence[int]) -> dict[str, A
     return values | ({op.output_mask: -1} if op.output_mask else {})
 
 
-def _changes(
-    op: Op, book: RuleBook, mesh: Sequence[int], arguments: dict[str, Any], in_place: bool
-) -> list[tuple[str, TensorSpec, TensorSpec]]:
-    """Each tensor's name, and its layout before and after."""
+def _plans(
+    op: Op, book: RuleBook, mesh: Sequence[int], arguments: dict[str, Any], itemsize: int
+) -> tuple[Plan | None, Plan | None, Split | None]:
+    """Return the plan that runs, the one that places the results, and a formula's own."""
     name, tensors = op.forms[0].torch_name, [tensor.name for tensor in op.tensors]
-    inputs = [arguments[each] for each in tensors]
+    inputs, line = [arguments[each] for each in tensors], book.lines[name]
     try:
-        rule = book.rule(name, arguments, tensors)
-        plan = rule and propagate(rule, tuple(mesh), inputs)
+        if isinstance(line, FromFormula):
+            bound, sizes = line.bind(arguments, tensors), [itemsize] * len(inputs)
+            kind = max(op.formula.programs).label if op.formula else ""
+            split = cheapest_split(FormulaCall(line, bound, tuple(mesh), inputs, sizes, kind))
+            return split.plan, split.plan, split
+        rules = (book.rule(name, arguments, tensors, trusting=t) for t in (bool(op.views), True))
+        plan, final = (propagate(rule, tuple(mesh), inputs) if rule else None for rule in rules)
     except (ValueError, TypeError, IndexError, ShapeError) as error:
         raise OpwrightError(f"these arguments do not fit `{op.name}`: {error}") from None
-    changes = [
-        (label, current, target if plan else TensorSpec(current.shape, (-1,) * len(current.shape)))
-        for label, given_specs, planned in zip(
-            tensors, inputs, plan.inputs if plan else inputs, strict=True
-        )
-        for current, target in zip(specs_in(given_specs), specs_in(planned), strict=True)
-    ]
-    for output, planned in zip(op.outputs, plan.outputs if plan else (), strict=False):
+    return plan, final, None
+
+
+def _input_changes(op: Op, arguments: dict[str, Any], plan: Plan | None) -> Iterator[_Change]:
+    for index, tensor in enumerate(op.tensors):
+        given = list(specs_in(arguments[tensor.name]))
+        whole = (TensorSpec(each.shape, (-1,) * len(each.shape)) for each in given)
+        planned = specs_in(plan.inputs[index]) if plan else whole
+        yield from ((tensor.name, *pair) for pair in zip(given, planned, strict=True))
+
+
+def _output_changes(
+    op: Op, arguments: dict[str, Any], plan: Plan, final: Plan, in_place: bool
+) -> Iterator[_Change]:
+    for output, planned, kept in zip(op.outputs, plan.outputs, final.outputs, strict=False):
         # In place, the result goes back to the layout of what it overwrites.
-        kept = (
-            arguments[op.inplace[output.name]]
-            if in_place and output.name in op.inplace
-            else planned
-        )
-        changes += (
-            (output.name, *pair) for pair in zip(specs_in(planned), specs_in(kept), strict=False)
-        )
-    return changes
+        is_written = in_place and output.name in op.inplace
+        last = arguments[op.inplace[output.name]] if is_written else kept
+        pairs = zip(specs_in(planned), specs_in(last), strict=False)
+        yield from ((output.name, *pair) for pair in pairs)
 
 
 def _sent(collective: Collective) -> int:
@@ -115,37 +128,52 @@ class CallOnMesh:
         time = f" in {self.cluster.seconds(collectives) * 1e3:.4g} ms" if self.cluster else ""
         return f"{sum(map(_sent, collectives))} bytes{time}"
 
-    def _collective(self, kind: str, elements: int, mesh_dim: int) -> Collective:
-        stride = prod(self.mesh[mesh_dim + 1 :])
-        ranks = range(0, stride * self.mesh[mesh_dim], stride)
-        return Collective(kind.replace("-", "_"), elements * self.itemsize, ranks)
-
     def _on_ring(self, op: Op, arguments: dict[str, Any]) -> str:
         if op.collective is None or op.collective == "local":
             return "It takes each rank's own tensors. `record_collectives` shows any that it calls."
         elements = prod(arguments[op.tensors[0].name].shape)
-        price = self._price([self._collective(op.collective, elements, len(self.mesh) - 1)])
+        price = self._price(
+            [Step(op.collective, len(self.mesh) - 1, elements).collective(self.mesh, self.itemsize)]
+        )
         return (
             f"On a ring along the last mesh dim, each of its {self.mesh[-1]} ranks sends {price}."
         )
+
+    def _step(self, step: Step, itemsize: int, made: list[Collective], what: str = "") -> str:
+        line = f"  {step.name}{what} on mesh dim {step.mesh_dim}"
+        if step.is_local:
+            return line
+        made.append(step.collective(self.mesh, itemsize))
+        return f"{line}: {self._price(made[-1:])}"
+
+    def _moves(self, changes: Iterable[_Change], made: list[Collective]) -> Iterator[str]:
+        for label, current, target in changes:
+            before, after = (",".join(placements(each, self.mesh)) for each in (current, target))
+            yield f"{label} {list(current.shape)}: {before}" + f" -> {after}" * (after != before)
+            for step in steps(current, target, self.mesh):
+                yield self._step(step, self.itemsize, made)
+
+    def _stages(self, split: Split, made: list[Collective]) -> Iterator[str]:
+        for step in split.steps:
+            if isinstance(step, AllReduce):
+                names = ", ".join(value.name for value in step.values)
+                yield self._step(*split.all_reduce(step), made, f" of {names}")
+            else:
+                yield stage_line(split.staging, step)
 
     def lines(self, op: Op, book: RuleBook, in_place: bool) -> Iterator[str]:
         sharding = book.lines[op.forms[0].torch_name]
         if isinstance(sharding, Invoked):
             yield "The layouts are those of what it invokes."
             return
-        arguments, made = _arguments(op, self.given, self.mesh), []
+        arguments, made = _arguments(op, self.given, self.mesh), list[Collective]()
         if isinstance(sharding, LocalOnly):
             yield self._on_ring(op, arguments)
             return
-        for label, current, target in _changes(op, book, self.mesh, arguments, in_place):
-            before, after = (",".join(placements(each, self.mesh)) for each in (current, target))
-            yield f"{label} {list(current.shape)}: {before}" + f" -> {after}" * (after != before)
-            for step in steps(current, target, self.mesh):
-                line = f"  {step.name} on mesh dim {step.mesh_dim}"
-                if not step.name.startswith("local"):
-                    made.append(self._collective(step.name, step.held, step.mesh_dim))
-                    line += f": {self._price(made[-1:])}"
-                yield line
+        plan, final, split = _plans(op, book, self.mesh, arguments, self.itemsize)
+        yield from self._moves(_input_changes(op, arguments, plan), made)
+        yield from self._stages(split, made) if split else ()
+        if plan and final:
+            yield from self._moves(_output_changes(op, arguments, plan, final, in_place), made)
         total = self._price(made)
         yield f"Each of the {prod(self.mesh)} ranks sends {total}, at {self.itemsize} an element."

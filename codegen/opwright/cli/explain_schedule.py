@@ -1,6 +1,6 @@
 """The part of `opwright explain` that shows the loops of a tensor formula and of its backward."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 
 from opwright.formula.expr import along
@@ -8,6 +8,8 @@ from opwright.schedule.loops import Loop, Schedule, schedule_of
 from opwright.schedule.steps import Check, Reduce, Step, Store
 from opwright.schedule.traffic import bytes_moved
 from opwright.spec.model import Op
+from opwright.spmd.from_formula import FromFormula
+from opwright.spmd.stages import AllReduce, RunStage, Staging, steps_of
 
 
 def _result(schedule: Schedule, step: Reduce) -> str:
@@ -67,3 +69,23 @@ def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
         yield f"saves     {', '.join(saved) or 'nothing'}"
         if backward.op.formula and backward.op.formula.frame:
             yield from ("", *_kernel(backward.op, itemsize))
+
+
+def stage_line(staging: Staging, step: RunStage) -> str:
+    values = (value for at, value in enumerate(step.stage.gives) if step.mask >> at & 1)
+    gives = ", ".join(f"{value.name} [{' '.join(value.axes)}]" for value in values)
+    return f"stage {staging.stages.index(step.stage) + 1} gives {gives or 'the results'}"
+
+
+def sharded_lines(name: str, line: FromFormula, known: Collection[str] = ()) -> Iterator[str]:
+    """Show the stages and the all-reduces when every axis is sharded that can be."""
+    staging = line.stagings[-1]
+    sharding = {axis: (dim,) for dim, axis in enumerate(staging.axes)}
+    if staging.values:
+        yield from ("", f"on shards {name}")
+        for step in steps_of(staging, sharding, -1, known):
+            if isinstance(step, AllReduce):
+                names, axis = ", ".join(v.name for v in step.values), staging.axes[step.mesh_dim]
+                yield f"{'':<9}   all-reduce of {names}, if {axis} is sharded"
+            else:
+                yield f"{'':<9} {stage_line(staging, step)}"

@@ -9,7 +9,7 @@ from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source
 from opwright.emit.cpp.tensor_formulas import tensor_source_view
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
-from opwright.emit.spmd import spmd_view
+from opwright.emit.spmd import spmd_view, staged_formulas
 from opwright.emit.table import table_view
 from opwright.emit.templates import render
 from opwright.emit.wrappers import wrappers_view
@@ -38,15 +38,17 @@ def render_package(
     modules: Sequence[str],
 ) -> dict[str, str]:
     """The text of each file, by its path inside the package. `root` leads to the project."""
+    stages = tuple(op for _, ops in staged_formulas(library).values() for op in ops)
+    compiled = Library((*library.ops, *stages))
     files = {
         "__init__.py": render("wrappers.py", wrappers_view(library, package)),
-        "_table.py": render("table.py", table_view(library, root, build, bool(modules))),
+        "_table.py": render("table.py", table_view(library, stages, root, build, bool(modules))),
         "_spmd.py": render("spmd.py", spmd_view(library)),
-        "_inductor.py": render("inductor.py", inductor_view(library)),
+        "_inductor.py": render("inductor.py", inductor_view(compiled)),
         "legacy.py": render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
         **{f"{name}.py": render("module.py", name) for name in modules},
     }
-    for op in library.ops:
+    for op in compiled.ops:
         files.update(_kernel_files(op))
     return dict(sorted(files.items()))

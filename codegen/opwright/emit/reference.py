@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from opwright.emit.markdown import code_block, code_span, inline, paragraphs
-from opwright.emit.spmd import shardings, spell
+from opwright.emit.spmd import shardings, summary
 from opwright.emit.wrappers import plain_signature
 from opwright.formula.dtypes import GROUPS
 from opwright.spec.keys import PYTHON_DEVICES
@@ -78,7 +78,7 @@ def reference_view(library: Library, package: str) -> ReferenceView:
             (
                 *([f"Invokes: `{op.invoke.target.value}`"] if op.invoke else []),
                 f"Backward: {backward_of(op, inline)}",
-                f"Sharding: {code_span(spell(lines[op.forms[0].torch_name]))}",
+                f"Sharding: {code_span(summary(lines[op.forms[0].torch_name]))}",
                 *[f"Autocast: {op.autocast}"] * (op.autocast != "off"),
             ),
         )

@@ -1,18 +1,21 @@
 """Chooses how each op is sharded, and is the view of a package's `_spmd.py`."""
 
-from collections.abc import Iterator
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
 
 from opwright.base.types import Family
-from opwright.emit.text import python_literal
-from opwright.formula.expr import postorder
+from opwright.emit.text import python_literal, python_tuple
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.linearity import linear_sets
+from opwright.formula.shards import Leaves
+from opwright.spec.link.library import chain
+from opwright.spec.link.stages import Stager
 from opwright.spec.model import Backward, Library, Op
 from opwright.spec.read.spmd_rules import INVOKED, REPLICATED
 from opwright.spmd.registration import (
     Elementwise,
     FromAxes,
+    FromFormula,
     GradientOf,
     InPlaceOf,
     Invoked,
@@ -21,6 +24,8 @@ from opwright.spmd.registration import (
     Replicated,
     Sharding,
 )
+
+_WIDTH = 90
 
 
 def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
@@ -33,12 +38,45 @@ def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
     )
 
 
-def _whole_axes(kernel: FormulaKernel) -> tuple[str, ...]:
-    """The axes that a tensor formula reduces or indexes, or whose size it reads."""
-    assert kernel.frame
-    nodes = postorder(root for formula in kernel.formulas.values() for root in formula.outputs)
-    used = {axis for node in nodes if node.op != "tensor" for axis in node.over}
-    return kernel.frame.ordered(used | kernel.names("size"))
+def _is_sharded_by_its_formula(op: Op, forward: Op | None) -> bool:
+    """The backward of an op that names its rule follows that rule."""
+    is_ruled = any(each and (each.spmd_rule or each.collective) for each in (op, forward))
+    return bool(op.formula and op.formula.frame) and not is_ruled
+
+
+def _staged(op: Op, leaves: Leaves, names: set[str]) -> tuple[FromFormula, list[Op]]:
+    assert op.formula and op.infer_meta
+    stagers = [Stager(op, kind, leaves, names) for kind in op.formula.programs]
+    # Second derivatives are rare, and have the most stages.
+    with_stages = not op.derived_from or op.backward is not None
+    read = op.formula.names("tensor")
+    line = FromFormula(
+        str(op.infer_meta.axes),
+        tuple(argument.name for argument in op.arguments),
+        tuple(staging for each in stagers for staging in each.stagings(with_stages=with_stages)),
+        tuple(op.infer_meta.sizes.items()),
+        tuple(tensor.name for tensor in op.tensors if tensor.name not in read),
+        any(each.counts_rows for each in stagers),
+        inherits=bool(op.derived_from),
+    )
+    return line, [stage for each in stagers for stage in each.ops]
+
+
+def staged_formulas(library: Library) -> dict[str, tuple[FromFormula, list[Op]]]:
+    """Return the line of each tensor formula, and the private ops that are its stages."""
+    forwards = {op.backward.op.name: op for op in library.ops if op.backward}
+    names = {name for op in library.ops for name in (op.name, *(f.torch_name for f in op.forms))}
+    found: dict[str, tuple[FromFormula, list[Op]]] = {}
+    leaves: dict[str, Leaves] = {}
+    for op in reversed(library.ops):  # so that a forward comes first
+        forward = forwards.get(op.name)
+        if op.derived_from and forward and forward.name not in found:
+            continue
+        if _is_sharded_by_its_formula(op, forward):
+            taken = {name for each in chain(op) for name in (*each.passable, *each.outputs_by_name)}
+            leaves[op.name] = leaves[forward.name] if op.derived_from and forward else Leaves(taken)
+            found[op.name] = _staged(op, leaves[op.name], names)
+    return found
 
 
 def _gradient_of(op: Op, backward: Backward) -> Sharding:
@@ -76,9 +114,8 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return _elementwise(op, op.formula)
     if (rule := op.infer_meta) and rule.axes and not is_backward_of:
         names = tuple(argument.name for argument in op.arguments)
-        whole = _whole_axes(op.formula) if op.formula else rule.replicate
-        sizes = tuple(rule.sizes.items())
-        return FromAxes(str(rule.axes), names, rule.sum_over, whole, rule.addends, sizes)
+        keys = rule.sum_over, rule.replicate, rule.addends, rule.split, rule.multipliers
+        return FromAxes(str(rule.axes), names, *keys)
     return Invoked() if op.invoke and op.invoke.is_library_op else None
 
 
@@ -86,9 +123,10 @@ def shardings(library: Library) -> dict[str, Sharding]:
     """By each op's name in torch."""
     forwards = {op.backward.op.name: op for op in library.ops if op.backward}
     lines: dict[str, Sharding] = {}
+    staged = staged_formulas(library)
     for op in reversed(library.ops):  # so that a forward comes first
         forward, (first, *in_place) = forwards.get(op.name), op.forms
-        line = _own(op, forward is not None)
+        line = staged[op.name][0] if op.name in staged else _own(op, forward is not None)
         if line is None and forward and forward.backward:
             above = lines[forward.forms[0].torch_name]
             if isinstance(above, LocalOnly):
@@ -100,17 +138,41 @@ def shardings(library: Library) -> dict[str, Sharding]:
     return dict(sorted(lines.items()))
 
 
-def _arguments(line: Sharding) -> Iterator[str]:
-    for index, field in enumerate(fields(line)):
-        value = getattr(line, field.name)
-        if value != field.default:
-            is_first = index == 0 and field.default is MISSING
-            yield python_literal(value) if is_first else f"{field.name}={python_literal(value)}"
+def _parts(value: Any) -> tuple[str, list[tuple[str, Any]]]:
+    """Return what opens a dataclass or a tuple, and each item with its keyword."""
+    if not is_dataclass(value):
+        return "(", [("", item) for item in value]
+    given = [
+        ("" if index == 0 and field.default is MISSING else f"{field.name}=", item)
+        for index, field in enumerate(fields(value))
+        if (item := getattr(value, field.name)) != field.default
+    ]
+    return f"{type(value).__name__}(", given
 
 
-def spell(line: Sharding) -> str:
-    return f"{type(line).__name__}({', '.join(_arguments(line))})"
+def _spell(value: Any, indent: str | None = None) -> str:
+    """With an `indent`, what is too long for a line takes one for each item."""
+    if not (is_dataclass(value) or isinstance(value, tuple)):
+        return python_literal(value)
+    opening, items = _parts(value)
+    texts = [keyword + _spell(item) for keyword, item in items]
+    text = python_tuple(texts) if opening == "(" else f"{opening}{', '.join(texts)})"
+    if indent is None or len(indent + text) <= _WIDTH:
+        return text
+    inner = indent + "    "
+    lines = (f"{inner}{keyword}{_spell(item, inner)}," for keyword, item in items)
+    return "\n".join([opening, *lines, f"{indent})"])
+
+
+def summary(line: Sharding) -> str:
+    if not isinstance(line, FromFormula):
+        return _spell(line)
+    axes = dict.fromkeys(axis for staging in line.stagings for axis in staging.axes)
+    return f"from the formula, which can split {' '.join(axes) or 'no axis'}"
 
 
 def spmd_view(library: Library) -> list[str]:
-    return [f'"{op}": {spell(line)}' for op, line in shardings(library).items()]
+    return [
+        f'"{op}": {_spell(line, "    " if isinstance(line, FromFormula) else None)}'
+        for op, line in shardings(library).items()
+    ]

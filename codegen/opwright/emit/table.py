@@ -248,7 +248,7 @@ def _parts(op: Op, ops: Mapping[str, Op]) -> Iterator[Part]:
         yield backward_part(op, op.backward)
 
 
-def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
+def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryView:
     def indices(names: Iterable[str]) -> tuple[int, ...]:
         return tuple(index for index, each in enumerate(op.outputs) if each.name in set(names))
 
@@ -262,6 +262,7 @@ def _entry(op: Op, ops: Mapping[str, Op]) -> EntryView:
         uncapturable=not op.capturable,
         collective=op.collective,
         defaults=unspelt_defaults(op),
+        is_stage=is_stage,
     )
     written = tuple(map(python_literal, schemas(op)))
     return EntryView(origin(op), op.name, written, own, tuple(_parts(op, ops)))
@@ -286,8 +287,13 @@ def _project(
 
 
 def table_view(
-    library: Library, root: str, build: Mapping[str, BuildOptions], has_modules: bool
+    library: Library,
+    stages: Iterable[Op],
+    root: str,
+    build: Mapping[str, BuildOptions],
+    has_modules: bool,
 ) -> TableView:
     ops = {op.name: op for op in library.ops}
     entries = tuple(_entry(op, ops) for op in library.ops)
+    entries += tuple(_entry(op, ops, is_stage=True) for op in stages)
     return TableView(FORMAT, _project(library, root, build, has_modules), entries)

@@ -82,7 +82,7 @@ def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple
     """Each tensor formula, after the op that runs its kernel on a batch for vmap."""
     twins: set[str] = set()
     for op, sources in zip(ops, kernels, strict=True):
-        if isinstance(op.kernel, Formula) and op.kernel.axes is not None:
+        if isinstance(op.kernel, Formula) and op.kernel.axes is not None and not op.is_stage:
             name, backward = batched_name(op.name), op.backward
             if backward and backward.op not in twins:
                 yield op, sources  # with no twin, vmap treats it as it does a hand-written op
@@ -107,6 +107,7 @@ def _define(
     """Return the ops, and a digest of everything that they may call."""
     ops, kernels = zip(*_with_twins(ops, kernels), strict=True) if ops else ((), ())
     backward_ops = {op.backward.op for op in ops if op.backward}
+    backward_ops |= {op.name for op in ops if op.is_stage}  # a backward may run those
     own = list(map(_own_digest, ops, kernels))
     whole = _digest(*own, modules.digest())
     loaded = LoadedOps(namespace, modules)

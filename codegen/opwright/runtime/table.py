@@ -179,6 +179,8 @@ class Op:
     #: Defaults to add to the schemas, whose text cannot spell an infinity or a list of strings.
     defaults: Mapping[str, object] = field(default_factory=dict)
     uncapturable: bool = False
+    #: Whether it is a part of a tensor formula, which only calls on DTensors run.
+    is_stage: bool = False
 
 
 @dataclass(frozen=True, slots=True)

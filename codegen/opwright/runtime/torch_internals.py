@@ -153,3 +153,12 @@ class Watching(TorchDispatchMode):
 
 def privateuse1_name() -> str:
     return torch._C._get_privateuse1_backend_name()
+
+
+def running_node() -> Any:
+    """Return the autograd node whose backward this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)

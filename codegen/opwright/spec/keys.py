@@ -103,8 +103,10 @@ INFER_META = {
     "dtypes": Key(Pairs("names"), "The dtypes that an input may have, or that an output gets."),
     "spmd_rule": Key("text", "A built-in sharding rule, or `module:function`."),
     "sum_over": Key("words", "Dropped axes along which the op is a sum."),
-    "replicate": Key("words", "Kept axes along which the op mixes elements."),
+    "split": Key("words", "Kept axes whose parts the kernel can take one by one."),
+    "replicate": Key("words", "Kept axes of which the kernel needs all."),
     "addends": Key("words", "Tensors that are added to the sum, and count on one rank only."),
+    "multipliers": Key("words", "Tensors that lack a summed axis, and scale the sum."),
     **_alike(("local_shape", "global_shape"), "texts", _NO_EFFECT),
 }
 TEST = {

@@ -111,11 +111,13 @@ class InferMeta:
     param: tuple[Operand, ...] = ()
     #: For an input, the dtypes that it may have. For an output, the one that it gets.
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    #: The axes that sharding leaves a sum over, and those that are never sharded.
+    #: The axes that sharding leaves a sum over, may split, and must leave whole.
     sum_over: tuple[str, ...] = ()
+    split: tuple[str, ...] = ()
     replicate: tuple[str, ...] = ()
-    #: The tensors that are added to that sum.
+    #: The tensors that are added to that sum, and those that scale it.
     addends: tuple[str, ...] = ()
+    multipliers: tuple[str, ...] = ()
     #: For `axes`, the length of each output that is a list.
     counts: Mapping[str, Operand] = field(default_factory=dict)
     #: The sizes that a formula gives to axes, and the axes of which it needs an element.

@@ -119,7 +119,8 @@ class _Propagation:
                     self._kind, self._kept[dim] = kind, sets[0]
 
     def _reduced_dims(self, dims: Dims) -> set[int]:
-        return {dim for axis, each in self._sharding.items() if axis not in dims for dim in each}
+        lacking = (axis for axis in self._rule.reduced if axis not in dims)
+        return {dim for axis in lacking for dim in self._sharding.get(axis, ())}
 
     def _spec(self, shape: Sequence[int], dims: Dims, partial: set[int]) -> TensorSpec:
         mapping = tuple(self._sharding.get(axis or "", ()) for axis in dims)
@@ -130,7 +131,7 @@ class _Propagation:
     def _input(self, operand: _Operand) -> TensorSpec:
         partial = {dim for dim, positions in self._kept.items() if operand.position in positions}
         if operand.position in self._rule.addends:
-            partial |= self._reduced_dims(self._outputs[0])
+            partial |= self._reduced_dims(operand.dims)
         spec = self._spec(operand.spec.shape, operand.dims, partial)
         if operand.position not in self._rule.unread:
             return spec

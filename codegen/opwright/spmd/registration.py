@@ -6,14 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, get_args
 
-from opwright.axes.binding import BoundAxes
-from opwright.axes.syntax import parse_axes
 from opwright.spmd.builtins import RULES
 from opwright.spmd.elementwise import pointwise
-from opwright.spmd.from_axes import axes_rule, described
+from opwright.spmd.from_axes import FromAxes, axes_rule, axis_of, bind, doubts
+from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.gradients import Takes, gradient_rule
-from opwright.spmd.rule import Rule, Shard
-from opwright.spmd.specs import TensorSpec
+from opwright.spmd.rule import Rule, Shard, dims_in, offers_of
+from opwright.spmd.specs import Plan, TensorSpec, specs_in
+from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
+
+__all__ = [
+    "Elementwise", "FromAxes", "FromFormula", "GradientOf", "InPlaceOf", "IndexCheck", "Invoked",
+    "LocalOnly", "Named", "Replicated", "Result", "RowValue", "Sharding", "Stage", "Staging",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,18 +34,6 @@ class Elementwise:
 class Named:
     #: A built-in, or `module:function`.
     rule: str
-
-
-@dataclass(frozen=True, slots=True)
-class FromAxes:
-    axes: str
-    #: The spec's names for the arguments.
-    arguments: tuple[str, ...]
-    sum_over: tuple[str, ...] = ()
-    replicate: tuple[str, ...] = ()
-    addends: tuple[str, ...] = ()
-    #: The sizes that a formula gives to axes.
-    sizes: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +55,12 @@ class GradientOf:
             kinds = {"x": "input", "y": "output", "g": "output_grad"}
             takes = tuple((kinds[word[0]], int(word[1:])) for word in stored.split())
             object.__setattr__(self, "takes", takes)
+
+    def forward_arguments(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """Return the arguments of `op` by position, and which of them are tensors."""
+        values = list(arguments.values())
+        given = {str(i): None if at is None else values[at] for i, at in enumerate(self.passed)}
+        return given, list(map(str, self.tensors))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +86,15 @@ class LocalOnly:
 
 
 Sharding = (
-    Elementwise | Named | FromAxes | GradientOf | InPlaceOf | Invoked | Replicated | LocalOnly
+    Elementwise
+    | Named
+    | FromAxes
+    | FromFormula
+    | GradientOf
+    | InPlaceOf
+    | Invoked
+    | Replicated
+    | LocalOnly
 )
 
 
@@ -122,20 +129,21 @@ class RuleBook:
 
         return replace(rule, local_attrs=renamed)
 
-    def _gradient(self, line: GradientOf, arguments: Mapping[str, Any]) -> Rule | None:
-        values = list(arguments.values())
-        given = {str(i): None if at is None else values[at] for i, at in enumerate(line.passed)}
-        tensors = list(map(str, line.tensors))
-        forward = self.rule(line.op, given, tensors)
-        if forward is None or forward.local_attrs:
-            return None
-        return gradient_rule(forward, [given[name] for name in tensors], line.takes, line.gives)
+    def rule(
+        self,
+        op: str,
+        arguments: Mapping[str, Any],
+        tensors: Sequence[str],
+        *,
+        trusting: bool = False,
+    ) -> Rule | None:
+        """None if the op runs replicated. `arguments` has a TensorSpec for each of `tensors`.
 
-    def rule(self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str]) -> Rule | None:
-        """None if the op runs replicated. `arguments` has a TensorSpec for each of `tensors`."""
+        `axes_rule` says what `trusting` means.
+        """
         match self.lines[op]:
             case InPlaceOf(op=functional):
-                return self.rule(functional, arguments, tensors)
+                return self.rule(functional, arguments, tensors, trusting=trusting)
             case Elementwise(outputs=outputs, linear=linear, unread=unread):
                 return pointwise([arguments[name] for name in tensors], outputs, linear, unread)
             case Named(rule=name) if name in RULES:
@@ -146,11 +154,38 @@ class RuleBook:
                     raise TypeError(f"`{name}` must return an opwright.spmd.Rule, not {found!r}")
                 return found
             case FromAxes() as line:
-                names = dict(zip(arguments, line.arguments, strict=False))
-                named = {name: described(name, arguments[key]) for key, name in names.items()}
-                own = [names[each] for each in tensors]
-                bound = BoundAxes(parse_axes(line.axes), own, named, dict(line.sizes))
-                return axes_rule(bound, line.sum_over, line.replicate, line.addends)
+                bound = bind(line.axes, line.arguments, arguments, tensors, {})
+                return axes_rule(line, bound, trusting=trusting)
+            case FromFormula() as line:
+                return line.rule(line.bind(arguments, tensors))
             case GradientOf() as line:
-                return self._gradient(line, arguments)
+                given, names = line.forward_arguments(arguments)
+                forward = self.rule(line.op, given, names, trusting=trusting)
+                if forward and not forward.local_attrs:
+                    inputs = [given[name] for name in names]
+                    return gradient_rule(forward, inputs, line.takes, line.gives)
         return None
+
+    def doubts(
+        self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str]
+    ) -> dict[str, str]:
+        """Return the axes that only a trusting rule splits, with what the spec should say."""
+        match self.lines[op]:
+            case FromAxes() as line:
+                return dict(doubts(line, bind(line.axes, line.arguments, arguments, tensors, {})))
+            case GradientOf() as line:
+                return self.doubts(line.op, *line.forward_arguments(arguments))
+        return {}
+
+    def advice(
+        self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str], trusting: Plan
+    ) -> dict[str, str]:
+        """Return those of the `doubts` that kept a call from running by its `trusting` plan."""
+        rule = self.rule(op, arguments, tensors, trusting=True)
+        assert rule
+        sharded = {
+            axis_of(name)
+            for specs, layout in zip(trusting.inputs, rule.inputs, strict=False)
+            for name, _ in offers_of(*zip(specs_in(specs), dims_in(layout), strict=False))
+        }
+        return {k: text for k, text in self.doubts(op, arguments, tensors).items() if k in sharded}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 
+from opwright.cost import Collective, phases
 from opwright.spmd.specs import TensorSpec
 
 # By the first letters of the two placements.
@@ -25,6 +26,19 @@ class Step:
     mesh_dim: int
     #: The elements that a rank has before it.
     held: int
+
+    def collective(self, mesh: Sequence[int], itemsize: int) -> Collective:
+        stride = prod(mesh[self.mesh_dim + 1 :])
+        ranks = range(0, stride * mesh[self.mesh_dim], stride)
+        return Collective(self.name.replace("-", "_"), self.held * itemsize, ranks)
+
+    @property
+    def is_local(self) -> bool:
+        return self.name.startswith("local")
+
+    def sent(self, mesh: Sequence[int]) -> float:
+        """Return the elements that a rank sends, in a ring."""
+        return 0 if self.is_local else phases(self.collective(mesh, 1), prod(mesh))[0].sent
 
 
 def placements(spec: TensorSpec, mesh: Sequence[int]) -> list[str]:

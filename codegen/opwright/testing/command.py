@@ -101,6 +101,13 @@ def _untested(outcomes: Sequence[Outcome]) -> Iterator[str]:
             )
 
 
+def _advice(outcomes: Sequence[Outcome]) -> list[str]:
+    passed = ((check, result) for check, result in outcomes if result.status == "passed")
+    lines = (f"  {check.op}: {line}" for check, r in passed for line in r.message.splitlines())
+    found = list(dict.fromkeys(lines))
+    return ["\nAdvice for `infer_meta`:", *found] if found else []
+
+
 def report(outcomes: Iterable[Outcome], *, as_json: bool) -> int:
     """Prints them, and gives the exit status. A run in which nothing passed is no success."""
     every: list[Outcome] = []
@@ -110,6 +117,6 @@ def report(outcomes: Iterable[Outcome], *, as_json: bool) -> int:
     if as_json:
         print(json.dumps([asdict(check) | asdict(result) for check, result in every], indent=1))
     else:
-        print("\n".join([*_untested(every), *_failures(every), f"\n{_tally(every)}"]))
+        print(*_untested(every), *_advice(every), *_failures(every), f"\n{_tally(every)}", sep="\n")
     statuses = {result.status for _, result in every}
     return int("failed" in statuses or "passed" not in statuses)

@@ -22,7 +22,8 @@ from opwright.testing import checks, gradients, sharding
 from opwright.testing.plan import Check, MismatchError, Result, UntestedError
 from opwright.testing.subject import Subject
 
-_CHECKS: dict[str, Callable[[Subject], None]] = {
+#: Each raises if it fails. One that passes may return advice.
+_CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "shapes": checks.shapes,
     "values": checks.values,
     "inputs": checks.inputs,
@@ -116,7 +117,7 @@ class Session:
             subject = self._subject(check)
             with warnings.catch_warnings(), _ring_of_one(bool(subject.op.collective)):
                 warnings.simplefilter("ignore")
-                _CHECKS[check.name](subject)
+                advice = _CHECKS[check.name](subject)
         except UntestedError as reason:
             return Result("untested", str(reason))
         except Exception as error:
@@ -128,4 +129,4 @@ class Session:
                 why = "torch lacks a kernel that the check needs for this dtype"
                 return Result("untested", why)
             return self._failure(check, subject, error)
-        return Result("passed")
+        return Result("passed", advice or "")

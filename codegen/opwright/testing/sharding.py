@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
 
+from opwright.axes.binding import BoundAxes
 from opwright.base.names import python_name
 from opwright.spec.model import Op
 from opwright.spmd.engine import propagate
-from opwright.spmd.registration import Named
+from opwright.spmd.from_axes import FromAxes, bind, declarations, doubts
+from opwright.spmd.registration import GradientOf, Named, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec, specs_in
 from opwright.spmd.traffic import placements
 from opwright.testing.gradients import cotangents
@@ -19,7 +22,9 @@ from opwright.testing.simulation import simulate
 from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
 from opwright.testing.tensors import map_tensors
 
-_MESH = (2,)
+# The last gives the samples' short axes one element a rank, or none.
+_RANKS, _RANKS_FOR_ADVICE = 2, (2, 3, 6)
+_KEYS = ("split", "addends", "multipliers")
 
 
 def _arrangements(sample: Sample, dtype: torch.dtype) -> Iterator[Sample]:
@@ -42,45 +47,44 @@ def _arrangements(sample: Sample, dtype: torch.dtype) -> Iterator[Sample]:
     return (described(whole | change) for change in changes)
 
 
-def _describe(op: Op, plan: Plan) -> str:
+def _describe(op: Op, plan: Plan, ranks: int) -> str:
     def listed(parts: Sequence[Any], specs: Sequence[Any]) -> str:
         pairs = zip(parts, specs, strict=False)
         return ", ".join(
-            f"{p.name} {placements(s, _MESH)[0]}" for p, each in pairs for s in specs_in(each)
+            f"{p.name} {placements(s, [ranks])[0]}" for p, each in pairs for s in specs_in(each)
         )
 
     inputs, outputs = listed(op.tensors, plan.inputs), listed(op.outputs, plan.outputs)
-    return f"on {_MESH[0]} ranks, `{op.name}` from {inputs} to {outputs}"
+    return f"on {ranks} ranks, `{op.name}` from {inputs} to {outputs}"
 
 
-def _simulate(subject: Subject, op: Op, sample: Sample) -> int:
-    """Returns the number of plans."""
-    sample = {python_name(name): value for name, value in sample.items()}
-    names, plans = [python_name(each.name) for each in op.tensors], []
-    attrs = {name: value for name, value in sample.items() if name not in names}
+def _by_schema(op: Op, sample: Sample) -> tuple[Sample, list[str]]:
+    """Return the arguments by their names in the schema, and the names of the tensors."""
+    renamed = {python_name(name): value for name, value in sample.items()}
+    return renamed, [python_name(each.name) for each in op.tensors]
+
+
+def _simulate(subject: Subject, op: Op, sample: Sample, book: RuleBook, ranks: int) -> list[Plan]:
+    sample, names = _by_schema(op, sample)
+    attrs, plans = {name: value for name, value in sample.items() if name not in names}, []
 
     def function(*tensors: Any, **given: Any) -> list[Any]:
         return subject.call({**sample, **dict(zip(names, tensors, strict=True)), **given}, op=op)
 
     for arranged in _arrangements(sample, subject.dtype):
         mask = {op.output_mask: -1} if op.output_mask else {}
-        rule = subject.book.rule(op.forms[0].torch_name, arranged | mask, names)
-        if (
-            rule
-            and (plan := propagate(rule, _MESH, [arranged[each] for each in names])) not in plans
-        ):
-            plans.append(plan)
-            try:
-                pairs = list(
-                    simulate(plan, _MESH, function, [sample[each] for each in names], attrs)
-                )
-            except REFUSALS as error:
-                raise MismatchError(f"{_describe(op, plan)}: {error}") from None
-            for found, expected in pairs:
-                subject.assert_close(
-                    _describe(op, plan), found.to(expected.dtype), expected, factor=8
-                )
-    return len(plans)
+        rule = book.rule(op.forms[0].torch_name, arranged | mask, names)
+        if not rule or (plan := propagate(rule, (ranks,), [arranged[n] for n in names])) in plans:
+            continue
+        plans.append(plan)
+        what = _describe(op, plan, ranks)
+        try:
+            pairs = list(simulate(plan, (ranks,), function, [sample[n] for n in names], attrs))
+        except REFUSALS as error:
+            raise MismatchError(f"{what}: {error}") from None
+        for found, expected in pairs:
+            subject.assert_close(what, found.to(expected.dtype), expected, factor=8)
+    return plans
 
 
 def _backward_sample(subject: Subject, sample: Sample) -> Sample:
@@ -97,13 +101,53 @@ def _backward_sample(subject: Subject, sample: Sample) -> Sample:
     }
 
 
-def check(subject: Subject) -> None:
-    """A backward op's rule follows from the forward's, unless it names one."""
-    backward, count = subject.op.backward, 0
+def _holds(subject: Subject, line: FromAxes) -> bool | None:
+    """Return whether the op and its backward are right by this line. None if nothing was split."""
+    op, book = subject.op, subject.book
+    book = replace(book, lines={**book.lines, op.forms[0].torch_name: line})
+    plans: list[Plan] = []
+    try:
+        for sample, ranks in product(subject.samples, _RANKS_FOR_ADVICE):
+            plans += _simulate(subject, op, sample, book, ranks)
+            if op.backward and isinstance(
+                book.lines[op.backward.op.forms[0].torch_name], GradientOf
+            ):
+                _simulate(subject, op.backward.op, _backward_sample(subject, sample), book, ranks)
+    except MismatchError:
+        return False
+    specs = (spec for plan in plans for each in plan.inputs for spec in specs_in(each))
+    dims = (pair for spec in specs for pair in zip(spec.shape, spec.sharding, strict=True))
+    return any(size > 1 and mesh_dims for size, mesh_dims in dims) or None
+
+
+def _advice(subject: Subject, line: FromAxes) -> Iterator[str]:
+    """Try each axis that the spec leaves in doubt."""
+    bindings: dict[str, BoundAxes] = {}
+    for sample in subject.samples:
+        specs, names = _by_schema(subject.op, next(_arrangements(sample, subject.dtype)))
+        bound = bind(line.axes, line.arguments, specs, names, {})
+        bindings = dict.fromkeys((axis for axis, _ in doubts(line, bound)), bound) | bindings
+    for axis, bound in sorted(bindings.items()):
+        trials = {each: _holds(subject, each) for each in declarations(line, bound, axis)}
+        if found := next(filter(trials.get, trials), None):
+            added = {key: getattr(found, key)[len(getattr(line, key)) :] for key in _KEYS}
+            keys = " and ".join(
+                f"`{k} : {', '.join(names)}`" for k, names in added.items() if names
+            )
+            yield f"axis `{axis}` was safe to split in every sample: add {keys}"
+        elif False in trials.values():
+            yield f"axis `{axis}` is not safe to split: add `replicate : {axis}`"
+
+
+def check(subject: Subject) -> str:
+    """Return advice. A backward op's rule follows from the forward's, unless it names one."""
+    op, book, count = subject.op, subject.book, 0
     for sample in subject.samples:
         subject.current = sample
-        count += _simulate(subject, subject.op, sample)
-        if backward and isinstance(subject.book.lines[backward.op.forms[0].torch_name], Named):
-            _simulate(subject, backward.op, _backward_sample(subject, sample))
+        count += len(_simulate(subject, op, sample, book, _RANKS))
+        if op.backward and isinstance(book.lines[op.backward.op.forms[0].torch_name], Named):
+            _simulate(subject, op.backward.op, _backward_sample(subject, sample), book, _RANKS)
     if not count:
         raise UntestedError("its rule gives no plan")
+    line = book.lines[op.forms[0].torch_name]
+    return "\n".join(_advice(subject, line)) if isinstance(line, FromAxes) and not op.views else ""

@@ -61,6 +61,13 @@ def redistribute(local: Tensor, current: Layout, target: Layout) -> Tensor:
     return redistribute_local_tensor(local, current, target)
 
 
+def all_reduce(local: Tensor, reduction: str, mesh: DeviceMesh, dim: int) -> Tensor:
+    """As DTensor's own, so that `torch.compile` traces it."""
+    name, collectives = mesh.get_group(dim).group_name, torch.ops._c10d_functional
+    result: Tensor = collectives.wait_tensor(collectives.all_reduce(local, reduction, name))
+    return result
+
+
 def plain_tensors_are_replicated() -> bool:
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
 

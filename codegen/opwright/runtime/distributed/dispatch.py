@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,16 +87,30 @@ class DistributedOp:
         tensors = leaves(results if isinstance(results, tuple) else [results])
         return [_replicated(each, spread) for each in tensors if each is not None]
 
+    def _wrapped(self, results: Any, spread: Spread) -> Any:
+        def moved(local: Tensor, pair: tuple[Layout, Layout]) -> Tensor:
+            return reshard(local, pair[0], pair[1].placements).contiguous()
+
+        layouts = self._output_layouts(results, spread)
+        if spread.final:
+            results = _map_with(moved, results, zip(layouts, spread.final, strict=True))
+            layouts = spread.final
+        if isinstance(results, Tensor):
+            return adapter.wrap(results, layouts[0])
+        return _map_with(adapter.wrap, results, layouts)
+
+    def _moved(self, tensor: Tensor, layout: Layout, spread: Spread) -> Any:
+        """Above autograd."""
+        whole, boundary = self._as_dtensor(tensor, spread), Boundary(layout, _split_dims(layout))
+        stays = whole.placements == layout.placements
+        return whole if stays else leave(enter(whole, boundary), boundary)
+
     def run(self, arguments: Sequence[Any]) -> Any:
         """Below autograd."""
         if self._invoke:
             return self._invoke(*arguments)
         spread = self._planner.spread(arguments)
-        results = self._function(*self._locals(arguments, spread))
-        layouts = self._output_layouts(results, spread)
-        if isinstance(results, Tensor):
-            return adapter.wrap(results, layouts[0])
-        return _map_with(adapter.wrap, results, layouts)
+        return self._wrapped(self._function(*self._locals(arguments, spread)), spread)
 
     def run_in_place(
         self, in_place: Function, targets: Sequence[int | None], arguments: Sequence[Any]
@@ -114,7 +129,7 @@ class DistributedOp:
         layouts = [(each.placements, each.shape) for each in written]
         if (
             spread
-            and not spread.moves
+            and not (spread.moves or (spread.split and spread.split.staging.stages))
             and layouts == [(o.placements, o.shape) for o in spread.outputs or ()]
         ):
             in_place(*self._locals(arguments, spread))
@@ -148,13 +163,7 @@ class DistributedOp:
     def _run_view(self, arguments: Sequence[Any], spread: Spread) -> Any:
         """torch tracks aliases only for its own view ops, so they get the resharded DTensors."""
 
-        def moved(tensor: Tensor, layout: Layout) -> Any:
-            whole, boundary = (
-                self._as_dtensor(tensor, spread),
-                Boundary(layout, _split_dims(layout)),
-            )
-            stays = whole.placements == layout.placements
-            return whole if stays else leave(enter(whole, boundary), boundary)
+        moved = partial(self._moved, spread=spread)
 
         def expect_like(result: Any) -> None:
             """The backward of torch's view ops may refuse a gradient that is sharded otherwise."""
@@ -200,6 +209,9 @@ class DistributedOp:
             *self._with_attributes(_map_with(entered, arguments, spread.inputs), spread)
         )
         layouts = self._output_layouts(results, spread)
-        return _map_with(
+        results = _map_with(
             lambda local, layout: leave(local, Boundary(layout, split)), results, layouts
         )
+        if spread.final:
+            return _map_with(partial(self._moved, spread=spread), results, spread.final)
+        return results

@@ -4,12 +4,20 @@ from collections.abc import Mapping
 from functools import partial
 
 from opwright.base.names import batched_name
-from opwright.runtime import native, torch_internals
+from opwright.runtime import native
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import DistributedOp
+from opwright.runtime.distributed.formulas import DistributedFormula
 from opwright.runtime.distributed.spreads import SpreadPlanner
 from opwright.runtime.loaded import LoadedOp, LoadedOps
-from opwright.spmd.registration import GradientOf, Invoked, Replicated, RuleBook, Sharding
+from opwright.spmd.registration import (
+    FromFormula,
+    GradientOf,
+    Invoked,
+    Replicated,
+    RuleBook,
+    Sharding,
+)
 
 
 def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: RuleBook) -> bool:
@@ -22,14 +30,20 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
 def register_rules(package: str, loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
     lines = {**{batched_name(name): Replicated() for name in loaded.entries}, **lines}
     book = RuleBook(lines, lambda reference: loaded.modules.lazy(reference)())
-    for entry in loaded.entries.values():
+    for entry in (each for each in loaded.entries.values() if not each.op.is_stage):
         (name, overloads), *in_place = entry.forms.items()
-        function, types = loaded.eager[name], torch_internals.argument_types(overloads[0])
+        planner = SpreadPlanner(package, entry, book, loaded.eager[name])
         invoke = entry.invoke if isinstance(lines[name], Invoked) else None
-        planner = SpreadPlanner(package, name, book, function, types)
-        distributed = DistributedOp(planner, function, invoke, is_view=bool(entry.op.views))
+        backward = loaded.entries[entry.op.backward.op].name if entry.op.backward else ""
+        distributed = (
+            DistributedFormula(planner, loaded.eager, name, backward)
+            if isinstance(lines[name], FromFormula)
+            else DistributedOp(planner, loaded.eager[name], invoke, is_view=bool(entry.op.views))
+        )
         if not invoke and _needs_autograd(entry, loaded.entries, book):
             native.runtime().distribute(entry.handle, distributed.run_above_autograd)
+        elif isinstance(distributed, DistributedFormula) and backward:
+            native.runtime().distribute(entry.handle, distributed.run_and_hand_over)
         for overload in overloads:
             adapter.handle(overload, distributed.run)
         for writer, writers in in_place:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,17 +11,20 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from opwright.base.types import Family, Type
-from opwright.runtime import torch_internals
+from opwright.base.types import Family
+from opwright.runtime import native, torch_internals
 from opwright.runtime.compiler_internals import tag_compile_caches
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.moving import placements_of, spec_of
+from opwright.runtime.loaded import LoadedOp
 from opwright.spmd.engine import propagate
+from opwright.spmd.from_formula import FormulaCall, Forward, FromFormula, Split, cheapest_split
 from opwright.spmd.registration import LocalOnly, Replicated, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec
 
 _MOST_PLANS = 4096
+_NONE = Forward()
 
 
 def leaves(values: Sequence[Any]) -> Iterator[Any]:
@@ -46,6 +50,10 @@ class Spread:
     outputs: Sequence[Layout] | None
     #: The attributes that this rank passes in place of the call's, by position.
     attributes: Mapping[int, Any]
+    #: Where the results then go, if the op ran on more of an axis than their placements show.
+    final: Sequence[Layout] | None = None
+    #: For a tensor formula.
+    split: Split | None = None
 
 
 def _key(value: Any) -> Any:
@@ -66,24 +74,27 @@ def _on_meta(tensor: Tensor, *, keeps_strides: bool = True) -> Tensor:
 
 
 class SpreadPlanner:
-    """`function` runs the op out of place, and `types` has its arguments' types by name."""
+    """`function` runs the op out of place."""
 
     def __init__(
-        self,
-        package: str,
-        op: str,
-        book: RuleBook,
-        function: Callable[..., Any],
-        types: Mapping[str, Type],
+        self, package: str, entry: LoadedOp, book: RuleBook, function: Callable[..., Any]
     ) -> None:
-        self.label = f"{package}::{op}"
-        self._op = op
+        self.label = f"{package}::{entry.name}"
+        self._entry = entry
+        self._op = entry.name
+        self._line = book.lines[entry.name]
         self._book = book
         self._function = function
+        types = torch_internals.argument_types(entry.forms[entry.name][0])
         self._names = list(types)
         self._tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
         self._known: dict[Any, Spread] = {}
-        self._must_warn = book.lines[op] != Replicated(asked=True)
+        self._warned: set[str] = set()
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{self.label} {message}", stacklevel=3)
 
     def _mesh_of(self, tensors: Sequence[Tensor]) -> DeviceMesh:
         first, *others = (each.device_mesh for each in tensors if isinstance(each, DTensor))
@@ -91,13 +102,10 @@ class SpreadPlanner:
             raise RuntimeError(f"{self.label} cannot take DTensors on different meshes")
         return first
 
-    def _plan(
-        self,
-        arguments: Sequence[Any],
-        mesh: DeviceMesh,
-        results: Sequence[Tensor],
-        differentiable: bool,
-    ) -> Plan | None:
+    def _described(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """Return the arguments by name, with a TensorSpec for each tensor."""
+        results = [each for each in leaves(self._results(arguments, _on_meta)) if each is not None]
+
         def described(tensor: Tensor) -> TensorSpec:
             placements = tensor.placements if isinstance(tensor, DTensor) else ()
             # Integers wrap, so their parts do not add up once they are converted.
@@ -108,18 +116,19 @@ class SpreadPlanner:
             )
             return spec_of(tensor.shape, placements, keeps_partial=is_exact)
 
-        named = {
-            name: map_tensors(described, value)
-            for name, value in zip(self._names, arguments, strict=True)
-        }
+        return dict(zip(self._names, map_tensors(described, list(arguments)), strict=True))
+
+    def _plan(
+        self, named: dict[str, Any], mesh: DeviceMesh, *, differentiable: bool, trusting: bool
+    ) -> Plan | None:
         numbers = [
             i
             for i, name in enumerate(self._tensors)
             if not isinstance(named[name], TensorSpec | list | None)
         ]
-        named.update({self._tensors[index]: TensorSpec((), ()) for index in numbers})
+        named = named | {self._tensors[index]: TensorSpec((), ()) for index in numbers}
         try:
-            if (rule := self._book.rule(self._op, named, self._tensors)) is None:
+            if (rule := self._book.rule(self._op, named, self._tensors, trusting=trusting)) is None:
                 return None
             rule = replace(
                 rule, linear=[each for each in rule.linear if set(each).isdisjoint(numbers)]
@@ -135,6 +144,42 @@ class SpreadPlanner:
         return replace(
             plan, inputs=[each for index, each in enumerate(plan.inputs) if index not in numbers]
         )
+
+    def _plans(
+        self, named: dict[str, Any], mesh: DeviceMesh, differentiable: bool
+    ) -> tuple[Plan | None, Plan | None]:
+        """Return the plan that runs, and any other by which the results are placed."""
+        plan_for = partial(self._plan, named, mesh, differentiable=differentiable)
+        # torch's own view ops make a view, and they are right on any shards.
+        plan = plan_for(trusting=bool(self._entry.op.views))
+        if not (plan and self._book.doubts(self._op, named, self._tensors)):
+            return plan, None
+        if (trusting := plan_for(trusting=True)) in (plan, None):
+            return plan, None
+        assert trusting
+        for axis, advice in self._book.advice(self._op, named, self._tensors, trusting).items():
+            cause = f"runs on the whole axis `{axis}`, as its spec does not say that a part will do"
+            self._warn_once(f"{cause}. Under `infer_meta`, {advice}.")
+        return plan, trusting
+
+    def _split(
+        self, line: FromFormula, arguments: Sequence[Any], mesh: DeviceMesh, forward: Forward
+    ) -> Split:
+        named, given = self._described(arguments), dict(zip(self._names, arguments, strict=True))
+        with torch_internals.outside_tracing():
+            metas = map_tensors(_on_meta, list(arguments))
+        dtype = native.runtime().kernel_dtype(self._entry.handle, *metas)
+        call = FormulaCall(
+            line,
+            line.bind(named, self._tensors),
+            tuple(mesh.shape),
+            [named[name] for name in self._tensors],
+            [getattr(given[name], "itemsize", 0) for name in self._tensors],
+            "floating" if dtype.is_floating_point else "bool" if dtype == torch.bool else "integer",
+            arguments[-1] if self._entry.op.output_mask else -1,
+            forward,
+        )
+        return cheapest_split(call)
 
     def _results(self, arguments: Sequence[Any], stand_in: Callable[[Tensor], Tensor]) -> list[Any]:
         """On meta tensors of the whole shapes. A bad call raises here, alike on every rank."""
@@ -157,33 +202,31 @@ class SpreadPlanner:
     def _attributes(self, plan: Plan, mesh: DeviceMesh) -> dict[int, Any]:
         place = mesh.get_coordinate()
         local = plan.local_attrs(place) if place is not None else {}
-        if absent := sorted(local.keys() - set(self._names)):
+        names = self._line.arguments if isinstance(self._line, FromFormula) else self._names
+        if absent := sorted(local.keys() - set(names)):
             raise RuntimeError(
                 f"the sharding rule of {self.label} sets `{absent[0]}`, which the op lacks"
             )
-        return {self._names.index(name): value for name, value in local.items()}
+        return {names.index(name): value for name, value in local.items()}
 
-    def _spread(self, arguments: Sequence[Any], differentiable: bool) -> Spread:
-        if isinstance(self._book.lines[self._op], LocalOnly):
+    def _spread(self, arguments: Sequence[Any], differentiable: bool, forward: Forward) -> Spread:
+        if isinstance(self._line, LocalOnly):
             raise TypeError(
                 f"{self.label} is a collective, and takes each rank's own tensor. "
                 "Call `redistribute` on a DTensor, or pass its `to_local()`."
             )
         tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
-        mesh, plan = self._mesh_of(tensors), None
+        mesh, plan, final, split = self._mesh_of(tensors), None, None, None
         # A traced call holds this rank's place, so ranks that share a disk must not share graphs.
         tag_compile_caches("<rank>", str(mesh.get_rank()))
-        if not isinstance(self._book.lines[self._op], Replicated):
-            results = [
-                each for each in leaves(self._results(arguments, _on_meta)) if each is not None
-            ]
-            plan = self._plan(arguments, mesh, results, differentiable)
-        if plan is None and self._must_warn:
-            self._must_warn = False
-            message = "has no sharding rule, so every rank runs it on the whole tensors"
-            warnings.warn(
-                f"{self.label} {message}. Give its `infer_meta` an `spmd_rule`.", stacklevel=2
-            )
+        if isinstance(self._line, FromFormula) and not differentiable:
+            split = self._split(self._line, arguments, mesh, forward)
+            plan = split.plan
+        elif not isinstance(self._line, Replicated):
+            plan, final = self._plans(self._described(arguments), mesh, differentiable)
+        if plan is None and self._line != Replicated(asked=True):
+            cause = "has no sharding rule, so every rank runs it on the whole tensors"
+            self._warn_once(f"{cause}. Give its `infer_meta` an `spmd_rule`.")
         specs = [each for each in leaves(plan.inputs) if each] if plan else [None] * len(tensors)
         wanted: list[Sequence[Placement]] = [placements_of(spec, mesh.ndim) for spec in specs]
         stays = [
@@ -201,19 +244,28 @@ class SpreadPlanner:
         if plan is None:
             return Spread(mesh, inputs, not all(stays), None, {})
         remaining = iter(metas)
-        outputs = list(
-            self._outputs(plan, self._results(arguments, lambda _: next(remaining)), mesh)
+        results = self._results(arguments, lambda _: next(remaining))
+        return Spread(
+            mesh,
+            inputs,
+            not all(stays),
+            list(self._outputs(plan, results, mesh)),
+            self._attributes(plan, mesh),
+            list(self._outputs(final, results, mesh)) if final else None,
+            split,
         )
-        return Spread(mesh, inputs, not all(stays), outputs, self._attributes(plan, mesh))
 
-    def spread(self, arguments: Sequence[Any], *, differentiable: bool = False) -> Spread:
-        key = (differentiable, *map(_key, arguments))
+    def spread(
+        self, arguments: Sequence[Any], *, differentiable: bool = False, forward: Forward = _NONE
+    ) -> Spread:
+        """`differentiable` says that autograd will work on the local tensors."""
+        key = (differentiable, forward is not _NONE and forward, *map(_key, arguments))
         try:
             return self._known[key]
         except TypeError:  # symbolic sizes
-            return self._spread(arguments, differentiable)
+            return self._spread(arguments, differentiable, forward)
         except KeyError:
             pass
         if len(self._known) >= _MOST_PLANS:
             self._known.clear()
-        return self._known.setdefault(key, self._spread(arguments, differentiable))
+        return self._known.setdefault(key, self._spread(arguments, differentiable, forward))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
+from opwright.runtime.index_check import checked
 from opwright.runtime.inductor.tracing import Tracing, UntraceableError
 from opwright.shapes.symbolic import known
 
@@ -80,14 +81,11 @@ class TracingAxes(Tracing):
         """Each later `take` depends on this, so that Inductor keeps it."""
         if not self._on_cpu:
             raise UntraceableError  # the host would have to wait for the answer
-        message = f"{self._op}: {subject} is {{}}, which is out of range for axis `{axis}`"
-        self._checks.append(
-            torch.ops.opwright.check_index(is_wrong, position, self._sizes[axis], message)
-        )
+        subject = f"{self._op}: {subject}"
+        self._checks.append(checked(is_wrong, position, subject, axis, self._sizes[axis]))
 
     def _clamped(self, position: Tensor, axis: str) -> Tensor:
-        checked = sum(self._checks, self._along(position, ()))
-        return checked.clamp(0, self._sizes[axis] - 1)
+        return sum(self._checks, self._along(position, ())).clamp(0, self._sizes[axis] - 1)
 
     def take(self, x: Tensor, position: Tensor, axis: str) -> Tensor:
         dim, x, position = (

@@ -104,11 +104,19 @@ def _read_axes(section: Fields, op: Op) -> InferMeta:
     def listed(key: str, known: set[str], what: str) -> tuple[str, ...]:
         return tuple(check_known(word, known, what) for word in section.texts(key))
 
+    for key, opposite in (("split", "replicate"), ("multipliers", "addends")):
+        for word in section.texts(key):
+            if word.value in (each.value for each in section.texts(opposite)):
+                message = f"`{word.value}` is under both `{key}` and `{opposite}`"
+                raise MistakeError("conflicting-keys", message, word.span, "remove one")
+    outputs, tensors = set(axis_names(axes.outputs)), set(op.tensors_by_name)
     return InferMeta(
         axes=axes,
         sum_over=listed("sum_over", every - kept, "an axis that an output drops"),
         replicate=listed("replicate", every, "an axis of an input"),
-        addends=listed("addends", set(op.tensors_by_name), "a tensor argument of this op"),
+        split=listed("split", every & outputs, "an axis of an input that an output keeps"),
+        addends=listed("addends", tensors, "a tensor argument of this op"),
+        multipliers=listed("multipliers", tensors, "a tensor argument of this op"),
         counts=list_counts(op),
     )
 
@@ -183,7 +191,9 @@ def read_infer_meta(
     for key, needed in (
         ("sum_over", "axes"),
         ("replicate", "axes"),
+        ("split", "axes"),
         ("addends", "sum_over"),
+        ("multipliers", "sum_over"),
         ("dtypes", "func" if "func" in values else "axes"),
     ):
         if key in values and needed not in values:

@@ -9,7 +9,7 @@ from opwright.spec.syntax.defaults import format_value, parse_default
 from opwright.spec.syntax.tokens import Tokens
 
 # The runtime keeps sets of arguments and outputs in 64-bit words.
-_MAX_ARGUMENTS = 60
+MAX_ARGUMENTS = 60
 # What a Scalar can hold. Paddle gives those names in lower case, and its classes in upper.
 _PLAIN_TYPES = tuple(filter(str.islower, SINGLES))
 
@@ -86,8 +86,8 @@ def _pair(tokens: Tokens) -> tuple[Text, Text]:
 
 
 def check_size(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
-    if len(arguments) + len(outputs) > _MAX_ARGUMENTS:
-        message = f"this needs an op with more than {_MAX_ARGUMENTS} arguments and outputs"
+    if len(arguments) + len(outputs) > MAX_ARGUMENTS:
+        message = f"this needs an op with more than {MAX_ARGUMENTS} arguments and outputs"
         raise MistakeError("limit", message, span, "split the op")
 
 

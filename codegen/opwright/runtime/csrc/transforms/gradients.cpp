@@ -3,6 +3,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ParallelGuard.h>
 
+#include <numeric>
+
 #include "transforms/backward_node.h"
 
 namespace opwright {
@@ -108,12 +110,17 @@ at::Tensor gradient_of(const Op& op, const Input& input, const c10::IValue& resu
 // For an input that was broadcast along `...`. The engine's own sum would depend on the threads.
 at::Tensor summed_in_order(at::Tensor gradient, const autograd::Edge& next) {
   const auto& input = next.function->input_metadata(next.input_nr);
-  if (input.is_same_shape(gradient) || !gradient.is_cpu() ||
-      !input.is_expandable_to_shape(gradient)) {
+  if (input.is_same_shape(gradient) || !input.is_expandable_to_shape(gradient)) {
     return gradient;
   }
   const c10::ParallelGuard one_thread(true);
-  return input.reduce_grad(gradient);
+  // The engine drops dims by a view, which a DTensor refuses if a dim of size 1 is sharded.
+  std::vector<int64_t> added(gradient.dim() - input.shape_as_dim_vector().size());
+  if (!added.empty() && gradient.key_set().has(c10::DispatchKey::Python)) {
+    std::iota(added.begin(), added.end(), 0);
+    gradient = gradient.sum(added);
+  }
+  return input.is_same_shape(gradient) ? gradient : input.reduce_grad(gradient);
 }
 
 // False if the backward op is still to be called.

@@ -1,0 +1,238 @@
+"""Derives from a tensor formula the private ops that run it on shards."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from opwright.axes.model import ELLIPSIS, Axes, Pattern, Size
+from opwright.base.names import LONGEST_NAME, unused_name
+from opwright.base.types import TENSOR, Type
+from opwright.formula.expr import Expr, Kind, postorder
+from opwright.formula.frame import Frame
+from opwright.formula.indices import used_indices
+from opwright.formula.kernel import build_kernel
+from opwright.formula.lower import leaf_names
+from opwright.formula.scope import Formula
+from opwright.formula.shards import Leaves, Shards, unsplittable_axes
+from opwright.spec.model import Argument, InferMeta, Op, Output
+from opwright.spec.syntax.signature import MAX_ARGUMENTS
+from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    """A tensor that a stage writes, with its word for `infer_meta.dtypes`, if it has one."""
+
+    name: str
+    value: Expr
+    pattern: Pattern
+    word: str | None
+
+
+def _pattern(axes: Sequence[str]) -> Pattern:
+    sizes = (Size((int(axis) if axis.isdigit() else axis,)) for axis in axes if axis != ELLIPSIS)
+    return Pattern((*[ELLIPSIS] * (ELLIPSIS in axes), *sizes))
+
+
+class Stager:
+    """Serves one dtype class of an op. The ops that it derives collect in `ops`."""
+
+    def __init__(self, op: Op, kind: Kind, leaves: Leaves, names: set[str]) -> None:
+        """`names` has those of the library's ops, and gains the new ones."""
+        assert op.formula and op.formula.frame and op.infer_meta and op.infer_meta.axes
+        self._op, self._kernel, self._frame = op, op.formula, op.formula.frame
+        self._axes, self._sizes = op.infer_meta.axes, op.infer_meta.sizes
+        self._kind, self._program = kind, op.formula.programs[kind]
+        self._leaves, self._names = leaves, names
+        self._dtypes = {
+            device: kept
+            for device, listed in op.formula.dtypes.items()
+            if (kept := tuple(each for each in listed if each.kind == kind))
+        }
+        self._indices = [] if op.derived_from else used_indices(self._program)
+        self._roots: dict[Expr, Set[str] | None] = {}
+        outputs = zip(self._program.outputs, self._program.stored, self._axes.outputs, strict=True)
+        for value, word, pattern in outputs:
+            axes = self._roots.get(value, set())
+            fits = axes is not None and self._can_be_partial(value, word)
+            self._roots[value] = {*(axes or ()), *pattern.axes} if fits else None
+        self._roots |= {n: None for each in self._indices for n in (each.is_wrong, each.position)}
+        self.ops: list[Op] = []
+
+    def _can_be_partial(self, value: Expr, word: str) -> bool:
+        """Narrow types would lose too much in each term, and gloo cannot add all of them."""
+        kind, words = self._program.typer.kind_of(value), self._frame.words(word)
+        if "" in words and kind == self._kind:
+            words |= {each.name for listed in self._dtypes.values() for each in listed}
+        if kind == Kind.INTEGER:
+            return words <= {"", "int32", "int64"}
+        return kind == Kind.FLOATING and not any(each.startswith("float8") for each in words)
+
+    def _shards(self, axes: Set[str], leaves: Leaves) -> Shards:
+        return Shards(self._program, self._roots, axes, leaves)
+
+    def _is_unchanged(self, axes: Set[str]) -> bool:
+        local = self._shards(axes, Leaves(self._frame.inputs)).local
+        return all(local[root] is root for root in self._roots)
+
+    def _merges(self, axis: str) -> bool:
+        self._shards({axis}, leaves := Leaves(self._frame.inputs))
+        return bool(leaves.parts)
+
+    def _stored(self, name: str, value: Expr, kind: Kind) -> _Stored:
+        word = {Kind.BOOL: "bool", Kind.INTEGER: "int64"}.get(kind)
+        floats = "accumulate" if self._kind == Kind.FLOATING else "float32"
+        word = word or ("float64" if self._program.needs_double else floats)
+        return _Stored(name, value, _pattern(self._frame.ordered(value.axes)), word)
+
+    def _finals(self, shards: Shards) -> Iterator[_Stored]:
+        program = self._program
+        for output, value, word, pattern in zip(
+            self._op.outputs, program.outputs, program.stored, self._axes.outputs, strict=True
+        ):
+            is_own = program.typer.kind_of(value) == self._kind
+            yield _Stored(
+                output.name, shards.local[value], pattern, word or ("" if is_own else None)
+            )
+        taken = {*self._op.passable, *self._op.outputs_by_name}
+        for used in self._indices:
+            pattern = _pattern(self._frame.ordered(used.is_wrong.axes | used.position.axes))
+            for wanted, value, word in (
+                ("is_wrong", used.is_wrong, "bool"),
+                ("position", used.position, "int64"),
+            ):
+                taken.add(name := unused_name(wanted, taken))
+                yield _Stored(name, shards.local[value], pattern, word)
+
+    def _stage(
+        self,
+        takes: Sequence[_Stored],
+        gives: Sequence[_Stored],
+        facts: Mapping[str, Kind],
+        names: Mapping[Expr, str],
+    ) -> Op:
+        op, span = self._op, self._op.span
+        listed = {
+            **dict.fromkeys(self._program.typer.masks, ("bool",)),
+            **{k: words for k, words in self._frame.dtypes.items() if k in self._frame.inputs},
+            **{each.name: (each.word,) for each in (*takes, *gives) if each.word is not None},
+        }
+        frame = Frame(
+            {**self._frame.inputs, **{each.name: each.pattern.axes for each in takes}},
+            {each.name: each.pattern.axes for each in gives},
+            listed,
+            self._frame.counts,
+        )
+        formula = Formula(tuple(each.value for each in gives), span, names=names)
+        attributes = {**self._kernel.attributes, **facts}
+        kernel = build_kernel({self._kind: formula}, attributes, self._dtypes, frame)
+        arguments = (
+            *(replace(each, default=None) for each in op.arguments),
+            *(Argument(each.name, TENSOR, span, optional=True) for each in takes),
+            *(
+                Argument(name, Type("bool" if kind == Kind.BOOL else "int64_t"), span)
+                for name, kind in facts.items()
+            ),
+        )
+        axes = Axes(
+            (*self._axes.inputs[: len(op.tensors)], *(each.pattern for each in takes)),
+            tuple(each.pattern for each in gives),
+        )
+        numbered = (f"_stage{number}_{op.name}" for number in count(1))
+        self._names.add(name := next(each for each in numbered if each not in self._names))
+        return Op(
+            name,
+            span,
+            arguments,
+            tuple(Output(each.name, TENSOR, span) for each in gives),
+            replace(kernel, promotes_to=self._kernel.promotes_to),
+            InferMeta(axes, sizes=self._sizes),
+            public=False,
+            derived_from=op.derived_from or op.name,
+        )
+
+    def _needs(self, *values: Expr) -> tuple[str, ...]:
+        read = leaf_names(values, "tensor")
+        return tuple(name for name in self._leaves.parts if name in read)
+
+    def _levels(self, finals: Sequence[_Stored]) -> list[list[str]]:
+        """Return the names of the merged values, by the first stage that can compute them."""
+        parts, depths = self._leaves.parts, dict[str, int]()
+        used = set(self._needs(*(each.value for each in finals)))
+        for name in reversed(parts):
+            used.update(self._needs(parts[name].local) if name in used else ())
+        for name in filter(used.__contains__, parts):
+            depths[name] = max((depths[n] + 1 for n in self._needs(parts[name].local)), default=0)
+        return [[n for n in depths if depths[n] == at] for at in sorted(set(depths.values()))]
+
+    def _row_value(self, stored: _Stored) -> RowValue:
+        part = self._leaves.parts[stored.name]
+        merge: Any = part.merge
+        over = self._frame.ordered(part.over)
+        return RowValue(stored.name, stored.pattern.axes, merge, over, self._needs(part.local))
+
+    def _staging(self, axes: Set[str]) -> Staging | None:
+        """None if a stage would pass the limits of an op."""
+        shards, parts = self._shards(axes, self._leaves), self._leaves.parts
+        values = self._program.outputs
+        results = tuple(
+            Result(self._needs(shards.local[each]), self._frame.ordered(shards.partial(each)))
+            for each in values
+        )
+        staging = Staging(self._kind.label, self._frame.ordered(axes), results)
+        if all(shards.local[root] is root for root in self._roots):
+            return staging
+        finals = list(self._finals(shards))
+        levels = [
+            [self._stored(name, parts[name].local, parts[name].kind) for name in level]
+            for level in self._levels(finals)
+        ]
+        stored = [each for level in (*levels, finals) for each in level]
+        read = leaf_names(tuple(each.value for each in stored), "attribute")
+        facts: dict[str, Any] = {k: fact for k, fact in self._leaves.facts.items() if k in read}
+        size = len(self._op.arguments) + len(stored) + len(facts)
+        if size > MAX_ARGUMENTS or len(self._op.name) + len("__stage99") > LONGEST_NAME:
+            return None
+        kinds = {k: Kind.BOOL if v[0] == "is_first" else Kind.INTEGER for k, v in facts.items()}
+        names = {
+            shards.local[n]: name for n, name in self._program.names.items() if n in shards.local
+        }
+        stages, takes = [], list[_Stored]()
+        for gives in (*levels, finals):
+            self.ops.append(op := self._stage(takes, gives, kinds, names))
+            stages.append(
+                Stage(op.name, () if gives is finals else (*map(self._row_value, gives),))
+            )
+            takes += gives
+        checks = tuple(
+            IndexCheck(
+                i.axis,
+                i.subject,
+                self._needs(*map(shards.local.__getitem__, (i.is_wrong, i.position))),
+            )
+            for i in self._indices
+        )
+        return replace(staging, stages=tuple(stages), facts=tuple(facts.values()), checks=checks)
+
+    def _splittable(self) -> list[str]:
+        dims = (item for each in (*self._axes.inputs, *self._axes.outputs) for item in each.items)
+        fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.axes[1:]}
+        whole = fast.union(self._sizes, unsplittable_axes(list(self._roots)))
+        given = {axis for axes in self._frame.inputs.values() for axis in axes}
+        return [axis for axis in self._frame.ordered(given - whole) if not axis.isdigit()]
+
+    def stagings(self, *, with_stages: bool) -> Iterator[Staging]:
+        """Yield the op's own kernel, then one with no all-reduce, and then one for all axes."""
+        axes, plain = self._splittable(), set[str]()
+        for axis in axes:
+            plain |= {axis} if self._is_unchanged(plain | {axis}) else set()
+        tiers = [plain]
+        if with_stages:
+            tiers += plain.union(axis for axis in axes if not self._merges(axis)), set(axes)
+        yield from filter(None, map(self._staging, dict.fromkeys(map(frozenset, tiers))))
+
+    @property
+    def counts_rows(self) -> bool:
+        positional = ("index", "take", "put", "argmax", "argmin")
+        return any(n.op in positional and n.over[0] == ELLIPSIS for n in postorder(self._roots))

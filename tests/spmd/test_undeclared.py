@@ -1,0 +1,89 @@
+"""A hand-written op is split only as far as its spec says, and its results are placed as before."""
+
+import warnings
+
+import pytest
+import torch
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+import opwright
+from support.nested import tensors_in
+from support.projects import ROOT, run_cli
+from support.tensors import assert_same, leaf
+from support.threaded_mesh import on_threads, spread
+
+FOLDER = ROOT / "tests" / "fixtures" / "sharded"
+R, P, S0, S1 = Replicate(), Partial(), Shard(0), Shard(1)
+
+
+@pytest.fixture
+def own(ops):
+    return opwright.load(FOLDER, package="undeclared")  # anew, since an op warns only once
+
+
+def on_two_ranks(function, inputs, placements):
+    """Checks values and gradients. Returns the results' placements, and the warnings."""
+
+    def run(*given):
+        results = tensors_in(function(*given))
+        if not given[0].requires_grad:
+            return results, []
+        return results, torch.autograd.grad(sum((each**2).sum() for each in results), given)
+
+    def on_rank(mesh):
+        results, grads = run(
+            *(spread(x, mesh, [at]) for x, at in zip(inputs, placements, strict=True))
+        )
+        assert_same([each.full_tensor() for each in (*results, *grads)], expected)
+        return [each.placements[0] for each in results]
+
+    expected = [each for part in run(*inputs) for each in part]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = on_threads((2,), on_rank)[0]
+    return found, [str(each.message) for each in caught if "undeclared::" in str(each.message)]
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shapes", "placements", "results", "advice"),
+    [
+        ("undeclared_running_sum", [(1, 4)], [S1], [S1], "`split : n`"),
+        ("undeclared_size", [(3, 5)], [S1], [S1], "`replicate : n`"),
+        ("undeclared_bias", [(3, 4), (3,), (3,)], [S1, R, R], [P], "`addends : scale, bias`"),
+        ("undeclared_shares", [(3, 4)], [S1], [S1, P], "`split : k`"),
+        ("undeclared_pixels", [(3, 4)], [S1], [S1], "`split : ...`"),
+        ("undeclared_running_sum", [(3, 4)], [S0], [S0], None),
+        ("running_sum", [(3, 4)], [S1], [R], None),
+        ("scaled_sum", [(3, 5), (3,)], [S1, R], [P], None),
+        ("swapped_pairs", [(3, 8)], [S1], [S1], None),
+        ("swapped_pairs", [(3, 6)], [S1], [R], None),
+    ],
+)
+def test_results_are_right_and_keep_their_placements(
+    own, differentiable, name, shapes, placements, results, advice
+):
+    inputs = [leaf(*shape).detach().requires_grad_(differentiable) for shape in shapes]
+    found, warned = on_two_ranks(getattr(own, name), inputs, placements)
+    assert found == results
+    assert [advice in each for each in warned] == [True] * bool(advice)
+    assert on_two_ranks(getattr(own, name), inputs, placements) == (results, [])
+
+
+def test_in_place_and_a_backward_op_that_is_called_directly(own):
+    x = torch.randn(3, 4)
+    assert on_two_ranks(lambda x: own.undeclared_running_sum_(x.clone()), [x], [S1])[0] == [S1]
+    assert on_two_ranks(own.undeclared_size_grad, [x, x], [S1, S1])[0] == [S1]
+
+
+def test_the_test_command_says_which_axes_are_safe(capfd, ops):
+    names = "undeclared_running_sum,undeclared_size,undeclared_bias,undeclared_shares,scaled_sum"
+    printed = run_cli(capfd, "test", FOLDER, "--ops", names, "--devices=cpu", "--dtypes=float64")[1]
+    assert printed.partition("Advice for `infer_meta`:\n")[2].partition("\n\n")[0].splitlines() == [
+        "  undeclared_bias: axis `k` was safe to split in every sample: "
+        "add `addends : bias` and `multipliers : scale`",
+        "  undeclared_running_sum: axis `n` is not safe to split: add `replicate : n`",
+        "  undeclared_shares: axis `k` is not safe to split: add `replicate : k`",
+        "  undeclared_size: axis `m` was safe to split in every sample: add `split : m`",
+        "  undeclared_size: axis `n` is not safe to split: add `replicate : n`",
+    ]
