@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,23 +26,26 @@ def parallel_loss(device: str) -> Iterator[Row]:
 
 
 def _rank(device: str) -> None:
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
     from torch.distributed.tensor.parallel import loss_parallel
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     mesh, cross_entropy = init_device_mesh(device, (2,)), library().cross_entropy
-    logits = distribute_tensor(torch.randn(_TOKENS, _WORDS), mesh, [Shard(1)]).requires_grad_()
+    logits: Any = distribute_tensor(torch.randn(_TOKENS, _WORDS), mesh, [Shard(1)]).requires_grad_()
     label = distribute_tensor(torch.randint(_WORDS, (_TOKENS,)), mesh, [Replicate()])
 
+    def with_gradient(loss: Tensor) -> list[Tensor]:
+        results: list[Any] = [loss, *torch.autograd.grad(loss, logits)]
+        return [each.to_local() for each in results]
+
     def ours() -> list[Tensor]:
-        loss = cross_entropy(logits, label).mean()
-        return [each.to_local() for each in (loss, *torch.autograd.grad(loss, logits))]
+        return with_gradient(cross_entropy(logits, label).mean())
 
     def peer() -> list[Tensor]:
         with loss_parallel():
-            loss = functional.cross_entropy(logits, label)
-            return [each.to_local() for each in (loss, *torch.autograd.grad(loss, logits))]  # type: ignore[attr-defined]
+            return with_gradient(functional.cross_entropy(logits, label))
 
     torch.testing.assert_close(ours(), peer(), rtol=1e-4, atol=1e-10)
     memory = [gained_bytes(each) + logits.to_local().nbytes for each in (ours, peer)]

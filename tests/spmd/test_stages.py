@@ -9,7 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.nested import tensors_in
-from support.projects import ROOT, run_cli
+from support.projects import ROOT, entry, run_cli, write_project
 from support.tensors import assert_same, leaf
 from support.threaded_mesh import on_threads, spread
 
@@ -101,6 +101,13 @@ def test_a_product_is_split_along_its_slow_factor_if_the_shards_hold_whole_steps
 def test_the_plan_that_sends_least_wins(staged):
     inputs = [leaf(100, 4), leaf(4)]
     assert run(staged.rms_norm, inputs, [R, S0])[:2] == ([R], [("all_gather_into_tensor", 2)])
+
+
+def test_replicate_keeps_an_axis_of_a_formula_whole(capsys, tmp_path):
+    more = 'infer_meta : {axes : "m n -> m n", replicate : n}'
+    folder = write_project(tmp_path, entry("x - mean(x, over=n)", more=more))
+    printed = run_cli(capsys, "explain", "f", folder, "--mesh=2", "--arg=x=4x900:S1")[1]
+    assert "x [4, 900]: S1 -> R" in printed
 
 
 def test_a_rank_with_an_empty_shard(staged):

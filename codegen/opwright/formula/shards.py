@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial, reduce
 
+from opwright.axes.shards import Fact, Merge
 from opwright.base.names import unused_name
 from opwright.formula.expr import (
     FALSE,
@@ -26,7 +27,11 @@ from opwright.formula.lower import Program
 from opwright.formula.partial_sums import partial_sums, reduced_axes, terms_of
 
 _ZEROS = {Kind.BOOL: FALSE, Kind.INTEGER: constant(0), Kind.FLOATING: constant(0.0)}
-_MERGES = {"centre": "mean", "amax": "max", "peak": "max", "any": "max", "argmax": "max"}
+_MERGES: dict[str, Merge] = {
+    "centre": "mean",
+    **dict.fromkeys(("amax", "peak", "any", "argmax"), "max"),
+    **dict.fromkeys(("amin", "all", "argmin"), "min"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +40,7 @@ class Part:
 
     local: Expr
     kind: Kind
-    merge: str
+    merge: Merge
     over: frozenset[str]
 
 
@@ -45,8 +50,8 @@ class Leaves:
     def __init__(self, taken: Container[str]) -> None:
         self._taken = taken
         self.parts: dict[str, Part] = {}
-        #: For each attribute, whether it is the "start", "size" or "is_first" of which axis.
-        self.facts: dict[str, tuple[str, str]] = {}
+        #: For each attribute, what it tells of which axis.
+        self.facts: dict[str, tuple[Fact, str]] = {}
 
     def _fresh(self, wanted: str, own: Container[str]) -> str:
         while (name := unused_name(wanted, own)) in self._taken:
@@ -58,7 +63,7 @@ class Leaves:
         self.parts[name := next(known, "") or self._fresh(part.merge, self.parts)] = part
         return name
 
-    def fact(self, fact: str, axis: str) -> Expr:
+    def fact(self, fact: Fact, axis: str) -> Expr:
         known = (name for name, each in self.facts.items() if each == (fact, axis))
         wanted = f"{axis if axis.isidentifier() else 'rest'}_{fact}"
         self.facts[name := next(known, "") or self._fresh(wanted, self.facts)] = fact, axis
@@ -97,7 +102,7 @@ class Shards:
         """Return the axes whose shards each hold a term of `node`."""
         return frozenset() if node in self._merged else self._terms.get(node, frozenset())
 
-    def _merge(self, local: Expr, kind: Kind, merge: str, over: Set[str]) -> Expr:
+    def _merge(self, local: Expr, kind: Kind, merge: Merge, over: Set[str]) -> Expr:
         name = self._leaves.name_of(Part(local, kind, merge, frozenset(over)))
         return tensor(name, self._frame.ordered(local.axes))
 
@@ -132,7 +137,7 @@ class Shards:
 
     def _position_of_best(self, node: Expr, value: Expr) -> Expr:
         """A later stage might round `value` otherwise, so it compares only what this one stored."""
-        (axis,), kind, merge = node.over, self._kind_of(node.args[0]), node.op.removeprefix("arg")
+        (axis,), kind, merge = node.over, self._kind_of(node.args[0]), _MERGES[node.op]
         best = along(f"a{merge}", value, over=node.over)
         own, overall = (self._merge(best, kind, merge, over) for over in (set(), {axis}))
         position = self._merge(node.with_args([value]), Kind.INTEGER, merge, set())
@@ -157,8 +162,7 @@ class Shards:
             return call("multiply", power, call("reciprocal", total))
         if node.op in ("argmax", "argmin"):
             return self._position_of_best(node, *args)
-        merge = _MERGES.get(node.op, "min")
-        return self._merge(node.with_args(args), self._kind_of(node), merge, over)
+        return self._merge(node.with_args(args), self._kind_of(node), _MERGES[node.op], over)
 
     def _node(self, node: Expr, args: list[Expr]) -> Expr:
         # An integer attribute that has the name of an axis is its size.

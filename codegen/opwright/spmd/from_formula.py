@@ -8,11 +8,12 @@ from typing import Any
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, axis_names
+from opwright.axes.shards import Fact
 from opwright.axes.syntax import parse_axes
 from opwright.spmd.from_axes import NamedDims, axis_of, bind
 from opwright.spmd.rule import Dims, Rule, dims_in, offers_of
 from opwright.spmd.specs import MeshDims, Plan, TensorSpec
-from opwright.spmd.stages import AllReduce, Fact, RowValue, RunStage, Staging, steps_of
+from opwright.spmd.stages import AllReduce, RowValue, RunStage, Staging, steps_of
 from opwright.spmd.traffic import Step, steps
 
 #: The mesh dims that shard each named dim.

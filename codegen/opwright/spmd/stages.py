@@ -5,14 +5,9 @@ Stored packages build `Staging` and its parts, so a field is never removed.
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
+from opwright.axes.shards import Fact, Merge
 from opwright.spmd.specs import MeshDims
-
-#: "count" is a sum of integers.
-Merge = Literal["sum", "count", "mean", "max", "min"]
-#: What a rank knows of its shard of an axis. "size" is that of the whole axis.
-Fact = Literal["start", "size", "is_first"]
 
 #: Values of one group share an all-reduce.
 _GROUPS = {"max": "extremes", "min": "extremes", "count": "counts", "sum": "sums", "mean": "sums"}

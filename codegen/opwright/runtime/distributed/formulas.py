@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from opwright.runtime import torch_internals
 from opwright.runtime.distributed.dispatch import DistributedOp
@@ -92,7 +93,7 @@ class DistributedFormula(DistributedOp):
 
     def run_and_hand_over(self, *arguments: Any) -> Any:
         """Above autograd. NotImplemented lets the call that this makes go on to be recorded."""
-        if _state.is_recording:
+        if _state.is_recording or not any(isinstance(each, DTensor) for each in arguments):
             _state.is_recording = False
             return NotImplemented
         _state.is_recording, _state.handover = True, _Handover()

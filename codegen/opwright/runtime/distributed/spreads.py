@@ -1,9 +1,7 @@
 """Works out, once for each combination of layouts and attributes, how a call is spread."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,14 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from opwright.base.types import Family
-from opwright.runtime import native, torch_internals
+from opwright.runtime import torch_internals
 from opwright.runtime.compiler_internals import tag_compile_caches
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.moving import placements_of, spec_of
+from opwright.runtime.distributed.plans import Described, PlanChooser, Plans
 from opwright.runtime.loaded import LoadedOp
-from opwright.spmd.engine import propagate
-from opwright.spmd.from_formula import FormulaCall, Forward, FromFormula, Split, cheapest_split
+from opwright.spmd.from_formula import Forward, FromFormula, Split
 from opwright.spmd.registration import LocalOnly, Replicated, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec
 
@@ -80,21 +78,13 @@ class SpreadPlanner:
         self, package: str, entry: LoadedOp, book: RuleBook, function: Callable[..., Any]
     ) -> None:
         self.label = f"{package}::{entry.name}"
-        self._entry = entry
-        self._op = entry.name
         self._line = book.lines[entry.name]
-        self._book = book
         self._function = function
         types = torch_internals.argument_types(entry.forms[entry.name][0])
         self._names = list(types)
-        self._tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
+        tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
+        self._chooser = PlanChooser(self.label, entry, book, tensors)
         self._known: dict[Any, Spread] = {}
-        self._warned: set[str] = set()
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"{self.label} {message}", stacklevel=3)
 
     def _mesh_of(self, tensors: Sequence[Tensor]) -> DeviceMesh:
         first, *others = (each.device_mesh for each in tensors if isinstance(each, DTensor))
@@ -102,8 +92,7 @@ class SpreadPlanner:
             raise RuntimeError(f"{self.label} cannot take DTensors on different meshes")
         return first
 
-    def _described(self, arguments: Sequence[Any]) -> dict[str, Any]:
-        """Return the arguments by name, with a TensorSpec for each tensor."""
+    def _described(self, arguments: Sequence[Any]) -> Described:
         results = [each for each in leaves(self._results(arguments, _on_meta)) if each is not None]
 
         def described(tensor: Tensor) -> TensorSpec:
@@ -118,68 +107,17 @@ class SpreadPlanner:
 
         return dict(zip(self._names, map_tensors(described, list(arguments)), strict=True))
 
-    def _plan(
-        self, named: dict[str, Any], mesh: DeviceMesh, *, differentiable: bool, trusting: bool
-    ) -> Plan | None:
-        numbers = [
-            i
-            for i, name in enumerate(self._tensors)
-            if not isinstance(named[name], TensorSpec | list | None)
-        ]
-        named = named | {self._tensors[index]: TensorSpec((), ()) for index in numbers}
-        try:
-            if (rule := self._book.rule(self._op, named, self._tensors, trusting=trusting)) is None:
-                return None
-            rule = replace(
-                rule, linear=[each for each in rule.linear if set(each).isdisjoint(numbers)]
-            )
-            plan = propagate(
-                rule,
-                tuple(mesh.shape),
-                [named[name] for name in self._tensors],
-                differentiable=differentiable,
-            )
-        except ValueError as error:
-            raise RuntimeError(f"the sharding rule of {self.label} does not fit: {error}") from None
-        return replace(
-            plan, inputs=[each for index, each in enumerate(plan.inputs) if index not in numbers]
-        )
-
     def _plans(
-        self, named: dict[str, Any], mesh: DeviceMesh, differentiable: bool
-    ) -> tuple[Plan | None, Plan | None]:
-        """Return the plan that runs, and any other by which the results are placed."""
-        plan_for = partial(self._plan, named, mesh, differentiable=differentiable)
-        # torch's own view ops make a view, and they are right on any shards.
-        plan = plan_for(trusting=bool(self._entry.op.views))
-        if not (plan and self._book.doubts(self._op, named, self._tensors)):
-            return plan, None
-        if (trusting := plan_for(trusting=True)) in (plan, None):
-            return plan, None
-        assert trusting
-        for axis, advice in self._book.advice(self._op, named, self._tensors, trusting).items():
-            cause = f"runs on the whole axis `{axis}`, as its spec does not say that a part will do"
-            self._warn_once(f"{cause}. Under `infer_meta`, {advice}.")
-        return plan, trusting
-
-    def _split(
-        self, line: FromFormula, arguments: Sequence[Any], mesh: DeviceMesh, forward: Forward
-    ) -> Split:
-        named, given = self._described(arguments), dict(zip(self._names, arguments, strict=True))
+        self, arguments: Sequence[Any], mesh: DeviceMesh, differentiable: bool, forward: Forward
+    ) -> Plans:
+        if isinstance(self._line, Replicated):
+            return self._chooser.without_rule()
+        named, shape = self._described(arguments), tuple(mesh.shape)
+        if differentiable or not isinstance(self._line, FromFormula):
+            return self._chooser.by_rule(named, shape, differentiable=differentiable)
         with torch_internals.outside_tracing():
             metas = map_tensors(_on_meta, list(arguments))
-        dtype = native.runtime().kernel_dtype(self._entry.handle, *metas)
-        call = FormulaCall(
-            line,
-            line.bind(named, self._tensors),
-            tuple(mesh.shape),
-            [named[name] for name in self._tensors],
-            [getattr(given[name], "itemsize", 0) for name in self._tensors],
-            "floating" if dtype.is_floating_point else "bool" if dtype == torch.bool else "integer",
-            arguments[-1] if self._entry.op.output_mask else -1,
-            forward,
-        )
-        return cheapest_split(call)
+        return self._chooser.by_formula(self._line, named, metas, shape, forward)
 
     def _results(self, arguments: Sequence[Any], stand_in: Callable[[Tensor], Tensor]) -> list[Any]:
         """On meta tensors of the whole shapes. A bad call raises here, alike on every rank."""
@@ -216,17 +154,11 @@ class SpreadPlanner:
                 "Call `redistribute` on a DTensor, or pass its `to_local()`."
             )
         tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
-        mesh, plan, final, split = self._mesh_of(tensors), None, None, None
+        mesh = self._mesh_of(tensors)
         # A traced call holds this rank's place, so ranks that share a disk must not share graphs.
         tag_compile_caches("<rank>", str(mesh.get_rank()))
-        if isinstance(self._line, FromFormula) and not differentiable:
-            split = self._split(self._line, arguments, mesh, forward)
-            plan = split.plan
-        elif not isinstance(self._line, Replicated):
-            plan, final = self._plans(self._described(arguments), mesh, differentiable)
-        if plan is None and self._line != Replicated(asked=True):
-            cause = "has no sharding rule, so every rank runs it on the whole tensors"
-            self._warn_once(f"{cause}. Give its `infer_meta` an `spmd_rule`.")
+        plans = self._plans(arguments, mesh, differentiable, forward)
+        plan = plans.running
         specs = [each for each in leaves(plan.inputs) if each] if plan else [None] * len(tensors)
         wanted: list[Sequence[Placement]] = [placements_of(spec, mesh.ndim) for spec in specs]
         stays = [
@@ -251,8 +183,8 @@ class SpreadPlanner:
             not all(stays),
             list(self._outputs(plan, results, mesh)),
             self._attributes(plan, mesh),
-            list(self._outputs(final, results, mesh)) if final else None,
-            split,
+            list(self._outputs(plans.final, results, mesh)) if plans.final else None,
+            plans.split,
         )
 
     def spread(

@@ -1,38 +1,19 @@
-"""Derives from a tensor formula the private ops that run it on shards."""
+"""Cuts a tensor formula into the stages that run it on shards."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from itertools import count
-from typing import Any
 
-from opwright.axes.model import ELLIPSIS, Axes, Pattern, Size
+from opwright.axes.model import ELLIPSIS, Size
 from opwright.base.names import LONGEST_NAME, unused_name
-from opwright.base.types import TENSOR, Type
 from opwright.formula.expr import Expr, Kind, postorder
-from opwright.formula.frame import Frame
 from opwright.formula.indices import used_indices
-from opwright.formula.kernel import build_kernel
 from opwright.formula.lower import leaf_names
-from opwright.formula.scope import Formula
 from opwright.formula.shards import Leaves, Shards, unsplittable_axes
-from opwright.spec.model import Argument, InferMeta, Op, Output
+from opwright.spec.link.stage_ops import StageMaker, Stored, pattern_of
+from opwright.spec.model import Op
 from opwright.spec.syntax.signature import MAX_ARGUMENTS
 from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
-
-
-@dataclass(frozen=True, slots=True)
-class _Stored:
-    """A tensor that a stage writes, with its word for `infer_meta.dtypes`, if it has one."""
-
-    name: str
-    value: Expr
-    pattern: Pattern
-    word: str | None
-
-
-def _pattern(axes: Sequence[str]) -> Pattern:
-    sizes = (Size((int(axis) if axis.isdigit() else axis,)) for axis in axes if axis != ELLIPSIS)
-    return Pattern((*[ELLIPSIS] * (ELLIPSIS in axes), *sizes))
 
 
 class Stager:
@@ -43,13 +24,9 @@ class Stager:
         assert op.formula and op.formula.frame and op.infer_meta and op.infer_meta.axes
         self._op, self._kernel, self._frame = op, op.formula, op.formula.frame
         self._axes, self._sizes = op.infer_meta.axes, op.infer_meta.sizes
+        self._replicated = op.infer_meta.replicate
         self._kind, self._program = kind, op.formula.programs[kind]
         self._leaves, self._names = leaves, names
-        self._dtypes = {
-            device: kept
-            for device, listed in op.formula.dtypes.items()
-            if (kept := tuple(each for each in listed if each.kind == kind))
-        }
         self._indices = [] if op.derived_from else used_indices(self._program)
         self._roots: dict[Expr, Set[str] | None] = {}
         outputs = zip(self._program.outputs, self._program.stored, self._axes.outputs, strict=True)
@@ -64,7 +41,9 @@ class Stager:
         """Narrow types would lose too much in each term, and gloo cannot add all of them."""
         kind, words = self._program.typer.kind_of(value), self._frame.words(word)
         if "" in words and kind == self._kind:
-            words |= {each.name for listed in self._dtypes.values() for each in listed}
+            words |= {
+                d.name for each in self._kernel.dtypes.values() for d in each if d.kind == kind
+            }
         if kind == Kind.INTEGER:
             return words <= {"", "int32", "int64"}
         return kind == Kind.FLOATING and not any(each.startswith("float8") for each in words)
@@ -80,83 +59,36 @@ class Stager:
         self._shards({axis}, leaves := Leaves(self._frame.inputs))
         return bool(leaves.parts)
 
-    def _stored(self, name: str, value: Expr, kind: Kind) -> _Stored:
+    def _stored(self, name: str, value: Expr, kind: Kind) -> Stored:
         word = {Kind.BOOL: "bool", Kind.INTEGER: "int64"}.get(kind)
         floats = "accumulate" if self._kind == Kind.FLOATING else "float32"
         word = word or ("float64" if self._program.needs_double else floats)
-        return _Stored(name, value, _pattern(self._frame.ordered(value.axes)), word)
+        return Stored(name, value, pattern_of(self._frame.ordered(value.axes)), word)
 
-    def _finals(self, shards: Shards) -> Iterator[_Stored]:
+    def _finals(self, shards: Shards) -> Iterator[Stored]:
         program = self._program
         for output, value, word, pattern in zip(
             self._op.outputs, program.outputs, program.stored, self._axes.outputs, strict=True
         ):
             is_own = program.typer.kind_of(value) == self._kind
-            yield _Stored(
+            yield Stored(
                 output.name, shards.local[value], pattern, word or ("" if is_own else None)
             )
         taken = {*self._op.passable, *self._op.outputs_by_name}
         for used in self._indices:
-            pattern = _pattern(self._frame.ordered(used.is_wrong.axes | used.position.axes))
+            pattern = pattern_of(self._frame.ordered(used.is_wrong.axes | used.position.axes))
             for wanted, value, word in (
                 ("is_wrong", used.is_wrong, "bool"),
                 ("position", used.position, "int64"),
             ):
                 taken.add(name := unused_name(wanted, taken))
-                yield _Stored(name, shards.local[value], pattern, word)
-
-    def _stage(
-        self,
-        takes: Sequence[_Stored],
-        gives: Sequence[_Stored],
-        facts: Mapping[str, Kind],
-        names: Mapping[Expr, str],
-    ) -> Op:
-        op, span = self._op, self._op.span
-        listed = {
-            **dict.fromkeys(self._program.typer.masks, ("bool",)),
-            **{k: words for k, words in self._frame.dtypes.items() if k in self._frame.inputs},
-            **{each.name: (each.word,) for each in (*takes, *gives) if each.word is not None},
-        }
-        frame = Frame(
-            {**self._frame.inputs, **{each.name: each.pattern.axes for each in takes}},
-            {each.name: each.pattern.axes for each in gives},
-            listed,
-            self._frame.counts,
-        )
-        formula = Formula(tuple(each.value for each in gives), span, names=names)
-        attributes = {**self._kernel.attributes, **facts}
-        kernel = build_kernel({self._kind: formula}, attributes, self._dtypes, frame)
-        arguments = (
-            *(replace(each, default=None) for each in op.arguments),
-            *(Argument(each.name, TENSOR, span, optional=True) for each in takes),
-            *(
-                Argument(name, Type("bool" if kind == Kind.BOOL else "int64_t"), span)
-                for name, kind in facts.items()
-            ),
-        )
-        axes = Axes(
-            (*self._axes.inputs[: len(op.tensors)], *(each.pattern for each in takes)),
-            tuple(each.pattern for each in gives),
-        )
-        numbered = (f"_stage{number}_{op.name}" for number in count(1))
-        self._names.add(name := next(each for each in numbered if each not in self._names))
-        return Op(
-            name,
-            span,
-            arguments,
-            tuple(Output(each.name, TENSOR, span) for each in gives),
-            replace(kernel, promotes_to=self._kernel.promotes_to),
-            InferMeta(axes, sizes=self._sizes),
-            public=False,
-            derived_from=op.derived_from or op.name,
-        )
+                yield Stored(name, shards.local[value], pattern, word)
 
     def _needs(self, *values: Expr) -> tuple[str, ...]:
         read = leaf_names(values, "tensor")
         return tuple(name for name in self._leaves.parts if name in read)
 
-    def _levels(self, finals: Sequence[_Stored]) -> list[list[str]]:
+    def _levels(self, finals: Sequence[Stored]) -> list[list[str]]:
         """Return the names of the merged values, by the first stage that can compute them."""
         parts, depths = self._leaves.parts, dict[str, int]()
         used = set(self._needs(*(each.value for each in finals)))
@@ -166,59 +98,60 @@ class Stager:
             depths[name] = max((depths[n] + 1 for n in self._needs(parts[name].local)), default=0)
         return [[n for n in depths if depths[n] == at] for at in sorted(set(depths.values()))]
 
-    def _row_value(self, stored: _Stored) -> RowValue:
+    def _row_value(self, stored: Stored) -> RowValue:
         part = self._leaves.parts[stored.name]
-        merge: Any = part.merge
         over = self._frame.ordered(part.over)
-        return RowValue(stored.name, stored.pattern.axes, merge, over, self._needs(part.local))
+        return RowValue(stored.name, stored.pattern.axes, part.merge, over, self._needs(part.local))
 
-    def _staging(self, axes: Set[str]) -> Staging | None:
+    def _with_stages(self, staging: Staging, shards: Shards) -> Staging | None:
         """None if a stage would pass the limits of an op."""
-        shards, parts = self._shards(axes, self._leaves), self._leaves.parts
-        values = self._program.outputs
-        results = tuple(
-            Result(self._needs(shards.local[each]), self._frame.ordered(shards.partial(each)))
-            for each in values
-        )
-        staging = Staging(self._kind.label, self._frame.ordered(axes), results)
-        if all(shards.local[root] is root for root in self._roots):
-            return staging
-        finals = list(self._finals(shards))
+        finals, parts = list(self._finals(shards)), self._leaves.parts
         levels = [
             [self._stored(name, parts[name].local, parts[name].kind) for name in level]
             for level in self._levels(finals)
         ]
         stored = [each for level in (*levels, finals) for each in level]
         read = leaf_names(tuple(each.value for each in stored), "attribute")
-        facts: dict[str, Any] = {k: fact for k, fact in self._leaves.facts.items() if k in read}
+        facts = {name: fact for name, fact in self._leaves.facts.items() if name in read}
         size = len(self._op.arguments) + len(stored) + len(facts)
-        if size > MAX_ARGUMENTS or len(self._op.name) + len("__stage99") > LONGEST_NAME:
+        if size > MAX_ARGUMENTS or len(f"_stage99_{self._op.name}") > LONGEST_NAME:
             return None
         kinds = {k: Kind.BOOL if v[0] == "is_first" else Kind.INTEGER for k, v in facts.items()}
-        names = {
-            shards.local[n]: name for n, name in self._program.names.items() if n in shards.local
-        }
-        stages, takes = [], list[_Stored]()
+        named = self._program.names.items()
+        names = {shards.local[node]: name for node, name in named if node in shards.local}
+        maker, stages, takes = StageMaker(self._op, self._kind, kinds, names), [], list[Stored]()
         for gives in (*levels, finals):
-            self.ops.append(op := self._stage(takes, gives, kinds, names))
-            stages.append(
-                Stage(op.name, () if gives is finals else (*map(self._row_value, gives),))
-            )
+            numbered = (f"_stage{number}_{self._op.name}" for number in count(1))
+            self._names.add(name := next(each for each in numbered if each not in self._names))
+            self.ops.append(maker.stage(name, takes, gives))
+            stages.append(Stage(name, () if gives is finals else (*map(self._row_value, gives),)))
             takes += gives
+        return replace(staging, stages=tuple(stages), facts=tuple(facts.values()))
+
+    def _staging(self, axes: Set[str]) -> Staging | None:
+        shards = self._shards(axes, self._leaves)
+        local = shards.local
+        results = tuple(
+            Result(self._needs(local[each]), self._frame.ordered(shards.partial(each)))
+            for each in self._program.outputs
+        )
+        staging = Staging(self._kind.label, self._frame.ordered(axes), results)
+        if all(local[root] is root for root in self._roots):
+            return staging
         checks = tuple(
             IndexCheck(
-                i.axis,
-                i.subject,
-                self._needs(*map(shards.local.__getitem__, (i.is_wrong, i.position))),
+                each.axis, each.subject, self._needs(local[each.is_wrong], local[each.position])
             )
-            for i in self._indices
+            for each in self._indices
         )
-        return replace(staging, stages=tuple(stages), facts=tuple(facts.values()), checks=checks)
+        return self._with_stages(replace(staging, checks=checks), shards)
 
     def _splittable(self) -> list[str]:
         dims = (item for each in (*self._axes.inputs, *self._axes.outputs) for item in each.items)
         fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.axes[1:]}
-        whole = fast.union(self._sizes, unsplittable_axes(list(self._roots)))
+        whole = fast.union(self._sizes, self._replicated, unsplittable_axes(list(self._roots)))
+        # A `Scalar` of an axis's name is its size if it is an integer, but is read as a number.
+        whole |= {name for name, kind in self._kernel.attributes.items() if kind is None}
         given = {axis for axes in self._frame.inputs.values() for axis in axes}
         return [axis for axis in self._frame.ordered(given - whole) if not axis.isdigit()]
 

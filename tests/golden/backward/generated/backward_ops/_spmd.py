@@ -2,7 +2,8 @@
 """How each op runs on DTensors. It is run only once `torch.distributed.tensor` is."""
 
 from opwright.spmd.registration import (
-    Elementwise, FromAxes, GradientOf, InPlaceOf, Invoked, LocalOnly, Named, Replicated, Sharding,
+    Elementwise, FromAxes, FromFormula, GradientOf, IndexCheck, InPlaceOf, Invoked, LocalOnly,
+    Named, Replicated, Result, RowValue, Sharding, Stage, Staging,
 )
 
 RULES: dict[str, Sharding] = {

@@ -60,8 +60,42 @@ def rms_norm_floating(on: TracingAxes, x: Tensor, weight: Tensor, eps: float) ->
     return [x * scale * weight]
 
 
+# ops.yaml: derived from `rms_norm`
+def _stage1_rms_norm_floating(on: TracingAxes, x: Tensor, weight: Tensor, eps: float, n_size: int) -> list[Tensor]:
+    n_size = int(on.known(n_size))
+    return [on.reduce("sum", x * x, "n") / on.floating(float(n_size))]
+
+
+# ops.yaml: derived from `rms_norm`
+def _stage2_rms_norm_floating(on: TracingAxes, x: Tensor, weight: Tensor, eps: float, sum: Tensor | None, n_size: int) -> list[Tensor]:
+    sum = on.floating(0) if sum is None else sum
+    scale = torch.rsqrt(sum + on.floating(eps))
+    return [x * scale * weight]
+
+
+# ops.yaml: derived from `rms_norm`
+def _stage1_rms_norm_grad_floating(on: TracingAxes, x: Tensor, weight: Tensor, out_grad: Tensor, eps: float, n_size: int) -> list[Tensor]:
+    n_size = int(on.known(n_size))
+    return [on.reduce("sum", x * x, "n") / on.floating(float(n_size)), on.reduce("sum", out_grad * weight * x, "n")]
+
+
+# ops.yaml: derived from `rms_norm`
+def _stage2_rms_norm_grad_floating(on: TracingAxes, x: Tensor, weight: Tensor, out_grad: Tensor, eps: float, sum: Tensor | None, sum2: Tensor | None, n_size: int) -> list[Tensor]:
+    sum = on.floating(0) if sum is None else sum
+    sum2 = on.floating(0) if sum2 is None else sum2
+    n_size = int(on.known(n_size))
+    scale = torch.rsqrt(sum + on.floating(eps))
+    t = -0.5 * sum2 * (scale * scale * scale) / on.floating(float(n_size))
+    t2 = t * x
+    return [out_grad * weight * scale + t2 + t2, on.reduce("sum", out_grad * (x * scale), "...")]
+
+
 FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
     ("rms_norm_double_grad", "floating"): rms_norm_double_grad_floating,
     ("rms_norm_grad", "floating"): rms_norm_grad_floating,
     ("rms_norm", "floating"): rms_norm_floating,
+    ("_stage1_rms_norm", "floating"): _stage1_rms_norm_floating,
+    ("_stage2_rms_norm", "floating"): _stage2_rms_norm_floating,
+    ("_stage1_rms_norm_grad", "floating"): _stage1_rms_norm_grad_floating,
+    ("_stage2_rms_norm_grad", "floating"): _stage2_rms_norm_grad_floating,
 }

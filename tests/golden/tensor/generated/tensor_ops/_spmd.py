@@ -2,11 +2,69 @@
 """How each op runs on DTensors. It is run only once `torch.distributed.tensor` is."""
 
 from opwright.spmd.registration import (
-    Elementwise, FromAxes, GradientOf, InPlaceOf, Invoked, LocalOnly, Named, Replicated, Sharding,
+    Elementwise, FromAxes, FromFormula, GradientOf, IndexCheck, InPlaceOf, Invoked, LocalOnly,
+    Named, Replicated, Result, RowValue, Sharding, Stage, Staging,
 )
 
 RULES: dict[str, Sharding] = {
-    "rms_norm": FromAxes("... n, n -> ... n", arguments=("x", "weight", "eps"), replicate=("n",)),
-    "rms_norm_double_grad": GradientOf("rms_norm_grad", passed=(0, 1, 2, 5), tensors=(0, 1, 2), takes=(("input", 0), ("input", 1), ("input", 2), ("output_grad", 0), ("output_grad", 1)), gives=(0, 1, 2)),
-    "rms_norm_grad": GradientOf("rms_norm", passed=(0, 1, 3), tensors=(0, 1), takes=(("input", 0), ("input", 1), ("output_grad", 0)), gives=(0, 1)),
+    "rms_norm": FromFormula(
+        "... n, n -> ... n",
+        arguments=("x", "weight", "eps"),
+        stagings=(
+            Staging("floating", axes=("...",), results=(Result(),)),
+            Staging(
+                "floating",
+                axes=("...", "n"),
+                results=(Result(needs=("sum",)),),
+                stages=(
+                    Stage(
+                        "_stage1_rms_norm",
+                        gives=(RowValue("sum", axes=("...",), merge="sum", over=("n",)),),
+                    ),
+                    Stage("_stage2_rms_norm"),
+                ),
+                facts=(("size", "n"),),
+            ),
+        ),
+    ),
+    "rms_norm_double_grad": FromFormula(
+        "... n, n, ... n, ... n, n -> ... n, n, ... n",
+        arguments=("x", "weight", "out_grad", "x_grad_grad", "weight_grad_grad", "eps"),
+        stagings=(
+            Staging(
+                "floating",
+                axes=("...",),
+                results=(Result(), Result(partial=("...",)), Result()),
+            ),
+        ),
+        inherits=True,
+    ),
+    "rms_norm_grad": FromFormula(
+        "... n, n, ... n -> ... n, n",
+        arguments=("x", "weight", "out_grad", "eps"),
+        stagings=(
+            Staging(
+                "floating",
+                axes=("...",),
+                results=(Result(), Result(partial=("...",))),
+            ),
+            Staging(
+                "floating",
+                axes=("...", "n"),
+                results=(Result(needs=("sum", "sum2")), Result(needs=("sum",), partial=("...",))),
+                stages=(
+                    Stage(
+                        "_stage1_rms_norm_grad",
+                        gives=(
+                            RowValue("sum", axes=("...",), merge="sum", over=("n",)),
+                            RowValue("sum2", axes=("...",), merge="sum", over=("n",)),
+                        ),
+                    ),
+                    Stage("_stage2_rms_norm_grad"),
+                ),
+                facts=(("size", "n"),),
+            ),
+        ),
+        inherits=True,
+    ),
 }

@@ -134,4 +134,132 @@ OPS = (
             separable=True,
         ),
     ),
+    # ops.yaml: derived from `rms_norm`
+    Op(
+        name="_stage1_rms_norm",
+        schemas=(
+            "_stage1_rms_norm(Tensor x, Tensor weight, float eps, SymInt n_size) -> Tensor",
+        ),
+        is_backward=True,
+        is_stage=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/_stage1_rms_norm.cpp",
+                "cuda": "_kernels/cuda/_stage1_rms_norm.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x",), dtypes=("accumulate",)),
+            },
+            promotes_to={"bool": "floating", "integer": "floating"},
+            attributes=("n_size",),
+            cost=5,
+            unpromoted=("weight",),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "weight", "eps", "n_size"),
+            outputs=("sum",),
+            axes="... n, n -> ...",
+        ),
+    ),
+    # ops.yaml: derived from `rms_norm`
+    Op(
+        name="_stage2_rms_norm",
+        schemas=(
+            "_stage2_rms_norm(Tensor x, Tensor weight, float eps, Tensor? sum, SymInt n_size) -> Tensor",
+        ),
+        is_backward=True,
+        is_stage=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/_stage2_rms_norm.cpp",
+                "cuda": "_kernels/cuda/_stage2_rms_norm.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x", "weight", "sum")),
+            },
+            promotes_to={"bool": "floating", "integer": "floating"},
+            attributes=("eps",),
+            cost=13,
+            unpromoted=("weight", "sum"),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "weight", "eps", "sum", "n_size"),
+            outputs=("out",),
+            axes="... n, n, ... -> ... n",
+        ),
+    ),
+    # ops.yaml: derived from `rms_norm`
+    Op(
+        name="_stage1_rms_norm_grad",
+        schemas=(
+            "_stage1_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, float eps, SymInt n_size, int output_mask=-1) -> (Tensor, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        is_stage=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/_stage1_rms_norm_grad.cpp",
+                "cuda": "_kernels/cuda/_stage1_rms_norm_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating"), reads=("x", "weight", "out_grad"), dtypes=("accumulate", "accumulate")),
+            },
+            attributes=("n_size",),
+            cost=8,
+            unpromoted=("weight",),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "weight", "out_grad", "eps", "n_size"),
+            outputs=("sum", "sum2"),
+            axes="... n, n, ... n -> ..., ...",
+        ),
+    ),
+    # ops.yaml: derived from `rms_norm`
+    Op(
+        name="_stage2_rms_norm_grad",
+        schemas=(
+            "_stage2_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, float eps, Tensor? sum, Tensor? sum2, SymInt n_size, int output_mask=-1) -> (Tensor, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        is_stage=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/_stage2_rms_norm_grad.cpp",
+                "cuda": "_kernels/cuda/_stage2_rms_norm_grad.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64",
+                "cuda": "float16 bfloat16 float32 float64",
+            },
+            variants={
+                "floating": Variant(("floating", "floating"), reads=("x", "weight", "out_grad", "sum", "sum2"), dtypes=("x", "weight")),
+            },
+            attributes=("eps", "n_size"),
+            cost=26,
+            unpromoted=("weight", "sum", "sum2"),
+            axes=("...", "n"),
+        ),
+        shapes=Shapes(
+            arguments=("x", "weight", "out_grad", "eps", "sum", "sum2", "n_size"),
+            outputs=("x_grad", "weight_grad"),
+            axes="... n, n, ... n, ..., ... -> ... n, n",
+        ),
+    ),
 )

@@ -1,0 +1,8 @@
+"""The words in which a formula and a sharding plan speak of a sharded axis."""
+
+from typing import Literal
+
+#: How the ranks merge their parts of a value. "count" is a sum of integers.
+Merge = Literal["sum", "count", "mean", "max", "min"]
+#: What a rank is told of its shard. "size" is that of the whole axis.
+Fact = Literal["start", "size", "is_first"]

@@ -1,0 +1,89 @@
+"""Makes a private op of one stage of a tensor formula."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opwright.axes.model import ELLIPSIS, Axes, Pattern, Size
+from opwright.base.types import TENSOR, Type
+from opwright.formula.expr import Expr, Kind
+from opwright.formula.frame import Frame
+from opwright.formula.kernel import FormulaKernel, build_kernel
+from opwright.formula.scope import Formula
+from opwright.spec.model import Argument, InferMeta, Op, Output
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor that a stage writes, with its word for `infer_meta.dtypes`, if it has one."""
+
+    name: str
+    value: Expr
+    pattern: Pattern
+    word: str | None
+
+
+def pattern_of(axes: Sequence[str]) -> Pattern:
+    """Return a dim for each axis."""
+    sizes = (Size((int(axis) if axis.isdigit() else axis,)) for axis in axes if axis != ELLIPSIS)
+    return Pattern((*[ELLIPSIS] * (ELLIPSIS in axes), *sizes))
+
+
+@dataclass(frozen=True, slots=True)
+class StageMaker:
+    """Each stage takes all the op's arguments, so that sizes and promotion are as in the op."""
+
+    op: Op
+    kind: Kind
+    #: The attributes that tell a rank its place.
+    facts: Mapping[str, Kind]
+    #: The names that the author gave to temporaries.
+    names: Mapping[Expr, str]
+
+    def _kernel(self, takes: Sequence[Stored], gives: Sequence[Stored]) -> FormulaKernel:
+        whole = self.op.formula
+        assert whole and whole.frame
+        listed = {
+            **dict.fromkeys(sorted(whole.programs[self.kind].typer.masks), ("bool",)),
+            **{k: words for k, words in whole.frame.dtypes.items() if k in whole.frame.inputs},
+            **{each.name: (each.word,) for each in (*takes, *gives) if each.word is not None},
+        }
+        frame = Frame(
+            {**whole.frame.inputs, **{each.name: each.pattern.axes for each in takes}},
+            {each.name: each.pattern.axes for each in gives},
+            listed,
+            whole.frame.counts,
+        )
+        dtypes = {
+            device: kept
+            for device, every in whole.dtypes.items()
+            if (kept := tuple(each for each in every if each.kind == self.kind))
+        }
+        formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)
+        kernel = build_kernel(
+            {self.kind: formula}, {**whole.attributes, **self.facts}, dtypes, frame
+        )
+        return replace(kernel, promotes_to=whole.promotes_to)
+
+    def stage(self, name: str, takes: Sequence[Stored], gives: Sequence[Stored]) -> Op:
+        op, span = self.op, self.op.span
+        assert op.infer_meta and op.infer_meta.axes
+        types = {Kind.BOOL: Type("bool"), Kind.INTEGER: Type("int64_t")}
+        arguments = (
+            *(replace(each, default=None) for each in op.arguments),
+            *(Argument(each.name, TENSOR, span, optional=True) for each in takes),
+            *(Argument(fact, types[kind], span) for fact, kind in self.facts.items()),
+        )
+        axes = Axes(
+            (*op.infer_meta.axes.inputs[: len(op.tensors)], *(each.pattern for each in takes)),
+            tuple(each.pattern for each in gives),
+        )
+        return Op(
+            name,
+            span,
+            arguments,
+            tuple(Output(each.name, TENSOR, span) for each in gives),
+            self._kernel(takes, gives),
+            InferMeta(axes, sizes=op.infer_meta.sizes),
+            public=False,
+            derived_from=op.derived_from or op.name,
+        )
