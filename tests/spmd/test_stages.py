@@ -110,6 +110,12 @@ def test_replicate_keeps_an_axis_of_a_formula_whole(capsys, tmp_path):
     assert "x [4, 900]: S1 -> R" in printed
 
 
+def test_a_selection_narrows_the_stages_too(capsys, tmp_path):
+    assert run_cli(capsys, "generate", FOLDER, "--out", tmp_path, "--dtypes=float32")[0] == 0
+    found = {path.stem[len("_stage1_") :] for path in tmp_path.rglob("_stage*.cpp")}
+    assert found == {"layer_norm", "layer_norm_grad", "cross_entropy", "cross_entropy_grad"}
+
+
 def test_a_rank_with_an_empty_shard(staged):
     x = leaf(1, 40)  # of 9 ranks, 8 have 5 elements
     for function, inputs in (

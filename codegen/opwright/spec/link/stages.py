@@ -161,7 +161,9 @@ class Stager:
         for axis in axes:
             plain |= {axis} if self._is_unchanged(plain | {axis}) else set()
         tiers = [plain]
-        if with_stages:
+        listed = (dtype for each in self._kernel.dtypes.values() for dtype in each)
+        # A selection may have left this class no dtype.
+        if with_stages and any(dtype.kind == self._kind for dtype in listed):
             tiers += plain.union(axis for axis in axes if not self._merges(axis)), set(axes)
         yield from filter(None, map(self._staging, dict.fromkeys(map(frozenset, tiers))))
 
