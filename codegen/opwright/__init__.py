@@ -26,7 +26,7 @@ def load(
 ) -> ModuleType:
     """Generates the library in `directory` into the cache, and imports it.
 
-    Its ops are also under `torch.ops.<package>`. Call it again after an edit to get the new
+    Its ops are also under `torch.ops.<namespace>`. Call it again after an edit to get the new
     behaviour. Raises `SpecError` if the specs have mistakes.
     """
     # A generated package imports this module, and should not pay for the generator.

@@ -32,7 +32,7 @@ def _add_project(command: ArgumentParser) -> ArgumentParser:
         metavar="PATH",
         help=f"the folder that gets the package (default: DIR/{defaults.out})",
     )
-    add("--package", metavar="NAME", help="the package and torch.ops namespace")
+    add("--package", metavar="NAME", help="the package, and by default its torch.ops namespace")
     add(
         "--allow-missing",
         action="store_true",

@@ -33,6 +33,7 @@ def _kernel_files(op: Op) -> dict[str, str]:
 def render_package(
     library: Library,
     package: str,
+    namespace: str,
     root: str,
     build: Mapping[str, BuildOptions],
     modules: Sequence[str],
@@ -41,7 +42,7 @@ def render_package(
     stages = tuple(op for _, ops in staged_formulas(library).values() for op in ops)
     compiled = Library((*library.ops, *stages))
     files = {
-        "__init__.py": render("wrappers.py", wrappers_view(library, package)),
+        "__init__.py": render("wrappers.py", wrappers_view(library, package, namespace)),
         "_table.py": render("table.py", table_view(library, stages, root, build, bool(modules))),
         "_spmd.py": render("spmd.py", spmd_view(library)),
         "_inductor.py": render("inductor.py", inductor_view(compiled)),

@@ -214,6 +214,7 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
                 unread=argument_names(op, kernel.unread),
                 python_in_place=kernel.python_in_place,
                 replay=kernel.replay,
+                installed=kernel.installed,
             ),
         ),
     )

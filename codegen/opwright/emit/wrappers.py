@@ -27,6 +27,9 @@ class WrapperView:
 @dataclass(frozen=True, slots=True)
 class WrappersView:
     package: str
+    namespace: str
+    #: What `register` gets.
+    arguments: str
     imports: tuple[str, ...]
     exports: tuple[str, ...]
     wrappers: tuple[WrapperView, ...]
@@ -148,7 +151,7 @@ def _import_order(line: str) -> tuple[bool, bool, str]:
     return "torch" in line, line.startswith("from"), line
 
 
-def wrappers_view(library: Library, package: str) -> WrappersView:
+def wrappers_view(library: Library, package: str, namespace: str) -> WrappersView:
     ops = sorted(library.ops, key=lambda op: op.name)
     forms = [(op, form, form.wrapper) for op in ops for form in op.forms if form.wrapper]
     spell = _Spelling({name for _, _, name in forms})
@@ -168,6 +171,7 @@ def wrappers_view(library: Library, package: str) -> WrappersView:
         if python_name(op.name) != op.name and not form.in_place
     )
     exports = tuple(sorted(wrapper.name for wrapper in wrappers))
-    return WrappersView(
-        package, tuple(sorted(spell.imports, key=_import_order)), exports, wrappers, aliases
-    )
+    arguments = f'"{package}", __file__, _table.FORMAT, _table.OPS, _table.PROJECT'
+    arguments += f', "{namespace}"' * (namespace != package)
+    imports = tuple(sorted(spell.imports, key=_import_order))
+    return WrappersView(package, namespace, arguments, imports, exports, wrappers, aliases)

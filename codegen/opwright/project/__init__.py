@@ -20,7 +20,7 @@ from opwright.spec.syntax.tokens import IDENTIFIER
 
 StrPath = str | PathLike[str]
 
-# A package's name is its namespace in `torch.ops` too.
+# A package's name is its namespace in `torch.ops` too, unless the settings name another.
 _TAKEN_PACKAGES = frozenset(
     {"torch", "opwright", "aten", "prim", "prims", "c10d", "quantized", "higher_order", "inductor"}
     | {"load_library", "loaded_libraries", "import_module"}
@@ -42,6 +42,10 @@ class Project:
     package: str
     settings: Settings
     allow_missing: bool
+
+    @property
+    def namespace(self) -> str:
+        return self.settings.namespace or self.package
 
     @property
     def folder(self) -> Path:
@@ -66,7 +70,9 @@ class Project:
         for name in sorted(set(modules).intersection(wrappers)):
             raise OpwrightError(f"`{name}` is an op, and also listed under `modules`; rename one")
         root = root or os.path.relpath(self.root.resolve(), self.folder.resolve())
-        files = render_package(library, self.package, str(root), self.settings.build, modules)
+        files = render_package(
+            library, self.package, self.namespace, str(root), self.settings.build, modules
+        )
         return Generated(library, files, warnings)
 
 
@@ -90,6 +96,16 @@ def check_package(name: str) -> str:
     raise OpwrightError(f"the package cannot be named `{name}`: {problem}")
 
 
+def _check_namespace(name: str) -> None:
+    if not re.fullmatch(r"_?[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
+        problem = "it must be an ASCII identifier, with at most one underscore in front"
+    elif name in _TAKEN_PACKAGES | {"_dir"}:
+        problem = "torch or Opwright has taken that name"
+    else:
+        return
+    raise OpwrightError(f"the namespace cannot be named `{name}`: {problem}")
+
+
 def open_project(
     directory: StrPath,
     *,
@@ -103,6 +119,8 @@ def open_project(
     if not os.path.isdir(root):
         raise OpwrightError(f"{root} is not a folder; give the one that holds `specs/`")
     settings = read_settings(root / "pyproject.toml")
+    if settings.namespace is not None:
+        _check_namespace(settings.namespace)
     if package is None:
         package = default_package(root) if settings.package is None else settings.package
     return Project(

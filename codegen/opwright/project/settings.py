@@ -17,7 +17,7 @@ from opwright.spec.link.selection import Selection
 WHEEL_LISTS = ("ops", "devices", "dtypes", "instruction-sets")
 INSTRUCTION_SETS = ("default", "avx2", "avx512")
 
-_TEXTS = ("package", "specs", "out")
+_TEXTS = ("package", "namespace", "specs", "out")
 _LISTS = {each.name.replace("_", "-"): each.name for each in fields(BuildOptions)}
 
 
@@ -37,6 +37,8 @@ class Settings:
     build: Mapping[str, BuildOptions] = field(default_factory=dict)
     modules: tuple[str, ...] = ()
     wheel: WheelSettings = field(default_factory=WheelSettings)
+    #: The name under `torch.ops`, if it is not the package's.
+    namespace: str | None = None
 
 
 def _checked(path: Path, title: str, table: object, known: tuple[str, ...]) -> dict[str, Any]:

@@ -83,7 +83,8 @@ class Binder:
     ) -> Function | None:
         if not (name and isinstance(kernels, HandWritten)):
             return None
-        function, param = self.modules.lazy(name), pickers(kernels.param, names)
+        function = self.modules.lazy(name, is_installed=name in kernels.installed)
+        param = pickers(kernels.param, names)
         return lambda *arguments: function()(*param(arguments))
 
     def bind(

@@ -34,13 +34,14 @@ Sources = Mapping[str, KernelSource]
 
 @dataclass(slots=True)
 class _Package:
-    namespace: Namespace
     kernels: list[Sources] = field(default_factory=list)
     loaded: LoadedOps | None = None
     digest: str = ""
 
 
 _packages: dict[str, _Package] = {}
+#: By a package, and the name under `torch.ops` of which it holds some or all ops.
+_namespaces: dict[tuple[str, str], Namespace] = {}
 _lock = threading.RLock()
 
 
@@ -68,7 +69,7 @@ def _distribute(package: str, loaded: LoadedOps, text: str) -> None:
     from opwright.runtime.distributed.handlers import register_rules
 
     if loaded is _packages[package].loaded:  # or a reload has replaced it
-        register_rules(package, loaded, _read_later(package, "_spmd.py", text)["RULES"])
+        register_rules(loaded, _read_later(package, "_spmd.py", text)["RULES"])
 
 
 def _decompose(package: str, loaded: LoadedOps, text: str) -> None:
@@ -144,6 +145,7 @@ def register(
     table_format: int,
     ops: Sequence[Op],
     project: ProjectLayout | None = None,
+    namespace: str = "",
 ) -> tuple[Any, Any]:
     """Registers `ops`, or replaces earlier ones of the same names. Compiles no kernel.
 
@@ -159,11 +161,13 @@ def register(
     traced = Path(file).with_name("_steps.py" if table_format == 1 else "_inductor.py")
     formulas = reader.generated_text(traced.name) if traced.exists() else ""
     with _lock:
-        if package not in _packages:
-            _packages[package] = _Package(Namespace(package))
-        _packages[package].kernels = list(kernels)
+        if (key := (package, namespace or package)) not in _namespaces:
+            _namespaces[key] = Namespace(namespace or package)
+        if namespace:
+            _namespaces[key].check_free(schema for op in ops for schema in op.schemas)
+        _packages.setdefault(package, _Package()).kernels = list(kernels)
         modules = PythonModules(package, reader.root / "python")
-        loaded, whole = _define(_packages[package].namespace, modules, ops, kernels)
+        loaded, whole = _define(_namespaces[key], modules, ops, kernels)
         _packages[package].loaded = loaded
         digest = _digest(whole, *runtime, rules, formulas)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
@@ -184,10 +188,10 @@ def loaded_ops(package: str) -> LoadedOps:
     return loaded
 
 
-def table_entry(package: str, torch_name: str) -> Op | None:
+def table_entry(namespace: str, torch_name: str) -> Op | None:
     """None for an op that is not of an Opwright library."""
-    loaded = _packages[package].loaded if package in _packages else None
-    entries = loaded.entries.values() if loaded else ()
+    every = (each.loaded for each in _packages.values() if each.loaded)
+    entries = (e for each in every if each.namespace == namespace for e in each.entries.values())
     return next((entry.op for entry in entries if torch_name in entry.forms), None)
 
 

@@ -46,6 +46,7 @@ def _names_its_device(op: Op, first: Any) -> bool:
 class LoadedOps:
     def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
         self._namespace = namespace
+        self.namespace = namespace.name
         self.entries: dict[str, LoadedOp] = {}
         self.eager: dict[str, Callable[..., Any]] = {}
         self.traced: dict[str, Callable[..., Any]] = {}

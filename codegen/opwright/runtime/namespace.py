@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,6 +55,14 @@ class Namespace:
         self._handles: dict[Overload, Any] = {}
         #: The ops whose names torch would not resolve to what the last load has.
         self._redirected: set[str] = set()
+
+    def check_free(self, schemas: Iterable[str]) -> None:
+        """Raise if another library has one of these ops. Several may share a namespace."""
+        names = {match[1] for match in map(_SCHEMA.fullmatch, schemas) if match}
+        for name in sorted(names.difference(name for name, _ in self._latest)):
+            if hasattr(getattr(torch.ops, self.name), name):
+                hint = "Remove its old registration, or rename the op."
+                raise OpwrightError(f"another library has registered {self.name}::{name}. {hint}")
 
     def define(self, schema: str, op: Op, identity: str) -> Overload:
         """Reuse the latest definition if it was made from the same, and with this `identity`."""

@@ -36,13 +36,19 @@ def pickers(operands: Sequence[object], names: Sequence[str]) -> Picker:
     return lambda arguments: [pick(arguments) for pick in each]
 
 
-def _aten_op(label: str, call: Invoke) -> Function:
-    name, _, chosen = call.target.removeprefix("aten::").partition(".")
-    packet = getattr(torch.ops.aten, name, None)
+def _registered_op(label: str, call: Invoke) -> Function:
+    namespace, _, rest = call.target.partition("::")
+    name, _, chosen = rest.partition(".")
+    packet = getattr(getattr(torch.ops, namespace), name, None)
     if packet is None or (chosen and chosen not in packet.overloads()):
-        raise OpwrightError(f"{label} invokes {call.target}, which torch {torch.__version__} lacks")
+        lacks = f"torch {torch.__version__} lacks"
+        cause = lacks if namespace == "aten" else "is not registered. Import its library first."
+        raise OpwrightError(f"{label} invokes {call.target}, which {cause}")
     op: Function = getattr(packet, chosen) if chosen else packet
     overloads = [getattr(packet, each) for each in ([chosen] if chosen else packet.overloads())]
+    if namespace != "aten" and any(map(torch_internals.writes_positional, overloads)):
+        hint = "Name an overload that does not, or call it from a Python kernel, on a copy."
+        raise OpwrightError(f"{label} invokes {call.target}, which writes to an argument. {hint}")
     # As in C++, a spec may give by position what Python takes only by keyword.
     spilling = [
         (overload, count, keywords)
@@ -69,8 +75,8 @@ def invoker(
     modules: PythonModules,
 ) -> Function:
     """`ops` has the package's own, by the time of the first call."""
-    if call.target.startswith("aten::"):
-        target: Callable[[], Function] = cache(lambda: _aten_op(label, call))
+    if "::" in call.target:
+        target: Callable[[], Function] = cache(lambda: _registered_op(label, call))
     else:
         target = modules.lazy(call.target) if ":" in call.target else lambda: ops[call.target]
     positional, keywords = pickers(call.arguments, names), pickers([*call.keywords.values()], names)

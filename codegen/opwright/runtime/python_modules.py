@@ -61,16 +61,17 @@ class PythonModules:
         texts = [path.read_bytes() for path in sorted(self._folder.rglob("*.py"))]
         return hashlib.sha256(b"\0".join(texts)).hexdigest()
 
-    def _find(self, reference: str) -> Function:
+    def _find(self, reference: str, is_installed: bool) -> Function:
         module_name, _, name = reference.partition(":")
         # The first use may come inside a trace, and the module may make tensors that it keeps.
         with torch_internals.outside_tracing(), torch.inference_mode(False):
-            module = importlib.import_module(f"{self._name}.{module_name}")
+            module = importlib.import_module(f"{self._name}." * (not is_installed) + module_name)
         function: Function | None = getattr(module, name, None)
         if function is None:
-            raise OpwrightError(f"{module.__file__} has no function `{name}`")
+            where = module_name if is_installed else module.__file__
+            raise OpwrightError(f"{where} has no function `{name}`")
         return function
 
-    def lazy(self, reference: str) -> Callable[[], Function]:
+    def lazy(self, reference: str, *, is_installed: bool = False) -> Callable[[], Function]:
         """Gives the function that `module:function` names."""
-        return cache(lambda: self._find(reference))
+        return cache(lambda: self._find(reference, is_installed))

@@ -74,7 +74,7 @@ class Ref:
 
 @dataclass(frozen=True, slots=True)
 class Invoke:
-    #: An op of this package by its name in torch, `aten::name`, or `module:function`.
+    #: An op of this package by its name in torch, `namespace::name`, or `module:function`.
     target: str
     #: Each is a Ref or a constant.
     arguments: tuple[object, ...]
@@ -105,6 +105,8 @@ class HandWritten(Kernels):
     python_in_place: str = ""
     #: Whether the calls that a Python kernel makes are recorded once for each plan.
     replay: bool = False
+    #: Those of `python` whose module is an installed one, and not under `python/`.
+    installed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

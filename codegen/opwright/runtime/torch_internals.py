@@ -56,6 +56,10 @@ def positional_counts(overload: Any) -> tuple[int, list[str]]:
     return sum(not each.kwarg_only for each in arguments), keywords
 
 
+def writes_positional(overload: Any) -> bool:
+    return any(each.is_write and not each.kwarg_only for each in overload._schema.arguments)
+
+
 def accepts(overload: Any, arguments: Sequence[object], keywords: Mapping[str, object]) -> bool:
     check: Any = torch._C._check_schema_allow_fake_script_object
     return bool(check(overload._schema, *arguments, **keywords))

@@ -86,7 +86,7 @@ KERNEL = {
     "func": Key("texts", "A C++ or CUDA function template under `kernels/`."),
     "python": Key(
         ("text", Section(_alike(PYTHON_DEVICES, "text", "The function on this device."))),
-        "`module:function` under `python/`.",
+        "`module:function`, under `python/` or installed.",
     ),
     "python_in_place": Key("text", "`module:function` that overwrites the targets of `inplace`."),
     "replay": Key("bool", "`true` repeats the torch calls of a Python kernel without Python."),
@@ -128,7 +128,7 @@ ENTRY = {
     "infer_meta": Key(Section(INFER_META), "The shapes of the outputs, and the sharding rule."),
     "intermediate": Key("names", "Outputs that the wrapper hides, and the backward may use."),
     "invoke": Key(
-        "text", "A call in place of a kernel: of an op, `aten::op` or `module:function`."
+        "text", "A call in place of a kernel: of an op, `namespace::op` or `module:function`."
     ),
     "reference": Key("text", "`module:function` in plain torch, for `opwright test`."),
     "test": Key(Section(TEST), "The inputs of `opwright test`."),

@@ -65,7 +65,7 @@ Operand = Reference | Value | None
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
-    """What `invoke` says: an op of the library, `aten::name`, or `module:function`."""
+    """What `invoke` says: an op of the library, `namespace::name`, or `module:function`."""
 
     target: Text
     arguments: tuple[Operand, ...]
@@ -98,6 +98,8 @@ class HandWritten:
     unread: frozenset[str] = frozenset()
     python_in_place: str = ""
     replay: bool = False
+    #: Those of `python` whose module is an installed one.
+    installed: tuple[str, ...] = ()
     #: The ops of the library that its Python code calls.
     uses: tuple[str, ...] = ()
 

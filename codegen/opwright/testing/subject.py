@@ -224,6 +224,6 @@ class Subject:
         called = (
             f"{package}.{form.wrapper}"
             if form.wrapper
-            else f"torch.ops.{package}.{form.torch_name}"
+            else f"torch.ops.{self.loaded.namespace}.{form.torch_name}"
         )
         return "\n".join([f"import torch, {package}", *lines, f"{called}({names})"])

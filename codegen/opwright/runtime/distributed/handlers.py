@@ -27,12 +27,12 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
     return isinstance(book.lines[entries[entry.op.backward.op].name], GradientOf | Replicated)
 
 
-def register_rules(package: str, loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
+def register_rules(loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
     lines = {**{batched_name(name): Replicated() for name in loaded.entries}, **lines}
     book = RuleBook(lines, lambda reference: loaded.modules.lazy(reference)())
     for entry in (each for each in loaded.entries.values() if not each.op.is_stage):
         (name, overloads), *in_place = entry.forms.items()
-        planner = SpreadPlanner(package, entry, book, loaded.eager[name])
+        planner = SpreadPlanner(loaded.namespace, entry, book, loaded.eager[name])
         invoke = entry.invoke if isinstance(lines[name], Invoked) else None
         backward = loaded.entries[entry.op.backward.op].name if entry.op.backward else ""
         distributed = (

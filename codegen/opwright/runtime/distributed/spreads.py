@@ -75,9 +75,9 @@ class SpreadPlanner:
     """`function` runs the op out of place."""
 
     def __init__(
-        self, package: str, entry: LoadedOp, book: RuleBook, function: Callable[..., Any]
+        self, namespace: str, entry: LoadedOp, book: RuleBook, function: Callable[..., Any]
     ) -> None:
-        self.label = f"{package}::{entry.name}"
+        self.label = f"{namespace}::{entry.name}"
         self._line = book.lines[entry.name]
         self._function = function
         types = torch_internals.argument_types(entry.forms[entry.name][0])

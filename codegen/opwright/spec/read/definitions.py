@@ -2,11 +2,13 @@
 
 import ast
 import glob
+import importlib.util
 import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from opwright.base.cpp_sources import line_of_function
@@ -86,6 +88,19 @@ class Sources:
                 raise MistakeError("unreadable-file", message, name.span, str(error)) from None
         return self._modules[path]
 
+    def is_installed(self, name: Text) -> bool:
+        """Whether `module:function` names a module that Python has, and `python/` does not."""
+        if not (match := _PYTHON_FUNCTION.fullmatch(name.value)):
+            return False
+        top, *below = match[1].split(".")
+        if any(os.path.exists(self.root / "python" / each) for each in (top, f"{top}.py")):
+            return False
+        spec = None if top == "__main__" else importlib.util.find_spec(top)
+        for part in below:  # `find_spec` would import the packages on the way
+            folders = spec and spec.submodule_search_locations
+            spec = PathFinder.find_spec(part, list(folders)) if folders else None
+        return bool(spec and spec.origin)
+
     def has_python(
         self, name: Text, reporter: Reporter, count: int | None, keywords: Sequence[str] = ()
     ) -> bool:
@@ -99,7 +114,7 @@ class Sources:
         ]
         if not paths:
             others = [name[:-3] for name in glob.glob("*.py", root_dir=stem.parent)]
-            hint = suggest(stem.name, others) if others else "create it"
+            hint = suggest(stem.name, others) if others else "create it, or for a kernel install it"
             message = f"there is no {stem.relative_to(self.root)}.py"
             reporter.missing("missing-function", message, name.locate(*match.span(1)), hint)
             return False

@@ -122,10 +122,13 @@ class KernelReader:
             message, hint = f"`dtypes` has no list for {device}", "add one"
             raise MistakeError("unknown-dtype", message, named[device].span, hint)
 
-        files, python = {}, {}
+        files, python, installed = {}, {}, set()
         for device in wanted:
             if name := named.get(device, None if device in found else general):
-                if self._sources.has_python(name, reporter, len(param)):
+                # A view's kernel is traced, and no cache would notice an upgrade of its module.
+                if not self._op.views and self._sources.is_installed(name):
+                    installed.add(name.value)
+                if name.value in installed or self._sources.has_python(name, reporter, len(param)):
                     python[device] = name.value
             elif device in found:
                 files[device] = found[device]
@@ -143,6 +146,7 @@ class KernelReader:
             unread=unread,
             python_in_place=self._python_in_place(len(param)),
             replay=self._replay(),
+            installed=tuple(sorted(installed)),
         )
 
     def _require(self, key: str, holds: object, needed: str) -> None:

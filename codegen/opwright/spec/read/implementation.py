@@ -93,7 +93,7 @@ class ImplementationReader:
         call = parse_call(text, op)
         if not call.is_library_op:  # those are checked once all entries are known
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
-        if not (call.is_library_op or call.target.value.startswith("aten::")):
+        if not (call.is_library_op or "::" in call.target.value):
             keywords = [name.value for name, _ in call.keywords]
             count = len(call.arguments)
             if not self._sources.has_python(call.target, self._reporter, count, keywords):

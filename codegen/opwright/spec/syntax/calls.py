@@ -12,7 +12,7 @@ from opwright.spec.syntax.tokens import IDENTIFIER, Tokens
 from opwright.spec.syntax.yaml_tree import List, Node
 
 _NAME = IDENTIFIER.pattern
-_TARGET = re.compile(rf"{_NAME}|aten::{_NAME}(\.{_NAME})?|{_NAME}(\.{_NAME})*:{_NAME}")
+_TARGET = re.compile(rf"{_NAME}|{_NAME}::{_NAME}(\.{_NAME})?|{_NAME}(\.{_NAME})*:{_NAME}")
 _PART = re.compile(rf"({_NAME})\s*\.\s*({_NAME})(?:\s*\(\s*\))?")
 _KEYWORD = re.compile(rf"({_NAME})\s*=(?!=)\s*")
 _PARTS = {"dtype": "dtype", "place": "device", "shape": "shape", "size": "length"}
@@ -40,9 +40,9 @@ def parse_call(text: Text, op: Op) -> Invocation:
     tokens = Tokens(text, _EXAMPLE)
     target = tokens.balanced("an op", "(")
     if not _TARGET.fullmatch(target.value):
-        hint = "name an op of this library, `aten::name`, or `module:function`"
+        hint = "name an op of this library, `namespace::name`, or `module:function`"
         raise MistakeError("bad-invoke", f"cannot invoke `{target.value}`", target.span, hint)
-    if re.fullmatch(r"aten::\w*[^\W_]_(\.\w+)?", target.value):
+    if re.fullmatch(r"\w+::\w*[^\W_]_(\.\w+)?", target.value):
         hint = "drop the underscore, and use `inplace` for an in-place form"
         raise MistakeError("bad-invoke", "this would overwrite an input", target.span, hint)
     if not tokens.accept("("):

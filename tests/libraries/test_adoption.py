@@ -1,0 +1,76 @@
+"""A library that shares a namespace with existing ops, and calls existing code."""
+
+import pytest
+import torch
+
+import opwright
+from support.projects import problems, write_files
+from support.tensors import assert_same, gradients, leaf
+
+ENTRY = "- op : {}\n  args : (Tensor x)\n  output : Tensor(out)\n  {}\n"
+SHAPED = 'infer_meta : {axes : "... -> ..."}\n  kernel : '
+
+_existing = torch.library.Library("_team", "FRAGMENT")
+_existing.define("scaled(Tensor x, float by) -> Tensor")
+_existing.impl("scaled", lambda x, by: x * by, "CompositeImplicitAutograd")
+_existing.define("fill(Tensor(a!) out) -> Tensor")
+_existing.impl("fill", lambda out: out.fill_(1).clone(), "CPU")
+
+
+def project(folder, namespace, **entries):
+    files = {
+        "pyproject.toml": f'[tool.opwright]\nnamespace = "{namespace}"',
+        "specs/ops.yaml": "".join(ENTRY.format(*each) for each in entries.items()),
+    }
+    return write_files(folder, files)
+
+
+def test_ops_join_an_existing_namespace_and_invoke_its_ops(ops, tmp_path):
+    x = leaf(3)
+    for factor in (2.0, 3.0):  # the second is a reload
+        project(tmp_path, "_team", moved=f"invoke : _team::scaled(x, {factor})")
+        library = opwright.load(tmp_path, package="adopting")
+        for function in (library.moved, torch.ops._team.moved):
+            assert_same(gradients(function, x), gradients(lambda x, by=factor: x * by, x))
+    assert_same(torch.compile(library.moved, backend="aot_eager", fullgraph=True)(x), x * 3)
+    assert_same(torch.ops._team.scaled(x, 5), x * 5)
+    assert not hasattr(torch.ops.adopting, "moved")
+
+
+def test_a_name_that_is_taken_is_refused_before_anything_is_registered(ops, tmp_path):
+    project(tmp_path, "_team", early="invoke : aten::cos", scaled="invoke : aten::sin")
+    with pytest.raises(opwright.OpwrightError, match="has registered _team::scaled"):
+        opwright.load(tmp_path, package="clashing")
+    assert not hasattr(torch.ops._team, "early")
+
+
+@pytest.mark.parametrize("name", ["aten", "__C", "a.b", "", "_dir"])
+def test_a_bad_namespace_is_refused(tmp_path, name):
+    with pytest.raises(opwright.OpwrightError, match="the namespace cannot be named"):
+        opwright.load(project(tmp_path, name, f="invoke : aten::cos"), package="misnamed")
+
+
+def test_an_invoked_op_that_is_absent_or_writes_is_refused(ops, tmp_path):
+    project(tmp_path, "refusing", absent="invoke : _team::nothing", writes="invoke : _team::fill")
+    library, x = opwright.load(tmp_path, package="refusing"), torch.zeros(2)
+    with pytest.raises(opwright.OpwrightError, match="Import its library first"):
+        library.absent(x)
+    with pytest.raises(opwright.OpwrightError, match="writes to an argument"):
+        library.writes(x)
+    assert not x.any()
+
+
+def test_a_kernel_from_an_installed_module_is_not_imported_to_check_it(
+    capsys, monkeypatch, ops, tmp_path
+):
+    site = {
+        "team_code/__init__.py": f"open({str(tmp_path / 'imported')!r}, 'w').close()",
+        "team_code/kernels.py": "def double(x): return 2 * x",
+    }
+    monkeypatch.syspath_prepend(write_files(tmp_path / "site", site))
+    folder = project(tmp_path / "p", "borrowing", f=SHAPED + "{python : 'team_code.kernel:double'}")
+    assert [each["code"] for each in problems(capsys, folder)] == ["missing-function"]
+    project(folder, "borrowing", f=SHAPED + "{python : 'team_code.kernels:double'}")
+    assert problems(capsys, folder) == []
+    assert not (tmp_path / "imported").exists()
+    assert opwright.load(folder, package="borrowing").f(torch.ones(1)) == 2
