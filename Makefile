@@ -4,6 +4,7 @@
 PINNED_TORCH := 2.13.0
 CUDA_TORCH := 2.14.1
 TORCH ?= $(PINNED_TORCH)
+MARKS := not long
 
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 ifneq ($(origin PYTHON),command line)
@@ -16,8 +17,8 @@ CPP_SOURCES = $(shell find codegen kernels templates tests -name generated -prun
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
-.PHONY: demo test test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build test-cuda-code
-.PHONY: generate golden bench bench-gpu lint format clean
+.PHONY: demo test test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
+.PHONY: test-cuda-code generate golden bench bench-gpu lint format clean
 
 demo: $(ENVIRONMENT)
 	$(PYTHON) examples/swish_gate/demo.py
@@ -25,7 +26,12 @@ demo: $(ENVIRONMENT)
 # Kernels that are built together share the cost of their headers.
 test: $(ENVIRONMENT)
 	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
-	$(PYTHON) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" $(ARGS)
+
+# With the long tests, and a random formula for each form of the language.
+test-all: MARKS :=
+test-all: export SWEEP_FORMULAS ?= 13
+test-all: test
 
 # The op tests on kernels without SIMD, as on a processor that torch has no vectors for.
 test-scalar: export ATEN_CPU_CAPABILITY = default
@@ -58,14 +64,15 @@ test-asan: $(ENVIRONMENT)
 		tests/cuda/test_tensor_formulas.py tests/formulas/test_tensor_examples.py \
 		tests/runtime/sanitizer_check.py
 
-# These two need nvcc, but no GPU. The first compiles, links and loads every CUDA kernel, and reads
-# the code of a few. The second reads that of all, for spills and wide loads.
+# These two need nvcc, but no GPU. The first compiles, links and loads the CUDA kernels of some sample
+# libraries, and reads the code of a few, for spills and wide loads. The second does both for all.
 test-cuda-build: .venv-cuda/.installed
-	.venv-cuda/bin/python -m pytest -n 0 tests/cuda/build_check.py tests/cuda/code_check.py \
-		tests/gpu/features_check.py::test_a_triton_kernel
+	.venv-cuda/bin/python -m pytest -n 2 -m "not long" tests/cuda/build_check.py \
+		tests/cuda/code_check.py tests/gpu/features_check.py::test_a_triton_kernel
 
 test-cuda-code: .venv-cuda/.installed
-	ALL_KERNELS=1 .venv-cuda/bin/python -m pytest -n auto tests/cuda/code_check.py
+	ALL_KERNELS=1 .venv-cuda/bin/python -m pytest -n auto tests/cuda/build_check.py \
+		tests/cuda/code_check.py
 
 generate: $(ENVIRONMENT)
 	$(PYTHON) -m opwright generate

@@ -1,6 +1,6 @@
-"""Compiles, links and loads every CUDA kernel. It needs nvcc and a CUDA build of torch, but no GPU.
+"""Compiles, links and loads CUDA kernels. It needs nvcc and a CUDA build of torch, but no GPU.
 
-`make test-cuda-build` runs it.
+`make test-cuda-build` runs it on sample libraries, and `make test-cuda-code` on the bundled one too.
 """
 
 import ctypes
@@ -34,7 +34,7 @@ def dtype_named_by(number):
 @pytest.mark.parametrize(
     "folder",
     [
-        ROOT,
+        pytest.param(ROOT, marks=pytest.mark.long),
         ROOT / "tests" / "fixtures" / "handwritten",
         ROOT / "templates" / "starter",
         ROOT / "tests" / "golden" / "tensor",

@@ -20,7 +20,7 @@ from support.projects import ROOT, entry, write_files, write_project
 FEW = ("cos", "gelu_grad", "gate")
 EXAMPLES = ("rms_norm", "silu_and_mul", "rotate", "cross_entropy", "quantize", "add_rms_norm")
 WIDE_LOAD = r"ld\.global(?:\.nc)?\.(?:v4\.[bfsu]32|v2\.[bfsu]64|v8\.[bsu]16|b128)"
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = (pytest.param("sm_80", marks=pytest.mark.long), "sm_90")
 EVERYTHING = bool(os.environ.get("ALL_KERNELS"))
 
 opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensors_on_cuda")

@@ -15,6 +15,7 @@ def emulated():
     return emulated_library()
 
 
+@pytest.mark.long
 @given(data=st.data(), shape=shapes())
 def test_any_layout_and_dtype(emulated, data, shape):
     x, y = (data.draw(operands(shape, COMMON_DTYPES)) for _ in range(2))

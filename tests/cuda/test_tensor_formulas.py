@@ -97,6 +97,7 @@ def test_in_place_and_vmap(emulated, tensor_ops, name):
     assert_same(arguments[: len(expected)], expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rows", ROWS)
 def test_errors_are_within_a_few_times_torchs(emulated, rows):
     def uses(ops):

@@ -118,6 +118,7 @@ def test_examples(op_of, text, dtype, x, attributes, expected):
                 run(x, *attributes)
 
 
+@pytest.mark.long
 @pytest.mark.xdist_group("numbers")
 def test_attributes_that_become_symbolic(op_of):
     x = torch.tensor([3.0], dtype=torch.float64)

@@ -25,7 +25,7 @@ from support.random_formulas import FORMS, Operand, RandomFormula
 pytestmark = pytest.mark.xdist_group("random_tensors")
 
 SEED = os.environ.get("SWEEP_SEED", "0")
-NUMBERS = range(int(os.environ.get("SWEEP_FORMULAS", len(FORMS))))
+NUMBERS = range(int(os.environ.get("SWEEP_FORMULAS", "5")))
 SECOND_ORDER, VMAPPED = NUMBERS[::4], NUMBERS[1::4]
 CALLS, EMPTY_CALLS = 12, 3
 

@@ -86,6 +86,16 @@ def test_explain(capsys):
         "writes x_grad",
         "stage 2   pass 1 along n: writes weight_grad",
         "bytes     6 x [... n] + 16 x [n], at 2 an element",
+        "",
+        "on shards rms_norm",
+        "          stage 1 gives sum [...]",
+        "            all-reduce of sum, if n is sharded",
+        "          stage 2 gives the results",
+        "",
+        "on shards rms_norm_grad",
+        "          stage 1 gives sum2 [...]",
+        "            all-reduce of sum2, if n is sharded",
+        "          stage 2 gives the results",
     ]
     assert (
         "3 x [... g group] + 4 x [... g]"

@@ -78,7 +78,9 @@ def test_inductor_sees_torchs_own_ops(tensor_ops, device, name):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float64, marks=pytest.mark.long)]
+)
 def test_compiled(tensor_ops, dtype):
     def every(arguments):
         return [getattr(tensor_ops, name)(*own) for name, own in arguments.items()]

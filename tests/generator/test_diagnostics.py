@@ -131,6 +131,7 @@ def test_an_entry_is_read_on_after_each_mistake(capsys, tmp_path):
 TOKENS = re.compile(r"\w+|\s+|.")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("library", ["fixtures/samples", "fixtures/handwritten", "golden/legacy"])
 @settings(max_examples=300)
 @given(data=st.data())

@@ -58,7 +58,7 @@ def names_in(wheel):
         return file.namelist()
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_opwright_works(ops, request, repository, tmp_path, source):
     if source == "git":
         environment = Environment(tmp_path / "venv")
@@ -116,7 +116,9 @@ def test_the_build_hook(builder, user, tmp_path, backend):
         assert "Traceback" not in printed
 
 
-@pytest.mark.parametrize("backend", ["hatchling", "setuptools"])
+@pytest.mark.parametrize(
+    "backend", ["hatchling", pytest.param("setuptools", marks=pytest.mark.long)]
+)
 def test_a_prebuilt_wheel_needs_no_compiler(builder, user, tmp_path, backend):
     user.run(f"opwright init demo --backend {backend}", tmp_path)
     assert "must be installed" in builder.run("opwright wheel demo --prebuilt", tmp_path, status=1)

@@ -10,7 +10,9 @@ from support.projects import ROOT, write_files
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", pytest.param("docs/tutorial.md", marks=pytest.mark.long)]
+)
 def test_the_examples_run(ops, tmp_path, page):
     """A block whose first line names a file is added to that file."""
     environment = Environment(tmp_path / "venv")

@@ -29,7 +29,11 @@ OPS = {
 
 def pytest_generate_tests(metafunc):
     on_cpu = metafunc.config.getoption("--device") == "cpu"
-    metafunc.parametrize("kernels", ["native", *["cuda_on_host"] * on_cpu], indirect=True)
+    metafunc.parametrize(
+        "kernels",
+        ["native", *[pytest.param("cuda_on_host", marks=pytest.mark.long)] * on_cpu],
+        indirect=True,
+    )
 
 
 @pytest.fixture(scope="module")

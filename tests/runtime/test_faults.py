@@ -90,6 +90,7 @@ def test_waiters_outlive_a_killed_build_and_compile_once(start, compiles, tmp_pa
     assert (status_of(builder), compiles()) == (-kind, 2)
 
 
+@pytest.mark.long
 def test_twenty_builds_killed_at_random_moments(start, tmp_path):
     answer("100")
     began = time.monotonic()

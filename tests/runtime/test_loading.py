@@ -118,6 +118,7 @@ def test_a_name_that_is_imported_is_not_replaced(tmp_path):
     assert_same(load(tmp_path, "x * x", "free_name").f(torch.tensor(2.0)), torch.tensor(4.0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("capability", ["default", *["avx2"] * (platform.machine() == "x86_64")])
 def test_narrower_instruction_sets(capability):
     code = f"""

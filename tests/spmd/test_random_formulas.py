@@ -22,7 +22,7 @@ from support.threaded_mesh import on_threads, spread
 pytestmark = pytest.mark.xdist_group("random_sharded")
 
 SEED = os.environ.get("SWEEP_SEED", "0")
-NUMBERS = range(int(os.environ.get("SWEEP_FORMULAS", "5")))
+NUMBERS = range(int(os.environ.get("SWEEP_FORMULAS", "2")))
 CALLS, EMPTY_CALLS = 12, 2
 
 

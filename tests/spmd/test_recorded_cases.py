@@ -42,6 +42,7 @@ def shards_a_dim_of_one(plan):
     return any(size == 1 and mesh_dims for size, mesh_dims in dims)
 
 
+@pytest.mark.long
 def test_every_answer_is_sound(cases):
     for case in cases:
         try:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.nested import tensors_in
-from support.projects import ROOT, entry, run_cli, write_project
+from support.projects import ROOT, entry, problems, run_cli, write_project
 from support.tensors import assert_same, leaf
 from support.threaded_mesh import on_threads, spread
 
@@ -103,11 +103,11 @@ def test_the_plan_that_sends_least_wins(staged):
     assert run(staged.rms_norm, inputs, [R, S0])[:2] == ([R], [("all_gather_into_tensor", 2)])
 
 
-def test_replicate_keeps_an_axis_of_a_formula_whole(capsys, tmp_path):
-    more = 'infer_meta : {axes : "m n -> m n", replicate : n}'
-    folder = write_project(tmp_path, entry("x - mean(x, over=n)", more=more))
-    printed = run_cli(capsys, "explain", "f", folder, "--mesh=2", "--arg=x=4x900:S1")[1]
-    assert "x [4, 900]: S1 -> R" in printed
+@pytest.mark.parametrize("key", ["split : n", "multipliers : x"])
+def test_a_formula_takes_no_keys_of_a_hand_written_op(capsys, tmp_path, key):
+    more = f'infer_meta : {{axes : "m n -> m n", {key}}}'
+    found = problems(capsys, write_project(tmp_path, entry("x - mean(x, over=n)", more=more)))
+    assert [each["code"] for each in found] == ["conflicting-keys"]
 
 
 def test_a_selection_narrows_the_stages_too(capsys, tmp_path):

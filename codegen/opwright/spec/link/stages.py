@@ -24,7 +24,6 @@ class Stager:
         assert op.formula and op.formula.frame and op.infer_meta and op.infer_meta.axes
         self._op, self._kernel, self._frame = op, op.formula, op.formula.frame
         self._axes, self._sizes = op.infer_meta.axes, op.infer_meta.sizes
-        self._replicated = op.infer_meta.replicate
         self._kind, self._program = kind, op.formula.programs[kind]
         self._leaves, self._names = leaves, names
         self._indices = [] if op.derived_from else used_indices(self._program)
@@ -149,7 +148,7 @@ class Stager:
     def _splittable(self) -> list[str]:
         dims = (item for each in (*self._axes.inputs, *self._axes.outputs) for item in each.items)
         fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.axes[1:]}
-        whole = fast.union(self._sizes, self._replicated, unsplittable_axes(list(self._roots)))
+        whole = fast.union(self._sizes, unsplittable_axes(list(self._roots)))
         # A `Scalar` of an axis's name is its size if it is an integer, but is read as a number.
         whole |= {name for name, kind in self._kernel.attributes.items() if kind is None}
         given = {axis for axes in self._frame.inputs.values() for axis in axes}

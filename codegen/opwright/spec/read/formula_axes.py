@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, Axes, Conditional, Size, axis_names
+from opwright.axes.model import ABSENT, Axes, Conditional, Size
 from opwright.axes.syntax import AxesError, parse_axes
 from opwright.diagnostics import Text
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import InferMeta, Op
 from opwright.spec.read.infer_meta import check_axes, check_counts, located_in, read_tensor_dtypes
-from opwright.spec.syntax.fields import Fields, check_known
+from opwright.spec.syntax.fields import Fields
 
 
 def _check_plain(axes: Axes) -> None:
@@ -28,9 +28,7 @@ def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
     with located_in(text):
         check_counts(axes := parse_axes(text.value), op)
         _check_plain(axes)
-    every = set(axis_names(axes.inputs))
-    whole = (check_known(word, every, "an axis of an input") for word in section.texts("replicate"))
-    return InferMeta(axes=axes, dtypes=read_tensor_dtypes(section, op), replicate=tuple(whole))
+    return InferMeta(axes=axes, dtypes=read_tensor_dtypes(section, op))
 
 
 def frame_of(op: Op, rule: InferMeta) -> Frame:

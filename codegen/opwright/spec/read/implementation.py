@@ -19,6 +19,7 @@ from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call
 from opwright.spec.syntax.fields import Fields, check_known
 
 _HAND_WRITTEN = ("func", "python", "python_in_place", "replay", "strided")
+_WHAT_A_KERNEL_TAKES = ("sum_over", "replicate", "split", "multipliers")
 
 
 def _required_axes(forward: Op, entry: Op) -> InferMeta:
@@ -138,7 +139,7 @@ class ImplementationReader:
             op = replace(op, spmd_rule=rule)
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
-            self._refuse_beside("expr", section.keys, "sum_over", "replicate")
+            self._refuse_beside("expr", section.keys, *_WHAT_A_KERNEL_TAKES)
             if "dtypes" in section and "axes" not in section:
                 message, hint = "`dtypes` needs `axes`", 'add them, as in `axes : "... -> ..."`'
                 self._reporter.error("conflicting-keys", message, section.keys["dtypes"].span, hint)
