@@ -52,10 +52,10 @@ def samples():
 def tensor_ops(device):
     """The library in tests/fixtures/tensors, whose formulas have axes."""
     import opwright
-    from support.projects import build_unsharded
+    from opwright.runtime.library import build_all
 
     library = opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensor_ops")
-    build_unsharded("tensor_ops", device)
+    build_all("tensor_ops", device)
     return library
 
 

@@ -1,6 +1,6 @@
 """Compiles, links and loads CUDA kernels. It needs nvcc and a CUDA build of torch, but no GPU.
 
-`make test-cuda-build` runs it on sample libraries, and `make test-cuda-code` on the bundled one too.
+`make test-cuda-build` runs it on samples, and `make test-cuda-code` on the bundled library too.
 """
 
 import ctypes

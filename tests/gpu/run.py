@@ -27,7 +27,7 @@ def commands_of(part, device):
     """Those of one part. They run side by side."""
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--device={device}"]
     if part == "build":
-        build = [sys.executable, "-m", "opwright", "build", f"--device={device}"]
+        build = [sys.executable, "-m", "opwright", "build", "--no-stages", f"--device={device}"]
         return [[*build, folder, f"--package={name}"] for folder, name in LIBRARIES.items()]
     if part == "features":
         return [[*pytest, "-n4" if device == "cuda" else "-n0", FEATURES]]

@@ -53,6 +53,7 @@ def on_two_ranks(function, inputs, placements):
         ("undeclared_bias", [(3, 4), (3,), (3,)], [S1, R, R], [P], "`addends : scale, bias`"),
         ("undeclared_shares", [(3, 4)], [S1], [S1, P], "`split : k`"),
         ("undeclared_pixels", [(3, 4)], [S1], [S1], "`split : ...`"),
+        ("undeclared_scan", [(1, 4)], [S1], [S1], "`split : ...`"),
         ("undeclared_running_sum", [(3, 4)], [S0], [S0], None),
         ("running_sum", [(3, 4)], [S1], [R], None),
         ("scaled_sum", [(3, 5), (3,)], [S1, R], [P], None),
@@ -74,6 +75,29 @@ def test_in_place_and_a_backward_op_that_is_called_directly(own):
     x = torch.randn(3, 4)
     assert on_two_ranks(lambda x: own.undeclared_running_sum_(x.clone()), [x], [S1])[0] == [S1]
     assert on_two_ranks(own.undeclared_size_grad, [x, x], [S1, S1])[0] == [S1]
+
+
+def test_a_formula_does_not_speak_for_its_hand_written_backward(own):
+    found, warned = on_two_ranks(own.undeclared_backward, [leaf(3, 4)], [S1])
+    assert (found, ["add `axes` with `split`" in each for each in warned]) == ([S1], [True])
+    x = leaf(3, 4).detach()
+    assert on_two_ranks(own.undeclared_backward_grad, [x, x], [S1, S1]) == ([S1], [])
+
+
+@pytest.mark.parametrize("placements", [[S1, S0], [S0, R], [R, R], [P, R]])
+@pytest.mark.parametrize("shape", [(4,), (1, 4), (3, 4)])
+def test_a_hand_written_backward_of_a_formula_that_broadcasts(own, shape, placements):
+    on_two_ranks(own.broadcast_product, [leaf(3, 4), leaf(*shape)], placements)
+
+
+def test_explain_says_why_an_axis_is_gathered(capsys):
+    call = ["--mesh=2", "--arg=x=8x64:S1"]
+    assert "add `split : n`" in run_cli(capsys, "explain", "undeclared_size", FOLDER, *call)[1]
+
+
+def test_the_test_command_tries_the_backward_of_a_split_op(capfd, ops):
+    flags = ["--ops=wrongly_split_backward", "--devices=cpu", "--dtypes=float64"]
+    assert "`wrongly_split_backward_grad` from x S1" in run_cli(capfd, "test", FOLDER, *flags)[1]
 
 
 def test_the_test_command_says_which_axes_are_safe(capfd, ops):

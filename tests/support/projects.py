@@ -30,16 +30,6 @@ def example(name):
     return module
 
 
-def build_unsharded(package, device):
-    """Compiles the kernels that plain tensors use, and returns their sources."""
-    from opwright.runtime.building import build_kernels
-    from opwright.runtime.library import kernel_sources
-
-    sources = [each for each in kernel_sources(package, device) if not each.op.startswith("_stage")]
-    build_kernels(sources)
-    return sources
-
-
 def write_project(folder, ops, backward=None):
     (folder / "specs").mkdir(parents=True, exist_ok=True)
     for name, text in (("ops", ops), ("backward", backward)):

@@ -83,7 +83,7 @@ def _build(options: Namespace) -> int:
     from opwright.runtime.library import build_all
 
     import_files(project.package, files)
-    count = build_all(project.package, options.device)
+    count = build_all(project.package, options.device, with_stages=not options.no_stages)
     say(f"{project.package}: {count} {options.device} kernel(s) are ready", options)
     return 0
 

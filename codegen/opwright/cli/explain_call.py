@@ -175,5 +175,9 @@ class CallOnMesh:
         yield from self._stages(split, made) if split else ()
         if plan and final:
             yield from self._moves(_output_changes(op, arguments, plan, final, in_place), made)
+        if final and final != plan:
+            tensors = [tensor.name for tensor in op.tensors]
+            advice = book.advice(op.forms[0].torch_name, arguments, tensors, final)
+            yield from (f"It {each}" for each in advice)
         total = self._price(made)
         yield f"Each of the {prod(self.mesh)} ranks sends {total}, at {self.itemsize} an element."

@@ -129,6 +129,7 @@ def _parser() -> ArgumentParser:
     _add_selection(generate, "ops", "devices", "dtypes")
     _add_device(build := _add_project(command("build", "compile ahead of first use")))
     _add_selection(build, "ops", "dtypes")
+    build.add_argument("--no-stages", action="store_true", help="skip what only DTensors need")
     test = _add_project(command("test", "run the tests that the specs imply"))
     _add_selection(test, "ops", "devices", "dtypes")
     _add_wheel(command("wheel", "build a wheel of the library"))

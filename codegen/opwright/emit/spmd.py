@@ -112,7 +112,7 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return LocalOnly()
     if op.formula and op.is_elementwise:
         return _elementwise(op, op.formula)
-    if (rule := op.infer_meta) and rule.axes and not is_backward_of:
+    if (rule := op.infer_meta) and rule.axes and (rule.split or not is_backward_of):
         names = tuple(argument.name for argument in op.arguments)
         keys = rule.sum_over, rule.replicate, rule.addends, rule.split, rule.multipliers
         return FromAxes(str(rule.axes), names, *keys)

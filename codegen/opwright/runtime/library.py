@@ -199,8 +199,9 @@ def kernel_sources(package: str, device: str) -> list[KernelSource]:
     return [sources[device] for sources in _packages[package].kernels if device in sources]
 
 
-def build_all(package: str, device: str) -> int:
-    """Compiles and loads every kernel of a registered package, and returns how many there are."""
-    sources = kernel_sources(package, device)
+def build_all(package: str, device: str, *, with_stages: bool = False) -> int:
+    """Compiles and loads the kernels of a registered package, and returns how many there are."""
+    entries, sources = loaded_ops(package).entries, kernel_sources(package, device)
+    sources = [each for each in sources if with_stages or not entries[each.op].op.is_stage]
     build_kernels(sources)
     return len(sources)

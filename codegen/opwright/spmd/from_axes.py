@@ -13,6 +13,9 @@ from opwright.shapes.plan import Input
 from opwright.spmd.rule import Dims, Layout, Rule, numbered
 from opwright.spmd.specs import TensorSpec
 
+# An op with such an argument works along a dim that its axes cannot name.
+_NAMES_A_DIM = frozenset({"axis", "axes", "dim", "dims"})
+
 
 @dataclass(frozen=True, slots=True)
 class FromAxes:
@@ -132,6 +135,7 @@ def doubts(line: FromAxes, bound: BoundAxes) -> Iterator[tuple[str, str]]:
     outputs = [items for items in bound.outputs if bound.shape(items) is not None]
     # In front, `...` stands for a batch. Elsewhere it may be the pixels of one image.
     is_batch = not any(ELLIPSIS in items[1:] for items in bound.inputs.values())
+    is_batch &= _NAMES_A_DIM.isdisjoint(bound.arguments)
     for axis in (each for each in (ELLIPSIS, *bound.sizes) if each not in line.replicate):
         is_kept, is_summed = any(_has(each, axis) for each in outputs), axis in line.sum_over
         addends = [name for name in line.addends if bound.arguments[name] is not None]

@@ -140,7 +140,7 @@ class Split:
             for value in step.values
         )
         is_wide = 8 in self._call.itemsizes[:1] or any(
-            value.merge in ("mean", "count") for value in step.values
+            value.merge == "mean" or not value.is_float for value in step.values
         )
         return Step("all-reduce", step.mesh_dim, held), 8 if is_wide else 4
 

@@ -1,7 +1,7 @@
 """The lines of a generated package's `_spmd.py`. As in its table, a field is never removed."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, get_args
@@ -11,7 +11,7 @@ from opwright.spmd.elementwise import pointwise
 from opwright.spmd.from_axes import FromAxes, axes_rule, axis_of, bind, doubts
 from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.gradients import Takes, gradient_rule
-from opwright.spmd.rule import Rule, Shard, dims_in, offers_of
+from opwright.spmd.rule import Rule, Shard, dims_in, offers_of, whole
 from opwright.spmd.specs import Plan, TensorSpec, specs_in
 from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
 
@@ -163,24 +163,39 @@ class RuleBook:
                 forward = self.rule(line.op, given, names, trusting=trusting)
                 if forward and not forward.local_attrs:
                     inputs = [given[name] for name in names]
-                    return gradient_rule(forward, inputs, line.takes, line.gives)
+                    rule = gradient_rule(forward, inputs, line.takes, line.gives)
+                    return rule if trusting or not self.is_formula(line.op) else whole(rule)
         return None
 
-    def doubts(
-        self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str]
-    ) -> dict[str, str]:
-        """Return the axes that only a trusting rule splits, with what the spec should say."""
+    def is_formula(self, op: str) -> bool:
+        """Its rule follows from its text, which says nothing of a hand-written backward."""
+        return isinstance(self.lines[op], Elementwise | FromFormula)
+
+    def _doubts(
+        self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str], axes: Set[str]
+    ) -> Iterator[str]:
         match self.lines[op]:
             case FromAxes() as line:
-                return dict(doubts(line, bind(line.axes, line.arguments, arguments, tensors, {})))
+                for axis, hint in doubts(
+                    line, bind(line.axes, line.arguments, arguments, tensors, {})
+                ):
+                    if axis in axes:
+                        yield (
+                            f"runs on the whole axis `{axis}`, as its spec does not say that a "
+                            f"part will do. Under `infer_meta`, {hint}."
+                        )
+            case GradientOf() as line if self.is_formula(line.op):
+                yield (
+                    "runs on the whole tensors, as its spec does not say that parts will do. Under "
+                    "`infer_meta`, add `axes` with `split`, or an `spmd_rule`."
+                )
             case GradientOf() as line:
-                return self.doubts(line.op, *line.forward_arguments(arguments))
-        return {}
+                yield from self._doubts(line.op, *line.forward_arguments(arguments), axes)
 
     def advice(
         self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str], trusting: Plan
-    ) -> dict[str, str]:
-        """Return those of the `doubts` that kept a call from running by its `trusting` plan."""
+    ) -> list[str]:
+        """Return why a call does not run by its `trusting` plan, and what the spec should say."""
         rule = self.rule(op, arguments, tensors, trusting=True)
         assert rule
         sharded = {
@@ -188,4 +203,4 @@ class RuleBook:
             for specs, layout in zip(trusting.inputs, rule.inputs, strict=False)
             for name, _ in offers_of(*zip(specs_in(specs), dims_in(layout), strict=False))
         }
-        return {k: text for k, text in self.doubts(op, arguments, tensors).items() if k in sharded}
+        return list(self._doubts(op, arguments, tensors, sharded))

@@ -23,6 +23,7 @@ class RowValue:
     over: tuple[str, ...]
     #: The earlier values that it is computed from.
     needs: tuple[str, ...] = ()
+    is_float: bool = True
 
 
 @dataclass(frozen=True, slots=True)

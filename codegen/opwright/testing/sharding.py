@@ -140,14 +140,18 @@ def _advice(subject: Subject, line: FromAxes) -> Iterator[str]:
 
 
 def check(subject: Subject) -> str:
-    """Return advice. A backward op's rule follows from the forward's, unless it names one."""
+    """Return advice. A backward op is tried too if it names a rule, or `split` speaks for it."""
     op, book, count = subject.op, subject.book, 0
+    line = book.lines[op.forms[0].torch_name]
+    below = op.backward and book.lines[op.backward.op.forms[0].torch_name]
+    has_split = any(isinstance(each, FromAxes) and each.split for each in (line, below))
     for sample in subject.samples:
         subject.current = sample
         count += len(_simulate(subject, op, sample, book, _RANKS))
-        if op.backward and isinstance(book.lines[op.backward.op.forms[0].torch_name], Named):
+        if op.backward and (
+            isinstance(below, Named) or (has_split and isinstance(below, FromAxes | GradientOf))
+        ):
             _simulate(subject, op.backward.op, _backward_sample(subject, sample), book, _RANKS)
     if not count:
         raise UntestedError("its rule gives no plan")
-    line = book.lines[op.forms[0].torch_name]
     return "\n".join(_advice(subject, line)) if isinstance(line, FromAxes) and not op.views else ""

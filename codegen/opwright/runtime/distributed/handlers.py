@@ -24,6 +24,8 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
     """Whether DTensors are taken apart above autograd, as no backward op has a rule for them."""
     if entry.is_composite or not entry.op.backward:
         return entry.is_composite
+    if book.is_formula(entry.name):
+        return False
     return isinstance(book.lines[entries[entry.op.backward.op].name], GradientOf | Replicated)
 
 

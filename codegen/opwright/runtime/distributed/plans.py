@@ -12,7 +12,7 @@ from opwright.runtime import native
 from opwright.runtime.loaded import LoadedOp
 from opwright.spmd.engine import propagate
 from opwright.spmd.from_formula import FormulaCall, Forward, FromFormula, Split, cheapest_split
-from opwright.spmd.registration import Replicated, RuleBook
+from opwright.spmd.registration import FromAxes, GradientOf, Replicated, RuleBook
 from opwright.spmd.specs import MeshDims, Plan, TensorSpec
 
 #: A call's arguments by name, with a TensorSpec for each tensor.
@@ -70,19 +70,27 @@ class PlanChooser:
             ) from None
         return replace(plan, inputs=[x for i, x in enumerate(plan.inputs) if i not in numbers])
 
-    def by_rule(self, named: Described, mesh: MeshDims, *, differentiable: bool) -> Plans:
-        call = self._entry.name, named, self._tensors
+    def by_rule(
+        self, named: Described, results: Sequence[Any], mesh: MeshDims, *, differentiable: bool
+    ) -> Plans:
+        """`results` are those of the call on meta tensors."""
+        line = self._book.lines[self._entry.name]
         plan_for = partial(self._propagate, named, mesh, differentiable=differentiable)
         # torch's own view ops make a view, and they are right on any shards.
         if not (plan := plan_for(trusting=bool(self._entry.op.views))):
             return self.without_rule()
-        trusting = plan_for(trusting=True) if self._book.doubts(*call) else None
-        if not trusting or trusting == plan:
-            return Plans(plan)
-        for axis, advice in self._book.advice(*call, trusting).items():
-            cause = f"runs on the whole axis `{axis}`, as its spec does not say that a part will do"
-            self._warn_once(f"{cause}. Under `infer_meta`, {advice}.")
-        return Plans(plan, trusting)
+        may_differ = isinstance(line, FromAxes | GradientOf)
+        trusting = plan_for(trusting=True) if may_differ else None
+        plans = Plans(plan) if trusting in (plan, None) else Plans(plan, trusting)
+        if plans.final:
+            for message in self._book.advice(self._entry.name, named, self._tensors, plans.final):
+                self._warn_once(message)
+        if isinstance(line, GradientOf) and self._book.is_formula(line.op):
+            # The gradient of a broadcast input may have the result's shape. Autograd sums it.
+            pairs = zip(plan.outputs, results, strict=True)
+            if any(spec and x is not None and spec.shape != x.shape for spec, x in pairs):
+                return Plans()
+        return plans
 
     def by_formula(
         self,

@@ -92,9 +92,7 @@ class SpreadPlanner:
             raise RuntimeError(f"{self.label} cannot take DTensors on different meshes")
         return first
 
-    def _described(self, arguments: Sequence[Any]) -> Described:
-        results = [each for each in leaves(self._results(arguments, _on_meta)) if each is not None]
-
+    def _described(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> Described:
         def described(tensor: Tensor) -> TensorSpec:
             placements = tensor.placements if isinstance(tensor, DTensor) else ()
             # Integers wrap, so their parts do not add up once they are converted.
@@ -112,9 +110,11 @@ class SpreadPlanner:
     ) -> Plans:
         if isinstance(self._line, Replicated):
             return self._chooser.without_rule()
-        named, shape = self._described(arguments), tuple(mesh.shape)
-        if differentiable or not isinstance(self._line, FromFormula):
-            return self._chooser.by_rule(named, shape, differentiable=differentiable)
+        results = self._results(arguments, _on_meta)
+        named = self._described(arguments, [each for each in leaves(results) if each is not None])
+        shape = tuple(mesh.shape)
+        if not isinstance(self._line, FromFormula):
+            return self._chooser.by_rule(named, results, shape, differentiable=differentiable)
         with torch_internals.outside_tracing():
             metas = map_tensors(_on_meta, list(arguments))
         return self._chooser.by_formula(self._line, named, metas, shape, forward)

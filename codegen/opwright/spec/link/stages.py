@@ -99,8 +99,10 @@ class Stager:
 
     def _row_value(self, stored: Stored) -> RowValue:
         part = self._leaves.parts[stored.name]
-        over = self._frame.ordered(part.over)
-        return RowValue(stored.name, stored.pattern.axes, part.merge, over, self._needs(part.local))
+        over, needs = self._frame.ordered(part.over), self._needs(part.local)
+        return RowValue(
+            stored.name, stored.pattern.axes, part.merge, over, needs, part.kind == Kind.FLOATING
+        )
 
     def _with_stages(self, staging: Staging, shards: Shards) -> Staging | None:
         """None if a stage would pass the limits of an op."""
