@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.testing._internal.distributed import multi_threaded_pg
@@ -31,8 +32,13 @@ def on_threads(shape, function):
         finally:
             dist.destroy_process_group()
 
+    # With a CUDA build and no GPU, the first fake mode leaves torch a pointer into its thread.
+    with FakeTensorMode():
+        pass
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
-    multi_threaded_pg._install_threaded_pg()
+    world = multi_threaded_pg._install_threaded_pg()
+    if not hasattr(world, "comms"):  # torch 2.11 reads it, but has forgotten it here
+        world.comms = []
     try:
         with ThreadPoolExecutor(count) as pool:
             futures = [pool.submit(rank, number) for number in range(count)]
