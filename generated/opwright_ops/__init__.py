@@ -117,7 +117,7 @@ _eager, _traced = _table.register(
 
 
 # ops.yaml: `add`
-def add(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def add(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """The sum of `x` and `y`. For bools, their logical or.
 
     For each element::
@@ -127,6 +127,8 @@ def add(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
     float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_add(out, x, y)
     return (_traced if _compiling() else _eager).add(x, y)
 
 
@@ -137,27 +139,50 @@ def add_(x: Tensor, y: Tensor | complex) -> Tensor:
 
 
 # collective_ops.yaml: `all_gather`
-def all_gather(x: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+def all_gather(
+    x: Tensor,
+    ring_id: int = 0,
+    nranks: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Joins the ranks' `x` along the first dim. Its gradient is a `reduce_scatter`.
 
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float8_e4m3fn, float8_e4m3fnuz,
     float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
     complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_all_gather(out, x, ring_id, nranks)
     return (_traced if _compiling() else _eager).all_gather(x, ring_id, nranks)
 
 
 # collective_backward.yaml: `all_gather_grad`
-def all_gather_grad(x: Tensor, out_grad: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+def all_gather_grad(
+    x: Tensor,
+    out_grad: Tensor,
+    ring_id: int = 0,
+    nranks: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The backward of `all_gather`.
 
     It invokes `collectives:all_gather_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_all_gather_grad(out, x, out_grad, ring_id, nranks)
     return (_traced if _compiling() else _eager).all_gather_grad(x, out_grad, ring_id, nranks)
 
 
 # collective_ops.yaml: `all_reduce`
-def all_reduce(x: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
+def all_reduce(
+    x: Tensor,
+    ring_id: int = 0,
+    reduce_type: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Reduces `x` over the ring. `reduce_type` is 0 sum, 1 max, 2 min, 3 product or 4 average.
 
     The gradient of a sum or an average is the same reduction of the ranks' gradients.
@@ -165,6 +190,8 @@ def all_reduce(x: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
     float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_all_reduce(out, x, ring_id, reduce_type)
     return (_traced if _compiling() else _eager).all_reduce(x, ring_id, reduce_type)
 
 
@@ -175,34 +202,51 @@ def all_reduce_(x: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
 
 
 # collective_backward.yaml: `all_reduce_biased_grad`
-def all_reduce_biased_grad(out_grad: Tensor, ring_id: int) -> tuple[Tensor | None, Tensor | None]:
+def all_reduce_biased_grad(
+    out_grad: Tensor,
+    ring_id: int,
+    *,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
     """The backward of `all_reduce_biased`.
 
     It invokes `collectives:all_reduce_biased_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_all_reduce_biased_grad(out, out_grad, ring_id, -1)
     return (_traced if _compiling() else _eager).all_reduce_biased_grad(out_grad, ring_id, -1)
 
 
 # collective_backward.yaml: `all_reduce_grad`
-def all_reduce_grad(out_grad: Tensor, ring_id: int = 0, reduce_type: int = 0) -> Tensor:
+def all_reduce_grad(
+    out_grad: Tensor,
+    ring_id: int = 0,
+    reduce_type: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The backward of `all_reduce`.
 
     It invokes `collectives:all_reduce_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_all_reduce_grad(out, out_grad, ring_id, reduce_type)
     return (_traced if _compiling() else _eager).all_reduce_grad(out_grad, ring_id, reduce_type)
 
 
 # collective_backward.yaml: `bias_once_grad`
-def bias_once_grad(out_grad: Tensor, ring_id: int) -> Tensor:
+def bias_once_grad(out_grad: Tensor, ring_id: int, *, out: Tensor | None = None) -> Tensor:
     """The backward of `bias_once`.
 
     It invokes `aten::alias`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_bias_once_grad(out, out_grad, ring_id)
     return (_traced if _compiling() else _eager).bias_once_grad(out_grad, ring_id)
 
 
 # ops.yaml: `bitwise_and`
-def bitwise_and(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def bitwise_and(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """The bits that `x` and `y` both have. For bools, the logical and.
 
     For each element::
@@ -211,6 +255,8 @@ def bitwise_and(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 
     Kernels on cpu and cuda: bool, uint8, uint16, uint32, uint64, int8, int16, int32, int64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_bitwise_and(out, x, y)
     return (_traced if _compiling() else _eager).bitwise_and(x, y)
 
 
@@ -221,7 +267,7 @@ def bitwise_and_(x: Tensor, y: Tensor | complex) -> Tensor:
 
 
 # ops.yaml: `bitwise_not`
-def bitwise_not(x: Tensor) -> Tensor:
+def bitwise_not(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Flips every bit. For bools, the logical not.
 
     For each element::
@@ -230,6 +276,8 @@ def bitwise_not(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_bitwise_not(out, x)
     return (_traced if _compiling() else _eager).bitwise_not(x)
 
 
@@ -247,6 +295,8 @@ def c_concat(
     ring_id: int = 0,
     use_calc_stream: bool = True,
     use_model_parallel: bool = True,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Joins the ranks' `x` along the last dim. Its gradient is a `c_split`.
 
@@ -254,20 +304,38 @@ def c_concat(
     float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
     complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_concat(out, x, rank, nranks, ring_id, use_calc_stream, use_model_parallel)
     return (_traced if _compiling() else _eager).c_concat(x, rank, nranks, ring_id, use_calc_stream, use_model_parallel)
 
 
 # collective_backward.yaml: `c_concat_grad`
-def c_concat_grad(out_grad: Tensor, rank: int = 0, nranks: int = 0, ring_id: int = 0) -> Tensor:
+def c_concat_grad(
+    out_grad: Tensor,
+    rank: int = 0,
+    nranks: int = 0,
+    ring_id: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The backward of `c_concat`.
 
     It invokes `c_split`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_concat_grad(out, out_grad, rank, nranks, ring_id)
     return (_traced if _compiling() else _eager).c_concat_grad(out_grad, rank, nranks, ring_id)
 
 
 # collective_ops.yaml: `c_embedding`
-def c_embedding(weight: Tensor, x: Tensor, start_index: int = 0, vocab_size: int = -1) -> Tensor:
+def c_embedding(
+    weight: Tensor,
+    x: Tensor,
+    start_index: int = 0,
+    vocab_size: int = -1,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Looks `x` up in `weight`, which holds the rows of a table from `start_index` on.
 
     Other rows read as zeros, so the ranks' results sum to the whole lookup. An id that is negative,
@@ -275,6 +343,8 @@ def c_embedding(weight: Tensor, x: Tensor, start_index: int = 0, vocab_size: int
 
     It invokes `vocabulary:embedding`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_embedding(out, weight, x, start_index, vocab_size)
     return (_traced if _compiling() else _eager).c_embedding(weight, x, start_index, vocab_size)
 
 
@@ -284,6 +354,8 @@ def c_identity(
     ring_id: int = 0,
     use_calc_stream: bool = True,
     use_model_parallel: bool = True,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """A copy of `x`, whose gradient is summed over the ring. It starts a model-parallel region.
 
@@ -293,6 +365,8 @@ def c_identity(
     float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
     complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_identity(out, x, ring_id, use_calc_stream, use_model_parallel)
     return (_traced if _compiling() else _eager).c_identity(x, ring_id, use_calc_stream, use_model_parallel)
 
 
@@ -308,11 +382,13 @@ def c_identity_(
 
 
 # collective_backward.yaml: `c_identity_grad`
-def c_identity_grad(out_grad: Tensor, ring_id: int = 0) -> Tensor:
+def c_identity_grad(out_grad: Tensor, ring_id: int = 0, *, out: Tensor | None = None) -> Tensor:
     """The backward of `c_identity`.
 
     It invokes `collectives:identity_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_identity_grad(out, out_grad, ring_id)
     return (_traced if _compiling() else _eager).c_identity_grad(out_grad, ring_id)
 
 
@@ -324,6 +400,8 @@ def c_softmax_with_cross_entropy(
     ring_id: int = 0,
     rank: int = 0,
     nranks: int = 0,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """This rank's part of the softmax of `logits` along the last dim, and the whole cross entropy.
 
@@ -331,6 +409,8 @@ def c_softmax_with_cross_entropy(
 
     It invokes `vocabulary:cross_entropy`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_softmax_with_cross_entropy(out, logits, label, ignore_index, ring_id, rank, nranks)
     return (_traced if _compiling() else _eager).c_softmax_with_cross_entropy(logits, label, ignore_index, ring_id, rank, nranks)
 
 
@@ -341,6 +421,8 @@ def c_split(
     nranks: int = 0,
     ring_id: int = 0,
     use_model_parallel: bool = True,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """This rank's part of `x`, along the last dim. Its gradient is a `c_concat`.
 
@@ -348,38 +430,53 @@ def c_split(
     float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16, float32, float64, complex64,
     complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_split(out, x, rank, nranks, ring_id, use_model_parallel)
     return (_traced if _compiling() else _eager).c_split(x, rank, nranks, ring_id, use_model_parallel)
 
 
 # collective_backward.yaml: `c_split_grad`
-def c_split_grad(out_grad: Tensor, rank: int = 0, nranks: int = 0, ring_id: int = 0) -> Tensor:
+def c_split_grad(
+    out_grad: Tensor,
+    rank: int = 0,
+    nranks: int = 0,
+    ring_id: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The backward of `c_split`.
 
     It invokes `c_concat`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_c_split_grad(out, out_grad, rank, nranks, ring_id)
     return (_traced if _compiling() else _eager).c_split_grad(out_grad, rank, nranks, ring_id)
 
 
 # tensor_ops.yaml: `cast`
-def cast(x: Tensor, dtype: _torch.dtype | str) -> Tensor:
+def cast(x: Tensor, dtype: _torch.dtype | str, *, out: Tensor | None = None) -> Tensor:
     """A copy of `x` in another dtype.
 
     It invokes `aten::to.dtype`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_cast(out, x, dtype)
     return (_traced if _compiling() else _eager).cast(x, dtype)
 
 
 # tensor_ops.yaml: `concat`
-def concat(x: Sequence[Tensor], axis: complex = 0) -> Tensor:
+def concat(x: Sequence[Tensor], axis: complex = 0, *, out: Tensor | None = None) -> Tensor:
     """Joins tensors along `axis`.
 
     It invokes `views:concat`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_concat(out, x, axis)
     return (_traced if _compiling() else _eager).concat(x, axis)
 
 
 # ops.yaml: `cos`
-def cos(x: Tensor) -> Tensor:
+def cos(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The cosine of each element.
 
     For each element::
@@ -388,6 +485,8 @@ def cos(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_cos(out, x)
     return (_traced if _compiling() else _eager).cos(x)
 
 
@@ -398,7 +497,13 @@ def cos_(x: Tensor) -> Tensor:
 
 
 # backward.yaml: `cos_double_grad`
-def cos_double_grad(x: Tensor, grad_out: Tensor, grad_x_grad: Tensor) -> tuple[Tensor, Tensor]:
+def cos_double_grad(
+    x: Tensor,
+    grad_out: Tensor,
+    grad_x_grad: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
     """The backward of `cos_grad`.
 
     For each element::
@@ -408,11 +513,13 @@ def cos_double_grad(x: Tensor, grad_out: Tensor, grad_x_grad: Tensor) -> tuple[T
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_cos_double_grad(out, x, grad_out, grad_x_grad, -1)
     return (_traced if _compiling() else _eager).cos_double_grad(x, grad_out, grad_x_grad, -1)
 
 
 # backward.yaml: `cos_grad`
-def cos_grad(x: Tensor, out_grad: Tensor) -> Tensor:
+def cos_grad(x: Tensor, out_grad: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The backward of `cos`.
 
     For each element::
@@ -421,6 +528,8 @@ def cos_grad(x: Tensor, out_grad: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_cos_grad(out, x, out_grad)
     return (_traced if _compiling() else _eager).cos_grad(x, out_grad)
 
 
@@ -433,6 +542,8 @@ def cross_entropy_with_softmax(
     numeric_stable_mode: bool = True,
     ignore_index: int = -100,
     axis: int = -1,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The softmax of `input` along `axis`, and its cross entropy with `label`, with size 1 there.
 
@@ -441,6 +552,8 @@ def cross_entropy_with_softmax(
 
     It invokes `layers:cross_entropy`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_cross_entropy_with_softmax(out, input, label, soft_label, use_softmax, numeric_stable_mode, ignore_index, axis)
     return (_traced if _compiling() else _eager).cross_entropy_with_softmax(input, label, soft_label, use_softmax, numeric_stable_mode, ignore_index, axis)
 
 
@@ -459,7 +572,7 @@ def cross_entropy_with_softmax_(
 
 
 # ops.yaml: `divide`
-def divide(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def divide(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """The true quotient of `x` and `y`. Integers and bools give floats.
 
     For each element::
@@ -468,6 +581,8 @@ def divide(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_divide(out, x, y)
     return (_traced if _compiling() else _eager).divide(x, y)
 
 
@@ -484,6 +599,8 @@ def divide_double_grad(
     grad_out: Tensor,
     grad_x_grad: Tensor | None = None,
     grad_y_grad: Tensor | None = None,
+    *,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The backward of `divide_grad`.
 
@@ -497,6 +614,8 @@ def divide_double_grad(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_divide_double_grad(out, x, y, grad_out, grad_x_grad, grad_y_grad, -1)
     return (_traced if _compiling() else _eager).divide_double_grad(x, y, grad_out, grad_x_grad, grad_y_grad, -1)
 
 
@@ -505,6 +624,8 @@ def divide_grad(
     x: Tensor | complex,
     y: Tensor | complex,
     out_grad: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The backward of `divide`.
 
@@ -515,6 +636,8 @@ def divide_grad(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_divide_grad(out, x, y, out_grad, -1)
     return (_traced if _compiling() else _eager).divide_grad(x, y, out_grad, -1)
 
 
@@ -527,6 +650,8 @@ def dropout(
     mode: str = "upscale_in_train",
     seed: int = 0,
     fix_seed: bool = False,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Zeroes each element with probability `p`.
 
@@ -536,12 +661,19 @@ def dropout(
 
     It invokes `layers:dropout`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_dropout(out, x, seed_tensor, p, is_test, mode, seed, fix_seed)
     _results = (_traced if _compiling() else _eager).dropout(x, seed_tensor, p, is_test, mode, seed, fix_seed)
     return _results[0]
 
 
 # ops.yaml: `elementwise_pow`
-def elementwise_pow(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def elementwise_pow(
+    x: Tensor | complex,
+    y: Tensor | complex,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Raises `x` to the power `y`.
 
     For each element::
@@ -551,22 +683,33 @@ def elementwise_pow(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     Kernels on cpu and cuda: uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64,
     complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_elementwise_pow(out, x, y)
     return (_traced if _compiling() else _eager).elementwise_pow(x, y)
 
 
 # model_ops.yaml: `embedding`
-def embedding(x: Tensor, weight: Tensor, padding_idx: int = -1, sparse: bool = False) -> Tensor:
+def embedding(
+    x: Tensor,
+    weight: Tensor,
+    padding_idx: int = -1,
+    sparse: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The rows of `weight` that `x` names.
 
     The row `padding_idx` reads as zeros and gets no gradient; -1 means that there is none.
 
     It invokes `layers:embedding`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_embedding(out, x, weight, padding_idx, sparse)
     return (_traced if _compiling() else _eager).embedding(x, weight, padding_idx, sparse)
 
 
 # ops.yaml: `equal`
-def equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def equal(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """Whether `x` equals `y`, as bools. NaN equals nothing.
 
     For each element::
@@ -577,6 +720,8 @@ def equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
     float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_equal(out, x, y)
     return (_traced if _compiling() else _eager).equal(x, y)
 
 
@@ -587,7 +732,7 @@ def equal_(x: Tensor, y: Tensor | complex) -> Tensor:
 
 
 # ops.yaml: `exp`
-def exp(x: Tensor) -> Tensor:
+def exp(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The exponential of each element.
 
     For each element::
@@ -596,6 +741,8 @@ def exp(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_exp(out, x)
     return (_traced if _compiling() else _eager).exp(x)
 
 
@@ -626,6 +773,8 @@ def fused_gemm_epilogue(
     trans_x: bool = False,
     trans_y: bool = False,
     activation: str = "none",
+    *,
+    out: tuple[Tensor, Tensor | None] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`activation(x @ y + bias)`, where `activation` is "none", "relu" or "gelu".
 
@@ -633,6 +782,8 @@ def fused_gemm_epilogue(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_fused_gemm_epilogue(out, x, y, bias, trans_x, trans_y, activation)
     return (_traced if _compiling() else _eager).fused_gemm_epilogue(x, y, bias, trans_x, trans_y, activation)
 
 
@@ -646,11 +797,15 @@ def fused_gemm_epilogue_grad(
     trans_x: bool,
     trans_y: bool,
     activation: str,
+    *,
+    out: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The backward of `fused_gemm_epilogue`.
 
     It invokes `products:gemm_epilogue_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_fused_gemm_epilogue_grad(out, x, y, reserve_space, out_grad, reserve_space_grad, trans_x, trans_y, activation, -1)
     return (_traced if _compiling() else _eager).fused_gemm_epilogue_grad(x, y, reserve_space, out_grad, reserve_space_grad, trans_x, trans_y, activation, -1)
 
 
@@ -665,6 +820,8 @@ def fused_rotary_position_embedding(
     use_neox_rotary_style: bool = True,
     time_major: bool = False,
     rotary_emb_base: float = 10000.0,
+    *,
+    out: tuple[Tensor, Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Rotates `q`, and `k` and `v` if they are given, by angles that depend on the position.
 
@@ -677,6 +834,8 @@ def fused_rotary_position_embedding(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_fused_rotary_position_embedding(out, q, k, v, sin, cos, position_ids, use_neox_rotary_style, time_major, rotary_emb_base)
     return (_traced if _compiling() else _eager).fused_rotary_position_embedding(q, k, v, sin, cos, position_ids, use_neox_rotary_style, time_major, rotary_emb_base)
 
 
@@ -691,16 +850,20 @@ def fused_rotary_position_embedding_grad(
     use_neox_rotary_style: bool,
     time_major: bool,
     rotary_emb_base: float,
+    *,
+    out: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The backward of `fused_rotary_position_embedding`.
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_fused_rotary_position_embedding_grad(out, sin, cos, position_ids, out_q_grad, out_k_grad, out_v_grad, use_neox_rotary_style, time_major, rotary_emb_base, -1)
     return (_traced if _compiling() else _eager).fused_rotary_position_embedding_grad(sin, cos, position_ids, out_q_grad, out_k_grad, out_v_grad, use_neox_rotary_style, time_major, rotary_emb_base, -1)
 
 
 # ops.yaml: `gelu`
-def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+def gelu(x: Tensor, approximate: bool = False, *, out: Tensor | None = None) -> Tensor:
     """The Gaussian error linear unit, or with `approximate` its tanh approximation.
 
     For each element::
@@ -711,6 +874,8 @@ def gelu(x: Tensor, approximate: bool = False) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_gelu(out, x, approximate)
     return (_traced if _compiling() else _eager).gelu(x, approximate)
 
 
@@ -721,6 +886,8 @@ def layer_norm(
     bias: Tensor | None = None,
     epsilon: float = 1e-05,
     begin_norm_axis: int = 1,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Normalises over the dims from `begin_norm_axis` on, then applies `scale` and `bias`.
 
@@ -728,6 +895,8 @@ def layer_norm(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_layer_norm(out, x, scale, bias, epsilon, begin_norm_axis)
     _results = (_traced if _compiling() else _eager).layer_norm(x, scale, bias, epsilon, begin_norm_axis)
     return _results[0]
 
@@ -742,16 +911,27 @@ def layer_norm_grad(
     out_grad: Tensor,
     epsilon: float = 1e-05,
     begin_norm_axis: int = 1,
+    *,
+    out: tuple[Tensor | None, Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The backward of `layer_norm`.
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_layer_norm_grad(out, x, scale, bias, mean, variance, out_grad, epsilon, begin_norm_axis, -1)
     return (_traced if _compiling() else _eager).layer_norm_grad(x, scale, bias, mean, variance, out_grad, epsilon, begin_norm_axis, -1)
 
 
 # model_ops.yaml: `matmul`
-def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+def matmul(
+    x: Tensor,
+    y: Tensor,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The matrix product, as `torch.matmul` has it.
 
     A transpose swaps the last two dims of its operand, and leaves a vector as it is.
@@ -760,6 +940,8 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     complex64, complex128. Kernels on cuda: float16, bfloat16, float32, float64, complex64,
     complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_matmul(out, x, y, transpose_x, transpose_y)
     return (_traced if _compiling() else _eager).matmul(x, y, transpose_x, transpose_y)
 
 
@@ -770,34 +952,54 @@ def matmul_grad(
     out_grad: Tensor,
     transpose_x: bool = False,
     transpose_y: bool = False,
+    *,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The backward of `matmul`.
 
     It invokes `products:matmul_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_matmul_grad(out, x, y, out_grad, transpose_x, transpose_y, -1)
     return (_traced if _compiling() else _eager).matmul_grad(x, y, out_grad, transpose_x, transpose_y, -1)
 
 
 # tensor_ops.yaml: `max`
-def max(x: Tensor, axis: Sequence[int] | int = (), keepdim: bool = False) -> Tensor:
+def max(
+    x: Tensor,
+    axis: Sequence[int] | int = (),
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The largest value over `axis`, or over all dims if it is empty. Ties share the gradient.
 
     It invokes `aten::amax`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_max(out, x, axis, keepdim)
     return (_traced if _compiling() else _eager).max(x, axis, keepdim)
 
 
 # tensor_ops.yaml: `mean`
-def mean(x: Tensor, axis: Sequence[int] | int = (), keepdim: bool = False) -> Tensor:
+def mean(
+    x: Tensor,
+    axis: Sequence[int] | int = (),
+    keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The mean over `axis`, or over all dims if it is empty.
 
     It invokes `aten::mean.dim`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_mean(out, x, axis, keepdim)
     return (_traced if _compiling() else _eager).mean(x, axis, keepdim)
 
 
 # collective_ops.yaml: `mp_allreduce_sum`
-def mp_allreduce_sum(x: Tensor, ring_id: int = 0) -> Tensor:
+def mp_allreduce_sum(x: Tensor, ring_id: int = 0, *, out: Tensor | None = None) -> Tensor:
     """The sum of `x` over the ring. It ends a model-parallel region.
 
     Every rank goes on with the same computation, so its gradient is the identity.
@@ -806,6 +1008,8 @@ def mp_allreduce_sum(x: Tensor, ring_id: int = 0) -> Tensor:
     int64, float16, bfloat16 if (nccl >= 2.10 and cuda >= 11.0) or hip, float32, float64. Kernels on
     xpu: int32, float16, float32.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_mp_allreduce_sum(out, x, ring_id)
     return (_traced if _compiling() else _eager).mp_allreduce_sum(x, ring_id)
 
 
@@ -816,16 +1020,23 @@ def mp_allreduce_sum_(x: Tensor, ring_id: int = 0) -> Tensor:
 
 
 # collective_backward.yaml: `mp_allreduce_sum_grad`
-def mp_allreduce_sum_grad(out_grad: Tensor, ring_id: int = 0) -> Tensor:
+def mp_allreduce_sum_grad(
+    out_grad: Tensor,
+    ring_id: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The backward of `mp_allreduce_sum`.
 
     It invokes `c_identity`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_mp_allreduce_sum_grad(out, out_grad, ring_id)
     return (_traced if _compiling() else _eager).mp_allreduce_sum_grad(out_grad, ring_id)
 
 
 # ops.yaml: `multiply`
-def multiply(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def multiply(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """The product of `x` and `y`. For bools, their logical and.
 
     For each element::
@@ -836,6 +1047,8 @@ def multiply(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
     float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_multiply(out, x, y)
     return (_traced if _compiling() else _eager).multiply(x, y)
 
 
@@ -854,6 +1067,8 @@ def normalise_rows_grad(
     variance: Tensor,
     out_grad: Tensor,
     epsilon: float,
+    *,
+    out: tuple[Tensor, Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The backward of `normalise_rows`.
 
@@ -868,11 +1083,13 @@ def normalise_rows_grad(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_normalise_rows_grad(out, x, scale, bias, centre, variance, out_grad, epsilon, -1)
     return (_traced if _compiling() else _eager).normalise_rows_grad(x, scale, bias, centre, variance, out_grad, epsilon, -1)
 
 
 # ops.yaml: `not_equal`
-def not_equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def not_equal(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """Whether `x` differs from `y`, as bools. NaN differs from everything.
 
     For each element::
@@ -883,6 +1100,8 @@ def not_equal(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
     float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_not_equal(out, x, y)
     return (_traced if _compiling() else _eager).not_equal(x, y)
 
 
@@ -893,12 +1112,20 @@ def not_equal_(x: Tensor, y: Tensor | complex) -> Tensor:
 
 
 # collective_ops.yaml: `reduce_scatter`
-def reduce_scatter(x: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+def reduce_scatter(
+    x: Tensor,
+    ring_id: int = 0,
+    nranks: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """This rank's part, along the first dim, of the sum of `x`. Its gradient is an `all_gather`.
 
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
     float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_reduce_scatter(out, x, ring_id, nranks)
     return (_traced if _compiling() else _eager).reduce_scatter(x, ring_id, nranks)
 
 
@@ -907,25 +1134,37 @@ def reduce_scatter_biased_grad(
     out_grad: Tensor,
     ring_id: int,
     nranks: int,
+    *,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The backward of `reduce_scatter_biased`.
 
     It invokes `collectives:reduce_scatter_biased_grad`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_reduce_scatter_biased_grad(out, out_grad, ring_id, nranks, -1)
     return (_traced if _compiling() else _eager).reduce_scatter_biased_grad(out_grad, ring_id, nranks, -1)
 
 
 # collective_backward.yaml: `reduce_scatter_grad`
-def reduce_scatter_grad(out_grad: Tensor, ring_id: int = 0, nranks: int = 0) -> Tensor:
+def reduce_scatter_grad(
+    out_grad: Tensor,
+    ring_id: int = 0,
+    nranks: int = 0,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The backward of `reduce_scatter`.
 
     It invokes `all_gather`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_reduce_scatter_grad(out, out_grad, ring_id, nranks)
     return (_traced if _compiling() else _eager).reduce_scatter_grad(out_grad, ring_id, nranks)
 
 
 # ops.yaml: `relu`
-def relu(x: Tensor) -> Tensor:
+def relu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The rectified linear unit. NaN stays NaN.
 
     For each element::
@@ -934,6 +1173,8 @@ def relu(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_relu(out, x)
     return (_traced if _compiling() else _eager).relu(x)
 
 
@@ -966,7 +1207,13 @@ def reshape(x: Tensor, shape: Sequence[int] | int) -> Tensor:
 
 
 # model_ops.yaml: `rms_norm`
-def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-06) -> Tensor:
+def rms_norm(
+    x: Tensor,
+    scale: Tensor,
+    epsilon: float = 1e-06,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Divides each row by its root mean square, and multiplies it by `scale`.
 
     Beside a half `x`, `scale` may be float32. The result has the dtype of `x`.
@@ -978,6 +1225,8 @@ def rms_norm(x: Tensor, scale: Tensor, epsilon: float = 1e-06) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_rms_norm(out, x, scale, epsilon)
     _results = (_traced if _compiling() else _eager).rms_norm(x, scale, epsilon)
     return _results[0]
 
@@ -988,6 +1237,8 @@ def rms_norm_grad(
     scale: Tensor,
     inv_var: Tensor,
     out_grad: Tensor,
+    *,
+    out: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     """The backward of `rms_norm`.
 
@@ -999,11 +1250,13 @@ def rms_norm_grad(
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_rms_norm_grad(out, x, scale, inv_var, out_grad, -1)
     return (_traced if _compiling() else _eager).rms_norm_grad(x, scale, inv_var, out_grad, -1)
 
 
 # ops.yaml: `rsqrt`
-def rsqrt(x: Tensor) -> Tensor:
+def rsqrt(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The reciprocal of the square root of each element.
 
     For each element::
@@ -1012,6 +1265,8 @@ def rsqrt(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_rsqrt(out, x)
     return (_traced if _compiling() else _eager).rsqrt(x)
 
 
@@ -1040,6 +1295,8 @@ def scale(
     scale: complex = 1.0,
     bias: complex = 0.0,
     bias_after_scale: bool = True,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Multiplies by `scale`, and adds `bias` after that or before it.
 
@@ -1050,6 +1307,8 @@ def scale(
     Kernels on cpu and cuda: bool, uint8, int8, int16, int32, int64, float16, bfloat16, float32,
     float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_scale(out, x, scale, bias, bias_after_scale)
     return (_traced if _compiling() else _eager).scale(x, scale, bias, bias_after_scale)
 
 
@@ -1065,7 +1324,7 @@ def scale_(
 
 
 # ops.yaml: `silu`
-def silu(x: Tensor) -> Tensor:
+def silu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The sigmoid linear unit.
 
     For each element::
@@ -1074,11 +1333,13 @@ def silu(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_silu(out, x)
     return (_traced if _compiling() else _eager).silu(x)
 
 
 # ops.yaml: `sin`
-def sin(x: Tensor) -> Tensor:
+def sin(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The sine of each element.
 
     For each element::
@@ -1087,6 +1348,8 @@ def sin(x: Tensor) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64, complex64, complex128.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_sin(out, x)
     return (_traced if _compiling() else _eager).sin(x)
 
 
@@ -1115,11 +1378,13 @@ def slice(
 
 
 # model_ops.yaml: `softmax`
-def softmax(x: Tensor, axis: int = -1) -> Tensor:
+def softmax(x: Tensor, axis: int = -1, *, out: Tensor | None = None) -> Tensor:
     """The softmax along `axis`.
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_softmax(out, x, axis)
     return (_traced if _compiling() else _eager).softmax(x, axis)
 
 
@@ -1197,7 +1462,7 @@ def split_with_num(x: Tensor, num: int, axis: complex = 0) -> list[Tensor]:
 
 
 # ops.yaml: `subtract`
-def subtract(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def subtract(x: Tensor | complex, y: Tensor | complex, *, out: Tensor | None = None) -> Tensor:
     """The difference of `x` and `y`.
 
     For each element::
@@ -1207,6 +1472,8 @@ def subtract(x: Tensor | complex, y: Tensor | complex) -> Tensor:
     Kernels on cpu and cuda: uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64,
     complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_subtract(out, x, y)
     return (_traced if _compiling() else _eager).subtract(x, y)
 
 
@@ -1222,29 +1489,43 @@ def sum(
     axis: Sequence[int] | int = (),
     dtype: _torch.dtype | str | None = None,
     keepdim: bool = False,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `axis`, or over all dims if it is empty. Integers and bools give int64.
 
     It invokes `aten::sum.dim_IntList`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_sum(out, x, axis, dtype, keepdim)
     return (_traced if _compiling() else _eager).sum(x, axis, dtype, keepdim)
 
 
 # model_ops.yaml: `swiglu`
-def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
+def swiglu(x: Tensor, y: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """`silu(x) * y`. With no `y`, the two halves of the last dim of `x` take their places.
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_swiglu(out, x, y)
     return (_traced if _compiling() else _eager).swiglu(x, y)
 
 
 # model_backward.yaml: `swiglu_grad`
-def swiglu_grad(x: Tensor, y: Tensor | None, out_grad: Tensor) -> tuple[Tensor, Tensor | None]:
+def swiglu_grad(
+    x: Tensor,
+    y: Tensor | None,
+    out_grad: Tensor,
+    *,
+    out: tuple[Tensor, Tensor | None] | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """The backward of `swiglu`.
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_swiglu_grad(out, x, y, out_grad, -1)
     return (_traced if _compiling() else _eager).swiglu_grad(x, y, out_grad, -1)
 
 
@@ -1258,7 +1539,13 @@ def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
 
 
 # ops.yaml: `where`
-def where(condition: Tensor, x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def where(
+    condition: Tensor,
+    x: Tensor | complex,
+    y: Tensor | complex,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """Takes `x` where `condition` holds, and `y` elsewhere.
 
     For each element::
@@ -1269,6 +1556,8 @@ def where(condition: Tensor, x: Tensor | complex, y: Tensor | complex) -> Tensor
     float8_e4m3fn, float8_e4m3fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu, float16, bfloat16,
     float32, float64, complex32, complex64, complex128, bcomplex32 if torch >= 2.14.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_where(out, condition, x, y)
     return (_traced if _compiling() else _eager).where(condition, x, y)
 
 

@@ -3,10 +3,11 @@
 
 from opwright.spmd.registration import (
     Elementwise, FromAxes, FromFormula, GradientOf, IndexCheck, InPlaceOf, Invoked, LocalOnly,
-    Named, Replicated, Result, RowValue, Sharding, Stage, Staging,
+    Named, OverLists, Replicated, Result, RowValue, Sharding, Stage, Staging,
 )
 
 RULES: dict[str, Sharding] = {
+    "_writing_softmax": InPlaceOf("softmax"),
     "add": Elementwise(linear=((0, 1),)),
     "add_": InPlaceOf("add"),
     "add_double_grad": Elementwise(linear=((3, 4),), unread=(0, 1, 2)),

@@ -2712,6 +2712,7 @@ OPS = (
         schemas=(
             "softmax(Tensor x, SymInt axis=-1) -> Tensor",
             "softmax_(Tensor(a!) x, SymInt axis=-1) -> Tensor(a!)",
+            "_writing_softmax(Tensor(a!) x, SymInt axis=-1) -> ()",
         ),
         kernel=HandWritten(
             dtypes={

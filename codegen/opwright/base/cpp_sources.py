@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from opwright.base.build_options import BuildOptions
@@ -12,11 +12,26 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:[^"\\\n]|\\.)*"', re.DO
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n]+)[">]', re.MULTILINE)
 
 
+def _code(text: str) -> str:
+    return _COMMENT_OR_STRING.sub(lambda match: "\n" * match[0].count("\n"), text)
+
+
 def line_of_function(text: str, name: str) -> int | None:
     """The first line that declares a function of this name."""
-    code = _COMMENT_OR_STRING.sub(lambda match: "\n" * match[0].count("\n"), text)
-    found = re.search(rf"\bvoid\s+(?:\w+::)*({name})\s*\(", code)
+    found = re.search(rf"\bvoid\s+(?:\w+::)*({name})\s*\(", code := _code(text))
     return code.count("\n", 0, found.start(1)) + 1 if found else None
+
+
+def defines_function(text: str, name: str) -> bool:
+    """Whether it has the body of a function of this name, in any namespace."""
+    parameters = r"\((?:[^;{}()]|\([^;{}()]*\))*\)"
+    return name in text and bool(
+        re.search(rf"\b{name}\s*{parameters}[\w\s:<>,&-]*\{{", _code(text))
+    )
+
+
+def mentions(text: str, word: str) -> bool:
+    return word in text and bool(re.search(rf"\b{word}\b", _code(text)))
 
 
 def includes(text: str) -> list[tuple[str, bool]]:
@@ -66,7 +81,10 @@ class ProjectFiles:
 
     def of_kernel(self, file: str, device: str) -> list[Path]:
         """`file`, the device's extra `sources`, and all that those include."""
-        waiting = [self.path(name) for name in (file, *self.options(device).sources)]
+        return self.with_includes([file, *self.options(device).sources], device)
+
+    def with_includes(self, files: Sequence[str], device: str) -> list[Path]:
+        waiting = list(map(self.path, files))
         found = dict.fromkeys(waiting)
         while waiting:
             path = waiting.pop()

@@ -33,6 +33,16 @@ def batched_name(name: str) -> str:
     return f"_vmapped_{name}"
 
 
+def writing_name(name: str) -> str:
+    """The name of the op that `torch.compile` traces in place of a hand-written in-place form."""
+    return f"_writing_{name}"
+
+
+def buffered_name(name: str) -> str:
+    """The name of the function that a wrapper calls if it is given `out=`."""
+    return f"_buffered_{name}"
+
+
 def unused_name(name: str, taken: Container[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:

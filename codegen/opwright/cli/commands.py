@@ -55,6 +55,13 @@ def _init(options: Namespace) -> int:
     return 0
 
 
+def _import(options: Namespace) -> int:
+    from opwright.cli.importing import import_specs
+
+    print(import_specs(options.namespace, options.module, options.library, options.ops), end="")
+    return 0
+
+
 def _check(options: Namespace) -> int:
     _files(_project(options), options)
     return 0
@@ -150,6 +157,7 @@ BY_NAME: dict[str, Callable[[Namespace], int]] = {
     "doctor": lambda _: doctor(),
     "explain": _explain,
     "generate": _generate,
+    "import": _import,
     "init": _init,
     "measure": _measure,
     "schema": _schema,

@@ -17,13 +17,14 @@ from opwright.spmd.registration import FromFormula, RuleBook, Sharding
 
 def _description(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
     yield from (f"schema    {schema}" for schema in schemas(op))
-    kernel = op.hand_written
+    kernel = (op.item or op).hand_written
     yield from (f"formula   {line}" for line in formula_lines(op))
     if op.invoke:
         yield f"invokes   {op.invoke.target.value}"
-    for device, dtypes in op.kernel.dtypes.items():
+    for device, dtypes in (op.item or op).kernel.dtypes.items():
         source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
-        yield f"{device:<9} {source}{', '.join(map(str, dtypes))}"
+        listed = "any dtype" if kernel and kernel.takes_any_dtype else ", ".join(map(str, dtypes))
+        yield f"{device:<9} {source}{listed}"
     yield f"backward  {backward_of(op)}"
     yield f"sharding  {summary(rules[op.forms[0].torch_name])}"
 
@@ -55,10 +56,10 @@ def explain(project: Project, name: str, call: CallOnMesh | None, itemsize: int)
     if name not in ops:
         raise OpwrightError(f"`{name}` is not an op; {suggest(name, ops)}")
     rules = shardings(library)
-    lines = [*_description(ops[name], rules), *schedule_lines(ops[name], itemsize)]
-    lines += _on_shards(ops[name], rules)
+    op = ops[name].item or ops[name]
+    lines = [*_description(ops[name], rules), *schedule_lines(op, itemsize), *_on_shards(op, rules)]
     if call:
         book = RuleBook(rules, _function_finder(project))
         in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)
-        lines += ["", *call.lines(ops[name], book, in_place)]
+        lines += ["", *call.lines(op, book, in_place)]
     return "\n".join(lines)

@@ -67,6 +67,14 @@ def _add_init(command: ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="hatchling", help="(default: %(default)s)")
 
 
+def _add_import(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("namespace", metavar="NAMESPACE", help="its name under torch.ops")
+    add("--module", action="append", default=[], help="import it first (default: NAMESPACE)")
+    add("--library", action="append", default=[], metavar="FILE", help="load this .so first")
+    _add_selection(command, "ops")
+
+
 def _add_cache(command: ArgumentParser) -> None:
     add = command.add_argument
     add("action", nargs="?", choices=("list", "prune"), default="list")
@@ -121,6 +129,7 @@ def _parser() -> ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     _add_init(command("init", "start a library"))
+    _add_import(command("import", "print specs for ops that are already registered"))
     _add_project(command("check", "report every problem in the specs"))
     generate = _add_project(command("generate", "write the package"))
     generate.add_argument(

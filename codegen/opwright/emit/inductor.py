@@ -185,12 +185,12 @@ class _Function:
         yield f"on: {'TracingAxes' if self._typer.frame else 'Tracing'}"
         for each in self._op.arguments:
             if each.is_tensor:
-                type_ = "Tensor" + " | None" * each.optional
+                type_ = "Tensor"
             elif each.name in kinds:
                 type_ = _NUMBER_TYPES[self._typer.kind if (k := kinds[each.name]) is None else k]
             else:
                 type_ = "object"
-            yield f"{self._names[each.name]}: {type_}"
+            yield f"{self._names[each.name]}: {type_}{' | None' * each.optional}"
 
     def _opening(self) -> Iterator[str]:
         yield from (
@@ -202,6 +202,9 @@ class _Function:
                 name, kind = self._names[each.name], self._typer.tensor_kind(each.name)
                 yield f"{name} = {_TO_TENSOR[kind]}(0) if {name} is None else {name}"
         attributes = self._op.formula.attributes if self._op.formula else {}
+        for each in self._op.arguments:
+            if each.optional and each.name in attributes:
+                yield "{0} = 0 if {0} is None else {0}".format(self._names[each.name])
         for node in sorted(self._computed, key=lambda node: node.name):
             if attributes[node.name] in (None, Kind.INTEGER):
                 name, type_ = self._names[node.name], _NUMBER_TYPES[self._typer.kind_of(node)]

@@ -44,7 +44,7 @@ def _mapping(mapping: LegacyMapping) -> MappingView:
     is_whole = not (kernel and kernel.param)
     arguments = [_argument(a, is_whole or a.argument.name in passed) for a in mapping.arguments]
     # An op that has only an in-place wrapper updates its state, as an optimiser does.
-    form = op.forms[-1] if op.name.endswith("_") else op.forms[0]
+    form = op.forms[1] if op.inplace and op.name.endswith("_") else op.invoked_form
     return MappingView(
         origin(op),
         python_literal(mapping.type),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from opwright.base.build_options import BuildOptions
 from opwright.emit.cpp.formulas import header_view, source_view
-from opwright.emit.cpp.functions import function_view
+from opwright.emit.cpp.functions import function_view, launcher_view
 from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
 from opwright.emit.cpp.tensor_formulas import tensor_source_view
 from opwright.emit.inductor import inductor_view
@@ -21,6 +21,8 @@ def _kernel_files(op: Op) -> dict[str, str]:
     if op.formula and not op.is_elementwise:
         views = {path: tensor_source_view(op, device) for device, path in paths.items()}
         return {path: render("tensor_formula.cpp", view) for path, view in views.items()}
+    if op.hand_written and op.hand_written.is_launcher:
+        return {path: render("launcher.cpp", launcher_view(op, at)) for at, path in paths.items()}
     kind, view = ("formula", source_view) if op.formula else ("function", function_view)
     files = {}
     for device, path in paths.items():

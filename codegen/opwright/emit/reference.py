@@ -37,7 +37,9 @@ _GROUPS = ("integer", "floating", "complex", "float8")
 def _cell(op: Op, device: str) -> str:
     if op.invoke:
         return "as it invokes"
-    names = list(map(str, op.kernel.dtypes.get(device, ())))
+    if op.hand_written and op.hand_written.takes_any_dtype and device in op.kernel.dtypes:
+        return "as its launcher"
+    names = list(map(str, (op.item or op).kernel.dtypes.get(device, ())))
     for group in _GROUPS:
         if set(members := GROUPS[group]) <= set(names):
             names = list(dict.fromkeys(group if each in members else each for each in names))
@@ -45,12 +47,13 @@ def _cell(op: Op, device: str) -> str:
 
 
 def backward_of(op: Op, spelt: Callable[[str], str] = str) -> str:
-    below = " -> ".join(spelt(each.name) for each in list(chain(op))[-2::-1])
+    below = " -> ".join(spelt(each.name) for each in list(chain(op.item or op))[-2::-1])
     return below or ("follows what it invokes" if op.invoke else "none")
 
 
 def formula_lines(op: Op) -> Iterator[str]:
-    texts = dict.fromkeys(each.text for each in op.formula.formulas.values()) if op.formula else {}
+    kernel = (op.item or op).formula
+    texts = dict.fromkeys(each.text for each in kernel.formulas.values()) if kernel else {}
     return (line for text in texts for line in text.splitlines())
 
 
@@ -59,7 +62,7 @@ def _blocks(op: Op) -> Iterator[str]:
     yield code_block("\n".join(signatures), "python")
     if op.doc:
         yield paragraphs(op.doc)
-    if op.formula:
+    if op.formula or op.item:
         yield code_block("\n".join(formula_lines(op)))
 
 
@@ -67,7 +70,9 @@ def reference_view(library: Library, package: str) -> ReferenceView:
     ops = sorted(
         (op for op in library.ops if op.public and not op.is_backward), key=lambda op: op.name
     )
-    devices = tuple(each for each in PYTHON_DEVICES if any(each in op.kernel.dtypes for op in ops))
+    devices = tuple(
+        each for each in PYTHON_DEVICES if any(each in (o.item or o).kernel.dtypes for o in ops)
+    )
     lines = shardings(library)
     views = (
         OpView(

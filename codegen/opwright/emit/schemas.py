@@ -49,12 +49,13 @@ def _literal(value: Value) -> str | None:
 
 
 def _default(argument: Argument) -> str | None:
-    if argument.optional:
+    default = argument.default
+    if argument.optional and (
+        default is None or (isinstance(default, Symbol) and not default.name)
+    ):
         return "None"
     is_unspelt = argument.type.is_list and argument.type.family in (Family.STRING, Family.NUMBER)
-    if argument.default is None or is_unspelt:
-        return None
-    return _literal(argument.default)
+    return None if default is None or is_unspelt else _literal(default)
 
 
 def defaulted_tail(defaults: list[str | None]) -> list[str | None]:
@@ -115,6 +116,7 @@ def _schema(op: Op, form: Form, numbers: Set[str]) -> str:
     returns = [
         _type(output.type, may_be_none(op, form, output), output_aliases.get(output.name, ""))
         for output in op.outputs
+        if not (form.is_writing and output.name in op.inplace)
     ]
     name = form.torch_name
     if numbers:

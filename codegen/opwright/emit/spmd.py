@@ -21,6 +21,7 @@ from opwright.spmd.registration import (
     Invoked,
     LocalOnly,
     Named,
+    OverLists,
     Replicated,
     Sharding,
 )
@@ -104,7 +105,9 @@ def _gradient_of(op: Op, backward: Backward) -> Sharding:
 
 
 def _own(op: Op, is_backward_of: bool) -> Sharding | None:
-    if op.spmd_rule == REPLICATED:
+    if op.item:
+        return OverLists(op.item.forms[0].torch_name)
+    if op.spmd_rule == REPLICATED or (op.infer_meta and op.infer_meta.dynamic):
         return Replicated(asked=True)
     if op.spmd_rule:
         return Invoked() if op.spmd_rule == INVOKED else Named(op.spmd_rule)

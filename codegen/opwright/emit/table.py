@@ -1,6 +1,6 @@
 """The view of a package's `_table.py`, which tells the runtime about each op."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 
 from opwright.base.build_options import BuildOptions
@@ -164,6 +164,7 @@ def _formula_part(op: Op, kernel: FormulaKernel) -> Part:
                 cost=_cost(kernel.programs.values()),
                 tests=tuple((python_name(name), text) for name, text in passed.tests),
                 models=tuple(map(python_name, passed.models)),
+                optional_attributes=tuple(map(python_name, passed.optional)),
                 unpromoted=argument_names(op, kernel.unpromoted),
                 overwrites=_overwrites(op, kernel),
             ),
@@ -186,12 +187,16 @@ def _param(operands: Iterable[Operand]) -> str:
 def _call(call: Invocation, ops: Mapping[str, Op]) -> str:
     target = call.target.value
     if call.is_library_op:
-        target = ops[target].forms[0].torch_name
+        target = ops[target].invoked_form.torch_name
     parts = [python_literal(target), _param(call.arguments)]
     if call.keywords:
         pairs = (f'"{name.value}": {_operand(value)}' for name, value in call.keywords)
         parts.append(f"keywords={{{', '.join(pairs)}}}")
     return f"Invoke({', '.join([*parts, *options(results=call.results)])})"
+
+
+def _indices(op: Op, outputs: Container[str]) -> tuple[int, ...]:
+    return tuple(index for index, each in enumerate(op.outputs) if each.name in outputs)
 
 
 def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Part:
@@ -211,7 +216,10 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
                 promoted=argument_names(op, set(kernel.promoted) - typed.keys()),
                 fixed_dtype=kernel.fixed_dtype,
                 strided=argument_names(op, kernel.strided) if kernel.files else (),
+                strided_outputs=_indices(op, kernel.strided),
                 unread=argument_names(op, kernel.unread),
+                is_launcher=kernel.is_launcher,
+                takes_any_dtype=kernel.takes_any_dtype,
                 python_in_place=kernel.python_in_place,
                 replay=kernel.replay,
                 installed=kernel.installed,
@@ -232,7 +240,7 @@ def _shapes_part(op: Op, rule: InferMeta) -> Part:
         (
             *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
             *options(axes=rule.axes and str(rule.axes), func=rule.func),
-            *options(sizes=dict(rule.sizes), filled=rule.filled),
+            *options(sizes=dict(rule.sizes), filled=rule.filled, dynamic=rule.dynamic),
             *[f"param={_param(rule.param)}"] * (rule.axes is None),
         ),
     )
@@ -250,14 +258,13 @@ def _parts(op: Op, ops: Mapping[str, Op]) -> Iterator[Part]:
 
 
 def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryView:
-    def indices(names: Iterable[str]) -> tuple[int, ...]:
-        return tuple(index for index, each in enumerate(op.outputs) if each.name in set(names))
-
     own = options(
         is_backward=op.is_backward,
         output_mask=op.output_mask,
-        intermediates=indices(op.intermediates),
-        views=indices(op.views),
+        intermediates=_indices(op, op.intermediates),
+        views=_indices(op, op.views),
+        mutates=tuple(map(python_name, op.mutates)),
+        item=op.item and op.item.name,
         autocast="" if op.autocast == "off" else op.autocast,
         side_effects=op.has_side_effects,
         uncapturable=not op.capturable,

@@ -1,10 +1,10 @@
 """The view of a package's `__init__.py`."""
 
 import textwrap
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
 
-from opwright.base.names import python_name
+from opwright.base.names import buffered_name, python_name
 from opwright.emit.schemas import defaulted_tail, may_be_none, number_sets
 from opwright.emit.text import docstring_lines, origin, python_literal
 from opwright.formula.kernel import FormulaKernel
@@ -74,15 +74,29 @@ def _returns(op: Op, form: Form, spell: _Spelling) -> str:
         + " | None" * may_be_none(op, form, output)
         for output in (op.outputs[index] for index in op.visible_outputs)
     ]
+    if not results:
+        return "None"
     return results[0] if len(results) == 1 else f"{spell('tuple')}[{', '.join(results)}]"
 
 
-def _body(op: Op, form: Form) -> tuple[str, ...]:
+def _takes_out(op: Op, form: Form) -> bool:
+    return op.takes_out and not form.in_place
+
+
+def _body(op: Op, form: Form) -> Iterator[str]:
     arguments = [*(python_name(each.name) for each in op.arguments), *["-1"] * bool(op.output_mask)]
-    call = f"(_traced if _compiling() else _eager).{form.torch_name}({', '.join(arguments)})"
-    if not op.intermediates:
-        return (f"return {call}",)
-    return f"_results = {call}", f"return {', '.join(f'_results[{i}]' for i in op.visible_outputs)}"
+
+    def call(name: str, *first: str) -> str:
+        return f"(_traced if _compiling() else _eager).{name}({', '.join([*first, *arguments])})"
+
+    if _takes_out(op, form):
+        yield "if out is not None:"
+        yield f"    return {call(buffered_name(form.torch_name), 'out')}"
+    if len(op.visible_outputs) == len(op.declared_outputs):
+        yield f"{'return ' * bool(op.declared_outputs)}{call(form.torch_name)}"
+    else:
+        yield f"_results = {call(form.torch_name)}"
+        yield f"return {', '.join(f'_results[{i}]' for i in op.visible_outputs)}"
 
 
 def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
@@ -97,6 +111,8 @@ def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
         for each, default in zip(op.arguments, defaulted_tail(defaults), strict=True)
     ]
     returns = _returns(op, form, spell)
+    if _takes_out(op, form):
+        parameters += ["*", f"out: {returns.removesuffix(' | None')} | None = None"]
     line = f"def {form.wrapper}({', '.join(parameters)}) -> {returns}:"
     if len(line) <= _LINE_LENGTH:
         return (line,)
@@ -110,7 +126,10 @@ def plain_signature(op: Op, form: Form) -> str:
 
 
 def _formula_paragraphs(op: Op, kernel: FormulaKernel) -> list[str]:
-    whole = f"With the axes ``{op.infer_meta.axes}``" if op.infer_meta else "For each element"
+    whole = "For each element"
+    if op.infer_meta and (axes := op.infer_meta.axes):
+        written = replace(axes, outputs=axes.outputs[: len(op.declared_outputs)])
+        whole = f"With the axes ``{str(written).rstrip()}``"
     labels: dict[str, list[str]] = {}
     for kind in kernel.programs:
         labels.setdefault(kernel.formulas[kind].text, []).append(kind.label)
@@ -124,6 +143,8 @@ def _formula_paragraphs(op: Op, kernel: FormulaKernel) -> list[str]:
 def _dtype_paragraph(op: Op) -> str:
     if op.invoke:
         return f"It invokes `{op.invoke.target.value}`."
+    if (kernel := op.hand_written) and kernel.takes_any_dtype and kernel.dtypes:
+        return f"It calls `{kernel.function}`, on {' and '.join(kernel.dtypes)}."
     devices: dict[str, list[str]] = {}
     for device, dtypes in op.kernel.dtypes.items():
         devices.setdefault(", ".join(map(str, dtypes)), []).append(device)
@@ -139,8 +160,10 @@ def _doc(op: Op, form: Form) -> tuple[str, ...]:
     if form.in_place and functional:
         return (f'"""Like :func:`{functional}`, but overwrites {targets}."""',)
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
-    formulas = _formula_paragraphs(op, op.formula) if op.formula else []
-    paragraphs = [op.doc or summary, *formulas, _dtype_paragraph(op)]
+    own = op.item or op
+    formulas = _formula_paragraphs(own, own.formula) if own.formula else []
+    lists = ["The formula holds for each position of the lists."] * bool(op.item)
+    paragraphs = [op.doc or summary, *formulas, *lists, _dtype_paragraph(own)]
     if form.in_place:
         paragraphs.append(f"It overwrites {targets}.")
     first, *rest = docstring_lines("\n\n".join(paragraphs))
@@ -161,7 +184,7 @@ def wrappers_view(library: Library, package: str, namespace: str) -> WrappersVie
             name,
             _signature(op, form, spell),
             tuple(f"    {line}".rstrip() for line in _doc(op, form)),
-            _body(op, form),
+            tuple(_body(op, form)),
         )
         for op, form, name in forms
     )

@@ -75,13 +75,14 @@ class Inliner:
             hint = f"it takes ({', '.join(scope.arguments)})"
             raise self._mistake(f"`{self._name}` needs `{name}`", hint)
         value = self._passed[name][0]
+        if value is None and name in scope.optional:
+            return None
         if name in scope.strings:
             fits, wanted = isinstance(value, str | OwnString), "a string"
         elif name in scope.attributes:
             fits, wanted = isinstance(value, Expr) and value.uniform, "a number"
         else:
-            fits = isinstance(value, Expr) or (value is None and name in scope.optional)
-            wanted = "a tensor"
+            fits, wanted = isinstance(value, Expr), "a tensor"
         if not fits:
             message = f"`{self._name}` takes {wanted} for `{name}`"
             raise self._mistake(message, f"it takes ({', '.join(scope.arguments)})", name)
@@ -123,9 +124,9 @@ class Inliner:
                 return matches(value.name, node.text)
             return constant(value == node.text)
         if node.op == "present":
-            is_own = isinstance(value, Expr) and value.op == "tensor"
-            if isinstance(value, Expr) and is_own and value.name in self._caller.optional:
-                return present(value.name)
+            is_leaf = isinstance(value, Expr) and value.op in ("tensor", "attribute")
+            if (is_leaf or isinstance(value, OwnString)) and isinstance(value, Expr | OwnString):
+                return present(value.name) if value.name in self._caller.optional else TRUE
             return FALSE if value is None else TRUE
         if node.op not in ("tensor", "attribute"):
             return node

@@ -87,8 +87,15 @@ class _Parser:
                 ):
                     names = [self._snippet.name(n) for n in targets if isinstance(n, ast.Name)]
                     self._assign(names, value)
+                case ast.AugAssign(target=ast.Name() as target, op=op, value=value):
+                    whole = ast.copy_location(ast.BinOp(target, op, value), statement)
+                    self._assign([self._snippet.name(target)], whole)
+                case ast.Expr() if not self._scope.declared:
+                    hint = f"write `{self._scope.written[0]} = ...`"
+                    message = "the op has no output for this value"
+                    raise self._mistake("formula-output", message, statement, hint)
                 case ast.Expr(value=value) if is_last and statement is statements[-1]:
-                    self._assign(self._scope.outputs, value, is_result=True)
+                    self._assign(self._scope.declared, value, is_result=True)
                 case _:
                     hint = "write `name = formula`; only the last line may be a bare formula"
                     raise self._mistake("formula-syntax", "expected an assignment", statement, hint)
@@ -221,8 +228,9 @@ class _Parser:
 
     def _presence(self, node: ast.Name) -> Expr:
         name = self._snippet.name(node)
-        if name not in self._scope.optional or name in self.assigned:
-            hint = "list the tensor under `optional`"
+        is_rebound = name in self.assigned and name not in self._scope.written
+        if name not in self._scope.optional or is_rebound:
+            hint = "list it under `optional`"
             raise self._mistake("formula-type", f"`{name}` is never None", node, hint)
         return present(name)
 
@@ -324,13 +332,15 @@ def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
         parser = _Parser(scope, mistakes)
         for line in lines:
             parser.read(line, is_last=line is lines[-1])
-    for output in scope.outputs:
-        if output not in parser.assigned:
-            message = f"the formula gives no value to the output `{output}`"
-            raise MistakeError("formula-output", message, span, f"add a line `{output} = ...`")
+    assigned = [*scope.declared, *scope.written]
+    for name, output in zip(assigned, scope.outputs, strict=True):
+        if name not in parser.assigned:
+            what = f"the output `{name}`" if name == output else f"`{name}`, which it mutates"
+            message = f"the formula gives no value to {what}"
+            raise MistakeError("formula-output", message, span, f"add a line `{name} = ...`")
         if scope.frame:
-            parser.check_axes(output, scope.frame.outputs[output])
-    outputs = tuple(parser.assigned[output] for output in scope.outputs)
+            parser.check_axes(name, scope.frame.outputs[output])
+    outputs = tuple(parser.assigned[name] for name in assigned)
     names = {value: name for name, value in parser.assigned.items() if value.args}
     fixed = parser.fixed
     return Formula(

@@ -50,10 +50,16 @@ class Scope:
     defaults: Mapping[str, Number | str] = field(default_factory=dict)
     #: None for an elementwise formula.
     frame: Frame | None = None
+    #: The arguments whose last values are the last of `outputs`.
+    written: Sequence[str] = ()
     #: Gives None for a name that no op has.
     find: Callable[[Text], Callee | None] = lambda _: None
     #: The names that `find` knows.
     siblings: Sequence[str] = ()
+
+    @property
+    def declared(self) -> Sequence[str]:
+        return self.outputs[: len(self.outputs) - len(self.written)]
 
     @property
     def axes(self) -> tuple[str, ...]:

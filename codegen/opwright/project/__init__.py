@@ -55,7 +55,7 @@ class Project:
     def read(self) -> tuple[Library, tuple[Diagnostic, ...]]:
         """The library, and the warnings about it. Raises SpecError if the specs have mistakes."""
         reporter = Reporter(allow_missing=self.allow_missing)
-        library = read_library(self.specs, self.root, reporter)
+        library = read_library(self.specs, self.root, self.settings.build, reporter)
         if reporter.error_count:
             raise SpecError(reporter.diagnostics)
         return library, reporter.diagnostics

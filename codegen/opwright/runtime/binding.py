@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from opwright.base.conditions import parse_condition
-from opwright.base.types import TENSOR, Type
+from opwright.base.types import TENSOR
 from opwright.jit import targets
 from opwright.runtime import native, torch_internals
 from opwright.runtime.operands import invoker, pickers
@@ -24,10 +24,13 @@ class DeviceKernels:
     python: Function | None
     #: Compiles if need be, and gives the address of a KernelList.
     load: Callable[[], int] | None
+    takes_any: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Binding:
+    #: The op's name in messages.
+    label: str
     #: The qualified name and the overload name of each schema.
     overloads: Sequence[tuple[str, str]]
     devices: Sequence[DeviceKernels]
@@ -50,7 +53,7 @@ def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
     ]
 
 
-def _planner(label: str, op: Op, types: Mapping[str, Type], modules: PythonModules) -> Function:
+def _planner(label: str, op: Op, first: Any, modules: PythonModules) -> Function:
     """The shape rules are imported at the first plan, which keeps a start short."""
 
     @cache
@@ -58,12 +61,10 @@ def _planner(label: str, op: Op, types: Mapping[str, Type], modules: PythonModul
         from opwright.runtime.shape_rules import ShapeRule
         from opwright.runtime.tensor_rules import TensorRule
 
-        assert op.shapes
-        if isinstance(op.kernel, HandWritten):
-            return ShapeRule(label, op.shapes, types, modules)
-        return TensorRule(label, op, types, modules)
+        rule = ShapeRule if isinstance(op.kernel, HandWritten) else TensorRule
+        return rule(label, op, first, modules)
 
-    return lambda arguments, dtype: made()(arguments, dtype)  # noqa: PLW0108
+    return lambda *call: made()(*call)  # noqa: PLW0108
 
 
 def _refuse_to_plan(label: str, *_: object) -> NoReturn:
@@ -95,7 +96,7 @@ class Binder:
         sources: Mapping[str, KernelSource],
     ) -> Binding:
         """`first` is the first overload, as `torch.ops` has it."""
-        label, types = overloads[0][0], torch_internals.argument_types(first)
+        label, types = overloads[-1 if op.mutates else 0][0], torch_internals.argument_types(first)
         python = op.kernel.python if isinstance(op.kernel, HandWritten) else {}
         devices = [
             DeviceKernels(
@@ -103,10 +104,11 @@ class Binder:
                 registered_dtypes(op.kernel, device),
                 self._python_kernel(op.kernel, python.get(device), list(types)),
                 partial(native.load_kernels, sources[device]) if device in sources else None,
+                isinstance(op.kernel, HandWritten) and op.kernel.takes_any_dtype,
             )
             for device in op.kernel.dtypes
         ]
-        plan = _planner(label, op, types, self.modules) if op.shapes else None
+        plan = _planner(label, op, first, self.modules) if op.shapes else None
         if isinstance(op.kernel, Formula):
             names = op.shapes.arguments if op.shapes else ()
             unplanned = [
@@ -114,11 +116,13 @@ class Binder:
                 for position, (name, type_) in enumerate(zip(names, types.values(), strict=False))
                 if type_ != TENSOR and name not in (op.kernel.axes or ())
             ]
-            return Binding(overloads, devices, None, plan, unplanned=unplanned)
+            return Binding(label, overloads, devices, None, plan, unplanned=unplanned)
         call = op.kernel.invoke
-        invoke = invoker(label, call, list(types), self.ops, self.modules) if call else None
-        if not (plan or call or op.views):
+        invoke = invoker(label, op, list(types), self.ops, self.modules) if call else None
+        if not (plan or call or op.views or op.item):
             plan = partial(_refuse_to_plan, label)
         asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))
         in_place = self._python_kernel(op.kernel, op.kernel.python_in_place, list(types))
-        return Binding(overloads, devices, invoke, plan, not asks_ring, python_in_place=in_place)
+        return Binding(
+            label, overloads, devices, invoke, plan, not asks_ring, python_in_place=in_place
+        )

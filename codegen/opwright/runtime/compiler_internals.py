@@ -1,7 +1,7 @@
 """Every private API of torch.compile that Opwright uses. None is imported before it is needed."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -42,6 +42,31 @@ def unrecorded() -> AbstractContextManager[object]:
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     return disable_proxy_modes_tracing()
+
+
+def on_functionalization(overload: Any, rule: Callable[..., Any], library: Any) -> None:
+    """`rule(mode, overload, types, arguments, keywords)` gets the calls that a compiler traces."""
+    mode = torch._subclasses.functional_tensor.FunctionalTensorMode
+    torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
+
+
+def fake_context(overload: Any, values: Iterable[Any]) -> Any:
+    """What `torch.library.get_ctx` gives in a fake kernel. None if no value is a fake tensor."""
+    fakes = (each for each in values if isinstance(each, torch._subclasses.FakeTensor))
+    mode = next((each.fake_mode for each in fakes), None)
+    return mode and torch._library.fake_impl.FakeImplCtx(mode, overload)
+
+
+def giving_context(context: object) -> AbstractContextManager[object]:
+    """Inside, `torch.library.get_ctx` gives this one."""
+    return torch._library.fake_impl.set_ctx_getter(lambda: context)
+
+
+def unknown_sizes() -> Callable[..., Any]:
+    """Return a `new_dynamic_size` whose symbols belong to no trace."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return partial(torch._library.fake_impl.allocate_size, ShapeEnv())
 
 
 def _call_as_it_is(overload: Any) -> None:

@@ -95,6 +95,7 @@ def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple
                     name=name,
                     schemas=(f"{name}({op.schemas[0].partition('(')[2]}",),
                     kernel=replace(op.kernel, batched=True),
+                    mutates=(),
                     backward=backward and replace(backward, op=batched_name(backward.op)),
                 ),
                 sources,
@@ -115,7 +116,7 @@ def _define(
     digests: dict[str, str] = {}
     current: list[Overload] = []
     for op, sources, digest in zip(ops, kernels, own, strict=True):
-        below = digests[op.backward.op] if op.backward else ""
+        below = digests.get(op.backward.op if op.backward else op.item, "")
         digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
         # A live graph must keep its old backward, so a changed one is a new overload.
         identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
@@ -156,7 +157,7 @@ def register(
     runtime = Path(native.runtime().__file__ or "").parts[-2:]
     # Kernels compile later, from the sources as they are now.
     reader = SourceReader(package, Path(file).parent, project)
-    kernels = [reader.read(op) for op in ops]
+    kernels = reader.read_all(ops)
     rules = reader.generated_text("_spmd.py")
     traced = Path(file).with_name("_steps.py" if table_format == 1 else "_inductor.py")
     formulas = reader.generated_text(traced.name) if traced.exists() else ""

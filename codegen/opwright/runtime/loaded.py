@@ -1,14 +1,16 @@
 """One load of a package: its ops in the dispatcher, and the functions that call them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
-from opwright.base.names import batched_name
+from opwright.base.names import batched_name, buffered_name
 from opwright.base.types import TENSOR, Family
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
+from opwright.runtime.buffers import Buffered
 from opwright.runtime.compiler_internals import keep_every_call
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.overloads import general_calls
@@ -43,6 +45,15 @@ def _names_its_device(op: Op, first: Any) -> bool:
     return bool(op.shapes) and not is_traced and (has_place or TENSOR not in types)
 
 
+def _write(writing: Any, targets: Sequence[int | None], *given: Any) -> Any:
+    """Run an in-place form through its twin, which returns only the outputs with no target."""
+    arguments = torch_internals.with_defaults(writing, given)
+    found = writing(*arguments)
+    others = iter(found if isinstance(found, tuple) else [found])
+    results = tuple(next(others) if at is None else arguments[at] for at in targets)
+    return results if len(results) > 1 else results[0]
+
+
 class LoadedOps:
     def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
         self._namespace = namespace
@@ -66,14 +77,35 @@ class LoadedOps:
             self.entries.get(op.backward.op) if op.backward else None,
             self.entries.get(batched_name(op.name)),
         )
-        handle = runtime.define(op, binding, backward and backward.handle, twin and twin.handle)
+        item = self.entries[op.item].handle if op.item else None
+        handle = runtime.define(
+            op, binding, backward and backward.handle, twin and twin.handle, item
+        )
         entry = self.entries[op.name] = LoadedOp(op, handle, binding.invoke)
         if _names_its_device(op, first):
             namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
-        for name, group in groupby(overloads, key=lambda overload: overload.name):
-            form = list(group)
+        forms = {name: list(group) for name, group in groupby(overloads, lambda each: each.name)}
+        for name, form in forms.items():
             entry.forms[name] = list(map(namespace.resolve, form))
             for overload in entry.forms[name] if op.side_effects else ():
                 keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
             general, self.traced[name] = general_calls(namespace, form)
-            self.eager[name] = runtime.entry_point(handle, name != entry.name, general)
+            self.eager[name] = runtime.entry_point(handle, f"{namespace.name}::{name}", general)
+        if not op.mutates:
+            self._add_buffered(entry, binding.label)
+        if len(forms) > 1 and not op.mutates:
+            _, in_place, *writing = forms.values()
+            traced = None
+            if writing:
+                traced = partial(_write, namespace.resolve(writing[0][0]), runtime.targets(handle))
+            namespace.trace_as(in_place[0], traced)
+
+    def _add_buffered(self, entry: LoadedOp, label: str) -> None:
+        op, name = entry.op, entry.name
+        count = torch_internals.count_results(entry.forms[name][0])
+        visible = tuple(at for at in range(count) if at not in op.intermediates)
+        eager = Buffered(label, self.eager[name], count, visible, op.autocast != "off")
+        self.traced[buffered_name(name)] = replace(eager, function=self.traced[name]).call
+        self.eager[buffered_name(name)] = native.runtime().buffered_entry_point(
+            entry.handle, eager.call, eager.deliver
+        )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.runtime import native, torch_internals
+from opwright.runtime import compiler_internals, native, torch_internals
 from opwright.runtime.table import Op
 
 _SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
@@ -48,13 +48,14 @@ class Namespace:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._fakes = torch.library.Library(name, "FRAGMENT")
+        self._library = torch.library.Library(name, "FRAGMENT")
         self._versions: Counter[tuple[str, str]] = Counter()
         #: By name and written overload name, the latest definition and what it was made from.
         self._latest: dict[tuple[str, str], tuple[Overload, object]] = {}
         self._handles: dict[Overload, Any] = {}
         #: The ops whose names torch would not resolve to what the last load has.
         self._redirected: set[str] = set()
+        self._traced_as: dict[Overload, Callable[..., Any] | None] = {}
 
     def check_free(self, schemas: Iterable[str]) -> None:
         """Raise if another library has one of these ops. Several may share a namespace."""
@@ -103,8 +104,22 @@ class Namespace:
 
     def register_fake(self, overload: Overload, kernel: Callable[..., Any]) -> None:
         torch.library.register_fake(
-            self.resolve(overload), kernel, lib=self._fakes, allow_override=True
+            self.resolve(overload), kernel, lib=self._library, allow_override=True
         )
+
+    def trace_as(self, overload: Overload, function: Callable[..., Any] | None) -> None:
+        """A compiler then traces `function` in its place. None undoes that."""
+
+        def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+            if not (current := self._traced_as[overload]):
+                return mode.__torch_dispatch__(op, types, arguments, keywords)
+            with mode:
+                return current(*arguments)
+
+        if function and overload not in self._traced_as:
+            compiler_internals.on_functionalization(self.resolve(overload), rule, self._library)
+        if function or overload in self._traced_as:
+            self._traced_as[overload] = function
 
     def resolve(self, overload: Overload) -> Any:
         return self._handles[overload]

@@ -24,12 +24,12 @@ _MODULE = "opwright_runtime"
 # that does not.
 _RUNTIME_UNITS = {
     "autograd": """transforms/autograd transforms/backward_node transforms/gradients
-        transforms/inplace callbacks module table""",
-    "dispatch": """dispatch kernels layout plan storage transforms/autocast transforms/batching
-        formula/execution formula/formula formula/grid formula/launching formula/operands
-        formula/promotion formula/staging formula/summing formula/tensor_formula
-        hand_written/hand_written hand_written/recording hand_written/results
-        hand_written/unboxing""",
+        transforms/inplace callbacks entry_points module table""",
+    "dispatch": """buffers dispatch kernels layout overlap plan storage transforms/autocast
+        transforms/batching formula/execution formula/formula formula/grid formula/launching
+        formula/lists formula/operands formula/promotion formula/staging formula/summing
+        formula/tensor_formula hand_written/hand_written hand_written/launchers
+        hand_written/recording hand_written/results hand_written/unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
@@ -63,7 +63,7 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
         threads = () if source.is_formula else targets.thread_flags()
         flags = (*common, *threads, *_extra_flags())
     return Recipe(
-        name=f"{source.op[:64]}-{source.device}",
+        name=f"{'launchers' if source.is_launcher else source.op[:64]}-{source.device}",
         title=f"{source.title} for {source.device}",
         files={**_headers(), **source.files},
         units=source.units,
@@ -73,6 +73,8 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
         if source.device == "cuda"
         else targets.cpu_target(instruction_set),
         cuda=source.device == "cuda",
+        # An existing extension may include <torch/extension.h>.
+        python_abi=sysconfig.get_config_var("SOABI") if source.is_launcher else None,
     )
 
 

@@ -10,7 +10,7 @@ import torch
 from opwright.errors import OpwrightError
 from opwright.runtime import torch_internals
 from opwright.runtime.python_modules import Function, PythonModules
-from opwright.runtime.table import Invoke, Ref
+from opwright.runtime.table import HandWritten, Invoke, Op, Ref
 
 Picker = Callable[[Sequence[Any]], Any]
 
@@ -36,7 +36,16 @@ def pickers(operands: Sequence[object], names: Sequence[str]) -> Picker:
     return lambda arguments: [pick(arguments) for pick in each]
 
 
-def _registered_op(label: str, call: Invoke) -> Function:
+def _check_writes(label: str, call: Invoke, overload: Any, mutates: Sequence[str]) -> None:
+    names = torch_internals.argument_names(overload)
+    given = {**dict(zip(names, call.arguments, strict=False)), **call.keywords}
+    for name in torch_internals.written_names(overload):
+        if given.get(name) not in (None, *map(Ref, mutates)):
+            hint = "List that under `mutates`, or name an overload that does not write."
+            raise OpwrightError(f"{label} invokes {call.target}, which writes to `{name}`. {hint}")
+
+
+def _registered_op(label: str, call: Invoke, mutates: Sequence[str]) -> Function:
     namespace, _, rest = call.target.partition("::")
     name, _, chosen = rest.partition(".")
     packet = getattr(getattr(torch.ops, namespace), name, None)
@@ -46,9 +55,13 @@ def _registered_op(label: str, call: Invoke) -> Function:
         raise OpwrightError(f"{label} invokes {call.target}, which {cause}")
     op: Function = getattr(packet, chosen) if chosen else packet
     overloads = [getattr(packet, each) for each in ([chosen] if chosen else packet.overloads())]
-    if namespace != "aten" and any(map(torch_internals.writes_positional, overloads)):
-        hint = "Name an overload that does not, or call it from a Python kernel, on a copy."
-        raise OpwrightError(f"{label} invokes {call.target}, which writes to an argument. {hint}")
+    if f"{namespace}::{name}" == label:
+        raise OpwrightError(f"{label} invokes itself, since it has taken the place of that op")
+    # Unless it is named, torch does not pick an `out=` overload for arguments given by position.
+    for overload in overloads:
+        is_reached = chosen or call.keywords or torch_internals.writes_positional(overload)
+        if is_reached and (mutates or namespace != "aten"):
+            _check_writes(label, call, overload, mutates)
     # As in C++, a spec may give by position what Python takes only by keyword.
     spilling = [
         (overload, count, keywords)
@@ -69,14 +82,16 @@ def _registered_op(label: str, call: Invoke) -> Function:
 
 def invoker(
     label: str,
-    call: Invoke,
+    op: Op,
     names: Sequence[str],
     ops: Mapping[str, Function],
     modules: PythonModules,
 ) -> Function:
     """`ops` has the package's own, by the time of the first call."""
+    assert isinstance(op.kernel, HandWritten) and op.kernel.invoke
+    call = op.kernel.invoke
     if "::" in call.target:
-        target: Callable[[], Function] = cache(lambda: _registered_op(label, call))
+        target: Callable[[], Function] = cache(lambda: _registered_op(label, call, op.mutates))
     else:
         target = modules.lazy(call.target) if ":" in call.target else lambda: ops[call.target]
     positional, keywords = pickers(call.arguments, names), pickers([*call.keywords.values()], names)

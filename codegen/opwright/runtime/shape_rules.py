@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.syntax import parse_axes
-from opwright.base.types import Family, Type
-from opwright.runtime import torch_internals
+from opwright.base.types import Family
+from opwright.runtime import compiler_internals, torch_internals
+from opwright.runtime.dynamic_sizes import DynamicSizes
 from opwright.runtime.operands import picker, pickers
 from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.table import Ref, Shapes
+from opwright.runtime.table import Op, Ref
 from opwright.shapes.builtins import BUILTINS
 from opwright.shapes.general import like_each
-from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, accumulator
+from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, accumulator, same_shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,7 @@ class BoundPlan:
     kernel_broadcasts: bool
     #: For a tensor formula on real sizes.
     placed: object = None
+    is_dynamic: bool = False
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -56,13 +59,16 @@ def _on_meta(value: Any) -> Any:
 
 
 class ShapeRule:
-    """`types` has the type of each argument, by its name in the schema."""
+    """`overload` is the op's first one."""
 
-    def __init__(
-        self, label: str, shapes: Shapes, types: Mapping[str, Type], modules: PythonModules
-    ) -> None:
+    def __init__(self, label: str, op: Op, overload: Any, modules: PythonModules) -> None:
+        assert op.shapes
+        types, shapes = torch_internals.argument_types(overload), op.shapes
         self._label = label
+        self._overload = overload
         self._shapes = shapes
+        self._written = [shapes.arguments[list(types).index(name)] for name in op.mutates]
+        self._declared = len(shapes.outputs) - len(op.mutates)
         self._axes = None if shapes.axes is None else parse_axes(shapes.axes)
         self._names = names = list(types)
         self._param = pickers(shapes.param, names)
@@ -82,33 +88,46 @@ class ShapeRule:
             return list(map(self._meta, value))
         return None if value is None else self._meta(value)
 
-    def _from_function(self, arguments: Sequence[Any]) -> ShapePlan:
+    def _from_function(self, arguments: Sequence[Any], dynamic: DynamicSizes) -> ShapePlan:
         assert self._function
-        function, passed = self._function(), self._param(arguments)
-        with torch_internals.outside_tracing():
+        function, passed, count = self._function(), self._param(arguments), self._declared
+        with torch_internals.outside_tracing(), compiler_internals.giving_context(dynamic):
             returned = function(*map(_on_meta, passed))
-        count = len(self._shapes.outputs)
         if count > 1 and not (isinstance(returned, tuple | list) and len(returned) == count):
             raise TypeError(f"{self._label}: `{self._shapes.func}` must return {count} outputs")
-        return ShapePlan(list(map(self._output, returned if count > 1 else [returned])))
+        return ShapePlan(list(map(self._output, returned if count > 1 else [returned] * count)))
 
     def _apply_rule(
-        self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str
+        self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str, dynamic: DynamicSizes
     ) -> ShapePlan:
         shapes = self._shapes
         if self._axes:
             counts = [count(arguments) for count in self._counts]
             if any(count is not None and count < 0 for count in counts):
                 raise ShapeError("a list of outputs cannot have a negative length")
-            return BoundAxes(self._axes, self._tensors, named, shapes.sizes).plan(counts, dtype)
+            sizes = {**shapes.sizes, **{axis: dynamic.for_axis() for axis in shapes.dynamic}}
+            return BoundAxes(self._axes, self._tensors, named, sizes).plan(counts, dtype)
         if self._function:
-            return self._from_function(arguments)
+            return self._from_function(arguments, dynamic)
         labels = [
             shapes.arguments[self._names.index(each.name)] if isinstance(each, Ref) else ""
             for each in shapes.param
         ]
         rule = BUILTINS[shapes.func].function if shapes.func else like_each
         return rule(dtype, *map(_described, labels, self._param(arguments)))
+
+    def _with_written(self, plan: ShapePlan, named: Mapping[str, Any]) -> ShapePlan:
+        """The new value of a written argument is like the old, and so that cannot broadcast."""
+        outputs = list(plan.outputs[: self._declared])
+        for name, planned in zip_longest(self._written, plan.outputs[self._declared :]):
+            if not isinstance(given := named[name], Input):
+                outputs.append(given and [Meta(each.shape, each.dtype) for each in given])
+                continue
+            if isinstance(planned, Meta) and not same_shape(planned.shape, given.shape):
+                raise ShapeError(f"{given} is written, so it must have shape {list(planned.shape)}")
+            is_batched = isinstance(planned, Meta) and planned.batched
+            outputs.append(Meta(given.shape, given.dtype, is_batched))
+        return replace(plan, outputs=outputs)
 
     def _declared_dtypes(self, name: str, named: Mapping[str, Any], dtype: str) -> list[str]:
         def resolve(word: str) -> str:
@@ -128,14 +147,16 @@ class ShapeRule:
                         f"`{tensor.name}` has dtype {tensor.dtype}, but must be {wanted}"
                     )
 
-    def _bind(self, plan: ShapePlan, named: Mapping[str, Any], dtype: str) -> BoundPlan:
+    def _bind(
+        self, plan: ShapePlan, named: Mapping[str, Any], dtype: str, dynamic: DynamicSizes
+    ) -> BoundPlan:
         shapes = self._shapes
 
         def bound(name: str, output: Meta | Sequence[Meta] | None) -> Any:
             if not isinstance(output, Meta):
                 return output and [bound(name, each) for each in output]
             chosen = next(iter(self._declared_dtypes(name, named, dtype)), output.dtype)
-            return Promised(output.shape, getattr(torch, chosen), output.batched)
+            return Promised(dynamic.marked(output.shape), getattr(torch, chosen), output.batched)
 
         passed = {index: shapes.param[index] for index in plan.batched_attributes}
         changed = {
@@ -147,18 +168,22 @@ class ShapeRule:
         outputs = list(map(bound, shapes.outputs, plan.outputs))
         if len(changed) < len(passed):  # a constant cannot follow the batch
             outputs = [replace(o, batched=False) if isinstance(o, Promised) else o for o in outputs]
-        return BoundPlan(outputs, leading, changed, plan.kernel_broadcasts)
+        return BoundPlan(outputs, leading, changed, plan.kernel_broadcasts, None, dynamic.count > 0)
 
-    def _plan(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> BoundPlan:
-        return self._bind(self._apply_rule(arguments, named, dtype), named, dtype)
+    def _plan(
+        self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str, dynamic: DynamicSizes
+    ) -> BoundPlan:
+        plan = self._with_written(self._apply_rule(arguments, named, dtype, dynamic), named)
+        return self._bind(plan, named, dtype, dynamic)
 
     def described(self, arguments: Sequence[Any]) -> dict[str, Any]:
         names = self._shapes.arguments
         return dict(zip(names, map(_described, names, arguments), strict=False))
 
-    def __call__(self, arguments: Sequence[Any], dtype: torch.dtype) -> BoundPlan:
+    def __call__(self, arguments: Sequence[Any], dtype: torch.dtype, is_fake: bool) -> BoundPlan:
+        dynamic = DynamicSizes(self._label, self._overload, arguments, is_fake)
         try:
             self._check_dtypes(named := self.described(arguments), _name(dtype))
-            return self._plan(arguments, named, _name(dtype))
+            return self._plan(arguments, named, _name(dtype), dynamic)
         except ShapeError as error:
             raise type(error)(f"{self._label}: {error}") from None

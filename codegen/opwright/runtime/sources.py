@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opwright.base.build_options import BuildOptions
@@ -25,10 +25,14 @@ class KernelSource:
     is_formula: bool = True
     flags: tuple[str, ...] = ()
     link_flags: tuple[str, ...] = ()
+    #: All the launchers of a package share one library, as they did in their own extension.
+    is_launcher: bool = False
 
     @property
     def title(self) -> str:
-        return f"{self.package}::{self.op}"
+        return (
+            f"the launchers of {self.package}" if self.is_launcher else f"{self.package}::{self.op}"
+        )
 
 
 class SourceReader:
@@ -70,40 +74,73 @@ class SourceReader:
             for path in self._files.libraries(device, ".a")
         }
 
-    def _function(
-        self, op: Op, kernel: HandWritten, device: str, own: dict[str, str]
+    def _hand_written(
+        self, op: str, device: str, units: dict[str, str], mains: Iterable[str]
     ) -> KernelSource:
+        """`units` has the generated files to compile, and `mains` the user's that they include."""
         options, folders = self._files.options(device), self._folders(device)
-        main, *extra = map(self._files.path, (kernel.files[device], *options.sources))
-        files = {
-            self._name_in_build(path, folders): self._files.read(path)
-            for path in self._files.of_kernel(kernel.files[device], device)
-        }
-        # Each source is compiled through a file of our own, since ninja takes only plain names.
-        units = {
-            f"_source{index}{path.suffix if path.suffix == '.cu' else '.cpp'}": (
-                f'#include "{self._name_in_build(path, folders)}"\n'
-            )
-            for index, path in enumerate(extra)
-        }
-        line = line_of_function(self._files.read(main), kernel.function) or 1
+        paths = self._files.with_includes([*mains, *options.sources], device)
+        files = {self._name_in_build(path, folders): self._files.read(path) for path in paths}
         return KernelSource(
             self._package,
-            op.name,
+            op,
             device,
-            (kernel.sources[device], *units),
-            {**files, **units, **own, **self._archive_digests(device)},
+            tuple(units),
+            {**files, **units, **self._archive_digests(device)},
             is_formula=False,
-            flags=(
-                f"-DOPWRIGHT_KERNEL_LINE={line}",
-                *(f"-I{name}" for name in folders.values()),
-                *options.flags,
-            ),
+            flags=(*(f"-I{name}" for name in folders.values()), *options.flags),
             link_flags=tuple(self._link_flags(options)),
         )
 
+    def _units(self, texts: Mapping[Path, str], device: str, opening: str = "") -> dict[str, str]:
+        """Each source is compiled through a file of our own, since ninja takes only plain names."""
+        folders = self._folders(device)
+        return {
+            f"_source{index}{path.suffix if path.suffix == '.cu' else '.cpp'}": (
+                f'{opening}#include "{self._name_in_build(path, folders)}"\n{ending}'
+            )
+            for index, (path, ending) in enumerate(texts.items())
+        }
+
+    def _extra_sources(self, device: str) -> dict[Path, str]:
+        return dict.fromkeys(map(self._files.path, self._files.options(device).sources), "")
+
+    def _function(
+        self, op: Op, kernel: HandWritten, device: str, own: dict[str, str]
+    ) -> KernelSource:
+        file, main = kernel.files[device], kernel.sources[device]
+        units = {main: own[main], **self._units(self._extra_sources(device), device)}
+        source = self._hand_written(op.name, device, units, [file])
+        line = line_of_function(self._files.read(self._files.path(file)), kernel.function) or 1
+        flags = (f"-DOPWRIGHT_KERNEL_LINE={line}", *source.flags)
+        return replace(source, files={**source.files, **own}, flags=flags)
+
+    def _launchers(self, kernels: Sequence[HandWritten], device: str) -> KernelSource:
+        endings = self._extra_sources(device)
+        for kernel in kernels:
+            path = self._files.path(kernel.files[device])
+            endings[path] = endings.get(path, "") + self.generated_text(kernel.sources[device])
+        units = self._units(endings, device, "#include <opwright/launcher.h>\n")
+        source = self._hand_written("", device, units, [each.files[device] for each in kernels])
+        return replace(source, is_launcher=True)
+
     def generated_text(self, name: str) -> str:
         return self._files.read(self._folder / name)
+
+    def read_all(self, ops: Sequence[Op]) -> list[dict[str, KernelSource]]:
+        """For each op, its kernels by device."""
+        kernels = {op.name: op.kernel for op in ops if isinstance(op.kernel, HandWritten)}
+        launchers = {name: kernel for name, kernel in kernels.items() if kernel.is_launcher}
+        shared = {
+            device: self._launchers([k for k in launchers.values() if device in k.files], device)
+            for device in {device for each in launchers.values() for device in each.files}
+        }
+        return [
+            {device: replace(shared[device], op=op.name) for device in op.kernel.sources}
+            if op.name in launchers
+            else self.read(op)
+            for op in ops
+        ]
 
     def read(self, op: Op) -> dict[str, KernelSource]:
         found = {}

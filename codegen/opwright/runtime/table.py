@@ -54,6 +54,8 @@ class Formula(Kernels):
     tests: tuple[tuple[str, str], ...] = ()
     #: and then the dtype of each of these tensors.
     models: tuple[str, ...] = ()
+    #: Last, it gets whether each of these was given.
+    optional_attributes: tuple[str, ...] = ()
     #: Tensors that take no part in promotion.
     unpromoted: tuple[str, ...] = ()
     #: For a tensor formula, its axes in the order in which the kernel gets their sizes.
@@ -107,6 +109,11 @@ class HandWritten(Kernels):
     replay: bool = False
     #: Those of `python` whose module is an installed one, and not under `python/`.
     installed: tuple[str, ...] = ()
+    #: Outputs for which the kernel takes the caller's memory whatever its strides are.
+    strided_outputs: tuple[int, ...] = ()
+    #: Whether `function` is a launcher, and whether it is then called for any dtype.
+    is_launcher: bool = False
+    takes_any_dtype: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -115,7 +122,7 @@ class Shapes:
 
     #: The spec's own names, which `axes`, `dtypes` and `counts` use.
     arguments: tuple[str, ...] = ()
-    outputs: tuple[str, ...]
+    outputs: tuple[str, ...] = ()
     axes: str | None = None
     func: str | None = None
     param: tuple[object, ...] = ()
@@ -126,6 +133,8 @@ class Shapes:
     #: The sizes that a formula gives to axes, and the axes that must not be empty.
     sizes: Mapping[str, int] = field(default_factory=dict)
     filled: tuple[str, ...] = ()
+    #: The axes whose sizes depend on values.
+    dynamic: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +192,10 @@ class Op:
     uncapturable: bool = False
     #: Whether it is a part of a tensor formula, which only calls on DTensors run.
     is_stage: bool = False
+    #: The arguments that it writes. The first schema returns their new values, after its outputs.
+    mutates: tuple[str, ...] = ()
+    #: For a formula over lists, the op that it applies to each position.
+    item: str = ""
 
 
 @dataclass(frozen=True, slots=True)

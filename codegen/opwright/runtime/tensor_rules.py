@@ -7,7 +7,7 @@ from typing import Any
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
-from opwright.base.types import Type
+from opwright.runtime.dynamic_sizes import DynamicSizes
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.shape_rules import BoundPlan, ShapeRule
 from opwright.runtime.table import Formula, Op
@@ -44,11 +44,9 @@ def _places(
 
 
 class TensorRule(ShapeRule):
-    def __init__(
-        self, label: str, op: Op, types: Mapping[str, Type], modules: PythonModules
-    ) -> None:
-        assert op.shapes and isinstance(op.kernel, Formula)
-        super().__init__(label, op.shapes, types, modules)
+    def __init__(self, label: str, op: Op, overload: Any, modules: PythonModules) -> None:
+        assert isinstance(op.kernel, Formula)
+        super().__init__(label, op, overload, modules)
         self._order = op.kernel.axes or ()
         self._is_batched = op.kernel.batched
         self._is_backward = op.is_backward
@@ -59,7 +57,9 @@ class TensorRule(ShapeRule):
         bound = BoundAxes(self._axes, self._tensors, named, self._shapes.sizes)
         for axis in axis_names((*self._axes.inputs, *self._axes.outputs)):
             if axis != ELLIPSIS and axis not in bound.sizes:
-                if not self._is_backward and axis in axis_names(self._axes.outputs):
+                if not self._is_backward and axis in axis_names(
+                    self._axes.outputs[: self._declared]
+                ):
                     raise ShapeError(f"no tensor that was given has the axis `{axis}`")
                 bound.sizes[axis] = 1
         for axis, size in axis_sizes(bound, self._order).items():
@@ -84,7 +84,9 @@ class TensorRule(ShapeRule):
             [*sizes.values()], bound.leading, [[*_places(*each, sizes)] for each in tensors]
         )
 
-    def _plan(self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str) -> BoundPlan:
+    def _plan(
+        self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str, dynamic: DynamicSizes
+    ) -> BoundPlan:
         batch: Shape = ()
         if self._is_batched:
             tensors = {name: each for name, each in named.items() if isinstance(each, Input)}
@@ -102,4 +104,4 @@ class TensorRule(ShapeRule):
                 Meta(batch + each.shape, dtype) for each in plan.outputs if isinstance(each, Meta)
             ]
             plan = replace(plan, outputs=metas, leading={})
-        return replace(self._bind(plan, named, dtype), placed=self._placed(bound))
+        return replace(self._bind(plan, named, dtype, dynamic), placed=self._placed(bound))

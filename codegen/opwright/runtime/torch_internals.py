@@ -33,15 +33,18 @@ def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
-def _type(given: Any, is_list: bool = False) -> Type:
-    if given.kind() in _FAMILIES:
-        return Type.of(_FAMILIES[given.kind()], is_list)
-    return _type(given.getElementType(), is_list or given.kind() == "ListType")
+def type_in_spec(given: Any) -> Type | None:
+    """For a type of any schema. None if a spec cannot say it."""
+    given = given.getElementType() if given.kind() == "OptionalType" else given
+    item = given.getElementType() if (is_list := given.kind() == "ListType") else given
+    family = _FAMILIES.get(item.kind())
+    return Type.of(family, is_list) if family and not (is_list and family.is_symbol) else None
 
 
 def argument_types(overload: Any) -> dict[str, Type]:
     """For an op of ours."""
-    return {argument.name: _type(argument.real_type) for argument in overload._schema.arguments}
+    types = {each.name: type_in_spec(each.real_type) for each in overload._schema.arguments}
+    return {name: type_ for name, type_ in types.items() if type_}
 
 
 def name_of(overload: Any) -> tuple[str, str]:
@@ -58,6 +61,25 @@ def positional_counts(overload: Any) -> tuple[int, list[str]]:
 
 def writes_positional(overload: Any) -> bool:
     return any(each.is_write and not each.kwarg_only for each in overload._schema.arguments)
+
+
+def written_names(overload: Any) -> list[str]:
+    return [each.name for each in overload._schema.arguments if each.is_write]
+
+
+def count_results(overload: Any) -> int:
+    return len(overload._schema.returns)
+
+
+def dtype_name(number: int) -> str:
+    """A schema has the default of a dtype as its number in c10::ScalarType."""
+    return str(torch.ops.aten.empty.memory_format([0], dtype=number).dtype).removeprefix("torch.")
+
+
+def schemas_in(namespace: str) -> list[Any]:
+    """Those of all the ops that are registered there."""
+    every = torch._C._jit_get_all_schemas()
+    return [each for each in every if each.name.startswith(f"{namespace}::")]
 
 
 def accepts(overload: Any, arguments: Sequence[object], keywords: Mapping[str, object]) -> bool:

@@ -1,9 +1,10 @@
 """Finds the spec files of a folder, and reads them into a library."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from opwright.base.build_options import BuildOptions
 from opwright.diagnostics import Hint, MistakeError, Reporter, Span, SpecFile, Text, suggest
 from opwright.spec.compat.entries import read_compat_entry
 from opwright.spec.compat.mappings import LegacyLists, with_mappings
@@ -98,7 +99,7 @@ class _Reader:
             related = (first.span, "first declared here")
             raise MistakeError("duplicate-name", message, name.span, "rename one", related)
         self._declared[name.value] = name
-        if reader.failed or (op and reader.lacks_formula(op)):
+        if reader.failed or reader.is_skipped or (op and reader.lacks_formula(op)):
             self.flaws.names.add(name.value)
         if reader.signature_failed:
             self.flaws.signatures.add(name.value)
@@ -157,9 +158,11 @@ class _Reader:
             self._read_unread(number)
 
 
-def read_library(specs: Path, root: Path, reporter: Reporter) -> Library:
+def read_library(
+    specs: Path, root: Path, build: Mapping[str, BuildOptions], reporter: Reporter
+) -> Library:
     """`root` has `kernels/` and `python/`. Errors in `reporter` leave the library partial."""
-    sources = Sources(root)
+    sources = Sources(root, build)
     reader, has_ops = _Reader(sources, reporter), False
     for path in _yaml_files(specs):
         role = next((role for role in FILES if path.stem.lower().endswith(role)), None)

@@ -59,6 +59,7 @@ CHECKS = (
     "strided",
     "empty",
     "inplace",
+    "writes",
     "gradients",
     "opcheck",
     "sharding",
@@ -84,6 +85,7 @@ KERNEL = {
         "The dtypes after promotion: a list, or a list for each device.",
     ),
     "func": Key("texts", "A C++ or CUDA function template under `kernels/`."),
+    "launcher": Key("text", "An existing C++ function, such as `team::rms_norm`, as it is."),
     "python": Key(
         ("text", Section(_alike(PYTHON_DEVICES, "text", "The function on this device."))),
         "`module:function`, under `python/` or installed.",
@@ -93,14 +95,15 @@ KERNEL = {
     "uses": Key("names", "The ops of this library that the Python code calls."),
     "param": Key("any", "What the kernel gets, in place of all arguments."),
     "data_type": Key("texts", "The arguments whose dtype selects the kernel."),
-    "strided": Key("names", "Tensors that a C++ kernel takes with any strides."),
-    **_alike(("backend", "layout"), "texts", _NO_EFFECT),
+    "strided": Key("names", "Arguments and outputs that the kernel takes with any strides."),
+    **_alike(("backend", "layout", "force_backend"), "texts", _NO_EFFECT),
 }
 INFER_META = {
     "axes": Key("text", "Named axes, such as `... m k, k n -> ... m n`."),
     "func": Key("text", "A built-in shape rule, or `module:function`."),
     "param": Key("any", "What `func` gets, in place of all arguments."),
     "dtypes": Key(Pairs("names"), "The dtypes that an input may have, or that an output gets."),
+    "dynamic": Key("words", "Axes of the outputs whose sizes depend on values."),
     "spmd_rule": Key("text", "A built-in sharding rule, or `module:function`."),
     "sum_over": Key("words", "Dropped axes along which the op is a sum."),
     "split": Key("words", "Kept axes whose parts the kernel can take one by one."),
@@ -118,12 +121,15 @@ TEST = {
 DATA_TRANSFORM = _alike(("skip_transform", "support_trans_dtype"), "texts", _NO_EFFECT)
 ENTRY = {
     "args": Key("texts", "The arguments, such as `(Tensor x, float alpha = 1.0)`."),
-    "output": Key("texts", "The outputs, such as `Tensor(out)`."),
+    "output": Key(
+        "texts", "The outputs, such as `Tensor(out)`. With none, the op returns nothing."
+    ),
     "kernel": Key(Section(KERNEL), "How the op is computed."),
     "backward": Key("name", "The name of a backward entry, or `auto` for a formula."),
     "doc": Key("text", "The docstring, and the text of the reference page."),
     "inplace": Key("texts", "`(x -> out)` adds a form that overwrites `x`."),
-    "optional": Key("names", "Tensor arguments and outputs that may be None."),
+    "mutates": Key("names", "Tensor arguments that the op writes."),
+    "optional": Key("names", "Arguments and outputs that may be None."),
     "no_need_buffer": Key("names", "Tensors of which only the shape and dtype are saved."),
     "infer_meta": Key(Section(INFER_META), "The shapes of the outputs, and the sharding rule."),
     "intermediate": Key("names", "Outputs that the wrapper hides, and the backward may use."),
@@ -194,7 +200,7 @@ VERSION = {
 
 #: What a file holds, by the role at the end of its name.
 FILES: dict[str, Shape] = {
-    "ops": Items(Section(OP, ("op", "args", "output"))),
+    "ops": Items(Section(OP, ("op", "args"))),
     "backward": Items(Section(BACKWARD_OP, ("backward_op", "forward", "args", "output"))),
     "op_compat": Items(Section(COMPAT, ("op",))),
     "op_version": Items(Section(VERSION, ("op", "version"))),

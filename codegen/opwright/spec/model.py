@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opwright.axes.model import Axes
-from opwright.base.names import python_name, torch_name, unused_name
+from opwright.base.names import python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
 from opwright.diagnostics import Span, Text
 from opwright.formula.dtypes import DType
@@ -86,6 +86,9 @@ class HandWritten:
     #: The C++ function, and on each device the file that has it, relative to the project.
     function: str = ""
     files: Mapping[str, str] = field(default_factory=dict)
+    #: Whether that function is a `launcher`, and whether it is then called for any dtype.
+    is_launcher: bool = False
+    takes_any_dtype: bool = False
     python: Mapping[str, str] = field(default_factory=dict)
     param: tuple[Operand, ...] = ()
     invoke: Invocation | None = None
@@ -125,6 +128,8 @@ class InferMeta:
     #: The sizes that a formula gives to axes, and the axes of which it needs an element.
     sizes: Mapping[str, int] = field(default_factory=dict)
     filled: tuple[str, ...] = ()
+    #: The axes whose sizes depend on values.
+    dynamic: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,6 +204,14 @@ class Op:
     views: Mapping[str, str] = field(default_factory=dict)
     #: The argument that each output overwrites in the in-place form.
     inplace: Mapping[str, str] = field(default_factory=dict)
+    #: The arguments that it writes. The model gives each one's new value an output of its own after
+    #: the declared ones, and pairs the two in `inplace`. Such an output is among the intermediates
+    #: if no gradient is meant to flow through it.
+    mutates: tuple[str, ...] = ()
+    #: For a formula over lists, the private op that it applies to each position.
+    item: "Op | None" = None
+    #: For that op, its entry as written.
+    over_lists: "Op | None" = None
     no_need_buffer: frozenset[str] = frozenset()
     forward: Forward | None = None
     #: The `backward :` key as written, and what it resolves to.
@@ -228,7 +241,12 @@ class Op:
 
     @property
     def has_side_effects(self) -> bool:
-        return "pir::SideEffectTrait" in self.traits or self.collective not in (None, "local")
+        is_declared = "pir::SideEffectTrait" in self.traits or not self.outputs
+        return is_declared or self.collective not in (None, "local")
+
+    @property
+    def is_runnable(self) -> bool:
+        return bool(self.kernel.dtypes or self.invoke or self.item)
 
     @property
     def needs_infer_meta(self) -> bool:
@@ -238,7 +256,7 @@ class Op:
     @property
     def output_mask(self) -> str | None:
         """The extra argument by which autograd asks a backward op for some outputs only."""
-        if not self.is_backward or len(self.outputs) == 1:
+        if not self.is_backward or len(self.outputs) <= 1:
             return None
         return unused_name("output_mask", {python_name(each.name) for each in self.arguments})
 
@@ -249,10 +267,19 @@ class Op:
         return {argument.name: argument for argument in (*self.arguments, *mask)}
 
     @property
+    def declared_outputs(self) -> tuple[Output, ...]:
+        return self.outputs[: len(self.outputs) - len(self.mutates)]
+
+    @property
     def visible_outputs(self) -> tuple[int, ...]:
-        return tuple(
-            i for i, each in enumerate(self.outputs) if each.name not in self.intermediates
-        )
+        outputs = enumerate(self.declared_outputs)
+        return tuple(i for i, each in outputs if each.name not in self.intermediates)
+
+    @property
+    def takes_out(self) -> bool:
+        """Whether the wrapper of its functional form has `out=`."""
+        has_results = bool(self.outputs) and not (self.mutates or self.views)
+        return has_results and "out" not in self.passable
 
     @property
     def is_backward(self) -> bool:
@@ -271,22 +298,42 @@ class Op:
         return {output.name: output for output in self.outputs}
 
     @property
+    def _gains_by_writing_form(self) -> bool:
+        """Whether `torch.compile` can spare a copy by a form that returns no alias."""
+        kernel = self.hand_written
+        is_direct = self.item or (
+            kernel and ((kernel.files and not kernel.is_launcher) or kernel.python_in_place)
+        )
+        others = [each for each in self.outputs if each.name not in self.inplace]
+        is_traceable = not any(each.optional or each.type.is_list for each in others)
+        return bool(is_direct) and is_traceable and not (self.views or self.has_side_effects)
+
+    @property
     def forms(self) -> tuple["Form", ...]:
-        """The op out of place, and then in place if it has that form."""
+        """The op out of place, and then the forms that overwrite its arguments."""
         name = torch_name(self.name)
         wrapper = python_name(self.name) if self.public else None
+        if self.mutates:
+            return Form(f"{name}_functional", None), Form(name, wrapper, True, is_writing=True)
         if not self.inplace:
-            return (Form(name, wrapper, in_place=False),)
+            return (Form(name, wrapper),)
+        writing = [Form(writing_name(name), None, True, True)] * self._gains_by_writing_form
         if self.name.endswith("_"):  # Paddle's way to say "only in place"
-            return Form(f"{name}functional", None, in_place=False), Form(name, wrapper, True)
-        return Form(name, wrapper, False), Form(f"{name}_", wrapper and f"{wrapper}_", True)
+            return Form(f"{name}functional", None), Form(name, wrapper, True), *writing
+        return Form(name, wrapper), Form(f"{name}_", wrapper and f"{wrapper}_", True), *writing
+
+    @property
+    def invoked_form(self) -> "Form":
+        return self.forms[bool(self.mutates)]
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
     torch_name: str
     wrapper: str | None
-    in_place: bool
+    in_place: bool = False
+    #: Whether it overwrites its targets without returning them.
+    is_writing: bool = False
 
 
 @dataclass(frozen=True, slots=True)

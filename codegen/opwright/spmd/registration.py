@@ -17,7 +17,8 @@ from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
 
 __all__ = [
     "Elementwise", "FromAxes", "FromFormula", "GradientOf", "InPlaceOf", "IndexCheck", "Invoked",
-    "LocalOnly", "Named", "Replicated", "Result", "RowValue", "Sharding", "Stage", "Staging",
+    "LocalOnly", "Named", "OverLists", "Replicated", "Result", "RowValue", "Sharding", "Stage",
+    "Staging",
 ]  # fmt: skip
 
 
@@ -69,6 +70,13 @@ class InPlaceOf:
 
 
 @dataclass(frozen=True, slots=True)
+class OverLists:
+    """The rule of `op` holds for each position of the lists."""
+
+    op: str
+
+
+@dataclass(frozen=True, slots=True)
 class Invoked:
     """What it invokes gets the DTensors."""
 
@@ -92,6 +100,7 @@ Sharding = (
     | FromFormula
     | GradientOf
     | InPlaceOf
+    | OverLists
     | Invoked
     | Replicated
     | LocalOnly

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opwright.spec.model import Op
 from opwright.testing import gradients
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import Sample
@@ -20,7 +22,6 @@ from opwright.testing.tensors import (
     is_inexact,
     map_tensors,
     tensors_in,
-    transposed,
     widest,
 )
 
@@ -34,7 +35,7 @@ def _each(subject: Subject) -> Iterator[Sample]:
 def _assert_dtypes(what: str, subject: Subject, sample: Sample, results: Sequence[Tensor]) -> None:
     dtypes = subject.evaluate(mapped(widened, sample), sample).dtypes
     for output, result, dtype in zip(subject.op.outputs, results, dtypes, strict=True):
-        if dtype not in (None, result.dtype):
+        if result is not None and dtype not in (None, result.dtype):
             raise MismatchError(f"{what}: `{output.name}` is {result.dtype}, and should be {dtype}")
 
 
@@ -167,30 +168,50 @@ def empty(subject: Subject) -> None:
         gradients.results_and_gradients(subject, sample)
 
 
-def in_place(subject: Subject) -> None:
-    op, count = subject.op, 0
-    pairs = [
-        (at, op.inplace[each.name]) for at, each in enumerate(op.outputs) if each.name in op.inplace
+def _new_values(op: Op, results: Sequence[Any], sample: Sample) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor that the op would overwrite, with its result."""
+    written = [
+        (sample[name], result)
+        for output, result in zip(op.outputs, results, strict=True)
+        if (name := op.inplace.get(output.name)) and sample[name] is not None
     ]
-    for original, layout in product(subject.samples, [copy_of, transposed]):
+    targets, values = (tensors_in([pair[side] for pair in written]) for side in (0, 1))
+    fits = [x.shape for x in targets] == [x.shape for x in values] and all(
+        torch.can_cast(value.dtype, target.dtype)
+        for target, value in zip(targets, values, strict=True)
+    )
+    return list(zip(targets, values, strict=True)) if fits else []
+
+
+def _assert_only_within(target: Tensor, before: Tensor) -> None:
+    """`before` is a copy with the whole storage that the target had."""
+    storages = (
+        x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()) for x in (target, before)
+    )
+    before.copy_(target)
+    if not torch.equal(*storages):
+        raise MismatchError("it has written to memory beside the tensor that it was given")
+
+
+def in_place(subject: Subject) -> None:
+    """The form that overwrites gives the results of the other, and writes nothing else."""
+    op, count = subject.op, 0
+    for original, layout in product(subject.samples, [copy_of, *LAYOUTS]):
         subject.current = mapped(layout, original)
         # A tensor formula may round the other way in another layout, which `strided` allows for.
-        expected = subject.call(mapped(layout if subject.is_tensor_formula else copy_of, original))
-        sample = mapped(layout, original)
-        results, targets = (
-            tensors_in([expected[at] for at, _ in pairs]),
-            tensors_in([sample[name] for _, name in pairs]),
-        )
-        if [x.shape for x in results] != [x.shape for x in targets] or not all(
-            torch.can_cast(result.dtype, target.dtype)
-            for result, target in zip(results, targets, strict=True)
-        ):
+        is_tensor_formula = (op.item or op).formula and not (op.item or op).is_elementwise
+        expected = subject.call(mapped(layout if is_tensor_formula else copy_of, original))
+        if not (pairs := _new_values(op, expected, sample := mapped(layout, original))):
             continue
         count += 1
+        targets, results = map(list, zip(*pairs, strict=True))
+        before = list(map(copy_of, targets))
         subject.assert_close("in place", subject.call(sample, in_place=True), expected)
         subject.assert_close("in what it overwrites", targets, results)
+        for target, copy in zip(targets, before, strict=True):
+            _assert_only_within(target, copy)
         others = {name: value for name, value in sample.items() if name not in op.inplace.values()}
-        _assert_unchanged("the in-place form", others, original)
+        _assert_unchanged("the op" if op.mutates else "the in-place form", others, original)
     if not count:
         raise UntestedError("no sample has a result that fits what it would overwrite")
 
@@ -202,13 +223,16 @@ def _has_no_special_size(sample: Sample) -> bool:
 
 def opcheck(subject: Subject) -> None:
     """torch's own checks of the schema, the fake kernel, autograd's registration and tracing."""
-    sample = max(subject.samples, key=_has_no_special_size)
-    sample = mapped(copy_of, sample)
+    op, samples = subject.op, subject.samples
+    if op.mutates:
+        samples = [each for each in samples if _new_values(op, subject.on_meta(each), each)]
+    sample = mapped(copy_of, max(samples or subject.samples, key=_has_no_special_size))
     # opcheck adds up the outputs in the dtype of the first, and fails if that cannot hold them.
-    if all(is_inexact(each.dtype) for each in tensors_in(subject.on_meta(sample))[:1]):
+    first = tensors_in(subject.on_meta(sample))[:1]
+    if not op.mutates and all(is_inexact(each.dtype) for each in first):
         sample = gradients.tracked(subject, sample)
     subject.current = sample
-    overload = next(iter(subject.loaded.entries[subject.op.name].forms.values()))[0]
+    overload = subject.loaded.entries[op.name].forms[op.invoked_form.torch_name][0]
     results: Mapping[str, object] = torch.library.opcheck(
         overload, tuple(sample.values()), raise_exception=False
     )

@@ -167,6 +167,8 @@ class _Call:
         return Value(data, invalid)
 
     def attribute(self, argument: Argument, value: Value) -> Value:
+        if value.is_absent and not argument.is_tensor:
+            return Value(0, is_absent=True)
         is_whole = type(value.data) in (bool, int)
         return (
             Value(float(value.data)) if is_whole and argument.type.single is Family.FLOAT else value
@@ -186,23 +188,25 @@ class _Walker:
         self._names = dict(self._arguments)
 
     def outputs(self) -> list[Value]:
-        names = list(self._op.outputs_by_name)
-        for statement in _statements(self._op, self._call.kind):
-            assert isinstance(statement, ast.Assign | ast.Expr)
-            targets = names
-            if isinstance(statement, ast.Assign):
+        op, listed = self._op, _listed(self._op)
+        declared = [output.name for output in op.declared_outputs]
+        for statement in _statements(op, self._call.kind):
+            assert isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr)
+            targets, value = declared, statement.value
+            if isinstance(statement, ast.AugAssign):
+                targets = [_name(statement.target)]
+                value = ast.BinOp(statement.target, statement.op, value)
+            elif isinstance(statement, ast.Assign):
                 target = statement.targets[0]
                 targets = list(
                     map(_name, target.elts if isinstance(target, ast.Tuple) else [target])
                 )
-            values = self._several(statement.value, len(targets))
-            self._names.update(zip(targets, values, strict=True))
-        listed = _listed(self._op)
+            self._names.update(zip(targets, self._several(value, len(targets)), strict=True))
         return [
-            self._call.cast(self._names[name], self._dtype(listed[name][0]))
-            if name in listed
+            self._call.cast(self._names[name], self._dtype(listed[output][0]))
+            if output in listed
             else self._names[name]
-            for name in names
+            for name, output in zip([*declared, *op.mutates], op.outputs_by_name, strict=True)
         ]
 
     def _dtype(self, word: str) -> torch.dtype:
@@ -280,7 +284,7 @@ class _Walker:
     def _compare(self, op: ast.cmpop, sides: tuple[ast.expr, ast.expr]) -> Value:
         left, right = self._value(sides[0]), sides[1]
         if isinstance(op, ast.Is | ast.IsNot):
-            return Value(left.is_absent == isinstance(op, ast.Is))
+            return Value(self._arguments[_name(sides[0])].is_absent == isinstance(op, ast.Is))
         if isinstance(right, ast.Tuple | ast.List):
             is_in = left.data in [self._value(each).data for each in right.elts]
             return Value(is_in == isinstance(op, ast.In))
@@ -325,6 +329,7 @@ def _space(op: Op, arguments: Mapping[str, Any]) -> Space | None:
     axes = op.infer_meta.axes
     pairs = zip(axes.inputs, (arguments[each.name] for each in op.tensors), strict=False)
     counts = {each.name: arguments[each.name] for each in op.arguments if each.type.is_integer}
+    counts = {name: count for name, count in counts.items() if count is not None}
     return Space(
         [*axes.inputs, *axes.outputs],
         [(pattern, x) for pattern, x in pairs if x is not None],
@@ -363,7 +368,7 @@ def evaluate(
     promoted = [name for name in tensors if name not in _listed(op)] or list(tensors)[:1]
     dtype = _promoted([dtypes[name] for name in promoted])
     numbers = [arguments[name] for name, kind in kernel.attributes.items() if kind is None]
-    kind = max(map(kind_of, [dtype, *numbers]))
+    kind = max(kind_of(each) for each in (dtype, *numbers) if each is not None)
     while kind not in kernel.programs:
         kind = kernel.promotes_to[kind]
     if kind == Kind.FLOATING > kind_of(dtype):

@@ -28,6 +28,7 @@ def wanted(subject: Subject, sample: Sample) -> list[Tensor]:
     if op.backward:
         indices = {each.input for each in op.backward.gradients} | op.backward.constant_in
         names = [op.arguments[index].name for index in sorted(indices)]
+    names = [name for name in names if name not in op.mutates]
     return [x for x in tensors_in([sample[name] for name in names]) if _has_gradients(x.dtype)]
 
 

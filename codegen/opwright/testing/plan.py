@@ -9,7 +9,7 @@ from opwright.formula.dtypes import DEFAULT_DTYPES, DEVICES
 from opwright.formula.expr import Kind
 from opwright.spec.link.selection import Selection
 from opwright.spec.model import Library, Op
-from opwright.spmd.registration import Invoked, LocalOnly, Replicated, Sharding
+from opwright.spmd.registration import Invoked, LocalOnly, OverLists, Replicated, Sharding
 
 # A rule is the same for all dtypes, and sums of parts are most exact in the first of these.
 _FOR_SHARDING = ("float64", "float32", "complex128", "int64", "int32", "complex64")
@@ -43,13 +43,14 @@ class MismatchError(AssertionError):
 def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
     # Shapes go first, since a kernel may write past an output that is too small.
     yield from ("shapes", "values", "inputs", "strided", "empty")
-    yield from ["inplace"] * bool(op.inplace)
+    yield from ["writes" if op.mutates else "inplace"] * bool(op.inplace)
     yield from ["gradients"] * bool(
-        kind >= Kind.FLOATING and (op.backward or op.invoke or op.views)
+        kind >= Kind.FLOATING and op.declared_outputs and (op.backward or op.invoke or op.views)
     )
     yield "opcheck"
     yield from ["ranks"] * bool(op.collective)
-    yield from ["sharding"] * (not isinstance(sharding, Invoked | LocalOnly | Replicated | None))
+    has_no_rule = isinstance(sharding, Invoked | LocalOnly | OverLists | Replicated | None)
+    yield from ["sharding"] * (not has_no_rule)
 
 
 def checks_of(library: Library, selection: Selection) -> list[Check]:
@@ -59,13 +60,16 @@ def checks_of(library: Library, selection: Selection) -> list[Check]:
         selection.device_names(),
         selection.dtype_names(),
     )
+    ops += [op.item.name for op in library.ops if op.item and op.name in ops]
     lines = shardings(library)
     checks: list[Check] = []
     for op in (
         op for op in library.ops if op.name in ops and (selection.ops or not op.is_backward)
     ):
         # An op that invokes another takes what that one does.
-        for device, every in (op.kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)).items():
+        for device, every in (
+            (op.item or op).kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)
+        ).items():
             listed = {
                 each.name: each for each in every if each.name in dtypes and device in devices
             }

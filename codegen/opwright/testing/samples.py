@@ -104,6 +104,7 @@ class Sampler:
         """For an attribute. The first is the usual one."""
         op, family, default = self._op, argument.type.single, _plain(argument.default)
         usual = [default] if argument.default is not None or argument.optional else []
+        usual += [None] * (argument.optional and default is not None)
         if argument.name in op.testing.domains:
             return list(map(_plain, op.testing.domains[argument.name]))
         tests = [each.test for each in self._items if isinstance(each, Conditional)]

@@ -30,6 +30,7 @@ _CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "strided": checks.strided,
     "empty": checks.empty,
     "inplace": checks.in_place,
+    "writes": checks.in_place,
     "gradients": gradients.check,
     "opcheck": checks.opcheck,
     "ranks": checks.ranks,
@@ -80,11 +81,14 @@ class Session:
         op, key = self._ops[check.op], (check.op, check.device, check.dtype)
         if not _has_device(check.device):
             raise UntestedError(f"this machine has no {check.device} device")
-        if not (op.kernel.dtypes or op.invoke):
+        if not op.is_runnable:
             raise UntestedError("it has no kernel")
-        dtype, table = getattr(torch, check.dtype, None), self._loaded.entries[op.name].op
+        dtype, table = (
+            getattr(torch, check.dtype, None),
+            self._loaded.entries[(op.item or op).name].op,
+        )
         if dtype is None or (
-            op.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
+            table.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
         ):
             raise UntestedError("the condition on this dtype does not hold for this build of torch")
         if check.name in op.testing.skipped:
@@ -125,7 +129,9 @@ class Session:
                 raise
             # Ours would say which dtypes it has. This is one of torch's, which a check has called.
             lacks = isinstance(error, NotImplementedError) and "implemented for '" in str(error)
-            if lacks and (subject.op.formula or subject.op.invoke):
+            if lacks and (kernel := subject.op.hand_written) and kernel.takes_any_dtype:
+                return Result("untested", "its launcher does not take this dtype")
+            if lacks and (subject.op.formula or subject.op.invoke or subject.op.item):
                 why = "torch lacks a kernel that the check needs for this dtype"
                 return Result("untested", why)
             return self._failure(check, subject, error)

@@ -1,16 +1,19 @@
 """One op on one device and dtype: how to call it, what it should give, and what to call it with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opwright.base.names import python_name
+from opwright.runtime.dynamic_sizes import DynamicSizeError
 from opwright.runtime.loaded import LoadedOps
-from opwright.spec.model import Op
+from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing import formulas
 from opwright.testing.plan import MismatchError, UntestedError
@@ -42,6 +45,13 @@ def widened(x: Tensor) -> Tensor:
     return x.to(widest(x.dtype)) if is_inexact(x.dtype) else x
 
 
+def _without_absent(op: Op, sample: Sample, results: list[Any]) -> list[Any]:
+    """A formula computes a new value even for a written argument that was not given."""
+    count = len(op.declared_outputs)
+    pairs = zip(op.mutates, results[count:], strict=True)
+    return results[:count] + [None if sample[name] is None else new for name, new in pairs]
+
+
 class Subject:
     def __init__(
         self,
@@ -63,15 +73,32 @@ class Subject:
         function = self.loaded.eager[op.forms[in_place].torch_name]
         torch.default_generator.manual_seed(0) if self.device == "cpu" else torch.manual_seed(0)
         results = function(*sample.values(), *[-1] * bool(op.output_mask))
-        return list(results) if len(op.outputs) > 1 else [results]
+        count = len(op.declared_outputs if in_place else op.outputs)
+        found = list(results) if count > 1 else [results] * count
+        if in_place:
+            return found + [sample[name] for name in op.mutates]
+        return _without_absent(op, sample, found)
 
     def on_meta(self, sample: Sample) -> list[Any]:
         with torch.no_grad():
-            return self.call(mapped(lambda x: torch.empty_like(x, device="meta"), sample))
+            try:
+                return self.call(mapped(lambda x: torch.empty_like(x, device="meta"), sample))
+            except DynamicSizeError:  # the runtime holds the real results to the other sizes
+                return self.call(mapped(torch.clone, sample))
 
     @property
     def has_reference(self) -> bool:
-        return bool(self.op.testing.reference or self.op.formula)
+        return bool(self.op.testing.reference or self.op.formula or self.op.item)
+
+    @property
+    def has_shape_rule(self) -> bool:
+        return self.op.infer_meta != InferMeta()
+
+    @cached_property
+    def _item(self) -> "Subject":
+        assert self.op.item
+        item = self.library[self.op.item.name]
+        return Subject(item, self.device, self.dtype, self.library, self.loaded, self.book)
 
     @property
     def is_tensor_formula(self) -> bool:
@@ -85,30 +112,52 @@ class Subject:
         """The op's formula on `given`, whose tensors may be wider than those of `like`."""
         given = mapped(Tensor.cpu, given)
         try:
-            return formulas.evaluate(self.op, given, self.library, like=like, nudge=nudge)
+            found = formulas.evaluate(self.op, given, self.library, like=like, nudge=nudge)
         except NotImplementedError:  # torch has few kernels for such as uint16
             is_mask = self.dtype != torch.bool
             wide = mapped(
                 lambda x: x if is_mask and x.dtype == torch.bool else x.to(widest(x.dtype)), given
             )
-            return formulas.evaluate(self.op, wide, self.library, like=like, nudge=nudge)
+            found = formulas.evaluate(self.op, wide, self.library, like=like, nudge=nudge)
+        return replace(found, outputs=_without_absent(self.op, given, found.outputs))
+
+    def _written_reference(self, name: str, given: Sample) -> list[Any]:
+        """Under `mutates` it writes to `given`, or returns the new values after the outputs."""
+        op = self.op
+        torch.default_generator.manual_seed(0)
+        results = self.loaded.modules.lazy(name)()(*given.values())
+        is_one = len(op.outputs) == 1 or not isinstance(results, tuple | list)
+        found = [results] if is_one else list(results)
+        if results is None and not op.declared_outputs:
+            found = []
+        return found + [given[each] for each in op.mutates] * (len(found) < len(op.outputs))
+
+    def _by_position(self, sample: Sample) -> list[Any]:
+        """The item op has checks of its own, so it serves as the reference for the lists."""
+        lists = {name for name, value in sample.items() if isinstance(value, list)}
+        rows = [
+            self._item.call({n: value[at] if n in lists else value for n, value in sample.items()})
+            for at in range(min(len(sample[name]) for name in lists))
+        ]
+        return _without_absent(self.op, sample, list(map(list, zip(*rows, strict=True))))
 
     def reference(self, sample: Sample, convert: Callable[[Tensor], Tensor] = widened) -> list[Any]:
         """Its visible outputs, or all of them. It runs on the CPU."""
         given = mapped(lambda x: convert(x.cpu()).clone(), sample)
         if name := self.op.testing.reference:
-            torch.default_generator.manual_seed(0)
-            results = self.loaded.modules.lazy(name)()(*given.values())
-            is_one = len(self.op.outputs) == 1 or not isinstance(results, tuple | list)
-            return [results] if is_one else list(results)
+            return self._written_reference(name, given)
+        if self.op.item:
+            return self._by_position(sample)
         if not self.op.formula:
             raise UntestedError("it has no `reference`")
         return self.evaluate(given, sample).outputs
 
     def comparable(self, results: Sequence[Any], expected: Sequence[Any]) -> list[Any]:
         """Those of our results that a reference gives."""
-        is_all = len(expected) == len(results)
-        return list(results) if is_all else [results[at] for at in self.op.visible_outputs]
+        if len(expected) == len(results):
+            return list(results)
+        new = results[len(self.op.declared_outputs) :]
+        return [*(results[at] for at in self.op.visible_outputs), *new]
 
     def assert_close(self, what: str, actual: Any, *candidates: Any, factor: float = 1) -> None:
         factor *= self.op.testing.tolerance
@@ -139,7 +188,9 @@ class Subject:
         """Whether the op's own shape rule takes it, and its reference too."""
         with suppress(*REFUSALS):
             self.on_meta(sample)
-            return not self.has_reference or bool(self.reference(sample))
+            if self.has_reference:
+                self.reference(sample)
+            return True
         return False
 
     def _is_finite(self, sample: Sample) -> bool:
@@ -159,6 +210,8 @@ class Subject:
         except REFUSALS as error:
             message = f"none of the inputs that were tried fit; give `test.samples` ({error})"
             raise UntestedError(message) from None
+        if not self.has_shape_rule:
+            raise UntestedError("none of the inputs that were tried fit; give `test.samples`")
         try:
             self.reference(sample)
         except REFUSALS as error:
@@ -188,9 +241,9 @@ class Subject:
             torch.manual_seed(0)
             sampler = Sampler(self.op, self.library, self.device, self.dtype, bounds)
             made = list(sampler.implied())
-            fitting = [
-                s for s in made if self.fits(s) and (not sampler.is_daring(s) or self._takes(s))
-            ]
+            is_vouched = [self.has_shape_rule and not sampler.is_daring(each) for each in made]
+            pairs = zip(made, is_vouched, strict=True)
+            fitting = [s for s, vouched in pairs if self.fits(s) and (vouched or self._takes(s))]
             finite = list(filter(self._is_finite, fitting))
             if fitting and len(finite) == len(fitting):
                 return finite
@@ -203,6 +256,21 @@ class Subject:
             )
         return best
 
+    def _listed_samples(self) -> Iterator[Sample]:
+        """Each has two of the item op's, of different shapes where those go together."""
+        lists = {each.name for each in self.op.arguments if each.type.is_sequence}
+        for first, second in pairwise([*self._item.samples, self._item.samples[0]]):
+            pairs = (
+                {
+                    name: [value, map_tensors(torch.clone, other[name])]
+                    if name in lists and value is not None
+                    else value
+                    for name, value in first.items()
+                }
+                for other in (second, first)
+            )
+            yield from islice(filter(self.fits, pairs), 1)
+
     @cached_property
     def samples(self) -> list[Sample]:
         """The smallest first, so that a failure is shown on few numbers."""
@@ -212,7 +280,7 @@ class Subject:
             if not (found := list(sampler.written(self.loaded.modules.lazy(name)()))):
                 raise UntestedError(f"`{name}` gives no sample for this dtype")
         else:
-            found = self._implied_samples()
+            found = list(self._listed_samples()) if self.op.item else self._implied_samples()
         return sorted(found, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))
 
     def case(self, package: str) -> str:
@@ -220,7 +288,7 @@ class Subject:
         if self.current is None:
             return ""
         lines = [f"{python_name(name)} = {spell(value)}" for name, value in self.current.items()]
-        form, names = self.op.forms[0], ", ".join(map(python_name, self.current))
+        form, names = self.op.invoked_form, ", ".join(map(python_name, self.current))
         called = (
             f"{package}.{form.wrapper}"
             if form.wrapper

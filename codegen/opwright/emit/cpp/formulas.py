@@ -140,6 +140,7 @@ def header_view(op: Op) -> HeaderView:
 
 
 def source_view(op: Op, device: str) -> SourceView:
-    driver, entry = DRIVERS[device], f"{device}::kernel"
+    is_batched = op.over_lists and device == "cuda"
+    driver, entry = DRIVERS[device], f"{device}::{'list_kernel' if is_batched else 'kernel'}"
     groups = kernel_groups(op, device, lambda d: f"{entry}<{functor_name(d.kind)}<{d.cpp}>>")
     return SourceView(origin(op), op.name, namespace(op), driver, f"../{op.name}.h", groups)

@@ -22,17 +22,21 @@ class Passed:
     tests: tuple[tuple[str, str], ...]
     #: The dtype of each of these tensors.
     models: tuple[str, ...]
+    #: Whether each of these attributes was given.
+    optional: tuple[str, ...]
 
     @classmethod
     def to(cls, op: Op) -> "Passed":
         assert op.formula
-        used, tests = op.formula.names("attribute", "present"), op.formula.nodes("matches")
+        tested, tests = op.formula.names("present"), op.formula.nodes("matches")
+        used = op.formula.names("attribute") | (tested & op.tensors_by_name.keys())
         # A listed dtype adds a cast of its own.
         models = {node.name for each in op.formula.programs.values() for node in each.casts}
         return cls(
             tuple(each.name for each in op.arguments if each.name in used),
             tuple(sorted((node.name, node.text) for node in tests)),
             tuple(each.name for each in op.tensors if each.name in models),
+            tuple(each.name for each in op.arguments if each.name in tested and not each.is_tensor),
         )
 
     def position(self, leaf: Expr) -> int:
@@ -40,6 +44,9 @@ class Passed:
             return len(self.attributes) + self.tests.index((leaf.name, leaf.text))
         if leaf.op == "cast":
             return len(self.attributes) + len(self.tests) + self.models.index(leaf.name)
+        if leaf.op == "present" and leaf.name in self.optional:
+            before = len(self.attributes) + len(self.tests) + len(self.models)
+            return before + self.optional.index(leaf.name)
         return self.attributes.index(leaf.name)
 
 

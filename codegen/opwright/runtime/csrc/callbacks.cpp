@@ -4,6 +4,8 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "hand_written/hand_written.h"
+
 namespace py = pybind11;
 
 namespace opwright {
@@ -82,8 +84,22 @@ c10::IValue read_result(const Op& op, size_t output, py::handle object, bool is_
   return tensor_list(items);
 }
 
+// A new tensor is most likely a result that was meant to be written, as from `index_copy`.
+void check_nothing_is_lost(const Op& op, py::handle returned, Arguments arguments) {
+  if (!THPVariable_Check(returned.ptr())) {
+    return;
+  }
+  const at::Tensor& result = THPVariable_Unpack(returned.ptr());
+  TORCH_CHECK_TYPE(shares_memory(result, arguments), op.name, " has no output, but its kernel ",
+                   "returned a new tensor. Write that to an argument, or declare an `output`.");
+}
+
 Stack read_results(const Op& op, py::handle returned, Arguments arguments) {
-  const std::vector<c10::Argument>& declared = op.schema().returns();
+  const c10::ArrayRef<c10::Argument> declared(op.schema().returns().data(), op.num_declared);
+  if (declared.empty()) {
+    check_nothing_is_lost(op, returned, arguments);
+    return {};
+  }
   if (declared.size() == 1) {
     return {
         read_result(op, 0, returned, is_tensor_list(declared[0]), /*is_kept=*/false, arguments)};
@@ -146,6 +162,7 @@ Plan read_plan(const Op& op, py::handle given) {
     plan.batched_attributes.emplace_back(
         position, torch::jit::toIValue(value, op.schema().arguments().at(position).real_type()));
   }
+  plan.is_dynamic = given.attr("is_dynamic").cast<bool>();
   plan.kernel_broadcasts = given.attr("kernel_broadcasts").cast<bool>();
   if (const py::object placed = given.attr("placed"); !placed.is_none()) {
     plan.placed = read_placed(placed);
@@ -176,10 +193,13 @@ Callback distribution_callback(const Op& op, py::handle function) {
     const InPython in_python;
     const py::object returned = function(*python_arguments(op, arguments));
     const std::vector<c10::Argument>& declared = op.schema().returns();
-    Stack results;
-    for (size_t i = 0; returned.ptr() != Py_NotImplemented && i < declared.size(); ++i) {
+    if (returned.ptr() == Py_NotImplemented) {
+      return Stack();
+    }
+    Stack results(std::max<size_t>(declared.size(), 1));
+    for (size_t i = 0; i < declared.size(); ++i) {
       const py::object result = declared.size() == 1 ? returned : returned[py::int_(i)];
-      results.push_back(torch::jit::toIValue(result, declared[i].type()));
+      results[i] = torch::jit::toIValue(result, declared[i].type());
     }
     return results;
   };
@@ -188,9 +208,11 @@ Callback distribution_callback(const Op& op, py::handle function) {
 std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool remembers,
                                       Positions ignored) {
   return std::make_unique<Planner>(
-      [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype) {
+      [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype,
+                                           bool is_fake) {
         const InPython in_python;
-        return read_plan(op, function(python_arguments(op, arguments), dtype_object(dtype)));
+        return read_plan(op,
+                         function(python_arguments(op, arguments), dtype_object(dtype), is_fake));
       },
       remembers, ignored);
 }

@@ -23,10 +23,10 @@ c10::ScalarType read_dtype(pybind11::handle dtype);
 // `function(*arguments)` returns the op's results.
 Callback kernel_callback(const Op& op, pybind11::handle function);
 
-// The same, but it may return NotImplemented, and gives no results then. Nothing is copied.
+// The same, but it may return NotImplemented, and only then gives no value. Nothing is copied.
 Callback distribution_callback(const Op& op, pybind11::handle function);
 
-// `function(arguments, dtype)` returns a Plan.
+// `function(arguments, dtype, is_fake)` returns a Plan.
 std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers,
                                       Positions ignored);
 

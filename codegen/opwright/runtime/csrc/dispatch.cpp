@@ -16,31 +16,30 @@ struct Entry {
 template <void (*kRun)(const Call&)>
 class BoxedKernel final : public c10::OperatorKernel {
  public:
-  BoxedKernel(const Entry& entry, bool in_place, c10::DispatchKey key)
-      : entry_(entry), in_place_(in_place), key_(key) {}
+  BoxedKernel(const Entry& entry, Form form, c10::DispatchKey key)
+      : entry_(entry), form_(form), key_(key) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
-    const Call call{
-        *entry_.op.load(std::memory_order_acquire), in_place_, handle, key_, keys, *stack};
+    const Call call{*entry_.op.load(std::memory_order_acquire), form_, handle, key_, keys, *stack};
     // At every key, since autocast and autograd copy tensors before any kernel sees them.
-    check_storage(call.op, call.arguments(), in_place_);
+    check_storage(call.op, call.arguments(), call.in_place());
     kRun(call);
   }
 
  private:
   const Entry& entry_;
-  bool in_place_;
+  Form form_;
   c10::DispatchKey key_;
 };
 
 struct Registrar {
   Entry& entry;
   const Overload& overload;
-  bool in_place;
+  Form form;
 
   template <void (*kRun)(const Call&)>
   void add(c10::DispatchKey key) const {
-    auto kernel = std::make_unique<BoxedKernel<kRun>>(entry, in_place, key);
+    auto kernel = std::make_unique<BoxedKernel<kRun>>(entry, form, key);
     entry.kernels.push_back(c10::Dispatcher::singleton().registerImpl(
         overload.handle.operator_name(), key,
         c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,
@@ -49,12 +48,17 @@ struct Registrar {
 };
 
 void run_composite(const Call& call) {
-  if (call.in_place) {
+  if (call.in_place() && !call.op.mutates()) {
     run_and_copy_back(call);
   } else if (run_distributed(call)) {
     return;
   } else if (call.op.backward) {
     run_with_autograd(call);
+  } else if (call.in_place()) {
+    check_unrecorded(call);
+    const auto written = written_tensors(call);
+    run_hand_written(call);
+    bump_versions(written);  // an op from TORCH_LIBRARY does not
   } else {
     run_hand_written(call);
   }
@@ -63,6 +67,9 @@ void run_composite(const Call& call) {
 // For the layouts and devices that a formula has no kernels for.
 void refuse_backend(const Call& call) {
   const Tensors tensors = tensor_operands(call.op, call.arguments());
+  if (tensors.empty() && call.op.item) {
+    return run_over_lists(call);  // empty lists name no backend
+  }
   check_dense(call.op, tensors);
   TORCH_CHECK_NOT_IMPLEMENTED(false, call.op.name, " has no kernel for the backend ",
                               call.keys.highestPriorityTypeId());
@@ -76,14 +83,43 @@ bool has_unusual_target(const Op& op) {
   });
 }
 
+// Whether torch traces a writing overload by itself, as `auto_functionalized`, which Inductor then
+// runs on the caller's memory. A formula is traced as a copy of its result, which Inductor fuses.
+bool is_traced_as_it_is(const Op& op, const Overload& overload, Form form) {
+  const std::vector<c10::Argument>& results = overload.handle.schema().returns();
+  return form == Form::Writing && !op.formula && !op.has_side_effects &&
+         std::all_of(results.begin(), results.end(), [](const c10::Argument& result) {
+           return result.type()->kind() == c10::TypeKind::TensorType;
+         });
+}
+
+void register_backends(const Op& op, const Registrar& registrar) {
+  using Key = c10::DispatchKey;
+  if (op.formula || op.item) {
+    for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
+      op.item               ? registrar.add<run_over_lists>(key)
+      : op.is_elementwise() ? registrar.add<run_formula>(key)
+                            : registrar.add<run_tensor_formula>(key);
+    }
+    return registrar.add<refuse_backend>(Key::CompositeExplicitAutograd);
+  }
+  // It serves every device, and calls with no tensor to dispatch on.
+  registrar.add<run_hand_written>(Key::CompositeExplicitAutograd);
+  for (const auto& kernels : op.devices) {
+    registrar.add<run_hand_written>(
+        c10::computeDispatchKey(std::nullopt, at::kStrided, c10::Device(kernels->device)));
+  }
+}
+
 void register_kernels(const Op& op, const Registrar& registrar) {
   using Key = c10::DispatchKey;
-  if (op.autocast != Autocast::Off && !registrar.in_place) {
+  const bool in_place = registrar.form != Form::Functional;
+  if (op.autocast != Autocast::Off && !in_place) {
     for (const auto& [key, device] : autocast_keys()) {
       registrar.add<run_with_autocast>(key);
     }
   }
-  if (registrar.in_place && has_unusual_target(op)) {
+  if (registrar.form == Form::Writing || (in_place && has_unusual_target(op))) {
     registrar.add<run_and_copy_back>(Key::FuncTorchDynamicLayerFrontMode);
   }
   if (op.is_composite()) {
@@ -93,29 +129,19 @@ void register_kernels(const Op& op, const Registrar& registrar) {
     }
     return;
   }
-  if (op.formula) {
-    for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
-      op.is_elementwise() ? registrar.add<run_formula>(key)
-                          : registrar.add<run_tensor_formula>(key);
-    }
-    registrar.add<refuse_backend>(Key::CompositeExplicitAutograd);
-  } else {
-    // It serves every device, and calls with no tensor to dispatch on.
-    registrar.add<run_hand_written>(Key::CompositeExplicitAutograd);
-    for (const auto& kernels : op.devices) {
-      registrar.add<run_hand_written>(
-          c10::computeDispatchKey(std::nullopt, at::kStrided, c10::Device(kernels->device)));
-    }
-  }
+  register_backends(op, registrar);
   registrar.add<run_with_autograd>(Key::Autograd);
-  registrar.add<run_batched>(Key::FuncTorchBatched);
-  if (registrar.in_place) {
+  op.item ? registrar.add<run_item_by_item>(Key::FuncTorchBatched)
+          : registrar.add<run_batched>(Key::FuncTorchBatched);
+  if (in_place) {
     registrar.add<run_and_bump_versions>(Key::ADInplaceOrView);
+  }
+  if (in_place && !is_traced_as_it_is(op, registrar.overload, registrar.form)) {
     registrar.add<run_and_copy_back>(Key::Functionalize);
   }
 }
 
-void install_overload(const Op& op, const Overload& overload, bool in_place) {
+void install_overload(const Op& op, const Overload& overload, Form form) {
   static auto& entries = *new std::map<std::string, Entry>();
   Entry& entry = entries[c10::toString(overload.handle.operator_name())];
   const auto keys_depend_on = [](const Op& each) {
@@ -124,23 +150,22 @@ void install_overload(const Op& op, const Overload& overload, bool in_place) {
       devices.push_back(kernels->device);
     }
     return std::tuple(each.is_composite(), each.formula.has_value(), each.is_elementwise(),
-                      each.autocast, devices);
+                      each.item != nullptr, each.has_side_effects, each.autocast, devices);
   };
   const Op* before = entry.op.exchange(&op);
   if (before == nullptr || keys_depend_on(*before) != keys_depend_on(op)) {
     entry.kernels.clear();
-    register_kernels(op, {entry, overload, in_place});
+    register_kernels(op, {entry, overload, form});
   }
 }
 
 }  // namespace
 
 void install(const Op& op) {
-  for (const Overload& overload : op.functional) {
-    install_overload(op, overload, false);
-  }
-  for (const Overload& overload : op.inplace) {
-    install_overload(op, overload, true);
+  for (const Form form : {Form::Functional, Form::InPlace, Form::Writing}) {
+    for (const Overload& overload : op.overloads(form)) {
+      install_overload(op, overload, form);
+    }
   }
 }
 
@@ -152,7 +177,7 @@ bool run_distributed(const Call& call) {
       has_subclass |= tensor.key_set().has(c10::DispatchKey::Python);
     });
   }
-  if (has_subclass && call.in_place) {
+  if (has_subclass && call.in_place()) {
     run_and_copy_back(call);
     return true;
   }
@@ -164,7 +189,7 @@ bool run_distributed(const Call& call) {
 }
 
 void Call::redispatch(c10::DispatchKeySet below) const {
-  if (!in_place) {
+  if (form != Form::InPlace) {
     return handle.redispatchBoxed(keys & below, &stack);
   }
   // Layers below, such as torch.func's, may hand back a new wrapper for a target. History and
@@ -178,14 +203,14 @@ void Call::redispatch(c10::DispatchKeySet below) const {
   }
 }
 
-const Overload* Op::find(Arguments arguments, bool in_place) const {
+const Overload* Op::find(Arguments arguments, Form form) const {
   Positions numbers;
   for (const size_t position : operands) {
     if (is_number(arguments[position])) {
       numbers.add(position);
     }
   }
-  for (const Overload& overload : in_place ? inplace : functional) {
+  for (const Overload& overload : overloads(form)) {
     if (overload.numbers.bits == numbers.bits) {
       return &overload;
     }
@@ -193,8 +218,8 @@ const Overload* Op::find(Arguments arguments, bool in_place) const {
   return nullptr;
 }
 
-void Op::call(Stack& stack, bool in_place) const {
-  const Overload* overload = find(stack, in_place);
+void Op::call(Stack& stack, Form form) const {
+  const Overload* overload = find(stack, form);
   TORCH_INTERNAL_ASSERT(overload, name, " has no overload for these numbers");
   overload->handle.callBoxed(stack);
 }

@@ -6,8 +6,9 @@ namespace opwright {
 
 const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::ScalarType dtype) {
   for (const auto& kernels : op.devices) {
+    const std::vector<c10::ScalarType>& dtypes = kernels->dtypes;
     if ((kernels->device == device || device == at::kMeta) &&
-        std::count(kernels->dtypes.begin(), kernels->dtypes.end(), dtype) > 0) {
+        (kernels->takes_any || std::count(dtypes.begin(), dtypes.end(), dtype) > 0)) {
       return kernels.get();
     }
   }
@@ -41,7 +42,7 @@ const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::S
     kernels.loaded.store(list, std::memory_order_release);
   }
   for (const Kernel* kernel = list->kernels; kernel != list->kernels + list->size; ++kernel) {
-    if (kernel->dtype == dtype) {
+    if (kernel->dtype == dtype || kernel->launcher) {
       return *kernel;
     }
   }

@@ -45,6 +45,7 @@ struct Formula {
   int64_t cost = 1;
   std::vector<std::pair<size_t, std::string>> tests;
   std::vector<size_t> models;
+  std::vector<size_t> optional_attributes;
   Positions unpromoted;
   bool has_axes = false;
   Positions overwrites;
@@ -57,19 +58,23 @@ using Callback = std::function<Stack(Arguments)>;
 struct DeviceKernels {
   c10::DeviceType device;
   std::vector<c10::ScalarType> dtypes;
+  bool takes_any = false;
   Callback python;  // if empty, the kernels are compiled ones
   // Compiles if need be. It is called at the first real use, perhaps by several threads.
   std::function<const KernelList*()> load;
   mutable std::atomic<const KernelList*> loaded{nullptr};
+  mutable std::atomic<bool> launcher_fits{false};
 };
 
 struct HandWritten {
   std::vector<size_t> data_type;  // the first of these that is given selects the kernel
   Positions promoted;             // failing that, the common dtype of these does
   Positions strided;
+  Positions strided_outputs;
   std::optional<c10::ScalarType> fixed_dtype;
   Callback python_in_place;
   bool replays = false;
+  bool is_launcher = false;
 };
 
 // Where an argument of a backward op comes from.
@@ -102,26 +107,34 @@ struct Overload {
   Positions numbers;  // the operands that it takes as Python numbers
 };
 
+// A functional overload returns every output. The other two overwrite the op's targets: one in
+// place returns those as well, and a writing one returns only the other outputs.
+enum class Form { Functional, InPlace, Writing };
+
 enum class Autocast { Off, Lower, Float32, Widest };
 
 // Ops are never freed: autograd graphs point at them, even after a reload.
 struct Op {
   std::string name;
   std::vector<size_t> operands;  // the positions of the tensors, and of the lists of them
-  std::vector<Overload> functional;
-  std::vector<Overload> inplace;
+  std::array<std::vector<Overload>, 3> forms;
   std::vector<std::optional<size_t>> targets;  // for each output, the input that it overwrites
+  Positions written;                           // those inputs
+  // With `mutates`, each written input has an output of its own after these.
+  size_t num_declared = 0;
   std::optional<size_t> output_mask;
   std::optional<size_t> place;
   Positions unread;  // operands that give only their shape and dtype
   Positions intermediates;
   Positions views;
   bool is_backward = false;
+  bool has_side_effects = false;
   Autocast autocast = Autocast::Off;
   std::optional<Backward> backward;
 
-  // With neither `formula` nor `invoke`, it is hand-written.
+  // With no `formula`, `item` or `invoke`, it is hand-written.
   std::optional<Formula> formula;
+  const Op* item = nullptr;  // the formula that it applies to each position of its lists
   Callback invoke;
   HandWritten hand_written;
   std::vector<std::unique_ptr<DeviceKernels>> devices;
@@ -132,8 +145,10 @@ struct Op {
   // arguments. It is set once DTensor has been imported.
   mutable std::atomic<const Callback*> distribute{nullptr};
 
-  const c10::FunctionSchema& schema() const { return functional.front().handle.schema(); }
+  const std::vector<Overload>& overloads(Form form) const { return forms[static_cast<int>(form)]; }
+  const c10::FunctionSchema& schema() const { return forms.front().front().handle.schema(); }
   size_t num_outputs() const { return targets.size(); }
+  bool mutates() const { return num_declared < num_outputs(); }
   const std::string& argument_name(size_t at) const { return schema().arguments()[at].name(); }
   bool is_optional(size_t at) const { return opwright::is_optional(schema().arguments()[at]); }
 
@@ -149,30 +164,36 @@ struct Op {
   }
 
   // The overload that takes these arguments, if there is one.
-  const Overload* find(Arguments arguments, bool in_place) const;
+  const Overload* find(Arguments arguments, Form form) const;
   // Goes through the whole dispatcher. `stack` holds the arguments, and then the results.
-  void call(Stack& stack, bool in_place) const;
+  void call(Stack& stack, Form form = Form::Functional) const;
 };
 
 // What the dispatcher passes to a boxed kernel.
 struct Call {
   const Op& op;
-  bool in_place;
+  Form form;
   const c10::OperatorHandle& handle;
   c10::DispatchKey key;  // as registered. Under the Python dispatcher, `keys` has higher ones.
   c10::DispatchKeySet keys;
   Stack& stack;
+  // From `out=`: for each output, None or memory that a backend kernel may use for it.
+  Arguments buffers = {};
 
+  bool in_place() const { return form != Form::Functional; }
   size_t num_arguments() const { return handle.schema().arguments().size(); }
   Arguments arguments() const { return torch::jit::last(stack, num_arguments()); }
-  Arguments results() const { return torch::jit::last(stack, op.num_outputs()); }
+  Arguments results() const { return torch::jit::last(stack, handle.schema().returns().size()); }
   void redispatch(c10::DispatchKeySet below) const;
 
+  // `results` has one value for each output of the op.
   template <typename Results>
   void finish(Results& results) const {
     torch::jit::drop(stack, num_arguments());
-    for (auto& result : results) {
-      stack.emplace_back(std::move(result));
+    for (size_t output = 0; output < op.num_outputs(); ++output) {
+      if (form != Form::Writing || !op.targets[output]) {
+        stack.emplace_back(std::move(results[output]));
+      }
     }
   }
 };
@@ -183,6 +204,10 @@ void install(const Op& op);
 // Raises if a tensor that the op reads or writes reaches beyond its memory.
 void check_storage(const Op& op, Arguments arguments, bool in_place);
 
+// Other kinds of tensor only wrap the one that has the memory, or have none.
+bool has_own_memory(const c10::TensorImpl& tensor);
+bool holds_its_elements(const c10::TensorImpl& tensor);
+
 std::optional<int64_t> current_vmap_level();
 
 // The dispatch keys of autocast, with their devices.
@@ -191,6 +216,8 @@ c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys();
 // The kernels that `install` registers.
 void run_formula(const Call& call);
 void run_tensor_formula(const Call& call);
+void run_over_lists(const Call& call);
+void run_item_by_item(const Call& call);
 void run_hand_written(const Call& call);
 void run_with_autocast(const Call& call);
 void run_with_autograd(const Call& call);
@@ -204,6 +231,18 @@ bool run_summing(const Op& op, Stack& stack, c10::ArrayRef<std::optional<c10::In
 
 // Whether it has run the call, which it does for DTensors if `op.distribute` is set.
 bool run_distributed(const Call& call);
+
+// Raises if autograd would have to record a write to an argument under `mutates`.
+void check_unrecorded(const Call& call);
+
+// The tensors that the call overwrites.
+using Written = c10::SmallVector<at::Tensor, 4>;
+Written written_tensors(const Call& call);
+
+void bump_versions(c10::ArrayRef<at::Tensor> tensors);
+
+// What the functional form gives for the arguments of a call in place.
+Stack results_before_writing(const Call& call);
 
 // Overwrites the targets among `arguments` with `results`, and puts them in their place.
 void copy_back(const Op& op, Arguments arguments, Stack& results);

@@ -44,10 +44,12 @@ bool describe(std::string& key, const c10::IValue& value) {
 
 }  // namespace
 
-std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType dtype) {
+std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType dtype,
+                                          bool is_fake) {
   std::string key;
   key.reserve(256);
   append(key, dtype);
+  append(key, is_fake);
   bool has_key = remembers_;
   for (size_t position = 0; has_key && position < arguments.size(); ++position) {
     has_key = ignored_.has(position) || describe(key, arguments[position]);
@@ -59,8 +61,8 @@ std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType d
     }
   }
   // No lock is held here, since Python needs the GIL.
-  auto made = std::make_shared<const Plan>(infer_(arguments, dtype));
-  if (has_key) {
+  auto made = std::make_shared<const Plan>(infer_(arguments, dtype, is_fake));
+  if (has_key && !(is_fake && made->is_dynamic)) {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (known_.size() >= kMostPlans) {
       known_.clear();

@@ -13,6 +13,10 @@ namespace opwright {
 struct Meta {
   at::SymDimVector sizes;
   c10::ScalarType dtype;
+
+  // A negative size depends on values. Equal ones stand for equal sizes.
+  static bool is_unknown(const c10::SymInt& size) { return size.maybe_as_int().value_or(0) < 0; }
+  bool is_known() const { return std::none_of(sizes.begin(), sizes.end(), is_unknown); }
 };
 
 // Where the axes of a tensor formula lie in its tensors. runtime/tensor_rules.py explains it.
@@ -38,6 +42,7 @@ struct Plan {
   Positions batched_outputs;
   std::vector<std::pair<size_t, c10::IValue>> batched_attributes;
   bool kernel_broadcasts = false;
+  bool is_dynamic = false;
   Placed placed;
   // What a kernel with `replay` did out of place, and in place. Access is atomic.
   mutable std::shared_ptr<const Recording> recordings[2];
@@ -45,14 +50,16 @@ struct Plan {
 
 class Planner {
  public:
-  using Infer = std::function<Plan(Arguments, c10::ScalarType)>;
+  using Infer = std::function<Plan(Arguments, c10::ScalarType, bool is_fake)>;
 
   // No plan depends on the arguments that are `ignored`.
   Planner(Infer infer, bool remembers, Positions ignored)
       : infer_(std::move(infer)), remembers_(remembers), ignored_(ignored) {}
 
-  // Raises if the arguments do not fit each other. `dtype` is the kernel's.
-  std::shared_ptr<const Plan> plan(Arguments arguments, c10::ScalarType dtype);
+  // Raises if the arguments do not fit each other. `dtype` is the kernel's. For a call that
+  // `is_fake`, a size that depends on values is a new symbol.
+  std::shared_ptr<const Plan> plan(Arguments arguments, c10::ScalarType dtype,
+                                   bool is_fake = false);
 
  private:
   Infer infer_;

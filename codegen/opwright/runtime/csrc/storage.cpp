@@ -6,7 +6,15 @@
 namespace opwright {
 namespace {
 
-// Other kinds of tensor only wrap the one that has the memory, or have none.
+size_t bytes_spanned(const c10::TensorImpl& tensor) {
+  return tensor.is_contiguous()
+             ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+             : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                                tensor.storage_offset());
+}
+
+}  // namespace
+
 bool has_own_memory(const c10::TensorImpl& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers{
@@ -17,28 +25,22 @@ bool has_own_memory(const c10::TensorImpl& tensor) {
          (tensor.is_cpu() || tensor.is_cuda() || tensor.is_xpu()) && tensor.has_storage();
 }
 
-size_t bytes_spanned(const c10::TensorImpl& tensor) {
-  return tensor.is_contiguous()
-             ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
-             : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                                tensor.storage_offset());
+bool holds_its_elements(const c10::TensorImpl& tensor) {
+  return tensor.unsafe_storage().nbytes() >= bytes_spanned(tensor);
 }
-
-}  // namespace
 
 void check_storage(const Op& op, Arguments arguments, bool in_place) {
   for (const size_t position : op.operands) {
-    if (op.unread.has(position) &&
-        !(in_place && std::count(op.targets.begin(), op.targets.end(), position) > 0)) {
+    if (op.unread.has(position) && !(in_place && op.written.has(position))) {
       continue;
     }
     for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
       const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
       if (has_own_memory(impl) && impl.numel() > 0) {
-        const size_t held = impl.unsafe_storage().nbytes();
-        TORCH_CHECK(held >= bytes_spanned(impl), op.name, ": the storage of `",
-                    op.argument_name(position), "` was freed or shrunk. It has ", held,
-                    " bytes, where its shape ", impl.sizes(), " needs ", bytes_spanned(impl));
+        TORCH_CHECK(holds_its_elements(impl), op.name, ": the storage of `",
+                    op.argument_name(position), "` was freed or shrunk. It has ",
+                    impl.unsafe_storage().nbytes(), " bytes, where its shape ", impl.sizes(),
+                    " needs ", bytes_spanned(impl));
       }
     });
   }

@@ -45,36 +45,58 @@ Positions read_indices(py::handle indices) {
   return positions;
 }
 
-void read_overloads(Op& op, py::handle overloads) {
+// What the functional schema, which comes first, says of the arguments.
+void read_signature(Op& op, const c10::FunctionSchema& schema, py::handle mutated) {
+  const std::vector<c10::Argument>& arguments = schema.arguments();
+  for (size_t position = 0; position < arguments.size(); ++position) {
+    if (holds_tensors(arguments[position])) {
+      op.operands.push_back(position);
+    } else if (required_type(arguments[position]).kind() == c10::TypeKind::DeviceObjType) {
+      op.place = op.place.value_or(position);
+    }
+  }
+  op.num_declared = schema.returns().size() - py::len(mutated);
+  op.targets.resize(op.num_declared);
+  for (const py::handle name : mutated) {
+    op.targets.push_back(position_in(schema, name));
+  }
+}
+
+// The schema of an in-place form pairs the outputs with their targets.
+Form read_form(Op& op, const c10::FunctionSchema& schema) {
+  Form form = schema.is_mutable() ? Form::Writing : Form::Functional;
+  for (const size_t position : op.operands) {
+    const c10::AliasInfo* written = schema.arguments()[position].alias_info();
+    if (!written || !written->isWrite()) {
+      continue;
+    }
+    op.written.add(position);
+    for (size_t output = 0; output < schema.returns().size(); ++output) {
+      const c10::AliasInfo* returned = schema.returns()[output].alias_info();
+      if (returned && *written == *returned) {
+        op.targets[output] = position;
+        form = Form::InPlace;
+      }
+    }
+  }
+  return form;
+}
+
+void read_overloads(Op& op, py::handle overloads, py::handle mutated) {
   for (const py::handle pair : overloads) {
     const auto [name, overload_name] = pair.cast<std::pair<std::string, std::string>>();
     Overload overload{
         c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload_name.c_str()), {}};
     const c10::FunctionSchema& schema = overload.handle.schema();
-    const std::vector<c10::Argument>& arguments = schema.arguments();
-    if (op.functional.empty()) {
-      op.targets.resize(schema.returns().size());
-      for (size_t position = 0; position < arguments.size(); ++position) {
-        if (holds_tensors(arguments[position])) {
-          op.operands.push_back(position);
-        } else if (required_type(arguments[position]).kind() == c10::TypeKind::DeviceObjType) {
-          op.place = op.place.value_or(position);
-        }
-      }
+    if (op.forms.front().empty()) {
+      read_signature(op, schema, mutated);
     }
     for (const size_t position : op.operands) {
-      if (!holds_tensors(arguments[position])) {
+      if (!holds_tensors(schema.arguments()[position])) {
         overload.numbers.add(position);
       }
-      for (size_t output = 0; output < op.num_outputs(); ++output) {
-        const c10::AliasInfo* written = arguments[position].alias_info();
-        const c10::AliasInfo* returned = schema.returns()[output].alias_info();
-        if (written && returned && written->isWrite() && *written == *returned) {
-          op.targets[output] = position;
-        }
-      }
     }
-    (schema.is_mutable() ? op.inplace : op.functional).push_back(overload);
+    op.forms[static_cast<int>(read_form(op, schema))].push_back(overload);
   }
 }
 
@@ -84,6 +106,7 @@ std::unique_ptr<DeviceKernels> read_device(const Op& op, py::handle entry) {
   for (const py::handle dtype : entry.attr("dtypes")) {
     kernels->dtypes.push_back(read_dtype(dtype));
   }
+  kernels->takes_any = entry.attr("takes_any").cast<bool>();
   if (const py::object python = entry.attr("python"); !python.is_none()) {
     kernels->python = kernel_callback(op, python);
   } else {
@@ -95,7 +118,8 @@ std::unique_ptr<DeviceKernels> read_device(const Op& op, py::handle entry) {
 HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entry) {
   HandWritten kernel{{},
                      read_positions(schema, entry.attr("promoted")),
-                     read_positions(schema, entry.attr("strided"))};
+                     read_positions(schema, entry.attr("strided")),
+                     read_indices(entry.attr("strided_outputs"))};
   if (const py::object fixed = entry.attr("fixed_dtype"); !fixed.is_none()) {
     kernel.fixed_dtype = read_dtype(fixed);
   }
@@ -103,6 +127,7 @@ HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entr
     kernel.data_type.push_back(position_in(schema, name));
   }
   kernel.replays = entry.attr("replay").cast<bool>();
+  kernel.is_launcher = entry.attr("is_launcher").cast<bool>();
   return kernel;
 }
 
@@ -139,7 +164,7 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
   for (const py::handle name : entry.attr("attributes")) {
     const size_t position = position_in(schema, name);
     formula.attributes.push_back(position);
-    if (schema.arguments()[position].type()->kind() == c10::TypeKind::NumberType) {
+    if (required_type(schema.arguments()[position]).kind() == c10::TypeKind::NumberType) {
       formula.promoted_attributes.add(position);
     } else if (holds_tensors(schema.arguments()[position])) {
       formula.presence_attributes.add(position);
@@ -152,6 +177,9 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
   }
   for (const py::handle name : entry.attr("models")) {
     formula.models.push_back(position_in(schema, name));
+  }
+  for (const py::handle name : entry.attr("optional_attributes")) {
+    formula.optional_attributes.push_back(position_in(schema, name));
   }
   formula.unpromoted = read_positions(schema, entry.attr("unpromoted"));
   formula.has_axes = !entry.attr("axes").is_none();
@@ -192,9 +220,10 @@ Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, con
 
 std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* backward) {
   auto op = std::make_unique<Op>();
-  read_overloads(*op, binding.attr("overloads"));
+  read_overloads(*op, binding.attr("overloads"), entry.attr("mutates"));
   const c10::FunctionSchema& schema = op->schema();
-  op->name = schema.name();
+  op->name = binding.attr("label").cast<std::string>();
+  op->has_side_effects = entry.attr("side_effects").cast<bool>();
   op->intermediates = read_indices(entry.attr("intermediates"));
   op->views = read_indices(entry.attr("views"));
   op->is_backward = entry.attr("is_backward").cast<bool>();

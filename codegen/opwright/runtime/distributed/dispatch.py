@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,9 @@ from opwright.runtime.distributed.boundary import Boundary, enter, leave
 from opwright.runtime.distributed.moving import reshard
 from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves, map_tensors
 from opwright.runtime.python_modules import Function
+
+#: The argument that each output overwrites.
+Targets = Sequence[int | None]
 
 _state = threading.local()
 
@@ -112,41 +116,50 @@ class DistributedOp:
         spread = self._planner.spread(arguments)
         return self._wrapped(self._function(*self._locals(arguments, spread)), spread)
 
+    def _writes_locally(self, spread: Spread, arguments: Sequence[Any], targets: Targets) -> bool:
+        """Whether each target is already where the op reads it, and where its new value will be."""
+        if spread.final or (spread.split and spread.split.staging.stages):
+            return False
+        read = _map_with(lambda _, layout: layout, arguments, spread.inputs)
+        for output, at in enumerate(targets):
+            if at is None or arguments[at] is None:
+                continue
+            own = [(each.placements, each.shape) for each in leaves([arguments[at]])]
+            for layouts in ([read[at]], *([spread.grouped[output]] if spread.grouped else [])):
+                if own != [(each.placements, each.shape) for each in leaves(layouts)]:
+                    return False
+        return True
+
     def run_in_place(
-        self, in_place: Function, targets: Sequence[int | None], arguments: Sequence[Any]
+        self, form: Function, targets: Targets, is_writing: bool, arguments: Sequence[Any]
     ) -> Any:
-        """Below autograd. `targets` has the argument that each output overwrites."""
-        written = [
-            each
-            for each in leaves([arguments[at] for at in targets if at is not None])
-            if each is not None
-        ]
-        if not all(isinstance(each, DTensor) for each in written):
+        """Below autograd. A `form` that `is_writing` returns only the outputs with no target."""
+        written = [at for at in targets if at is not None and arguments[at] is not None]
+        tensors = list(leaves([arguments[at] for at in written]))
+        if not all(isinstance(each, DTensor) for each in tensors):
             raise RuntimeError(
                 f"{self._planner.label} in place cannot write a DTensor to a plain tensor"
             )
-        spread = None if self._invoke or None in targets else self._planner.spread(arguments)
-        layouts = [(each.placements, each.shape) for each in written]
-        if (
-            spread
-            and not (spread.moves or (spread.split and spread.split.staging.stages))
-            and layouts == [(o.placements, o.shape) for o in spread.outputs or ()]
-        ):
-            in_place(*self._locals(arguments, spread))
-            results: list[Any] = [None] * len(targets)
+        others = [output for output, at in enumerate(targets) if at is None]
+        spread = None if self._invoke else self._planner.spread(arguments)
+        if spread and self._writes_locally(spread, arguments, targets):
+            local = form(*self._locals(arguments, spread))
+            returned = others if is_writing else range(len(targets))
+            results = dict(zip(returned, local if len(returned) > 1 else [local], strict=False))
+            for output in others:
+                layouts = spread.grouped[output] if spread.grouped else None
+                results[output] = self._wrapped(results[output], replace(spread, outputs=layouts))
         else:
             found = self.run(arguments)
-            results = list(found) if len(targets) > 1 else [found]
-            values = [
-                each
-                for at, each in zip(targets, results, strict=True)
-                if at is not None and arguments[at] is not None
-            ]
-            self._copy(written, list(leaves(values)))
+            results = dict(enumerate(found if len(targets) > 1 else [found]))
+            new = [results[output] for output, at in enumerate(targets) if at in written]
+            self._copy(tensors, list(leaves(new)))
         kept = tuple(
-            each if at is None else arguments[at] for at, each in zip(targets, results, strict=True)
+            results[output] if at is None else arguments[at]
+            for output, at in enumerate(targets)
+            if at is None or not is_writing
         )
-        return kept if len(kept) > 1 else kept[0]
+        return kept if len(kept) > 1 else next(iter(kept), None)
 
     def _copy(self, targets: Sequence[DTensor], values: Sequence[DTensor]) -> None:
         for target, value in zip(targets, values, strict=True):

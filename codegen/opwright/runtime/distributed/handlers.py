@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from functools import partial
 
 from opwright.base.names import batched_name
-from opwright.runtime import native
+from opwright.runtime import native, torch_internals
 from opwright.runtime.distributed import adapter
-from opwright.runtime.distributed.dispatch import DistributedOp
+from opwright.runtime.distributed.dispatch import DistributedOp, Targets
 from opwright.runtime.distributed.formulas import DistributedFormula
+from opwright.runtime.distributed.lists import DistributedLists
 from opwright.runtime.distributed.spreads import SpreadPlanner
 from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.spmd.registration import (
+    Elementwise,
     FromFormula,
     GradientOf,
     Invoked,
+    OverLists,
     Replicated,
     RuleBook,
     Sharding,
@@ -29,11 +32,40 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
     return isinstance(book.lines[entries[entry.op.backward.op].name], GradientOf | Replicated)
 
 
+def _returned_targets(entry: LoadedOp, form: str) -> Targets:
+    """For each output that the form returns, the argument that it overwrites."""
+    targets: Targets = native.runtime().targets(entry.handle)
+    if form == entry.name:
+        return [None] * len(targets)
+    return (
+        [None] * torch_internals.count_results(entry.forms[form][0])
+        if _is_writing(entry, form)
+        else targets
+    )
+
+
+def _is_writing(entry: LoadedOp, form: str) -> bool:
+    first, own = (entry.forms[each][0] for each in (entry.name, form))
+    return torch_internals.count_results(own) < torch_internals.count_results(first)
+
+
+def _register_lists(loaded: LoadedOps, entry: LoadedOp, is_elementwise: bool) -> None:
+    item = loaded.entries[entry.op.item]
+    for index, (form, overloads) in enumerate(entry.forms.items()):
+        own = list(item.forms)[min(index, 1)]
+        targets = _returned_targets(entry, form), _returned_targets(item, own)
+        lists = DistributedLists(loaded.eager[form], loaded.eager[own], *targets, is_elementwise)
+        adapter.handle(overloads[0], lists.run)
+
+
 def register_rules(loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
     lines = {**{batched_name(name): Replicated() for name in loaded.entries}, **lines}
     book = RuleBook(lines, lambda reference: loaded.modules.lazy(reference)())
     for entry in (each for each in loaded.entries.values() if not each.op.is_stage):
         (name, overloads), *in_place = entry.forms.items()
+        if isinstance(line := lines[name], OverLists):
+            _register_lists(loaded, entry, isinstance(lines[line.op], Elementwise))
+            continue
         planner = SpreadPlanner(loaded.namespace, entry, book, loaded.eager[name])
         invoke = entry.invoke if isinstance(lines[name], Invoked) else None
         backward = loaded.entries[entry.op.backward.op].name if entry.op.backward else ""
@@ -50,7 +82,8 @@ def register_rules(loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
             adapter.handle(overload, distributed.run)
         for writer, writers in in_place:
             targets = native.runtime().targets(entry.handle)
+            run = partial(
+                distributed.run_in_place, loaded.eager[writer], targets, _is_writing(entry, writer)
+            )
             for overload in writers:
-                adapter.handle(
-                    overload, partial(distributed.run_in_place, loaded.eager[writer], targets)
-                )
+                adapter.handle(overload, run)

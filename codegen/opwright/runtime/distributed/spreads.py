@@ -52,6 +52,8 @@ class Spread:
     final: Sequence[Layout] | None = None
     #: For a tensor formula.
     split: Split | None = None
+    #: `outputs` again, with a list for each output.
+    grouped: Sequence[Sequence[Layout]] = ()
 
 
 def _key(value: Any) -> Any:
@@ -77,7 +79,7 @@ class SpreadPlanner:
     def __init__(
         self, namespace: str, entry: LoadedOp, book: RuleBook, function: Callable[..., Any]
     ) -> None:
-        self.label = f"{namespace}::{entry.name}"
+        self.label = f"{namespace}::{list(entry.forms)[bool(entry.op.mutates)]}"
         self._line = book.lines[entry.name]
         self._function = function
         types = torch_internals.argument_types(entry.forms[entry.name][0])
@@ -125,7 +127,9 @@ class SpreadPlanner:
             results = self._function(*(map_tensors(stand_in, each) for each in arguments))
         return list(results) if isinstance(results, tuple) else [results]
 
-    def _outputs(self, plan: Plan, results: Sequence[Any], mesh: DeviceMesh) -> Iterator[Layout]:
+    def _outputs(
+        self, plan: Plan, results: Sequence[Any], mesh: DeviceMesh
+    ) -> Iterator[list[Layout]]:
         for index, result in enumerate(results):
             tensors = [each for each in leaves([result]) if each is not None]
             planned = plan.outputs[index] if index < len(plan.outputs) else None
@@ -134,8 +138,10 @@ class SpreadPlanner:
                 each.dim() for each in tensors
             ]:
                 raise RuntimeError(f"the sharding rule of {self.label} does not fit output {index}")
-            for spec, tensor in zip(specs, tensors, strict=False):
-                yield adapter.make_layout(mesh, placements_of(spec, mesh.ndim), tensor)
+            yield [
+                adapter.make_layout(mesh, placements_of(spec, mesh.ndim), tensor)
+                for spec, tensor in zip(specs, tensors, strict=False)
+            ]
 
     def _attributes(self, plan: Plan, mesh: DeviceMesh) -> dict[int, Any]:
         place = mesh.get_coordinate()
@@ -177,14 +183,16 @@ class SpreadPlanner:
             return Spread(mesh, inputs, not all(stays), None, {})
         remaining = iter(metas)
         results = self._results(arguments, lambda _: next(remaining))
+        grouped = list(self._outputs(plan, results, mesh))
         return Spread(
             mesh,
             inputs,
             not all(stays),
-            list(self._outputs(plan, results, mesh)),
+            list(leaves(grouped)),
             self._attributes(plan, mesh),
-            list(self._outputs(plans.final, results, mesh)) if plans.final else None,
+            list(leaves([*self._outputs(plans.final, results, mesh)])) if plans.final else None,
             plans.split,
+            grouped,
         )
 
     def spread(

@@ -98,7 +98,7 @@ def _decomposition(
         "::".join(torch_internals.name_of(overload)),
     )
     assert isinstance(kernel, Formula)
-    rule = TensorRule(label, entry.op, types, modules) if entry.op.shapes else None
+    rule = TensorRule(label, entry.op, overload, modules) if entry.op.shapes else None
 
     def traced(arguments: Sequence[Any], dtype: torch.dtype, expected: list[Any]) -> list[Any]:
         tensors = {

@@ -122,7 +122,7 @@ class Legacy:
         loaded = loaded_ops(self._package)
         ops = loaded.traced if torch.compiler.is_dynamo_compiling() else loaded.eager
         results = ops[mapping.op](*bind_arguments(mapping, call))
-        values = results if len(mapping.outputs) > 1 else [results]
+        values = results if len(mapping.outputs) > 1 else [results] * len(mapping.outputs)
         filled = _filled(dict(zip(mapping.outputs, values, strict=True)))
         outputs = {name: filled.get(name, []) for name in mapping.outputs}
         for name, gradients in outputs.items():

@@ -44,7 +44,7 @@ class Mapping:
     #: Its name under `torch.ops`.
     op: str
     kernel: str
-    outputs: tuple[str, ...]
+    outputs: tuple[str, ...] = ()
     ignored_inputs: tuple[str, ...] = ()
     ignored_attrs: tuple[str, ...] = ()
     #: Each is `module:function`.

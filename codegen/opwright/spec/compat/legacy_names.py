@@ -15,7 +15,7 @@ _WHAT = {"inputs": "a tensor argument", "outputs": "an output", "attrs": "an att
 
 def _parts(role: str, op: Op) -> Sequence[Argument | Output]:
     if role == "outputs":
-        return op.outputs
+        return op.declared_outputs
     return [each for each in op.arguments if each.is_tensor == (role == "inputs")]
 
 

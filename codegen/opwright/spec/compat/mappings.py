@@ -98,7 +98,10 @@ class _Mapper:
         if op is forward:
             return [], []
         arguments = [self._argument(argument, forward) for argument in forward.arguments]
-        outputs = [self._names.legacy(each.name, may_be_gradient=False) for each in forward.outputs]
+        outputs = [
+            self._names.legacy(each.name, may_be_gradient=False)
+            for each in forward.declared_outputs
+        ]
         inputs = [each.name for each in arguments if each.argument.is_tensor]
         carriers = [name for each in arguments for name in (each.tensor, each.tensors)]
         attrs = [each.name for each in arguments if not each.argument.is_tensor]
@@ -130,7 +133,10 @@ class _Mapper:
             legacy_type,
             op,
             arguments,
-            tuple(names.legacy(each.name, may_be_gradient=op.is_backward) for each in op.outputs),
+            tuple(
+                names.legacy(each.name, may_be_gradient=op.is_backward)
+                for each in op.declared_outputs
+            ),
             tuple(sorted({*inputs, *names.extra.get("inputs", {})} - taken)),
             tuple(sorted({*attrs, *names.extra.get("attrs", {})} - taken)),
             names.hooks.get(("signature", op.name)),

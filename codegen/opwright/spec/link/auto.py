@@ -140,7 +140,7 @@ def _signature(
     for index in inputs:
         outputs.append(Output(unused_name(f"{op.arguments[index].name}_grad", taken), TENSOR, span))
         taken.add(outputs[-1].name)
-    check_size(arguments, outputs, span)
+    check_size([*arguments, *outputs], span)
     source = op.derived_from or op.name
     return Backward(
         Op(_name(op), span, arguments, tuple(outputs), public=False, derived_from=source),
@@ -166,7 +166,7 @@ def derive_backward(op: Op, span: Span) -> Backward:
         formulas[kind] = Formula(tuple(values), span, names=names)
 
     roots = tuple(root for formula in formulas.values() for root in formula.outputs)
-    used = leaf_names(roots, "attribute", "matches")
+    used = leaf_names(roots, "attribute", "matches", "present")
     # An attribute may give the size of an axis.
     used.update(kernel.attributes.keys() & kernel.frame.order if kernel.frame else ())
     extra = [

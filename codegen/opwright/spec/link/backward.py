@@ -123,7 +123,7 @@ def link(op: Op | None, entry: Op, reporter: Reporter) -> Backward | None:
         with reporter.attempt():
             _check_positions(forward, forward.arguments, op.arguments)
         with reporter.attempt():
-            _check_positions(forward, forward.outputs, op.outputs)
+            _check_positions(forward, forward.outputs, op.declared_outputs)
     # After a mistake in `forward`, a name that it lacks or a type that it has may be that one.
     if reporter.error_count > errors_before:
         return None
@@ -137,7 +137,8 @@ def link(op: Op | None, entry: Op, reporter: Reporter) -> Backward | None:
     if op is None or reporter.error_count > errors_before:
         return None
     if not any(origin.of == "output_grad" for origin in origins):
-        hint = f"add `Tensor {forward.outputs[0].name}_grad` to its `args`"
+        first = next((each.name for each in forward.outputs), "out")
+        hint = f"add `Tensor {first}_grad` to its `args`"
         reporter.error("unknown-argument", f"`{entry.name}` takes no gradient", entry.span, hint)
         return None
     _check_defaults_hide_nothing(entry, origins, reporter)

@@ -57,17 +57,23 @@ def _bind(op: Op, call: Invocation, target: Op) -> tuple[Operand, ...]:
             _check_type(given[argument.name], argument, op, call, target)
         elif argument.default is None and not argument.optional:
             raise mismatch(f"`{target.name}` needs `{argument.name}`")
+    for name_ in target.mutates:
+        passed = given.get(name_)
+        if passed is not None and not (isinstance(passed, Reference) and passed.name in op.mutates):
+            message = f"`{target.name}` writes to `{name_}`"
+            hint = "pass an argument of this op, and list that under `mutates`"
+            raise MistakeError("bad-invoke", message, call.target.span, hint)
     operands = (given.get(argument.name, argument.default) for argument in target.arguments)
     return (*operands, *[-1] * bool(target.output_mask))
 
 
 def _results(op: Op, call: Invocation, target: Op) -> tuple[int, ...] | None:
-    ours = [output.type for output in op.outputs]
-    if ours == [output.type for output in target.outputs]:
+    ours = [output.type for output in op.declared_outputs]
+    if ours == [output.type for output in target.declared_outputs]:
         return None
     if ours == [target.outputs[index].type for index in target.visible_outputs]:
         return target.visible_outputs
-    listed = format_outputs(target.outputs)
+    listed = format_outputs(target.declared_outputs) or "nothing"
     message = f"`{op.name}` does not have the outputs of `{target.name}`"
     raise MistakeError("bad-invoke", message, call.target.span, f"that op gives {listed}")
 
@@ -93,7 +99,7 @@ def _ends_in_a_kernel(op: Op, entries: Mapping[str, Op]) -> bool:
         if op.invoke.target.value in seen or op.invoke.target.value not in entries:
             return False
         op = entries[op.invoke.target.value]
-    return bool(op.invoke or op.kernel.dtypes)
+    return op.is_runnable
 
 
 def resolve_invoke(

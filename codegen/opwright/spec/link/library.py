@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from opwright.base.names import LONGEST_NAME, RESERVED, batched_name
+from opwright.base.names import LONGEST_NAME, RESERVED, batched_name, buffered_name
 from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
 from opwright.spec.link.auto import derive_backward
 from opwright.spec.link.backward import link
@@ -12,6 +12,7 @@ from opwright.spec.link.backward_shapes import with_implied_shapes
 from opwright.spec.link.invokes import resolve_invoke
 from opwright.spec.model import Backward, Op
 from opwright.spec.read.implementation import report_missing_infer_meta
+from opwright.spec.read.lists import with_item
 
 _AUTO_ORDER = 2
 # Each set of Python numbers is an overload, so ops with many operands allow only a few at once.
@@ -157,6 +158,7 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
     for op in sorted(ops, key=lambda op: (op.derived_from is not None, op.name.endswith("_"))):
         names = {op.name, *(n for form in op.forms for n in (form.torch_name, form.wrapper) if n)}
         names |= {batched_name(op.name)} if op.formula and op.formula.frame else set()
+        names |= {buffered_name(op.forms[0].torch_name)}
         for name in sorted(names):
             owner = owners.setdefault(name, op)
             if name in RESERVED or name.startswith("__"):
@@ -173,6 +175,7 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
 
 def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
     """Forward ops by name, each after the backward ops that it leads to."""
+    entries = {name: with_item(op) for name, op in entries.items()}
     entries = {name: resolve_invoke(op, entries, flaws, reporter) for name, op in entries.items()}
     linker = _Linker(entries, flaws, reporter)
     for backward_name in flaws.backward_names:
@@ -180,7 +183,10 @@ def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> lis
     ops: list[Op] = []
     for name in sorted(entries):
         op = entries[name]
-        if not op.is_backward:
+        if op.item:
+            item = linker.with_backward(op.item)
+            ops += [*chain(item), replace(op, item=item)]
+        elif not op.is_backward:
             op = replace(op, number_sets=_number_sets(op)) if op.is_elementwise else op
             ops += chain(linker.with_backward(op))
     # A backward entry that no op leads to can still be called, and invoked.

@@ -45,6 +45,7 @@ class Selection:
                 found.add(op.name)
                 waiting += [op.backward.op.name] if op.backward else []
                 waiting += [op.invoke.target.value] if op.invoke and op.invoke.is_library_op else []
+                waiting += [op.item.name] if op.item else []
                 waiting += filter(ops.__contains__, op.hand_written.uses if op.hand_written else ())
         return found
 
@@ -59,8 +60,9 @@ class Selection:
         if isinstance(kernel, HandWritten):
             files = {device: path for device, path in kernel.files.items() if device in dtypes}
             python = {device: name for device, name in kernel.python.items() if device in dtypes}
-            kernel = replace(kernel, files=files, python=python)
-        return replace(op, kernel=kernel)
+            takes_any = kernel.takes_any_dtype and not self.dtypes
+            kernel = replace(kernel, files=files, python=python, takes_any_dtype=takes_any)
+        return replace(op, kernel=kernel, item=op.item and self._narrowed(op.item))
 
     def apply(self, library: Library) -> Library:
         if self == Selection():

@@ -6,12 +6,13 @@ import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from opwright.base.cpp_sources import line_of_function
+from opwright.base.build_options import BuildOptions
+from opwright.base.cpp_sources import ProjectFiles, defines_function, line_of_function, mentions
 from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
 from opwright.spec.syntax.tokens import IDENTIFIER
 
@@ -45,9 +46,20 @@ def _check_arity(function: ast.AST, name: Text, count: int, keywords: Sequence[s
         raise MistakeError("wrong-arguments", message, name.span, hint)
 
 
+def _only(files: Sequence[str], name: Text, hint: str) -> str | None:
+    if len(files) > 1:
+        message = f"`{name.value}` is in both {files[0]} and {files[1]}"
+        raise MistakeError("duplicate-name", message, name.span, hint)
+    if files and re.search(r'["\\\n]', files[0]):
+        message = f"C++ cannot include a file named {files[0]!r}"
+        raise MistakeError("bad-name", message, name.span, "rename the file")
+    return files[0] if files else None
+
+
 @dataclass(slots=True)
 class Sources:
     root: Path
+    build: Mapping[str, BuildOptions]
     _texts: dict[str, dict[str, str]] = field(default_factory=dict)
     _modules: dict[Path, dict[str, ast.AST]] = field(default_factory=dict)
 
@@ -68,14 +80,25 @@ class Sources:
             for path, text in texts.items()
             if name.value in text and line_of_function(text, name.value)
         ]
-        if len(found) > 1:
-            message = f"`{name.value}` is in both {found[0]} and {found[1]}"
-            hint = "name the file that defines it after the function"
-            raise MistakeError("duplicate-name", message, name.span, hint)
-        if found and re.search(r'["\\\n]', found[0]):
-            message = f"C++ cannot include a file named {found[0]!r}"
-            raise MistakeError("bad-name", message, name.span, "rename the file")
-        return found[0] if found else None
+        return _only(found, name, "name the file that defines it after the function")
+
+    def launcher_file(self, name: Text, device: str) -> str | None:
+        """The file that has its body or includes that. Failing that, one that names it."""
+        *namespaces, last = name.value.removeprefix("::").split("::")
+        files = ProjectFiles("", self.root.resolve(), self.build)
+        listed = map(os.path.normpath, files.options(device).sources)
+        own = [*self._kernel_texts(device), *(e for e in listed if e.endswith(SUFFIXES[device]))]
+        defining, including, naming = list[str](), list[str](), list[str]()
+        for path in dict.fromkeys(own):
+            texts = list(map(files.read, files.with_includes([path], device)))
+            if all(any(mentions(text, word) for text in texts) for word in (*namespaces, last)):
+                bodies = [defines_function(text, last) for text in texts]
+                (defining if bodies[0] else including if any(bodies) else naming).append(path)
+        # With no body in sight, it is in a linked library or a macro, or else on another device.
+        others = (text for each in SUFFIXES for text in self._kernel_texts(each).values())
+        if naming and any(defines_function(text, last) for text in others):
+            naming = []
+        return _only(defining or including[:1] or naming[:1], name, "rename one of the two")
 
     def _definitions(self, path: Path, name: Text) -> dict[str, ast.AST]:
         if path not in self._modules:

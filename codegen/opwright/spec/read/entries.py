@@ -1,6 +1,6 @@
 """Reads one entry of `ops.yaml` or `backward.yaml`, and checks all that it says by itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,16 +10,17 @@ from opwright.spec import keys
 from opwright.spec.model import Argument, Forward, Op, Output
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.implementation import ImplementationReader
+from opwright.spec.read.lists import as_item
 from opwright.spec.read.paddle_keys import read_paddle_keys
 from opwright.spec.read.siblings import Siblings
 from opwright.spec.read.testing import read_testing
+from opwright.spec.read.writes import read_mutates, with_state
 from opwright.spec.syntax import signature
 from opwright.spec.syntax.fields import Fields, as_text, check_known, known_names
-from opwright.spec.syntax.yaml_tree import List, Node
+from opwright.spec.syntax.yaml_tree import List, Map, Node
 
 _REQUIRED = {
     "args": "(Tensor x)",
-    "output": "Tensor(out)",
     "forward": "name (Tensor x) -> Tensor(out)",
 }
 
@@ -68,6 +69,8 @@ class EntryReader:
         self.name: Text | None = None
         self.backward: Text | None = None
         self.signature_failed = False
+        #: Whether `--allow-missing` has let an op pass that cannot be generated.
+        self.is_skipped = False
 
     @property
     def failed(self) -> bool:
@@ -105,16 +108,29 @@ class EntryReader:
             return None
         name = self.name or Text("this op", self._entry.span)
         check_distinct([*arguments, *outputs])
-        signature.check_size(arguments, outputs, name.span)
+        self.is_skipped = True
+        with attempt(is_missing=True):
+            signature.check_size([*arguments, *outputs, *self._entry.texts("mutates")], name.span)
+            self.is_skipped = False
+        if self.is_skipped:
+            return None
         op = Op(
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
-        options = (self._autocast, self._capturable, self._collective, self._testing)
-        for step in (*steps, *options, how.kernel, how.infer_meta):
+        options = (self._mutates, self._autocast, self._capturable, self._collective, self._testing)
+        for step in (*steps, *options):
             with attempt():
                 op = step(op)
-        return replace(op, traits=read_paddle_keys(self._entry, op, self._reporter))
+        if "expr" in self._kernel_keys():
+            op = as_item(op)
+        for step in (how.kernel, how.infer_meta):
+            with attempt():
+                op = step(op)
+        return replace(with_state(op), traits=read_paddle_keys(self._entry, op, self._reporter))
+
+    def _kernel_keys(self) -> Container[str]:
+        return node.keys if isinstance(node := self._entry.nodes.get("kernel"), Map) else ()
 
     def _has(self, key: str) -> bool:
         """Whether a required key is there. If any key is misspelt, no second error is given."""
@@ -133,9 +149,17 @@ class EntryReader:
         return signature.parse_arguments(as_text(node, "args"), self._reporter)
 
     def _outputs(self) -> tuple[Output, ...] | None:
-        if not self._has("output"):
-            return None
-        texts = self._entry.texts("output") or [Text("", self._entry.nodes["output"].span)]
+        texts = [each for each in self._entry.texts("output") if each.value.strip()]
+        # A formula that neither gives nor writes anything does nothing.
+        is_needed = "expr" in self._kernel_keys() and "mutates" not in self._entry
+        if "output" not in self._entry and not self._entry.is_whole():
+            return None  # it may be the misspelt key
+        if not texts and is_needed:
+            place = self._entry.keys.get("output") or self.name or self._entry
+            hint = (
+                "add a line such as `output : Tensor(out)`, or list what it writes under `mutates`"
+            )
+            raise MistakeError("missing-key", "this entry has no `output`", place.span, hint)
         return sum((signature.parse_outputs(text, self._reporter) for text in texts), ())
 
     def _forward(self) -> Forward | None:
@@ -148,9 +172,9 @@ class EntryReader:
         return forward
 
     def _optional(self, op: Op) -> Op:
-        parts: dict[str, object] = {**op.tensors_by_name, **op.outputs_by_name}
+        parts: dict[str, object] = {**{a.name: a for a in op.arguments}, **op.outputs_by_name}
         optional = known_names(
-            self._entry.texts("optional"), parts, "a tensor of this op", self._reporter
+            self._entry.texts("optional"), parts, "an argument or output of this op", self._reporter
         )
         arguments = [replace(a, optional=True) if a.name in optional else a for a in op.arguments]
         outputs = [replace(o, optional=True) if o.name in optional else o for o in op.outputs]
@@ -187,11 +211,14 @@ class EntryReader:
     def _visibility(self, op: Op) -> Op:
         outputs, names = op.outputs_by_name, self._entry.texts("intermediate")
         hidden = known_names(names, outputs, "an output of this op", self._reporter)
-        if len(hidden) == len(outputs):
+        if hidden and len(hidden) == len(outputs):
             message, hint = "the op would return nothing", "leave an output off this list"
             raise MistakeError("conflicting-keys", message, names[-1].span, hint)
         public = self._entry.value("public", "true") == "true"
         return replace(op, intermediates=hidden, public=public)
+
+    def _mutates(self, op: Op) -> Op:
+        return read_mutates(self._entry, op, self._reporter)
 
     def _autocast(self, op: Op) -> Op:
         return replace(op, autocast=self._entry.value("autocast", op.autocast))

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from opwright.axes.model import ABSENT, Axes, Conditional, Size
-from opwright.axes.syntax import AxesError, parse_axes
+from opwright.axes.syntax import AxesError
 from opwright.diagnostics import Text
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import InferMeta, Op
-from opwright.spec.read.infer_meta import check_axes, check_counts, located_in, read_tensor_dtypes
+from opwright.spec.read.infer_meta import axes_of, check_axes, located_in, read_tensor_dtypes
 from opwright.spec.syntax.fields import Fields
 
 
@@ -26,9 +26,10 @@ def _check_plain(axes: Axes) -> None:
 
 def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
     with located_in(text):
-        check_counts(axes := parse_axes(text.value), op)
-        _check_plain(axes)
-    return InferMeta(axes=axes, dtypes=read_tensor_dtypes(section, op))
+        _check_plain(axes := axes_of(text, op))
+    dtypes = read_tensor_dtypes(section, op)
+    new = {output: (name,) for output, name in op.inplace.items() if op.mutates and name in dtypes}
+    return InferMeta(axes=axes, dtypes=dtypes | new)
 
 
 def frame_of(op: Op, rule: InferMeta) -> Frame:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 
-from opwright.base.types import TENSOR, Family
+from opwright.base.types import Family
 from opwright.diagnostics import MistakeError, Reporter, Span, Text
 from opwright.formula.dtypes import DEVICES, GROUPS
 from opwright.formula.expr import Expr, Kind, attribute, postorder, tensor
@@ -36,10 +36,9 @@ _ATTRIBUTE_KINDS = {
 def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
     parts: list[Argument | Output] = [*arguments, *outputs]
     for part in parts:
-        family = part.type.family
-        if family.is_symbol or (family is Family.TENSOR and part.type != TENSOR):
+        if part.type.family.is_symbol:
             message = f"an op with a formula cannot have a `{part.type}`"
-            hint = "formulas take single tensors, and get their dtype and device from those"
+            hint = "formulas get their dtype and device from their tensors"
             raise MistakeError("formula-type", message, part.span, hint)
     if not any(argument.is_tensor and not argument.optional for argument in arguments):
         hint = "give the op a `Tensor` argument that is not optional"
@@ -67,6 +66,7 @@ def _scope(op: Op, frame: Frame | None) -> Scope:
         frozenset(name for name, family in singles.items() if family is Family.STRING),
         {a.name: a.default for a in op.arguments if isinstance(a.default, int | float | str)},
         frame,
+        op.mutates,
     )
 
 
@@ -93,6 +93,10 @@ def _read_formulas(section: Fields, scope: Scope, siblings: Siblings) -> dict[Ki
         def find(name: Text) -> Callee | None:
             if not ((op := siblings.formula(name)) and (kernel := op.formula)):
                 return None
+            if op.mutates:
+                message = f"`{name.value}` writes to its arguments, so a formula cannot call it"
+                hint = "move what both need into a formula with outputs"
+                raise MistakeError("formula-call", message, name.span, hint)
             called.append(kernel)
             typer = Typer(kind, scope.attributes, frozenset(), scope.frame)
             formula_for = partial(_formula_for, kernel, typer)
@@ -159,6 +163,14 @@ def _warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
         reporter.warning("formula-type", message, span, "write `not`")
 
 
+def _warn_of_untested_options(op: Op, kernel: FormulaKernel, reporter: Reporter) -> None:
+    untested = kernel.names("attribute") - kernel.names("present")
+    for each in (each for each in op.arguments if each.optional and each.name in untested):
+        message = f"the formula reads `{each.name}` as 0 if it is None"
+        hint = f"say what None means, as in `1 if {each.name} is None else {each.name}`"
+        reporter.warning("formula-type", message, each.span, hint)
+
+
 def read_formula_kernel(
     section: Fields, op: Op, frame: Frame | None, siblings: Siblings, reporter: Reporter
 ) -> FormulaKernel | None:
@@ -182,6 +194,7 @@ def read_formula_kernel(
     _check_cast_models(kernel, node.span)
     check_compile_time(kernel, "this formula", node.span)
     _warn_of_inverted_flags(kernel, reporter)
+    _warn_of_untested_options(op, kernel, reporter)
     for warning in (each for formula in formulas.values() for each in formula.warnings):
         reporter.add(warning)
     return kernel

@@ -1,7 +1,7 @@
 """Reads a `kernel` section that names C++ or Python functions."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opwright.base.types import Family, Type
@@ -18,6 +18,9 @@ from opwright.spec.syntax.tokens import IDENTIFIER
 from opwright.spec.syntax.yaml_tree import Map
 
 _KERNEL_LIST = re.compile(rf"(?:{IDENTIFIER.pattern}\b\s*(?:\{{[\w\s,]*->[\w\s,]*\}})?[\s,]*)+")
+_LAUNCHER = re.compile(rf"(?:::)?{IDENTIFIER.pattern}(?:::{IDENTIFIER.pattern})*")
+# A C++ function, as Paddle names them.
+_FUNCTION = re.compile(r"[\w:]*[A-Z][a-z0-9]+[A-Z]\w*|(?!complex\b)[\w:]+\s*\(.*\)")
 _ARGUMENT = re.compile(r"\b(?!complex\()[A-Za-z_]\w*")
 
 
@@ -30,15 +33,27 @@ def named_arguments(section: Fields, key: str) -> list[Text]:
     ]
 
 
-def select_by_data_type(kernel: HandWritten, section: Fields, op: Op) -> HandWritten:
+def _names_a_function(texts: Sequence[Text], op: Op, reporter: Reporter) -> bool:
+    found = [
+        each for each in texts if _FUNCTION.fullmatch(each.value) and each.value not in op.passable
+    ]
+    for each in found:
+        message = f"`{each.value}` is no argument, and a function cannot select the dtype"
+        reporter.missing("unknown-name", message, each.span, "name a tensor, or a `DataType`")
+    return bool(found)
+
+
+def select_by_data_type(
+    kernel: HandWritten, section: Fields, op: Op, reporter: Reporter
+) -> HandWritten:
     """Fills in which arguments choose the kernel's dtype."""
     dtypes = [each.name for each in op.arguments if each.type.family is Family.DTYPE]
     tensors = [tensor.name for tensor in op.tensors]
-    if "data_type" not in section:
+    texts = section.texts("data_type")
+    if "data_type" not in section or _names_a_function(texts, op, reporter):
         passed = {each.name for each in kernel.param if isinstance(each, Reference)}
         promoted = tuple(name for name in tensors if name in passed)
         return replace(kernel, promoted=promoted, data_type=() if promoted else tuple(dtypes[:1]))
-    texts = section.texts("data_type")
     if len(texts) == 1 and texts[0].value.startswith("DataType::"):
         return replace(kernel, fixed_dtype=parse_default(texts[0], Type.of(Family.DTYPE)))
     names = tuple(
@@ -62,9 +77,15 @@ class KernelReader:
         self._op = op
         self._sources = sources
         self._reporter = reporter
+        self._is_launcher = "launcher" in section
 
     def _function(self) -> Text | None:
         """Paddle goes on to list kernels for sparse tensors. The first is the dense one."""
+        if launcher := self._section.text("launcher"):
+            if not _LAUNCHER.fullmatch(launcher.value):
+                hint = "write a C++ name, such as `team::rms_norm`"
+                raise MistakeError("bad-name", "this does not name a function", launcher.span, hint)
+            return launcher
         if "func" not in self._values:
             return None
         texts = self._section.texts("func") or [Text("", self._values["func"].span)]
@@ -90,7 +111,9 @@ class KernelReader:
         where = dtypes.keys[device] if device and isinstance(dtypes, Map) else function
         span = where.span if where else self._section.span
         hint = f"name a function under `python : {device or 'cpu'} :`"
-        if function and (device or "cpu") in SUFFIXES:
+        if function and self._is_launcher:
+            hint = f"put its file in kernels/{device or 'cpu'}/, or list that under `sources`"
+        elif function and (device or "cpu") in SUFFIXES:
             path = f"kernels/{device or 'cpu'}/{function.value}{SUFFIXES[device or 'cpu'][0]}"
             hint = f"define `kernels::{function.value}` in {path}"
         message = f"`{self._op.name}` has no kernel{f' for {device}' if device else ''}"
@@ -107,14 +130,11 @@ class KernelReader:
     def read(self) -> HandWritten:
         op, reporter = self._op, self._reporter
         param = read_param(self._values.get("param"), op)
-        kernel = select_by_data_type(HandWritten(param=param), self._section, op)
+        kernel = select_by_data_type(HandWritten(param=param), self._section, op, reporter)
         function, (named, general) = self._function(), self._python_names()
         listed = read_dtypes(self._section, PYTHON_DEVICES, reporter)
-        found = {
-            device: path
-            for device in DEVICES
-            if function and (path := self._sources.kernel_file(function, device))
-        }
+        find = self._sources.launcher_file if self._is_launcher else self._sources.kernel_file
+        found = {each: path for each in DEVICES if function and (path := find(function, each))}
         wanted = self._devices(listed, {**found, **named}, general is not None)
         if not wanted:
             self._report_missing(function, None)
@@ -135,12 +155,17 @@ class KernelReader:
             else:
                 self._report_missing(function, device)
         read = {each.name for each in param if isinstance(each, Reference) and not each.part}
-        unread = op.no_need_buffer | (op.tensors_by_name.keys() - read)
+        unread = (op.no_need_buffer | (op.tensors_by_name.keys() - read)) - set(op.mutates)
+        if lacking := [name for name in op.mutates if name not in read]:
+            message = f"the kernel does not get `{lacking[0]}`, which is under `mutates`"
+            raise MistakeError("conflicting-keys", message, self._values["param"].span, "add it")
         return replace(
             kernel,
             dtypes={d: each for d, each in wanted.items() if d in files or d in python},
             function=function.value if function else "",
             files=files,
+            is_launcher=self._is_launcher,
+            takes_any_dtype=self._is_launcher and "dtypes" not in self._values,
             python=python,
             strided=self._strided() | unread,  # what is not read is never worth a copy
             unread=unread,
@@ -157,7 +182,8 @@ class KernelReader:
     def _python_in_place(self, count: int) -> str:
         if not (name := self._section.text("python_in_place")):
             return ""
-        holds = "python" in self._values and self._op.inplace and not self._op.views
+        op = self._op
+        holds = "python" in self._values and op.inplace and not (op.views or op.mutates)
         self._require("python_in_place", holds, "`python` and `inplace`, and no `view`")
         return name.value if self._sources.has_python(name, self._reporter, count) else ""
 
@@ -169,7 +195,10 @@ class KernelReader:
         return True
 
     def _strided(self) -> frozenset[str]:
-        written, tensors = self._section.texts("strided"), self._op.tensors_by_name
-        return frozenset(
-            check_known(name, tensors, "a tensor argument of this op") for name in written
-        )
+        op = self._op
+        # Its callers chose their strides for it, but autograd did not.
+        if self._is_launcher and "strided" not in self._values and not op.is_backward:
+            return frozenset(op.tensors_by_name)
+        known: dict[str, object] = {**op.tensors_by_name, **op.outputs_by_name}
+        written = self._section.texts("strided")
+        return frozenset(check_known(name, known, "a tensor of this op") for name in written)

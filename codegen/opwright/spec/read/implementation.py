@@ -18,8 +18,8 @@ from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
 from opwright.spec.syntax.fields import Fields, check_known
 
-_HAND_WRITTEN = ("func", "python", "python_in_place", "replay", "strided")
-_WHAT_A_KERNEL_TAKES = ("sum_over", "replicate", "split", "multipliers")
+_HAND_WRITTEN = ("func", "launcher", "python", "python_in_place", "replay", "strided")
+_WHAT_A_KERNEL_TAKES = ("sum_over", "replicate", "split", "multipliers", "dynamic")
 
 
 def _required_axes(forward: Op, entry: Op) -> InferMeta:
@@ -57,7 +57,7 @@ class ImplementationReader:
         self._refuse_beside("expr", given, "invoke", "view", "uses", *_HAND_WRITTEN)
         with self._reporter.attempt():
             read_param(section.nodes.get("param"), op)
-            select_by_data_type(HandWritten(), section, op)
+            select_by_data_type(HandWritten(), section, op, self._reporter)
         meta, forward, rule = self._section("infer_meta"), None, None
         if text := meta.text("axes"):
             self._refuse_beside("axes", meta.keys, "func")
@@ -100,7 +100,7 @@ class ImplementationReader:
             if not self._sources.has_python(call.target, self._reporter, count, keywords):
                 return HandWritten()
         kernel = HandWritten(param=own_arguments(op), invoke=call)
-        return select_by_data_type(kernel, section, op)
+        return select_by_data_type(kernel, section, op, self._reporter)
 
     def _with_uses(self, kernel: HandWritten, section: Fields) -> HandWritten:
         # The name of a derived op is not known yet. Its forward brings it along.
@@ -123,7 +123,10 @@ class ImplementationReader:
             return self._formula(section, op)
         if call := self._entry.text("invoke"):
             return replace(op, kernel=self._with_uses(self._invoke(call, section, op), section))
-        if "func" in section or "python" in section:
+        if not section.keys.keys().isdisjoint({"func", "launcher", "python"}):
+            if "launcher" in section:
+                self._refuse_beside("launcher", section.keys, "func", "param")
+                self._refuse_beside("launcher", self._entry.keys, "view")
             reader = KernelReader(section, op, self._sources, self._reporter)
             return replace(op, kernel=self._with_uses(reader.read(), section))
         if not self._is_doubtful:
@@ -134,7 +137,7 @@ class ImplementationReader:
     def infer_meta(self, op: Op) -> Op:
         section = self._section("infer_meta")
         with self._reporter.attempt():
-            runnable = op if op.kernel.dtypes or op.invoke else None
+            runnable = op if op.is_runnable else None
             rule = read_spmd_rule(section, runnable, self._sources, self._reporter)
             op = replace(op, spmd_rule=rule)
         if self._has_formula:
@@ -149,9 +152,13 @@ class ImplementationReader:
             return op
         found = read_infer_meta(section, op, self._sources, self._reporter)
         has_rule = self._is_doubtful or not section.keys.keys().isdisjoint({"axes", "func"})
-        if op.needs_infer_meta and not (has_rule or op.is_backward):
+        if op.needs_infer_meta and not (has_rule or op.declared_outputs):
+            found = InferMeta()
+        elif op.needs_infer_meta and not (has_rule or op.is_backward):
             report_missing_infer_meta(op, self._reporter)
-        return replace(op, infer_meta=found)
+        # A CUDA graph would keep the sizes of the call that it recorded.
+        capturable = op.capturable and not (found and found.dynamic)
+        return replace(op, infer_meta=found, capturable=capturable)
 
 
 def report_missing_infer_meta(op: Op, reporter: Reporter) -> None:

@@ -54,9 +54,14 @@ def _check_pattern(pattern: Pattern, op: Op, bound: set[str], optional: bool) ->
             raise AxesError(f"no input gives the size of `{unknown[0]}`", str(hint), item.where)
 
 
-def check_counts(axes: Axes, op: Op) -> None:
-    _check_count(axes.inputs, [tensor.name for tensor in op.tensors], "tensor argument")
-    _check_count(axes.outputs, [output.name for output in op.outputs], "output")
+def axes_of(text: Text, op: Op) -> Axes:
+    """Parse them. The new value of a written argument has the dims of that argument."""
+    axes = parse_axes(text.value)
+    tensors, outputs = list(op.tensors_by_name), [output.name for output in op.declared_outputs]
+    _check_count(axes.inputs, tensors, "tensor argument")
+    _check_count(axes.outputs, outputs, "output")
+    written = (axes.inputs[tensors.index(name)] for name in op.mutates)
+    return Axes(axes.inputs, (*axes.outputs[: len(outputs)], *written))
 
 
 @contextmanager
@@ -70,7 +75,6 @@ def located_in(text: Text) -> Iterator[None]:
 
 def check_axes(axes: Axes, op: Op, fixed: Iterable[str] = ()) -> None:
     """Raise AxesError unless they fit the op's signature. A formula gives the `fixed` sizes."""
-    check_counts(axes, op)
     bound = {*axis_names(axes.inputs), *fixed}
     bound |= {each.name for each in op.arguments if each.type.is_integer}
     for pattern, part in zip(axes.inputs, op.tensors, strict=False):
@@ -91,13 +95,31 @@ def _count(output: Output, op: Op) -> Operand:
 
 
 def list_counts(op: Op) -> dict[str, Operand]:
-    return {output.name: _count(output, op) for output in op.outputs if output.type.is_list}
+    return {
+        output.name: _count(output, op) for output in op.declared_outputs if output.type.is_list
+    }
+
+
+def _dynamic_axes(section: Fields, axes: Axes, op: Op) -> tuple[str, ...]:
+    given = {
+        ELLIPSIS,
+        *axis_names(axes.inputs),
+        *(a.name for a in op.arguments if a.type.is_integer),
+    }
+    known, what = set(axis_names(axes.outputs)) - given, "an axis that only outputs have"
+    dynamic = tuple(check_known(word, known, what) for word in section.texts("dynamic"))
+    for item in (item for pattern in axes.outputs for item in pattern.walk()):
+        if isinstance(item, Size) and len(item.factors) > 1 and set(item.names) & set(dynamic):
+            hint = "give the whole dim a name of its own"
+            raise AxesError("a `dynamic` axis cannot be a factor", hint, item.where)
+    return dynamic
 
 
 def _read_axes(section: Fields, op: Op) -> InferMeta:
     text = as_text(section.nodes["axes"], "axes")
     with located_in(text):
-        check_axes(axes := parse_axes(text.value), op)
+        dynamic = _dynamic_axes(section, axes := axes_of(text, op), op)
+        check_axes(axes, op, dynamic)
     every = set(axis_names(axes.inputs))
     kept = every.intersection(*(axis_names([each]) for each in axes.outputs))
 
@@ -118,6 +140,7 @@ def _read_axes(section: Fields, op: Op) -> InferMeta:
         addends=listed("addends", tensors, "a tensor argument of this op"),
         multipliers=listed("multipliers", tensors, "a tensor argument of this op"),
         counts=list_counts(op),
+        dynamic=dynamic,
     )
 
 
@@ -133,7 +156,7 @@ def _fits(operand: Operand, taken: tuple[Type, bool], op: Op) -> bool:
 def check_func_exists(
     name: Text, sources: Sources, reporter: Reporter, count: int | None = None
 ) -> bool:
-    if ":" in name.value:
+    if ":" in name.value and "::" not in name.value:
         return sources.has_python(name, reporter, count)
     if name.value not in BUILTINS:
         hint = suggest(name.value, BUILTINS, "or use `axes`, or `module:function`")
@@ -148,7 +171,7 @@ def _fits_builtin(name: Text, param: Sequence[Operand], op: Op, reporter: Report
     if len(param) < len(takes) or not all(map(_fits, param, takes, [op] * len(takes))):
         listed = ", ".join(f"{type_}{'?' * optional}" for type_, optional in takes)
         message, hint = f"`{name.value}` takes ({listed})", "list those under `param`"
-    elif [output.type.is_list for output in op.outputs] != [gives_list] * builtin.outputs:
+    elif [each.type.is_list for each in op.declared_outputs] != [gives_list] * builtin.outputs:
         message = f"`{name.value}` gives {builtin.outputs} `Tensor{'[]' * gives_list}`"
         hint = "pick a rule that fits this op's outputs"
     else:
@@ -158,7 +181,7 @@ def _fits_builtin(name: Text, param: Sequence[Operand], op: Op, reporter: Report
 
 
 def read_tensor_dtypes(section: Fields, op: Op) -> dict[str, tuple[str, ...]]:
-    outputs = [output.name for output in op.outputs]
+    outputs = [output.name for output in op.declared_outputs]
     names = [*(tensor.name for tensor in op.tensors), *outputs]
     models = [a.name for a in op.arguments if a.type == TENSOR or a.type.family is Family.DTYPE]
     dtypes, given = {}, section.pairs("dtypes", names, "`infer_meta.dtypes`")
@@ -192,6 +215,7 @@ def read_infer_meta(
         ("sum_over", "axes"),
         ("replicate", "axes"),
         ("split", "axes"),
+        ("dynamic", "axes"),
         ("addends", "sum_over"),
         ("multipliers", "sum_over"),
         ("dtypes", "func" if "func" in values else "axes"),

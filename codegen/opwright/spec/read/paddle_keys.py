@@ -55,7 +55,7 @@ def read_paddle_keys(entry: Fields, op: Op, reporter: Reporter) -> frozenset[str
         entry.text("support_dygraph_mode")
     for section, keys, known, what in (
         ("data_transform", DATA_TRANSFORM, op.passable, "an argument"),
-        ("kernel", ("backend", "layout"), op.passable, "an argument"),
+        ("kernel", ("backend", "layout", "force_backend"), op.passable, "an argument"),
         ("infer_meta", ("local_shape", "global_shape"), op.outputs_by_name, "an output"),
     ):
         with reporter.attempt():

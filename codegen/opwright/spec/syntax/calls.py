@@ -42,8 +42,8 @@ def parse_call(text: Text, op: Op) -> Invocation:
     if not _TARGET.fullmatch(target.value):
         hint = "name an op of this library, `namespace::name`, or `module:function`"
         raise MistakeError("bad-invoke", f"cannot invoke `{target.value}`", target.span, hint)
-    if re.fullmatch(r"\w+::\w*[^\W_]_(\.\w+)?", target.value):
-        hint = "drop the underscore, and use `inplace` for an in-place form"
+    if re.fullmatch(r"\w+::\w*[^\W_]_(\.\w+)?", target.value) and not op.mutates:
+        hint = "list that input under `mutates`, or drop the underscore and use `inplace`"
         raise MistakeError("bad-invoke", "this would overwrite an input", target.span, hint)
     if not tokens.accept("("):
         return Invocation(target, own_arguments(op))

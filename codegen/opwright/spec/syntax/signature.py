@@ -63,6 +63,8 @@ def _output(tokens: Tokens, reporter: Reporter) -> Output:
     type_, size = Type.of(Family.TENSOR, _list_suffix(tokens)), None
     if tokens.accept("("):
         name = tokens.word("an output name")
+        if tokens.accept("@"):
+            tokens.word("the class that Paddle gives the tensor")
         tokens.expect(")")
     if type_.is_list and tokens.accept("{"):
         size = tokens.balanced("a size", "}")
@@ -71,24 +73,28 @@ def _output(tokens: Tokens, reporter: Reporter) -> Output:
 
 
 def _outputs(tokens: Tokens, reporter: Reporter) -> tuple[Output, ...]:
-    if not tokens.peek():
-        raise tokens.unexpected("an output")
     return tokens.separated(lambda _: _output(tokens, reporter), "")
 
 
 def _pair(tokens: Tokens) -> tuple[Text, Text]:
-    tokens.expect("(")
     argument = tokens.word("an argument name")
     tokens.expect("->")
-    output = tokens.word("an output name")
+    return argument, tokens.word("an output name")
+
+
+def _pairs_in_brackets(tokens: Tokens) -> list[tuple[Text, Text]]:
+    tokens.expect("(")
+    pairs = [_pair(tokens)]
+    while tokens.accept(","):
+        pairs.append(_pair(tokens))
     tokens.expect(")")
-    return argument, output
+    return pairs
 
 
-def check_size(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
-    if len(arguments) + len(outputs) > MAX_ARGUMENTS:
+def check_size(parts: Sequence[object], span: Span) -> None:
+    if len(parts) > MAX_ARGUMENTS:
         message = f"this needs an op with more than {MAX_ARGUMENTS} arguments and outputs"
-        raise MistakeError("limit", message, span, "split the op")
+        raise MistakeError("limit", message, span, "split the op, or skip it by --allow-missing")
 
 
 def parse_arguments(text: Text, reporter: Reporter) -> tuple[Argument, ...]:
@@ -116,7 +122,8 @@ def parse_forward(text: Text, reporter: Reporter) -> Forward:
 
 
 def parse_pairs(text: Text) -> tuple[tuple[Text, Text], ...]:
-    return Tokens(text, "(x -> out), (y -> mask)").separated(_pair, "")
+    groups = Tokens(text, "(x -> out), (y -> mask)").separated(_pairs_in_brackets, "")
+    return tuple(pair for group in groups for pair in group)
 
 
 def parse_names(text: Text) -> tuple[Text, ...]:

@@ -12,16 +12,18 @@ void matvec(opwright::NoKernel);
 
 namespace opwright::op_matvec {
 
-using Signature = void(
-    const at::Tensor& x,
-    const at::Tensor& matrix,
-    at::Tensor& out);
+template <typename Signature, typename = void>
+struct IsDefined : std::false_type {};
+template <typename Signature>
+struct IsDefined<Signature, decltype(void(static_cast<Signature*>(&kernels::matvec<float>)))>
+    : std::true_type {};
 
-template <typename T>
-auto find(int) -> decltype(static_cast<Signature*>(&kernels::matvec<T>), std::true_type());
-template <typename T>
-auto find(...) -> std::false_type;
-constexpr bool kSignatureMatchesSpec = decltype(find<float>(0))::value;
+using Found = FirstDefined<
+    IsDefined,
+    void(const at::Tensor& x,
+         const at::Tensor& matrix,
+         at::Tensor& out)>;
+constexpr bool kSignatureMatchesSpec = Found::value;
 
 }  // namespace opwright::op_matvec
 
@@ -31,7 +33,7 @@ namespace opwright::op_matvec {
 
 template <typename T>
 void call(Values values) {
-  kernels::matvec<T>(
+  static_cast<Found::Signature*>(&kernels::matvec<T>)(
       values.get<at::Tensor>(0),
       values.get<at::Tensor>(1),
       values.get<at::Tensor>(2));

@@ -12,16 +12,18 @@ void mp_allreduce_sum(opwright::NoKernel);
 
 namespace opwright::op_mp_allreduce_sum {
 
-using Signature = void(
-    const at::Tensor& x,
-    int64_t ring_id,
-    at::Tensor& out);
+template <typename Signature, typename = void>
+struct IsDefined : std::false_type {};
+template <typename Signature>
+struct IsDefined<Signature, decltype(void(static_cast<Signature*>(&kernels::mp_allreduce_sum<float>)))>
+    : std::true_type {};
 
-template <typename T>
-auto find(int) -> decltype(static_cast<Signature*>(&kernels::mp_allreduce_sum<T>), std::true_type());
-template <typename T>
-auto find(...) -> std::false_type;
-constexpr bool kSignatureMatchesSpec = decltype(find<float>(0))::value;
+using Found = FirstDefined<
+    IsDefined,
+    void(const at::Tensor& x,
+         int64_t ring_id,
+         at::Tensor& out)>;
+constexpr bool kSignatureMatchesSpec = Found::value;
 
 }  // namespace opwright::op_mp_allreduce_sum
 
@@ -31,7 +33,7 @@ namespace opwright::op_mp_allreduce_sum {
 
 template <typename T>
 void call(Values values) {
-  kernels::mp_allreduce_sum<T>(
+  static_cast<Found::Signature*>(&kernels::mp_allreduce_sum<T>)(
       values.get<at::Tensor>(0),
       values.get<int64_t>(1),
       values.get<at::Tensor>(2));

@@ -1,12 +1,14 @@
 #include "formula/execution.h"
 
-#include <ATen/Parallel.h>
-#include <ATen/TensorIterator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <deque>
+#include <map>
+
+#include "formula/binding.h"
+#include "formula/calls.h"
 #include "formula/grid.h"
-#include "formula/staging.h"
 #include "kernels.h"
 #include "layout.h"
 
@@ -16,133 +18,38 @@ namespace {
 // Below this many elements, threads cost more than they save, however dear the formula.
 constexpr int64_t kSmallestGrain = 4096;
 
-Number number_in(const c10::IValue& value) {
-  if (value.isDouble()) {
-    return {value.toDouble(), 0, 0};
-  }
-  if (const at::Tensor* tensor = tensor_in(value)) {
-    return read_number(tensor->const_data_ptr(), tensor->scalar_type());
-  }
-  if (!is_number(value)) {
-    return {};  // an absent tensor reads as zero
-  }
-  const c10::Scalar scalar = value.toScalar();
-  if (scalar.type() == at::kUInt64) {
-    return {scalar.toDouble(), 0, static_cast<int64_t>(scalar.toUInt64())};
-  }
-  const auto wide = scalar.toComplexDouble();
-  return {wide.real(), wide.imag(), scalar.isIntegral(/*includeBool=*/true) ? scalar.toLong() : 0};
+int64_t grain_of(const Op& op) {
+  return std::max(at::internal::GRAIN_SIZE / op.formula->cost, kSmallestGrain);
 }
 
-// A call's operands, sorted into those in memory and those passed by value.
-class Binding {
+// A call on the CPU, of which any thread can take any run of elements.
+class CpuLoop {
  public:
-  Binding(const Op& op, const Promotion& promotion, Arguments arguments,
-          c10::ArrayRef<at::Tensor> outputs, Sums sums)
-      : data_(outputs.size() + op.operands.size(), nullptr),
-        numbers_(data_.size()),
-        sums_(sums),
-        attributes_(attributes_of(op, arguments, promotion.dtype)) {
-    size_t operand = 0;
-    for (const at::Tensor& output : outputs) {
-      if (output.defined()) {
-        add_stored(operand, output, output.mutable_data_ptr(), /*is_output=*/true);
-        stored_.back().is_summed = !sums.empty() && sums[operand].defined();
-      }
-      ++operand;
-    }
-    for (const size_t position : op.operands) {
-      const at::Tensor* tensor = tensor_in(arguments[position]);
-      if (!promotion.variant.reads.has(position)) {
-        // Only its shape and dtype matter.
-      } else if (tensor && !is_cpu_scalar(*tensor)) {
-        add_stored(operand, *tensor, tensor->const_data_ptr(), /*is_output=*/false);
-      } else if (promotion.variant.compared.has(position)) {
-        numbers_[operand] = round_number(number_in(arguments[position]), promotion.dtype);
-      } else {
-        numbers_[operand] = number_in(arguments[position]);
-      }
-      ++operand;
+  CpuLoop(const Kernel& kernel, const Binding& binding, bool dense)
+      : kernel_(kernel), binding_(binding) {
+    if (!dense || binding.needs_conversion(kernel)) {
+      grid_.emplace(binding.tensors());
     }
   }
 
-  Operands operands() const { return {data_.data(), numbers_.data(), attributes_.data()}; }
-  size_t num_operands() const { return data_.size(); }
-  c10::ArrayRef<Stored> stored() const { return stored_; }
-  c10::ArrayRef<const at::Tensor*> tensors() const { return tensors_; }
-  Sums sums() const { return sums_; }
-  const at::Tensor& first_output() const { return *tensors_.front(); }
-
-  bool needs_conversion(const Kernel& kernel) const {
-    return std::any_of(stored_.begin(), stored_.end(), [&](const Stored& stored) {
-      return stored.dtype != kernel.operand_dtypes[stored.operand];
+  void operator()(int64_t begin, int64_t end) const {
+    Operands operands = binding_.operands();
+    if (!grid_) {
+      const auto data = binding_.data_from(begin);
+      operands.data = data.data();
+      return kernel_.loop(operands, {end - begin});
+    }
+    grid_->run(begin, end, [&](char** data, const int64_t* strides, int64_t columns, int64_t rows) {
+      run_staged(kernel_, operands, binding_.num_operands(), binding_.stored(),
+                 binding_.for_this_thread(data).data(), strides, columns, rows);
     });
-  }
-
-  at::TensorIterator iterator() const {
-    at::TensorIteratorConfig config;
-    config.check_all_same_dtype(false).resize_outputs(false).set_check_mem_overlap(false);
-    if (!sums_.empty()) {
-      config.enforce_linear_iteration();  // which the partial sums follow
-    }
-    for (size_t i = 0; i < stored_.size(); ++i) {
-      stored_[i].is_output ? config.add_output(*tensors_[i]) : config.add_const_input(*tensors_[i]);
-    }
-    return config.build();
-  }
-
-  // Each operand's data, from this element on. They must be dense.
-  c10::SmallVector<char*, 8> data_from(int64_t element) const {
-    c10::SmallVector<char*, 8> data = data_;
-    for (const Stored& stored : stored_) {
-      data[stored.operand] += element * c10::elementSize(stored.dtype);
-    }
-    return data;
-  }
-
-  // `data` as the grid gives it, with each sum moved to this thread's own.
-  c10::SmallVector<char*, 8> for_this_thread(char* const* data) const {
-    c10::SmallVector<char*, 8> own(data, data + stored_.size());
-    for (size_t i = 0; i < own.size(); ++i) {
-      if (stored_[i].is_summed && sums_[stored_[i].operand].size(0) > 1) {
-        own[i] += at::get_thread_num() * sums_[stored_[i].operand].stride(0) * sizeof(double);
-      }
-    }
-    return own;
   }
 
  private:
-  void add_stored(size_t operand, const at::Tensor& tensor, const void* data, bool is_output) {
-    data_[operand] = static_cast<char*>(const_cast<void*>(data));
-    stored_.push_back({operand, tensor.scalar_type(), is_output});
-    tensors_.push_back(&tensor);
-  }
-
-  c10::SmallVector<char*, 8> data_;
-  c10::SmallVector<Number, 8> numbers_;
-  Sums sums_;
-  c10::SmallVector<Number, 4> attributes_;
-  c10::SmallVector<Stored, 8> stored_;
-  c10::SmallVector<const at::Tensor*, 8> tensors_;
+  const Kernel& kernel_;
+  const Binding& binding_;
+  std::optional<Grid> grid_;
 };
-
-void loop_on_cpu(const Kernel& kernel, const Binding& binding, bool dense, int64_t cost) {
-  const int64_t numel = binding.first_output().numel();
-  const int64_t grain = std::max(at::internal::GRAIN_SIZE / cost, kSmallestGrain);
-  if (dense && !binding.needs_conversion(kernel)) {
-    return on_threads(numel, grain, [&](int64_t begin, int64_t end) {
-      Operands operands = binding.operands();
-      const auto data = binding.data_from(begin);
-      operands.data = data.data();
-      kernel.loop(operands, {end - begin});
-    });
-  }
-  Grid(binding.tensors())
-      .for_each(grain, [&](char** data, const int64_t* strides, int64_t columns, int64_t rows) {
-        run_staged(kernel, binding.operands(), binding.num_operands(), binding.stored(),
-                   binding.for_this_thread(data).data(), strides, columns, rows);
-      });
-}
 
 void launch_piece(const Kernel& kernel, const Binding& binding, const at::TensorIteratorBase& piece,
                   void* stream) {
@@ -193,6 +100,29 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
   }
 }
 
+// Nothing unless the call can share a launch: each operand lies as the output does, or is one
+// element.
+std::optional<Launch> shared_launch(const Kernel& kernel, const Binding& binding) {
+  const at::Tensor& output = binding.first_output();
+  Launch launch{binding.operands(), nullptr, output.numel(), true, 0, nullptr, nullptr, nullptr};
+  bool fits = output.is_non_overlapping_and_dense() && !binding.needs_conversion(kernel);
+  for (size_t i = 0; i < binding.stored().size(); ++i) {
+    const at::Tensor& tensor = *binding.tensors()[i];
+    if (tensor.numel() < output.numel()) {
+      fits &= tensor.numel() == 1;
+      launch.repeated |= uint64_t{1} << binding.stored()[i].operand;
+    } else if (!tensor.is_contiguous() || !output.is_contiguous()) {
+      fits &= tensor.sizes() == output.sizes() && tensor.strides() == output.strides();
+    }
+  }
+  return fits ? std::optional(launch) : std::nullopt;
+}
+
+bool has_work(c10::ArrayRef<at::Tensor> outputs) {
+  return std::any_of(outputs.begin(), outputs.end(),
+                     [](const at::Tensor& each) { return each.defined() && each.numel() > 0; });
+}
+
 }  // namespace
 
 void* current_stream(c10::Device device) {
@@ -219,28 +149,65 @@ c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
                           : number_in(value));
   }
   for (const auto& [position, text] : formula.tests) {
-    numbers.push_back({0, 0, arguments[position].toStringView() == text});
+    numbers.push_back(
+        {0, 0, !arguments[position].isNone() && arguments[position].toStringView() == text});
   }
   for (const size_t position : formula.models) {
     numbers.push_back({0, 0, static_cast<int64_t>(dtype_like(arguments[position], dtype))});
+  }
+  for (const size_t position : formula.optional_attributes) {
+    numbers.push_back({0, 0, !arguments[position].isNone()});
   }
   return numbers;
 }
 
 void execute(const Op& op, const Promotion& promotion, Arguments arguments,
              c10::ArrayRef<at::Tensor> outputs, bool dense, Sums sums) {
-  const auto output = std::find_if(outputs.begin(), outputs.end(),
-                                   [](const at::Tensor& tensor) { return tensor.defined(); });
-  if (output == outputs.end() || output->numel() == 0) {
+  if (!has_work(outputs)) {
     return;
   }
   const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
   const Binding binding(op, promotion, arguments, outputs, sums);
   if (kernel.loop != nullptr) {
-    loop_on_cpu(kernel, binding, dense, op.formula->cost);
+    on_threads(binding.first_output().numel(), grain_of(op), CpuLoop(kernel, binding, dense));
   } else {
     launch_on_device(kernel, binding, dense);
   }
+}
+
+void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, c10::ArrayRef<Prepared> calls) {
+  std::deque<Binding> bindings;
+  std::vector<CpuLoop> loops;
+  std::vector<int64_t> starts{0};  // of each loop among the elements of all, and the end
+  std::map<std::tuple<const Kernel*, c10::DeviceType, c10::DeviceIndex>, std::vector<Launch>>
+      shared;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const auto& [promotion, device, outputs, dense, plan] = calls[i];
+    if (device.is_meta() || !has_work(outputs)) {
+      continue;
+    }
+    const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
+    const Binding& binding = bindings.emplace_back(op, promotion, arguments[i], outputs, Sums());
+    if (kernel.loop != nullptr) {
+      loops.emplace_back(kernel, binding, dense);
+      starts.push_back(starts.back() + binding.first_output().numel());
+    } else if (const std::optional<Launch> launch = shared_launch(kernel, binding)) {
+      shared[{&kernel, device.type(), device.index()}].push_back(*launch);
+    } else {
+      launch_on_device(kernel, binding, dense);
+    }
+  }
+  for (const auto& [key, launches] : shared) {
+    const auto [kernel, type, index] = key;
+    const c10::DeviceGuard guard(c10::Device(type, index));
+    kernel->launch_together(launches.data(), launches.size(), current_stream({type, index}));
+  }
+  on_threads(starts.back(), grain_of(op), [&](int64_t begin, int64_t end) {
+    size_t loop = std::upper_bound(starts.begin(), starts.end(), begin) - starts.begin() - 1;
+    for (; begin < end; begin = starts[++loop]) {
+      loops[loop](begin - starts[loop], std::min(end, starts[loop + 1]) - starts[loop]);
+    }
+  });
 }
 
 }  // namespace opwright

@@ -2,10 +2,13 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "buffers.h"
+#include "formula/calls.h"
 #include "formula/execution.h"
 #include "formula/staging.h"
 #include "layout.h"
 #include "memory.h"
+#include "overlap.h"
 
 namespace opwright {
 namespace {
@@ -28,6 +31,10 @@ class Layout {
   }
 
   bool dense() const { return model_ && dense_; }
+  bool is_model_for(const at::Tensor& tensor) const {
+    return model_ && ((model_->is_contiguous() && tensor.is_contiguous()) ||
+                      model_->strides() == tensor.strides());
+  }
   c10::SymIntArrayRef sizes() const { return model_ ? model_->sym_sizes() : sizes_; }
 
   at::Tensor allocate(c10::ScalarType dtype) const {
@@ -86,42 +93,54 @@ void check_overlap(const at::Tensor& target, const Tensors& inputs,
     at::assert_no_partial_overlap(target, *input);
   }
   for (const at::Tensor& output : earlier_outputs) {
-    at::assert_no_overlap(target, output);
+    if (output.defined()) {
+      at::assert_no_overlap(target, output);
+    }
   }
 }
 
 }  // namespace
 
-void run_formula(const Call& call) {
-  const Op& op = call.op;
-  const Arguments arguments = call.arguments();
+Prepared prepare_formula(const Op& op, Arguments arguments, bool in_place, Arguments buffers) {
   const Tensors tensors = tensor_operands(op, arguments);
   check_readable(op, tensors);
   const c10::Device device = common_device(op, tensors);
-  const Promotion promotion = promote(op, arguments, device.type());
+  Prepared call{promote(op, arguments, device.type()), device};
   const Layout layout(op, tensors, device);
+  call.dense = layout.dense();
 
   const Positions wanted = op.wanted_outputs(arguments);
-  c10::SmallVector<at::Tensor, 4> outputs;
   for (size_t output = 0; output < op.num_outputs(); ++output) {
-    const c10::ScalarType dtype = promotion.output_dtype(output, arguments);
-    if (call.in_place && op.targets[output]) {
-      const at::Tensor& target = arguments[*op.targets[output]].toTensor();
-      check_target(op, target, *op.targets[output], layout.sizes(), dtype);
-      TORCH_CHECK(target.device() == device, op.name, " in place: cannot write a result on ",
-                  device, " to a tensor on ", target.device());
+    const c10::ScalarType dtype = call.promotion.output_dtype(output, arguments);
+    const std::optional<size_t> position = in_place ? op.targets[output] : std::nullopt;
+    if (const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr) {
+      check_target(op, *target, *position, layout.sizes(), dtype);
+      TORCH_CHECK(target->device() == device, op.name, " in place: cannot write a result on ",
+                  device, " to a tensor on ", target->device());
       if (!device.is_meta()) {
-        check_overlap(target, tensors, outputs);
+        check_overlap(*target, tensors, call.outputs);
       }
-      outputs.push_back(target);
+      call.outputs.push_back(*target);
+    } else if (position || !wanted.has(output)) {
+      call.outputs.emplace_back();
+    } else if (auto* buffer = fitting_buffer(buffers, output, layout.sizes(), dtype, device)) {
+      call.dense &= layout.is_model_for(*buffer);
+      call.outputs.push_back(*buffer);
     } else {
-      outputs.push_back(wanted.has(output) ? layout.allocate(dtype) : at::Tensor());
+      call.outputs.push_back(layout.allocate(dtype));
     }
   }
-  if (!device.is_meta()) {
-    execute(op, promotion, arguments, outputs, layout.dense());
+  return call;
+}
+
+void run_formula(const Call& call) {
+  separate_written(call);
+  const Arguments arguments = call.arguments();
+  Prepared prepared = prepare_formula(call.op, arguments, call.in_place(), call.buffers);
+  if (!prepared.device.is_meta()) {
+    execute(call.op, prepared.promotion, arguments, prepared.outputs, prepared.dense);
   }
-  call.finish(outputs);
+  call.finish(prepared.outputs);
 }
 
 }  // namespace opwright

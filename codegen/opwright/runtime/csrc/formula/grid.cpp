@@ -26,7 +26,7 @@ void share_out(int64_t least, c10::function_ref<void(int64_t, int64_t)> body) {
 
 }  // namespace
 
-Grid::Grid(c10::ArrayRef<const at::Tensor*> tensors) : numel_(tensors[0]->numel()) {
+Grid::Grid(c10::ArrayRef<const at::Tensor*> tensors) {
   for (const at::Tensor* tensor : tensors) {
     data_.push_back(static_cast<char*>(const_cast<void*>(tensor->const_data_ptr())));
   }
@@ -101,10 +101,6 @@ void Grid::run(int64_t begin, int64_t end, Body body) const {
     body(data.data(), strides_.data(), columns, rows);
     begin += columns * rows;
   }
-}
-
-void Grid::for_each(int64_t grain, Body body) const {
-  on_threads(numel_, grain, [&](int64_t begin, int64_t end) { run(begin, end, body); });
 }
 
 void share_tasks(int64_t count, int64_t most, c10::function_ref<void(int64_t, int64_t)> body) {

@@ -22,19 +22,18 @@ class Grid {
   // The first tensor has the whole shape, and at least one element.
   explicit Grid(c10::ArrayRef<const at::Tensor*> tensors);
 
-  void for_each(int64_t grain, Body body) const;
+  // For the elements from `begin` to `end`.
+  void run(int64_t begin, int64_t end, Body body) const;
 
  private:
   int64_t* strides_of(size_t dim) { return &strides_[dim * data_.size()]; }
   bool is_inside(size_t dim, size_t other);
   void sort_dims();
   void join_dims();
-  void run(int64_t begin, int64_t end, Body body) const;
 
   c10::SmallVector<char*, 8> data_;
   at::DimVector sizes_;                    // the fastest dim first
   c10::SmallVector<int64_t, 32> strides_;  // indexed [dim][tensor]
-  int64_t numel_;
 };
 
 }  // namespace opwright

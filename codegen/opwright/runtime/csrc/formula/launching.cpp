@@ -127,11 +127,11 @@ class DeviceOperands {
 }  // namespace
 
 void launch_stages(const Op& op, const Promotion& promotion, const Kernel& kernel, const Plan& plan,
-                   Arguments arguments, Arguments outputs, c10::Device device) {
+                   Arguments arguments, c10::ArrayRef<at::Tensor> outputs, c10::Device device) {
   const c10::DeviceGuard guard(device);
   DeviceOperands operands(plan.placed, kernel, op.formula->batched, device);
-  for (const c10::IValue& output : outputs) {
-    operands.add(tensor_in(output), /*is_output=*/true);
+  for (const at::Tensor& output : outputs) {
+    operands.add(output.defined() ? &output : nullptr, /*is_output=*/true);
   }
   for (const size_t position : op.operands) {
     const bool is_read = promotion.variant.reads.has(position);

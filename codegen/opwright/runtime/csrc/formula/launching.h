@@ -7,6 +7,6 @@
 namespace opwright {
 
 void launch_stages(const Op& op, const Promotion& promotion, const Kernel& kernel, const Plan& plan,
-                   Arguments arguments, Arguments outputs, c10::Device device);
+                   Arguments arguments, c10::ArrayRef<at::Tensor> outputs, c10::Device device);
 
 }  // namespace opwright

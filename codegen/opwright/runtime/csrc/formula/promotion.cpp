@@ -115,7 +115,7 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
     }
   }
   for (const size_t position : op.formula->attributes) {
-    if (op.formula->promoted_attributes.has(position)) {
+    if (op.formula->promoted_attributes.has(position) && !arguments[position].isNone()) {
       state = at::native::update_result_type_state(for_promotion(arguments[position]), state);
     }
   }

@@ -3,12 +3,15 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
+#include "buffers.h"
+#include "formula/calls.h"
 #include "formula/execution.h"
 #include "formula/grid.h"
 #include "formula/launching.h"
 #include "formula/operands.h"
 #include "kernels.h"
 #include "memory.h"
+#include "overlap.h"
 
 namespace opwright {
 namespace {
@@ -34,16 +37,15 @@ void run_samples(const Kernel& kernel, const TensorOperands& operands, const Ten
 }
 
 void run_on_cpu(const Op& op, const Promotion& promotion, const Kernel& kernel, const Plan& plan,
-                Arguments arguments, Arguments outputs) {
+                Arguments arguments, c10::ArrayRef<at::Tensor> outputs) {
   TensorOperands operands(plan.placed, kernel, op.formula->batched);
   int64_t largest = 0;
-  for (const Arguments values : {arguments, outputs}) {
-    for (const c10::IValue& value : values) {
-      largest = std::max(largest, tensor_in(value) ? value.toTensor().numel() : 0);
-    }
+  for (const c10::IValue& value : arguments) {
+    largest = std::max(largest, tensor_in(value) ? value.toTensor().numel() : 0);
   }
-  for (const c10::IValue& output : outputs) {
-    operands.add_output(tensor_in(output));
+  for (const at::Tensor& output : outputs) {
+    largest = std::max(largest, output.defined() ? output.numel() : 0);
+    operands.add_output(output.defined() ? &output : nullptr);
   }
   for (const size_t position : op.operands) {
     const bool is_read = promotion.variant.reads.has(position);
@@ -68,11 +70,11 @@ bool writes_directly(const Op& op, size_t output, Arguments arguments, c10::Scal
   bool direct = op.formula->overwrites.has(output) && target.scalar_type() == dtype;
   for (const size_t position : op.operands) {
     const at::Tensor* other = position == own ? nullptr : tensor_in(arguments[position]);
-    if (other && other->is_alias_of(target)) {
-      if (std::count(op.targets.begin(), op.targets.end(), position) > 0) {
-        at::assert_no_overlap(target, *other);
-      }
-      direct &= at::get_overlap_status(*other, target) == at::MemOverlapStatus::No;
+    if (other && !op.unread.has(position) && overlap(*other, target)) {
+      direct = false;
+    }
+    if (other && op.written.has(position)) {
+      at::assert_no_overlap(target, *other);
     }
   }
   return direct;
@@ -80,44 +82,58 @@ bool writes_directly(const Op& op, size_t output, Arguments arguments, c10::Scal
 
 }  // namespace
 
-void run_tensor_formula(const Call& call) {
-  const Op& op = call.op;
-  const Arguments arguments = call.arguments();
+Prepared prepare_tensor_formula(const Op& op, Arguments arguments, bool in_place,
+                                Arguments buffers) {
   const Tensors tensors = tensor_operands(op, arguments);
   check_readable(op, tensors);
   const c10::Device device = common_device(op, tensors);
-  const Promotion promotion = promote(op, arguments, device.type());
-  const std::shared_ptr<const Plan> plan = op.planner->plan(arguments, promotion.dtype);
+  Prepared call{promote(op, arguments, device.type()), device};
+  call.plan = op.planner->plan(arguments, call.promotion.dtype);
 
   const Positions wanted = op.wanted_outputs(arguments);
-  c10::SmallVector<c10::IValue, 4> outputs;
   for (size_t output = 0; output < op.num_outputs(); ++output) {
-    const c10::ScalarType dtype = promotion.output_dtype(output, arguments);
-    const c10::SymIntArrayRef sizes = plan->outputs[output]->front().sizes;
-    const std::optional<size_t> position = call.in_place ? op.targets[output] : std::nullopt;
+    const c10::ScalarType dtype = call.promotion.output_dtype(output, arguments);
+    const c10::SymIntArrayRef sizes = call.plan->outputs[output]->front().sizes;
+    const std::optional<size_t> position = in_place ? op.targets[output] : std::nullopt;
+    const at::Tensor* memory = fitting_buffer(buffers, output, sizes, dtype, device);
     if (const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr) {
       check_target(op, *target, *position, sizes, dtype);
-      if (device.is_meta() || writes_directly(op, output, arguments, dtype)) {
-        outputs.emplace_back(*target);
-        continue;
-      }
+      memory = device.is_meta() || writes_directly(op, output, arguments, dtype) ? target : nullptr;
     }
-    outputs.emplace_back(!wanted.has(output) ? at::Tensor()
-                         : device.is_cpu()
-                             ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype)
-                             : at::empty_symint(sizes, at::TensorOptions(dtype).device(device)));
+    call.outputs.push_back(memory                ? *memory
+                           : !wanted.has(output) ? at::Tensor()
+                           : device.is_cpu()
+                               ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype)
+                               : at::empty_symint(sizes, at::TensorOptions(dtype).device(device)));
   }
-  if (!device.is_meta()) {
+  return call;
+}
+
+void execute_tensor_formula(const Op& op, Arguments arguments, Prepared& call, bool in_place) {
+  if (!call.device.is_meta()) {
+    const Promotion& promotion = call.promotion;
     const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
-    kernel.run ? run_on_cpu(op, promotion, kernel, *plan, arguments, outputs)
-               : launch_stages(op, promotion, kernel, *plan, arguments, outputs, device);
+    kernel.run
+        ? run_on_cpu(op, promotion, kernel, *call.plan, arguments, call.outputs)
+        : launch_stages(op, promotion, kernel, *call.plan, arguments, call.outputs, call.device);
   }
-  if (!call.in_place) {
-    return call.finish(outputs);
+  for (size_t output = 0; in_place && output < op.num_outputs(); ++output) {
+    if (const std::optional<size_t> position = op.targets[output]) {
+      const at::Tensor* target = tensor_in(arguments[*position]);
+      if (target && !target->is_same(call.outputs[output])) {
+        target->copy_(call.outputs[output]);
+      }
+      call.outputs[output] = target ? *target : at::Tensor();
+    }
   }
-  Stack results(outputs.begin(), outputs.end());
-  copy_back(op, arguments, results);
-  call.finish(results);
+}
+
+void run_tensor_formula(const Call& call) {
+  separate_written(call);
+  const Arguments arguments = call.arguments();
+  Prepared prepared = prepare_tensor_formula(call.op, arguments, call.in_place(), call.buffers);
+  execute_tensor_formula(call.op, arguments, prepared, call.in_place());
+  call.finish(prepared.outputs);
 }
 
 }  // namespace opwright

@@ -1,15 +1,16 @@
 #include "hand_written/hand_written.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "buffers.h"
 #include "hand_written/recording.h"
 #include "kernels.h"
 #include "layout.h"
 #include "memory.h"
+#include "overlap.h"
 
 namespace opwright {
 namespace {
@@ -19,8 +20,13 @@ bool is_inexact(c10::ScalarType dtype) {
 }
 
 c10::Device device_of_call(const Op& op, Arguments arguments) {
-  const Tensors tensors = tensor_operands(op, arguments);
+  Tensors tensors = tensor_operands(op, arguments);
   check_dense(op, tensors);
+  if (op.hand_written.is_launcher) {  // it may take CPU tensors beside those of its device
+    tensors.erase(
+        std::remove_if(tensors.begin(), tensors.end(), [](auto* t) { return t->is_cpu(); }),
+        tensors.end());
+  }
   const c10::Device device = common_device(op, tensors);
   return op.place && !arguments[*op.place].isNone() ? arguments[*op.place].toDevice() : device;
 }
@@ -42,7 +48,7 @@ at::Tensor allocate(const Meta& meta, c10::Device device, bool traced) {
 // A view is the kernel's to make, and `ready` has the results that need no memory of their own.
 Stack allocate_results(const Op& op, const Plan* plan, Arguments arguments, c10::Device device,
                        bool traced, Stack ready = {}) {
-  ready.resize(op.num_outputs());
+  ready.resize(std::max(ready.size(), op.num_declared));
   const Positions wanted = op.wanted_outputs(arguments);
   for (size_t output = 0; plan && output < ready.size(); ++output) {
     const c10::Argument& declared = op.schema().returns()[output];
@@ -52,7 +58,8 @@ Stack allocate_results(const Op& op, const Plan* plan, Arguments arguments, c10:
     }
     c10::SmallVector<c10::IValue, 1> items;
     for (const Meta& meta : *plan->outputs[output]) {
-      items.emplace_back(allocate(meta, device, traced));
+      // A size that depends on values leaves it to the kernel.
+      items.emplace_back(meta.is_known() ? allocate(meta, device, traced) : at::Tensor());
     }
     ready[output] = is_tensor_list(declared) ? tensor_list(items) : std::move(items[0]);
   }
@@ -78,6 +85,11 @@ void make_contiguous(const Op& op, Stack& arguments) {
   }
 }
 
+bool takes_as_output(const Op& op, size_t output, const at::Tensor& tensor) {
+  return tensor.is_contiguous() ||
+         (op.hand_written.strided_outputs.has(output) && !repeats_elements(tensor));
+}
+
 // The targets that a kernel can write directly: those that no other argument could see change.
 Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments arguments) {
   Stack results(op.num_outputs());
@@ -88,11 +100,11 @@ Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments 
     }
     const Meta& meta = plan.outputs[output]->front();
     check_target(op, *target, *op.targets[output], meta.sizes, meta.dtype);
-    bool direct = target->is_contiguous() && target->scalar_type() == meta.dtype;
+    bool direct = takes_as_output(op, output, *target) && target->scalar_type() == meta.dtype;
     for (const size_t position : op.operands) {
       for_each_tensor(arguments[position], [&](const at::Tensor& other) {
         direct &= position == *op.targets[output] || !other.is_alias_of(*target) ||
-                  at::get_overlap_status(other, *target) == at::MemOverlapStatus::No;
+                  !overlap(other, *target);
       });
     }
     if (direct) {
@@ -100,6 +112,33 @@ Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments 
     }
   }
   return results;
+}
+
+Stack direct_buffers(const Op& op, const Plan& plan, Arguments buffers, c10::Device device) {
+  Stack results(buffers.size());
+  for (size_t output = 0; output < results.size(); ++output) {
+    if (plan.outputs[output] && !is_tensor_list(op.schema().returns()[output])) {
+      const Meta& meta = plan.outputs[output]->front();
+      const at::Tensor* buffer = fitting_buffer(buffers, output, meta.sizes, meta.dtype, device);
+      if (buffer && takes_as_output(op, output, *buffer)) {
+        results[output] = *buffer;
+      }
+    }
+  }
+  return results;
+}
+
+// A kernel under `mutates` may have written to a copy that is contiguous, or has its dtype.
+void write_back(const Op& op, Arguments given, Arguments passed) {
+  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
+    const size_t position = *op.targets[output];
+    const Arguments targets = items_in(given[position]), copies = items_in(passed[position]);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      if (tensor_in(targets[i]) && !targets[i].is(copies[i])) {
+        targets[i].toTensor().copy_(copies[i].toTensor());
+      }
+    }
+  }
 }
 
 bool writes_in_python(const Op& op, const Plan& plan, Arguments given, Arguments arguments) {
@@ -122,14 +161,15 @@ Stack replayed(const Callback& kernel, std::shared_ptr<const Recording>& kept, A
   return results;
 }
 
-Stack run_kernel(const Op& op, Arguments given, bool in_place) {
+Stack run_kernel(const Op& op, Arguments given, bool in_place, Arguments buffers = {}) {
   Stack arguments = given.vec();
   const c10::Device device = device_of_call(op, arguments);
   const c10::ScalarType dtype = promote_arguments(op, arguments);
   const DeviceKernels& kernels = kernels_for(op, device, dtype);
-  const auto plan = op.planner ? op.planner->plan(arguments, dtype) : nullptr;
-  const bool traced = op.is_composite() || device.is_meta();
-  if (device.is_meta() && !op.is_composite()) {
+  const bool is_fake = device.is_meta() && !op.is_composite();
+  const auto plan = op.planner ? op.planner->plan(arguments, dtype, is_fake) : nullptr;
+  const bool traced = op.is_composite() || is_fake;
+  if (is_fake) {
     return allocate_results(op, plan.get(), arguments, device, traced);
   }
 
@@ -137,7 +177,7 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place) {
   if (!traced && !device.is_cpu()) {
     guard.reset_device(device);
   }
-  if (!traced) {
+  if (!traced && !op.hand_written.is_launcher) {
     move_cpu_scalars(op, arguments, device);
     expand_arguments(*plan, arguments);
   }
@@ -154,13 +194,21 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place) {
     if (!traced) {
       make_contiguous(op, arguments);
     }
-    results = allocate_results(op, plan.get(), arguments, device, traced,
-                               in_place ? direct_targets(op, *plan, given, arguments) : Stack());
-    call_function(op, kernel, arguments, results);
+    if (kernel.launcher) {
+      results = call_launcher(op, kernels, *kernel.launcher, arguments);
+    } else {
+      Stack ready = in_place          ? direct_targets(op, *plan, given, arguments)
+                    : buffers.empty() ? Stack()
+                                      : direct_buffers(op, *plan, buffers, device);
+      results = allocate_results(op, plan.get(), arguments, device, traced, std::move(ready));
+      call_function(op, kernel, arguments, results);
+    }
   }
+  write_back(op, given, arguments);
   Positions written;
-  for (size_t output = 0; in_place && output < results.size(); ++output) {
-    if (op.targets[output] && results[output].is(given[*op.targets[output]])) {
+  for (size_t output = 0; output < results.size(); ++output) {
+    if ((in_place && op.targets[output] && results[output].is(given[*op.targets[output]])) ||
+        (!buffers.empty() && tensor_in(buffers[output]) && results[output].is(buffers[output]))) {
       written.add(output);
     }
   }
@@ -177,12 +225,30 @@ Stack run_invoked(const Op& op, Arguments given) {
   }
   Stack arguments = given.vec();
   const c10::Device device = device_of_call(op, arguments);
-  const auto plan = op.planner->plan(arguments, promote_arguments(op, arguments));
-  if (device.is_meta() && !op.is_composite()) {
+  const bool is_fake = device.is_meta() && !op.is_composite();
+  const auto plan = op.planner->plan(arguments, promote_arguments(op, arguments), is_fake);
+  if (is_fake) {
     return allocate_results(op, plan.get(), arguments, device, /*traced=*/true);
   }
   Stack results = op.invoke(arguments);
+  write_back(op, given, arguments);
   check_results(op, plan.get(), device, given, results);
+  return results;
+}
+
+// The kernel itself writes the arguments under `mutates`, so the functional form gives it copies.
+Stack run_mutating(const Call& call) {
+  const Op& op = call.op;
+  separate_written(call);
+  Stack arguments = call.arguments().vec();
+  for (size_t output = op.num_declared; !call.in_place() && output < op.num_outputs(); ++output) {
+    replace_tensors(arguments[*op.targets[output]],
+                    [](auto& tensor) { return tensor.clone(at::MemoryFormat::Contiguous); });
+  }
+  Stack results = op.invoke ? run_invoked(op, arguments) : run_kernel(op, arguments, false);
+  while (results.size() < op.num_outputs()) {
+    results.push_back(arguments[*op.targets[results.size()]]);
+  }
   return results;
 }
 
@@ -199,25 +265,36 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
       }
     }
   }
+  // torch promotes no 8-bit float, and one that is written is a quantiser's buffer or a cache.
+  const auto takes_part = [&](size_t position, const at::Tensor& tensor) {
+    const bool is_apart = op.hand_written.is_launcher || (op.mutates() && op.written.has(position));
+    return !(is_apart && c10::isFloat8Type(tensor.scalar_type()));
+  };
   at::native::ResultTypeState state;
+  c10::ScalarType apart = c10::get_default_dtype_as_scalartype();
   for (const size_t position : op.operands) {
     if (op.hand_written.promoted.has(position)) {
       for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
-        state = at::native::update_result_type_state(tensor, state);
+        if (takes_part(position, tensor)) {
+          state = at::native::update_result_type_state(tensor, state);
+        } else {
+          apart = tensor.scalar_type();
+        }
       });
     }
   }
   const c10::ScalarType dtype = at::native::result_type(state);
   if (dtype == c10::ScalarType::Undefined) {
-    return c10::get_default_dtype_as_scalartype();
+    return apart;
   }
-  for (const size_t position : op.operands) {
+  for (const size_t position :
+       op.hand_written.is_launcher ? c10::ArrayRef<size_t>() : op.operands) {
     if (op.hand_written.promoted.has(position)) {
       replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
         // Masks stay masks, and indices beside floats stay indices.
         const c10::ScalarType own = tensor.scalar_type();
         const bool stays = own == dtype || own == at::kBool || is_inexact(own) != is_inexact(dtype);
-        return stays ? tensor : tensor.to(dtype);
+        return stays || !takes_part(position, tensor) ? tensor : tensor.to(dtype);
       });
     }
   }
@@ -228,8 +305,9 @@ Stack empty_results(const Op& op, Stack arguments) {
   const c10::Device device = device_of_call(op, arguments);
   const c10::ScalarType dtype = promote_arguments(op, arguments);
   kernels_for(op, device, dtype);
-  return allocate_results(op, op.planner->plan(arguments, dtype).get(), arguments, device,
-                          /*traced=*/true);
+  const auto plan = op.planner->plan(arguments, dtype, /*is_fake=*/true);
+  return allocate_results(op, plan.get(), arguments, device, /*traced=*/true,
+                          Stack(op.num_outputs()));
 }
 
 void run_hand_written(const Call& call) {
@@ -237,9 +315,10 @@ void run_hand_written(const Call& call) {
   // Autocast inside a kernel would give dtypes that neither its plan nor its backward expects.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(
       op.is_composite() ? c10::DispatchKeySet() : c10::autocast_dispatch_keyset);
-  Stack results = op.invoke ? run_invoked(op, call.arguments())
-                            : run_kernel(op, call.arguments(), call.in_place);
-  if (call.in_place) {
+  Stack results = op.mutates() ? run_mutating(call)
+                  : op.invoke  ? run_invoked(op, call.arguments())
+                               : run_kernel(op, call.arguments(), call.in_place(), call.buffers);
+  if (call.in_place() && !op.mutates()) {
     copy_back(op, call.arguments(), results);
   }
   call.finish(results);

@@ -1,28 +1,25 @@
 // Holds a hand-written kernel to its word, since compiled code trusts what the fake kernel said.
 #include <ATen/ExpandUtils.h>
 
+#include <map>
+
 #include "hand_written/hand_written.h"
 
 namespace opwright {
 namespace {
 
-bool shares_memory(const at::Tensor& tensor, Arguments values) {
-  // The wrappers of torch.func have no storage of their own, and may hide a view.
-  if (!tensor.has_storage()) {
-    return tensor.layout() == at::kStrided;
-  }
-  bool found = false;
-  for (const c10::IValue& value : values) {
-    for_each_tensor(value, [&](const at::Tensor& other) {
-      found |= tensor.is_same(other) || (other.has_storage() && tensor.is_alias_of(other));
-    });
-  }
-  return found;
-}
+// The sizes that depend on values, as the first result that has each one gives them.
+using FoundSizes = std::map<int64_t, c10::SymInt>;
 
-at::Tensor fit(const Op& op, size_t output, const Meta& meta, c10::Device device,
-               at::Tensor result) {
-  const c10::SymIntArrayRef sizes = meta.sizes;
+at::Tensor fit(const Op& op, size_t output, const Meta& meta, c10::Device device, at::Tensor result,
+               FoundSizes& found) {
+  at::SymDimVector promised = meta.sizes;
+  for (int64_t dim = 0; dim < std::min<int64_t>(promised.size(), result.dim()); ++dim) {
+    if (Meta::is_unknown(promised[dim])) {
+      promised[dim] = found.emplace(promised[dim].expect_int(), result.sym_size(dim)).first->second;
+    }
+  }
+  const c10::SymIntArrayRef sizes = promised;
   if (op.is_backward && result.sym_sizes() != sizes &&
       at::is_expandable_to(sizes, result.sym_sizes())) {
     result = at::sum_to(result, sizes);  // as autograd would
@@ -41,9 +38,24 @@ at::Tensor fit(const Op& op, size_t output, const Meta& meta, c10::Device device
 
 }  // namespace
 
+bool shares_memory(const at::Tensor& tensor, Arguments values) {
+  // The wrappers of torch.func have no storage of their own, and may hide a view.
+  if (!tensor.has_storage()) {
+    return tensor.layout() == at::kStrided;
+  }
+  bool found = false;
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& other) {
+      found |= tensor.is_same(other) || (other.has_storage() && tensor.is_alias_of(other));
+    });
+  }
+  return found;
+}
+
 void check_results(const Op& op, const Plan* plan, c10::Device device, Arguments arguments,
                    Stack& results, Positions written) {
   const Positions wanted = op.wanted_outputs(arguments);
+  FoundSizes found;
   for (size_t output = 0; output < results.size(); ++output) {
     if (written.has(output)) {
       continue;
@@ -65,6 +77,10 @@ void check_results(const Op& op, const Plan* plan, c10::Device device, Arguments
                   items_in(value).size(), " tensor(s), but `infer_meta` promises ", promised);
     }
     Stack earlier;
+    for (const c10::IValue& item : items_in(value)) {
+      TORCH_CHECK(tensor_in(item) || op.is_composite(), op.name, ": an item of output ", output,
+                  " is missing");
+    }
     replace_tensors(value, [&](at::Tensor result) {
       if (op.is_composite() && (op.views.has(output) || op.is_backward)) {
         // A view gets a history of its own, so it cannot be its very input.
@@ -74,7 +90,7 @@ void check_results(const Op& op, const Plan* plan, c10::Device device, Arguments
         return is_input && op.views.has(output) ? result.alias() : result;
       }
       if (plan && !op.is_composite()) {
-        result = fit(op, output, (*plan->outputs[output])[earlier.size()], device, result);
+        result = fit(op, output, (*plan->outputs[output])[earlier.size()], device, result, found);
       }
       const bool misplaced =
           !op.is_composite() && (!result.is_contiguous() || result.sym_storage_offset() != 0);

@@ -6,12 +6,13 @@
 namespace opwright {
 namespace {
 
+template <typename... T>
+using OrOptional = std::variant<T..., std::optional<T>...>;
+
 using Unboxed =
-    std::variant<at::Tensor, std::optional<at::Tensor>, std::vector<at::Tensor>, bool, int64_t,
-                 double, std::string, c10::Scalar, std::vector<bool>, std::vector<int64_t>,
-                 std::vector<double>, std::vector<std::string>, std::vector<c10::Scalar>,
-                 c10::ScalarType, std::optional<c10::ScalarType>, c10::Device,
-                 std::optional<c10::Device>>;
+    OrOptional<at::Tensor, bool, int64_t, double, std::string, c10::Scalar, c10::ScalarType,
+               c10::Device, std::vector<at::Tensor>, std::vector<bool>, std::vector<int64_t>,
+               std::vector<double>, std::vector<std::string>, std::vector<c10::Scalar>>;
 
 template <typename T, typename Read>
 Unboxed unbox_maybe_optional(const c10::Argument& declared, const c10::IValue& value,
@@ -25,15 +26,22 @@ Unboxed unbox_maybe_optional(const c10::Argument& declared, const c10::IValue& v
 }
 
 template <typename T, typename Read>
-Unboxed unbox_one_or_list(const c10::Type& type, const c10::IValue& value, const Read& read) {
-  if (type.kind() != c10::TypeKind::ListType) {
-    return Unboxed(std::in_place_type<T>, read(value));
-  }
+std::vector<T> unbox_items(const c10::IValue& value, const Read& read) {
   std::vector<T> items;
   for (const c10::IValue& item : value.isNone() ? Arguments() : value.toListRef()) {
     items.push_back(read(item));
   }
   return items;
+}
+
+template <typename T, typename Read>
+Unboxed unbox_one_or_list(const c10::Argument& declared, const c10::IValue& value,
+                          const Read& read) {
+  if (required_type(declared).kind() != c10::TypeKind::ListType) {
+    return unbox_maybe_optional<T>(declared, value, read);
+  }
+  return unbox_maybe_optional<std::vector<T>>(
+      declared, value, [&](const c10::IValue& list) { return unbox_items<T>(list, read); });
 }
 
 Unboxed unbox(const c10::Argument& declared, const c10::IValue& value) {
@@ -43,7 +51,8 @@ Unboxed unbox(const c10::Argument& declared, const c10::IValue& value) {
   const auto tensor = [](Value each) { return each.isNone() ? at::Tensor() : each.toTensor(); };
   switch (list ? list->getElementType()->kind() : type.kind()) {
     case c10::TypeKind::TensorType:
-      return list ? unbox_one_or_list<at::Tensor>(type, value, tensor)
+      return list ? Unboxed(std::in_place_type<std::vector<at::Tensor>>,
+                            unbox_items<at::Tensor>(value, tensor))
                   : unbox_maybe_optional<at::Tensor>(declared, value, tensor);
     case c10::TypeKind::ScalarTypeType:
       return unbox_maybe_optional<c10::ScalarType>(declared, value,
@@ -52,15 +61,16 @@ Unboxed unbox(const c10::Argument& declared, const c10::IValue& value) {
       return unbox_maybe_optional<c10::Device>(declared, value,
                                                [](Value v) { return v.toDevice(); });
     case c10::TypeKind::BoolType:
-      return unbox_one_or_list<bool>(type, value, [](Value v) { return v.toBool(); });
+      return unbox_one_or_list<bool>(declared, value, [](Value v) { return v.toBool(); });
     case c10::TypeKind::FloatType:
-      return unbox_one_or_list<double>(type, value, [](Value v) { return v.toDouble(); });
+      return unbox_one_or_list<double>(declared, value, [](Value v) { return v.toDouble(); });
     case c10::TypeKind::StringType:
-      return unbox_one_or_list<std::string>(type, value, [](Value v) { return v.toStringRef(); });
+      return unbox_one_or_list<std::string>(declared, value,
+                                            [](Value v) { return v.toStringRef(); });
     case c10::TypeKind::NumberType:
-      return unbox_one_or_list<c10::Scalar>(type, value, [](Value v) { return v.toScalar(); });
+      return unbox_one_or_list<c10::Scalar>(declared, value, [](Value v) { return v.toScalar(); });
     default:
-      return unbox_one_or_list<int64_t>(type, value, [](Value v) { return v.toInt(); });
+      return unbox_one_or_list<int64_t>(declared, value, [](Value v) { return v.toInt(); });
   }
 }
 

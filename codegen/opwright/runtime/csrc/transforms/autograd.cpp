@@ -1,7 +1,9 @@
 // Records a call in the autograd graph.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 
+#include "overlap.h"
 #include "transforms/backward_node.h"
 
 namespace opwright {
@@ -24,7 +26,7 @@ void run_below_autograd(const Call& call) {
   if (call.op.is_composite()) {
     const at::AutoDispatchBelowAutograd below;
     run_hand_written(call);
-  } else if (call.in_place) {
+  } else if (call.in_place()) {
     const at::AutoDispatchBelowAutograd below;
     call.redispatch(c10::after_autograd_keyset);
   } else {
@@ -35,7 +37,7 @@ void run_below_autograd(const Call& call) {
 
 // A comparison has no tangent to lose.
 bool gives_only_bools(const Call& call) {
-  if (!call.op.formula || call.in_place) {
+  if (!call.op.formula || call.in_place()) {
     return false;
   }
   const auto& variants = call.op.formula->variants;
@@ -149,14 +151,81 @@ void record_in_place(const Call& call) {
   node->save_outputs(call.results(), /*in_place=*/true);
 }
 
+// The history of an argument under `mutates` that was computed from one with a gradient. Without
+// it, a backward pass through that argument would silently miss a part.
+struct UnrecordedWrite final : autograd::Error {
+  UnrecordedWrite(const Op& op, size_t position, autograd::edge_list&& edges)
+      : Error(c10::str(op.name, " wrote to `", op.argument_name(position), "`, and no gradient ",
+                       "flows through a write. Call it under torch.no_grad(), detach its inputs, ",
+                       "or make that value an output of the op."),
+              std::move(edges)) {}
+};
+
+bool has_unrecorded_write(const at::Tensor& tensor) {
+  const autograd::Node* node = (tensor.is_view() ? tensor._base() : tensor).grad_fn().get();
+  const auto* to_view = dynamic_cast<const autograd::CopySlices*>(node);
+  return dynamic_cast<const UnrecordedWrite*>(to_view ? to_view->fn.get() : node) != nullptr;
+}
+
+void record_writing(const Call& call) {
+  const Op& op = call.op;
+  std::vector<std::pair<size_t, at::Tensor>> marked;
+  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
+    for_each_tensor(call.arguments()[*op.targets[output]], [&](const at::Tensor& target) {
+      // What is state, such as a running mean, has an intermediate for its output.
+      if (!op.intermediates.has(output) && autograd::isDifferentiableType(target.scalar_type())) {
+        autograd::check_inplace(target, /*requires_grad=*/true);
+        marked.emplace_back(*op.targets[output], target);
+      }
+    });
+  }
+  // It only leads to the inputs, so that `autograd.grad` cannot pass a mark by.
+  const auto inputs = make_node<autograd::Error>("", Edges(call).edges);
+  inputs->add_input_metadata(autograd::Node::undefined_input());
+  if (op.backward) {
+    separate_written(call);
+    Stack results = results_before_writing(call);
+    const at::NoGradGuard unrecorded;
+    copy_back(op, call.arguments(), results);
+    call.finish(results);
+  } else {
+    record_without_backward(call);
+  }
+  for (const auto& [position, target] : marked) {
+    autograd::edge_list edges{autograd::impl::gradient_edge(target), {inputs, 0}};
+    autograd::rebase_history(target, make_node<UnrecordedWrite>(op, position, std::move(edges)));
+  }
+}
+
 }  // namespace
+
+void check_unrecorded(const Call& call) {
+  const Op& op = call.op;
+  if (!call.in_place() || !at::GradMode::is_enabled()) {
+    return;
+  }
+  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
+    for_each_tensor(call.arguments()[*op.targets[output]], [&](const at::Tensor& target) {
+      TORCH_CHECK(!target.requires_grad() || has_unrecorded_write(target), op.name,
+                  ": cannot write to `", op.argument_name(*op.targets[output]),
+                  "`, which requires ",
+                  "grad. Call the op under torch.no_grad(), or detach that tensor.");
+    });
+  }
+}
 
 void run_with_autograd(const Call& call) {
   if (!needs_recording(call)) {
-    run_below_autograd(call);
+    return run_below_autograd(call);
+  }
+  check_unrecorded(call);
+  if (call.op.item) {
+    run_item_by_item(call);
+  } else if (call.form == Form::Writing) {
+    call.op.mutates() ? record_writing(call) : run_and_copy_back(call);
   } else if (!call.op.is_composite() && run_distributed(call)) {
     return;
-  } else if (call.in_place) {
+  } else if (call.in_place()) {
     record_in_place(call);
   } else if (call.op.backward) {
     record(call);

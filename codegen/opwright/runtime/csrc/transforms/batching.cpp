@@ -54,7 +54,7 @@ void batch_formula(const Call& call, int64_t level) {
 
   // A 0-d CPU tensor that is not batched stays there, since a kernel takes it by value.
   Stack stack = arguments.vec();
-  const Stack moved = call.in_place ? stack : on_one_device(call);
+  const Stack moved = call.in_place() ? stack : on_one_device(call);
   Positions batched;
   {
     const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
@@ -70,14 +70,14 @@ void batch_formula(const Call& call, int64_t level) {
   const c10::ScalarType dtype = common_dtype(op, arguments);
   const bool promotes_differently = dtype != common_dtype(op, stack);
   for (const std::optional<size_t>& position : op.targets) {
-    if (call.in_place && position && batched.bits != 0) {
+    if (call.in_place() && position && batched.bits != 0) {
       TORCH_CHECK(batched.has(*position), "vmap: ", op.name, " in place cannot write a batched ",
                   "result to `", op.argument_name(*position), "`, which is not batched");
       // The kernel checks the dtype.
       check_target(op, arguments[*position].toTensor(), *position, sizes, at::kBool);
     }
   }
-  if (call.in_place && promotes_differently) {
+  if (call.in_place() && promotes_differently) {
     return run_and_copy_back(call);
   }
 
@@ -85,9 +85,9 @@ void batch_formula(const Call& call, int64_t level) {
   if (promotes_differently) {
     convert_operands(op, stack, dtype);
   }
-  op.call(stack, call.in_place);
+  op.call(stack, call.form);
   for (size_t output = 0; output < op.num_outputs(); ++output) {
-    if (call.in_place && op.targets[output]) {
+    if (call.in_place() && op.targets[output]) {
       stack[output] = arguments[*op.targets[output]];
     } else if (const at::Tensor* result = tensor_in(stack[output]); result && batched.bits != 0) {
       stack[output] = functorch::makeBatched(*result, 0, level);
@@ -119,13 +119,15 @@ Stack call_for_batch(const Op& op, const Plan& plan, Stack stack, int64_t level,
       const auto* wrapper = batched_at(tensor, level);
       const at::Tensor physical = wrapper ? batch_first(*wrapper, sizes.size()) : tensor;
       sizes.insert(sizes.begin(), batch);
-      return plan.kernel_broadcasts ? physical : physical.expand_symint(sizes);
+      const at::Tensor whole = plan.kernel_broadcasts ? physical : physical.expand_symint(sizes);
+      // A launcher takes tensors as they are, and none of its callers has made these strides.
+      return op.hand_written.is_launcher ? whole.contiguous() : whole;
     });
   }
   for (const auto& [position, value] : plan.batched_attributes) {
     stack[position] = value;
   }
-  op.call(stack, /*in_place=*/false);
+  op.call(stack);
   for (size_t output = 0; output < stack.size(); ++output) {
     if (!plan.batched_outputs.has(output)) {
       stack[output] = is_optional(op.schema().returns()[output]) ? c10::IValue() : at::Tensor();
@@ -144,7 +146,7 @@ Stack call_for_each_sample(const Op& op, const Stack& arguments, int64_t level, 
         return wrapper ? wrapper->value().select(wrapper->bdim(), sample) : tensor;
       });
     }
-    op.call(samples[sample], /*in_place=*/false);
+    op.call(samples[sample]);
   }
   Stack results = samples[0];
   for (size_t output = 0; output < results.size(); ++output) {
@@ -163,7 +165,7 @@ Stack call_for_each_sample(const Op& op, const Stack& arguments, int64_t level, 
 
 void batch_hand_written(const Call& call, int64_t level) {
   const Op& op = call.op;
-  if (call.in_place) {
+  if (call.in_place()) {
     return run_and_copy_back(call);
   }
   Stack stack = on_one_device(call);
@@ -185,7 +187,7 @@ void batch_hand_written(const Call& call, int64_t level) {
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
   if (batched.bits == 0) {
-    op.call(stack, /*in_place=*/false);
+    op.call(stack);
     return call.finish(stack);
   }
   Stack results = plan && !op.formula && takes_batch(op, *plan, stack, batched)
@@ -201,7 +203,7 @@ void batch_hand_written(const Call& call, int64_t level) {
 // op is that twin, under a second vmap, the two batches are joined.
 void batch_tensor_formula(const Call& call, int64_t level) {
   const Op& op = call.op;
-  if (call.in_place) {
+  if (call.in_place()) {
     return run_and_copy_back(call);
   }
   Stack stack = on_one_device(call);
@@ -217,7 +219,7 @@ void batch_tensor_formula(const Call& call, int64_t level) {
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
   if (!batch) {
-    op.call(stack, /*in_place=*/false);
+    op.call(stack);
     return call.finish(stack);
   }
   for (const size_t position : op.operands) {
@@ -243,7 +245,7 @@ void batch_tensor_formula(const Call& call, int64_t level) {
       return inner ? physical.flatten(0, 1) : physical;
     });
   }
-  op.batched->call(stack, /*in_place=*/false);
+  op.batched->call(stack);
   for (c10::IValue& value : stack) {
     replace_tensors(value, [&](const at::Tensor& result) {
       return functorch::makeBatched(inner ? result.unflatten_symint(0, {*batch, *inner}) : result,

@@ -184,7 +184,7 @@ variable_list differentiate(const Recording& recording, const variable_list& gra
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
     if (!node || !run_summing_for(*node, recording, computed, *some_grad, stack)) {
-      backward.op->call(stack, /*in_place=*/false);
+      backward.op->call(stack);
     }
   }
 

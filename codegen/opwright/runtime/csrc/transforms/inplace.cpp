@@ -23,7 +23,7 @@ template <typename Visit>
 void for_each_target(const Op& op, Arguments arguments, Arguments results, const Visit& visit) {
   for (size_t output = 0; output < op.num_outputs(); ++output) {
     const std::optional<size_t> position = op.targets[output];
-    if (!position || arguments[*position].isNone()) {
+    if (!position || arguments[*position].isNone() || items_in(arguments[*position]).empty()) {
       continue;
     }
     const Arguments targets = items_in(arguments[*position]), values = items_in(results[output]);
@@ -37,16 +37,27 @@ void for_each_target(const Op& op, Arguments arguments, Arguments results, const
 
 }  // namespace
 
+Written written_tensors(const Call& call) {
+  Written tensors;
+  for (const std::optional<size_t>& position : call.op.targets) {
+    if (position) {
+      for_each_tensor(call.arguments()[*position], [&](auto& each) { tensors.push_back(each); });
+    }
+  }
+  return tensors;
+}
+
+void bump_versions(c10::ArrayRef<at::Tensor> tensors) {
+  std::for_each(tensors.begin(), tensors.end(), torch::autograd::impl::bump_version);
+}
+
 void run_and_bump_versions(const Call& call) {
+  const auto written = written_tensors(call);
   {
     const at::AutoDispatchBelowADInplaceOrView below;
     call.redispatch(c10::after_ADInplaceOrView_keyset);
   }
-  for (size_t output = 0; output < call.op.num_outputs(); ++output) {
-    if (call.op.targets[output]) {
-      for_each_tensor(call.results()[output], torch::autograd::impl::bump_version);
-    }
-  }
+  bump_versions(written);
 }
 
 void copy_back(const Op& op, Arguments arguments, Stack& results) {
@@ -65,26 +76,26 @@ void copy_back(const Op& op, Arguments arguments, Stack& results) {
   }
 }
 
+Stack results_before_writing(const Call& call) {
+  const Op& op = call.op;
+  Stack stack = call.arguments().vec();
+  for (const at::Tensor& target : may_be_recorded(call) ? written_tensors(call) : Written()) {
+    // Autograd may save a target, whose values are about to go.
+    const at::Tensor original = target.clone();
+    for (c10::IValue& value : stack) {
+      replace_tensors(value, [&](auto& each) { return each.is_same(target) ? original : each; });
+    }
+  }
+  op.call(stack);
+  return stack;
+}
+
 // `x.copy_(op(x))`, for tracing and for the cases that a direct write cannot serve.
 void run_and_copy_back(const Call& call) {
-  const Op& op = call.op;
-  const Arguments arguments = call.arguments();
-  Stack stack = arguments.vec();
-  for (const std::optional<size_t>& position : op.targets) {
-    if (!position || !may_be_recorded(call)) {
-      continue;
-    }
-    // Autograd may save a target, whose values are about to go.
-    for_each_tensor(arguments[*position], [&](const at::Tensor& target) {
-      const at::Tensor original = target.clone();
-      for (c10::IValue& value : stack) {
-        replace_tensors(value, [&](auto& each) { return each.is_same(target) ? original : each; });
-      }
-    });
-  }
-  op.call(stack, /*in_place=*/false);
-  copy_back(op, arguments, stack);
-  call.finish(stack);
+  check_unrecorded(call);
+  Stack results = results_before_writing(call);
+  copy_back(call.op, call.arguments(), results);
+  call.finish(results);
 }
 
 }  // namespace opwright

@@ -45,14 +45,17 @@ struct Launch {
   // type that it is computed in, and element `i` is added to number `i % partials`.
   uint64_t summed = 0;
   int64_t partials = 0;
+  uint64_t repeated = 0;  // for `launch_together`: a bit for each input that is one element
 };
 
 // These are in tensor/abi.h.
 struct TensorCall;
 struct Device;
+// This is in launcher_abi.h.
+struct Launcher;
 
 // For one dtype: an elementwise formula, with `loop` or `launch`, a hand-written function, with
-// `call`, or a tensor formula, with `run` or `run_on_device`.
+// `call`, or a tensor formula, with `run` or `run_on_device`. A `launcher` serves every dtype.
 struct Kernel {
   c10::ScalarType dtype;
   const c10::ScalarType* operand_dtypes;
@@ -63,6 +66,9 @@ struct Kernel {
   void (*call)(void* const* values);
   void (*run)(const TensorCall& call) = nullptr;
   void (*run_on_device)(const TensorCall& call, const Device& device) = nullptr;
+  // For a formula over lists. The launches are dense.
+  void (*launch_together)(const Launch* launches, int64_t count, void* stream) = nullptr;
+  const Launcher* launcher = nullptr;
 };
 
 struct KernelList {

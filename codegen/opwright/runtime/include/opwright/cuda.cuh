@@ -108,26 +108,57 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     int64_t numel;
     bool aligned;
 
-    OPWRIGHT_INLINE void operator()(int64_t thread) const {
+    OPWRIGHT_INLINE void operator()(int64_t thread) const { run(thread, 0); }
+
+    OPWRIGHT_INLINE void run(int64_t thread, uint64_t repeated) const {
       const auto& data = arguments.data;
+      const auto place = [&](size_t input, int64_t i) {
+        return (repeated >> (kFirstInput + input)) & 1 ? 0 : i;
+      };
       const int64_t start = thread * kWidth;
       if (aligned && start + kWidth <= numel) {
         char* const places[] = {data[O] + start * sizeof(Out)...,
-                                data[kFirstInput + I] + start * sizeof(In)...};
-        const PerOutput<Wide> results = of_pack(arguments, places, 0);
+                                data[kFirstInput + I] + place(I, start) * sizeof(In)...};
+        const PerOutput<Wide> results = of_pack(arguments, places, repeated);
         return ((data[O] ? store_pack<Out>(places[O], at<O>(results)) : void()), ...);
       }
       OPWRIGHT_ONE_COPY
       for (int64_t i = start; i < start + kWidth && i < numel; ++i) {
         PerOutput<Compute> results;
         arguments.formula.template apply<Real, bool>(
-            (data[kFirstInput + I]
-                 ? cast<Compute<In>>(reinterpret_cast<const In*>(data[kFirstInput + I])[i])
-                 : at<I>(arguments.numbers))...,
+            (data[kFirstInput + I] ? cast<Compute<In>>(reinterpret_cast<const In*>(
+                                         data[kFirstInput + I])[place(I, i)])
+                                   : at<I>(arguments.numbers))...,
             at<O>(results)...);
         ((data[O] ? void(reinterpret_cast<Out*>(data[O])[i] = cast<Out>(at<O>(results))) : void()),
          ...);
       }
+    }
+  };
+
+  // As many dense calls as fit in the 4 KB of a launch's parameters. Each has whole blocks.
+  struct Together {
+    struct Part {
+      Dense dense;
+      uint64_t repeated;
+      int64_t first_thread;
+    };
+    static constexpr int kMost = std::max<int>(4000 / sizeof(Part), 1);
+
+    int count;
+    union {
+      Part parts[kMost];
+    };
+
+    Together() : count(0) {}
+
+    OPWRIGHT_INLINE void operator()(int64_t thread) const {
+      int low = 0;
+      for (int high = count; high - low > 1;) {
+        const int middle = (low + high) / 2;
+        (parts[middle].first_thread <= thread ? low : high) = middle;
+      }
+      parts[low].dense.run(thread - parts[low].first_thread, parts[low].repeated);
     }
   };
 
@@ -210,7 +241,14 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
   }
 
   static bool starts_aligned(const Launch& call, int operand) {
-    return is_aligned(operand, reinterpret_cast<intptr_t>(call.operands.data[operand]));
+    return (call.repeated >> operand) & 1 ||
+           is_aligned(operand, reinterpret_cast<intptr_t>(call.operands.data[operand]));
+  }
+
+  static Dense dense(const Launch& call) {
+    const bool aligned =
+        (starts_aligned(call, O) && ...) && (starts_aligned(call, kFirstInput + I) && ...);
+    return {Arguments(call.operands), call.numel, aligned};
   }
 
   // If the kernel for rows applies, a bit for each operand that is repeated along them.
@@ -243,10 +281,7 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
 
   static void run(const Launch& call) {
     if (call.dense) {
-      const bool aligned =
-          (starts_aligned(call, O) && ...) && (starts_aligned(call, kFirstInput + I) && ...);
-      launch(Dense{Arguments(call.operands), call.numel, aligned},
-             (call.numel + kWidth - 1) / kWidth, call.stream);
+      launch(dense(call), (call.numel + kWidth - 1) / kWidth, call.stream);
     } else if (const std::optional<uint64_t> repeated = repeated_in_rows(call)) {
       const Rows body{walk(call, kWidth), *repeated};
       launch(body, body.threads, call.stream);
@@ -256,12 +291,32 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
       launch(body, body.threads, call.stream);
     }
   }
+
+  static void run_together(const Launch* calls, int64_t count, void* stream) {
+    for (const Launch* const end = calls + count; calls != end;) {
+      Together body;
+      int64_t threads = 0;
+      for (; calls != end && body.count < Together::kMost; ++calls) {
+        body.parts[body.count++] = {dense(*calls), calls->repeated, threads};
+        threads += (calls->numel + kWidth * kBlockSize - 1) / (kWidth * kBlockSize) * kBlockSize;
+      }
+      launch(body, threads, stream);
+    }
+  }
 };
 
 template <typename Formula>
 constexpr Kernel kernel() {
   return {kDType<typename Formula::Element>, Launcher<Formula>::kDTypes, nullptr,
           &Launcher<Formula>::run, nullptr};
+}
+
+// For a formula over lists.
+template <typename Formula>
+constexpr Kernel list_kernel() {
+  Kernel found = kernel<Formula>();
+  found.launch_together = &Launcher<Formula>::run_together;
+  return found;
 }
 
 }  // namespace opwright::cuda

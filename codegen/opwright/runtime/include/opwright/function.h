@@ -18,6 +18,16 @@ namespace opwright {
 // An overload that takes this makes a function's name known, whatever else is missing.
 struct NoKernel;
 
+// The first of these signatures that is defined, or else the last.
+template <template <typename, typename> class IsDefined, typename First, typename... Others>
+struct FirstDefined
+    : std::conditional_t<IsDefined<First, void>::value, FirstDefined<IsDefined, First>,
+                         FirstDefined<IsDefined, Others...>> {};
+template <template <typename, typename> class IsDefined, typename Last>
+struct FirstDefined<IsDefined, Last> : IsDefined<Last, void> {
+  using Signature = Last;
+};
+
 // The op's arguments, and then its outputs.
 struct Values {
   void* const* pointers;

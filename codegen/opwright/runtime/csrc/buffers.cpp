@@ -1,0 +1,94 @@
+#include "buffers.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+
+#include "overlap.h"
+
+namespace opwright {
+namespace {
+
+bool has_only(c10::DispatchKeySet keys, c10::DispatchKeySet allowed) {
+  return (keys - allowed).highestFunctionalityKey() == c10::DispatchKey::Undefined;
+}
+
+bool needs_only_backend(Arguments values) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain{Key::Dense, Key::AutogradFunctionality, Key::ADInplaceOrView,
+                                       Key::AutocastCPU, Key::AutocastCUDA};
+  bool holds = true;
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      holds &= has_only(tensor.key_set(), kPlain) && (tensor.is_cpu() || tensor.is_cuda()) &&
+               !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
+               !tensor._fw_grad(/*level=*/0).defined();
+    });
+  }
+  return holds;
+}
+
+// Whether a kernel may write to `buffer` while it reads its arguments.
+bool is_safe(const Op& op, Arguments arguments, const at::Tensor& buffer) {
+  bool safe = buffer.numel() > 0 && holds_its_elements(*buffer.unsafeGetTensorImpl());
+  TORCH_CHECK(safe || buffer.numel() == 0, op.name, ": the storage of `out` was freed or shrunk");
+  TORCH_CHECK(!repeats_elements(buffer), op.name, ": cannot write to `out`, since more than one ",
+              "of its elements refers to a single memory location. Clone it first.");
+  for (const size_t position : op.operands) {
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      if (!op.unread.has(position) && overlap(buffer, tensor)) {
+        TORCH_CHECK(is_same_view(buffer, tensor), op.name, ": some elements of `out` and of `",
+                    op.argument_name(position), "` refer to a single memory location. Clone one ",
+                    "of the two.");
+        safe &= op.is_elementwise();
+      }
+    });
+  }
+  return safe;
+}
+
+}  // namespace
+
+bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stack buffers) {
+  const c10::DispatchKeySet modes = c10::impl::tls_local_dispatch_key_set().included_;
+  if (op.is_composite() || op.item || !has_only(modes, c10::default_included_set) ||
+      !needs_only_backend(stack) || !needs_only_backend(buffers)) {
+    return false;
+  }
+  RECORD_FUNCTION(op.name, Arguments(stack));
+  check_storage(op, stack, /*in_place=*/false);
+  for (size_t output = buffers.size(); output-- > 0;) {
+    const at::Tensor* buffer = tensor_in(buffers[output]);
+    const bool is_offered = buffer && is_safe(op, stack, *buffer);
+    for (const c10::IValue& other : buffer ? Arguments(buffers).slice(0, output) : Arguments()) {
+      TORCH_CHECK(!tensor_in(other) || !overlap(*buffer, other.toTensor()), op.name,
+                  ": two tensors of `out` overlap in memory");
+    }
+    if (!is_offered) {
+      buffers[output] = c10::IValue();
+    }
+  }
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    const auto run = !op.formula           ? run_hand_written
+                     : op.is_elementwise() ? run_formula
+                                           : run_tensor_formula;
+    run({op, Form::Functional, overload.handle, c10::DispatchKey::Undefined, {}, stack, buffers});
+  }
+  for (size_t output = 0; output < buffers.size(); ++output) {
+    if (tensor_in(buffers[output]) && stack[output].is(buffers[output])) {
+      bump_versions(buffers[output].toTensor());
+    }
+  }
+  return true;
+}
+
+const at::Tensor* fitting_buffer(Arguments buffers, size_t output, c10::SymIntArrayRef sizes,
+                                 c10::ScalarType dtype, c10::Device device) {
+  const at::Tensor* buffer = buffers.empty() ? nullptr : tensor_in(buffers[output]);
+  const bool fits = buffer && buffer->scalar_type() == dtype && buffer->device() == device &&
+                    buffer->sizes() == C10_AS_INTARRAYREF_SLOW(sizes);
+  return fits ? buffer : nullptr;
+}
+
+}  // namespace opwright

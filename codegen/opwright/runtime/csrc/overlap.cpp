@@ -1,0 +1,157 @@
+#include "overlap.h"
+
+#include <map>
+
+namespace opwright {
+namespace {
+
+// Views that need more steps than this count as overlapping.
+constexpr int64_t kMostSteps = 1 << 20;
+
+// `step` bytes, times any integer from `low` to `high`.
+struct Term {
+  int64_t step, low, high;
+};
+
+int64_t floor_divide(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+
+// Whether the terms can add up to `total`. The largest step comes first, and so has few choices.
+bool reaches(c10::ArrayRef<Term> terms, int64_t total, int64_t& steps_left) {
+  if (terms.empty()) {
+    return total == 0;
+  }
+  int64_t least = 0, most = 0;
+  for (const Term& term : terms.slice(1)) {
+    least += term.step * term.low;
+    most += term.step * term.high;
+  }
+  const auto [step, low, high] = terms.front();
+  const int64_t last = std::min(high, floor_divide(total - least, step));
+  for (int64_t count = std::max(low, -floor_divide(most - total, step)); count <= last; ++count) {
+    if (--steps_left < 0 || reaches(terms.slice(1), total - count * step, steps_left)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+struct Bytes {
+  intptr_t begin, end;
+};
+
+Bytes bytes_of(const at::Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
+  }
+  const auto begin = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  return {begin, begin + (last + 1) * tensor.element_size()};
+}
+
+struct Use : Bytes {
+  const at::Tensor* tensor;
+  size_t position;
+};
+
+// The tensors that a call reads or writes, by their addresses.
+c10::SmallVector<Use, 8> uses_of(const Op& op, Arguments arguments) {
+  c10::SmallVector<Use, 8> uses;
+  for (const size_t position : op.operands) {
+    const bool is_written = op.written.has(position);
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      const bool is_used = is_written || !op.unread.has(position);
+      if (is_used && has_own_memory(*tensor.unsafeGetTensorImpl()) && tensor.numel() > 0) {
+        TORCH_CHECK(!is_written || !repeats_elements(tensor), op.name, ": cannot write to `",
+                    op.argument_name(position), "`, since more than one of its elements refers to ",
+                    "a single memory location. Clone it first.");
+        uses.push_back({bytes_of(tensor), &tensor, position});
+      }
+    });
+  }
+  std::sort(uses.begin(), uses.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
+  return uses;
+}
+
+}  // namespace
+
+bool overlap(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() == 0 || b.numel() == 0 || a.device() != b.device()) {
+    return false;
+  }
+  const Bytes first = bytes_of(a), second = bytes_of(b);
+  if (first.end <= second.begin || second.end <= first.begin) {
+    return false;
+  }
+  std::map<int64_t, Term, std::greater<>> by_step{
+      {1, {1, 1 - b.element_size(), a.element_size() - 1}}};
+  for (const at::Tensor* tensor : {&a, &b}) {
+    for (int64_t dim = 0; dim < tensor->dim(); ++dim) {
+      if (const int64_t step = tensor->stride(dim) * tensor->element_size()) {
+        Term& term = by_step.try_emplace(step, Term{step, 0, 0}).first->second;
+        tensor == & a ? term.high += tensor->size(dim) - 1 : term.low -= tensor->size(dim) - 1;
+      }
+    }
+  }
+  std::vector<Term> terms;
+  for (const auto& [step, term] : by_step) {
+    terms.push_back(term);
+  }
+  int64_t steps_left = kMostSteps;
+  return reaches(terms, second.begin - first.begin, steps_left);
+}
+
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.const_data_ptr() == b.const_data_ptr() && a.scalar_type() == b.scalar_type() &&
+         a.sizes() == b.sizes() &&
+         (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
+
+bool repeats_elements(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) {
+    return false;
+  }
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    dims.emplace_back(tensor.stride(dim), tensor.size(dim));
+  }
+  std::sort(dims.begin(), dims.end());
+  int64_t last = 0;  // the furthest element along the dims with smaller strides
+  for (const auto& [stride, size] : dims) {
+    if (size > 1 && stride <= last) {
+      return true;
+    }
+    last += stride * (size - 1);
+  }
+  return false;
+}
+
+void separate_written(const Call& call) {
+  const Op& op = call.op;
+  if (!call.in_place() || !(op.mutates() || op.item)) {
+    return;
+  }
+  const c10::SmallVector<Use, 8> uses = uses_of(op, call.arguments());
+  Positions copied;
+  for (auto first = uses.begin(); first != uses.end(); ++first) {
+    for (auto next = first + 1; next != uses.end() && next->begin < first->end; ++next) {
+      const bool is_first = op.written.has(first->position);
+      const Use &written = is_first ? *first : *next, &other = is_first ? *next : *first;
+      if (op.written.has(written.position) && overlap(*written.tensor, *other.tensor)) {
+        TORCH_CHECK(!op.written.has(other.position) && is_same_view(*written.tensor, *other.tensor),
+                    op.name, ": cannot write to `", op.argument_name(written.position),
+                    "`, which overlaps `", op.argument_name(other.position),
+                    "` in memory. Clone one of the two.");
+        copied.add(other.position);
+      }
+    }
+  }
+  // An elementwise kernel reads each element before it writes it.
+  for (const size_t position : op.is_elementwise() ? c10::ArrayRef<size_t>() : op.operands) {
+    if (copied.has(position)) {
+      replace_tensors(torch::jit::peek(call.stack, position, call.num_arguments()),
+                      [](const at::Tensor& tensor) { return tensor.clone(); });
+    }
+  }
+}
+
+}  // namespace opwright

@@ -1,0 +1,18 @@
+// Tells exactly whether tensors share memory. torch's own test gives up on any that have gaps, such
+// as the query and the key inside one projection.
+#pragma once
+
+#include "op.h"
+
+namespace opwright {
+
+// All three take tensors with memory of their own.
+bool overlap(const at::Tensor& a, const at::Tensor& b);
+bool is_same_view(const at::Tensor& a, const at::Tensor& b);
+bool repeats_elements(const at::Tensor& tensor);
+
+// Raises if an argument that the call writes overlaps itself or another one. Only an argument that
+// is read may be the very same view, and that is replaced by a copy.
+void separate_written(const Call& call);
+
+}  // namespace opwright
