@@ -12,7 +12,7 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/.installed
 endif
 TOOLS := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))
-CPP_SOURCES = $(shell find codegen kernels templates tests -name generated -prune -o -path tests/golden -prune -o \
+CPP_SOURCES = $(shell find benchmarks codegen kernels templates tests -name generated -prune -o -path tests/golden -prune -o \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated

@@ -19,12 +19,13 @@ from parallel_loss import parallel_loss
 from sharded import sharded
 from single_ops import bandwidth, calls, single
 from tensor_formulas import tensor_formulas
+from writes import writes
 
 GROUPS = {
     group.__name__: group
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels, decoding),
-        *(sharded, parallel_loss, collectives, starting, edits, building, generating),
+        *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }
 

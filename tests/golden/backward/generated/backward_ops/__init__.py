@@ -23,7 +23,12 @@ _eager, _traced = _table.register(
 
 
 # ops.yaml: `shifted_square`
-def shifted_square(x: Tensor | complex, y: Tensor | complex) -> Tensor:
+def shifted_square(
+    x: Tensor | complex,
+    y: Tensor | complex,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The op `shifted_square`.
 
     For each element::
@@ -32,11 +37,18 @@ def shifted_square(x: Tensor | complex, y: Tensor | complex) -> Tensor:
 
     Kernels on cpu: float32.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_shifted_square(out, x, y)
     return (_traced if _compiling() else _eager).shifted_square(x, y)
 
 
 # backward.yaml: `shifted_square_grad`
-def shifted_square_grad(x: Tensor | complex, out_grad: Tensor) -> tuple[Tensor, Tensor]:
+def shifted_square_grad(
+    x: Tensor | complex,
+    out_grad: Tensor,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
     """The backward of `shifted_square`.
 
     For each element::
@@ -45,4 +57,6 @@ def shifted_square_grad(x: Tensor | complex, out_grad: Tensor) -> tuple[Tensor, 
 
     Kernels on cpu: float32.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_shifted_square_grad(out, x, out_grad, -1)
     return (_traced if _compiling() else _eager).shifted_square_grad(x, out_grad, -1)

@@ -23,7 +23,13 @@ _eager, _traced = _table.register(
 
 
 # ops.yaml: `shrink`
-def shrink(x: Tensor, lambda_: float = 0.5, hard: bool = False) -> tuple[Tensor, Tensor]:
+def shrink(
+    x: Tensor,
+    lambda_: float = 0.5,
+    hard: bool = False,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
     """Moves each element towards zero.
 
     For each element::
@@ -33,6 +39,8 @@ def shrink(x: Tensor, lambda_: float = 0.5, hard: bool = False) -> tuple[Tensor,
 
     Kernels on cpu: float32, float64. Kernels on cuda: float16.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_shrink(out, x, lambda_, hard)
     return (_traced if _compiling() else _eager).shrink(x, lambda_, hard)
 
 

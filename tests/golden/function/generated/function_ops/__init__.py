@@ -24,19 +24,28 @@ _eager, _traced = _table.register(
 
 
 # ops.yaml: `row_sum`
-def row_sum(x: Tensor, dtype: _torch.dtype | str | None = None) -> Tensor:
+def row_sum(
+    x: Tensor,
+    dtype: _torch.dtype | str | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The op `row_sum`.
 
     Kernels on cpu: float32. Kernels on cuda: bfloat16 if (nccl >= 2.10 and cuda >= 11.0) or hip,
     float32.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_row_sum(out, x, dtype)
     return (_traced if _compiling() else _eager).row_sum(x, dtype)
 
 
 # ops.yaml: `row_total`
-def row_total(x: Tensor) -> Tensor:
+def row_total(x: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The op `row_total`.
 
     It invokes `row_sum`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_row_total(out, x)
     return (_traced if _compiling() else _eager).row_total(x)

@@ -24,18 +24,28 @@ _eager, _traced = _table.register(
 
 
 # ops.yaml: `shift`
-def shift(x: Tensor, by: complex = 1, dtype: _torch.dtype | str = _torch.float32) -> Tensor:
+def shift(
+    x: Tensor,
+    by: complex = 1,
+    dtype: _torch.dtype | str = _torch.float32,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
     """The op `shift`.
 
     It invokes `aten::add`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_shift(out, x, by, dtype)
     return (_traced if _compiling() else _eager).shift(x, by, dtype)
 
 
 # backward.yaml: `shift_grad`
-def shift_grad(out_grad: Tensor) -> Tensor:
+def shift_grad(out_grad: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The backward of `shift`.
 
     It invokes `aten::clone`.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_shift_grad(out, out_grad)
     return (_traced if _compiling() else _eager).shift_grad(out_grad)

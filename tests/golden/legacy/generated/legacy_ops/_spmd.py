@@ -3,7 +3,7 @@
 
 from opwright.spmd.registration import (
     Elementwise, FromAxes, FromFormula, GradientOf, IndexCheck, InPlaceOf, Invoked, LocalOnly,
-    Named, Replicated, Result, RowValue, Sharding, Stage, Staging,
+    Named, OverLists, Replicated, Result, RowValue, Sharding, Stage, Staging,
 )
 
 RULES: dict[str, Sharding] = {

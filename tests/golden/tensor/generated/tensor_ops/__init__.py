@@ -22,7 +22,7 @@ _eager, _traced = _table.register(
 
 
 # ops.yaml: `rms_norm`
-def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-06) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-06, *, out: Tensor | None = None) -> Tensor:
     """The op `rms_norm`.
 
     With the axes ``... n, n -> ... n``::
@@ -32,4 +32,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-06) -> Tensor:
 
     Kernels on cpu and cuda: float16, bfloat16, float32, float64.
     """
+    if out is not None:
+        return (_traced if _compiling() else _eager)._buffered_rms_norm(out, x, weight, eps)
     return (_traced if _compiling() else _eager).rms_norm(x, weight, eps)

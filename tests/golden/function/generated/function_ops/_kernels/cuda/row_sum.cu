@@ -12,15 +12,17 @@ void row_sum(opwright::NoKernel);
 
 namespace opwright::op_row_sum {
 
-using Signature = void(
-    const at::Tensor& x,
-    at::Tensor& out);
+template <typename Signature, typename = void>
+struct IsDefined : std::false_type {};
+template <typename Signature>
+struct IsDefined<Signature, decltype(void(static_cast<Signature*>(&kernels::row_sum<float>)))>
+    : std::true_type {};
 
-template <typename T>
-auto find(int) -> decltype(static_cast<Signature*>(&kernels::row_sum<T>), std::true_type());
-template <typename T>
-auto find(...) -> std::false_type;
-constexpr bool kSignatureMatchesSpec = decltype(find<float>(0))::value;
+using Found = FirstDefined<
+    IsDefined,
+    void(const at::Tensor& x,
+         at::Tensor& out)>;
+constexpr bool kSignatureMatchesSpec = Found::value;
 
 }  // namespace opwright::op_row_sum
 
@@ -30,7 +32,7 @@ namespace opwright::op_row_sum {
 
 template <typename T>
 void call(Values values) {
-  kernels::row_sum<T>(
+  static_cast<Found::Signature*>(&kernels::row_sum<T>)(
       values.get<at::Tensor>(0),
       values.get<at::Tensor>(2));
 }
