@@ -18,6 +18,7 @@ class Kernel(ctypes.Structure):
         ("dtype", ctypes.c_int8),
         *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call")),
         *((name, ctypes.c_void_p) for name in ("run", "run_on_device")),
+        *((name, ctypes.c_void_p) for name in ("launch_together", "launcher")),
     ]
 
 
@@ -35,11 +36,12 @@ def dtype_named_by(number):
     "folder",
     [
         pytest.param(ROOT, marks=pytest.mark.long),
+        pytest.param(ROOT / "tests" / "fixtures" / "serving", marks=pytest.mark.long),
         ROOT / "tests" / "fixtures" / "handwritten",
         ROOT / "templates" / "starter",
         ROOT / "tests" / "golden" / "tensor",
     ],
-    ids=["bundled", "guarded", "starter", "tensor"],
+    ids=["bundled", "serving", "guarded", "starter", "tensor"],
 )
 def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
@@ -51,6 +53,9 @@ def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
     for op, source in zip(compiled, library.kernel_sources("on_cuda", "cuda"), strict=True):
         listed = KernelList.from_address(native.load_kernels(source))
         kernels = listed.kernels[: listed.size]
+        if source.is_launcher:
+            assert [bool(kernel.launcher) for kernel in kernels] == [True]
+            continue
         expected = registered_dtypes(op.kernel, "cuda")
         assert [dtype_named_by(kernel.dtype) for kernel in kernels] == expected
         assert all(

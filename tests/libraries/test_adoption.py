@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opwright
-from support.projects import problems, write_files
+from support.projects import problems, run_cli, write_files, write_project
 from support.tensors import assert_same, gradients, leaf
 
 ENTRY = "- op : {}\n  args : (Tensor x)\n  output : Tensor(out)\n  {}\n"
@@ -15,6 +15,24 @@ _existing.define("scaled(Tensor x, float by) -> Tensor")
 _existing.impl("scaled", lambda x, by: x * by, "CompositeImplicitAutograd")
 _existing.define("fill(Tensor(a!) out) -> Tensor")
 _existing.impl("fill", lambda out: out.fill_(1).clone(), "CPU")
+
+_old = torch.library.Library("old", "FRAGMENT")
+for _schema, _kernel in {
+    "add_(Tensor! to, Tensor!? too, float? by=None) -> ()": lambda to, _, by=None: (
+        to.add_(by or 1),
+        None,
+    )[1],
+    "pad(Tensor x, int[2] by=[1, 0], *, str mode='a: #', Generator? rng=None) -> Tensor": (
+        lambda x, by=(1, 0), **_: torch.nn.functional.pad(x, by)
+    ),
+    "pad.both(Tensor[] xs, ScalarType dtype=long, *, Scalar from) -> (Tensor[], Tensor?)": (
+        lambda xs, dtype=torch.int64, **given: ([x.to(dtype) + given["from"] for x in xs], None)
+    ),
+    "first(Tensor(a) x) -> Tensor(a)": lambda x: x[0],
+    "count(Tensor x) -> int": len,
+}.items():
+    _old.define(_schema)
+    _old.impl(_schema.partition("(")[0], _kernel, "CompositeImplicitAutograd")
 
 
 def project(folder, namespace, **entries):
@@ -55,7 +73,7 @@ def test_an_invoked_op_that_is_absent_or_writes_is_refused(ops, tmp_path):
     library, x = opwright.load(tmp_path, package="refusing"), torch.zeros(2)
     with pytest.raises(opwright.OpwrightError, match="Import its library first"):
         library.absent(x)
-    with pytest.raises(opwright.OpwrightError, match="writes to an argument"):
+    with pytest.raises(opwright.OpwrightError, match="writes to `out`"):
         library.writes(x)
     assert not x.any()
 
@@ -74,3 +92,25 @@ def test_a_kernel_from_an_installed_module_is_not_imported_to_check_it(
     assert problems(capsys, folder) == []
     assert not (tmp_path / "imported").exists()
     assert opwright.load(folder, package="borrowing").f(torch.ones(1)) == 2
+
+
+def test_imported_specs_call_the_ops_as_they_are(capsys, ops, tmp_path):
+    status, text, _ = run_cli(capsys, "import", "old")
+    assert status == 0
+    assert "# count is left out, since it returns a value of type int" in text
+    library, x = opwright.load(write_project(tmp_path, text), package="imported"), torch.zeros(2)
+    assert (library.add_(x), library.add_(x, None, 0.5)) == (None, None)
+    assert library.pad(x).tolist() == [0, 1.5, 1.5]
+    assert_same(library.pad_both([x], torch.int32, 2), ([torch.tensor([3, 3]).int()], None))
+    assert library.first(x).data_ptr() == x.data_ptr()
+
+
+def test_whatever_is_imported_passes_the_check(capsys, tmp_path):
+    text = run_cli(capsys, "import", "prims")[1]
+    assert text.count("- op :") > 100
+    assert problems(capsys, write_project(tmp_path, text)) == []
+
+
+def test_import_says_what_to_load(capsys):
+    status, _, errors = run_cli(capsys, "import", "nowhere")
+    assert (status, "--module or --library" in errors) == (1, True)

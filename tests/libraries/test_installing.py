@@ -1,6 +1,7 @@
 """Opwright and a starter library, installed outside the checkout."""
 
 import json
+import re
 import shutil
 import subprocess
 import tarfile
@@ -89,7 +90,7 @@ def test_the_starters_own_tests_pass(user, tmp_path):
     assert ("5 passed" if torch.cuda.is_available() else "3 passed, 2 skipped") in printed
     user.run("sed -i 's/beta = 1.0/beta = 2.0/' specs/ops.yaml", tmp_path)
     printed = user.run("python -m pytest -p no:xdist -k fresh", tmp_path, status=1)
-    assert "+def swish_gate(x: Tensor | complex, y: Tensor | complex, beta: float = 2.0)" in printed
+    assert re.search(r"\+.*beta: float = 2\.0", printed)
 
 
 @pytest.mark.parametrize("backend", ["hatchling", "setuptools"])

@@ -1,4 +1,4 @@
-"""The examples of the README and the tutorial run as they stand, and every link leads somewhere."""
+"""The examples of three pages run as they stand, and every link leads somewhere."""
 
 import re
 
@@ -11,14 +11,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", pytest.param("docs/tutorial.md", marks=pytest.mark.long)]
+    "page",
+    ["README.md", "docs/porting.md", pytest.param("docs/tutorial.md", marks=pytest.mark.long)],
 )
 def test_the_examples_run(ops, tmp_path, page):
     """A block whose first line names a file is added to that file."""
     environment = Environment(tmp_path / "venv")
     (folder := tmp_path / "empty").mkdir()
     environment.borrow_opwright()
-    blocks = re.findall(r"^```(sh|python|yaml)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    written = (ROOT / page).read_text().rpartition("## From `torch.library`")[2]
+    blocks = re.findall(r"^```(sh|python|yaml|toml)\n(.*?)^```", written, re.M | re.S)
     assert len(blocks) >= 3
     for language, text in blocks:
         if named := re.match(r"# ([\w/]+\.\w+)\n", text):

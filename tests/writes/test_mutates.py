@@ -67,6 +67,12 @@ def test_outputs_stand_beside_writes(serving):
     torch.library.opcheck(torch.ops.serving.swap, (state, x, others))
 
 
+def test_a_buffer_of_8_bit_floats_takes_no_part_in_promotion(serving):
+    x, out = torch.randn(40), torch.empty(40, dtype=torch.float8_e4m3fn)
+    serving.scale_into(out, x)
+    assert_same(out, (2 * x).to(out.dtype))
+
+
 def test_parts_of_one_projection_are_written_where_they_lie(serving):
     qkv, table, position = torch.randn(3, 5, 8), torch.randn(9, 8), torch.tensor([7, 0, 4])
     query, key, value = qkv.split([3, 1, 1], 1)
@@ -164,6 +170,23 @@ def test_no_gradient_is_silently_lost_in_a_write(serving, take):
     assert_same(take(cache)[SLOTS], rows)
     with pytest.raises(RuntimeError, match="no gradient flows through a write"):
         torch.autograd.grad(cache.sum() + rows.sum(), rows)
+
+
+@pytest.mark.parametrize("name", ["write_rows", "accumulate"])
+def test_compiled_code_refuses_that_gradient_only_when_it_is_needed(serving, name):
+    def step(rows):
+        cache = torch.zeros(8, 4)
+        serving.accumulate(cache[:3], rows) if name == "accumulate" else serving.write_rows(
+            cache, rows, SLOTS
+        )
+        return cache.sum(), rows.sum()
+
+    rows, compiled = leaf(3, 4, dtype=torch.float32), torch.compile(step, backend="aot_eager")
+    through, beside = compiled(rows)
+    assert_same(through, beside)
+    assert_same(torch.autograd.grad(beside, rows)[0], torch.ones(3, 4))
+    with pytest.raises(RuntimeError, match="no gradient flows through a write"):
+        sum(compiled(rows)).backward()
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])

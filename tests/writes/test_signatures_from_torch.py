@@ -1,9 +1,11 @@
 """Sizes that depend on values, optional attributes, and launchers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from support.projects import ROOT, run_cli
+from support.projects import ROOT, TIMEOUT, run_cli
 from support.tensors import assert_same, gradients, leaf
 
 X = torch.tensor([1.0, -2.0, 3.0, 0.5])
@@ -25,6 +27,19 @@ def test_a_fake_kernel_of_torch_library_serves_as_it_is(serving):
     ):
         serving.positives(x, True)
     torch.library.opcheck(torch.ops.serving.positives, (x,))
+
+
+def test_threads_share_no_context_of_a_fake_kernel(serving, monkeypatch):
+    def stale():
+        raise RuntimeError("left behind by torch, on another thread")
+
+    def count_rows(width):
+        return serving.positives(X[:, None].expand(-1, width))[0].shape[0]
+
+    monkeypatch.setattr(torch._library.fake_impl, "global_ctx_getter", stale)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(count_rows, range(10, 200), timeout=TIMEOUT)) == {3}
+    assert torch._library.fake_impl.global_ctx_getter is stale
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

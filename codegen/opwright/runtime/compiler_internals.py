@@ -1,14 +1,18 @@
 """Every private API of torch.compile that Opwright uses. None is imported before it is needed."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 from opwright.runtime.import_hook import when_imported
+
+# torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
+_context_lock = threading.RLock()
 
 
 def tag_compile_caches(name: str, value: str) -> None:
@@ -50,6 +54,11 @@ def on_functionalization(overload: Any, rule: Callable[..., Any], library: Any) 
     torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
 
 
+def context_getter() -> Callable[[], Any]:
+    """What `torch.library.get_ctx` would call now. Outside a fake kernel, that may raise."""
+    return torch._library.fake_impl.global_ctx_getter
+
+
 def fake_context(overload: Any, values: Iterable[Any]) -> Any:
     """What `torch.library.get_ctx` gives in a fake kernel. None if no value is a fake tensor."""
     fakes = (each for each in values if isinstance(each, torch._subclasses.FakeTensor))
@@ -57,9 +66,15 @@ def fake_context(overload: Any, values: Iterable[Any]) -> Any:
     return mode and torch._library.fake_impl.FakeImplCtx(mode, overload)
 
 
-def giving_context(context: object) -> AbstractContextManager[object]:
-    """Inside, `torch.library.get_ctx` gives this one."""
-    return torch._library.fake_impl.set_ctx_getter(lambda: context)
+@contextmanager
+def giving_context(context: object) -> Iterator[None]:
+    """Inside, `torch.library.get_ctx` gives this one, to this thread alone."""
+    with _context_lock:
+        thread, outer = threading.get_ident(), context_getter()
+        with torch._library.fake_impl.set_ctx_getter(
+            lambda: context if threading.get_ident() == thread else outer()
+        ):
+            yield
 
 
 def unknown_sizes() -> Callable[..., Any]:

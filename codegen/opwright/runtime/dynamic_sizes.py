@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from opwright.runtime import compiler_internals
 from opwright.shapes.plan import Shape
 
@@ -25,14 +23,15 @@ class DynamicSizes:
     def __init__(self, label: str, overload: Any, arguments: Sequence[Any], is_fake: bool) -> None:
         self._label, self._overload, self._arguments = label, overload, arguments
         self._is_fake = is_fake
-        self._outer = torch.library.get_ctx()  # an op with no tensor has a registered fake kernel
+        # An op with no tensor is called from a registered fake kernel, which has a context.
+        self._outer = compiler_internals.context_getter()
         self._new_symbol: Callable[..., Any] | None = None
         self._marks: dict[str, int] = {}
         self.count = 0
 
     def _traced_size(self, **bounds: Any) -> Any:
         values = (x for each in self._arguments for x in (each if type(each) is list else [each]))
-        context = compiler_internals.fake_context(self._overload, values) or self._outer
+        context = compiler_internals.fake_context(self._overload, values) or self._outer()
         if context is None:
             message = "a size of its result depends on values, and meta tensors have none"
             raise DynamicSizeError(f"{self._label}: {message}")

@@ -14,7 +14,7 @@ from typing import Any
 from opwright.base.names import batched_name
 from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
-from opwright.runtime import index_check, native  # noqa: F401 (`index_check` defines an op)
+from opwright.runtime import gradient_check, index_check, native  # noqa: F401 (they define ops)
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compiler_internals import (
     forget_compiled_code,

@@ -24,12 +24,13 @@ _MODULE = "opwright_runtime"
 # that does not.
 _RUNTIME_UNITS = {
     "autograd": """transforms/autograd transforms/backward_node transforms/gradients
-        transforms/inplace callbacks entry_points module table""",
+        transforms/inplace transforms/unrecorded_write callbacks entry_points module table""",
     "dispatch": """buffers dispatch kernels layout overlap plan storage transforms/autocast
         transforms/batching formula/execution formula/formula formula/grid formula/launching
         formula/lists formula/operands formula/promotion formula/staging formula/summing
-        formula/tensor_formula hand_written/hand_written hand_written/launchers
-        hand_written/recording hand_written/results hand_written/unboxing""",
+        formula/tensor_formula hand_written/arguments hand_written/destinations
+        hand_written/hand_written hand_written/launchers hand_written/recording
+        hand_written/results hand_written/unboxing""",
 }
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 

@@ -300,13 +300,10 @@ class Op:
     @property
     def _gains_by_writing_form(self) -> bool:
         """Whether `torch.compile` can spare a copy by a form that returns no alias."""
-        kernel = self.hand_written
-        is_direct = self.item or (
-            kernel and ((kernel.files and not kernel.is_launcher) or kernel.python_in_place)
-        )
+        has_kernel = self.item or (self.hand_written and self.kernel.dtypes)
         others = [each for each in self.outputs if each.name not in self.inplace]
         is_traceable = not any(each.optional or each.type.is_list for each in others)
-        return bool(is_direct) and is_traceable and not (self.views or self.has_side_effects)
+        return bool(has_kernel) and is_traceable and not (self.views or self.has_side_effects)
 
     @property
     def forms(self) -> tuple["Form", ...]:

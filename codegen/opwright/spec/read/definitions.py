@@ -82,23 +82,27 @@ class Sources:
         ]
         return _only(found, name, "name the file that defines it after the function")
 
-    def launcher_file(self, name: Text, device: str) -> str | None:
-        """The file that has its body or includes that. Failing that, one that names it."""
+    def _files_naming(self, name: Text, device: str) -> tuple[list[str], list[str], list[str]]:
+        """Those that have the function's body, those that include it, and the others."""
         *namespaces, last = name.value.removeprefix("::").split("::")
         files = ProjectFiles("", self.root.resolve(), self.build)
         listed = map(os.path.normpath, files.options(device).sources)
         own = [*self._kernel_texts(device), *(e for e in listed if e.endswith(SUFFIXES[device]))]
-        defining, including, naming = list[str](), list[str](), list[str]()
+        defining, including, others = list[str](), list[str](), list[str]()
         for path in dict.fromkeys(own):
             texts = list(map(files.read, files.with_includes([path], device)))
             if all(any(mentions(text, word) for text in texts) for word in (*namespaces, last)):
                 bodies = [defines_function(text, last) for text in texts]
-                (defining if bodies[0] else including if any(bodies) else naming).append(path)
-        # With no body in sight, it is in a linked library or a macro, or else on another device.
-        others = (text for each in SUFFIXES for text in self._kernel_texts(each).values())
-        if naming and any(defines_function(text, last) for text in others):
-            naming = []
-        return _only(defining or including[:1] or naming[:1], name, "rename one of the two")
+                (defining if bodies[0] else including if any(bodies) else others).append(path)
+        return defining, including, others
+
+    def launcher_file(self, name: Text, device: str) -> str | None:
+        """With no body on any device, the function may come from a macro or a linked library."""
+        defining, including, others = self._files_naming(name, device)
+        if defining or including or not others:
+            return _only(defining or including[:1], name, "rename one of the two")
+        has_body = any(any(self._files_naming(name, each)[:2]) for each in SUFFIXES)
+        return None if has_body else _only(others[:1], name, "")
 
     def _definitions(self, path: Path, name: Text) -> dict[str, ast.AST]:
         if path not in self._modules:

@@ -101,7 +101,10 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
   bool is_decided = false;
   for (const size_t position : op.operands) {
     const c10::IValue& value = arguments[position];
-    if (op.formula->unpromoted.has(position)) {
+    // torch promotes no 8-bit float, and one that is only written is a quantiser's buffer.
+    const bool is_buffer = op.unread.has(position) && op.mutates() && op.written.has(position) &&
+                           tensor_in(value) && c10::isFloat8Type(value.toTensor().scalar_type());
+    if (op.formula->unpromoted.has(position) || is_buffer) {
       continue;
     }
     if (const at::Tensor* tensor = tensor_in(value)) {

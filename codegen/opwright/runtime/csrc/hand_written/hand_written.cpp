@@ -1,23 +1,14 @@
 #include "hand_written/hand_written.h"
 
-#include <ATen/native/TypeProperties.h>
-#include <ATen/ops/empty.h>
-#include <c10/core/DefaultDtype.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "buffers.h"
 #include "hand_written/recording.h"
 #include "kernels.h"
 #include "layout.h"
-#include "memory.h"
 #include "overlap.h"
 
 namespace opwright {
 namespace {
-
-bool is_inexact(c10::ScalarType dtype) {
-  return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
-}
 
 c10::Device device_of_call(const Op& op, Arguments arguments) {
   Tensors tensors = tensor_operands(op, arguments);
@@ -37,108 +28,6 @@ const DeviceKernels& kernels_for(const Op& op, c10::Device device, c10::ScalarTy
     refuse_dtype(op, device.type(), dtype, dtype);
   }
   return *kernels;
-}
-
-at::Tensor allocate(const Meta& meta, c10::Device device, bool traced) {
-  return device.is_cpu() && !traced
-             ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(meta.sizes), meta.dtype)
-             : at::empty_symint(meta.sizes, at::TensorOptions(meta.dtype).device(device));
-}
-
-// A view is the kernel's to make, and `ready` has the results that need no memory of their own.
-Stack allocate_results(const Op& op, const Plan* plan, Arguments arguments, c10::Device device,
-                       bool traced, Stack ready = {}) {
-  ready.resize(std::max(ready.size(), op.num_declared));
-  const Positions wanted = op.wanted_outputs(arguments);
-  for (size_t output = 0; plan && output < ready.size(); ++output) {
-    const c10::Argument& declared = op.schema().returns()[output];
-    if (!plan->outputs[output] || !ready[output].isNone() || op.views.has(output) ||
-        (is_optional(declared) && !wanted.has(output))) {
-      continue;
-    }
-    c10::SmallVector<c10::IValue, 1> items;
-    for (const Meta& meta : *plan->outputs[output]) {
-      // A size that depends on values leaves it to the kernel.
-      items.emplace_back(meta.is_known() ? allocate(meta, device, traced) : at::Tensor());
-    }
-    ready[output] = is_tensor_list(declared) ? tensor_list(items) : std::move(items[0]);
-  }
-  return ready;
-}
-
-// A kernel that trusts its shapes must not meet a tensor that only broadcasts to them.
-void expand_arguments(const Plan& plan, Stack& arguments) {
-  for (const auto& [position, sizes] : plan.leading) {
-    const at::Tensor* tensor = tensor_in(arguments[position]);
-    if (!plan.kernel_broadcasts && tensor && sizes &&
-        tensor->sym_sizes() != c10::SymIntArrayRef(*sizes)) {
-      arguments[position] = tensor->expand_symint(*sizes);
-    }
-  }
-}
-
-void make_contiguous(const Op& op, Stack& arguments) {
-  for (const size_t position : op.operands) {
-    if (!op.hand_written.strided.has(position)) {
-      replace_tensors(arguments[position], [](auto& tensor) { return tensor.contiguous(); });
-    }
-  }
-}
-
-bool takes_as_output(const Op& op, size_t output, const at::Tensor& tensor) {
-  return tensor.is_contiguous() ||
-         (op.hand_written.strided_outputs.has(output) && !repeats_elements(tensor));
-}
-
-// The targets that a kernel can write directly: those that no other argument could see change.
-Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments arguments) {
-  Stack results(op.num_outputs());
-  for (size_t output = 0; output < results.size(); ++output) {
-    const at::Tensor* target = op.targets[output] ? tensor_in(given[*op.targets[output]]) : nullptr;
-    if (!target || !plan.outputs[output]) {
-      continue;
-    }
-    const Meta& meta = plan.outputs[output]->front();
-    check_target(op, *target, *op.targets[output], meta.sizes, meta.dtype);
-    bool direct = takes_as_output(op, output, *target) && target->scalar_type() == meta.dtype;
-    for (const size_t position : op.operands) {
-      for_each_tensor(arguments[position], [&](const at::Tensor& other) {
-        direct &= position == *op.targets[output] || !other.is_alias_of(*target) ||
-                  !overlap(other, *target);
-      });
-    }
-    if (direct) {
-      results[output] = *target;
-    }
-  }
-  return results;
-}
-
-Stack direct_buffers(const Op& op, const Plan& plan, Arguments buffers, c10::Device device) {
-  Stack results(buffers.size());
-  for (size_t output = 0; output < results.size(); ++output) {
-    if (plan.outputs[output] && !is_tensor_list(op.schema().returns()[output])) {
-      const Meta& meta = plan.outputs[output]->front();
-      const at::Tensor* buffer = fitting_buffer(buffers, output, meta.sizes, meta.dtype, device);
-      if (buffer && takes_as_output(op, output, *buffer)) {
-        results[output] = *buffer;
-      }
-    }
-  }
-  return results;
-}
-
-// A kernel under `mutates` may have written to a copy that is contiguous, or has its dtype.
-void write_back(const Op& op, Arguments given, Arguments passed) {
-  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
-    const size_t position = *op.targets[output];
-    const Arguments targets = items_in(given[position]), copies = items_in(passed[position]);
-    for (size_t i = 0; i < targets.size(); ++i) {
-      if (tensor_in(targets[i]) && !targets[i].is(copies[i])) {
-        targets[i].toTensor().copy_(copies[i].toTensor());
-      }
-    }
-  }
 }
 
 bool writes_in_python(const Op& op, const Plan& plan, Arguments given, Arguments arguments) {
@@ -253,53 +142,6 @@ Stack run_mutating(const Call& call) {
 }
 
 }  // namespace
-
-c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
-  if (op.hand_written.fixed_dtype) {
-    return *op.hand_written.fixed_dtype;
-  }
-  for (const size_t position : op.hand_written.data_type) {
-    for (const c10::IValue& item : items_in(arguments[position])) {
-      if (tensor_in(item) || item.isInt() || item.isSymInt()) {
-        return item.isTensor() ? item.toTensor().scalar_type() : item.toScalarType();
-      }
-    }
-  }
-  // torch promotes no 8-bit float, and one that is written is a quantiser's buffer or a cache.
-  const auto takes_part = [&](size_t position, const at::Tensor& tensor) {
-    const bool is_apart = op.hand_written.is_launcher || (op.mutates() && op.written.has(position));
-    return !(is_apart && c10::isFloat8Type(tensor.scalar_type()));
-  };
-  at::native::ResultTypeState state;
-  c10::ScalarType apart = c10::get_default_dtype_as_scalartype();
-  for (const size_t position : op.operands) {
-    if (op.hand_written.promoted.has(position)) {
-      for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
-        if (takes_part(position, tensor)) {
-          state = at::native::update_result_type_state(tensor, state);
-        } else {
-          apart = tensor.scalar_type();
-        }
-      });
-    }
-  }
-  const c10::ScalarType dtype = at::native::result_type(state);
-  if (dtype == c10::ScalarType::Undefined) {
-    return apart;
-  }
-  for (const size_t position :
-       op.hand_written.is_launcher ? c10::ArrayRef<size_t>() : op.operands) {
-    if (op.hand_written.promoted.has(position)) {
-      replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
-        // Masks stay masks, and indices beside floats stay indices.
-        const c10::ScalarType own = tensor.scalar_type();
-        const bool stays = own == dtype || own == at::kBool || is_inexact(own) != is_inexact(dtype);
-        return stays || !takes_part(position, tensor) ? tensor : tensor.to(dtype);
-      });
-    }
-  }
-  return dtype;
-}
 
 Stack empty_results(const Op& op, Stack arguments) {
   const c10::Device device = device_of_call(op, arguments);

@@ -2,11 +2,31 @@
 #pragma once
 
 #include "op.h"
+#include "plan.h"
 
 namespace opwright {
 
 // The dtype that selects the kernel. Arguments that promote are converted to it.
 c10::ScalarType promote_arguments(const Op& op, Stack& arguments);
+
+// A kernel that trusts its shapes must not meet a tensor that only broadcasts to them.
+void expand_arguments(const Plan& plan, Stack& arguments);
+
+// Copies the strided tensors that the kernel does not say it takes.
+void make_contiguous(const Op& op, Stack& arguments);
+
+// A view is the kernel's to make, and `ready` has the results that need no memory of their own.
+Stack allocate_results(const Op& op, const Plan* plan, Arguments arguments, c10::Device device,
+                       bool traced, Stack ready = {});
+
+// The targets that a kernel can write directly: those that no other argument could see change.
+Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments arguments);
+
+// The buffers under `out=` that a kernel can write directly.
+Stack direct_buffers(const Op& op, const Plan& plan, Arguments buffers, c10::Device device);
+
+// A kernel under `mutates` may have written to a copy that is contiguous, or has its dtype.
+void write_back(const Op& op, Arguments given, Arguments passed);
 
 // Results of the right shapes and dtypes, with no values.
 Stack empty_results(const Op& op, Stack arguments);

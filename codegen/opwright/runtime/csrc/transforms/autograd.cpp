@@ -1,24 +1,13 @@
 // Records a call in the autograd graph.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
-#include <torch/csrc/autograd/functions/tensor.h>
 
 #include "overlap.h"
 #include "transforms/backward_node.h"
+#include "transforms/unrecorded_write.h"
 
 namespace opwright {
 namespace {
-
-template <typename T, typename... Args>
-auto make_node(Args&&... args) {
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
-    return c10::make_intrusive<T>(std::forward<Args>(args)...);
-  } else {
-    // Older releases hold nodes by shared_ptr, with a deleter that spares the stack.
-    return std::shared_ptr<T>(new T(std::forward<Args>(args)...),
-                              [](T* node) { deleteNode(node); });
-  }
-}
 
 using NodePointer = decltype(autograd::Edge::function);
 
@@ -151,22 +140,6 @@ void record_in_place(const Call& call) {
   node->save_outputs(call.results(), /*in_place=*/true);
 }
 
-// The history of an argument under `mutates` that was computed from one with a gradient. Without
-// it, a backward pass through that argument would silently miss a part.
-struct UnrecordedWrite final : autograd::Error {
-  UnrecordedWrite(const Op& op, size_t position, autograd::edge_list&& edges)
-      : Error(c10::str(op.name, " wrote to `", op.argument_name(position), "`, and no gradient ",
-                       "flows through a write. Call it under torch.no_grad(), detach its inputs, ",
-                       "or make that value an output of the op."),
-              std::move(edges)) {}
-};
-
-bool has_unrecorded_write(const at::Tensor& tensor) {
-  const autograd::Node* node = (tensor.is_view() ? tensor._base() : tensor).grad_fn().get();
-  const auto* to_view = dynamic_cast<const autograd::CopySlices*>(node);
-  return dynamic_cast<const UnrecordedWrite*>(to_view ? to_view->fn.get() : node) != nullptr;
-}
-
 void record_writing(const Call& call) {
   const Op& op = call.op;
   std::vector<std::pair<size_t, at::Tensor>> marked;
@@ -179,9 +152,7 @@ void record_writing(const Call& call) {
       }
     });
   }
-  // It only leads to the inputs, so that `autograd.grad` cannot pass a mark by.
-  const auto inputs = make_node<autograd::Error>("", Edges(call).edges);
-  inputs->add_input_metadata(autograd::Node::undefined_input());
+  const autograd::edge_list inputs = Edges(call).edges;
   if (op.backward) {
     separate_written(call);
     Stack results = results_before_writing(call);
@@ -192,27 +163,11 @@ void record_writing(const Call& call) {
     record_without_backward(call);
   }
   for (const auto& [position, target] : marked) {
-    autograd::edge_list edges{autograd::impl::gradient_edge(target), {inputs, 0}};
-    autograd::rebase_history(target, make_node<UnrecordedWrite>(op, position, std::move(edges)));
+    mark_unrecorded_write(op, position, target, inputs);
   }
 }
 
 }  // namespace
-
-void check_unrecorded(const Call& call) {
-  const Op& op = call.op;
-  if (!call.in_place() || !at::GradMode::is_enabled()) {
-    return;
-  }
-  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
-    for_each_tensor(call.arguments()[*op.targets[output]], [&](const at::Tensor& target) {
-      TORCH_CHECK(!target.requires_grad() || has_unrecorded_write(target), op.name,
-                  ": cannot write to `", op.argument_name(*op.targets[output]),
-                  "`, which requires ",
-                  "grad. Call the op under torch.no_grad(), or detach that tensor.");
-    });
-  }
-}
 
 void run_with_autograd(const Call& call) {
   if (!needs_recording(call)) {

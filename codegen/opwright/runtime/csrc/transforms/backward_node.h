@@ -10,6 +10,17 @@ namespace opwright {
 
 namespace autograd = torch::autograd;
 
+template <typename T, typename... Args>
+auto make_node(Args&&... args) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
+    return c10::make_intrusive<T>(std::forward<Args>(args)...);
+  } else {
+    // Older releases hold nodes by shared_ptr, with a deleter that spares the stack.
+    return std::shared_ptr<T>(new T(std::forward<Args>(args)...),
+                              [](T* node) { deleteNode(node); });
+  }
+}
+
 // The forward's argument that an edge leads to. `item` counts within a list.
 struct Input {
   uint32_t position;
