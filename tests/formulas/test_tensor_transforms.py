@@ -88,6 +88,13 @@ def test_in_place(tensor_ops, name, targets):
     assert not allocations(lambda: in_place(*plain_arguments))
 
 
+def test_inductor_compiles_a_reduction_that_overwrites_two_inputs(tensor_ops):
+    arguments = map_tensors(lambda x: x.detach().clone(), case("add_rms_norm")[1])
+    expected = tensor_ops.add_rms_norm(*arguments)
+    torch.compile(tensor_ops.add_rms_norm_, fullgraph=True)(*arguments)
+    assert_same(tuple(arguments[:2]), expected)
+
+
 def test_in_place_on_a_tensor_that_is_also_read(tensor_ops):
     x = torch.randn(4, 37, dtype=torch.float64)
     expected = plain.rms_norm(x, x[0])
@@ -129,13 +136,14 @@ def test_an_exported_program_keeps_its_sizes_symbolic(tensor_ops):
     assert_same(program.module()(*others), Block()(*others))
 
 
-def test_other_sizes_need_no_second_compilation(tensor_ops):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_other_sizes_need_no_second_compilation(tensor_ops, backend):
     def loss(x, weight, label):
         return tensor_ops.cross_entropy(
             tensor_ops.silu_and_mul(tensor_ops.layer_norm(x, weight)), label
         )
 
-    compiled = torch.compile(loss, dynamic=True, fullgraph=True)
+    compiled = torch.compile(loss, backend=backend, dynamic=True, fullgraph=True)
     for stance, rows, width in (("default", 4, 12), ("fail_on_recompile", 7, 38)):
         x, weight = (
             torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((rows, width), width)

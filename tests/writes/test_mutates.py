@@ -258,7 +258,7 @@ def test_aot_inductor_makes_no_copy(serving, name, tmp_path):
 
 
 @pytest.mark.long
-def test_inductor_fuses_a_formula_that_writes(serving):
+def test_inductor_compiles_formulas_that_write(serving):
     def step(x, residual, weight, cache):
         serving.add_rms_norm(x, residual, weight)
         serving.accumulate(cache[5:8], x, 2.0)

@@ -104,6 +104,7 @@ def test_a_launcher_that_differs_from_its_spec_is_refused(serving):
         serving.mistyped(torch.ones(2), 1)
 
 
+@pytest.mark.long
 def test_opwright_test_passes_right_ops(serving, capsys):
     ops = "write_rows,rotate,quantize,adamw,capped,above"
     folder = ROOT / "tests" / "fixtures" / "serving"

@@ -300,7 +300,9 @@ class Op:
     @property
     def _gains_by_writing_form(self) -> bool:
         """Whether `torch.compile` can spare a copy by a form that returns no alias."""
-        has_kernel = self.item or (self.hand_written and self.kernel.dtypes)
+        # Inductor's CPU backend fails on a fused reduction that overwrites two of its inputs.
+        is_unfused = self.formula and not self.is_elementwise and len(self.inplace) > 1
+        has_kernel = self.item or is_unfused or (self.hand_written and self.kernel.dtypes)
         others = [each for each in self.outputs if each.name not in self.inplace]
         is_traceable = not any(each.optional or each.type.is_list for each in others)
         return bool(has_kernel) and is_traceable and not (self.views or self.has_side_effects)

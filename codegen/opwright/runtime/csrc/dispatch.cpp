@@ -83,11 +83,19 @@ bool has_unusual_target(const Op& op) {
   });
 }
 
+// A formula is traced as a copy of its result, which Inductor fuses. But its CPU backend fails on a
+// reduction that overwrites two of its inputs.
+bool is_fused_with_its_writes(const Op& op) {
+  const auto written = std::count_if(op.targets.begin(), op.targets.end(),
+                                     [](auto position) { return position.has_value(); });
+  return op.formula && (op.is_elementwise() || written < 2);
+}
+
 // Whether torch traces a writing overload by itself, as `auto_functionalized`, which Inductor then
-// runs on the caller's memory. A formula is traced as a copy of its result, which Inductor fuses.
+// runs on the caller's memory.
 bool is_traced_as_it_is(const Op& op, const Overload& overload, Form form) {
   const std::vector<c10::Argument>& results = overload.handle.schema().returns();
-  return form == Form::Writing && !op.formula && !op.has_side_effects &&
+  return form == Form::Writing && !is_fused_with_its_writes(op) && !op.has_side_effects &&
          std::all_of(results.begin(), results.end(), [](const c10::Argument& result) {
            return result.type()->kind() == c10::TypeKind::TensorType;
          });
