@@ -7,12 +7,14 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 
 import opwright
 import opwright_ops as ops
 from support.projects import ROOT
 
 formulas = opwright.load(ROOT / "tests" / "fixtures" / "staged")
+serving = opwright.load(ROOT / "tests" / "fixtures" / "serving")
 
 WORDS, WIDTH, HIDDEN, HEADS = 37, 16, 24, 4
 BATCH, LENGTH, STEPS = 4, 6, 5
@@ -107,3 +109,19 @@ def check_llama_on_dtensors_trains_as_one_process_does(meshes):
     assert [each.placements for each in spread.seen] == [(Shard(1),), (Shard(2),)]
     for part, whole in zip(spread.parameters(), alone.parameters(), strict=True):
         torch.testing.assert_close(part.full_tensor(), whole, rtol=0, atol=1e-8)
+
+
+def check_an_optimizer_over_lists_sends_nothing(meshes):
+    alone = Llama().float()
+    parts = list(parallel(copy.deepcopy(alone), meshes[1]).parameters())
+    grads = []
+    for part, whole in zip(parts, alone.parameters(), strict=True):
+        whole.grad = whole.detach().cos()
+        grads.append(part.detach().cos())
+    m, v = ([torch.zeros_like(each) for each in parts] for _ in "mv")
+    with torch.no_grad(), CommDebugMode() as traffic:
+        serving.adamw(parts, grads, m, v, step=1)
+    assert traffic.get_total_counts() == 0
+    torch.optim.AdamW(alone.parameters()).step()
+    for part, whole in zip(parts, alone.parameters(), strict=True):
+        torch.testing.assert_close(part.full_tensor(), whole)
