@@ -72,18 +72,11 @@ def _adamw(device: str, dtype: torch.dtype) -> Row:
         step()
         optimizer.step()
     # In bfloat16, a rounding that falls the other way is a whole step.
-    torch.testing.assert_close(
-        ours, theirs, **{"atol": 4e-3, "rtol": 0.02} if dtype.itemsize < 4 else {}
-    )
+    rtol, atol = (0.02, 4e-3) if dtype.itemsize < 4 else (None, None)
+    torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol)
+    own, peer = in_turns(step, optimizer.step, rounds=15)
     case = str(dtype).removeprefix("torch.")
-    return Row(
-        "AdamW on SmolLM2",
-        case,
-        "fused=True",
-        "speed",
-        1,
-        *in_turns(step, optimizer.step, rounds=15),
-    )
+    return Row("AdamW on SmolLM2", case, "fused=True", "speed", 1, own, peer)
 
 
 def writes(device: str) -> Iterator[Row]:

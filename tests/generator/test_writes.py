@@ -16,6 +16,12 @@ SHAPED = "(Tensor x)|output : Tensor|kernel : {python : 'k:f'}|infer_meta :"
     [
         ("(Tensor x, int n)|mutates : «n|kernel : {python : 'k:f'}", "unknown-name", "a tensor"),
         ("(Tensor x, Tensor y)|mutates : x, y|kernel :|  expr : «x = y", "formula-output", "`y`"),
+        ("(Tensor x, int n)|mutates : «n|kernel : {expr : n = x}", "unknown-name", "a tensor"),
+        (
+            "(Tensor x, Tensor m)|mutates : x|kernel :|  expr : [«m += 1, x -= m]",
+            "formula-output",
+            "under `mutates`",
+        ),
         ("(Tensor x)|mutates : x|kernel :|  expr : «x * 2", "formula-output", "`x = ...`"),
         (
             "(Tensor x)|mutates : x|«autocast : lower|kernel : {python : 'k:f'}",
@@ -72,6 +78,16 @@ def test_an_optional_attribute_that_is_never_tested_gets_a_warning(capsys, tmp_p
     spec = entry("x * by", "Tensor x, float by", more="optional : by")
     (found,) = problems(capsys, write_project(tmp_path, spec))
     assert (found["severity"], "as 0 if it is None" in found["message"]) == ("warning", True)
+
+
+def test_an_argument_that_is_assigned_but_not_listed_gets_a_warning(capsys, tmp_path):
+    spec = """
+- op : f
+  args : (Tensor p, Tensor m)
+  mutates : p
+  kernel : {expr : [m = 2 * m, p -= m]}"""
+    (found,) = problems(capsys, write_project(tmp_path, spec))
+    assert (found["severity"], "caller's `m`" in found["message"]) == ("warning", True)
 
 
 def test_a_launcher_is_found_by_its_body_and_its_namespace(tmp_path):

@@ -73,7 +73,7 @@ def test_an_invoked_op_that_is_absent_or_writes_is_refused(ops, tmp_path):
     library, x = opwright.load(tmp_path, package="refusing"), torch.zeros(2)
     with pytest.raises(opwright.OpwrightError, match="Import its library first"):
         library.absent(x)
-    with pytest.raises(opwright.OpwrightError, match="writes to `out`"):
+    with pytest.raises(opwright.OpwrightError, match="writes to `x`"):
         library.writes(x)
     assert not x.any()
 
@@ -98,6 +98,8 @@ def test_imported_specs_call_the_ops_as_they_are(capsys, ops, tmp_path):
     status, text, _ = run_cli(capsys, "import", "old")
     assert status == 0
     assert "# count is left out, since it returns a value of type int" in text
+    assert "# In pad, `rng` is left out" in text
+    assert "# In pad_both, `dtype` has lost its default" in text
     library, x = opwright.load(write_project(tmp_path, text), package="imported"), torch.zeros(2)
     assert (library.add_(x), library.add_(x, None, 0.5)) == (None, None)
     assert library.pad(x).tolist() == [0, 1.5, 1.5]

@@ -97,6 +97,42 @@ def test_a_written_argument_of_a_narrower_dtype_still_gets_its_values(serving):
     assert_same(cache[SLOTS], (2 * rows).bfloat16())
 
 
+def test_a_written_0_d_tensor_keeps_its_digits(serving):
+    x = torch.tensor([3.0, -1.0], dtype=torch.bfloat16)
+
+    def on_rank(mesh):
+        serving.track_scale(spread(x, mesh, [Shard(0)]), scale := spread(zero, mesh, [Replicate()]))
+        return scale.to_local()
+
+    zero, expected = torch.zeros(()), torch.tensor(3 / 448)
+    compiled = torch.compile(serving.track_scale, backend="aot_eager", fullgraph=True)
+    for function in (serving.track_scale, compiled):
+        function(x, scale := zero.clone())
+        assert_same(scale, expected)
+    torch.vmap(serving.track_scale, out_dims=None)(x[None], scales := torch.zeros(1))
+    assert_same([scales[0], *on_threads((2,), on_rank)], [expected] * 3)
+
+
+def test_a_python_kernel_that_writes_gets_its_tensors_as_they_are(serving):
+    state, x = torch.tensor(1000.25), torch.ones((), dtype=torch.bfloat16)
+    assert_same(serving.swap(state, x, [torch.ones(2, dtype=x.dtype)]), torch.tensor(1000.25))
+    cache, wide, two = torch.zeros(4096, 4).bfloat16(), torch.ones(1), torch.tensor([2.0])
+    assert max(allocations(lambda: serving.swap(wide, two, [cache]))) < cache.nbytes
+    assert (cache == 2).all()
+
+
+def test_a_trace_refuses_two_writes_to_one_element(serving):
+    def step(shared, offset):
+        ones = [torch.ones(4)]
+        serving.adamw([shared[:4]], ones, [shared[offset : offset + 4]], [torch.zeros(4)], 1)
+
+    with pytest.raises(RuntimeError, match=r"`param\[0\]`, which overlaps `m\[0\]`"):
+        torch.func.functionalize(step)(torch.zeros(8), 3)
+    traced, eager = torch.zeros(8), torch.zeros(8)
+    torch.func.functionalize(step)(traced, 4), step(eager, 4)
+    assert_same(traced, eager)
+
+
 def test_a_kernel_that_returns_what_it_should_write_is_refused(serving):
     with pytest.raises(TypeError, match="returned a new tensor"):
         serving.forgetful_rows(torch.zeros(8, 4), torch.ones(3, 4), SLOTS)

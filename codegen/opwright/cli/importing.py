@@ -83,6 +83,18 @@ def _yaml(text: str) -> str:
     return text if is_plain else json.dumps(text)
 
 
+def _differences(schema: Any, arguments: Sequence[Argument]) -> Iterator[str]:
+    """Where the entry's signature is not that of the op."""
+    kept = {each.name: each for each in arguments}
+    for given in schema.arguments:
+        if not (own := kept.get(given.name)):
+            yield f"`{given.name}` is left out, since it is of type {given.real_type}"
+        elif given.default_value is not None and own.default is None:
+            yield f"`{given.name}` has lost its default of {given.default_value!r}"
+    if any(each.alias_info and each.alias_info.is_write for each in schema.returns):
+        yield "it returns a copy of what it writes; drop that output, or use `inplace`"
+
+
 def _entry(schema: Any, name: str, is_overloaded: bool) -> str:
     found = list(map(_argument, schema.arguments))
     arguments, outputs = _with_trailing_defaults([a for a in found if a]), list(_outputs(schema))
@@ -110,7 +122,9 @@ def _entry(schema: Any, name: str, is_overloaded: bool) -> str:
         "view": views,
         "invoke": f"{schema.name}{overload}({', '.join(passed)})",
     }
-    return "- " + "  ".join(f"{key} : {_yaml(text)}\n" for key, text in keys.items() if text)
+    notes = "".join(f"# In {name}, {each}.\n" for each in _differences(schema, arguments))
+    lines = (f"{key} : {_yaml(text)}\n" for key, text in keys.items() if text)
+    return f"{notes}- {'  '.join(lines)}"
 
 
 def _load(namespace: str, modules: Sequence[str], libraries: Sequence[str]) -> None:

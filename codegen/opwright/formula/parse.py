@@ -79,6 +79,7 @@ class _Parser:
         self._mistake = self._snippet.mistake
         statements = self._snippet.statements()
         for statement in statements:
+            self._check_write(statement)
             match statement:
                 case ast.Assign(targets=[ast.Name() as target], value=value):
                     self._assign([self._snippet.name(target)], value)
@@ -99,6 +100,26 @@ class _Parser:
                 case _:
                     hint = "write `name = formula`; only the last line may be a bare formula"
                     raise self._mistake("formula-syntax", "expected an assignment", statement, hint)
+
+    def _check_write(self, statement: ast.stmt) -> None:
+        """A tensor that `mutates` does not list keeps its value, whatever the formula assigns."""
+        scope = self._scope
+        for node in ast.walk(statement):
+            if not (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)):
+                continue
+            name = self._snippet.name(node)
+            given = scope.arguments.get(name)
+            if given is None or given.op != "tensor" or name in (*scope.written, *scope.outputs):
+                continue
+            message = f"this does not write to the caller's `{name}`"
+            hint = f"list `{name}` under `mutates`, or give the value a new name"
+            if isinstance(statement, ast.AugAssign):
+                raise self._mistake("formula-output", message, node, hint)
+            if scope.written:
+                span = self._snippet.span(node)
+                self.warnings.append(
+                    Diagnostic("formula-output", message, span, hint, None, "warning")
+                )
 
     def _several(self, node: ast.expr, count: int) -> list[Expr]:
         match node:
@@ -134,8 +155,8 @@ class _Parser:
                 hint = (
                     f"reduce it, as in `sum(..., over={axis})`, or give it to `{output}` in `axes`"
                 )
-                if self.warnings:  # such as of `max(x, -1)`, which is the likely cause
-                    hint = str(self.warnings[0].hint)
+                if causes := [each for each in self.warnings if each.code == "formula-axes"]:
+                    hint = str(causes[0].hint)  # such as of `max(x, -1)`
                 if axis.isdigit():
                     hint = "give that factor a name in `axes`, as in `half*d`, and unstack it"
                 raise snippet.mistake("formula-axes", message, node, hint)

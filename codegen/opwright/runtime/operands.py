@@ -40,9 +40,10 @@ def _check_writes(label: str, call: Invoke, overload: Any, mutates: Sequence[str
     names = torch_internals.argument_names(overload)
     given = {**dict(zip(names, call.arguments, strict=False)), **call.keywords}
     for name in torch_internals.written_names(overload):
-        if given.get(name) not in (None, *map(Ref, mutates)):
+        if (passed := given.get(name)) not in (None, *map(Ref, mutates)):
+            own = passed.name if isinstance(passed, Ref) else name
             hint = "List that under `mutates`, or name an overload that does not write."
-            raise OpwrightError(f"{label} invokes {call.target}, which writes to `{name}`. {hint}")
+            raise OpwrightError(f"{label} invokes {call.target}, which writes to `{own}`. {hint}")
 
 
 def _registered_op(label: str, call: Invoke, mutates: Sequence[str]) -> Function:

@@ -15,4 +15,8 @@ const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::Sca
 // Compiles, if this is the first use.
 const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype);
 
+// A 0-d tensor yields in promotion, but one under `mutates` must not lose digits by that.
+c10::ScalarType widened_for_writes(const Op& op, Arguments arguments, Positions unpromoted,
+                                   c10::ScalarType dtype);
+
 }  // namespace opwright

@@ -182,10 +182,11 @@ at::SymDimVector output_strides(const Tensors& tensors, c10::SymIntArrayRef size
 void check_target(const Op& op, const at::Tensor& target, size_t position,
                   c10::SymIntArrayRef sizes, c10::ScalarType dtype) {
   const c10::SymIntArrayRef own = target.sym_sizes();
+  const char* form = op.mutates() ? "" : " in place";
   TORCH_CHECK(std::equal(own.begin(), own.end(), sizes.begin(), sizes.end(), expect_equal), op.name,
-              " in place: `", op.argument_name(position), "` has shape ", own,
+              form, ": `", op.argument_name(position), "` has shape ", own,
               ", which doesn't match the broadcast shape ", sizes);
-  TORCH_CHECK(c10::canCast(dtype, target.scalar_type()), op.name, " in place: result type ",
+  TORCH_CHECK(c10::canCast(dtype, target.scalar_type()), op.name, form, ": result type ",
               dtype_name(dtype), " can't be cast to the dtype of `", op.argument_name(position),
               "`, ", dtype_name(target.scalar_type()));
 }

@@ -39,33 +39,50 @@ struct Bytes {
   intptr_t begin, end;
 };
 
+bool is_traced(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Functionalize);
+}
+
+// A traced tensor has no address, so its bytes count from the start of its storage.
 Bytes bytes_of(const at::Tensor& tensor) {
   int64_t last = 0;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
   }
-  const auto begin = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  const intptr_t begin = is_traced(tensor) ? tensor.storage_offset() * tensor.element_size()
+                                           : reinterpret_cast<intptr_t>(tensor.const_data_ptr());
   return {begin, begin + (last + 1) * tensor.element_size()};
 }
 
 struct Use : Bytes {
   const at::Tensor* tensor;
-  size_t position;
+  size_t position, item;
 };
+
+[[noreturn]] void refuse_overlap(const Call& call, const Use& written, const Use& other) {
+  const auto name = [&](const Use& use) {
+    const std::string whole = call.op.argument_name(use.position);
+    return call.arguments()[use.position].isList() ? c10::str(whole, "[", use.item, "]") : whole;
+  };
+  TORCH_CHECK(false, call.op.name, ": cannot write to `", name(written), "`, which overlaps `",
+              name(other), "` in memory. Clone one of the two.");
+}
 
 // The tensors that a call reads or writes, by their addresses.
 c10::SmallVector<Use, 8> uses_of(const Op& op, Arguments arguments) {
   c10::SmallVector<Use, 8> uses;
   for (const size_t position : op.operands) {
     const bool is_written = op.written.has(position);
+    size_t item = 0;
     for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
       const bool is_used = is_written || !op.unread.has(position);
       if (is_used && has_own_memory(*tensor.unsafeGetTensorImpl()) && tensor.numel() > 0) {
         TORCH_CHECK(!is_written || !repeats_elements(tensor), op.name, ": cannot write to `",
                     op.argument_name(position), "`, since more than one of its elements refers to ",
                     "a single memory location. Clone it first.");
-        uses.push_back({bytes_of(tensor), &tensor, position});
+        uses.push_back({bytes_of(tensor), &tensor, position, item});
       }
+      ++item;
     });
   }
   std::sort(uses.begin(), uses.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
@@ -125,6 +142,26 @@ bool repeats_elements(const at::Tensor& tensor) {
   return false;
 }
 
+void check_traced_writes(const Call& call) {
+  std::vector<Use> uses;
+  for (const size_t position : call.op.operands) {
+    size_t item = 0;
+    for_each_tensor(call.arguments()[position], [&](const at::Tensor& tensor) {
+      const Use use{{}, &tensor, position, item++};
+      if (!call.op.written.has(position) || !is_traced(tensor) ||
+          tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+        return;
+      }
+      for (const Use& earlier : uses) {
+        if (earlier.tensor->is_alias_of(tensor) && overlap(*earlier.tensor, tensor)) {
+          refuse_overlap(call, earlier, use);
+        }
+      }
+      uses.push_back(use);
+    });
+  }
+}
+
 void separate_written(const Call& call) {
   const Op& op = call.op;
   if (!call.in_place() || !(op.mutates() || op.item)) {
@@ -137,10 +174,9 @@ void separate_written(const Call& call) {
       const bool is_first = op.written.has(first->position);
       const Use &written = is_first ? *first : *next, &other = is_first ? *next : *first;
       if (op.written.has(written.position) && overlap(*written.tensor, *other.tensor)) {
-        TORCH_CHECK(!op.written.has(other.position) && is_same_view(*written.tensor, *other.tensor),
-                    op.name, ": cannot write to `", op.argument_name(written.position),
-                    "`, which overlaps `", op.argument_name(other.position),
-                    "` in memory. Clone one of the two.");
+        if (op.written.has(other.position) || !is_same_view(*written.tensor, *other.tensor)) {
+          refuse_overlap(call, written, other);
+        }
         copied.add(other.position);
       }
     }

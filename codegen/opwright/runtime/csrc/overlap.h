@@ -15,4 +15,7 @@ bool repeats_elements(const at::Tensor& tensor);
 // is read may be the very same view, and that is replaced by a copy.
 void separate_written(const Call& call);
 
+// Raises if a trace writes to an element twice, since compiled code would keep only one write.
+void check_traced_writes(const Call& call);
+
 }  // namespace opwright

@@ -181,7 +181,7 @@ def read_formula_kernel(
         dtypes = listed if isinstance(listed, dict) else dict.fromkeys(DEVICES, listed)
     _check_signature(op.arguments, op.outputs, node.span)
     formulas = _read_formulas(section, scope := _scope(op, frame), siblings)
-    if reporter.error_count > errors_before:
+    if reporter.error_count > errors_before or not op.outputs:  # `mutates` may have failed
         return None
 
     if frame:

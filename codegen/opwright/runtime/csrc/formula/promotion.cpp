@@ -124,7 +124,7 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
   }
   const c10::ScalarType dtype = at::native::result_type(state);
   if (dtype != c10::ScalarType::Undefined) {
-    return dtype;
+    return op.mutates() ? widened_for_writes(op, arguments, op.formula->unpromoted, dtype) : dtype;
   }
   return is_decided ? at::kBool : c10::get_default_dtype_as_scalartype();
 }

@@ -3,12 +3,21 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "hand_written/hand_written.h"
+#include "kernels.h"
 
 namespace opwright {
 namespace {
 
 bool is_inexact(c10::ScalarType dtype) {
   return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
+}
+
+// Only a template needs tensors of one dtype. For other kernels that write, converting a cache
+// would cost far more than the write.
+bool takes_tensors_as_given(const Op& op) {
+  const auto is_python = [](const auto& kernels) { return static_cast<bool>(kernels->python); };
+  return op.hand_written.is_launcher ||
+         (op.mutates() && std::all_of(op.devices.begin(), op.devices.end(), is_python));
 }
 
 }  // namespace
@@ -24,9 +33,10 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
       }
     }
   }
+  const bool as_given = takes_tensors_as_given(op);
   // torch promotes no 8-bit float, and one that is written is a quantiser's buffer or a cache.
   const auto takes_part = [&](size_t position, const at::Tensor& tensor) {
-    const bool is_apart = op.hand_written.is_launcher || (op.mutates() && op.written.has(position));
+    const bool is_apart = as_given || (op.mutates() && op.written.has(position));
     return !(is_apart && c10::isFloat8Type(tensor.scalar_type()));
   };
   at::native::ResultTypeState state;
@@ -42,12 +52,14 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
       });
     }
   }
-  const c10::ScalarType dtype = at::native::result_type(state);
-  if (dtype == c10::ScalarType::Undefined) {
-    return apart;
+  c10::ScalarType dtype = at::native::result_type(state);
+  if (dtype == c10::ScalarType::Undefined || as_given) {
+    return dtype == c10::ScalarType::Undefined ? apart : dtype;
   }
-  for (const size_t position :
-       op.hand_written.is_launcher ? c10::ArrayRef<size_t>() : op.operands) {
+  if (op.mutates()) {
+    dtype = widened_for_writes(op, arguments, Positions{~op.hand_written.promoted.bits}, dtype);
+  }
+  for (const size_t position : op.operands) {
     if (op.hand_written.promoted.has(position)) {
       replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
         // Masks stay masks, and indices beside floats stay indices.

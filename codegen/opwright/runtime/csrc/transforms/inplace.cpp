@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "layout.h"
+#include "overlap.h"
 
 namespace opwright {
 namespace {
@@ -93,6 +94,7 @@ Stack results_before_writing(const Call& call) {
 // `x.copy_(op(x))`, for tracing and for the cases that a direct write cannot serve.
 void run_and_copy_back(const Call& call) {
   check_unrecorded(call);
+  check_traced_writes(call);
   Stack results = results_before_writing(call);
   copy_back(call.op, call.arguments(), results);
   call.finish(results);
