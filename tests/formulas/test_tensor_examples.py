@@ -79,13 +79,18 @@ def test_inductor_sees_torchs_own_ops(tensor_ops, device, name):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.bfloat16, pytest.param(torch.float64, marks=pytest.mark.long)]
+    ("dtype", "names"),
+    [
+        (torch.bfloat16, ["add_rms_norm", "group_norm", "rotate", "lookup", "cross_entropy"]),
+        pytest.param(torch.bfloat16, NAMES, marks=pytest.mark.long),
+        pytest.param(torch.float64, NAMES, marks=pytest.mark.long),
+    ],
 )
-def test_compiled(tensor_ops, dtype):
+def test_compiled(tensor_ops, dtype, names):
     def every(arguments):
         return [getattr(tensor_ops, name)(*own) for name, own in arguments.items()]
 
-    arguments = [{name: case(name, dtype)[1] for name in NAMES}]
+    arguments = [{name: case(name, dtype)[1] for name in names}]
     found = results_and_gradients(torch.compile(every, fullgraph=True), arguments)
     tolerance = 2 * torch.finfo(dtype).eps + 1e-10
     assert_same(found, results_and_gradients(every, arguments), rtol=tolerance, atol=tolerance)
