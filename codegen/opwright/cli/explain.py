@@ -17,11 +17,11 @@ from opwright.spmd.registration import FromFormula, RuleBook, Sharding
 
 def _description(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
     yield from (f"schema    {schema}" for schema in schemas(op))
-    kernel = (op.item or op).hand_written
+    kernel = op.kernel_owner.hand_written
     yield from (f"formula   {line}" for line in formula_lines(op))
     if op.invoke:
         yield f"invokes   {op.invoke.target.value}"
-    for device, dtypes in (op.item or op).kernel.dtypes.items():
+    for device, dtypes in op.kernel_owner.kernel.dtypes.items():
         source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
         listed = "any dtype" if kernel and kernel.takes_any_dtype else ", ".join(map(str, dtypes))
         yield f"{device:<9} {source}{listed}"
@@ -56,7 +56,7 @@ def explain(project: Project, name: str, call: CallOnMesh | None, itemsize: int)
     if name not in ops:
         raise OpwrightError(f"`{name}` is not an op; {suggest(name, ops)}")
     rules = shardings(library)
-    op = ops[name].item or ops[name]
+    op = ops[name].kernel_owner
     lines = [*_description(ops[name], rules), *schedule_lines(op, itemsize), *_on_shards(op, rules)]
     if call:
         book = RuleBook(rules, _function_finder(project))

@@ -39,7 +39,7 @@ def _cell(op: Op, device: str) -> str:
         return "as it invokes"
     if op.hand_written and op.hand_written.takes_any_dtype and device in op.kernel.dtypes:
         return "as its launcher"
-    names = list(map(str, (op.item or op).kernel.dtypes.get(device, ())))
+    names = list(map(str, op.kernel_owner.kernel.dtypes.get(device, ())))
     for group in _GROUPS:
         if set(members := GROUPS[group]) <= set(names):
             names = list(dict.fromkeys(group if each in members else each for each in names))
@@ -47,12 +47,12 @@ def _cell(op: Op, device: str) -> str:
 
 
 def backward_of(op: Op, spelt: Callable[[str], str] = str) -> str:
-    below = " -> ".join(spelt(each.name) for each in list(chain(op.item or op))[-2::-1])
+    below = " -> ".join(spelt(each.name) for each in list(chain(op.kernel_owner))[-2::-1])
     return below or ("follows what it invokes" if op.invoke else "none")
 
 
 def formula_lines(op: Op) -> Iterator[str]:
-    kernel = (op.item or op).formula
+    kernel = op.kernel_owner.formula
     texts = dict.fromkeys(each.text for each in kernel.formulas.values()) if kernel else {}
     return (line for text in texts for line in text.splitlines())
 
@@ -71,7 +71,7 @@ def reference_view(library: Library, package: str) -> ReferenceView:
         (op for op in library.ops if op.public and not op.is_backward), key=lambda op: op.name
     )
     devices = tuple(
-        each for each in PYTHON_DEVICES if any(each in (o.item or o).kernel.dtypes for o in ops)
+        each for each in PYTHON_DEVICES if any(each in o.kernel_owner.kernel.dtypes for o in ops)
     )
     lines = shardings(library)
     views = (

@@ -160,7 +160,7 @@ def _doc(op: Op, form: Form) -> tuple[str, ...]:
     if form.in_place and functional:
         return (f'"""Like :func:`{functional}`, but overwrites {targets}."""',)
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
-    own = op.item or op
+    own = op.kernel_owner
     formulas = _formula_paragraphs(own, own.formula) if own.formula else []
     lists = ["The formula holds for each position of the lists."] * bool(op.item)
     paragraphs = [op.doc or summary, *formulas, *lists, _dtype_paragraph(own)]

@@ -232,6 +232,10 @@ class Op:
         return self.formula is not None and self.formula.frame is None
 
     @property
+    def is_tensor_formula(self) -> bool:
+        return self.formula is not None and not self.is_elementwise
+
+    @property
     def hand_written(self) -> HandWritten | None:
         return self.kernel if isinstance(self.kernel, HandWritten) else None
 
@@ -243,6 +247,11 @@ class Op:
     def has_side_effects(self) -> bool:
         is_declared = "pir::SideEffectTrait" in self.traits or not self.outputs
         return is_declared or self.collective not in (None, "local")
+
+    @property
+    def kernel_owner(self) -> "Op":
+        """The op whose kernel runs: for a formula over lists, its item op."""
+        return self.item or self
 
     @property
     def is_runnable(self) -> bool:
@@ -301,7 +310,7 @@ class Op:
     def _gains_by_writing_form(self) -> bool:
         """Whether `torch.compile` can spare a copy by a form that returns no alias."""
         # Inductor's CPU backend fails on a fused reduction that overwrites two of its inputs.
-        is_unfused = self.formula and not self.is_elementwise and len(self.inplace) > 1
+        is_unfused = self.is_tensor_formula and len(self.inplace) > 1
         has_kernel = self.item or is_unfused or (self.hand_written and self.kernel.dtypes)
         others = [each for each in self.outputs if each.name not in self.inplace]
         is_traceable = not any(each.optional or each.type.is_list for each in others)

@@ -119,7 +119,7 @@ def _assert_as_if_contiguous(
     try:
         subject.assert_close("against contiguous inputs", found, expected)
     except MismatchError:
-        if not subject.is_tensor_formula:
+        if not subject.op.is_tensor_formula:
             raise
         # Another layout may sum in another order, and then round the other way.
         _assert_formula(subject, sample)
@@ -199,8 +199,8 @@ def in_place(subject: Subject) -> None:
     for original, layout in product(subject.samples, [copy_of, *LAYOUTS]):
         subject.current = mapped(layout, original)
         # A tensor formula may round the other way in another layout, which `strided` allows for.
-        is_tensor_formula = (op.item or op).formula and not (op.item or op).is_elementwise
-        expected = subject.call(mapped(layout if is_tensor_formula else copy_of, original))
+        laid_out = layout if op.kernel_owner.is_tensor_formula else copy_of
+        expected = subject.call(mapped(laid_out, original))
         if not (pairs := _new_values(op, expected, sample := mapped(layout, original))):
             continue
         count += 1

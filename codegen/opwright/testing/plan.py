@@ -68,7 +68,7 @@ def checks_of(library: Library, selection: Selection) -> list[Check]:
     ):
         # An op that invokes another takes what that one does.
         for device, every in (
-            (op.item or op).kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)
+            op.kernel_owner.kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)
         ).items():
             listed = {
                 each.name: each for each in every if each.name in dtypes and device in devices

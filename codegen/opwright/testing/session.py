@@ -83,10 +83,8 @@ class Session:
             raise UntestedError(f"this machine has no {check.device} device")
         if not op.is_runnable:
             raise UntestedError("it has no kernel")
-        dtype, table = (
-            getattr(torch, check.dtype, None),
-            self._loaded.entries[(op.item or op).name].op,
-        )
+        dtype = getattr(torch, check.dtype, None)
+        table = self._loaded.entries[op.kernel_owner.name].op
         if dtype is None or (
             table.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
         ):

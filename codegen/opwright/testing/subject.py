@@ -101,10 +101,6 @@ class Subject:
         return Subject(item, self.device, self.dtype, self.library, self.loaded, self.book)
 
     @property
-    def is_tensor_formula(self) -> bool:
-        return bool(self.op.formula) and not self.op.is_elementwise
-
-    @property
     def formula_is_reference(self) -> bool:
         return bool(self.op.formula) and not self.op.testing.reference
 
@@ -197,7 +193,7 @@ class Subject:
         results = (
             self.reference(sample) if self.has_reference else self.call(mapped(torch.clone, sample))
         )
-        if self.is_tensor_formula:  # a mask gives infinities on purpose
+        if self.op.is_tensor_formula:  # a mask gives infinities on purpose
             return not any(widened(each).isnan().any() for each in tensors_in(results))
         return all(bool(widened(each).isfinite().all()) for each in tensors_in(results))
 

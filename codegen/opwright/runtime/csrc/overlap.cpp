@@ -1,5 +1,7 @@
 #include "overlap.h"
 
+#include <c10/util/generic_math.h>
+
 #include <map>
 
 namespace opwright {
@@ -13,8 +15,6 @@ struct Term {
   int64_t step, low, high;
 };
 
-int64_t floor_divide(int64_t a, int64_t b) { return a / b - (a % b < 0); }
-
 // Whether the terms can add up to `total`. The largest step comes first, and so has few choices.
 bool reaches(c10::ArrayRef<Term> terms, int64_t total, int64_t& steps_left) {
   if (terms.empty()) {
@@ -26,8 +26,9 @@ bool reaches(c10::ArrayRef<Term> terms, int64_t total, int64_t& steps_left) {
     most += term.step * term.high;
   }
   const auto [step, low, high] = terms.front();
-  const int64_t last = std::min(high, floor_divide(total - least, step));
-  for (int64_t count = std::max(low, -floor_divide(most - total, step)); count <= last; ++count) {
+  const int64_t last = std::min(high, c10::div_floor_integer(total - least, step));
+  for (int64_t count = std::max(low, -c10::div_floor_integer(most - total, step)); count <= last;
+       ++count) {
     if (--steps_left < 0 || reaches(terms.slice(1), total - count * step, steps_left)) {
       return true;
     }
@@ -105,7 +106,11 @@ bool overlap(const at::Tensor& a, const at::Tensor& b) {
     for (int64_t dim = 0; dim < tensor->dim(); ++dim) {
       if (const int64_t step = tensor->stride(dim) * tensor->element_size()) {
         Term& term = by_step.try_emplace(step, Term{step, 0, 0}).first->second;
-        tensor == & a ? term.high += tensor->size(dim) - 1 : term.low -= tensor->size(dim) - 1;
+        if (tensor == &a) {
+          term.high += tensor->size(dim) - 1;
+        } else {
+          term.low -= tensor->size(dim) - 1;
+        }
       }
     }
   }

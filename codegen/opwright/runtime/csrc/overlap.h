@@ -6,7 +6,7 @@
 
 namespace opwright {
 
-// All three take tensors with memory of their own.
+// All three take tensors with memory of their own. `overlap` also takes two traced views of one.
 bool overlap(const at::Tensor& a, const at::Tensor& b);
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 bool repeats_elements(const at::Tensor& tensor);

@@ -13,10 +13,15 @@ from opwright.runtime.distributed.spreads import map_tensors
 from opwright.runtime.python_modules import Function
 
 
+def _model(values: Sequence[Any]) -> DTensor | None:
+    """The tensor of one position whose placements its results get."""
+    return next((each for each in values if isinstance(each, DTensor) and each.dim()), None)
+
+
 def _lines_up(values: Sequence[Any]) -> bool:
     """Whether an elementwise formula can take each rank's parts of these as they are."""
     tensors = [each for each in values if isinstance(each, Tensor)]
-    model = next((each for each in tensors if isinstance(each, DTensor) and each.dim()), None)
+    model = _model(tensors)
     if model is None:
         return not any(isinstance(each, DTensor) for each in tensors)
 
@@ -36,7 +41,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _wrapped_like(local: Tensor, values: Sequence[Any]) -> Tensor:
-    model = next((each for each in values if isinstance(each, DTensor) and each.dim()), None)
+    model = _model(values)
     return local if model is None else adapter.wrap(local, adapter.layout_of(model))
 
 
