@@ -115,10 +115,14 @@ def test_a_triton_kernel(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     pytest.importorskip("triton")
-    op = opwright.load(ROOT / "tests" / "fixtures" / "triton", package="triton_sample").running_sum
-    x = torch.randn(37, 3, device=device).T
+    library = opwright.load(ROOT / "tests" / "fixtures" / "triton", package="triton_sample")
+    op, x = library.running_sum, torch.randn(37, 3, device=device).T
     assert_same(op(x), x.cumsum(-1))
     assert_same(torch.vmap(op, (0, None))(x, True), x.flip(-1).cumsum(-1).flip(-1))
+    library.scan_into(out := torch.empty(3, 37, device=device), x)
+    assert_same(out, x.cumsum(-1))
+    assert out._version == 1  # which Triton itself leaves alone
+    torch.library.opcheck(torch.ops.triton_sample.scan_into, (out, x))
 
 
 def test_collectives_on_one_rank(ops, device):

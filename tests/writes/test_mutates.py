@@ -247,7 +247,7 @@ def test_vmap_and_functionalize(serving, name):
     assert_same(caches, expected)
 
 
-@pytest.mark.parametrize("name", ["write_rows", "python_rows", "with_rows_"])
+@pytest.mark.parametrize("name", ["write_rows", "python_rows", "with_rows_", "with_python_rows_"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_write_costs_what_it_writes(serving, name, compiled):
     def step(caches, rows):
@@ -281,7 +281,7 @@ def test_an_exported_program_writes(serving, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["write_rows", "python_rows", "with_rows_"])
+@pytest.mark.parametrize("name", ["write_rows", "python_rows", "with_rows_", "with_python_rows_"])
 def test_aot_inductor_makes_no_copy(serving, name, tmp_path):
     rows = torch.randn(3, 4)
     program = torch.export.export(Step(getattr(serving, name)), (rows, SLOTS))
