@@ -40,6 +40,8 @@ def test_threads_share_no_context_of_a_fake_kernel(serving, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(count_rows, range(10, 200), timeout=TIMEOUT)) == {3}
     assert torch._library.fake_impl.global_ctx_getter is stale
+    with pytest.raises(RuntimeError, match="depends on values"):
+        serving.above(X.to("meta"))
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from opwright.runtime import compiler_internals
 from opwright.shapes.plan import Shape
 
@@ -31,7 +33,11 @@ class DynamicSizes:
 
     def _traced_size(self, **bounds: Any) -> Any:
         values = (x for each in self._arguments for x in (each if type(each) is list else [each]))
-        context = compiler_internals.fake_context(self._overload, values) or self._outer()
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        # torch's global context is a last resort: its threads can leave a stale one behind.
+        context = (
+            compiler_internals.fake_context(self._overload, tensors) if tensors else self._outer()
+        )
         if context is None:
             message = "a size of its result depends on values, and meta tensors have none"
             raise DynamicSizeError(f"{self._label}: {message}")
