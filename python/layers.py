@@ -106,10 +106,3 @@ def dropout(
         if upscales:
             return out, mask
     return x * mask * (1 / (1 - p) if upscales and p < 1 else 1), mask
-
-
-def softmax_double_grad(
-    out: Tensor, grad_out: Tensor, grad_x_grad: Tensor, axis: int
-) -> tuple[Tensor, Tensor]:
-    first, second = ((each * out).sum(axis, keepdim=True) for each in (grad_out, grad_x_grad))
-    return grad_x_grad * (grad_out - first) - grad_out * second, out * (grad_x_grad - second)

@@ -1,5 +1,7 @@
 """Matrix products on ATen's GEMM."""
 
+from math import prod
+
 import torch
 from torch import Tensor
 
@@ -25,6 +27,20 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> Tensor
         product: Tensor = ops.matvec.default(x, y)
         return product
     return torch.matmul(_oriented(x, transpose_x), _oriented(y, transpose_y))
+
+
+def matmul_flops(x: Tensor, y: Tensor, transpose_x: bool, transpose_y: bool) -> int:
+    """As torch counts: a product and a sum for each term."""
+    columns = y.shape[-2 if transpose_y else -1] if y.dim() > 1 else 1
+    return (
+        2 * prod(torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])) * prod(x.shape[-2:]) * columns
+    )
+
+
+def gemm_epilogue_flops(
+    x: Tensor, y: Tensor, _: Tensor, trans_x: bool, trans_y: bool, __: str
+) -> int:
+    return matmul_flops(x, y, trans_x, trans_y)
 
 
 def _product_like(operand: Tensor, transposed: bool, left: Tensor, right: Tensor) -> Tensor:

@@ -21,6 +21,7 @@
       cuda : [floating, complex]
   autocast : lower
   backward : matmul_grad
+  flops : products:matmul_flops
   reference : references:matmul
   test :
     samples : samples:matmul
@@ -61,6 +62,7 @@
     data_type : x
   autocast : lower
   backward : fused_gemm_epilogue_grad
+  flops : products:gemm_epilogue_flops
   reference : references:gemm_epilogue
   test :
     samples : samples:gemm_epilogue

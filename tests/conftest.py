@@ -60,6 +60,25 @@ def tensor_ops(device):
 
 
 @pytest.fixture(scope="session")
+def by_hand():
+    """The library in tests/fixtures/handwritten."""
+    import opwright
+
+    return opwright.load(ROOT / "tests" / "fixtures" / "handwritten")
+
+
+@pytest.fixture(scope="session")
+def serving():
+    """The library in tests/fixtures/serving, whose ops write to their arguments."""
+    import opwright
+    from opwright.runtime.library import build_all
+
+    library = opwright.load(ROOT / "tests" / "fixtures" / "serving")
+    build_all("serving", "cpu")
+    return library
+
+
+@pytest.fixture(scope="session")
 def staged():
     """The library in tests/fixtures/staged, whose formulas run on shards."""
     import opwright

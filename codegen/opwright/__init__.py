@@ -18,20 +18,20 @@ def __getattr__(name: str) -> ModuleType:
 
 
 def load(
-    directory: str | PathLike[str] = ".",
+    directory: str | PathLike[str] | None = None,
     package: str | None = None,
     *,
     specs: str | PathLike[str] | None = None,
+    text: str | None = None,
     allow_missing: bool = False,
 ) -> ModuleType:
-    """Generates the library in `directory` into the cache, and imports it.
+    """Generates the library in `directory`, by default the current one, and imports it.
 
-    Its ops are also under `torch.ops.<namespace>`. Call it again after an edit to get the new
-    behaviour. Raises `SpecError` if the specs have mistakes.
+    With `text`, the specs are that YAML and not files. The ops are also under
+    `torch.ops.<namespace>`. Call it again after an edit to get the new behaviour. Raises
+    `SpecError` if the specs have mistakes.
     """
     # A generated package imports this module, and should not pay for the generator.
-    from opwright.project import open_project
-    from opwright.project.loading import load_project
+    from opwright.project.loaded import Request
 
-    project = open_project(directory, package=package, specs=specs, allow_missing=allow_missing)
-    return load_project(project)
+    return Request.of(directory, package, specs, text, allow_missing).load()

@@ -1416,7 +1416,7 @@ def softmax_double_grad(
 ) -> tuple[Tensor, Tensor]:
     """The backward of `softmax_grad`.
 
-    It invokes `layers:softmax_double_grad`.
+    It invokes `second_order:softmax`.
     """
     return (_traced if _compiling() else _eager).softmax_double_grad(out, grad_out, grad_x_grad, axis, -1)
 

@@ -161,6 +161,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "ring_id", "nranks"),
@@ -209,6 +210,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("ring_id"), Ref("reduce_type")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "ring_id", "reduce_type"),
@@ -320,6 +322,7 @@ OPS = (
             },
             param=(Ref("bias"), Ref("ring_id")),
             promoted=("bias",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("bias", "ring_id"),
@@ -415,6 +418,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "rank", "nranks", "ring_id", "use_calc_stream", "use_model_parallel"),
@@ -474,6 +478,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("ring_id")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "ring_id", "use_calc_stream", "use_model_parallel"),
@@ -534,6 +539,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "rank", "nranks", "ring_id", "use_model_parallel"),
@@ -1039,6 +1045,7 @@ OPS = (
             "fused_gemm_epilogue(Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, str activation=\"none\") -> (Tensor, Tensor?)",
         ),
         autocast="lower",
+        flops="products:gemm_epilogue_flops",
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
@@ -1050,6 +1057,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("y"), Ref("bias"), Ref("trans_x"), Ref("trans_y"), Ref("activation")),
             data_type=("x",),
+            reference="references:gemm_epilogue",
         ),
         shapes=Shapes(
             dtypes={
@@ -1072,6 +1080,19 @@ OPS = (
             sources=(Source("input", "x"), Source("input", "y"), Source("output", 1), Source("output_grad", 0), Source("output_grad", 1), Source("input", "trans_x"), Source("input", "trans_y"), Source("input", "activation")),
         ),
     ),
+    # model_backward.yaml: `fused_rotary_position_embedding_double_grad`
+    Op(
+        name="fused_rotary_position_embedding_double_grad",
+        schemas=(
+            "fused_rotary_position_embedding_double_grad(Tensor? grad_q_grad, Tensor? grad_k_grad, Tensor? grad_v_grad, Tensor? sin, Tensor? cos, Tensor? position_ids, bool use_neox_rotary_style, bool time_major, float rotary_emb_base, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=HandWritten(
+            invoke=Invoke("second_order:rotary", (Ref("grad_q_grad"), Ref("grad_k_grad"), Ref("grad_v_grad"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base"))),
+            promoted=("grad_q_grad", "grad_k_grad", "grad_v_grad", "sin", "cos", "position_ids"),
+        ),
+    ),
     # model_backward.yaml: `fused_rotary_position_embedding_grad`
     Op(
         name="fused_rotary_position_embedding_grad",
@@ -1080,6 +1101,8 @@ OPS = (
         ),
         is_backward=True,
         output_mask="output_mask",
+        deferrable=("rotary_emb_base",),
+        deferred_schemas=("_deferred_fused_rotary_position_embedding_grad(Tensor? sin, Tensor? cos, Tensor? position_ids, Tensor out_q_grad, Tensor? out_k_grad, Tensor? out_v_grad, bool use_neox_rotary_style, bool time_major, Tensor rotary_emb_base, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",),
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
@@ -1106,6 +1129,16 @@ OPS = (
             func="FusedRopeGradInferMeta",
             param=(Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("out_q_grad"), Ref("out_k_grad"), Ref("out_v_grad"), Ref("use_neox_rotary_style"), Ref("time_major")),
         ),
+        backward=Backward(
+            gradients=(
+                Gradient("out_q_grad", needs=("sin", "cos", "position_ids")),
+                Gradient("out_k_grad", needs=("sin", "cos", "position_ids")),
+                Gradient("out_v_grad", needs=("sin", "cos", "position_ids")),
+            ),
+            op="fused_rotary_position_embedding_double_grad",
+            node="FusedRotaryPositionEmbeddingGradBackward",
+            sources=(Source("output_grad", 0), Source("output_grad", 1), Source("output_grad", 2), Source("input", "sin"), Source("input", "cos"), Source("input", "position_ids"), Source("input", "use_neox_rotary_style"), Source("input", "time_major"), Source("input", "rotary_emb_base")),
+        ),
     ),
     # model_ops.yaml: `fused_rotary_position_embedding`
     Op(
@@ -1113,6 +1146,8 @@ OPS = (
         schemas=(
             "fused_rotary_position_embedding(Tensor q, Tensor? k=None, Tensor? v=None, Tensor? sin=None, Tensor? cos=None, Tensor? position_ids=None, bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000.0) -> (Tensor, Tensor?, Tensor?)",
         ),
+        deferrable=("rotary_emb_base",),
+        deferred_schemas=("_deferred_fused_rotary_position_embedding(Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, bool use_neox_rotary_style, bool time_major, Tensor rotary_emb_base) -> (Tensor, Tensor?, Tensor?)",),
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
@@ -1125,6 +1160,7 @@ OPS = (
             param=(Ref("q"), Ref("k"), Ref("v"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base")),
             data_type=("q",),
             replay=True,
+            reference="references:rotary",
         ),
         shapes=Shapes(
             dtypes={
@@ -1443,6 +1479,19 @@ OPS = (
             separable=True,
         ),
     ),
+    # model_backward.yaml: `layer_norm_double_grad`
+    Op(
+        name="layer_norm_double_grad",
+        schemas=(
+            "layer_norm_double_grad(Tensor x, Tensor? scale, Tensor grad_out, Tensor? grad_x_grad, Tensor? grad_scale_grad, Tensor? grad_bias_grad, float epsilon, SymInt begin_norm_axis, int output_mask=-1) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=HandWritten(
+            invoke=Invoke("second_order:layer_norm", (Ref("x"), Ref("scale"), Ref("grad_out"), Ref("grad_x_grad"), Ref("grad_scale_grad"), Ref("grad_bias_grad"), Ref("epsilon"), Ref("begin_norm_axis"))),
+            promoted=("x", "scale", "grad_out", "grad_x_grad", "grad_scale_grad", "grad_bias_grad"),
+        ),
+    ),
     # model_backward.yaml: `layer_norm_grad`
     Op(
         name="layer_norm_grad",
@@ -1451,6 +1500,8 @@ OPS = (
         ),
         is_backward=True,
         output_mask="output_mask",
+        deferrable=("epsilon",),
+        deferred_schemas=("_deferred_layer_norm_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor mean, Tensor variance, Tensor out_grad, Tensor epsilon, SymInt begin_norm_axis, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",),
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
@@ -1478,6 +1529,19 @@ OPS = (
             func="LayerNormGradInferMeta",
             param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("mean"), Ref("variance"), Ref("out_grad"), Ref("epsilon"), Ref("begin_norm_axis")),
         ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "scale", "grad_out")),
+                Gradient("scale", needs=("x", "scale", "grad_out")),
+                Gradient("bias", needs=("x", "scale", "grad_out")),
+                Gradient("mean", needs=("x", "scale", "grad_out")),
+                Gradient("variance", needs=("x", "scale", "grad_out")),
+                Gradient("out_grad", needs=("x", "scale", "grad_out")),
+            ),
+            op="layer_norm_double_grad",
+            node="LayerNormGradBackward",
+            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1), Source("output_grad", 2), Source("input", "epsilon"), Source("input", "begin_norm_axis")),
+        ),
     ),
     # model_ops.yaml: `layer_norm`
     Op(
@@ -1486,6 +1550,8 @@ OPS = (
             "layer_norm(Tensor x, Tensor? scale=None, Tensor? bias=None, float epsilon=1e-05, SymInt begin_norm_axis=1) -> (Tensor, Tensor, Tensor)",
         ),
         intermediates=(1, 2),
+        deferrable=("epsilon",),
+        deferred_schemas=("_deferred_layer_norm(Tensor x, Tensor? scale, Tensor? bias, Tensor epsilon, SymInt begin_norm_axis) -> (Tensor, Tensor, Tensor)",),
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
@@ -1498,6 +1564,7 @@ OPS = (
             param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("epsilon"), Ref("begin_norm_axis")),
             data_type=("x",),
             replay=True,
+            reference="references:layer_norm",
         ),
         shapes=Shapes(
             dtypes={
@@ -1540,6 +1607,7 @@ OPS = (
             "matmul(Tensor x, Tensor y, bool transpose_x=False, bool transpose_y=False) -> Tensor",
         ),
         autocast="lower",
+        flops="products:matmul_flops",
         kernel=HandWritten(
             dtypes={
                 "cpu": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
@@ -1551,6 +1619,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("y"), Ref("transpose_x"), Ref("transpose_y")),
             data_type=("x",),
+            reference="references:matmul",
         ),
         shapes=Shapes(
             dtypes={
@@ -1589,6 +1658,7 @@ OPS = (
             },
             function="matvec",
             promoted=("x", "matrix"),
+            reference="references:matvec",
         ),
         shapes=Shapes(
             arguments=("x", "matrix"),
@@ -1662,6 +1732,7 @@ OPS = (
             function="mp_allreduce_sum",
             param=(Ref("x"), Ref("ring_id")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "ring_id"),
@@ -1799,6 +1870,8 @@ OPS = (
         ),
         is_backward=True,
         output_mask="output_mask",
+        deferrable=("epsilon",),
+        deferred_schemas=("_deferred_normalise_rows_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor centre, Tensor variance, Tensor out_grad, Tensor epsilon, int output_mask=-1) -> (Tensor, Tensor?, Tensor?)",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/normalise_rows_grad.cpp",
@@ -1838,6 +1911,8 @@ OPS = (
             "normalise_rows(Tensor x, Tensor? scale=None, Tensor? bias=None, float epsilon=1e-05) -> (Tensor, Tensor, Tensor)",
         ),
         intermediates=(1, 2),
+        deferrable=("epsilon",),
+        deferred_schemas=("_deferred_normalise_rows(Tensor x, Tensor? scale, Tensor? bias, Tensor epsilon) -> (Tensor, Tensor, Tensor)",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/normalise_rows.cpp",
@@ -1941,6 +2016,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
             promoted=("x",),
+            reference="references:on_one_rank",
         ),
         shapes=Shapes(
             arguments=("x", "ring_id", "nranks"),
@@ -2096,6 +2172,19 @@ OPS = (
             promoted=("x",),
         ),
     ),
+    # model_backward.yaml: `rms_norm_double_grad`
+    Op(
+        name="rms_norm_double_grad",
+        schemas=(
+            "rms_norm_double_grad(Tensor x, Tensor scale, Tensor inv_var, Tensor grad_out, Tensor? grad_x_grad=None, Tensor? grad_scale_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor?, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=HandWritten(
+            invoke=Invoke("second_order:rms_norm", (Ref("x"), Ref("scale"), Ref("inv_var"), Ref("grad_out"), Ref("grad_x_grad"), Ref("grad_scale_grad"))),
+            promoted=("x", "scale", "inv_var", "grad_out", "grad_x_grad", "grad_scale_grad"),
+        ),
+    ),
     # model_backward.yaml: `rms_norm_grad`
     Op(
         name="rms_norm_grad",
@@ -2131,6 +2220,17 @@ OPS = (
             outputs=("x_grad", "scale_grad"),
             axes="... n, n, ..., ... n -> ... n, n",
         ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "scale", "inv_var", "grad_out")),
+                Gradient("scale", needs=("x", "scale", "inv_var", "grad_out")),
+                Gradient("inv_var", needs=("x", "scale", "inv_var", "grad_out")),
+                Gradient("out_grad", needs=("x", "scale", "inv_var", "grad_out")),
+            ),
+            op="rms_norm_double_grad",
+            node="RmsNormGradBackward",
+            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "inv_var"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
+        ),
     ),
     # model_ops.yaml: `rms_norm`
     Op(
@@ -2139,6 +2239,8 @@ OPS = (
             "rms_norm(Tensor x, Tensor scale, float epsilon=1e-06) -> (Tensor, Tensor)",
         ),
         intermediates=(1,),
+        deferrable=("epsilon",),
+        deferred_schemas=("_deferred_rms_norm(Tensor x, Tensor scale, Tensor epsilon) -> (Tensor, Tensor)",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm.cpp",
@@ -2342,6 +2444,8 @@ OPS = (
             "scale_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, Scalar scale, bool bias_after_scale) -> Tensor",
         ),
         is_backward=True,
+        deferrable=("scale",),
+        deferred_schemas=("_deferred_scale_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, Tensor scale, bool bias_after_scale) -> Tensor",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/scale_double_grad.cpp",
@@ -2370,6 +2474,8 @@ OPS = (
             "scale_grad(Tensor x, Tensor out_grad, Scalar scale, bool bias_after_scale) -> Tensor",
         ),
         is_backward=True,
+        deferrable=("scale",),
+        deferred_schemas=("_deferred_scale_grad(Tensor x, Tensor out_grad, Tensor scale, bool bias_after_scale) -> Tensor",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/scale_grad.cpp",
@@ -2408,6 +2514,8 @@ OPS = (
             "scale(Tensor x, Scalar scale=1.0, Scalar bias=0.0, bool bias_after_scale=True) -> Tensor",
             "scale_(Tensor(a!) x, Scalar scale=1.0, Scalar bias=0.0, bool bias_after_scale=True) -> Tensor(a!)",
         ),
+        deferrable=("scale", "bias"),
+        deferred_schemas=("_deferred_scale(Tensor x, Tensor scale, Tensor bias, bool bias_after_scale) -> Tensor", "_deferred_scale_(Tensor(a!) x, Tensor scale, Tensor bias, bool bias_after_scale) -> Tensor(a!)"),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/scale.cpp",
@@ -2447,6 +2555,8 @@ OPS = (
             "seeded_mask(Tensor x, Tensor? seed_tensor, float keep, SymInt seed) -> Tensor",
         ),
         uncapturable=True,
+        deferrable=("keep",),
+        deferred_schemas=("_deferred_seeded_mask(Tensor x, Tensor? seed_tensor, Tensor keep, SymInt seed) -> Tensor",),
         kernel=HandWritten(
             dtypes={
                 "cpu": "float16 bfloat16 float32 float64",
@@ -2666,7 +2776,7 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("layers:softmax_double_grad", (Ref("out"), Ref("grad_out"), Ref("grad_x_grad"), Ref("axis"))),
+            invoke=Invoke("second_order:softmax", (Ref("out"), Ref("grad_out"), Ref("grad_x_grad"), Ref("axis"))),
             promoted=("out", "grad_out", "grad_x_grad"),
         ),
     ),
@@ -2727,6 +2837,7 @@ OPS = (
             promoted=("x",),
             python_in_place="rows:softmax_",
             replay=True,
+            reference="references:softmax",
         ),
         shapes=Shapes(
             arguments=("x", "axis"),
@@ -3025,6 +3136,19 @@ OPS = (
             promoted=("x",),
         ),
     ),
+    # model_backward.yaml: `swiglu_double_grad`
+    Op(
+        name="swiglu_double_grad",
+        schemas=(
+            "swiglu_double_grad(Tensor x, Tensor? y, Tensor grad_out, Tensor grad_x_grad, Tensor? grad_y_grad=None, int output_mask=-1) -> (Tensor, Tensor?, Tensor)",
+        ),
+        is_backward=True,
+        output_mask="output_mask",
+        kernel=HandWritten(
+            invoke=Invoke("second_order:swiglu", (Ref("x"), Ref("y"), Ref("grad_out"), Ref("grad_x_grad"), Ref("grad_y_grad"))),
+            promoted=("x", "y", "grad_out", "grad_x_grad", "grad_y_grad"),
+        ),
+    ),
     # model_backward.yaml: `swiglu_grad`
     Op(
         name="swiglu_grad",
@@ -3056,6 +3180,16 @@ OPS = (
             outputs=("x_grad", "y_grad"),
             axes="... (2*d if y is None else d), ... d, ... d -> ... (2*d if y is None else d), None if y is None else ... d",
         ),
+        backward=Backward(
+            gradients=(
+                Gradient("x", needs=("x", "y", "grad_out")),
+                Gradient("y", needs=("x", "y", "grad_out")),
+                Gradient("out_grad", needs=("x", "y", "grad_out")),
+            ),
+            op="swiglu_double_grad",
+            node="SwigluGradBackward",
+            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
+        ),
     ),
     # model_ops.yaml: `swiglu`
     Op(
@@ -3075,6 +3209,7 @@ OPS = (
             param=(Ref("x"), Ref("y")),
             data_type=("x",),
             replay=True,
+            reference="references:swiglu",
         ),
         shapes=Shapes(
             dtypes={

@@ -34,7 +34,7 @@ def outcomes(results, op, status):
 @pytest.mark.parametrize(
     ("op", "checks", "message"),
     [
-        ("wrong_gradient", {"gradients"}, "the gradients of the inputs"),
+        ("wrong_gradient", {"gradients"}, "the gradient of `x` differs"),
         ("wrong_gradient_alone", {"gradients"}, "against finite differences"),
         ("wrong_values", {"values"}, "against the reference"),
         ("wrong_shape", {"shapes"}, "the shapes are [[2]], and should be [[1]]"),

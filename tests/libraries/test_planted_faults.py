@@ -70,4 +70,4 @@ def test_an_op_writes_only_what_it_declares(ops, tmp_path, body, failing):
     project = open_project(tmp_path, package="planted_write")
     session, planned = Session(project), checks_of(project.read()[0], Selection((), ("cpu",), ()))
     results = {each.name: session.run(each) for each in planned}
-    assert {name for name, each in results.items() if each.status != "passed"} == failing, results
+    assert {name for name, each in results.items() if each.status == "failed"} == failing, results

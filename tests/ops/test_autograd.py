@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 from support.bundled import each_case
@@ -125,22 +125,6 @@ def test_an_order_with_no_entry_raises(ops, samples):
             (value,) = torch.autograd.grad(value.sum(), x, create_graph=True)
         with pytest.raises(RuntimeError, match=r"derivative of .* is not implemented"):
             value.sum().backward()
-
-
-def test_forward_mode_raises(ops):
-    x = random((3,), torch.float64)
-    for function in (
-        ops.cos,
-        lambda x: ops.cos_(x.clone()),
-        torch.func.grad(lambda x: ops.sin(x)[0]),
-    ):
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.func.jvp(function, (x,), (x,))
-    with forward_ad.dual_level(), torch.no_grad():
-        dual = forward_ad.make_dual(x, x)
-        assert ops.equal(dual, x).all()
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            ops.multiply(x, dual)
 
 
 def test_saved_tensors_are_guarded_and_released(ops):

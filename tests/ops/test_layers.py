@@ -43,14 +43,7 @@ def test_gradcheck(ops, layer):
     inputs = layer.inputs()
     function, tensors = of_flat_tensors(layer.ours(ops), inputs), tensors_in(inputs)
     assert gradcheck(function, tensors)
-    if layer.second_order:
-        assert gradgradcheck(function, tensors, fast_mode=True)
-    else:
-        (grad,) = torch.autograd.grad(
-            function(*tensors)[0].pow(3).sum(), tensors[0], create_graph=True
-        )
-        with pytest.raises(RuntimeError, match=r"derivative of .*_grad is not implemented"):
-            grad.sum().backward()
+    assert gradgradcheck(function, tensors, fast_mode=True)
 
 
 @each_layer(lambda layer: len(tensors_in(layer.inputs())) > 1)

@@ -40,7 +40,6 @@ class Layer:
     reference: object
     tensors: tuple
     attributes: tuple = ()
-    second_order: bool = True
     positive: bool = False
 
     def __str__(self):
@@ -69,8 +68,7 @@ class Layer:
         return list(map(make, self.tensors))
 
 
-_Kernel = partial(Layer, second_order=False)
-_Rotary = partial(_Kernel, "fused_rotary_position_embedding", rotary)
+_Rotary = partial(Layer, "fused_rotary_position_embedding", rotary)
 _Q, _K = (2, 3, 4, 6), (2, 3, 2, 6)
 
 LAYERS = [
@@ -86,15 +84,15 @@ LAYERS = [
     Layer("fused_gemm_epilogue", gemm_epilogue, ((3, 2), (4, 3), (4,)), (True, True, "gelu")),
     Layer("fused_gemm_epilogue", gemm_epilogue, ((3,), (4, 3), (4,)), (True, True, "relu")),
     Layer("fused_gemm_epilogue", gemm_epilogue, ((2, 3), (3,), (1,)), (False, False, "none")),
-    _Kernel("rms_norm", rms_norm, ((2, 3, 5), (5,)), (1e-3,)),
-    _Kernel("layer_norm", layer_norm, ((2, 3, 4), (12,), (3, 4))),
-    _Kernel("layer_norm", layer_norm, ((2, 3, 4), None, (4,)), (1e-3, -1)),
-    _Kernel("layer_norm", layer_norm, ((3, 4), None, None), (1e-3, 0)),
+    Layer("rms_norm", rms_norm, ((2, 3, 5), (5,)), (1e-3,)),
+    Layer("layer_norm", layer_norm, ((2, 3, 4), (12,), (3, 4))),
+    Layer("layer_norm", layer_norm, ((2, 3, 4), None, (4,)), (1e-3, -1)),
+    Layer("layer_norm", layer_norm, ((3, 4), None, None), (1e-3, 0)),
     Layer("softmax", torch.softmax, ((2, 5),), (-1,)),
     Layer("softmax", torch.softmax, ((3, 4, 2),), (0,)),
     Layer("softmax", torch.softmax, ((),), (0,)),
-    _Kernel("swiglu", swiglu, ((2, 3, 5), (3, 5))),
-    _Kernel("swiglu", swiglu, ((2, 6), None)),
+    Layer("swiglu", swiglu, ((2, 3, 5), (3, 5))),
+    Layer("swiglu", swiglu, ((2, 6), None)),
     _Rotary((_Q, None, None, None, None, None)),
     _Rotary((_Q, _K, _K, Fixed((1, 2, 1, 6)), Fixed((1, 2, 1, 6)), None), (True, True)),
     _Rotary((_Q, _K, None, Fixed((7, 6)), Fixed((7, 6)), Indices((2, 3), 7)), (False,)),

@@ -38,6 +38,11 @@ def writing_name(name: str) -> str:
     return f"_writing_{name}"
 
 
+def deferred_name(name: str) -> str:
+    """The name of the op that `torch.compile` traces if a number is not known until it runs."""
+    return f"_deferred_{name}"
+
+
 def buffered_name(name: str) -> str:
     """The name of the function that a wrapper calls if it is given `out=`."""
     return f"_buffered_{name}"

@@ -15,16 +15,17 @@ from opwright.formula.typer import Typer
 from opwright.spec.model import Library, Op
 
 # Inductor's remainders lose digits for floats. For integers, its versions of all these differ from
-# ours at a zero divisor, or far out of range.
+# ours at a zero divisor, or far out of range. It generates no code for complex numbers.
 _UNSAFE = frozenset({"floor_divide", "remainder", "fmod"})
 _UNSAFE_FOR_INTEGERS = frozenset({"pow", "shift_left", "shift_right"})
 
 # The methods of runtime/inductor/tracing.py that have the name of a function.
-_OWN_FORMS = frozenset({"atanh", "clamp", "erf", "exp", "expm1", "sigmoid", "tanh"})
+_OWN_FORMS = frozenset({"atanh", "clamp", "erf", "exp", "expm1", "floor_divide", "sigmoid", "tanh"})
+_TORCH_NAMES = {"shift_left": "bitwise_left_shift", "shift_right": "bitwise_right_shift"}
 _OWN_FOR_NUMBERS = frozenset({"fits", "fitted", "wrapped", "rounded", "pow", "shift_left"})
 _NUMBER_INFIX = {"floor_divide": "//", "remainder": "%", "shift_right": ">>"}
-_TO_TENSOR = dict(zip(Kind, ("on.mask", "on.integer", "on.floating"), strict=False))
-_NUMBER_TYPES = dict(zip(Kind, ("bool", "int", "float"), strict=False))
+_TO_TENSOR = dict(zip(Kind, ("on.mask", "on.integer", "on.floating", "on.complex"), strict=True))
+_NUMBER_TYPES = dict(zip(Kind, ("bool", "int", "float", "complex"), strict=True))
 _TURNED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _TAKEN = frozenset({"on", "torch", "Tensor", "Tracing", "TracingAxes", *_NUMBER_TYPES.values()})
 
@@ -36,6 +37,22 @@ class TracedView:
     name: str
     parameters: str
     body: tuple[str, ...]
+    is_fused: bool
+
+
+def _torch_function(op: str, kind: Kind) -> str:
+    return (
+        "torch.sgn" if (op, kind) == ("sign", Kind.COMPLEX) else f"torch.{_TORCH_NAMES.get(op, op)}"
+    )
+
+
+def _is_fused(program: Program) -> bool:
+    kind_of = program.typer.kind_of
+    has_complex = any(kind_of(node) == Kind.COMPLEX for node in postorder(program.outputs))
+    return not (has_complex or program.typer.kind == Kind.COMPLEX) and not any(
+        node.op in _UNSAFE or (kind_of(node) == Kind.INTEGER and node.op in _UNSAFE_FOR_INTEGERS)
+        for node in program.varying
+    )
 
 
 class _TorchStatements(Statements):
@@ -93,8 +110,8 @@ class _TorchStatements(Statements):
             return f"{_NUMBER_TYPES[kind]}({texts[0]})"
         if op in _OWN_FOR_NUMBERS:
             return f"on.{op}({', '.join(texts)})"
-        function = "on" if op == "clamp" else "torch"
-        return f"on.of_numbers({function}.{op}, {', '.join(texts)})"
+        function = "on.clamp" if op == "clamp" else _torch_function(op, kind)
+        return f"on.of_numbers({function}, {', '.join(texts)})"
 
     def _compare(self, node: Expr) -> str:
         """Inductor is slow to store a mask, so this form is computed again in the backward.
@@ -125,8 +142,6 @@ class _TorchStatements(Statements):
             like = python_literal(python_name(node.name)) if node.name else ""
             dtype = f"torch.{node.text}" if node.text else f"on.dtype_of({like})"
             return f"on.cast({texts[0]}, {dtype})"
-        if op == "detach":
-            return self._bracketed(node.args[0], texts[0])
         if op in COMPARISONS:
             return self._compare(node)
         if op == "where" and node.args[0].uniform:
@@ -142,7 +157,8 @@ class _TorchStatements(Statements):
             return f"on.{'narrowed' if op == 'fitted' else 'long'}({texts[0]})"
         if op in ADAPTERS or op.startswith("to_"):
             return f"{_TO_TENSOR[kind]}({texts[0]})"
-        return f"{'on' if op in _OWN_FORMS else 'torch'}.{op}({', '.join(texts)})"
+        function = f"on.{op}" if op in _OWN_FORMS else _torch_function(op, kind)
+        return f"{function}({', '.join(texts)})"
 
 
 class _Function:
@@ -208,7 +224,7 @@ class _Function:
         for node in sorted(self._computed, key=lambda node: node.name):
             if attributes[node.name] in (None, Kind.INTEGER):
                 name, type_ = self._names[node.name], _NUMBER_TYPES[self._typer.kind_of(node)]
-                yield f"{name} = {type_}(on.known({name}))"
+                yield f"{name} = on.number({name}, {type_})"
 
     def _checks(self) -> Iterator[str]:
         block = _TorchStatements(self._typer, self._leaf, self._fresh, is_backward=False)
@@ -234,25 +250,14 @@ class _Function:
             f"{self._op.name}_{label}",
             ", ".join(self._parameters()),
             (*self._opening(), *checks, *block.lines, f"return [{results}]"),
+            _is_fused(program),
         )
-
-
-def _is_traceable(program: Program) -> bool:
-    """Inductor generates no code for complex numbers."""
-    kind_of = program.typer.kind_of
-    return not any(
-        kind_of(node) == Kind.COMPLEX for node in postorder(program.outputs)
-    ) and not any(
-        node.op in _UNSAFE or (kind_of(node) == Kind.INTEGER and node.op in _UNSAFE_FOR_INTEGERS)
-        for node in program.varying
-    )
 
 
 def inductor_view(library: Library) -> tuple[TracedView, ...]:
     return tuple(
         _Function(op, program).view()
         for op in library.ops
-        if op.formula and not op.has_side_effects
-        for kind, program in op.formula.programs.items()
-        if kind != Kind.COMPLEX and _is_traceable(program)
+        if op.formula
+        for program in op.formula.programs.values()
     )

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Set
 from string import ascii_lowercase
 
-from opwright.base.names import python_name
-from opwright.base.types import Family, Type
+from opwright.base.names import deferred_name, python_name
+from opwright.base.types import TENSOR, Family, Type
 from opwright.spec.model import Argument, Form, Op, Output, Symbol, Value
 
 # A schema spells a dtype as its number in c10::ScalarType.
@@ -101,12 +101,13 @@ def may_be_none(op: Op, form: Form, output: Output) -> bool:
     return output.optional and (is_skippable or not op.formula)
 
 
-def _schema(op: Op, form: Form, numbers: Set[str]) -> str:
+def _schema(op: Op, form: Form, numbers: Set[str], deferred: Set[str] = frozenset()) -> str:
     argument_aliases, output_aliases = _aliases(op, form)
-    defaults = [None if each.name in numbers else _default(each) for each in op.arguments]
+    defaults = [None if deferred or a.name in numbers else _default(a) for a in op.arguments]
     parameters = []
     for argument, default in zip(op.arguments, defaulted_tail(defaults), strict=True):
-        type_ = _type(argument.type, argument.optional, argument_aliases.get(argument.name, ""))
+        declared = TENSOR if argument.name in deferred else argument.type
+        type_ = _type(declared, argument.optional, argument_aliases.get(argument.name, ""))
         parameter = (
             f"{'Scalar' if argument.name in numbers else type_} {python_name(argument.name)}"
         )
@@ -118,7 +119,7 @@ def _schema(op: Op, form: Form, numbers: Set[str]) -> str:
         for output in op.outputs
         if not (form.is_writing and output.name in op.inplace)
     ]
-    name = form.torch_name
+    name = deferred_name(form.torch_name) if deferred else form.torch_name
     if numbers:
         name += "." + "_".join("Scalar" if t.name in numbers else "Tensor" for t in op.tensors)
     results = returns[0] if len(returns) == 1 else f"({', '.join(returns)})"
@@ -132,3 +133,8 @@ def number_sets(op: Op, form: Form) -> list[frozenset[str]]:
 
 def schemas(op: Op) -> list[str]:
     return [_schema(op, form, numbers) for form in op.forms for numbers in number_sets(op, form)]
+
+
+def deferred_schemas(op: Op, deferred: Set[str]) -> list[str]:
+    """One for each form, which takes these attributes as tensors."""
+    return [_schema(op, form, frozenset(), deferred) for form in op.forms if deferred]

@@ -8,8 +8,9 @@ from opwright.base.names import python_name
 from opwright.compatibility import FORMAT
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.emit.cpp.uniforms import Passed
+from opwright.emit.deferring import deferrable
 from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
-from opwright.emit.schemas import schemas, unspelt_defaults
+from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
 from opwright.emit.text import origin, python_literal, python_tuple
 from opwright.formula.expr import Kind
 from opwright.formula.functions import COMPARISONS, lookup
@@ -223,6 +224,7 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
                 python_in_place=kernel.python_in_place,
                 replay=kernel.replay,
                 installed=kernel.installed,
+                reference="" if op.item or op.invoke else op.testing.reference,
             ),
         ),
     )
@@ -258,6 +260,7 @@ def _parts(op: Op, ops: Mapping[str, Op]) -> Iterator[Part]:
 
 
 def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryView:
+    deferred = set() if is_stage else deferrable(op)
     own = options(
         is_backward=op.is_backward,
         output_mask=op.output_mask,
@@ -271,6 +274,9 @@ def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryVie
         collective=op.collective,
         defaults=unspelt_defaults(op),
         is_stage=is_stage,
+        deferrable=argument_names(op, deferred),
+        deferred_schemas=tuple(deferred_schemas(op, deferred)),
+        flops=op.flops,
     )
     written = tuple(map(python_literal, schemas(op)))
     return EntryView(origin(op), op.name, written, own, tuple(_parts(op, ops)))
@@ -278,8 +284,9 @@ def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryVie
 
 def _uses_project(op: Op) -> bool:
     functions = [op.invoke and op.invoke.target.value, op.infer_meta and op.infer_meta.func]
+    functions += [op.spmd_rule, op.flops]
     has_kernels = bool(op.hand_written and op.kernel.dtypes)
-    return has_kernels or any(name and name.count(":") == 1 for name in (*functions, op.spmd_rule))
+    return has_kernels or any(name and name.count(":") == 1 for name in functions)
 
 
 def _project(

@@ -1,10 +1,11 @@
 """A project folder, and its settings."""
 
+import hashlib
 import keyword
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from opwright.diagnostics import Diagnostic, Reporter
 from opwright.emit.package import render_package
 from opwright.errors import OpwrightError, SpecError
 from opwright.project.settings import Settings, read_settings
-from opwright.spec.folder import read_library
+from opwright.spec.folder import read_library, read_text
 from opwright.spec.link.selection import Selection
 from opwright.spec.model import Library
 from opwright.spec.syntax.tokens import IDENTIFIER
@@ -42,6 +43,8 @@ class Project:
     package: str
     settings: Settings
     allow_missing: bool
+    #: The specs themselves, in place of those under `specs`.
+    text: str | None = None
 
     @property
     def namespace(self) -> str:
@@ -55,7 +58,10 @@ class Project:
     def read(self) -> tuple[Library, tuple[Diagnostic, ...]]:
         """The library, and the warnings about it. Raises SpecError if the specs have mistakes."""
         reporter = Reporter(allow_missing=self.allow_missing)
-        library = read_library(self.specs, self.root, self.settings.build, reporter)
+        rest = self.root, self.settings.build, reporter
+        library = (
+            read_library(self.specs, *rest) if self.text is None else read_text(self.text, *rest)
+        )
         if reporter.error_count:
             raise SpecError(reporter.diagnostics)
         return library, reporter.diagnostics
@@ -131,3 +137,17 @@ def open_project(
         settings,
         allow_missing,
     )
+
+
+def text_project(
+    text: str, directory: StrPath | None, package: str | None, allow_missing: bool
+) -> Project:
+    """Only a `directory` that is named lends its settings. The default is the current one."""
+    if not isinstance(text, str):
+        raise TypeError(f"`text` takes a string of YAML, not {type(text).__name__}")
+    # Two texts must not replace each other's ops, unless the caller gives them one name.
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+    name = check_package(f"ops_{digest[:8]}" if package is None else package)
+    if directory is None:
+        return Project(Path(), Path(), Path(), name, Settings(), allow_missing, text)
+    return replace(open_project(directory, package=name, allow_missing=allow_missing), text=text)

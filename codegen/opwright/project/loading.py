@@ -59,5 +59,5 @@ def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
 def load_project(project: Project) -> ModuleType:
     generated = project.generate(project.root.resolve())
     if generated.warnings:
-        warnings.warn("\n" + render_full(generated.warnings, brief=True), stacklevel=3)
+        warnings.warn("\n" + render_full(generated.warnings, brief=True), stacklevel=4)
     return import_files(project.package, generated.files)

@@ -11,6 +11,7 @@ from opwright.base.conditions import parse_condition
 from opwright.base.types import TENSOR
 from opwright.jit import targets
 from opwright.runtime import native, torch_internals
+from opwright.runtime.messages import raising_as
 from opwright.runtime.operands import invoker, pickers
 from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.sources import KernelSource
@@ -36,6 +37,9 @@ class Binding:
     devices: Sequence[DeviceKernels]
     invoke: Function | None
     plan: Function | None
+    #: See the fields of these names in csrc/op.h.
+    tangents: Function
+    in_torch: Function
     #: A collective's own shape function may ask for the size of a ring, which can change.
     remembers_plans: bool = True
     #: The positions of the arguments that no plan depends on.
@@ -78,37 +82,49 @@ class Binder:
     modules: PythonModules
     #: The package's ops, which one another may invoke.
     ops: Mapping[str, Function]
+    #: Makes the `Derivatives` of the op of this name.
+    derivatives: Callable[[str], Any]
 
     def _python_kernel(
-        self, kernels: Kernels, name: str | None, names: list[str]
+        self, label: str, kernels: Kernels, name: str | None, names: list[str]
     ) -> Function | None:
         if not (name and isinstance(kernels, HandWritten)):
             return None
         function = self.modules.lazy(name, is_installed=name in kernels.installed)
         param = pickers(kernels.param, names)
-        return lambda *arguments: function()(*param(arguments))
+        return raising_as(label, lambda *arguments: function()(*param(arguments)))
 
     def bind(
         self,
         op: Op,
+        label: str,
         overloads: Sequence[tuple[str, str]],
         first: Any,
         sources: Mapping[str, KernelSource],
     ) -> Binding:
         """`first` is the first overload, as `torch.ops` has it."""
-        label, types = overloads[-1 if op.mutates else 0][0], torch_internals.argument_types(first)
+        types = torch_internals.argument_types(first)
         python = op.kernel.python if isinstance(op.kernel, HandWritten) else {}
         devices = [
             DeviceKernels(
                 torch_internals.privateuse1_name() if device == "privateuse1" else device,
                 registered_dtypes(op.kernel, device),
-                self._python_kernel(op.kernel, python.get(device), list(types)),
+                self._python_kernel(label, op.kernel, python.get(device), list(types)),
                 partial(native.load_kernels, sources[device]) if device in sources else None,
                 isinstance(op.kernel, HandWritten) and op.kernel.takes_any_dtype,
             )
             for device in op.kernel.dtypes
         ]
         plan = _planner(label, op, first, self.modules) if op.shapes else None
+        derivatives = cache(partial(self.derivatives, op.name))
+        bound = partial(
+            Binding,
+            label,
+            overloads,
+            devices,
+            tangents=lambda *call: derivatives().tangents(*call),
+            in_torch=lambda *call: derivatives().in_torch(*call),
+        )
         if isinstance(op.kernel, Formula):
             names = op.shapes.arguments if op.shapes else ()
             unplanned = [
@@ -116,13 +132,11 @@ class Binder:
                 for position, (name, type_) in enumerate(zip(names, types.values(), strict=False))
                 if type_ != TENSOR and name not in (op.kernel.axes or ())
             ]
-            return Binding(label, overloads, devices, None, plan, unplanned=unplanned)
+            return bound(None, plan, unplanned=unplanned)
         call = op.kernel.invoke
         invoke = invoker(label, op, list(types), self.ops, self.modules) if call else None
         if not (plan or call or op.views or op.item):
             plan = partial(_refuse_to_plan, label)
         asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))
-        in_place = self._python_kernel(op.kernel, op.kernel.python_in_place, list(types))
-        return Binding(
-            label, overloads, devices, invoke, plan, not asks_ring, python_in_place=in_place
-        )
+        in_place = self._python_kernel(label, op.kernel, op.kernel.python_in_place, list(types))
+        return bound(invoke, plan, remembers_plans=not asks_ring, python_in_place=in_place)

@@ -1,7 +1,7 @@
 """`out=` for any call, by a copy. csrc/buffers.cpp spares plain tensors that copy."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.python_modules import Function
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-        elif isinstance(value, Tensor):
-            yield value
+from opwright.runtime.values import tensors_in
 
 
 def _kind(dtype: torch.dtype) -> int:
@@ -73,7 +66,7 @@ class Buffered:
         return tuple(None if r is None else each for each, r in zip(out, shown, strict=True))
 
     def call(self, out: Any, *arguments: Any) -> Any:
-        tensors = list(_tensors([out, *arguments]))
+        tensors = tensors_in([out, *arguments])
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             raise RuntimeError(
                 f"{self.label}: a call with `out=` does not support automatic differentiation, "

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from opwright.runtime.import_hook import when_imported
 
 # torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
 _context_lock = threading.RLock()
+_replacements: dict[Any, Callable[..., Any] | None] = {}
+_unreplaced: ContextVar[Any] = ContextVar("unreplaced")
 
 
 def tag_compile_caches(name: str, value: str) -> None:
@@ -48,10 +51,55 @@ def unrecorded() -> AbstractContextManager[object]:
     return disable_proxy_modes_tracing()
 
 
-def on_functionalization(overload: Any, rule: Callable[..., Any], library: Any) -> None:
-    """`rule(mode, overload, types, arguments, keywords)` gets the calls that a compiler traces."""
-    mode = torch._subclasses.functional_tensor.FunctionalTensorMode
-    torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
+def is_changing(value: object) -> bool:
+    """Whether it is a float that Dynamo has seen with several values, or expects to."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
+        return not torch.fx.experimental.symbolic_shapes.has_static_value(value)
+    return False
+
+
+def is_transformed() -> bool:
+    """Whether this code runs under `vmap`, `grad` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_packaging() -> bool:
+    """Whether AOTInductor is at work on this thread."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    return virtualized is not None and virtualized.V.aot_compilation is True
+
+
+def when_exporter_loads(callback: Callable[[], None]) -> None:
+    """It is called for ONNX, and for Inductor, which AOTInductor is a part of."""
+    when_imported("torch.onnx._internal.exporter._core", callback)
+    when_inductor_loads(callback)
+
+
+@contextmanager
+def as_it_is(overload: Any) -> Iterator[None]:
+    """Inside, the function that `trace_as` has for this overload is not used."""
+    token = _unreplaced.set(overload)
+    try:
+        yield
+    finally:
+        _unreplaced.reset(token)
+
+
+def trace_as(overload: Any, function: Callable[..., Any] | None, library: Any) -> None:
+    """A compiler then traces `function` in its place, unless that returns NotImplemented."""
+
+    def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if (current := _replacements[overload]) and _unreplaced.get(None) is not overload:
+            with mode:
+                if (results := current(*arguments)) is not NotImplemented:
+                    return results
+        return mode.__torch_dispatch__(op, types, arguments, keywords)
+
+    if function and overload not in _replacements:
+        mode = torch._subclasses.functional_tensor.FunctionalTensorMode
+        torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
+    if function or overload in _replacements:
+        _replacements[overload] = function
 
 
 def context_getter() -> Callable[[], Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from opwright.base.names import batched_name
+from opwright.base.names import batched_name, deferred_name
 from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
 from opwright.runtime import gradient_check, index_check, native  # noqa: F401 (they define ops)
@@ -19,12 +19,13 @@ from opwright.runtime.building import build_kernels
 from opwright.runtime.compiler_internals import (
     forget_compiled_code,
     tag_compile_caches,
+    when_exporter_loads,
     when_inductor_loads,
 )
 from opwright.runtime.distributed import rings  # noqa: F401 (`rings` defines an op)
 from opwright.runtime.import_hook import when_imported
 from opwright.runtime.loaded import LoadedOps
-from opwright.runtime.namespace import Namespace, Overload
+from opwright.runtime.namespace import Namespace, Overload, schema_name
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource, SourceReader
 from opwright.runtime.table import Formula, HandWritten, Op, ProjectLayout
@@ -72,11 +73,25 @@ def _distribute(package: str, loaded: LoadedOps, text: str) -> None:
         register_rules(loaded, _read_later(package, "_spmd.py", text)["RULES"])
 
 
-def _decompose(package: str, loaded: LoadedOps, text: str) -> None:
+def _decompose(package: str, loaded: LoadedOps) -> None:
     from opwright.runtime.inductor.decompositions import register_decompositions
 
     if loaded is _packages[package].loaded:
-        register_decompositions(loaded, _read_later(package, "_inductor.py", text))
+        register_decompositions(loaded)
+
+
+def _prepare_exports(package: str, loaded: LoadedOps) -> None:
+    from opwright.runtime.exporting import register_replacements
+
+    if loaded is _packages[package].loaded:
+        register_replacements(loaded)
+
+
+def _count_flops(package: str, loaded: LoadedOps) -> None:
+    from opwright.runtime.flops import register_counts
+
+    if loaded is _packages[package].loaded:
+        register_counts(loaded)
 
 
 def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple[Op, Sources]]:
@@ -96,6 +111,9 @@ def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple
                     schemas=(f"{name}({op.schemas[0].partition('(')[2]}",),
                     kernel=replace(op.kernel, batched=True),
                     mutates=(),
+                    deferrable=(),
+                    deferred_schemas=(),
+                    flops="",
                     backward=backward and replace(backward, op=batched_name(backward.op)),
                 ),
                 sources,
@@ -103,16 +121,24 @@ def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple
         yield op, sources
 
 
+def _labels(namespace: str, ops: Sequence[Op]) -> dict[str, str]:
+    """Return each op's name in messages. One that only serves another has that other's name."""
+    called = {op.name: schema_name(op.schemas[-1 if op.mutates else 0]) for op in ops}
+    called |= {op.item: called[op.name] for op in ops if op.item}
+    called |= {batched_name(name): own for name, own in called.items()}
+    return {name: f"{namespace}::{own}" for name, own in called.items()}
+
+
 def _define(
-    namespace: Namespace, modules: PythonModules, ops: Sequence[Op], kernels: Sequence[Sources]
-) -> tuple[LoadedOps, str]:
-    """Return the ops, and a digest of everything that they may call."""
+    namespace: Namespace, loaded: LoadedOps, ops: Sequence[Op], kernels: Sequence[Sources]
+) -> str:
+    """Add the ops to `loaded`, and return a digest of everything that they may call."""
+    labels = _labels(namespace.name, ops)
     ops, kernels = zip(*_with_twins(ops, kernels), strict=True) if ops else ((), ())
     backward_ops = {op.backward.op for op in ops if op.backward}
     backward_ops |= {op.name for op in ops if op.is_stage}  # a backward may run those
     own = list(map(_own_digest, ops, kernels))
-    whole = _digest(*own, modules.digest())
-    loaded = LoadedOps(namespace, modules)
+    whole = _digest(*own, loaded.modules.digest())
     digests: dict[str, str] = {}
     current: list[Overload] = []
     for op, sources, digest in zip(ops, kernels, own, strict=True):
@@ -120,11 +146,14 @@ def _define(
         digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
         # A live graph must keep its old backward, so a changed one is a new overload.
         identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
-        overloads = [namespace.define(each, op, identity) for each in op.schemas]
-        loaded.add(op, overloads, sources)
+        overloads = [
+            namespace.define(each, op, identity) for each in (*op.schemas, *op.deferred_schemas)
+        ]
+        loaded.add(op, labels[op.name], overloads, sources)
         current += overloads
-    namespace.publish(current, {loaded.entries[name].name for name in backward_ops})
-    return loaded, whole
+    names = [loaded.entries[name].name for name in backward_ops]
+    namespace.publish(current, {*names, *map(deferred_name, names)})
+    return whole
 
 
 @contextmanager
@@ -168,7 +197,9 @@ def register(
             _namespaces[key].check_free(schema for op in ops for schema in op.schemas)
         _packages.setdefault(package, _Package()).kernels = list(kernels)
         modules = PythonModules(package, reader.root / "python")
-        loaded, whole = _define(_namespaces[key], modules, ops, kernels)
+        torch_forms = partial(_read_later, package, traced.name, formulas)
+        loaded = LoadedOps(_namespaces[key], modules, torch_forms)
+        whole = _define(_namespaces[key], loaded, ops, kernels)
         _packages[package].loaded = loaded
         digest = _digest(whole, *runtime, rules, formulas)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
@@ -177,7 +208,9 @@ def register(
             forget_compiled_code()  # and so would the code that is compiled already
         _packages[package].digest = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, loaded, rules))
-    when_inductor_loads(partial(_decompose, package, loaded, formulas))
+    when_imported("torch.utils.flop_counter", partial(_count_flops, package, loaded))
+    when_inductor_loads(partial(_decompose, package, loaded))
+    when_exporter_loads(partial(_prepare_exports, package, loaded))
     eager = ModuleType(f"{package}._eager")  # Python finds a module's attributes fastest
     vars(eager).update(loaded.eager)
     return eager, SimpleNamespace(**loaded.traced)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
-from opwright.base.names import batched_name, buffered_name
+from opwright.base.names import batched_name, buffered_name, deferred_name
 from opwright.base.types import TENSOR, Family
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
@@ -22,15 +22,27 @@ from opwright.runtime.table import HandWritten, Op
 @dataclass(slots=True)
 class LoadedOp:
     op: Op
+    #: Its name in messages.
+    label: str
     #: The C++ runtime's entry.
     handle: object
     invoke: Callable[..., Any] | None
     #: The overloads of each form, by its name in torch. The first form is not in place.
     forms: dict[str, list[Any]] = field(default_factory=dict)
+    #: For each form, the overload that takes the deferrable attributes as tensors.
+    deferred: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return next(iter(self.forms))
+
+    @property
+    def writing_name(self) -> str | None:
+        """That of the form which overwrites arguments without returning them."""
+        return [*self.forms][-1] if self.op.mutates or len(self.forms) > 2 else None
+
+    def overloads(self, form: str) -> list[Any]:
+        return [*self.forms[form], *([self.deferred[form]] if self.deferred else [])]
 
     @property
     def is_composite(self) -> bool:
@@ -55,24 +67,40 @@ def _write(writing: Any, targets: Sequence[int | None], *given: Any) -> Any:
 
 
 class LoadedOps:
-    def __init__(self, namespace: Namespace, modules: PythonModules) -> None:
+    """`torch_forms` reads the package's `_inductor.py`, or in format 1 its `_steps.py`."""
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        modules: PythonModules,
+        torch_forms: Callable[[], Mapping[str, Any]],
+    ) -> None:
         self._namespace = namespace
         self.namespace = namespace.name
+        self.trace_as = namespace.trace_as
+        self.torch_forms = cache(torch_forms)
         self.entries: dict[str, LoadedOp] = {}
         self.eager: dict[str, Callable[..., Any]] = {}
         self.traced: dict[str, Callable[..., Any]] = {}
         self.modules = modules
         #: The functions of hand-written legacy mappings, once one has been used.
         self.hooks: dict[str, Callable[..., Any]] = {}
-        self._binder = Binder(modules, self.eager)
+        self._binder = Binder(modules, self.eager, self._derivatives)
+
+    def _derivatives(self, name: str) -> Any:
+        """Few programs use forward mode, so it is imported at its first use."""
+        from opwright.runtime.forward_mode import Derivatives
+
+        return Derivatives(self, self.entries[name])
 
     def add(
-        self, op: Op, overloads: Sequence[Overload], sources: Mapping[str, KernelSource]
+        self, op: Op, label: str, overloads: Sequence[Overload], sources: Mapping[str, KernelSource]
     ) -> None:
+        """`overloads` has those of its schemas, and then those of its deferred ones."""
         runtime, namespace = native.runtime(), self._namespace
         first = namespace.resolve(overloads[0])
         names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
-        binding = self._binder.bind(op, names, first, sources)
+        binding = self._binder.bind(op, label, names, first, sources)
         backward, twin = (
             self.entries.get(op.backward.op) if op.backward else None,
             self.entries.get(batched_name(op.name)),
@@ -81,24 +109,32 @@ class LoadedOps:
         handle = runtime.define(
             op, binding, backward and backward.handle, twin and twin.handle, item
         )
-        entry = self.entries[op.name] = LoadedOp(op, handle, binding.invoke)
+        entry = self.entries[op.name] = LoadedOp(op, label, handle, binding.invoke)
         if _names_its_device(op, first):
             namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
-        forms = {name: list(group) for name, group in groupby(overloads, lambda each: each.name)}
-        for name, form in forms.items():
-            entry.forms[name] = list(map(namespace.resolve, form))
+        deferred = {each.name: namespace.resolve(each) for each in overloads[len(op.schemas) :]}
+        for name, group in groupby(overloads[: len(op.schemas)], lambda each: each.name):
+            entry.forms[name] = list(map(namespace.resolve, form := list(group)))
+            if deferred:
+                entry.deferred[name] = deferred[deferred_name(name)]
             for overload in entry.forms[name] if op.side_effects else ():
                 keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
-            general, self.traced[name] = general_calls(namespace, form)
+            general, self.traced[name] = general_calls(
+                namespace, form, entry.deferred.get(name), takes_nested=entry.is_composite
+            )
             self.eager[name] = runtime.entry_point(handle, f"{namespace.name}::{name}", general)
         if not op.mutates:
-            self._add_buffered(entry, binding.label)
-        if len(forms) > 1 and not op.mutates:
-            _, in_place, *writing = forms.values()
-            traced = None
-            if writing:
-                traced = partial(_write, namespace.resolve(writing[0][0]), runtime.targets(handle))
-            namespace.trace_as(in_place[0], traced)
+            self._add_buffered(entry, label)
+        if len(entry.forms) > 1 and not op.mutates:
+            self._trace_by_twin(entry)
+
+    def _trace_by_twin(self, entry: LoadedOp) -> None:
+        """A compiler gets the writing form, if there is one, in place of the in-place form."""
+        in_place, targets = list(entry.forms)[1], native.runtime().targets(entry.handle)
+        twins = entry.overloads(entry.writing_name) if entry.writing_name else []
+        for overload in entry.overloads(in_place):
+            twin = next((t for t in twins if torch_internals.takes_alike(t, overload)), None)
+            self.trace_as(overload, twin and partial(_write, twin, targets))
 
     def _add_buffered(self, entry: LoadedOp, label: str) -> None:
         op, name = entry.op, entry.name

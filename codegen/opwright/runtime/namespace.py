@@ -24,6 +24,12 @@ class Overload:
     defined: str
 
 
+def schema_name(schema: str) -> str:
+    match = _SCHEMA.fullmatch(schema)
+    assert match
+    return match[1]
+
+
 def _unless_exporting(label: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_exporting():
         raise OpwrightError(
@@ -55,11 +61,10 @@ class Namespace:
         self._handles: dict[Overload, Any] = {}
         #: The ops whose names torch would not resolve to what the last load has.
         self._redirected: set[str] = set()
-        self._traced_as: dict[Overload, Callable[..., Any] | None] = {}
 
     def check_free(self, schemas: Iterable[str]) -> None:
         """Raise if another library has one of these ops. Several may share a namespace."""
-        names = {match[1] for match in map(_SCHEMA.fullmatch, schemas) if match}
+        names = set(map(schema_name, schemas))
         for name in sorted(names.difference(name for name, _ in self._latest)):
             if hasattr(getattr(torch.ops, self.name), name):
                 hint = "Remove its old registration, or rename the op."
@@ -80,7 +85,8 @@ class Namespace:
         )
         suffix = f".{overload.defined}" * bool(overload.defined)
         text = f"{self.name}::{name}{suffix}{signature}"
-        native.runtime().define_schema(text, dict(op.defaults), op.uncapturable)
+        defaults = {} if schema in op.deferred_schemas else dict(op.defaults)
+        native.runtime().define_schema(text, defaults, op.uncapturable)
         handle = self._handles[overload] = torch_internals.new_overload(
             self.name, name, overload.defined
         )
@@ -107,19 +113,8 @@ class Namespace:
             self.resolve(overload), kernel, lib=self._library, allow_override=True
         )
 
-    def trace_as(self, overload: Overload, function: Callable[..., Any] | None) -> None:
-        """A compiler then traces `function` in its place. None undoes that."""
-
-        def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-            if not (current := self._traced_as[overload]):
-                return mode.__torch_dispatch__(op, types, arguments, keywords)
-            with mode:
-                return current(*arguments)
-
-        if function and overload not in self._traced_as:
-            compiler_internals.on_functionalization(self.resolve(overload), rule, self._library)
-        if function or overload in self._traced_as:
-            self._traced_as[overload] = function
+    def trace_as(self, overload: Any, function: Callable[..., Any] | None) -> None:
+        compiler_internals.trace_as(overload, function, self._library)
 
     def resolve(self, overload: Overload) -> Any:
         return self._handles[overload]

@@ -9,6 +9,7 @@ import torch
 
 from opwright.errors import OpwrightError
 from opwright.runtime import torch_internals
+from opwright.runtime.messages import raising_as
 from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.table import HandWritten, Invoke, Op, Ref
 
@@ -105,4 +106,4 @@ def invoker(
         kept = [results[index] for index in call.results]
         return kept[0] if len(kept) == 1 else kept
 
-    return invoke
+    return raising_as(label, invoke, names_any="::" in call.target)

@@ -114,6 +114,8 @@ class HandWritten(Kernels):
     #: Whether `function` is a launcher, and whether it is then called for any dtype.
     is_launcher: bool = False
     takes_any_dtype: bool = False
+    #: The `module:function` that does the same in plain torch.
+    reference: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -196,6 +198,11 @@ class Op:
     mutates: tuple[str, ...] = ()
     #: For a formula over lists, the op that it applies to each position.
     item: str = ""
+    #: Attributes that compiled code may pass as 0-d tensors, and for each form the schema for that.
+    deferrable: tuple[str, ...] = ()
+    deferred_schemas: tuple[str, ...] = ()
+    #: The `module:function` that counts a call's floating-point operations.
+    flops: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,6 +47,11 @@ def argument_types(overload: Any) -> dict[str, Type]:
     return {name: type_ for name, type_ in types.items() if type_}
 
 
+def takes_alike(overload: Any, other: Any) -> bool:
+    """Whether their arguments have the same types, whatever they write."""
+    return argument_types(overload) == argument_types(other)
+
+
 def name_of(overload: Any) -> tuple[str, str]:
     """Its namespace, and its name there."""
     return overload.namespace, overload.overloadpacket.__name__

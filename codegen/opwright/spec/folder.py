@@ -1,7 +1,8 @@
 """Finds the spec files of a folder, and reads them into a library."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 from opwright.base.build_options import BuildOptions
@@ -17,7 +18,7 @@ from opwright.spec.read.entries import EntryReader
 from opwright.spec.read.siblings import Siblings
 from opwright.spec.syntax.fields import as_text
 from opwright.spec.syntax.signature import parse_names
-from opwright.spec.syntax.yaml_tree import List, Map, Node, parse_yaml, read_source
+from opwright.spec.syntax.yaml_tree import List, Map, Node, parse_yaml, read_source, spec_file
 
 _SUFFIXES = (".yaml", ".yml")
 _NAME_KEYS = {"ops": "op", "backward": "backward_op"}
@@ -123,19 +124,20 @@ class _Reader:
                 self.lists.excluded += ((name, role == "backward_exclude") for name in names)
         self.flaws.has_unnamed |= not is_named
 
-    def read_file(self, path: Path, label: str, role: str) -> None:
+    def read_file(self, read: Callable[[], SpecFile], role: str, *, is_mixed: bool = False) -> None:
         nodes, entries_before = None, len(self.lists.compat)
         with self._reporter.attempt():
-            nodes = list(_items(read_source(path, _shown(path), label), role, self._reporter))
+            nodes = list(_items(read(), role, self._reporter))
         self.flaws.has_unnamed |= nodes is None and role in _NAME_KEYS
         items = [node for node in nodes or [] if not isinstance(node, Text) or node.value]
         for node in items:
             if role not in _NAME_KEYS:
                 self._read_item(node, role)
                 continue
-            if name := _name_of(node, role):
+            own = "backward" if is_mixed and _name_of(node, "backward") else role
+            if name := _name_of(node, own):
                 self._named.setdefault(name, len(self._unread))
-            self._unread[len(self._unread)] = node, role
+            self._unread[len(self._unread)] = node, own
         if role == "op_compat":
             is_read = nodes is not None and len(self.lists.compat) - entries_before == len(items)
             self.lists.is_whole &= is_read
@@ -157,20 +159,22 @@ class _Reader:
         for number in list(self._unread):
             self._read_unread(number)
 
+    def library(self) -> Library:
+        ops = link_ops(self.entries, self.flaws, self._reporter)
+        return with_mappings(ops, self.lists, self.flaws, self._sources, self._reporter)
+
 
 def read_library(
     specs: Path, root: Path, build: Mapping[str, BuildOptions], reporter: Reporter
 ) -> Library:
     """`root` has `kernels/` and `python/`. Errors in `reporter` leave the library partial."""
-    sources = Sources(root, build)
-    reader, has_ops = _Reader(sources, reporter), False
+    reader, has_ops = _Reader(Sources(root, build), reporter), False
     for path in _yaml_files(specs):
         role = next((role for role in FILES if path.stem.lower().endswith(role)), None)
         has_ops |= role == "ops"
         if role:
-            reader.read_file(
-                path, path.name if path == specs else path.relative_to(specs).as_posix(), role
-            )
+            label = path.name if path == specs else path.relative_to(specs).as_posix()
+            reader.read_file(partial(read_source, path, _shown(path), label), role)
         else:
             hint: Hint = suggest(path.name, [f"{role}.yaml" for role in FILES])
             message = "this file is not read, as its name does not end in a role"
@@ -179,8 +183,17 @@ def read_library(
     if not has_ops:
         hint = "put the ops in `specs/ops.yaml`, or name their folder with `--specs`"
         if "\n" in str(specs):
-            hint, specs = "`specs` takes the path of a file or a folder, not YAML text", root
+            hint, specs = "`specs` takes the path of a file or a folder; pass YAML as `text`", root
         reporter.error("no-specs", "there is no `ops.yaml` here", _start_of(specs), hint)
         return Library(())
-    ops = link_ops(reader.entries, reader.flaws, reporter)
-    return with_mappings(ops, reader.lists, reader.flaws, sources, reporter)
+    return reader.library()
+
+
+def read_text(
+    text: str, root: Path, build: Mapping[str, BuildOptions], reporter: Reporter
+) -> Library:
+    """The same for the text of an `ops.yaml`, which may hold backward entries too."""
+    reader = _Reader(Sources(root, build), reporter)
+    reader.read_file(partial(spec_file, "<text>", "ops.yaml", text), "ops", is_mixed=True)
+    reader.read_entries()
+    return reader.library()

@@ -61,6 +61,7 @@ CHECKS = (
     "inplace",
     "writes",
     "gradients",
+    "edges",
     "opcheck",
     "sharding",
 )
@@ -136,7 +137,8 @@ ENTRY = {
     "invoke": Key(
         "text", "A call in place of a kernel: of an op, `namespace::op` or `module:function`."
     ),
-    "reference": Key("text", "`module:function` in plain torch, for `opwright test`."),
+    "reference": Key("text", "`module:function` in plain torch, for `opwright test` and ONNX."),
+    "flops": Key("text", "`module:function` that counts a call's FLOPs, for `FlopCounterMode`."),
     "test": Key(Section(TEST), "The inputs of `opwright test`."),
     "view": Key("texts", "`(x -> out)` says that `out` shares the memory of `x`."),
     "capturable": Key("bool", "`false` keeps the op out of the CUDA graphs of `torch.compile`."),

@@ -190,6 +190,8 @@ class Op:
     kernel: FormulaKernel | HandWritten = field(default_factory=HandWritten)
     infer_meta: InferMeta | None = None
     spmd_rule: str | None = None
+    #: The `module:function` that counts its floating-point operations.
+    flops: str | None = None
     traits: frozenset[str] = frozenset()
     testing: Testing = field(default_factory=Testing)
     doc: str = ""

@@ -1,7 +1,7 @@
 """The checks of an op's forward. Each raises if the op is wrong, or if it cannot tell."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -9,27 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.runtime.values import tensors_in
 from opwright.spec.model import Op
 from opwright.testing import gradients
-from opwright.testing.plan import MismatchError, UntestedError
+from opwright.testing.cases import Case
+from opwright.testing.oracles import assert_answers
+from opwright.testing.plan import DifferenceError, MismatchError, UntestedError
+from opwright.testing.probes import probes
+from opwright.testing.randomness import assert_distributed_alike, is_random
 from opwright.testing.samples import Sample
-from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of, widened
-from opwright.testing.tensors import (
-    LAYOUTS,
-    accumulator,
-    assert_shapes,
-    copy_of,
-    is_inexact,
-    map_tensors,
-    tensors_in,
-    widest,
-)
+from opwright.testing.subject import REFUSALS, Subject, item_names, mapped, tensors_of, widened
+from opwright.testing.tensors import LAYOUTS, assert_shapes, copy_of, is_inexact, widest
 
 
 def _each(subject: Subject) -> Iterator[Sample]:
     for sample in subject.samples:
-        subject.current = sample
-        yield mapped(copy_of, sample)
+        subject.case = Case(sample)
+        yield sample
+
+
+@contextmanager
+def unless_random(subject: Subject) -> Iterator[None]:
+    """Random numbers may fall otherwise in another layout, in place, or on a shard."""
+    try:
+        yield
+    except DifferenceError:
+        if is_random(subject):
+            raise UntestedError("its random numbers depend on how it is called") from None
+        raise
 
 
 def _assert_dtypes(what: str, subject: Subject, sample: Sample, results: Sequence[Tensor]) -> None:
@@ -39,32 +46,32 @@ def _assert_dtypes(what: str, subject: Subject, sample: Sample, results: Sequenc
             raise MismatchError(f"{what}: `{output.name}` is {result.dtype}, and should be {dtype}")
 
 
-def _assert_formula(subject: Subject, sample: Sample) -> None:
-    results, wide = subject.call(mapped(copy_of, sample)), mapped(widened, sample)
-    _assert_dtypes("against its formula", subject, sample, results)
-    # At a jump, or where terms cancel, torch's answer in the kernel's own precision is as good.
-    others = []
-    for convert in (Tensor.clone, lambda x: x.to(accumulator(x.dtype))):
-        with suppress(*REFUSALS):
-            others.append(subject.reference(sample, convert))
-    subject.assert_rounds_to(
-        "against the reference",
-        results,
-        lambda nudge: subject.evaluate(wide, sample, nudge).outputs,
-        *others,
+def _assert_kinds(subject: Subject, results: Sequence[Any], expected: Sequence[Any]) -> None:
+    """A reference may give whole numbers as floats, but no dtype of integers holds a fraction."""
+    triples = zip(
+        subject.names_of(results), tensors_in(results), tensors_in(expected), strict=False
     )
+    for name, result, correct in triples:
+        if not is_inexact(result.dtype) and correct.dtype == torch.float64 and correct.frac().any():
+            raise MismatchError(f"{name} is {result.dtype}, but the reference gives fractions")
 
 
-def _assert_values(subject: Subject, sample: Sample) -> None:
+def _assert_values(subject: Subject) -> None:
+    assert subject.case
+    sample = subject.case.sample
+    expected, results = subject.reference(sample), subject.call(mapped(copy_of, sample))
     if subject.formula_is_reference:
-        _assert_formula(subject, sample)
-        return
-    candidates = [subject.reference(sample)]
-    # At a jump, or where terms cancel, torch's answer in this very dtype is as good.
-    with suppress(*REFUSALS):
-        candidates.append(subject.reference(sample, lambda x: x))
-    results = subject.comparable(subject.call(mapped(copy_of, sample)), candidates[0])
-    subject.assert_close("against the reference", results, *candidates)
+        _assert_dtypes("against its formula", subject, sample, results)
+    results = subject.comparable(results, expected)
+    if not subject.formula_is_reference:
+        _assert_kinds(subject, results, expected)
+    try:
+        names = subject.names_of(results)
+        assert_answers(subject, "against the reference", names, results, lambda f, given: f(given))
+    except DifferenceError:
+        if not is_random(subject):
+            raise
+        assert_distributed_alike(subject, subject.case)
 
 
 def _assert_unchanged(when: str, given: Sample, original: Sample) -> None:
@@ -78,7 +85,11 @@ def _assert_unchanged(when: str, given: Sample, original: Sample) -> None:
 def shapes(subject: Subject) -> None:
     """What `infer_meta` promises, against the reference or else the real call."""
     for sample in _each(subject):
-        expected = subject.reference(sample) if subject.has_reference else subject.call(sample)
+        expected = (
+            subject.reference(sample)
+            if subject.has_reference
+            else subject.call(mapped(copy_of, sample))
+        )
         promised = subject.comparable(subject.on_meta(sample), expected)
         assert_shapes("by its shape rule", promised, expected)
         if subject.formula_is_reference:
@@ -86,59 +97,86 @@ def shapes(subject: Subject) -> None:
 
 
 def values(subject: Subject) -> None:
-    for sample in _each(subject):
-        _assert_values(subject, sample)
+    for _ in _each(subject):
+        _assert_values(subject)
+
+
+def edges(subject: Subject) -> None:
+    """The results and the gradients are right on arguments that random values would miss."""
+    count = 0
+    for case in probes(subject):
+        subject.case, count = case, count + 1
+        _assert_values(subject)
+        if gradients.wanted(subject, case.sample) and gradients.is_followed(subject):
+            with (
+                suppress(UntestedError),
+                gradients.unless_surrogate(subject),
+                unless_random(subject),
+            ):
+                gradients.against_reference(subject)
+    if not count:
+        raise UntestedError("nothing was found to vary in its `test.samples`")
 
 
 def inputs(subject: Subject) -> None:
     """Neither the op nor its backward writes to what it is given."""
     for sample in _each(subject):
-        assert subject.current is not None
-        subject.call(sample)
-        _assert_unchanged("the op", sample, subject.current)
+        subject.call(given := mapped(copy_of, sample))
+        _assert_unchanged("the op", given, sample)
         if subject.op.backward and gradients.wanted(subject, sample):
-            results = gradients.differentiable(subject.call(gradients.tracked(subject, sample)))
-            seeds, saved = gradients.cotangents(results), map_tensors(Tensor.clone, results)
-            gradients.pull_back(subject, results, sample, seeds)
-            before = {
-                **subject.current,
-                "results": saved,
-                "gradient": gradients.cotangents(results),
-            }
-            before = mapped(Tensor.detach, before)
-            _assert_unchanged(
-                "its backward", {**sample, "results": results, "gradient": seeds}, before
-            )
+            both = gradients.Pass(subject)
+            assert subject.case and subject.case.backward
+            before = {**sample, "results": both.before, "gradient": subject.case.backward.seeds}
+            after = {**both.sample, "results": both.results, "gradient": both.seeds}
+            _assert_unchanged("its backward", after, before)
+
+
+def _both_passes(
+    subject: Subject, sample: Sample, layout: Callable[[Tensor], Tensor] = lambda x: x
+) -> tuple[list[str], list[Any]]:
+    """Return the results and the gradients, after their names."""
+    subject.case = Case(sample)
+    both = gradients.Pass(subject, layout=layout)
+    return [*subject.names_of(both.results), *both.names], [both.results, both.gradients]
 
 
 def _assert_as_if_contiguous(
-    subject: Subject, sample: Sample, expected: object, layout: Callable[[Tensor], Tensor]
+    subject: Subject, sample: Sample, expected: Any, layout: Callable[[Tensor], Tensor]
 ) -> None:
-    subject.current = sample
-    found = gradients.results_and_gradients(subject, sample, layout)
+    names, found = _both_passes(subject, sample, layout)
+    count, both = len(tensors_in(found[0])), subject.case
     try:
-        subject.assert_close("against contiguous inputs", found, expected)
-    except MismatchError:
-        if not subject.op.is_tensor_formula:
-            raise
+        subject.case = Case(sample)
+        subject.assert_close("against contiguous inputs", names[:count], found[0], expected[0])
+        subject.case = both
+        subject.assert_close("against contiguous inputs", names[count:], found[1], expected[1])
+    except DifferenceError as error:
         # Another layout may sum in another order, and then round the other way.
-        _assert_formula(subject, sample)
-        gradients.against_formula(subject, sample, layout=layout)
+        failed = subject.case
+        try:
+            subject.case = Case(sample)
+            _assert_values(subject)
+            if found[1] and not gradients.is_followed(subject):
+                raise error
+            gradients.against_reference(subject, layout)
+        except (DifferenceError, UntestedError):
+            subject.case = failed
+            raise error from None
 
 
 def strided(subject: Subject) -> None:
     """Other layouts of the same values give the same results and gradients."""
-    for sample in _each(subject):
-        expected = gradients.results_and_gradients(subject, sample)
+    for sample in subject.samples:
+        expected = _both_passes(subject, sample)[1]
         for layout in LAYOUTS:
             _assert_as_if_contiguous(subject, mapped(layout, sample), expected, layout)
         # A dim that is expanded has stride 0.
         repeated = mapped(lambda x: x[:1].expand(x.shape) if x.dim() and len(x) else x, sample)
         try:
-            expected = gradients.results_and_gradients(subject, mapped(Tensor.contiguous, repeated))
+            expected = _both_passes(subject, mapped(Tensor.contiguous, repeated))[1]
         except REFUSALS:
             continue  # equal rows may be no valid input, as for a matrix to invert
-        _assert_as_if_contiguous(subject, mapped(copy_of, repeated), expected, lambda x: x)
+        _assert_as_if_contiguous(subject, repeated, expected, lambda x: x)
 
 
 def _without(size: int, x: Tensor) -> Tensor:
@@ -161,11 +199,11 @@ def empty(subject: Subject) -> None:
     if not (samples := list(_emptied(subject))):
         raise UntestedError("no empty input was found that it takes")
     for sample in samples:
-        subject.current = sample
+        subject.case = Case(sample)
         if subject.has_reference:
-            _assert_values(subject, sample)
+            _assert_values(subject)
         assert_shapes("against its shape rule", subject.call(sample), subject.on_meta(sample))
-        gradients.results_and_gradients(subject, sample)
+        gradients.Pass(subject)
 
 
 def _new_values(op: Op, results: Sequence[Any], sample: Sample) -> list[tuple[Tensor, Tensor]]:
@@ -197,7 +235,7 @@ def in_place(subject: Subject) -> None:
     """The form that overwrites gives the results of the other, and writes nothing else."""
     op, count = subject.op, 0
     for original, layout in product(subject.samples, [copy_of, *LAYOUTS]):
-        subject.current = mapped(layout, original)
+        subject.case = Case(mapped(layout, original), in_place=True)
         # A tensor formula may round the other way in another layout, which `strided` allows for.
         laid_out = layout if op.kernel_owner.is_tensor_formula else copy_of
         expected = subject.call(mapped(laid_out, original))
@@ -206,8 +244,11 @@ def in_place(subject: Subject) -> None:
         count += 1
         targets, results = map(list, zip(*pairs, strict=True))
         before = list(map(copy_of, targets))
-        subject.assert_close("in place", subject.call(sample, in_place=True), expected)
-        subject.assert_close("in what it overwrites", targets, results)
+        found = subject.call(sample, in_place=True)
+        subject.assert_close("in place", subject.names_of(found), found, expected)
+        written = (op.inplace[each.name] for each in op.outputs if each.name in op.inplace)
+        names = [each for name in written for each in item_names(name, sample[name])]
+        subject.assert_close("in what it overwrites", names, targets, results)
         for target, copy in zip(targets, before, strict=True):
             _assert_only_within(target, copy)
         others = {name: value for name, value in sample.items() if name not in op.inplace.values()}
@@ -230,8 +271,8 @@ def opcheck(subject: Subject) -> None:
     # opcheck adds up the outputs in the dtype of the first, and fails if that cannot hold them.
     first = tensors_in(subject.on_meta(sample))[:1]
     if not op.mutates and all(is_inexact(each.dtype) for each in first):
-        sample = gradients.tracked(subject, sample)
-    subject.current = sample
+        sample = gradients.tracked(sample, gradients.wanted(subject, sample))
+    subject.case = Case(sample)
     overload = subject.loaded.entries[op.name].forms[op.invoked_form.torch_name][0]
     results: Mapping[str, object] = torch.library.opcheck(
         overload, tuple(sample.values()), raise_exception=False

@@ -113,9 +113,16 @@ def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
     return [axis for node in calls if _name(node.func) == "take" for axis in _over(node)]
 
 
+def _literals(op: Op, library: Mapping[str, Op], kind: Kind) -> list[Any]:
+    return [node.value for node in _nodes(op, library, kind) if isinstance(node, ast.Constant)]
+
+
 def tested_strings(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
-    values = (node.value for node in _nodes(op, library, kind) if isinstance(node, ast.Constant))
-    return [each for each in values if isinstance(each, str)]
+    return [each for each in _literals(op, library, kind) if isinstance(each, str)]
+
+
+def numbers_in(op: Op, library: Mapping[str, Op], kind: Kind) -> list[float]:
+    return [each for each in _literals(op, library, kind) if type(each) in (int, float)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,89 +1,75 @@
-"""Checks an op's gradients: against finite differences, and against those of its reference."""
+"""Checks an op's gradients: against those of its reference, and against finite differences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
-from opwright.testing.plan import MismatchError, UntestedError
+from opwright.runtime.values import map_tensors, tensors_in
+from opwright.testing.cases import Backward, Case
+from opwright.testing.oracles import Oracle, assert_answers
+from opwright.testing.plan import DifferenceError, UntestedError
+from opwright.testing.randomness import is_random
 from opwright.testing.samples import Sample
-from opwright.testing.subject import Subject, mapped, tensors_of, widened
-from opwright.testing.tensors import copy_of, is_inexact, map_tensors, part_size, tensors_in, widest
+from opwright.testing.subject import Subject, item_names, mapped, tensors_of, widened
+from opwright.testing.tensors import copy_of, is_inexact, part_size, widest
+
+Function = Callable[[Sample], list[Any]]
+Layout = Callable[[Tensor], Tensor]
 
 # Finite differences call the op twice for each element.
 _MOST_ELEMENTS = 200
+_STOPS = 48
 
 
-def _has_gradients(dtype: torch.dtype) -> bool:
+def has_gradients(dtype: torch.dtype) -> bool:
     """torch cannot add up gradients in its narrowest dtypes."""
     return is_inexact(dtype) and part_size(dtype) > (2 if dtype.is_complex else 1)
 
 
-def wanted(subject: Subject, sample: Sample) -> list[Tensor]:
-    """The inputs that have a gradient."""
+def wanted(subject: Subject, sample: Sample) -> list[str]:
+    """Return the arguments that have a gradient."""
     op = subject.op
     names = [each.name for each in op.tensors] if op.invoke or op.views else []
-    if op.backward:
-        indices = {each.input for each in op.backward.gradients} | op.backward.constant_in
+    if backward := op.kernel_owner.backward:
+        indices = {each.input for each in backward.gradients} | backward.constant_in
         names = [op.arguments[index].name for index in sorted(indices)]
-    names = [name for name in names if name not in op.mutates]
-    return [x for x in tensors_in([sample[name] for name in names]) if _has_gradients(x.dtype)]
+    found = {name: tensors_in(sample[name]) for name in names if name not in op.mutates}
+    return [n for n, each in found.items() if each and all(has_gradients(x.dtype) for x in each)]
 
 
-def tracked(subject: Subject, sample: Sample) -> Sample:
-    for tensor in wanted(subject, sample):
+def _leaves(sample: Sample, names: Sequence[str]) -> list[Tensor]:
+    return tensors_in([sample[name] for name in names])
+
+
+def tracked(sample: Sample, names: Sequence[str]) -> Sample:
+    """Return a copy in which these arguments require a gradient."""
+    sample = mapped(lambda x: copy_of(x.detach()), sample)
+    for tensor in _leaves(sample, names):
         tensor.requires_grad_()
     return sample
 
 
-def differentiable(results: Any) -> list[Tensor]:
-    return [each for each in tensors_in(results) if each.requires_grad]
-
-
-def cotangents(results: Sequence[Tensor]) -> list[Tensor]:
+def cotangents(results: Any) -> Any:
     """They are exact in every dtype that has a sign."""
+    starts = {id(x): start for start, x in enumerate(tensors_in(results))}
 
-    def one(result: Tensor, start: int) -> Tensor:
-        steps = torch.arange(start, start + result.numel(), device=result.device) * 5 % 7 / 4 - 0.5
-        return (
-            (steps * (1 + 0.5j) if result.is_complex() else steps)
-            .to(result.dtype)
-            .view(result.shape)
-        )
+    def one(x: Tensor) -> Tensor:
+        steps = (torch.arange(x.numel(), device=x.device) + starts[id(x)]) * 5 % 7 / 4 - 0.5
+        return (steps * (1 + 0.5j) if x.is_complex() else steps).to(x.dtype).view(x.shape)
 
-    return [one(result, start) for start, result in enumerate(results)]
+    return map_tensors(one, results)
 
 
-def pull_back(
-    subject: Subject, results: Sequence[Tensor], sample: Sample, seeds: Sequence[Tensor]
-) -> list[Tensor]:
-    leaves = wanted(subject, sample)
-    found = (
-        torch.autograd.grad(results, leaves, seeds, allow_unused=True)
-        if results
-        else [None] * len(leaves)
-    )
-    return [
-        torch.zeros_like(x) if grad is None else grad for x, grad in zip(leaves, found, strict=True)
-    ]
-
-
-def results_and_gradients(
-    subject: Subject, sample: Sample, layout: Callable[[Tensor], Tensor] = lambda x: x
-) -> list[Any]:
-    sample = mapped(copy_of, sample)
-    results = subject.call(tracked(subject, sample))
-    outputs = differentiable(results)
-    return [results, pull_back(subject, outputs, sample, map_tensors(layout, cotangents(outputs)))]
-
-
-def _derivatives(
-    results: Sequence[Tensor], leaves: Sequence[Tensor], seeds: Sequence[Tensor], order: int
-) -> list[Tensor]:
-    """Return the gradients of each order up to `order`. A result may be constant."""
-    pairs = [(y, seed.to(y)) for y, seed in zip(results, seeds, strict=True) if y.requires_grad]
+def _derivatives(results: Any, leaves: Sequence[Tensor], seeds: Any, order: int) -> list[Tensor]:
+    """Return the gradients of each order up to `order`. `seeds` has None for what gets none."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+    map_tensors(lambda seed, y: pairs.extend([(y, seed.to(y))] * y.requires_grad), seeds, results)
     found = [torch.zeros_like(x) for x in leaves]
     if pairs and leaves:
         ys, vs = zip(*pairs, strict=True)
@@ -93,112 +79,231 @@ def _derivatives(
     return found + (_derivatives(found, leaves, cotangents(found), order - 1) if order > 1 else [])
 
 
-def against_formula(
-    subject: Subject,
-    sample: Sample,
-    order: int = 1,
-    layout: Callable[[Tensor], Tensor] = lambda x: x,
-) -> None:
-    ours = tracked(subject, mapped(copy_of, sample))
-    results, leaves = subject.call(ours), wanted(subject, ours)
-    # The caller gives no gradient to an intermediate.
-    kept = subject.op.visible_outputs
-    seeds = cotangents(results := [results[at] for at in kept])
-    found = _derivatives(results, leaves, map_tensors(layout, seeds), order)
-    tracks = {id(x) for x in leaves}
+class Pass:
+    """Runs the op forward and backward on a copy of the current case, and adds that to the case."""
 
-    def correct(nudge: int) -> list[Tensor]:
-        wide = mapped(lambda x: widened(x.detach()).clone().requires_grad_(id(x) in tracks), ours)
-        outputs = subject.evaluate(wide, sample, nudge).outputs
-        inputs = [x for x in wanted(subject, wide) if x.requires_grad]
-        return _where_finite(
-            _derivatives([outputs[at] for at in kept], inputs, seeds, order), found
+    def __init__(
+        self,
+        subject: Subject,
+        names: Sequence[str] | None = None,
+        layout: Layout = lambda x: x,
+        order: int = 1,
+    ) -> None:
+        assert subject.case
+        self._subject, self._order = subject, order
+        self._names = wanted(subject, subject.case.sample) if names is None else names
+        self.sample = tracked(subject.case.sample, self._names)
+        self.results = subject.call(self.sample)
+        self.before = map_tensors(lambda x: x.detach().clone(), self.results)
+        # A caller gives no gradient to an intermediate, or to what is written.
+        shown = [
+            x if at in subject.op.visible_outputs else None for at, x in enumerate(self.results)
+        ]
+        differentiable = map_tensors(lambda x: x if x.requires_grad else None, shown)
+        self.seeds = map_tensors(layout, cotangents(differentiable))
+        noted = Backward(self._names, map_tensors(copy_of, self.seeds))
+        subject.case = replace(subject.case, backward=noted)
+        self.gradients = _derivatives(
+            self.results, _leaves(self.sample, self._names), self.seeds, order
         )
 
-    what = "the gradients of the inputs" + ", of the first order and then the second" * (order > 1)
-    subject.assert_rounds_to(what, found, correct, factor=4)
+    @property
+    def names(self) -> list[str]:
+        inputs = [each for name in self._names for each in item_names(name, self.sample[name])]
+        kinds = ("gradient", "second-order gradient")[: self._order]
+        return [f"the {kind} of {name}" for kind in kinds for name in inputs]
+
+    def of(self, function: Function, given: Sample) -> list[Tensor]:
+        """Return the same gradients of another function, and ours where those are not finite."""
+        results = function(given := tracked(given, self._names))
+        seeds = self._subject.comparable(self.seeds, results)
+        found = _derivatives(results, _leaves(given, self._names), seeds, self._order)
+        # torch's own gradient is NaN where a branch that `where` did not take has no derivative.
+        pairs = zip(found, self.gradients, strict=True)
+        return [torch.where(x.isfinite(), x, ours.to(x)).detach() for x, ours in pairs]
+
+    def is_followed_by(self, function: Function) -> bool:
+        """Return whether autograd follows `function` wherever it follows the op."""
+        try:
+            results = function(tracked(mapped(widened, self.sample), self._names))
+        except RuntimeError:
+            return False  # it goes through numpy, say
+        seeds = self._subject.comparable(self.seeds, results)
+        return not tensors_in(
+            map_tensors(lambda _, y: None if y.requires_grad else y, seeds, results)
+        )
 
 
-def _where_finite(correct: Sequence[Tensor], found: Sequence[Tensor]) -> list[Tensor]:
-    """torch's own gradient is NaN where a branch that `where` did not take has no derivative."""
-    return [torch.where(c.isfinite(), c, f.to(c)) for f, c in zip(found, correct, strict=True)]
+def against_reference(subject: Subject, layout: Layout = lambda x: x, order: int = 1) -> None:
+    ours = Pass(subject, layout=layout, order=order)
+    assert_answers(subject, "against the reference", ours.names, ours.gradients, ours.of, factor=4)
 
 
-def _against_wide(subject: Subject, sample: Sample) -> bool:
-    """The reference's gradients in double precision, or else the op's own. False if it has none."""
-    if subject.formula_is_reference:
-        against_formula(subject, sample)
-        return True
-    ours = tracked(subject, mapped(copy_of, sample))
-    wide = tracked(subject, mapped(widened, mapped(copy_of, sample)))
-    try:
-        expected = subject.reference(wide) if subject.has_reference else subject.call(wide)
-    except RuntimeError:
-        return False  # it goes through numpy, say
-    results = tensors_in(subject.comparable(subject.call(ours), expected))
-    pairs = zip(results, tensors_in(expected), strict=True)
-    theirs = [each for mine, each in pairs if mine.requires_grad]
-    if not all(each.requires_grad for each in theirs):
-        return False
-    seeds = cotangents(results := differentiable(results))
-    found = pull_back(subject, results, ours, seeds)
-    correct = pull_back(subject, theirs, wide, list(map(Tensor.to, seeds, theirs)))
-    correct = _where_finite(correct, found)
-    subject.assert_close("the gradients of the inputs", found, correct, factor=4)
-    return True
+def _against_double(subject: Subject) -> None:
+    ours = Pass(subject)
+    correct = ours.of(subject.call, mapped(widened, ours.sample))
+    subject.assert_close("against float64", ours.names, ours.gradients, correct, factor=4)
 
 
-def _against_differences(subject: Subject, sample: Sample) -> None:
-    sample = tracked(subject, mapped(copy_of, sample))
-    leaves, op = wanted(subject, sample), subject.op
+def _one_at_a_time(subject: Subject) -> None:
+    """A backward op may skip the gradients that are not wanted, but must get the others right."""
+    assert subject.case
+    whole, names = Pass(subject), wanted(subject, subject.case.sample)
+    expected = dict(zip(whole.names, whole.gradients, strict=True))
+    for name in names if len(names) > 1 else ():
+        part = Pass(subject, [name])
+        correct = [expected[each] for each in part.names]
+        subject.assert_close(
+            "when no other is wanted", part.names, part.gradients, correct, factor=4
+        )
 
-    is_double = subject.dtype in (torch.float64, torch.complex128)
+
+def _slope_error(subject: Subject, call: Function, sample: Sample, name: str, order: int) -> str:
+    """Return what `gradcheck` says of the gradient of this argument, or of the second order."""
+    op, is_double = subject.op, subject.dtype == widest(subject.dtype)
     eps, atol, rtol = (1e-6, 1e-5, 1e-3) if is_double else (1e-2, 1e-2, 2e-2)
     factor = op.testing.tolerance
     options: dict[str, Any] = {"eps": eps, "atol": atol * factor, "rtol": rtol * factor}
     options["nondet_tol"] = 1e-9 if is_double else 1e-4
-    order = 2 if is_double and op.backward and op.backward.op.backward else 1
+    names = [name] if order == 1 else wanted(subject, sample)
+    leaves = _leaves(sample := tracked(sample, names), names)
 
-    def error_of(call: Callable[[Sample], list[Any]]) -> str:
-        def function(*tensors: Tensor) -> tuple[Tensor, ...]:
-            given = dict(zip(map(id, leaves), tensors, strict=True))
-            results = call(mapped(lambda x: given.get(id(x), x), sample))
-            visible = tensors_in([results[at] for at in op.visible_outputs])
-            return tuple(x if _has_gradients(x.dtype) else widened(x) for x in visible)
+    def function(*tensors: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(map(id, leaves), tensors, strict=True))
+        results = call(mapped(lambda x: torch.clone(given[id(x)] if id(x) in given else x), sample))
+        count = len(results) - len(op.mutates)
+        shown = op.visible_outputs if count == len(op.declared_outputs) else range(count)
+        visible = tensors_in([results[at] for at in shown])
+        return tuple(x if has_gradients(x.dtype) else widened(x) for x in visible)
 
-        try:
+    try:
+        if order == 1:
             torch.autograd.gradcheck(function, leaves, **options)
-            if order > 1:
-                torch.autograd.gradgradcheck(function, leaves, fast_mode=True, **options)
-        except GradcheckError as error:
-            return str(error)[:600].strip()
-        return ""
+        else:
+            torch.autograd.gradgradcheck(function, leaves, fast_mode=True, **options)
+    except GradcheckError as error:
+        return str(error)[:600].strip()
+    return ""
 
-    if not (error := error_of(subject.call)):
-        return
-    # With `detach` or a `cast`, or at a tie, a formula's own gradient is not its slope.
-    if not (op.formula and error_of(lambda given: subject.evaluate(given, given).outputs)):
-        raise MismatchError(f"against finite differences: {error}")
-    against_formula(subject, sample, order)
+
+def _against_differences(subject: Subject, sample: Sample, has_oracle: bool) -> None:
+    op, names = subject.op, wanted(subject, sample)
+    has_second = subject.dtype == widest(subject.dtype) and op.backward and op.backward.op.backward
+    for name, order in [*((name, 1) for name in names), *[("", 2)] * bool(has_second)]:
+        if not (error := _slope_error(subject, subject.call, sample, name, order)):
+            continue
+        # With `detach` or a `cast`, or at a tie, the reference's own gradient is not its slope.
+        oracle = Oracle(subject, sample)
+        if has_oracle and _slope_error(subject, oracle, sample, name, order):
+            against_reference(subject, order=1 + bool(has_second))
+            return
+        Pass(subject, [name] if name else None)
+        which = f"the gradient of `{name}`" if name else "the second-order gradient"
+        raise DifferenceError(f"against finite differences: {which} differs. {error}")
+
+
+def _has_steps(subject: Subject, sample: Sample, name: str) -> bool:
+    """Return whether a result is flat on both sides of a jump, as one element of `name` grows."""
+    is_wide = subject.has_reference or subject.has_double
+    if not (is_wide or subject.dtype == torch.float32):
+        return False
+    sample = mapped(widened if is_wide else torch.clone, sample)
+    values = tensors_in(sample[name])[0]
+    low, high = (float(each) for each in values.real.aminmax())
+
+    def results(value: float) -> Tensor:
+        values[(0,) * values.dim()] = value
+        found = (
+            subject.reference(sample)
+            if subject.has_reference
+            else subject.call(mapped(torch.clone, sample))
+        )
+        return torch.cat([widened(x).cpu().flatten().real.double() for x in tensors_in(found)])
+
+    stops = torch.linspace(low, high, _STOPS).tolist()
+    tiny = (high - low) * (1e-9 if is_wide else 1e-4)
+    flats = [(here := results(x), here == results(x + tiny)) for x in stops]
+    return any(
+        bool((is_flat & stays_flat & ((a - b).abs() > 1e-3 * (a.abs() + b.abs()))).any())
+        for (a, is_flat), (b, stays_flat) in pairwise(flats)
+    )
+
+
+def _is_surrogate(subject: Subject, sample: Sample) -> bool:
+    """Return whether the backward stands in for the slope of steps, and nothing says what it is."""
+    if not subject.op.backward or subject.op.backward.op.derived_from:
+        return False
+    for name in wanted(subject, sample):
+        stated = (
+            Pass(subject, [name]).of(Oracle(subject, sample), mapped(widened, sample))
+            if is_followed(subject)
+            else []
+        )
+        is_stated = any(int(each.count_nonzero()) > each.numel() // 4 for each in stated)
+        if (
+            not is_stated
+            and tensors_in(sample[name])[0].numel() > 1
+            and _has_steps(subject, sample, name)
+        ):
+            return True
+    return False
+
+
+def is_followed(subject: Subject) -> bool:
+    """Return whether autograd gives the gradients of the reference, for the current case."""
+    assert subject.case
+    oracle = Oracle(subject, subject.case.sample)
+    return subject.formula_is_reference or (
+        subject.has_reference and Pass(subject).is_followed_by(oracle)
+    )
+
+
+def _is_small(sample: Sample) -> bool:
+    return sum(x.numel() for x in tensors_of(sample)) <= _MOST_ELEMENTS
+
+
+@contextmanager
+def unless_surrogate(subject: Subject) -> Iterator[None]:
+    """A straight-through gradient differs from the slope on purpose."""
+    try:
+        yield
+    except DifferenceError:
+        failed, small = subject.case, list(filter(_is_small, subject.samples))
+        for sample in small[-2:] or subject.samples[:1]:
+            subject.case = Case(sample)
+            if _is_surrogate(subject, sample):
+                raise UntestedError(
+                    "it is a step function, so only a `reference` with the gradient that is meant "
+                    "can test its backward"
+                ) from None
+        subject.case = failed
+        raise
+
+
+def _check_sample(subject: Subject, sample: Sample) -> None:
+    subject.case, is_double = Case(sample), subject.dtype == widest(subject.dtype)
+    has_oracle = is_followed(subject)
+    has_peer = has_oracle or (subject.has_double and not is_double)
+    try:
+        if has_peer:
+            (against_reference if has_oracle else _against_double)(subject)
+    except DifferenceError:
+        if not is_random(subject):
+            raise
+        has_oracle = has_peer = False  # but for one seed, it is a function like any other
+    if not (has_peer or is_double or subject.dtype in (torch.float32, torch.complex64)):
+        raise UntestedError("no reference gives its gradients, and this dtype is too coarse")
+    if (is_double or not has_peer) and (_is_small(sample) or sample is subject.samples[0]):
+        _against_differences(subject, sample, has_oracle)
 
 
 def check(subject: Subject) -> None:
-    if not _has_gradients(subject.dtype):
+    if not has_gradients(subject.dtype):
         raise UntestedError("torch cannot add up gradients in this dtype")
-    kernels = subject.op.kernel.dtypes.get(subject.device)
-    double = widest(subject.dtype)
-    has_double = kernels is None or double in [getattr(torch, k.name, None) for k in kernels]
-    is_double = subject.dtype == double
-    has_peer = subject.has_reference or (has_double and not is_double)
     if not (samples := [each for each in subject.samples if wanted(subject, each)]):
         raise UntestedError("no sample has an input with a gradient")
     for sample in samples:
-        subject.current = sample
-        is_compared = has_peer and _against_wide(subject, sample)
-        if not (is_compared or is_double or subject.dtype in (torch.float32, torch.complex64)):
-            raise UntestedError(
-                "it has no differentiable `reference`, and this dtype is too coarse"
-            )
-        is_small = sum(x.numel() for x in tensors_of(sample)) <= _MOST_ELEMENTS
-        if (is_double or not is_compared) and (is_small or sample is samples[0]):
-            _against_differences(subject, sample)
+        with unless_surrogate(subject):
+            _check_sample(subject, sample)
+        if subject.op.backward and not subject.op.backward.op.derived_from:
+            _one_at_a_time(subject)

@@ -36,8 +36,12 @@ class UntestedError(Exception):
     """A check cannot be made. The message says why."""
 
 
-class MismatchError(AssertionError):
+class MismatchError(Exception):
     """An op has done something wrong."""
+
+
+class DifferenceError(MismatchError):
+    """Its numbers are not those that were expected."""
 
 
 def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
@@ -47,6 +51,9 @@ def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
     yield from ["gradients"] * bool(
         kind >= Kind.FLOATING and op.declared_outputs and (op.backward or op.invoke or op.views)
     )
+    # A formula with a derived backward has no second statement of its edges to differ from.
+    is_declared = bool(op.backward and not op.backward.op.derived_from)
+    yield from ["edges"] * bool(op.testing.reference or (op.formula and is_declared))
     yield "opcheck"
     yield from ["ranks"] * bool(op.collective)
     has_no_rule = isinstance(sharding, Invoked | LocalOnly | OverLists | Replicated | None)

@@ -40,6 +40,8 @@ _GUESSES = (
     [(2, 1, 4), (3, 1)],
     [(3, 4, 263)],
 )
+# A row that is longer than any block, and the most elements that a tensor may have for it.
+_LONG_ROW, _MOST_ELEMENTS = ((4099, 2, 3, 2), (2,)), 2**17
 _NUMBERS = {Kind.BOOL: (True, False), Kind.INTEGER: (2, 3)}
 
 
@@ -49,6 +51,11 @@ def _plain(value: Any) -> Any:
             getattr(torch, value.name) if value.is_dtype else torch.device(value.name)
         )
     return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
+def enlarged(number: float) -> float | None:
+    """Return a value at which an epsilon shows in every dtype, if the number may be one."""
+    return 0.25 if 0 < number < 0.02 else None
 
 
 def _shape(
@@ -126,7 +133,7 @@ class Sampler:
             # An index that is to be ignored must occur among the indices.
             others += [0] * bool(self._taken and default is not None and default < 0)
         elif family.is_number:
-            others.append(0.75 * (default or 1))
+            others.append(enlarged(default or 0) or 0.75 * (default or 1))
         elif family.is_symbol and not usual:
             others = [self._dtype if family is Family.DTYPE else torch.device(self._device)]
         if not (usual or others):
@@ -161,15 +168,15 @@ class Sampler:
         return accumulator(self._dtype) if word == "accumulate" else getattr(torch, word)
 
     def _dtype_of(self, name: str, turn: int) -> torch.dtype:
-        """The samples of a formula take turns among the dtypes that are listed for a tensor."""
+        """The samples take turns among the dtypes that are listed for a tensor."""
         op, words = self._op, self._listed.get(name, ())
         if op.formula and not words:
             program = op.formula.programs[kind_of(self._dtype)]
             return torch.bool if name in program.typer.masks else self._dtype
         if not words or str(self._dtype).removeprefix("torch.") in words:
             return self._dtype
-        word = words[turn % len(words) if op.formula else 0]
-        is_follower = op.formula and word != name and word in self._listed
+        word = words[turn % len(words)]
+        is_follower = word != name and word in self._listed
         return self._dtype_of(word, turn) if is_follower else self._named_dtype(word)
 
     def _tensor(self, name: str, shape: Sequence[int], limit: int, turn: int) -> Tensor:
@@ -182,11 +189,13 @@ class Sampler:
         low, high = _plain(self._op.testing.domains.get(name, usual))
         return self.make(*shape, low=low, high=high, dtype=dtype)
 
-    def _shapes_from(self, axes: Axes, variant: Sample) -> Iterator[Sized]:
+    def _shapes_from(
+        self, axes: Axes, variant: Sample, every: Sequence[Any] = _SIZES
+    ) -> Iterator[Sized]:
         named = (item for item in reversed(self._items) if isinstance(item, Size))
         names = list(dict.fromkeys(name for item in named for name in item.names))
         first, *others = (pattern.decided(variant) for pattern in axes.inputs)
-        for index, (sizes, leading) in enumerate(_SIZES):
+        for index, (sizes, leading) in enumerate(every):
             known = {name: sizes[at % len(sizes)] for at, name in enumerate(names)}
             known |= {name: value for name, value in variant.items() if type(value) is int}
             known |= self._fixed
@@ -229,3 +238,9 @@ class Sampler:
             yield from (
                 self._filled(variant, sized, turn) for turn, sized in enumerate(islice(every, most))
             )
+
+    def long_rows(self) -> Iterator[Sample]:
+        usual = next(self._variants())
+        for sized in self._shapes_from(self._axes, usual, [_LONG_ROW]) if self._axes else ():
+            if all(prod(shape or ()) <= _MOST_ELEMENTS for shape in sized[0]):
+                yield self._filled(usual, sized, 0)

@@ -4,7 +4,8 @@ import textwrap
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from opwright.runtime.library import kernel_sources, loaded_ops
 from opwright.spec.link.library import chain
 from opwright.spmd.registration import RuleBook
 from opwright.testing import checks, gradients, sharding
+from opwright.testing.cases import spelt
 from opwright.testing.plan import Check, MismatchError, Result, UntestedError
 from opwright.testing.subject import Subject
 
@@ -32,6 +34,7 @@ _CHECKS: dict[str, Callable[[Subject], str | None]] = {
     "inplace": checks.in_place,
     "writes": checks.in_place,
     "gradients": gradients.check,
+    "edges": checks.edges,
     "opcheck": checks.opcheck,
     "ranks": checks.ranks,
     "sharding": sharding.check,
@@ -61,6 +64,7 @@ class Session:
     def __init__(self, project: Project) -> None:
         generated = project.generate(project.root.resolve())
         import_files(project.package, generated.files)
+        self._project = project
         self._package, self._ops = project.package, {op.name: op for op in generated.library.ops}
         self._loaded = loaded = loaded_ops(project.package)
         self._book = RuleBook(
@@ -68,6 +72,7 @@ class Session:
         )
         self._subjects: dict[tuple[str, str, str], Subject] = {}
         self._broken: dict[tuple[str, str], str] = {}
+        self._failed: set[Check] = set()
 
     def compile_for(self, planned: Iterable[Check]) -> None:
         """All at once, which is faster than one at each first call."""
@@ -93,14 +98,18 @@ class Session:
             raise UntestedError("its spec skips this check")
         if reason := self._broken.get((check.op, check.device)):
             raise UntestedError(reason)
+        ordinary = (replace(check, name=name) for name in ("values", "gradients"))
+        if check.name == "edges" and not self._failed.isdisjoint(ordinary):
+            raise UntestedError("it is wrong on ordinary arguments already")
         if key not in self._subjects:
             self._subjects = {
                 key: Subject(op, check.device, dtype, self._ops, self._loaded, self._book)
             }
-        self._subjects[key].current = None
+        self._subjects[key].case = None
         return self._subjects[key]
 
     def _failure(self, check: Check, subject: Subject, error: Exception) -> Result:
+        self._failed.add(check)
         is_worded = isinstance(error, MismatchError | OpwrightError)
         message = str(error) if is_worded else "".join(traceback.format_exception(error, limit=-1))
         if isinstance(error, BuildError):
@@ -108,10 +117,8 @@ class Session:
             return Result("failed", message)
         if check.name == "shapes":
             self._broken[check.op, check.device] = "its shapes are wrong, so its kernel is not safe"
-        return Result(
-            "failed",
-            f"{message.strip()}\n\n{textwrap.indent(subject.case(self._package), '    ')}".strip(),
-        )
+        code = spelt(subject.case, subject.op, self._project) if subject.case else ""
+        return Result("failed", f"{message.strip()}\n\n{textwrap.indent(code, '    ')}".strip())
 
     def run(self, check: Check) -> Result:
         subject = None
@@ -119,7 +126,9 @@ class Session:
             subject = self._subject(check)
             with warnings.catch_warnings(), _ring_of_one(bool(subject.op.collective)):
                 warnings.simplefilter("ignore")
-                advice = _CHECKS[check.name](subject)
+                is_second_call = check.name in ("strided", "inplace", "writes", "sharding")
+                with checks.unless_random(subject) if is_second_call else nullcontext():
+                    advice = _CHECKS[check.name](subject)
         except UntestedError as reason:
             return Result("untested", str(reason))
         except Exception as error:

@@ -15,12 +15,12 @@ from opwright.spmd.from_axes import FromAxes, bind, declarations, doubts
 from opwright.spmd.registration import GradientOf, Named, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec, specs_in
 from opwright.spmd.traffic import placements
+from opwright.testing.cases import Case
 from opwright.testing.gradients import cotangents
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import Sample
 from opwright.testing.simulation import simulate
 from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
-from opwright.testing.tensors import map_tensors
 
 # The last gives the samples' short axes one element a rank, or none.
 _RANKS, _RANKS_FOR_ADVICE = 2, (2, 3, 6)
@@ -83,7 +83,7 @@ def _simulate(subject: Subject, op: Op, sample: Sample, book: RuleBook, ranks: i
         except REFUSALS as error:
             raise MismatchError(f"{what}: {error}") from None
         for found, expected in pairs:
-            subject.assert_close(what, found.to(expected.dtype), expected, factor=8)
+            subject.assert_close(what, ["the result"], found.to(expected.dtype), expected, factor=8)
     return plans
 
 
@@ -93,7 +93,7 @@ def _backward_sample(subject: Subject, sample: Sample) -> Sample:
     sources = {
         "input": list(sample.values()),
         "output": results,
-        "output_grad": map_tensors(lambda x: cotangents([x])[0], results),
+        "output_grad": cotangents(results),
     }
     return {
         each.name: sources[origin.of][origin.index] if origin.of in sources else each.default
@@ -146,7 +146,7 @@ def check(subject: Subject) -> str:
     below = op.backward and book.lines[op.backward.op.forms[0].torch_name]
     has_split = any(isinstance(each, FromAxes) and each.split for each in (line, below))
     for sample in subject.samples:
-        subject.current = sample
+        subject.case = Case(sample)
         count += len(_simulate(subject, op, sample, book, _RANKS))
         if op.backward and (
             isinstance(below, Named) or (has_split and isinstance(below, FromAxes | GradientOf))

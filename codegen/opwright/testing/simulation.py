@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.spmd.specs import Plan, TensorSpec, specs_in
+from opwright.spmd.specs import Plan, TensorSpec
 
 Place = tuple[int, ...]
 
@@ -80,7 +80,10 @@ def simulate(
         if value is None:
             continue
         is_list = isinstance(value, list | tuple)
-        pairs = zip(value if is_list else [value], specs_in(plan.outputs[index]), strict=True)
+        items = value if is_list else [value]
+        specs: Any = plan.outputs[index]
+        # One spec stands for every item of a list.
+        pairs = zip(items, specs if isinstance(specs, list) else [specs] * len(items), strict=True)
         for item, (whole, spec) in enumerate(pairs):
             parts = {
                 at: each[index][item] if is_list else each[index] for at, each in results.items()

@@ -1,40 +1,44 @@
 """One op on one device and dtype: how to call it, what it should give, and what to call it with."""
 
+import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, pairwise
+from math import inf
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwright.base.names import python_name
+from opwright.formula.expr import Kind
 from opwright.runtime.dynamic_sizes import DynamicSizeError
 from opwright.runtime.loaded import LoadedOps
+from opwright.runtime.values import map_tensors, tensors_in
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing import formulas
+from opwright.testing.cases import Case
 from opwright.testing.plan import MismatchError, UntestedError
-from opwright.testing.samples import DOMAINS, Sample, Sampler
-from opwright.testing.tensors import (
-    assert_close,
-    assert_shapes,
-    is_inexact,
-    map_tensors,
-    nearest_between,
-    spell,
-    tensors_in,
-    widest,
-)
+from opwright.testing.samples import DOMAINS, Bounds, Sample, Sampler
+from opwright.testing.tensors import assert_close, assert_shapes, is_inexact, widest
 
 #: What torch, or a shape rule, raises for arguments that it does not take.
-REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError)
 
 
-def mapped(function: Callable[[Tensor], Any], sample: Sample) -> Sample:
-    return {name: map_tensors(function, value) for name, value in sample.items()}
+def mapped(function: Callable[..., Any], sample: Sample, *others: Sample) -> Sample:
+    return {n: map_tensors(function, x, *(each[n] for each in others)) for n, x in sample.items()}
+
+
+def item_names(name: str, value: Any) -> list[str]:
+    """Return a name for each tensor of an argument or an output."""
+    if isinstance(value, list | tuple):
+        return [f"`{name}[{at}]`" for at, each in enumerate(value) if each is not None]
+    return [f"`{name}`"] * isinstance(value, Tensor)
 
 
 def tensors_of(sample: Sample) -> list[Tensor]:
@@ -43,6 +47,17 @@ def tensors_of(sample: Sample) -> list[Tensor]:
 
 def widened(x: Tensor) -> Tensor:
     return x.to(widest(x.dtype)) if is_inexact(x.dtype) else x
+
+
+def _reseed(seed: int, device: str) -> None:
+    torch.default_generator.manual_seed(seed) if device == "cpu" else torch.manual_seed(seed)
+    random.seed(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed)
+
+
+def _as_long(x: Tensor) -> Tensor:
+    return x.long() if x.dtype in (torch.int32, torch.int16) else x
 
 
 def _without_absent(op: Op, sample: Sample, results: list[Any]) -> list[Any]:
@@ -64,14 +79,18 @@ class Subject:
     ) -> None:
         self.op, self.device, self.dtype = op, device, dtype
         self.library, self.loaded, self.book = library, loaded, book
-        #: The arguments that a check is at, for its report.
-        self.current: Sample | None = None
+        #: The call that a check is at.
+        self.case: Case | None = None
+        #: The range of the values in the samples that were made up.
+        self.domain = DOMAINS[0]
 
-    def call(self, sample: Sample, *, in_place: bool = False, op: Op | None = None) -> list[Any]:
-        """All the outputs. An op that draws random numbers gets the same ones each time."""
+    def call(
+        self, sample: Sample, *, in_place: bool = False, op: Op | None = None, seed: int = 0
+    ) -> list[Any]:
+        """Return all the outputs. An op that draws random numbers gets the same for one `seed`."""
         op = op or self.op
         function = self.loaded.eager[op.forms[in_place].torch_name]
-        torch.default_generator.manual_seed(0) if self.device == "cpu" else torch.manual_seed(0)
+        _reseed(seed, self.device)
         results = function(*sample.values(), *[-1] * bool(op.output_mask))
         count = len(op.declared_outputs if in_place else op.outputs)
         found = list(results) if count > 1 else [results] * count
@@ -120,8 +139,16 @@ class Subject:
     def _written_reference(self, name: str, given: Sample) -> list[Any]:
         """Under `mutates` it writes to `given`, or returns the new values after the outputs."""
         op = self.op
-        torch.default_generator.manual_seed(0)
-        results = self.loaded.modules.lazy(name)()(*given.values())
+        function, state = self.loaded.modules.lazy(name)(), torch.get_rng_state()
+        try:
+            results = function(*given.values())
+        except RuntimeError:  # many of torch's functions take only int64 indices
+            narrow = [n for n, x in given.items() if n not in op.mutates and tensors_in(x)]
+            longs = given | {n: map_tensors(_as_long, given[n]) for n in narrow}
+            if self.dtype == torch.int32 or all(map(is_, tensors_of(longs), tensors_of(given))):
+                raise
+            torch.set_rng_state(state)
+            results = function(*longs.values())
         is_one = len(op.outputs) == 1 or not isinstance(results, tuple | list)
         found = [results] if is_one else list(results)
         if results is None and not op.declared_outputs:
@@ -137,10 +164,13 @@ class Subject:
         ]
         return _without_absent(self.op, sample, list(map(list, zip(*rows, strict=True))))
 
-    def reference(self, sample: Sample, convert: Callable[[Tensor], Tensor] = widened) -> list[Any]:
+    def reference(
+        self, sample: Sample, convert: Callable[[Tensor], Tensor] = widened, *, seed: int = 0
+    ) -> list[Any]:
         """Its visible outputs, or all of them. It runs on the CPU."""
         given = mapped(lambda x: convert(x.cpu()).clone(), sample)
         if name := self.op.testing.reference:
+            _reseed(seed, "cpu")
             return self._written_reference(name, given)
         if self.op.item:
             return self._by_position(sample)
@@ -155,30 +185,38 @@ class Subject:
         new = results[len(self.op.declared_outputs) :]
         return [*(results[at] for at in self.op.visible_outputs), *new]
 
-    def assert_close(self, what: str, actual: Any, *candidates: Any, factor: float = 1) -> None:
-        factor *= self.op.testing.tolerance
-        assert_close(what, actual, *candidates, factor=factor, least=self.dtype)
+    def names_of(self, results: Sequence[Any]) -> list[str]:
+        """Return a name for each tensor among all the outputs, or among the comparable ones."""
+        op = self.op
+        names = [*(each.name for each in op.declared_outputs), *op.mutates]
+        pairs = zip(self.comparable(names, results), results, strict=True)
+        return [each for name, value in pairs for each in item_names(name, value)]
 
-    def assert_rounds_to(
-        self,
-        what: str,
-        actual: Any,
-        expected: Callable[[int], Any],
-        *others: Any,
-        factor: float = 1,
+    def assert_close(
+        self, what: str, names: Sequence[str], actual: Any, *candidates: Any, factor: float = 1
     ) -> None:
-        """As `assert_close`, but a formula may round either way where it is at a boundary.
+        factor *= self.op.testing.tolerance
+        assert_close(what, names, actual, *candidates, factor=factor, least=self.dtype)
 
-        `expected` takes the `nudge` of `evaluate`.
-        """
-        exact = expected(0)
-        try:
-            self.assert_close(what, actual, exact, *others, factor=factor)
-        except MismatchError:
-            assert_shapes(what, actual, exact)
-            lists = map(tensors_in, (actual, exact, expected(-1), expected(1)))
-            between = [nearest_between(x, bounds) for x, *bounds in zip(*lists, strict=True)]
-            self.assert_close(what, actual, exact, *others, between, factor=factor)
+    def bounds_of(self, name: str) -> Bounds:
+        """Return the range in which the elements of this tensor are known to be valid."""
+        if stated := self.op.testing.domains.get(name):
+            low, high = (each for each in stated if isinstance(each, int | float))
+            return low, high
+        return (-inf, inf) if self.domain == DOMAINS[0] else self.domain
+
+    @property
+    def has_double(self) -> bool:
+        kernels = self.op.kernel_owner.kernel.dtypes.get(self.device)
+        return kernels is None or widest(self.dtype) in [
+            getattr(torch, k.name, None) for k in kernels
+        ]
+
+    @property
+    def has_float_kernels(self) -> bool:
+        return any(
+            each.kind == Kind.FLOATING for each in self.op.kernel.dtypes.get(self.device, ())
+        )
 
     def fits(self, sample: Sample) -> bool:
         """Whether the op's own shape rule takes it, and its reference too."""
@@ -198,7 +236,7 @@ class Subject:
         return all(bool(widened(each).isfinite().all()) for each in tensors_in(results))
 
     def _explain_refusal(self, sample: Sample) -> None:
-        self.current = sample
+        self.case = Case(sample)
         try:
             self.on_meta(sample)
         except NotImplementedError:
@@ -241,9 +279,10 @@ class Subject:
             pairs = zip(made, is_vouched, strict=True)
             fitting = [s for s, vouched in pairs if self.fits(s) and (vouched or self._takes(s))]
             finite = list(filter(self._is_finite, fitting))
+            if len(finite) > len(best) or (fitting and len(finite) == len(fitting)):
+                best, self.domain = finite, bounds
             if fitting and len(finite) == len(fitting):
-                return finite
-            best = max(best, finite, key=len)
+                break
         if not (best or fitting):
             self._explain_refusal(made[0])
         if not best:
@@ -278,16 +317,3 @@ class Subject:
         else:
             found = list(self._listed_samples()) if self.op.item else self._implied_samples()
         return sorted(found, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))
-
-    def case(self, package: str) -> str:
-        """Code for the call that a check was at."""
-        if self.current is None:
-            return ""
-        lines = [f"{python_name(name)} = {spell(value)}" for name, value in self.current.items()]
-        form, names = self.op.invoked_form, ", ".join(map(python_name, self.current))
-        called = (
-            f"{package}.{form.wrapper}"
-            if form.wrapper
-            else f"torch.ops.{self.loaded.namespace}.{form.torch_name}"
-        )
-        return "\n".join([f"import torch, {package}", *lines, f"{called}({names})"])

@@ -1,31 +1,19 @@
-"""Makes, rearranges, compares and prints the tensors of a test."""
+"""Makes, rearranges and compares the tensors of a test."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import ceil, floor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwright.testing.plan import MismatchError
+from opwright.runtime.values import tensors_in
+from opwright.testing.plan import DifferenceError, MismatchError
 
 #: Relative to a value, and to the typical one of its tensor. Integers must be exact.
-_TOLERANCES = {1: 0.25, 2: 4e-3, 4: 2e-5, 8: 1e-7}
+_TOLERANCES = {1: 0.25, 2: 4e-3, 4: 2e-5, 8: 5e-9}
 # Older versions of torch lack bcomplex32.
 _BRAIN_FLOATS = (torch.bfloat16, getattr(torch, "bcomplex32", torch.bfloat16))
-_MOST_PRINTED = 64
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return function(value) if isinstance(value, Tensor) else value
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -121,20 +109,28 @@ def _agrees(actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
 
 
 def assert_close(
-    what: str, actual: Any, *candidates: Any, factor: float, least: torch.dtype = torch.float64
+    what: str,
+    names: Sequence[str],
+    actual: Any,
+    *candidates: Any,
+    factor: float,
+    least: torch.dtype = torch.float64,
 ) -> None:
-    """Each element must be near that of one of the candidates. `least` is the coarsest dtype."""
+    """Each element must be near that of one of the candidates. `least` is the coarsest dtype.
+
+    `names` has one for each tensor.
+    """
     found, wanted = tensors_in(actual), [tensors_in(each) for each in candidates]
     assert_shapes(what, actual, candidates[0])
-    for index, tensor in enumerate(found):
+    for index, (name, tensor) in enumerate(zip(names, found, strict=True)):
         tolerance = factor * max(_tolerance(tensor.dtype), _tolerance(least))
         agrees = torch.stack([_agrees(tensor, each[index], tolerance) for each in wanted]).any(0)
         if not agrees.all():
             at = tuple((~agrees).nonzero()[0].tolist())
             has, should = (x[at].to(widest(x.dtype)).item() for x in (tensor, wanted[0][index]))
-            raise MismatchError(
-                f"{what}: {int((~agrees).sum())} of {agrees.numel()} elements of tensor {index} "
-                f"differ. At {list(at)} it has {has:.8g}, and should have {should:.8g}"
+            raise DifferenceError(
+                f"{what}: {name} differs in {int((~agrees).sum())} of {agrees.numel()} elements. "
+                f"At {list(at)} it has {has:.10g}, and should have {should:.10g}"
             )
 
 
@@ -144,6 +140,7 @@ def nearest_between(actual: Tensor, bounds: Sequence[Tensor]) -> Tensor:
         return bounds[0]
     wide = widest(actual.dtype)
     stacked = torch.stack([each.detach().cpu().to(wide) for each in bounds])
+    stacked = torch.where(stacked.isnan(), stacked[0], stacked)
     found = actual.detach().cpu().to(wide)
     return torch.where(found.isnan(), stacked[0], found.clamp(stacked.amin(0), stacked.amax(0)))
 
@@ -152,23 +149,3 @@ def assert_shapes(what: str, actual: Any, expected: Any) -> None:
     found, wanted = ([list(each.shape) for each in tensors_in(x)] for x in (actual, expected))
     if found != wanted:
         raise MismatchError(f"{what}: the shapes are {found}, and should be {wanted}")
-
-
-def spell(value: Any) -> str:
-    """As Python code. A large tensor is only described."""
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(spell, value))}]"
-    if not isinstance(value, Tensor):
-        return repr(str(value) if isinstance(value, torch.device) else value)
-    options = f"dtype={value.dtype}" + f', device="{value.device}"' * (not value.is_cpu)
-    if not value.numel():
-        return f"torch.empty({list(value.shape)}, {options})"
-    if value.numel() > _MOST_PRINTED:
-        return f"torch.randn({list(value.shape)}).to({options})  # not the test's own values"
-    data = value.detach().to(torch.bool if value.dtype == torch.bool else widest(value.dtype))
-    text = f"torch.tensor({data.tolist()}, {options})"
-    if value.is_contiguous() and not value.storage_offset():
-        return text
-    room = value.untyped_storage().nbytes() // value.element_size()
-    layout = f"{list(value.shape)}, {list(value.stride())}, {value.storage_offset()}"
-    return f"torch.zeros({room}, {options}).as_strided({layout}).copy_({text})"

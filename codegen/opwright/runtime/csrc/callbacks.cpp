@@ -188,7 +188,7 @@ Callback kernel_callback(const Op& op, py::handle function) {
   };
 }
 
-Callback distribution_callback(const Op& op, py::handle function) {
+Callback optional_callback(const Op& op, py::handle function) {
   return [&op, function = function.inc_ref()](Arguments arguments) {
     const InPython in_python;
     const py::object returned = function(*python_arguments(op, arguments));
@@ -202,6 +202,22 @@ Callback distribution_callback(const Op& op, py::handle function) {
       results[i] = torch::jit::toIValue(result, declared[i].type());
     }
     return results;
+  };
+}
+
+Callback tangents_callback(const Op& op, py::handle function) {
+  return [&op, function = function.inc_ref()](Arguments values) {
+    const InPython in_python;
+    const size_t count = op.schema().arguments().size();
+    py::list results;
+    for (const c10::IValue& result : values.slice(count)) {
+      results.append(torch::jit::toPyObject(result));
+    }
+    Stack tangents;
+    for (const py::handle each : function(python_arguments(op, values.slice(0, count)), results)) {
+      tangents.push_back(torch::jit::toIValue(each, c10::OptionalType::ofTensor()));
+    }
+    return tangents;
   };
 }
 

@@ -24,7 +24,10 @@ c10::ScalarType read_dtype(pybind11::handle dtype);
 Callback kernel_callback(const Op& op, pybind11::handle function);
 
 // The same, but it may return NotImplemented, and only then gives no value. Nothing is copied.
-Callback distribution_callback(const Op& op, pybind11::handle function);
+Callback optional_callback(const Op& op, pybind11::handle function);
+
+// `function(arguments, results)` returns a list of tangents, in which any may be None.
+Callback tangents_callback(const Op& op, pybind11::handle function);
 
 // `function(arguments, dtype, is_fake)` returns a Plan.
 std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers,

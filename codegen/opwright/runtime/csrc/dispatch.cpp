@@ -1,6 +1,7 @@
 // Connects table entries to PyTorch's dispatcher.
 #include <map>
 
+#include "attributes.h"
 #include "layout.h"
 #include "op.h"
 
@@ -23,6 +24,7 @@ class BoxedKernel final : public c10::OperatorKernel {
     const Call call{*entry_.op.load(std::memory_order_acquire), form_, handle, key_, keys, *stack};
     // At every key, since autocast and autograd copy tensors before any kernel sees them.
     check_storage(call.op, call.arguments(), call.in_place());
+    restore_empty_lists(call);
     kRun(call);
   }
 
@@ -31,6 +33,12 @@ class BoxedKernel final : public c10::OperatorKernel {
   Form form_;
   c10::DispatchKey key_;
 };
+
+template <void (*kRun)(const Call&)>
+void run_with_numbers(const Call& call) {
+  read_deferred(call);
+  kRun(call);
+}
 
 struct Registrar {
   Entry& entry;
@@ -44,6 +52,12 @@ struct Registrar {
         overload.handle.operator_name(), key,
         c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,
         "opwright runtime"));
+  }
+
+  // For a kernel that needs the values of the attributes.
+  template <void (*kRun)(const Call&)>
+  void add_with_numbers(c10::DispatchKey key) const {
+    overload.is_deferred ? add<run_with_numbers<kRun>>(key) : add<kRun>(key);
   }
 };
 
@@ -64,13 +78,11 @@ void run_composite(const Call& call) {
   }
 }
 
-// For the layouts and devices that a formula has no kernels for.
+// For the devices that a formula has no kernels for.
 void refuse_backend(const Call& call) {
-  const Tensors tensors = tensor_operands(call.op, call.arguments());
-  if (tensors.empty() && call.op.item) {
+  if (tensor_operands(call.op, call.arguments()).empty() && call.op.item) {
     return run_over_lists(call);  // empty lists name no backend
   }
-  check_dense(call.op, tensors);
   TORCH_CHECK_NOT_IMPLEMENTED(false, call.op.name, " has no kernel for the backend ",
                               call.keys.highestPriorityTypeId());
 }
@@ -105,16 +117,16 @@ void register_backends(const Op& op, const Registrar& registrar) {
   using Key = c10::DispatchKey;
   if (op.formula || op.item) {
     for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
-      op.item               ? registrar.add<run_over_lists>(key)
-      : op.is_elementwise() ? registrar.add<run_formula>(key)
-                            : registrar.add<run_tensor_formula>(key);
+      op.item               ? registrar.add_with_numbers<run_over_lists>(key)
+      : op.is_elementwise() ? registrar.add_with_numbers<run_formula>(key)
+                            : registrar.add_with_numbers<run_tensor_formula>(key);
     }
     return registrar.add<refuse_backend>(Key::CompositeExplicitAutograd);
   }
   // It serves every device, and calls with no tensor to dispatch on.
-  registrar.add<run_hand_written>(Key::CompositeExplicitAutograd);
+  registrar.add_with_numbers<run_hand_written>(Key::CompositeExplicitAutograd);
   for (const auto& kernels : op.devices) {
-    registrar.add<run_hand_written>(
+    registrar.add_with_numbers<run_hand_written>(
         c10::computeDispatchKey(std::nullopt, at::kStrided, c10::Device(kernels->device)));
   }
 }
@@ -130,6 +142,9 @@ void register_kernels(const Op& op, const Registrar& registrar) {
   if (registrar.form == Form::Writing || (in_place && has_unusual_target(op))) {
     registrar.add<run_and_copy_back>(Key::FuncTorchDynamicLayerFrontMode);
   }
+  if (op.views.bits == 0) {
+    registrar.add<run_legacy_batched>(Key::Batched);
+  }
   if (op.is_composite()) {
     for (const Key key :
          {Key::CompositeImplicitAutograd, Key::FuncTorchBatched, Key::Functionalize}) {
@@ -140,7 +155,7 @@ void register_kernels(const Op& op, const Registrar& registrar) {
   register_backends(op, registrar);
   registrar.add<run_with_autograd>(Key::Autograd);
   op.item ? registrar.add<run_item_by_item>(Key::FuncTorchBatched)
-          : registrar.add<run_batched>(Key::FuncTorchBatched);
+          : registrar.add_with_numbers<run_batched>(Key::FuncTorchBatched);
   if (in_place) {
     registrar.add<run_and_bump_versions>(Key::ADInplaceOrView);
   }
@@ -218,8 +233,9 @@ const Overload* Op::find(Arguments arguments, Form form) const {
       numbers.add(position);
     }
   }
+  const bool is_deferred = has_deferred(*this, arguments);
   for (const Overload& overload : overloads(form)) {
-    if (overload.numbers.bits == numbers.bits) {
+    if (overload.numbers.bits == numbers.bits && overload.is_deferred == is_deferred) {
       return &overload;
     }
   }
@@ -229,6 +245,9 @@ const Overload* Op::find(Arguments arguments, Form form) const {
 void Op::call(Stack& stack, Form form) const {
   const Overload* overload = find(stack, form);
   TORCH_INTERNAL_ASSERT(overload, name, " has no overload for these numbers");
+  if (overload->is_deferred) {
+    defer_numbers(*this, stack);
+  }
   overload->handle.callBoxed(stack);
 }
 

@@ -47,8 +47,9 @@ bool has_torch_function(PyObject* object) {
 
 // A subclass counts if it leaves calls alone until they reach the dispatcher, as DTensor does.
 bool is_plain_tensor(PyObject* object) {
-  return THPVariable_CheckExact(object) ||
-         (THPVariable_Check(object) && !has_torch_function(object));
+  return (THPVariable_CheckExact(object) ||
+          (THPVariable_Check(object) && !has_torch_function(object))) &&
+         !THPVariable_Unpack(object).is_nested();
 }
 
 // Takes only exact built-in types, whose meaning no subclass can have changed.

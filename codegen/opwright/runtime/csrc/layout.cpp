@@ -99,15 +99,6 @@ Tensors tensor_operands(const Op& op, Arguments arguments) {
   return tensors;
 }
 
-void check_dense(const Op& op, const Tensors& tensors) {
-  for (const at::Tensor* tensor : tensors) {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        tensor->layout() == at::kStrided && !tensor->is_nested(), op.name,
-        " takes only dense tensors, but one is ",
-        tensor->is_nested() ? std::string("nested") : c10::str(tensor->layout()));
-  }
-}
-
 c10::Device common_device(const Op& op, const Tensors& tensors) {
   std::optional<c10::Device> device;
   for (const at::Tensor* tensor : tensors) {

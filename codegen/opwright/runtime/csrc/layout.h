@@ -11,8 +11,6 @@ using Tensors = c10::SmallVector<const at::Tensor*, 6>;
 // The tensors among the operands.
 Tensors tensor_operands(const Op& op, Arguments arguments);
 
-void check_dense(const Op& op, const Tensors& tensors);
-
 // A 0-d CPU tensor may meet tensors on any device.
 inline bool is_cpu_scalar(const at::Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
 

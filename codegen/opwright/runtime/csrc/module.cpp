@@ -8,6 +8,7 @@
 #include "hand_written/hand_written.h"
 #include "layout.h"
 #include "table.h"
+#include "transforms/forward_mode.h"
 
 namespace py = pybind11;
 
@@ -74,7 +75,7 @@ py::object buffered_entry_point(py::handle capsule, py::handle general, py::hand
 
 void distribute(py::handle capsule, py::handle function) {
   const Op& op = *op_in(capsule);
-  op.distribute = new Callback(distribution_callback(op, function));
+  op.distribute = new Callback(optional_callback(op, function));
 }
 
 // From now on, autograd takes a write to either tensor for a write to both.
@@ -137,6 +138,7 @@ PYBIND11_MODULE(opwright_runtime, module) {
   module.def("distribute", &opwright::distribute);
   module.def("share_version", &opwright::share_version);
   module.def("kernel_dtype", torch::wrap_pybind_function(&opwright::kernel_dtype));
+  module.def("set_transposing", &opwright::set_transposing);
   module.def("targets", &opwright::targets);
   module.def("entry_point", &opwright::entry_point);
   module.def("buffered_entry_point", &opwright::buffered_entry_point);

@@ -105,6 +105,7 @@ struct Backward {
 struct Overload {
   c10::OperatorHandle handle;
   Positions numbers;  // the operands that it takes as Python numbers
+  bool is_deferred;   // whether it takes the op's `deferrable` attributes as 0-d tensors
 };
 
 // A functional overload returns every output. The other two overwrite the op's targets: one in
@@ -124,7 +125,9 @@ struct Op {
   size_t num_declared = 0;
   std::optional<size_t> output_mask;
   std::optional<size_t> place;
-  Positions unread;  // operands that give only their shape and dtype
+  Positions unread;      // operands that give only their shape and dtype
+  Positions deferrable;  // numbers that compiled code need not know until it runs
+  Positions lists;       // attributes that are lists, and not optional
   Positions intermediates;
   Positions views;
   bool is_backward = false;
@@ -141,6 +144,11 @@ struct Op {
   std::unique_ptr<Planner> planner;
   // For a tensor formula, the op that takes a batch in front of each tensor. It may be this one.
   const Op* batched = nullptr;
+  // Forward mode: from the arguments and then the results, a tangent or None for each tensor among
+  // those results.
+  Callback tangents;
+  // The results of a formula by torch's own ops, or none if it has no such form.
+  Callback in_torch;
   // Runs the op on DTensors, above autograd, and gives no results if there are none among the
   // arguments. It is set once DTensor has been imported.
   mutable std::atomic<const Callback*> distribute{nullptr};
@@ -201,7 +209,7 @@ struct Call {
 // Makes `op` the one that the dispatcher runs for each of its overloads.
 void install(const Op& op);
 
-// Raises if a tensor that the op reads or writes reaches beyond its memory.
+// Raises if a tensor that the op reads or writes is sparse or nested, or reaches beyond its memory.
 void check_storage(const Op& op, Arguments arguments, bool in_place);
 
 // Other kinds of tensor only wrap the one that has the memory, or have none.
@@ -222,6 +230,7 @@ void run_hand_written(const Call& call);
 void run_with_autocast(const Call& call);
 void run_with_autograd(const Call& call);
 void run_batched(const Call& call);
+void run_legacy_batched(const Call& call);
 void run_and_bump_versions(const Call& call);
 void run_and_copy_back(const Call& call);
 

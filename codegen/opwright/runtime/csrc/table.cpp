@@ -53,6 +53,8 @@ void read_signature(Op& op, const c10::FunctionSchema& schema, py::handle mutate
       op.operands.push_back(position);
     } else if (required_type(arguments[position]).kind() == c10::TypeKind::DeviceObjType) {
       op.place = op.place.value_or(position);
+    } else if (arguments[position].type()->kind() == c10::TypeKind::ListType) {
+      op.lists.add(position);
     }
   }
   op.num_declared = schema.returns().size() - py::len(mutated);
@@ -82,15 +84,20 @@ Form read_form(Op& op, const c10::FunctionSchema& schema) {
   return form;
 }
 
-void read_overloads(Op& op, py::handle overloads, py::handle mutated) {
+void read_overloads(Op& op, py::handle overloads, py::handle entry) {
   for (const py::handle pair : overloads) {
     const auto [name, overload_name] = pair.cast<std::pair<std::string, std::string>>();
     Overload overload{
-        c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload_name.c_str()), {}};
+        c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload_name.c_str()),
+        {},
+        false};
     const c10::FunctionSchema& schema = overload.handle.schema();
     if (op.forms.front().empty()) {
-      read_signature(op, schema, mutated);
+      read_signature(op, schema, entry.attr("mutates"));
+      op.deferrable = read_positions(schema, entry.attr("deferrable"));
     }
+    overload.is_deferred = op.deferrable.bits != 0 &&
+                           holds_tensors(schema.arguments()[__builtin_ctzll(op.deferrable.bits)]);
     for (const size_t position : op.operands) {
       if (!holds_tensors(schema.arguments()[position])) {
         overload.numbers.add(position);
@@ -220,7 +227,7 @@ Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, con
 
 std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* backward) {
   auto op = std::make_unique<Op>();
-  read_overloads(*op, binding.attr("overloads"), entry.attr("mutates"));
+  read_overloads(*op, binding.attr("overloads"), entry);
   const c10::FunctionSchema& schema = op->schema();
   op->name = binding.attr("label").cast<std::string>();
   op->has_side_effects = entry.attr("side_effects").cast<bool>();
@@ -254,6 +261,8 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
     op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>(),
                                read_indices(binding.attr("unplanned")));
   }
+  op->tangents = tangents_callback(*op, binding.attr("tangents"));
+  op->in_torch = optional_callback(*op, binding.attr("in_torch"));
   if (backward != nullptr) {
     op->backward = read_backward(schema, entry.attr("backward"), *backward);
   }

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
 from opwright.runtime.index_check import checked
-from opwright.runtime.inductor.tracing import Tracing, UntraceableError
+from opwright.runtime.inductor.numbers import UntraceableError
+from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.shapes.symbolic import known
 
 
@@ -79,13 +80,18 @@ class TracingAxes(Tracing):
 
     def check(self, is_wrong: Tensor, position: Tensor, axis: str, subject: str) -> None:
         """Each later `take` depends on this, so that Inductor keeps it."""
-        if not self._on_cpu:
+        if self.use is not Use.FUSED:  # it pushes the index out of range, for torch's own check
+            return self._checks.append(is_wrong.any().long())
+        if self._device.type != "cpu":
             raise UntraceableError  # the host would have to wait for the answer
         subject = f"{self._op}: {subject}"
-        self._checks.append(checked(is_wrong, position, subject, axis, self._sizes[axis]))
+        return self._checks.append(checked(is_wrong, position, subject, axis, self._sizes[axis]))
 
     def _clamped(self, position: Tensor, axis: str) -> Tensor:
-        return sum(self._checks, self._along(position, ())).clamp(0, self._sizes[axis] - 1)
+        position, size = self._along(position, ()), self._sizes[axis]
+        if self.use is Use.FUSED:
+            return sum(self._checks, position).clamp(0, size - 1)
+        return sum((each * size for each in self._checks), position.clamp(0, size - 1))
 
     def take(self, x: Tensor, position: Tensor, axis: str) -> Tensor:
         dim, x, position = (

@@ -3,14 +3,17 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opwright.runtime import torch_internals
+from opwright.runtime.inductor.numbers import Deferred, UntraceableError, computed
 
-_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _MOST_BITS = 2**14
 _LOG2_E = math.log2(math.e)
 # Polynomials in the square of x, from the highest term down. The first is that of vector_math.h,
@@ -27,14 +30,27 @@ def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
     return total
 
 
+def _rounded_with_slope(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A derivative passes through a `cast` as it is, where torch's would be rounded too."""
+    rounded = x.detach().to(dtype).to(x.dtype)
+    if torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
+        return rounded
+    return rounded + torch.where(x.isfinite(), x - x.detach(), 0)
+
+
 def _concrete(number: Any) -> Any:
     """The compiled code then serves only this value of a symbolic size."""
     types: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return types[type(number)](number) if type(number) in types else number
 
 
-class UntraceableError(Exception):
-    """This call is left to the op's kernel, which gives its result or says what is wrong."""
+class Use(Enum):
+    #: For `torch.compile`, which can call the kernel wherever that is safer.
+    FUSED = auto()
+    #: For AOTInductor, whose package may run where there is no kernel.
+    PACKAGED = auto()
+    #: For autograd and ONNX, which need no way around Inductor's habits.
+    PLAIN = auto()
 
 
 class Tracing:
@@ -50,23 +66,26 @@ class Tracing:
         dtypes: Mapping[str, torch.dtype],
         *,
         in_double: bool,
+        use: Use,
     ) -> None:
-        self._dtype, self._device, self._dtypes = dtype, device, dtypes
-        is_float = dtype.is_floating_point
-        is_narrow = is_float and not in_double
-        self._float = torch.promote_types(dtype, torch.float32) if is_narrow else torch.float64
-        self._int = torch.int64 if is_float or dtype == torch.bool else dtype
-        self._on_cpu = device.type == "cpu"
-        self._has_halves = self._on_cpu and dtype in (torch.float16, torch.bfloat16)
+        self._dtype, self._device, self._dtypes, self.use = dtype, device, dtypes, use
+        is_inexact = dtype.is_floating_point or dtype.is_complex
+        is_single = is_inexact and not in_double and torch.finfo(dtype).bits <= 32
+        self._float = torch.float32 if is_single else torch.float64
+        self._int = torch.int64 if is_inexact or dtype == torch.bool else dtype
+        self._is_tuned = device.type == "cpu" and use is not Use.PLAIN
+        self._has_halves = self._is_tuned and dtype in (torch.float16, torch.bfloat16)
 
     # Conversions of a tensor or a number
 
     def _tensor(self, value: Any, dtype: torch.dtype) -> Tensor:
-        if not isinstance(value, Tensor):
+        if isinstance(value, Deferred):
+            value = value.tensor
+        elif not isinstance(value, Tensor):
+            kind = complex if dtype.is_complex else float if dtype.is_floating_point else int
             if isinstance(value, int):
-                value = float(value) if dtype.is_floating_point else self.wrapped(value)
-            widest = torch.float64 if dtype.is_floating_point else torch.int64
-            value = torch.scalar_tensor(value, dtype=widest, device=self._device)
+                value = self.wrapped(value) if kind is int else kind(value)
+            value = torch.scalar_tensor(value, dtype=_WIDEST[kind], device=self._device)
         converted: Tensor = value.to(self._device, dtype)
         return converted
 
@@ -82,6 +101,9 @@ class Tracing:
     def floating(self, value: Tensor | float) -> Tensor:
         return self._tensor(value, self._float)
 
+    def complex(self, value: Any) -> Tensor:
+        return self._tensor(value, self._float.to_complex())
+
     def narrowed(self, values: Tensor) -> Tensor:
         """Only the kernel can check that each int64 fits a narrower dtype."""
         if self._dtype != torch.int64:
@@ -95,9 +117,11 @@ class Tracing:
         """Inductor drops a conversion to a narrow float and back, so arithmetic rounds instead."""
         if dtype.itemsize >= x.dtype.itemsize:
             return x
+        if self.use is Use.PLAIN and dtype.is_floating_point:
+            return _rounded_with_slope(x, dtype)
         if dtype.itemsize == 1 or not dtype.is_floating_point:
             return x.to(dtype).to(x.dtype)
-        if not self._on_cpu:
+        if not self._is_tuned:
             raise UntraceableError  # a GPU would fuse the product and the difference below
         if x.dtype == torch.float64 and dtype.itemsize == 2:  # torch rounds twice too
             return self.cast(x.float(), dtype).double()
@@ -119,23 +143,35 @@ class Tracing:
 
     def known(self, number: Any) -> Any:
         """Inductor would compute with a symbolic integer in 64 bits, and overflow."""
-        if isinstance(number, torch.SymInt):
+        if isinstance(number, torch.SymInt) and self.use is Use.FUSED:
             raise UntraceableError
         return number
 
-    def of_numbers(self, function: Any, *numbers: float) -> Any:
+    def number(self, attribute: Any, kind: type) -> Any:
+        is_deferred = isinstance(attribute, Deferred) and kind is float
+        return attribute if is_deferred else kind(self.known(attribute))
+
+    def of_numbers(self, function: Any, *numbers: Any) -> Any:
+        if any(isinstance(each, Deferred) for each in numbers):
+            return computed(function, *numbers)
         numbers = tuple(map(_concrete, numbers))
         with torch_internals.outside_tracing():
             tensors = (torch.tensor(n, dtype=_WIDEST[type(n)], device="cpu") for n in numbers)
             return function(*tensors).item()
 
     def rounded(self, number: float) -> Any:
-        return self.of_numbers(lambda x: x.to(self._dtype), number)
+        return (
+            self.of_numbers(lambda x: x.to(self._dtype), number)
+            if not isinstance(number, Deferred)
+            else computed(partial(self.cast, dtype=self._dtype), number)
+        )
 
     def pow(self, base: Any, exponent: Any) -> Any:
         if isinstance(base, Tensor):
             return torch.pow(base, exponent)
         base, exponent = _concrete(base), _concrete(exponent)
+        if not (isinstance(base, int | float) and isinstance(exponent, int | float)):
+            return self.of_numbers(torch.pow, base, exponent)
         if isinstance(base, float) or isinstance(exponent, float) or exponent < 0:
             return math.pow(base, exponent)
         if (base.bit_length() - 1) * exponent > _MOST_BITS:
@@ -164,11 +200,16 @@ class Tracing:
     # Functions that Inductor is shown in another form than torch's, on the CPU above all
 
     def clamp(self, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        return torch.minimum(torch.maximum(x, low), high)
+        is_plain = self.use is Use.PLAIN
+        return x.clamp(low, high) if is_plain else torch.minimum(torch.maximum(x, low), high)
+
+    def floor_divide(self, x: Tensor, y: Tensor) -> Tensor:
+        """Unlike `torch.floor_divide`, this has a derivative."""
+        return torch.div(x, y, rounding_mode="floor")
 
     def tanh(self, x: Tensor) -> Tensor:
         """Right to 2 ulps. Inductor's own is a library call that takes twice as long."""
-        if not self._on_cpu or x.dtype != torch.float32:
+        if not self._is_tuned or x.dtype != torch.float32:
             return torch.tanh(x)
         square, far = x * x, 1 - 2 / (torch.exp2(x.abs() * (2 * _LOG2_E)) + 1)
         near = x * _polynomial(square, _TANH)
@@ -176,17 +217,17 @@ class Tracing:
 
     def erf(self, x: Tensor) -> Tensor:
         """Right to 7 ulps. Inductor's own, and its next two, have no correct digit near 0."""
-        if not self._on_cpu or x.dtype != torch.float32:
+        if not self._is_tuned or x.dtype != torch.float32:
             return torch.erf(x)
         square = x * x
         near = x * (_polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW))
         return torch.where(square > 3.92**2, x, near).clamp(-1, 1)
 
     def atanh(self, x: Tensor) -> Tensor:
-        return (torch.log1p(x) - torch.log1p(-x)) / 2 if self._on_cpu else torch.atanh(x)
+        return (torch.log1p(x) - torch.log1p(-x)) / 2 if self._is_tuned else torch.atanh(x)
 
     def expm1(self, x: Tensor) -> Tensor:
-        return self.tanh(x / 2) * (torch.exp(x) + 1) if self._on_cpu else torch.expm1(x)
+        return self.tanh(x / 2) * (torch.exp(x) + 1) if self._is_tuned else torch.expm1(x)
 
     def exp(self, x: Tensor) -> Tensor:
         """Inductor gives an `exp` that is used twice a loop body of its own.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from opwright.base.names import LONGEST_NAME, RESERVED, batched_name, buffered_name
+from opwright.base.names import LONGEST_NAME, RESERVED, batched_name, buffered_name, deferred_name
 from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
 from opwright.spec.link.auto import derive_backward
 from opwright.spec.link.backward import link
@@ -158,7 +158,7 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
     for op in sorted(ops, key=lambda op: (op.derived_from is not None, op.name.endswith("_"))):
         names = {op.name, *(n for form in op.forms for n in (form.torch_name, form.wrapper) if n)}
         names |= {batched_name(op.name)} if op.formula and op.formula.frame else set()
-        names |= {buffered_name(op.forms[0].torch_name)}
+        names |= {buffered_name(op.forms[0].torch_name), deferred_name(op.forms[0].torch_name)}
         for name in sorted(names):
             owner = owners.setdefault(name, op)
             if name in RESERVED or name.startswith("__"):

@@ -119,7 +119,7 @@ class EntryReader:
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
         options = (self._mutates, self._autocast, self._capturable, self._collective, self._testing)
-        for step in (*steps, *options):
+        for step in (*steps, *options, self._flops):
             with attempt():
                 op = step(op)
         if "expr" in self._kernel_keys():
@@ -237,6 +237,11 @@ class EntryReader:
 
     def _testing(self, op: Op) -> Op:
         return replace(op, testing=read_testing(self._entry, op, self._sources, self._reporter))
+
+    def _flops(self, op: Op) -> Op:
+        name = self._entry.text("flops")
+        is_found = name and self._sources.has_python(name, self._reporter, len(op.arguments))
+        return replace(op, flops=name.value) if name and is_found else op
 
     def _unbuffered(self, op: Op) -> Op:
         names, what = self._entry.texts("no_need_buffer"), "a tensor argument of this op"

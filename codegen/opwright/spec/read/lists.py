@@ -44,6 +44,7 @@ def as_item(op: Op) -> Op:
         arguments=tuple(map(_single, op.arguments)),
         outputs=tuple(map(_single, op.outputs)),
         testing=replace(op.testing, reference=None, samples=None),  # those take the lists
+        flops=None,
         over_lists=op,
     )
 

@@ -58,7 +58,11 @@ def read_source(path: Path, shown: str, label: str) -> SpecFile:
         raise unreadable(
             f"it is not {encoding.removesuffix('-sig').upper()}", "save it as UTF-8", before
         ) from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return spec_file(shown, label, text)
+
+
+def spec_file(shown: str, label: str, text: str) -> SpecFile:
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return SpecFile(shown, label, text.replace("\n\ufeff", "\n"))  # files that were joined
 
 

@@ -12,7 +12,6 @@ namespace {
 
 c10::Device device_of_call(const Op& op, Arguments arguments) {
   Tensors tensors = tensor_operands(op, arguments);
-  check_dense(op, tensors);
   if (op.hand_written.is_launcher) {  // it may take CPU tensors beside those of its device
     tensors.erase(
         std::remove_if(tensors.begin(), tensors.end(), [](auto* t) { return t->is_cpu(); }),
@@ -41,9 +40,19 @@ bool writes_in_python(const Op& op, const Plan& plan, Arguments given, Arguments
 }
 
 Stack replayed(const Callback& kernel, std::shared_ptr<const Recording>& kept, Arguments arguments,
-               c10::Device device) {
+               c10::Device device, bool writes) {
   if (const auto known = std::atomic_load(&kept); known && known->device() == device) {
-    return known->can_replay() ? known->replay(arguments) : kernel(arguments);
+    if (!known->can_replay()) {
+      return kernel(arguments);
+    }
+    try {
+      return known->replay(arguments);
+    } catch (const c10::Error&) {
+      if (!writes) {
+        kernel(arguments);  // it raises the same, under the name of this op
+      }
+      throw;
+    }
   }
   Stack results;
   std::atomic_store(&kept, std::make_shared<const Recording>(kernel, arguments, device, results));
@@ -75,9 +84,10 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place, Arguments buffers
     const bool writes = in_place && op.hand_written.python_in_place &&
                         writes_in_python(op, *plan, given, arguments);
     const Callback& kernel = writes ? op.hand_written.python_in_place : kernels.python;
-    results = op.hand_written.replays && !traced
-                  ? replayed(kernel, plan->recordings[writes], arguments, device)
-                  : kernel(arguments);
+    results =
+        op.hand_written.replays && !traced
+            ? replayed(kernel, plan->recordings[writes], arguments, device, writes || op.mutates())
+            : kernel(arguments);
   } else {
     const Kernel& kernel = compiled_kernel(op, kernels, dtype);
     if (!traced) {

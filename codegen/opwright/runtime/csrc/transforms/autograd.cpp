@@ -4,6 +4,7 @@
 
 #include "overlap.h"
 #include "transforms/backward_node.h"
+#include "transforms/forward_mode.h"
 #include "transforms/unrecorded_write.h"
 
 namespace opwright {
@@ -24,28 +25,12 @@ void run_below_autograd(const Call& call) {
   }
 }
 
-// A comparison has no tangent to lose.
-bool gives_only_bools(const Call& call) {
-  if (!call.op.formula || call.in_place()) {
-    return false;
-  }
-  const auto& variants = call.op.formula->variants;
-  return std::all_of(variants.begin(), variants.end(), [](const auto& variant) {
-    return !variant || std::all_of(variant->outputs.begin(), variant->outputs.end(),
-                                   [](Kind kind) { return kind == Kind::Bool; });
-  });
-}
-
 bool needs_recording(const Call& call) {
   const Arguments arguments = call.arguments();
   bool requires_grad = false;
   for (const size_t position : call.op.operands) {
-    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(/*level=*/0).defined() || gives_only_bools(call),
-                                  call.op.name,
-                                  " does not support forward-mode automatic differentiation");
-      requires_grad |= tensor.requires_grad();
-    });
+    for_each_tensor(arguments[position],
+                    [&](const at::Tensor& tensor) { requires_grad |= tensor.requires_grad(); });
   }
   return requires_grad && at::GradMode::is_enabled();
 }
@@ -87,10 +72,13 @@ void attach_results(const Call& call, const NodePointer& node) {
 
 // Callers get intermediates with no history. The saved ones keep theirs, so that a higher order
 // which depends on one cannot take it for a constant.
-void detach_intermediates(const Call& call) {
-  for (size_t output = 0; output < call.op.num_outputs(); ++output) {
-    if (call.op.intermediates.has(output)) {
-      replace_tensors(torch::jit::peek(call.stack, output, call.op.num_outputs()),
+void detach_intermediates(const Call& call, bool has_tangents) {
+  const Op& op = call.op;
+  // What a formula writes may vary with what else it writes, unless a backward entry says not.
+  const bool keeps_state = has_tangents && op.formula && (!op.backward || op.backward->separable);
+  for (size_t output = 0; output < (keeps_state ? op.num_declared : op.num_outputs()); ++output) {
+    if (op.intermediates.has(output)) {
+      replace_tensors(torch::jit::peek(call.stack, output, op.num_outputs()),
                       [](const at::Tensor& result) { return result.detach(); });
     }
   }
@@ -106,14 +94,18 @@ void record_without_backward(const Call& call) {
   attach_results(call, node);
 }
 
-void record(const Call& call) {
+// `duals` has the arguments if the results need tangents, which autograd must save with them.
+void record(const Call& call, Arguments duals = {}) {
   Edges edges(call);
   const auto node = make_node<BackwardNode>(call.op, std::move(edges.inputs),
                                             std::move(edges.edges), call.arguments(), nullptr);
   run_below_autograd(call);
   attach_results(call, node);
+  if (!duals.empty()) {
+    attach_tangents(call.op, duals, call.results());
+  }
   node->save_outputs(call.results(), /*in_place=*/false);
-  detach_intermediates(call);
+  detach_intermediates(call, !duals.empty());
 }
 
 void record_in_place(const Call& call) {
@@ -167,10 +159,48 @@ void record_writing(const Call& call) {
   }
 }
 
+// Whether it has run the call, as the ops of torch that autograd can differentiate.
+bool run_in_torch(const Call& call) {
+  if (!is_transposing() || !call.op.formula || call.op.backward || call.in_place()) {
+    return false;
+  }
+  Stack results = call.op.in_torch(call.arguments());
+  if (!results.empty()) {
+    call.finish(results);
+  }
+  return !results.empty();
+}
+
+void run_with_tangents(const Call& call) {
+  if (call.op.item) {
+    return run_item_by_item(call);
+  }
+  if (call.in_place()) {
+    return run_and_copy_back(call);
+  }
+  const Stack duals = call.arguments().vec();
+  if (!needs_recording(call)) {
+    run_below_autograd(call);
+  } else if (call.op.backward) {
+    return record(call, duals);
+  } else {
+    record_without_backward(call);
+  }
+  attach_tangents(call.op, duals, call.results());
+  detach_intermediates(call, /*has_tangents=*/true);
+}
+
 }  // namespace
 
 void run_with_autograd(const Call& call) {
-  if (!needs_recording(call)) {
+  const bool is_recorded = needs_recording(call);
+  if (is_recorded && run_in_torch(call)) {
+    return;
+  }
+  if (needs_tangents(call)) {
+    return run_with_tangents(call);
+  }
+  if (!is_recorded) {
     return run_below_autograd(call);
   }
   check_unrecorded(call);

@@ -47,6 +47,9 @@ BackwardNode::BackwardNode(const Op& op, Inputs inputs, autograd::edge_list&& ed
   at::Tensor original;
   for (size_t i = 0; i < backward.sources.size(); ++i) {
     if (backward.sources[i].of == Source::Of::Input) {
+      if (op.deferrable.has(backward.sources[i].index)) {
+        needed_.add(i);
+      }
       add_slots(i, arguments[backward.sources[i].index], [&](const at::Tensor& tensor) {
         const bool overwritten = target && tensor.is_same(*target);
         if (overwritten && !original.defined()) {

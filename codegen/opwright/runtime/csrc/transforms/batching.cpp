@@ -1,10 +1,10 @@
 // vmap: the batch becomes one more dim in front, wherever the op can take one.
 #include <ATen/functorch/BatchedTensorImpl.h>
-#include <ATen/ops/stack.h>
 
 #include "formula/promotion.h"
 #include "hand_written/hand_written.h"
 #include "layout.h"
+#include "transforms/sample_loop.h"
 
 namespace opwright {
 namespace {
@@ -136,33 +136,6 @@ Stack call_for_batch(const Op& op, const Plan& plan, Stack stack, int64_t level,
   return stack;
 }
 
-Stack call_for_each_sample(const Op& op, const Stack& arguments, int64_t level, int64_t batch) {
-  TORCH_CHECK(batch > 0, "vmap: ", op.name, " cannot take an empty batch in these arguments");
-  std::vector<Stack> samples(batch, arguments);
-  for (int64_t sample = 0; sample < batch; ++sample) {
-    for (c10::IValue& value : samples[sample]) {
-      replace_tensors(value, [&](const at::Tensor& tensor) {
-        const auto* wrapper = batched_at(tensor, level);
-        return wrapper ? wrapper->value().select(wrapper->bdim(), sample) : tensor;
-      });
-    }
-    op.call(samples[sample]);
-  }
-  Stack results = samples[0];
-  for (size_t output = 0; output < results.size(); ++output) {
-    size_t item = 0;
-    replace_tensors(results[output], [&](const at::Tensor&) {
-      std::vector<at::Tensor> parts;
-      for (const Stack& sample : samples) {
-        parts.push_back(items_in(sample[output]).at(item).toTensor());
-      }
-      ++item;
-      return at::stack(parts);
-    });
-  }
-  return results;
-}
-
 void batch_hand_written(const Call& call, int64_t level) {
   const Op& op = call.op;
   if (call.in_place()) {
@@ -190,9 +163,14 @@ void batch_hand_written(const Call& call, int64_t level) {
     op.call(stack);
     return call.finish(stack);
   }
-  Stack results = plan && !op.formula && takes_batch(op, *plan, stack, batched)
-                      ? call_for_batch(op, *plan, stack, level, batch)
-                      : call_for_each_sample(op, stack, level, batch.guard_int(__FILE__, __LINE__));
+  const auto sample_of = [&](const at::Tensor& tensor, int64_t sample) {
+    const auto* wrapper = batched_at(tensor, level);
+    return wrapper ? wrapper->value().select(wrapper->bdim(), sample) : tensor;
+  };
+  Stack results =
+      plan && !op.formula && takes_batch(op, *plan, stack, batched)
+          ? call_for_batch(op, *plan, stack, level, batch)
+          : call_for_each_sample(op, stack, batch.guard_int(__FILE__, __LINE__), sample_of);
   for (c10::IValue& value : results) {
     replace_tensors(value, [&](auto& result) { return functorch::makeBatched(result, 0, level); });
   }

@@ -5,7 +5,9 @@
 
 #include <numeric>
 
+#include "attributes.h"
 #include "transforms/backward_node.h"
+#include "transforms/forward_mode.h"
 
 namespace opwright {
 namespace {
@@ -72,10 +74,14 @@ c10::IValue fill(const Recording& recording, const Slot& slot, const variable_li
   if (slot.unsaved != c10::ScalarType::Undefined) {
     return stand_in(some_grad, slot.unsaved, value);
   }
+  const c10::Argument& declared = backward_op.schema().arguments()[slot.argument];
   // Only elementwise ops take Python numbers for tensors.
-  if (!backward_op.is_elementwise() && is_number(value) &&
-      holds_tensors(backward_op.schema().arguments()[slot.argument])) {
+  if (!backward_op.is_elementwise() && is_number(value) && holds_tensors(declared)) {
     return at::scalar_tensor(value.toScalar(), some_grad.options());
+  }
+  if (source.of == Source::Of::Input && recording.op->deferrable.has(source.index) &&
+      !backward_op.deferrable.has(slot.argument) && value.isTensor()) {
+    return deferred_value(declared, value.toTensor());
   }
   return value;
 }
@@ -129,7 +135,7 @@ bool run_summing_for(const autograd::Node& node, const Recording& recording, Pos
   const Backward& backward = *recording.op->backward;
   if (!recording.op->is_elementwise() || !backward.op->is_elementwise() ||
       !(some_grad.is_cpu() || some_grad.is_cuda()) ||
-      some_grad.key_set().has(c10::DispatchKey::Python)) {
+      some_grad.key_set().has(c10::DispatchKey::Python) || has_deferred(*backward.op, stack)) {
     return false;
   }
   c10::SmallVector<std::optional<c10::IntArrayRef>, 4> shapes(backward.gradients.size());
@@ -179,6 +185,7 @@ variable_list differentiate(const Recording& recording, const variable_list& gra
   Stack stack;
   if (computed.bits != 0) {
     stack = backward_arguments(recording, grads, *some_grad, std::move(values));
+    check_saved_tangents(op, stack);
     if (backward.op->output_mask) {
       const bool may_skip = backward.separable || !at::GradMode::is_enabled();
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});

@@ -25,6 +25,8 @@ OPS = (
             "shrink(Tensor x, float lambda_=0.5, bool hard=False) -> (Tensor, Tensor)",
             "shrink_(Tensor(a!) x, float lambda_=0.5, bool hard=False) -> (Tensor(a!), Tensor)",
         ),
+        deferrable=("lambda_",),
+        deferred_schemas=("_deferred_shrink(Tensor x, Tensor lambda_, bool hard) -> (Tensor, Tensor)", "_deferred_shrink_(Tensor(a!) x, Tensor lambda_, bool hard) -> (Tensor(a!), Tensor)"),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/shrink.cpp",

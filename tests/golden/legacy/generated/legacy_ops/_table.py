@@ -36,6 +36,8 @@ OPS = (
         schemas=(
             "shift(Tensor x, Scalar by=1, ScalarType dtype=6) -> Tensor",
         ),
+        deferrable=("by",),
+        deferred_schemas=("_deferred_shift(Tensor x, Tensor by, ScalarType dtype) -> Tensor",),
         kernel=HandWritten(
             invoke=Invoke("aten::add", (Ref("x"), Ref("by"))),
             promoted=("x",),

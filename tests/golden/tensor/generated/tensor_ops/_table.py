@@ -26,6 +26,8 @@ OPS = (
         ),
         is_backward=True,
         output_mask="output_mask",
+        deferrable=("eps",),
+        deferred_schemas=("_deferred_rms_norm_double_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor? x_grad_grad, Tensor? weight_grad_grad, Tensor eps, int output_mask=-1) -> (Tensor, Tensor, Tensor)",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm_double_grad.cpp",
@@ -57,6 +59,8 @@ OPS = (
         ),
         is_backward=True,
         output_mask="output_mask",
+        deferrable=("eps",),
+        deferred_schemas=("_deferred_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor eps, int output_mask=-1) -> (Tensor, Tensor)",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm_grad.cpp",
@@ -97,6 +101,8 @@ OPS = (
         schemas=(
             "rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor",
         ),
+        deferrable=("eps",),
+        deferred_schemas=("_deferred_rms_norm(Tensor x, Tensor weight, Tensor eps) -> Tensor",),
         kernel=Formula(
             sources={
                 "cpu": "_kernels/cpu/rms_norm.cpp",

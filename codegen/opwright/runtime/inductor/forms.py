@@ -1,0 +1,164 @@
+"""Computes a formula by torch's own ops, from the functions in a package's `_inductor.py`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cmp_to_key, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.axes.binding import BoundAxes
+from opwright.base.types import Family
+from opwright.runtime import native, torch_internals
+from opwright.runtime.inductor.axes import TracingAxes
+from opwright.runtime.inductor.format1 import run_steps
+from opwright.runtime.inductor.numbers import Deferred, UntraceableError
+from opwright.runtime.inductor.tracing import Tracing, Use
+from opwright.runtime.loaded import LoadedOp, LoadedOps
+from opwright.runtime.table import Formula, Variant
+from opwright.runtime.tensor_rules import TensorRule, axis_sizes
+from opwright.shapes.symbolic import known
+
+Form = Callable[..., list[Tensor]]
+
+_FUSED_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
+
+
+def _kind(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point or dtype.is_complex:
+        return "complex" if dtype.is_complex else "floating"
+    return "bool" if dtype == torch.bool else "integer"
+
+
+def _operand(on: Tracing, kernel: Formula, variant: Variant, name: str, value: Any) -> Any:
+    """Return a tensor argument in the dtype that the kernel computes in."""
+    if value is None or name not in variant.reads:
+        return value
+    dtype = value.dtype if name in kernel.unpromoted else on.dtype_of()
+    if name in variant.masks or dtype == torch.bool:
+        return on.mask(value)
+    if dtype.is_complex:
+        return on.complex(value)
+    if not dtype.is_floating_point:
+        return on.integer(on.known(value) if name in variant.exact else value)
+    # A number keeps the precision that the kernel computes in, except in a comparison.
+    is_number = not isinstance(value, Tensor) or (value.dim() == 0 and value.is_cpu)
+    values = value if isinstance(value, Tensor) else on.floating(value)
+    return on.floating(values if is_number and name not in variant.compared else values.to(dtype))
+
+
+def _lies_as(result: Tensor, expected: Tensor) -> bool:
+    triples = zip(expected.shape, expected.stride(), result.stride(), strict=True)
+    return all(known(size == 1) or known(wanted == found) for size, wanted, found in triples)
+
+
+def _laid_out(on: Tracing, values: Tensor, expected: Tensor) -> Tensor:
+    """A copy with the dtype of `expected`, and its order of dims. A later view may rely on that."""
+
+    def ordering(a: int, b: int) -> int:
+        return -known(expected.stride(a) > expected.stride(b))
+
+    order = sorted(range(expected.dim()), key=cmp_to_key(ordering))
+    copy = values.permute(order).clone(memory_format=torch.contiguous_format)
+    view = copy.permute([order.index(dim) for dim in range(len(order))])
+    if on.use is Use.PLAIN:
+        return view.to(expected.dtype)
+    # If `y` is a view of a fused result, Inductor writes `x.copy_(y)` while it still reads `x`.
+    # So the last step must be arithmetic, of a kind that it does not remove.
+    result: Tensor = torch.ops.aten.mul.Scalar(view, True if view.dtype == torch.bool else 1)
+    return result.to(expected.dtype)
+
+
+def _elementwise(
+    form: Form, on: Tracing, operands: list[Any], expected: list[Any], tensors: list[Tensor]
+) -> list[Any]:
+    results = []
+    for value, fake in zip(form(on, *operands), expected, strict=True):
+        whole = torch.broadcast_tensors(value, *tensors)[0]
+        results.append(result := None if fake is None else _laid_out(on, whole, fake))
+        if result is not None and on.use is not Use.PLAIN and not _lies_as(result, fake):
+            raise UntraceableError
+    return results
+
+
+def _along_axes(
+    form: Form, on: TracingAxes, operands: list[Any], expected: list[Any], bound: BoundAxes
+) -> list[Any]:
+    aligned = [
+        on.aligned(value, bound.inputs[name]) if isinstance(value, Tensor) else value
+        for name, value in zip(bound.arguments, operands, strict=True)
+    ]
+    return [
+        None if fake is None else _laid_out(on, on.arranged(value, items, fake.shape), fake)
+        for value, items, fake in zip(form(on, *aligned), bound.outputs, expected, strict=True)
+    ]
+
+
+class TorchForm:
+    """One formula op. `results` has a tensor like each of the op's, or None for one not wanted."""
+
+    def __init__(self, loaded: LoadedOps, entry: LoadedOp) -> None:
+        assert isinstance(entry.op.kernel, Formula)
+        self._entry, self._kernel, self._module = entry, entry.op.kernel, loaded.torch_forms()
+        first = entry.forms[entry.name][0]
+        self._names = [
+            n for n in torch_internals.argument_names(first) if n != entry.op.output_mask
+        ]
+        self._types = torch_internals.argument_types(first)
+        self._rule = entry.op.shapes and TensorRule(entry.label, entry.op, first, loaded.modules)
+
+    def _function(self, kind: str, use: Use) -> Form:
+        key, module = (self._entry.op.name, kind), self._module
+        if steps := module.get("STEPS", {}).get(key):
+            return partial(run_steps, self._names, steps)
+        functions: Mapping[object, Form] = module.get("FORMULAS", {})
+        if key not in functions or (use is Use.FUSED and key in module["UNFUSED"]):
+            raise UntraceableError
+        return functions[key]
+
+    def _deferred(self, name: str, value: Any) -> Any:
+        if name not in self._entry.op.deferrable or not isinstance(value, Tensor):
+            return value
+        if not (value.is_floating_point() or self._types[name].family is Family.FLOAT):
+            raise UntraceableError  # a kernel computes with integers of any size
+        return Deferred(value.to("cpu", torch.float64))
+
+    def _traced(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any]:
+        kernel, names = self._kernel, self._names
+        arguments = list(map(self._deferred, names, arguments))
+        stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True, Deferred: 1.0}
+        plain = [stand_ins.get(type(each), each) for each in arguments]
+        mask = [-1] * bool(self._entry.op.output_mask)
+        dtype = native.runtime().kernel_dtype(self._entry.handle, *plain, *mask)
+        tensors = {n: x for n, x in zip(names, arguments, strict=True) if isinstance(x, Tensor)}
+        dtypes = {name: each.dtype for name, each in tensors.items()}
+        if use is Use.FUSED and not {dtype, *dtypes.values()}.issubset(_FUSED_DTYPES):
+            raise UntraceableError
+        devices = [each.device for each in tensors.values()]
+        device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        variant, form = kernel.variants[_kind(dtype)], self._function(_kind(dtype), use)
+        on = Tracing(dtype, device, dtypes, in_double=variant.in_double, use=use)
+        if self._rule:
+            bound = self._rule.bind(self._rule.described(arguments))
+            sizes = axis_sizes(bound, kernel.axes or ())
+            if use is Use.FUSED and any(known(size == 0) for size in sizes.values()):
+                raise UntraceableError
+            on = TracingAxes(on, sizes, bound.leading, self._entry.label)
+        operands = list(map(partial(_operand, on, kernel, variant), names, arguments))
+        if isinstance(on, TracingAxes):
+            return _along_axes(form, on, operands, results, bound)
+        return _elementwise(form, on, operands, results, list(tensors.values()))
+
+    def __call__(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any] | None:
+        """Return None if only the kernel can compute this call."""
+        if use is Use.FUSED and any(
+            isinstance(each, torch.SymFloat | torch.SymBool | complex) for each in arguments
+        ):
+            return None
+        try:
+            return self._traced(arguments, results, use)
+        except (UntraceableError, ArithmeticError, TypeError, ValueError):
+            return None  # Python has no value for what the attributes decide

@@ -1,0 +1,191 @@
+"""Arguments that random values would miss: edges, special indices, and extreme sizes."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import pairwise, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.runtime.values import map_tensors, tensors_in
+from opwright.testing.cases import Case
+from opwright.testing.formulas import numbers_in
+from opwright.testing.functions import kind_of
+from opwright.testing.samples import DOMAINS, Sample, Sampler, enlarged
+from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
+from opwright.testing.tensors import is_inexact
+
+_MOST_EDGES = 16
+# Small values show an epsilon, and large ones an `exp` that overflows.
+_SCALES = (1e-3, 1e-6, 40.0)
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def _answer(subject: Subject, sample: Sample) -> list[Tensor] | None:
+    """Return the reference's results, or None if it or the shape rule refuses the sample."""
+    with suppress(*REFUSALS):
+        subject.on_meta(sample)
+        return tensors_in(subject.reference(sample))
+    return None
+
+
+def _is_same(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
+    if first is None or second is None:
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(a.shape == b.shape and bool((a == b).all()) for a, b in pairs)
+
+
+def _with_element(sample: Sample, name: str, value: Any, at: int = 0) -> Sample:
+    def placed(x: Tensor) -> Tensor:
+        flat = x.flatten().clone()
+        flat[at : at + 1] = value
+        return flat.view(x.shape)
+
+    return {**sample, name: map_tensors(placed, sample[name])}
+
+
+def _names(sample: Sample, holds: Callable[[Tensor], bool]) -> list[str]:
+    """Return those of the arguments that have elements, and whose first tensor passes the test."""
+    firsts = {name: tensors_in(value)[:1] for name, value in sample.items()}
+    return [name for name, found in firsts.items() if found and found[0].numel() and holds(*found)]
+
+
+def _each_setting(subject: Subject) -> list[Sample]:
+    """Return a small sample, of a few elements if there is one, for each set of attributes."""
+    found: dict[str, Sample] = {}
+    for sample in sorted(subject.samples, key=lambda s: all(x.numel() < 4 for x in tensors_of(s))):
+        found.setdefault(repr(mapped(lambda x: x.dtype, sample)), sample)
+    return list(found.values())
+
+
+def _constants(subject: Subject) -> list[float]:
+    """Return the numbers that the reference, or else the formula, is written with."""
+    op = subject.op
+    if not op.testing.reference:
+        return numbers_in(op, subject.library, kind_of(subject.dtype))
+    function = inspect.unwrap(subject.loaded.modules.lazy(op.testing.reference)())
+    written = getattr(getattr(function, "__code__", None), "co_consts", ())
+    return [each for each in written if type(each) in (int, float)]
+
+
+def _exact(number: float) -> float:
+    """Return a number near it that every float dtype holds."""
+    return torch.tensor(number).bfloat16().half().item() or number
+
+
+def _edges(subject: Subject, sample: Sample) -> Iterator[Case]:
+    """One element equals zero, an attribute, a constant, or the same element of another tensor."""
+    domains = subject.op.testing.domains
+    floats = {n: v for n, v in sample.items() if type(v) is float and n not in domains}
+    sample = sample | {name: _exact(value) for name, value in floats.items()}
+    given = [value for value in sample.values() if type(value) in (int, float)]
+    numbers = [n * sign for n in (0, *given, 1, *_constants(subject)) for sign in (1, -1)]
+    names = _names(sample, lambda x: x.dtype == subject.dtype != torch.bool)
+    for name, number in product(names, list(dict.fromkeys(numbers))[:_MOST_EDGES]):
+        low, high = subject.bounds_of(name)
+        if low <= number <= high:
+            with suppress(*REFUSALS):  # the dtype cannot hold it
+                yield Case(_with_element(sample, name, number), is_exact=True)
+    for first, second in pairwise(names):
+        if subject.bounds_of(first) == subject.bounds_of(second):
+            value = tensors_in(sample[first])[0].flatten()[0]
+            yield Case(_with_element(sample, second, value), is_exact=True)
+
+
+def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
+    is_free = subject.domain in DOMAINS[:2]
+    names = _names(sample, lambda x: x.dtype == subject.dtype)
+    for name in (n for n in names if is_free and n not in subject.op.testing.domains):
+        if subject.dtype in (torch.float32, torch.float64):
+            for scale in _SCALES:
+                yield Case({**sample, name: map_tensors(lambda x, by=scale: x * by, sample[name])})
+        elif subject.dtype == torch.int64 and subject.has_float_kernels:  # so they are no indices
+            large = {**sample, name: map_tensors(lambda x: x * (2**32 + 1), sample[name])}
+            pairs = zip(
+                *(_answer(subject, s) or () for s in (large, mapped(Tensor.double, large))),
+                strict=False,
+            )
+            if all(torch.allclose(a.double(), b.double()) for a, b in pairs):  # nothing overflows
+                yield Case(large)
+
+
+def _special_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
+    """An integer attribute equals an element of this tensor, as an `ignore_index` may."""
+    plain, highest = _answer(subject, sample), int(tensors_in(sample[name])[0].max())
+    for attribute, value in sample.items():
+        if type(value) is not int or attribute == "ring_id":
+            continue
+        met = {**sample, attribute: highest}
+        if attribute not in subject.op.testing.domains and not _is_same(
+            _answer(subject, met), plain
+        ):
+            yield met
+        # It is an index if it matters only where the tensor has it. But -1 often means "none".
+        is_inert = _is_same(_answer(subject, {**sample, attribute: value - 7}), plain)
+        marked = _with_element(sample, name, value)
+        matters = not _is_same(
+            _answer(subject, marked), _answer(subject, {**marked, attribute: value - 7})
+        )
+        if is_inert and matters and (value != -1 or "ignore" in attribute):
+            yield marked
+            yield {
+                **sample,
+                name: map_tensors(lambda x, v=value: torch.full_like(x, v), sample[name]),
+            }
+
+
+def _far_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
+    """Indices from the first up to the highest that the reference takes."""
+    for size in sorted({size for x in tensors_of(sample) for size in x.shape if size}):
+        if _answer(subject, _with_element(sample, name, size)) is None:
+
+            def spread(x: Tensor, last: int = size - 1) -> Tensor:
+                return torch.linspace(last, 0, x.numel()).to(x).view(x.shape)
+
+            yield {**sample, name: map_tensors(spread, sample[name])}
+            return
+
+
+def _indices(subject: Subject, sample: Sample) -> list[str]:
+    return _names(sample, lambda x: x.dtype in _INDEX_DTYPES and x.dtype != subject.dtype)
+
+
+def _candidates(subject: Subject) -> Iterator[Case]:
+    op = subject.op
+    for sample in _each_setting(subject):
+        for name in _indices(subject, sample):
+            yield from map(Case, _special_indices(subject, sample, name))
+        if op.testing.samples:  # those may have been made to meet conditions on their values
+            small = {n: enlarged(v) for n, v in sample.items() if type(v) is float}
+            yield from (
+                Case({**sample, n: v})
+                for n, v in small.items()
+                if v and n not in op.testing.domains
+            )
+        else:
+            yield from _edges(subject, sample)
+            yield from _scaled(subject, sample)
+    if not (op.testing.samples or op.item):
+        for sample in subject.samples[-2:]:
+            for name in (
+                each for each in _indices(subject, sample) if each not in op.testing.domains
+            ):
+                yield from map(Case, _far_indices(subject, sample, name))
+        torch.manual_seed(0)
+        # Values of one sign make a sum in half precision stall.
+        bounds = DOMAINS[1] if subject.domain == DOMAINS[0] else subject.domain
+        sampler = Sampler(op, subject.library, subject.device, subject.dtype, bounds)
+        yield from map(Case, sampler.long_rows())
+
+
+def probes(subject: Subject) -> Iterator[Case]:
+    """Yield those for which the reference has finite results that the op's dtype can hold."""
+    largest = torch.finfo(subject.dtype).max if is_inexact(subject.dtype) else torch.inf
+    for case in _candidates(subject):
+        answer = _answer(subject, case.sample)
+        floats = [x for x in answer or () if is_inexact(x.dtype) and x.dtype.itemsize > 1]
+        if answer is not None and all(bool((x.abs() < largest).all()) for x in floats):
+            yield case
