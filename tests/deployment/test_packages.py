@@ -1,5 +1,6 @@
 """AOTInductor packages."""
 
+import pytest
 import torch
 
 import opwright
@@ -7,6 +8,9 @@ from support.deployment import Calling, everything, writing
 from support.nested import tensors_in
 from support.projects import output_of, write_files, write_project
 from support.tensors import assert_same
+
+# Each compiles for half a minute. The short suite has the package of docs/deployment.md.
+pytestmark = pytest.mark.long
 
 
 def packaged(model, inputs, path):

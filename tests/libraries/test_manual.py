@@ -1,4 +1,4 @@
-"""The examples of three pages run as they stand, and every link leads somewhere."""
+"""The examples of four pages run as they stand, and every link leads somewhere."""
 
 import re
 
@@ -12,7 +12,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/porting.md", pytest.param("docs/tutorial.md", marks=pytest.mark.long)],
+    [
+        "README.md",
+        "docs/porting.md",
+        "docs/deployment.md",
+        pytest.param("docs/tutorial.md", marks=pytest.mark.long),
+    ],
 )
 def test_the_examples_run(ops, tmp_path, page):
     """A block whose first line names a file is added to that file."""

@@ -170,7 +170,7 @@ def _slope_error(subject: Subject, call: Function, sample: Sample, name: str, or
 
     def function(*tensors: Tensor) -> tuple[Tensor, ...]:
         given = dict(zip(map(id, leaves), tensors, strict=True))
-        results = call(mapped(lambda x: torch.clone(given[id(x)] if id(x) in given else x), sample))
+        results = call(mapped(torch.clone, mapped(lambda x: given.get(id(x), x), sample)))
         count = len(results) - len(op.mutates)
         shown = op.visible_outputs if count == len(op.declared_outputs) else range(count)
         visible = tensors_in([results[at] for at in shown])
