@@ -179,16 +179,16 @@ def elementwise_pow_double_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_
     t5 = on.mask(has_x_grad_grad) & ~t4
     t6 = t3 | t5
     t7 = y_grad_grad * out_grad
-    t8 = torch.pow(x, y)
+    t8 = on.pow(x, y)
     t9 = torch.log(x)
     t10 = t7 * t9
     t11 = y - 1.0
-    t12 = torch.pow(x, t11)
+    t12 = on.pow(x, t11)
     t13 = y * t12
     t14 = t7 * t8 / x + torch.where(t4, on.floating(0.0), t10 * t13)
     t15 = x_grad_grad * out_grad
     t16 = t15 * y
-    t17 = torch.where(t11 == 0.0, on.floating(0.0), t16 * (t11 * torch.pow(x, t11 - 1.0)))
+    t17 = torch.where(t11 == 0.0, on.floating(0.0), t16 * (t11 * on.pow(x, t11 - 1.0)))
     t18 = torch.where(t3, t14, on.floating(-0.0)) + torch.where(t5, t17, on.floating(-0.0))
     t19 = torch.where(t2, on.floating(0.0), t8 * t9)
     t20 = torch.where(t & (t11 >= 0.0), on.floating(0.0), t12 * t9)
@@ -212,16 +212,16 @@ def elementwise_pow_double_grad_complex(on: Tracing, x: Tensor, y: Tensor, out_g
     t6 = t3 | t5
     t7 = torch.conj(out_grad)
     t8 = torch.conj(y_grad_grad * t7)
-    t9 = torch.pow(x, y)
+    t9 = on.pow(x, y)
     t10 = torch.log(x)
     t11 = t8 * torch.conj(t10)
     t12 = y - on.complex((1+0j))
-    t13 = torch.pow(x, t12)
+    t13 = on.pow(x, t12)
     t14 = torch.conj(y * t13)
     t15 = t8 * torch.conj(t9) / torch.conj(x) + torch.where(t4, on.complex(0j), t11 * t14)
     t16 = torch.conj(x_grad_grad * t7)
     t17 = t16 * torch.conj(y)
-    t18 = t17 * torch.conj(t12 * torch.pow(x, t12 - on.complex((1+0j))))
+    t18 = t17 * torch.conj(t12 * on.pow(x, t12 - on.complex((1+0j))))
     t19 = torch.where(t5, torch.where(t12 == 0j, on.complex(0j), t18), on.complex((-0+0j)))
     t20 = torch.conj(torch.where(t2, on.complex(0j), t9 * t10))
     t21 = (t & (torch.imag(t12) == 0.0)) & (torch.real(t12) >= 0.0)
@@ -234,31 +234,31 @@ def elementwise_pow_double_grad_complex(on: Tracing, x: Tensor, y: Tensor, out_g
 
 # ops.yaml: derived from `elementwise_pow`
 def elementwise_pow_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor) -> list[Tensor]:
-    t = torch.where((x == 0.0) & (y >= 0.0), on.floating(0.0), torch.pow(x, y) * torch.log(x))
-    return [torch.where(y == 0.0, on.floating(0.0), out_grad * (y * torch.pow(x, y - 1.0))), out_grad * t]
+    t = torch.where((x == 0.0) & (y >= 0.0), on.floating(0.0), on.pow(x, y) * torch.log(x))
+    return [torch.where(y == 0.0, on.floating(0.0), out_grad * (y * on.pow(x, y - 1.0))), out_grad * t]
 
 
 # ops.yaml: derived from `elementwise_pow`
 def elementwise_pow_grad_complex(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor) -> list[Tensor]:
-    t = out_grad * torch.conj(y * torch.pow(x, y - on.complex((1+0j))))
+    t = out_grad * torch.conj(y * on.pow(x, y - on.complex((1+0j))))
     t2 = ((x == 0j) & (torch.imag(y) == 0.0)) & (torch.real(y) >= 0.0)
-    t3 = torch.where(t2, on.complex(0j), torch.pow(x, y) * torch.log(x))
+    t3 = torch.where(t2, on.complex(0j), on.pow(x, y) * torch.log(x))
     return [torch.where(y == 0j, on.complex(0j), t), out_grad * torch.conj(t3)]
 
 
 # ops.yaml: `elementwise_pow`
 def elementwise_pow_integer(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
-    return [torch.pow(x, y)]
+    return [on.pow(x, y)]
 
 
 # ops.yaml: `elementwise_pow`
 def elementwise_pow_floating(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
-    return [torch.pow(x, y)]
+    return [on.pow(x, y)]
 
 
 # ops.yaml: `elementwise_pow`
 def elementwise_pow_complex(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
-    return [torch.pow(x, y)]
+    return [on.pow(x, y)]
 
 
 # ops.yaml: `equal`

@@ -57,6 +57,18 @@ def test_writes_and_lists(serving):
     assert_same(on_onnxruntime(Calling(with_cache), *inputs)(*inputs), list(with_cache(*inputs)))
 
 
+def test_a_form_in_place_and_a_float_from_a_dynamic_size(ops):
+    def scaled(x):
+        return ops.rms_norm(ops.relu_(x * 1), x[0], x.shape[0] ** -0.5)
+
+    shapes = (({0: torch.export.Dim("batch", min=2)},),)
+    run, x = (
+        on_onnxruntime(Calling(scaled), torch.randn(4, 3), dynamic_shapes=shapes),
+        torch.randn(16, 3),
+    )
+    assert_same(run(x), [scaled(x)])
+
+
 def test_an_op_with_no_reference_is_named(by_hand):
     with pytest.raises(torch.onnx.OnnxExporterError, match="running_sum"):
         on_onnxruntime(Calling(by_hand.running_sum), torch.ones(3))

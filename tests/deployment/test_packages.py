@@ -38,6 +38,19 @@ def test_a_package_of_formulas_needs_no_opwright(ops, tensor_ops, serving, tmp_p
     assert output_of(code) == "12"
 
 
+def test_a_reduction_may_write_to_two_inputs(serving, tmp_path):
+    def forward(x, residual, weight):
+        serving.add_rms_norm(x, residual, weight)
+        return x * 2
+
+    given = torch.randn(4, 8), torch.randn(4, 8), torch.randn(8)
+    ours, theirs = ([x.clone() for x in given] for _ in range(2))
+    loaded = torch._inductor.aoti_load_package(
+        packaged(Calling(forward), given, tmp_path / "m.pt2")
+    )
+    assert_same((loaded(*ours), ours), (forward(*theirs), theirs))
+
+
 def test_an_empty_list_stays_one(tmp_path):
     spec = """
         - op : f

@@ -80,7 +80,7 @@ def test_the_longest_name_builds(tmp_path):
     ("options", "message"),
     [
         ({"specs": LONG}, "there is no `ops.yaml` here"),
-        ({"specs": entry("x + " * 100 + "x")}, "not YAML text"),
+        ({"specs": entry("x + " * 100 + "x")}, "pass YAML as `text`"),
         ({"package": LONG}, "more than 240 characters"),
         ({"directory": LONG}, "is not a folder"),
     ],

@@ -60,6 +60,13 @@ FAULTS = {
         *("  no_need_buffer : weight\n  kernel : {python : 'kernels:norm_grad'}", "of `x`"),
     ),
     "another built-in epsilon": ("unit", "+ 1e-6", "+ 1e-5", "`out`"),
+    "a zero row has no gradient": (
+        *("norm", "(wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()"),
+        *(
+            "(wide(x).square().mean(-1, keepdim=True) + eps).rsqrt() * x.any() / x.any()",
+            "not finite",
+        ),
+    ),
     "no built-in epsilon": ("unit", " + 1e-6", "", "`out`"),
     "float32 inside float64": ("unit", "x / (x.square()", "x / (x.float().square()", "float64"),
     "no maximum is taken off": ("softmax", "(x - x.amax(-1, keepdim=True))", "x", "`out`"),

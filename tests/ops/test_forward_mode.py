@@ -99,6 +99,11 @@ def test_jacobians_and_hessians(ops):
         assert_same(transform(ours)(x), transform(theirs)(x))
 
 
+def test_a_power_of_a_negative_base_has_a_second_derivative(ops):
+    x = torch.tensor([-1.0, 2.0])
+    assert_same(jacrev(jacfwd(lambda x: ops.elementwise_pow(x, 3).sum()))(x), (6 * x).diag())
+
+
 def test_dual_tensors_beside_reverse_mode(ops):
     x, weight = leaf(2, 3), leaf(3)
     options = {"check_forward_ad": True, "check_batched_forward_grad": True}
@@ -166,7 +171,7 @@ def opaque(tmp_path_factory):
     )
     backward = """
         - {backward_op : shifts_grad, forward : "shifts (Tensor x) -> Tensor(out)",
-           args : (Tensor out_grad), output : Tensor(x_grad), invoke : "k:same"}
+           args : (Tensor out_grad), output : Tensor(x_grad), kernel : {python : "k:same"}}
         - {backward_op : rounds_grad, forward : "rounds (Tensor x) -> Tensor(out)",
            args : (Tensor out_grad), output : Tensor(x_grad), kernel : {python : "k:same"}}
         - {backward_op : squares_grad, forward : "squares (Tensor x) -> Tensor(out)",
@@ -186,7 +191,8 @@ def opaque(tmp_path_factory):
 
 def test_what_has_no_tangent_raises(opaque):
     x = random((5,), torch.float64)
-    assert_same(jvp(opaque.shifts, (x,), (x.cos(),))[1], x.cos())
+    assert_same(jvp(opaque.shifts, (x,), (x * 1e-20,))[1] * 1e20, x)
+    assert_same(hessian(lambda x: opaque.shifts(x).square().sum())(x), 2 * torch.eye(5).double())
     assert_same(jvp(opaque.saves, (x,), (x,))[1], 2 * x * x)
     for function, message in (
         (opaque.rounds, "rounds is not linear"),

@@ -213,7 +213,7 @@ def test_only_the_result_is_allocated(ops):
         (lambda ops: ops.add(torch.ones(1), 2**70), (RuntimeError, OverflowError), None),
         (lambda ops: ops.cos(None), RuntimeError, None),
         (lambda ops: ops.add(torch.ones(1), None), RuntimeError, "`y`|'y'"),
-        (lambda ops: ops.cos(torch.ones(2).to_sparse()), NotImplementedError, "Sparse"),
+        (lambda ops: ops.cos(torch.ones(2).to_sparse()), NotImplementedError, "a sparse tensor"),
     ],
 )
 def test_bad_calls_raise(ops, call, error, message):

@@ -20,7 +20,9 @@ _UNSAFE = frozenset({"floor_divide", "remainder", "fmod"})
 _UNSAFE_FOR_INTEGERS = frozenset({"pow", "shift_left", "shift_right"})
 
 # The methods of runtime/inductor/tracing.py that have the name of a function.
-_OWN_FORMS = frozenset({"atanh", "clamp", "erf", "exp", "expm1", "floor_divide", "sigmoid", "tanh"})
+_OWN_FORMS = frozenset(
+    {"atanh", "clamp", "erf", "exp", "expm1", "floor_divide", "pow", "sigmoid", "tanh"}
+)
 _TORCH_NAMES = {"shift_left": "bitwise_left_shift", "shift_right": "bitwise_right_shift"}
 _OWN_FOR_NUMBERS = frozenset({"fits", "fitted", "wrapped", "rounded", "pow", "shift_left"})
 _NUMBER_INFIX = {"floor_divide": "//", "remainder": "%", "shift_right": ">>"}

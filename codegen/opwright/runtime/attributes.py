@@ -1,7 +1,7 @@
 """Checks the values that callers give for attributes, and converts them to what a schema takes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -97,7 +97,8 @@ def as_deferred(value: Any) -> Tensor | None:
     """A float becomes a float64, which autocast leaves alone."""
     if isinstance(value, Tensor):
         return value.detach().to(torch.float64 if value.is_floating_point() else value.dtype)
-    if isinstance(value, float):  # torch turns a product with a symbol into one with an input
-        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    # torch turns a product with a symbol into one with an input.
+    if isinstance(value, (float, torch.SymFloat)):
+        return torch.ones((), dtype=torch.float64, device="cpu") * cast(float, value)
     dtype = torch.bool if isinstance(value, bool) else torch.int64
     return None if value is None else torch.scalar_tensor(value, dtype=dtype, device="cpu")

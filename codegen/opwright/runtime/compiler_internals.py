@@ -52,10 +52,10 @@ def unrecorded() -> AbstractContextManager[object]:
 
 
 def is_changing(value: object) -> bool:
-    """Whether it is a float that Dynamo has seen with several values, or expects to."""
+    """Whether it is a symbolic float: one that a trace must serve for several values."""
     if torch.compiler.is_dynamo_compiling() and isinstance(value, float):
         return not torch.fx.experimental.symbolic_shapes.has_static_value(value)
-    return False
+    return isinstance(value, torch.SymFloat)
 
 
 def is_transformed() -> bool:

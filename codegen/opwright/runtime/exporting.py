@@ -13,7 +13,7 @@ from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
 from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.runtime.table import Formula, HandWritten
-from opwright.runtime.values import map_tensors
+from opwright.runtime.values import map_tensors, tensors_in
 
 
 def _listed(results: Any, count: int) -> list[Any]:
@@ -28,6 +28,13 @@ def _as_promised(promised: Tensor, value: Tensor) -> Tensor:
     return (
         value.to(promised.dtype).expand(promised.shape).clone(memory_format=torch.contiguous_format)
     )
+
+
+def _behind_a_call(x: Tensor) -> Tensor:
+    """A copy that Inductor cannot fuse. Its CPU backend fails on a reduction with two writes."""
+    if not x.is_cpu or x.element_size() == 1:
+        return x
+    return x.masked_scatter(x.new_zeros((), dtype=torch.bool), x.new_empty(1))
 
 
 class _Exported:
@@ -84,19 +91,29 @@ class _Exported:
         function = self._entry.invoke or self._loaded.modules.lazy(kernel.reference)()
         return self._through(function, overload, arguments)
 
+    def _reduces_into_several(self) -> bool:
+        kernel = self._loaded.entries[self._op.item or self._op.name].op.kernel
+        targets = native.runtime().targets(self._entry.handle)
+        has_axes = isinstance(kernel, Formula) and kernel.axes is not None
+        return has_axes and sum(at is not None for at in targets) > 1
+
     def writing(self, functional: Any, overload: Any, *given: Any) -> Any:
-        """A form that overwrites arguments, and returns only the other outputs."""
+        """For a form that overwrites arguments, which it may or may not return."""
         has_formula = self._op.item or isinstance(self._op.kernel, Formula)
         if not (_is_standalone() if has_formula else torch.onnx.is_in_onnx_export()):
             return NotImplemented
         arguments = torch_internals.with_defaults(overload, given)
-        results, others = _listed(functional(*arguments), self._count), []
-        for at, result in zip(native.runtime().targets(self._entry.handle), results, strict=True):
-            if at is None:
-                others.append(result)
-            elif isinstance(arguments[at], Tensor) or arguments[at]:
+        results = _listed(functional(*arguments), self._count)
+        targets = native.runtime().targets(self._entry.handle)
+        if compiler_internals.is_packaging() and self._reduces_into_several():
+            results = map_tensors(_behind_a_call, results)
+        pairs = list(zip(targets, results, strict=True))
+        for at, result in pairs:
+            if at is not None and tensors_in(arguments[at]):
                 map_tensors(Tensor.copy_, arguments[at], result)
-        return _returned(others)
+        if torch_internals.count_results(overload) < self._count:
+            return _returned([result for at, result in pairs if at is None])
+        return _returned([result if at is None else arguments[at] for at, result in pairs])
 
 
 def _is_standalone() -> bool:
@@ -114,7 +131,8 @@ def register_replacements(loaded: LoadedOps) -> None:
             loaded.trace_as(
                 overload, partial(exported.functional, overload) if is_replaced else None
             )
-        for overload in entry.overloads(entry.writing_name) if entry.writing_name else ():
+        # The last form, since one in place is traced as the writing form, if there is that too.
+        for overload in entry.overloads([*entry.forms][-1]) if len(entry.forms) > 1 else ():
             twin = next(each for each in functional if torch_internals.takes_alike(each, overload))
             rule = partial(exported.writing, twin, overload)
             loaded.trace_as(overload, rule if is_replaced else None)

@@ -9,8 +9,9 @@ They come from the first of these that applies:
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -48,10 +49,18 @@ def _tangent(x: Tensor) -> Tensor | None:
     return tangent
 
 
-def _probe(like: Tensor) -> Tensor:
+def _zeros(x: Tensor) -> Tensor:
+    return torch.zeros_like(_primal(x))
+
+
+def _tangent_or_zeros(x: Tensor) -> Tensor:
+    return _zeros(x) if (tangent := _tangent(x)) is None else tangent
+
+
+def _probe(like: Tensor, rate: int = 1) -> Tensor:
     """Return values with no pattern that an op could share."""
     steps = torch.arange(1, like.numel() + 1, dtype=torch.float64, device=like.device)
-    return (steps * steps).cos().to(like.dtype).view(like.shape)
+    return (rate * steps * steps).cos().to(like.dtype).view(like.shape)
 
 
 def _is_off(left: Sequence[Tensor], right: Sequence[Tensor], dtypes: set[torch.dtype]) -> Tensor:
@@ -102,7 +111,7 @@ class _Call:
         self.taken = {each.which for each in self._backward.sources if each.of == "output_grad"}
 
     def _pulled_back(self, seeds: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
-        """Run the backward op, and pair each gradient with the tangent of its input."""
+        """Run the backward op, and pair each gradient with its input, if that has a tangent."""
         backward, below = self._backward, self._loaded.entries[self._backward.op]
         inputs = [each.input for each in backward.gradients]
         for name in sorted(set(self._varied) - set(inputs)):
@@ -122,12 +131,12 @@ class _Call:
         found = self._loaded.eager[below.name](*given, *[mask] * bool(below.op.output_mask))
         gradients = dict(zip(inputs, found if len(inputs) > 1 else [found], strict=True))
         return [
-            (gradient, tangent)
+            (gradient, x)
             for name in self._varied
             for gradient, x in zip(
                 tensors_in(gradients[name]), tensors_in(self._duals[name]), strict=False
             )
-            if (tangent := _tangent(x)) is not None
+            if _tangent(x) is not None
         ]
 
     def transposed(self) -> Tangents:
@@ -153,7 +162,10 @@ class _Call:
                     torch.autograd.grad(
                         [gradient for gradient, _ in pairs],
                         wanted,
-                        [tangent.to(each.dtype).expand(each.shape) for each, tangent in pairs],
+                        [
+                            _tangent_or_zeros(x).to(each.dtype).expand(each.shape)
+                            for each, x in pairs
+                        ],
                         create_graph=keeps_graph,
                         allow_unused=True,
                     )
@@ -161,7 +173,7 @@ class _Call:
                     else ()
                 )
         except RuntimeError as error:
-            raise _NoRuleError(f"its backward has no derivative ({error})") from error
+            raise _NoRuleError("its backward has no derivative") from error
         tangents = dict(zip(map(id, wanted), found, strict=False))
         return [tangents.get(id(each)) for each in leaves]
 
@@ -178,35 +190,43 @@ class _Call:
             if name in needs
         )
 
+    def _change(self, step: Callable[[Tensor], Tensor]) -> Tangents:
+        """Return how the results change as the varied inputs go from zero to their `step`."""
+
+        def results_for(value: Callable[[Tensor], Tensor]) -> list[Tensor]:
+            given = self._primals | {n: map_tensors(value, self._duals[n]) for n in self._varied}
+            return tensors_in(self._loaded.eager[self._entry.name](*given.values()))
+
+        pairs = zip(results_for(step), results_for(_zeros), strict=True)
+        return [end - start if _is_inexact(end) else None for end, start in pairs]
+
     def linear(self) -> Tangents:
         """If its gradient does not depend on an input, an op is linear in that, plus a constant."""
         if self._reads_what_varies():
             raise _NoRuleError("its backward reads its inputs or outputs, so it is not linear")
+        self._check_against_backward()
+        # At a size of about 1, a tangent is not lost beside that constant.
+        given = map(_tangent, tensors_in([self._duals[name] for name in self._varied]))
+        sizes = [each.detach().abs().amax() for each in given if each is not None and each.numel()]
+        size = reduce(torch.maximum, sizes, torch.zeros(())).double()
+        unit = torch.where((size > 1e-30) & (size < 1e30), size.log2().ceil().exp2(), 1)
+        found = self._change(lambda x: (_tangent_or_zeros(x) / unit).to(x.dtype))
+        return [None if each is None else each * unit for each in found]
 
-        def results_for(value: Any) -> list[Tensor]:
-            given = self._primals | {n: map_tensors(value, self._duals[n]) for n in self._varied}
-            return tensors_in(self._loaded.eager[self._entry.name](*given.values()))
-
-        def zero(x: Tensor) -> Tensor:
-            return torch.zeros_like(_primal(x))
-
-        moved = results_for(lambda x: zero(x) if (t := _tangent(x)) is None else t.to(x.dtype))
-        found: Tangents = [
-            a - b if _is_inexact(a) else None for a, b in zip(moved, results_for(zero), strict=True)
-        ]
-        self._check_against_backward(found)
-        return found
-
-    def _check_against_backward(self, tangents: Tangents) -> None:
+    def _check_against_backward(self) -> None:
         """A backward entry may be linear where the op is not, as a straight-through one is."""
+
+        def step(x: Tensor) -> Tensor:
+            return _zeros(x) if _tangent(x) is None else _probe(x, 3)
+
         seeds = map_tensors(_probe, self._results)
         taken = {
             id(x) for at, each in enumerate(seeds) if at in self.taken for x in tensors_in(each)
         }
-        pairs = zip(tensors_in(seeds), tangents, strict=True)
-        ours = [(seed, t) for seed, t in pairs if t is not None and id(seed) in taken]
         with torch.no_grad():
-            theirs = self._pulled_back(seeds)
+            pairs = zip(tensors_in(seeds), self._change(step), strict=True)
+            ours = [(seed, each) for seed, each in pairs if each is not None and id(seed) in taken]
+            theirs = [(gradient, step(x)) for gradient, x in self._pulled_back(seeds)]
             dtypes = {each.dtype for pair in (*ours, *theirs) for each in pair}
             is_off = _is_off(_products(ours), _products(theirs), dtypes)
         message = "is not linear, or not as its backward says. Give that entry a `backward`"
@@ -250,9 +270,24 @@ class Derivatives:
             except _NoRuleError as second:
                 raise self._refusal(f"{first}, and {second}") from first.__cause__
 
+    def _of_gradients(self, arguments: Sequence[Any]) -> Tangents:
+        """A backward op is linear in the gradients that it takes, so it needs no rule for those."""
+        name, entries = self._entry.op.name, self._loaded.entries.values()
+        forward = next((e for e in entries if e.op.backward and e.op.backward.op == name), None)
+        if not (forward and forward.op.backward):
+            raise self._refusal("its spec has no `backward`")
+        given = list(arguments)
+        for at, source in enumerate(forward.op.backward.sources):
+            if source.of == "output_grad":
+                given[at] = map_tensors(_tangent_or_zeros, given[at])
+            elif any(_tangent(each) is not None for each in tensors_in(given[at])):
+                message = f"has no second derivative: give `{name}` a `backward` of its own"
+                raise NotImplementedError(f"{forward.label} {message}")
+        return list(tensors_in(self._loaded.eager[self._entry.name](*given)))
+
     def _found(self, arguments: Sequence[Any], results: list[Any]) -> Tangents:
         if not (self._is_declared or self._form):
-            raise self._refusal("its spec has no `backward`")
+            return self._of_gradients(arguments)
         call = _Call(self._loaded, self._entry, arguments, results) if self._is_declared else None
         if not call or (found := self._of_backward(call)) is None:
             return self._of_formula(arguments, results)

@@ -23,6 +23,8 @@ from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import Function
 from opwright.runtime.values import tensors_in
 
+_REALS = (int, float, torch.SymInt, torch.SymFloat)
+
 
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
     """A sharding rule may depend on a number, and so may what `vmap` does."""
@@ -50,6 +52,7 @@ def general_calls(
     scalars = (*positions, *find(Family.NUMBER))
     operands = (*positions, *find(Family.TENSOR, is_list=True))
     attributes = tuple(index for index in range(len(names)) if index not in operands)
+    singles = tuple(i for i in attributes if not types[names[i]].is_sequence)
     taken = tuple(torch_internals.argument_types(deferred).values()) if deferred else ()
     deferrable = tuple(i for i in attributes if taken and taken[i].family is Family.TENSOR)
     by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
@@ -57,10 +60,12 @@ def general_calls(
 
     def check(arguments: Sequence[Any]) -> None:
         for i in attributes:
-            check_attribute(f"{label}: `{names[i]}`", families[i], arguments[i])
+            check_attribute(f"{label}: `{names[i]}`", families[i], value := arguments[i])
+            if isinstance(value, Tensor) and i in singles and value.numel() != 1:
+                raise TypeError(f"{label}: `{names[i]}` takes one number, not a tensor of several")
         # Under inference mode, no kernel of the runtime would see a nested tensor.
-        for i in () if takes_nested else operands:
-            if any(each.is_nested for each in tensors_in(arguments[i])):
+        for i in () if takes_nested or torch.compiler.is_dynamo_compiling() else operands:
+            if any(map(torch_internals.is_nested, tensors_in(arguments[i]))):
                 raise NotImplementedError(
                     f"{label} takes only dense tensors, so `{names[i]}` is not supported: "
                     "it is a jagged or nested tensor"
@@ -75,8 +80,9 @@ def general_calls(
             return False
         # Beside floats that have dims, a 0-d tensor promotes as a number does.
         if by_name and any(each.dim() > 0 and each.is_floating_point() for each in tensors):
-            for i in changing:
-                arguments[i] = as_deferred(arguments[i])
+            for i in positions if has_unknown else changing:
+                if isinstance(arguments[i], _REALS) and not is_huge(arguments[i]):
+                    arguments[i] = as_deferred(arguments[i])
         if not has_unknown or any(isinstance(arguments[i], NUMBERS) for i in positions):
             return False
         given = [arguments[i] for i in deferrable if not is_unknown(arguments[i])]

@@ -123,6 +123,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def is_nested(tensor: torch.Tensor) -> bool:
+    """Unlike `Tensor.is_nested`, this shows no call to a subclass or a mode."""
+    with torch._C.DisableTorchFunction():
+        return tensor.is_nested
+
+
 def constant_for_dynamo(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the cost of importing Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

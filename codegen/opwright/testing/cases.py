@@ -33,6 +33,8 @@ class Case:
     backward: Backward | None = None
     #: Whether its values were chosen to be equal to something, so that they must not be nudged.
     is_exact: bool = False
+    #: Whether it has ties, at which an index or a gradient may go to any of the equal elements.
+    has_ties: bool = False
 
 
 def _literal(value: Tensor) -> str:

@@ -106,14 +106,14 @@ def edges(subject: Subject) -> None:
     count = 0
     for case in probes(subject):
         subject.case, count = case, count + 1
-        _assert_values(subject)
-        if gradients.wanted(subject, case.sample) and gradients.is_followed(subject):
-            with (
-                suppress(UntestedError),
-                gradients.unless_surrogate(subject),
-                unless_random(subject),
-            ):
-                gradients.against_reference(subject)
+        has_indices = any(x.dtype == torch.int64 for x in tensors_in(subject.on_meta(case.sample)))
+        if not (case.has_ties and has_indices):
+            _assert_values(subject)
+        if not (gradients.wanted(subject, case.sample) and gradients.is_followed(subject)):
+            continue
+        check = gradients.assert_finite if case.has_ties else gradients.against_reference
+        with suppress(UntestedError), gradients.unless_surrogate(subject), unless_random(subject):
+            check(subject)
     if not count:
         raise UntestedError("nothing was found to vary in its `test.samples`")
 

@@ -355,6 +355,21 @@ def _output_dtype(value: Value, call: _Call) -> torch.dtype | None:
     return call.dtype if kind == kind_of(call.dtype) >= Kind.FLOATING else None
 
 
+def _with_tails(
+    op: Op, fronts: Sequence[Tensor], tensors: Mapping[str, Tensor]
+) -> Iterator[Tensor]:
+    assert op.infer_meta and op.infer_meta.axes
+    for output, pattern, front in zip(op.outputs, op.infer_meta.axes.outputs, fronts, strict=True):
+        inputs = zip(op.tensors_by_name, op.infer_meta.axes.inputs, strict=False)
+        alike = [tensors[name] for name, each in inputs if each == pattern and name in tensors]
+        if not (pattern.tail and alike):
+            yield front
+            continue
+        source = tensors.get(op.infer_meta.tails.get(output.name, ""), torch.zeros_like(alike[0]))
+        tail = source[..., front.shape[-1] :].expand(*front.shape[:-1], -1)
+        yield torch.cat([front, tail.to(front.dtype)], -1)
+
+
 def evaluate(
     op: Op,
     arguments: Mapping[str, Any],
@@ -402,6 +417,7 @@ def evaluate(
                 x.to(as_tensor(own.data).dtype) if _is_integral(x) else x
                 for x, own in zip(outputs, narrow, strict=True)
             ]
+        outputs = list(_with_tails(op, outputs, tensors))
     else:
         shape = torch.broadcast_shapes(*(each.shape for each in tensors.values()))
         outputs = [as_tensor(value.data).expand(shape) for value in values]

@@ -13,7 +13,7 @@ from torch.autograd.gradcheck import GradcheckError
 from opwright.runtime.values import map_tensors, tensors_in
 from opwright.testing.cases import Backward, Case
 from opwright.testing.oracles import Oracle, assert_answers
-from opwright.testing.plan import DifferenceError, UntestedError
+from opwright.testing.plan import DifferenceError, MismatchError, UntestedError
 from opwright.testing.randomness import is_random
 from opwright.testing.samples import Sample
 from opwright.testing.subject import Subject, item_names, mapped, tensors_of, widened
@@ -139,6 +139,15 @@ def against_reference(subject: Subject, layout: Layout = lambda x: x, order: int
     assert_answers(subject, "against the reference", ours.names, ours.gradients, ours.of, factor=4)
 
 
+def assert_finite(subject: Subject) -> None:
+    """The gradients are finite wherever those of the reference are."""
+    ours = Pass(subject)
+    correct = ours.of(Oracle(subject, ours.sample), ours.sample)
+    for name, found, expected in zip(ours.names, ours.gradients, correct, strict=True):
+        if (expected.isfinite() & ~found.isfinite()).any():
+            raise MismatchError(f"{name} is not finite, but that of the reference is")
+
+
 def _against_double(subject: Subject) -> None:
     ours = Pass(subject)
     correct = ours.of(subject.call, mapped(widened, ours.sample))
@@ -174,7 +183,9 @@ def _slope_error(subject: Subject, call: Function, sample: Sample, name: str, or
         count = len(results) - len(op.mutates)
         shown = op.visible_outputs if count == len(op.declared_outputs) else range(count)
         visible = tensors_in([results[at] for at in shown])
-        return tuple(x if has_gradients(x.dtype) else widened(x) for x in visible)
+        return tuple(
+            x if has_gradients(x.dtype) else widened(x) for x in visible if is_inexact(x.dtype)
+        )
 
     try:
         if order == 1:

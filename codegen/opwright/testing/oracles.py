@@ -44,7 +44,10 @@ class _Nudging(TorchFunctionMode):
         elif name.rstrip("_") not in _ROUNDINGS:
             return func(*args, **kwargs)
         scaled = Tensor.add_ if name.endswith("_") else Tensor.add
-        return func(scaled(x, x.detach().abs().nan_to_num(0, 0) * self._step), *args[1:], **kwargs)
+        sizes = x.detach().abs().nan_to_num(0, 0)
+        if name in _CONVERSIONS:  # a whole number has been rounded already
+            sizes = sizes * (sizes.frac() != 0)
+        return func(scaled(x, sizes * self._step), *args[1:], **kwargs)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
@@ -18,8 +19,8 @@ from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
 from opwright.testing.tensors import is_inexact
 
 _MOST_EDGES = 16
-# Small values show an epsilon, and large ones an `exp` that overflows.
-_SCALES = (1e-3, 1e-6, 40.0)
+# Small values show an epsilon, large ones an `exp` that overflows, and an offset terms that cancel.
+_RANGES = ((1e-3, 0), (1e-6, 0), (40, 0), (1, 1000))
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
@@ -95,13 +96,18 @@ def _edges(subject: Subject, sample: Sample) -> Iterator[Case]:
             yield Case(_with_element(sample, second, value), is_exact=True)
 
 
+def _moved(x: Tensor, scale: float, offset: float) -> Tensor:
+    return x * scale + offset
+
+
 def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
     is_free = subject.domain in DOMAINS[:2]
     names = _names(sample, lambda x: x.dtype == subject.dtype)
     for name in (n for n in names if is_free and n not in subject.op.testing.domains):
         if subject.dtype in (torch.float32, torch.float64):
-            for scale in _SCALES:
-                yield Case({**sample, name: map_tensors(lambda x, by=scale: x * by, sample[name])})
+            for scale, offset in _RANGES:
+                moved = map_tensors(partial(_moved, scale=scale, offset=offset), sample[name])
+                yield Case({**sample, name: moved})
         elif subject.dtype == torch.int64 and subject.has_float_kernels:  # so they are no indices
             large = {**sample, name: map_tensors(lambda x: x * (2**32 + 1), sample[name])}
             pairs = zip(
@@ -110,6 +116,17 @@ def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
             )
             if all(torch.allclose(a.double(), b.double()) for a, b in pairs):  # nothing overflows
                 yield Case(large)
+
+
+def _constant(subject: Subject, sample: Sample) -> Iterator[Case]:
+    """A whole tensor is zero, or a mask is all false or all true."""
+    for name in _names(sample, lambda x: x.dtype in (subject.dtype, torch.bool)):
+        low, high = subject.bounds_of(name)
+        is_mask = tensors_in(sample[name])[0].dtype == torch.bool
+        for fill in [torch.zeros_like, torch.ones_like][: 2 if is_mask else low <= 0 <= high]:
+            yield Case(
+                {**sample, name: map_tensors(fill, sample[name])}, is_exact=True, has_ties=True
+            )
 
 
 def _special_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
@@ -168,6 +185,7 @@ def _candidates(subject: Subject) -> Iterator[Case]:
         else:
             yield from _edges(subject, sample)
             yield from _scaled(subject, sample)
+            yield from _constant(subject, sample)
     if not (op.testing.samples or op.item):
         for sample in subject.samples[-2:]:
             for name in (

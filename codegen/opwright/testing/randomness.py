@@ -1,6 +1,7 @@
 """Tests an op that draws random numbers, which need not be those of its reference."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from opwright.runtime.values import tensors_in
 from opwright.testing.cases import Case
 from opwright.testing.plan import DifferenceError
+from opwright.testing.samples import Sample
 from opwright.testing.subject import Subject, mapped
 from opwright.testing.tensors import widest
 
@@ -24,6 +26,20 @@ _MEASURES: dict[str, Callable[[Tensor], Tensor]] = {
 
 def _wide(results: Any) -> list[Tensor]:
     return [x.detach().cpu().to(widest(x.dtype)) * 1.0 for x in tensors_in(results)]
+
+
+def _seeded(sample: Sample, seed: int) -> Sample:
+    """An op may take its seed as an argument."""
+    seeds = {n: x for n, x in sample.items() if "seed" in n and type(x) in (int, Tensor)}
+    return mapped(torch.clone, sample) | {name: x + seed for name, x in seeds.items()}
+
+
+def _ours(subject: Subject, sample: Sample, seed: int) -> list[Any]:
+    return subject.call(_seeded(sample, seed), seed=seed)
+
+
+def _theirs(subject: Subject, sample: Sample, seed: int) -> list[Any]:
+    return subject.reference(_seeded(sample, seed), seed=seed)
 
 
 def _varies(draw: Callable[[int], Any]) -> bool:
@@ -43,17 +59,14 @@ def is_random(subject: Subject) -> bool:
     attributes = {n: v for n, v in subject.case.sample.items() if not tensors_in(v)}
     alike = [s for s in subject.samples if all(s[n] == v for n, v in attributes.items())]
     samples = [subject.case.sample, *alike[-1:]]  # a few elements may come out alike by chance
-    return any(
-        _varies(lambda seed, s=s: subject.call(mapped(torch.clone, s), seed=seed))  # type: ignore[misc]
-        or (subject.has_reference and _varies(lambda seed, s=s: subject.reference(s, seed=seed)))  # type: ignore[misc]
-        for s in samples
-    )
+    sides = [_ours, *[_theirs] * subject.has_reference]
+    return any(_varies(partial(side, subject, sample)) for side in sides for sample in samples)
 
 
 def assert_distributed_alike(subject: Subject, case: Case) -> None:
     """Compare some means over many draws with those of the reference."""
-    theirs = [subject.reference(case.sample, seed=seed) for seed in range(_DRAWS)]
-    calls = (subject.call(mapped(torch.clone, case.sample), seed=s) for s in range(_DRAWS))
+    theirs = [_theirs(subject, case.sample, seed) for seed in range(_DRAWS)]
+    calls = (_ours(subject, case.sample, seed) for seed in range(_DRAWS))
     ours = [subject.comparable(each, theirs[0]) for each in calls]
     draws = [list(zip(*map(_wide, side), strict=True)) for side in (ours, theirs)]
     for name, *sides in zip(subject.names_of(ours[0]), *draws, strict=True):

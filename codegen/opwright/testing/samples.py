@@ -64,7 +64,8 @@ def _shape(
     shape: list[int] = []
     for item in items:
         if isinstance(item, Size):
-            shape.append(prod(known[f] if isinstance(f, str) else f for f in item.factors))
+            front = prod(known[f] if isinstance(f, str) else f for f in item.factors)
+            shape.append(front + len(dots) * bool(item.tail))  # so that some samples have no tail
         else:
             shape += dots
     return None if ABSENT in items else shape

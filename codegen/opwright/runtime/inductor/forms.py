@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opwright.axes.binding import BoundAxes
+from opwright.axes.model import Decided
 from opwright.base.types import Family
 from opwright.runtime import native, torch_internals
 from opwright.runtime.inductor.axes import TracingAxes
@@ -84,17 +85,27 @@ def _elementwise(
     return results
 
 
-def _along_axes(
-    form: Form, on: TracingAxes, operands: list[Any], expected: list[Any], bound: BoundAxes
-) -> list[Any]:
-    aligned = [
-        on.aligned(value, bound.inputs[name]) if isinstance(value, Tensor) else value
-        for name, value in zip(bound.arguments, operands, strict=True)
-    ]
-    return [
-        None if fake is None else _laid_out(on, on.arranged(value, items, fake.shape), fake)
-        for value, items, fake in zip(form(on, *aligned), bound.outputs, expected, strict=True)
-    ]
+def _along_axes(form: Form, on: TracingAxes, operands: list[Any], bound: BoundAxes) -> list[Tensor]:
+    """Return each result, without its tail."""
+
+    def aligned(name: str, x: Tensor) -> Tensor:
+        front = bound.front(items := bound.inputs[name])
+        return on.aligned(x if front is None else x.narrow(-1, 0, front), items)
+
+    def arranged(x: Tensor, items: Decided) -> Tensor:
+        shape, front = bound.shape(items) or (), bound.front(items)
+        return on.arranged(x, items, shape if front is None else (*shape[:-1], front))
+
+    pairs = zip(bound.arguments, operands, strict=True)
+    given = (aligned(name, x) if isinstance(x, Tensor) else x for name, x in pairs)
+    return list(map(arranged, form(on, *given), bound.outputs))
+
+
+def _with_tail(front: Tensor, source: Tensor | None, like: Tensor) -> Tensor:
+    start, count = front.shape[-1], like.shape[-1] - front.shape[-1]
+    tail = front.new_zeros(()) if source is None else source.narrow(-1, start, count)
+    parts = [front, tail.expand(*like.shape[:-1], count)]
+    return front if known(count == 0) else torch.cat([each.to(like.dtype) for each in parts], -1)
 
 
 class TorchForm:
@@ -148,9 +159,16 @@ class TorchForm:
                 raise UntraceableError
             on = TracingAxes(on, sizes, bound.leading, self._entry.label)
         operands = list(map(partial(_operand, on, kernel, variant), names, arguments))
-        if isinstance(on, TracingAxes):
-            return _along_axes(form, on, operands, results, bound)
-        return _elementwise(form, on, operands, results, list(tensors.values()))
+        if not (self._rule and isinstance(on, TracingAxes)):
+            return _elementwise(form, on, operands, results, list(tensors.values()))
+        values = _along_axes(form, on, operands, bound)
+        for at, _, source in self._rule.tails(bound):
+            if results[at] is not None:
+                values[at] = _with_tail(
+                    values[at], arguments[source] if source >= 0 else None, results[at]
+                )
+        pairs = zip(values, results, strict=True)
+        return [None if like is None else _laid_out(on, x, like) for x, like in pairs]
 
     def __call__(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any] | None:
         """Return None if only the kernel can compute this call."""

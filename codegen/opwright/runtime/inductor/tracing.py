@@ -73,13 +73,14 @@ class Tracing:
         is_single = is_inexact and not in_double and torch.finfo(dtype).bits <= 32
         self._float = torch.float32 if is_single else torch.float64
         self._int = torch.int64 if is_inexact or dtype == torch.bool else dtype
+        self._constants: dict[Tensor, float] = {}
         self._is_tuned = device.type == "cpu" and use is not Use.PLAIN
         self._has_halves = self._is_tuned and dtype in (torch.float16, torch.bfloat16)
 
     # Conversions of a tensor or a number
 
     def _tensor(self, value: Any, dtype: torch.dtype) -> Tensor:
-        if isinstance(value, Deferred):
+        if isinstance(given := value, Deferred):
             value = value.tensor
         elif not isinstance(value, Tensor):
             kind = complex if dtype.is_complex else float if dtype.is_floating_point else int
@@ -87,6 +88,8 @@ class Tracing:
                 value = self.wrapped(value) if kind is int else kind(value)
             value = torch.scalar_tensor(value, dtype=_WIDEST[kind], device=self._device)
         converted: Tensor = value.to(self._device, dtype)
+        if isinstance(given, float | int) and self.use is Use.PLAIN:
+            self._constants[converted] = given
         return converted
 
     def mask(self, value: Tensor | int) -> Tensor:
@@ -168,7 +171,9 @@ class Tracing:
 
     def pow(self, base: Any, exponent: Any) -> Any:
         if isinstance(base, Tensor):
-            return torch.pow(base, exponent)
+            # With a tensor for the exponent, a second derivative is NaN for a negative base.
+            number = self._constants.get(exponent) if base.is_floating_point() else None
+            return torch.pow(base, exponent if number is None else number)
         base, exponent = _concrete(base), _concrete(exponent)
         if not (isinstance(base, int | float) and isinstance(exponent, int | float)):
             return self.of_numbers(torch.pow, base, exponent)
