@@ -47,6 +47,7 @@ class BoundAxes:
             check_axis(name, (size, "the formula"), (self.sizes.get(name, size), "the attributes"))
             self.sizes[name], self._origins[name] = size, "the formula"
         self._dims: list[tuple[Size, int, Input]] = []
+        self._tails: dict[str, tuple[int, object]] = {}
         self._ellipses: list[tuple[Shape, Input]] = []
         # The runtime expands single tensors, at the front. Others must have all of `...` already.
         exact: set[str] = set()
@@ -57,7 +58,7 @@ class BoundAxes:
                 if is_list or items[:1] != (ELLIPSIS,):
                     exact.add(tensor.name)
         while self._dims:
-            dim = min(self._dims, key=lambda d: (len(self._unknown(d[0])) > 1, len(d[0].factors)))
+            dim = min(self._dims, key=lambda each: self._turn(each[0]))
             self._dims = [other for other in self._dims if other is not dim]
             self._bind(*dim)
         #: The dims that `...` stands for.
@@ -86,9 +87,26 @@ class BoundAxes:
     def _known_product(self, size: Size) -> int:
         return math.prod(f if isinstance(f, int) else self.sizes.get(f, 1) for f in size.factors)
 
+    def _turn(self, size: Size) -> tuple[bool, bool, int]:
+        """A dim is bound after those that may give the sizes of its factors."""
+        return bool(size.tail), len(self._unknown(size)) > 1, len(size.factors)
+
+    def _bind_tail(self, size: Size, found: int, tensor: Input) -> None:
+        if unknown := self._unknown(size):
+            raise ShapeError(f"nothing gives the size of `{unknown[0]}`, which {tensor} needs")
+        if not expect((spare := found - self._known_product(size)) >= 0):
+            least = self._known_product(size)
+            raise ShapeError(
+                f"axis `{size}` has size {found} in {tensor}, but needs at least {least}"
+            )
+        first = self._tails.setdefault(size.tail, (spare, tensor))
+        check_axis(size.tail, first, (spare, tensor))
+
     def _bind(self, size: Size, found: int, tensor: Input) -> None:
         unknown, product = self._unknown(size), self._known_product(size)
-        if not unknown:
+        if size.tail:
+            self._bind_tail(size, found, tensor)
+        elif not unknown:
             origin = self._origins[size.names[0]] if size.names else "the spec"
             check_axis(str(size), (product, origin), (found, tensor))
         elif len(unknown) > 1 or known(product <= 0):
@@ -99,6 +117,11 @@ class BoundAxes:
             message = f"axis `{size}` has size {found} in {tensor}"
             raise ShapeError(f"{message}, which is not a multiple of {product}")
 
+    def front(self, items: Decided) -> int | None:
+        """Return where the tail of the last dim starts, if it has one."""
+        last = items[-1] if items else None
+        return self._known_product(last) if isinstance(last, Size) and last.tail else None
+
     def shape(self, items: Decided) -> Shape | None:
         """None for a result that is absent, or that takes a size from an absent tensor."""
         shape: list[int] = []
@@ -108,7 +131,7 @@ class BoundAxes:
             if not isinstance(item, Size):
                 shape += self.leading
             elif expect((size := self._known_product(item)) >= 0):
-                shape.append(size)
+                shape.append(size + self._tails[item.tail][0] if item.tail in self._tails else size)
             else:
                 raise ShapeError(f"axis `{item}` cannot have size {size}")
         return tuple(shape)

@@ -17,9 +17,11 @@ class Size:
 
     factors: tuple[int | str, ...]
     where: Where = field(default=(0, 0), compare=False)
+    #: In `half*d+tail`, the name of what follows the product. It is no axis of a formula.
+    tail: str = ""
 
     def __str__(self) -> str:
-        return "*".join(map(str, self.factors))
+        return "*".join(map(str, self.factors)) + f"+{self.tail}" * bool(self.tail)
 
     @property
     def names(self) -> list[str]:
@@ -29,6 +31,11 @@ class Size:
     def axes(self) -> list[str]:
         """As a formula sees its factors. A number is an axis of that name, unless it is 1."""
         return [str(factor) for factor in self.factors if factor != 1]
+
+    @property
+    def fast_axes(self) -> list[str]:
+        """Those that a cut through the dim does not divide evenly."""
+        return self.axes if self.tail else self.axes[1:]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +98,11 @@ class Pattern:
     def axes(self) -> tuple[str, ...]:
         """For a pattern with no branch."""
         return tuple(a for i in self.items for a in (i.axes if isinstance(i, Size) else [str(i)]))
+
+    @property
+    def tail(self) -> str:
+        last = self.items[-1] if self.items else None
+        return last.tail if isinstance(last, Size) else ""
 
     def walk(self) -> Iterator[Item]:
         for item in self.items:

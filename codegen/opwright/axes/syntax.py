@@ -82,7 +82,15 @@ class _Parser:
         first, factors = self._next, [self._factor()]
         while self._accept("*"):
             factors.append(self._factor())
-        return Size(tuple(factors), self._since(first))
+        if not self._accept("+"):
+            return Size(tuple(factors), self._since(first))
+        hint = "only the last dim may have a tail, as in `... half*d+tail`"
+        if not _NAME.fullmatch(self._peek()):
+            raise self._unexpected("a name for the tail", hint)
+        tail = self._take()
+        if self._peek() not in ("", ",", "->"):
+            raise self._unexpected("the end of this tensor", hint)
+        return Size(tuple(factors), self._since(first), tail)
 
     def _compared(self) -> int | str:
         if len(self._peek()) > 1 and self._peek()[0] in "\"'":

@@ -50,7 +50,7 @@ def _staged(op: Op, leaves: Leaves, names: set[str]) -> tuple[FromFormula, list[
     stagers = [Stager(op, kind, leaves, names) for kind in op.formula.programs]
     # Second derivatives are rare, and have the most stages.
     with_stages = not op.derived_from or op.backward is not None
-    read = op.formula.names("tensor")
+    read = op.formula.names("tensor") | op.tail_sources
     line = FromFormula(
         str(op.infer_meta.axes),
         tuple(argument.name for argument in op.arguments),

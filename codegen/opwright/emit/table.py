@@ -122,7 +122,7 @@ def _variant(op: Op, program: Program) -> str:
     is_narrow = program.typer.kind == Kind.INTEGER and op.is_elementwise
     exact = read_exactly(program.outputs) if is_narrow else set()
     sets = options(
-        reads=argument_names(op, leaf_names(program.outputs, "tensor")),
+        reads=argument_names(op, leaf_names(program.outputs, "tensor") | op.tail_sources),
         masks=argument_names(op, program.typer.masks),
         compared=argument_names(op, compared),
         exact=argument_names(op, exact - program.typer.masks),
@@ -243,6 +243,7 @@ def _shapes_part(op: Op, rule: InferMeta) -> Part:
             *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
             *options(axes=rule.axes and str(rule.axes), func=rule.func),
             *options(sizes=dict(rule.sizes), filled=rule.filled, dynamic=rule.dynamic),
+            *options(tails=dict(rule.tails)),
             *[f"param={_param(rule.param)}"] * (rule.axes is None),
         ),
     )

@@ -137,6 +137,8 @@ class Shapes:
     filled: tuple[str, ...] = ()
     #: The axes whose sizes depend on values.
     dynamic: tuple[str, ...] = ()
+    #: For an output of a formula, the argument whose tail it gets. Any other tail is zeros.
+    tails: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

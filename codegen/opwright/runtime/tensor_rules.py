@@ -23,6 +23,9 @@ class Placed:
     #: For each axis of each output and then of each input: its size, its dim, the step that it
     #: takes along that dim, and for `...` its number of dims, or else -1.
     operands: Sequence[Sequence[tuple[int, int, int, int]]]
+    #: For each output with a tail: its number, where the tail starts, and the position of the
+    #: argument that it comes from, or else -1.
+    tails: Sequence[tuple[int, int, int]]
 
 
 def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
@@ -80,9 +83,17 @@ class TensorRule(ShapeRule):
                 for name, items in bound.inputs.items()
             ),
         ]
-        return Placed(
-            [*sizes.values()], bound.leading, [[*_places(*each, sizes)] for each in tensors]
-        )
+        places = [[*_places(*each, sizes)] for each in tensors]
+        return Placed([*sizes.values()], bound.leading, places, self.tails(bound))
+
+    def tails(self, bound: BoundAxes) -> list[tuple[int, int, int]]:
+        shapes, starts = self._shapes, map(bound.front, bound.outputs)
+        sources = {output: shapes.arguments.index(name) for output, name in shapes.tails.items()}
+        return [
+            (at, start, sources.get(output, -1))
+            for at, (output, start) in enumerate(zip(shapes.outputs, starts, strict=True))
+            if start is not None
+        ]
 
     def _plan(
         self, arguments: Sequence[Any], named: Mapping[str, Any], dtype: str, dynamic: DynamicSizes

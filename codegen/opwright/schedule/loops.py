@@ -14,6 +14,7 @@ from opwright.formula.expr import Expr, Kind, postorder
 from opwright.formula.functions import lookup
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.lower import Program
+from opwright.schedule.demands import ALWAYS, Demand, demands_of
 from opwright.schedule.elements import Elements, is_source
 from opwright.schedule.steps import Check, Reduce, Step, Store, steps_of
 
@@ -215,6 +216,18 @@ class Schedule:
         return found
 
     @cached_property
+    def _demands(self) -> Mapping[Expr, Demand]:
+        ends = (step for step in self.steps if not isinstance(step, Reduce))
+        return demands_of([value for step in ends for value in step.values], self.program.typer)
+
+    def demand(self, part: Expr | Step | Loop) -> Demand:
+        """The options without which this part can be skipped."""
+        if isinstance(part, Loop):
+            return frozenset.intersection(*map(self.demand, part.steps))
+        node = part.node if isinstance(part, Reduce) else part
+        return self._demands.get(node, ALWAYS) if isinstance(node, Expr) else ALWAYS
+
+    @cached_property
     def kept(self) -> Mapping[Loop, Mapping[Expr, Loop]]:
         """For each pass, the values that it reads from an earlier pass, with that pass."""
         passes = [each for each in self.paths if isinstance(each, Loop) and each.is_innermost]
@@ -227,6 +240,7 @@ class Schedule:
                 if (other.axis, self.paths[other]) == (loop.axis, self.paths[loop])
                 and self.serves[loop] <= self.serves[other]
                 for node in computed[other]
+                if self.demand(other) <= self.demand(node)
             }
 
             def stops(node: Expr, loop: Loop = loop, earlier: dict[Expr, Loop] = earlier) -> bool:

@@ -130,6 +130,8 @@ class InferMeta:
     filled: tuple[str, ...] = ()
     #: The axes whose sizes depend on values.
     dynamic: tuple[str, ...] = ()
+    #: For an output of a formula, the argument whose tail it gets. Any other tail is zeros.
+    tails: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,6 +238,11 @@ class Op:
     @property
     def is_tensor_formula(self) -> bool:
         return self.formula is not None and not self.is_elementwise
+
+    @property
+    def tail_sources(self) -> set[str]:
+        """The arguments that are read for their tails, even if the formula does not name them."""
+        return set(self.infer_meta.tails.values()) if self.infer_meta else set()
 
     @property
     def hand_written(self) -> HandWritten | None:

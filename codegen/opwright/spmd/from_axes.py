@@ -64,7 +64,7 @@ class NamedDims:
         self.sizes = {**bound.sizes, **dict(zip(self.leading, bound.leading, strict=True))}
         every = (item for items in (*bound.inputs.values(), *bound.outputs) for item in items)
         products = [each for each in every if isinstance(each, Size) and each.names != [str(each)]]
-        fast = {axis for each in products for axis in each.axes[1:]}
+        fast = {axis for each in products for axis in each.fast_axes}
         slow = {each.axes[0] for each in products if each.axes}.intersection(splittable) - fast
         #: Each shard of a product must hold whole steps of the slow factor.
         self.divides = {axis: self.sizes[axis] for axis in slow if axis in self.sizes}

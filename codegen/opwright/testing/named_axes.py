@@ -80,7 +80,7 @@ class Space:
         parts = [self._split(pattern, x.shape) for pattern, x in given]
         self._leading = tuple(torch.broadcast_shapes(*(rest for _, rest in parts)))
         known = {**fixed, ELLIPSIS: prod(self._leading)}
-        _solve([dim for dims, _ in parts for dim in dims], known)
+        _solve([dim for dims, _ in parts for dim in dims if not dim[0].tail], known)
         self._order = list(dict.fromkeys([ELLIPSIS, *(a for each in patterns for a in each.axes)]))
         self.sizes = {a: int(a) if a.isdigit() else known.get(a, 1) for a in self._order}
 
@@ -109,6 +109,7 @@ class Space:
 
     def spread(self, x: Tensor, pattern: Pattern) -> Tensor:
         axes = pattern.axes
+        x = x[..., : self._shape(pattern)[-1]] if pattern.tail else x
         x = x.expand(self._shape(pattern)).reshape([self.sizes[axis] for axis in axes])
         x = x.permute([axes.index(axis) for axis in self._order if axis in axes])
         return x.reshape([self.sizes[axis] if axis in axes else 1 for axis in self._order])

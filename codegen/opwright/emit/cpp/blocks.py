@@ -11,7 +11,10 @@ from opwright.emit.cpp.spelling import CppStatements, Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
 from opwright.formula.expr import Expr, Kind
 from opwright.formula.frame import Frame
-from opwright.schedule.loops import Schedule
+from opwright.formula.functions import lookup
+from opwright.schedule.demands import ALWAYS
+from opwright.schedule.loops import Loop, Path, Schedule
+from opwright.schedule.steps import Step
 
 LANE_TYPES = dict(zip(Kind, ("Bool", "Long", "Float"), strict=False))
 _DIVISIONS = frozenset({"floor_divide", "remainder", "fmod"})
@@ -38,6 +41,19 @@ class Context:
     types: Mapping[str, str]
     #: The results of reductions that are held in memory.
     buffers: dict[Expr, Memory] = field(default_factory=dict)
+    #: Whether the kernel skips what the options of a call leave unused.
+    skips: bool = False
+
+    def guard(self, part: Expr | Step | Loop, around: Path = ()) -> str:
+        """Return what must hold for `part` to be used, beyond what its loops have tested."""
+        demand = self.schedule.demand(part) if self.skips else ALWAYS
+        asked = demand - self.schedule.demand(around[-1]) if around and demand else demand
+        return " && ".join(
+            sorted("!" * (not holds) + self.uniforms.member(c) for c, holds in asked)
+        )
+
+    def if_used(self, node: Expr, text: str) -> str:
+        return f"({guard} ? {text} : Float(0))" if (guard := self.guard(node)) else text
 
     def memory(self, source: Expr) -> Memory:
         is_tensor = source.op == "tensor"
@@ -163,4 +179,9 @@ class Block(CppStatements):
             return f"to_floats({args[0]})"
         if op in _DIVISIONS and kind == Kind.INTEGER and self.lane in node.args[1].axes:
             return f"math::{op}({args[0]}, padded({args[1]}, lanes, 1))"  # a spare lane may hold 0
+        is_dear = kind == Kind.FLOATING and lookup(op).cost > 2 and bool(self.lane)
+        if is_dear and self.context.guard(node):
+            text = self.context.if_used(node, super()._spell(node))
+            self._outer_symbol.pop(node, None)
+            return text
         return super()._spell(node)

@@ -10,6 +10,9 @@ from opwright.formula.expr import Expr
 from opwright.schedule.loops import Loop, Path, cost_of
 from opwright.schedule.steps import Step, Store
 
+# In additions. A turn that costs more hides the wait for a line of memory.
+_LONG_TURN = 10
+
 
 class CpuWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer, wants: Mapping[str, str]) -> None:
@@ -73,6 +76,16 @@ class CpuWriter(NestWriter):
             if node not in older and around.axis in node.axes
         ]
 
+    def _next_stores(self, loop: Loop, around: Loop) -> list[Store]:
+        """What the next pass writes, if this one computes for long and writes nothing."""
+        passes = [each for each in around.body if isinstance(each, Loop)]
+        after = passes[passes.index(loop) + 1 :][:1]
+        is_idle = cost_of(loop.varying) > _LONG_TURN and not any(
+            isinstance(s, Store) for s in loop.steps
+        )
+        alike = (each for each in after if is_idle and each.axis == loop.axis and each.is_innermost)
+        return [step for each in alike for step in each.steps if isinstance(step, Store)]
+
     def _innermost(self, loop: Loop, block: Block, path: Path) -> None:
         inner, size = block.inner(loop.axis, is_lane=True), self._context.sizes[loop.axis]
         writer = self._writer(block, inner, (*path, loop))
@@ -81,7 +94,10 @@ class CpuWriter(NestWriter):
             loop.steps, reads, {node: m for (by, node), m in self._kept.items() if by is loop}
         )
         if path:
-            writer.prefetch(self._next_rows(loop, path[-1]), path[-1].axis)
+            around = path[-1]
+            writer.prefetch(
+                self._next_rows(loop, around), self._next_stores(loop, around), around.axis
+            )
         own = [self._accumulators[step] for step in loop.steps if step in self._accumulators]
         totals = [each.name for each in own if not (each.is_scatter or each.columns)]
         # A loop further in has enough of them around it to keep the threads busy.

@@ -35,6 +35,9 @@ class NestWriter(ABC):
             for node in (*step.values, *(arg for each in step.nodes for arg in each.args)):
                 if node.uniform:
                     context.uniforms.operand(node)
+            context.guard(step)
+            for node in step.nodes:
+                context.guard(node)
 
     @abstractmethod
     def functions(self) -> list[str]:
@@ -54,9 +57,12 @@ class NestWriter(ABC):
         """What must hold for `part` to be needed, if that is more than the loops around it ask."""
         serves = self._schedule.serves[part]
         around = self._schedule.serves[path[-1]] if path else self._wants.keys()
-        if not self._wants or "" in serves or serves == around:
-            return ""
-        return " || ".join(flag for name, flag in self._wants.items() if name in serves)
+        is_asked = bool(self._wants) and "" not in serves and serves != around
+        flags = [flag for name, flag in self._wants.items() if is_asked and name in serves]
+        wanted, guard = " || ".join(flags), self._context.guard(part, path)
+        if wanted and guard:
+            return f"({wanted}) && {guard}" if len(flags) > 1 else f"{wanted} && {guard}"
+        return wanted or guard
 
     def _writer(self, outer: Block, inner: Block, path: Path) -> StepWriter:
         return StepWriter(outer, inner, self._accumulators, lambda s: self._condition(s, path))

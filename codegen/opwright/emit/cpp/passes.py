@@ -7,7 +7,6 @@ from operator import itemgetter
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Memory
 from opwright.emit.cpp.spelling import string_literal
-from opwright.formula.dtypes import DTYPES
 from opwright.formula.expr import Expr, Kind, postorder
 from opwright.schedule.elements import is_source
 from opwright.schedule.steps import Check, Reduce, Step, Store
@@ -72,15 +71,16 @@ class StepWriter:
             else:
                 block.known[load] = block.define(block.type_of(load), block.name_for(load), text)
 
-    def prefetch(self, loads: Sequence[Expr], row: str) -> None:
-        """Ask for the next row of these tensors, while this pass leaves the memory idle."""
-        block = self._block
-        for load in loads:
-            memory = self._context.memory(load.args[0])
-            places = block.positions(memory, {row: f"{block.loops[row]} + 1"}, "kAlong")
-            line = self._outer.define(
-                "auto", f"next_{memory.name}", f"{memory.name}.line({places})"
-            )
+    def prefetch(self, loads: Sequence[Expr], stores: Sequence[Store], row: str) -> None:
+        """While this pass leaves the memory idle, ask for what later ones read and write."""
+        block, context = self._block, self._context
+        later = [(context.memory(each.args[0]), {row: f"{block.loops[row]} + 1"}) for each in loads]
+        for step in (each for each in stores if not each.positions[0]):
+            axes = context.frame.outputs[step.output]
+            later += [(Memory(context.operands[step.output], axes), {})] * (axes[-1] == block.lane)
+        for memory, given in later:
+            text = f"{memory.name}.line({block.positions(memory, given, 'kAlong')})"
+            line = self._outer.define("auto", f"next_{memory.name}", text)
             block.lines.append(f"{line}.prefetch({block.loops[block.lane or '']});")
 
     def _unrounded(self, value: Expr, step: Store) -> Expr:
@@ -91,7 +91,7 @@ class StepWriter:
         if value.op != "cast" or not stored or stored != (value.text or value.name):
             return value
         inner = value.args[0]
-        is_short = stored in DTYPES and DTYPES[stored].cpp in ("int8_t", "uint8_t", "int16_t")
+        is_short = self._context.frame.words(stored) in ({"int8"}, {"uint8"}, {"int16"})
         return inner.args[0] if inner.op == "truncated" and is_short else inner
 
     def _store(self, step: Store, texts: Sequence[str]) -> Iterator[str]:
@@ -139,29 +139,32 @@ class StepWriter:
         block = self._block
         for node, memory in reads.items():
             text = f"{self.line(memory, {})}.load({self._at_lanes()})"
-            block.known[node] = block.define("Float", block.name_for(node), text)
+            guarded = self._context.if_used(node, text)
+            block.known[node] = block.define("Float", block.name_for(node), guarded)
         roots = [value for step in steps for value in step.values]
         nodes = postorder(roots, lambda node: node in block.known or is_source(node))
         self._loads([node for node in nodes if node.op == "load"])
         scatters = (step for step in steps if isinstance(step, Reduce) and step.is_scatter)
         block.bind([*keeps, *(s.values[1] for s in scatters if not s.values[1].uniform)])
         for node, memory in keeps.items():
-            line = self.line(memory, {})
-            block.lines.append(f"{line}.store({self._at_lanes()}, {block.known[node]});")
+            store = f"{self.line(memory, {})}.store({self._at_lanes()}, {block.known[node]});"
+            guard = self._context.guard(node)
+            block.lines += [f"if ({guard}) {{", f"  {store}", "}"] if guard else [store]
         values = [self._values(step) for step in steps]
         texts = iter(block.values([each for own in values for each in own]))
-        guarded = [
-            (self._condition(step) * self._touches_memory(step), statement)
+        statements = [
+            (self._condition(step) * self._is_worth_a_test(step), statement)
             for step, own in zip(steps, values, strict=True)
             for statement in self._statements(step, [next(texts) for _ in own])
         ]
-        for condition, group in groupby(guarded, key=itemgetter(0)):
+        for condition, group in groupby(statements, key=itemgetter(0)):
             lines = [statement for _, statement in group]
             block.lines += (
                 [f"if ({condition}) {{", *(f"  {s}" for s in lines), "}"] if condition else lines
             )
 
-    def _touches_memory(self, step: Step) -> bool:
-        """A register may as well take terms that nobody wants."""
+    def _is_worth_a_test(self, step: Step) -> bool:
+        """A register may as well take terms that nobody wants, unless an option leaves them out."""
         accumulator = self._accumulators.get(step)
-        return accumulator is None or accumulator.is_scatter or bool(accumulator.columns)
+        touches_memory = accumulator is None or accumulator.is_scatter or accumulator.columns
+        return bool(touches_memory or self._context.guard(step))

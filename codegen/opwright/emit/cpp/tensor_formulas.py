@@ -95,7 +95,7 @@ def _stages(op: Op, kind: Kind, device: str) -> StagesView:
     operands = {name: namer.fresh(name) for name in types}
     sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in frame.order}
     uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
-    context = Context(schedule, frame, uniforms, operands, sizes, types)
+    context = Context(schedule, frame, uniforms, operands, sizes, types, skips=device == "cpu")
     wants = {name: namer.fresh(f"wants_{name}") for name in frame.outputs if op.output_mask}
     writer = _WRITERS[device](context, namer, wants)
     functions = writer.functions()

@@ -133,6 +133,10 @@ Placed read_placed(py::handle given) {
       axes.push_back({size, dim, step, rest_dims});
     }
   }
+  for (const py::handle tail : given.attr("tails")) {
+    const auto [output, start, source] = tail.cast<std::array<int64_t, 3>>();
+    placed.tails.push_back({output, start, source});
+  }
   return placed;
 }
 

@@ -27,9 +27,15 @@ struct Placed {
     int64_t step;
     int64_t rest_dims;
   };
+  struct Tail {
+    int64_t output;
+    int64_t start;
+    int64_t source;
+  };
   std::vector<int64_t> sizes;
   std::vector<int64_t> rest;
   std::vector<std::vector<Axis>> operands;
+  std::vector<Tail> tails;
 };
 
 class Recording;

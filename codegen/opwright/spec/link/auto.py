@@ -14,7 +14,7 @@ from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.lower import leaf_names
 from opwright.formula.scope import Formula
 from opwright.schedule.size import check_compile_time
-from opwright.spec.link.backward_shapes import counterparts, forward_patterns
+from opwright.spec.link.backward_shapes import counterparts, forward_patterns, gradient_tails
 from opwright.spec.model import Argument, Backward, Gradient, InferMeta, Op, Origin, Output
 from opwright.spec.syntax.signature import check_size
 
@@ -104,7 +104,7 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta, Frame]:
         op.formula.frame.counts,
     )
     own = Axes(tuple(inputs.values()), tuple(outputs.values()))
-    return InferMeta(own, sizes=op.infer_meta.sizes), frame
+    return InferMeta(own, sizes=op.infer_meta.sizes, tails=gradient_tails(op, backward)), frame
 
 
 def _kernel(

@@ -34,6 +34,20 @@ def counterparts(op: Op, backward: Backward) -> dict[str, str]:
     }
 
 
+def gradient_tails(op: Op, backward: Backward) -> dict[str, str]:
+    """A tail that passes to an output unchanged gets the tail of that output's gradient."""
+    entry, tails = backward.op, op.infer_meta.tails if op.infer_meta else {}
+    grads = {
+        tails.get(op.outputs[origin.index].name): argument.name
+        for argument, origin in zip(entry.arguments, backward.origins, strict=True)
+        if origin.of == "output_grad"
+    }
+    others = counterparts(op, backward)
+    return {
+        each.name: grads[others[each.name]] for each in entry.outputs if others[each.name] in grads
+    }
+
+
 def forward_patterns(op: Op) -> dict[str, Pattern] | None:
     tensors, outputs = [each.name for each in op.tensors], [each.name for each in op.outputs]
     if op.is_elementwise:
@@ -83,7 +97,8 @@ def _from_axes(
         inputs = tuple(dims(tensor.name) for tensor in entry.tensors)
         axes = Axes(inputs, tuple(gradient(output.name) for output in entry.outputs))
         check_axes(axes, entry, sizes := op.infer_meta.sizes if op.infer_meta else {})
-        return InferMeta(axes, counts=list_counts(entry), dtypes=_dtypes(op, backward), sizes=sizes)
+        dtypes, tails = _dtypes(op, backward), gradient_tails(op, backward)
+        return InferMeta(axes, counts=list_counts(entry), dtypes=dtypes, sizes=sizes, tails=tails)
     except (KeyError, AxesError, MistakeError):  # it lacks an argument that the shapes depend on
         return None
 

@@ -77,13 +77,17 @@ class StageMaker:
             (*op.infer_meta.axes.inputs[: len(op.tensors)], *(each.pattern for each in takes)),
             tuple(each.pattern for each in gives),
         )
+        given = {each.name for each in gives}
+        tails = {
+            output: source for output, source in op.infer_meta.tails.items() if output in given
+        }
         return Op(
             name,
             span,
             arguments,
             tuple(Output(each.name, TENSOR, span) for each in gives),
             self._kernel(takes, gives),
-            InferMeta(axes, sizes=op.infer_meta.sizes),
+            InferMeta(axes, sizes=op.infer_meta.sizes, tails=tails),
             public=False,
             derived_from=op.derived_from or op.name,
         )

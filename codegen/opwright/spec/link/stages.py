@@ -31,7 +31,7 @@ class Stager:
         outputs = zip(self._program.outputs, self._program.stored, self._axes.outputs, strict=True)
         for value, word, pattern in outputs:
             axes = self._roots.get(value, set())
-            fits = axes is not None and self._can_be_partial(value, word)
+            fits = axes is not None and not pattern.tail and self._can_be_partial(value, word)
             self._roots[value] = {*(axes or ()), *pattern.axes} if fits else None
         self._roots |= {n: None for each in self._indices for n in (each.is_wrong, each.position)}
         self.ops: list[Op] = []
@@ -149,7 +149,7 @@ class Stager:
 
     def _splittable(self) -> list[str]:
         dims = (item for each in (*self._axes.inputs, *self._axes.outputs) for item in each.items)
-        fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.axes[1:]}
+        fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.fast_axes}
         whole = fast.union(self._sizes, unsplittable_axes(list(self._roots)))
         # A `Scalar` of an axis's name is its size if it is an integer, but is read as a number.
         whole |= {name for name, kind in self._kernel.attributes.items() if kind is None}

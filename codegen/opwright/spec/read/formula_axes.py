@@ -24,12 +24,29 @@ def _check_plain(axes: Axes) -> None:
                 raise AxesError(f"this tensor has the axis `{axis}` twice", hint, pattern.where)
 
 
+def _tails(axes: Axes, op: Op) -> dict[str, str]:
+    """An output gets its tail from the argument that has the same dims."""
+    inputs = dict(zip(op.tensors_by_name, axes.inputs, strict=False))
+    found = {
+        output: name for output, name in op.inplace.items() if op.mutates and inputs[name].tail
+    }
+    for output, pattern in zip(op.declared_outputs, axes.outputs, strict=False):
+        alike = [name for name in inputs if inputs[name] == pattern and name not in found.values()]
+        if pattern.tail and len(alike) != 1:
+            hint = "give exactly one argument the same dims, and no other output"
+            raise AxesError("it is not clear whose tail this output gets", hint, pattern.where)
+        if pattern.tail:
+            found[output.name] = alike[0]
+    return found
+
+
 def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
     with located_in(text):
         _check_plain(axes := axes_of(text, op))
+        tails = _tails(axes, op)
     dtypes = read_tensor_dtypes(section, op)
     new = {output: (name,) for output, name in op.inplace.items() if op.mutates and name in dtypes}
-    return InferMeta(axes=axes, dtypes=dtypes | new)
+    return InferMeta(axes=axes, dtypes=dtypes | new, tails=tails)
 
 
 def frame_of(op: Op, rule: InferMeta) -> Frame:
@@ -46,7 +63,7 @@ def frame_of(op: Op, rule: InferMeta) -> Frame:
 def _check_sizes_follow(axes: Axes, op: Op, fixed: Mapping[str, int]) -> None:
     known = {*fixed, *(each.name for each in op.arguments if each.type.is_integer)}
     dims = [item for pattern in axes.inputs for item in pattern.items if isinstance(item, Size)]
-    while solved := [each for each in dims if len(set(each.names) - known) == 1]:
+    while solved := [each for each in dims if len(set(each.names) - known) == 1 and not each.tail]:
         known.update(*(each.names for each in solved))
     outputs = [item for pattern in axes.outputs for item in pattern.items if isinstance(item, Size)]
     for dim in dims + outputs:

@@ -50,6 +50,7 @@ struct FloatingFormula {
         const auto x_line = x.line(rest, kAlong);
         const auto kept_line = kept.line(kAlong);
         const auto next_x = x.line(rest + 1, kAlong);
+        const auto next_out = out.line(rest, kAlong);
         for_lanes<Real>(threads, n_size, 13, are_dense(x_line, kept_line),
                         [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
@@ -57,6 +58,7 @@ struct FloatingFormula {
           kept_line.store(n, lanes, t);
           sum_so_far.add(lanes, t);
           next_x.prefetch(n);
+          next_out.prefetch(n);
         }, sum_so_far);
       }
       const Float sum = sum_so_far.total();

@@ -80,6 +80,18 @@ bool writes_directly(const Op& op, size_t output, Arguments arguments, c10::Scal
   return direct;
 }
 
+// The kernel has written only what lies in front of each tail.
+void fill_tails(const Placed& placed, Arguments arguments, c10::ArrayRef<at::Tensor> outputs) {
+  for (const Placed::Tail& tail : placed.tails) {
+    const at::Tensor& output = outputs[tail.output];
+    const at::Tensor* source = tail.source < 0 ? nullptr : tensor_in(arguments[tail.source]);
+    if (output.defined() && output.size(-1) > tail.start && !(source && source->is_same(output))) {
+      const at::Tensor target = output.slice(-1, tail.start);
+      source ? target.copy_(source->slice(-1, tail.start)) : target.zero_();
+    }
+  }
+}
+
 }  // namespace
 
 Prepared prepare_tensor_formula(const Op& op, Arguments arguments, bool in_place,
@@ -116,6 +128,7 @@ void execute_tensor_formula(const Op& op, Arguments arguments, Prepared& call, b
     kernel.run
         ? run_on_cpu(op, promotion, kernel, *call.plan, arguments, call.outputs)
         : launch_stages(op, promotion, kernel, *call.plan, arguments, call.outputs, call.device);
+    fill_tails(call.plan->placed, arguments, call.outputs);
   }
   for (size_t output = 0; in_place && output < op.num_outputs(); ++output) {
     if (const std::optional<size_t> position = op.targets[output]) {

@@ -75,7 +75,15 @@ struct VectorLanes {
   }
 
   template <typename T>
+  OPWRIGHT_INLINE static void look_ahead(const T* place) {
+    for (size_t line = 0; line < kWidth * sizeof(T); line += 64) {
+      math::look_ahead(reinterpret_cast<const char*>(place) + line);
+    }
+  }
+
+  template <typename T>
   OPWRIGHT_INLINE static Pair load(const T* source) {
+    look_ahead(source);
     if constexpr (std::is_same_v<T, bool>) {
       Real lanes[kWidth];
       for (int64_t lane = 0; lane < kWidth; ++lane) {
@@ -94,6 +102,7 @@ struct VectorLanes {
 
   template <typename T>
   OPWRIGHT_INLINE static void store(T* target, const Pair& value) {
+    look_ahead(target);
     if constexpr (std::is_same_v<T, bool>) {
       std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t> lanes[kWidth];
       value.low.store(lanes);

@@ -32,6 +32,12 @@ C10_ALWAYS_INLINE To same_bits(const From& from) {
 // leaves a loop with this statement alone.
 C10_ALWAYS_INLINE void keep_branches() { asm volatile(""); }
 
+// Asks for the memory that a loop will reach soon. One core's own prefetcher leaves a tenth of its
+// bandwidth unused, since it stops at each page.
+C10_ALWAYS_INLINE void look_ahead(const void* place) {
+  __builtin_prefetch(static_cast<const char*>(place) + 2048);
+}
+
 template <typename V, typename T>
 inline constexpr bool kIsHalfOf =
     std::is_same_v<typename V::value_type, float> &&
@@ -49,10 +55,31 @@ C10_ALWAYS_INLINE auto bfloat16_bits(V x) {
   return Bits(_mm512_mask_add_epi32(_mm512_set1_epi32(0x7fc00000),
                                     _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q), given, half));
 #else
-  const auto values = same_bits<Native<float, V::size()> >(x);
+  const auto values = same_bits<Native<float, V::size()>>(x);
   const Bits bits = same_bits<Bits>(x);
   return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000;
 #endif
+}
+
+// Stores each lane of a vector of int32s as a narrower T, without its high bits.
+template <typename T, typename Ints>
+C10_ALWAYS_INLINE void store_low_bits(T* target, Ints values) {
+  using Bits = std::conditional_t<sizeof(T) == 1, int8_t, int16_t>;
+#if defined(CPU_CAPABILITY_AVX2)
+  if constexpr (sizeof(T) == 1 && sizeof(Ints) == 32) {  // g++ would move them one by one
+    const auto low = __m256i(values & 0xff);
+    const __m128i words =
+        _mm_packs_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+    return _mm_storel_epi64(reinterpret_cast<__m128i*>(target), _mm_packus_epi16(words, words));
+  }
+#elif defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof(T) == 1 && sizeof(Ints) == 64) {
+    return _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                            _mm512_cvtepi32_epi8(__m512i(values)));
+  }
+#endif
+  const auto narrow = __builtin_convertvector(values, Native<Bits, sizeof(Ints) / 4>);
+  std::memcpy(static_cast<void*>(target), &narrow, sizeof(narrow));
 }
 
 // The two usual 8-bit floats. A `magnitude` is the code of a value without its sign bit.
@@ -89,10 +116,7 @@ struct Float8 {
     const Ints small = Ints(Reals(size) + kShifter) & 0xff;
     const Ints normal = (size - kRebias + (1 << (kDropped - 1)) - 1 + (size >> kDropped & 1));
     const Ints magnitude = size < kRebias + (1 << 23) ? small : normal >> kDropped;
-    const auto codes = same_bits<std::array<int32_t, V::size()> >(magnitude | (bits >> 24 & 0x80));
-    for (int lane = 0; lane < V::size(); ++lane) {
-      target[lane].x = codes[lane];
-    }
+    store_low_bits(target, magnitude | (bits >> 24 & 0x80));
     return true;
   }
 };
@@ -160,12 +184,16 @@ C10_ALWAYS_INLINE void store_as(T* target, V x) {
       return;
     }
   }
-  // As in torch, a float becomes a short integer by way of a longer one.
-  using Way = std::conditional_t<std::is_integral_v<T> && sizeof(T) <= 2, int32_t, Real>;
-  Real lanes[V::size()];
-  x.store(lanes);
-  for (int lane = 0; lane < V::size(); ++lane) {
-    target[lane] = cast<T>(static_cast<Way>(lanes[lane]));
+  if constexpr (std::is_integral_v<T> && sizeof(T) <= 2 && !std::is_same_v<T, bool>) {
+    // As in torch, a float becomes a short integer by way of a longer one.
+    const auto values = same_bits<Native<Real, V::size()>>(x);
+    store_low_bits(target, __builtin_convertvector(values, Native<int32_t, V::size()>));
+  } else {
+    Real lanes[V::size()];
+    x.store(lanes);
+    for (int lane = 0; lane < V::size(); ++lane) {
+      target[lane] = cast<T>(lanes[lane]);
+    }
   }
 }
 

@@ -1,7 +1,8 @@
-// tanh, erf and sigmoid for at::vec, inline. Its own call a library, and its erf has no correct
-// digit near 0. The polynomials are minimax fits over the ranges that they serve.
+// log, tanh, erf and sigmoid for at::vec, inline. Its own call a library, and its erf has no
+// correct digit near 0. The polynomials are minimax fits over the ranges that they serve.
 #pragma once
 
+#include <opwright/vector_choices.h>
 #include <opwright/vector_exp.h>
 
 namespace opwright::math {
@@ -23,6 +24,30 @@ C10_ALWAYS_INLINE V moderate_exp2(V x) {
   return at::vec::cast<float>(power) * polynomial(x - (shifted - magic), 0.00132764721f,
                                                   0.00967554153f, 0.0555071327f, 0.240221197f,
                                                   0.693146967f, 1.00000007f);
+}
+
+// Right to an ulp, with denormals, infinities and NaN.
+C10_ALWAYS_INLINE at::vec::Vectorized<float> log(at::vec::Vectorized<float> given) {
+  using V = at::vec::Vectorized<float>;
+  using Reals = Native<float, V::size()>;
+  using Ints = Native<int32_t, V::size()>;
+  using at::vec::fmadd;
+  constexpr float kEndless = std::numeric_limits<float>::infinity();
+  constexpr int32_t kRootOfHalf = 0x3f3504f3;
+  const Reals x = same_bits<Reals>(given);
+  // x is 2^n (1 + rest), where 1 + rest is between the roots of a half and of two.
+  const Ints bits = Ints(x < 0x1p-126f ? x * 0x1p23f : x) - kRootOfHalf;
+  const Reals power = __builtin_convertvector(bits >> 23, Reals);
+  const V n = same_bits<V>(x < 0x1p-126f ? power - 23 : power);
+  const V rest = same_bits<V>((bits & 0x7fffff) + kRootOfHalf) - V(1.0f);
+  const V series = polynomial(rest, -0.0763449302f, 0.127615756f, -0.131601831f, 0.142017582f,
+                              -0.166233573f, 0.200012269f, -0.25000821f, 0.333333317f, -0.5f);
+  // ln 2 in two parts, of which the first times n is exact.
+  const V small = rest + fmadd(rest * rest, series, n * V(-2.12194440e-4f));
+  const Reals usual = same_bits<Reals>(fmadd(n, V(0.693359375f), small));
+  const Reals other =
+      x == 0 ? Reals{} - kEndless : Reals{} + std::numeric_limits<float>::quiet_NaN();
+  return same_bits<V>(x > 0 ? (x < kEndless ? usual : x) : other);
 }
 
 // Right to 3 ulps.

@@ -162,7 +162,10 @@ struct Line {
   C10_ALWAYS_INLINE T* at(int64_t i) const { return reinterpret_cast<T*>(first) + i; }
   C10_ALWAYS_INLINE void prefetch(int64_t i) const { __builtin_prefetch(at(i)); }
 
-  C10_ALWAYS_INLINE Value load(int64_t i, Whole) const { return As::load(at(i)); }
+  C10_ALWAYS_INLINE Value load(int64_t i, Whole) const {
+    math::look_ahead(at(i));
+    return As::load(at(i));
+  }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
     return As::load_some(at(i), lanes.count);
@@ -179,6 +182,7 @@ struct Line {
 
   template <typename V>
   C10_ALWAYS_INLINE void store(int64_t i, Whole, const V& value) const {
+    math::look_ahead(at(i));
     As::store(at(i), value);
   }
 
@@ -230,7 +234,7 @@ struct Pairs {
   bool is_dense;
 
   C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Whole) const {
-    return parted(As::load(even.at(2 * i)), As::load(even.at(2 * i + kWidth)));
+    return parted(even.load(2 * i, Whole{}), even.load(2 * i + kWidth, Whole{}));
   }
 
   C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Scattered lanes) const {
@@ -244,8 +248,8 @@ struct Pairs {
   }
 
   C10_ALWAYS_INLINE void store(int64_t i, Whole, Value a, Value b) const {
-    As::store(even.at(2 * i), mixed<Interleaved<0>>(a, b));
-    As::store(even.at(2 * i + kWidth), mixed<Interleaved<1>>(a, b));
+    even.store(2 * i, Whole{}, mixed<Interleaved<0>>(a, b));
+    even.store(2 * i + kWidth, Whole{}, mixed<Interleaved<1>>(a, b));
   }
 
   C10_ALWAYS_INLINE void store(int64_t i, Scattered lanes, Value a, Value b) const {

@@ -30,12 +30,12 @@ struct FloatingFormula {
   bool wants_x_grad;
   bool wants_weight_grad;
   bool wants_out_grad_grad;
-  Real n_count;
-  Real eps;
-  bool has_weight_grad_grad;
   bool has_x_grad_grad;
   bool uniform;
   bool uniform2;
+  bool has_weight_grad_grad;
+  Real n_count;
+  Real eps;
   bool uniform3;
 
   explicit FloatingFormula(const TensorCall& call)
@@ -53,21 +53,21 @@ struct FloatingFormula {
         wants_weight_grad(weight_grad.is_wanted()),
         wants_out_grad_grad(out_grad_grad.is_wanted()) {
     const Number* const attributes = call.attributes;
-    const bool t = bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1]));
-    const bool t2 = bool(number_as<bool>(attributes[1]) | number_as<bool>(attributes[0]));
+    const bool t = bool(number_as<bool>(attributes[1]) | number_as<bool>(attributes[0]));
+    const bool t2 = bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1]));
+    has_x_grad_grad = bool(number_as<bool>(attributes[0]));
+    uniform = bool(bool(t | t2));
+    uniform2 = bool(t2);
+    has_weight_grad_grad = bool(number_as<bool>(attributes[1]));
     n_count = Real(double(Integer(n_size)));
     eps = Real(number_as<double>(attributes[2]));
-    has_weight_grad_grad = bool(number_as<bool>(attributes[1]));
-    has_x_grad_grad = bool(number_as<bool>(attributes[0]));
-    uniform = bool(t);
-    uniform2 = bool(bool(t2 | t));
-    uniform3 = bool(t2);
+    uniform3 = bool(t);
   }
 
   void run(const Threads& threads) const {
     Temporary<Real, Real, 1> weight_grad_sum_memory(n_size);
     const auto weight_grad_sum = weight_grad_sum_memory.view();
-    Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad ? 1 : 0, n_size});
+    Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad && has_x_grad_grad ? 1 : 0, n_size});
     for_each_row(threads, rest_size, n_size * 52, [=, *this](int64_t rest, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
       Sum<Real> mean_so_far;
       Sum<Real> x_grad_sum_so_far;
@@ -80,6 +80,8 @@ struct FloatingFormula {
         const auto weight_line = weight.line(kAlong);
         const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
         const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
+        const auto next_x_grad = x_grad.line(rest, kAlong);
+        const auto next_out_grad_grad = out_grad_grad.line(rest, kAlong);
         for_lanes<Real>(threads, n_size, 18, are_dense(x_line, out_grad_line, weight_line, x_grad_grad_line, weight_grad_grad_line),
                         [=](int64_t n, auto lanes, auto& mean_so_far, auto& x_grad_sum_so_far, auto& sum_so_far, auto& x_grad_sum_so_far2, auto& x_grad_sum_so_far3) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
@@ -89,10 +91,20 @@ struct FloatingFormula {
           const Float weight_grad_grad_value = weight_grad_grad_line.load(n, lanes);
           const Float t = out_grad_value * weight_value;
           mean_so_far.add(lanes, x_value * x_value);
-          x_grad_sum_so_far.add(lanes, t * x_value);
-          sum_so_far.add(lanes, (x_grad_grad_value + x_grad_grad_value) * x_value);
-          x_grad_sum_so_far2.add(lanes, x_grad_grad_value * t);
-          x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
+          if (wants_x_grad && has_x_grad_grad && uniform) {
+            x_grad_sum_so_far.add(lanes, t * x_value);
+          }
+          if (has_x_grad_grad) {
+            sum_so_far.add(lanes, (x_grad_grad_value + x_grad_grad_value) * x_value);
+          }
+          if (wants_x_grad && has_x_grad_grad && uniform && uniform2) {
+            x_grad_sum_so_far2.add(lanes, x_grad_grad_value * t);
+          }
+          if (wants_x_grad && has_weight_grad_grad && uniform && uniform2) {
+            x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
+          }
+          next_x_grad.prefetch(n);
+          next_out_grad_grad.prefetch(n);
         }, mean_so_far, x_grad_sum_so_far, sum_so_far, x_grad_sum_so_far2, x_grad_sum_so_far3);
       }
       const Float mean = mean_so_far.total(n_size);
@@ -132,14 +144,14 @@ struct FloatingFormula {
           const Float t13 = (has_weight_grad_grad ? weight_grad_grad_value * out_grad_value * scale : Float(-0.0));
           const Float t14 = (x_grad_grad_value + x_grad_grad_value) * t10 + t9 * (out_grad_value * weight_value);
           const Float t15 = t11 * x_value;
-          const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform ? t15 + t15 : Float(-0.0));
+          const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform2 ? t15 + t15 : Float(-0.0));
           const Float t17 = (has_weight_grad_grad ? weight_grad_grad_value * (x_value * scale) : Float(-0.0));
           const Float t18 = t17 + (has_x_grad_grad ? t12 * weight_value : Float(-0.0));
-          if (wants_weight_grad) {
+          if (wants_weight_grad && has_x_grad_grad) {
             weight_grad_sum_line.add(n, lanes, t12 * out_grad_value);
           }
           if (wants_x_grad) {
-            x_grad_line.store(n, lanes, (uniform2 ? t16 : Float(0.0)));
+            x_grad_line.store(n, lanes, (uniform ? t16 : Float(0.0)));
           }
           if (wants_out_grad_grad) {
             out_grad_grad_line.store(n, lanes, (uniform3 ? t18 : Float(0.0)));
