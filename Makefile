@@ -12,16 +12,18 @@ PYTHON := $(VENV)/bin/python
 ENVIRONMENT := $(VENV)/.installed
 endif
 TOOLS := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))
-CPP_SOURCES = $(shell find benchmarks codegen kernels templates tests -name generated -prune -o -path tests/golden -prune -o \
+CPP_SOURCES = $(shell find benchmarks codegen examples kernels templates tests -name generated -prune -o -path tests/golden -prune -o \
 	\( -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
 .PHONY: demo test test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
-.PHONY: test-cuda-code generate golden bench bench-gpu lint format clean
+.PHONY: test-cuda-code test-liger generate golden bench bench-gpu lint format clean
 
+# On the level field of docs/performance.md, where neither side pays for page faults.
 demo: $(ENVIRONMENT)
-	$(PYTHON) examples/swish_gate/demo.py
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736 OPWRIGHT_HUGE_PAGES=0 \
+		$(PYTHON) examples/swish_gate/demo.py
 
 # Kernels that are built together share the cost of their headers.
 test: $(ENVIRONMENT)
@@ -48,9 +50,15 @@ test-gpu: $(ENVIRONMENT)
 gpu-check:
 	$(if $(ENVIRONMENT),python3,$(PYTHON)) tests/gpu/run.py $(ARGS)
 
-# Downloads the model, and compares examples/llama.py with transformers on it.
+# Downloads the model, and compares examples/llama.py and a patched model with transformers on it.
 test-llama: $(ENVIRONMENT)
-	$(PYTHON) -m pytest tests/examples/*.py --llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
+	$(PYTHON) -m pytest -m "not long" tests/examples/test_*.py tests/examples/torchrun_check.py \
+		--llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
+
+# Compares examples/llm_ops with Liger's own kernels, in Triton's interpreter.
+test-liger: .venv-cuda/.installed
+	.venv-cuda/bin/pip install --quiet --no-deps liger-kernel==0.8.7
+	.venv-cuda/bin/python -m pytest tests/examples/liger_check.py $(ARGS)
 
 # Builds the runtime and the CPU kernels with AddressSanitizer. Python is not built with it, so its
 # library is preloaded, and the C++ one beside it so that it can intercept exceptions.

@@ -1,16 +1,15 @@
 """The bundled layers, at the sizes of LLaMA 3 8B on 512 tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from measure import Row
+from measure import Row, peak_bytes
 from passes import Function, both_passes, compiled, outputs, timed, verify
 
 _TOKENS, _WIDTH, _MLP_WIDTH, _HEADS, _KEY_HEADS, _HEAD_DIM = 512, 4096, 14336, 32, 8, 128
@@ -69,21 +68,6 @@ def _contests(device: str, dtype: torch.dtype) -> Iterator[_Contest]:
     yield _Contest("softmax", ops.softmax, partial(torch.softmax, dim=-1), (x,), 0.9)
 
 
-def _peak_bytes(work: Callable[[], object], device: str) -> int:
-    """The most memory that tensors made by `work` hold at one time."""
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        work()
-    recorded: Any = profile.profiler
-    events = sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns())
-    return int(max(accumulate(event.nbytes() for event in events)))
-
-
 def _rows(contest: _Contest, dtype: str, device: str) -> Iterator[Row]:
     name, inputs, pair = contest.name, contest.inputs, [contest.ours, contest.plain]
     grads = [torch.randn_like(each) for each in outputs(contest.ours, inputs)]
@@ -101,7 +85,7 @@ def _rows(contest: _Contest, dtype: str, device: str) -> Iterator[Row]:
                 mine,
                 inductor[0],
             )
-    first, second = (_peak_bytes(partial(both_passes, f, inputs, grads), device) for f in pair)
+    first, second = (peak_bytes(partial(both_passes, f, inputs, grads), device) for f in pair)
     yield Row("peak memory", f"{name}, {dtype}", "eager", "cost", 1, [first], [second], "B")
 
 

@@ -1,5 +1,6 @@
 """Times a function beside its peers, in turns, so that all meet the same machine."""
 
+import ctypes
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,6 +68,12 @@ class Row:
             f"{self.peer_name:<16} {self.kind:<5} {self.ratio:5.2f}x ({low:.2f} to {high:.2f})  "
             f"{target:<7} {'ok' if self.holds else 'MISSED'}"
         )
+
+
+def mean_speed(title: str, rows: Sequence[Row], target: float) -> Row:
+    ours = statistics.geometric_mean(statistics.median(row.ours) for row in rows)
+    peer = ours * statistics.geometric_mean(row.ratio for row in rows)
+    return Row(f"{title}, geometric mean", "", rows[0].peer_name, "speed", target, [ours], [peer])
 
 
 def _seconds(work: Work, calls: int) -> float:
@@ -130,10 +138,26 @@ def _resident_bytes(field: str) -> int:
 
 def gained_bytes(work: Work) -> int:
     """Return what the process gains at its peak, so that a kernel's own buffers count too."""
+    ctypes.CDLL(None).malloc_trim(0)  # or `work` would reuse memory that the process has kept
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = _resident_bytes("VmRSS")
     work()
     return _resident_bytes("VmHWM") - before
+
+
+def peak_bytes(work: Work, device: str) -> int:
+    """The most memory that tensors made by `work` hold at one time."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        work()
+    recorded: Any = profile.profiler
+    events = sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns())
+    return int(max(accumulate(event.nbytes() for event in events)))
 
 
 def on_two_ranks(file: str, device: str) -> Any:

@@ -33,13 +33,17 @@ def both_passes(
 
 
 def verify(
-    ours: Function, plain: Function, inputs: Sequence[Tensor], grads: Sequence[Tensor]
+    ours: Function,
+    plain: Function,
+    inputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    roundings: int = 1,
 ) -> None:
     """Against the plain code in float32, to a rounding or two at the size of the largest value."""
     wide = [each.detach().float().requires_grad_() for each in inputs]
     exact = both_passes(plain, wide, [grad.float() for grad in grads])
     for found, expected in zip(both_passes(ours, inputs, grads), exact, strict=True):
-        allowed = max(torch.finfo(found.dtype).eps, 1e-5) * expected.abs().max().item()
+        allowed = roundings * max(torch.finfo(found.dtype).eps, 1e-5) * expected.abs().max().item()
         assert (found.float() - expected).abs().max() <= allowed
 
 

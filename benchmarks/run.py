@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -14,7 +15,9 @@ from formulas import chain, fused
 from generating import generating
 from kernels import kernels
 from layers import layers
+from llm import llm_bandwidth, llm_loss, llm_model, llm_ops, llm_tokens
 from measure import Row
+from pages import LEVEL_FIELD, huge_pages
 from parallel_loss import parallel_loss
 from sharded import sharded
 from single_ops import bandwidth, calls, single
@@ -25,6 +28,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels, decoding),
+        *(llm_ops, llm_tokens, llm_bandwidth, llm_loss, llm_model, huge_pages),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }
@@ -41,6 +45,8 @@ def main() -> int:
     )
     options = parser.parse_args()
 
+    if not LEVEL_FIELD.items() <= os.environ.items():  # malloc reads them when a process starts
+        os.execve(sys.executable, sys.orig_argv, os.environ | LEVEL_FIELD)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error(
             "torch sees no GPU; give it a CUDA build, as in `make bench-gpu PYTHON=python3`"

@@ -1,5 +1,6 @@
 """Loads a library so that CPU tensors go to its CUDA kernels, which tests/cuda/host emulates."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -28,13 +29,14 @@ def emulator_files():
     return {str(path.relative_to(HOST)): path.read_text() for path in HOST.rglob("*.*")}
 
 
-def load_emulated(folder, package, headers=None):
-    """`headers` take the place of Opwright's own."""
+@contextmanager
+def emulating(headers=None):
+    """A library that is loaded inside gets emulated. `headers` take the place of Opwright's own."""
     real_read = SourceReader.read
 
     def cuda_as_cpu(reader, op):
-        if not (cuda := real_read(reader, op).get("cuda")):
-            return {}
+        if not (cuda := (sources := real_read(reader, op)).get("cuda")):
+            return sources
         unit = f"{op.name}_on_host.cpp"
         files = {**cuda.files, **emulator_files(), **(headers or {})}
         files[unit] = f'#include "{cuda.units[0]}"\n'
@@ -43,10 +45,15 @@ def load_emulated(folder, package, headers=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SourceReader, "read", cuda_as_cpu)
+        yield
+
+
+def load_emulated(folder, package, headers=None):
+    with emulating(headers):
         loaded = opwright.load(folder, package=package)
     sources = library.kernel_sources(package, "cpu")
-    assert sources
-    assert all("/cuda/" in source.files[source.units[0]] for source in sources)
+    assert (formulas := [source for source in sources if source.is_formula])
+    assert all("/cuda/" in source.files[source.units[0]] for source in formulas)
     return loaded
 
 

@@ -1,0 +1,178 @@
+"""examples/llm_ops beside plain torch and Inductor: op by op, and in a model."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llm_serving import optimizer_contest, serving_contests
+from llm_training import WIDTH, Contest, Maker, training_contests
+from measure import Row, in_turns, mean_speed, peak_bytes
+from opwright.project import open_project
+from opwright.project.loading import import_files
+from opwright.runtime.library import build_all
+from opwright.spec.link.selection import Selection
+from passes import both_passes, compiled, outputs, verify
+
+_DTYPES = ("float32", "bfloat16")
+_ROWS = {"1M": 2**20 // WIDTH, "16M": 2**24 // WIDTH}
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+#: For each pass, its name and the times of Opwright, eager torch and Inductor.
+Timings = Iterator[tuple[str, list[list[float]]]]
+
+
+@cache
+def _library(device: str) -> Any:
+    project = open_project(Path(__file__).parents[1] / "examples" / "llm_ops")
+    generated = project.generate(project.root.resolve(), Selection((), (device,), _DTYPES))
+    library = import_files(project.package, generated.files)
+    build_all(project.package, device)
+    return library
+
+
+def _maker(device: str, dtype: str) -> Maker:
+    return lambda *sizes: torch.randn(sizes, device=device, dtype=getattr(torch, dtype))
+
+
+def _is_chosen(contest: Contest, case: str) -> bool:
+    """`BENCH_CASES` is a pattern for the rows to take, such as "norm.*1M"."""
+    return bool(re.search(os.environ.get("BENCH_CASES", ""), f"{contest.name}, {case}"))
+
+
+def _trained(contest: Contest) -> Timings:
+    inputs = [each.detach().requires_grad_() for each in contest.inputs]
+    grads = [torch.randn_like(each) for each in outputs(contest.ours, inputs)]
+    verify(contest.ours, contest.plain, inputs, grads, roundings=2)
+    functions = contest.ours, contest.plain, compiled(contest.plain)
+    yield "forward", in_turns(*(partial(each, *inputs) for each in functions))
+    yield "both passes", in_turns(*(partial(both_passes, f, inputs, grads) for f in functions))
+
+
+def _verify_writes(contest: Contest) -> None:
+    ours, theirs = ([each.clone() for each in contest.inputs] for _ in range(2))
+    contest.ours(*ours)
+    contest.plain(*theirs)
+    for found, expected in zip(ours, theirs, strict=True):
+        # A quantised value may be off by one step, and plain bfloat16 rounds at each operation.
+        share = {1: 0.08, 2: 0.02}.get(found.element_size(), 0.01 if found.dim() < 3 else 1e-5)
+        gap = (found.float() - expected.float()).abs().max()
+        assert gap <= share * expected.float().abs().max(), contest.name
+
+
+def _written(contest: Contest, *, with_inductor: bool) -> list[list[float]]:
+    _verify_writes(contest)
+
+    def plain(*inputs: Tensor) -> None:
+        contest.plain(*inputs)
+
+    functions = [
+        contest.ours,
+        plain,
+        *([compiled(contest.compilable or plain)] if with_inductor else []),
+    ]
+    return in_turns(*(partial(each, *contest.inputs) for each in functions))
+
+
+def _served(contest: Contest) -> Timings:
+    yield "forward", _written(contest, with_inductor=True)
+
+
+def _rows_of(contest: Contest, case: str, timings: Timings) -> Iterator[Row]:
+    if _is_chosen(contest, case):
+        for which, (ours, eager, inductor) in timings:
+            title, name = f"llm_ops, {which}", f"{contest.name}, {case}"
+            yield Row(title, name, "eager", "speed", 0, ours, eager)
+            yield Row(title, name, "Inductor", "speed", 0.95, ours, inductor)
+
+
+def _op_rows(device: str) -> Iterator[Row]:
+    ops = _library(device)
+    for (size, rows), dtype in product(_ROWS.items(), _DTYPES):
+        make, case = _maker(device, dtype), f"{size} {dtype}"
+        for contest in training_contests(ops, make, rows):
+            yield from _rows_of(contest, case, _trained(contest))
+        for contest in (*serving_contests(ops, make, rows), optimizer_contest(ops, make, rows)):
+            yield from _rows_of(contest, case, _served(contest))
+
+
+def llm_ops(device: str) -> Iterator[Row]:
+    rows: list[Row] = []
+    for row in _op_rows(device):
+        rows.append(row)
+        yield row
+    for peer, target in (("eager", 3), ("Inductor", 1.5)):
+        yield mean_speed("llm_ops", [row for row in rows if row.peer_name == peer], target)
+
+
+def llm_tokens(device: str) -> Iterator[Row]:
+    for tokens, dtype in product((1, 16), _DTYPES):
+        for contest in serving_contests(_library(device), _maker(device, dtype), tokens):
+            if _is_chosen(contest, case := f"{tokens} token(s) {dtype}"):
+                ours, eager = _written(contest, with_inductor=False)
+                yield Row(
+                    "llm_ops, decoding", f"{contest.name}, {case}", "eager", "speed", 3, ours, eager
+                )
+
+
+def llm_bandwidth(device: str) -> Iterator[Row]:
+    """All three write to memory that exists. A time is that for each byte that is moved."""
+    ops, x = _library(device), torch.randn(2**14, WIDTH, device=device)
+    out, fp8, scale = torch.zeros_like(x), x.to(torch.float8_e4m3fn), x[:, 0].clone()
+    for name, work, written in (
+        ("rms_norm", partial(ops.rms_norm, x, x[0].clone(), out=out), out),
+        ("per_token_fp8", partial(ops.per_token_fp8, fp8, x, scale), fp8),
+    ):
+        ours, peer = in_turns(work, partial(out.copy_, x))
+        scaled = [each * 2 * x.nbytes / (x.nbytes + written.nbytes) for each in ours]
+        yield Row("llm_ops, bandwidth", f"{name}, 256 MB", "copy_", "speed", 0.85, scaled, peer)
+
+
+def llm_loss(device: str) -> Iterator[Row]:
+    from_library = _library(device)
+    logits = torch.randn(2048, 49152, device=device, requires_grad=True)
+    label = torch.randint(49152, [2048], device=device)
+
+    def with_ours() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(from_library.cross_entropy(logits, label)[0].mean(), logits)
+
+    def with_torch() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(functional.cross_entropy(logits, label), logits)
+
+    works = [with_ours, with_torch]
+    torch.testing.assert_close(*(work() for work in works), rtol=1e-4, atol=1e-9)
+    case, (ours, peer) = "2,048 x 49,152", in_turns(*works)
+    yield Row("cross entropy", case, "F.cross_entropy", "speed", 1.5, ours, peer)
+    peak = logits.nbytes + peak_bytes(works[0], device)
+    yield Row(
+        "peak memory", case, "logits, gradient", "cost", 1.01, [peak], [2 * logits.nbytes], "B"
+    )
+
+
+def _step(model: Any, tokens: Tensor) -> None:
+    model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+
+
+def llm_model(device: str) -> Iterator[Row]:
+    """The gradients of the parameters exist already, so the memory is that of the activations."""
+    from importlib import import_module
+
+    from transformers import AutoModelForCausalLM
+
+    _library(device)
+    plain: Any = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
+    models = import_module("llm_ops.models").patch(copy.deepcopy(plain.to(device).train())), plain
+    tokens = torch.randint(plain.config.vocab_size, [1, 1024], device=device)
+    works: Sequence[Any] = [partial(_step, each, tokens) for each in models]
+    ours, peer = in_turns(*works, rounds=5)
+    yield Row("training step", "SmolLM2, 1,024 tokens", "unpatched", "speed", 1, ours, peer)
+    first, second = ([peak_bytes(work, device)] for work in works)
+    yield Row("peak memory", "its activations", "unpatched", "cost", 0.8, first, second, "B")

@@ -1,0 +1,113 @@
+"""Puts the library's ops into a Llama, Qwen3 or Gemma model of Hugging Face's transformers."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import CellType, FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+__all__ = ["patch"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+# The prefix of each family's classes, by its `model_type`.
+_FAMILIES = {
+    "llama": "Llama",
+    "qwen3": "Qwen3",
+    "gemma": "Gemma",
+    "gemma2": "Gemma2",
+    "gemma3_text": "Gemma3",
+}
+_ops: Any = sys.modules[__name__.partition(".")[0]]
+
+
+def _llama_norm(self: Any, hidden_states: Tensor) -> Any:
+    return _ops.rms_norm(hidden_states, self.weight, self.variance_epsilon)
+
+
+def _gemma_norm(self: Any, x: Tensor) -> Any:
+    return _ops.rms_norm(x, self.weight, self.eps, 1.0, False)
+
+
+def _swiglu(self: Any, x: Tensor) -> Any:
+    return self.down_proj(_ops.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+def _geglu(self: Any, x: Tensor) -> Any:
+    return self.down_proj(_ops.geglu(self.gate_proj(x), self.up_proj(x)))
+
+
+_GATES = {"silu": _swiglu, "gelu_pytorch_tanh": _geglu}
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """transformers has the heads before the tokens, and each table twice over."""
+    half = cos.shape[-1] // 2
+    q, k = _ops.rope(q.transpose(1, 2), k.transpose(1, 2), cos[..., :half], sin[..., :half])
+    return q.transpose(1, 2), k.transpose(1, 2)
+
+
+def _loss(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: object,
+) -> Any:
+    if shift_labels is None:
+        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    label = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
+    count = (label != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+    loss, _z_loss = _ops.cross_entropy(logits, label, None, ignore_index)
+    return loss.sum() / torch.as_tensor(count, device=loss.device)
+
+
+def _with_our_rope(forward: Any) -> Callable[..., Any]:
+    """Return a copy of an attention's `forward`, and of its decorators, that calls `_rope`.
+
+    transformers calls a global function for that, which other models must keep.
+    """
+    names, cells = forward.__globals__, forward.__closure__
+    if inner := getattr(forward, "__wrapped__", None):
+        patched = CellType(_with_our_rope(inner))
+        cells = tuple(patched if each.cell_contents is inner else each for each in cells)
+    else:
+        names = {**names, "apply_rotary_pos_emb": _rope}
+    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy
+
+
+@cache
+def _subclass(base: type[nn.Module], forward: Callable[..., Any] | None) -> type[nn.Module]:
+    return type(base.__name__, (base,), {"forward": forward or _with_our_rope(base.forward)})
+
+
+def patch(model: _Model) -> _Model:
+    """Replace the model's norms, gates, rotary embedding and loss, and return the model.
+
+    Its parameters stay as they are. A model that is not known is refused before anything changes.
+    """
+    config: Any = getattr(model, "config", None)
+    family, source = _FAMILIES.get(getattr(config, "model_type", "")), type(model).__module__
+    if not (family and source.startswith("transformers.models.")):
+        known = ", ".join(_FAMILIES)
+        raise ValueError(f"cannot patch a {type(model).__name__}: the known models are {known}")
+    activation = getattr(config, "hidden_activation", None) if family[-1] in "23" else None
+    if (activation := activation or config.hidden_act) not in _GATES:
+        raise ValueError(f"cannot patch a model whose activation is {activation!r}")
+    norm = _gemma_norm if family.startswith("Gemma") else _llama_norm
+    forwards = {"RMSNorm": norm, "MLP": _GATES[activation], "Attention": None}
+    by_class = {getattr(sys.modules[source], family + part): f for part, f in forwards.items()}
+    for module in model.modules():
+        base: type = type(module)
+        if base in by_class:
+            module.__class__ = _subclass(base, by_class[base])
+    if type(model).__name__.endswith("ForCausalLM"):
+        model.loss_function = _loss  # type: ignore[assignment]
+    return model

@@ -1,0 +1,136 @@
+# Each loss has one value for each row. python/losses.py reduces them.
+
+- op : cross_entropy
+  doc : |
+    Returns the loss, and the square of the log-sum, which a z-loss scales.
+
+    `softcap` bounds the logits, and `weight` has one value for each class.
+  args : (Tensor logits, Tensor label, Tensor weight, int ignore_index = -100,
+    float smoothing = 0.0, float softcap)
+  output : Tensor(loss), Tensor(z_loss)
+  optional : weight, softcap
+  infer_meta :
+    axes : "... n, ..., n -> ..., ..."
+    dtypes :
+      label : [int64, int32]
+      weight : [logits, accumulate]
+      loss : accumulate
+      z_loss : accumulate
+  kernel :
+    expr : |
+      z = logits if softcap is None else softcap * tanh(logits / softcap)
+      w = 1 if weight is None else weight
+      total = logsumexp(z, over=n)
+      own = take(w, label, over=n) * (total - take(z, label, over=n))
+      spread = total * mean(w, over=n) - mean(w * z, over=n)
+      smoothed = own if smoothing == 0 else (1 - smoothing) * own + smoothing * spread
+      loss = where(label == ignore_index, 0, smoothed)
+      z_loss = where(label == ignore_index, 0, total * total)
+  backward : auto
+  test :
+    domain : {smoothing : [0, 0.1], softcap : [2]}
+
+- op : kl_div
+  doc : "`log_q` holds log-probabilities. `target` gets no gradient."
+  args : (Tensor log_q, Tensor target, bool log_target = false, float eps = 1e-10)
+  output : Tensor(loss)
+  infer_meta :
+    axes : "... n, ... n -> ..."
+    dtypes : {loss : accumulate}
+  kernel :
+    expr : |
+      t = detach(target)
+      p, log_p = (exp(t) if log_target else t), (t if log_target else log(maximum(t, eps)))
+      loss = sum(p * (log_p - log_q), over=n)
+  backward : auto
+
+- op : jsd
+  doc : |
+    The generalised Jensen-Shannon divergence of two rows of log-probabilities.
+
+    A `beta` of 0 gives the forward KL divergence, and 1 the reverse one.
+  args : (Tensor log_q, Tensor log_p, float beta = 0.5)
+  output : Tensor(loss)
+  infer_meta :
+    axes : "... n, ... n -> ..."
+    dtypes : {loss : accumulate}
+  kernel :
+    expr : |
+      p, q = exp(log_p), exp(log_q)
+      mixed = beta * p + (1 - beta) * q
+      both = beta * p * log_p + (1 - beta) * q * log_q - where(mixed > 0, mixed * log(mixed), 0)
+      term = p * (log_p - log_q) if beta == 0 else q * (log_q - log_p) if beta == 1 else both
+      loss = sum(term, over=n)
+  backward : auto
+  test :
+    domain : {beta : [0.5, 0, 1, 0.1], log_q : [-5, 0], log_p : [-5, 0]}
+
+- op : tvd
+  doc : The total variation distance. `q` gets no gradient.
+  args : (Tensor p, Tensor q)
+  output : Tensor(loss)
+  infer_meta :
+    axes : "... n, ... n -> ..."
+    dtypes : {loss : accumulate}
+  kernel :
+    expr : 0.5 * sum(abs(p - detach(q)), over=n)
+  backward : auto
+
+- op : log_probability
+  doc : That of each `token`, at a temperature.
+  args : (Tensor logits, Tensor token, float temperature = 1.0)
+  output : Tensor(out)
+  infer_meta :
+    axes : "... n, ... -> ..."
+    dtypes : {token : [int64, int32], out : accumulate}
+  kernel :
+    expr : |
+      z = logits * (1 / temperature)
+      out = take(z, token, over=n) - logsumexp(z, over=n)
+  backward : auto
+
+- op : distillation
+  doc : The student's cross entropy, and the total variation distance from the teacher.
+  args : (Tensor student, Tensor teacher, Tensor label, int ignore_index = -100)
+  output : Tensor(loss), Tensor(distance)
+  infer_meta :
+    axes : "... n, ... n, ... -> ..., ..."
+    dtypes : {label : [int64, int32], loss : accumulate, distance : accumulate}
+  kernel :
+    expr : |
+      loss = where(label == ignore_index, 0, -log_probability(student, label))
+      distance = where(label == ignore_index, 0, tvd(softmax(student), softmax(teacher)))
+  backward : auto
+
+- op : policy_loss
+  doc : |
+    The loss of each token under "grpo", "cispo", "sapo" or "vespo", from its `log_probability`.
+
+    With `per_sequence`, the tokens that `mask` keeps share one ratio. `factor` is VESPO's weight,
+    or a correction for the sampler. SAPO's temperatures are `low` and `high`. Another `kind` gives NaN.
+  args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor old, Tensor reference, Tensor factor,
+    str kind = "grpo", float low = 0.2, float high = 0.2, float beta = 0.0, float most,
+    bool per_sequence = false)
+  output : Tensor(loss)
+  optional : old, reference, factor, most
+  infer_meta :
+    axes : "... s, ..., ... s, ... s, ... s, ... s -> ... s"
+    dtypes : {mask : bool}
+  kernel :
+    expr : |
+      change = log_p - (detach(log_p) if old is None else old)
+      shared = sum(where(mask, change, 0), over=s) / maximum(sum(mask, over=s), 1)
+      ratio = exp(shared if per_sequence else change)
+      capped = ratio if most is None else minimum(ratio, most)
+      grpo = minimum(capped * advantage, clamp(ratio, 1 - low, 1 + high) * advantage)
+      cispo = detach(minimum(ratio, high)) * advantage * log_p
+      heat = where(advantage > 0, low, high)
+      sapo = 4 / heat * sigmoid(heat * (ratio - 1)) * advantage
+      other = sapo if kind == "sapo" else advantage * log_p if kind == "vespo" else nan
+      gain = grpo if kind == "grpo" else cispo if kind == "cispo" else other
+      drift = 0 if reference is None else reference - log_p
+      scaled = gain if factor is None else gain * detach(factor)
+      loss = where(mask, beta * (exp(drift) - drift - 1) - scaled, 0)
+  backward : auto
+  test :
+    domain : {log_p : [-2, -1], old : [-2, -1], reference : [-2, -1], beta : [0.1]}

@@ -1,0 +1,115 @@
+"""examples/llm_ops in the models of transformers: tiny ones, or with `make test-llama` SmolLM2."""
+
+import copy
+from importlib import import_module
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from opwright.project import open_project
+from opwright.spec.link.selection import Selection
+from opwright.testing.plan import checks_of
+from opwright.testing.session import Session
+from support.llm_ops import FOLDER, load_part
+from support.on_host import emulating
+from support.tensors import assert_same
+
+pytestmark = pytest.mark.xdist_group("llm_ops")
+
+TINY = {
+    "vocab_size": 211,
+    "hidden_size": 48,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "initializer_range": 0.2,
+}
+
+
+@pytest.fixture(scope="module")
+def patch():
+    load_part("rms_norm", "swiglu", "geglu", "rope", "cross_entropy")
+    return import_module("llm_ops.models").patch
+
+
+def tiny(family, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **TINY, **changes))
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    return model
+
+
+def ops_in(model, tokens):
+    with torch.profiler.profile() as profile:
+        model(tokens, labels=tokens)
+    return {each.name.removeprefix("llm_ops::") for each in profile.events() if "llm_" in each.name}
+
+
+def losses_of(model, tokens):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(5):
+        (loss := model(tokens, labels=tokens.where(tokens > 9, -100)).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def assert_alike(patch, plain, gate):
+    ours = patch(copy.deepcopy(plain))
+    tokens = torch.randint(3, 211, (2, 24), generator=torch.Generator().manual_seed(0))
+    assert ops_in(ours, tokens) == {"rms_norm", gate, "rope", "cross_entropy"}
+    assert not ops_in(plain, tokens)
+    options = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
+    assert_same(*(each.generate(tokens[:1], **options) for each in (ours, plain)))
+    assert_same(*([*losses_of(each, tokens)] for each in (ours, plain)), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "gemma2", "gemma3_text"])
+def test_a_patched_model_decodes_and_trains_as_before(patch, request, family):
+    name = request.config.getoption("--llama") if family == "llama" else None
+    plain = AutoModelForCausalLM.from_pretrained(name).float() if name else tiny(family)
+    assert_alike(patch, plain, "geglu" if "gemma" in family else "swiglu")
+
+
+def test_a_model_that_is_not_known_is_refused(patch):
+    for model, message in (
+        (tiny("mistral"), "cannot patch a MistralForCausalLM"),
+        (tiny("llama", hidden_act="relu"), "whose activation is 'relu'"),
+        (torch.nn.Linear(1, 1), "cannot patch a Linear"),
+    ):
+        before = list(map(type, model.modules()))
+        with pytest.raises(ValueError, match=message):
+            patch(model)
+        assert list(map(type, model.modules())) == before
+
+
+def failures(package, dtypes, *names):
+    project = open_project(FOLDER, package=package)
+    planned = checks_of(project.read()[0], Selection((), ("cpu",), dtypes))
+    session = Session(project)
+    session.compile_for(planned := [each for each in planned if each.name in names or not names])
+    results = {each: session.run(each) for each in planned}
+    assert sum(each.status == "passed" for each in results.values()) > 0.9 * len(results)
+    return [
+        f"{check}: {each.message}" for check, each in results.items() if each.status == "failed"
+    ]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_it_passes_opwright_test():
+    assert not failures("whole_llm_ops", ())
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_its_cuda_kernels_pass_on_the_emulator():
+    with emulating():
+        assert not failures(
+            "emulated_llm_ops", ("float32", "bfloat16"), "values", "gradients", "writes"
+        )

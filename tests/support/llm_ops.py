@@ -1,0 +1,19 @@
+"""Loads a part of examples/llm_ops, since all of it takes minutes to compile."""
+
+from opwright.project import open_project
+from opwright.project.loading import import_files
+from opwright.runtime.building import compile_kernels
+from opwright.runtime.library import kernel_sources
+from opwright.spec.link.selection import Selection
+from support.projects import ROOT
+
+FOLDER = ROOT / "examples" / "llm_ops"
+
+
+def load_part(*names, dtypes=("float32",)):
+    project = open_project(FOLDER)
+    generated = project.generate(FOLDER, Selection(names, ("cpu",), dtypes))
+    library = import_files(project.package, generated.files)
+    first_order = (*names, *(f"{name}_grad" for name in names))
+    compile_kernels([s for s in kernel_sources(project.package, "cpu") if s.op in first_order])
+    return library
