@@ -7,7 +7,7 @@ import pytest
 from support.environments import Environment
 from support.projects import ROOT, write_files
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])]
 
 
 @pytest.mark.parametrize(

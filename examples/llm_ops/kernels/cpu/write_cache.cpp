@@ -2,24 +2,28 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace kernels {
 
 template <typename Stored, typename T>
 void write_rows(const at::Tensor& cache, const at::Tensor& rows, const int64_t* slots,
                 float scale) {
-  const int64_t heads = rows.size(1), width = rows.size(2), step = cache.stride(2);
+  const int64_t tokens = rows.size(0), heads = rows.size(1), width = rows.size(2);
+  const int64_t slot_step = cache.stride(0), head_step = cache.stride(1), step = cache.stride(2);
+  const T* const sources = rows.const_data_ptr<T>();
+  Stored* const targets = cache.data_ptr<Stored>();
+  const bool is_one_run = std::is_same_v<Stored, T> && step == 1 && head_step == width;
   // Each thread takes whole heads, so that the last of two tokens with one slot wins.
-  const int64_t grain = (1 << 15) / std::max<int64_t>(1, rows.size(0) * width);
+  const int64_t grain = (1 << 15) / std::max<int64_t>(1, tokens * width);
   at::parallel_for(0, heads, grain, [&](int64_t first, int64_t end) {
-    for (int64_t token = 0; token < rows.size(0); ++token) {
+    for (int64_t token = 0; token < tokens; ++token) {
       for (int64_t head = first; head < end && slots[token] >= 0; ++head) {
-        const T* source = rows.const_data_ptr<T>() + (token * heads + head) * width;
-        Stored* target =
-            cache.data_ptr<Stored>() + slots[token] * cache.stride(0) + head * cache.stride(1);
-        if (std::is_same_v<Stored, T> && step == 1) {
-          std::memcpy(static_cast<void*>(target), source, width * sizeof(T));
-          continue;
+        const T* source = sources + (token * heads + head) * width;
+        Stored* target = targets + slots[token] * slot_step + head * head_step;
+        if (is_one_run) {
+          std::memcpy(static_cast<void*>(target), source, (end - head) * width * sizeof(T));
+          break;
         }
         for (int64_t i = 0; i < width; ++i) {
           if constexpr (std::is_same_v<Stored, T>) {
