@@ -32,9 +32,10 @@ def everything(ops, tensor_ops):
 def writing(serving):
     def forward(x, y):
         x, y, m, v = x.clone(), y.clone(), x * 0, y * y
+        early_view = x[1]
         serving.add_rms_norm(x, y, v[0] + 1)
         serving.adamw([x], [y], [m], [v], 2, 0.5)
         scale = serving.quantize(q := torch.empty_like(x, dtype=torch.int8), x)
-        return x, y, m, v, q, scale, *serving.squared_norms([x, y[0]])
+        return x, y, m, v, q, scale, *serving.squared_norms([x, y[0], early_view])
 
     return forward

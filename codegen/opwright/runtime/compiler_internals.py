@@ -102,6 +102,13 @@ def trace_as(overload: Any, function: Callable[..., Any] | None, library: Any) -
         _replacements[overload] = function
 
 
+def update_views(tensors: Iterable[torch.Tensor]) -> None:
+    """A traced view is made again at its first use after a write, and that must be recorded."""
+    for tensor in tensors:
+        if isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor):
+            torch._utils._functionalize_sync(tensor)
+
+
 def context_getter() -> Callable[[], Any]:
     """What `torch.library.get_ctx` would call now. Outside a fake kernel, that may raise."""
     return torch._library.fake_impl.global_ctx_getter

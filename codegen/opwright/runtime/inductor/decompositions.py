@@ -9,11 +9,13 @@ from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
 from opwright.runtime.loaded import LoadedOps
 from opwright.runtime.table import Formula
+from opwright.runtime.values import tensors_in
 
 
 def in_torch(form: TorchForm, use: Use, overload: Any, *given: Any) -> Any:
     """Trace a call on fake tensors. NotImplemented leaves the op as it is."""
     arguments = torch_internals.with_defaults(overload, given)
+    compiler_internals.update_views(tensors_in(arguments))
     with compiler_internals.unrecorded():
         fakes = overload(*arguments)
     results = form(arguments, list(fakes) if isinstance(fakes, tuple) else [fakes], use)
