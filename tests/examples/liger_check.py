@@ -52,7 +52,12 @@ def test_softmax(ops):
     "weight", [None, torch.linspace(0.5, 2, CLASSES)], ids=["even", "weighted"]
 )
 @pytest.mark.parametrize(("z", "smoothing", "cap"), [(0.0, 0.0, None), (0.01, 0.1, 2.0)])
-def test_cross_entropy(losses, weight, z, smoothing, cap):
+def test_cross_entropy(losses, monkeypatch, weight, z, smoothing, cap):
+    tl = import_module("triton.language")  # the interpreter lacks libdevice's tanh
+    monkeypatch.setattr(
+        "liger_kernel.ops.cross_entropy.tanh", lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
+    )
+
     def theirs(x):
         return liger("cross_entropy", "CrossEntropy")(
             x, LABEL, weight, -100, z, smoothing, "mean", cap
