@@ -35,7 +35,7 @@ def test_a_package_of_formulas_needs_no_opwright(ops, tensor_ops, serving, tmp_p
         torch.testing.assert_close(found, expected)
         print(len(found))
     """
-    assert output_of(code) == "12"
+    assert output_of(code) == "13"
 
 
 def test_a_reduction_may_write_to_two_inputs(serving, tmp_path):

@@ -76,7 +76,7 @@ def test_an_installed_opwright_works(ops, request, repository, tmp_path, source)
         source == "git"
     )
     environment.pip("wheel ./demo", tmp_path)
-    assert "17 passed" in environment.run("opwright test demo --dtypes float32", tmp_path)
+    assert "18 passed" in environment.run("opwright test demo --dtypes float32", tmp_path)
     code = "x = o.softmax(torch.ones(1)); print(o.cos(o.matmul(x, x) - 1), passes.Decision)"
     imports = "import torch, opwright_ops as o; from opwright_ops import passes"
     assert "tensor(1.) <class" in environment.run(f"python -c '{imports}; {code}'")

@@ -271,6 +271,7 @@
       value_cache : key_cache
       slot : int64
     split : h, d
+    replicate : s
   kernel :
     func : write_cache
     python : {cuda : cache:write}
