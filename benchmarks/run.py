@@ -13,7 +13,7 @@ from decoding import decoding
 from edits import building, edits, starting
 from formulas import chain, fused
 from generating import generating
-from kernels import kernels
+from gpu_kernels import kernels
 from layers import layers
 from llm import llm_bandwidth, llm_loss, llm_model, llm_ops, llm_tokens
 from measure import Row
