@@ -79,7 +79,8 @@ def _written(contest: Contest, *, with_inductor: bool) -> list[list[float]]:
         plain,
         *([compiled(contest.compilable or plain)] if with_inductor else []),
     ]
-    return in_turns(*(partial(each, *contest.inputs) for each in functions))
+    inputs = [each.clone() for each in contest.inputs]  # the next contest must not meet the writes
+    return in_turns(*(partial(each, *inputs) for each in functions))
 
 
 def _served(contest: Contest) -> Timings:

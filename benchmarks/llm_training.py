@@ -168,7 +168,7 @@ def _losses(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     old, reference, advantage = (make(*shape) / 8 for shape in ([rows, classes],) * 2 + ([rows],))
     mask = other > -1
 
-    def policy_loss(log_p: Tensor) -> Tensor:
+    def grpo_loss(log_p: Tensor) -> Tensor:
         ratio, drift, gain = (
             (log_p.float() - old).exp(),
             reference - log_p.float(),
@@ -177,8 +177,8 @@ def _losses(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
         clipped = torch.minimum(ratio * gain, ratio.clamp(0.8, 1.2) * gain)
         return ((0.1 * (drift.exp() - drift - 1) - clipped) * mask).to(log_p.dtype)
 
-    ours = partial(ops.policy_loss, advantage=advantage, mask=mask, old=old, reference=reference)
-    yield Contest("policy_loss", partial(ours, beta=0.1), policy_loss, [x / 8])
+    ours = partial(ops.grpo_loss, advantage=advantage, mask=mask, old=old, reference=reference)
+    yield Contest("grpo_loss", partial(ours, beta=0.1), grpo_loss, [x / 8])
 
 
 def training_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:

@@ -14,11 +14,13 @@ _DIVISIONS = frozenset({"floor_divide", "remainder", "fmod"})
 
 
 def _implied(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
-    if condition.uniform:
-        yield condition, holds
-    elif condition.op == ("bitwise_and" if holds else "bitwise_or"):
+    if condition.op == ("bitwise_and" if holds else "bitwise_or"):
         for each in condition.args:
             yield from _implied(each, holds)
+    elif condition.op == "bitwise_not":
+        yield from _implied(condition.args[0], not holds)
+    elif condition.uniform:
+        yield condition, holds
 
 
 def demands_of(roots: Sequence[Expr], typer: Typer) -> dict[Expr, Demand]:

@@ -252,8 +252,9 @@ class Schedule:
         return kept
 
     def _is_expensive(self, node: Expr, axis: str) -> bool:
+        """A part that only some options use does not count, or the other calls would pay too."""
         parts = postorder([node], lambda each: is_source(each) or axis not in each.axes)
-        dearest = max(lookup(each.op).cost for each in parts)
+        dearest = max(lookup(p.op).cost for p in parts if self.demand(p) <= self.demand(node))
         return self.program.typer.kind_of(node) == Kind.FLOATING and dearest >= _WORTH_KEEPING
 
     def may_overwrite(self, output: str, argument: str) -> bool:

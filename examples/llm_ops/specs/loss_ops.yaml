@@ -102,35 +102,90 @@
       distance = where(label == ignore_index, 0, tvd(softmax(student), softmax(teacher)))
   backward : auto
 
-- op : policy_loss
-  doc : |
-    The loss of each token under "grpo", "cispo", "sapo" or "vespo", from its `log_probability`.
+# The losses of a policy, one for each token, from its `log_probability`. With `per_sequence`, the
+# tokens that `mask` keeps share one ratio to the `old` policy. `beta` scales the penalty for the
+# drift from the `reference`, and `factor` corrects for the sampler.
 
-    With `per_sequence`, the tokens that `mask` keeps share one ratio. `factor` is VESPO's weight,
-    or a correction for the sampler. SAPO's temperatures are `low` and `high`. Another `kind` gives NaN.
-  args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor old, Tensor reference, Tensor factor,
-    str kind = "grpo", float low = 0.2, float high = 0.2, float beta = 0.0, float most,
-    bool per_sequence = false)
-  output : Tensor(loss)
-  optional : old, reference, factor, most
+- op : policy_ratio
+  public : false
+  args : (Tensor log_p, Tensor mask, Tensor old, bool per_sequence)
+  output : Tensor(ratio)
+  optional : old
   infer_meta :
-    axes : "... s, ..., ... s, ... s, ... s, ... s -> ... s"
-    dtypes : {mask : bool}
+    axes : "... s, ... s, ... s -> ... s"
+    dtypes : &mask {mask : bool}
   kernel :
     expr : |
       change = log_p - (detach(log_p) if old is None else old)
       shared = sum(where(mask, change, 0), over=s) / maximum(sum(mask, over=s), 1)
       ratio = exp(shared if per_sequence else change)
-      capped = ratio if most is None else minimum(ratio, most)
-      grpo = minimum(capped * advantage, clamp(ratio, 1 - low, 1 + high) * advantage)
-      cispo = detach(minimum(ratio, high)) * advantage * log_p
-      heat = where(advantage > 0, low, high)
-      sapo = 4 / heat * sigmoid(heat * (ratio - 1)) * advantage
-      other = sapo if kind == "sapo" else advantage * log_p if kind == "vespo" else nan
-      gain = grpo if kind == "grpo" else cispo if kind == "cispo" else other
+
+- op : policy_term
+  public : false
+  args : (Tensor gain, Tensor log_p, Tensor mask, Tensor reference, Tensor factor, float beta)
+  output : Tensor(loss)
+  optional : reference, factor
+  kernel :
+    expr : |
       drift = 0 if reference is None else reference - log_p
       scaled = gain if factor is None else gain * detach(factor)
       loss = where(mask, beta * (exp(drift) - drift - 1) - scaled, 0)
+
+- op : grpo_loss
+  args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor old, Tensor reference, Tensor factor,
+    float low = 0.2, float high = 0.2, float most, float beta = 0.0, bool per_sequence = false)
+  output : Tensor(loss)
+  optional : old, reference, factor, most
+  infer_meta : &policy
+    axes : "... s, ..., ... s, ... s, ... s, ... s -> ... s"
+    dtypes : *mask
+  kernel :
+    expr : |
+      ratio = policy_ratio(log_p, mask, old, per_sequence)
+      capped = ratio if most is None else minimum(ratio, most)
+      gain = minimum(capped * advantage, clamp(ratio, 1 - low, 1 + high) * advantage)
+      loss = policy_term(gain, log_p, mask, reference, factor, beta)
   backward : auto
-  test :
+  test : &near
     domain : {log_p : [-2, -1], old : [-2, -1], reference : [-2, -1], beta : [0.1]}
+
+- op : cispo_loss
+  args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor old, Tensor reference, Tensor factor,
+    float most = 5.0, float beta = 0.0, bool per_sequence = false)
+  output : Tensor(loss)
+  optional : old, reference, factor
+  infer_meta : *policy
+  kernel :
+    expr : |
+      gain = detach(minimum(policy_ratio(log_p, mask, old, per_sequence), most)) * advantage * log_p
+      loss = policy_term(gain, log_p, mask, reference, factor, beta)
+  backward : auto
+  test : *near
+
+- op : sapo_loss
+  doc : The sign of the advantage chooses the temperature.
+  args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor old, Tensor reference, Tensor factor,
+    float positive = 1.0, float negative = 1.05, float beta = 0.0, bool per_sequence = false)
+  output : Tensor(loss)
+  optional : old, reference, factor
+  infer_meta : *policy
+  kernel :
+    expr : |
+      heat = where(advantage > 0, positive, negative)
+      gate = sigmoid(heat * (policy_ratio(log_p, mask, old, per_sequence) - 1))
+      loss = policy_term(4 / heat * gate * advantage, log_p, mask, reference, factor, beta)
+  backward : auto
+  test : *near
+
+- op : vespo_loss
+  doc : "`factor` is the weight of each token."
+  args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor factor, Tensor reference,
+    float beta = 0.0)
+  output : Tensor(loss)
+  optional : reference
+  infer_meta :
+    axes : "... s, ..., ... s, ... s, ... s -> ... s"
+    dtypes : *mask
+  kernel :
+    expr : policy_term(advantage * log_p, log_p, mask, reference, factor, beta)
+  backward : auto

@@ -22,8 +22,8 @@ OPWRIGHT_INLINE T round_to(T x) {
 // For a dtype that only the call knows. It is `Usual`, or a float of 16 bits or more.
 template <typename Usual, typename T>
 OPWRIGHT_INLINE T round_like(T x, c10::ScalarType dtype) {
-  if constexpr (sizeof(Usual) == 1 && !std::is_integral_v<Usual>) {
-    if (dtype == kDType<Usual>) {
+  if constexpr (!std::is_integral_v<Usual>) {
+    if (C10_LIKELY(dtype == kDType<Usual>)) {
       return round_to<Usual>(x);
     }
   }

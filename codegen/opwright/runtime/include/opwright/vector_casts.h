@@ -82,6 +82,18 @@ C10_ALWAYS_INLINE void store_low_bits(T* target, Ints values) {
   std::memcpy(static_cast<void*>(target), &narrow, sizeof(narrow));
 }
 
+template <typename Ints>
+C10_ALWAYS_INLINE bool any_above(Ints values, int32_t limit) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_cmpgt_epi32_mask(__m512i(values), _mm512_set1_epi32(limit)) != 0;
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_movemask_epi8(__m256i(values > limit)) != 0;
+#else
+  const Ints is_above = values > limit, none = {};
+  return std::memcmp(&is_above, &none, sizeof(Ints)) != 0;
+#endif
+}
+
 // The two usual 8-bit floats. A `magnitude` is the code of a value without its sign bit.
 template <typename V, typename T>
 struct Float8 {
@@ -108,15 +120,16 @@ struct Float8 {
 
   // False if a lane is NaN or too large, since what it then becomes depends on torch's version.
   C10_ALWAYS_INLINE static bool store(T* target, V x) {
-    constexpr float kLimit = kIsE4 ? 448 : 57344, kShifter = kSubnormalStep * (1 << 23);
-    if (C10_UNLIKELY(((x.abs() <= V(kLimit)) & V(1)).zero_mask() != 0)) {
+    constexpr int32_t kLimit = (kLargest << kDropped) + kRebias, kLeastNormal = kRebias + (1 << 23);
+    const Ints bits = same_bits<Ints>(x), size = bits & 0x7fffffff, own = bits & 0x7f800000;
+    if (C10_UNLIKELY(any_above(size, kLimit))) {
       return false;
     }
-    const Ints bits = same_bits<Ints>(x), size = bits & 0x7fffffff;
-    const Ints small = Ints(Reals(size) + kShifter) & 0xff;
-    const Ints normal = (size - kRebias + (1 << (kDropped - 1)) - 1 + (size >> kDropped & 1));
-    const Ints magnitude = size < kRebias + (1 << 23) ? small : normal >> kDropped;
-    store_low_bits(target, magnitude | (bits >> 24 & 0x80));
+    // The last bit of the shifter is worth one step, so the sum is rounded to steps. Its low byte
+    // starts with the magnitudes below this power of two, and ends as the whole magnitude.
+    const Ints power = own > kLeastNormal ? own : Ints{} + kLeastNormal;
+    const Ints shifter = power + (power >> kDropped) + ((kDropped << 23) - (kLeastNormal >> kDropped));
+    store_low_bits(target, Ints(Reals(size) + Reals(shifter)) | (bits >> 24 & 0x80));
     return true;
   }
 };

@@ -15,14 +15,14 @@ C10_ALWAYS_INLINE auto lanes_of(Vector<Real> x) {
 
 template <typename Real>
 C10_ALWAYS_INLINE Vector<Real> maximum(Vector<Real> first, Vector<Real> second) {
-  const auto x = lanes_of(first), y = lanes_of(second), larger = x > y ? x : y;
-  return same_bits<Vector<Real>>(x == x ? larger : x);
+  const auto x = lanes_of(first), y = lanes_of(second), larger = x <= y ? y : x;
+  return same_bits<Vector<Real>>(y == y ? larger : y);  // which costs nothing for a constant `y`
 }
 
 template <typename Real>
 C10_ALWAYS_INLINE Vector<Real> minimum(Vector<Real> first, Vector<Real> second) {
-  const auto x = lanes_of(first), y = lanes_of(second), smaller = x < y ? x : y;
-  return same_bits<Vector<Real>>(x == x ? smaller : x);
+  const auto x = lanes_of(first), y = lanes_of(second), smaller = x >= y ? y : x;
+  return same_bits<Vector<Real>>(y == y ? smaller : y);
 }
 
 template <typename Real>
