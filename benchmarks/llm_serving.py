@@ -21,7 +21,7 @@ from llm_training import (
     unit,
 )
 
-_GROUP = 128
+_GROUP, _POSITIONS = 128, 32768
 
 
 def _gelu_and_mul(out: Tensor, x: Tensor) -> None:
@@ -142,7 +142,7 @@ def serving_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
         make(rows, 8, HEAD),
         torch.randperm(rows, device=x.device),
     )
-    angles = make(rows, HEAD // 2).float()
+    angles = make(_POSITIONS, HEAD // 2).float()
     rotated = position, q, k, torch.cat([angles.cos(), angles.sin()], -1).to(x.dtype)
     yield contest("rotary_embedding", _rotary, *rotated)
     yield contest("interleaved_rotary_embedding", partial(_rotary, turn=turned_pairs), *rotated)

@@ -1,17 +1,34 @@
 """Writes a tensor formula's loops for the CPU, and decides which may be spread over threads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context, Memory
 from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.passes import StepWriter
 from opwright.emit.cpp.spelling import Namer
+from opwright.formula.dtypes import DTYPES
 from opwright.formula.expr import Expr
+from opwright.schedule.invariants import shared_lines
 from opwright.schedule.loops import Loop, Path, cost_of
 from opwright.schedule.steps import Step, Store
 
 # In additions. A turn that costs more hides the wait for a line of memory.
 _LONG_TURN = 10
+
+
+def _for_lanes(
+    block: Block, inner: Block, arguments: str, writer: StepWriter, totals: Sequence[str] = ()
+) -> None:
+    assert inner.lane
+    parameters = [
+        f"int64_t {inner.loops[inner.lane]}",
+        "auto lanes",
+        *(f"auto& {n}" for n in totals),
+    ]
+    block.lines.append(f"for_lanes<Real>({arguments}, are_dense({', '.join(writer.touched)}),")
+    lambda_ = f"                [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
+    block.enclose(lambda_, inner, f"{', '.join(['}', *totals])});")
 
 
 class CpuWriter(NestWriter):
@@ -20,6 +37,7 @@ class CpuWriter(NestWriter):
         accumulators: dict[Step, Accumulator] = {s: Accumulator(context, s) for s in steps}
         super().__init__(context, namer, wants, accumulators)
         self._kept: dict[tuple[Loop, Expr], Memory] = {}
+        self._shared: dict[Loop, dict[Expr, Memory]] = {}
 
     def functions(self) -> list[str]:
         top, run = (Block(self._context, self._namer, {}, {}) for _ in range(2))
@@ -62,11 +80,16 @@ class CpuWriter(NestWriter):
     def _depth(self, path: Path) -> int:
         return sum(loop.axis not in self._schedule.joinable for loop in path)
 
+    def _is_wide(self, store: Store) -> bool:
+        """Whether it keeps the memory busy. A quantiser's single bytes do not."""
+        words = self._context.frame.words(store.output)
+        return any(each not in DTYPES or DTYPES[each].itemsize > 1 for each in words)
+
     def _next_rows(self, loop: Loop, around: Loop) -> list[Expr]:
         """The tensors whose next row this pass asks for: those new in the pass before it."""
         passes = [each for each in around.body if isinstance(each, Loop)]
-        stores = any(isinstance(step, Store) for step in loop.steps)  # which keep the memory busy
-        if stores or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
+        is_busy = any(isinstance(step, Store) and self._is_wide(step) for step in loop.steps)
+        if is_busy or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
             return []
         older = {node for each in passes[: number - 1] for node in each.varying}
         return [
@@ -90,9 +113,8 @@ class CpuWriter(NestWriter):
         inner, size = block.inner(loop.axis, is_lane=True), self._context.sizes[loop.axis]
         writer = self._writer(block, inner, (*path, loop))
         reads = {node: self._kept[by, node] for node, by in self._schedule.kept[loop].items()}
-        writer.write(
-            loop.steps, reads, {node: m for (by, node), m in self._kept.items() if by is loop}
-        )
+        keeps = {node: memory for (by, node), memory in self._kept.items() if by is loop}
+        writer.write(loop.steps, reads | self._shared.get(loop, {}), keeps)
         if path:
             around = path[-1]
             writer.prefetch(
@@ -103,15 +125,7 @@ class CpuWriter(NestWriter):
         # A loop further in has enough of them around it to keep the threads busy.
         splits = self._depth(path) < 2 and self._carried(loop, path) is not None
         arguments = f"threads, {size}, {self._work(loop)}" if splits else size
-        parameters = [
-            f"int64_t {inner.loops[loop.axis]}",
-            "auto lanes",
-            *(f"auto& {n}" for n in totals),
-        ]
-        opening = f"for_lanes<Real>({arguments}, are_dense({', '.join(writer.touched)}),"
-        block.lines.append(opening)
-        lambda_ = f"                [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
-        block.enclose(lambda_, inner, f"{', '.join(['}', *totals])});")
+        _for_lanes(block, inner, arguments, writer, totals)
         block.lines += (
             f"{each.name}.carry();" for each in own if each.name in totals and each.start != path
         )
@@ -119,7 +133,31 @@ class CpuWriter(NestWriter):
             f"{each.name}.count({size});" for each in own if each.columns and not each.is_scatter
         )
 
+    def _row_buffer(self, block: Block, name: str, axis: str) -> Memory:
+        memory = block.namer.fresh(f"{name}_memory")
+        block.lines.append(f"Temporary<Real, Real, 1> {memory}({self._context.sizes[axis]});")
+        return Memory(block.define("auto", name, f"{memory}.view()"), (axis,))
+
+    def _share_lines(self, loop: Loop, block: Block, path: Path) -> None:
+        """Fill a buffer with each line that the passes in `loop` would compute in every turn."""
+        made: dict[Expr, Memory] = {}
+        for each in (part for part in loop.body if isinstance(part, Loop) and part.is_innermost):
+            nodes = shared_lines(self._schedule, loop, each)
+            if new := {
+                n: self._row_buffer(block, "shared", each.axis) for n in nodes if n not in made
+            }:
+                scope = block.inner()
+                inner = scope.inner(each.axis, is_lane=True)
+                writer = self._writer(scope, inner, path)
+                writer.write([], {}, new)
+                _for_lanes(scope, inner, self._context.sizes[each.axis], writer)
+                block.enclose("{", scope)
+            made |= new
+            self._shared[each] = {node: made[node] for node in nodes}
+
     def _outer(self, loop: Loop, block: Block, path: Path) -> None:
+        if self._depth(path) and loop.axis not in self._schedule.joinable:
+            self._share_lines(loop, block, path)
         inner, size = block.inner(loop.axis), self._context.sizes[loop.axis]
         self._body(loop.body, inner, (*path, loop))
         turn = inner.loops[loop.axis]
@@ -140,13 +178,7 @@ class CpuWriter(NestWriter):
             node for kept in self._schedule.kept.values() for node, by in kept.items() if by is loop
         )
         for node in dict.fromkeys(later):
-            memory = block.namer.fresh("kept_memory")
-            block.lines.append(
-                f"Temporary<Real, Real, 1> {memory}({self._context.sizes[loop.axis]});"
-            )
-            self._kept[loop, node] = Memory(
-                block.define("auto", "kept", f"{memory}.view()"), (loop.axis,)
-            )
+            self._kept[loop, node] = self._row_buffer(block, "kept", loop.axis)
 
     def _loop(self, loop: Loop, block: Block, path: Path) -> None:
         self._keep_for_later(loop, block)

@@ -141,7 +141,7 @@ class StepWriter:
             text = f"{self.line(memory, {})}.load({self._at_lanes()})"
             guarded = self._context.if_used(node, text)
             block.known[node] = block.define("Float", block.name_for(node), guarded)
-        roots = [value for step in steps for value in step.values]
+        roots = [*(value for step in steps for value in step.values), *keeps]
         nodes = postorder(roots, lambda node: node in block.known or is_source(node))
         self._loads([node for node in nodes if node.op == "load"])
         scatters = (step for step in steps if isinstance(step, Reduce) and step.is_scatter)

@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kZeroElements = 2 * kMostDenseZeros;  // a line may be one of pairs
 alignas(64) int64_t zeros[kZeroElements];
 
+// A weight of this size is converted faster at once, even if only one token reads it.
+constexpr int64_t kOneRow = 16384;
+
 // A kernel reads any tensor as it lies, but is faster on adjacent elements of its own dtype. So a
 // small one that it reads again and again, such as a weight, is worth a copy.
 std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType dtype,
@@ -25,8 +28,15 @@ std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType 
   const int64_t numel = c10::multiply_integers(sizes);
   const bool is_exact = own == dtype || (c10::isFloatingType(own) == c10::isFloatingType(dtype) &&
                                          c10::elementSize(own) < c10::elementSize(dtype));
-  if (!is_exact || largest < 2048 || numel > largest / 4 || numel > kZeroElements) {
+  const bool is_reused = numel <= largest / 4 && numel <= kZeroElements;
+  if (!is_exact || largest < 2048 || !(is_reused || (own != dtype && numel <= kOneRow))) {
     return std::nullopt;
+  }
+  if (tensor.is_contiguous()) {
+    const at::Tensor copy = empty_on_cpu(sizes, dtype);
+    convert_run({copy.mutable_data_ptr(), copy.element_size(), dtype},
+                {const_cast<void*>(tensor.const_data_ptr()), tensor.element_size(), own}, numel);
+    return copy;
   }
   const at::Tensor distinct = tensor.as_strided(sizes, tensor.strides());
   return empty_on_cpu(sizes, dtype).copy_(distinct).expand(tensor.sizes());

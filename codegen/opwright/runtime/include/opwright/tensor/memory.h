@@ -117,6 +117,12 @@ struct Elements {
   // These two serve any stride and any dtype.
   __attribute__((noinline)) static void read(Lane* lanes, const Axis& axis, char* first,
                                              int64_t count) {
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<Real, float>) {
+      using Usual = c10::BFloat16;  // for a large tensor whose dtypes are `[x, accumulate]`
+      if (axis.dtype == kDType<Usual> && axis.stride == sizeof(Usual) && count == kLanes<Real>) {
+        return math::load_as<Value>(reinterpret_cast<const Usual*>(first)).store(lanes);
+      }
+    }
     if (axis.convert) {
       return axis.convert({lanes, sizeof(Lane), kDType<Lane>}, {first, axis.stride, axis.dtype},
                           count);
