@@ -129,7 +129,7 @@ def edits(device: str) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             rounds.append(list(_round(folder)))
     firsts, inlines, later, inline_norms, norms = zip(*rounds, strict=True)
-    yield Row("first result, empty cache", "", "load_inline", "speed", 1, firsts, inlines)
+    yield Row("first result, empty cache", "", "load_inline", "speed", 1.2, firsts, inlines)
     yield Row("edited formula to result", "", "load_inline", "speed", 6, later, inlines)
     yield Row("edited norm to result", "", "load_inline", "speed", 5, norms, inline_norms)
 

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_serving import optimizer_contest, serving_contests
-from llm_training import WIDTH, Contest, Maker, training_contests
+from llm_training import WIDTH, Contest, Maker, chain_contests, training_contests
 from measure import Row, in_turns, mean_speed, peak_bytes
 from opwright.project import open_project
 from opwright.project.loading import import_files
 from opwright.runtime.library import build_all
 from opwright.spec.link.selection import Selection
-from passes import both_passes, compiled, outputs, verify
+from passes import both_passes, compiled, outputs, timed, verify
 
 _DTYPES = ("float32", "bfloat16")
 _ROWS = {"1M": 2**20 // WIDTH, "16M": 2**24 // WIDTH}
@@ -112,6 +112,19 @@ def llm_ops(device: str) -> Iterator[Row]:
         yield row
     for peer, target in (("eager", 3), ("Inductor", 1.5)):
         yield mean_speed("llm_ops", [row for row in rows if row.peer_name == peer], target)
+
+
+def llm_chain(device: str) -> Iterator[Row]:
+    """Both are compiled, so ours must fuse with each other and with torch's ops."""
+    for dtype in _DTYPES:
+        for contest in chain_contests(_library(device), _maker(device, dtype), _ROWS["1M"]):
+            inputs = [each.detach().requires_grad_() for each in contest.inputs]
+            grads = [torch.randn_like(each) for each in outputs(contest.ours, inputs)]
+            functions = compiled(contest.ours), compiled(contest.plain)
+            verify(functions[0], contest.plain, inputs, grads, roundings=4)
+            for which, (ours, peer) in timed(functions, inputs, grads):
+                case = f"{contest.name}, {which}, 1M {dtype}"
+                yield Row("llm_ops, compiled chain", case, "Inductor", "speed", 0.95, ours, peer)
 
 
 def llm_tokens(device: str) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -185,3 +186,30 @@ def training_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     """Each has about `rows * WIDTH` elements."""
     for group in (_layers, _positions, _losses):
         yield from group(ops, make, rows)
+
+
+def chain_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
+    x, y, weight = make(rows, WIDTH), make(rows, WIDTH), make(WIDTH)
+    cos, sin = make(2, rows, HEAD // 2)
+    label = torch.randint(WIDTH, [rows], device=x.device)
+    plain = SimpleNamespace(
+        rms_norm=rms_norm,
+        add_rms_norm=lambda x, y, w: (rms_norm(s := x + y, w), s),
+        swiglu=lambda x, y: functional.silu(x) * y,
+        rope=lambda q, k, *tables: (turned(q, *tables), turned(k, *tables)),
+        cross_entropy=lambda x, y: [functional.cross_entropy(x.float(), y, reduction="none")],
+    )
+
+    def gate(f: Any, x: Tensor, y: Tensor, weight: Tensor) -> Any:
+        normed, total = f.add_rms_norm(x, y, weight)
+        return f.swiglu(normed, y) + total
+
+    def heads(f: Any, x: Tensor, y: Tensor, weight: Tensor) -> Any:
+        q, k = (f.rms_norm(each.view(rows, -1, HEAD), weight[:HEAD]) for each in (x, y))
+        return tuple(f.rope(q * HEAD**-0.5, k, cos, sin))
+
+    def loss(f: Any, x: Tensor, y: Tensor, weight: Tensor) -> Any:
+        return f.cross_entropy(f.rms_norm(x + y, weight), label)[0].mean()
+
+    for name, chain in (("norm and gate", gate), ("norm and rope", heads), ("norm and loss", loss)):
+        yield Contest(name, partial(chain, ops), partial(chain, plain), [x, y, weight])

@@ -15,7 +15,7 @@ from formulas import chain, fused
 from generating import generating
 from gpu_kernels import kernels
 from layers import layers
-from llm import llm_bandwidth, llm_loss, llm_model, llm_ops, llm_tokens
+from llm import llm_bandwidth, llm_chain, llm_loss, llm_model, llm_ops, llm_tokens
 from measure import Row
 from pages import LEVEL_FIELD, huge_pages
 from parallel_loss import parallel_loss
@@ -28,7 +28,7 @@ GROUPS = {
     group.__name__: group
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels, decoding),
-        *(llm_ops, llm_tokens, llm_bandwidth, llm_loss, llm_model, huge_pages),
+        *(llm_ops, llm_tokens, llm_bandwidth, llm_chain, llm_loss, llm_model, huge_pages),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }

@@ -1,6 +1,7 @@
 """examples/llm_ops in the models of transformers: tiny ones, or with `make test-llama` SmolLM2."""
 
 import copy
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -12,6 +13,7 @@ from opwright.spec.link.selection import Selection
 from opwright.testing.plan import checks_of
 from opwright.testing.session import Session
 from support.llm_ops import FOLDER, load_part
+from support.nested import results_and_gradients
 from support.on_host import emulating
 from support.tensors import assert_same
 
@@ -86,6 +88,33 @@ def test_a_model_that_is_not_known_is_refused(patch):
         with pytest.raises(ValueError, match=message):
             patch(model)
         assert list(map(type, model.modules())) == before
+
+
+def gains(log_p, ratio, advantage):
+    heat = torch.where(advantage > 0, 1, 1.05)
+    return {
+        "grpo_loss": torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage),
+        "cispo_loss": ratio.clamp(max=5).detach() * advantage * log_p,
+        "sapo_loss": 4 / heat * (heat * (ratio - 1)).sigmoid() * advantage,
+        "vespo_loss": advantage * log_p,
+    }
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["grpo_loss", "cispo_loss", "sapo_loss", "vespo_loss"])
+def test_a_policy_loss_is_the_published_one(name):
+    op = getattr(load_part(name), name)
+    old, reference, factor, log_p = torch.randn(4, 6, 37)
+    advantage, mask = torch.randn(6), torch.rand(6, 37) > 0.3
+    given = {"reference": reference, "factor": factor, "beta": 0.1}
+    given |= {} if name == "vespo_loss" else {"old": old}
+
+    def plain(log_p):
+        gain, drift = gains(log_p, (log_p - old).exp(), advantage[:, None])[name], reference - log_p
+        return (0.1 * (drift.exp() - drift - 1) - factor * gain) * mask
+
+    ours, inputs = partial(op, advantage=advantage, mask=mask, **given), [log_p.requires_grad_()]
+    assert_same(*(results_and_gradients(f, inputs) for f in (ours, plain)))
 
 
 def failures(package, dtypes, *names):

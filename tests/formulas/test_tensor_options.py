@@ -1,4 +1,4 @@
-"""Dims with a tail, and the parts of a formula that a call's options leave unused."""
+"""Dims with a tail, and the parts of a formula that a kernel skips or computes only once."""
 
 from functools import partial
 from itertools import product
@@ -42,6 +42,17 @@ SPECS = """
       wave = where((z > 0) & (shift is not None), sin(sum(z * shift, over=n)), 0)
       out = (power - centre if centres else z) * max(z, over=n) + wave
     dtypes : [float64]
+  backward : auto
+
+- op : turn_heads
+  args : (Tensor x, Tensor table, Tensor position, Tensor weight)
+  output : Tensor(out)
+  infer_meta :
+    axes : "... h d, p d, ..., d -> ... h d"
+    dtypes : {table : [x, accumulate], weight : [x, accumulate], position : int64}
+  kernel :
+    expr : x * cos(take(table, position, over=p)) * rsqrt(mean(x * x, over=d)) + weight
+    dtypes : [bfloat16, float64]
   backward : auto
 """
 
@@ -91,4 +102,23 @@ def test_each_set_of_options_gets_all_that_it_needs(library, shifts, cap, centre
 
     ours = partial(library.optional_steps, cap=cap, centres=bool(centres))
     inputs = [leaf(3, 37), leaf(37)][: 1 + shifts]
+    assert_same(*(results_and_gradients(f, inputs) for f in (ours, plain)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(("heads", "width"), [(0, 37), (3, 37), (1, 4100)])
+def test_the_heads_of_a_token_share_its_line(library, dtype, heads, width):
+    """The table is too large for a copy in another dtype, and the weight is not."""
+    position = torch.tensor([499, 0, 499])
+
+    def plain(*inputs):
+        x, table, weight = (each.double() for each in inputs)
+        turned = x * table[position, None].cos() * (x * x).mean(-1, True).rsqrt()
+        return (turned + weight).to(dtype)
+
+    def ours(x, table, weight):
+        return library.turn_heads(x, table, position, weight)
+
+    shapes = (3, heads, width), (500, width), (width,)
+    inputs = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
     assert_same(*(results_and_gradients(f, inputs) for f in (ours, plain)))

@@ -139,25 +139,22 @@ class CpuWriter(NestWriter):
         return Memory(block.define("auto", name, f"{memory}.view()"), (axis,))
 
     def _share_lines(self, loop: Loop, block: Block, path: Path) -> None:
-        """Fill a buffer with each line that the passes in `loop` would compute in every turn."""
-        made: dict[Expr, Memory] = {}
-        for each in (part for part in loop.body if isinstance(part, Loop) and part.is_innermost):
-            nodes = shared_lines(self._schedule, loop, each)
-            if new := {
-                n: self._row_buffer(block, "shared", each.axis) for n in nodes if n not in made
-            }:
-                scope = block.inner()
-                inner = scope.inner(each.axis, is_lane=True)
-                writer = self._writer(scope, inner, path)
-                writer.write([], {}, new)
-                _for_lanes(scope, inner, self._context.sizes[each.axis], writer)
-                block.enclose("{", scope)
-            made |= new
-            self._shared[each] = {node: made[node] for node in nodes}
+        """Fill a buffer with each line that this pass would compute again in every outer turn."""
+        nodes = shared_lines(self._schedule, path[-1], loop)
+        self._shared[loop] = {node: self._row_buffer(block, "shared", loop.axis) for node in nodes}
+        if nodes:
+            scope, condition = block.inner(), self._condition(loop, path)
+            inner = scope.inner(loop.axis, is_lane=True)
+            writer = self._writer(scope, inner, path)
+            writer.write([], {}, self._shared[loop])
+            _for_lanes(scope, inner, self._context.sizes[loop.axis], writer)
+            block.enclose(f"if ({condition}) {{" if condition else "{", scope)
 
     def _outer(self, loop: Loop, block: Block, path: Path) -> None:
         if self._depth(path) and loop.axis not in self._schedule.joinable:
-            self._share_lines(loop, block, path)
+            for each in loop.body:
+                if isinstance(each, Loop) and each.is_innermost:
+                    self._share_lines(each, block, (*path, loop))
         inner, size = block.inner(loop.axis), self._context.sizes[loop.axis]
         self._body(loop.body, inner, (*path, loop))
         turn = inner.loops[loop.axis]

@@ -36,6 +36,7 @@ struct FloatingFormula {
   int64_t d_size;
   bool lacks_position_ids;
   int64_t uniform;
+  bool has_position_ids;
   int64_t uniform2;
   bool transposed;
 
@@ -54,6 +55,7 @@ struct FloatingFormula {
     const Number* const attributes = call.attributes;
     lacks_position_ids = bool(math::logical_not(number_as<bool>(attributes[0])));
     uniform = int64_t(math::fitted<int64_t>(Integer(positions_size)));
+    has_position_ids = bool(number_as<bool>(attributes[0]));
     uniform2 = int64_t(math::fitted<int64_t>(Integer(positions_size) - Integer(1)));
     transposed = bool(number_as<bool>(attributes[1]));
   }
@@ -74,26 +76,55 @@ struct FloatingFormula {
       for_each(threads, seq_size, h_size * (d_size * 16), [=](int64_t seq) OPWRIGHT_STEP {
         const Long position = (lacks_position_ids ? Long(seq) : position_ids.at(rest, seq));
         const Long t = math::maximum(math::minimum(position, Long(uniform2)), Long(0));
-        for_each(threads, h_size, d_size * 16, [=](int64_t h) OPWRIGHT_STEP {
-          const auto x_line = x.line(rest, seq, h, 0, kAlong);
+        Temporary<Real, Real, 1> shared_memory(d_size);
+        const auto shared = shared_memory.view();
+        Temporary<Real, Real, 1> shared_memory2(d_size);
+        const auto shared2 = shared_memory2.view();
+        Temporary<Real, Real, 1> shared_memory3(d_size);
+        const auto shared3 = shared_memory3.view();
+        Temporary<Real, Real, 1> shared_memory4(d_size);
+        const auto shared4 = shared_memory4.view();
+        {
           const auto cos_line = cos.line(t, 0, kAlong);
-          const auto x_line2 = x.line(rest, seq, h, 1, kAlong);
           const auto sin_line = sin.line(t, 1, kAlong);
           const auto sin_line2 = sin.line(t, 0, kAlong);
           const auto cos_line2 = cos.line(t, 1, kAlong);
-          const auto out_line = out.line(rest, seq, h, 0, kAlong);
-          const auto out_line2 = out.line(rest, seq, h, 1, kAlong);
-          for_lanes<Real>(d_size, are_dense(x_line, cos_line, x_line2, sin_line, sin_line2, cos_line2, out_line, out_line2),
+          const auto shared_line = shared.line(kAlong);
+          const auto shared2_line = shared2.line(kAlong);
+          const auto shared3_line = shared3.line(kAlong);
+          const auto shared4_line = shared4.line(kAlong);
+          for_lanes<Real>(d_size, are_dense(cos_line, sin_line, sin_line2, cos_line2, shared_line, shared2_line, shared3_line, shared4_line),
                           [=](int64_t d, auto lanes) OPWRIGHT_STEP {
-            const Float a = x_line.load(d, lanes);
             const Float cos_a = cos_line.load(d, lanes);
-            const Float b = x_line2.load(d, lanes);
             const Float sin_b = sin_line.load(d, lanes);
             const Float sin_a = sin_line2.load(d, lanes);
             const Float cos_b = cos_line2.load(d, lanes);
             const Float t2 = math::negative(sin_a);
             const Float from_b = (transposed ? sin_b : t2);
             const Float from_a = (transposed ? t2 : sin_b);
+            shared_line.store(d, lanes, cos_a);
+            shared2_line.store(d, lanes, from_b);
+            shared3_line.store(d, lanes, cos_b);
+            shared4_line.store(d, lanes, from_a);
+          });
+        }
+        for_each(threads, h_size, d_size * 16, [=](int64_t h) OPWRIGHT_STEP {
+          const auto shared_line = shared.line(kAlong);
+          const auto shared2_line = shared2.line(kAlong);
+          const auto shared3_line = shared3.line(kAlong);
+          const auto shared4_line = shared4.line(kAlong);
+          const auto x_line = x.line(rest, seq, h, 0, kAlong);
+          const auto x_line2 = x.line(rest, seq, h, 1, kAlong);
+          const auto out_line = out.line(rest, seq, h, 0, kAlong);
+          const auto out_line2 = out.line(rest, seq, h, 1, kAlong);
+          for_lanes<Real>(d_size, are_dense(shared_line, shared2_line, shared3_line, shared4_line, x_line, x_line2, out_line, out_line2),
+                          [=](int64_t d, auto lanes) OPWRIGHT_STEP {
+            const Float cos_a = shared_line.load(d, lanes);
+            const Float from_b = shared2_line.load(d, lanes);
+            const Float cos_b = shared3_line.load(d, lanes);
+            const Float from_a = shared4_line.load(d, lanes);
+            const Float a = x_line.load(d, lanes);
+            const Float b = x_line2.load(d, lanes);
             out_line.store(d, lanes, a * cos_a + b * from_b);
             out_line2.store(d, lanes, b * cos_b + a * from_a);
           });

@@ -31,6 +31,7 @@ struct FloatingFormula {
   int64_t pair_size;
   bool lacks_position_ids;
   int64_t uniform;
+  bool has_position_ids;
   int64_t uniform2;
   bool transposed;
 
@@ -49,6 +50,7 @@ struct FloatingFormula {
     const Number* const attributes = call.attributes;
     lacks_position_ids = bool(math::logical_not(number_as<bool>(attributes[0])));
     uniform = int64_t(math::fitted<int64_t>(Integer(positions_size)));
+    has_position_ids = bool(number_as<bool>(attributes[0]));
     uniform2 = int64_t(math::fitted<int64_t>(Integer(positions_size) - Integer(1)));
     transposed = bool(number_as<bool>(attributes[1]));
   }
@@ -69,18 +71,49 @@ struct FloatingFormula {
       for_each(threads, seq_size, h_size * (d_size * 16), [=](int64_t seq) OPWRIGHT_STEP {
         const Long t = (lacks_position_ids ? Long(seq) : position_ids.at(rest, seq));
         const Long t2 = math::maximum(math::minimum(t, Long(uniform2)), Long(0));
-        for_each(threads, h_size, d_size * 16, [=](int64_t h) OPWRIGHT_STEP {
-          const auto x_line = x.pairs(rest, seq, h, kAlong);
+        Temporary<Real, Real, 1> shared_memory(d_size);
+        const auto shared = shared_memory.view();
+        Temporary<Real, Real, 1> shared_memory2(d_size);
+        const auto shared2 = shared_memory2.view();
+        Temporary<Real, Real, 1> shared_memory3(d_size);
+        const auto shared3 = shared_memory3.view();
+        Temporary<Real, Real, 1> shared_memory4(d_size);
+        const auto shared4 = shared_memory4.view();
+        {
           const auto cos_line = cos.pairs(t2, kAlong);
           const auto sin_line = sin.pairs(t2, kAlong);
-          const auto out_line = out.pairs(rest, seq, h, kAlong);
-          for_lanes<Real>(d_size, are_dense(x_line, cos_line, sin_line, out_line),
+          const auto shared_line = shared.line(kAlong);
+          const auto shared2_line = shared2.line(kAlong);
+          const auto shared3_line = shared3.line(kAlong);
+          const auto shared4_line = shared4.line(kAlong);
+          for_lanes<Real>(d_size, are_dense(cos_line, sin_line, shared_line, shared2_line, shared3_line, shared4_line),
                           [=](int64_t d, auto lanes) OPWRIGHT_STEP {
-            const auto x_pair = x_line.load(d, lanes);
             const auto cos_pair = cos_line.load(d, lanes);
             const auto sin_pair = sin_line.load(d, lanes);
             const Float t3 = math::negative(sin_pair[0]);
-            out_line.store(d, lanes, x_pair[0] * cos_pair[0] + x_pair[1] * (transposed ? sin_pair[1] : t3), x_pair[1] * cos_pair[1] + x_pair[0] * (transposed ? t3 : sin_pair[1]));
+            const Float t4 = (transposed ? sin_pair[1] : t3);
+            const Float t5 = (transposed ? t3 : sin_pair[1]);
+            shared_line.store(d, lanes, cos_pair[0]);
+            shared2_line.store(d, lanes, t4);
+            shared3_line.store(d, lanes, cos_pair[1]);
+            shared4_line.store(d, lanes, t5);
+          });
+        }
+        for_each(threads, h_size, d_size * 16, [=](int64_t h) OPWRIGHT_STEP {
+          const auto shared_line = shared.line(kAlong);
+          const auto shared2_line = shared2.line(kAlong);
+          const auto shared3_line = shared3.line(kAlong);
+          const auto shared4_line = shared4.line(kAlong);
+          const auto x_line = x.pairs(rest, seq, h, kAlong);
+          const auto out_line = out.pairs(rest, seq, h, kAlong);
+          for_lanes<Real>(d_size, are_dense(shared_line, shared2_line, shared3_line, shared4_line, x_line, out_line),
+                          [=](int64_t d, auto lanes) OPWRIGHT_STEP {
+            const Float cos_value = shared_line.load(d, lanes);
+            const Float t3 = shared2_line.load(d, lanes);
+            const Float cos_value2 = shared3_line.load(d, lanes);
+            const Float t4 = shared4_line.load(d, lanes);
+            const auto x_pair = x_line.load(d, lanes);
+            out_line.store(d, lanes, x_pair[0] * cos_value + x_pair[1] * t3, x_pair[1] * cos_value2 + x_pair[0] * t4);
           });
         });
       });

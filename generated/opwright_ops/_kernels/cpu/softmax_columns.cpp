@@ -64,17 +64,29 @@ struct FloatingFormula {
         sum_so_far.count(column_size);
       }, sum_so_far);
       sum_so_far.finish(sum.address(0));
+      Temporary<Real, Real, 1> shared_memory(column_size);
+      const auto shared = shared_memory.view();
+      {
+        const auto sum_line = sum.line(kAlong);
+        const auto shared_line = shared.line(kAlong);
+        for_lanes<Real>(column_size, are_dense(sum_line, shared_line),
+                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+          const Float sum_value = sum_line.load(column, lanes);
+          const Float t = Float(1.0) / sum_value;
+          shared_line.store(column, lanes, t);
+        });
+      }
       for_each(threads, n_size, column_size * 19, [=](int64_t n) OPWRIGHT_STEP {
+        const auto shared_line = shared.line(kAlong);
         const auto x_line = x.line(rest, n, kAlong);
         const auto max_line = max.line(kAlong);
-        const auto sum_line = sum.line(kAlong);
         const auto out_line = out.line(rest, n, kAlong);
-        for_lanes<Real>(column_size, are_dense(x_line, max_line, sum_line, out_line),
+        for_lanes<Real>(column_size, are_dense(shared_line, x_line, max_line, out_line),
                         [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+          const Float t = shared_line.load(column, lanes);
           const Float x_value = x_line.load(column, lanes);
           const Float max_value = max_line.load(column, lanes);
-          const Float sum_value = sum_line.load(column, lanes);
-          out_line.store(column, lanes, math::exp(x_value - max_value) * (Float(1.0) / sum_value));
+          out_line.store(column, lanes, math::exp(x_value - max_value) * t);
         });
       });
     });

@@ -35,7 +35,7 @@ C10_ALWAYS_INLINE void keep_branches() { asm volatile(""); }
 // Asks for the memory that a loop will reach soon. One core's own prefetcher leaves a tenth of its
 // bandwidth unused, since it stops at each page.
 C10_ALWAYS_INLINE void look_ahead(const void* place) {
-  __builtin_prefetch(static_cast<const char*>(place) + 2048);
+  __builtin_prefetch(static_cast<const char*>(place) + 4096);
 }
 
 template <typename V, typename T>
@@ -128,7 +128,8 @@ struct Float8 {
     // The last bit of the shifter is worth one step, so the sum is rounded to steps. Its low byte
     // starts with the magnitudes below this power of two, and ends as the whole magnitude.
     const Ints power = own > kLeastNormal ? own : Ints{} + kLeastNormal;
-    const Ints shifter = power + (power >> kDropped) + ((kDropped << 23) - (kLeastNormal >> kDropped));
+    const Ints shifter =
+        power + (power >> kDropped) + ((kDropped << 23) - (kLeastNormal >> kDropped));
     store_low_bits(target, Ints(Reals(size) + Reals(shifter)) | (bits >> 24 & 0x80));
     return true;
   }
