@@ -209,7 +209,7 @@ def chain_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
         return tuple(f.rope(q * HEAD**-0.5, k, cos, sin))
 
     def loss(f: Any, x: Tensor, y: Tensor, weight: Tensor) -> Any:
-        return f.cross_entropy(f.rms_norm(x + y, weight), label)[0].mean()
+        return f.cross_entropy(f.rms_norm(x + y, weight), label)[0].mean().to(x.dtype)
 
     for name, chain in (("norm and gate", gate), ("norm and rope", heads), ("norm and loss", loss)):
         yield Contest(name, partial(chain, ops), partial(chain, plain), [x, y, weight])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
 import opwright
@@ -105,6 +106,14 @@ def test_a_cast_to_the_dtype_of_an_argument(library):
         found = results_and_gradients(op, arguments)
         assert_same(found[0], expected[0], rtol=0, atol=0)
         assert_same(found[1:], expected[1:], rtol=0.01, atol=0.01)
+
+
+def test_compiled_code_leaves_a_large_cast_to_the_kernel(library, device):
+    small = edges(torch.bfloat16)
+    for x, calls in ((small, device != "cpu"), (small.repeat(2), True)):
+        found, (code,) = run_and_get_code(torch.compile(library.to_bfloat16, dynamic=False), x)
+        assert ("= torch.ops.casts.to_bfloat16.default(" in code) == calls
+        assert_same(found[1], x.bfloat16().float(), rtol=0, atol=0)
 
 
 def test_detach(library):

@@ -76,6 +76,9 @@ class TracingAxes(Tracing):
 
     def stack(self, axis: str, *parts: Tensor) -> Tensor:
         alike = torch.broadcast_tensors(*(self._along(each, ()) for each in parts))
+        if self._is_tuned and len(parts) == 2 and axis != self._order[-1]:
+            # On the CPU, Inductor would write a `cat` to memory, and end the fused loop there.
+            return torch.where(self.index(axis) == 0, *alike)
         return torch.cat(alike, self._order.index(axis))
 
     def check(self, is_wrong: Tensor, position: Tensor, axis: str, subject: str) -> None:

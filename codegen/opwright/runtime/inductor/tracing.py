@@ -12,9 +12,12 @@ from torch import Tensor
 
 from opwright.runtime import torch_internals
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError, computed
+from opwright.shapes.symbolic import known
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _MOST_BITS = 2**14
+# From this many elements, rounding by arithmetic costs more than fusing saves.
+_MANY_TO_ROUND = 2**19
 _LOG2_E = math.log2(math.e)
 # Polynomials in the square of x, from the highest term down. The first is that of vector_math.h,
 # and the others are a minimax fit of erf(x) / x up to where erf rounds to 1.
@@ -126,6 +129,8 @@ class Tracing:
             return x.to(dtype).to(x.dtype)
         if not self._is_tuned:
             raise UntraceableError  # a GPU would fuse the product and the difference below
+        if self.use is Use.FUSED and known(x.numel() >= _MANY_TO_ROUND):
+            raise UntraceableError
         if x.dtype == torch.float64 and dtype.itemsize == 2:  # torch rounds twice too
             return self.cast(x.float(), dtype).double()
         narrow, spare = torch.finfo(dtype), torch.finfo(dtype).eps / torch.finfo(x.dtype).eps
