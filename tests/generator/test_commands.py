@@ -108,3 +108,15 @@ def test_generating_needs_no_torch_and_ignores_the_hash_seed(tmp_path):
     """
     for seed in (1, 2):
         assert output_of(code, PYTHONHASHSEED=seed).endswith("0 0")
+
+
+def test_formulas_with_many_options_are_generated_alike_in_each_process():
+    code = f"""
+        from pathlib import Path
+        from opwright.project import open_project
+        project = open_project(Path({str(ROOT / "examples" / "llm_ops")!r}))
+        print(project.generate(project.root).files)
+    """
+    first, second = (output_of(code, PYTHONHASHSEED=seed) for seed in (1, 2))
+    assert "grpo_loss_grad" in first
+    assert [first] == [second]  # pytest would take minutes to compare two such texts

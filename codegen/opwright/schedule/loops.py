@@ -227,6 +227,15 @@ class Schedule:
         node = part.node if isinstance(part, Reduce) else part
         return self._demands.get(node, ALWAYS) if isinstance(node, Expr) else ALWAYS
 
+    def in_order(self, demand: Demand) -> list[tuple[Expr, bool]]:
+        """The order of a set differs from one process to the next, and generated code must not."""
+        return sorted(demand, key=lambda each: (self._ranks[each[0]], each[1]))
+
+    @cached_property
+    def _ranks(self) -> Mapping[Expr, int]:
+        nodes = postorder(value for step in self.steps for value in step.values)
+        return {node: rank for rank, node in enumerate(nodes)}
+
     @cached_property
     def kept(self) -> Mapping[Loop, Mapping[Expr, Loop]]:
         """For each pass, the values that it reads from an earlier pass, with that pass."""

@@ -48,9 +48,8 @@ class Context:
         """Return what must hold for `part` to be used, beyond what its loops have tested."""
         demand = self.schedule.demand(part) if self.skips else ALWAYS
         asked = demand - self.schedule.demand(around[-1]) if around and demand else demand
-        return " && ".join(
-            sorted("!" * (not holds) + self.uniforms.member(c) for c, holds in asked)
-        )
+        tests = self.schedule.in_order(asked)
+        return " && ".join("!" * (not holds) + self.uniforms.member(c) for c, holds in tests)
 
     def if_used(self, node: Expr, text: str) -> str:
         return f"({guard} ? {text} : Float(0))" if (guard := self.guard(node)) else text

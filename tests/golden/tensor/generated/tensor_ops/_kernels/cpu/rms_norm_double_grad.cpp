@@ -97,10 +97,10 @@ struct FloatingFormula {
           if (has_x_grad_grad) {
             sum_so_far.add(lanes, (x_grad_grad_value + x_grad_grad_value) * x_value);
           }
-          if (wants_x_grad && has_x_grad_grad && uniform && uniform2) {
+          if (wants_x_grad && has_x_grad_grad && uniform2 && uniform) {
             x_grad_sum_so_far2.add(lanes, x_grad_grad_value * t);
           }
-          if (wants_x_grad && has_weight_grad_grad && uniform && uniform2) {
+          if (wants_x_grad && has_weight_grad_grad && uniform2 && uniform) {
             x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
           }
           next_x_grad.prefetch(n);
