@@ -153,9 +153,9 @@ def _losses(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     yield Contest("distillation", lambda x: ops.distillation(x, other, label), distillation, [x])
     yield Contest(
         "log_probability",
-        lambda x: ops.log_probability(x, label, 0.7),
-        lambda x: (x.float() / 0.7).log_softmax(-1).gather(-1, label[:, None])[:, 0],
-        [x],
+        lambda x: ops.log_probability(x, label[None], 0.7),
+        lambda x: (x.float() / 0.7).log_softmax(-1).gather(-1, label[None, :, None])[..., 0],
+        [x[None]],
     )
     own = x.log_softmax(-1)
     yield Contest("kl_div", lambda x: ops.kl_div(x, target), kl_div, [own])

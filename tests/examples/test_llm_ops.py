@@ -1,6 +1,7 @@
 """examples/llm_ops in the models of transformers: tiny ones, or with `make test-llama` SmolLM2."""
 
 import copy
+import pickle
 from functools import partial
 from importlib import import_module
 
@@ -78,8 +79,56 @@ def test_a_patched_model_decodes_and_trains_as_before(patch, request, family):
     assert_alike(patch, plain, "geglu" if "gemma" in family else "swiglu")
 
 
+def test_a_patched_model_can_be_pickled(patch):
+    model, tokens = patch(tiny("llama")), torch.arange(9)[None]
+    again = pickle.loads(pickle.dumps(model))
+    assert ops_in(again, tokens) == ops_in(model, tokens)
+    assert_same(*(each(tokens, labels=tokens).loss for each in (again, model)))
+
+
+def test_a_column_of_labels_is_refused(patch):
+    losses, logits, label = import_module("llm_ops.losses"), torch.randn(4, 9), torch.arange(4)
+    expected = torch.nn.functional.cross_entropy(logits, label)
+    assert_same(losses.mean_cross_entropy(logits.view(2, 2, 9), label.view(2, 2)), expected)
+    for function, rows in ((losses.mean_cross_entropy, logits), (losses.mean_of_rows, label)):
+        with pytest.raises(ValueError, match=r"`label` has shape \[4, 1\], but must have \[4\]"):
+            function(rows, label[:, None])
+    with pytest.raises(RuntimeError, match="label"):
+        import_module("llm_ops").cross_entropy(logits, label[:, None])
+
+
+@pytest.mark.parametrize(
+    ("normaliser", "count", "expected"),
+    [
+        ("grpo", None, 3.25),
+        ("bnpo", None, 8 / 3),
+        ("dapo", torch.tensor(16), 0.5),
+        ("dr_grpo", 8, 0.5),
+        ("luspo", None, 4),
+    ],
+)
+def test_the_normalisers_of_a_policy_loss(patch, normaliser, count, expected):
+    loss = torch.tensor([[1, 2], [5, torch.nan]])
+    reduce = import_module("llm_ops.losses").reduce_policy_loss
+    assert reduce(loss, loss.isfinite(), normaliser, count).item() == pytest.approx(expected)
+
+
+@pytest.mark.long
+def test_infinities_give_a_number_and_nan_stays_nan():
+    ops, one = load_part("jsd", "grpo_loss", "merge_attention"), torch.ones(1, 1)
+    log_q, log_p = torch.tensor([[0.5, 0.5], [1, 0]]).log()
+    assert_same(ops.jsd(log_q, log_p, 0), -log_q[0])
+    assert_same(ops.jsd(log_q, log_p), 0.75 * torch.tensor(4 / 3).log())
+    assert ops.grpo_loss(-100 * one, one[0], one.bool(), reference=-one) == -1
+    ops.merge_attention(out := one * 0, one[0] * 0, one, one[0] * torch.nan, one, one[0])
+    assert out.isnan()
+
+
 def test_a_model_that_is_not_known_is_refused(patch):
+    hooked = tiny("llama")
+    hooked.model.norm.forward = hooked.model.norm.forward
     for model, message in (
+        (hooked, "whose `forward`s are replaced"),
         (tiny("mistral"), "cannot patch a MistralForCausalLM"),
         (tiny("llama", hidden_act="relu"), "whose activation is 'relu'"),
         (torch.nn.Linear(1, 1), "cannot patch a Linear"),

@@ -74,7 +74,8 @@ class BoundAxes:
             raise ShapeError(f"`{tensor.name}` must be None for these arguments")
         if spare < 0 or (spare and ELLIPSIS not in items):
             count = f"{'at least ' * (ELLIPSIS in items)}{len(sizes)}"
-            raise ShapeError(f"{tensor} must have {count} dim(s): `{' '.join(map(str, items))}`")
+            pattern = " ".join(map(str, items)) or "()"
+            raise ShapeError(f"{tensor} must have {count} dim(s): `{pattern}`")
         if ELLIPSIS in items:
             start = items.index(ELLIPSIS)
             self._ellipses.append((shape[start : start + spare], tensor))

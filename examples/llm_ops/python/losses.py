@@ -8,8 +8,14 @@ __all__ = ["mean_cross_entropy", "mean_of_rows", "reduce_policy_loss"]
 _ops = getattr(torch.ops, __name__.partition(".")[0])
 
 
+def _check_shape(name: str, given: Tensor, shape: torch.Size) -> None:
+    if given.shape != shape:
+        raise ValueError(f"`{name}` has shape {list(given.shape)}, but must have {list(shape)}")
+
+
 def mean_of_rows(loss: Tensor, label: Tensor, ignore_index: int = -100) -> Tensor:
     """Return the mean over the rows that are not ignored, or 0 if all are."""
+    _check_shape("label", label, loss.shape)
     kept = label != ignore_index
     return loss.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
@@ -25,6 +31,8 @@ def mean_cross_entropy(
     z_weight: float = 0.0,
 ) -> Tensor:
     """As `F.cross_entropy`, with the classes in the last dim, plus `z_weight` times the z-loss."""
+    _check_shape("label", label, logits.shape[:-1])
+    logits, label = logits.reshape(-1, logits.shape[-1]), label.flatten()
     loss, z_loss = _ops.cross_entropy(logits, label, weight, ignore_index, smoothing, softcap)
     kept = label != ignore_index
     total = kept if weight is None else weight[label * kept] * kept
@@ -33,19 +41,19 @@ def mean_cross_entropy(
 
 
 def reduce_policy_loss(
-    loss: Tensor, mask: Tensor, normaliser: str = "grpo", count: float | None = None
+    loss: Tensor, mask: Tensor, normaliser: str = "grpo", count: Tensor | float | None = None
 ) -> Tensor:
     """`count` is the longest completion for "dr_grpo", and the tokens of all ranks for "dapo"."""
-    lengths = mask.sum(-1)
-    match normaliser, count:
-        case "grpo", _:
-            return (loss.sum(-1) / lengths.clamp(min=1)).mean()
-        case ("bnpo", _) | ("dapo", None):
-            return loss.sum() / lengths.sum().clamp(min=1)
-        case "dapo", float() | int() as tokens:
-            return loss.sum() / tokens
-        case "dr_grpo", _:
-            return loss.sum(-1).mean() / (count or mask.shape[-1])
-        case "luspo", _:
-            return loss.sum(-1).mean()
+    _check_shape("mask", mask, loss.shape)
+    sums, lengths = loss.where(mask, 0).sum(-1), mask.sum(-1)
+    match normaliser:
+        case "grpo":
+            return (sums / lengths.clamp(min=1)).mean()
+        case "bnpo" | "dapo":
+            tokens = lengths.sum() if count is None or normaliser == "bnpo" else count
+            return sums.sum() / torch.as_tensor(tokens).clamp(min=1)
+        case "dr_grpo":
+            return sums.mean() / (mask.shape[-1] if count is None else count)
+        case "luspo":
+            return sums.mean()
     raise ValueError(f"{normaliser!r} is none of grpo, bnpo, dapo, dr_grpo and luspo")

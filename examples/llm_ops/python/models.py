@@ -61,9 +61,11 @@ def _loss(
 ) -> Any:
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    label = shift_labels.reshape(logits.shape[:-1]).to(logits.device)
+    label = shift_labels.flatten().to(logits.device)
     count = (label != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    loss, _z_loss = _ops.cross_entropy(logits, label, None, ignore_index)
+    loss, _z_loss = _ops.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]), label, None, ignore_index
+    )
     return loss.sum() / torch.as_tensor(count, device=loss.device)
 
 
@@ -83,9 +85,18 @@ def _with_our_rope(forward: Any) -> Callable[..., Any]:
     return copy
 
 
+def _blank(base: type[nn.Module], forward: Callable[..., Any] | None) -> nn.Module:
+    return object.__new__(_subclass(base, forward))
+
+
 @cache
 def _subclass(base: type[nn.Module], forward: Callable[..., Any] | None) -> type[nn.Module]:
-    return type(base.__name__, (base,), {"forward": forward or _with_our_rope(base.forward)})
+    members = {
+        "forward": forward or _with_our_rope(base.forward),
+        # pickle cannot find this class by its name.
+        "__reduce__": lambda self: (_blank, (base, forward), self.__getstate__()),
+    }
+    return type(base.__name__, (base,), members)
 
 
 def patch(model: _Model) -> _Model:
@@ -97,17 +108,18 @@ def patch(model: _Model) -> _Model:
     family, source = _FAMILIES.get(getattr(config, "model_type", "")), type(model).__module__
     if not (family and source.startswith("transformers.models.")):
         known = ", ".join(_FAMILIES)
-        raise ValueError(f"cannot patch a {type(model).__name__}: the known models are {known}")
+        raise ValueError(f"cannot patch a {type(model).__name__}: only transformers' own {known}")
     activation = getattr(config, "hidden_activation", None) if family[-1] in "23" else None
     if (activation := activation or config.hidden_act) not in _GATES:
         raise ValueError(f"cannot patch a model whose activation is {activation!r}")
     norm = _gemma_norm if family.startswith("Gemma") else _llama_norm
     forwards = {"RMSNorm": norm, "MLP": _GATES[activation], "Attention": None}
     by_class = {getattr(sys.modules[source], family + part): f for part, f in forwards.items()}
-    for module in model.modules():
-        base: type = type(module)
-        if base in by_class:
-            module.__class__ = _subclass(base, by_class[base])
+    modules = [each for each in model.modules() if type(each) in by_class]
+    if any("forward" in vars(each) for each in modules):
+        raise ValueError("cannot patch a model whose `forward`s are replaced, as by `device_map`")
+    for module in modules:
+        module.__class__ = _subclass(base := type(module), by_class[base])
     if type(model).__name__.endswith("ForCausalLM"):
         model.loss_function = _loss  # type: ignore[assignment]
     return model

@@ -99,7 +99,7 @@
   output : Tensor(out)
   optional : weight, shift
   infer_meta :
-    axes : "... token n, ... n, n, ... n -> ... token n"
+    axes : "b token n, b n, n, b n -> b token n"
     dtypes : {weight : [x, accumulate]}
   kernel :
     expr : rms_norm(x, weight, eps, offset, round_first) * (1 + scale) + shift

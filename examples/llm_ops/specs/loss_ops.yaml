@@ -1,16 +1,17 @@
 # Each loss has one value for each row. python/losses.py reduces them.
+# Labels and advantages have named axes, since `...` would broadcast a column of them into a square.
 
 - op : cross_entropy
   doc : |
     Returns the loss, and the square of the log-sum, which a z-loss scales.
 
-    `softcap` bounds the logits, and `weight` has one value for each class.
+    `softcap` bounds the logits unless it is 0, and `weight` has one value for each class.
   args : (Tensor logits, Tensor label, Tensor weight, int ignore_index = -100,
     float smoothing = 0.0, float softcap)
   output : Tensor(loss), Tensor(z_loss)
   optional : weight, softcap
   infer_meta :
-    axes : "... n, ..., n -> ..., ..."
+    axes : "row n, row, n -> row, row"
     dtypes :
       label : [int64, int32]
       weight : [logits, accumulate]
@@ -18,7 +19,7 @@
       z_loss : accumulate
   kernel :
     expr : |
-      z = logits if softcap is None else softcap * tanh(logits / softcap)
+      z = logits if softcap is None or softcap == 0 else softcap * tanh(logits / softcap)
       w = 1 if weight is None else weight
       total = logsumexp(z, over=n)
       own = take(w, label, over=n) * (total - take(z, label, over=n))
@@ -58,8 +59,11 @@
     expr : |
       p, q = exp(log_p), exp(log_q)
       mixed = beta * p + (1 - beta) * q
-      both = beta * p * log_p + (1 - beta) * q * log_q - where(mixed > 0, mixed * log(mixed), 0)
-      term = p * (log_p - log_q) if beta == 0 else q * (log_q - log_p) if beta == 1 else both
+      own = beta * where(p == 0, 0, p * log_p) + (1 - beta) * where(q == 0, 0, q * log_q)
+      both = own - where(mixed == 0, 0, mixed * log(mixed))
+      forward = where(p == 0, 0, p * (log_p - log_q))
+      reverse = where(q == 0, 0, q * (log_q - log_p))
+      term = forward if beta == 0 else reverse if beta == 1 else both
       loss = sum(term, over=n)
   backward : auto
   test :
@@ -81,7 +85,7 @@
   args : (Tensor logits, Tensor token, float temperature = 1.0)
   output : Tensor(out)
   infer_meta :
-    axes : "... n, ... -> ..."
+    axes : "b s n, b s -> b s"
     dtypes : {token : [int64, int32], out : accumulate}
   kernel :
     expr : |
@@ -94,11 +98,12 @@
   args : (Tensor student, Tensor teacher, Tensor label, int ignore_index = -100)
   output : Tensor(loss), Tensor(distance)
   infer_meta :
-    axes : "... n, ... n, ... -> ..., ..."
+    axes : "row n, row n, row -> row, row"
     dtypes : {label : [int64, int32], loss : accumulate, distance : accumulate}
   kernel :
     expr : |
-      loss = where(label == ignore_index, 0, -log_probability(student, label))
+      own = logsumexp(student, over=n) - take(student, label, over=n)
+      loss = where(label == ignore_index, 0, own)
       distance = where(label == ignore_index, 0, tvd(softmax(student), softmax(teacher)))
   backward : auto
 
@@ -127,7 +132,7 @@
   optional : reference, factor
   kernel :
     expr : |
-      drift = 0 if reference is None else reference - log_p
+      drift = 0 if reference is None or beta == 0 else reference - log_p
       scaled = gain if factor is None else gain * detach(factor)
       loss = where(mask, beta * (exp(drift) - drift - 1) - scaled, 0)
 
@@ -137,7 +142,7 @@
   output : Tensor(loss)
   optional : old, reference, factor, most
   infer_meta : &policy
-    axes : "... s, ..., ... s, ... s, ... s, ... s -> ... s"
+    axes : "b s, b, b s, b s, b s, b s -> b s"
     dtypes : *mask
   kernel :
     expr : |
@@ -184,7 +189,7 @@
   output : Tensor(loss)
   optional : reference
   infer_meta :
-    axes : "... s, ..., ... s, ... s, ... s -> ... s"
+    axes : "b s, b, b s, b s, b s -> b s"
     dtypes : *mask
   kernel :
     expr : policy_term(advantage * log_p, log_p, mask, reference, factor, beta)

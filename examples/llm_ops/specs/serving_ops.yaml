@@ -251,8 +251,8 @@
       a_share, b_share = exp(a_lse - shift), exp(b_lse - shift)
       lse = shift + log(a_share + b_share)
       inverse = 1 / maximum(a_share + b_share, 1)
-      first = where(a_share > 0, a * (a_share * inverse), 0)
-      out = first + where(b_share > 0, b * (b_share * inverse), 0)
+      first = where(a_share == 0, 0, a * (a_share * inverse))
+      out = first + where(b_share == 0, 0, b * (b_share * inverse))
 
 # The cache
 
