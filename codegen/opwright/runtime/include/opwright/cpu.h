@@ -33,6 +33,8 @@ struct ScalarLanes {
     return load(source);
   }
 
+  OPWRIGHT_INLINE static void look_ahead(const void*) {}
+
   template <typename T>
   OPWRIGHT_INLINE static Step<T> load(const T* source) {
     return cast<Compute<T>>(*source);
@@ -83,7 +85,6 @@ struct VectorLanes {
 
   template <typename T>
   OPWRIGHT_INLINE static Pair load(const T* source) {
-    look_ahead(source);
     if constexpr (std::is_same_v<T, bool>) {
       Real lanes[kWidth];
       for (int64_t lane = 0; lane < kWidth; ++lane) {
@@ -102,7 +103,6 @@ struct VectorLanes {
 
   template <typename T>
   OPWRIGHT_INLINE static void store(T* target, const Pair& value) {
-    look_ahead(target);
     if constexpr (std::is_same_v<T, bool>) {
       std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t> lanes[kWidth];
       value.low.store(lanes);
@@ -153,10 +153,16 @@ struct Loop<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     char* data[] = {operands.data[O]..., operands.data[kFirstInput + I]...};
     const bool repeats[] = {(block.repeated >> (kFirstInput + I) & 1) != 0 ...};
     const bool is_read[] = {(data[kFirstInput + I] && !repeats[I])...};
+    // Less is likely to be in the cache already, where asking for it again only takes time.
+    const bool is_large = block.rows * block.columns * kSizes[0] >= (1 << 20);
     while (true) {
       const std::tuple<const In*...> sources{reinterpret_cast<const In*>(data[kFirstInput + I])...};
       ((repeats[I] ? void(std::get<I>(fixed) = Lanes::repeat(std::get<I>(sources))) : void()), ...);
       for (int64_t start = 0; start < block.columns; start += Lanes::kWidth) {
+        if (is_large) {
+          ((is_read[I] ? Lanes::look_ahead(std::get<I>(sources) + start) : void()), ...);
+          ((data[O] ? Lanes::look_ahead(reinterpret_cast<Out*>(data[O]) + start) : void()), ...);
+        }
         const std::tuple<Step<In>...> inputs{(C10_LIKELY(is_read[I])
                                                   ? Lanes::load(std::get<I>(sources) + start)
                                                   : std::get<I>(fixed))...};

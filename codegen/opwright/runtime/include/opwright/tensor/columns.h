@@ -64,12 +64,15 @@ class Columns {
   // Writes the results, with no gap between the rows. A mean is given its `divisor`.
   template <typename T, typename... Divisor>
   void finish(T* results, Divisor... divisor) const {
-    for (int64_t row = 0; row < extent_.rows; ++row, results += extent_.width) {
-      for (int64_t vector = 0; vector < per_row_; ++vector) {
-        const int64_t first = vector * kWidth;
-        Elements<Real, T>::store_some(results + first,
-                                      std::min<int64_t>(extent_.width - first, kWidth),
-                                      (*this)[row * per_row_ + vector].each(divisor...));
+    const int64_t whole = extent_.width / kWidth, rest = extent_.width % kWidth;
+    for (int64_t number = 0; number < extent_.rows; ++number, results += extent_.width) {
+      const Accumulator* const vectors = row(number).vectors;
+      for (int64_t vector = 0; vector < whole; ++vector) {
+        Elements<Real, T>::store(results + vector * kWidth, vectors[vector].each(divisor...));
+      }
+      if (rest > 0) {
+        Elements<Real, T>::store_some(results + whole * kWidth, rest,
+                                      vectors[whole].each(divisor...));
       }
     }
   }
