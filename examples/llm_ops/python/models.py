@@ -85,7 +85,7 @@ def _with_our_rope(forward: Any) -> Callable[..., Any]:
     return copy
 
 
-def _blank(base: type[nn.Module], forward: Callable[..., Any] | None) -> nn.Module:
+def _blank(base: type, forward: Callable[..., Any] | None) -> nn.Module:
     return object.__new__(_subclass(base, forward))
 
 
@@ -119,7 +119,8 @@ def patch(model: _Model) -> _Model:
     if any("forward" in vars(each) for each in modules):
         raise ValueError("cannot patch a model whose `forward`s are replaced, as by `device_map`")
     for module in modules:
-        module.__class__ = _subclass(base := type(module), by_class[base])
+        base: type = type(module)
+        module.__class__ = _subclass(base, by_class[base])
     if type(model).__name__.endswith("ForCausalLM"):
         model.loss_function = _loss  # type: ignore[assignment]
     return model

@@ -78,7 +78,7 @@ class TracingAxes(Tracing):
         alike = torch.broadcast_tensors(*(self._along(each, ()) for each in parts))
         if self._is_tuned and len(parts) == 2 and axis != self._order[-1]:
             # On the CPU, Inductor would write a `cat` to memory, and end the fused loop there.
-            return torch.where(self.index(axis) == 0, *alike)
+            return torch.where(self.index(axis) == 0, alike[0], alike[1])
         return torch.cat(alike, self._order.index(axis))
 
     def check(self, is_wrong: Tensor, position: Tensor, axis: str, subject: str) -> None:
