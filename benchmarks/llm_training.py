@@ -36,6 +36,10 @@ def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return weight * unit(x.float()).to(x.dtype)
 
 
+def add_rms_norm(x: Tensor, y: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return rms_norm(total := x + y, weight), total
+
+
 def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The tables have one row for each token, and half the entries that are turned."""
     size, cos, sin = 2 * cos.shape[-1], cos.unsqueeze(-2), sin.unsqueeze(-2)
@@ -48,9 +52,12 @@ def turned_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
 
 
-def packed_swiglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return functional.silu(gate) * up
+
+
+def packed_swiglu(x: Tensor) -> Tensor:
+    return swiglu(*x.chunk(2, -1))
 
 
 def _poly_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -62,7 +69,7 @@ def _poly_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def _layers(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     x, y, weight, bias = make(rows, WIDTH), make(rows, WIDTH), make(WIDTH), make(WIDTH)
     yield Contest("relu_squared", ops.relu_squared, lambda x: x.relu().square(), [x])
-    yield Contest("swiglu", ops.swiglu, lambda x, y: functional.silu(x) * y, [x, y])
+    yield Contest("swiglu", ops.swiglu, swiglu, [x, y])
     yield Contest("packed_swiglu", ops.packed_swiglu, packed_swiglu, [make(rows, 2 * WIDTH)])
     yield Contest(
         "geglu", ops.geglu, lambda x, y: functional.gelu(x, approximate="tanh") * y, [x, y]
@@ -72,12 +79,7 @@ def _layers(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     )
     yield Contest("softmax", ops.softmax, lambda x: x.softmax(-1), [x])
     yield Contest("rms_norm", ops.rms_norm, rms_norm, [x, weight])
-    yield Contest(
-        "add_rms_norm",
-        ops.add_rms_norm,
-        lambda x, y, w: (rms_norm(s := x + y, w), s),
-        [x, y, weight],
-    )
+    yield Contest("add_rms_norm", ops.add_rms_norm, add_rms_norm, [x, y, weight])
     yield Contest(
         "modulated_rms_norm",
         ops.modulated_rms_norm,
@@ -194,8 +196,8 @@ def chain_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     label = torch.randint(WIDTH, [rows], device=x.device)
     plain = SimpleNamespace(
         rms_norm=rms_norm,
-        add_rms_norm=lambda x, y, w: (rms_norm(s := x + y, w), s),
-        swiglu=lambda x, y: functional.silu(x) * y,
+        add_rms_norm=add_rms_norm,
+        swiglu=swiglu,
         rope=lambda q, k, *tables: (turned(q, *tables), turned(k, *tables)),
         cross_entropy=lambda x, y: [functional.cross_entropy(x.float(), y, reduction="none")],
     )

@@ -78,16 +78,31 @@ def serving():
     return library
 
 
+def _build_first_order(package):
+    from opwright.runtime.building import compile_kernels
+    from opwright.runtime.library import kernel_sources
+
+    sources = kernel_sources(package, "cpu")
+    compile_kernels([each for each in sources if not each.op.endswith("_double_grad")])
+
+
+@pytest.fixture(scope="session")
+def random_sharded(tmp_path_factory):
+    """Random formulas, to run on shards."""
+    from support.random_sharding import load_formulas
+
+    library = load_formulas(tmp_path_factory.mktemp("sharded"))
+    _build_first_order("random_sharded")
+    return library
+
+
 @pytest.fixture(scope="session")
 def staged():
     """The library in tests/fixtures/staged, whose formulas run on shards."""
     import opwright
-    from opwright.runtime.building import compile_kernels
-    from opwright.runtime.library import kernel_sources
 
     library = opwright.load(ROOT / "tests" / "fixtures" / "staged")
-    sources = kernel_sources("staged_ops", "cpu")
-    compile_kernels([each for each in sources if not each.op.endswith("_double_grad")])
+    _build_first_order("staged_ops")
     return library
 
 

@@ -24,7 +24,7 @@ SECONDS = 800  # for an empty cache, which compiles kernels meanwhile
 
 
 @pytest.fixture(scope="module")
-def failures(ops, staged, tmp_path_factory):
+def failures(ops, staged, random_sharded, tmp_path_factory):
     """For each rank, the traceback or None of each check."""
     folder = tmp_path_factory.mktemp("ranks")
     save_expected(save_tiny_model(folder / "llama"))

@@ -16,7 +16,7 @@ from opwright.errors import SpecError
 from opwright.project import open_project
 from opwright.runtime.building import compile_kernels
 from opwright.runtime.library import kernel_sources
-from opwright.testing.formulas import evaluate
+from opwright.testing.evaluator.formulas import evaluate
 from support.nested import map_tensors, tensors_in
 from support.on_host import load_emulated
 from support.projects import write_project

@@ -2,15 +2,18 @@
 
 import math
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 import opwright
 from ranks.placing import R, compare, overwriting, place, sweep
 from support.projects import ROOT
+from support.random_sharding import NUMBERS, RandomCalls, load_formulas, preferring_stages
 from support.tensors import leaf
 
 staged = opwright.load(ROOT / "tests" / "fixtures" / "staged")
@@ -34,6 +37,15 @@ def check_tensor_formulas(meshes):
         (staged.extremes, lambda: [leaf(3, 41)]),
     ):
         sweep(function, make_inputs, meshes, rounds=4)
+
+
+def check_random_formulas(meshes):
+    library = load_formulas(Path(f"random{dist.get_rank()}"))
+    for number in NUMBERS:
+        for mesh in meshes:
+            calls = RandomCalls(library, number, f"gloo {mesh.shape}", full=4, empty=1)
+            with preferring_stages():
+                calls.compare_on(mesh)
 
 
 def check_a_maximum_keeps_a_nan_on_any_rank(meshes):

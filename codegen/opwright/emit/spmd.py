@@ -6,8 +6,8 @@ from typing import Any
 from opwright.base.types import Family
 from opwright.emit.text import python_literal, python_tuple
 from opwright.formula.kernel import FormulaKernel
-from opwright.formula.linearity import linear_sets
-from opwright.formula.shards import Leaves
+from opwright.formula.sharding.linearity import linear_sets
+from opwright.formula.sharding.shards import Leaves
 from opwright.spec.link.library import chain
 from opwright.spec.link.stages import Stager
 from opwright.spec.model import Backward, Library, Op

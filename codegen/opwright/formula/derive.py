@@ -18,8 +18,8 @@ from opwright.formula.expr import (
 )
 from opwright.formula.functions import lookup
 from opwright.formula.lower import Program
-from opwright.formula.parse import expand
 from opwright.formula.sums import total_of
+from opwright.formula.syntax.parse import expand
 
 # Adding minus zero changes nothing, so such terms fold away once a flag is decided.
 _NOTHING = constant(-0.0)

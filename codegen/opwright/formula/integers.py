@@ -13,7 +13,7 @@ from itertools import product
 from opwright.formula.expr import Expr, call, constant, postorder
 from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS
-from opwright.formula.parse import expand
+from opwright.formula.syntax.parse import expand
 
 Range = tuple[float, float]
 

@@ -8,7 +8,7 @@ from opwright.formula.dtypes import DTYPES, DType
 from opwright.formula.expr import Expr, Kind, postorder
 from opwright.formula.frame import Frame
 from opwright.formula.lower import Program, lower
-from opwright.formula.scope import AttributeKinds, Formula
+from opwright.formula.syntax.scope import AttributeKinds, Formula
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from opwright.formula.expr import Expr, Kind, cast, postorder
 from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS
 from opwright.formula.integers import guarded
-from opwright.formula.scope import AttributeKinds, Formula
 from opwright.formula.stable import stable_forms
+from opwright.formula.syntax.scope import AttributeKinds, Formula
 from opwright.formula.typer import RefusedError, Typer
 
 _WIDE_INTEGERS = frozenset({"int32", "uint32", "int64", "uint64"})

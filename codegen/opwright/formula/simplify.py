@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.formula.expr import FALSE, TRUE, Expr, Kind, call, constant
-from opwright.formula.parse import expand
+from opwright.formula.syntax.parse import expand
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": operator.add,

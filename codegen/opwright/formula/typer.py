@@ -13,9 +13,9 @@ from opwright.formula.integers import (
     range_of,
     width_of,
 )
-from opwright.formula.parse import expand
-from opwright.formula.scope import AttributeKinds
 from opwright.formula.simplify import simplify
+from opwright.formula.syntax.parse import expand
+from opwright.formula.syntax.scope import AttributeKinds
 
 _CONSTANT_KINDS = dict(zip((bool, int, float, complex), Kind, strict=True))
 _LARGEST_EXACT_FLOAT = 2**24

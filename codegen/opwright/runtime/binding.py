@@ -11,8 +11,8 @@ from opwright.base.conditions import parse_condition
 from opwright.base.types import TENSOR
 from opwright.jit import targets
 from opwright.runtime import native, torch_internals
-from opwright.runtime.messages import raising_as
-from opwright.runtime.operands import invoker, pickers
+from opwright.runtime.calling.messages import raising_as
+from opwright.runtime.calling.operands import invoker, pickers
 from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import Formula, HandWritten, Kernels, Op
@@ -62,8 +62,8 @@ def _planner(label: str, op: Op, first: Any, modules: PythonModules) -> Function
 
     @cache
     def made() -> Function:
-        from opwright.runtime.shape_rules import ShapeRule
-        from opwright.runtime.tensor_rules import TensorRule
+        from opwright.runtime.planning.shape_rules import ShapeRule
+        from opwright.runtime.planning.tensor_rules import TensorRule
 
         rule = ShapeRule if isinstance(op.kernel, HandWritten) else TensorRule
         return rule(label, op, first, modules)

@@ -14,7 +14,7 @@ from typing import Any
 from opwright.base.names import batched_name, deferred_name
 from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
-from opwright.runtime import gradient_check, index_check, native  # noqa: F401 (they define ops)
+from opwright.runtime import native
 from opwright.runtime.building import build_kernels
 from opwright.runtime.compiler_internals import (
     forget_compiled_code,
@@ -29,6 +29,7 @@ from opwright.runtime.namespace import Namespace, Overload, schema_name
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource, SourceReader
 from opwright.runtime.table import Formula, HandWritten, Op, ProjectLayout
+from opwright.runtime.tracers import gradient_check, index_check  # noqa: F401 (they define ops)
 
 Sources = Mapping[str, KernelSource]
 
@@ -81,14 +82,14 @@ def _decompose(package: str, loaded: LoadedOps) -> None:
 
 
 def _prepare_exports(package: str, loaded: LoadedOps) -> None:
-    from opwright.runtime.exporting import register_replacements
+    from opwright.runtime.tracers.exporting import register_replacements
 
     if loaded is _packages[package].loaded:
         register_replacements(loaded)
 
 
 def _count_flops(package: str, loaded: LoadedOps) -> None:
-    from opwright.runtime.flops import register_counts
+    from opwright.runtime.tracers.flops import register_counts
 
     if loaded is _packages[package].loaded:
         register_counts(loaded)

@@ -10,10 +10,10 @@ from opwright.base.names import batched_name, buffered_name, deferred_name
 from opwright.base.types import TENSOR, Family
 from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
-from opwright.runtime.buffers import Buffered
+from opwright.runtime.calling.buffers import Buffered
+from opwright.runtime.calling.overloads import general_calls
 from opwright.runtime.compiler_internals import keep_every_call
 from opwright.runtime.namespace import Namespace, Overload
-from opwright.runtime.overloads import general_calls
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Op

@@ -26,9 +26,9 @@ _RUNTIME_UNITS = {
     "autograd": """transforms/autograd transforms/backward_node transforms/forward_mode
         transforms/gradients transforms/inplace transforms/unrecorded_write callbacks entry_points
         module table""",
-    "dispatch": """attributes buffers dispatch kernels layout overlap plan storage
-        transforms/autocast transforms/batching transforms/sample_loop formula/execution
-        formula/formula formula/grid formula/launching
+    "dispatch": """attributes dispatch kernels plan tensors/buffers tensors/layout tensors/overlap
+        tensors/storage transforms/autocast transforms/batching transforms/sample_loop
+        formula/execution formula/formula formula/grid formula/launching
         formula/lists formula/operands formula/promotion formula/staging formula/summing
         formula/tensor_formula hand_written/arguments hand_written/destinations
         hand_written/hand_written hand_written/launchers hand_written/recording

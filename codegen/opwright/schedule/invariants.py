@@ -2,7 +2,7 @@
 
 from opwright.formula.expr import Expr, Kind, postorder
 from opwright.schedule.elements import is_source
-from opwright.schedule.loops import Loop, Schedule, cost_of
+from opwright.schedule.loops import Loop, Schedule, cost_of, parts_along
 
 # In additions. Below this, reading a value from a buffer saves nothing.
 _WORTH_SHARING = 4
@@ -10,7 +10,7 @@ _WORTH_SHARING = 4
 
 def _is_dear(schedule: Schedule, node: Expr, lane: str) -> bool:
     """A tensor that may have several dtypes is dear too, since most of them are converted."""
-    parts = postorder([node], lambda each: is_source(each) or lane not in each.axes)
+    parts = parts_along(node, lane)
     tensors = (each.args[0].name for each in parts if each.op == "load")
     converts = any(len(schedule.frame.words(each)) > 1 for each in tensors)
     return converts or cost_of(parts) >= _WORTH_SHARING

@@ -54,6 +54,11 @@ def cost_of(nodes: Sequence[Expr]) -> int:
     return sum(lookup(node.op).cost for node in nodes)
 
 
+def parts_along(node: Expr, axis: str) -> list[Expr]:
+    """What a loop along `axis` computes for `node`, with the values that it starts from."""
+    return postorder([node], lambda each: is_source(each) or axis not in each.axes)
+
+
 def _places(body: Sequence[Step | Loop], path: Path) -> Iterator[tuple[Step | Loop, Path]]:
     for each in body:
         yield each, path
@@ -262,7 +267,7 @@ class Schedule:
 
     def _is_expensive(self, node: Expr, axis: str) -> bool:
         """A part that only some options use does not count, or the other calls would pay too."""
-        parts = postorder([node], lambda each: is_source(each) or axis not in each.axes)
+        parts = parts_along(node, axis)
         dearest = max(lookup(p.op).cost for p in parts if self.demand(p) <= self.demand(node))
         return self.program.typer.kind_of(node) == Kind.FLOATING and dearest >= _WORTH_KEEPING
 

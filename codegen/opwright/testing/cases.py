@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opwright.base.names import python_name
 from opwright.project import Project
-from opwright.runtime.values import tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.spec.model import Op
 from opwright.testing.samples import Sample
 from opwright.testing.tensors import widest

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime.values import tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.spec.model import Op
 from opwright.testing import gradients
 from opwright.testing.cases import Case

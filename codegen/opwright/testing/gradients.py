@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
-from opwright.runtime.values import map_tensors, tensors_in
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.testing.cases import Backward, Case
 from opwright.testing.oracles import Oracle, assert_answers
 from opwright.testing.plan import DifferenceError, MismatchError, UntestedError

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opwright.runtime.values import tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.testing.plan import DifferenceError
 from opwright.testing.samples import Sample
 from opwright.testing.subject import REFUSALS, Subject, mapped, widened

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime.values import tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.testing.cases import Case
 from opwright.testing.plan import DifferenceError
 from opwright.testing.samples import Sample

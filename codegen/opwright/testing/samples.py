@@ -13,8 +13,8 @@ from opwright.base.types import Family
 from opwright.errors import OpwrightError
 from opwright.formula.expr import Kind
 from opwright.spec.model import Argument, Op, Symbol
-from opwright.testing.formulas import taken_axes, tested_strings
-from opwright.testing.functions import kind_of
+from opwright.testing.evaluator.formulas import taken_axes, tested_strings
+from opwright.testing.evaluator.functions import kind_of
 from opwright.testing.plan import UntestedError
 from opwright.testing.tensors import accumulator, is_inexact, random
 

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from opwright.formula.expr import Kind
-from opwright.runtime.dynamic_sizes import DynamicSizeError
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.loaded import LoadedOps
-from opwright.runtime.values import map_tensors, tensors_in
+from opwright.runtime.planning.dynamic_sizes import DynamicSizeError
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
-from opwright.testing import formulas
 from opwright.testing.cases import Case
+from opwright.testing.evaluator import formulas
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import DOMAINS, Bounds, Sample, Sampler
 from opwright.testing.tensors import assert_close, assert_shapes, is_inexact, widest

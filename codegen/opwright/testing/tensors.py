@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime.values import tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.testing.plan import DifferenceError, MismatchError
 
 #: Relative to a value, and to the typical one of its tensor. Integers must be exact.

@@ -35,9 +35,9 @@ class NestWriter(ABC):
             for node in (*step.values, *(arg for each in step.nodes for arg in each.args)):
                 if node.uniform:
                     context.uniforms.operand(node)
-            context.guard(step)
-            for node in step.nodes:
-                context.guard(node)
+            for demand in (self._schedule.demand(step), *map(self._schedule.demand, step.nodes)):
+                for condition, _ in self._schedule.in_order(demand):
+                    context.uniforms.reserve_name(condition)
 
     @abstractmethod
     def functions(self) -> list[str]:

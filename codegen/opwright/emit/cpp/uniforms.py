@@ -80,16 +80,21 @@ class Uniforms:
         self._namer = namer
         self._types = types
         self._sizes = sizes
+        self._names: dict[Expr, str] = {}
         self._members: dict[Expr, str] = {}
         self._casts = {node.name: node for node in program.casts if node.name}
         #: For each tensor that a value is cast like, the member that has its dtype.
         self.dtypes = {name: namer.fresh(f"{name}_dtype") for name in self._casts}
 
-    def member(self, node: Expr) -> str:
-        if node not in self._members:
+    def reserve_name(self, node: Expr) -> str:
+        """Its member is declared only if the code uses it."""
+        if node not in self._names:
             wanted = self._program.names.get(node) or _usual_name(node)
-            self._members[node] = self._namer.fresh(wanted)
-        return self._members[node]
+            self._names[node] = self._namer.fresh(wanted)
+        return self._names[node]
+
+    def member(self, node: Expr) -> str:
+        return self._members.setdefault(node, self.reserve_name(node))
 
     def operand(self, node: Expr) -> str:
         """`node` as a value in the loop."""

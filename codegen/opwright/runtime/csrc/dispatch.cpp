@@ -2,8 +2,8 @@
 #include <map>
 
 #include "attributes.h"
-#include "layout.h"
 #include "op.h"
+#include "tensors/layout.h"
 
 namespace opwright {
 namespace {

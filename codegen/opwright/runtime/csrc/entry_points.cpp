@@ -4,8 +4,8 @@
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "buffers.h"
 #include "callbacks.h"
+#include "tensors/buffers.h"
 
 namespace py = pybind11;
 

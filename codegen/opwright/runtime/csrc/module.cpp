@@ -6,8 +6,8 @@
 #include "entry_points.h"
 #include "formula/promotion.h"
 #include "hand_written/hand_written.h"
-#include "layout.h"
 #include "table.h"
+#include "tensors/layout.h"
 #include "transforms/forward_mode.h"
 
 namespace py = pybind11;

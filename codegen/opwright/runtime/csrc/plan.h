@@ -19,7 +19,8 @@ struct Meta {
   bool is_known() const { return std::none_of(sizes.begin(), sizes.end(), is_unknown); }
 };
 
-// Where the axes of a tensor formula lie in its tensors. runtime/tensor_rules.py explains it.
+// Where the axes of a tensor formula lie in its tensors. runtime/planning/tensor_rules.py explains
+// it.
 struct Placed {
   struct Axis {
     int64_t size;

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
-from opwright.runtime.index_check import checked
 from opwright.runtime.inductor.numbers import UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
+from opwright.runtime.tracers.index_check import checked
 from opwright.shapes.symbolic import known
 
 

@@ -16,8 +16,8 @@ from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.loaded import LoadedOp, LoadedOps
+from opwright.runtime.planning.tensor_rules import TensorRule, axis_sizes
 from opwright.runtime.table import Formula, Variant
-from opwright.runtime.tensor_rules import TensorRule, axis_sizes
 from opwright.shapes.symbolic import known
 
 Form = Callable[..., list[Tensor]]

@@ -12,7 +12,7 @@ from opwright.formula.expr import TRUE, Expr, Kind, constant, present, substitut
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
 from opwright.formula.lower import leaf_names
-from opwright.formula.scope import Formula
+from opwright.formula.syntax.scope import Formula
 from opwright.schedule.size import check_compile_time
 from opwright.spec.link.backward_shapes import counterparts, forward_patterns, gradient_tails
 from opwright.spec.model import Argument, Backward, Gradient, InferMeta, Op, Origin, Output

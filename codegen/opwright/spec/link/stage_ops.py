@@ -8,7 +8,7 @@ from opwright.base.types import TENSOR, Type
 from opwright.formula.expr import Expr, Kind
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.scope import Formula
+from opwright.formula.syntax.scope import Formula
 from opwright.spec.model import Argument, InferMeta, Op, Output
 
 

@@ -9,7 +9,7 @@ from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.formula.expr import Expr, Kind, postorder
 from opwright.formula.indices import used_indices
 from opwright.formula.lower import leaf_names
-from opwright.formula.shards import Leaves, Shards, unsplittable_axes
+from opwright.formula.sharding.shards import Leaves, Shards, unsplittable_axes
 from opwright.spec.link.stage_ops import StageMaker, Stored, pattern_of
 from opwright.spec.model import Op
 from opwright.spec.syntax.signature import MAX_ARGUMENTS

@@ -10,11 +10,11 @@ from opwright.base.types import Family
 from opwright.diagnostics import MistakeError, Reporter, Span, Text
 from opwright.formula.dtypes import DEVICES, GROUPS
 from opwright.formula.expr import Expr, Kind, attribute, postorder, tensor
-from opwright.formula.forms import FixedSizes
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.parse import parse_formula
-from opwright.formula.scope import Callee, Formula, Scope
+from opwright.formula.syntax.forms import FixedSizes
+from opwright.formula.syntax.parse import parse_formula
+from opwright.formula.syntax.scope import Callee, Formula, Scope
 from opwright.formula.typer import RefusedError, Typer
 from opwright.schedule.size import check_compile_time
 from opwright.spec.keys import EXPR_CASES

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from opwright.diagnostics import MistakeError, Reporter, Text
-from opwright.formula.forms import NeedsAxesError
 from opwright.formula.kernel import FormulaKernel
+from opwright.formula.syntax.forms import NeedsAxesError
 from opwright.spec import keys
 from opwright.spec.model import HandWritten, InferMeta, Op
 from opwright.spec.read.definitions import Sources

@@ -33,8 +33,6 @@ struct FloatingFormula {
   Real epsilon;
   bool lacks_scale;
   bool lacks_bias;
-  bool has_scale;
-  bool has_bias;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -49,8 +47,6 @@ struct FloatingFormula {
     epsilon = Real(number_as<double>(attributes[2]));
     lacks_scale = bool(math::logical_not(number_as<bool>(attributes[0])));
     lacks_bias = bool(math::logical_not(number_as<bool>(attributes[1])));
-    has_scale = bool(number_as<bool>(attributes[0]));
-    has_bias = bool(number_as<bool>(attributes[1]));
   }
 
   void run(const Threads& threads) const {

@@ -38,7 +38,6 @@ struct FloatingFormula {
   bool wants_scale_grad;
   bool wants_bias_grad;
   bool lacks_scale;
-  bool has_scale;
   Real epsilon;
 
   explicit FloatingFormula(const TensorCall& call)
@@ -58,7 +57,6 @@ struct FloatingFormula {
         wants_bias_grad(bias_grad.is_wanted()) {
     const Number* const attributes = call.attributes;
     lacks_scale = bool(math::logical_not(number_as<bool>(attributes[0])));
-    has_scale = bool(number_as<bool>(attributes[0]));
     epsilon = Real(number_as<double>(attributes[1]));
   }
 

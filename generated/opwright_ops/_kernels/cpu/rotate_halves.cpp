@@ -36,7 +36,6 @@ struct FloatingFormula {
   int64_t d_size;
   bool lacks_position_ids;
   int64_t uniform;
-  bool has_position_ids;
   int64_t uniform2;
   bool transposed;
 
@@ -55,7 +54,6 @@ struct FloatingFormula {
     const Number* const attributes = call.attributes;
     lacks_position_ids = bool(math::logical_not(number_as<bool>(attributes[0])));
     uniform = int64_t(math::fitted<int64_t>(Integer(positions_size)));
-    has_position_ids = bool(number_as<bool>(attributes[0]));
     uniform2 = int64_t(math::fitted<int64_t>(Integer(positions_size) - Integer(1)));
     transposed = bool(number_as<bool>(attributes[1]));
   }

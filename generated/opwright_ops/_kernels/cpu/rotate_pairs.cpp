@@ -31,7 +31,6 @@ struct FloatingFormula {
   int64_t pair_size;
   bool lacks_position_ids;
   int64_t uniform;
-  bool has_position_ids;
   int64_t uniform2;
   bool transposed;
 
@@ -50,7 +49,6 @@ struct FloatingFormula {
     const Number* const attributes = call.attributes;
     lacks_position_ids = bool(math::logical_not(number_as<bool>(attributes[0])));
     uniform = int64_t(math::fitted<int64_t>(Integer(positions_size)));
-    has_position_ids = bool(number_as<bool>(attributes[0]));
     uniform2 = int64_t(math::fitted<int64_t>(Integer(positions_size) - Integer(1)));
     transposed = bool(number_as<bool>(attributes[1]));
   }

@@ -10,7 +10,7 @@
 #include "formula/calls.h"
 #include "formula/grid.h"
 #include "kernels.h"
-#include "layout.h"
+#include "tensors/layout.h"
 
 namespace opwright {
 namespace {

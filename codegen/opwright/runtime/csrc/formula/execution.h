@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formula/promotion.h"
-#include "layout.h"
+#include "tensors/layout.h"
 
 namespace opwright {
 

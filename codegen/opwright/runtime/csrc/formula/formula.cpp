@@ -2,13 +2,13 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
 
-#include "buffers.h"
 #include "formula/calls.h"
 #include "formula/execution.h"
 #include "formula/staging.h"
-#include "layout.h"
-#include "memory.h"
-#include "overlap.h"
+#include "tensors/buffers.h"
+#include "tensors/layout.h"
+#include "tensors/memory.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

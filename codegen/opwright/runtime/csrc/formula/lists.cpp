@@ -1,6 +1,6 @@
 // A formula over lists: its item op holds for each position of them.
 #include "formula/calls.h"
-#include "overlap.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

@@ -1,7 +1,7 @@
 #include "formula/operands.h"
 
 #include "formula/staging.h"
-#include "memory.h"
+#include "tensors/memory.h"
 
 namespace opwright {
 namespace {
@@ -32,7 +32,7 @@ std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType 
   if (!is_exact || largest < 2048 || !(is_reused || (own != dtype && numel <= kOneRow))) {
     return std::nullopt;
   }
-  if (tensor.is_contiguous()) {
+  if (tensor.is_contiguous()) {  // `copy_` would cost more than a call on one token does
     const at::Tensor copy = empty_on_cpu(sizes, dtype);
     convert_run({copy.mutable_data_ptr(), copy.element_size(), dtype},
                 {const_cast<void*>(tensor.const_data_ptr()), tensor.element_size(), own}, numel);

@@ -13,8 +13,8 @@
 #include "formula/execution.h"
 #include "formula/staging.h"
 #include "kernels.h"
-#include "layout.h"
-#include "memory.h"
+#include "tensors/layout.h"
+#include "tensors/memory.h"
 
 namespace opwright {
 namespace {

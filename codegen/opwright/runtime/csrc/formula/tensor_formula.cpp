@@ -3,15 +3,15 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
-#include "buffers.h"
 #include "formula/calls.h"
 #include "formula/execution.h"
 #include "formula/grid.h"
 #include "formula/launching.h"
 #include "formula/operands.h"
 #include "kernels.h"
-#include "memory.h"
-#include "overlap.h"
+#include "tensors/buffers.h"
+#include "tensors/memory.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

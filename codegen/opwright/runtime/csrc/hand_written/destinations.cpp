@@ -1,10 +1,10 @@
 // Where a hand-written kernel writes: to new tensors, or to those that the caller gave.
 #include <ATen/ops/empty.h>
 
-#include "buffers.h"
 #include "hand_written/hand_written.h"
-#include "memory.h"
-#include "overlap.h"
+#include "tensors/buffers.h"
+#include "tensors/memory.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

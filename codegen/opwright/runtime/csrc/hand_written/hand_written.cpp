@@ -4,8 +4,8 @@
 
 #include "hand_written/recording.h"
 #include "kernels.h"
-#include "layout.h"
-#include "overlap.h"
+#include "tensors/layout.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

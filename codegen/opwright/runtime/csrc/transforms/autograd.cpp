@@ -2,7 +2,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
-#include "overlap.h"
+#include "tensors/overlap.h"
 #include "transforms/backward_node.h"
 #include "transforms/forward_mode.h"
 #include "transforms/unrecorded_write.h"

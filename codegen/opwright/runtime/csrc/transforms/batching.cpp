@@ -3,7 +3,7 @@
 
 #include "formula/promotion.h"
 #include "hand_written/hand_written.h"
-#include "layout.h"
+#include "tensors/layout.h"
 #include "transforms/sample_loop.h"
 
 namespace opwright {

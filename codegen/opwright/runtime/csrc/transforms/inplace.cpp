@@ -2,8 +2,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "layout.h"
-#include "overlap.h"
+#include "tensors/layout.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

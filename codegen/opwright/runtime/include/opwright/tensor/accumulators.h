@@ -6,7 +6,7 @@
 //   total(), each()     give the result of all lanes together, or of each by itself
 #pragma once
 
-#include <opwright/tensor/memory.h>
+#include <opwright/tensor/temporaries.h>
 
 #include <limits>
 

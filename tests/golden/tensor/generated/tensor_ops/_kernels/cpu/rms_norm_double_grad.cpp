@@ -30,12 +30,12 @@ struct FloatingFormula {
   bool wants_x_grad;
   bool wants_weight_grad;
   bool wants_out_grad_grad;
-  bool has_x_grad_grad;
-  bool uniform;
-  bool uniform2;
-  bool has_weight_grad_grad;
   Real n_count;
   Real eps;
+  bool has_weight_grad_grad;
+  bool has_x_grad_grad;
+  bool uniform2;
+  bool uniform;
   bool uniform3;
 
   explicit FloatingFormula(const TensorCall& call)
@@ -53,15 +53,15 @@ struct FloatingFormula {
         wants_weight_grad(weight_grad.is_wanted()),
         wants_out_grad_grad(out_grad_grad.is_wanted()) {
     const Number* const attributes = call.attributes;
-    const bool t = bool(number_as<bool>(attributes[1]) | number_as<bool>(attributes[0]));
-    const bool t2 = bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1]));
-    has_x_grad_grad = bool(number_as<bool>(attributes[0]));
-    uniform = bool(bool(t | t2));
-    uniform2 = bool(t2);
-    has_weight_grad_grad = bool(number_as<bool>(attributes[1]));
+    const bool t = bool(number_as<bool>(attributes[0]) | number_as<bool>(attributes[1]));
+    const bool t2 = bool(number_as<bool>(attributes[1]) | number_as<bool>(attributes[0]));
     n_count = Real(double(Integer(n_size)));
     eps = Real(number_as<double>(attributes[2]));
-    uniform3 = bool(t);
+    has_weight_grad_grad = bool(number_as<bool>(attributes[1]));
+    has_x_grad_grad = bool(number_as<bool>(attributes[0]));
+    uniform2 = bool(t);
+    uniform = bool(bool(t2 | t));
+    uniform3 = bool(t2);
   }
 
   void run(const Threads& threads) const {

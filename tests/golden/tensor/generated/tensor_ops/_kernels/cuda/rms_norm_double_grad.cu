@@ -34,8 +34,8 @@ struct FloatingFormula {
   Real eps;
   bool has_weight_grad_grad;
   bool has_x_grad_grad;
-  bool uniform;
   bool uniform2;
+  bool uniform;
   bool uniform3;
   Temporary<Real, Real, 1> weight_grad_sum;
   Partials<ShortSum<Real>> weight_grad_sum_parts;
@@ -61,8 +61,8 @@ struct FloatingFormula {
     eps = Real(number_as<double>(attributes[2]));
     has_weight_grad_grad = bool(number_as<bool>(attributes[1]));
     has_x_grad_grad = bool(number_as<bool>(attributes[0]));
-    uniform = bool(t);
-    uniform2 = bool(bool(t2 | t));
+    uniform2 = bool(t);
+    uniform = bool(bool(t2 | t));
     uniform3 = bool(t2);
   }
 
@@ -132,14 +132,14 @@ struct FloatingFormula {
           const Float t13 = (has_weight_grad_grad ? weight_grad_grad_value * out_grad_value * scale : Float(-0.0));
           const Float t14 = (x_grad_grad_value + x_grad_grad_value) * t10 + t9 * (out_grad_value * weight_value);
           const Float t15 = t11 * x_value;
-          const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform ? t15 + t15 : Float(-0.0));
+          const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform2 ? t15 + t15 : Float(-0.0));
           const Float t17 = (has_weight_grad_grad ? weight_grad_grad_value * (x_value * scale) : Float(-0.0));
           const Float t18 = t17 + (has_x_grad_grad ? t12 * weight_value : Float(-0.0));
           if (wants_weight_grad) {
             weight_grad_sum_line.add(n, lanes, t12 * out_grad_value);
           }
           if (wants_x_grad) {
-            x_grad_line.store(n, lanes, (uniform2 ? t16 : Float(0.0)));
+            x_grad_line.store(n, lanes, (uniform ? t16 : Float(0.0)));
           }
           if (wants_out_grad_grad) {
             out_grad_grad_line.store(n, lanes, (uniform3 ? t18 : Float(0.0)));

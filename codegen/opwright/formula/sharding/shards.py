@@ -24,7 +24,7 @@ from opwright.formula.expr import (
     tensor,
 )
 from opwright.formula.lower import Program
-from opwright.formula.partial_sums import partial_sums, reduced_axes, terms_of
+from opwright.formula.sharding.partial_sums import partial_sums, reduced_axes, terms_of
 
 _ZEROS = {Kind.BOOL: FALSE, Kind.INTEGER: constant(0), Kind.FLOATING: constant(0.0)}
 _MERGES: dict[str, Merge] = {

@@ -19,8 +19,8 @@ from opwright.formula.expr import (
     present,
     size,
 )
-from opwright.formula.forms import FixedSizes, NeedsAxesError
-from opwright.formula.scope import Callee, Scope
+from opwright.formula.syntax.forms import FixedSizes, NeedsAxesError
+from opwright.formula.syntax.scope import Callee, Scope
 
 _MOST_NODES = 20_000
 _CONVERTED_BY = {Kind.BOOL: "bool", Kind.FLOATING: "float"}

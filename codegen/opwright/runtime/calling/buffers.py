@@ -1,4 +1,4 @@
-"""`out=` for any call, by a copy. csrc/buffers.cpp spares plain tensors that copy."""
+"""`out=` for any call, by a copy. csrc/tensors/buffers.cpp spares plain tensors that copy."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.runtime.calling.values import tensors_in
 from opwright.runtime.python_modules import Function
-from opwright.runtime.values import tensors_in
 
 
 def _kind(dtype: torch.dtype) -> int:

@@ -1,4 +1,4 @@
-#include "overlap.h"
+#include "tensors/overlap.h"
 
 #include <c10/util/generic_math.h>
 

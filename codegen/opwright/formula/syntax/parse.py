@@ -16,11 +16,11 @@ from opwright.formula.expr import (
     substitute,
     tensor,
 )
-from opwright.formula.forms import FORMS, LACKING, FixedSizes, Forms
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
-from opwright.formula.inlining import Inliner, OwnString, Passed
-from opwright.formula.scope import Callee, Formula, Scope
-from opwright.formula.snippet import Snippet
+from opwright.formula.syntax.forms import FORMS, LACKING, FixedSizes, Forms
+from opwright.formula.syntax.inlining import Inliner, OwnString, Passed
+from opwright.formula.syntax.scope import Callee, Formula, Scope
+from opwright.formula.syntax.snippet import Snippet
 
 MAX_CHARACTERS = 20_000
 MAX_DEPTH = 200

@@ -9,7 +9,7 @@ import torch
 
 from opwright.errors import OpwrightError
 from opwright.runtime import torch_internals
-from opwright.runtime.messages import raising_as
+from opwright.runtime.calling.messages import raising_as
 from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.table import HandWritten, Invoke, Op, Ref
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opwright.base.types import Family, Type
 from opwright.runtime import compiler_internals, torch_internals
-from opwright.runtime.attributes import (
+from opwright.runtime.calling.attributes import (
     NUMBERS,
     as_deferred,
     as_dtype,
@@ -19,9 +19,9 @@ from opwright.runtime.attributes import (
     with_huge_numbers,
     without_numpy,
 )
+from opwright.runtime.calling.values import tensors_in
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import Function
-from opwright.runtime.values import tensors_in
 
 _REALS = (int, float, torch.SymInt, torch.SymFloat)
 

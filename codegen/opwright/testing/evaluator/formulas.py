@@ -17,8 +17,15 @@ from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
 from opwright.formula.expr import Kind
 from opwright.spec.model import Argument, Op
-from opwright.testing.functions import ALIASES, FUNCTIONS, ROUNDINGS, apply, as_tensor, kind_of
-from opwright.testing.named_axes import REDUCTIONS, Space, Value, any_invalid
+from opwright.testing.evaluator.functions import (
+    ALIASES,
+    FUNCTIONS,
+    ROUNDINGS,
+    apply,
+    as_tensor,
+    kind_of,
+)
+from opwright.testing.evaluator.named_axes import REDUCTIONS, Space, Value, any_invalid
 from opwright.testing.tensors import accumulator, is_inexact, widest
 
 _OPERATORS: dict[type[ast.AST], str] = {

@@ -7,8 +7,8 @@ from opwright.axes.model import ELLIPSIS
 from opwright.diagnostics import MistakeError, Span, suggest
 from opwright.formula.dtypes import DTYPES, GROUPS
 from opwright.formula.expr import Expr, along, cast, index, size, unstacked
-from opwright.formula.scope import Scope
-from opwright.formula.snippet import Node, Snippet
+from opwright.formula.syntax.scope import Scope
+from opwright.formula.syntax.snippet import Node, Snippet
 
 _REDUCTIONS = {
     **{name: name for name in ("sum", "mean", "logsumexp", "any", "all", "argmax", "argmin")},

@@ -1,10 +1,10 @@
-#include "buffers.h"
+#include "tensors/buffers.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 
-#include "overlap.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {

@@ -11,8 +11,8 @@ from opwright.axes.binding import BoundAxes
 from opwright.axes.syntax import parse_axes
 from opwright.base.types import Family
 from opwright.runtime import compiler_internals, torch_internals
-from opwright.runtime.dynamic_sizes import DynamicSizes
-from opwright.runtime.operands import picker, pickers
+from opwright.runtime.calling.operands import picker, pickers
+from opwright.runtime.planning.dynamic_sizes import DynamicSizes
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.table import Op, Ref
 from opwright.shapes.builtins import BUILTINS

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Pattern, Size
-from opwright.testing.functions import as_tensor
+from opwright.testing.evaluator.functions import as_tensor
 from opwright.testing.tensors import is_inexact
 
 

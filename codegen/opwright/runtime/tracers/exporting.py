@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.inductor.decompositions import in_torch
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
 from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.runtime.table import Formula, HandWritten
-from opwright.runtime.values import map_tensors, tensors_in
 
 
 def _listed(results: Any, count: int) -> list[Any]:

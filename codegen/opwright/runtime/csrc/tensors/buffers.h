@@ -1,5 +1,5 @@
-// `out=` for plain tensors, whose kernels write straight to the caller's memory. runtime/buffers.py
-// has the general way, by a copy.
+// `out=` for plain tensors, whose kernels write straight to the caller's memory.
+// runtime/calling/buffers.py has the general way, by a copy.
 #pragma once
 
 #include "op.h"

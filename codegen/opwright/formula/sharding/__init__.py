@@ -1,0 +1,1 @@
+"""What a formula allows when its tensors are spread over ranks."""

@@ -1,0 +1,1 @@
+"""Works out the shapes and dtypes of a call's results."""

@@ -1,0 +1,1 @@
+"""What the tools that trace a program need of our ops."""

@@ -1,0 +1,1 @@
+"""Computes a formula from its text, as a check on the compiler."""
