@@ -5,6 +5,7 @@ import pytest
 from support.projects import ROOT, assert_one_mistake, entry, problems, run_cli, write_project
 
 ROW, TO_ONE = "... n -> ... n", "... n -> ..."
+IMAGE = "b h w c -> b h w c"
 
 
 def formula(expr, axes=ROW, args="Tensor x", **options):
@@ -29,6 +30,25 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         (formula("x - «mean(x)"), "formula-syntax", "needs `over=`"),
         (formula("max(«x, -1)", TO_ONE), "formula-axes", "max(x, over=n)"),
         (formula("x / «x.shape[-1]"), "formula-syntax", "size(n)"),
+        (formula("x - «x.mean(0)", IMAGE), "formula-syntax", "write `mean(x, over=b)`"),
+        (formula("x - mean(x, «dim=(1, -2))", IMAGE), "formula-syntax", "mean(x, over=(h, w))"),
+        (formula("x - «x.mean()", IMAGE), "formula-syntax", "among `b`, `h`, `w`, `c`"),
+        (formula("x - «x.mean(0)"), "formula-syntax", "among `...`, `n`"),
+        (formula("x / «x.shape[1]", IMAGE), "formula-syntax", "size(h)"),
+        (formula("«x.to(torch.bfloat16)"), "formula-syntax", "cast(v, bfloat16)"),
+        (formula("«(x * 2).to(x.dtype)"), "formula-syntax", "cast(v, x.dtype)"),
+        (formula("«torch.rsqrt(x)"), "formula-syntax", "write `rsqrt(x)`"),
+        (formula("«x.var(-1)"), "formula-syntax", "(size(n) - 1)"),
+        (formula("«x @ x"), "formula-syntax", "sum(a * b, over=k)"),
+        (formula("«gelu(x, approximate='tanh')"), "formula-syntax", "0.044715"),
+        (formula("«clamp(x, min=1)"), "formula-syntax", "maximum(v, low)"),
+        (formula("«exp(x, 2)"), "formula-syntax", "what the other arguments did"),
+        (formula("x + «arange(n)"), "unknown-function", "index(n)"),
+        (formula("«x ^ 2"), "formula-type", "x ** 2"),
+        (formula("where(x > «0 & x < 1, x, 0)"), "formula-type", "(x > 0) & (x < 1)"),
+        (formula("return «x"), "formula-syntax", "drop `return`"),
+        (formula("stack(x, x, over=«2)", "d -> 2*d"), "formula-axes", "give that factor a name"),
+        (formula("stack(x, x, over=«half)", "d -> 2*d"), "formula-axes", "give that factor a name"),
         (formula("«x.half()"), "formula-syntax", "cast(v, float16)"),
         (formula("«softmax(x, over=n)"), "unknown-function", "exp(v - logsumexp(v, over=n))"),
         (formula("take(x, «-1, over=n)"), "formula-axes", "size(n) - 1"),
@@ -96,6 +116,7 @@ def test_explain(capsys):
         "          stage 2 gives the results",
         "",
         "on shards rms_norm_grad",
+        "          has sum from the forward",
         "          stage 1 gives sum2 [...]",
         "            all-reduce of sum2, if n is sharded",
         "          stage 2 gives the results",

@@ -163,7 +163,8 @@ def test_in_place_and_second_order(staged):
 def test_explain_shows_the_stages_and_what_they_send(capsys):
     call = ["--mesh=2", "--arg=logits=512x49152:S1", "--arg=label=512"]
     printed = run_cli(capsys, "explain", "cross_entropy", FOLDER, *call)[1]
-    assert "on shards cross_entropy_grad\n          stage 3 gives the results\n" in printed
+    backward = ["on shards cross_entropy_grad", "has max, sum2 from the forward", "stage 3 gives"]
+    assert "\n          ".join(backward) in printed
     assert printed.splitlines()[-7:] == [
         "stage 1 gives max [...], sum [...]",
         "  all-reduce of max on mesh dim 0: 2048 bytes",

@@ -83,6 +83,8 @@ def sharded_lines(name: str, line: FromFormula, known: Collection[str] = ()) -> 
     sharding = {axis: (dim,) for dim, axis in enumerate(staging.axes)}
     if staging.values:
         yield from ("", f"on shards {name}")
+        if reused := [each.name for each in staging.values if each.name in known]:
+            yield f"{'':<9} has {', '.join(reused)} from the forward"
         for step in steps_of(staging, sharding, -1, known):
             if isinstance(step, AllReduce):
                 names, axis = ", ".join(v.name for v in step.values), staging.axes[step.mesh_dim]

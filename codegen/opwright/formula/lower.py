@@ -124,6 +124,7 @@ def lower(formula: Formula, kind: Kind, attributes: AttributeKinds, frame: Frame
         results = [_output(*pair, typer) for pair in zip(formula.outputs, labels, strict=True)]
     except RefusedError as refusal:
         hint = f"change the formula, give `expr` a `{kind.label}` case, or set `kernel.dtypes`"
+        hint = f"{refusal.slip}; otherwise {hint}" if refusal.slip else hint
         message = str(refusal) if refusal.hint else f"with {kind.label} operands, {refusal}"
         span = formula.spans.get(node, formula.span)
         raise MistakeError("formula-type", message, span, refusal.hint or hint) from None

@@ -19,14 +19,20 @@ from opwright.formula.syntax.scope import AttributeKinds
 
 _CONSTANT_KINDS = dict(zip((bool, int, float, complex), Kind, strict=True))
 _LARGEST_EXACT_FLOAT = 2**24
+#: What was probably meant by an operator that refuses its operands.
+_SLIPS = {
+    "bitwise_and": "comparisons need parentheses, as in `(x > 0) & (x < 1)`",
+    "bitwise_or": "comparisons need parentheses, as in `(x < 0) | (x > 1)`",
+    "bitwise_xor": "a power is written `x ** 2`",
+}
 
 
 class RefusedError(Exception):
     """A function does not take values of this kind."""
 
-    def __init__(self, message: str, hint: str = "") -> None:
+    def __init__(self, message: str, hint: str = "", *, slip: str = "") -> None:
         super().__init__(message)
-        self.hint = hint
+        self.hint, self.slip = hint, slip
 
 
 class Typer:
@@ -182,7 +188,7 @@ class Typer:
                 f"list an integer tensor under `infer_meta.dtypes`, as in `{name} : [int32, int64]`"
             )
             what = f"an index must be an integer, but this is a {self._kinds[node].label} value"
-            raise RefusedError(what, f"{hint}, or write `cast(..., int64)`")
+            raise RefusedError(what, f"{hint}, divide with `//`, or write `cast(v, int64)`")
         return self._long(node)
 
     def _along(self, node: Expr, args: list[Expr]) -> Expr:
@@ -242,7 +248,7 @@ class Typer:
                 raise RefusedError("integers have no negative powers")
             kind = Kind.FLOATING  # `2 ** -n` is a float even beside integer tensors
         if kind in function.refuses:
-            raise RefusedError(f"`{op}` does not take {kind.label} values")
+            raise RefusedError(f"`{op}` does not take {kind.label} values", slip=_SLIPS.get(op, ""))
         return kind
 
     def _call(self, op: str, args: list[Expr]) -> Expr:

@@ -151,6 +151,8 @@ ENTRY = {
     "interfaces": Key("words", _NO_EFFECT),
     "support_dygraph_mode": Key("bool", _NO_EFFECT),
 }
+#: The keys whose value goes, as it is, into the field of `Op` that has the same name.
+OPTIONS = ("public", "capturable", "autocast")
 OP = {"op": Key("name", "The op's name."), **ENTRY}
 BACKWARD_OP = {
     "backward_op": Key("name", "The backward op's name."),

@@ -1,4 +1,4 @@
-"""Parses the calls that name axes or dtypes, and teaches them to those who write torch's forms."""
+"""Parses the calls that name axes or dtypes."""
 
 import ast
 from collections.abc import Callable
@@ -7,46 +7,11 @@ from opwright.axes.model import ELLIPSIS
 from opwright.diagnostics import MistakeError, Span, suggest
 from opwright.formula.dtypes import DTYPES, GROUPS
 from opwright.formula.expr import Expr, along, cast, index, size, unstacked
+from opwright.formula.syntax.hints import ADD_AXES, NAME_THE_FACTOR, REDUCTIONS, Hints, operands
 from opwright.formula.syntax.scope import Scope
 from opwright.formula.syntax.snippet import Node, Snippet
 
-_REDUCTIONS = {
-    **{name: name for name in ("sum", "mean", "logsumexp", "any", "all", "argmax", "argmin")},
-    "max": "amax",
-    "min": "amin",
-}
-#: How each is written.
-FORMS = {
-    **{name: f"{name}({{v}}, over={{n}})" for name in _REDUCTIONS},
-    "index": "index({n})",
-    "size": "size({n})",
-    "take": "take({v}, i, over={n})",
-    "stack": "stack(a, b, over=half)",
-    "unstack": "a, b = unstack({v}, over=half)",
-    "cast": "cast({v}, float16)",
-}
-_TORCH_NAMES = {
-    "amax": "max",
-    "amin": "min",
-    "gather": "take",
-    "cat": "stack",
-    "to": "cast",
-    **dict.fromkeys(("chunk", "split", "unbind"), "unstack"),
-}
-#: What to write for the functions of torch that a formula lacks.
-LACKING = {
-    "softmax": "write `exp(v - logsumexp(v, over=n))`",
-    "log_softmax": "write `v - logsumexp(v, over=n)`",
-    "var": "write `mean((v - mean(v, over=n)) ** 2, over=n)`",
-    "std": "write `sqrt(mean((v - mean(v, over=n)) ** 2, over=n))`",
-    "norm": "write `sqrt(sum(v * v, over=n))`",
-    **{name: f"write `{FORMS[own].format(v='v', n='n')}`" for name, own in _TORCH_NAMES.items()},
-    **dict.fromkeys(
-        ("prod", "cumsum", "cumprod", "sort", "topk"),
-        "an op that needs it takes a hand-written kernel",
-    ),
-}
-_ADD_AXES = 'name the axes under `infer_meta`, as in `axes : "... n -> ... n"`'
+_PRIMITIVES = {"max": "amax", "min": "amin"}
 
 
 class NeedsAxesError(MistakeError):
@@ -79,57 +44,31 @@ class Forms:
         self._fixed = fixed
         self._value = value
 
-    def _example(self, name: str, operand: ast.expr | None) -> str:
-        given = self._snippet.name(operand) if isinstance(operand, ast.Name) else "v"
-        first = next(filter(None, self._scope.arguments.values()), None)
-        leaf = self._scope.arguments.get(given) or first
-        axis = leaf.over[-1] if leaf and leaf.over else "n"
-        form = f"write `{FORMS[name].format(v=given, n=axis)}`"
-        return form if self._scope.frame or name == "cast" else f"{form}, and {_ADD_AXES}"
-
     def _misuse(self, name: str, message: str, node: Node, call: ast.Call) -> MistakeError:
-        hint = self._example(name, next(iter(call.args), None))
+        given = operands(call)
+        if name == "take":
+            del given[1:2]  # an index, not a dim
+        hint = Hints(self._snippet, self._scope).form(name, given)
         return self._snippet.mistake("formula-syntax", message, node, hint)
-
-    def refuse_torch_form(self, node: ast.expr) -> None:
-        """Raise for `x.mean(-1)`, `torch.sum(x)` and `x[..., :d]`."""
-        match node:
-            case ast.Call(func=ast.Attribute(value=owner, attr=method), args=args):
-                if (name := _TORCH_NAMES.get(method, method)) in FORMS:
-                    is_module = (
-                        isinstance(owner, ast.Name) and owner.id not in self._scope.arguments
-                    )
-                    hint = self._example(name, args[0] if is_module and args else owner)
-                    message = "a formula has functions, and no methods"
-                    message += "" if self._scope.frame else ", and this one is elementwise"
-                    raise self._snippet.mistake("formula-syntax", message, node, hint)
-                if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
-                    message, hint = "a formula has no methods", f"write `cast(v, {dtypes[0]})`"
-                    raise self._snippet.mistake("formula-syntax", message, node, hint)
-            case ast.Subscript(value=ast.Attribute(value=owner, attr="shape")):
-                hint = self._example("size", owner)
-                raise self._snippet.mistake("formula-syntax", "a value has no shape", node, hint)
-            case ast.Subscript(value=operand):
-                parts = self._example("unstack", operand).replace("`,", "` on a dim `half*d`,", 1)
-                hint = f"{parts}; for one position, write `take(v, i, over=n)`"
-                raise self._snippet.mistake("formula-syntax", "a formula has no slices", node, hint)
-
-    def dim_hint(self, name: str, call: ast.Call) -> str:
-        return f"to reduce along a dim, {self._example(name, call.args[0])}"
 
     def _axis(self, node: ast.expr, name: str, call: ast.Call) -> str:
         if isinstance(node, ast.Constant) and node.value is Ellipsis:
             axis = ELLIPSIS
         elif isinstance(node, ast.Name):
             axis = self._snippet.name(node)
+        elif isinstance(node, ast.Constant) and str(node.value) in self._scope.axes:
+            raise self._snippet.mistake(
+                "formula-axes", "this axis has no name", node, NAME_THE_FACTOR
+            )
         else:
             raise self._misuse(name, "an axis goes by its name", node, call)
         if not self._scope.frame:
             span = self._snippet.span(node)
-            raise NeedsAxesError("formula-axes", "this op has no named axes", span, _ADD_AXES)
+            raise NeedsAxesError("formula-axes", "this op has no named axes", span, ADD_AXES)
         if axis not in self._scope.axes:
-            nearest = suggest(axis, self._scope.axes)
-            raise self._snippet.mistake("formula-axes", f"`{axis}` is not an axis", node, nearest)
+            is_unnamed = name.endswith("stack") and any(map(str.isdigit, self._scope.axes))
+            hint = NAME_THE_FACTOR if is_unnamed else suggest(axis, self._scope.axes)
+            raise self._snippet.mistake("formula-axes", f"`{axis}` is not an axis", node, hint)
         return axis
 
     def _over(self, name: str, call: ast.Call, count: int | None) -> dict[str, ast.expr]:
@@ -145,7 +84,7 @@ class Forms:
         given = call.keywords[0].value
         nodes = given.elts if isinstance(given, ast.Tuple | ast.List) else [given]
         axes = {self._axis(each, name, call): each for each in nodes}
-        takes_several = name in _REDUCTIONS and not name.startswith("arg")
+        takes_several = name in REDUCTIONS and not name.startswith("arg")
         if len(axes) != len(nodes) or not axes or (len(axes) > 1 and not takes_several):
             wanted = "different axes" if takes_several else "one axis"
             raise self._misuse(name, f"`{name}` takes {wanted}", given, call)
@@ -222,4 +161,4 @@ class Forms:
             raise self._snippet.mistake(
                 "formula-axes", "an index cannot be negative", call.args[1], hint
             )
-        return along(_REDUCTIONS.get(name, name), *values, over=axes)
+        return along(_PRIMITIVES.get(name, name), *values, over=axes)

@@ -17,7 +17,15 @@ from opwright.formula.expr import (
     tensor,
 )
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
-from opwright.formula.syntax.forms import FORMS, LACKING, FixedSizes, Forms
+from opwright.formula.syntax.forms import FixedSizes, Forms
+from opwright.formula.syntax.hints import (
+    FORMS,
+    LACKING,
+    NAME_THE_FACTOR,
+    Hints,
+    function_hint,
+    operands,
+)
 from opwright.formula.syntax.inlining import Inliner, OwnString, Passed
 from opwright.formula.syntax.scope import Callee, Formula, Scope
 from opwright.formula.syntax.snippet import Snippet
@@ -152,13 +160,11 @@ class _Parser:
                 while inner := [c for c in ast.iter_child_nodes(node) if self._has(c, axis)]:
                     node = inner[0]  # type: ignore[assignment]
                 message = f"the axis `{axis}` is left over, since `{output}` does not have it"
-                hint = (
-                    f"reduce it, as in `sum(..., over={axis})`, or give it to `{output}` in `axes`"
-                )
+                hint = f"reduce it, as in `sum(v, over={axis})`, or give it to `{output}` in `axes`"
                 if causes := [each for each in self.warnings if each.code == "formula-axes"]:
                     hint = str(causes[0].hint)  # such as of `max(x, -1)`
                 if axis.isdigit():
-                    hint = "give that factor a name in `axes`, as in `half*d`, and unstack it"
+                    hint = NAME_THE_FACTOR
                 raise snippet.mistake("formula-axes", message, node, hint)
 
     def _has(self, node: ast.AST, axis: str) -> bool:
@@ -219,7 +225,7 @@ class _Parser:
                 return reduce(lambda a, b: call("bitwise_and", a, b), tests)
             case ast.Call(func=ast.Name() as function):
                 return self._call(function, node, depth)
-        self._forms(depth).refuse_torch_form(node)
+        Hints(self._snippet, self._scope).refuse_torch_form(node)
         hint = "use numbers, argument names, operators, and plain calls such as `exp(x)`"
         message = f"this is not {'a tensor' if self._scope.frame else 'an elementwise'} formula"
         raise self._mistake("formula-syntax", message, node, hint)
@@ -333,12 +339,13 @@ class _Parser:
         if len(node.args) != arity or node.keywords:
             given = "keywords" if node.keywords else len(node.args)
             message = f"`{written}` takes {arity} argument(s), not {given}"
-            hint = f"write `{written}({', '.join('xyz'[:arity])})`"
+            hint = function_hint(written, len(operands(node)))
             raise self._mistake("formula-syntax", message, function, hint)
         args = [self._expression(each, depth) for each in node.args]
         if written in FORMS and not args[0].uniform and args[1] is call("negative", constant(1)):
             message = f"this is the elementwise {name} of a value and -1, not a reduction"
-            hint = f"{self._forms(depth).dim_hint(written, node)}; otherwise write `{name}`"
+            form = Hints(self._snippet, self._scope).form(written, node.args)
+            hint = f"to reduce along a dim, {form}; otherwise write `{name}`"
             span = self._snippet.span(node.args[1])
             self.warnings.append(Diagnostic("formula-axes", message, span, hint, None, "warning"))
         return call(name, *args)

@@ -65,4 +65,6 @@ class Snippet:
         except (ValueError, RecursionError, MemoryError):
             span, reason = self.text.span, "it is too deeply nested, or holds a null character"
         hint = "use Python's expression syntax; for several lines, start with `expr : |`"
+        if re.search(r"^\s*return\s", self.text.value, re.MULTILINE):
+            hint = "drop `return`: the last line is the result"
         raise MistakeError("formula-syntax", f"cannot parse this formula: {reason}", span, hint)

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from opwright.base.names import RESERVED, python_name
 from opwright.diagnostics import MistakeError, Reporter, Text
@@ -117,9 +118,9 @@ class EntryReader:
         op = Op(
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
-        steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._visibility)
-        options = (self._mutates, self._autocast, self._capturable, self._collective, self._testing)
-        for step in (*steps, *options, self._flops):
+        steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._intermediates)
+        options = (self._mutates, self._options, self._collective, self._testing, self._flops)
+        for step in (*steps, *options):
             with attempt():
                 op = step(op)
         if "expr" in self._kernel_keys():
@@ -208,23 +209,25 @@ class EntryReader:
         # On a backward entry `inplace` only allows a buffer to be reused, and makes no new op.
         return replace(op, inplace={} if self._is_backward else inplace, views=views)
 
-    def _visibility(self, op: Op) -> Op:
+    def _intermediates(self, op: Op) -> Op:
         outputs, names = op.outputs_by_name, self._entry.texts("intermediate")
         hidden = known_names(names, outputs, "an output of this op", self._reporter)
         if hidden and len(hidden) == len(outputs):
             message, hint = "the op would return nothing", "leave an output off this list"
             raise MistakeError("conflicting-keys", message, names[-1].span, hint)
-        public = self._entry.value("public", "true") == "true"
-        return replace(op, intermediates=hidden, public=public)
+        return replace(op, intermediates=hidden)
 
     def _mutates(self, op: Op) -> Op:
         return read_mutates(self._entry, op, self._reporter)
 
-    def _autocast(self, op: Op) -> Op:
-        return replace(op, autocast=self._entry.value("autocast", op.autocast))
-
-    def _capturable(self, op: Op) -> Op:
-        return replace(op, capturable=self._entry.value("capturable", "true") == "true")
+    def _options(self, op: Op) -> Op:
+        given: dict[str, Any] = {}
+        for key in keys.OPTIONS:
+            with self._reporter.attempt():
+                if text := self._entry.text(key):
+                    is_flag = keys.ENTRY[key].shape == "bool"
+                    given[key] = text.value == "true" if is_flag else text.value
+        return replace(op, **given)
 
     def _collective(self, op: Op) -> Op:
         if (node := self._entry.nodes.get("collective")) is None:

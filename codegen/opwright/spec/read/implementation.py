@@ -50,7 +50,9 @@ class ImplementationReader:
         for key in others:
             if key in given:
                 message = f"`{key}` cannot be combined with `{chosen}`"
-                self._reporter.error("conflicting-keys", message, given[key].span, "remove one")
+                is_needless = chosen == "expr" and key in _WHAT_A_KERNEL_TAKES
+                hint = f"remove `{key}`: a formula needs none" if is_needless else "remove one"
+                self._reporter.error("conflicting-keys", message, given[key].span, hint)
 
     def _formula(self, section: Fields, op: Op) -> Op:
         given = {**self._entry.keys, **section.keys}

@@ -94,7 +94,7 @@ def _pairs_in_brackets(tokens: Tokens) -> list[tuple[Text, Text]]:
 def check_size(parts: Sequence[object], span: Span) -> None:
     if len(parts) > MAX_ARGUMENTS:
         message = f"this needs an op with more than {MAX_ARGUMENTS} arguments and outputs"
-        raise MistakeError("limit", message, span, "split the op, or skip it by --allow-missing")
+        raise MistakeError("limit", message, span, "split the op; --allow-missing skips it")
 
 
 def parse_arguments(text: Text, reporter: Reporter) -> tuple[Argument, ...]:
