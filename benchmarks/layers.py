@@ -12,7 +12,7 @@ from torch.nn import functional
 from measure import Row, peak_bytes
 from passes import Function, both_passes, compiled, outputs, timed, verify
 
-_TOKENS, _WIDTH, _MLP_WIDTH, _HEADS, _KEY_HEADS, _HEAD_DIM = 512, 4096, 14336, 32, 8, 128
+TOKENS, WIDTH, MLP_WIDTH, HEADS, KEY_HEADS, HEAD_DIM = 512, 4096, 14336, 32, 8, 128
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ def _contests(device: str, dtype: torch.dtype) -> Iterator[_Contest]:
         return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
 
     lead = 1.1 if device == "cpu" else 0.95
-    x, scale, bias = random(_TOKENS, _WIDTH), random(_WIDTH), random(_WIDTH)
+    x, scale, bias = random(TOKENS, WIDTH), random(WIDTH), random(WIDTH)
     yield _Contest("rms_norm", ops.rms_norm, _plain_rms_norm, (x, scale), 2, lead)
 
-    half = _HEAD_DIM // 2
-    angles = torch.randn(_TOKENS, half, device=device).repeat(1, 2)
+    half = HEAD_DIM // 2
+    angles = torch.randn(TOKENS, half, device=device).repeat(1, 2)
     sin, cos = angles.sin().to(dtype), angles.cos().to(dtype)
 
     def our_rotary(q: Tensor, k: Tensor) -> Any:
@@ -55,14 +55,14 @@ def _contests(device: str, dtype: torch.dtype) -> Iterator[_Contest]:
             a * cos[:, None] + b * sin[:, None] for a, b in zip(heads, turned, strict=True)
         )
 
-    heads = [random(1, _TOKENS, count, _HEAD_DIM) for count in (_HEADS, _KEY_HEADS)]
+    heads = [random(1, TOKENS, count, HEAD_DIM) for count in (HEADS, KEY_HEADS)]
     yield _Contest("rotary", our_rotary, plain_rotary, heads, 2, lead)
 
-    gates = [random(_TOKENS, _MLP_WIDTH) for _ in range(2)]
+    gates = [random(TOKENS, MLP_WIDTH) for _ in range(2)]
     yield _Contest("swiglu", ops.swiglu, lambda x, y: functional.silu(x) * y, gates, 1, lead)
 
     def layer_norm(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-        return functional.layer_norm(x, (_WIDTH,), scale, bias)
+        return functional.layer_norm(x, (WIDTH,), scale, bias)
 
     yield _Contest("layer_norm", ops.layer_norm, layer_norm, (x, scale, bias), 0.9)
     yield _Contest("softmax", ops.softmax, partial(torch.softmax, dim=-1), (x,), 0.9)

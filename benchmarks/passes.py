@@ -1,5 +1,6 @@
 """Verifies and times the forward and the backward pass of one function beside its peers."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -48,10 +49,15 @@ def verify(
 
 
 def timed(
-    functions: Sequence[Function], inputs: Sequence[Tensor], grads: Sequence[Tensor]
+    functions: Sequence[Function], inputs: Sequence[Tensor], grads: Sequence[Tensor], kept: int = 0
 ) -> Iterator[tuple[str, list[list[float]]]]:
-    """The forward records a graph, as in training."""
-    yield "forward", in_turns(*(partial(function, *inputs) for function in functions))
+    """The forward records a graph, as in training. The last `kept` results stay alive."""
+    results = deque[object](maxlen=kept)
+
+    def work(function: Function, *arguments: Any) -> Callable[[], None]:
+        return lambda: results.append(function(*arguments))
+
+    yield "forward", in_turns(*(work(function, *inputs) for function in functions))
     graphs = [outputs(function, inputs) for function in functions]
     differentiate = partial(torch.autograd.grad, retain_graph=True)
-    yield "backward", in_turns(*(partial(differentiate, each, inputs, grads) for each in graphs))
+    yield "backward", in_turns(*(work(differentiate, each, inputs, grads) for each in graphs))

@@ -15,10 +15,18 @@ from opwright.schedule.steps import Step, Store
 
 # In additions. A turn that costs more hides the wait for a line of memory.
 _LONG_TURN = 10
+# In a turn that costs no more, the counting and the jump of the loop take a large share.
+_SHORT_TURN = 16
 
 
 def _for_lanes(
-    block: Block, inner: Block, arguments: str, writer: StepWriter, totals: Sequence[str] = ()
+    block: Block,
+    inner: Block,
+    arguments: str,
+    writer: StepWriter,
+    totals: Sequence[str] = (),
+    *,
+    is_short: bool = False,
 ) -> None:
     assert inner.lane
     parameters = [
@@ -26,8 +34,9 @@ def _for_lanes(
         "auto lanes",
         *(f"auto& {n}" for n in totals),
     ]
-    block.lines.append(f"for_lanes<Real>({arguments}, are_dense({', '.join(writer.touched)}),")
-    lambda_ = f"                [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
+    function = "for_lanes<Real, 2>" if is_short else "for_lanes<Real>"
+    block.lines.append(f"{function}({arguments}, are_dense({', '.join(writer.touched)}),")
+    lambda_ = f"{'':{len(function)}} [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
     block.enclose(lambda_, inner, f"{', '.join(['}', *totals])});")
 
 
@@ -85,6 +94,19 @@ class CpuWriter(NestWriter):
         words = self._context.frame.words(store.output)
         return any(each not in DTYPES or DTYPES[each].itemsize > 1 for each in words)
 
+    def _uncached(self, loop: Loop, path: Path) -> set[str]:
+        """The tensors that this pass writes, and those of which it is the first to read a row."""
+        passes = [each for each in path[-1].body if isinstance(each, Loop)] if path else [loop]
+        # An option or an unwanted output may skip a pass.
+        earlier = [p for p in passes[: passes.index(loop)] if not self._condition(p, path)]
+        older = {node for each in earlier for node in each.varying}
+        outer = {each.axis for each in path}
+        new = (node for node in loop.varying if node.op == "load" and node not in older)
+        read = {
+            node.args[0].name for node in new if node.args[0].op == "tensor" and outer <= node.axes
+        }
+        return read | {step.output for step in loop.steps if isinstance(step, Store)}
+
     def _next_rows(self, loop: Loop, around: Loop) -> list[Expr]:
         """The tensors whose next row this pass asks for: those new in the pass before it."""
         passes = [each for each in around.body if isinstance(each, Loop)]
@@ -115,6 +137,7 @@ class CpuWriter(NestWriter):
         reads = {node: self._kept[by, node] for node, by in self._schedule.kept[loop].items()}
         keeps = {node: memory for (by, node), memory in self._kept.items() if by is loop}
         writer.write(loop.steps, reads | self._shared.get(loop, {}), keeps)
+        writer.look_ahead(self._uncached(loop, path))
         if path:
             around = path[-1]
             writer.prefetch(
@@ -125,7 +148,9 @@ class CpuWriter(NestWriter):
         # A loop further in has enough of them around it to keep the threads busy.
         splits = self._depth(path) < 2 and self._carried(loop, path) is not None
         arguments = f"threads, {size}, {self._work(loop)}" if splits else size
-        _for_lanes(block, inner, arguments, writer, totals)
+        _for_lanes(
+            block, inner, arguments, writer, totals, is_short=int(self._work(loop)) <= _SHORT_TURN
+        )
         block.lines += (
             f"{each.name}.carry();" for each in own if each.name in totals and each.start != path
         )

@@ -1,6 +1,6 @@
 """Writes the steps of a tensor formula: in an innermost loop, or one at a time outside one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -31,8 +31,8 @@ class StepWriter:
         self._accumulators = accumulators
         self._condition = condition
         self._lines: dict[str, str] = {}
-        #: The lines of memory that the loop reads or writes a vector at a time.
-        self.touched: list[str] = []
+        #: The lines that the loop reads or writes a vector at a time, and where each lies.
+        self.touched: dict[str, Memory] = {}
 
     def _is_paired(self, memory: Memory, kind: Kind) -> bool:
         """Whether the lanes run along a dim `d*pair`, whose neighbours are loaded together."""
@@ -46,7 +46,7 @@ class StepWriter:
             text := f"{memory.name}.{'pairs' if is_paired else 'line'}({places})"
         ) not in self._lines:
             name = self._lines[text] = self._outer.define("auto", f"{memory.name}_line", text)
-            self.touched.append(name)
+            self.touched[name] = memory
         return self._lines[text]
 
     def _at_lanes(self) -> str:
@@ -82,6 +82,12 @@ class StepWriter:
             text = f"{memory.name}.line({block.positions(memory, given, 'kAlong')})"
             line = self._outer.define("auto", f"next_{memory.name}", text)
             block.lines.append(f"{line}.prefetch({block.loops[block.lane or '']});")
+
+    def look_ahead(self, tensors: Iterable[str]) -> None:
+        """Ask for what the loop will soon reach in these."""
+        names = {self._context.operands[each] for each in tensors}
+        if lines := [line for line, memory in self.touched.items() if memory.name in names]:
+            self._block.lines.append(f"look_ahead({self._at_lanes()}, {', '.join(lines)});")
 
     def _unrounded(self, value: Expr, step: Store) -> Expr:
         """Storing a value rounds it, so a last cast to that dtype need not."""
@@ -123,8 +129,8 @@ class StepWriter:
             return [f"check_index({lanes}, {texts[0]}, {texts[1]}, {size}, {words});"]
         accumulator = self._accumulators[step]
         target = accumulator.target(self._outer, block) if block.lane else ""
-        if target and accumulator.is_scatter:
-            self.touched.append(target)
+        if target and isinstance(step, Reduce) and step.is_scatter:
+            self.touched[target] = self._context.buffers[step.node]
         return [accumulator.add(block, texts[0], target)]
 
     def _values(self, step: Step) -> list[Expr]:

@@ -25,8 +25,8 @@ _KEYWORDS_AND_MACROS = """
 """
 _OWN_NAMES = """
     add_one apply are_dense attributes call check_index device for_all_lanes for_each for_each_row
-    for_lanes grid lanes launch_stage math number_as padded rounded row run stage std team tensor
-    threads to_floats
+    for_lanes grid lanes launch_stage look_ahead math number_as padded rounded row run stage std
+    team tensor threads to_floats
 """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.

@@ -38,11 +38,12 @@ struct FloatingFormula {
       const auto x_line = x.line(rest, 0, kAlong);
       const auto x_line2 = x.line(rest, 1, kAlong);
       const auto out_line = out.line(rest, kAlong);
-      for_lanes<Real>(threads, d_size, 15, are_dense(x_line, x_line2, out_line),
-                      [=](int64_t d, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, d_size, 15, are_dense(x_line, x_line2, out_line),
+                         [=](int64_t d, auto lanes) OPWRIGHT_STEP {
         const Float first = x_line.load(d, lanes);
         const Float second = x_line2.load(d, lanes);
         out_line.store(d, lanes, first * math::sigmoid(first) * second);
+        look_ahead(d, lanes, x_line, x_line2, out_line);
       });
     });
   }

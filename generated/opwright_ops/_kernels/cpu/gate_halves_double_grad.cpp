@@ -74,6 +74,7 @@ struct FloatingFormula {
         if (wants_out_grad_grad) {
           out_grad_grad_line.store(d, lanes, x_grad_grad_value * (first * t2) + t9 * second);
         }
+        look_ahead(d, lanes, x_grad_grad_line, out_grad_line, x_line, x_grad_grad_line2, x_line2, x_grad_line, x_grad_line2, out_grad_grad_line);
       });
     });
   }

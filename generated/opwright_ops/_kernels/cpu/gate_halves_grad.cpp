@@ -49,6 +49,7 @@ struct FloatingFormula {
         const Float t2 = math::sigmoid(first);
         x_grad_line.store(d, lanes, t * t2 + t * first * ((Float(1.0) - t2) * t2));
         x_grad_line2.store(d, lanes, out_grad_value * (first * t2));
+        look_ahead(d, lanes, out_grad_line, x_line, x_line2, x_grad_line, x_grad_line2);
       });
     });
   }

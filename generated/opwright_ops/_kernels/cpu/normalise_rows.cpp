@@ -54,10 +54,11 @@ struct FloatingFormula {
       Centre<Real> centre_so_far;
       {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 2, are_dense(x_line),
-                        [=](int64_t n, auto lanes, auto& centre_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 2, are_dense(x_line),
+                           [=](int64_t n, auto lanes, auto& centre_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           centre_so_far.add(lanes, x_value);
+          look_ahead(n, lanes, x_line);
         }, centre_so_far);
       }
       const Float centre2 = centre_so_far.total(n_size);
@@ -66,8 +67,8 @@ struct FloatingFormula {
       {
         const auto x_line = x.line(rest, kAlong);
         const auto next_x = x.line(rest + 1, kAlong);
-        for_lanes<Real>(threads, n_size, 4, are_dense(x_line),
-                        [=](int64_t n, auto lanes, auto& variance_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 4, are_dense(x_line),
+                           [=](int64_t n, auto lanes, auto& variance_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           const Float t = x_value - centre2;
           variance_so_far.add(lanes, t * t);
@@ -82,14 +83,15 @@ struct FloatingFormula {
         const auto scale_line = scale.line(kAlong);
         const auto bias_line = bias.line(kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 10, are_dense(x_line, scale_line, bias_line, out_line),
-                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 10, are_dense(x_line, scale_line, bias_line, out_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           const Float scale_value = scale_line.load(n, lanes);
           const Float bias_value = bias_line.load(n, lanes);
           const Float unit = (x_value - centre2) * t;
           const Float scaled = (lacks_scale ? unit : unit * scale_value);
           out_line.store(n, lanes, (lacks_bias ? scaled : scaled + bias_value));
+          look_ahead(n, lanes, out_line);
         });
       }
     });

@@ -78,8 +78,8 @@ struct FloatingFormula {
         const auto x_line = x.line(rest, kAlong);
         const auto scale_grad_line = scale_grad_so_far.row(0);
         const auto bias_grad_line = bias_grad_so_far.row(0);
-        for_lanes<Real>(threads, n_size, 13, are_dense(out_grad_line, scale_line, x_line),
-                        [=](int64_t n, auto lanes, auto& x_grad_mean_so_far, auto& x_grad_mean_so_far2) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 13, are_dense(out_grad_line, scale_line, x_line),
+                           [=](int64_t n, auto lanes, auto& x_grad_mean_so_far, auto& x_grad_mean_so_far2) OPWRIGHT_STEP {
           const Float out_grad_value = out_grad_line.load(n, lanes);
           const Float scale_value = scale_line.load(n, lanes);
           const Float x_value = x_line.load(n, lanes);
@@ -93,6 +93,7 @@ struct FloatingFormula {
           if (wants_bias_grad) {
             bias_grad_line.add(n, lanes, out_grad_value);
           }
+          look_ahead(n, lanes, out_grad_line, x_line);
         }, x_grad_mean_so_far, x_grad_mean_so_far2);
         scale_grad_so_far.count(n_size);
         bias_grad_so_far.count(n_size);
@@ -104,14 +105,15 @@ struct FloatingFormula {
         const auto scale_line = scale.line(kAlong);
         const auto x_line = x.line(rest, kAlong);
         const auto x_grad_line = x_grad.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 12, are_dense(out_grad_line, scale_line, x_line, x_grad_line),
-                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 12, are_dense(out_grad_line, scale_line, x_line, x_grad_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
           const Float out_grad_value = out_grad_line.load(n, lanes);
           const Float scale_value = scale_line.load(n, lanes);
           const Float x_value = x_line.load(n, lanes);
           const Float grad = (lacks_scale ? out_grad_value : out_grad_value * scale_value);
           const Float unit = (x_value - centre_value) * inverse;
           x_grad_line.store(n, lanes, (grad - x_grad_mean - unit * x_grad_mean2) * inverse);
+          look_ahead(n, lanes, x_grad_line);
         });
       }
     }, scale_grad_so_far, bias_grad_so_far);
@@ -122,8 +124,8 @@ struct FloatingFormula {
       const auto bias_grad2_line = bias_grad2.line(kAlong);
       const auto scale_grad_line = scale_grad.line(kAlong);
       const auto bias_grad_line = bias_grad.line(kAlong);
-      for_lanes<Real>(threads, n_size, 4, are_dense(scale_grad2_line, bias_grad2_line, scale_grad_line, bias_grad_line),
-                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, n_size, 4, are_dense(scale_grad2_line, bias_grad2_line, scale_grad_line, bias_grad_line),
+                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
         const Float scale_grad3 = scale_grad2_line.load(n, lanes);
         const Float bias_grad3 = bias_grad2_line.load(n, lanes);
         if (wants_scale_grad) {
@@ -132,6 +134,7 @@ struct FloatingFormula {
         if (wants_bias_grad) {
           bias_grad_line.store(n, lanes, bias_grad3);
         }
+        look_ahead(n, lanes, scale_grad_line, bias_grad_line);
       });
     }
   }

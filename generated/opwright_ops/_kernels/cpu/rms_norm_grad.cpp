@@ -56,8 +56,8 @@ struct FloatingFormula {
         const auto x_line = x.line(rest, kAlong);
         const auto scale_line = scale.line(kAlong);
         const auto scale_grad_line = scale_grad_so_far.row(0);
-        for_lanes<Real>(threads, n_size, 8, are_dense(out_grad_line, x_line, scale_line),
-                        [=](int64_t n, auto lanes, auto& x_grad_mean_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 8, are_dense(out_grad_line, x_line, scale_line),
+                           [=](int64_t n, auto lanes, auto& x_grad_mean_so_far) OPWRIGHT_STEP {
           const Float out_grad_value = out_grad_line.load(n, lanes);
           const Float x_value = x_line.load(n, lanes);
           const Float scale_value = scale_line.load(n, lanes);
@@ -67,6 +67,7 @@ struct FloatingFormula {
           if (wants_scale_grad) {
             scale_grad_line.add(n, lanes, t);
           }
+          look_ahead(n, lanes, out_grad_line, x_line);
         }, x_grad_mean_so_far);
         scale_grad_so_far.count(n_size);
       }
@@ -76,13 +77,14 @@ struct FloatingFormula {
         const auto scale_line = scale.line(kAlong);
         const auto x_line = x.line(rest, kAlong);
         const auto x_grad_line = x_grad.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 9, are_dense(out_grad_line, scale_line, x_line, x_grad_line),
-                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 9, are_dense(out_grad_line, scale_line, x_line, x_grad_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
           const Float out_grad_value = out_grad_line.load(n, lanes);
           const Float scale_value = scale_line.load(n, lanes);
           const Float x_value = x_line.load(n, lanes);
           const Float unit = x_value * inv_var_value;
           x_grad_line.store(n, lanes, (out_grad_value * scale_value - unit * x_grad_mean) * inv_var_value);
+          look_ahead(n, lanes, x_grad_line);
         });
       }
     }, scale_grad_so_far);
@@ -90,10 +92,11 @@ struct FloatingFormula {
     if (wants_scale_grad) {
       const auto scale_grad2_line = scale_grad2.line(kAlong);
       const auto scale_grad_line = scale_grad.line(kAlong);
-      for_lanes<Real>(threads, n_size, 2, are_dense(scale_grad2_line, scale_grad_line),
-                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, n_size, 2, are_dense(scale_grad2_line, scale_grad_line),
+                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
         const Float scale_grad3 = scale_grad2_line.load(n, lanes);
         scale_grad_line.store(n, lanes, scale_grad3);
+        look_ahead(n, lanes, scale_grad_line);
       });
     }
   }

@@ -61,13 +61,14 @@ struct FloatingFormula {
   void run(const Threads& threads) const {
     for_each_row(threads, rest_size, seq_size * 8, [=, *this](int64_t rest) OPWRIGHT_STEP {
       const auto position_ids_line = position_ids.line(rest, kAlong);
-      for_lanes<Real>(threads, seq_size, 8, are_dense(position_ids_line),
-                      [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, seq_size, 8, are_dense(position_ids_line),
+                         [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
         const Long position_ids_value = position_ids_line.load(seq, lanes);
         const Long position = (lacks_position_ids ? Long::from(seq) : position_ids_value);
         const Bool t = Bool((position < Long(0)) | (position >= Long(uniform)));
         check_index(lanes, t, position, positions_size, "an index from `position_ids`", "positions");
         check_index(lanes, t, position, positions_size, "an index from `position_ids`", "positions");
+        look_ahead(seq, lanes, position_ids_line);
       });
     });
     for_each_row(threads, rest_size, seq_size * (h_size * (d_size * 16)), [=, *this](int64_t rest) OPWRIGHT_STEP {
@@ -115,8 +116,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(rest, seq, h, 1, kAlong);
           const auto out_line = out.line(rest, seq, h, 0, kAlong);
           const auto out_line2 = out.line(rest, seq, h, 1, kAlong);
-          for_lanes<Real>(d_size, are_dense(shared_line, shared2_line, shared3_line, shared4_line, x_line, x_line2, out_line, out_line2),
-                          [=](int64_t d, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(d_size, are_dense(shared_line, shared2_line, shared3_line, shared4_line, x_line, x_line2, out_line, out_line2),
+                             [=](int64_t d, auto lanes) OPWRIGHT_STEP {
             const Float cos_a = shared_line.load(d, lanes);
             const Float from_b = shared2_line.load(d, lanes);
             const Float cos_b = shared3_line.load(d, lanes);
@@ -125,6 +126,7 @@ struct FloatingFormula {
             const Float b = x_line2.load(d, lanes);
             out_line.store(d, lanes, a * cos_a + b * from_b);
             out_line2.store(d, lanes, b * cos_b + a * from_a);
+            look_ahead(d, lanes, x_line, x_line2, out_line, out_line2);
           });
         });
       });

@@ -56,13 +56,14 @@ struct FloatingFormula {
   void run(const Threads& threads) const {
     for_each_row(threads, rest_size, seq_size * 8, [=, *this](int64_t rest) OPWRIGHT_STEP {
       const auto position_ids_line = position_ids.line(rest, kAlong);
-      for_lanes<Real>(threads, seq_size, 8, are_dense(position_ids_line),
-                      [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, seq_size, 8, are_dense(position_ids_line),
+                         [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
         const Long position_ids_value = position_ids_line.load(seq, lanes);
         const Long t = (lacks_position_ids ? Long::from(seq) : position_ids_value);
         const Bool t2 = Bool((t < Long(0)) | (t >= Long(uniform)));
         check_index(lanes, t2, t, positions_size, "an index from `position_ids`", "positions");
         check_index(lanes, t2, t, positions_size, "an index from `position_ids`", "positions");
+        look_ahead(seq, lanes, position_ids_line);
       });
     });
     for_each_row(threads, rest_size, seq_size * (h_size * (d_size * 16)), [=, *this](int64_t rest) OPWRIGHT_STEP {
@@ -104,14 +105,15 @@ struct FloatingFormula {
           const auto shared4_line = shared4.line(kAlong);
           const auto x_line = x.pairs(rest, seq, h, kAlong);
           const auto out_line = out.pairs(rest, seq, h, kAlong);
-          for_lanes<Real>(d_size, are_dense(shared_line, shared2_line, shared3_line, shared4_line, x_line, out_line),
-                          [=](int64_t d, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(d_size, are_dense(shared_line, shared2_line, shared3_line, shared4_line, x_line, out_line),
+                             [=](int64_t d, auto lanes) OPWRIGHT_STEP {
             const Float cos_value = shared_line.load(d, lanes);
             const Float t3 = shared2_line.load(d, lanes);
             const Float cos_value2 = shared3_line.load(d, lanes);
             const Float t4 = shared4_line.load(d, lanes);
             const auto x_pair = x_line.load(d, lanes);
             out_line.store(d, lanes, x_pair[0] * cos_value + x_pair[1] * t3, x_pair[1] * cos_value2 + x_pair[0] * t4);
+            look_ahead(d, lanes, x_line, out_line);
           });
         });
       });

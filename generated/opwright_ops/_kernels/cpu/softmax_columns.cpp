@@ -40,10 +40,11 @@ struct FloatingFormula {
       for_each(threads, n_size, column_size * 2, [=](int64_t n, auto& max_so_far) OPWRIGHT_STEP {
         const auto x_line = x.line(rest, n, kAlong);
         const auto max_line = max_so_far.row(0);
-        for_lanes<Real>(column_size, are_dense(x_line),
-                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(column_size, are_dense(x_line),
+                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(column, lanes);
           max_line.add(column, lanes, x_value);
+          look_ahead(column, lanes, x_line);
         });
         max_so_far.count(column_size);
       }, max_so_far);
@@ -55,11 +56,12 @@ struct FloatingFormula {
         const auto x_line = x.line(rest, n, kAlong);
         const auto max_line = max.line(kAlong);
         const auto sum_line = sum_so_far.row(0);
-        for_lanes<Real>(column_size, are_dense(x_line, max_line),
-                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(column_size, are_dense(x_line, max_line),
+                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(column, lanes);
           const Float max_value = max_line.load(column, lanes);
           sum_line.add(column, lanes, math::exp(x_value - max_value));
+          look_ahead(column, lanes, x_line);
         });
         sum_so_far.count(column_size);
       }, sum_so_far);
@@ -87,6 +89,7 @@ struct FloatingFormula {
           const Float x_value = x_line.load(column, lanes);
           const Float max_value = max_line.load(column, lanes);
           out_line.store(column, lanes, math::exp(x_value - max_value) * t);
+          look_ahead(column, lanes, x_line, out_line);
         });
       });
     });

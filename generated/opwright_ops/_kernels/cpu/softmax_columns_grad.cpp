@@ -43,11 +43,12 @@ struct FloatingFormula {
         const auto out_line = out.line(rest, n, kAlong);
         const auto out_grad_line = out_grad.line(rest, n, kAlong);
         const auto sum_line = sum_so_far.row(0);
-        for_lanes<Real>(column_size, are_dense(out_line, out_grad_line),
-                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(column_size, are_dense(out_line, out_grad_line),
+                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(column, lanes);
           const Float out_grad_value = out_grad_line.load(column, lanes);
           sum_line.add(column, lanes, out_value * out_grad_value);
+          look_ahead(column, lanes, out_line, out_grad_line);
         });
         sum_so_far.count(column_size);
       }, sum_so_far);
@@ -57,12 +58,13 @@ struct FloatingFormula {
         const auto out_grad_line = out_grad.line(rest, n, kAlong);
         const auto sum_line = sum.line(kAlong);
         const auto x_grad_line = x_grad.line(rest, n, kAlong);
-        for_lanes<Real>(column_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
-                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(column_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
+                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(column, lanes);
           const Float out_grad_value = out_grad_line.load(column, lanes);
           const Float sum_value = sum_line.load(column, lanes);
           x_grad_line.store(column, lanes, out_value * (out_grad_value - sum_value));
+          look_ahead(column, lanes, out_line, out_grad_line, x_grad_line);
         });
       });
     });

@@ -36,10 +36,11 @@ struct FloatingFormula {
       Peak<Real, Float> max_so_far;
       {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 2, are_dense(x_line),
-                        [=](int64_t n, auto lanes, auto& max_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 2, are_dense(x_line),
+                           [=](int64_t n, auto lanes, auto& max_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           max_so_far.add(lanes, x_value);
+          look_ahead(n, lanes, x_line);
         }, max_so_far);
       }
       const Float max = max_so_far.total();
@@ -51,8 +52,8 @@ struct FloatingFormula {
         const auto kept_line = kept.line(kAlong);
         const auto next_x = x.line(rest + 1, kAlong);
         const auto next_out = out.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 13, are_dense(x_line, kept_line),
-                        [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 13, are_dense(x_line, kept_line),
+                           [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           const Float t = math::exp(x_value - max);
           kept_line.store(n, lanes, t);
@@ -66,10 +67,11 @@ struct FloatingFormula {
       {
         const auto kept_line = kept.line(kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 14, are_dense(kept_line, out_line),
-                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 14, are_dense(kept_line, out_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
           const Float t2 = kept_line.load(n, lanes);
           out_line.store(n, lanes, t2 * t);
+          look_ahead(n, lanes, out_line);
         });
       }
     });

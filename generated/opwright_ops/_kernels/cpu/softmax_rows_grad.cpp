@@ -38,11 +38,12 @@ struct FloatingFormula {
       {
         const auto out_line = out.line(rest, kAlong);
         const auto out_grad_line = out_grad.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 4, are_dense(out_line, out_grad_line),
-                        [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 4, are_dense(out_line, out_grad_line),
+                           [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
           const Float out_value = out_line.load(n, lanes);
           const Float out_grad_value = out_grad_line.load(n, lanes);
           sum_so_far.add(lanes, out_value * out_grad_value);
+          look_ahead(n, lanes, out_line, out_grad_line);
         }, sum_so_far);
       }
       const Float sum = sum_so_far.total();
@@ -50,11 +51,12 @@ struct FloatingFormula {
         const auto out_line = out.line(rest, kAlong);
         const auto out_grad_line = out_grad.line(rest, kAlong);
         const auto x_grad_line = x_grad.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 5, are_dense(out_line, out_grad_line, x_grad_line),
-                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 5, are_dense(out_line, out_grad_line, x_grad_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(n, lanes);
           const Float out_grad_value = out_grad_line.load(n, lanes);
           x_grad_line.store(n, lanes, out_value * (out_grad_value - sum));
+          look_ahead(n, lanes, x_grad_line);
         });
       }
     });

@@ -155,15 +155,18 @@ __attribute__((noinline)) void in_any_steps(int64_t begin, int64_t end, const Bo
 }
 
 // For dense lines. The accumulators come as copies, which can stay in registers.
-template <typename Real, bool kHasTail, typename Body, typename... Totals>
+template <typename Real, int kVectors, bool kHasTail, typename Body, typename... Totals>
 C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, const Body& body,
                                                        Totals... totals) {
   constexpr int64_t kWidth = kLanes<Real>;
   while (true) {
     const int64_t stop = sizeof...(Totals) ? std::min(i + kBlock<Real>, end) : end;
-    for (; i + kWidth <= stop; i += kWidth) {
+    for (const int64_t last = stop - kVectors * kWidth; i <= last; i += kVectors * kWidth) {
       math::keep_branches();
       body(i, Whole{}, totals...);
+      if constexpr (kVectors == 2) {
+        body(i + kWidth, Second{}, totals...);
+      }
     }
     if (stop == end) {
       break;
@@ -171,18 +174,23 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
     (totals.carry(), ...);
   }
   if constexpr (kHasTail) {
-    if (i < end) {
-      body(i, Some{end - i}, totals...);
+    for (; i < end; i += kWidth) {
+      math::keep_branches();
+      body(i, Some{std::min(end - i, kWidth)}, totals...);
+      if constexpr (kVectors == 1) {
+        break;
+      }
     }
   }
   return {totals...};
 }
 
-// Calls `body(first, lanes, totals...)` for each vector of an innermost loop.
-template <typename Real, typename Body, typename... Totals>
+// Calls `body(first, lanes, totals...)` for each vector of an innermost loop. A short body is
+// faster with 2 `kVectors` in each turn.
+template <typename Real, int kVectors = 1, typename Body, typename... Totals>
 C10_ALWAYS_INLINE void for_lanes(int64_t size, bool is_dense, const Body& body, Totals&... totals) {
   if (C10_LIKELY(is_dense)) {
-    std::tie(totals...) = in_dense_steps<Real, true>(0, size, body, totals...);
+    std::tie(totals...) = in_dense_steps<Real, kVectors, true>(0, size, body, totals...);
     return;
   }
   std::tuple<Totals...> copies(totals...);
@@ -192,16 +200,16 @@ C10_ALWAYS_INLINE void for_lanes(int64_t size, bool is_dense, const Body& body, 
 }
 
 // The same for a row that may be long enough for several threads.
-template <typename Real, typename Body, typename... Totals>
+template <typename Real, int kVectors = 1, typename Body, typename... Totals>
 C10_ALWAYS_INLINE void for_lanes(const Threads& threads, int64_t size, int64_t work, bool is_dense,
                                  const Body& body, Totals&... totals) {
   if (C10_LIKELY(is_dense && size < 2 * kLeastWork / work)) {
-    std::tie(totals...) = in_dense_steps<Real, true>(0, size, body, totals...);
+    std::tie(totals...) = in_dense_steps<Real, kVectors, true>(0, size, body, totals...);
     return;
   }
   const auto piece = [body, is_dense](int64_t begin, int64_t end, Totals&... own) {
     const int64_t middle = is_dense ? end - (end - begin) % kBlock<Real> : begin;
-    std::tie(own...) = in_dense_steps<Real, false>(begin, middle, Body(body), own...);
+    std::tie(own...) = in_dense_steps<Real, 1, false>(begin, middle, Body(body), own...);
     if (middle > begin && middle < end) {
       (own.carry(), ...);
     }

@@ -24,6 +24,8 @@ inline constexpr int kLanes = Floats<Real>::size();
 
 // The lanes that a step of a loop works on: all of them, or the first few.
 struct Whole {};
+// All of them, in the second vector of a turn that takes two.
+struct Second : Whole {};
 struct Some {
   int64_t count;
 };
@@ -237,7 +239,7 @@ C10_ALWAYS_INLINE Floats<Real> active(Only only) {
 template <template <typename> typename V, typename Real, typename Lanes>
 C10_ALWAYS_INLINE V<Real> padded(const V<Real>& x, Lanes lanes,
                                  typename V<Real>::value_type filler) {
-  if constexpr (std::is_same_v<Lanes, Whole>) {
+  if constexpr (std::is_base_of_v<Whole, Lanes>) {
     return x;
   } else {
     return V<Real>::blendv(V<Real>(filler), x, active<Real>(lanes));

@@ -143,10 +143,14 @@ struct Line {
   C10_ALWAYS_INLINE T* at(int64_t i) const { return reinterpret_cast<T*>(first) + i; }
   C10_ALWAYS_INLINE void prefetch(int64_t i) const { __builtin_prefetch(at(i)); }
 
-  C10_ALWAYS_INLINE Value load(int64_t i, Whole) const {
-    math::look_ahead(at(i));
-    return As::load(at(i));
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Whole) const { math::look_ahead(at(i)); }
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Second) const {
+    if constexpr (kLanes<Real> * sizeof(T) >= 64) {  // or else the first has asked for this line
+      math::look_ahead(at(i));
+    }
   }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Whole) const { return As::load(at(i)); }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
     return As::load_some(at(i), lanes.count);
@@ -163,7 +167,6 @@ struct Line {
 
   template <typename V>
   C10_ALWAYS_INLINE void store(int64_t i, Whole, const V& value) const {
-    math::look_ahead(at(i));
     As::store(at(i), value);
   }
 
@@ -213,6 +216,11 @@ struct Pairs {
   // The line of the first of each pair. The axis after its own is that of the pair.
   Line<Real, T> even;
   bool is_dense;
+
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Whole) const {
+    even.look_ahead(2 * i, Whole{});
+    even.look_ahead(2 * i + kWidth, Second{});
+  }
 
   C10_ALWAYS_INLINE std::array<Value, 2> load(int64_t i, Whole) const {
     return parted(even.load(2 * i, Whole{}), even.load(2 * i + kWidth, Whole{}));
@@ -264,6 +272,14 @@ struct Pairs {
 template <typename... Lines>
 C10_ALWAYS_INLINE bool are_dense(const Lines&... lines) {
   return (true & ... & lines.is_dense);
+}
+
+// For the lines that come from main memory. It would only slow a loop down for the others.
+template <typename Lanes, typename... Lines>
+C10_ALWAYS_INLINE void look_ahead(int64_t i, Lanes lanes, const Lines&... lines) {
+  if constexpr (std::is_base_of_v<Whole, Lanes>) {
+    (lines.look_ahead(i, lanes), ...);
+  }
 }
 
 // Among the positions in a tensor, it marks the axis that a line runs along.

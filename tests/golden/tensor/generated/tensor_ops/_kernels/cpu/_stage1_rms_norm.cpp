@@ -39,10 +39,11 @@ struct FloatingFormula {
       Sum<Real> sum_so_far;
       {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 3, are_dense(x_line),
-                        [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 3, are_dense(x_line),
+                           [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           sum_so_far.add(lanes, x_value * x_value);
+          look_ahead(n, lanes, x_line);
         }, sum_so_far);
       }
       const Float sum2 = sum_so_far.total();

@@ -50,13 +50,14 @@ struct FloatingFormula {
         const auto x_line = x.line(rest, kAlong);
         const auto out_grad_line = out_grad.line(rest, kAlong);
         const auto weight_line = weight.line(kAlong);
-        for_lanes<Real>(threads, n_size, 8, are_dense(x_line, out_grad_line, weight_line),
-                        [=](int64_t n, auto lanes, auto& sum_sum_so_far, auto& sum2_sum_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 8, are_dense(x_line, out_grad_line, weight_line),
+                           [=](int64_t n, auto lanes, auto& sum_sum_so_far, auto& sum2_sum_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           const Float out_grad_value = out_grad_line.load(n, lanes);
           const Float weight_value = weight_line.load(n, lanes);
           sum_sum_so_far.add(lanes, x_value * x_value);
           sum2_sum_so_far.add(lanes, out_grad_value * weight_value * x_value);
+          look_ahead(n, lanes, x_line, out_grad_line);
         }, sum_sum_so_far, sum2_sum_so_far);
       }
       const Float sum_sum = sum_sum_so_far.total();

@@ -60,8 +60,8 @@ struct FloatingFormula {
       const auto weight_line = weight.line(kAlong);
       const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
       const auto x_grad_line = x_grad.line(rest, kAlong);
-      for_lanes<Real>(threads, n_size, 12, are_dense(out_grad_line, x_line, weight_line, x_grad_line),
-                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, n_size, 12, are_dense(out_grad_line, x_line, weight_line, x_grad_line),
+                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
         const Float out_grad_value = out_grad_line.load(n, lanes);
         const Float x_value = x_line.load(n, lanes);
         const Float weight_value = weight_line.load(n, lanes);
@@ -72,6 +72,7 @@ struct FloatingFormula {
         if (wants_x_grad) {
           x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
         }
+        look_ahead(n, lanes, out_grad_line, x_line, x_grad_line);
       });
       weight_grad_sum_so_far.count(n_size);
     }, weight_grad_sum_so_far);
@@ -79,10 +80,11 @@ struct FloatingFormula {
     if (wants_weight_grad) {
       const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
       const auto weight_grad_line = weight_grad.line(kAlong);
-      for_lanes<Real>(threads, n_size, 2, are_dense(weight_grad_sum_line, weight_grad_line),
-                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, n_size, 2, are_dense(weight_grad_sum_line, weight_grad_line),
+                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
         const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
         weight_grad_line.store(n, lanes, weight_grad_sum_value);
+        look_ahead(n, lanes, weight_grad_line);
       });
     }
   }

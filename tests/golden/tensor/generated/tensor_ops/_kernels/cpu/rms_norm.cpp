@@ -41,10 +41,11 @@ struct FloatingFormula {
       Sum<Real> mean_so_far;
       {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 3, are_dense(x_line),
-                        [=](int64_t n, auto lanes, auto& mean_so_far) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 3, are_dense(x_line),
+                           [=](int64_t n, auto lanes, auto& mean_so_far) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           mean_so_far.add(lanes, x_value * x_value);
+          look_ahead(n, lanes, x_line);
         }, mean_so_far);
       }
       const Float mean = mean_so_far.total(n_size);
@@ -53,11 +54,12 @@ struct FloatingFormula {
         const auto x_line = x.line(rest, kAlong);
         const auto weight_line = weight.line(kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(threads, n_size, 5, are_dense(x_line, weight_line, out_line),
-                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(threads, n_size, 5, are_dense(x_line, weight_line, out_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(n, lanes);
           const Float weight_value = weight_line.load(n, lanes);
           out_line.store(n, lanes, x_value * scale * weight_value);
+          look_ahead(n, lanes, out_line);
         });
       }
     });

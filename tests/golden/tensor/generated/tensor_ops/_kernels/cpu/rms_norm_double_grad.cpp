@@ -103,6 +103,7 @@ struct FloatingFormula {
           if (wants_x_grad && has_weight_grad_grad && uniform2 && uniform) {
             x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
           }
+          look_ahead(n, lanes, x_line, out_grad_line, x_grad_grad_line);
           next_x_grad.prefetch(n);
           next_out_grad_grad.prefetch(n);
         }, mean_so_far, x_grad_sum_so_far, sum_so_far, x_grad_sum_so_far2, x_grad_sum_so_far3);
@@ -156,6 +157,7 @@ struct FloatingFormula {
           if (wants_out_grad_grad) {
             out_grad_grad_line.store(n, lanes, (uniform3 ? t18 : Float(0.0)));
           }
+          look_ahead(n, lanes, x_grad_line, out_grad_grad_line);
         });
         weight_grad_sum_so_far.count(n_size);
       }
@@ -164,10 +166,11 @@ struct FloatingFormula {
     if (wants_weight_grad) {
       const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
       const auto weight_grad_line = weight_grad.line(kAlong);
-      for_lanes<Real>(threads, n_size, 3, are_dense(weight_grad_sum_line, weight_grad_line),
-                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, n_size, 3, are_dense(weight_grad_sum_line, weight_grad_line),
+                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
         const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
         weight_grad_line.store(n, lanes, (has_x_grad_grad ? weight_grad_sum_value : Float(0.0)));
+        look_ahead(n, lanes, weight_grad_line);
       });
     }
   }
