@@ -260,6 +260,21 @@ def test_a_write_costs_what_it_writes(serving, name, compiled):
     assert caches.count_nonzero() == rows.numel()
 
 
+@pytest.mark.parametrize("name", ["write_rows", "with_python_rows_"])
+def test_inductor_keeps_the_copies_that_a_write_needs(serving, name):
+    write, backwards = getattr(serving, name), torch.arange(7, -1, -1)
+
+    def step(caches, own):
+        write(copy := caches[1].clone(), caches[0, :3], SLOTS)
+        write(own, own.clone(), backwards)
+        write(doubled := 2 * own, doubled.clone()[2:5], SLOTS)
+        return copy, doubled, caches, own
+
+    inputs = torch.randn(2, 8, 4), torch.randn(8, 4)
+    expected = step(*(each.clone() for each in inputs))
+    assert_same(torch.compile(step, fullgraph=True)(*inputs), expected)
+
+
 class Step(torch.nn.Module):
     def __init__(self, write):
         super().__init__()

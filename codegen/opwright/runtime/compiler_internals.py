@@ -16,6 +16,7 @@ from opwright.runtime.import_hook import when_imported
 _context_lock = threading.RLock()
 _replacements: dict[Any, Callable[..., Any] | None] = {}
 _unreplaced: ContextVar[Any] = ContextVar("unreplaced")
+_writers: set[Any] = set()
 
 
 def tag_compile_caches(name: str, value: str) -> None:
@@ -197,3 +198,47 @@ def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
     if is_compiled:
         when_imported("torch._functorch.compile_utils", partial(_never_merge, overload))
         when_inductor_loads(partial(_keep_in_order, overload))
+
+
+def _is_needed_by_a_write(copy: Any, source: Any) -> bool:
+    """Whether one of our writing ops would read other elements if it got `source` for `copy`."""
+    from torch._inductor.fx_utils import get_node_storage
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    own, original = get_node_storage(copy), get_node_storage(source)
+    if own == original:
+        return False
+    offsets = [each.meta["val"].storage_offset() for each in (copy, source)]
+    is_moved, views = not statically_known_true(offsets[0] == offsets[1]), [copy]
+    while views:
+        for user in views.pop().users:
+            if get_node_storage(user) == own:
+                views.append(user)
+            elif _is_our_write(user) and (
+                is_moved or original in map(get_node_storage, user.all_input_nodes)
+            ):
+                return True
+    return False
+
+
+def _is_our_write(node: Any) -> bool:
+    """A functional graph has it as the first argument of `auto_functionalized`."""
+    first = next(iter(node.args), None)
+    return isinstance(first, torch._ops.OpOverload) and first in _writers
+
+
+def _guard_removal_of_copies() -> None:
+    post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
+    are_alike = post_grad.same_meta
+    post_grad.same_meta = lambda a, b: are_alike(a, b) and not _is_needed_by_a_write(a, b)
+
+
+def keep_copies_for(overload: Any) -> None:
+    """For an op that writes. Inductor drops a `clone` in front of one, with two wrong results.
+
+    If the cloned tensor lay further in its storage, the op reads from the start. If the clone was
+    all that kept two arguments apart, the op reads what it has just written.
+    """
+    if not _writers:
+        when_imported("torch._inductor.fx_passes.post_grad", _guard_removal_of_copies)
+    _writers.add(overload)

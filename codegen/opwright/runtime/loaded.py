@@ -12,7 +12,7 @@ from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
 from opwright.runtime.calling.buffers import Buffered
 from opwright.runtime.calling.overloads import general_calls
-from opwright.runtime.compiler_internals import keep_every_call
+from opwright.runtime.compiler_internals import keep_copies_for, keep_every_call
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
@@ -123,6 +123,8 @@ class LoadedOps:
                 namespace, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
             self.eager[name] = runtime.entry_point(handle, f"{namespace.name}::{name}", general)
+        for overload in entry.overloads(entry.writing_name) if entry.writing_name else ():
+            keep_copies_for(overload)
         if not op.mutates:
             self._add_buffered(entry, label)
         if len(entry.forms) > 1 and not op.mutates:
