@@ -85,7 +85,10 @@ def test_no_spills_and_wide_loads(kernels_of, source, arch):
 def test_tensor_formulas_have_no_spills_no_atomics_and_wide_loads(kernels_of, arch):
     kernels = kernels_of(TENSOR_FORMULAS, arch)
     assert not any(re.search(r"\b(atom|red)\.", each) for each in kernels.values())
-    for op in (source.op for source in TENSOR_FORMULAS):
+    # The stages of an integer formula are ops of their own, with no kernel for bfloat16.
+    halves = [each.op for each in TENSOR_FORMULAS if "BFloat16" in each.files[each.units[0]]]
+    assert set(EXAMPLES) <= set(halves)
+    for op in halves:
         stages = named(kernels, "run_stage", f"{len(op) + 3}op_{op}", "BFloat16")
         assert any(re.search(WIDE_LOAD, each) for each in stages), op
 
