@@ -57,13 +57,22 @@ def _trained(contest: Contest) -> Timings:
     yield "both passes", in_turns(*(partial(both_passes, f, inputs, grads) for f in functions))
 
 
+def _steps(quantised: Tensor) -> Tensor:
+    """How many values of its dtype each element lies above zero."""
+    codes = quantised.view(torch.int8).int()
+    return codes.sign() * (codes & 0x7F) if quantised.is_floating_point() else codes
+
+
 def _verify_writes(contest: Contest) -> None:
     ours, theirs = ([each.clone() for each in contest.inputs] for _ in range(2))
     contest.ours(*ours)
     contest.plain(*theirs)
     for found, expected in zip(ours, theirs, strict=True):
-        # A quantised value may be off by one step, and plain bfloat16 rounds at each operation.
-        share = {1: 0.08, 2: 0.02}.get(found.element_size(), 0.01 if found.dim() < 3 else 1e-5)
+        if found.element_size() == 1:
+            assert (_steps(found) - _steps(expected)).abs().max() <= 1, contest.name
+            continue
+        # Plain bfloat16 rounds at each operation.
+        share = 0.02 if found.element_size() == 2 else 0.01 if found.dim() < 3 else 1e-5
         gap = (found.float() - expected.float()).abs().max()
         assert gap <= share * expected.float().abs().max(), contest.name
 

@@ -1,5 +1,7 @@
 """Shows that `make test-asan` would notice a kernel that reads out of bounds."""
 
+import re
+
 from support.on_host import ROW_SUM
 from support.projects import ROOT, run_python, write_files, write_project
 
@@ -37,4 +39,7 @@ def test_a_read_past_the_end_is_caught_on_the_emulator(tmp_path):
         ops = load_emulated({str(write_project(tmp_path, ROW_SUM))!r}, "overread", headers)
         ops.f(torch.ones(5))
     """
-    assert "heap-buffer-overflow" in run_python(code).stderr
+    # The sanitizer's name for the fault depends on how wide a load the compiler has chosen.
+    report = run_python(code).stderr
+    assert "READ of size" in report
+    assert re.search(r"is located 0 bytes (to the right of|after) 20-byte region", report), report
