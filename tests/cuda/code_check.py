@@ -24,10 +24,16 @@ ARCHITECTURES = (pytest.param("sm_80", marks=pytest.mark.long), "sm_90")
 EVERYTHING = bool(os.environ.get("ALL_KERNELS"))
 
 opwright.load(ROOT / "tests" / "fixtures" / "tensors", package="tensors_on_cuda")
+opwright.load(ROOT / "benchmarks" / "library", package="bench_on_cuda")
 ELEMENTWISE = [
     source
     for source in library.kernel_sources("opwright_ops", "cuda")
     if source.op in FEW or (EVERYTHING and "<opwright/cuda.cuh>" in source.files[source.units[0]])
+]
+ELEMENTWISE += [
+    source
+    for source in library.kernel_sources("bench_on_cuda", "cuda")
+    if source.op in ("bias_gelu", "bias_gelu_grad")
 ]
 TENSOR_FORMULAS = [
     source

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.nested import results_and_gradients
-from support.on_host import emulated_library
+from support.on_host import emulated_library, load_emulated
+from support.projects import ROOT
 from support.tensors import COMMON_DTYPES, allocations, assert_same, gradients, operands, shapes
 
 
@@ -58,6 +59,16 @@ def test_a_broadcast_operand_and_its_gradient(emulated, dtype, shape):
         found = results_and_gradients(emulated.multiply, inputs)
         exact = results_and_gradients(torch.mul, [each.double() for each in inputs])
         assert_same(found, [each.to(dtype) for each in exact])
+
+
+@pytest.mark.parametrize("width", [24, 27])
+def test_a_bias_gelu(width):
+    def plain(x, bias):
+        return torch.nn.functional.gelu(x + bias)
+
+    library = load_emulated(ROOT / "benchmarks" / "library", "emulated_gelu")
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ([40, width], [width])]
+    assert_same(*(results_and_gradients(each, inputs) for each in (library.bias_gelu, plain)))
 
 
 def test_the_gradient_of_a_bias_is_never_stored_whole(emulated):
