@@ -69,6 +69,7 @@ def _verify_writes(contest: Contest) -> None:
     contest.plain(*theirs)
     for found, expected in zip(ours, theirs, strict=True):
         if found.element_size() == 1:
+            assert not found.float().isnan().any(), contest.name  # its code is next to the largest
             assert (_steps(found) - _steps(expected)).abs().max() <= 1, contest.name
             continue
         # Plain bfloat16 rounds at each operation.
