@@ -14,6 +14,7 @@ from llm_training import (
     WIDTH,
     Contest,
     Maker,
+    add_rms_norm,
     packed_swiglu,
     rms_norm,
     turned,
@@ -128,7 +129,7 @@ def serving_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     yield contest("per_group_int8", _dynamic_int8, int8, x, groups)
     in_place = contest("add_rms_norm_in_place", _add_rms_norm, out, make(rows, WIDTH), weight)
     # Inductor's CPU backend fails on the two writes, so it gets to return two new tensors.
-    yield replace(in_place, compilable=lambda x, y, w: (rms_norm(total := x + y, w), total))
+    yield replace(in_place, compilable=add_rms_norm)
     for name, quantize, scale in (
         ("rms_norm_static_fp8", _static_fp8, one),
         ("rms_norm_per_token_fp8", _dynamic_fp8, tokens),

@@ -31,9 +31,14 @@ class Loop:
     def steps(self) -> list[Step]:
         return [s for each in self.body for s in steps_in(each)]
 
+    @cached_property
+    def loops(self) -> list["Loop"]:
+        """Those directly inside it."""
+        return [each for each in self.body if isinstance(each, Loop)]
+
     @property
     def is_innermost(self) -> bool:
-        return not any(isinstance(each, Loop) for each in self.body)
+        return not self.loops
 
     @cached_property
     def varying(self) -> list[Expr]:

@@ -61,7 +61,7 @@ class CpuWriter(NestWriter):
         """An estimate for one turn, in additions."""
         if loop.is_innermost:
             return str(cost_of(loop.varying) + len(loop.steps))
-        inner = [(each.axis, self._work(each)) for each in loop.body if isinstance(each, Loop)]
+        inner = [(each.axis, self._work(each)) for each in loop.loops]
         terms = []
         for axis in dict(inner):
             own = [work for each, work in inner if each == axis]
@@ -96,7 +96,7 @@ class CpuWriter(NestWriter):
 
     def _uncached(self, loop: Loop, path: Path) -> set[str]:
         """The tensors that this pass writes, and those of which it is the first to read a row."""
-        passes = [each for each in path[-1].body if isinstance(each, Loop)] if path else [loop]
+        passes = path[-1].loops if path else [loop]
         # An option or an unwanted output may skip a pass.
         earlier = [p for p in passes[: passes.index(loop)] if not self._condition(p, path)]
         older = {node for each in earlier for node in each.varying}
@@ -109,7 +109,7 @@ class CpuWriter(NestWriter):
 
     def _next_rows(self, loop: Loop, around: Loop) -> list[Expr]:
         """The tensors whose next row this pass asks for: those new in the pass before it."""
-        passes = [each for each in around.body if isinstance(each, Loop)]
+        passes = around.loops
         is_busy = any(isinstance(step, Store) and self._is_wide(step) for step in loop.steps)
         if is_busy or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
             return []
@@ -123,7 +123,7 @@ class CpuWriter(NestWriter):
 
     def _next_stores(self, loop: Loop, around: Loop) -> list[Store]:
         """What the next pass writes, if this one computes for long and writes nothing."""
-        passes = [each for each in around.body if isinstance(each, Loop)]
+        passes = around.loops
         after = passes[passes.index(loop) + 1 :][:1]
         is_idle = cost_of(loop.varying) > _LONG_TURN and not any(
             isinstance(s, Store) for s in loop.steps
@@ -177,8 +177,8 @@ class CpuWriter(NestWriter):
 
     def _outer(self, loop: Loop, block: Block, path: Path) -> None:
         if self._depth(path) and loop.axis not in self._schedule.joinable:
-            for each in loop.body:
-                if isinstance(each, Loop) and each.is_innermost:
+            for each in loop.loops:
+                if each.is_innermost:
                     self._share_lines(each, block, (*path, loop))
         inner, size = block.inner(loop.axis), self._context.sizes[loop.axis]
         self._body(loop.body, inner, (*path, loop))

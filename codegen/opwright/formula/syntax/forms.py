@@ -7,7 +7,7 @@ from opwright.axes.model import ELLIPSIS
 from opwright.diagnostics import MistakeError, Span, suggest
 from opwright.formula.dtypes import DTYPES, GROUPS
 from opwright.formula.expr import Expr, along, cast, index, size, unstacked
-from opwright.formula.syntax.hints import ADD_AXES, NAME_THE_FACTOR, REDUCTIONS, Hints, operands
+from opwright.formula.syntax.hints import ADD_AXES, ALONG_SEVERAL, NAME_THE_FACTOR, Hints, operands
 from opwright.formula.syntax.scope import Scope
 from opwright.formula.syntax.snippet import Node, Snippet
 
@@ -84,7 +84,7 @@ class Forms:
         given = call.keywords[0].value
         nodes = given.elts if isinstance(given, ast.Tuple | ast.List) else [given]
         axes = {self._axis(each, name, call): each for each in nodes}
-        takes_several = name in REDUCTIONS and not name.startswith("arg")
+        takes_several = name in ALONG_SEVERAL
         if len(axes) != len(nodes) or not axes or (len(axes) > 1 and not takes_several):
             wanted = "different axes" if takes_several else "one axis"
             raise self._misuse(name, f"`{name}` takes {wanted}", given, call)

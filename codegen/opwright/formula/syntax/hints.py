@@ -9,10 +9,11 @@ from opwright.formula.functions import ALIASES, FUNCTIONS
 from opwright.formula.syntax.scope import Scope
 from opwright.formula.syntax.snippet import Snippet
 
-REDUCTIONS = ("sum", "mean", "logsumexp", "any", "all", "argmax", "argmin", "max", "min")
+_REDUCTIONS = ("sum", "mean", "logsumexp", "any", "all", "argmax", "argmin", "max", "min")
+ALONG_SEVERAL = frozenset(_REDUCTIONS) - {"argmax", "argmin"}
 #: The calls that name axes or dtypes, and how each is written.
 FORMS = {
-    **{name: f"{name}({{v}}, over={{n}})" for name in REDUCTIONS},
+    **{name: f"{name}({{v}}, over={{n}})" for name in _REDUCTIONS},
     "index": "index({n})",
     "size": "size({n})",
     "take": "take({v}, i, over={n})",
@@ -118,7 +119,7 @@ class Hints:
             over = meant[0] if len(meant) == 1 else f"({', '.join(map(str, meant))})"
             return f"write `{FORMS[name].format(v=value, n=over)}`"
         choice = f", with an axis among {', '.join(f'`{each}`' for each in axes)}"
-        several = ", or several in parentheses" * (name in REDUCTIONS and name[:3] != "arg")
+        several = ", or several in parentheses" * (name in ALONG_SEVERAL)
         rest = (choice + several) * ("{n}" in FORMS[name])
         return f"write `{FORMS[name].format(v=value, n='axis')}`{rest}"
 
