@@ -1,8 +1,10 @@
 """Chooses how each op is sharded, and is the view of a package's `_spmd.py`."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
+from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
 from opwright.emit.text import python_literal, python_tuple
 from opwright.formula.kernel import FormulaKernel
@@ -12,6 +14,7 @@ from opwright.spec.link.library import chain
 from opwright.spec.link.stages import Stager
 from opwright.spec.model import Backward, Library, Op
 from opwright.spec.read.spmd_rules import INVOKED, REPLICATED
+from opwright.spmd.builtins import RULES
 from opwright.spmd.registration import (
     Elementwise,
     FromAxes,
@@ -139,6 +142,21 @@ def shardings(library: Library) -> dict[str, Sharding]:
         lines[first.torch_name] = line or Replicated()
         lines.update({form.torch_name: InPlaceOf(first.torch_name) for form in in_place})
     return dict(sorted(lines.items()))
+
+
+def takes_batch(op: Op, ops: Mapping[str, Op]) -> bool:
+    """Whether the spec says that a hand-written kernel mixes nothing along its leading dims.
+
+    A shape rule alone does not say so. As in sharding, a forward speaks for its backward.
+    """
+    if not (op.hand_written and (rule := op.infer_meta)) or ELLIPSIS in rule.replicate:
+        return False
+    if rule.split:
+        return ELLIPSIS in rule.split
+    if rule.func and op.spmd_rule:
+        return op.spmd_rule in RULES
+    forward = ops.get(op.forward.op.value) if op.forward else None
+    return forward is not None and takes_batch(forward, ops)
 
 
 def _parts(value: Any) -> tuple[str, list[tuple[str, Any]]]:

@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+from opwright.axes.model import Pattern
+from opwright.axes.syntax import AxesError
 from opwright.base.names import unused_name
 from opwright.diagnostics import Reporter
 from opwright.formula.derive import differentiate
 from opwright.formula.expr import TRUE, constant
-from opwright.spec.model import Op, Output
+from opwright.formula.kernel import FormulaKernel
+from opwright.formula.lower import leaf_names
+from opwright.spec.model import InferMeta, Op, Output
 from opwright.spec.syntax.fields import Fields, known_names
 
 _CONFLICTS = {
@@ -41,6 +45,46 @@ def read_mutates(entry: Fields, op: Op, reporter: Reporter) -> Op:
         views={},
         mutates=tuple(each.name for each in written),
     )
+
+
+def _tail_source(name: str, read: set[str], patterns: dict[str, Pattern], op: Op) -> str | None:
+    """Return the argument whose tail the written argument `name` gets, or None if that is unclear.
+
+    `read` has the tensors that its new value is computed from.
+    """
+    own = patterns[name]
+    sharing = [
+        other
+        for other, pattern in patterns.items()
+        if pattern.tail == own.tail and (other in read or other not in op.mutates)
+    ]
+    if name in read or not sharing:
+        return name
+    alike = [other for other in sharing if patterns[other].items[:-1] == own.items[:-1]]
+    if len(alike) > 1:
+        alike = [other for other in alike if other in read]
+    return alike[0] if len(alike) == 1 and alike[0] not in op.mutates else None
+
+
+def with_buffer_tails(kernel: FormulaKernel, rule: InferMeta, op: Op) -> InferMeta:
+    """A written argument whose old value is not read gets its tail as an output would."""
+    assert rule.axes
+    patterns = dict(zip(op.tensors_by_name, rule.axes.inputs, strict=False))
+    tails = dict(rule.tails)
+    for index, name in enumerate(op.mutates, len(op.declared_outputs)):
+        if not (tail := patterns[name].tail):
+            continue
+        values = tuple(formula.outputs[index] for formula in kernel.formulas.values())
+        source = _tail_source(name, leaf_names(values, "tensor"), patterns, op)
+        # A backward takes the gradient of a tail from one output only.
+        if source is None or (op.backward_name and source != name and source in tails.values()):
+            hint = (
+                f"to fill it, give `+{tail}` and the same dims to exactly one argument that is "
+                f"only read; to leave it as it is, give it a name of its own, as in `+{name}_{tail}`"
+            )
+            raise AxesError(f"it is not clear whose tail `{name}` gets", hint, patterns[name].where)
+        tails[op.outputs[index].name] = source
+    return replace(rule, tails=tails)
 
 
 def _has_gradient(op: Op, output: Output) -> bool:
