@@ -1057,6 +1057,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("y"), Ref("bias"), Ref("trans_x"), Ref("trans_y"), Ref("activation")),
             data_type=("x",),
+            takes_batch=True,
             reference="references:gemm_epilogue",
         ),
         shapes=Shapes(
@@ -1115,6 +1116,7 @@ OPS = (
             param=(Ref("out_q_grad"), Ref("out_k_grad"), Ref("out_v_grad"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base"), Ref("output_mask")),
             data_type=("out_q_grad",),
             replay=True,
+            takes_batch=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -1160,6 +1162,7 @@ OPS = (
             param=(Ref("q"), Ref("k"), Ref("v"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base")),
             data_type=("q",),
             replay=True,
+            takes_batch=True,
             reference="references:rotary",
         ),
         shapes=Shapes(
@@ -1515,6 +1518,7 @@ OPS = (
             data_type=("x",),
             unread=("bias",),
             replay=True,
+            takes_batch=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -1564,6 +1568,7 @@ OPS = (
             param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("epsilon"), Ref("begin_norm_axis")),
             data_type=("x",),
             replay=True,
+            takes_batch=True,
             reference="references:layer_norm",
         ),
         shapes=Shapes(
@@ -1619,6 +1624,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("y"), Ref("transpose_x"), Ref("transpose_y")),
             data_type=("x",),
+            takes_batch=True,
             reference="references:matmul",
         ),
         shapes=Shapes(
@@ -2799,6 +2805,7 @@ OPS = (
             param=(Ref("out"), Ref("out_grad"), Ref("axis")),
             promoted=("out", "out_grad"),
             replay=True,
+            takes_batch=True,
         ),
         shapes=Shapes(
             arguments=("out", "out_grad", "axis"),
@@ -2837,6 +2844,7 @@ OPS = (
             promoted=("x",),
             python_in_place="rows:softmax_",
             replay=True,
+            takes_batch=True,
             reference="references:softmax",
         ),
         shapes=Shapes(

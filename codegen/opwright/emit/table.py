@@ -11,6 +11,7 @@ from opwright.emit.cpp.uniforms import Passed
 from opwright.emit.deferring import deferrable
 from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
 from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
+from opwright.emit.spmd import takes_batch
 from opwright.emit.text import origin, python_literal, python_tuple
 from opwright.formula.expr import Kind
 from opwright.formula.functions import COMPARISONS, lookup
@@ -224,6 +225,7 @@ def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Pa
                 python_in_place=kernel.python_in_place,
                 replay=kernel.replay,
                 installed=kernel.installed,
+                takes_batch=takes_batch(op, ops),
                 reference="" if op.item or op.invoke else op.testing.reference,
             ),
         ),

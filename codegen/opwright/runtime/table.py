@@ -114,6 +114,8 @@ class HandWritten(Kernels):
     #: Whether `function` is a launcher, and whether it is then called for any dtype.
     is_launcher: bool = False
     takes_any_dtype: bool = False
+    #: Whether vmap may put a batch in front of the leading dims, where the shape rule has room.
+    takes_batch: bool = False
     #: The `module:function` that does the same in plain torch.
     reference: str = ""
 

@@ -10,6 +10,7 @@ from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import InferMeta, Op
 from opwright.spec.read.infer_meta import axes_of, check_axes, located_in, read_tensor_dtypes
+from opwright.spec.read.writes import with_buffer_tails
 from opwright.spec.syntax.fields import Fields
 
 
@@ -88,5 +89,6 @@ def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | N
         with located_in(text):
             _check_sizes_follow(rule.axes, op, sizes)
             check_axes(rule.axes, op, sizes)
+            rule = with_buffer_tails(kernel, rule, op)
     extremes = kernel.nodes("amax", "amin", "argmax", "argmin")
     return replace(rule, sizes=sizes, filled=tuple(sorted({a for n in extremes for a in n.over})))

@@ -336,6 +336,13 @@ def _promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return reduce(torch.promote_types, rivals)
 
 
+def _unselected(op: Op, given: Sequence[torch.dtype]) -> torch.dtype:
+    """Return the kernel's dtype for a call whose tensors are all listed in `infer_meta.dtypes`."""
+    own = [getattr(torch, each.name) for every in op.kernel.dtypes.values() for each in every]
+    wider = [d for d in own if torch.can_cast(given[0], d) and d.itemsize > given[0].itemsize]
+    return next((d for d in (torch.get_default_dtype(), *given, *wider) if d in own), given[0])
+
+
 def _space(op: Op, arguments: Mapping[str, Any]) -> Space | None:
     if op.is_elementwise:
         return None
@@ -394,15 +401,17 @@ def evaluate(
     assert kernel
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     dtypes = {name: (like or arguments)[name].dtype for name in tensors}
-    promoted = [name for name in tensors if name not in _listed(op)] or list(tensors)[:1]
-    dtype = _promoted([dtypes[name] for name in promoted])
+    promoted = [name for name in tensors if name not in _listed(op)]
+    selecting = [dtypes[name] for name in promoted] or [_unselected(op, list(dtypes.values()))]
+    dtype = _promoted(selecting)
     numbers = [arguments[name] for name, kind in kernel.attributes.items() if kind is None]
     kind = max(kind_of(each) for each in (dtype, *numbers) if each is not None)
     while kind not in kernel.programs:
         kind = kernel.promotes_to[kind]
     if kind == Kind.FLOATING > kind_of(dtype):
         dtype = torch.get_default_dtype()
-    zero = torch.zeros((), dtype=max((tensors[name].dtype for name in promoted), key=kind_of))
+    given_dtypes = (tensors[name].dtype for name in promoted)
+    zero = torch.zeros((), dtype=max(given_dtypes, key=kind_of, default=dtype))
     call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge, bool(space))
 
     axes = op.infer_meta.axes if op.infer_meta else None
@@ -419,7 +428,10 @@ def evaluate(
         pairs = zip(values, axes.outputs, strict=True)
         outputs = [space.gathered(value.data, pattern) for value, pattern in pairs]
         if any(map(_is_integral, outputs)):  # each then gets the dtype that torch would give it
-            narrow = _Walker(op, replace(call, widens=False), given).outputs()
+            # An integer that `infer_meta.dtypes` lists, like an index, counts as an int64.
+            listed = {n: given[n] for n in _listed(op) if n in tensors and _is_integral(tensors[n])}
+            longs = {n: replace(each, data=each.data.long()) for n, each in listed.items()}
+            narrow = _Walker(op, replace(call, widens=False), given | longs).outputs()
             outputs = [
                 x.to(as_tensor(own.data).dtype) if _is_integral(x) else x
                 for x, own in zip(outputs, narrow, strict=True)
