@@ -140,6 +140,7 @@ OPS = (
         kernel=HandWritten(
             invoke=Invoke("collectives:all_gather_grad", (Ref("x"), Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
             promoted=("x", "out_grad"),
+            unread=("x",),
         ),
     ),
     # collective_ops.yaml: `all_gather`

@@ -1,13 +1,14 @@
 """PaddlePaddle's own specs, read with `allow_missing`."""
 
 import json
+import shutil
 
 import pytest
 import torch
 import yaml
 
 import opwright
-from support.projects import shared_file
+from support.projects import problems, shared_file
 
 
 def entries(pattern):
@@ -56,3 +57,33 @@ def test_signatures_equal_paddles(ported):
             found = ported.legacy.signature(op_type, set(expected["attrs"]) - set(plain["attrs"]))
             listed = [found.kernel, *map(list, (found.inputs, found.attrs, found.outputs))]
             assert listed == list(expected.values()), op_type
+
+
+@pytest.fixture(scope="module")
+def static_specs(tmp_path_factory):
+    """The files that Paddle reads for its static graphs."""
+    specs = tmp_path_factory.mktemp("static")
+    for name in ("paddle-specs", "paddle-static-specs"):
+        for path in shared_file(name).glob("*.yaml"):
+            if not path.name.startswith("dygraph"):
+                shutil.copyfile(path, specs / path.name)
+    return specs
+
+
+def test_the_static_entries_that_contradict_themselves_are_skipped(capsys, static_specs, tmp_path):
+    found = problems(capsys, tmp_path, "--specs", static_specs, "--allow-missing")
+    assert {each["severity"] for each in found} == {"warning"}
+    assert sum("the entry is skipped" in each["message"] for each in found) == 9
+    with pytest.warns(UserWarning, match="forward-mismatch"):
+        library = opwright.load(tmp_path, "static", specs=static_specs, allow_missing=True)
+    names = set(library.__all__)
+    assert names >= {"embedding", "c_embedding", "share_data_", "sparse_momentum", "add_grad"}
+    assert names.isdisjoint({"unique", "embedding_grad", "c_embedding_grad", "push_box_sparse"})
+    mapped = {mapping.type: mapping.op for mapping in library.legacy._MAPPINGS}
+    assert (mapped["share_data"], "sparse_momentum" in mapped) == ("share_data", False)
+
+
+def test_without_the_flag_those_entries_are_errors(capsys, tmp_path):
+    found = problems(capsys, tmp_path, "--specs", shared_file("paddle-static-specs"))
+    errors = {each["code"] for each in found if each["severity"] == "error"}
+    assert errors >= {"duplicate-key", "forward-mismatch", "unknown-argument", "unknown-gradient"}

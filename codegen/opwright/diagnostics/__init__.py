@@ -166,7 +166,7 @@ class Reporter:
     """Collects the diagnostics of one run."""
 
     def __init__(self, *, allow_missing: bool = False) -> None:
-        self._allow_missing = allow_missing
+        self.allow_missing = allow_missing
         self._found: list[Diagnostic] = []
         self.error_count = 0
 
@@ -192,13 +192,20 @@ class Reporter:
         with self.attempt(is_missing=True):
             raise MistakeError(code, message, span, hint)
 
+    def skipping(self, found: Diagnostic) -> None:
+        """Report an error that `--allow-missing` turns into a warning, by leaving its entry out."""
+        if self.allow_missing and found.severity == "error":
+            message = f"{found.message}, so the entry is skipped"
+            found = replace(found, message=message, severity="warning")
+        self.add(found)
+
     @contextmanager
     def attempt(self, *, is_missing: bool = False) -> Iterator[None]:
         try:
             yield
         except MistakeError as mistake:
             for found in mistake.diagnostics:
-                is_allowed = is_missing and self._allow_missing
+                is_allowed = is_missing and self.allow_missing
                 self.add(replace(found, severity="warning") if is_allowed else found)
 
 

@@ -18,7 +18,15 @@ from opwright.spec.read.entries import EntryReader
 from opwright.spec.read.siblings import Siblings
 from opwright.spec.syntax.fields import as_text
 from opwright.spec.syntax.signature import parse_names
-from opwright.spec.syntax.yaml_tree import List, Map, Node, parse_yaml, read_source, spec_file
+from opwright.spec.syntax.yaml_tree import (
+    List,
+    Map,
+    Node,
+    parse_yaml,
+    read_source,
+    repeats_a_key,
+    spec_file,
+)
 
 _SUFFIXES = (".yaml", ".yml")
 _NAME_KEYS = {"ops": "op", "backward": "backward_op"}
@@ -48,7 +56,7 @@ def _yaml_files(specs: Path) -> list[Path]:
 
 
 def _items(source: SpecFile, role: str, reporter: Reporter) -> Iterator[Node]:
-    for document in parse_yaml(source, reporter):
+    for document in parse_yaml(source, reporter.skipping if role in _NAME_KEYS else reporter.add):
         if isinstance(document, List):
             yield from document.items
         elif isinstance(document, Text) and (role.endswith("exclude") or not document.value):
@@ -87,6 +95,9 @@ class _Reader:
                 node.keys[other_key].span,
                 f"move this one to a file whose name ends in `{role}.yaml`",
             )
+        if self._reporter.allow_missing and repeats_a_key(node):
+            self.flaws.names.add(_name_of(node, "ops") or _name_of(node, "backward"))
+            return True
         reader, op = (
             EntryReader(node, name_key, self._sources, self._siblings, self._reporter),
             None,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.diagnostics import Diagnostic, MistakeError, Related, Reporter, Span, Text
 from opwright.spec.compat.entries import Carrier, CompatEntry, Renamed
 from opwright.spec.model import Argument, Op, Output, Value
 from opwright.spec.read.definitions import Sources
@@ -32,6 +32,14 @@ class LegacyNames:
     constants: dict[str, Value] = field(default_factory=dict)
     #: `module:function`, by key and op.
     hooks: dict[tuple[str, str], str] = field(default_factory=dict)
+    #: Whether the entries contradict each other, so that the ops get no mapping.
+    is_ambiguous: bool = False
+
+    def report_ambiguous(
+        self, message: str, span: Span, hint: str, related: Related, reporter: Reporter
+    ) -> None:
+        reporter.skipping(Diagnostic("duplicate-name", message, span, hint, related))
+        self.is_ambiguous = True
 
     def legacy(self, name: str, *, may_be_gradient: bool) -> str:
         if name in self.names:
@@ -66,11 +74,11 @@ class LegacyNames:
             if earlier.legacy.value != legacy:
                 message = f"`{name}` has two legacy names"
                 related = (earlier.legacy.span, "the other")
-                reporter.error("duplicate-name", message, pair.legacy.span, "keep one", related)
+                self.report_ambiguous(message, pair.legacy.span, "keep one", related, reporter)
             elif is_known and role == "outputs" and taken.setdefault(legacy, pair) is not pair:
                 message = f"`{legacy}` names two things"
                 related = (taken[legacy].legacy.span, "the other")
-                reporter.error("duplicate-name", message, pair.legacy.span, "rename one", related)
+                self.report_ambiguous(message, pair.legacy.span, "rename one", related, reporter)
 
     def _add_carrier(self, carrier: Carrier, reporter: Reporter) -> None:
         attrs = self._declared("attrs")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from opwright.diagnostics import MistakeError, Reporter, Text, suggest
+from opwright.diagnostics import Diagnostic, MistakeError, Reporter, Text, suggest
 from opwright.spec.compat.entries import CompatEntry
 from opwright.spec.compat.legacy_names import LegacyNames
 from opwright.spec.compat.versions import VersionEntry
@@ -121,7 +121,9 @@ class _Mapper:
                 if name and (first := owners.setdefault((is_input, name), own)) != own:
                     place = self._names.written(own) or self._names.written(first) or each.argument
                     message = f"`{first}` and `{own}` both have the legacy name `{name}`"
-                    self._reporter.error("duplicate-name", message, place.span, "rename one")
+                    self._names.report_ambiguous(
+                        message, place.span, "rename one", None, self._reporter
+                    )
 
     def mapping(self, legacy_type: str, op: Op) -> LegacyMapping:
         names = self._names
@@ -255,7 +257,9 @@ def with_mappings(
             if op.name in names.types:
                 message = f"two ops have the legacy type `{text.value}`"
                 related = (first.span, "the other")
-                reporter.error("duplicate-name", message, text.span, "rename one", related)
+                reporter.skipping(
+                    Diagnostic("duplicate-name", message, text.span, "rename one", related)
+                )
         elif op.name in excluded and ("signature", op.name) not in names.hooks:
             unmapped[text.value] = op.name
         else:
@@ -264,5 +268,7 @@ def with_mappings(
                 renames = replace(names, names={})  # as in Paddle, higher orders must be listed
             else:
                 renames = names
-            mappings[text.value] = _Mapper(renames, defaults, reporter).mapping(text.value, op)
+            mapping = _Mapper(renames, defaults, reporter).mapping(text.value, op)
+            if not renames.is_ambiguous:
+                mappings[text.value] = mapping
     return Library(tuple(ops), tuple(mappings[name] for name in sorted(mappings)), unmapped)

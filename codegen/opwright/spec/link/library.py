@@ -10,6 +10,7 @@ from opwright.spec.link.auto import derive_backward
 from opwright.spec.link.backward import link
 from opwright.spec.link.backward_shapes import with_implied_shapes
 from opwright.spec.link.invokes import resolve_invoke
+from opwright.spec.link.unsaved import with_needs_of_next_order, with_unsaved
 from opwright.spec.model import Backward, Op
 from opwright.spec.read.implementation import report_missing_infer_meta
 from opwright.spec.read.lists import with_item
@@ -79,7 +80,8 @@ class _Linker:
         if backward is None:
             return op
         below = replace(backward.op, number_sets=_passed_number_sets(op, backward))
-        return replace(op, backward=replace(backward, op=self.with_backward(below, order + 1)))
+        backward = replace(backward, op=self.with_backward(below, order + 1))
+        return replace(op, backward=with_needs_of_next_order(backward))
 
     def named_entry(self, name: Text) -> Op | None:
         entry = self._entries.get(name.value)
@@ -173,10 +175,26 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
                 reporter.error("duplicate-name", message, op.span, "rename one", related)
 
 
+def _skip_mismatched(entries: dict[str, Op], flaws: Flaws, reporter: Reporter) -> None:
+    """For `--allow-missing`, remove each backward entry that does not fit its forward op."""
+    for entry in list(entries.values()):
+        forward = entries.get(entry.forward.op.value) if entry.forward else None
+        if forward and flaws.signatures.isdisjoint({forward.name, entry.name}):
+            link(forward, entry, found := Reporter())
+            if found.error_count:
+                for each in found.diagnostics:
+                    reporter.skipping(each)
+                flaws.names.add(entry.name)
+                del entries[entry.name]
+
+
 def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
     """Forward ops by name, each after the backward ops that it leads to."""
     entries = {name: with_item(op) for name, op in entries.items()}
+    if reporter.allow_missing:
+        _skip_mismatched(entries, flaws, reporter)
     entries = {name: resolve_invoke(op, entries, flaws, reporter) for name, op in entries.items()}
+    entries = {name: with_unsaved(op, entries, reporter) for name, op in entries.items()}
     linker = _Linker(entries, flaws, reporter)
     for backward_name in flaws.backward_names:
         linker.named_entry(backward_name)

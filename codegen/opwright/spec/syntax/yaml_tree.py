@@ -3,14 +3,14 @@
 import json
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from opwright.diagnostics import MistakeError, Reporter, Span, SpecFile, Text
+from opwright.diagnostics import Diagnostic, MistakeError, Span, SpecFile, Text
 
 MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -33,9 +33,17 @@ class Map:
     values: dict[str, "Node"]
     keys: dict[str, Text]
     span: Span
+    #: The keys that it gives a second time. `values` has their first values.
+    repeated: list[Text] = field(default_factory=list)
 
 
 Node = Text | List | Map
+
+
+def repeats_a_key(node: Node) -> bool:
+    if isinstance(node, Map):
+        return bool(node.repeated) or any(map(repeats_a_key, node.values.values()))
+    return isinstance(node, List) and any(map(repeats_a_key, node.items))
 
 
 def read_source(path: Path, shown: str, label: str) -> SpecFile:
@@ -80,9 +88,9 @@ def _check_commas(children: list[Node]) -> None:
 
 
 class _Composer:
-    def __init__(self, source: SpecFile, reporter: Reporter) -> None:
+    def __init__(self, source: SpecFile, report: Callable[[Diagnostic], None]) -> None:
         self._source = source
-        self._reporter = reporter
+        self._report = report
         self._events: Iterator[Any] = yaml.parse(source.text, Loader=_LOADER)
         self._anchors: dict[str, tuple[Node, int]] = {}
         self._nodes = 0
@@ -157,21 +165,23 @@ class _Composer:
                 if key.value in ("op", "backward_op"):
                     hint = "start each entry with `- `"
                     raise MistakeError("duplicate-key", message, key.span, hint, first)
-                self._reporter.error("duplicate-key", message, key.span, "remove one", first)
+                self._report(Diagnostic("duplicate-key", message, key.span, "remove one", first))
+                result.repeated.append(key)
             else:
                 result.keys[key.value], result.values[key.value] = key, value
         for other in merged:
             if not isinstance(other, Map):
                 message = "`<<` merges mappings only"
                 raise MistakeError("yaml-syntax", message, other.span, "write `<< : *anchor`")
+            result.repeated.extend(other.repeated[:1])
             for name in other.keys:
                 result.keys.setdefault(name, other.keys[name])
                 result.values.setdefault(name, other.values[name])
         return result
 
 
-def parse_yaml(source: SpecFile, reporter: Reporter) -> list[Node]:
-    """The documents of a file."""
+def parse_yaml(source: SpecFile, report: Callable[[Diagnostic], None]) -> list[Node]:
+    """Return the documents of a file. `report` gets each key that is given twice."""
     if odd := _ODD_INDENT.search(source.text):
         message = f"this line is indented with {unicodedata.name(odd[1])}"
         span = Span(source, *odd.span(1))
@@ -179,7 +189,7 @@ def parse_yaml(source: SpecFile, reporter: Reporter) -> list[Node]:
     if conflict := _CONFLICT.search(source.text):
         span = Span(source, *conflict.span())
         raise MistakeError("yaml-syntax", "this file has a merge conflict", span, "resolve it")
-    composer = _Composer(source, reporter)
+    composer = _Composer(source, report)
     try:
         return composer.documents()
     except yaml.MarkedYAMLError as error:
