@@ -213,3 +213,34 @@ def test_batched_gradients(ops, layer):
     )
     jacobian = torch.autograd.functional.jacobian
     assert_same(jacobian(ours, primals, vectorize=True), jacobian(theirs, primals))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("rms_norm", "lookup") else pytest.param(name, marks=pytest.mark.long)
+        for name in cases.NAMES
+    ],
+)
+def test_jacobians_of_a_tensor_formula_nest_in_any_order(tensor_ops, name):
+    reference, arguments = cases.case(name)
+
+    def along_a_plane(function):
+        call, primals = of_floats(function, arguments)
+
+        def loss(at):
+            moved = (x + at[0] * x.cos() + at[1] * (3 * x).sin() for x in primals)
+            return sum(x.sin().sum() for x in call(*moved))
+
+        return loss
+
+    ours, points = along_a_plane(getattr(tensor_ops, name)), torch.rand(2, 2).double() / 4
+    expected = torch.stack(
+        [torch.autograd.functional.hessian(along_a_plane(reference), each) for each in points]
+    )
+    for second in (hessian(ours), jacfwd(jacfwd(ours)), jacrev(jacrev(ours))):
+        assert_same(second(points[0]), expected[0])
+    assert_same(vmap(hessian(ours))(points), expected)
+    assert_same(hessian(lambda at: vmap(ours)(at).sum())(points)[1, :, 1], expected[1])
+    if name != "causal_softmax":  # as in torch, its infinities give NaN in this order
+        assert_same(jacrev(jacfwd(ours))(points[0]), expected[0])

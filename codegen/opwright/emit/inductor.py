@@ -1,11 +1,12 @@
 """The view of a package's `_inductor.py`: each formula as a function of torch's own ops."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
 from opwright.base.names import python_name, unused_name
 from opwright.emit.statements import INFIX, Statements
 from opwright.emit.text import origin, python_literal
+from opwright.emit.ties import tied_values
 from opwright.formula.expr import REDUCTIONS, Expr, Kind, postorder
 from opwright.formula.functions import COMPARISONS
 from opwright.formula.indices import used_indices
@@ -21,9 +22,9 @@ _UNSAFE_FOR_INTEGERS = frozenset({"pow", "shift_left", "shift_right"})
 
 # The methods of runtime/inductor/tracing.py that have the name of a function.
 _OWN_FORMS = frozenset(
-    {"atanh", "clamp", "erf", "exp", "expm1", "floor_divide", "pow", "sigmoid", "tanh"}
+    {"acosh", "asinh", "atanh", "cosh", "erf", "exp", "expm1", "sigmoid", "sinh", "tanh"}
+    | {"clamp", "maximum", "minimum", *_UNSAFE, *_UNSAFE_FOR_INTEGERS}
 )
-_TORCH_NAMES = {"shift_left": "bitwise_left_shift", "shift_right": "bitwise_right_shift"}
 _OWN_FOR_NUMBERS = frozenset({"fits", "fitted", "wrapped", "rounded", "pow", "shift_left"})
 _NUMBER_INFIX = {"floor_divide": "//", "remainder": "%", "shift_right": ">>"}
 _TO_TENSOR = dict(zip(Kind, ("on.mask", "on.integer", "on.floating", "on.complex"), strict=True))
@@ -43,9 +44,7 @@ class TracedView:
 
 
 def _torch_function(op: str, kind: Kind) -> str:
-    return (
-        "torch.sgn" if (op, kind) == ("sign", Kind.COMPLEX) else f"torch.{_TORCH_NAMES.get(op, op)}"
-    )
+    return "torch.sgn" if (op, kind) == ("sign", Kind.COMPLEX) else f"torch.{op}"
 
 
 def _is_fused(program: Program) -> bool:
@@ -66,9 +65,17 @@ class _TorchStatements(Statements):
         given: Callable[[Expr], str | None],
         fresh: Callable[[str], str],
         is_backward: bool,
+        tied: Set[Expr] = frozenset(),
     ) -> None:
         super().__init__(typer, given, fresh)
-        self._is_backward = is_backward
+        self._is_backward, self._tied = is_backward, tied
+        self._deferrable: set[Expr] = set()
+
+    def _may_be_deferred(self, node: Expr) -> bool:
+        """Whether a number may be held in a tensor, on which Python cannot branch."""
+        if node.op == "attribute":
+            return self._typer.kind_of(node) != Kind.BOOL
+        return node.op == "size" or node in self._deferrable
 
     def _declare(self, node: Expr, name: str, text: str) -> str:
         return f"{name} = {text}"
@@ -86,14 +93,20 @@ class _TorchStatements(Statements):
         return self._infix(symbol, args, texts)
 
     def _choice(self, node: Expr, texts: list[str]) -> str:
+        if self._may_be_deferred(node.args[0]):
+            return f"on.choice({self._text[node.args[0]]}, lambda: {texts[1]}, lambda: {texts[2]})"
         test, *branches = map(self._bracketed, node.args, [self._text[node.args[0]], *texts[1:]])
         self._outer_symbol[node] = "if"
         return f"{branches[0]} if {test} else {branches[1]}"
 
     def _spell_number(self, node: Expr) -> str:
         op, kind, texts = node.op, self._typer.kind_of(node), [self._text[a] for a in node.args]
+        if is_deferrable := any(map(self._may_be_deferred, node.args)):
+            self._deferrable.add(node)
         if op == "where":
             return self._choice(node, texts)
+        if op == "bitwise_not" and kind == Kind.BOOL and is_deferrable:
+            return f"on.negated({texts[0]})"
         if op in ("negative", "bitwise_not"):
             symbol = "-" if op == "negative" else "not " if kind == Kind.BOOL else "~"
             text = self._operator(node, symbol, node.args, texts)
@@ -106,8 +119,8 @@ class _TorchStatements(Statements):
             return f" {_NUMBER_INFIX[op]} ".join(map(self._bracketed, node.args, texts))
         if op == "to_long":
             return f"on.fitted({texts[0]}, torch.int64)"
-        if op == "to_floating" and leaf_names(node.args, "size"):
-            return f"torch.sym_float({texts[0]})"
+        if op.startswith("to_") and is_deferrable:
+            return f"on.converted({texts[0]}, {_NUMBER_TYPES[kind]})"
         if op.startswith("to_"):
             return f"{_NUMBER_TYPES[kind]}({texts[0]})"
         if op in _OWN_FOR_NUMBERS:
@@ -137,6 +150,13 @@ class _TorchStatements(Statements):
     def _spell(self, node: Expr) -> str:
         if node.uniform:
             return self._spell_number(node)
+        text = self._spell_tensor(node)
+        if node not in self._tied:
+            return text
+        self._outer_symbol.pop(node, None)
+        return f"on.stored({text})"
+
+    def _spell_tensor(self, node: Expr) -> str:
         op, kind, texts = node.op, self._typer.kind_of(node), list(map(self.as_tensor, node.args))
         if node.over:
             return self._along(node, texts)
@@ -172,6 +192,7 @@ class _Function:
         self._names = {each.name: self._fresh(each.name) for each in op.arguments}
         self._indices = [] if op.derived_from else used_indices(program)
         nodes = postorder(program.outputs)
+        self._tied = tied_values(program.outputs)
         self._flags = {n.name: self._fresh(f"has_{n.name}") for n in nodes if n.op == "present"}
         #: The attributes that are computed with, and not only made into tensors.
         self._computed = {
@@ -219,6 +240,8 @@ class _Function:
             if each.optional and each.name in read:
                 name, kind = self._names[each.name], self._typer.tensor_kind(each.name)
                 yield f"{name} = {_TO_TENSOR[kind]}(0) if {name} is None else {name}"
+        for name in sorted({self._names[n.name] for n in self._tied if n.op == "tensor"}):
+            yield f"{name} = on.stored({name})"
         attributes = self._op.formula.attributes if self._op.formula else {}
         for each in self._op.arguments:
             if each.optional and each.name in attributes:
@@ -243,7 +266,9 @@ class _Function:
     def view(self) -> TracedView:
         program, label = self._program, self._typer.kind.label
         checks = list(self._checks())
-        block = _TorchStatements(self._typer, self._leaf, self._fresh, self._op.is_backward)
+        block = _TorchStatements(
+            self._typer, self._leaf, self._fresh, self._op.is_backward, self._tied
+        )
         block.compute(program.outputs, program.names)
         results = ", ".join(map(block.as_tensor, program.outputs))
         return TracedView(

@@ -1,11 +1,13 @@
 """Every private API of torch.compile that Opwright uses. None is imported before it is needed."""
 
+import hashlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,18 +17,38 @@ from opwright.runtime.import_hook import when_imported
 # torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
 _context_lock = threading.RLock()
 _replacements: dict[Any, Callable[..., Any] | None] = {}
+_checks: dict[Any, Callable[[Sequence[Any]], None]] = {}
 _unreplaced: ContextVar[Any] = ContextVar("unreplaced")
-_writers: set[Any] = set()
+_unmerged: set[Any] = set()
+_tags: dict[str, Callable[[], object]] = {}
+
+
+def _add_tags_to_keys() -> None:
+    """torch's `cache_key_tag` would not do: each thread has its own, and a user may replace it."""
+    details: Any = sys.modules["torch._inductor.codecache"].FxGraphHashDetails
+    describe = details.__init__
+    # The runtime decides how a formula is traced, so an upgrade must not find the old graphs.
+    texts = (each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py")))
+    tag_compile_caches("<runtime>", hashlib.sha256(b"".join(texts)).hexdigest())
+
+    def describe_with_tags(self: Any, *arguments: Any, **keywords: Any) -> None:
+        describe(self, *arguments, **keywords)
+        self.opwright_tags = " ".join(f"{name}={value()}" for name, value in sorted(_tags.items()))
+
+    details.__init__ = describe_with_tags
 
 
 def tag_compile_caches(name: str, value: str) -> None:
-    """Add to the key of the disk caches. This replaces an earlier value of `name`."""
-    prefix = f"opwright:{name}="
-    tag = torch.compiler.config.cache_key_tag
-    words = tag.split(" ") if tag else []
-    others = [word for word in words if not word.startswith("opwright:")]
-    ours = [word for word in words if word not in others and not word.startswith(prefix)]
-    torch.compiler.config.cache_key_tag = " ".join([*others, *sorted([*ours, prefix + value])])
+    """Add to the key of the disk caches, for all threads, in place of an earlier `value`."""
+    _tags[name] = lambda: value
+
+
+def tag_compile_caches_by_rank() -> None:
+    """From now on, the key has the rank of whoever compiles."""
+    _tags["<rank>"] = lambda: torch.distributed.is_initialized() and torch.distributed.get_rank()
+
+
+when_imported("torch._inductor.codecache", _add_tags_to_keys)
 
 
 def forget_compiled_code() -> None:
@@ -39,6 +61,13 @@ def is_certain(condition: bool) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
     return condition
+
+
+def always_holds(condition: Any) -> bool:
+    """Whether it holds for every value of the symbolic sizes. This adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
 def when_inductor_loads(callback: Callable[[], None]) -> None:
@@ -86,21 +115,57 @@ def as_it_is(overload: Any) -> Iterator[None]:
         _unreplaced.reset(token)
 
 
-def trace_as(overload: Any, function: Callable[..., Any] | None, library: Any) -> None:
-    """A compiler then traces `function` in its place, unless that returns NotImplemented."""
-
+def _add_rule(overload: Any, library: Any) -> None:
     def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if check := _checks.get(overload):
+            check(arguments)
         if (current := _replacements[overload]) and _unreplaced.get(None) is not overload:
             with mode:
                 if (results := current(*arguments)) is not NotImplemented:
                     return results
         return mode.__torch_dispatch__(op, types, arguments, keywords)
 
-    if function and overload not in _replacements:
+    if overload not in _replacements:
         mode = torch._subclasses.functional_tensor.FunctionalTensorMode
         torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
+        _replacements[overload] = None
+
+
+def trace_as(overload: Any, function: Callable[..., Any] | None, library: Any) -> None:
+    """A compiler then traces `function` in its place, unless that returns NotImplemented."""
     if function or overload in _replacements:
+        _add_rule(overload, library)
         _replacements[overload] = function
+
+
+def check_when_traced(overload: Any, check: Callable[[Sequence[Any]], None], library: Any) -> None:
+    """A compiler then shows `check` the arguments of each call, before it removes the writes."""
+    _add_rule(overload, library)
+    _checks[overload] = check
+
+
+def traced_storage(value: object) -> int | None:
+    """Return a number that the views of one traced tensor share, or None for any other value."""
+    if not isinstance(value, torch._subclasses.functional_tensor.FunctionalTensor):
+        return None
+    return int(torch._C._storage_id(value.elem))  # type: ignore[attr-defined]
+
+
+def around_composite(
+    overload: Any, context: Callable[[], AbstractContextManager[object]] | None
+) -> None:
+    """A tracer then runs a composite op inside `context()`. Eager calls do not come this way."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        assert context
+        with context():
+            return overload._op_dk(key, *arguments, **keywords)
+
+    if overload.py_kernels.pop(key, None):
+        overload._dispatch_cache.clear()
+    if context:
+        overload.py_impl(key)(run)
 
 
 def update_views(tensors: Iterable[torch.Tensor]) -> None:
@@ -161,11 +226,41 @@ def set_decompositions(table: Mapping[Any, Callable[..., Any] | None]) -> None:
     decomposition.fast_random_decomps.cache_clear()  # it holds a copy
 
 
-def _never_merge(overload: Any) -> None:
-    from torch._functorch.compile_utils import rand_ops
+def lower_as_store(overload: Any) -> None:
+    """For an op that copies a tensor. Inductor then only keeps that tensor in memory."""
 
-    if overload.overloadpacket not in rand_ops:
-        rand_ops.append(overload.overloadpacket)
+    def register() -> None:
+        lowering: Any = sys.modules["torch._inductor.lowering"]
+
+        def store(x: Any) -> Any:
+            x.realize()
+            return lowering.clone(x)
+
+        lowering.register_lowering(overload, type_promotion_kind=None)(store)
+
+    when_inductor_loads(register)
+
+
+def _called_by(node: Any) -> Any:
+    """A functional graph has an op that writes as the first argument of `auto_functionalized`."""
+    first = next(iter(node.args), None)
+    return first if isinstance(first, torch._ops.OpOverload) else node.target
+
+
+def _guard_merging_of_calls() -> None:
+    """torch merges equal calls, unless it finds their op in its list of random ones."""
+    utilities: Any = sys.modules["torch._functorch.compile_utils"]
+    target_of = utilities.get_aten_target
+    utilities.get_aten_target = lambda node: (
+        torch.ops.aten.rand if _called_by(node) in _unmerged else target_of(node)
+    )
+
+
+def never_merge(overload: Any) -> None:
+    """Two calls with the same arguments then both run."""
+    if not _unmerged:
+        when_imported("torch._functorch.compile_utils", _guard_merging_of_calls)
+    _unmerged.add(overload)
 
 
 def _keep_in_order(overload: Any) -> None:
@@ -196,12 +291,12 @@ def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
     """
     torch.fx.node.has_side_effect(overload)
     if is_compiled:
-        when_imported("torch._functorch.compile_utils", partial(_never_merge, overload))
+        never_merge(overload)
         when_inductor_loads(partial(_keep_in_order, overload))
 
 
 def _is_needed_by_a_write(copy: Any, source: Any) -> bool:
-    """Whether one of our writing ops would read other elements if it got `source` for `copy`."""
+    """Whether a custom op that writes would read other elements if it got `source` for `copy`."""
     from torch._inductor.fx_utils import get_node_storage
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -214,17 +309,17 @@ def _is_needed_by_a_write(copy: Any, source: Any) -> bool:
         for user in views.pop().users:
             if get_node_storage(user) == own:
                 views.append(user)
-            elif _is_our_write(user) and (
+            elif _is_custom_write(user) and (
                 is_moved or original in map(get_node_storage, user.all_input_nodes)
             ):
                 return True
     return False
 
 
-def _is_our_write(node: Any) -> bool:
-    """A functional graph has it as the first argument of `auto_functionalized`."""
-    first = next(iter(node.args), None)
-    return isinstance(first, torch._ops.OpOverload) and first in _writers
+def _is_custom_write(node: Any) -> bool:
+    """It need not be an op of ours, since an `invoke` leaves only what it calls in the graph."""
+    name = getattr(node.target, "__name__", "")
+    return name.startswith("auto_functionalized") or name == "triton_kernel_wrapper_functional"
 
 
 def _guard_removal_of_copies() -> None:
@@ -233,12 +328,11 @@ def _guard_removal_of_copies() -> None:
     post_grad.same_meta = lambda a, b: are_alike(a, b) and not _is_needed_by_a_write(a, b)
 
 
-def keep_copies_for(overload: Any) -> None:
-    """For an op that writes. Inductor drops a `clone` in front of one, with two wrong results.
+@cache
+def keep_copies_before_writes() -> None:
+    """Inductor drops a `clone` in front of a custom op that writes, with two wrong results.
 
     If the cloned tensor lay further in its storage, the op reads from the start. If the clone was
     all that kept two arguments apart, the op reads what it has just written.
     """
-    if not _writers:
-        when_imported("torch._inductor.fx_passes.post_grad", _guard_removal_of_copies)
-    _writers.add(overload)
+    when_imported("torch._inductor.fx_passes.post_grad", _guard_removal_of_copies)

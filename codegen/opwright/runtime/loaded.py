@@ -12,11 +12,17 @@ from opwright.runtime import native, torch_internals
 from opwright.runtime.binding import Binder
 from opwright.runtime.calling.buffers import Buffered
 from opwright.runtime.calling.overloads import general_calls
-from opwright.runtime.compiler_internals import keep_copies_for, keep_every_call
+from opwright.runtime.compiler_internals import (
+    keep_copies_before_writes,
+    keep_every_call,
+    never_merge,
+)
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
 from opwright.runtime.table import HandWritten, Op
+from opwright.runtime.tracers.copying import write_by_copies
+from opwright.runtime.tracers.overlapping_writes import check_writes
 
 
 @dataclass(slots=True)
@@ -44,6 +50,11 @@ class LoadedOp:
     def overloads(self, form: str) -> list[Any]:
         return [*self.forms[form], *([self.deferred[form]] if self.deferred else [])]
 
+    def functional(self, overload: Any) -> Any:
+        """Return the overload that takes the same arguments, and writes to none."""
+        own = self.overloads(self.name)
+        return next(each for each in own if torch_internals.takes_alike(each, overload))
+
     @property
     def is_composite(self) -> bool:
         return bool(self.op.views or (self.invoke and not self.op.backward))
@@ -55,6 +66,14 @@ def _names_its_device(op: Op, first: Any) -> bool:
     is_traced = op.views or (isinstance(op.kernel, HandWritten) and op.kernel.invoke)
     has_place = any(type_.family is Family.DEVICE for type_ in types)
     return bool(op.shapes) and not is_traced and (has_place or TENSOR not in types)
+
+
+def _allow_for_randomness(entry: LoadedOp) -> None:
+    """Nothing says that a hand-written kernel gives the same result twice."""
+    for overload in (each for form in entry.forms for each in entry.overloads(form)):
+        never_merge(overload)
+    for overload in () if entry.op.side_effects else entry.overloads(entry.name):
+        torch_internals.mark_as_random(overload)
 
 
 def _write(writing: Any, targets: Sequence[int | None], *given: Any) -> Any:
@@ -123,12 +142,29 @@ class LoadedOps:
                 namespace, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
             self.eager[name] = runtime.entry_point(handle, f"{namespace.name}::{name}", general)
-        for overload in entry.overloads(entry.writing_name) if entry.writing_name else ():
-            keep_copies_for(overload)
+        if entry.writing_name or entry.invoke:
+            keep_copies_before_writes()
+        if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
+            _allow_for_randomness(entry)
         if not op.mutates:
             self._add_buffered(entry, label)
         if len(entry.forms) > 1 and not op.mutates:
             self._trace_by_twin(entry)
+        for name in list(entry.forms)[1:]:
+            self._keep_traced_writes(entry, name)
+
+    def _keep_traced_writes(self, entry: LoadedOp, form: str) -> None:
+        targets, first = native.runtime().targets(entry.handle), entry.forms[form][0]
+        names, types = zip(*torch_internals.argument_types(first).items(), strict=True)
+        written = {at: names[at] for at in targets if at is not None}
+        has_list = any(types[at].is_list for at in written)
+        for overload in entry.overloads(form) if has_list or len(written) > 1 else ():
+            self._namespace.check_when_traced(overload, partial(check_writes, entry.label, written))
+        # TorchScript takes a write to a list for one to the list itself, and not to its tensors.
+        for overload in entry.forms[form] if has_list else ():
+            self._namespace.serve_jit_trace(
+                overload, partial(write_by_copies, entry.functional(overload), targets, overload)
+            )
 
     def _trace_by_twin(self, entry: LoadedOp) -> None:
         """A compiler gets the writing form, if there is one, in place of the in-place form."""

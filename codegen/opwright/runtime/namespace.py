@@ -59,6 +59,7 @@ class Namespace:
         #: By name and written overload name, the latest definition and what it was made from.
         self._latest: dict[tuple[str, str], tuple[Overload, object]] = {}
         self._handles: dict[Overload, Any] = {}
+        self._jit_kernels: dict[Any, Callable[..., Any]] = {}
         #: The ops whose names torch would not resolve to what the last load has.
         self._redirected: set[str] = set()
 
@@ -115,6 +116,18 @@ class Namespace:
 
     def trace_as(self, overload: Any, function: Callable[..., Any] | None) -> None:
         compiler_internals.trace_as(overload, function, self._library)
+
+    def check_when_traced(self, overload: Any, check: Callable[[Sequence[Any]], None]) -> None:
+        compiler_internals.check_when_traced(overload, check, self._library)
+
+    def serve_jit_trace(self, overload: Any, kernel: Callable[..., Any]) -> None:
+        """`torch.jit.trace` then records what `kernel` calls, in place of the op."""
+        if overload not in self._jit_kernels:
+            self._library.impl(overload, partial(self._run_jit_kernel, overload), "Tracer")
+        self._jit_kernels[overload] = kernel
+
+    def _run_jit_kernel(self, overload: Any, *given: Any) -> Any:
+        return self._jit_kernels[overload](*given)
 
     def resolve(self, overload: Overload) -> Any:
         return self._handles[overload]

@@ -188,6 +188,26 @@ class Watching(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class Replacing(TorchDispatchMode):
+    """Each op runs as `replace(overload, arguments, keywords)`, unless that is NotImplemented."""
+
+    def __init__(self, replace: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._replace = replace
+
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        results = self._replace(func, args, kwargs or {})
+        return func(*args, **(kwargs or {})) if results is NotImplemented else results
+
+
+def mark_as_random(overload: Any) -> None:
+    """A compiler then folds no call into a constant, and gives a repeated call the same draws."""
+    if torch.Tag.nondeterministic_seeded not in overload.tags:
+        overload._tags = [*overload.tags, torch.Tag.nondeterministic_seeded]
+
+
 def privateuse1_name() -> str:
     return torch._C._get_privateuse1_backend_name()
 

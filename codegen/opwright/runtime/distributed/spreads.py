@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from opwright.base.types import Family
 from opwright.runtime import torch_internals
-from opwright.runtime.compiler_internals import tag_compile_caches
+from opwright.runtime.compiler_internals import tag_compile_caches_by_rank
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.moving import placements_of, spec_of
@@ -162,7 +162,7 @@ class SpreadPlanner:
         tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
         mesh = self._mesh_of(tensors)
         # A traced call holds this rank's place, so ranks that share a disk must not share graphs.
-        tag_compile_caches("<rank>", str(mesh.get_rank()))
+        tag_compile_caches_by_rank()
         plans = self._plans(arguments, mesh, differentiable, forward)
         plan = plans.running
         specs = [each for each in leaves(plan.inputs) if each] if plan else [None] * len(tensors)

@@ -4,15 +4,24 @@ Each value has one dim for each axis of the formula, of size 1 where it lacks th
 """
 
 from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
+from opwright.runtime.compiler_internals import always_holds
 from opwright.runtime.inductor.numbers import UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.tracers.index_check import checked
+from opwright.runtime.tracers.stored_value import stored
 from opwright.shapes.symbolic import known
+
+#: The axis in front of all others, in the op that `vmap` calls.
+BATCH = "<batch>"
+# On the CPU, Inductor adds thousands of terms one by one. A sum of more than this is in float64.
+_MOST_TERMS = 2**15
 
 
 class TracingAxes(Tracing):
@@ -22,24 +31,25 @@ class TracingAxes(Tracing):
         vars(self).update(vars(plain), _int=torch.int64)
         self._sizes, self._leading, self._op = sizes, leading, op
         self._order = list(sizes)
+        self._batch = (BATCH,) if BATCH in sizes else ()
+        self._batch_shape = [sizes[axis] for axis in self._batch]
         self._checks: list[Tensor] = []
 
     def aligned(self, x: Tensor, items: Decided) -> Tensor:
         """An argument, with its dims split into axes."""
-        axes = Pattern(items).axes
-        if items[:1] == (ELLIPSIS,):
-            x = (
-                x.expand(*self._leading, *x.shape[x.dim() - len(items) + 1 :])
-                if self._leading
-                else x
-            )
+        axes = (*self._batch, *Pattern(items).axes)
+        if items[:1] == (ELLIPSIS,) and self._leading:
+            shape = (*self._batch_shape, *self._leading, *x.shape[x.dim() - len(items) + 1 :])
+            while x.dim() < len(shape):
+                x = x.unsqueeze(len(self._batch))
+            x = x.expand(shape)
         split = x.reshape([self._sizes[axis] for axis in axes])
         moved = split.permute([axes.index(axis) for axis in self._order if axis in axes])
         return moved[tuple(slice(None) if axis in axes else None for axis in self._order)]
 
     def arranged(self, x: Tensor, items: Decided, shape: Sequence[int]) -> Tensor:
         """The reverse, for a result."""
-        axes = Pattern(items).axes
+        axes, shape = (*self._batch, *Pattern(items).axes), (*self._batch_shape, *shape)
         lacking = [dim for dim, axis in enumerate(self._order) if axis not in axes]
         return (
             self._along(x, axes).permute([*map(self._order.index, axes), *lacking]).reshape(shape)
@@ -50,8 +60,8 @@ class TracingAxes(Tracing):
         x = x if x.dim() else x.reshape([1] * len(self._order))
         return x.expand([size if axis in axes else -1 for axis, size in self._sizes.items()])
 
-    def size(self, axis: str) -> int:
-        return self._sizes[axis]
+    def size(self, axis: str) -> Any:
+        return self.unfrozen(self._sizes[axis])
 
     def index(self, axis: str) -> Tensor:
         positions = torch.arange(self._sizes[axis], device=self._device)
@@ -60,8 +70,30 @@ class TracingAxes(Tracing):
     def reduce(self, function: str, x: Tensor, *axes: str) -> Tensor:
         dims = tuple(map(self._order.index, axes))
         whole, dim = self._along(x, axes), dims[0] if function.startswith("arg") else dims
-        result: Tensor = getattr(torch, function)(whole, dim, keepdim=True)
-        return result
+        if function.endswith(("max", "min")) and any(
+            always_holds(self._sizes[a] == 0) for a in axes
+        ):
+            # The plan has raised, unless only a branch that is not taken asks for it.
+            zeros = whole.sum(dim, keepdim=True)
+            return zeros.long() if function.startswith("arg") else zeros
+        is_widened = (
+            function in ("sum", "mean") and x.dtype == torch.float32 and self._is_long(axes)
+        )
+        result: Tensor = getattr(torch, function)(
+            whole.double() if is_widened else whole, dim, keepdim=True
+        )
+        return result.float() if is_widened else result
+
+    def _is_long(self, axes: Sequence[str]) -> bool:
+        """Whether a sum along these axes may have too many terms for float32."""
+        if not self._is_tuned:
+            return False
+        is_short = prod(self._sizes[axis] for axis in axes) <= _MOST_TERMS
+        return not (known if self.use is Use.FUSED else always_holds)(is_short)
+
+    def stored(self, x: Tensor) -> Tensor:
+        """Otherwise Inductor computes it again in each loop, where the last bits may differ."""
+        return stored(x) if self.use.is_inductor and x.is_floating_point() else x
 
     def centre(self, x: Tensor, *axes: str) -> Tensor:
         """A mean that is exact for equal values."""
@@ -114,4 +146,6 @@ class TracingAxes(Tracing):
                 position if each == axis else self.index(each) if is_kept else self.long(0)
             )
             shape.append(self._sizes[each] if each == axis or is_kept else 1)
-        return x.new_zeros(shape).index_put(tuple(places), x, accumulate=True)
+        # torch adds the terms one by one, and one position may get millions of them.
+        terms = x.double() if x.is_floating_point() else x
+        return terms.new_zeros(shape).index_put(tuple(places), terms, accumulate=True).to(x.dtype)

@@ -33,7 +33,7 @@ def register_decompositions(loaded: LoadedOps) -> None:
     table: dict[Any, Callable[..., Any] | None] = {}
     for entry in loaded.entries.values():
         kernel, form = entry.op.kernel, cache(partial(TorchForm, loaded, entry))
-        is_fused = isinstance(kernel, Formula) and not (kernel.batched or entry.op.side_effects)
+        is_fused = isinstance(kernel, Formula) and not entry.op.side_effects
         for overload in entry.overloads(entry.name):
             table[overload] = partial(_decomposed, form, overload) if is_fused else None
     compiler_internals.set_decompositions(table)

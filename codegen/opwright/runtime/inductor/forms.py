@@ -1,6 +1,7 @@
 """Computes a formula by torch's own ops, from the functions in a package's `_inductor.py`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cmp_to_key, partial
 from typing import Any
 
@@ -9,15 +10,17 @@ from torch import Tensor
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import Decided
+from opwright.base.names import batched_name
 from opwright.base.types import Family
-from opwright.runtime import native, torch_internals
-from opwright.runtime.inductor.axes import TracingAxes
+from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.runtime.inductor.axes import BATCH, TracingAxes
 from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.runtime.planning.tensor_rules import TensorRule, axis_sizes
 from opwright.runtime.table import Formula, Variant
+from opwright.shapes.plan import Input
 from opwright.shapes.symbolic import known
 
 Form = Callable[..., list[Tensor]]
@@ -36,6 +39,7 @@ def _kind(dtype: torch.dtype) -> str:
 
 def _operand(on: Tracing, kernel: Formula, variant: Variant, name: str, value: Any) -> Any:
     """Return a tensor argument in the dtype that the kernel computes in."""
+    value = on.unfrozen(value)
     if value is None or name not in variant.reads:
         return value
     dtype = value.dtype if name in kernel.unpromoted else on.dtype_of()
@@ -65,7 +69,7 @@ def _laid_out(on: Tracing, values: Tensor, expected: Tensor) -> Tensor:
     order = sorted(range(expected.dim()), key=cmp_to_key(ordering))
     copy = values.permute(order).clone(memory_format=torch.contiguous_format)
     view = copy.permute([order.index(dim) for dim in range(len(order))])
-    if on.use is Use.PLAIN:
+    if not on.use.is_inductor:
         return view.to(expected.dtype)
     # If `y` is a view of a fused result, Inductor writes `x.copy_(y)` while it still reads `x`.
     # So the last step must be arithmetic, of a kind that it does not remove.
@@ -80,7 +84,7 @@ def _elementwise(
     for value, fake in zip(form(on, *operands), expected, strict=True):
         whole = torch.broadcast_tensors(value, *tensors)[0]
         results.append(result := None if fake is None else _laid_out(on, whole, fake))
-        if result is not None and on.use is not Use.PLAIN and not _lies_as(result, fake):
+        if result is not None and on.use.is_inductor and not _lies_as(result, fake):
             raise UntraceableError
     return results
 
@@ -105,7 +109,9 @@ def _with_tail(front: Tensor, source: Tensor | None, like: Tensor) -> Tensor:
     start, count = front.shape[-1], like.shape[-1] - front.shape[-1]
     tail = front.new_zeros(()) if source is None else source.narrow(-1, start, count)
     parts = [front, tail.expand(*like.shape[:-1], count)]
-    return front if known(count == 0) else torch.cat([each.to(like.dtype) for each in parts], -1)
+    if compiler_internals.always_holds(count == 0):
+        return front
+    return torch.cat([each.to(like.dtype) for each in parts], -1)
 
 
 class TorchForm:
@@ -118,15 +124,17 @@ class TorchForm:
         self._names = [
             n for n in torch_internals.argument_names(first) if n != entry.op.output_mask
         ]
+        self._name = entry.op.name.removeprefix(batched_name("") if self._kernel.batched else "")
         self._types = torch_internals.argument_types(first)
         self._rule = entry.op.shapes and TensorRule(entry.label, entry.op, first, loaded.modules)
 
     def _function(self, kind: str, use: Use) -> Form:
-        key, module = (self._entry.op.name, kind), self._module
+        key, module = (self._name, kind), self._module
         if steps := module.get("STEPS", {}).get(key):
             return partial(run_steps, self._names, steps)
         functions: Mapping[object, Form] = module.get("FORMULAS", {})
-        if key not in functions or (use is Use.FUSED and key in module["UNFUSED"]):
+        is_unfused = self._kernel.batched or key in module.get("UNFUSED", ())
+        if key not in functions or (use is Use.FUSED and is_unfused):
             raise UntraceableError
         return functions[key]
 
@@ -136,6 +144,14 @@ class TorchForm:
         if not (value.is_floating_point() or self._types[name].family is Family.FLOAT):
             raise UntraceableError  # a kernel computes with integers of any size
         return Deferred(value.to("cpu", torch.float64))
+
+    def _bound(self, rule: TensorRule, arguments: Sequence[Any]) -> BoundAxes:
+        """For the op that `vmap` calls, these are the axes of one sample."""
+        named = dict(rule.described(arguments))
+        for name, value in named.items():
+            if self._kernel.batched and isinstance(value, Input):
+                named[name] = replace(value, shape=value.shape[1:])
+        return rule.bind(named)
 
     def _traced(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any]:
         kernel, names = self._kernel, self._names
@@ -153,8 +169,10 @@ class TorchForm:
         variant, form = kernel.variants[_kind(dtype)], self._function(_kind(dtype), use)
         on = Tracing(dtype, device, dtypes, in_double=variant.in_double, use=use)
         if self._rule:
-            bound = self._rule.bind(self._rule.described(arguments))
+            bound = self._bound(self._rule, arguments)
             sizes = axis_sizes(bound, kernel.axes or ())
+            if kernel.batched:
+                sizes = {BATCH: next(iter(tensors.values())).shape[0], **sizes}
             if use is Use.FUSED and any(known(size == 0) for size in sizes.values()):
                 raise UntraceableError
             on = TracingAxes(on, sizes, bound.leading, self._entry.label)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from opwright.runtime import torch_internals
-from opwright.runtime.inductor.numbers import Deferred, UntraceableError, computed
+from opwright.runtime.inductor import arithmetic
+from opwright.runtime.inductor.numbers import Deferred, UntraceableError, chosen, computed, deferred
 from opwright.shapes.symbolic import known
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -19,6 +20,8 @@ _MOST_BITS = 2**14
 # From this many elements, rounding by arithmetic costs more than fusing saves.
 _MANY_TO_ROUND = 2**19
 _LOG2_E = math.log2(math.e)
+# From here on, exp(-x) is lost beside exp(x), and 1 beside x * x, even in float64.
+_LARGE_EXPONENT, _LARGE_ROOT = 40.0, 1e9
 # Polynomials in the square of x, from the highest term down. The first is that of vector_math.h,
 # and the others are a minimax fit of erf(x) / x up to where erf rounds to 1.
 _TANH = (-0.00571704023, 0.0206505831, -0.0537434969, 0.133314913, -0.333332839, 1.0)
@@ -33,16 +36,22 @@ def _polynomial(x: Tensor, terms: Sequence[float]) -> Tensor:
     return total
 
 
+def _half_exp(x: Tensor) -> Tensor:
+    """exp(x) / 2, which may be finite where exp(x) is not."""
+    root = torch.exp(x * 0.5)
+    return root * 0.5 * root
+
+
 def _rounded_with_slope(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A derivative passes through a `cast` as it is, where torch's would be rounded too."""
     rounded = x.detach().to(dtype).to(x.dtype)
-    if torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export():
+    if torch.compiler.is_exporting():
         return rounded
     return rounded + torch.where(x.isfinite(), x - x.detach(), 0)
 
 
 def _concrete(number: Any) -> Any:
-    """The compiled code then serves only this value of a symbolic size."""
+    """`torch.compile` then compiles again for each value of a symbolic size."""
     types: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return types[type(number)](number) if type(number) in types else number
 
@@ -52,8 +61,14 @@ class Use(Enum):
     FUSED = auto()
     #: For AOTInductor, whose package may run where there is no kernel.
     PACKAGED = auto()
-    #: For autograd and ONNX, which need no way around Inductor's habits.
+    #: For ONNX. runtime/tracers/onnx_forms.py then replaces the ops that it would get wrong.
+    ONNX = auto()
+    #: For autograd, which differentiates torch's ops.
     PLAIN = auto()
+
+    @property
+    def is_inductor(self) -> bool:
+        return self in (Use.FUSED, Use.PACKAGED)
 
 
 class Tracing:
@@ -77,21 +92,21 @@ class Tracing:
         self._float = torch.float32 if is_single else torch.float64
         self._int = torch.int64 if is_inexact or dtype == torch.bool else dtype
         self._constants: dict[Tensor, float] = {}
-        self._is_tuned = device.type == "cpu" and use is not Use.PLAIN
+        self._is_tuned = device.type == "cpu" and use.is_inductor
         self._has_halves = self._is_tuned and dtype in (torch.float16, torch.bfloat16)
 
     # Conversions of a tensor or a number
 
     def _tensor(self, value: Any, dtype: torch.dtype) -> Tensor:
         if isinstance(given := value, Deferred):
-            value = value.tensor
+            value = (value.converted(float) if dtype.is_floating_point else value).tensor
         elif not isinstance(value, Tensor):
             kind = complex if dtype.is_complex else float if dtype.is_floating_point else int
             if isinstance(value, int):
                 value = self.wrapped(value) if kind is int else kind(value)
             value = torch.scalar_tensor(value, dtype=_WIDEST[kind], device=self._device)
         converted: Tensor = value.to(self._device, dtype)
-        if isinstance(given, float | int) and self.use is Use.PLAIN:
+        if isinstance(given, float | int):
             self._constants[converted] = given
         return converted
 
@@ -125,7 +140,7 @@ class Tracing:
             return x
         if self.use is Use.PLAIN and dtype.is_floating_point:
             return _rounded_with_slope(x, dtype)
-        if dtype.itemsize == 1 or not dtype.is_floating_point:
+        if dtype.itemsize == 1 or not dtype.is_floating_point or self.use is Use.ONNX:
             return x.to(dtype).to(x.dtype)
         if not self._is_tuned:
             raise UntraceableError  # a GPU would fuse the product and the difference below
@@ -147,7 +162,14 @@ class Tracing:
             (rounded > narrow.max) | (size * 0.5 > narrow.max), math.inf, rounded
         ).copysign(x)
 
-    # What attributes alone decide. Whatever raises here is left to the kernel.
+    # What attributes and sizes alone decide. Whatever raises here is left to the kernel.
+
+    def unfrozen(self, number: Any) -> Any:
+        """Only `torch.compile` checks what a trace has assumed of a symbolic number.
+
+        An export would keep the example's value, so there the number becomes a tensor.
+        """
+        return number if self.use is Use.FUSED else deferred(number)
 
     def known(self, number: Any) -> Any:
         """Inductor would compute with a symbolic integer in 64 bits, and overflow."""
@@ -156,8 +178,22 @@ class Tracing:
         return number
 
     def number(self, attribute: Any, kind: type) -> Any:
-        is_deferred = isinstance(attribute, Deferred) and kind is float
-        return attribute if is_deferred else kind(self.known(attribute))
+        return self.converted(self.known(attribute), kind)
+
+    def converted(self, number: Any, kind: type) -> Any:
+        if isinstance(number, Deferred):
+            return number.converted(kind)
+        is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+        return torch.sym_float(number) if is_symbolic and kind is float else kind(number)
+
+    def negated(self, test: Any) -> Any:
+        return ~test if isinstance(test, Deferred) else not test
+
+    def choice(self, test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+        """`torch.compile` leaves a deferred test to the kernel, which computes only one branch."""
+        if isinstance(test, Deferred) and self.use is not Use.FUSED:
+            return chosen(test, first(), second())
+        return first() if test else second()
 
     def of_numbers(self, function: Any, *numbers: Any) -> Any:
         if any(isinstance(each, Deferred) for each in numbers):
@@ -176,9 +212,9 @@ class Tracing:
 
     def pow(self, base: Any, exponent: Any) -> Any:
         if isinstance(base, Tensor):
-            # With a tensor for the exponent, a second derivative is NaN for a negative base.
-            number = self._constants.get(exponent) if base.is_floating_point() else None
-            return torch.pow(base, exponent if number is None else number)
+            return self._pow_of_tensors(base, exponent)
+        if isinstance(base, Deferred) or isinstance(exponent, Deferred):
+            return _concrete(base) ** _concrete(exponent)
         base, exponent = _concrete(base), _concrete(exponent)
         if not (isinstance(base, int | float) and isinstance(exponent, int | float)):
             return self.of_numbers(torch.pow, base, exponent)
@@ -188,23 +224,29 @@ class Tracing:
             raise UntraceableError
         return base**exponent
 
-    def shift_left(self, number: int, count: int) -> int:
-        if count > _MOST_BITS:
+    def shift_left(self, value: Any, count: Any) -> Any:
+        if isinstance(value, Tensor):
+            return arithmetic.shift_left(value, count)
+        if not isinstance(count, Deferred) and count > _MOST_BITS:
             raise UntraceableError
-        return number << count
+        return value << count
 
-    def fits(self, number: int, dtype: torch.dtype | None = None) -> bool:
+    def fits(self, number: Any, dtype: torch.dtype | None = None) -> Any:
         limits = torch.iinfo(dtype or self._int)
+        if isinstance(number, Deferred):
+            return (number >= limits.min) & (number <= limits.max)
         return limits.min <= operator.index(number) <= limits.max
 
-    def fitted(self, number: int, dtype: torch.dtype | None = None) -> int:
+    def fitted(self, number: Any, dtype: torch.dtype | None = None) -> Any:
         is_size = isinstance(number, torch.SymInt) and dtype == torch.int64
-        if not (is_size or self.fits(number, dtype)):
+        if not (is_size or isinstance(number, Deferred) or self.fits(number, dtype)):
             raise UntraceableError
         return number
 
-    def wrapped(self, number: int) -> int:
+    def wrapped(self, number: Any) -> Any:
         """Return the int64 that has its low bits. `integer` drops those that its dtype lacks."""
+        if isinstance(number, Deferred):
+            return number
         return self.fitted(number - 2**64 if 2**63 <= number < 2**64 else number, torch.int64)
 
     # Functions that Inductor is shown in another form than torch's, on the CPU above all
@@ -213,9 +255,64 @@ class Tracing:
         is_plain = self.use is Use.PLAIN
         return x.clamp(low, high) if is_plain else torch.minimum(torch.maximum(x, low), high)
 
+    def maximum(self, x: Tensor, y: Tensor) -> Tensor:
+        """torch's tangent is NaN where that of the operand which lost is infinite."""
+        tied = torch.maximum(x, y)
+        return torch.where(x > y, x, torch.where(x < y, y, tied)) if self.use is Use.PLAIN else tied
+
+    def minimum(self, x: Tensor, y: Tensor) -> Tensor:
+        tied = torch.minimum(x, y)
+        return torch.where(x < y, x, torch.where(x > y, y, tied)) if self.use is Use.PLAIN else tied
+
     def floor_divide(self, x: Tensor, y: Tensor) -> Tensor:
-        """Unlike `torch.floor_divide`, this has a derivative."""
-        return torch.div(x, y, rounding_mode="floor")
+        """Unlike `torch.floor_divide`, `torch.div` has a derivative."""
+        is_plain = self.use is Use.PLAIN
+        return torch.div(x, y, rounding_mode="floor") if is_plain else arithmetic.floor_divide(x, y)
+
+    def remainder(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.remainder(x, y) if self.use is Use.PLAIN else arithmetic.remainder(x, y)
+
+    def fmod(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.fmod(x, y) if self.use is Use.PLAIN else arithmetic.fmod(x, y)
+
+    def shift_right(self, x: Tensor, count: Tensor) -> Tensor:
+        return arithmetic.shift_right(x, count)
+
+    def _pow_of_tensors(self, base: Tensor, exponent: Tensor) -> Tensor:
+        number = self._constants.get(exponent)
+        if isinstance(number, int) and 0 <= number < 64 and not base.is_floating_point():
+            return torch.pow(base, number)
+        # With a tensor for the exponent, a second derivative is NaN for a negative base.
+        if number is not None and self.use is Use.PLAIN and base.is_floating_point():
+            return torch.pow(base, number)
+        return torch.pow(base, exponent)
+
+    def _overflows_early(self, x: Tensor) -> bool:
+        """torch's vector versions of `sinh` and `cosh` give infinity for some finite results."""
+        return self._device.type == "cpu" and self.use is not Use.ONNX and x.is_floating_point()
+
+    def sinh(self, x: Tensor) -> Tensor:
+        if not self._overflows_early(x):
+            return torch.sinh(x)
+        is_large, far = x.abs() > _LARGE_EXPONENT, _half_exp(x.abs())
+        return torch.where(is_large, torch.where(x < 0, -far, far), torch.sinh(x))
+
+    def cosh(self, x: Tensor) -> Tensor:
+        if not self._overflows_early(x):
+            return torch.cosh(x)
+        return torch.where(x.abs() > _LARGE_EXPONENT, _half_exp(x.abs()), torch.cosh(x))
+
+    def asinh(self, x: Tensor) -> Tensor:
+        """Inductor's own, and its next one, overflow where the square of `x` does."""
+        if not (self._is_tuned and x.is_floating_point()):
+            return torch.asinh(x)
+        far = torch.log(x.abs()) + math.log(2)
+        return torch.where(x.abs() > _LARGE_ROOT, far.copysign(x), torch.asinh(x))
+
+    def acosh(self, x: Tensor) -> Tensor:
+        if not (self._is_tuned and x.is_floating_point()):
+            return torch.acosh(x)
+        return torch.where(x > _LARGE_ROOT, torch.log(x) + math.log(2), torch.acosh(x))
 
     def tanh(self, x: Tensor) -> Tensor:
         """Right to 2 ulps. Inductor's own is a library call that takes twice as long."""

@@ -31,7 +31,7 @@ def rms_norm_double_grad_floating(on: TracingAxes, x: Tensor, weight: Tensor, ou
     t7 = -0.5 * on.reduce("sum", t6 * x, "n")
     t8 = scale * scale
     t9 = t8 * scale
-    t10 = torch.sym_float(on.size("n"))
+    t10 = on.converted(on.size("n"), float)
     t11 = on.reduce("sum", t5 * x, "n") / on.floating(t10)
     t12 = t11 * t9 * -0.5
     t13 = (t5 * (t7 * t9 / on.floating(t10)) + t12 * t6) if has_x_grad_grad else on.floating(-0.0)
@@ -52,7 +52,7 @@ def rms_norm_grad_floating(on: TracingAxes, x: Tensor, weight: Tensor, out_grad:
     t = out_grad * weight
     scale = torch.rsqrt(on.reduce("mean", x * x, "n") + on.floating(eps))
     t2 = -0.5 * on.reduce("sum", t * x, "n") * (scale * scale * scale)
-    t3 = t2 / on.floating(torch.sym_float(on.size("n"))) * x
+    t3 = t2 / on.floating(on.converted(on.size("n"), float)) * x
     return [t * scale + t3 + t3, on.reduce("sum", out_grad * (x * scale), "...")]
 
 
@@ -65,7 +65,7 @@ def rms_norm_floating(on: TracingAxes, x: Tensor, weight: Tensor, eps: float) ->
 # ops.yaml: derived from `rms_norm`
 def _stage1_rms_norm_floating(on: TracingAxes, x: Tensor, weight: Tensor, eps: float, n_size: int) -> list[Tensor]:
     n_size = on.number(n_size, int)
-    return [on.reduce("sum", x * x, "n") / on.floating(float(n_size))]
+    return [on.reduce("sum", x * x, "n") / on.floating(on.converted(n_size, float))]
 
 
 # ops.yaml: derived from `rms_norm`
@@ -78,7 +78,7 @@ def _stage2_rms_norm_floating(on: TracingAxes, x: Tensor, weight: Tensor, eps: f
 # ops.yaml: derived from `rms_norm`
 def _stage1_rms_norm_grad_floating(on: TracingAxes, x: Tensor, weight: Tensor, out_grad: Tensor, eps: float, n_size: int) -> list[Tensor]:
     n_size = on.number(n_size, int)
-    return [on.reduce("sum", x * x, "n") / on.floating(float(n_size)), on.reduce("sum", out_grad * weight * x, "n")]
+    return [on.reduce("sum", x * x, "n") / on.floating(on.converted(n_size, float)), on.reduce("sum", out_grad * weight * x, "n")]
 
 
 # ops.yaml: derived from `rms_norm`
@@ -87,7 +87,7 @@ def _stage2_rms_norm_grad_floating(on: TracingAxes, x: Tensor, weight: Tensor, o
     sum2 = on.floating(0) if sum2 is None else sum2
     n_size = on.number(n_size, int)
     scale = torch.rsqrt(sum + on.floating(eps))
-    t = -0.5 * sum2 * (scale * scale * scale) / on.floating(float(n_size))
+    t = -0.5 * sum2 * (scale * scale * scale) / on.floating(on.converted(n_size, float))
     t2 = t * x
     return [out_grad * weight * scale + t2 + t2, on.reduce("sum", out_grad * (x * scale), "...")]
 

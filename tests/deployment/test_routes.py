@@ -1,0 +1,122 @@
+"""Compiled and exported formulas give what their kernels give, on hard values and at any size."""
+
+import math
+
+import pytest
+import torch
+
+from support.hard_values import assert_within_ulps, hard_pairs, hard_values
+from support.nested import decomposed
+from support.routes import by_inductor, by_onnx, by_package
+
+pytestmark = pytest.mark.xdist_group("onnx")
+
+EXPORTS = [by_onnx, pytest.param(by_package, marks=pytest.mark.long)]
+ROUTES = [*EXPORTS, pytest.param(by_inductor, marks=pytest.mark.long)]
+DOUBLE = pytest.param(torch.float64, marks=pytest.mark.long)
+
+
+def assert_as_the_kernel(route, function, inputs, ulps=16):
+    assert_within_ulps(route(function, inputs)(*inputs), function(*inputs), ulps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE], ids=str)
+@pytest.mark.parametrize("route", EXPORTS)
+def test_functions_of_floats(hard, route, dtype):
+    assert_as_the_kernel(route, hard.of_floats, hard_pairs(dtype))
+
+
+@pytest.mark.parametrize(
+    ("route", "dtype"),
+    [
+        (by_onnx, torch.float32),
+        (by_inductor, torch.float32),
+        pytest.param(by_inductor, torch.float64, marks=pytest.mark.long),
+        pytest.param(by_package, torch.float32, marks=pytest.mark.long),
+    ],
+)
+def test_functions_that_overflow_or_cancel(hard, route, dtype):
+    assert_as_the_kernel(route, hard.of_singles, hard_pairs(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_onnx_keeps_constants_near_zero_and_one(hard, dtype):
+    tiny, factor = (1e-20, 1 + 2e-6) if dtype == torch.float32 else (1e-300, 1 + 1e-12)
+    constant = torch.tensor(tiny, dtype=dtype)
+
+    def function(x, zero):
+        return [y for each in (x, zero) for y in hard.with_constants(each, constant, tiny, factor)]
+
+    inputs = hard_values(dtype), torch.zeros((), dtype=dtype)
+    assert_as_the_kernel(by_onnx, function, inputs, ulps=0)
+
+
+def test_onnx_keeps_the_epsilon_of_a_norm_and_the_nan_of_a_maximum(hard, ops):
+    """The bundled norm has a `reference`, and the bundled maximum is an `invoke`."""
+
+    def function(x, y):
+        return hard.rms_norm(x, x[0] + 1, 1e-8), ops.rms_norm(x, x[0] + 1, 1e-8), ops.max(y, [0])
+
+    inputs = torch.zeros(2, 3), torch.tensor([1, math.nan, 2])
+    expected = [torch.zeros(2, 3), torch.zeros(2, 3), torch.tensor(math.nan)]
+    assert_within_ulps(by_onnx(function, inputs)(*inputs), expected)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.int64, *(pytest.param(d, marks=pytest.mark.long) for d in (torch.uint8, torch.int16))],
+    ids=str,
+)
+@pytest.mark.parametrize("route", EXPORTS)
+def test_functions_of_integers(hard, route, dtype):
+    assert_as_the_kernel(route, hard.of_integers, hard_pairs(dtype))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_reductions(hard, route):
+    x, i = (hard_values(dtype) for dtype in (torch.float32, torch.int64))
+    x, generator = x[(x.abs() < 1e38) | ~x.isfinite()], torch.Generator().manual_seed(0)
+    inputs = [v[torch.randint(len(v), (400, 3), generator=generator)] for v in (x, i)]
+    inputs[0] = torch.where(inputs[0].isfinite(), inputs[0].abs(), inputs[0])  # no sum cancels
+    assert_as_the_kernel(route, hard.reductions, inputs)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_long_mean(hard, route):
+    x = torch.full((1, 10**6), 0.1)
+    inputs = x, x.long()
+    assert_within_ulps(route(hard.reductions, inputs)(*inputs)[4:5], [torch.tensor([0.1])])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_dynamic_sizes_are_not_frozen(hard, route):
+    def function(x):
+        return hard.of_sizes(x, x.shape[0] * 2)
+
+    run = route(function, [torch.ones(3, 4)], dynamic=[[0, 1]])
+    for x in (torch.ones(3, 4), torch.ones(5, 16), torch.ones(2, 7)):
+        assert_within_ulps(run(x), function(x))
+
+
+@pytest.mark.parametrize("route", EXPORTS)
+def test_vmap_is_exported(hard, route):
+    function = torch.vmap(lambda x, weight: [hard.rms_norm(x, weight)])
+    assert_as_the_kernel(route, function, [torch.rand(2, 3, 4), torch.rand(2, 4)])
+
+
+def test_a_compiled_maximum_finds_its_ties(hard):
+    x = torch.randn(67, 45, generator=torch.Generator().manual_seed(0)).T.requires_grad_()
+    found = []
+    for function in (torch.compile(hard.top, fullgraph=True), hard.top):
+        top, ties = function(x)
+        found.append((ties, *torch.autograd.grad(top.sum(), x)))
+    torch.testing.assert_close(*found)
+
+
+def test_a_traced_gradient_adds_up_a_repeated_index(hard):
+    def gradient(table, i):
+        out = hard.look_up(table, i)
+        return torch.autograd.grad(out, table, torch.full_like(out, 0.1))
+
+    inputs = torch.zeros(2, requires_grad=True), torch.ones(10**6, dtype=torch.int64)
+    assert_within_ulps(decomposed(gradient, *inputs), [torch.tensor([0, 1e5])])
