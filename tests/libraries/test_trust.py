@@ -148,6 +148,24 @@ FAULTS = {
     ),
     "the first item for each": ("add_each", "ys[at]", "ys[0]", "`outs[1]`"),
     "the last item is skipped": ("scale_each", "for x in xs:", "for x in xs[:-1]:", "`xs[1]`"),
+    "a length is one too long": ("attend", "< length[:, None]", "<= length[:, None]", "`out`"),
+    "a length is cut short": ("attend", "length[:, None]", "length[:, None].clamp(max=3)", "`out`"),
+    "padding is read": (
+        "attend",
+        "torch.where(is_kept, weight * value, 0)",
+        "(weight * value)",
+        "nan",
+    ),
+    "a large number for -inf": ("hide", "(mask, -torch.inf)", "(mask, -1e9)", "should have -inf"),
+    "a NaN is dropped": ("threshold", ".where(~x.isnan(), x)", "", "should have nan"),
+    "a row of -inf": ("log_total", ".nan_to_num(torch.nan, 0, 0)", "", "should have -inf"),
+    "zero times -inf": ("entropy", "log_p == -torch.inf, 0", "log_p > 1e30, 0", "it has nan"),
+    "zero times -inf in the backward": (
+        "entropy",
+        ".masked_fill(log_p.isinf(), 0)",
+        "",
+        "of `log_p`",
+    ),
 }
 
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from opwright.runtime.calling.values import tensors_in
 from opwright.spec.model import Op
-from opwright.testing import gradients
+from opwright.testing import gradients, nonfinite
 from opwright.testing.cases import Case
 from opwright.testing.oracles import assert_answers
-from opwright.testing.plan import DifferenceError, MismatchError, UntestedError
-from opwright.testing.probes import probes
+from opwright.testing.plan import DifferenceError, MismatchError, UntestedError, has_edges
+from opwright.testing.probes import each_setting, probes
 from opwright.testing.randomness import assert_distributed_alike, is_random
 from opwright.testing.samples import Sample
 from opwright.testing.subject import REFUSALS, Subject, item_names, mapped, tensors_of, widened
@@ -99,6 +99,8 @@ def shapes(subject: Subject) -> None:
 def values(subject: Subject) -> None:
     for _ in _each(subject):
         _assert_values(subject)
+    if subject.op.formula and not has_edges(subject.op):
+        nonfinite.check(subject, each_setting(subject)[:1])
 
 
 def edges(subject: Subject) -> None:
@@ -114,6 +116,7 @@ def edges(subject: Subject) -> None:
         check = gradients.assert_finite if case.has_ties else gradients.against_reference
         with suppress(UntestedError), gradients.unless_surrogate(subject), unless_random(subject):
             check(subject)
+    nonfinite.check(subject, each_setting(subject))
     if not count:
         raise UntestedError("nothing was found to vary in its `test.samples`")
 

@@ -44,6 +44,12 @@ class DifferenceError(MismatchError):
     """Its numbers are not those that were expected."""
 
 
+def has_edges(op: Op) -> bool:
+    """A formula with a derived backward has no second statement of its edges to differ from."""
+    is_declared = bool(op.backward and not op.backward.op.derived_from)
+    return bool(op.testing.reference or (op.formula and is_declared))
+
+
 def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
     # Shapes go first, since a kernel may write past an output that is too small.
     yield from ("shapes", "values", "inputs", "strided", "empty")
@@ -51,9 +57,7 @@ def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
     yield from ["gradients"] * bool(
         kind >= Kind.FLOATING and op.declared_outputs and (op.backward or op.invoke or op.views)
     )
-    # A formula with a derived backward has no second statement of its edges to differ from.
-    is_declared = bool(op.backward and not op.backward.op.derived_from)
-    yield from ["edges"] * bool(op.testing.reference or (op.formula and is_declared))
+    yield from ["edges"] * has_edges(op)
     yield "opcheck"
     yield from ["ranks"] * bool(op.collective)
     has_no_rule = isinstance(sharding, Invoked | LocalOnly | OverLists | Replicated | None)

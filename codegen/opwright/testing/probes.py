@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise, product
 from typing import Any
@@ -24,7 +25,7 @@ _RANGES = ((1e-3, 0), (1e-6, 0), (40, 0), (1, 1000))
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def _answer(subject: Subject, sample: Sample) -> list[Tensor] | None:
+def answer(subject: Subject, sample: Sample) -> list[Tensor] | None:
     """Return the reference's results, or None if it or the shape rule refuses the sample."""
     with suppress(*REFUSALS):
         subject.on_meta(sample)
@@ -39,7 +40,7 @@ def _is_same(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
     return all(a.shape == b.shape and bool((a == b).all()) for a, b in pairs)
 
 
-def _with_element(sample: Sample, name: str, value: Any, at: int = 0) -> Sample:
+def with_element(sample: Sample, name: str, value: Any, at: int = 0) -> Sample:
     def placed(x: Tensor) -> Tensor:
         flat = x.flatten().clone()
         flat[at : at + 1] = value
@@ -48,13 +49,13 @@ def _with_element(sample: Sample, name: str, value: Any, at: int = 0) -> Sample:
     return {**sample, name: map_tensors(placed, sample[name])}
 
 
-def _names(sample: Sample, holds: Callable[[Tensor], bool]) -> list[str]:
+def names_where(sample: Sample, holds: Callable[[Tensor], bool]) -> list[str]:
     """Return those of the arguments that have elements, and whose first tensor passes the test."""
     firsts = {name: tensors_in(value)[:1] for name, value in sample.items()}
     return [name for name, found in firsts.items() if found and found[0].numel() and holds(*found)]
 
 
-def _each_setting(subject: Subject) -> list[Sample]:
+def each_setting(subject: Subject) -> list[Sample]:
     """Return a small sample, of a few elements if there is one, for each set of attributes."""
     found: dict[str, Sample] = {}
     for sample in sorted(subject.samples, key=lambda s: all(x.numel() < 4 for x in tensors_of(s))):
@@ -84,16 +85,16 @@ def _edges(subject: Subject, sample: Sample) -> Iterator[Case]:
     sample = sample | {name: _exact(value) for name, value in floats.items()}
     given = [value for value in sample.values() if type(value) in (int, float)]
     numbers = [n * sign for n in (0, *given, 1, *_constants(subject)) for sign in (1, -1)]
-    names = _names(sample, lambda x: x.dtype == subject.dtype != torch.bool)
+    names = names_where(sample, lambda x: x.dtype == subject.dtype != torch.bool)
     for name, number in product(names, list(dict.fromkeys(numbers))[:_MOST_EDGES]):
         low, high = subject.bounds_of(name)
         if low <= number <= high:
             with suppress(*REFUSALS):  # the dtype cannot hold it
-                yield Case(_with_element(sample, name, number), is_exact=True)
+                yield Case(with_element(sample, name, number), is_exact=True)
     for first, second in pairwise(names):
         if subject.bounds_of(first) == subject.bounds_of(second):
             value = tensors_in(sample[first])[0].flatten()[0]
-            yield Case(_with_element(sample, second, value), is_exact=True)
+            yield Case(with_element(sample, second, value), is_exact=True)
 
 
 def _moved(x: Tensor, scale: float, offset: float) -> Tensor:
@@ -101,8 +102,8 @@ def _moved(x: Tensor, scale: float, offset: float) -> Tensor:
 
 
 def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
-    is_free = subject.domain in DOMAINS[:2]
-    names = _names(sample, lambda x: x.dtype == subject.dtype)
+    is_free = subject.domain.bounds in DOMAINS[:2]
+    names = names_where(sample, lambda x: x.dtype == subject.dtype)
     for name in (n for n in names if is_free and n not in subject.op.testing.domains):
         if subject.dtype in (torch.float32, torch.float64):
             for scale, offset in _RANGES:
@@ -111,7 +112,7 @@ def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
         elif subject.dtype == torch.int64 and subject.has_float_kernels:  # so they are no indices
             large = {**sample, name: map_tensors(lambda x: x * (2**32 + 1), sample[name])}
             pairs = zip(
-                *(_answer(subject, s) or () for s in (large, mapped(Tensor.double, large))),
+                *(answer(subject, s) or () for s in (large, mapped(Tensor.double, large))),
                 strict=False,
             )
             if all(torch.allclose(a.double(), b.double()) for a, b in pairs):  # nothing overflows
@@ -120,7 +121,7 @@ def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
 
 def _constant(subject: Subject, sample: Sample) -> Iterator[Case]:
     """A whole tensor is zero, or a mask is all false or all true."""
-    for name in _names(sample, lambda x: x.dtype in (subject.dtype, torch.bool)):
+    for name in names_where(sample, lambda x: x.dtype in (subject.dtype, torch.bool)):
         low, high = subject.bounds_of(name)
         is_mask = tensors_in(sample[name])[0].dtype == torch.bool
         for fill in [torch.zeros_like, torch.ones_like][: 2 if is_mask else low <= 0 <= high]:
@@ -131,20 +132,20 @@ def _constant(subject: Subject, sample: Sample) -> Iterator[Case]:
 
 def _special_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
     """An integer attribute equals an element of this tensor, as an `ignore_index` may."""
-    plain, highest = _answer(subject, sample), int(tensors_in(sample[name])[0].max())
+    plain, highest = answer(subject, sample), int(tensors_in(sample[name])[0].max())
     for attribute, value in sample.items():
         if type(value) is not int or attribute == "ring_id":
             continue
         met = {**sample, attribute: highest}
         if attribute not in subject.op.testing.domains and not _is_same(
-            _answer(subject, met), plain
+            answer(subject, met), plain
         ):
             yield met
         # It is an index if it matters only where the tensor has it. But -1 often means "none".
-        is_inert = _is_same(_answer(subject, {**sample, attribute: value - 7}), plain)
-        marked = _with_element(sample, name, value)
+        is_inert = _is_same(answer(subject, {**sample, attribute: value - 7}), plain)
+        marked = with_element(sample, name, value)
         matters = not _is_same(
-            _answer(subject, marked), _answer(subject, {**marked, attribute: value - 7})
+            answer(subject, marked), answer(subject, {**marked, attribute: value - 7})
         )
         if is_inert and matters and (value != -1 or "ignore" in attribute):
             yield marked
@@ -157,7 +158,7 @@ def _special_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sa
 def _far_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
     """Indices from the first up to the highest that the reference takes."""
     for size in sorted({size for x in tensors_of(sample) for size in x.shape if size}):
-        if _answer(subject, _with_element(sample, name, size)) is None:
+        if answer(subject, with_element(sample, name, size)) is None:
 
             def spread(x: Tensor, last: int = size - 1) -> Tensor:
                 return torch.linspace(last, 0, x.numel()).to(x).view(x.shape)
@@ -166,13 +167,30 @@ def _far_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample
             return
 
 
+def _full_lengths(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
+    """Lengths from 1 up to the highest size that still changes the reference's results."""
+
+    def filled(length: int) -> list[Tensor] | None:
+        lengths = map_tensors(lambda x: torch.full_like(x, length), sample[name])
+        return answer(subject, {**sample, name: lengths})
+
+    for size in sorted({size for x in tensors_of(sample) for size in x.shape})[::-1]:
+        if size > 1 and (full := filled(size)) and not _is_same(full, filled(size - 1)):
+
+            def spread(x: Tensor, last: int = size) -> Tensor:
+                return torch.linspace(last, 1, x.numel()).to(x).view(x.shape)
+
+            yield {**sample, name: map_tensors(spread, sample[name])}
+            return
+
+
 def _indices(subject: Subject, sample: Sample) -> list[str]:
-    return _names(sample, lambda x: x.dtype in _INDEX_DTYPES and x.dtype != subject.dtype)
+    return names_where(sample, lambda x: x.dtype in _INDEX_DTYPES and x.dtype != subject.dtype)
 
 
 def _candidates(subject: Subject) -> Iterator[Case]:
     op = subject.op
-    for sample in _each_setting(subject):
+    for sample in each_setting(subject):
         for name in _indices(subject, sample):
             yield from map(Case, _special_indices(subject, sample, name))
         if op.testing.samples:  # those may have been made to meet conditions on their values
@@ -192,10 +210,13 @@ def _candidates(subject: Subject) -> Iterator[Case]:
                 each for each in _indices(subject, sample) if each not in op.testing.domains
             ):
                 yield from map(Case, _far_indices(subject, sample, name))
+                if subject.domain.shortest:
+                    yield from map(Case, _full_lengths(subject, sample, name))
         torch.manual_seed(0)
         # Values of one sign make a sum in half precision stall.
-        bounds = DOMAINS[1] if subject.domain == DOMAINS[0] else subject.domain
-        sampler = Sampler(op, subject.library, subject.device, subject.dtype, bounds)
+        domain = subject.domain
+        domain = replace(domain, bounds=DOMAINS[1]) if domain.bounds == DOMAINS[0] else domain
+        sampler = Sampler(op, subject.library, subject.device, subject.dtype, domain)
         yield from map(Case, sampler.long_rows())
 
 
@@ -203,7 +224,9 @@ def probes(subject: Subject) -> Iterator[Case]:
     """Yield those for which the reference has finite results that the op's dtype can hold."""
     largest = torch.finfo(subject.dtype).max if is_inexact(subject.dtype) else torch.inf
     for case in _candidates(subject):
-        answer = _answer(subject, case.sample)
-        floats = [x for x in answer or () if is_inexact(x.dtype) and x.dtype.itemsize > 1]
-        if answer is not None and all(bool((x.abs() < largest).all()) for x in floats):
+        results = answer(subject, case.sample)
+        floats = [x for x in results or () if is_inexact(x.dtype) and x.dtype.itemsize > 1]
+        if subject.domain.may_mask:
+            floats = [x[x != -torch.inf] for x in floats]
+        if results is not None and all(bool((x.abs() < largest).all()) for x in floats):
             yield case

@@ -1,6 +1,7 @@
 """The arguments to test an op with: from its `test.samples`, or from its signature and `axes`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from math import prod
 from typing import Any
@@ -11,7 +12,8 @@ from torch import Tensor
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Size
 from opwright.base.types import Family
 from opwright.errors import OpwrightError
-from opwright.formula.expr import Kind
+from opwright.formula.expr import Expr, Kind, postorder
+from opwright.formula.functions import COMPARISONS
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.testing.evaluator.formulas import taken_axes, tested_strings
 from opwright.testing.evaluator.functions import kind_of
@@ -27,6 +29,18 @@ Sized = tuple[Shapes, Mapping[str, int]]
 
 #: They are tried in turn, until an op's results are finite.
 DOMAINS: tuple[Bounds, ...] = ((-3.5, 3.5), (0.25, 3.5), (0.1, 0.9), (1.1, 3.5))
+
+
+@dataclass(frozen=True, slots=True)
+class Domain:
+    """Where the values of the samples that are made up lie."""
+
+    bounds: Bounds = DOMAINS[0]
+    #: The least value of an integer that may be a length. A length of 0 leaves a softmax no terms.
+    shortest: int = 0
+    #: Whether a result may be -inf, as a masked score is.
+    may_mask: bool = False
+
 
 # The sizes of named axes, the last one first, and those of `...`. A row of 263 has a ragged end.
 _SIZES = (((3, 2, 4, 5), (2,)), ((5, 4, 3, 2), (3, 2)), ((1,), ()), ((263, 3, 5, 2), (9,)))
@@ -71,11 +85,29 @@ def _shape(
     return None if ABSENT in items else shape
 
 
+def _tensors_under(roots: Iterable[Expr]) -> set[str]:
+    return {node.name for node in postorder(roots) if node.op == "tensor"}
+
+
+def _lengths(op: Op) -> dict[str, set[str]]:
+    """Map each tensor that the formula compares with a position to the axes of that position."""
+    if not op.formula:
+        return {}
+    indices = _tensors_under(node.args[1] for node in op.formula.nodes("take"))
+    lengths: dict[str, set[str]] = {}
+    for test in op.formula.nodes(*COMPARISONS):
+        axes = {node.over[0] for node in postorder([test]) if node.op == "index"}
+        for name in _tensors_under([test]) - indices if axes else ():
+            lengths.setdefault(name, set()).update(axes)
+    return lengths
+
+
 class Sampler:
     def __init__(
-        self, op: Op, library: Mapping[str, Op], device: str, dtype: torch.dtype, bounds: Bounds
+        self, op: Op, library: Mapping[str, Op], device: str, dtype: torch.dtype, domain: Domain
     ) -> None:
-        self._op, self._device, self._dtype, self._bounds = op, device, dtype, bounds
+        self._op, self._device, self._dtype, self._bounds = op, device, dtype, domain.bounds
+        self._shortest, self._lengths = domain.shortest, _lengths(op)
         self._axes = op.infer_meta.axes if op.infer_meta else None
         self._items = [i for p in (self._axes.inputs if self._axes else ()) for i in p.walk()]
         self._library = library
@@ -180,15 +212,27 @@ class Sampler:
         is_follower = word != name and word in self._listed
         return self._dtype_of(word, turn) if is_follower else self._named_dtype(word)
 
-    def _tensor(self, name: str, shape: Sequence[int], limit: int, turn: int) -> Tensor:
+    def _index_bounds(self, name: str, sized: Sized) -> tuple[int, int]:
+        shapes, sizes = sized
+        # Unless a formula says which axes it indexes, an index may be along any dim.
+        own = [sizes[axis] for axis in self._lengths.get(name, self._taken) if axis in sizes]
+        limit = min(own or (size for shape in shapes for size in shape or ()), default=1)
+        if self._op.formula:
+            low = self._shortest if name in self._lengths else 0
+            return low, limit - 1 + low
+        # Only a reference can tell that an index is out of range before the kernel reads there.
+        high = max(limit - 1, self._shortest) if self._op.testing.reference else limit - 1
+        return min(self._shortest, high), high
+
+    def _tensor(self, name: str, shape: Sequence[int], sized: Sized, turn: int) -> Tensor:
         dtype = self._dtype_of(name, turn)
-        is_apart = dtype != self._dtype or bool(self._taken and name in self._listed)
-        is_index = is_apart and not is_inexact(dtype)
-        if is_index and dtype != torch.bool:
-            limit = min(limit, torch.iinfo(dtype).max)
-        usual = (0, limit - 1) if is_index else self._bounds
-        low, high = _plain(self._op.testing.domains.get(name, usual))
-        return self.make(*shape, low=low, high=high, dtype=dtype)
+        is_placed = bool(self._taken or name in self._lengths) and name in self._listed
+        usual: Bounds = self._bounds
+        if (dtype != self._dtype or is_placed) and not is_inexact(dtype) and dtype != torch.bool:
+            low, high = self._index_bounds(name, sized)
+            usual = low, min(high, torch.iinfo(dtype).max - 1)
+        least, most = _plain(self._op.testing.domains.get(name, usual))
+        return self.make(*shape, low=least, high=most, dtype=dtype)
 
     def _shapes_from(
         self, axes: Axes, variant: Sample, every: Sequence[Any] = _SIZES
@@ -218,16 +262,12 @@ class Sampler:
         yield from ((shapes, {}) for shapes in dict.fromkeys(found))
 
     def _filled(self, variant: Sample, sized: Sized, turn: int) -> Sample:
-        shapes, sizes = sized
-        # Unless a formula says which axes it indexes, an index may be along any dim.
-        taken = [sizes[axis] for axis in self._taken if axis in sizes]
-        limit = min(taken or (size for shape in shapes for size in shape or ()), default=1)
         sample = dict(variant)
-        for tensor, shape in zip(self._op.tensors, shapes, strict=False):
+        for tensor, shape in zip(self._op.tensors, sized[0], strict=False):
             if shape is None or variant[tensor.name] is None:
                 sample[tensor.name] = None
             else:
-                made = [self._tensor(tensor.name, shape, limit, turn) for _ in range(2)]
+                made = [self._tensor(tensor.name, shape, sized, turn) for _ in range(2)]
                 sample[tensor.name] = made if tensor.type.is_list else made[0]
         return sample
 

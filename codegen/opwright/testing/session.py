@@ -112,6 +112,9 @@ class Session:
         self._failed.add(check)
         is_worded = isinstance(error, MismatchError | OpwrightError)
         message = str(error) if is_worded else "".join(traceback.format_exception(error, limit=-1))
+        if not is_worded and subject.case and (backward := subject.case.backward):
+            inputs = ", ".join(f"`{name}`" for name in backward.inputs)
+            message = f"in a call for the gradient of {inputs}:\n{message}" if inputs else message
         if isinstance(error, BuildError):
             self._broken[check.op, check.device] = "its kernel does not compile"
             return Result("failed", message)

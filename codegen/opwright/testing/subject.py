@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 from math import inf
 from operator import is_
 from typing import Any
@@ -23,7 +23,7 @@ from opwright.spmd.registration import RuleBook
 from opwright.testing.cases import Case
 from opwright.testing.evaluator import formulas
 from opwright.testing.plan import MismatchError, UntestedError
-from opwright.testing.samples import DOMAINS, Bounds, Sample, Sampler
+from opwright.testing.samples import DOMAINS, Bounds, Domain, Sample, Sampler
 from opwright.testing.tensors import assert_close, assert_shapes, is_inexact, widest
 
 #: What torch, or a shape rule, raises for arguments that it does not take.
@@ -82,7 +82,7 @@ class Subject:
         #: The call that a check is at.
         self.case: Case | None = None
         #: The range of the values in the samples that were made up.
-        self.domain = DOMAINS[0]
+        self.domain = Domain()
 
     def call(
         self, sample: Sample, *, in_place: bool = False, op: Op | None = None, seed: int = 0
@@ -203,7 +203,7 @@ class Subject:
         if stated := self.op.testing.domains.get(name):
             low, high = (each for each in stated if isinstance(each, int | float))
             return low, high
-        return (-inf, inf) if self.domain == DOMAINS[0] else self.domain
+        return (-inf, inf) if self.domain.bounds == DOMAINS[0] else self.domain.bounds
 
     @property
     def has_double(self) -> bool:
@@ -227,13 +227,14 @@ class Subject:
             return True
         return False
 
-    def _is_finite(self, sample: Sample) -> bool:
+    def _is_finite(self, sample: Sample, may_mask: bool) -> bool:
         results = (
             self.reference(sample) if self.has_reference else self.call(mapped(torch.clone, sample))
         )
         if self.op.is_tensor_formula:  # a mask gives infinities on purpose
             return not any(widened(each).isnan().any() for each in tensors_in(results))
-        return all(bool(widened(each).isfinite().all()) for each in tensors_in(results))
+        wide = map(widened, tensors_in(results))
+        return all(bool((x.isfinite() | ((x == -inf) & may_mask)).all()) for x in wide)
 
     def _explain_refusal(self, sample: Sample) -> None:
         self.case = Case(sample)
@@ -268,22 +269,33 @@ class Subject:
                 return False
         return True
 
+    def _domains(self) -> Iterator[Domain]:
+        """Yield those to try, the most usual first."""
+        listed = self.op.infer_meta.dtypes if self.op.infer_meta else {}
+        words = {word for each in self.op.tensors for word in listed.get(each.name, ())}
+        lengths = (0, 1) if any("int" in word for word in words) else (0,)
+        masks = (False, True) if self.has_reference and not self.op.is_tensor_formula else (False,)
+        for may_mask, bounds, shortest in product(masks, DOMAINS, lengths):
+            yield Domain(bounds, shortest, may_mask)
+
     def _implied_samples(self) -> list[Sample]:
         """From the first domain on which the most results are finite."""
         best: list[Sample] = []
-        for bounds in DOMAINS:
+        has_fitted = False
+        for domain in self._domains():
             torch.manual_seed(0)
-            sampler = Sampler(self.op, self.library, self.device, self.dtype, bounds)
+            sampler = Sampler(self.op, self.library, self.device, self.dtype, domain)
             made = list(sampler.implied())
             is_vouched = [self.has_shape_rule and not sampler.is_daring(each) for each in made]
             pairs = zip(made, is_vouched, strict=True)
             fitting = [s for s, vouched in pairs if self.fits(s) and (vouched or self._takes(s))]
-            finite = list(filter(self._is_finite, fitting))
+            has_fitted |= bool(fitting)
+            finite = [each for each in fitting if self._is_finite(each, domain.may_mask)]
             if len(finite) > len(best) or (fitting and len(finite) == len(fitting)):
-                best, self.domain = finite, bounds
+                best, self.domain = finite, domain
             if fitting and len(finite) == len(fitting):
                 break
-        if not (best or fitting):
+        if not has_fitted:
             self._explain_refusal(made[0])
         if not best:
             raise UntestedError(
@@ -311,7 +323,7 @@ class Subject:
         """The smallest first, so that a failure is shown on few numbers."""
         if name := self.op.testing.samples:
             torch.manual_seed(0)
-            sampler = Sampler(self.op, self.library, self.device, self.dtype, DOMAINS[0])
+            sampler = Sampler(self.op, self.library, self.device, self.dtype, Domain())
             if not (found := list(sampler.written(self.loaded.modules.lazy(name)()))):
                 raise UntestedError(f"`{name}` gives no sample for this dtype")
         else:
