@@ -7,6 +7,8 @@ from importlib import import_module
 
 import pytest
 import torch
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import loss_parallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from opwright.project import open_project
@@ -17,6 +19,7 @@ from support.llm_ops import FOLDER, load_part
 from support.nested import results_and_gradients
 from support.on_host import emulating
 from support.tensors import assert_same
+from support.threaded_mesh import on_threads, spread
 
 pytestmark = pytest.mark.xdist_group("llm_ops")
 
@@ -34,7 +37,9 @@ TINY = {
 
 @pytest.fixture(scope="module")
 def patch():
-    load_part("rms_norm", "swiglu", "geglu", "rope", "cross_entropy")
+    load_part(
+        "rms_norm", "swiglu", "geglu", "rope", "cross_entropy", dtypes=("float32", "bfloat16")
+    )
     return import_module("llm_ops.models").patch
 
 
@@ -84,6 +89,42 @@ def test_a_patched_model_can_be_pickled(patch):
     again = pickle.loads(pickle.dumps(model))
     assert ops_in(again, tokens) == ops_in(model, tokens)
     assert_same(*(each(tokens, labels=tokens).loss for each in (again, model)))
+
+
+@pytest.mark.parametrize(
+    ("family", "narrow"),
+    [("llama", "norm"), ("qwen3", "norm"), ("gemma", "norm"), ("llama", "embed_tokens")],
+)
+def test_a_patched_model_takes_the_mixed_dtypes_that_the_plain_one_does(patch, family, narrow):
+    plain, tokens = tiny(family, tie_word_embeddings=False), torch.arange(9)[None]
+    for name, module in plain.named_modules():
+        if name.endswith(narrow):
+            module.bfloat16()
+    models = patch(copy.deepcopy(plain)), plain
+    losses = [each(tokens, labels=tokens).loss for each in models]
+    assert_same(*losses, rtol=1e-5, atol=0)
+    found = (
+        torch.autograd.grad(y, m.model.norm.weight) for y, m in zip(losses, models, strict=True)
+    )
+    assert_same(*found, rtol=1e-2, atol=1e-4)
+
+
+def test_the_losses_take_plain_labels_beside_sharded_logits(patch):
+    model, logits = patch(tiny("llama")), torch.randn(2, 5, 211, requires_grad=True)
+    labels, weight = torch.tensor([[1, 7, -100, 210, 3]] * 2), torch.rand(211)
+    mean_cross_entropy = import_module("llm_ops.losses").mean_cross_entropy
+
+    def loss(x):
+        own = mean_cross_entropy(x, labels, weight, z_weight=0.1)
+        return own + model.loss_function(x, labels, 211)
+
+    def on_rank(mesh):
+        result = loss(x := spread(logits, mesh, [Shard(2)]))
+        return [result.full_tensor(), torch.autograd.grad(result, x)[0].full_tensor()]
+
+    expected = [result := loss(logits), torch.autograd.grad(result, logits)[0]]
+    with loss_parallel():
+        assert_same(on_threads((2,), on_rank), [expected] * 2)
 
 
 def test_a_column_of_labels_is_refused(patch):

@@ -1,5 +1,7 @@
 """Reduces the losses of rows and tokens to one number."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,10 +15,19 @@ def _check_shape(name: str, given: Tensor, shape: torch.Size) -> None:
         raise ValueError(f"`{name}` has shape {list(given.shape)}, but must have {list(shape)}")
 
 
+def beside(logits: Tensor, given: Tensor | None) -> Any:
+    """Beside DTensor logits, a plain tensor counts as replicated, as under `loss_parallel`."""
+    if given is None or not hasattr(logits, "device_mesh") or hasattr(given, "device_mesh"):
+        return given
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(given, logits.device_mesh, run_check=False)
+
+
 def mean_of_rows(loss: Tensor, label: Tensor, ignore_index: int = -100) -> Tensor:
     """Return the mean over the rows that are not ignored, or 0 if all are."""
     _check_shape("label", label, loss.shape)
-    kept = label != ignore_index
+    kept: Tensor = beside(loss, label) != ignore_index
     return loss.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
 
@@ -33,6 +44,7 @@ def mean_cross_entropy(
     """As `F.cross_entropy`, with the classes in the last dim, plus `z_weight` times the z-loss."""
     _check_shape("label", label, logits.shape[:-1])
     logits, label = logits.reshape(-1, logits.shape[-1]), label.flatten()
+    label, weight = beside(logits, label), beside(logits, weight)
     loss, z_loss = _ops.cross_entropy(logits, label, weight, ignore_index, smoothing, softcap)
     kept = label != ignore_index
     total = kept if weight is None else weight[label * kept] * kept

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .losses import beside
+
 __all__ = ["patch"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -24,12 +26,23 @@ _FAMILIES = {
 _ops: Any = sys.modules[__name__.partition(".")[0]]
 
 
+def _for_kernel(x: Tensor, operand: Tensor) -> Tensor:
+    """A weight or a table must have the dtype of `x`, or the one that its kernel computes in."""
+    if operand.dtype == x.dtype:
+        return operand
+    return operand.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _llama_norm(self: Any, hidden_states: Tensor) -> Any:
-    return _ops.rms_norm(hidden_states, self.weight, self.variance_epsilon)
+    x, weight = hidden_states, self.weight
+    if weight.dtype == x.dtype or torch.promote_types(weight.dtype, x.dtype) == x.dtype:
+        return _ops.rms_norm(x, _for_kernel(x, weight), self.variance_epsilon)
+    # A wider weight widens the result, and the next layer may take only that dtype.
+    return weight * _ops.rms_norm(x, None, self.variance_epsilon)
 
 
 def _gemma_norm(self: Any, x: Tensor) -> Any:
-    return _ops.rms_norm(x, self.weight, self.eps, 1.0, False)
+    return _ops.rms_norm(x, _for_kernel(x, self.weight), self.eps, 1.0, False)
 
 
 def _swiglu(self: Any, x: Tensor) -> Any:
@@ -46,7 +59,8 @@ _GATES = {"silu": _swiglu, "gelu_pytorch_tanh": _geglu}
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """transformers has the heads before the tokens, and each table twice over."""
     half = cos.shape[-1] // 2
-    q, k = _ops.rope(q.transpose(1, 2), k.transpose(1, 2), cos[..., :half], sin[..., :half])
+    cos, sin = _for_kernel(q, cos[..., :half]), _for_kernel(q, sin[..., :half])
+    q, k = _ops.rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
     return q.transpose(1, 2), k.transpose(1, 2)
 
 
@@ -64,7 +78,7 @@ def _loss(
     label = shift_labels.flatten().to(logits.device)
     count = (label != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
     loss, _z_loss = _ops.cross_entropy(
-        logits.reshape(-1, logits.shape[-1]), label, None, ignore_index
+        logits.reshape(-1, logits.shape[-1]), beside(logits, label), None, ignore_index
     )
     return loss.sum() / torch.as_tensor(count, device=loss.device)
 

@@ -31,6 +31,16 @@
   test :
     domain : {smoothing : [0, 0.1], softcap : [2]}
 
+- op : relative_entropy
+  doc : "One term of a KL divergence. It is 0 where `log_p` is -inf, whatever `log_q` is."
+  public : false
+  args : (Tensor p, Tensor log_p, Tensor log_q)
+  output : Tensor(out)
+  kernel :
+    expr : |
+      unreached = where(log_q == -inf and log_p > -inf, inf, 0)  # where `p` has underflowed
+      out = where(p == 0, unreached, p * (log_p - log_q))
+
 - op : kl_div
   doc : "`log_q` holds log-probabilities. `target` gets no gradient."
   args : (Tensor log_q, Tensor target, bool log_target = false, float eps = 1e-10)
@@ -41,8 +51,8 @@
   kernel :
     expr : |
       t = detach(target)
-      p, log_p = (exp(t) if log_target else t), (t if log_target else log(maximum(t, eps)))
-      loss = sum(p * (log_p - log_q), over=n)
+      log_p = t if log_target else where(t == 0, -inf, log(maximum(t, eps)))
+      loss = sum(relative_entropy(exp(t) if log_target else t, log_p, log_q), over=n)
   backward : auto
 
 - op : jsd
@@ -57,12 +67,15 @@
     dtypes : {loss : accumulate}
   kernel :
     expr : |
-      p, q = exp(log_p), exp(log_q)
-      mixed = beta * p + (1 - beta) * q
-      own = beta * where(p == 0, 0, p * log_p) + (1 - beta) * where(q == 0, 0, q * log_q)
-      both = own - where(mixed == 0, 0, mixed * log(mixed))
-      forward = where(p == 0, 0, p * (log_p - log_q))
-      reverse = where(q == 0, 0, q * (log_q - log_p))
+      # The mixture is taken relative to the larger probability, so that it cannot underflow.
+      is_p = log_p > log_q
+      high, low = where(is_p, log_p, log_q), where(is_p, log_q, log_p)
+      gap = low - where(high == -inf, 0, high)
+      share = where(is_p, 1 - beta, beta) * exp(gap)
+      mixed = where(is_p, beta, 1 - beta) + share
+      both = exp(high) * (where(share == 0, 0, share * gap) - mixed * log(mixed))
+      forward = relative_entropy(exp(log_p), log_p, log_q)
+      reverse = relative_entropy(exp(log_q), log_q, log_p)
       term = forward if beta == 0 else reverse if beta == 1 else both
       loss = sum(term, over=n)
   backward : auto
@@ -109,21 +122,22 @@
 
 # The losses of a policy, one for each token, from its `log_probability`. With `per_sequence`, the
 # tokens that `mask` keeps share one ratio to the `old` policy. `beta` scales the penalty for the
-# drift from the `reference`, and `factor` corrects for the sampler.
+# drift from the `reference`, and `factor` corrects for the sampler. A token that `mask` drops
+# may hold any value, even NaN.
 
-- op : policy_ratio
+- op : log_ratio
   public : false
   args : (Tensor log_p, Tensor mask, Tensor old, bool per_sequence)
-  output : Tensor(ratio)
+  output : Tensor(out)
   optional : old
   infer_meta :
     axes : "... s, ... s, ... s -> ... s"
     dtypes : &mask {mask : bool}
   kernel :
     expr : |
-      change = log_p - (detach(log_p) if old is None else old)
-      shared = sum(where(mask, change, 0), over=s) / maximum(sum(mask, over=s), 1)
-      ratio = exp(shared if per_sequence else change)
+      change = where(mask, log_p - (detach(log_p) if old is None else old), 0)
+      shared = sum(change, over=s) / maximum(sum(mask, over=s), 1)
+      out = shared if per_sequence else change
 
 - op : policy_term
   public : false
@@ -146,9 +160,11 @@
     dtypes : *mask
   kernel :
     expr : |
-      ratio = policy_ratio(log_p, mask, old, per_sequence)
+      ratio = exp(log_ratio(log_p, mask, old, per_sequence))
       capped = ratio if most is None else minimum(ratio, most)
-      gain = minimum(capped * advantage, clamp(ratio, 1 - low, 1 + high) * advantage)
+      clipped = clamp(ratio, 1 - low, 1 + high)
+      # The lesser of the two gains. The ratio is chosen first, since `inf * 0` would be NaN.
+      gain = where(advantage < 0, maximum(capped, clipped), minimum(capped, clipped)) * advantage
       loss = policy_term(gain, log_p, mask, reference, factor, beta)
   backward : auto
   test : &near
@@ -162,7 +178,8 @@
   infer_meta : *policy
   kernel :
     expr : |
-      gain = detach(minimum(policy_ratio(log_p, mask, old, per_sequence), most)) * advantage * log_p
+      ratio = exp(log_ratio(log_p, mask, old, per_sequence))
+      gain = detach(minimum(ratio, most)) * advantage * log_p
       loss = policy_term(gain, log_p, mask, reference, factor, beta)
   backward : auto
   test : *near
@@ -177,7 +194,9 @@
   kernel :
     expr : |
       heat = where(advantage > 0, positive, negative)
-      gate = sigmoid(heat * (policy_ratio(log_p, mask, old, per_sequence) - 1))
+      # The gate is flat long before e^80. A ratio that overflowed would give a gradient of `0 * inf`.
+      ratio = exp(minimum(log_ratio(log_p, mask, old, per_sequence), 80))
+      gate = sigmoid(heat * (ratio - 1))
       loss = policy_term(4 / heat * gate * advantage, log_p, mask, reference, factor, beta)
   backward : auto
   test : *near

@@ -78,7 +78,8 @@
     dtypes : *fp8
   kernel :
     expr : |
-      scale = maximum(max(abs(x), over=(..., n)), 1e-10) / 448
+      top = 0 if size(...) * size(n) == 0 else max(abs(x), over=(..., n))
+      scale = maximum(top, 1e-10) / 448
       out = to_fp8(x, scale)
 
 - op : per_token_fp8
