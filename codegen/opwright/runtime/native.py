@@ -27,7 +27,8 @@ _RUNTIME_UNITS = {
         transforms/gradients transforms/inplace transforms/unrecorded_write callbacks entry_points
         module table""",
     "dispatch": """attributes dispatch kernels plan tensors/buffers tensors/layout tensors/overlap
-        tensors/storage transforms/autocast transforms/batching transforms/sample_loop
+        tensors/storage tensors/suspects transforms/autocast transforms/batched_scalars
+        transforms/batching transforms/sample_loop
         formula/execution formula/formula formula/grid formula/launching
         formula/lists formula/operands formula/promotion formula/staging formula/summing
         formula/tensor_formula hand_written/arguments hand_written/destinations

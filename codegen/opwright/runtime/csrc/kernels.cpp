@@ -1,5 +1,7 @@
 #include "kernels.h"
 
+#include <c10/core/DefaultDtype.h>
+
 #include <algorithm>
 
 namespace opwright {
@@ -13,6 +15,31 @@ const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::Sca
     }
   }
   return nullptr;
+}
+
+c10::ScalarType unselected_dtype(const Op& op, Arguments arguments) {
+  const c10::ScalarType usual = c10::get_default_dtype_as_scalartype();
+  if (op.devices.empty() || find_kernels(op, at::kMeta, usual)) {
+    return usual;
+  }
+  c10::SmallVector<c10::ScalarType, 8> given;
+  for (const size_t position : op.operands) {
+    for_each_tensor(arguments[position], [&](auto& x) { given.push_back(x.scalar_type()); });
+  }
+  for (const c10::ScalarType dtype : given) {
+    if (find_kernels(op, at::kMeta, dtype)) {
+      return dtype;
+    }
+  }
+  if (given.empty()) {
+    return usual;
+  }
+  for (const c10::ScalarType dtype : op.devices.front()->dtypes) {
+    if (c10::canCast(given[0], dtype) && c10::elementSize(dtype) > c10::elementSize(given[0])) {
+      return dtype;
+    }
+  }
+  return given[0];
 }
 
 void refuse_dtype(const Op& op, c10::DeviceType device, c10::ScalarType dtype,

@@ -8,6 +8,11 @@ namespace opwright {
 // Null if there is none.
 const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::ScalarType dtype);
 
+// The dtype of the kernel for a call in which no tensor takes part in promotion: the default dtype
+// if that has a kernel, or else that of a tensor, or else one that is wider than the first
+// tensor's.
+c10::ScalarType unselected_dtype(const Op& op, Arguments arguments);
+
 // Says what there is instead. `given` is the dtype before promotion.
 [[noreturn]] void refuse_dtype(const Op& op, c10::DeviceType device, c10::ScalarType dtype,
                                c10::ScalarType given);

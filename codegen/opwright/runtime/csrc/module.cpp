@@ -8,6 +8,7 @@
 #include "hand_written/hand_written.h"
 #include "table.h"
 #include "tensors/layout.h"
+#include "tensors/overlap.h"
 #include "transforms/forward_mode.h"
 
 namespace py = pybind11;
@@ -114,6 +115,20 @@ py::object kernel_dtype(py::handle capsule, const py::args& given) {
   return dtype_object(promote(op, stack, device.type()).dtype);
 }
 
+// Raises as a call on these tensors would if its writes overlap. Returns how many pairs it tested.
+int64_t check_writes(py::handle capsule, const py::args& given) {
+  const Op& op = *op_in(capsule);
+  Stack stack(given.size());
+  for (const size_t position : op.operands) {
+    if (const py::object value = given[position]; THPVariable_Check(value.ptr())) {
+      stack[position] = THPVariable_Unpack(value.ptr());
+    } else if (py::isinstance<py::list>(value)) {
+      stack[position] = torch::jit::toIValue(value, c10::ListType::ofTensors());
+    }
+  }
+  return check_overlaps(op, stack).pairs_tested;
+}
+
 // The fake kernel of an op whose device does not follow from its tensors.
 py::object fake(py::handle capsule, const py::args& given) {
   const Op& op = *op_in(capsule);
@@ -138,6 +153,7 @@ PYBIND11_MODULE(opwright_runtime, module) {
   module.def("distribute", &opwright::distribute);
   module.def("share_version", &opwright::share_version);
   module.def("kernel_dtype", torch::wrap_pybind_function(&opwright::kernel_dtype));
+  module.def("check_writes", torch::wrap_pybind_function(&opwright::check_writes));
   module.def("set_transposing", &opwright::set_transposing);
   module.def("targets", &opwright::targets);
   module.def("entry_point", &opwright::entry_point);

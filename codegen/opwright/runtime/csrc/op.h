@@ -19,6 +19,16 @@ namespace opwright {
 // The dtype classes, in promotion order.
 enum class Kind { Bool, Integer, Floating, Complex };
 
+inline Kind kind_of(c10::ScalarType dtype) {
+  if (c10::isFloatingType(dtype)) {
+    return Kind::Floating;
+  }
+  if (c10::isComplexType(dtype)) {
+    return Kind::Complex;
+  }
+  return dtype == at::kBool ? Kind::Bool : Kind::Integer;
+}
+
 // The dtype of an output. With none of these, it follows from the output's kind.
 struct Stated {
   std::optional<c10::ScalarType> dtype;
@@ -34,6 +44,7 @@ struct Variant {
   Positions masks;
   Positions compared;
   Positions exact;
+  bool in_double = false;
 };
 
 struct Formula {
@@ -75,6 +86,7 @@ struct HandWritten {
   Callback python_in_place;
   bool replays = false;
   bool is_launcher = false;
+  bool takes_batch = false;
 };
 
 // Where an argument of a backward op comes from.

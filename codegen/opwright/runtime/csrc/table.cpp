@@ -135,6 +135,7 @@ HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entr
   }
   kernel.replays = entry.attr("replay").cast<bool>();
   kernel.is_launcher = entry.attr("is_launcher").cast<bool>();
+  kernel.takes_batch = entry.attr("takes_batch").cast<bool>();
   return kernel;
 }
 
@@ -164,6 +165,7 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
     variant.masks = read_positions(schema, source.attr("masks"));
     variant.compared = read_positions(schema, source.attr("compared"));
     variant.exact = read_positions(schema, source.attr("exact"));
+    variant.in_double = source.attr("in_double").cast<bool>();
   }
   for (const auto [kind, higher] : py::dict(entry.attr("promotes_to"))) {
     formula.promotes_to[static_cast<size_t>(read_kind(kind))] = read_kind(higher);

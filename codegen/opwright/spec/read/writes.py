@@ -80,7 +80,7 @@ def with_buffer_tails(kernel: FormulaKernel, rule: InferMeta, op: Op) -> InferMe
         if source is None or (op.backward_name and source != name and source in tails.values()):
             hint = (
                 f"to fill it, give `+{tail}` and the same dims to exactly one argument that is "
-                f"only read; to leave it as it is, give it a name of its own, as in `+{name}_{tail}`"
+                f"only read; to leave it as it is, rename it, as in `+{name}_{tail}`"
             )
             raise AxesError(f"it is not clear whose tail `{name}` gets", hint, patterns[name].where)
         tails[op.outputs[index].name] = source
@@ -89,8 +89,6 @@ def with_buffer_tails(kernel: FormulaKernel, rule: InferMeta, op: Op) -> InferMe
 
 def _has_gradient(op: Op, output: Output) -> bool:
     """Whether the new value of a written argument may vary with a tensor that is only read."""
-    if op.backward_name and op.backward_name.value != "auto":
-        return False  # that entry has the whole gradient
     if not op.formula:
         return True
     seeds = [(TRUE, constant(1.0)) if each is output else None for each in op.outputs]
@@ -99,7 +97,7 @@ def _has_gradient(op: Op, output: Output) -> bool:
 
 
 def with_state(op: Op) -> Op:
-    """Mark what the op writes with no gradient, such as a running mean."""
+    """Mark what a formula writes with no gradient, such as a running mean of `detach(x)`."""
     new = op.outputs[len(op.declared_outputs) :]
     state = {each.name for each in new if not _has_gradient(op, each)}
     return replace(op, intermediates=op.intermediates | state)

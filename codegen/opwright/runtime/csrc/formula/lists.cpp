@@ -1,4 +1,6 @@
 // A formula over lists: its item op holds for each position of them.
+#include <unordered_set>
+
 #include "formula/calls.h"
 #include "tensors/overlap.h"
 
@@ -59,6 +61,30 @@ void finish_with_lists(const Call& call, size_t count, const Result& result) {
   call.finish(lists);
 }
 
+// A wrapper such as a DTensor has no addresses to compare. So whatever is read from the storage of
+// a written one is copied, since an earlier position may change it.
+void separate_wrappers(const Call& call) {
+  const auto memory_of = [](const at::Tensor& tensor) -> const void* {
+    if (tensor.has_storage()) {
+      return tensor.storage().unsafeGetStorageImpl();
+    }
+    return tensor.unsafeGetTensorImpl();
+  };
+  std::unordered_set<const void*> written;
+  for (const at::Tensor& tensor : call.in_place() ? written_tensors(call) : Written()) {
+    if (!has_own_memory(*tensor.unsafeGetTensorImpl())) {
+      written.insert(memory_of(tensor));
+    }
+  }
+  for (const size_t position : call.op.operands) {
+    if (!written.empty() && !call.op.written.has(position)) {
+      replace_tensors(
+          torch::jit::peek(call.stack, position, call.num_arguments()),
+          [&](auto& each) { return written.count(memory_of(each)) ? each.clone() : each; });
+    }
+  }
+}
+
 }  // namespace
 
 void run_over_lists(const Call& call) {
@@ -85,6 +111,7 @@ void run_over_lists(const Call& call) {
 // For autograd and vmap, which know the item op.
 void run_item_by_item(const Call& call) {
   separate_written(call);
+  separate_wrappers(call);
   const Form form = call.in_place() && !call.op.mutates() ? Form::InPlace : call.form;
   std::vector<Stack> positions = positions_of(call.op, call.arguments());
   at_each_position(call.op, positions.size(),

@@ -8,16 +8,6 @@
 namespace opwright {
 namespace {
 
-Kind kind_of(c10::ScalarType dtype) {
-  if (c10::isFloatingType(dtype)) {
-    return Kind::Floating;
-  }
-  if (c10::isComplexType(dtype)) {
-    return Kind::Complex;
-  }
-  return dtype == at::kBool ? Kind::Bool : Kind::Integer;
-}
-
 // The dtype that a value of `kind` has among operands of `dtype`.
 c10::ScalarType dtype_of(Kind kind, c10::ScalarType dtype) {
   const Kind own = kind_of(dtype);
@@ -126,7 +116,7 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
   if (dtype != c10::ScalarType::Undefined) {
     return op.mutates() ? widened_for_writes(op, arguments, op.formula->unpromoted, dtype) : dtype;
   }
-  return is_decided ? at::kBool : c10::get_default_dtype_as_scalartype();
+  return is_decided ? at::kBool : unselected_dtype(op, arguments);
 }
 
 Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {

@@ -80,6 +80,14 @@ bool writes_directly(const Op& op, size_t output, Arguments arguments, c10::Scal
   return direct;
 }
 
+// Whether another output still needs the tail that this one's target has now.
+bool lends_its_tail(const Op& op, const Placed& placed, size_t output) {
+  return std::any_of(placed.tails.begin(), placed.tails.end(), [&](const Placed::Tail& tail) {
+    return tail.source == static_cast<int64_t>(*op.targets[output]) &&
+           tail.output != static_cast<int64_t>(output);
+  });
+}
+
 // The kernel has written only what lies in front of each tail.
 void fill_tails(const Placed& placed, Arguments arguments, c10::ArrayRef<at::Tensor> outputs) {
   for (const Placed::Tail& tail : placed.tails) {
@@ -110,7 +118,9 @@ Prepared prepare_tensor_formula(const Op& op, Arguments arguments, bool in_place
     const at::Tensor* memory = fitting_buffer(buffers, output, sizes, dtype, device);
     if (const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr) {
       check_target(op, *target, *position, sizes, dtype);
-      memory = device.is_meta() || writes_directly(op, output, arguments, dtype) ? target : nullptr;
+      const bool is_direct = device.is_meta() || (writes_directly(op, output, arguments, dtype) &&
+                                                  !lends_its_tail(op, call.plan->placed, output));
+      memory = is_direct ? target : nullptr;
     }
     call.outputs.push_back(memory                ? *memory
                            : !wanted.has(output) ? at::Tensor()

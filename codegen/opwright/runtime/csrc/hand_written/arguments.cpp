@@ -1,6 +1,5 @@
 // Gives arguments the dtypes, shapes and strides that a hand-written kernel expects.
 #include <ATen/native/TypeProperties.h>
-#include <c10/core/DefaultDtype.h>
 
 #include "hand_written/hand_written.h"
 #include "kernels.h"
@@ -18,6 +17,18 @@ bool takes_tensors_as_given(const Op& op) {
   const auto is_python = [](const auto& kernels) { return static_cast<bool>(kernels->python); };
   return op.hand_written.is_launcher ||
          (op.mutates() && std::all_of(op.devices.begin(), op.devices.end(), is_python));
+}
+
+// Contiguous, so that a kernel which asks for that makes no copy.
+at::Tensor without_memory(const at::Tensor& like, std::string message) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), like.numel() * like.element_size(),
+                       c10::DataPtr(nullptr, like.device()));
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      std::move(message));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(like.options().computeDispatchKey()), like.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(like.sizes());
+  return tensor;
 }
 
 }  // namespace
@@ -40,7 +51,7 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
     return !(is_apart && c10::isFloat8Type(tensor.scalar_type()));
   };
   at::native::ResultTypeState state;
-  c10::ScalarType apart = c10::get_default_dtype_as_scalartype();
+  c10::ScalarType apart = c10::ScalarType::Undefined;
   for (const size_t position : op.operands) {
     if (op.hand_written.promoted.has(position)) {
       for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
@@ -53,8 +64,11 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
     }
   }
   c10::ScalarType dtype = at::native::result_type(state);
-  if (dtype == c10::ScalarType::Undefined || as_given) {
-    return dtype == c10::ScalarType::Undefined ? apart : dtype;
+  if (dtype == c10::ScalarType::Undefined) {
+    return apart == c10::ScalarType::Undefined ? unselected_dtype(op, arguments) : apart;
+  }
+  if (as_given) {
+    return dtype;
   }
   if (op.mutates()) {
     dtype = widened_for_writes(op, arguments, Positions{~op.hand_written.promoted.bits}, dtype);
@@ -78,6 +92,21 @@ void expand_arguments(const Plan& plan, Stack& arguments) {
     if (!plan.kernel_broadcasts && tensor && sizes &&
         tensor->sym_sizes() != c10::SymIntArrayRef(*sizes)) {
       arguments[position] = tensor->expand_symint(*sizes);
+    }
+  }
+}
+
+void withhold_values(const Op& op, Stack& arguments) {
+  for (const size_t position : op.operands) {
+    if (op.is_backward && op.unread.has(position)) {
+      replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
+        return !has_own_memory(*tensor.unsafeGetTensorImpl())
+                   ? tensor
+                   : without_memory(tensor,
+                                    op.name + ": it reads `" + op.argument_name(position) +
+                                        "`, whose values were not kept. Remove it from "
+                                        "`no_need_buffer`, or use only its shape and dtype.");
+      });
     }
   }
 }

@@ -79,6 +79,7 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place, Arguments buffers
     move_cpu_scalars(op, arguments, device);
     expand_arguments(*plan, arguments);
   }
+  withhold_values(op, arguments);
   Stack results;
   if (kernels.python) {
     const bool writes = in_place && op.hand_written.python_in_place &&
@@ -118,7 +119,11 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place, Arguments buffers
 Stack run_invoked(const Op& op, Arguments given) {
   tensor_operands(op, given);  // refuses None
   if (!op.planner) {
-    Stack results = op.invoke(given);
+    Stack guarded;
+    if (op.unread.bits != 0) {
+      withhold_values(op, guarded = given.vec());
+    }
+    Stack results = op.invoke(guarded.empty() ? given : Arguments(guarded));
     check_results(op, nullptr, at::kMeta, given, results);
     return results;
   }
@@ -129,6 +134,7 @@ Stack run_invoked(const Op& op, Arguments given) {
   if (is_fake) {
     return allocate_results(op, plan.get(), arguments, device, /*traced=*/true);
   }
+  withhold_values(op, arguments);
   Stack results = op.invoke(arguments);
   write_back(op, given, arguments);
   check_results(op, plan.get(), device, given, results);

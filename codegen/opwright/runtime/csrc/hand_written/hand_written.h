@@ -12,6 +12,9 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments);
 // A kernel that trusts its shapes must not meet a tensor that only broadcasts to them.
 void expand_arguments(const Plan& plan, Stack& arguments);
 
+// Takes the memory from the tensors of a backward op under `no_need_buffer`, so that a read raises.
+void withhold_values(const Op& op, Stack& arguments);
+
 // Copies the strided tensors that the kernel does not say it takes.
 void make_contiguous(const Op& op, Stack& arguments);
 

@@ -43,10 +43,12 @@ bool shares_memory(const at::Tensor& tensor, Arguments values) {
   if (!tensor.has_storage()) {
     return tensor.layout() == at::kStrided;
   }
+  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
   bool found = false;
   for (const c10::IValue& value : values) {
     for_each_tensor(value, [&](const at::Tensor& other) {
-      found |= tensor.is_same(other) || (other.has_storage() && tensor.is_alias_of(other));
+      // `is_alias_of` would ask for the data of a tensor from `withhold_values`.
+      found |= other.has_storage() && other.storage().unsafeGetStorageImpl() == storage;
     });
   }
   return found;

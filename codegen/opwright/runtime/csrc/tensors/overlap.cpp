@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "tensors/suspects.h"
+
 namespace opwright {
 namespace {
 
@@ -45,31 +47,30 @@ bool is_traced(const at::Tensor& tensor) {
 }
 
 // A traced tensor has no address, so its bytes count from the start of its storage.
+intptr_t address_of(const at::Tensor& tensor) {
+  return is_traced(tensor) ? tensor.storage_offset() * tensor.element_size()
+                           : reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+}
+
 Bytes bytes_of(const at::Tensor& tensor) {
   int64_t last = 0;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     last += (tensor.sizes()[dim] - 1) * tensor.strides()[dim];
   }
-  const intptr_t begin = is_traced(tensor) ? tensor.storage_offset() * tensor.element_size()
-                                           : reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  const intptr_t begin = address_of(tensor);
   return {begin, begin + (last + 1) * tensor.element_size()};
 }
 
-struct Use : Bytes {
-  const at::Tensor* tensor;
-  size_t position, item;
-};
-
-[[noreturn]] void refuse_overlap(const Call& call, const Use& written, const Use& other) {
+[[noreturn]] void refuse_overlap(const Op& op, Arguments arguments, const Use& written,
+                                 const Use& other) {
   const auto name = [&](const Use& use) {
-    const std::string whole = call.op.argument_name(use.position);
-    return call.arguments()[use.position].isList() ? c10::str(whole, "[", use.item, "]") : whole;
+    const std::string whole = op.argument_name(use.position);
+    return arguments[use.position].isList() ? c10::str(whole, "[", use.item, "]") : whole;
   };
-  TORCH_CHECK(false, call.op.name, ": cannot write to `", name(written), "`, which overlaps `",
+  TORCH_CHECK(false, op.name, ": cannot write to `", name(written), "`, which overlaps `",
               name(other), "` in memory. Clone one of the two.");
 }
 
-// The tensors that a call reads or writes, by their addresses.
 c10::SmallVector<Use, 8> uses_of(const Op& op, Arguments arguments) {
   c10::SmallVector<Use, 8> uses;
   for (const size_t position : op.operands) {
@@ -81,12 +82,11 @@ c10::SmallVector<Use, 8> uses_of(const Op& op, Arguments arguments) {
         TORCH_CHECK(!is_written || !repeats_elements(tensor), op.name, ": cannot write to `",
                     op.argument_name(position), "`, since more than one of its elements refers to ",
                     "a single memory location. Clone it first.");
-        uses.push_back({bytes_of(tensor), &tensor, position, item});
+        uses.push_back({&tensor, position, item, is_written, address_of(tensor)});
       }
       ++item;
     });
   }
-  std::sort(uses.begin(), uses.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
   return uses;
 }
 
@@ -148,23 +148,42 @@ bool repeats_elements(const at::Tensor& tensor) {
 }
 
 void check_traced_writes(const Call& call) {
-  std::vector<Use> uses;
+  std::map<const c10::StorageImpl*, c10::SmallVector<Use, 2>> by_storage;
   for (const size_t position : call.op.operands) {
     size_t item = 0;
     for_each_tensor(call.arguments()[position], [&](const at::Tensor& tensor) {
-      const Use use{{}, &tensor, position, item++};
-      if (!call.op.written.has(position) || !is_traced(tensor) ||
-          tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
-        return;
+      if (call.op.written.has(position) && is_traced(tensor) &&
+          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.numel() > 0) {
+        by_storage[tensor.storage().unsafeGetStorageImpl()].push_back(
+            {&tensor, position, item, /*is_written=*/true, address_of(tensor)});
       }
-      for (const Use& earlier : uses) {
-        if (earlier.tensor->is_alias_of(tensor) && overlap(*earlier.tensor, tensor)) {
-          refuse_overlap(call, earlier, use);
-        }
-      }
-      uses.push_back(use);
+      ++item;
     });
   }
+  for (auto& [storage, uses] : by_storage) {
+    for_each_suspect(uses, [&](const Use& first, const Use& second) {
+      if (overlap(*first.tensor, *second.tensor)) {
+        refuse_overlap(call.op, call.arguments(), first, second);
+      }
+    });
+  }
+}
+
+Overlaps check_overlaps(const Op& op, Arguments arguments) {
+  c10::SmallVector<Use, 8> uses = uses_of(op, arguments);
+  Overlaps found;
+  for_each_suspect(uses, [&](const Use& first, const Use& second) {
+    const Use &written = first.is_written ? first : second,
+              &other = first.is_written ? second : first;
+    ++found.pairs_tested;
+    if (overlap(*written.tensor, *other.tensor)) {
+      if (other.is_written || !is_same_view(*written.tensor, *other.tensor)) {
+        refuse_overlap(op, arguments, written, other);
+      }
+      found.read.add(other.position);
+    }
+  });
+  return found;
 }
 
 void separate_written(const Call& call) {
@@ -172,20 +191,7 @@ void separate_written(const Call& call) {
   if (!call.in_place() || !(op.mutates() || op.item)) {
     return;
   }
-  const c10::SmallVector<Use, 8> uses = uses_of(op, call.arguments());
-  Positions copied;
-  for (auto first = uses.begin(); first != uses.end(); ++first) {
-    for (auto next = first + 1; next != uses.end() && next->begin < first->end; ++next) {
-      const bool is_first = op.written.has(first->position);
-      const Use &written = is_first ? *first : *next, &other = is_first ? *next : *first;
-      if (op.written.has(written.position) && overlap(*written.tensor, *other.tensor)) {
-        if (op.written.has(other.position) || !is_same_view(*written.tensor, *other.tensor)) {
-          refuse_overlap(call, written, other);
-        }
-        copied.add(other.position);
-      }
-    }
-  }
+  const Positions copied = check_overlaps(op, call.arguments()).read;
   // An elementwise kernel reads each element before it writes it.
   for (const size_t position : op.is_elementwise() ? c10::ArrayRef<size_t>() : op.operands) {
     if (copied.has(position)) {

@@ -11,8 +11,16 @@ bool overlap(const at::Tensor& a, const at::Tensor& b);
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 bool repeats_elements(const at::Tensor& tensor);
 
-// Raises if an argument that the call writes overlaps itself or another one. Only an argument that
-// is read may be the very same view, and that is replaced by a copy.
+struct Overlaps {
+  Positions read;  // the arguments that are only read, and hold a view that is also written
+  int64_t pairs_tested = 0;
+};
+
+// Raises if an argument that the op writes overlaps itself or another one. Only an argument that is
+// read may be the very same view.
+Overlaps check_overlaps(const Op& op, Arguments arguments);
+
+// Makes that check, and replaces such an argument by a copy.
 void separate_written(const Call& call);
 
 // Raises if a trace writes to an element twice, since compiled code would keep only one write.

@@ -7,6 +7,16 @@ namespace opwright {
 namespace compiled = torch::dynamo::autograd;
 using autograd::variable_list;
 
+namespace {
+
+// Whether torch traces through code that may read this argument, though its values are not kept.
+// A traced read does not raise, as one of a tensor from `withhold_values` does.
+bool may_trace_a_read(const Op& op, size_t argument) {
+  return op.backward->op->is_composite() && op.backward->op->unread.has(argument);
+}
+
+}  // namespace
+
 template <typename Save>
 void BackwardNode::add_slots(size_t argument, const c10::IValue& value, const Save& save) {
   const Op& op = *recording_.op;
@@ -24,6 +34,10 @@ void BackwardNode::add_slots(size_t argument, const c10::IValue& value, const Sa
       saved.other = each.isTensor() ? c10::IValue() : each;
     } else if (needed_.has(argument)) {
       saved.tensor = save(*tensor);
+    } else if (may_trace_a_read(op, argument) && !has_own_memory(*tensor->unsafeGetTensorImpl())) {
+      // The caller may overwrite an input. A compiler drops the copy if nothing reads it.
+      const bool is_input = op.backward->sources[argument].of == Source::Of::Input;
+      saved.tensor = save(is_input ? tensor->clone() : *tensor);
     } else {
       slot.unsaved = tensor->scalar_type();
       saved.other = keeps_sizes ? c10::IValue(tensor->sym_sizes()) : c10::IValue();
@@ -146,6 +160,11 @@ variable_list BackwardNode::apply_with_saved(const variable_list& grads,
   for (const c10::IValue& value : values) {
     types.push_back(value.isTensor() ? at::TensorType::get() : value.type());
   }
+  const bool is_traceable =
+      std::none_of(recording_.slots.begin(), recording_.slots.end(), [&](const Slot& slot) {
+        return slot.unsaved != c10::ScalarType::Undefined &&
+               may_trace_a_read(*recording_.op, slot.argument);
+      });
   const auto& compiler = compiled::getPyCompilerInterface();
   const std::string function = compiler->bind_function(
       swap.get_py_compiler(), name(),
@@ -153,7 +172,7 @@ variable_list BackwardNode::apply_with_saved(const variable_list& grads,
                                                         const Stack& values) {
         return differentiate(recording, grads, wanted, values);
       },
-      types, /*is_custom_function=*/true, /*is_traceable=*/true);
+      types, /*is_custom_function=*/true, is_traceable);
   using Metadata = std::vector<std::optional<autograd::InputMetadata>>;
   variable_list results = compiler->call_function(
       swap.get_py_compiler(), "apply_functional", function, grads, values,

@@ -4,6 +4,7 @@
 #include "formula/promotion.h"
 #include "hand_written/hand_written.h"
 #include "tensors/layout.h"
+#include "transforms/batched_scalars.h"
 #include "transforms/sample_loop.h"
 
 namespace opwright {
@@ -26,13 +27,29 @@ at::Tensor batch_first(const functorch::BatchedTensorImpl& tensor, int64_t rank)
   return physical;
 }
 
-void convert_operands(const Op& op, Stack& stack, c10::ScalarType dtype) {
-  for (const size_t position : op.operands) {
-    const at::Tensor* tensor = tensor_in(stack[position]);
-    if (tensor && tensor->scalar_type() != at::kBool) {
-      stack[position] = tensor->to(dtype);
-    }
+void finish_batched(const Call& call, Stack results, int64_t level) {
+  for (c10::IValue& value : results) {
+    replace_tensors(value, [&](auto& result) { return functorch::makeBatched(result, 0, level); });
   }
+  call.finish(results);
+}
+
+Stack call_in_loop(const Op& op, const Stack& arguments, int64_t level, const c10::SymInt& batch) {
+  const int64_t count = batch.guard_int(__FILE__, __LINE__);
+  // For an empty batch, a formula runs on one sample of zeros, which gives the shapes and dtypes.
+  const bool is_made_up = count == 0 && op.formula;
+  Stack results = call_for_each_sample(
+      op, arguments, is_made_up ? 1 : count, [&](auto& tensor, int64_t sample) {
+        const auto* wrapper = batched_at(tensor, level);
+        if (wrapper && is_made_up) {
+          return wrapper->value().sum(wrapper->bdim()).to(tensor.scalar_type());
+        }
+        return wrapper ? wrapper->value().select(wrapper->bdim(), sample) : tensor;
+      });
+  for (c10::IValue& value : results) {
+    replace_tensors(value, [&](auto& each) { return is_made_up ? each.narrow(0, 0, 0) : each; });
+  }
+  return results;
 }
 
 // The arguments, with each 0-d CPU tensor on the device of the others, since it may gain a dim.
@@ -56,6 +73,7 @@ void batch_formula(const Call& call, int64_t level) {
   Stack stack = arguments.vec();
   const Stack moved = call.in_place() ? stack : on_one_device(call);
   Positions batched;
+  c10::SymInt batch;
   {
     const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
     for (const size_t position : op.operands) {
@@ -63,12 +81,10 @@ void batch_formula(const Call& call, int64_t level) {
       if (const auto* wrapper = tensor ? batched_at(*tensor, level) : nullptr) {
         stack[position] = batch_first(*wrapper, static_cast<int64_t>(sizes.size()));
         batched.add(position);
+        batch = wrapper->value().sym_size(wrapper->bdim());
       }
     }
   }
-  // A batched 0-d tensor gains a dim, and with it a say in promotion that it must not have.
-  const c10::ScalarType dtype = common_dtype(op, arguments);
-  const bool promotes_differently = dtype != common_dtype(op, stack);
   for (const std::optional<size_t>& position : op.targets) {
     if (call.in_place() && position && batched.bits != 0) {
       TORCH_CHECK(batched.has(*position), "vmap: ", op.name, " in place cannot write a batched ",
@@ -77,13 +93,13 @@ void batch_formula(const Call& call, int64_t level) {
       check_target(op, arguments[*position].toTensor(), *position, sizes, at::kBool);
     }
   }
-  if (call.in_place() && promotes_differently) {
+  if (call.in_place() && has_odd_scalar(op, arguments, stack)) {
     return run_and_copy_back(call);
   }
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
-  if (promotes_differently) {
-    convert_operands(op, stack, dtype);
+  if (!settle_scalars(op, arguments, stack)) {
+    return finish_batched(call, call_in_loop(op, moved, level, batch), level);
   }
   op.call(stack, call.form);
   for (size_t output = 0; output < op.num_outputs(); ++output) {
@@ -97,10 +113,25 @@ void batch_formula(const Call& call, int64_t level) {
 }
 
 // Whether one call can serve the whole batch. An output that sums over leading dims rules it out.
-bool takes_batch(const Op& op, const Plan& plan, Arguments arguments, Positions batched) {
+bool takes_batch(const Op& op, const Plan& plan, Arguments arguments, Positions batched,
+                 c10::ScalarType dtype, const c10::SymInt& batch) {
+  // An empty batch has no samples for the kernel to mix.
+  const bool is_empty = batch.maybe_as_int() == 0;
+  if (!op.hand_written.takes_batch && !is_empty) {
+    return false;
+  }
   Positions leading;
+  bool promotes_differently = false;
   for (const auto& [position, sizes] : plan.leading) {
     leading.add(position);
+    // A 0-d tensor would gain a dim, and with it a say in promotion that it must not have.
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      const c10::ScalarType own = tensor.scalar_type();
+      promotes_differently |= tensor.dim() == 0 && own != dtype && kind_of(own) == kind_of(dtype);
+    });
+  }
+  if (promotes_differently && !is_empty) {
+    return false;
   }
   const Positions wanted = op.wanted_outputs(arguments);
   for (size_t output = 0; output < op.num_outputs(); ++output) {
@@ -153,9 +184,10 @@ void batch_hand_written(const Call& call, int64_t level) {
     });
   }
   std::shared_ptr<const Plan> plan;
-  if (op.planner && batched.bits != 0) {
-    plan = op.planner->plan(
-        stack, op.formula ? promote(op, stack, at::kMeta).dtype : promote_arguments(op, stack));
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  if (op.planner && !op.formula && batched.bits != 0) {
+    dtype = promote_arguments(op, stack);
+    plan = op.planner->plan(stack, dtype);
   }
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
@@ -163,18 +195,11 @@ void batch_hand_written(const Call& call, int64_t level) {
     op.call(stack);
     return call.finish(stack);
   }
-  const auto sample_of = [&](const at::Tensor& tensor, int64_t sample) {
-    const auto* wrapper = batched_at(tensor, level);
-    return wrapper ? wrapper->value().select(wrapper->bdim(), sample) : tensor;
-  };
-  Stack results =
-      plan && !op.formula && takes_batch(op, *plan, stack, batched)
-          ? call_for_batch(op, *plan, stack, level, batch)
-          : call_for_each_sample(op, stack, batch.guard_int(__FILE__, __LINE__), sample_of);
-  for (c10::IValue& value : results) {
-    replace_tensors(value, [&](auto& result) { return functorch::makeBatched(result, 0, level); });
-  }
-  call.finish(results);
+  finish_batched(call,
+                 plan && takes_batch(op, *plan, stack, batched, dtype, batch)
+                     ? call_for_batch(op, *plan, stack, level, batch)
+                     : call_in_loop(op, stack, level, batch),
+                 level);
 }
 
 // The batch is one more dim in front of every tensor, which the op's batched twin takes. Where the
@@ -192,7 +217,6 @@ void batch_tensor_formula(const Call& call, int64_t level) {
       inner = op.formula->batched ? std::optional(tensor->sym_size(0)) : std::nullopt;
     }
   }
-  const c10::ScalarType dtype = common_dtype(op, stack);
   const auto plan = op.planner->plan(stack, promote(op, stack, at::kMeta).dtype);
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
@@ -200,6 +224,7 @@ void batch_tensor_formula(const Call& call, int64_t level) {
     op.call(stack);
     return call.finish(stack);
   }
+  const Stack sample = stack;
   for (const size_t position : op.operands) {
     replace_tensors(stack[position], [&](const at::Tensor& tensor) {
       // With all the dims of `...`, a gradient can be summed to this shape as it broadcasts.
@@ -212,16 +237,14 @@ void batch_tensor_formula(const Call& call, int64_t level) {
       while (physical.dim() <= rank) {
         physical = physical.unsqueeze(1);
       }
-      // A 0-d tensor gains a dim, and with it a say in promotion that it must not have.
-      if (tensor.dim() == 0 && !op.formula->unpromoted.has(position) &&
-          tensor.scalar_type() != at::kBool) {
-        physical = physical.to(dtype);
-      }
       at::SymDimVector sizes(physical.sym_sizes());
       sizes[0] = *batch;
       physical = physical.expand_symint(sizes);
       return inner ? physical.flatten(0, 1) : physical;
     });
+  }
+  if (!settle_scalars(op, sample, stack)) {
+    return finish_batched(call, call_in_loop(op, sample, level, *batch), level);
   }
   op.batched->call(stack);
   for (c10::IValue& value : stack) {

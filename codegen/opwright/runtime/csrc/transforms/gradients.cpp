@@ -43,7 +43,7 @@ void check_complete(const Recording& recording, const variable_list& grads, Posi
   }
 }
 
-// Fills the place of a tensor whose values the backward op should not use. If it does, NaN shows.
+// Fills the place of a tensor whose values the backward op does not use.
 at::Tensor stand_in(const at::Tensor& grad, c10::ScalarType dtype, const c10::IValue& sizes) {
   if (sizes.isNone() && grad.scalar_type() == dtype) {
     return grad.requires_grad() ? grad.detach() : grad;

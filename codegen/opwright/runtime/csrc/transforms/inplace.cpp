@@ -2,6 +2,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <unordered_map>
+
 #include "tensors/layout.h"
 #include "tensors/overlap.h"
 
@@ -80,11 +82,17 @@ void copy_back(const Op& op, Arguments arguments, Stack& results) {
 Stack results_before_writing(const Call& call) {
   const Op& op = call.op;
   Stack stack = call.arguments().vec();
-  for (const at::Tensor& target : may_be_recorded(call) ? written_tensors(call) : Written()) {
+  if (may_be_recorded(call)) {
     // Autograd may save a target, whose values are about to go.
-    const at::Tensor original = target.clone();
+    std::unordered_map<const c10::TensorImpl*, at::Tensor> originals;
+    for (const at::Tensor& target : written_tensors(call)) {
+      originals[target.unsafeGetTensorImpl()] = target.clone();
+    }
     for (c10::IValue& value : stack) {
-      replace_tensors(value, [&](auto& each) { return each.is_same(target) ? original : each; });
+      replace_tensors(value, [&](const at::Tensor& each) {
+        const auto original = originals.find(each.unsafeGetTensorImpl());
+        return original == originals.end() ? each : original->second;
+      });
     }
   }
   op.call(stack);
