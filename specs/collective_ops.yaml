@@ -10,6 +10,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... -> ..."
+    split : ...
   kernel :
     func : mp_allreduce_sum
     python :
@@ -34,6 +35,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... -> ..."
+    split : ...
   kernel :
     python : collectives:identity
     param : [x, ring_id]
@@ -53,6 +55,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... -> ..."
+    split : ...
   kernel :
     python : collectives:all_reduce
     dtypes : &reducible [bool, integer, floating, complex]
@@ -165,6 +168,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... -> ..."
+    split : ...
   kernel :
     python : collectives:bias_once
   collective : local
@@ -178,6 +182,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... n, n -> ... n"
+    split : ...
   invoke : all_reduce(x, ring_id)
   kernel :
     data_type : x

@@ -34,7 +34,7 @@
   infer_meta :
     axes : "... k, n k -> ... n"
     sum_over : k
-    split : n
+    split : ..., n
   kernel :
     func : matvec
     dtypes :
@@ -151,6 +151,7 @@
   infer_meta :
     spmd_rule : SwiGLUInferSpmd
     axes : "... (2*d if y is None else d), ... d -> ... d"
+    split : ...
     dtypes :
       y : x
   kernel :

@@ -211,6 +211,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("ring_id"), Ref("reduce_type")),
             promoted=("x",),
+            takes_batch=True,
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -251,6 +252,7 @@ OPS = (
         kernel=HandWritten(
             invoke=Invoke("all_reduce", (Ref("x"), Ref("ring_id"), 0)),
             data_type=("x",),
+            takes_batch=True,
         ),
         shapes=Shapes(
             arguments=("x", "bias", "ring_id"),
@@ -323,6 +325,7 @@ OPS = (
             },
             param=(Ref("bias"), Ref("ring_id")),
             promoted=("bias",),
+            takes_batch=True,
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -479,6 +482,7 @@ OPS = (
             },
             param=(Ref("x"), Ref("ring_id")),
             promoted=("x",),
+            takes_batch=True,
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -1665,6 +1669,7 @@ OPS = (
             },
             function="matvec",
             promoted=("x", "matrix"),
+            takes_batch=True,
             reference="references:matvec",
         ),
         shapes=Shapes(
@@ -1739,6 +1744,7 @@ OPS = (
             function="mp_allreduce_sum",
             param=(Ref("x"), Ref("ring_id")),
             promoted=("x",),
+            takes_batch=True,
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -3178,6 +3184,7 @@ OPS = (
             param=(Ref("x"), Ref("y"), Ref("out_grad"), Ref("output_mask")),
             promoted=("x", "out_grad"),
             replay=True,
+            takes_batch=True,
         ),
         shapes=Shapes(
             dtypes={
@@ -3218,6 +3225,7 @@ OPS = (
             param=(Ref("x"), Ref("y")),
             data_type=("x",),
             replay=True,
+            takes_batch=True,
             reference="references:swiglu",
         ),
         shapes=Shapes(

@@ -4,9 +4,11 @@ import warnings
 
 import pytest
 import torch
+from torch.autograd.functional import jacobian
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import opwright
+from opwright.runtime.torch_internals import Watching
 from support.nested import tensors_in
 from support.projects import ROOT, run_cli
 from support.tensors import assert_same, leaf
@@ -54,7 +56,9 @@ def on_two_ranks(function, inputs, placements):
         ("undeclared_shares", [(3, 4)], [S1], [S1, P], "`split : k`"),
         ("undeclared_pixels", [(3, 4)], [S1], [S1], "`split : ...`"),
         ("undeclared_scan", [(1, 4)], [S1], [S1], "`split : ...`"),
-        ("undeclared_running_sum", [(3, 4)], [S0], [S0], None),
+        ("undeclared_rows", [(3, 4)], [S0], [S0], "`split : ...`"),
+        ("undeclared_rows", [(3, 4)], [S1], [S1], None),
+        ("running_sum", [(3, 4)], [S0], [S0], None),
         ("running_sum", [(3, 4)], [S1], [R], None),
         ("scaled_sum", [(3, 5), (3,)], [S1, R], [P], None),
         ("swapped_pairs", [(3, 8)], [S1], [S1], None),
@@ -69,6 +73,37 @@ def test_results_are_right_and_keep_their_placements(
     assert found == results
     assert [advice in each for each in warned] == [True] * bool(advice)
     assert on_two_ranks(getattr(own, name), inputs, placements) == (results, [])
+
+
+@pytest.mark.parametrize("name", ["undeclared_rows", "whole_rows", "undeclared_shape_rule"])
+def test_vmap_keeps_the_samples_of_a_kernel_that_mixes_rows_apart(own, name):
+    def function(x):
+        return getattr(own, name)(*[x] * (2 if name == "undeclared_shape_rule" else 1))
+
+    x = leaf(2, 3, 4).detach()
+    assert_same(torch.vmap(function)(x), x - x.mean(1, keepdim=True))
+    assert torch.vmap(function)(x[:0]).shape == (0, 3, 4)
+    if name == "undeclared_rows":
+        assert_same(torch.func.jacrev(function)(x[0]), jacobian(function, x[0]))
+
+
+def test_vmap_makes_one_call_only_if_the_spec_allows_it(own, ops):
+    def count_calls(function):
+        calls = []
+        with Watching(lambda overload, _: calls.append(overload.namespace)):
+            torch.vmap(function)(torch.randn(5, 3, 4))
+        return len(calls) - calls.count("aten")
+
+    weight = torch.randn(4, 2)
+    assert count_calls(own.undeclared_rows) == 5
+    for function in (
+        lambda x: own.project(x, weight),
+        lambda x: ops.swiglu_grad(x, x, x)[0],
+        ops.swiglu,
+        ops.softmax,
+        ops.layer_norm,
+    ):
+        assert count_calls(function) == 1
 
 
 def test_in_place_and_a_backward_op_that_is_called_directly(own):
@@ -104,10 +139,14 @@ def test_the_test_command_says_which_axes_are_safe(capfd, ops):
     names = "undeclared_running_sum,undeclared_size,undeclared_bias,undeclared_shares,scaled_sum"
     printed = run_cli(capfd, "test", FOLDER, "--ops", names, "--devices=cpu", "--dtypes=float64")[1]
     assert printed.partition("Advice for `infer_meta`:\n")[2].partition("\n\n")[0].splitlines() == [
+        "  undeclared_bias: axis `...` was safe to split in every sample: add `split : ...`",
         "  undeclared_bias: axis `k` was safe to split in every sample: "
         "add `addends : bias` and `multipliers : scale`",
+        "  undeclared_running_sum: axis `...` was safe to split in every sample: add `split : ...`",
         "  undeclared_running_sum: axis `n` is not safe to split: add `replicate : n`",
+        "  undeclared_shares: axis `...` was safe to split in every sample: add `split : ...`",
         "  undeclared_shares: axis `k` is not safe to split: add `replicate : k`",
+        "  undeclared_size: axis `...` was safe to split in every sample: add `split : ...`",
         "  undeclared_size: axis `m` was safe to split in every sample: add `split : m`",
         "  undeclared_size: axis `n` is not safe to split: add `replicate : n`",
     ]

@@ -13,9 +13,6 @@ from opwright.shapes.plan import Input
 from opwright.spmd.rule import Dims, Layout, Rule, numbered
 from opwright.spmd.specs import TensorSpec
 
-# An op with such an argument works along a dim that its axes cannot name.
-_NAMES_A_DIM = frozenset({"axis", "axes", "dim", "dims"})
-
 
 @dataclass(frozen=True, slots=True)
 class FromAxes:
@@ -133,9 +130,6 @@ def _unlisted_tensors(line: FromAxes, bound: BoundAxes, axis: str) -> list[str]:
 def doubts(line: FromAxes, bound: BoundAxes) -> Iterator[tuple[str, str]]:
     """Yield each axis that the spec says too little about to split it, and what it should say."""
     outputs = [items for items in bound.outputs if bound.shape(items) is not None]
-    # In front, `...` stands for a batch. Elsewhere it may be the pixels of one image.
-    is_batch = not any(ELLIPSIS in items[1:] for items in bound.inputs.values())
-    is_batch &= _NAMES_A_DIM.isdisjoint(bound.arguments)
     for axis in (each for each in (ELLIPSIS, *bound.sizes) if each not in line.replicate):
         is_kept, is_summed = any(_has(each, axis) for each in outputs), axis in line.sum_over
         addends = [name for name in line.addends if bound.arguments[name] is not None]
@@ -144,7 +138,7 @@ def doubts(line: FromAxes, bound: BoundAxes) -> Iterator[tuple[str, str]]:
             yield axis, f"add {choice} for what scales it"
         elif is_summed and is_kept and addends:  # all ranks but one get zeros for an addend
             yield axis, f"add `replicate : {axis}`, since an output keeps that axis"
-        elif is_kept and axis not in line.split and (is_summed or axis != ELLIPSIS or not is_batch):
+        elif is_kept and axis not in line.split:
             choice = f"`split : {axis}` if the kernel can take parts of that axis one by one"
             yield axis, f"add {choice}, or else `replicate : {axis}`"
 

@@ -17,6 +17,7 @@
   output : Tensor(out)
   infer_meta :
     axes : "... n -> ... n"
+    split : ...  # the kernel takes each row alone, so vmap and a mesh may share the rows out
     replicate : n  # on a mesh, a rank needs whole rows
   kernel :
     func : center
