@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opwright.distributed import ring, ring_size
+from opwright.distributed import extreme_keys, from_extreme_keys, ring, ring_size
 
 from .library import ops, require
 
@@ -95,7 +95,12 @@ def identity(x: Tensor, ring_id: int) -> Tensor:
 
 
 def all_reduce(x: Tensor, ring_id: int, reduce_type: int = SUM) -> Tensor:
-    group, reduction, out = ring(ring_id), _reduction(x, reduce_type), _carrier(x, copy=True)
+    group, reduction = ring(ring_id), _reduction(x, reduce_type)
+    if reduce_type in (MAX, MIN) and x.is_floating_point():  # a backend may drop a NaN
+        kind = "max" if reduce_type == MAX else "min"
+        dist.all_reduce(keys := extreme_keys(x, kind).contiguous(), dist.ReduceOp.MAX, group)
+        return from_extreme_keys(keys, kind, x.dtype)
+    out = _carrier(x, copy=True)
     # In float16 the sum could overflow where the average does not.
     divides_first = x.dtype == torch.float16
     if reduce_type == AVERAGE and divides_first:

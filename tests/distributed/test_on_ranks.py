@@ -14,7 +14,7 @@ from support.projects import ROOT
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-EVERY_MODULE = "dtensors formulas collectives layers fusion llama training dying"
+EVERY_MODULE = "dtensors sizes_and_views formulas collectives layers fusion llama training dying"
 MODULES = os.environ.get("RANK_CHECKS", EVERY_MODULE).split()
 CHECKS = ["formulas", "in-place", "layers", "own-rules"] * ("dtensors" in MODULES)
 for module in MODULES:

@@ -147,3 +147,20 @@ def test_the_cuda_kernel_takes_many_items_in_a_launch(ops, tmp_path):
     expected = [p - rate * g for p, g in zip(params, grads, strict=True)]
     emulated.f(params, grads, rate)
     assert_same(params, expected)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("dims", [(0, 0), (0, 1)])
+def test_a_dtensor_that_another_position_writes_is_read_first(serving, dims, recorded):
+    wholes = [leaf(2, 4).detach().requires_grad_(recorded) for _ in dims]
+
+    def on_rank(mesh):
+        pairs = zip(wholes, dims, strict=True)
+        x, one = [spread(each, mesh, [Shard(dim)]).clone() for each, dim in pairs], torch.ones(())
+        serving.scale_each_(x, one, [1.0, 1.0], [x[1], x[0][:]])
+        with pytest.raises(RuntimeError, match="overlaps"), torch.no_grad():
+            serving.scale_each_([x[0], x[0]], one, [1.0, 1.0], [x[1], x[1]])
+        return [each.full_tensor() for each in x]
+
+    for found in on_threads((2,), on_rank):
+        assert_same(found, [sum(wholes)] * 2)

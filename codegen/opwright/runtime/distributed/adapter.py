@@ -1,10 +1,11 @@
-"""Every private API of DTensor that Opwright uses. They are the same from torch 2.11 to 2.14."""
+"""The private APIs of DTensor that Opwright calls. They are the same from torch 2.11 to 2.14."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -23,6 +24,16 @@ def layout_of(tensor: DTensor) -> Layout:
 
 def local_of(tensor: DTensor) -> Tensor:
     return tensor._local_tensor
+
+
+def dtype_of(layout: Layout) -> torch.dtype:
+    assert layout.tensor_meta
+    return layout.tensor_meta.dtype
+
+
+def memory_of(local: Tensor) -> int:
+    """Return a number that is the same for all views of one storage, fake ones included."""
+    return int(local.untyped_storage()._cdata)
 
 
 def make_layout(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Layout:
@@ -72,6 +83,30 @@ def plain_tensors_are_replicated() -> bool:
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
 
 
+def guard_whole_shapes() -> None:
+    """Have `torch.compile` compile again if an input's whole shape is not the one it has traced.
+
+    torch checks a fixed size in the local shape only, which may stay the same on one rank. Call
+    this after planning a call, since that fixes the symbolic sizes which the plan depends on.
+    """
+    if TracingContext.try_get() is None:
+        return
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GetItemSource
+    from torch._dynamo.symbolic_convert import tls
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+    if (translator := getattr(tls, "current_tx", None)) is None:
+        return
+    guarded = vars(translator.output).setdefault("opwright_guarded_sizes", set())
+    for index, each in enumerate(translator.output.tracked_fakes):
+        for dim, size in enumerate(each.fake.shape if isinstance(each.fake, DTensor) else ()):
+            if (index, dim) not in guarded and is_concrete_int(size):
+                guarded.add((index, dim))
+                source = GetItemSource(AttrSource(each.source, "shape"), dim)
+                install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
 def handle(overload: Any, run: Callable[[Sequence[Any]], Any]) -> None:
     """DTensor then calls `run` with all the op's arguments, in place of its own propagation.
 
@@ -80,7 +115,9 @@ def handle(overload: Any, run: Callable[[Sequence[Any]], Any]) -> None:
     count = len(argument_names(overload))  # reading the schema takes microseconds
 
     def handler(_: Any, arguments: Sequence[Any], keywords: Any) -> Any:
-        return run(arguments if len(arguments) == count else with_defaults(overload, arguments))
+        results = run(arguments if len(arguments) == count else with_defaults(overload, arguments))
+        guard_whole_shapes()
+        return results
 
     handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
     handlers[overload] = handler

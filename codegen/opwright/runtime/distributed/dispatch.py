@@ -4,13 +4,14 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from opwright.runtime.distributed import adapter
+from opwright.runtime.distributed import adapter, gathered
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.boundary import Boundary, enter, leave
 from opwright.runtime.distributed.moving import reshard
@@ -109,11 +110,17 @@ class DistributedOp:
         stays = whole.placements == layout.placements
         return whole if stays else leave(enter(whole, boundary), boundary)
 
+    def _makes_view(self, arguments: Sequence[Any]) -> bool:
+        """An empty view has nothing to alias, and torch's rule for reshaping it never ends."""
+        return self._is_view and all(x.numel() for x in leaves(arguments) if isinstance(x, Tensor))
+
     def run(self, arguments: Sequence[Any]) -> Any:
         """Below autograd."""
         if self._invoke:
             return self._invoke(*arguments)
         spread = self._planner.spread(arguments)
+        if spread.moves and self._makes_view(arguments):  # inference mode has no autograd
+            return self._run_view(arguments, spread)
         return self._wrapped(self._function(*self._locals(arguments, spread)), spread)
 
     def _writes_locally(self, spread: Spread, arguments: Sequence[Any], targets: Targets) -> bool:
@@ -150,6 +157,7 @@ class DistributedOp:
                 layouts = spread.grouped[output] if spread.grouped else None
                 results[output] = self._wrapped(results[output], replace(spread, outputs=layouts))
         else:
+            self._planner.check_writes(arguments)
             found = self.run(arguments)
             results = dict(enumerate(found if len(targets) > 1 else [found]))
             new = [results[output] for output, at in enumerate(targets) if at in written]
@@ -187,7 +195,15 @@ class DistributedOp:
                     lambda grad: grad if grad is None else moved(grad, dual.layout)
                 )
 
-        conforming = _map_with(moved, arguments, spread.inputs)
+        def conforming_to(tensor: Tensor, pair: tuple[Layout, bool]) -> Any:
+            layout, is_aliased = pair
+            copy = moved(tensor, layout)
+            if is_aliased and copy is not tensor and isinstance(tensor, DTensor):
+                return gathered.linked(self._planner.label, tensor, copy)
+            return copy
+
+        aliased = self._planner.aliased(arguments) if spread.moves else repeat(False)
+        conforming = _map_with(conforming_to, arguments, zip(spread.inputs, aliased, strict=False))
         _state.passes = True
         try:
             results = self._function(*conforming)
@@ -204,14 +220,18 @@ class DistributedOp:
         ):
             _state.passes = False
             return NotImplemented
+        gathered.refresh(tensors)
+        results = self._run_recorded(arguments, tensors)
+        adapter.guard_whole_shapes()
+        return results
+
+    def _run_recorded(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
         records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        # An empty view has nothing to alias, and torch's rule for reshaping it never ends.
-        is_view = self._is_view and all(each.numel() for each in tensors)
-        if not (records or is_view):
+        if not (records or self._makes_view(arguments)):
             with torch.no_grad():
                 return self.run(arguments)
         spread = self._planner.spread(arguments, differentiable=records)
-        if is_view:
+        if self._makes_view(arguments):
             return self._run_view(arguments, spread)
         split = _split_dims(*spread.inputs, *(spread.outputs or ()))
 

@@ -54,7 +54,9 @@ def _register_lists(loaded: LoadedOps, entry: LoadedOp, is_elementwise: bool) ->
     for index, (form, overloads) in enumerate(entry.forms.items()):
         own = list(item.forms)[min(index, 1)]
         targets = _returned_targets(entry, form), _returned_targets(item, own)
-        lists = DistributedLists(loaded.eager[form], loaded.eager[own], *targets, is_elementwise)
+        written = {at for at in native.runtime().targets(entry.handle) if index and at is not None}
+        functions = loaded.eager[form], loaded.eager[own]
+        lists = DistributedLists(entry, *functions, *targets, is_elementwise, written)
         adapter.handle(overloads[0], lists.run)
 
 

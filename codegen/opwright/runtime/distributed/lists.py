@@ -1,6 +1,6 @@
 """Runs a formula over lists on DTensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,17 @@ from torch.distributed.tensor import DTensor
 
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import Targets
-from opwright.runtime.distributed.spreads import map_tensors
+from opwright.runtime.distributed.spreads import check_writes, leaves, local_part, map_tensors
+from opwright.runtime.loaded import LoadedOp
 from opwright.runtime.python_modules import Function
+
+
+def _positions(arguments: Sequence[Any]) -> list[list[Any]]:
+    count = min((len(each) for each in arguments if isinstance(each, list) and each), default=0)
+    return [
+        [(each[at] if each else None) if isinstance(each, list) else each for each in arguments]
+        for at in range(count)
+    ]
 
 
 def _model(values: Sequence[Any]) -> DTensor | None:
@@ -36,10 +45,6 @@ def _lines_up(values: Sequence[Any]) -> bool:
     return not any(each.is_partial() for each in model.placements) and all(map(fits, tensors))
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return adapter.local_of(tensor) if isinstance(tensor, DTensor) else tensor
-
-
 def _wrapped_like(local: Tensor, values: Sequence[Any]) -> Tensor:
     model = _model(values)
     return local if model is None else adapter.wrap(local, adapter.layout_of(model))
@@ -49,26 +54,39 @@ def _wrapped_like(local: Tensor, values: Sequence[Any]) -> Tensor:
 class DistributedLists:
     """One form of the op. `item` is the form that it applies to each position."""
 
+    entry: LoadedOp
     function: Function
     item: Function
     #: Of the outputs that `function` returns, and of those that `item` does.
     targets: Targets
     item_targets: Targets
     is_elementwise: bool
+    #: The positions of the arguments that this form writes.
+    written: Collection[int]
+
+    def _separated(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Copy what is read from memory that is written, as an earlier position may change it."""
+        if not self.written:
+            return arguments
+        check_writes(self.entry, arguments)
+        targets = leaves([arguments[at] or [] for at in self.written])
+        memory = {adapter.memory_of(local_part(each)) for each in targets}
+
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor.clone() if adapter.memory_of(local_part(tensor)) in memory else tensor
+
+        return [x if at in self.written else map_tensors(kept, x) for at, x in enumerate(arguments)]
 
     def run(self, arguments: Sequence[Any]) -> Any:
         lists = [each for each in arguments if isinstance(each, list) and each]
-        positions = [
-            [(each[at] if each else None) if isinstance(each, list) else each for each in arguments]
-            for at in range(min(map(len, lists), default=0))
-        ]
+        positions = _positions(arguments)
         is_ragged = any(len(each) != len(positions) for each in lists)  # which `function` reports
         if is_ragged or (self.is_elementwise and all(map(_lines_up, positions))):
-            found = self.function(*map_tensors(_local, list(arguments)))
+            found = self.function(*map_tensors(local_part, list(arguments)))
             given = zip(found if len(self.targets) > 1 else [found], self.targets, strict=False)
             new = [list(map(_wrapped_like, each, positions)) for each, at in given if at is None]
         else:
-            rows = [self.item(*each) for each in positions]
+            rows = [self.item(*each) for each in _positions(self._separated(arguments))]
             rows = rows if len(self.item_targets) > 1 else [[each] for each in rows]
             outputs = (i for i, at in enumerate(self.item_targets) if at is None)
             new = [[row[output] for row in rows] for output in outputs]

@@ -8,6 +8,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
+from opwright.runtime.distributed.extremes import extreme_keys, from_extreme_keys
 from opwright.spmd.specs import TensorSpec
 
 
@@ -46,8 +47,28 @@ def placements_of(spec: TensorSpec | None, count: int) -> tuple[Placement, ...]:
     return tuple(found.get(index, Replicate()) for index in range(count))
 
 
+def may_lose_nan(placement: Placement, dtype: torch.dtype) -> bool:
+    """Whether DTensor's own reduction of this placement may drop a NaN."""
+    return partial_type(placement) in ("max", "min") and dtype.is_floating_point
+
+
+def _reduce_extremes(
+    local: Tensor, current: Layout, placements: Sequence[Placement]
+) -> tuple[Tensor, Layout]:
+    for index, (old, new) in enumerate(zip(current.placements, placements, strict=True)):
+        if old != new and may_lose_nan(old, local.dtype):
+            kind = str(partial_type(old))
+            keys = extreme_keys(local, kind).contiguous()
+            largest = adapter.all_reduce(keys, "max", current.mesh, index)
+            local, reduced = from_extreme_keys(largest, kind, local.dtype), list(current.placements)
+            reduced[index] = Replicate()
+            current = adapter.changed(current, reduced)
+    return local, current
+
+
 def reshard(local: Tensor, current: Layout, placements: Sequence[Placement]) -> Tensor:
     """To make a sum, one rank keeps the value. DTensor would divide it, and cannot from a Shard."""
+    local, current = _reduce_extremes(local, current, placements)
     pairs = list(zip(current.placements, placements, strict=True))
     fresh = {
         index: new for index, (old, new) in enumerate(pairs) if new.is_partial() and new != old

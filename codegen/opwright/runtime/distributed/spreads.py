@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from opwright.base.types import Family
-from opwright.runtime import torch_internals
+from opwright.runtime import native, torch_internals
 from opwright.runtime.compiler_internals import tag_compile_caches_by_rank
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
-from opwright.runtime.distributed.moving import placements_of, spec_of
+from opwright.runtime.distributed.moving import may_lose_nan, placements_of, spec_of
 from opwright.runtime.distributed.plans import Described, PlanChooser, Plans
 from opwright.runtime.loaded import LoadedOp
 from opwright.spmd.from_formula import Forward, FromFormula, Split
@@ -36,6 +36,15 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value) if isinstance(value, Tensor) else value
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    return adapter.local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def check_writes(entry: LoadedOp, arguments: Sequence[Any]) -> None:
+    """Raise if the op's writes overlap, for a call whose kernel will not see these very tensors."""
+    native.runtime().check_writes(entry.handle, *map_tensors(local_part, list(arguments)))
+
+
 @dataclass(frozen=True, slots=True)
 class Spread:
     """Tensors go in the order of the arguments, and then of a list's items."""
@@ -48,7 +57,8 @@ class Spread:
     outputs: Sequence[Layout] | None
     #: The attributes that this rank passes in place of the call's, by position.
     attributes: Mapping[int, Any]
-    #: Where the results then go, if the op ran on more of an axis than their placements show.
+    #: Where the results then go: if the op ran on more of an axis than their placements show, or if
+    #: one is a Partial maximum or minimum of floats.
     final: Sequence[Layout] | None = None
     #: For a tensor formula.
     split: Split | None = None
@@ -73,6 +83,13 @@ def _on_meta(tensor: Tensor, *, keeps_strides: bool = True) -> Tensor:
     return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
 
+def _without_partial_extremes(layout: Layout) -> Layout:
+    """Whoever reduced such a result later might drop a NaN, so Opwright reduces it at once."""
+    dtype = adapter.dtype_of(layout)
+    placements = [Replicate() if may_lose_nan(each, dtype) else each for each in layout.placements]
+    return adapter.changed(layout, placements)
+
+
 class SpreadPlanner:
     """`function` runs the op out of place."""
 
@@ -81,7 +98,7 @@ class SpreadPlanner:
     ) -> None:
         self.label = f"{namespace}::{list(entry.forms)[bool(entry.op.mutates)]}"
         self._line = book.lines[entry.name]
-        self._function = function
+        self._entry, self._function = entry, function
         types = torch_internals.argument_types(entry.forms[entry.name][0])
         self._names = list(types)
         tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
@@ -126,6 +143,19 @@ class SpreadPlanner:
         with torch_internals.outside_tracing(), torch.no_grad():
             results = self._function(*(map_tensors(stand_in, each) for each in arguments))
         return list(results) if isinstance(results, tuple) else [results]
+
+    def check_writes(self, arguments: Sequence[Any]) -> None:
+        if self._entry.op.mutates:
+            check_writes(self._entry, arguments)
+
+    def aliased(self, arguments: Sequence[Any]) -> list[bool]:
+        """Return, for each tensor, whether a result would share its memory on one device."""
+        with torch_internals.outside_tracing():
+            metas = [_on_meta(each) for each in leaves(arguments) if isinstance(each, Tensor)]
+        remaining = iter(metas)
+        results = leaves(self._results(arguments, lambda _: next(remaining)))
+        shared = {adapter.memory_of(each) for each in results if each is not None}
+        return [adapter.memory_of(each) in shared for each in metas]
 
     def _outputs(
         self, plan: Plan, results: Sequence[Any], mesh: DeviceMesh
@@ -184,13 +214,17 @@ class SpreadPlanner:
         remaining = iter(metas)
         results = self._results(arguments, lambda _: next(remaining))
         grouped = list(self._outputs(plan, results, mesh))
+        outputs = list(leaves(grouped))
+        placed = leaves([*self._outputs(plans.final, results, mesh)]) if plans.final else outputs
+        final = list(map(_without_partial_extremes, placed))
+        moves_on = [each.placements for each in final] != [each.placements for each in outputs]
         return Spread(
             mesh,
             inputs,
             not all(stays),
-            list(leaves(grouped)),
+            outputs,
             self._attributes(plan, mesh),
-            list(leaves([*self._outputs(plans.final, results, mesh)])) if plans.final else None,
+            final if plans.final or moves_on else None,
             plans.split,
             grouped,
         )

@@ -1,0 +1,161 @@
+"""Views of a DTensor that had to be resharded first, and so cannot share its memory.
+
+They are views of a resharded copy. A write to one goes on to the original, and a read after a
+write to the original reshards it again. This file adapts the private protocol of DTensor.
+"""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from opwright.runtime.distributed import adapter
+from opwright.runtime.distributed.moving import reshard
+from opwright.runtime.distributed.spreads import leaves, map_tensors
+
+_LOCAL_SLOT: Any = vars(DTensor)["_local_tensor"]
+
+
+def _version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+class _Link:
+    """Keeps a resharded copy in step with its original, whose version counter it shares."""
+
+    def __init__(self, label: str, original: DTensor, copy: DTensor) -> None:
+        self.label, self.original = label, original
+        self._local, self._layout = adapter.local_of(copy), adapter.layout_of(copy)
+        self._version, self._history = _version_of(original), original.grad_fn
+
+    def refresh(self, *, if_unknown: bool) -> None:
+        """An inference tensor counts no versions, so nobody knows whether it was written."""
+        version = _version_of(self.original)
+        if version == self._version and not (if_unknown and version is None):
+            return
+        if self.original.grad_fn is not self._history and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{self.label} had to reshard its input, so no gradient flows from its result "
+                "through a later write to that input. Take the view again after the write."
+            )
+        self._version = version
+        with torch.no_grad():
+            local, layout = adapter.local_of(self.original), adapter.layout_of(self.original)
+            self._local.data.copy_(reshard(local, layout, self._layout.placements))
+
+    def write_back(self) -> None:
+        # The original may be such a view itself. Then this write goes on from there.
+        layout = adapter.layout_of(self.original)
+        local = reshard(self._local, self._layout, layout.placements)
+        self.original.data.copy_(adapter.wrap(local, layout))
+
+
+def _written(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    return [
+        arguments[index] if index < len(arguments) else keywords.get(each.name)
+        for index, each in enumerate(operator._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+
+
+class GatheredView(DTensor):
+    __slots__ = ()
+
+    #: None for one that a compiled function has taken or returned.
+    link: _Link | None = None
+
+    @staticmethod
+    def of(tensor: DTensor, link: _Link | None) -> "GatheredView":
+        tensor.__class__ = GatheredView
+        view = cast("GatheredView", tensor)
+        view.link = link
+        return view
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        if self.link:
+            self.link.refresh(if_unknown=False)
+        return cast("Tensor", _LOCAL_SLOT.__get__(self))
+
+    @_local_tensor.setter
+    def _local_tensor(self, local: Tensor) -> None:
+        _LOCAL_SLOT.__set__(self, local)
+
+    def _plain(self) -> DTensor:
+        with torch.inference_mode(self.is_inference()):
+            return adapter.wrap(self._local_tensor, self._spec)
+
+    def _check_writable(self, tensors: Sequence[Tensor]) -> None:
+        if self.link is None:
+            raise RuntimeError(
+                "cannot write to a view of a resharded DTensor once it has passed into or out of "
+                "a compiled function. Clone the view first, or write to the original."
+            )
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            raise RuntimeError(
+                f"{self.link.label} had to reshard its input, so no gradient flows through a write "
+                "to its result. Clone the result first, or redistribute the input."
+            )
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        tensors = [x for x in leaves([*arguments, *keywords.values()]) if isinstance(x, Tensor)]
+        written = [x for x in leaves(_written(operator, arguments, keywords)) if isinstance(x, cls)]
+        if written and torch.Tag.inplace_view in operator.tags:
+            raise RuntimeError(
+                f"{operator} cannot change a view of a resharded DTensor. Use its other form."
+            )
+        for view in written:
+            view._check_writable(tensors)
+        if not operator.is_view:
+            refresh(tensors)
+        plain = {id(each): each._plain() for each in tensors if isinstance(each, cls)}
+
+        def unwrapped(values: Any) -> Any:
+            return map_tensors(lambda each: plain.get(id(each), each), values)
+
+        named = {name: unwrapped(value) for name, value in keywords.items()}
+        results = operator(*unwrapped(list(arguments)), **named)
+        for link in dict.fromkeys(view.link for view in written):
+            cast("_Link", link).write_back()
+        if operator.is_view and isinstance(arguments[0], cls):
+            return map_tensors(lambda each: cls.of(each, arguments[0].link), results)
+        given = {id(plain[id(view)]): view for view in written}
+        return map_tensors(lambda each: given.get(id(each), each), results)
+
+    def redistribute(self, *arguments: Any, **keywords: Any) -> DTensor:
+        refresh([self])
+        return super().redistribute(*arguments, **keywords)
+
+    @staticmethod
+    def __tensor_unflatten__(*parts: Any) -> DTensor:
+        return GatheredView.of(DTensor.__tensor_unflatten__(*parts), None)
+
+    def __coerce_tangent_metadata__(self) -> Any:
+        """A compiled backward gets a plain DTensor as the gradient of this one."""
+        return self._plain().__coerce_tangent_metadata__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return deepcopy(self._plain().requires_grad_(self.requires_grad), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+def linked(label: str, original: DTensor, copy: DTensor) -> DTensor:
+    """Make `copy`, and the views that are taken of it, follow `original`. `label` names the op."""
+    return GatheredView.of(copy, _Link(label, original, copy))
+
+
+def refresh(tensors: Sequence[Tensor]) -> None:
+    """Bring those of these that are gathered views up to date, in inference mode too."""
+    for link in dict.fromkeys(each.link for each in tensors if isinstance(each, GatheredView)):
+        if link:
+            refresh([link.original])
+            link.refresh(if_unknown=True)

@@ -1,0 +1,70 @@
+"""Compiled calls whose whole shapes change, views that were resharded, and extremes with a NaN."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+import opwright
+import opwright_ops as ops
+from ranks.placing import compare, place
+from ranks.rings import PAIR
+from support.nested import map_tensors
+from support.projects import ROOT
+from support.tensors import assert_same, leaf
+
+own = opwright.load(ROOT / "tests" / "fixtures" / "sharded")
+
+
+def check_a_compiled_call_follows_the_whole_shape(meshes):
+    def means(x):
+        return own.over_size(2 * x), ops.mean(x, [0])
+
+    for function in (own.over_size, means, own.numbered_rows):
+        for dynamic in (None, False, True):
+            torch.compiler.reset()
+            compiled = torch.compile(function, backend="aot_eager", dynamic=dynamic, fullgraph=True)
+            for rows in (4, 3, 5, 6, 4):  # rank 0 holds as many of 4 as of 3, and of 5 as of 6
+                x = leaf(rows, 2).detach()
+                found = compiled(place(x, meshes[0], [Shard(0)]))
+                assert_same(map_tensors(DTensor.full_tensor, found), function(x))
+
+
+def check_compiled_writes_to_a_resharded_view(meshes):
+    def step(x):
+        (flat := ops.reshape(x, [8])).add_(1)
+        x.mul_(2)
+        return flat + 0
+
+    def views(x):
+        return ops.reshape(x, [8]), *ops.split(x * x, [1, 3], 1)
+
+    on_columns, whole = partial(place, placements=[Shard(1)]), torch.arange(8.0).view(2, 4)
+    x, compiled = on_columns(whole, meshes[0]), torch.compile(views, backend="aot_eager")
+    found = torch.compile(step, backend="aot_eager", fullgraph=True)(x)
+    assert_same((found.full_tensor(), x.full_tensor()), (step(whole), whole))
+    with pytest.raises(RuntimeError, match="compiled function"):
+        compiled(x)[0].add_(1)
+    for function in (compiled, lambda x: torch.compile(ops.cos, backend="aot_eager")(views(x)[0])):
+        compare(
+            function,
+            [leaf(2, 4)],
+            meshes[0],
+            lambda each, mesh: place(each, mesh, [Shard(each.dim() - 1)]),
+        )
+
+
+def check_extremes_keep_a_nan(meshes):
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        x = torch.tensor([[1, math.nan], [math.nan, 1], [-math.inf, -2], [3, 2]], dtype=dtype)
+        for mesh, placements in zip(meshes, ([Shard(1)], [Shard(0), Shard(1)]), strict=True):
+            for dims in ([1], [0, 1]):
+                assert_same(ops.max(place(x, mesh, placements), dims).full_tensor(), x.amax(dims))
+        mine, group = x[:, meshes[0].get_local_rank()], meshes[0]
+        for code, kind, expected in ((1, "max", x.amax(1)), (2, "min", x.amin(1))):
+            assert_same(ops.all_reduce(mine, PAIR, code), expected)
+            assert_same(ops.all_reduce_(mine.clone(), PAIR, code), expected)
+            parts = DTensor.from_local(mine, group, [Partial(kind)])
+            assert_same(ops.concat([parts]).full_tensor(), expected)
