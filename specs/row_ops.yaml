@@ -47,7 +47,7 @@
     axes : "... n column -> ... n column"
     spmd_rule : ReplicatedInferSpmd
   kernel :
-    expr : softmax_rows(x)
+    expr : softmax_rows(x, axes=dict(n=n))
   inplace : (x -> out)
   backward : softmax_columns_grad
 

@@ -5,7 +5,7 @@ import re
 from opwright.errors import OpwrightError
 
 #: The format of generated packages. It rises with each release that gives them something new.
-FORMAT = 2
+FORMAT = 3
 
 _OLDEST_TORCH = (2, 11)
 

@@ -15,6 +15,71 @@ from torch import Tensor
 from opwright.runtime.inductor import Tracing, TracingAxes
 
 
+# ops.yaml: `_exact_scale`
+def _exact_scale_floating(on: Tracing, x: Tensor, scale: float, bias: float, bias_after_scale: bool, x_integer: Tensor | None, scale_integer: int | None, bias_integer: int | None) -> list[Tensor]:
+    has_x_integer = x_integer is not None
+    has_scale_integer = scale_integer is not None
+    has_bias_integer = bias_integer is not None
+    x_integer = on.integer(0) if x_integer is None else x_integer
+    scale_integer = 0 if scale_integer is None else scale_integer
+    bias_integer = 0 if bias_integer is None else bias_integer
+    bias = on.number(bias, float)
+    bias_integer = on.number(bias_integer, int)
+    scale = on.number(scale, float)
+    scale_integer = on.number(scale_integer, int)
+    t = on.floating(x_integer) if has_x_integer else x
+    t2 = on.converted(scale_integer, float) if has_scale_integer else scale
+    t3 = t * on.floating(t2)
+    t4 = (on.mask(has_x_integer & has_scale_integer)) & (torch.abs(t3) < 4.611686018427388e+18)
+    t5 = t4 & on.mask(has_bias_integer)
+    t6 = has_x_integer & has_bias_integer
+    t7 = on.fitted(bias_integer, torch.int64)
+    t8 = x_integer + on.long(t7)
+    t9 = on.converted(bias_integer, float) if has_bias_integer else bias
+    t10 = (on.floating(t8) if t6 else (t + on.floating(t9))) * on.floating(t2)
+    t11 = (on.mask(t6 & has_scale_integer)) & (torch.abs(t10) < 4.611686018427388e+18)
+    t12 = on.fitted(scale_integer, torch.int64)
+    t13 = x_integer * on.long(t12)
+    t14 = on.floating(t13 + on.long(t7))
+    t15 = on.floating(t8 * on.long(t12))
+    t16 = torch.where(t5, t14, torch.where(t4, on.floating(t13), t3) + on.floating(t9))
+    return [torch.where(t5 & t11, t14 if bias_after_scale else t15, t16 if bias_after_scale else torch.where(t11, t15, t10))]
+
+
+# ops.yaml: `_exact_scale`
+def _exact_scale_complex(on: Tracing, x: Tensor, scale: complex, bias: complex, bias_after_scale: bool, x_integer: Tensor | None, scale_integer: int | None, bias_integer: int | None) -> list[Tensor]:
+    has_x_integer = x_integer is not None
+    has_scale_integer = scale_integer is not None
+    has_bias_integer = bias_integer is not None
+    x_integer = on.integer(0) if x_integer is None else x_integer
+    scale_integer = 0 if scale_integer is None else scale_integer
+    bias_integer = 0 if bias_integer is None else bias_integer
+    bias = on.number(bias, complex)
+    bias_integer = on.number(bias_integer, int)
+    scale = on.number(scale, complex)
+    scale_integer = on.number(scale_integer, int)
+    t = on.complex(on.floating(x_integer)) if has_x_integer else x
+    t2 = on.converted(on.converted(scale_integer, float), complex)
+    t3 = t2 if has_scale_integer else scale
+    t4 = t * on.complex(t3)
+    t5 = (on.mask(has_x_integer & has_scale_integer)) & (torch.abs(t4) < 4.611686018427388e+18)
+    t6 = t5 & on.mask(has_bias_integer)
+    t7 = has_x_integer & has_bias_integer
+    t8 = on.fitted(bias_integer, torch.int64)
+    t9 = x_integer + on.long(t8)
+    t10 = on.converted(on.converted(bias_integer, float), complex) if has_bias_integer else bias
+    t11 = on.complex(on.floating(t9)) if t7 else (t + on.complex(t10))
+    t12 = t11 * on.complex(t3)
+    t13 = (on.mask(t7 & has_scale_integer)) & (torch.abs(t12) < 4.611686018427388e+18)
+    t14 = on.fitted(scale_integer, torch.int64)
+    t15 = x_integer * on.long(t14)
+    t16 = on.floating(t15 + on.long(t8))
+    t17 = on.floating(t9 * on.long(t14))
+    t18 = torch.where(t5, on.complex(on.floating(t15)), t4) + on.complex(t10)
+    t19 = torch.where(t6, on.complex(t16), t18) if bias_after_scale else torch.where(t13, on.complex(t17), t12)
+    return [torch.where(t6 & t13, on.complex(t16 if bias_after_scale else t17), t19)]
+
+
 # ops.yaml: derived from `add`
 def add_double_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor, x_grad_grad: Tensor | None, y_grad_grad: Tensor | None) -> list[Tensor]:
     has_x_grad_grad = x_grad_grad is not None
@@ -175,27 +240,27 @@ def elementwise_pow_double_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_
     t = x == 0.0
     t2 = t & (y >= 0.0)
     t3 = on.mask(has_y_grad_grad) & ~t2
-    t4 = y == 0.0
-    t5 = on.mask(has_x_grad_grad) & ~t4
-    t6 = t3 | t5
-    t7 = y_grad_grad * out_grad
-    t8 = on.pow(x, y)
-    t9 = torch.log(x)
-    t10 = t7 * t9
-    t11 = y - 1.0
-    t12 = on.pow(x, t11)
-    t13 = y * t12
-    t14 = t7 * t8 / x + torch.where(t4, on.floating(0.0), t10 * t13)
-    t15 = x_grad_grad * out_grad
-    t16 = t15 * y
-    t17 = torch.where(t11 == 0.0, on.floating(0.0), t16 * (t11 * on.pow(x, t11 - 1.0)))
-    t18 = torch.where(t3, t14, on.floating(-0.0)) + torch.where(t5, t17, on.floating(-0.0))
-    t19 = torch.where(t2, on.floating(0.0), t8 * t9)
-    t20 = torch.where(t & (t11 >= 0.0), on.floating(0.0), t12 * t9)
-    t21 = torch.where(t5, t15 * t12 + t16 * t20, on.floating(-0.0))
+    t4 = y != 0.0
+    t5 = t3 & t4
+    t6 = on.mask(has_x_grad_grad) & t4
+    t7 = y - 1.0
+    t8 = t6 & (t7 != 0.0)
+    t9 = y_grad_grad * out_grad
+    t10 = on.pow(x, y)
+    t11 = torch.log(x)
+    t12 = t9 * t11
+    t13 = on.pow(x, t7)
+    t14 = y * t13
+    t15 = torch.where(t3, t9 * t10 / x, on.floating(-0.0)) + torch.where(t5, t12 * t14, on.floating(-0.0))
+    t16 = x_grad_grad * out_grad
+    t17 = t16 * y
+    t18 = torch.where(t8, t17 * (t7 * on.pow(x, t7 - 1.0)), on.floating(-0.0))
+    t19 = torch.where(t2, on.floating(0.0), t10 * t11)
+    t20 = torch.where(t & (t7 >= 0.0), on.floating(0.0), t13 * t11)
+    t21 = torch.where(t6, t16 * t13 + t17 * t20, on.floating(-0.0))
     t22 = (y_grad_grad * t19) if has_y_grad_grad else on.floating(-0.0)
-    t23 = t22 + torch.where(t5, x_grad_grad * t13, on.floating(-0.0))
-    return [torch.where(t6, t18, on.floating(0.0)), torch.where(t6, torch.where(t3, t10 * t19, on.floating(-0.0)) + t21, on.floating(0.0)), torch.where(on.mask(has_y_grad_grad) | t5, t23, on.floating(0.0))]
+    t23 = t22 + torch.where(t6, x_grad_grad * t14, on.floating(-0.0))
+    return [torch.where((t3 | t5) | t8, t15 + t18, on.floating(0.0)), torch.where(t3 | t6, torch.where(t3, t12 * t19, on.floating(-0.0)) + t21, on.floating(0.0)), torch.where(on.mask(has_y_grad_grad) | t6, t23, on.floating(0.0))]
 
 
 # ops.yaml: derived from `elementwise_pow`
@@ -207,35 +272,35 @@ def elementwise_pow_double_grad_complex(on: Tracing, x: Tensor, y: Tensor, out_g
     t = x == 0j
     t2 = (t & (torch.imag(y) == 0.0)) & (torch.real(y) >= 0.0)
     t3 = on.mask(has_y_grad_grad) & ~t2
-    t4 = y == 0j
-    t5 = on.mask(has_x_grad_grad) & ~t4
-    t6 = t3 | t5
-    t7 = torch.conj(out_grad)
-    t8 = torch.conj(y_grad_grad * t7)
-    t9 = on.pow(x, y)
-    t10 = torch.log(x)
-    t11 = t8 * torch.conj(t10)
-    t12 = y - on.complex((1+0j))
-    t13 = on.pow(x, t12)
-    t14 = torch.conj(y * t13)
-    t15 = t8 * torch.conj(t9) / torch.conj(x) + torch.where(t4, on.complex(0j), t11 * t14)
-    t16 = torch.conj(x_grad_grad * t7)
-    t17 = t16 * torch.conj(y)
-    t18 = t17 * torch.conj(t12 * on.pow(x, t12 - on.complex((1+0j))))
-    t19 = torch.where(t5, torch.where(t12 == 0j, on.complex(0j), t18), on.complex((-0+0j)))
-    t20 = torch.conj(torch.where(t2, on.complex(0j), t9 * t10))
-    t21 = (t & (torch.imag(t12) == 0.0)) & (torch.real(t12) >= 0.0)
-    t22 = t17 * torch.conj(torch.where(t21, on.complex(0j), t13 * t10))
-    t23 = torch.where(t5, t16 * torch.conj(t13) + t22, on.complex((-0+0j)))
-    t24 = (y_grad_grad * torch.conj(t20)) if has_y_grad_grad else on.complex((-0+0j))
-    t25 = torch.where(t5, x_grad_grad * torch.conj(t14), on.complex((-0+0j)))
-    return [torch.where(t6, torch.where(t3, t15, on.complex((-0+0j))) + t19, on.complex(0j)), torch.where(t6, torch.where(t3, t11 * t20, on.complex((-0+0j))) + t23, on.complex(0j)), torch.where(on.mask(has_y_grad_grad) | t5, t24 + t25, on.complex(0j))]
+    t4 = y != 0j
+    t5 = t3 & t4
+    t6 = on.mask(has_x_grad_grad) & t4
+    t7 = y - on.complex((1+0j))
+    t8 = t6 & (t7 != 0j)
+    t9 = torch.conj(out_grad)
+    t10 = torch.conj(y_grad_grad * t9)
+    t11 = on.pow(x, y)
+    t12 = torch.where(t3, t10 * torch.conj(t11) / torch.conj(x), on.complex((-0+0j)))
+    t13 = torch.log(x)
+    t14 = t10 * torch.conj(t13)
+    t15 = on.pow(x, t7)
+    t16 = torch.conj(y * t15)
+    t17 = torch.conj(x_grad_grad * t9)
+    t18 = t17 * torch.conj(y)
+    t19 = t18 * torch.conj(t7 * on.pow(x, t7 - on.complex((1+0j))))
+    t20 = t12 + torch.where(t5, t14 * t16, on.complex((-0+0j))) + torch.where(t8, t19, on.complex((-0+0j)))
+    t21 = torch.conj(torch.where(t2, on.complex(0j), t11 * t13))
+    t22 = torch.where((t & (torch.imag(t7) == 0.0)) & (torch.real(t7) >= 0.0), on.complex(0j), t15 * t13)
+    t23 = torch.where(t6, t17 * torch.conj(t15) + t18 * torch.conj(t22), on.complex((-0+0j)))
+    t24 = (y_grad_grad * torch.conj(t21)) if has_y_grad_grad else on.complex((-0+0j))
+    t25 = torch.where(t6, x_grad_grad * torch.conj(t16), on.complex((-0+0j)))
+    return [torch.where((t3 | t5) | t8, t20, on.complex(0j)), torch.where(t3 | t6, torch.where(t3, t14 * t21, on.complex((-0+0j))) + t23, on.complex(0j)), torch.where(on.mask(has_y_grad_grad) | t6, t24 + t25, on.complex(0j))]
 
 
 # ops.yaml: derived from `elementwise_pow`
 def elementwise_pow_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor) -> list[Tensor]:
     t = torch.where((x == 0.0) & (y >= 0.0), on.floating(0.0), on.pow(x, y) * torch.log(x))
-    return [torch.where(y == 0.0, on.floating(0.0), out_grad * (y * on.pow(x, y - 1.0))), out_grad * t]
+    return [torch.where(y != 0.0, out_grad * (y * on.pow(x, y - 1.0)), on.floating(0.0)), out_grad * t]
 
 
 # ops.yaml: derived from `elementwise_pow`
@@ -243,7 +308,7 @@ def elementwise_pow_grad_complex(on: Tracing, x: Tensor, y: Tensor, out_grad: Te
     t = out_grad * torch.conj(y * on.pow(x, y - on.complex((1+0j))))
     t2 = ((x == 0j) & (torch.imag(y) == 0.0)) & (torch.real(y) >= 0.0)
     t3 = torch.where(t2, on.complex(0j), on.pow(x, y) * torch.log(x))
-    return [torch.where(y == 0j, on.complex(0j), t), out_grad * torch.conj(t3)]
+    return [torch.where(y != 0j, t, on.complex(0j)), out_grad * torch.conj(t3)]
 
 
 # ops.yaml: `elementwise_pow`
@@ -905,6 +970,8 @@ def where_complex(on: Tracing, condition: Tensor, x: Tensor, y: Tensor) -> list[
 
 
 FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
+    ("_exact_scale", "floating"): _exact_scale_floating,
+    ("_exact_scale", "complex"): _exact_scale_complex,
     ("add_double_grad", "floating"): add_double_grad_floating,
     ("add_double_grad", "complex"): add_double_grad_complex,
     ("add_grad", "floating"): add_grad_floating,
@@ -1027,6 +1094,7 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
 
 #: Those for which `torch.compile` calls the kernel.
 UNFUSED: list[tuple[str, str]] = [
+    ("_exact_scale", "complex"),
     ("add_double_grad", "complex"),
     ("add_grad", "complex"),
     ("add", "complex"),

@@ -3,14 +3,14 @@
 
 from opwright.compatibility import require_runtime
 
-FORMAT = 2
+FORMAT = 3
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
 import torch as _torch
 
 from opwright.runtime import (
-    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref, Shapes,
-    Source, Variant, register,
+    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Requirement, Shapes, Source, Variant, register,
 )
 
 __all__ = ["FORMAT", "OPS", "PROJECT", "register"]
@@ -18,6 +18,36 @@ __all__ = ["FORMAT", "OPS", "PROJECT", "register"]
 PROJECT = ProjectLayout("../..")
 
 OPS = (
+    # ops.yaml: `_exact_scale`
+    Op(
+        name="_exact_scale",
+        schemas=(
+            "_exact_scale(Tensor x, Scalar scale, Scalar bias, bool bias_after_scale, Tensor? x_integer=None, SymInt? scale_integer=None, SymInt? bias_integer=None) -> Tensor",
+        ),
+        is_stage=True,
+        kernel=Formula(
+            sources={
+                "cpu": "_kernels/cpu/_exact_scale.cpp",
+                "cuda": "_kernels/cuda/_exact_scale.cu",
+            },
+            dtypes={
+                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
+                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
+            },
+            conditions={
+                "cpu bcomplex32": "torch >= 2.14",
+                "cuda bcomplex32": "torch >= 2.14",
+            },
+            variants={
+                "floating": Variant(("floating",), reads=("x", "x_integer")),
+                "complex": Variant(("complex",), reads=("x", "x_integer")),
+            },
+            attributes=("scale", "bias", "bias_after_scale", "x_integer", "scale_integer", "bias_integer"),
+            cost=35,
+            optional_attributes=("scale_integer", "bias_integer"),
+            unpromoted=("x_integer",),
+        ),
+    ),
     # ops.yaml: derived from `add`
     Op(
         name="add_double_grad",
@@ -606,6 +636,8 @@ OPS = (
             },
             promotes_to={"integer": "floating"},
             cost=27,
+            integers=("x",),
+            widens=True,
         ),
     ),
     # backward.yaml: `cos_grad`
@@ -630,6 +662,8 @@ OPS = (
             },
             promotes_to={"integer": "floating"},
             cost=13,
+            integers=("x",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -712,6 +746,8 @@ OPS = (
             promotes_to={"integer": "floating"},
             attributes=("grad_y_grad",),
             cost=24,
+            integers=("x", "y", "grad_out"),
+            widens=True,
         ),
     ),
     # backward.yaml: `divide_grad`
@@ -739,6 +775,8 @@ OPS = (
             },
             promotes_to={"integer": "floating"},
             cost=13,
+            integers=("x", "y"),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -823,7 +861,7 @@ OPS = (
                 "complex": Variant(("complex", "complex", "complex"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"), compared=("x", "y")),
             },
             attributes=("x_grad_grad", "y_grad_grad"),
-            cost=144,
+            cost=146,
         ),
     ),
     # ops.yaml: derived from `elementwise_pow`
@@ -963,6 +1001,8 @@ OPS = (
                 "complex": Variant(("complex", "complex"), reads=("out", "out_grad", "x_grad_grad")),
             },
             cost=6,
+            integers=("out",),
+            widens=True,
         ),
     ),
     # backward.yaml: `exp_grad`
@@ -986,6 +1026,8 @@ OPS = (
                 "complex": Variant(("complex",), reads=("out", "out_grad")),
             },
             cost=2,
+            integers=("out",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -1218,6 +1260,8 @@ OPS = (
             },
             attributes=("x_grad_grad", "y_grad_grad"),
             cost=47,
+            integers=("x",),
+            widens=True,
         ),
     ),
     # row_ops.yaml: derived from `gate`
@@ -1243,6 +1287,8 @@ OPS = (
                 "floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad")),
             },
             cost=19,
+            integers=("x",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -1278,6 +1324,8 @@ OPS = (
             },
             promotes_to={"bool": "floating", "integer": "floating"},
             cost=12,
+            integers=("x",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -1900,6 +1948,8 @@ OPS = (
             attributes=("scale", "epsilon"),
             cost=25,
             unpromoted=("scale", "bias", "centre", "variance"),
+            integers=("x",),
+            widens=True,
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -2107,6 +2157,8 @@ OPS = (
                 "floating": Variant(("floating",), reads=("out", "x_grad_grad"), compared=("out",)),
             },
             cost=3,
+            integers=("out",),
+            widens=True,
         ),
     ),
     # backward.yaml: `relu_grad`
@@ -2130,6 +2182,8 @@ OPS = (
             },
             promotes_to={"bool": "integer"},
             cost=2,
+            integers=("out",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -2220,6 +2274,8 @@ OPS = (
             },
             cost=9,
             unpromoted=("scale", "inv_var"),
+            integers=("x",),
+            widens=True,
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -2382,6 +2438,8 @@ OPS = (
                 "complex": Variant(("complex", "complex"), reads=("out", "out_grad", "x_grad_grad")),
             },
             cost=17,
+            integers=("out",),
+            widens=True,
         ),
     ),
     # backward.yaml: `rsqrt_grad`
@@ -2406,6 +2464,8 @@ OPS = (
             },
             promotes_to={"bool": "floating", "integer": "floating"},
             cost=5,
+            integers=("out",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(
@@ -2550,6 +2610,10 @@ OPS = (
             },
             attributes=("scale", "bias", "bias_after_scale"),
             cost=5,
+            integers=("x", "scale", "bias"),
+            exact_sets=(("x",),),
+            exact="_exact_scale",
+            widens=True,
         ),
         backward=Backward(
             gradients=(

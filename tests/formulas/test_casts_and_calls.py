@@ -42,7 +42,7 @@ SPECS = [
         'Tensor x, str mode = "gelu"',
         name="activate",
         dtypes="float64",
-        more=AUTO,
+        more=AUTO + '\nchoices : {mode : [gelu, none, other, ""]}',
     ),
     entry(
         'activate(x, kind) * activate(x * 2, mode="other")',

@@ -45,3 +45,11 @@ def test_with_axes(capsys, tmp_path, step, fitting, too_many):
 def test_fewer_dtypes_leave_more_room(capsys, tmp_path):
     assert problems(capsys, write_project(tmp_path, chain("tanh(t)", 100)))
     assert not problems(capsys, write_project(tmp_path, chain("tanh(t)", 100, dtypes="float32")))
+
+
+def test_a_chain_of_shifts_is_refused_before_it_is_expanded(capsys, tmp_path):
+    """Each line doubles the kernel, so expanding all of them would never end."""
+    step = "t + where(index(n) >= {0}, take(t, index(n) - {0}, over=n), 0)"
+    lines = ["t = x", *(f"t = {step.format(2**k)}" for k in range(60)), "t"]
+    spec = entry("\n".join(lines), more='infer_meta : {axes : "n -> n"}')
+    assert [each["code"] for each in problems(capsys, write_project(tmp_path, spec))] == ["limit"]

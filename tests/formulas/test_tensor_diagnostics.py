@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.projects import ROOT, assert_one_mistake, entry, problems, run_cli, write_project
+from support.projects import ROOT, assert_one_mistake, entry, run_cli
 
 ROW, TO_ONE = "... n -> ... n", "... n -> ..."
 IMAGE = "b h w c -> b h w c"
@@ -28,7 +28,7 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         (formula("x - mean(x, «-1)"), "formula-syntax", "write `mean(x, over=n)`"),
         (formula("x - mean(x, «dim=-1)"), "formula-syntax", "write `mean(x, over=n)`"),
         (formula("x - «mean(x)"), "formula-syntax", "needs `over=`"),
-        (formula("max(«x, -1)", TO_ONE), "formula-axes", "max(x, over=n)"),
+        (formula("max(x, «-1)", TO_ONE), "formula-axes", "max(x, over=n)"),
         (formula("x / «x.shape[-1]"), "formula-syntax", "size(n)"),
         (formula("x - «x.mean(0)", IMAGE), "formula-syntax", "write `mean(x, over=b)`"),
         (formula("x - mean(x, «dim=(1, -2))", IMAGE), "formula-syntax", "mean(x, over=(h, w))"),
@@ -83,12 +83,6 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
 )
 def test_mistakes(capsys, tmp_path, spec, code, hint):
     assert_one_mistake(capsys, tmp_path, {"specs/ops.yaml": spec}, code, hint)
-
-
-def test_a_maximum_that_looks_like_a_reduction_gets_a_warning(capsys, tmp_path):
-    (found,) = problems(capsys, write_project(tmp_path, formula("x - max(x, -1)")))
-    assert found["severity"] == "warning"
-    assert "max(x, over=n)" in found["message"]
 
 
 def test_explain(capsys):

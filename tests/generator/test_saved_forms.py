@@ -23,7 +23,7 @@ CLEAN = """\
   optional : y, z
   inplace : (x -> a)
   kernel :
-    expr : x + y, x * z
+    expr : x + y, x - z
     dtypes : float32, float64
 """
 LOADED = yaml.safe_load(CLEAN)

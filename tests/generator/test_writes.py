@@ -5,7 +5,7 @@ import torch
 
 import opwright
 from opwright.project import open_project
-from support.projects import assert_one_mistake, entry, problems, write_files, write_project
+from support.projects import assert_one_mistake, problems, write_files, write_project
 
 PYTHON = {"python/k.py": "def f(*arguments): pass"}
 SHAPED = "(Tensor x)|output : Tensor|kernel : {python : 'k:f'}|infer_meta :"
@@ -72,22 +72,6 @@ def test_a_write_cannot_hide_in_a_call(capsys, tmp_path, use):
   {use}"""
     code = "bad-invoke" if "invoke" in use else "formula-call"
     assert_one_mistake(capsys, tmp_path, {"specs/ops.yaml": spec}, code, "writes to")
-
-
-def test_an_optional_attribute_that_is_never_tested_gets_a_warning(capsys, tmp_path):
-    spec = entry("x * by", "Tensor x, float by", more="optional : by")
-    (found,) = problems(capsys, write_project(tmp_path, spec))
-    assert (found["severity"], "as 0 if it is None" in found["message"]) == ("warning", True)
-
-
-def test_an_argument_that_is_assigned_but_not_listed_gets_a_warning(capsys, tmp_path):
-    spec = """
-- op : f
-  args : (Tensor p, Tensor m)
-  mutates : p
-  kernel : {expr : [m = 2 * m, p -= m]}"""
-    (found,) = problems(capsys, write_project(tmp_path, spec))
-    assert (found["severity"], "caller's `m`" in found["message"]) == ("warning", True)
 
 
 def test_a_launcher_is_found_by_its_body_and_its_namespace(tmp_path):

@@ -118,6 +118,11 @@ class BoundAxes:
             message = f"axis `{size}` has size {found} in {tensor}"
             raise ShapeError(f"{message}, which is not a multiple of {product}")
 
+    @property
+    def own_leading(self) -> dict[str, Shape]:
+        """The dims that `...` stands for in each tensor, before they broadcast."""
+        return {tensor.name: dims for dims, tensor in self._ellipses}
+
     def front(self, items: Decided) -> int | None:
         """Return where the tail of the last dim starts, if it has one."""
         last = items[-1] if items else None

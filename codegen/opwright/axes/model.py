@@ -95,9 +95,13 @@ class Pattern:
         return " ".join(map(_enclosed if len(self.items) > 1 else str, self.items)) or "()"
 
     @property
+    def dims(self) -> tuple[tuple[str, ...], ...]:
+        """The axes in each dim, for a pattern with no branch."""
+        return tuple(tuple(i.axes) if isinstance(i, Size) else (str(i),) for i in self.items)
+
+    @property
     def axes(self) -> tuple[str, ...]:
-        """For a pattern with no branch."""
-        return tuple(a for i in self.items for a in (i.axes if isinstance(i, Size) else [str(i)]))
+        return tuple(axis for dim in self.dims for axis in dim)
 
     @property
     def tail(self) -> str:

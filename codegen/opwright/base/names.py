@@ -33,6 +33,11 @@ def batched_name(name: str) -> str:
     return f"_vmapped_{name}"
 
 
+def exact_name(name: str) -> str:
+    """The name of the op that runs a formula whose float kernel would round integer operands."""
+    return f"_exact_{name}"
+
+
 def writing_name(name: str) -> str:
     """The name of the op that `torch.compile` traces in place of a hand-written in-place form."""
     return f"_writing_{name}"

@@ -2,6 +2,7 @@
 
 from opwright.axes.model import Conditional
 from opwright.base.types import Family
+from opwright.emit.requirements import attributes_tested_with_sizes
 from opwright.spec.model import Op, Reference
 
 
@@ -13,6 +14,7 @@ def _shaping(op: Op) -> set[str]:
         patterns = (*rule.axes.inputs, *rule.axes.outputs)
         items = (item for pattern in patterns for item in pattern.walk())
         found = {item.test.argument for item in items if isinstance(item, Conditional)}
+        found |= attributes_tested_with_sizes(op)
         return found | {each.name for each in rule.counts.values() if isinstance(each, Reference)}
     passed = {each.name for each in rule.param if isinstance(each, Reference)}
     is_built_in = ":" not in (rule.func or "")  # those read no `float`

@@ -13,6 +13,7 @@ from opwright.emit.spmd import spmd_view, staged_formulas
 from opwright.emit.table import table_view
 from opwright.emit.templates import render
 from opwright.emit.wrappers import wrappers_view
+from opwright.spec.link.exact_forms import mixed_calls
 from opwright.spec.model import Library, Op
 
 
@@ -42,10 +43,13 @@ def render_package(
 ) -> dict[str, str]:
     """The text of each file, by its path inside the package. `root` leads to the project."""
     stages = tuple(op for _, ops in staged_formulas(library).values() for op in ops)
-    compiled = Library((*library.ops, *stages))
+    mixed = mixed_calls([*library.ops, *stages])
+    exact = tuple(each.exact for each in mixed.values() if each.exact)
+    compiled = Library((*exact, *library.ops, *stages))
+    table = table_view(library, stages, mixed, root, build, bool(modules))
     files = {
         "__init__.py": render("wrappers.py", wrappers_view(library, package, namespace)),
-        "_table.py": render("table.py", table_view(library, stages, root, build, bool(modules))),
+        "_table.py": render("table.py", table),
         "_spmd.py": render("spmd.py", spmd_view(library)),
         "_inductor.py": render("inductor.py", inductor_view(compiled)),
         "legacy.py": render("legacy.py", legacy_view(library, package)),

@@ -38,6 +38,12 @@ def mappings(**given: Mapping[str, str]) -> tuple[Field, ...]:
     )
 
 
+def tuples(**given: Iterable[str]) -> tuple[Field, ...]:
+    """Those that are not empty. Their items are Python source."""
+    fields = (Field(keyword, "(", tuple(items), ")") for keyword, items in given.items())
+    return tuple(each for each in fields if each.items)
+
+
 def options(**given: object) -> tuple[str, ...]:
     """Those that differ from their defaults, which are all empty or false."""
     return tuple(f"{keyword}={python_literal(value)}" for keyword, value in given.items() if value)

@@ -7,8 +7,9 @@ from typing import Any
 from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
 from opwright.emit.text import python_literal, python_tuple
+from opwright.formula.expr import Kind
 from opwright.formula.kernel import FormulaKernel
-from opwright.formula.sharding.linearity import linear_sets
+from opwright.formula.linearity import linear_sets
 from opwright.formula.sharding.shards import Leaves
 from opwright.spec.link.library import chain
 from opwright.spec.link.stages import Stager
@@ -34,7 +35,9 @@ _WIDTH = 90
 
 def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
     names, read = [tensor.name for tensor in op.tensors], kernel.names("tensor")
-    sets = linear_sets(kernel.programs.values(), [name for name in names if name in read])
+    # Bools have no sums, so their formula does not count.
+    formulas = [each.outputs for kind, each in kernel.programs.items() if kind != Kind.BOOL]
+    sets = linear_sets(formulas, [name for name in names if name in read])
     return Elementwise(
         len(op.outputs),
         tuple(tuple(map(names.index, each)) for each in sets),

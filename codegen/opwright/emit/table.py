@@ -9,7 +9,17 @@ from opwright.compatibility import FORMAT
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.emit.cpp.uniforms import Passed
 from opwright.emit.deferring import deferrable
-from opwright.emit.records import Field, Part, argument_names, literals, mappings, options, strings
+from opwright.emit.records import (
+    Field,
+    Part,
+    argument_names,
+    literals,
+    mappings,
+    options,
+    strings,
+    tuples,
+)
+from opwright.emit.requirements import call_requirements, shape_requirements
 from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
 from opwright.emit.spmd import takes_batch
 from opwright.emit.text import origin, python_literal, python_tuple
@@ -19,6 +29,7 @@ from opwright.formula.integers import read_exactly
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.lower import Program, leaf_names
 from opwright.schedule.loops import schedule_of
+from opwright.spec.link.exact_forms import MixedCalls
 from opwright.spec.model import (
     Argument,
     Backward,
@@ -75,6 +86,7 @@ def backward_part(op: Op, backward: Backward) -> Part:
             *options(
                 constant_in=argument_names(op, constant_in),
                 separable=bool(backward.op.derived_from),
+                follows_entries=backward.follows_entries,
             ),
         ),
     )
@@ -86,6 +98,7 @@ class EntryView:
     name: str
     schemas: tuple[str, ...]
     options: tuple[str, ...]
+    requirements: tuple[str, ...]
     parts: tuple[Part, ...]
 
 
@@ -152,7 +165,16 @@ def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
     )
 
 
-def _formula_part(op: Op, kernel: FormulaKernel) -> Part:
+def _mixed_options(op: Op, mixed: MixedCalls) -> tuple[str, ...]:
+    return options(
+        integers=tuple(map(python_name, mixed.integers)),
+        exact_sets=tuple(argument_names(op, each) for each in mixed.exact_sets),
+        exact=mixed.exact and mixed.exact.name,
+        widens=mixed.widens,
+    )
+
+
+def _formula_part(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> Part:
     passed = Passed.to(op)
     variants = {kind.label: _variant(op, program) for kind, program in kernel.programs.items()}
     return Part(
@@ -170,6 +192,7 @@ def _formula_part(op: Op, kernel: FormulaKernel) -> Part:
                 unpromoted=argument_names(op, kernel.unpromoted),
                 overwrites=_overwrites(op, kernel),
             ),
+            *(_mixed_options(op, mixed) if mixed else ()),
             *([f"axes={python_literal(kernel.frame.order)}"] if kernel.frame else []),
         ),
     )
@@ -240,7 +263,8 @@ def _shapes_part(op: Op, rule: InferMeta) -> Part:
         mappings(
             dtypes=literals(rule.dtypes),
             counts={name: _operand(count) for name, count in rule.counts.items()},
-        ),
+        )
+        + tuples(requirements=shape_requirements(op)),
         (
             *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
             *options(axes=rule.axes and str(rule.axes), func=rule.func),
@@ -251,9 +275,9 @@ def _shapes_part(op: Op, rule: InferMeta) -> Part:
     )
 
 
-def _parts(op: Op, ops: Mapping[str, Op]) -> Iterator[Part]:
+def _parts(op: Op, ops: Mapping[str, Op], mixed: MixedCalls | None) -> Iterator[Part]:
     if isinstance(op.kernel, FormulaKernel):
-        yield _formula_part(op, op.kernel)
+        yield _formula_part(op, op.kernel, mixed)
     else:
         yield _hand_written_part(op, op.kernel, ops)
     if op.infer_meta:
@@ -262,7 +286,9 @@ def _parts(op: Op, ops: Mapping[str, Op]) -> Iterator[Part]:
         yield backward_part(op, op.backward)
 
 
-def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryView:
+def _entry(
+    op: Op, ops: Mapping[str, Op], mixed: Mapping[str, MixedCalls], *, is_stage: bool = False
+) -> EntryView:
     deferred = set() if is_stage else deferrable(op)
     own = options(
         is_backward=op.is_backward,
@@ -282,7 +308,10 @@ def _entry(op: Op, ops: Mapping[str, Op], *, is_stage: bool = False) -> EntryVie
         flops=op.flops,
     )
     written = tuple(map(python_literal, schemas(op)))
-    return EntryView(origin(op), op.name, written, own, tuple(_parts(op, ops)))
+    requirements = tuple(call_requirements(op))
+    return EntryView(
+        origin(op), op.name, written, own, requirements, tuple(_parts(op, ops, mixed.get(op.name)))
+    )
 
 
 def _uses_project(op: Op) -> bool:
@@ -307,11 +336,15 @@ def _project(
 def table_view(
     library: Library,
     stages: Iterable[Op],
+    mixed: Mapping[str, MixedCalls],
     root: str,
     build: Mapping[str, BuildOptions],
     has_modules: bool,
 ) -> TableView:
     ops = {op.name: op for op in library.ops}
-    entries = tuple(_entry(op, ops) for op in library.ops)
-    entries += tuple(_entry(op, ops, is_stage=True) for op in stages)
+    entries = (
+        *(_entry(each.exact, ops, mixed, is_stage=True) for each in mixed.values() if each.exact),
+        *(_entry(op, ops, mixed) for op in library.ops),
+        *(_entry(op, ops, mixed, is_stage=True) for op in stages),
+    )
     return TableView(FORMAT, _project(library, root, build, has_modules), entries)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import partial, reduce
 
 from opwright.formula.expr import (
+    REDUCTIONS,
     TRUE,
     Expr,
     Kind,
@@ -14,21 +15,31 @@ from opwright.formula.expr import (
     index,
     postorder,
     size,
+    substitute,
     unstacked,
 )
-from opwright.formula.functions import lookup
+from opwright.formula.functions import Only, lookup
 from opwright.formula.lower import Program
+from opwright.formula.rules import gradients_of, is_linear, placeholders
 from opwright.formula.sums import total_of
 from opwright.formula.syntax.parse import expand
 
 # Adding minus zero changes nothing, so such terms fold away once a flag is decided.
 _NOTHING = constant(-0.0)
+# Their slopes are infinite for some finite arguments.
+_STEEP = frozenset(
+    {"exp", "exp2", "expm1", "sinh", "cosh", "pow", "sqrt", "log", "log2", "log10", "log1p"}
+    | {"divide", "rsqrt", "hypot", "asin", "acos", "acosh", "atanh"}
+)
 
 
 def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    waiting = [condition]
+    waiting, seen = [condition], set[Expr]()
     while waiting:
-        if (node := waiting.pop()).op == "bitwise_and":
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if node.op == "bitwise_and":
             waiting += reversed(node.args)
         else:
             yield node
@@ -43,6 +54,12 @@ def _without(axes: Set[str], condition: Expr, gradient: Expr) -> tuple[Expr, Exp
         varies = not each.axes.isdisjoint(axes)
         parts[varies] = call("bitwise_and", parts[varies], each)
     return parts[0], call("where", parts[1], gradient, constant(0.0))
+
+
+def _may_have_pole(node: Expr) -> bool:
+    """Whether its slope may be infinite, as far as the reductions and tensors that it reads."""
+    own = postorder([node], lambda each: each.uniform or each.op in REDUCTIONS)
+    return any(each.op in _STEEP for each in own)
 
 
 class _Adjoints:
@@ -67,7 +84,10 @@ class _Adjoints:
         if not self.accepts(node):
             return
         if spread := frozenset(axes - node.axes):
-            condition, gradient = _without(spread, self._typer.lower(condition), gradient)
+            whole = self._typer.lower(condition)
+            condition, gradient = _without(spread, whole, gradient)
+            if not whole.axes.isdisjoint(spread) and _may_have_pole(node):
+                condition = along("any", whole, over=whole.axes & spread)
             terms = self._unsummed[node].setdefault((self._typer.lower(condition), spread), [])
             terms.append(self._typer.lower(gradient))
             return
@@ -151,6 +171,21 @@ def _through_axes(
     return adjoints.add(value, condition, gradient, value.axes | over)
 
 
+def _through_rule(adjoints: _Adjoints, node: Expr, condition: Expr, gradient: Expr) -> None:
+    """As in a call from Python, a rule gets zeros where the result was not used."""
+    for value, rule in gradients_of(node):
+        seeds, results = placeholders(rule, node)
+        if is_linear(rule, node):  # so it gives zeros there, even if its slope is infinite
+            mixed = {axis for each in postorder([rule]) if each.args for axis in each.over}
+            holds, seed = _without(mixed, condition, gradient)
+        else:
+            holds, seed = _without(node.axes, condition, gradient)
+            if not holds.uniform:
+                holds, seed = TRUE, call("where", holds, seed, constant(0.0))
+        part = substitute(rule, dict.fromkeys(seeds, seed) | dict.fromkeys(results, node))
+        adjoints.add(value, holds, part, value.axes | rule.axes)
+
+
 def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -> dict[str, Expr]:
     """The gradient of each tensor that has one, by name.
 
@@ -178,6 +213,8 @@ def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -
             test, taken, other = node.args
             for branch, holds in ((taken, test), (other, call("bitwise_not", test))):
                 adjoints.add(branch, call("bitwise_and", condition, holds), gradient, node.axes)
+        elif node.op == "ruled":
+            _through_rule(adjoints, node, condition, gradient)
         elif node.over:
             _through_axes(adjoints, node, condition, gradient, program)
         else:
@@ -186,8 +223,10 @@ def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -
             rules = (is_complex and function.complex_gradients) or function.gradients
             for arg, rule in zip(node.args, rules, strict=False):
                 if rule and adjoints.accepts(arg):
-                    part = expand(rule, node.args, g=gradient, out=node)
-                    adjoints.add(arg, condition, part, node.axes)
+                    test_text, slope = rule if isinstance(rule, Only) else ("", rule)
+                    holds = expand(test_text, node.args, out=node) if test_text else TRUE
+                    part = expand(slope, node.args, g=gradient, out=node)
+                    adjoints.add(arg, call("bitwise_and", condition, holds), part, node.axes)
     return gradients
 
 

@@ -54,6 +54,8 @@ _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()
 def _axes(op: str, args: tuple[Expr, ...], over: tuple[str, ...]) -> frozenset[str]:
     if op in ("take", "load"):
         return args[0].axes.difference(over).union(*(each.axes for each in args[1:]))
+    if op == "ruled":
+        return args[0].axes
     given = frozenset[str]().union(*(each.axes for each in args))
     if op == "put":
         return given.difference(over[1:]) | {over[0]}
@@ -79,6 +81,11 @@ def _intern(
 
 def call(op: str, *args: Expr) -> Expr:
     return _intern(op, args)
+
+
+def named(op: str, *args: Expr, name: str = "", text: str = "", over: tuple[str, ...] = ()) -> Expr:
+    """A node of another module's, which says what its fields hold."""
+    return _intern(op, args, name, text=text, over=over)
 
 
 def constant(value: Number) -> Expr:

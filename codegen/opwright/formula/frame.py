@@ -8,6 +8,9 @@ from opwright.axes.model import ELLIPSIS
 from opwright.formula.dtypes import DTYPES
 from opwright.formula.expr import Kind
 
+#: The axes in each dim of a tensor.
+Dims = tuple[tuple[str, ...], ...]
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -18,6 +21,8 @@ class Frame:
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The axes that are stacked or unstacked, with their sizes. They get no loop.
     counts: Mapping[str, int] = field(default_factory=dict)
+    #: How the axes of each tensor are grouped into dims. Only the parser needs it.
+    dims: Mapping[str, Dims] = field(default_factory=dict)
 
     @cached_property
     def order(self) -> tuple[str, ...]:

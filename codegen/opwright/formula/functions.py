@@ -7,18 +7,29 @@ Definitions and derivatives are formulas themselves. In them, `x`, `y` and `z` a
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opwright.formula.expr import Kind, Number
 
 BOOL, INTEGER, FLOATING, COMPLEX = Kind
 
 
+class Only(NamedTuple):
+    """A derivative that counts only where a condition holds.
+
+    Elsewhere the argument is unused, as in a branch that `where` did not take.
+    """
+
+    condition: str
+    gradient: str = "g"
+
+
 @dataclass(frozen=True, slots=True)
 class Function:
     arity: int
     #: One for each argument, or None for a zero. If empty, all are zero.
-    gradients: tuple[str | None, ...] = ()
-    complex_gradients: tuple[str | None, ...] = ()
+    gradients: tuple[str | Only | None, ...] = ()
+    complex_gradients: tuple[str | Only | None, ...] = ()
     #: Arguments are promoted to a common kind, which is at least this one.
     least: Kind = BOOL
     refuses: tuple[Kind, ...] = ()
@@ -54,7 +65,7 @@ def _ordering(for_bools: str) -> Function:
 
 
 def _extremum(beats: str, loses: str, for_bools: str) -> Function:
-    gradients = tuple(f"where(x {sign} y, 0, where(x == y, g / 2, g))" for sign in (loses, beats))
+    gradients = tuple(Only(f"~(x {sign} y)", "where(x == y, g / 2, g)") for sign in (loses, beats))
     return Function(2, gradients, refuses=(COMPLEX,), definitions={BOOL: for_bools})
 
 
@@ -87,7 +98,7 @@ FUNCTIONS: dict[str, Function] = {
     "pow": Function(
         2,
         (
-            "where(y == 0, 0, g * conj(y * x ** (y - 1)))",
+            Only("y != 0", "g * conj(y * x ** (y - 1))"),
             "g * conj(where((x == 0) & (imag(y) == 0) & (real(y) >= 0), 0, out * log(x)))",
         ),
         refuses=(BOOL,),
@@ -114,13 +125,13 @@ FUNCTIONS: dict[str, Function] = {
     "clamp": Function(
         3,
         (
-            "where((x >= y) & (x <= z), g, 0)",
-            "where((x < y) & (y < z), g, 0)",
-            "where((x > z) | (z < y), g, 0)",
+            Only("(x >= y) & (x <= z)"),
+            Only("(x < y) & (y < z)"),
+            Only("(x > z) | (z < y)"),
         ),
         refuses=(BOOL, COMPLEX),
     ),
-    "relu": Function(1, ("where(x <= 0, 0, g)",), refuses=(BOOL, COMPLEX)),
+    "relu": Function(1, (Only("~(x <= 0)"),), refuses=(BOOL, COMPLEX)),
     # Powers and logarithms
     "sqrt": _analytic("g / (2 * conj(out))"),
     "rsqrt": _analytic("-0.5 * g * conj(out * out * out)"),

@@ -14,6 +14,7 @@ from opwright.formula.expr import Expr, call, constant, postorder
 from opwright.formula.frame import Frame
 from opwright.formula.functions import COMPARISONS
 from opwright.formula.syntax.parse import expand
+from opwright.formula.usage import conditions_of_use
 
 Range = tuple[float, float]
 
@@ -105,25 +106,12 @@ def read_exactly(outputs: Sequence[Expr]) -> set[str]:
     return {node.name for node in exact if node.op == "tensor"}
 
 
-def _conditions(outputs: Iterable[Expr]) -> dict[Expr, tuple[Expr, ...]]:
-    """For each node, the conditions on attributes that hold wherever it is used."""
-    holding: dict[Expr, tuple[Expr, ...]] = dict.fromkeys(outputs, ())
-    for node in reversed(postorder(holding)):
-        own: list[tuple[Expr, ...]] = [()] * len(node.args)
-        if node.op == "where" and (test := node.args[0]).uniform:
-            own = [(), (test,), (call("bitwise_not", test),)]
-        for arg, more in zip(node.args, own, strict=True):
-            here = holding[node] + more
-            holding[arg] = tuple(each for each in holding.get(arg, here) if each in here)
-    return holding
-
-
 def guarded(outputs: Sequence[Expr], numbers: Iterable[Expr]) -> dict[Expr, Expr]:
     """Each node, rewritten so that a branch which is not taken cannot raise for its `numbers`.
 
     All numbers are worked out before the loop, even the `10 // n` of `x * (10 // n) if n else x`.
     """
-    holding, integers, new = _conditions(outputs), set(numbers), dict[Expr, Expr]()
+    holding, integers, new = conditions_of_use(outputs), set(numbers), dict[Expr, Expr]()
     for node in postorder(outputs):
         args = [new[arg] for arg in node.args]
         if node.op in _CAN_RAISE and holding[node] and integers.issuperset(node.args):

@@ -1,13 +1,14 @@
 """Decides, for each dtype class, whether a formula gets a kernel or promotes its operands."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from opwright.diagnostics import MistakeError
 from opwright.formula.dtypes import DTYPES, DType
 from opwright.formula.expr import Expr, Kind, postorder
 from opwright.formula.frame import Frame
 from opwright.formula.lower import Program, lower
+from opwright.formula.requirements import Covering
 from opwright.formula.syntax.scope import AttributeKinds, Formula
 
 
@@ -24,6 +25,12 @@ class FormulaKernel:
     frame: Frame | None = None
     #: The tensors that take no part in promotion.
     unpromoted: frozenset[str] = frozenset()
+    coverings: tuple[Covering, ...] = ()
+    #: Gives its formulas with the rules of the backward entries of the ops that they call. That
+    #: must wait until all entries are read, since a backward entry may call its callers.
+    with_rules: Callable[[tuple[str, ...]], Mapping[Kind, Formula]] | None = field(
+        default=None, compare=False
+    )
 
     def nodes(self, *ops: str) -> list[Expr]:
         """Those of these ops, as written for any dtype class."""

@@ -114,7 +114,7 @@ def _output(written: Expr, name: str, typer: Typer) -> tuple[Expr, str]:
 
 def lower(formula: Formula, kind: Kind, attributes: AttributeKinds, frame: Frame | None) -> Program:
     masks = _find_masks(formula, kind).difference(frame.dtypes if frame else ())
-    typer, names = Typer(kind, attributes, masks, frame), {}
+    typer, names = Typer(kind, attributes, masks, frame, formula.longs), {}
     node = formula.outputs[0]
     try:
         for node in postorder(formula.outputs):

@@ -42,7 +42,14 @@ def simplify(node: Expr, kind: Kind) -> Expr:
         args = tuple(arg.args[0] if arg.op == "to_long" else arg for arg in args)
     if op in _FOLDS and all(arg.op == "constant" for arg in args):
         value = _FOLDS[op](*(arg.value for arg in args))
-        return node if isinstance(value, int) and abs(value) >= 2**63 else constant(value)
+        is_lossy = (
+            op == "to_floating" and value != args[0].value
+        )  # formula/mixed.py needs the digits
+        return (
+            node
+            if is_lossy or (isinstance(value, int) and abs(value) >= 2**63)
+            else constant(value)
+        )
     if op == "where" and (args[0].op == "constant" or args[1] is args[2]):
         return args[2] if args[0] is FALSE else args[1]
     if op == "pow" and args[1].op == "constant" and args[1].value in _POWERS:

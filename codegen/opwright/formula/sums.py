@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Set
 from functools import partial, reduce
 
-from opwright.formula.expr import Expr, along, call, constant, size
+from opwright.formula.expr import REDUCTIONS, Expr, along, call, constant, postorder, size
 
 _ONE = constant(1.0)
 # Deeper products are left as they are.
@@ -15,32 +15,50 @@ def _times(a: Expr, b: Expr) -> Expr:
 
 
 def _factors(value: Expr, over: Set[str], depth: int) -> tuple[Expr, Expr]:
-    """Return a factor that is the same along `over`, and the rest."""
+    """Return the last factors, as far as they are the same along `over`, and the rest.
+
+    The rest is a value that the gradient passes through anyway. Any other grouping of the factors
+    might overflow or vanish where the gradient does not.
+    """
     if value.axes.isdisjoint(over):
         return value, _ONE
-    if depth >= _DEEPEST or value.op not in ("multiply", "divide", "negative"):
-        return _ONE, value
-    # A product of two products doubles the work below it, so it counts for more.
-    step = 4 if all(each.op == "multiply" for each in value.args) else 1
-    (outside, inside), *others = (_factors(each, over, depth + step) for each in value.args)
-    if value.op == "negative":
+    if depth < _DEEPEST and value.op == "negative":
+        outside, inside = _factors(value.args[0], over, depth + 1)
         return call("negative", outside), inside
-    if value.op == "multiply":
-        return _times(outside, others[0][0]), _times(inside, others[0][1])
-    if others[0][1] is _ONE:
-        return call("divide", outside, value.args[1]), inside
-    return (_ONE, value) if inside is _ONE else (outside, call("divide", inside, value.args[1]))
+    if depth < _DEEPEST and value.op in ("multiply", "divide"):
+        rest, factor = value.args
+        if value.op == "multiply" and rest.axes.isdisjoint(over):
+            rest, factor = factor, rest
+        if factor.axes.isdisjoint(over):
+            outside, inside = _factors(rest, over, depth + 1)
+            return call(value.op, outside, factor), inside
+    return _ONE, value
 
 
-def _is_worth_splitting(value: Expr, over: Set[str], depth: int) -> bool:
-    """Whether each term has a factor for its row, which a sum of the terms would wait for."""
-    if value.op in ("add", "subtract") and depth < _DEEPEST:
+def _needs_a_pass(factor: Expr) -> bool:
+    return any(node.op in REDUCTIONS or node.op == "share" for node in postorder([factor]))
+
+
+def _vanishes(value: Expr, over: Set[str]) -> bool:
+    """Whether it is a multiple of a centred value, whose sum is zero."""
+    inside = _factors(value, over, 0)[1]
+    return inside.op == "subtract" and inside.args[1] is along("centre", inside.args[0], over=over)
+
+
+def _inner_axes(value: Expr, over: Set[str]) -> Set[str]:
+    """Return the axes along which its last factor is constant, if a sum would wait for that."""
+    factors = value.args[1:] if value.op == "divide" else value.args * (value.op == "multiply")
+    return max(
+        (over - each.axes for each in factors if _needs_a_pass(each)), key=len, default=set()
+    )
+
+
+def _is_worth_splitting(value: Expr, over: Set[str], depth: int = 0) -> bool:
+    """Whether a sum of all its terms would wait for a pass that the sum of each need not."""
+    if depth < _DEEPEST and value.op in ("add", "subtract", "negative"):
         return all(_is_worth_splitting(each, over, depth + 4) for each in value.args)
-    return not _factors(value, over, 0)[0].uniform
-
-
-def _is_centred(value: Expr, over: Set[str]) -> bool:
-    return value.op == "subtract" and value.args[1] is along("centre", value.args[0], over=over)
+    outside = _factors(value, over, 0)[0]
+    return _needs_a_pass(outside) or _vanishes(value, over) or bool(_inner_axes(value, over))
 
 
 def _summed(value: Expr, over: Set[str], depth: int = 0) -> Expr:
@@ -51,19 +69,23 @@ def _summed(value: Expr, over: Set[str], depth: int = 0) -> Expr:
         )
     if not over:
         return value
-    outside, inside = _factors(value, over, 0)
-    if _is_centred(inside, over):
+    if _vanishes(value, over):
         return constant(-0.0)
+    if value.op == "negative":  # so that a sum and its negation share their terms
+        return call("negative", _summed(value.args[0], over, depth))
+    outside, inside = _factors(value, over, 0)
     if inside.op in ("add", "subtract") and _is_worth_splitting(inside, over, depth):
-        total = inside.with_args(_summed(each, over, depth + 4) for each in inside.args)
-    else:
-        total = along("sum", inside, over=over)
-    return _times(outside, total)
+        return _times(outside, inside.with_args(_summed(t, over, depth + 4) for t in inside.args))
+    if inner := _inner_axes(inside, over):
+        return _times(outside, along("sum", _summed(inside, inner), over=over - inner))
+    if _needs_a_pass(outside):
+        return _times(outside, along("sum", inside, over=over))
+    return along("sum", value, over=over)
 
 
 def total_of(terms: Sequence[Expr], over: Set[str]) -> Expr:
-    """The terms that have no factor for their row share one sum."""
-    plain = [each for each in terms if over <= each.axes and _factors(each, over, 0)[0].uniform]
+    """The terms that gain nothing by sums of their own share one."""
+    plain = [each for each in terms if over <= each.axes and not _is_worth_splitting(each, over)]
     joined = [reduce(partial(call, "add"), plain)] if plain else []
     parts = [_summed(each, over) for each in (*joined, *(t for t in terms if t not in plain))]
     total = reduce(partial(call, "add"), parts)

@@ -42,11 +42,17 @@ class Typer:
     """
 
     def __init__(
-        self, kind: Kind, attributes: AttributeKinds, masks: frozenset[str], frame: Frame | None
+        self,
+        kind: Kind,
+        attributes: AttributeKinds,
+        masks: frozenset[str],
+        frame: Frame | None,
+        long_tensors: frozenset[str] = frozenset(),
     ) -> None:
         self.kind = kind
         self.frame = frame
         self.masks = masks
+        self._long_tensors = long_tensors
         self._attributes = attributes
         self._lowered: dict[Expr, Expr] = {}
         self._kinds: dict[Expr, Kind] = {}
@@ -59,6 +65,8 @@ class Typer:
     def tensor_kind(self, name: str) -> Kind:
         if name in self.masks:
             return Kind.BOOL
+        if name in self._long_tensors:
+            return Kind.INTEGER
         return self.frame.kind_of(name, self.kind) if self.frame else self.kind
 
     def is_number(self, lowered: Expr) -> bool:
@@ -75,6 +83,8 @@ class Typer:
                 self._lowered[node] = self._leaf(node)
             elif node.op == "cast":
                 self._lowered[node] = self._cast(node, *args)
+            elif node.op == "ruled":
+                self._lowered[node] = self._ruled(node, args)
             else:
                 self._lowered[node] = (
                     self._along(node, args)
@@ -145,6 +155,8 @@ class Typer:
             kind = self.kind if declared is None else declared
         elif node.op == "tensor":
             kind = self.tensor_kind(node.name)
+        elif node.op in ("seed", "result", "unknown"):
+            kind = max(self.kind, Kind.FLOATING)
         else:
             kind = Kind.INTEGER if node.op in ("index", "size") else Kind.BOOL
         return self._record(node, kind)
@@ -157,6 +169,7 @@ class Typer:
             self._ranges[node] = (0, 1) if kind == Kind.BOOL else range_of(node, self._ranges)
         is_counted = node.op in ("to_long", "truncated") or not self._longs.isdisjoint(node.args)
         is_counted |= bool(self.frame) and not node.uniform
+        is_counted |= node.op == "tensor" and node.name in self._long_tensors
         if kind == Kind.INTEGER and is_counted and node.op not in ("wrapped", "fitted"):
             self._longs.add(node)
         return node
@@ -180,6 +193,10 @@ class Typer:
             value = self._record(call("truncated", value), kind)
         is_done = value.op == "cast" and value.with_args([value]) is node.with_args([value])
         return value if is_done else self._record(node.with_args([self._as(value, kind)]), kind)
+
+    def _ruled(self, node: Expr, args: list[Expr]) -> Expr:
+        kind = self._kinds[args[0]]
+        return self._record(node.with_args(args), kind) if kind >= Kind.FLOATING else args[0]
 
     def _position(self, node: Expr) -> Expr:
         if self._kinds[node] != Kind.INTEGER:

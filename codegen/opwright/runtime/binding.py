@@ -15,7 +15,7 @@ from opwright.runtime.calling.messages import raising_as
 from opwright.runtime.calling.operands import invoker, pickers
 from opwright.runtime.python_modules import Function, PythonModules
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.table import Formula, HandWritten, Kernels, Op
+from opwright.runtime.table import Formula, HandWritten, Kernels, Op, Requirement
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,9 @@ class Binding:
     #: The positions of the arguments that no plan depends on.
     unplanned: Sequence[int] = ()
     python_in_place: Function | None = None
+    #: Raises if a call fails one of the op's requirements, which read the arguments `checked`.
+    check: Function | None = None
+    checked: Sequence[int] = ()
 
 
 def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
@@ -69,6 +72,16 @@ def _planner(label: str, op: Op, first: Any, modules: PythonModules) -> Function
         return rule(label, op, first, modules)
 
     return lambda *call: made()(*call)  # noqa: PLW0108
+
+
+def _check_call(label: str, op: Op, names: Sequence[str], arguments: Sequence[Any]) -> None:
+    from opwright.runtime.planning.shape_rules import check_call
+
+    check_call(label, op, names, arguments)
+
+
+def _tested(requirements: Sequence[Requirement], names: Sequence[str]) -> list[int]:
+    return sorted({names.index(name) for each in requirements for name in each.arguments})
 
 
 def _refuse_to_plan(label: str, *_: object) -> NoReturn:
@@ -124,13 +137,16 @@ class Binder:
             devices,
             tangents=lambda *call: derivatives().tangents(*call),
             in_torch=lambda *call: derivatives().in_torch(*call),
+            check=partial(_check_call, label, op, list(types)) if op.requirements else None,
+            checked=_tested(op.requirements, list(types)),
         )
         if isinstance(op.kernel, Formula):
             names = op.shapes.arguments if op.shapes else ()
+            tested = _tested(op.shapes.requirements, list(types)) if op.shapes else []
             unplanned = [
                 position
                 for position, (name, type_) in enumerate(zip(names, types.values(), strict=False))
-                if type_ != TENSOR and name not in (op.kernel.axes or ())
+                if type_ != TENSOR and name not in (op.kernel.axes or ()) and position not in tested
             ]
             return bound(None, plan, unplanned=unplanned)
         call = op.kernel.invoke

@@ -237,7 +237,8 @@ class Derivatives:
     def __init__(self, loaded: LoadedOps, entry: LoadedOp) -> None:
         self._loaded, self._entry, kernel = loaded, entry, entry.op.kernel
         self._form = TorchForm(loaded, entry) if isinstance(kernel, Formula) else None
-        self._is_declared = bool(entry.op.backward and not entry.op.backward.separable)
+        backward = entry.op.backward
+        self._is_declared = bool(backward and (backward.follows_entries or not backward.separable))
 
     def _refusal(self, reason: object) -> NotImplementedError:
         message = f"{self._entry.label} does not support forward-mode differentiation: {reason}"

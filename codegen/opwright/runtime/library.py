@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from opwright.base.names import batched_name, deferred_name
+from opwright.base.names import batched_name, deferred_name, exact_name
 from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
 from opwright.runtime import native
@@ -98,8 +98,10 @@ def _count_flops(package: str, loaded: LoadedOps) -> None:
 def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple[Op, Sources]]:
     """Each tensor formula, after the op that runs its kernel on a batch for vmap."""
     twins: set[str] = set()
+    exact = {op.kernel.exact for op in ops if isinstance(op.kernel, Formula) and not op.is_stage}
     for op, sources in zip(ops, kernels, strict=True):
-        if isinstance(op.kernel, Formula) and op.kernel.axes is not None and not op.is_stage:
+        is_called = not op.is_stage or op.name in exact
+        if isinstance(op.kernel, Formula) and op.kernel.axes is not None and is_called:
             name, backward = batched_name(op.name), op.backward
             if backward and backward.op not in twins:
                 yield op, sources  # with no twin, vmap treats it as it does a hand-written op
@@ -110,7 +112,11 @@ def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple
                     op,
                     name=name,
                     schemas=(f"{name}({op.schemas[0].partition('(')[2]}",),
-                    kernel=replace(op.kernel, batched=True),
+                    kernel=replace(
+                        op.kernel,
+                        batched=True,
+                        exact=op.kernel.exact and batched_name(op.kernel.exact),
+                    ),
                     mutates=(),
                     deferrable=(),
                     deferred_schemas=(),
@@ -126,6 +132,7 @@ def _labels(namespace: str, ops: Sequence[Op]) -> dict[str, str]:
     """Return each op's name in messages. One that only serves another has that other's name."""
     called = {op.name: schema_name(op.schemas[-1 if op.mutates else 0]) for op in ops}
     called |= {op.item: called[op.name] for op in ops if op.item}
+    called |= {exact_name(name): own for name, own in called.items()}
     called |= {batched_name(name): own for name, own in called.items()}
     return {name: f"{namespace}::{own}" for name, own in called.items()}
 

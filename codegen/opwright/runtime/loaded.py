@@ -20,7 +20,7 @@ from opwright.runtime.compiler_internals import (
 from opwright.runtime.namespace import Namespace, Overload
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.sources import KernelSource
-from opwright.runtime.table import HandWritten, Op
+from opwright.runtime.table import Formula, HandWritten, Op
 from opwright.runtime.tracers.copying import write_by_copies
 from opwright.runtime.tracers.overlapping_writes import check_writes
 
@@ -125,8 +125,14 @@ class LoadedOps:
             self.entries.get(batched_name(op.name)),
         )
         item = self.entries[op.item].handle if op.item else None
+        exact = self.entries.get(op.kernel.exact) if isinstance(op.kernel, Formula) else None
         handle = runtime.define(
-            op, binding, backward and backward.handle, twin and twin.handle, item
+            op,
+            binding,
+            backward and backward.handle,
+            twin and twin.handle,
+            item,
+            exact and exact.handle,
         )
         entry = self.entries[op.name] = LoadedOp(op, label, handle, binding.invoke)
         if _names_its_device(op, first):

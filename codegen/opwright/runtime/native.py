@@ -30,8 +30,8 @@ _RUNTIME_UNITS = {
         tensors/storage tensors/suspects transforms/autocast transforms/batched_scalars
         transforms/batching transforms/sample_loop
         formula/execution formula/formula formula/grid formula/launching
-        formula/lists formula/operands formula/promotion formula/staging formula/summing
-        formula/tensor_formula hand_written/arguments hand_written/destinations
+        formula/lists formula/mixed formula/operands formula/promotion formula/staging
+        formula/summing formula/tensor_formula hand_written/arguments hand_written/destinations
         hand_written/hand_written hand_written/launchers hand_written/recording
         hand_written/results hand_written/unboxing""",
 }

@@ -64,6 +64,13 @@ class Formula(Kernels):
     overwrites: tuple[int, ...] = ()
     #: Whether every tensor has one more dim in front. The runtime makes such ops for vmap.
     batched: bool = False
+    #: The operands and `Scalar`s whose digits may matter if they are integers beside floats.
+    integers: tuple[str, ...] = ()
+    #: If all of one of these sets are integers, the op `exact` runs. It gets `integers` again.
+    exact_sets: tuple[tuple[str, ...], ...] = ()
+    exact: str = ""
+    #: Whether a wider kernel stands in for a half one if any of `integers` is a wide integer.
+    widens: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +127,35 @@ class HandWritten(Kernels):
     reference: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """What a call must satisfy. planning/requirements.py evaluates it."""
+
+    #: A number, or a tuple of a function and its arguments, as in `("less", ("size", "n"), 8)`.
+    condition: object
+    message: str
+
+    def _names(self, *leaves: str) -> list[str]:
+        found, waiting = list[str](), [self.condition]
+        for term in waiting:
+            match term:
+                case "covers", tuple(tensors), tuple(others):
+                    found += [*tensors, *others] if "covers" in leaves else []
+                case str(leaf), str(name), *_:
+                    found += [name] if leaf in leaves else []
+                case str(), *args:
+                    waiting += args
+        return list(dict.fromkeys(found))
+
+    @property
+    def arguments(self) -> list[str]:
+        return self._names("attribute", "present", "matches", "among", "covers")
+
+    @property
+    def axes(self) -> list[str]:
+        return self._names("size")
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shapes:
     """Has `axes`, `func`, or neither: then each output is like one of `param`."""
@@ -141,6 +177,8 @@ class Shapes:
     dynamic: tuple[str, ...] = ()
     #: For an output of a formula, the argument whose tail it gets. Any other tail is zeros.
     tails: Mapping[str, str] = field(default_factory=dict)
+    #: Those that read the sizes of axes.
+    requirements: tuple[Requirement, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,6 +212,8 @@ class Backward:
     constant_in: tuple[str, ...] = ()
     #: Whether outputs of `op` may be skipped even when it is differentiated in turn.
     separable: bool = False
+    #: Whether it was derived in part from backward entries, and so may not be the formula's slope.
+    follows_entries: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +236,7 @@ class Op:
     #: Defaults to add to the schemas, whose text cannot spell an infinity or a list of strings.
     defaults: Mapping[str, object] = field(default_factory=dict)
     uncapturable: bool = False
-    #: Whether it is a part of a tensor formula, which only calls on DTensors run.
+    #: Whether only rare calls run it: a part of a tensor formula on DTensors, or an exact form.
     is_stage: bool = False
     #: The arguments that it writes. The first schema returns their new values, after its outputs.
     mutates: tuple[str, ...] = ()
@@ -207,6 +247,7 @@ class Op:
     deferred_schemas: tuple[str, ...] = ()
     #: The `module:function` that counts a call's floating-point operations.
     flops: str = ""
+    requirements: tuple[Requirement, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

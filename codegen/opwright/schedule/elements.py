@@ -7,7 +7,7 @@ that name axes are `index`, `stack`, and the reductions, whose results are read 
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 from itertools import product
-from math import prod
+from math import inf, prod
 
 from opwright.formula.expr import REDUCTIONS, Expr, along, call, constant, postorder, size
 from opwright.formula.lower import Program
@@ -31,9 +31,16 @@ def _load(source: Expr) -> Expr:
     return along("load", source, over=())
 
 
+class TooLargeError(Exception):
+    """Each `take` of a computed value copies that value's graph, so a chain of them may explode."""
+
+
 class Elements:
-    def __init__(self, program: Program) -> None:
+    """It gives up once it has copied `most_copies` nodes."""
+
+    def __init__(self, program: Program, most_copies: float = inf) -> None:
         assert program.typer.frame
+        self._copies_left = most_copies
         self._typed = program.typer.lower
         self._frame = program.typer.frame
         self._counts = self._frame.counts
@@ -69,7 +76,11 @@ class Elements:
             return is_stored or axis not in node.axes
 
         new: dict[Expr, Expr] = {}
-        for node in postorder([root], stays):
+        nodes = postorder([root], stays)
+        self._copies_left -= len(nodes)
+        if self._copies_left < 0:
+            raise TooLargeError
+        for node in nodes:
             args = [new.get(arg, arg) for arg in node.args]
             if node.op == "index":
                 moved = position

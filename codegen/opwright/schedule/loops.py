@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, takewhile
+from math import inf
 
 from opwright.axes.model import ELLIPSIS
 from opwright.formula.expr import Expr, Kind, postorder
@@ -87,11 +88,11 @@ def _two_passes(first: Step | Loop, second: Step | Loop) -> tuple[Loop, Loop] | 
 class Schedule:
     """Unless it `checks_indices`, an index out of range reads the nearest position."""
 
-    def __init__(self, program: Program, *, checks_indices: bool) -> None:
+    def __init__(self, program: Program, *, checks_indices: bool, most_copies: float = inf) -> None:
         assert program.typer.frame
         self.program = program
         self.frame = program.typer.frame
-        elements = Elements(program)
+        elements = Elements(program, most_copies)
         self.steps = steps_of(program, elements, checks_indices=checks_indices)
         self.names = elements.names
         self.producers = {step.node: step for step in self.steps if isinstance(step, Reduce)}

@@ -1,6 +1,7 @@
 """Refuses a kernel that would take too long to compile. Its unit is the code of one addition."""
 
 from collections.abc import Iterable
+from math import inf
 
 from opwright.diagnostics import MistakeError, Span
 from opwright.formula.branches import Body, Branch, branched
@@ -8,12 +9,15 @@ from opwright.formula.expr import Expr, Kind, postorder
 from opwright.formula.functions import COMPARISONS, lookup
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.lower import Program
+from opwright.schedule.elements import TooLargeError
 from opwright.schedule.loops import Loop, Schedule
 
 # Fitted to g++ 12 with AVX-512, whose time for a loop grows with the square of its size.
 _SECONDS_A_UNIT, _SECONDS_A_SQUARED_UNIT = 2.5e-3, 1.05e-6
 # It leaves room for a slower machine within a minute.
 _MOST_SECONDS = 28
+# Several times what the largest kernel that is accepted needs.
+_MOST_COPIES = 60_000
 
 #: The functions whose code for vectors of floats is longer than a call of a library's.
 _INLINED = {
@@ -70,7 +74,10 @@ def _seconds(program: Program) -> float:
     # Scheduling takes time too, and is spared where the formula is too large already.
     if not program.typer.frame or size * _SECONDS_A_UNIT > _MOST_SECONDS:
         return _seconds_for(size)
-    schedule = Schedule(program, checks_indices=True)
+    try:
+        schedule = Schedule(program, checks_indices=True, most_copies=_MOST_COPIES)
+    except TooLargeError:
+        return inf
     loops = [each for each in schedule.paths if isinstance(each, Loop)]
     once = [node for step in schedule.steps for node in step.nodes if not node.axes]
     sizes = [_size(nodes, Kind.FLOATING) for nodes in (set(once), *(e.varying for e in loops))]

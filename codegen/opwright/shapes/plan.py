@@ -16,6 +16,10 @@ class AxisError(ShapeError, IndexError):
     """An argument names a dim that a tensor lacks."""
 
 
+class ArgumentError(ShapeError, ValueError):
+    """A call fails one of the op's `choices`, or a line of `require`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Input:
     name: str

@@ -12,6 +12,7 @@ from opwright.spec.compat.mappings import LegacyLists, with_mappings
 from opwright.spec.compat.versions import read_version_entry
 from opwright.spec.keys import FILES
 from opwright.spec.link.library import Flaws, link_ops
+from opwright.spec.link.shadowing import check_shadowed_calls
 from opwright.spec.model import Library, Op
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.entries import EntryReader
@@ -172,6 +173,7 @@ class _Reader:
 
     def library(self) -> Library:
         ops = link_ops(self.entries, self.flaws, self._reporter)
+        check_shadowed_calls(ops, self._reporter)
         return with_mappings(ops, self.lists, self.flaws, self._sources, self._reporter)
 
 

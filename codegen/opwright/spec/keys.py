@@ -125,6 +125,7 @@ ENTRY = {
     "output": Key(
         "texts", "The outputs, such as `Tensor(out)`. With none, the op returns nothing."
     ),
+    "choices": Key(Pairs("words"), "The texts that each `str` attribute may take."),
     "kernel": Key(Section(KERNEL), "How the op is computed."),
     "backward": Key("name", "The name of a backward entry, or `auto` for a formula."),
     "doc": Key("text", "The docstring, and the text of the reference page."),

@@ -34,6 +34,8 @@ class Argument:
     span: Span = field(compare=False)
     default: Value | None = None
     optional: bool = False
+    #: The texts that a `str` attribute may take. If it is empty, any text will do.
+    choices: tuple[str, ...] = ()
 
     @property
     def is_tensor(self) -> bool:
@@ -181,6 +183,8 @@ class Backward:
     gradients: tuple[Gradient, ...]
     #: Inputs that have no gradient above because theirs is zero.
     constant_in: frozenset[int]
+    #: Whether it was derived, but in part from the backward entries of the ops that are called.
+    follows_entries: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +227,8 @@ class Op:
     backward: Backward | None = None
     #: For an op that `backward : auto` made, the entry that asked for it.
     derived_from: str | None = None
+    #: Ends the name of its private functional form, if another op has taken the plain name.
+    functional_suffix: str = ""
     #: Each set of tensor arguments that may be Python numbers together.
     number_sets: tuple[frozenset[str], ...] = (frozenset(),)
 
@@ -331,12 +337,14 @@ class Op:
         name = torch_name(self.name)
         wrapper = python_name(self.name) if self.public else None
         if self.mutates:
-            return Form(f"{name}_functional", None), Form(name, wrapper, True, is_writing=True)
+            functional = Form(f"{name}_functional{self.functional_suffix}", None)
+            return functional, Form(name, wrapper, True, is_writing=True)
         if not self.inplace:
             return (Form(name, wrapper),)
         writing = [Form(writing_name(name), None, True, True)] * self._gains_by_writing_form
         if self.name.endswith("_"):  # Paddle's way to say "only in place"
-            return Form(f"{name}functional", None), Form(name, wrapper, True), *writing
+            functional = Form(f"{name}functional{self.functional_suffix}", None)
+            return functional, Form(name, wrapper, True), *writing
         return Form(name, wrapper), Form(f"{name}_", wrapper and f"{wrapper}_", True), *writing
 
     @property

@@ -21,7 +21,7 @@ struct FloatingFormula {
   template <typename Float, typename Bool>
   OPWRIGHT_INLINE void apply(Float x, Float y, Float out_grad, Float& x_grad, Float& y_grad) const {
     const Float t = math::where(Bool((x == Float(0.0)) & (y >= Float(0.0))), Float(0.0), math::pow(x, y) * math::log(x));
-    x_grad = math::where(y == Float(0.0), Float(0.0), out_grad * (y * math::pow(x, y - Float(1.0))));
+    x_grad = math::where(y != Float(0.0), out_grad * (y * math::pow(x, y - Float(1.0))), Float(0.0));
     y_grad = out_grad * t;
   }
 };
@@ -43,7 +43,7 @@ struct ComplexFormula {
     const Complex t = out_grad * math::conj(y * math::pow(x, y - Complex(1.0, 0.0)));
     const Bool t2 = Bool((x == Complex(0.0, 0.0)) & (math::imag(y) == Float(0.0)));
     const Complex t3 = math::where(Bool(t2 & (math::real(y) >= Float(0.0))), Complex(0.0, 0.0), math::pow(x, y) * math::log(x));
-    x_grad = math::where(y == Complex(0.0, 0.0), Complex(0.0, 0.0), t);
+    x_grad = math::where(y != Complex(0.0, 0.0), t, Complex(0.0, 0.0));
     y_grad = out_grad * math::conj(t3);
   }
 };

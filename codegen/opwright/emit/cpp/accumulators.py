@@ -30,6 +30,8 @@ class Accumulator:
         return " * ".join(self._context.sizes[axis] for axis in axes) or "1"
 
     def _buffer_type(self, axes: tuple[str, ...]) -> str:
+        if self.is_scatter:
+            return f"Scatter<Real, {len(axes)}>"
         element = "Real" if self._kind == Kind.FLOATING else "int64_t"
         return f"Temporary<Real, {element}, {len(axes)}>"
 

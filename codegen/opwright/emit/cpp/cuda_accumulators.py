@@ -39,7 +39,8 @@ class CudaAccumulator(Accumulator):
     def scratch_elements(self) -> list[str]:
         """What a team holds of it."""
         own = [self._product(self.columns)] * bool(self._partials and not self.is_shared)
-        return own + [self._product(self._held)] * bool(self._buffer and self.home)
+        copies = 2 if self.is_scatter else 1  # a scatter holds an error beside each sum
+        return own + [self._product(self._held)] * (copies if self._buffer and self.home else 0)
 
     def before_launch(self, wanted: str) -> Iterator[str]:
         sizes = [self._context.sizes[axis] for axis in self._held]

@@ -32,7 +32,48 @@ _TORCH_NAMES = {
 }
 _VARIANCE = "sum((v - mean(v, over=n)) ** 2, over=n) / (size(n) - 1)"
 _BIASED = "for the biased one of a norm, divide by `size(n)`"
-#: For the functions of torch that a formula lacks.
+_SPELT_OUT = {
+    "cbrt": "copysign(abs(v) ** (1 / 3), v)",
+    "celu": "where(v > 0, v, alpha * expm1(v / alpha))",
+    "dot": "sum(a * b, over=k)",
+    "elu": "where(v > 0, v, alpha * expm1(v))",
+    "exp10": "10.0 ** v",
+    "fmax": "where(isnan(a) | (b > a), b, a)",
+    "fmin": "where(isnan(a) | (b < a), b, a)",
+    "frac": "v - trunc(v)",
+    "glu": "a * sigmoid(b)",
+    "hardsigmoid": "clamp(v / 6 + 0.5, 0, 1)",
+    "hardswish": "v * clamp(v / 6 + 0.5, 0, 1)",
+    "hardtanh": "clamp(v, -1, 1)",
+    "isneginf": "v == -inf",
+    "isposinf": "v == inf",
+    "ldexp": "v * exp2(k)",
+    "leaky_relu": "where(v > 0, v, slope * v)",
+    "lerp": "a + weight * (b - a)",
+    "logaddexp": "where(a == b, a + log(2), maximum(a, b) + log1p(exp(-abs(a - b))))",
+    "logit": "log(v / (1 - v))",
+    "mish": "v * tanh(softplus(v))",
+    "nan_to_num": "where(isnan(v), 0, clamp(v, -largest, largest))",
+    "nanmean": "sum(where(isnan(v), 0, v), over=n) / sum(~isnan(v), over=n)",
+    "nansum": "sum(where(isnan(v), 0, v), over=n)",
+    "prelu": "where(v > 0, v, weight * v)",
+    "relu6": "clamp(v, 0, 6)",
+    "selu": "1.0507009873554805 * where(v > 0, v, 1.6732632423543772 * expm1(v))",
+    "signbit": "copysign(1, v) < 0",
+    "sinc": "where(v == 0, 1, sin(pi * v) / (pi * v))",
+    "softsign": "v / (1 + abs(v))",
+    "tanhshrink": "v - tanh(v)",
+    "xlogy": "where(a == 0, 0, a * log(b))",
+}
+_RANDOM = (
+    *("bernoulli", "dropout", "multinomial", "normal", "rand", "rand_like", "randint", "randn"),
+    *("randn_like", "random", "rrelu", "uniform"),
+)
+_HAND_WRITTEN = (
+    *("argsort", "bitcast", "cummax", "cummin", "cumprod", "cumsum", "digamma", "erfcx", "erfinv"),
+    *("frexp", "gamma", "lgamma", "logcumsumexp", "median", "prod", "scan", "sort", "topk"),
+)
+#: For the functions of torch that a formula lacks. The nearest name would mean something else.
 LACKING = {
     "softmax": "write `exp(v - logsumexp(v, over=n))`",
     "log_softmax": "write `v - logsumexp(v, over=n)`",
@@ -43,10 +84,10 @@ LACKING = {
     "masked_fill": "write `where(mask, value, v)`",
     "int": "write `cast(v, int64)`",
     **{name: f"write `{FORMS[own].format(v='v', n='n')}`" for name, own in _TORCH_NAMES.items()},
-    **dict.fromkeys(
-        ("prod", "cumsum", "cumprod", "sort", "topk"),
-        "an op that needs it takes a hand-written kernel",
-    ),
+    **{name: f"write `{text}`" for name, text in _SPELT_OUT.items()},
+    **dict.fromkeys(_RANDOM, "a formula draws no random numbers; pass them in as a tensor"),
+    **dict.fromkeys(_HAND_WRITTEN, "an op that needs it takes a hand-written kernel"),
+    "require": "`require(...)` gives no value, and stands on a line of its own",
 }
 #: For the functions to which torch gives more arguments than a formula does.
 _OPTIONS = {
@@ -66,6 +107,14 @@ def function_hint(written: str, given: int) -> str:
     arity = FUNCTIONS[name].arity
     rest = ", and spell out what the other arguments did" * (given > arity)
     return _OPTIONS.get(name, f"write `{written}({', '.join('xyz'[:arity])})`{rest}")
+
+
+def integer_hint(value: int) -> str:
+    """For a constant beyond int64. One that has 64 bits is usually a hash's, and so no float."""
+    if value >= 2**64:
+        return "write it as a float"
+    same_bits = "-2 ** 63" if value == 2**63 else f"-0x{2**64 - value:X}"
+    return f"write `{same_bits}`, which has the same 64 bits"
 
 
 def _dims(nodes: Sequence[ast.expr]) -> list[int]:

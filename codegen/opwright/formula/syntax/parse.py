@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import cache, partial, reduce
 from itertools import pairwise
 
-from opwright.diagnostics import Diagnostic, MistakeError, Span, SpecFile, Text, gathering, suggest
+from opwright.diagnostics import MistakeError, Span, SpecFile, Text, gathering, suggest
 from opwright.formula.expr import (
     Expr,
+    along,
     call,
     constant,
     matches,
@@ -17,6 +18,9 @@ from opwright.formula.expr import (
     tensor,
 )
 from opwright.formula.functions import ALIASES, CONSTANTS, FUNCTIONS
+from opwright.formula.requirements import Requirement
+from opwright.formula.syntax.ambiguities import looks_like_dim
+from opwright.formula.syntax.calls import Calls, Inlined, called_name, requirements_of
 from opwright.formula.syntax.forms import FixedSizes, Forms
 from opwright.formula.syntax.hints import (
     FORMS,
@@ -24,9 +28,10 @@ from opwright.formula.syntax.hints import (
     NAME_THE_FACTOR,
     Hints,
     function_hint,
+    integer_hint,
     operands,
 )
-from opwright.formula.syntax.inlining import Inliner, OwnString, Passed
+from opwright.formula.syntax.inlining import OwnString, Passed
 from opwright.formula.syntax.scope import Callee, Formula, Scope
 from opwright.formula.syntax.snippet import Snippet
 
@@ -78,7 +83,11 @@ class _Parser:
         self.assigned: dict[str, Expr] = {}
         self.spans: dict[Expr, Span] = {}
         self.fixed = FixedSizes()
-        self.warnings: list[Diagnostic] = []
+        self.requirements: list[Requirement] = []
+        self.inlined: list[Inlined] = []
+        self.builtin_calls: list[Text] = []
+        #: The names whose present values have been read.
+        self.reread: set[str] = set()
 
     def read(self, text: Text, is_last: bool) -> None:
         # `in` tests only strings, and is otherwise a name like any other.
@@ -99,6 +108,10 @@ class _Parser:
                 case ast.AugAssign(target=ast.Name() as target, op=op, value=value):
                     whole = ast.copy_location(ast.BinOp(target, op, value), statement)
                     self._assign([self._snippet.name(target)], whole)
+                case ast.Expr(value=ast.Call(func=ast.Name(id="require")) as line) if (
+                    "require" not in self._scope.siblings
+                ):
+                    self._require(line)
                 case ast.Expr() if not self._scope.declared:
                     hint = f"write `{self._scope.written[0]} = ...`"
                     message = "the op has no output for this value"
@@ -119,23 +132,37 @@ class _Parser:
             given = scope.arguments.get(name)
             if given is None or given.op != "tensor" or name in (*scope.written, *scope.outputs):
                 continue
-            message = f"this does not write to the caller's `{name}`"
-            hint = f"list `{name}` under `mutates`, or give the value a new name"
-            if isinstance(statement, ast.AugAssign):
-                raise self._mistake("formula-output", message, node, hint)
-            if scope.written:
-                span = self._snippet.span(node)
-                self.warnings.append(
-                    Diagnostic("formula-output", message, span, hint, None, "warning")
+            if scope.written or isinstance(statement, ast.AugAssign):
+                message = f"this does not write to the caller's `{name}`"
+                hint = (
+                    f"list `{name}` under `mutates` to write it; "
+                    f"for a temporary, use a new name, as in `new_{name} = ...`"
                 )
+                raise self._mistake("formula-output", message, node, hint)
+
+    def _require(self, line: ast.Call) -> None:
+        hint = 'write `require(step > 0, "step counts from 1")`'
+        match line:
+            case ast.Call(args=[test], keywords=[]):
+                message = f"`{self._snippet.source(test)}` must hold"
+            case ast.Call(args=[test, ast.Constant(value=str() as message)], keywords=[]):
+                pass
+            case _:
+                wanted = "`require` takes a condition and a text"
+                raise self._mistake("formula-syntax", wanted, line, hint)
+        if not (condition := self._expression(test, 0)).uniform:
+            hint = "it can test attributes, `size` and `is None`"
+            raise self._mistake("formula-type", "`require` cannot read a tensor", test, hint)
+        span = self._snippet.span(test)
+        self.requirements.append(Requirement(call("bool", condition), message, span))
 
     def _several(self, node: ast.expr, count: int) -> list[Expr]:
-        match node:
-            case ast.Call(func=ast.Name(id="unstack")) if count > 1:
-                return self._forms(1).unstack(node, count)
-            case ast.Call(func=ast.Name() as name) if count > 1 and (callee := self._callee(name)):
-                results = self._inline(callee, name, node, 1)
+        if isinstance(node, ast.Call) and count > 1:
+            if callee := self._calls(1).callee(node):
+                results = self._inline(callee, node, 1)
                 return results if len(results) == count else [results[i] for i in callee.visible]
+            if (called := called_name(self._snippet, node.func)) and called[1] == "unstack":
+                return self._forms(1).unstack(node, count)
         return [self._expression(node, 0)]
 
     def _assign(self, names: Sequence[str], node: ast.expr, *, is_result: bool = False) -> None:
@@ -150,19 +177,20 @@ class _Parser:
             message = f"this gives {len(values)} value(s), but {owner}"
             raise self._mistake("formula-output", message, node, hint)
         self.assigned.update(zip(names, values, strict=True))
+        self.reread.difference_update(names)
         self._sources.update((n, (self._snippet, p)) for n, p in zip(names, parts, strict=True))
 
     def check_axes(self, output: str, wanted: Sequence[str]) -> None:
-        """Raise at the first part of an output's formula that has an axis too many."""
+        """Raise at the first part of an output's formula that has an axis too many to sum."""
         snippet, node = self._sources[output]
+        if summed := (self.assigned[output].axes & self._scope.summed).difference(wanted):
+            self.assigned[output] = along("sum", self.assigned[output], over=summed)
         for axis in self._scope.axes:
             if axis in self.assigned[output].axes and axis not in wanted:
                 while inner := [c for c in ast.iter_child_nodes(node) if self._has(c, axis)]:
                     node = inner[0]  # type: ignore[assignment]
                 message = f"the axis `{axis}` is left over, since `{output}` does not have it"
                 hint = f"reduce it, as in `sum(v, over={axis})`, or give it to `{output}` in `axes`"
-                if causes := [each for each in self.warnings if each.code == "formula-axes"]:
-                    hint = str(causes[0].hint)  # such as of `max(x, -1)`
                 if axis.isdigit():
                     hint = NAME_THE_FACTOR
                 raise snippet.mistake("formula-axes", message, node, hint)
@@ -192,8 +220,8 @@ class _Parser:
         match node:
             case ast.Constant(value=int() | float() | complex() as value):
                 if isinstance(value, int) and value >= 2**63:
-                    message = "this integer does not fit in 64 bits"
-                    raise self._mistake("formula-type", message, node, "write it as a float")
+                    message = "this integer does not fit in an int64"
+                    raise self._mistake("formula-type", message, node, integer_hint(value))
                 return constant(value)
             case ast.Name():
                 return self._name(node)
@@ -223,8 +251,8 @@ class _Parser:
                 pairs = zip(ops, pairwise(each(left, *rest)), strict=True)
                 tests = [call(_OPERATORS[type(op)], *pair) for op, pair in pairs]
                 return reduce(lambda a, b: call("bitwise_and", a, b), tests)
-            case ast.Call(func=ast.Name() as function):
-                return self._call(function, node, depth)
+            case ast.Call() if called := called_name(self._snippet, node.func):
+                return self._call(*called, node, depth)
         Hints(self._snippet, self._scope).refuse_torch_form(node)
         hint = "use numbers, argument names, operators, and plain calls such as `exp(x)`"
         message = f"this is not {'a tensor' if self._scope.frame else 'an elementwise'} formula"
@@ -233,6 +261,7 @@ class _Parser:
     def _name(self, node: ast.Name) -> Expr:
         name = self._snippet.name(node)
         if name in self.assigned:
+            self.reread.add(name)
             return self.assigned[name]
         if name in self._scope.arguments:
             if leaf := self._scope.arguments[name]:
@@ -280,75 +309,75 @@ class _Parser:
             return None
         if not (isinstance(own, OwnString) and texts and all(isinstance(t, str) for t in texts)):
             return None
+        choices = self._scope.choices.get(own.name)
+        for text in (str(each) for each in texts if choices and each not in choices):
+            message = f"`{own.name}` is never `{text}`"
+            hint = suggest(text, choices or (), "or list it under the op's `choices`")
+            raise self._mistake("unknown-name", message, node, hint)
         test = reduce(partial(call, "bitwise_or"), [matches(own.name, str(t)) for t in texts])
         return call("logical_not", test) if isinstance(op, ast.NotEq | ast.NotIn) else test
 
-    def _callee(self, node: ast.Name) -> Callee | None:
-        name = self._snippet.name(node)
-        is_built_in = name in FUNCTIONS or name in ALIASES or name in FORMS
-        return None if is_built_in else self._scope.find(Text(name, self._snippet.span(node)))
-
-    def _passed(self, node: ast.expr, depth: int) -> tuple[Passed, Span]:
+    def _passed(self, node: ast.expr, depth: int) -> Passed:
         value: Passed = self._string(node)
         if value is None and not (isinstance(node, ast.Constant) and node.value is None):
             value = self._expression(node, depth)
-        return value, self._snippet.span(node)
+        return value
 
-    def _inline(self, callee: Callee, function: ast.Name, node: ast.Call, depth: int) -> list[Expr]:
-        name, known = self._snippet.name(function), list(callee.scope.arguments)
-        if len(node.args) > len(known):
-            message, hint = f"`{name}` has no more arguments", f"it takes ({', '.join(known)})"
-            raise self._mistake("formula-call", message, node.args[len(known)], hint)
-        given = dict(zip(known, node.args, strict=False))
-        for each in node.keywords:
-            if (key := self._snippet.real_name(each.arg or "**")) in given or key not in known:
-                nearest = suggest(key, [other for other in known if other not in given])
-                raise self._mistake(
-                    "formula-call", f"`{name}` cannot take `{key}` here", each, nearest
-                )
-            given[key] = each.value
-        passed = {key: self._passed(each, depth) for key, each in given.items()}
-        span = self._snippet.span(node)
-        results = Inliner(name, callee, self._scope, passed, span).results(self.fixed)
-        inlined = postorder(results, self.spans.__contains__)
+    def _calls(self, depth: int) -> Calls:
+        return Calls(self._snippet, self._scope, self.fixed, lambda n: self._passed(n, depth))
+
+    def _inline(self, callee: Callee, node: ast.Call, depth: int) -> list[Expr]:
+        results, requirements = self._calls(depth).inline(callee, node)
+        self.inlined.append((results, requirements))
+        inlined, span = postorder(results, self.spans.__contains__), self._snippet.span(node)
         self.spans.update((each, span) for each in inlined if each.args)
-        return results
+        return list(results)
 
-    def _call(self, function: ast.Name, node: ast.Call, depth: int) -> Expr:
-        written = self._snippet.name(function)
+    def _unknown_function(self, written: str, function: ast.expr) -> Expr:
+        nearest = LACKING.get(written) or suggest(
+            written, [*FUNCTIONS, *FORMS, *self._scope.siblings]
+        )
+        message = f"`{written}` is not a function"
+        unknown = self._mistake("unknown-function", message, function, nearest)
+        if self._scope.frame:
+            raise unknown
+        self._mistakes.append(unknown)
+        return constant(0)
+
+    def _function(self, written: str, node: ast.Call, depth: int) -> Expr:
         name = ALIASES.get(written, written)
-        if written in FORMS and (name not in FUNCTIONS or node.keywords or len(node.args) == 1):
-            return self._forms(depth).call(written, node)
-        if callee := self._callee(function):
-            if len(callee.visible) > 1:
-                message = f"`{written}` gives {len(callee.visible)} values"
-                raise self._mistake("formula-call", message, node, f"write `a, b = {written}(...)`")
-            return self._inline(callee, function, node, depth)[callee.visible[0]]
-        if name not in FUNCTIONS:
-            nearest = LACKING.get(written) or suggest(
-                written, [*FUNCTIONS, *FORMS, *self._scope.siblings]
-            )
-            unknown = self._mistake(
-                "unknown-function", f"`{written}` is not a function", function, nearest
-            )
-            if self._scope.frame:
-                raise unknown
-            self._mistakes.append(unknown)
-            return constant(0)
-        arity = FUNCTIONS[name].arity
-        if len(node.args) != arity or node.keywords:
+        if len(node.args) != (arity := FUNCTIONS[name].arity) or node.keywords:
             given = "keywords" if node.keywords else len(node.args)
             message = f"`{written}` takes {arity} argument(s), not {given}"
             hint = function_hint(written, len(operands(node)))
-            raise self._mistake("formula-syntax", message, function, hint)
+            if written in self._scope.siblings:
+                hint += f"; for this library's op, write `ops.{written}(...)`"
+            raise self._mistake("formula-syntax", message, node.func, hint)
         args = [self._expression(each, depth) for each in node.args]
-        if written in FORMS and not args[0].uniform and args[1] is call("negative", constant(1)):
-            message = f"this is the elementwise {name} of a value and -1, not a reduction"
+        if written in FORMS and looks_like_dim(args[0], args[1], self._scope):
+            first, second = map(self._snippet.source, node.args)
+            message = f"torch would take `{second}` for a dim, but here it is a value"
             form = Hints(self._snippet, self._scope).form(written, node.args)
-            hint = f"to reduce along a dim, {form}; otherwise write `{name}`"
-            span = self._snippet.span(node.args[1])
-            self.warnings.append(Diagnostic("formula-axes", message, span, hint, None, "warning"))
+            hint = f"to reduce, {form}; for the value, write `{name}({first}, {second})`"
+            raise self._mistake("formula-axes", message, node.args[1], hint)
+        if name == "where" and args[0].uniform:
+            args[0] = call("bool", args[0])
         return call(name, *args)
+
+    def _call(self, prefix: str, written: str, node: ast.Call, depth: int) -> Expr:
+        if callee := self._calls(depth).callee(node):
+            if len(callee.visible) > 1:
+                message = f"`{written}` gives {len(callee.visible)} values"
+                raise self._mistake("formula-call", message, node, f"write `a, b = {written}(...)`")
+            return self._inline(callee, node, depth)[callee.visible[0]]
+        is_function = ALIASES.get(written, written) in FUNCTIONS
+        if written in FORMS and (not is_function or node.keywords or len(node.args) == 1):
+            return self._forms(depth).call(written, node)
+        if not is_function:
+            return self._unknown_function(written, node.func)
+        if not prefix and written in self._scope.siblings:
+            self.builtin_calls.append(Text(written, self._snippet.span(node.func)))
+        return self._function(written, node, depth)
 
 
 def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
@@ -372,7 +401,18 @@ def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
     names = {value: name for name, value in parser.assigned.items() if value.args}
     fixed = parser.fixed
     return Formula(
-        outputs, span, text, parser.spans, names, fixed.counts, fixed.sizes, parser.warnings
+        outputs,
+        span,
+        text,
+        parser.spans,
+        names,
+        fixed.counts,
+        fixed.sizes,
+        (*parser.requirements, *requirements_of(parser.inlined, outputs)),
+        frozenset(
+            o for name, o in zip(assigned, scope.outputs, strict=True) if name in parser.reread
+        ),
+        parser.builtin_calls,
     )
 
 

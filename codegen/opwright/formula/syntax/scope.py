@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
-from opwright.diagnostics import Diagnostic, Span, Text
+from opwright.diagnostics import Span, Text
 from opwright.formula.expr import Expr, Kind, Number
 from opwright.formula.frame import Frame
+from opwright.formula.requirements import Requirement
 
 #: The kind of each attribute. A `Scalar` has None, and takes the kind of the operands.
 AttributeKinds = Mapping[str, Kind | None]
@@ -23,18 +25,47 @@ class Formula:
     #: The sizes that it fixes: by a count in `stack` or `unstack`, and by a number in a call.
     counts: Mapping[str, int] = field(default_factory=dict)
     sizes: Mapping[str, int] = field(default_factory=dict)
-    warnings: Sequence[Diagnostic] = ()
+    requirements: Sequence[Requirement] = ()
+    #: The outputs whose last values a later line reads by name.
+    reread: frozenset[str] = frozenset()
+    #: The calls of built-in functions whose names the library's ops have too.
+    builtin_calls: Sequence[Text] = ()
+    #: The tensors that are int64 whatever the kernel's dtype is. Only an exact form has any.
+    longs: frozenset[str] = frozenset()
+
+
+#: Where an argument of a backward entry comes from: an input by its name, an output or its
+#: gradient by its position, or a constant.
+Source = tuple[Literal["input", "output", "output_grad", "constant"], Number | str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """The backward entry of a formula that another one calls."""
+
+    #: None if the entry is no formula, and so cannot be inlined.
+    callee: "Callee | None"
+    sources: Mapping[str, Source] = field(default_factory=dict)
+    #: For each of its outputs, the input that it is the gradient of.
+    gradients: Sequence[str] = ()
+    #: The inputs that have no gradient there because theirs is zero.
+    constant_in: frozenset[str] = frozenset()
+    #: The forward's name for each of its axes.
+    axes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Callee:
     """Another formula of the library."""
 
+    name: str
     scope: "Scope"
     #: Gives its formula for the dtype class of these tensor arguments.
     formula_for: Callable[[Mapping[str, Expr]], Formula]
     #: The outputs that a call gives.
     visible: tuple[int, ...]
+    #: Set only while the caller is parsed for its gradients.
+    entry: Entry | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +83,10 @@ class Scope:
     frame: Frame | None = None
     #: The arguments whose last values are the last of `outputs`.
     written: Sequence[str] = ()
+    #: The texts that a `str` attribute may take, where those are known.
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: The axes along which an output that lacks them is summed, as a broadcast input's gradient is.
+    summed: frozenset[str] = frozenset()
     #: Gives None for a name that no op has.
     find: Callable[[Text], Callee | None] = lambda _: None
     #: The names that `find` knows.

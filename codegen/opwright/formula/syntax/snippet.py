@@ -50,6 +50,10 @@ class Snippet:
         start = self._offset(node.lineno, node.col_offset)
         return self.text.locate(start, self._offset(node.end_lineno or 1, node.end_col_offset or 0))
 
+    def source(self, node: ast.expr) -> str:
+        """Return `node` as text on one line, with its names as they were written."""
+        return _WORD_OR_TEXT.sub(lambda match: self.real_name(match[0]), ast.unparse(node))
+
     def mistake(self, code: str, message: str, node: Node, hint: Hint) -> MistakeError:
         return MistakeError(code, message, self.span(node), hint)
 

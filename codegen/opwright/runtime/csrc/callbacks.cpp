@@ -237,6 +237,16 @@ std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool re
       remembers, ignored);
 }
 
+std::unique_ptr<Planner> make_checker(const Op& op, py::handle function, Positions read) {
+  return std::make_unique<Planner>(
+      [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType, bool) {
+        const InPython in_python;
+        function(python_arguments(op, arguments));
+        return Plan();
+      },
+      /*remembers=*/true, Positions{~read.bits});
+}
+
 std::function<const KernelList*()> kernel_loader(py::handle function) {
   return [function = function.inc_ref()] {
     const InPython in_python;

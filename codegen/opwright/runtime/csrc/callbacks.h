@@ -33,6 +33,10 @@ Callback tangents_callback(const Op& op, pybind11::handle function);
 std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers,
                                       Positions ignored);
 
+// `function(arguments)` raises if they fail a requirement. It depends only on those that are
+// `read`.
+std::unique_ptr<Planner> make_checker(const Op& op, pybind11::handle function, Positions read);
+
 // `function()` returns the address of a KernelList.
 std::function<const KernelList*()> kernel_loader(pybind11::handle function);
 

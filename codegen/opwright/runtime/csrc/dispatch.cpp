@@ -25,6 +25,7 @@ class BoxedKernel final : public c10::OperatorKernel {
     // At every key, since autocast and autograd copy tensors before any kernel sees them.
     check_storage(call.op, call.arguments(), call.in_place());
     restore_empty_lists(call);
+    call.op.check_requirements(call.arguments());
     kRun(call);
   }
 
@@ -37,6 +38,9 @@ class BoxedKernel final : public c10::OperatorKernel {
 template <void (*kRun)(const Call&)>
 void run_with_numbers(const Call& call) {
   read_deferred(call);
+  if (call.key != c10::DispatchKey::Meta) {  // where the numbers are only placeholders
+    call.op.check_requirements(call.arguments());
+  }
   kRun(call);
 }
 

@@ -50,10 +50,13 @@ void define_schema(const std::string& text, const py::dict& defaults, bool uncap
 }
 
 py::capsule define(py::handle entry, py::handle binding, py::handle backward, py::handle batched,
-                   py::handle item) {
+                   py::handle item, py::handle exact) {
   Op* op = read_op(entry, binding, op_in(backward)).release();
   op->batched = op->formula && op->formula->batched ? op : op_in(batched);
   op->item = op_in(item);
+  if (op->formula) {
+    op->formula->exact = op_in(exact);
+  }
   install(*op);
   return py::capsule(static_cast<const Op*>(op));
 }

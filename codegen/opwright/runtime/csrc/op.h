@@ -47,6 +47,8 @@ struct Variant {
   bool in_double = false;
 };
 
+struct Op;
+
 struct Formula {
   std::array<std::optional<Variant>, 4> variants;
   std::array<std::optional<Kind>, 4> promotes_to;
@@ -61,6 +63,10 @@ struct Formula {
   bool has_axes = false;
   Positions overwrites;
   bool batched = false;
+  std::vector<size_t> integers;
+  std::vector<Positions> exact_sets;
+  const Op* exact = nullptr;
+  bool widens = false;
 };
 
 // A Python function, from an op's arguments to its results.
@@ -102,8 +108,6 @@ struct Gradient {
   Positions needs;
   std::optional<size_t> same_as;
 };
-
-struct Op;
 
 struct Backward {
   const Op* op;
@@ -154,6 +158,8 @@ struct Op {
   HandWritten hand_written;
   std::vector<std::unique_ptr<DeviceKernels>> devices;
   std::unique_ptr<Planner> planner;
+  // If it has requirements, this remembers the calls that have met them. Its plans are empty.
+  std::unique_ptr<Planner> checker;
   // For a tensor formula, the op that takes a batch in front of each tensor. It may be this one.
   const Op* batched = nullptr;
   // Forward mode: from the arguments and then the results, a tangent or None for each tensor among
@@ -181,6 +187,13 @@ struct Op {
 
   Positions wanted_outputs(Arguments arguments) const {
     return {output_mask ? static_cast<uint64_t>(arguments[*output_mask].toInt()) : ~uint64_t{0}};
+  }
+
+  // Raises if the arguments fail the op's `choices`, or a line of `require`.
+  void check_requirements(Arguments arguments) const {
+    if (C10_UNLIKELY(checker != nullptr)) {
+      checker->plan(arguments, c10::ScalarType::Undefined);
+    }
   }
 
   // The overload that takes these arguments, if there is one.

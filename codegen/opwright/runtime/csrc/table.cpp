@@ -194,6 +194,13 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
   formula.has_axes = !entry.attr("axes").is_none();
   formula.overwrites = read_indices(entry.attr("overwrites"));
   formula.batched = entry.attr("batched").cast<bool>();
+  for (const py::handle name : entry.attr("integers")) {
+    formula.integers.push_back(position_in(schema, name));
+  }
+  for (const py::handle names : entry.attr("exact_sets")) {
+    formula.exact_sets.push_back(read_positions(schema, names));
+  }
+  formula.widens = entry.attr("widens").cast<bool>();
   return formula;
 }
 
@@ -262,6 +269,9 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
   if (const py::object plan = binding.attr("plan"); !plan.is_none()) {
     op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>(),
                                read_indices(binding.attr("unplanned")));
+  }
+  if (const py::object check = binding.attr("check"); !check.is_none()) {
+    op->checker = make_checker(*op, check, read_indices(binding.attr("checked")));
   }
   op->tangents = tangents_callback(*op, binding.attr("tangents"));
   op->in_torch = optional_callback(*op, binding.attr("in_torch"));

@@ -13,6 +13,7 @@ from opwright.axes.model import Decided
 from opwright.base.names import batched_name
 from opwright.base.types import Family
 from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.runtime.calling.attributes import is_huge
 from opwright.runtime.inductor.axes import BATCH, TracingAxes
 from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
@@ -37,18 +38,27 @@ def _kind(dtype: torch.dtype) -> str:
     return "bool" if dtype == torch.bool else "integer"
 
 
+def _is_integer(value: Any) -> bool:
+    """Whether an int64 holds it, as csrc/formula/mixed.cpp asks too."""
+    if isinstance(value, Tensor):
+        return _kind(value.dtype) in ("bool", "integer") and value.dtype != torch.uint64
+    return isinstance(value, int | torch.SymInt) and not is_huge(value)
+
+
 def _operand(on: Tracing, kernel: Formula, variant: Variant, name: str, value: Any) -> Any:
     """Return a tensor argument in the dtype that the kernel computes in."""
     value = on.unfrozen(value)
     if value is None or name not in variant.reads:
         return value
-    dtype = value.dtype if name in kernel.unpromoted else on.dtype_of()
+    dtype = getattr(value, "dtype", torch.int64) if name in kernel.unpromoted else on.dtype_of()
     if name in variant.masks or dtype == torch.bool:
         return on.mask(value)
     if dtype.is_complex:
         return on.complex(value)
     if not dtype.is_floating_point:
         return on.integer(on.known(value) if name in variant.exact else value)
+    if _is_integer(value) and (name in kernel.integers or kernel.axes is not None):
+        return on.floating(value)
     # A number keeps the precision that the kernel computes in, except in a comparison.
     is_number = not isinstance(value, Tensor) or (value.dim() == 0 and value.is_cpu)
     values = value if isinstance(value, Tensor) else on.floating(value)
@@ -127,6 +137,8 @@ class TorchForm:
         self._name = entry.op.name.removeprefix(batched_name("") if self._kernel.batched else "")
         self._types = torch_internals.argument_types(first)
         self._rule = entry.op.shapes and TensorRule(entry.label, entry.op, first, loaded.modules)
+        exact = self._kernel.exact
+        self._exact = TorchForm(loaded, loaded.entries[exact]) if exact else None
 
     def _function(self, kind: str, use: Use) -> Form:
         key, module = (self._name, kind), self._module
@@ -145,6 +157,12 @@ class TorchForm:
             raise UntraceableError  # a kernel computes with integers of any size
         return Deferred(value.to("cpu", torch.float64))
 
+    def _checks_deferred(self, arguments: Sequence[Any]) -> bool:
+        """Whether a requirement tests a number that only the kernel will see."""
+        op, named = self._entry.op, dict(zip(self._names, arguments, strict=True))
+        tested = (name for each in op.requirements for name in each.arguments)
+        return any(name in op.deferrable and isinstance(named[name], Tensor) for name in tested)
+
     def _bound(self, rule: TensorRule, arguments: Sequence[Any]) -> BoundAxes:
         """For the op that `vmap` calls, these are the axes of one sample."""
         named = dict(rule.described(arguments))
@@ -154,12 +172,27 @@ class TorchForm:
         return rule.bind(named)
 
     def _traced(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any]:
-        kernel, names = self._kernel, self._names
-        arguments = list(map(self._deferred, names, arguments))
+        if use is Use.FUSED and self._checks_deferred(arguments):
+            raise UntraceableError
+        arguments = list(map(self._deferred, self._names, arguments))
         stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True, Deferred: 1.0}
         plain = [stand_ins.get(type(each), each) for each in arguments]
         mask = [-1] * bool(self._entry.op.output_mask)
         dtype = native.runtime().kernel_dtype(self._entry.handle, *plain, *mask)
+        named = dict(zip(self._names, arguments, strict=True))
+        integers = {name: named[name] for name in self._kernel.integers if _is_integer(named[name])}
+        is_inexact = _kind(dtype) in ("floating", "complex")
+        if not (is_inexact and any(integers.keys() >= set(s) for s in self._kernel.exact_sets)):
+            return self._in_dtype(dtype, arguments, results, use)
+        if not self._exact:
+            raise UntraceableError
+        again = map(integers.get, self._kernel.integers)
+        return self._exact._in_dtype(dtype, [*arguments, *again], results, use)
+
+    def _in_dtype(
+        self, dtype: torch.dtype, arguments: Sequence[Any], results: list[Any], use: Use
+    ) -> list[Any]:
+        kernel, names = self._kernel, self._names
         tensors = {n: x for n, x in zip(names, arguments, strict=True) if isinstance(x, Tensor)}
         dtypes = {name: each.dtype for name, each in tensors.items()}
         if use is Use.FUSED and not {dtype, *dtypes.values()}.issubset(_FUSED_DTYPES):

@@ -13,6 +13,7 @@ from opwright.base.types import Family
 from opwright.runtime import compiler_internals, torch_internals
 from opwright.runtime.calling.operands import picker, pickers
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
+from opwright.runtime.planning.requirements import Facts, at_each_position
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.table import Op, Ref
 from opwright.shapes.builtins import BUILTINS
@@ -56,6 +57,20 @@ def _on_meta(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     return list(map(_on_meta, value)) if isinstance(value, list) else value
+
+
+def check_call(label: str, op: Op, names: Sequence[str], arguments: Sequence[Any]) -> None:
+    """Check the requirements that need no axes, but for those on a number that is not known yet."""
+    pairs = list(zip(names, arguments, strict=False))
+    unknown = {name for name, x in pairs if name in op.deferrable and isinstance(x, torch.Tensor)}
+    named = {name: _described(name, value) for name, value in pairs}
+    try:
+        for requirement in (each for each in op.requirements if unknown.isdisjoint(each.arguments)):
+            read = {name: named[name] for name in requirement.arguments}
+            for position in at_each_position(read) if op.item else [read]:
+                Facts(position).check(requirement)
+    except ShapeError as error:
+        raise type(error)(f"{label}: {error}") from None
 
 
 class ShapeRule:

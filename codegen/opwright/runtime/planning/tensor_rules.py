@@ -8,6 +8,7 @@ from typing import Any
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
+from opwright.runtime.planning.requirements import Facts
 from opwright.runtime.planning.shape_rules import BoundPlan, ShapeRule
 from opwright.runtime.python_modules import PythonModules
 from opwright.runtime.table import Formula, Op
@@ -72,6 +73,16 @@ class TensorRule(ShapeRule):
                 raise ShapeError(f"axis `{axis}` is empty, and so has no largest or smallest value")
         return bound
 
+    def _check_requirements(self, bound: BoundAxes) -> None:
+        names = dict(zip(self._shapes.arguments, self._names, strict=False))
+        facts = Facts(
+            {names[name]: value for name, value in bound.arguments.items()},
+            axis_sizes(bound, self._order),
+            {names[name]: dims for name, dims in bound.own_leading.items()},
+        )
+        for requirement in self._shapes.requirements:
+            facts.check(requirement)
+
     def _placed(self, bound: BoundAxes) -> Placed | None:
         sizes = axis_sizes(bound, self._order)
         if not all(type(each) is int for each in (*sizes.values(), *bound.leading)):
@@ -108,7 +119,7 @@ class TensorRule(ShapeRule):
                 **named,
                 **{n: replace(each, shape=each.shape[1:]) for n, each in tensors.items()},
             }
-        bound = self.bind(named)
+        self._check_requirements(bound := self.bind(named))
         plan = bound.plan([None] * len(bound.outputs), dtype)
         if batch:
             metas = [

@@ -11,10 +11,12 @@ from opwright.formula.derive import differentiate
 from opwright.formula.expr import TRUE, Expr, Kind, constant, present, substitute, tensor
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.lower import leaf_names
+from opwright.formula.lower import Program, leaf_names, lower
+from opwright.formula.rules import without_rules
 from opwright.formula.syntax.scope import Formula
 from opwright.schedule.size import check_compile_time
 from opwright.spec.link.backward_shapes import counterparts, forward_patterns, gradient_tails
+from opwright.spec.link.called_entries import coverings_of_rules, known_gradients
 from opwright.spec.model import Argument, Backward, Gradient, InferMeta, Op, Origin, Output
 from opwright.spec.syntax.signature import check_size
 
@@ -43,14 +45,23 @@ def _output_grads(op: Op, kernel: FormulaKernel, span: Span) -> dict[int, Argume
     return grads
 
 
+def _programs(kernel: FormulaKernel) -> dict[Kind, Program]:
+    """Return what is differentiated: the formulas, with the rules of the ops that they call."""
+    programs = kernel.differentiable_programs
+    if not kernel.with_rules:
+        return programs
+    formulas = kernel.with_rules(())
+    return {k: lower(formulas[k], k, kernel.attributes, kernel.frame) for k in programs}
+
+
 def _gradients(
-    op: Op, kernel: FormulaKernel, grads: dict[int, Argument]
+    op: Op, programs: Mapping[Kind, Program], grads: dict[int, Argument]
 ) -> dict[Kind, dict[str, Expr]]:
     seeds: list[tuple[Expr, Expr] | None] = [None] * len(op.outputs)
+    frame = op.formula.frame if op.formula else None
     for index, grad in grads.items():
-        axes = kernel.frame.outputs[op.outputs[index].name] if kernel.frame else ()
+        axes = frame.outputs[op.outputs[index].name] if frame else ()
         seeds[index] = present(grad.name) if grad.optional else TRUE, tensor(grad.name, axes)
-    programs = kernel.differentiable_programs
     return {kind: differentiate(program, seeds) for kind, program in programs.items()}
 
 
@@ -156,8 +167,10 @@ def derive_backward(op: Op, span: Span) -> Backward:
     if not (grads := _output_grads(op, kernel, span)):
         message = f"`{op.name}` has no floating-point or complex result to differentiate"
         raise MistakeError("bad-backward", message, span, "remove `backward`")
-    by_kind, saved = _gradients(op, kernel, grads), _saved_outputs(op, kernel)
-    inputs, formulas = _differentiated(op, kernel, by_kind), {}
+    programs = _programs(kernel)
+    by_kind, saved = _gradients(op, programs, grads), _saved_outputs(op, kernel)
+    varying, formulas = _differentiated(op, kernel, by_kind), {}
+    inputs = known_gradients(op, varying, by_kind.values(), span) if kernel.with_rules else varying
     for kind, found in by_kind.items():
         zero = constant(0j if kind == Kind.COMPLEX else 0.0)
         read = {kernel.programs[kind].outputs[index]: leaf for index, leaf in saved.items()}
@@ -174,11 +187,18 @@ def derive_backward(op: Op, span: Span) -> Backward:
         *((grad, Origin("output_grad", index)) for index, grad in grads.items()),
     ]
     backward = _signature(op, inputs, extra, used, span)
+    backward = replace(backward, constant_in=backward.constant_in - set(varying))
     rule, frame = _shapes(op, backward) if kernel.frame else (None, None)
-    derived = _kernel(kernel, formulas, frame)
+    if kernel.with_rules:
+        derived = replace(
+            _kernel(kernel, {k: without_rules(each) for k, each in formulas.items()}, frame),
+            coverings=coverings_of_rules(op, programs.values(), span),
+            with_rules=lambda _: formulas,
+        )
+    else:
+        derived = _kernel(kernel, formulas, frame)
     if not frame:  # the gradient of a result that is cast has that dtype, which must not spread
-        programs = kernel.differentiable_programs.values()
-        cast = {grad.name for i, grad in grads.items() if any(p.stored[i] for p in programs)}
+        cast = {g.name for i, g in grads.items() if any(p.stored[i] for p in programs.values())}
         derived = replace(derived, unpromoted=kernel.unpromoted | cast)
     check_compile_time(derived, f"the derived `{_name(op)}`", span)
 
@@ -191,4 +211,4 @@ def derive_backward(op: Op, span: Span) -> Backward:
         for at, index in enumerate(inputs)
     )
     entry = replace(backward.op, kernel=derived, infer_meta=rule)
-    return replace(backward, op=entry, gradients=gradients)
+    return replace(backward, op=entry, gradients=gradients, follows_entries=bool(kernel.with_rules))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Test
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Size, Test
 from opwright.axes.syntax import AxesError
 from opwright.diagnostics import MistakeError
 from opwright.spec.model import Backward, InferMeta, Op, Origin, Reference
@@ -109,6 +109,21 @@ def axes_for_formula(op: Op, backward: Backward) -> InferMeta | None:
     if not patterns or any(isinstance(i, Conditional) for p in patterns.values() for i in p.items):
         return None
     return _from_axes(op, backward, patterns, may_be_none=False)
+
+
+def _is_suffix(part: Pattern, whole: Pattern) -> bool:
+    """Whether torch's broadcasting lines up each dim of `part` with the same dim of `whole`."""
+    pairs = zip(reversed(part.items), reversed(whole.items), strict=False)
+    fits = all(own == other or (own == Size((1,)) and other != ELLIPSIS) for own, other in pairs)
+    return fits and len(part.items) <= len(whole.items)
+
+
+def broadcasts_by_position(op: Op, backward: Backward) -> bool:
+    """Whether the forward's axes let each tensor of the entry broadcast to each gradient taken."""
+    patterns, others = forward_patterns(op) or {}, counterparts(op, backward)
+    pairs = zip(backward.op.arguments, backward.origins, strict=True)
+    seeds = [patterns[others[each.name]] for each, origin in pairs if origin.of == "output_grad"]
+    return all(_is_suffix(patterns[name], seed) for name in others.values() for seed in seeds)
 
 
 def _model_of(op: Op, backward: Backward, position: int) -> str | None:

@@ -34,6 +34,9 @@ class Stager:
             fits = axes is not None and not pattern.tail and self._can_be_partial(value, word)
             self._roots[value] = {*(axes or ()), *pattern.axes} if fits else None
         self._roots |= {n: None for each in self._indices for n in (each.is_wrong, each.position)}
+        # The op's own kernel would test a shard's size in the place of the whole one.
+        conditions = tuple(each.condition for each in op.formula.formulas[kind].requirements)
+        self._required = leaf_names(conditions, "size", "attribute")
         self.ops: list[Op] = []
 
     def _can_be_partial(self, value: Expr, word: str) -> bool:
@@ -52,7 +55,7 @@ class Stager:
 
     def _is_unchanged(self, axes: Set[str]) -> bool:
         local = self._shards(axes, Leaves(self._frame.inputs)).local
-        return all(local[root] is root for root in self._roots)
+        return self._required.isdisjoint(axes) and all(local[root] is root for root in self._roots)
 
     def _merges(self, axis: str) -> bool:
         self._shards({axis}, leaves := Leaves(self._frame.inputs))
@@ -137,7 +140,7 @@ class Stager:
             for each in self._program.outputs
         )
         staging = Staging(self._kind.label, self._frame.ordered(axes), results)
-        if all(local[root] is root for root in self._roots):
+        if self._is_unchanged(axes):
             return staging
         checks = tuple(
             IndexCheck(

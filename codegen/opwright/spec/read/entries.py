@@ -9,6 +9,7 @@ from opwright.base.names import RESERVED, python_name
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec import keys
 from opwright.spec.model import Argument, Forward, Op, Output
+from opwright.spec.read.choices import read_choices
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.implementation import ImplementationReader
 from opwright.spec.read.lists import as_item
@@ -119,7 +120,14 @@ class EntryReader:
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
         steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._intermediates)
-        options = (self._mutates, self._options, self._collective, self._testing, self._flops)
+        options = (
+            self._choices,
+            self._mutates,
+            self._options,
+            self._collective,
+            self._testing,
+            self._flops,
+        )
         for step in (*steps, *options):
             with attempt():
                 op = step(op)
@@ -216,6 +224,9 @@ class EntryReader:
             message, hint = "the op would return nothing", "leave an output off this list"
             raise MistakeError("conflicting-keys", message, names[-1].span, hint)
         return replace(op, intermediates=hidden)
+
+    def _choices(self, op: Op) -> Op:
+        return read_choices(self._entry, op)
 
     def _mutates(self, op: Op) -> Op:
         return read_mutates(self._entry, op, self._reporter)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from opwright.axes.model import ABSENT, Axes, Conditional, Size
 from opwright.axes.syntax import AxesError
 from opwright.diagnostics import Text
+from opwright.formula.checks.emptiness import needs_an_element
 from opwright.formula.frame import Frame
 from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import InferMeta, Op
@@ -52,12 +53,13 @@ def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
 
 def frame_of(op: Op, rule: InferMeta) -> Frame:
     assert rule.axes
-    inputs = zip(op.tensors, rule.axes.inputs, strict=False)
-    outputs = zip(op.outputs, rule.axes.outputs, strict=True)
+    inputs = dict(zip(op.tensors_by_name, rule.axes.inputs, strict=False))
+    outputs = dict(zip(op.outputs_by_name, rule.axes.outputs, strict=True))
     return Frame(
-        {each.name: pattern.axes for each, pattern in inputs},
-        {each.name: pattern.axes for each, pattern in outputs},
+        {name: pattern.axes for name, pattern in inputs.items()},
+        {name: pattern.axes for name, pattern in outputs.items()},
         rule.dtypes,
+        dims={name: pattern.dims for name, pattern in (inputs | outputs).items()},
     )
 
 
@@ -90,5 +92,6 @@ def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | N
             _check_sizes_follow(rule.axes, op, sizes)
             check_axes(rule.axes, op, sizes)
             rule = with_buffer_tails(kernel, rule, op)
-    extremes = kernel.nodes("amax", "amin", "argmax", "argmin")
-    return replace(rule, sizes=sizes, filled=tuple(sorted({a for n in extremes for a in n.over})))
+    axes = {axis for node in kernel.nodes("amax", "amin", "argmax", "argmin") for axis in node.over}
+    filled = (axis for axis in sorted(axes) if needs_an_element(kernel, axis))
+    return replace(rule, sizes=sizes, filled=tuple(filled))

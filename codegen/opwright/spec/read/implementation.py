@@ -2,18 +2,22 @@
 
 from dataclasses import replace
 
+from opwright.axes.model import axis_names
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.formula.kernel import FormulaKernel
 from opwright.formula.syntax.forms import NeedsAxesError
 from opwright.spec import keys
-from opwright.spec.model import HandWritten, InferMeta, Op
+from opwright.spec.link.backward_shapes import axes_for_formula, broadcasts_by_position
+from opwright.spec.model import Backward, HandWritten, InferMeta, Op
+from opwright.spec.read.choices import with_forward_choices, with_implied_choices
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.dtype_lists import read_dtypes
 from opwright.spec.read.formula_axes import frame_of, read_formula_axes, with_needs_of
+from opwright.spec.read.formula_checks import check_optionals
 from opwright.spec.read.formulas import read_formula_kernel
 from opwright.spec.read.hand_written import KernelReader, select_by_data_type
 from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
-from opwright.spec.read.siblings import Siblings, implied_axes
+from opwright.spec.read.siblings import Siblings, linked
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
 from opwright.spec.syntax.fields import Fields, check_known
@@ -22,8 +26,8 @@ _HAND_WRITTEN = ("func", "launcher", "python", "python_in_place", "replay", "str
 _WHAT_A_KERNEL_TAKES = ("sum_over", "replicate", "split", "multipliers", "dynamic")
 
 
-def _required_axes(forward: Op, entry: Op) -> InferMeta:
-    if rule := implied_axes(forward, entry):
+def _required_axes(forward: Op, backward: Backward | None, entry: Op) -> InferMeta:
+    if backward and (rule := axes_for_formula(forward, backward)):
         return rule
     message = f"the axes of `{entry.name}` do not follow from those of its forward"
     hint = "check its `forward` and its arguments, or give it `infer_meta.axes` of its own"
@@ -60,28 +64,52 @@ class ImplementationReader:
         with self._reporter.attempt():
             read_param(section.nodes.get("param"), op)
             select_by_data_type(HandWritten(), section, op, self._reporter)
-        meta, forward, rule = self._section("infer_meta"), None, None
+        meta, forward = self._section("infer_meta"), self._siblings.forward_of(op)
+        backward = linked(forward, op) if forward else None
+        # An argument that is optional in the forward may be None here too.
+        op = with_forward_choices(backward.op if backward else op, forward)
         if text := meta.text("axes"):
             self._refuse_beside("axes", meta.keys, "func")
-            rule = read_formula_axes(text, meta, op)
-        elif (forward := self._siblings.forward_of(op)) and forward.formula and forward.infer_meta:
-            rule = _required_axes(forward, op)
+            return self._with_formula(section, op, read_formula_axes(text, meta, op), text)
+        if forward and forward.formula and forward.infer_meta:
+            return self._with_formula(section, op, _required_axes(forward, backward, op))
+        if forward and backward and forward.infer_meta and forward.infer_meta.axes:
+            return self._beside_hand_written(section, op, forward, backward)
         try:
-            return self._with_formula(section, op, rule, text)
+            return self._with_formula(section, op, None)
         except NeedsAxesError:
-            # Beside a hand-written forward, a formula is elementwise unless it names an axis.
-            if not (forward and (rule := implied_axes(forward, op))):
-                raise
-            return self._with_formula(section, op, rule, text)
+            if forward and not forward.is_runnable and self._reporter.error_count:
+                return op  # the axes were lost with the forward's mistake
+            raise
+
+    def _beside_hand_written(self, section: Fields, op: Op, forward: Op, backward: Backward) -> Op:
+        """The formula has the forward's axes. It stays elementwise where that means the same."""
+        assert forward.infer_meta and forward.infer_meta.axes
+        try:
+            elementwise = self._with_formula(section, op, None)
+        except NeedsAxesError:
+            return self._with_formula(section, op, _required_axes(forward, backward, op))
+        if not elementwise.formula or broadcasts_by_position(forward, backward):
+            return elementwise
+        summed = frozenset(axis_names(forward.infer_meta.axes.outputs))
+        return self._with_formula(section, op, _required_axes(forward, backward, op), None, summed)
 
     def _with_formula(
-        self, section: Fields, op: Op, rule: InferMeta | None, text: Text | None
+        self,
+        section: Fields,
+        op: Op,
+        rule: InferMeta | None,
+        text: Text | None = None,
+        summed: frozenset[str] = frozenset(),
     ) -> Op:
         frame = frame_of(op, rule) if rule else None
-        kernel = read_formula_kernel(section, op, frame, self._siblings, self._reporter)
+        kernel = read_formula_kernel(section, op, frame, summed, self._siblings, self._reporter)
         if kernel is None:
             return op
         self._check_unbuffered_are_unread(kernel)
+        optional = {each.name for each in op.arguments if each.optional}
+        check_optionals(op, kernel, optional - self._siblings.gradient_arguments(op))
+        op = with_implied_choices(op, kernel, self._siblings.forward_of(op))
         return replace(op, kernel=kernel, infer_meta=rule and with_needs_of(kernel, rule, op, text))
 
     def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.link.backward import link
-from opwright.spec.link.backward_shapes import axes_for_formula
-from opwright.spec.model import InferMeta, Op
+from opwright.spec.model import Backward, Op
 
 _DEEPEST_CALLS = 12
 
@@ -41,12 +40,30 @@ class Siblings:
             mistake.diagnostics.clear()
         raise mistake
 
-    def forward_of(self, entry: Op) -> Op | None:
-        name = entry.forward.op.value if entry.forward else ""
+    def named(self, name: str) -> Op | None:
+        """Return None for an entry that is absent, or that is still being read."""
         return self._read(name)[0] if name in self.names and name not in self.reading else None
 
+    def forward_of(self, entry: Op) -> Op | None:
+        return self.named(entry.forward.op.value) if entry.forward else None
 
-def implied_axes(forward: Op, entry: Op) -> InferMeta | None:
-    """The axes that a backward formula has from its forward op."""
-    backward = link(forward, entry, Reporter())  # its mistakes are reported when entries are linked
-    return axes_for_formula(forward, backward) if backward else None
+    def gradient_arguments(self, entry: Op) -> set[str]:
+        """Return the arguments of a backward entry that are gradients, of any order."""
+        found, seen = set[str](), {entry.name}
+        #: For each argument of `current`, the name that it has in `entry`.
+        current, names = entry, {each.name: each.name for each in entry.arguments}
+        while (forward := self.forward_of(current)) and forward.name not in seen:
+            if not (backward := linked(forward, current)):
+                return {each.name for each in entry.arguments}  # that mistake is reported later
+            pairs = zip(current.arguments, backward.origins, strict=True)
+            passed = [(names[each.name], origin) for each, origin in pairs if each.name in names]
+            kinds = ("output_grad", "output") if forward.is_backward else ("output_grad",)
+            found.update(name for name, origin in passed if origin.of in kinds)
+            names = {forward.arguments[o.index].name: name for name, o in passed if o.of == "input"}
+            seen.add((current := forward).name)
+        return found
+
+
+def linked(forward: Op, entry: Op) -> Backward | None:
+    """Return None if the two do not match, which is reported when all entries are linked."""
+    return link(forward, entry, Reporter())

@@ -5,7 +5,7 @@ import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,7 @@ from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
 from opwright.formula.expr import Kind
 from opwright.spec.model import Argument, Op
+from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import (
     ALIASES,
     FUNCTIONS,
@@ -98,26 +99,69 @@ def _name(node: ast.expr) -> str:
     return ELLIPSIS if isinstance(node, ast.Constant) else ast.unparse(node).removesuffix(_ESCAPE)
 
 
+def _called(node: ast.Call) -> tuple[str, bool]:
+    """Return the name of the function, and whether it is built in."""
+    prefix, _, name = _name(node.func).rpartition(".")
+    return name, prefix == "builtin" or (not prefix and name in _BUILT_IN)
+
+
+def _axis_names(node: ast.expr) -> list[str]:
+    return list(map(_name, node.elts if isinstance(node, ast.Tuple | ast.List) else [node]))
+
+
+def _renaming(node: ast.expr) -> dict[str, list[str]]:
+    """For the `axes=` of a call."""
+    if isinstance(node, ast.Dict):
+        return {_name(k): _axis_names(v) for k, v in zip(node.keys, node.values, strict=True) if k}
+    assert isinstance(node, ast.Call)
+    return {str(k.arg).removesuffix(_ESCAPE): _axis_names(k.value) for k in node.keywords}
+
+
+def _options(callee: Op, node: ast.Call) -> dict[str, ast.expr]:
+    """Return the keywords of a call that are no arguments of the callee."""
+    given = {str(each.arg).removesuffix(_ESCAPE): each.value for each in node.keywords}
+    return {key: value for key, value in given.items() if key not in callee.passable}
+
+
+def _is_requirement(statement: ast.stmt, library: Mapping[str, Op]) -> bool:
+    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    return is_call and ast.unparse(statement).startswith("require(") and "require" not in library
+
+
 def _over(node: ast.Call) -> list[str]:
-    over = node.keywords[0].value
-    return list(map(_name, over.elts if isinstance(over, ast.Tuple | ast.List) else [over]))
+    return _axis_names(node.keywords[0].value)
 
 
 def _listed(op: Op) -> Mapping[str, tuple[str, ...]]:
     return op.infer_meta.dtypes if op.infer_meta and not op.is_elementwise else {}
 
 
+def _callee(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
+    if not isinstance(node, ast.Call) or _called(node)[1]:
+        return None
+    callee = library.get(_called(node)[0])
+    return callee if callee and callee.formula else None
+
+
 def _nodes(op: Op, library: Mapping[str, Op], kind: Kind) -> Iterator[ast.AST]:
     """Yield those of the formula, and of the formulas that it calls."""
-    for node in (node for line in _statements(op, kind) for node in ast.walk(line)):
+    lines = (line for line in _statements(op, kind) if not _is_requirement(line, library))
+    for node in (node for line in lines for node in ast.walk(line)):
         yield node
-        if isinstance(node, ast.Call) and (name := _name(node.func)) not in _BUILT_IN:
-            yield from _nodes(library[name], library, kind)
+        if callee := _callee(node, library):
+            yield from _nodes(callee, library, kind)
 
 
 def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
-    calls = (node for node in _nodes(op, library, kind) if isinstance(node, ast.Call))
-    return [axis for node in calls if _name(node.func) == "take" for axis in _over(node)]
+    found = []
+    for node in (node for line in _statements(op, kind) for node in ast.walk(line)):
+        if isinstance(node, ast.Call) and (callee := _callee(node, library)):
+            options = _options(callee, node)
+            renamed = _renaming(options["axes"]) if "axes" in options else {}
+            found += [renamed.get(axis, [axis])[0] for axis in taken_axes(callee, library, kind)]
+        elif isinstance(node, ast.Call) and _called(node)[0] == "take":
+            found += _over(node)
+    return found
 
 
 def _literals(op: Op, library: Mapping[str, Op], kind: Kind) -> list[Any]:
@@ -146,6 +190,13 @@ class _Call:
     nudge: int
     #: Whether integers are computed in int64, as they are in a tensor formula.
     widens: bool
+    #: The axes of `space` that an axis of a called formula stands for, if not its namesake.
+    renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: The backward entries that are being evaluated, since one may call its own forward.
+    entries: tuple[str, ...] = ()
+
+    def axes(self, *names: str) -> list[str]:
+        return [axis for name in names for axis in self.renamed.get(name, [name])]
 
     def nudged(self, value: Value) -> Any:
         x = value.data
@@ -206,6 +257,8 @@ class _Walker:
         declared = [output.name for output in op.declared_outputs]
         for statement in _statements(op, self._call.kind):
             assert isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr)
+            if _is_requirement(statement, self._call.library):
+                continue  # it decides which calls there are, and not what they give
             targets, value = declared, statement.value
             if isinstance(statement, ast.AugAssign):
                 targets = [_name(statement.target)]
@@ -239,11 +292,12 @@ class _Walker:
     def _several(self, node: ast.expr, count: int) -> list[Value]:
         if isinstance(node, ast.Tuple):
             return list(map(self._value, node.elts))
-        if isinstance(node, ast.Call) and (name := _name(node.func)) == "unstack":
+        if isinstance(node, ast.Call) and _called(node) == ("unstack", True):
             assert self._call.space
-            return self._call.space.unstack(self._value(node.args[0]), *_over(node))
-        if isinstance(node, ast.Call) and name not in _BUILT_IN:
-            return self._other_formula(self._call.library[name], node, count)
+            axes = self._call.axes(*_over(node))
+            return self._call.space.unstack(self._value(node.args[0]), *axes)
+        if isinstance(node, ast.Call) and (callee := _callee(node, self._call.library)):
+            return self._other_formula(callee, node, count)
         return [self._value(node)]
 
     def _other_formula(self, callee: Op, node: ast.Call, count: int) -> list[Value]:
@@ -252,15 +306,20 @@ class _Walker:
             for each in callee.arguments
         }
         given.update(zip(list(given), map(self._value, node.args), strict=False))
-        given.update(
-            (str(k.arg).removesuffix(_ESCAPE), self._value(k.value)) for k in node.keywords
-        )
+        options = _options(callee, node)
+        keywords = ((str(each.arg).removesuffix(_ESCAPE), each.value) for each in node.keywords)
+        given.update((key, self._value(value)) for key, value in keywords if key not in options)
         operands = [given[each.name] for each in callee.tensors if each.name not in _listed(callee)]
         kinds = [kind_of(each.data) for each in operands if not each.is_absent]
         kind = max(kinds, default=self._call.kind)
         while callee.formula and kind not in callee.formula.programs:
             kind = callee.formula.promotes_to.get(kind, max(callee.formula.programs))
-        results = _Walker(callee, replace(self._call, kind=kind), given).outputs()
+        own = _renaming(options["axes"]) if "axes" in options else {}
+        renamed = {**self._call.renamed, **{k: self._call.axes(*v) for k, v in own.items()}}
+        call = replace(self._call, kind=kind, renamed=renamed)
+        results = _Walker(callee, call, given).outputs()
+        if "backward" not in options and (entry := declared_entry(callee, call.library)):
+            results = _with_entry(callee, entry, call, given, results)
         return results if len(results) == count else [results[at] for at in callee.visible_outputs]
 
     def _value(self, node: ast.expr) -> Value:
@@ -284,8 +343,8 @@ class _Walker:
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 tests = map(self._compare, ops, pairwise([left, *rest]))
                 return reduce(lambda a, b: function("bitwise_and", a, b), tests)
-            case ast.Call() if _name(node.func) in _BUILT_IN - {"unstack"}:
-                return self._built_in(_name(node.func), node)
+            case ast.Call() if (called := _called(node))[1] and called[0] != "unstack":
+                return self._built_in(called[0], node)
             case ast.Call():
                 return self._several(node, 1)[0]
         raise SyntaxError(f"`{ast.unparse(node)}` is no formula")
@@ -316,17 +375,33 @@ class _Walker:
             return call.cast(self._value(node.args[0]), dtype)
         if name in ("index", "size"):
             assert space
-            axis = _name(node.args[0])
-            return space.index(axis) if name == "index" else Value(space.sizes[axis])
+            axes = call.axes(_name(node.args[0]))
+            return space.index(*axes) if name == "index" else Value(space.count(axes))
         given = list(map(self._value, node.args))
         if not node.keywords:
             return call.function(ALIASES.get(name, name), *given)
         assert space
+        axes = call.axes(*_over(node))
         if name == "take":
-            return space.take(given[0], given[1], *_over(node))
+            return space.take(given[0], given[1], *axes)
         if name == "stack":
-            return space.stack(given, *_over(node))
-        return space.reduce(name, given[0], _over(node))
+            return space.stack(given, *axes)
+        return space.reduce(name, given[0], axes) if axes else given[0]
+
+
+def _with_entry(
+    callee: Op, entry: Entry, call: _Call, given: Mapping[str, Value], results: list[Value]
+) -> list[Value]:
+    """Return the results of a called formula, whose gradients are those of its backward entry."""
+    if entry.op.name in call.entries:
+        return results
+    inner = replace(call, entries=(*call.entries, entry.op.name))
+    if call.space and not callee.is_elementwise and ELLIPSIS not in call.renamed:
+        # Autograd sums a gradient along the leading axes that its input lacks.
+        inner = replace(inner, renamed={**call.renamed, ELLIPSIS: []})
+    return entry.applied(
+        given, results, call.absent, lambda passed: _Walker(entry.op, inner, passed).outputs()
+    )
 
 
 def _promoted(dtypes: Sequence[torch.dtype]) -> torch.dtype:
@@ -426,7 +501,7 @@ def evaluate(
         if any(value.mask.any() for value in values):
             raise IndexError("an index of `take` is out of range")
         pairs = zip(values, axes.outputs, strict=True)
-        outputs = [space.gathered(value.data, pattern) for value, pattern in pairs]
+        outputs = [space.gathered(value.data, pattern, op.is_backward) for value, pattern in pairs]
         if any(map(_is_integral, outputs)):  # each then gets the dtype that torch would give it
             # An integer that `infer_meta.dtypes` lists, like an index, counts as an int64.
             listed = {n: given[n] for n in _listed(op) if n in tensors and _is_integral(tensors[n])}

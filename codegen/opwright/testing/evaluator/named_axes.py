@@ -114,11 +114,16 @@ class Space:
         x = x.permute([axes.index(axis) for axis in self._order if axis in axes])
         return x.reshape([self.sizes[axis] if axis in axes else 1 for axis in self._order])
 
-    def gathered(self, data: Any, pattern: Pattern) -> Tensor:
-        """The reverse of `spread`."""
+    def gathered(self, data: Any, pattern: Pattern, is_gradient: bool) -> Tensor:
+        """The reverse of `spread`. A gradient is summed along the axes that its input lacks."""
+        lacking = [dim for dim, axis in enumerate(self._order) if axis not in pattern.axes]
+        data = self._along(data, ()).sum(lacking, True) if is_gradient and lacking else data
         kept = [axis for axis in self._order if axis in pattern.axes]
         x = self._along(data, kept).reshape([self.sizes[axis] for axis in kept])
         return x.permute([kept.index(axis) for axis in pattern.axes]).reshape(self._shape(pattern))
+
+    def count(self, axes: Iterable[str]) -> int:
+        return prod(self.sizes[axis] for axis in axes)
 
     def index(self, axis: str) -> Value:
         shape = [self.sizes[axis] if each == axis else 1 for each in self._order]

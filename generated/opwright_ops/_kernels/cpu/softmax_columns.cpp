@@ -8,7 +8,7 @@ namespace {
 using namespace tensor;
 
 // ... n column -> ... n column
-// softmax_rows(x)
+// softmax_rows(x, axes=dict(n=n))
 template <typename T>
 struct FloatingFormula {
   using Element = T;

@@ -9,7 +9,7 @@
 #include "formula/binding.h"
 #include "formula/calls.h"
 #include "formula/grid.h"
-#include "kernels.h"
+#include "formula/mixed.h"
 #include "tensors/layout.h"
 
 namespace opwright {
@@ -166,7 +166,11 @@ void execute(const Op& op, const Promotion& promotion, Arguments arguments,
   if (!has_work(outputs)) {
     return;
   }
-  const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
+  if (C10_UNLIKELY(promotion.needs_exact_form)) {
+    const ExactCall exact(op, promotion, arguments);
+    return execute(exact.op, exact.promotion, exact.arguments, outputs, dense, sums);
+  }
+  const Kernel& kernel = kernel_of(op, promotion);
   const Binding binding(op, promotion, arguments, outputs, sums);
   if (kernel.loop != nullptr) {
     on_threads(binding.first_output().numel(), grain_of(op), CpuLoop(kernel, binding, dense));
@@ -186,7 +190,11 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, c10::ArrayRe
     if (device.is_meta() || !has_work(outputs)) {
       continue;
     }
-    const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
+    if (promotion.needs_exact_form) {
+      execute(op, promotion, arguments[i], outputs, dense);
+      continue;
+    }
+    const Kernel& kernel = kernel_of(op, promotion);
     const Binding& binding = bindings.emplace_back(op, promotion, arguments[i], outputs, Sums());
     if (kernel.loop != nullptr) {
       loops.emplace_back(kernel, binding, dense);

@@ -3,6 +3,7 @@
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
 
+#include "formula/mixed.h"
 #include "kernels.h"
 
 namespace opwright {
@@ -145,7 +146,11 @@ Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
                 ": the formula casts to the dtype of `", op.argument_name(position), "`, which is ",
                 dtype_name(model), ", in a kernel for ", dtype_name(dtype), ". Convert it first.");
   }
-  return {dtype, *kernels, variant};
+  Promotion promotion{dtype, *kernels, variant};
+  if (!formula.integers.empty() && kind_of(dtype) >= Kind::Floating) {
+    find_integers(op, arguments, promotion);
+  }
+  return promotion;
 }
 
 }  // namespace opwright

@@ -9,6 +9,9 @@ struct Promotion {
   c10::ScalarType dtype;  // selects the kernel
   const DeviceKernels& kernels;
   const Variant& variant;
+  // See mixed.h.
+  bool needs_exact_form = false;
+  bool has_wide_integers = false;
 
   c10::ScalarType output_dtype(size_t output, Arguments arguments) const;
 };

@@ -174,6 +174,7 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
     return false;
   }
   check_storage(op, stack, /*in_place=*/false);
+  op.check_requirements(stack);
   const at::SymDimVector sizes = broadcast_sizes(op, tensors);
   const at::SymDimVector strides = output_strides(tensors, sizes);
   const Promotion promotion = promote(op, stack, common_device(op, tensors).type());
@@ -183,7 +184,8 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
                      promotion,
                      C10_AS_INTARRAYREF_SLOW(sizes),
                      C10_AS_INTARRAYREF_SLOW(strides)};
-  if (c10::multiply_integers(call.sizes) == 0) {
+  const bool is_mixed = promotion.needs_exact_form || promotion.has_wide_integers;
+  if (is_mixed || c10::multiply_integers(call.sizes) == 0) {
     return false;
   }
   const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);

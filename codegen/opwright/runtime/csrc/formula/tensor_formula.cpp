@@ -7,8 +7,8 @@
 #include "formula/execution.h"
 #include "formula/grid.h"
 #include "formula/launching.h"
+#include "formula/mixed.h"
 #include "formula/operands.h"
-#include "kernels.h"
 #include "tensors/buffers.h"
 #include "tensors/memory.h"
 #include "tensors/overlap.h"
@@ -60,6 +60,18 @@ void run_on_cpu(const Op& op, const Promotion& promotion, const Kernel& kernel, 
   } catch (const std::out_of_range& error) {
     TORCH_CHECK_INDEX(false, op.name, ": ", error.what());
   }
+}
+
+void run_kernel(const Op& op, const Promotion& promotion, const Plan& plan, Arguments arguments,
+                const Prepared& call) {
+  if (C10_UNLIKELY(promotion.needs_exact_form)) {
+    const ExactCall exact(op, promotion, arguments);
+    const auto own = exact.op.planner->plan(exact.arguments, promotion.dtype);
+    return run_kernel(exact.op, exact.promotion, *own, exact.arguments, call);
+  }
+  const Kernel& kernel = kernel_of(op, promotion);
+  kernel.run ? run_on_cpu(op, promotion, kernel, plan, arguments, call.outputs)
+             : launch_stages(op, promotion, kernel, plan, arguments, call.outputs, call.device);
 }
 
 // Whether the kernel can write an output straight to its target, with no other tensor seeing that.
@@ -118,8 +130,10 @@ Prepared prepare_tensor_formula(const Op& op, Arguments arguments, bool in_place
     const at::Tensor* memory = fitting_buffer(buffers, output, sizes, dtype, device);
     if (const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr) {
       check_target(op, *target, *position, sizes, dtype);
+      // An exact form has loops of its own, which may read the target again.
       const bool is_direct = device.is_meta() || (writes_directly(op, output, arguments, dtype) &&
-                                                  !lends_its_tail(op, call.plan->placed, output));
+                                                  !lends_its_tail(op, call.plan->placed, output) &&
+                                                  !call.promotion.needs_exact_form);
       memory = is_direct ? target : nullptr;
     }
     call.outputs.push_back(memory                ? *memory
@@ -133,11 +147,7 @@ Prepared prepare_tensor_formula(const Op& op, Arguments arguments, bool in_place
 
 void execute_tensor_formula(const Op& op, Arguments arguments, Prepared& call, bool in_place) {
   if (!call.device.is_meta()) {
-    const Promotion& promotion = call.promotion;
-    const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
-    kernel.run
-        ? run_on_cpu(op, promotion, kernel, *call.plan, arguments, call.outputs)
-        : launch_stages(op, promotion, kernel, *call.plan, arguments, call.outputs, call.device);
+    run_kernel(op, call.promotion, *call.plan, arguments, call);
     fill_tails(call.plan->placed, arguments, call.outputs);
   }
   for (size_t output = 0; in_place && output < op.num_outputs(); ++output) {

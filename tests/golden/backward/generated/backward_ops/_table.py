@@ -3,14 +3,14 @@
 
 from opwright.compatibility import require_runtime
 
-FORMAT = 2
+FORMAT = 3
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
 import torch as _torch
 
 from opwright.runtime import (
-    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref, Shapes,
-    Source, Variant, register,
+    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Requirement, Shapes, Source, Variant, register,
 )
 
 __all__ = ["FORMAT", "OPS", "PROJECT", "register"]
@@ -39,6 +39,8 @@ OPS = (
             },
             promotes_to={"bool": "integer"},
             cost=2,
+            integers=("x",),
+            widens=True,
         ),
     ),
     # ops.yaml: `shifted_square`
@@ -60,6 +62,8 @@ OPS = (
                 "floating": Variant(("floating",), reads=("x", "y")),
             },
             cost=2,
+            integers=("x",),
+            widens=True,
         ),
         backward=Backward(
             gradients=(

@@ -3,14 +3,14 @@
 
 from opwright.compatibility import require_runtime
 
-FORMAT = 2
+FORMAT = 3
 require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the names below
 
 import torch as _torch
 
 from opwright.runtime import (
-    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref, Shapes,
-    Source, Variant, register,
+    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Requirement, Shapes, Source, Variant, register,
 )
 
 __all__ = ["FORMAT", "OPS", "PROJECT", "register"]

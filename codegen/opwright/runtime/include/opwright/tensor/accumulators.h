@@ -156,40 +156,54 @@ struct Sum : InRegisters {
   }
 };
 
-// A mean that sums the distances from its first term. So it is exact for equal terms, and keeps its
-// digits for terms far from zero.
+// A mean that is exact for equal terms, and keeps its digits for terms far from zero.
 template <typename Real>
-struct Centre : InRegisters {
-  using InRegisters::InRegisters;
-  using Value = Floats<Real>;
+struct Centre : ExactSum<Real> {
+  using ExactSum<Real>::ExactSum;
+};
 
-  Sum<Real> distances;
+// It sums the distances from its first term, which is faster than a sum of doubles. If that term is
+// an outlier, the distances lose the digits of the others, and the plain sum counts instead.
+template <>
+struct Centre<float> : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Floats<float>;
+
+  Sum<float> plain, distances;
   Value pivot = Value(0);
   int64_t terms = 0;
-  double moved = 0;  // what the pivots of later pieces add to the distances
+  double merged = 0;  // the sum of the later pieces
 
   template <typename Lanes>
   C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
     if (C10_UNLIKELY(terms == 0)) {
       pivot = Value(std::isfinite(first_of(value)) ? first_of(value) : 0);
     }
-    terms += count_of<Real>(lanes);
+    terms += count_of<float>(lanes);
+    plain.add(lanes, value);
     distances.add(lanes, value - pivot);
   }
 
-  C10_ALWAYS_INLINE void carry() { distances.carry(); }
-
-  void merge(const Centre& later) {
-    pivot = terms == 0 ? later.pivot : pivot;
-    moved += later.moved + (double{first_of(later.pivot)} - first_of(pivot)) * later.terms;
-    terms += later.terms;
-    distances.merge(later.distances);
+  C10_ALWAYS_INLINE void carry() {
+    plain.carry();
+    distances.carry();
   }
+
+  void merge(Centre later) { merged += later.merged + later.own_sum(); }
 
   C10_ALWAYS_INLINE Value total(int64_t count) {
-    const Value rest = distances.total(count);
-    return C10_LIKELY(moved == 0) ? pivot + rest : pivot + (rest + Value(moved / count));
+    const bool is_whole = terms == count && count > 0;
+    return Value(static_cast<float>(is_whole ? own_mean() : (own_sum() + merged) / count));
   }
+
+ private:
+  C10_ALWAYS_INLINE double own_mean() {
+    const double mean = first_of(plain.total(terms)), first = first_of(pivot);
+    return std::abs(mean - first) > std::abs(mean) ? mean
+                                                   : first + first_of(distances.total(terms));
+  }
+
+  double own_sum() { return terms > 0 ? own_mean() * terms : 0; }
 };
 
 // A sum of integers.

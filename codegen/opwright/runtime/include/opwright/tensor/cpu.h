@@ -5,6 +5,7 @@
 #pragma once
 
 #include <opwright/tensor/columns.h>
+#include <opwright/tensor/scatter.h>
 
 #include <memory>
 #include <stdexcept>

@@ -185,11 +185,6 @@ struct Line {
     transfer<As::write>(first, *axis, values, i, lanes.count);
   }
 
-  template <typename Lanes>
-  C10_ALWAYS_INLINE void add(int64_t i, Lanes lanes, const Value& value) const {
-    store(i, lanes, load(i, lanes) + value);
-  }
-
  private:
   template <void (*kMove)(Lane*, const Axis&, char*, int64_t)>
   __attribute__((noinline)) static void transfer(char* first, const Axis& axis, Lane* values,
@@ -364,17 +359,7 @@ class Tensor {
     return As::load(values);
   }
 
-  template <typename Lanes, typename... At>
-  C10_ALWAYS_INLINE void scatter_add(Lanes lanes, const Value& value, const At&... at) const {
-    Lane values[kLanes<Real>];
-    value.store(values);
-#pragma GCC unroll 1
-    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
-      *reinterpret_cast<T*>(find(lane, at...)) += values[lane];
-    }
-  }
-
- private:
+ protected:
   template <typename... At>
   static constexpr int along() {
     int axis = 0;

@@ -22,7 +22,6 @@ class Buffer {
   }
 
   T* data() const { return data_; }
-  void clear() { std::memset(static_cast<void*>(data_), 0, bytes_); }
 
  private:
   static constexpr std::align_val_t kAlignment{64};
@@ -33,12 +32,12 @@ class Buffer {
 
 // Holds a result that the kernel reads again, with its last axis fastest. An empty axis has room
 // for one position, since an index that is not used is still read.
-template <typename Real, typename T, int kAxes>
+template <typename Real, typename T, int kAxes, int kCopies = 1>
 class Temporary {
  public:
   template <typename... Sizes>
   C10_ALWAYS_INLINE explicit Temporary(Sizes... sizes)
-      : buffer_((1 * ... * (sizes > 0 ? sizes : 1))) {
+      : count_((1 * ... * (sizes > 0 ? sizes : 1))), buffer_(kCopies * count_) {
     const int64_t listed[] = {sizes...};
     int64_t stride = sizeof(T);
     for (int axis = kAxes - 1; axis >= 0; stride *= listed[axis--]) {
@@ -49,9 +48,9 @@ class Temporary {
   C10_ALWAYS_INLINE Tensor<Real, T, kAxes> view() const {
     return Tensor<Real, T, kAxes>({reinterpret_cast<char*>(buffer_.data()), axes_});
   }
-  void clear() { buffer_.clear(); }
 
- private:
+ protected:
+  int64_t count_;
   Axis axes_[kAxes];
   Buffer<T> buffer_;
 };

@@ -68,11 +68,6 @@ struct Line {
       }
     }
   }
-
-  template <typename Lanes>
-  OPWRIGHT_DEVICE void add(int64_t i, Lanes lanes, const Value& value) const {
-    store(i, lanes, load(i, lanes) + value);
-  }
 };
 
 // Two lines of floats whose elements alternate, as in a dim `d*pair`.
@@ -183,28 +178,10 @@ class Tensor {
     });
   }
 
-  template <typename Lanes, typename... At>
-  OPWRIGHT_DEVICE void scatter_add(Lanes lanes, const Value& value, const At&... at) const {
-    OPWRIGHT_UNROLL
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      T* const place = lanes.has(lane) ? find(lane, at...) : nullptr;
-      const bool is_own = ((place - data_) & (team::size() - 1)) == team::thread();
-      if (place && (is_own || !std::is_same_v<Lanes, Shared>)) {
-        *place += value[lane];
-      }
-    }
-  }
-
-  template <typename... At>
-  OPWRIGHT_DEVICE void scatter_add(First, const Value& value, const At&... at) const {
-    scatter_add(Some{team::leads()}, value, at...);
-  }
-
  protected:
   T* data_ = nullptr;
   int64_t strides_[kAxes + (kAxes == 0)] = {};
 
- private:
   template <typename... At>
   OPWRIGHT_DEVICE static constexpr int along() {
     constexpr bool kMarks[] = {std::is_same_v<At, Along>...};
@@ -251,10 +228,6 @@ class Temporary : public Tensor<Real, T, kAxes> {
 
   T* data() const { return this->data_; }
 
-  void clear(const Device& device) const {
-    cuda::check(cudaMemsetAsync(data(), 0, count_ * sizeof(T), cudaStream_t(device.stream)));
-  }
-
   // It waits until no thread reads what the last row left.
   OPWRIGHT_DEVICE Temporary of_team() const {
     team::barrier();
@@ -263,14 +236,7 @@ class Temporary : public Tensor<Real, T, kAxes> {
     return own;
   }
 
-  OPWRIGHT_DEVICE void clear() const {
-    for (int64_t i = team::thread(); i < count_; i += team::size()) {
-      this->data_[i] = 0;
-    }
-    team::barrier();
-  }
-
- private:
+ protected:
   template <typename... Sizes>
   void lay_out(Sizes... sizes) {
     const int64_t listed[] = {sizes..., 0};

@@ -1,0 +1,91 @@
+"""Writes what a call must satisfy as the terms that runtime/planning/requirements.py evaluates."""
+
+from collections.abc import Iterator
+
+from opwright.base.names import python_name
+from opwright.emit.text import python_literal
+from opwright.formula.checks.choices import truths
+from opwright.formula.expr import TRUE, Expr, Kind, postorder
+from opwright.formula.kernel import FormulaKernel
+from opwright.formula.requirements import Requirement
+from opwright.formula.typer import Typer
+from opwright.spec.model import Op
+
+
+def _term(condition: Expr, typer: Typer) -> object:
+    terms: dict[Expr, object] = {}
+    for node in postorder([condition]):
+        args = [terms[arg] for arg in node.args]
+        if node.op == "constant":
+            terms[node] = node.value
+        elif node.op == "matches":
+            terms[node] = (node.op, python_name(node.name), node.text)
+        elif not args:
+            terms[node] = (node.op, node.name if node.op == "size" else python_name(node.name))
+        elif node.op.startswith("to_"):  # Python converts numbers by itself
+            terms[node] = args[0]
+        else:
+            is_not = node.op == "bitwise_not" and typer.kind_of(node) == Kind.BOOL
+            terms[node] = ("not" if is_not else node.op, *args)
+    return terms[condition]
+
+
+def _follows_from_choices(op: Op, condition: Expr) -> bool:
+    return any(
+        each.choices
+        and all(
+            truths([condition], each.name, choice)[condition]
+            for choice in (*each.choices, *[None] * each.optional)
+        )
+        for each in op.arguments
+    )
+
+
+def _lines(op: Op, kernel: FormulaKernel) -> list[Requirement]:
+    """Those of all dtype classes, since a check comes before the class is known."""
+    every = (each for formula in kernel.formulas.values() for each in formula.requirements)
+    return [each for each in dict.fromkeys(every) if not _follows_from_choices(op, each.condition)]
+
+
+def _reads_sizes(condition: Expr) -> bool:
+    return any(node.op == "size" for node in postorder([condition]))
+
+
+def _written(term: object, message: str) -> str:
+    return f"Requirement({python_literal(term)}, {python_literal(message)})"
+
+
+def _of_formula(op: Op, kernel: FormulaKernel, *, needs_axes: bool) -> Iterator[str]:
+    typer = Typer(Kind.FLOATING, kernel.attributes, frozenset(), kernel.frame)
+    for each in _lines(op, kernel):
+        condition = typer.lower(each.condition)
+        if condition is not TRUE and _reads_sizes(condition) == needs_axes:
+            yield _written(_term(condition, typer), each.message)
+    for covering in kernel.coverings if needs_axes == bool(kernel.frame) else ():
+        sides = (tuple(map(python_name, names)) for names in (covering.tensors, covering.others))
+        yield _written(("covers", *sides), covering.message)
+
+
+def call_requirements(op: Op) -> Iterator[str]:
+    """Yield the source of each requirement that needs no axes. A derived op trusts its forward."""
+    owner = op.kernel_owner
+    for each in owner.arguments if not op.derived_from else ():
+        if each.choices:
+            message = (
+                f"`{python_name(each.name)}` must be one of {', '.join(map(repr, each.choices))}"
+            )
+            yield _written(("among", python_name(each.name), each.choices), message)
+    if owner.formula:
+        yield from _of_formula(owner, owner.formula, needs_axes=False)
+
+
+def shape_requirements(op: Op) -> Iterator[str]:
+    """Yield the source of each requirement that is checked once the axes have their sizes."""
+    if op.formula:
+        yield from _of_formula(op, op.formula, needs_axes=True)
+
+
+def attributes_tested_with_sizes(op: Op) -> set[str]:
+    conditions = [each.condition for each in _lines(op, op.formula)] if op.formula else []
+    nodes = postorder(filter(_reads_sizes, conditions))
+    return {node.name for node in nodes if node.op in ("attribute", "present")}

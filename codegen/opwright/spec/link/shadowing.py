@@ -1,0 +1,96 @@
+"""Refuses a call of a built-in function if the library has another formula of the same name."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from opwright.diagnostics import Reporter
+from opwright.formula.checks.probing import value_at
+from opwright.formula.derive import differentiate
+from opwright.formula.expr import TRUE, Kind, call, constant, tensor
+from opwright.formula.functions import ALIASES, FUNCTIONS
+from opwright.formula.lower import Program, lower
+from opwright.formula.syntax.calls import BUILTIN, LIBRARY
+from opwright.formula.syntax.scope import Formula
+from opwright.spec.link.library import chain
+from opwright.spec.model import Backward, Op
+
+# They have halves for the roundings, and large values for the bounds of a clamp.
+_POINTS = (-2.3, 0.35, 1.7, -0.6, 0.5, 25.0, 0.8, -25.0, 2.5, 1e5, 3.1, -1e5, 1e-3)
+
+
+def _differ(a: float, b: float) -> bool:
+    return math.isfinite(a + b) and not math.isclose(a, b, rel_tol=1e-6, abs_tol=1e-9)
+
+
+def _declared_slopes(
+    op: Op, backward: Backward, arguments: Mapping[str, Any], out: float
+) -> Iterator[tuple[str, float]]:
+    """Yield the gradient of each input by the backward entry, if that is a formula."""
+    kernel = backward.op.formula
+    if not (kernel and backward.op.is_elementwise and Kind.FLOATING in kernel.programs):
+        return
+    fixed = {"output": out, "output_grad": 1.0}
+    given = {
+        each.name: arguments[op.arguments[origin.index].name]
+        if origin.of == "input"
+        else fixed.get(origin.of, each.default)
+        for each, origin in zip(backward.op.arguments, backward.origins, strict=True)
+    }
+    roots = kernel.programs[Kind.FLOATING].outputs
+    for gradient, root in zip(backward.gradients, roots, strict=True):
+        yield op.arguments[gradient.input].name, value_at(root, given)
+
+
+def _differs_on_floats(op: Op, own: Program, built_in: Program, names: Sequence[str]) -> bool:
+    slopes = differentiate(built_in, [(TRUE, constant(1.0))])
+    for first in range(len(_POINTS)):
+        arguments: dict[str, Any] = {each.name: each.default for each in op.arguments}
+        arguments.update(zip(names, (*_POINTS[first:], *_POINTS), strict=False))
+        pairs = [(out := value_at(own.outputs[0], arguments), built_in.outputs[0])]
+        if op.backward and not op.backward.op.derived_from:
+            declared = _declared_slopes(op, op.backward, arguments, out)
+            pairs += [(slope, slopes.get(name, constant(0.0))) for name, slope in declared]
+        if any(_differ(value, value_at(root, arguments)) for value, root in pairs):
+            return True
+    return False
+
+
+def _is_rival(op: Op) -> bool:
+    """Whether a call of the built-in function would also fit `op`, and mean something else."""
+    assert op.formula
+    name = ALIASES.get(op.name, op.name)
+    arity = FUNCTIONS[name].arity
+    passed, rest = op.arguments[:arity], op.arguments[arity:]
+    if len(passed) < arity or len(op.visible_outputs) != 1 or op.mutates:
+        return False
+    if any(each.default is None and not each.optional for each in rest):
+        return False
+    if not op.is_elementwise:
+        return True
+    names = [each.name for each in passed]
+    written = Formula((call(name, *map(tensor, names)),), op.span)
+    own = op.formula.programs.get(Kind.FLOATING)
+    if own is None or Kind.FLOATING in FUNCTIONS[name].refuses:
+        return False
+    if name == "where":  # its first argument is no float
+        return False
+    return _differs_on_floats(op, own, lower(written, Kind.FLOATING, {}, None), names)
+
+
+def check_shadowed_calls(ops: Sequence[Op], reporter: Reporter) -> None:
+    """An op and its own backward entries may call the function that the op is named after."""
+    named = [op for op in ops if op.formula and ALIASES.get(op.name, op.name) in FUNCTIONS]
+    rivals = {op.name: op for op in named if _is_rival(op)}
+    for op in ops:
+        for formula in op.formula.formulas.values() if op.formula else ():
+            for name in formula.builtin_calls:
+                rival = rivals.get(name.value)
+                if rival and all(op.name != each.name for each in chain(rival)):
+                    message = f"`{name.value}` is built in, but this library's op differs from it"
+                    hint = (
+                        f"write `{BUILTIN}.{name.value}(...)` for the built-in function, "
+                        f"or `{LIBRARY}.{name.value}(...)` for the op"
+                    )
+                    related = (rival.span, "the op is declared here")
+                    reporter.error("formula-call", message, name.span, hint, related)

@@ -1,0 +1,96 @@
+"""The checks of a formula that need it whole, typed and with its calls inlined."""
+
+from collections.abc import Collection
+from itertools import product
+
+from opwright.diagnostics import MistakeError, Reporter, Span
+from opwright.formula.checks.unrounded import unrounded_outputs
+from opwright.formula.dtypes import GROUPS
+from opwright.formula.expr import Expr, Kind, postorder, present
+from opwright.formula.kernel import FormulaKernel
+from opwright.formula.syntax.ambiguities import reader_of_optional
+from opwright.formula.typer import RefusedError, Typer
+from opwright.spec.model import Op
+
+_LARGEST_CONDITION = 1000
+
+
+def check_cast_models(kernel: FormulaKernel, span: Span) -> None:
+    """A kernel is compiled for one class of dtypes, and can choose only among the usual ones."""
+    for name in sorted(kernel.names("cast")) if kernel.frame else ():
+        assert kernel.frame
+        words = kernel.frame.words(name)
+        kinds = {kernel.frame.kind_of(word, Kind.FLOATING) for word in words}
+        if len(kinds) > 1 or (len(words) > 1 and not words.isdisjoint(GROUPS["float8"])):
+            message = f"`{name}.dtype` may be of too different dtypes to cast to"
+            hint = f"list only integers, only 16- to 64-bit floats, or one dtype for `{name}`"
+            raise MistakeError("formula-type", message, span, hint)
+
+
+def check_requirements(kernel: FormulaKernel) -> None:
+    typer = Typer(Kind.FLOATING, kernel.attributes, frozenset(), kernel.frame)
+    for each in (each for formula in kernel.formulas.values() for each in formula.requirements):
+        try:
+            condition = typer.lower(each.condition)
+        except RefusedError as refusal:
+            hint = refusal.slip or "test attributes, sizes and `is None` as in Python"
+            raise MistakeError("formula-type", str(refusal), each.span, hint) from None
+        sizes: dict[Expr, int] = {}
+        for node in postorder([condition]):
+            sizes[node] = 1 + sum(sizes[arg] for arg in node.args)
+        if sizes[condition] > _LARGEST_CONDITION:
+            hint = "split it over several lines of `require`"
+            raise MistakeError("limit", "this condition is too large", each.span, hint)
+
+
+def check_optionals(op: Op, kernel: FormulaKernel, absent: Collection[str]) -> None:
+    """`absent` has the arguments that may be None, and are no gradients."""
+    for formula, name in product(kernel.formulas.values(), sorted(absent)):
+        # Nothing is written to an absent argument, so its own new value does not count.
+        unwritten = {new for new, old in op.inplace.items() if op.mutates and old == name}
+        results = zip(op.outputs_by_name, formula.outputs, strict=True)
+        roots = [value for output, value in results if output not in unwritten]
+        roots += (each.condition for each in formula.requirements)
+        is_tested = present(name) in postorder([*roots, *formula.outputs])
+        if not is_tested and (node := reader_of_optional(roots, name)):
+            hint = (
+                f"say what None means, as in `1 if {name} is None else {name}`; "
+                f"to read it as zero, write `0 if {name} is None else {name}`"
+            )
+            message = f"`{name}` may be None, but the formula never tests that"
+            related = (op.passable[name].span, "declared here")
+            span = formula.spans.get(node, formula.span)
+            raise MistakeError("formula-type", message, span, hint, related)
+
+
+def check_rounded_outputs(op: Op, kernel: FormulaKernel) -> None:
+    for kind, program in kernel.programs.items() if kernel.frame else ():
+        formula = kernel.formulas[kind]
+        for output, value, dtype in unrounded_outputs(formula, program.typer):
+            name = op.inplace.get(output, output) if op.mutates else output
+            message = f"`{name}` is stored as {dtype}, but the formula uses it unrounded"
+            hint = (
+                f"write `{name} = cast(..., {dtype})` to use the stored value; to use the exact "
+                f"one, name it first, and write `{name} = cast(exact, {dtype})` after its last use"
+            )
+            raise MistakeError(
+                "formula-output", message, formula.spans.get(value, formula.span), hint
+            )
+
+
+def warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
+    """Python's `~True` is -2, which nobody means, so a formula reads it as `not`."""
+    spans = {
+        formula.spans[arg]
+        for kind, program in kernel.programs.items()
+        for formula in [kernel.formulas[kind]]
+        for node in postorder(formula.outputs)
+        if program.typer.kind_of(program.typer.lower(node)) != Kind.BOOL
+        for arg in node.args[node.op == "where" :]
+        if arg.op == "bitwise_not"
+        and arg.uniform
+        and program.typer.kind_of(program.typer.lower(arg)) == Kind.BOOL
+    }
+    for span in sorted(spans, key=lambda span: span.start):
+        message = "`~` of a bool is read as `not` here, where Python would give -1 or -2"
+        reporter.warning("formula-type", message, span, "write `not`")
