@@ -64,8 +64,7 @@ def test_a_callee_has_the_gradient_of_its_backward_entry(meanings, oracle, plain
     expected = gradients(lambda *given: plain(meanings, *given), *inputs)
     close = {"rtol": 1e-4, "atol": 1e-4}
     assert_same(gradients(ours, *inputs), expected, **close)
-    traced = decomposed(lambda *given: gradients(ours, *given), *inputs, wholly=False)
-    assert_same(traced, expected, **close)
+    assert_same(decomposed(lambda *given: gradients(ours, *given), *inputs), expected, **close)
     found = gradients(lambda *given: oracle(plain.__name__, *given)[0], *inputs)
     assert_same(found, expected, check_dtype=False, **close)
 

@@ -159,7 +159,7 @@ class TorchForm:
 
     def _checks_deferred(self, arguments: Sequence[Any]) -> bool:
         """Whether a requirement tests a number that only the kernel will see."""
-        op, named = self._entry.op, dict(zip(self._names, arguments, strict=True))
+        op, named = self._entry.op, dict(zip(self._names, arguments, strict=False))
         tested = (name for each in op.requirements for name in each.arguments)
         return any(name in op.deferrable and isinstance(named[name], Tensor) for name in tested)
 
