@@ -107,10 +107,25 @@ def test_imported_specs_call_the_ops_as_they_are(capsys, ops, tmp_path):
     assert library.first(x).data_ptr() == x.data_ptr()
 
 
-def test_whatever_is_imported_passes_the_check(capsys, tmp_path):
-    text = run_cli(capsys, "import", "prims")[1]
+@pytest.mark.parametrize("namespace", ["prims", "aten"])
+def test_whatever_is_imported_passes_the_check(capsys, tmp_path, namespace):
+    text = run_cli(capsys, "import", namespace)[1]
     assert text.count("- op :") > 100
     assert problems(capsys, write_project(tmp_path, text)) == []
+
+
+def test_the_private_functional_form_gives_way_to_an_op_of_its_name(ops, tmp_path):
+    spec = "".join(
+        f"- {{op : {name}, args : (Tensor x), mutates : x, invoke : 'aten::add_(x, 1)'}}\n"
+        for name in ("bump", "other")
+    )
+    spec += ENTRY.format("bump_functional", "invoke : aten::neg")
+    library, x = opwright.load(write_project(tmp_path, spec), package="yielding"), torch.zeros(1)
+    library.bump(x)
+    torch.compile(library.bump, backend="aot_eager", fullgraph=True)(x)
+    assert (x.item(), torch.ops.yielding.bump_functional(x).item()) == (2, -2)
+    # An exported program may name the private form, so it keeps its name wherever it can.
+    assert torch.ops.yielding.other_functional(x) == torch.ops.yielding.bump_functional2(x) == 3
 
 
 def test_import_says_what_to_load(capsys):

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from opwright.base.names import LONGEST_NAME, RESERVED, batched_name, buffered_name, deferred_name
+from opwright.base.names import (
+    LONGEST_NAME,
+    RESERVED,
+    batched_name,
+    buffered_name,
+    deferred_name,
+    unused_name,
+)
 from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
 from opwright.spec.link.auto import derive_backward
 from opwright.spec.link.backward import link
@@ -188,9 +195,23 @@ def _skip_mismatched(entries: dict[str, Op], flaws: Flaws, reporter: Reporter) -
                 del entries[entry.name]
 
 
+def _with_free_private_names(entries: Mapping[str, Op]) -> dict[str, Op]:
+    """The private form `<op>_functional` gives way to an op that has that name."""
+    taken = {form.torch_name for op in entries.values() for form in op.forms if form.wrapper}
+    taken |= entries.keys()
+    renamed = dict(entries)
+    for name, op in sorted(entries.items()):
+        if op.mutates or (op.inplace and name.endswith("_")):
+            usual = op.forms[0].torch_name
+            taken.add(free := unused_name(usual, taken))
+            renamed[name] = replace(op, functional_suffix=free.removeprefix(usual))
+    return renamed
+
+
 def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
     """Forward ops by name, each after the backward ops that it leads to."""
     entries = {name: with_item(op) for name, op in entries.items()}
+    entries = _with_free_private_names(entries)
     if reporter.allow_missing:
         _skip_mismatched(entries, flaws, reporter)
     entries = {name: resolve_invoke(op, entries, flaws, reporter) for name, op in entries.items()}
