@@ -44,6 +44,8 @@ class Domain:
 
 # The sizes of named axes, the last one first, and those of `...`. A row of 263 has a ragged end.
 _SIZES = (((3, 2, 4, 5), (2,)), ((5, 4, 3, 2), (3, 2)), ((1,), ()), ((263, 3, 5, 2), (9,)))
+# For a formula that may `require` multiples of a block, these come first.
+_ALIGNED_SIZES = (((8,), (2,)), ((64, 8, 8, 8), (2,)), ((128, 4, 4, 4), (2,)))
 # For an op with no axes: the shape of the first tensor, and those of the others in turn.
 _GUESSES = (
     [(2, 3)],
@@ -102,6 +104,12 @@ def _lengths(op: Op) -> dict[str, set[str]]:
     return lengths
 
 
+def _requires_sizes(op: Op) -> bool:
+    formulas = op.formula.formulas.values() if op.formula else ()
+    conditions = [each.condition for formula in formulas for each in formula.requirements]
+    return any(node.op == "size" for node in postorder(conditions))
+
+
 class Sampler:
     def __init__(
         self, op: Op, library: Mapping[str, Op], device: str, dtype: torch.dtype, domain: Domain
@@ -149,6 +157,9 @@ class Sampler:
             return list(map(_plain, op.testing.domains[argument.name]))
         tests = [each.test for each in self._items if isinstance(each, Conditional)]
         others: list[Any] = [each.value for each in tests if each.argument == argument.name]
+        if argument.choices:
+            others = [each if family else [each] for each in argument.choices]
+            return usual + [each for each in others if each not in usual]
         if family is Family.STRING and op.formula:
             others += tested_strings(op, self._library, kind_of(self._dtype))
         if family is None:
@@ -234,9 +245,7 @@ class Sampler:
         least, most = _plain(self._op.testing.domains.get(name, usual))
         return self.make(*shape, low=least, high=most, dtype=dtype)
 
-    def _shapes_from(
-        self, axes: Axes, variant: Sample, every: Sequence[Any] = _SIZES
-    ) -> Iterator[Sized]:
+    def _shapes_from(self, axes: Axes, variant: Sample, every: Sequence[Any]) -> Iterator[Sized]:
         named = (item for item in reversed(self._items) if isinstance(item, Size))
         names = list(dict.fromkeys(name for item in named for name in item.names))
         first, *others = (pattern.decided(variant) for pattern in axes.inputs)
@@ -273,9 +282,11 @@ class Sampler:
 
     def implied(self) -> Iterator[Sample]:
         """Some may not fit the op."""
+        tests_sizes = _requires_sizes(self._op)
+        sizes = (*_ALIGNED_SIZES, *_SIZES) if tests_sizes else _SIZES
         for number, variant in enumerate(self._variants()):
-            every = self._shapes_from(self._axes, variant) if self._axes else self._guesses()
-            most = 2 if number and (self._axes or self._op.formula) else None
+            every = self._shapes_from(self._axes, variant, sizes) if self._axes else self._guesses()
+            most = 2 if number and (self._axes or self._op.formula) and not tests_sizes else None
             yield from (
                 self._filled(variant, sized, turn) for turn, sized in enumerate(islice(every, most))
             )

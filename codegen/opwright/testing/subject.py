@@ -18,6 +18,7 @@ from opwright.formula.expr import Kind
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.loaded import LoadedOps
 from opwright.runtime.planning.dynamic_sizes import DynamicSizeError
+from opwright.shapes.plan import ArgumentError
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing.cases import Case
@@ -227,6 +228,13 @@ class Subject:
             return True
         return False
 
+    def _meets_requirements(self, sample: Sample) -> bool:
+        try:
+            self.on_meta(sample)
+        except REFUSALS as error:  # a check reports any other refusal
+            return not isinstance(error, ArgumentError)
+        return True
+
     def _is_finite(self, sample: Sample, may_mask: bool) -> bool:
         results = (
             self.reference(sample) if self.has_reference else self.call(mapped(torch.clone, sample))
@@ -326,6 +334,8 @@ class Subject:
             sampler = Sampler(self.op, self.library, self.device, self.dtype, Domain())
             if not (found := list(sampler.written(self.loaded.modules.lazy(name)()))):
                 raise UntestedError(f"`{name}` gives no sample for this dtype")
+            if not (found := list(filter(self._meets_requirements, found))):
+                raise UntestedError(f"a `require` or `choices` refuses each sample of `{name}`")
         else:
             found = list(self._listed_samples()) if self.op.item else self._implied_samples()
         return sorted(found, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))
