@@ -213,12 +213,13 @@
 # The optimizer
 
 - op : adamw
-  doc : One step for all parameters. `step` counts from 1.
+  doc : One step for all parameters.
   args : (Tensor[] param, Tensor[] grad, Tensor[] m, Tensor[] v, int step, float lr = 1e-3,
     float beta1 = 0.9, float beta2 = 0.999, float eps = 1e-8, float decay = 0.01)
   mutates : param, m, v
   kernel :
     expr : |
+      require(step > 0, "`step` counts from 1")
       m = beta1 * m + (1 - beta1) * grad
       v = beta2 * v + (1 - beta2) * grad * grad
       spread = sqrt(v) * (1 - beta2 ** step) ** -0.5 + eps

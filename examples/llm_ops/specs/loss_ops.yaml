@@ -1,5 +1,5 @@
 # Each loss has one value for each row. python/losses.py reduces them.
-# Labels and advantages have named axes, since `...` would broadcast a column of them into a square.
+# Labels and advantages have named axes, since `...` would broadcast them over the rows.
 
 - op : cross_entropy
   doc : |
@@ -146,6 +146,7 @@
   optional : reference, factor
   kernel :
     expr : |
+      require(beta == 0 or reference is not None, "`beta` needs a `reference`")
       drift = 0 if reference is None or beta == 0 else reference - log_p
       scaled = gain if factor is None else gain * detach(factor)
       loss = where(mask, beta * (exp(drift) - drift - 1) - scaled, 0)
@@ -168,7 +169,7 @@
       loss = policy_term(gain, log_p, mask, reference, factor, beta)
   backward : auto
   test : &near
-    domain : {log_p : [-2, -1], old : [-2, -1], reference : [-2, -1], beta : [0.1]}
+    domain : {log_p : [-2, -1], old : [-2, -1], reference : [-2, -1], beta : [0.1, 0]}
 
 - op : cispo_loss
   args : (Tensor log_p, Tensor advantage, Tensor mask, Tensor old, Tensor reference, Tensor factor,

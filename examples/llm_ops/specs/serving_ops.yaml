@@ -71,6 +71,7 @@
     expr : out = to_fp8(x, scale)
 
 - op : per_tensor_fp8
+  doc : A batch with no tokens gets the scale of one that is all zeros.
   args : (Tensor out, Tensor x, Tensor scale)
   mutates : out, scale
   infer_meta :
@@ -78,7 +79,7 @@
     dtypes : *fp8
   kernel :
     expr : |
-      top = 0 if size(...) * size(n) == 0 else max(abs(x), over=(..., n))
+      top = 0 if size(...) == 0 else max(abs(x), over=(..., n))
       scale = maximum(top, 1e-10) / 448
       out = to_fp8(x, scale)
 
