@@ -120,3 +120,9 @@ def test_a_traced_gradient_adds_up_a_repeated_index(hard):
 
     inputs = torch.zeros(2, requires_grad=True), torch.ones(10**6, dtype=torch.int64)
     assert_within_ulps(decomposed(gradient, *inputs), [torch.tensor([0, 1e5])])
+
+
+def test_a_tangent_ignores_the_operand_that_lost_and_does_not_overflow_early(hard):
+    x = torch.full([32], 100.0)
+    _, tangent = torch.func.jvp(hard.capped, (x,), (torch.ones(32),))
+    assert_within_ulps([tangent], [torch.full([32], math.cosh(89))])

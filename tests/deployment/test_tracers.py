@@ -67,6 +67,18 @@ def test_writes_of_symbolic_sizes_must_not_overlap(hard, views, as_list):
         compiled(torch.zeros(4, 4))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_must_not_overlap_beside_a_gradient(hard, dynamic):
+    def step(x, state, start):
+        return hard.bump_and_double(x, state[:3], state[start : start + 3])
+
+    compiled, x = torch.compile(step, backend="aot_eager", dynamic=dynamic), torch.ones(3)
+    compiled(x.requires_grad_(), state := torch.zeros(6), 3).sum().backward()
+    assert (state.tolist(), x.grad.tolist()) == ([1, 1, 1, 10, 10, 10], [2, 2, 2])
+    with pytest.raises(RuntimeError, match="overlaps"):
+        compiled(x, state, 2)
+
+
 def test_writes_that_overlap_only_at_a_later_size(hard):
     step = bumping(hard, False, lambda x: (x[:3], x[-3:]))
     compiled = torch.compile(step, backend="aot_eager", dynamic=True)

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
@@ -17,7 +17,7 @@ from opwright.runtime.import_hook import when_imported
 # torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
 _context_lock = threading.RLock()
 _replacements: dict[Any, Callable[..., Any] | None] = {}
-_checks: dict[Any, Callable[[Sequence[Any]], None]] = {}
+_checks: dict[Any, Callable[..., None]] = {}
 _unreplaced: ContextVar[Any] = ContextVar("unreplaced")
 _unmerged: set[Any] = set()
 _tags: dict[str, Callable[[], object]] = {}
@@ -118,7 +118,7 @@ def as_it_is(overload: Any) -> Iterator[None]:
 def _add_rule(overload: Any, library: Any) -> None:
     def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         if check := _checks.get(overload):
-            check(arguments)
+            check(arguments, is_recorded=False)
         if (current := _replacements[overload]) and _unreplaced.get(None) is not overload:
             with mode:
                 if (results := current(*arguments)) is not NotImplemented:
@@ -138,10 +138,30 @@ def trace_as(overload: Any, function: Callable[..., Any] | None, library: Any) -
         _replacements[overload] = function
 
 
-def check_when_traced(overload: Any, check: Callable[[Sequence[Any]], None], library: Any) -> None:
-    """A compiler then shows `check` the arguments of each call, before it removes the writes."""
+def check_when_traced(overload: Any, check: Callable[..., None], library: Any) -> None:
+    """A compiler then shows `check` the arguments of each call, before it removes the writes.
+
+    A call that autograd records may get no further than that, so `check` also sees it there.
+    """
+    key = torch._C.DispatchKey.Autograd
+
+    def above_autograd(*arguments: Any, **keywords: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            _checks[overload](arguments, is_recorded=True)
+        return overload._op_dk(key, *arguments, **keywords)
+
     _add_rule(overload, library)
     _checks[overload] = check
+    has_autograd = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+    _set_tracing_kernel(overload, key, above_autograd if has_autograd else None)
+
+
+def _set_tracing_kernel(overload: Any, key: Any, kernel: Callable[..., Any] | None) -> None:
+    """Only tracers turn on the Python dispatcher, so this costs an eager call nothing."""
+    if overload.py_kernels.pop(key, None):
+        overload._dispatch_cache.clear()
+    if kernel:
+        overload.py_impl(key)(kernel)
 
 
 def traced_storage(value: object) -> int | None:
@@ -154,7 +174,7 @@ def traced_storage(value: object) -> int | None:
 def around_composite(
     overload: Any, context: Callable[[], AbstractContextManager[object]] | None
 ) -> None:
-    """A tracer then runs a composite op inside `context()`. Eager calls do not come this way."""
+    """A tracer then runs a composite op inside `context()`."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
 
     def run(*arguments: Any, **keywords: Any) -> Any:
@@ -162,10 +182,7 @@ def around_composite(
         with context():
             return overload._op_dk(key, *arguments, **keywords)
 
-    if overload.py_kernels.pop(key, None):
-        overload._dispatch_cache.clear()
-    if context:
-        overload.py_impl(key)(run)
+    _set_tracing_kernel(overload, key, run if context else None)
 
 
 def update_views(tensors: Iterable[torch.Tensor]) -> None:

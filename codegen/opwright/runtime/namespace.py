@@ -117,7 +117,7 @@ class Namespace:
     def trace_as(self, overload: Any, function: Callable[..., Any] | None) -> None:
         compiler_internals.trace_as(overload, function, self._library)
 
-    def check_when_traced(self, overload: Any, check: Callable[[Sequence[Any]], None]) -> None:
+    def check_when_traced(self, overload: Any, check: Callable[..., None]) -> None:
         compiler_internals.check_when_traced(overload, check, self._library)
 
     def serve_jit_trace(self, overload: Any, kernel: Callable[..., Any]) -> None:

@@ -140,7 +140,9 @@ class Tracing:
             return x
         if self.use is Use.PLAIN and dtype.is_floating_point:
             return _rounded_with_slope(x, dtype)
-        if dtype.itemsize == 1 or not dtype.is_floating_point or self.use is Use.ONNX:
+        if self.use is Use.ONNX:
+            return self._cast_in_onnx(x, dtype)
+        if dtype.itemsize == 1 or not dtype.is_floating_point:
             return x.to(dtype).to(x.dtype)
         if not self._is_tuned:
             raise UntraceableError  # a GPU would fuse the product and the difference below
@@ -161,6 +163,22 @@ class Tracing:
         return torch.where(
             (rounded > narrow.max) | (size * 0.5 > narrow.max), math.inf, rounded
         ).copysign(x)
+
+    def _cast_in_onnx(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if not dtype.is_floating_point:
+            # The mask keeps onnxruntime from merging this conversion with one from a float.
+            return (x & (2 ** (8 * dtype.itemsize) - 1)).to(dtype).to(x.dtype)
+        rounded = x.to(dtype).to(x.dtype)
+        if dtype.itemsize > 1:
+            return rounded
+        # ONNX saturates every 8-bit float, where torch may give infinity or NaN.
+        limits = torch.finfo(dtype)
+        edge = limits.max + 2.0 ** math.floor(math.log2(limits.max)) * limits.eps / 2
+        at_edge, beyond = (
+            self.of_numbers(lambda n: n.to(dtype).float(), n) for n in (edge, 2 * edge)
+        )
+        is_beyond = x.abs() > edge if at_edge == limits.max else x.abs() >= edge
+        return torch.where(is_beyond, x.sign() * beyond, rounded)
 
     # What attributes and sizes alone decide. Whatever raises here is left to the kernel.
 

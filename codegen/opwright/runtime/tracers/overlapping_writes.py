@@ -1,6 +1,6 @@
-"""Refuses traced writes that overlap, where their sizes are symbolic.
+"""Refuses traced writes that overlap, if their sizes are symbolic or autograd records the call.
 
-csrc/tensors/overlap.cpp has the test for sizes that are known. Here each comparison becomes a
+csrc/tensors/overlap.cpp tests all other calls. Here each comparison of symbolic sizes becomes a
 guard, so compiled code serves only the sizes for which the answer holds.
 """
 
@@ -82,7 +82,9 @@ def _check_storage(label: str, views: list[_View]) -> None:
                 )
 
 
-def check_writes(label: str, written: Mapping[int, str], arguments: Sequence[Any]) -> None:
+def check_writes(
+    label: str, written: Mapping[int, str], arguments: Sequence[Any], *, is_recorded: bool
+) -> None:
     """`written` has the name of each argument that the call writes to, by its position."""
     by_storage = defaultdict(list)
     for at, name in written.items():
@@ -93,5 +95,5 @@ def check_writes(label: str, written: Mapping[int, str], arguments: Sequence[Any
                 by_storage[storage].append((f"{name}[{item}]" if is_list else name, x))
     for sharing in (each for each in by_storage.values() if len(each) > 1):
         views = [_View.of(name, x) for name, x in sharing if not known(x.numel() == 0)]
-        if any(each.is_symbolic for each in views):
+        if is_recorded or any(each.is_symbolic for each in views):
             _check_storage(label, views)
