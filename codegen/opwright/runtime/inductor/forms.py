@@ -40,6 +40,7 @@ def _kind(dtype: torch.dtype) -> str:
 
 def _is_integer(value: Any) -> bool:
     """Whether an int64 holds it, as csrc/formula/mixed.cpp asks too."""
+    value = value.tensor if isinstance(value, Deferred) else value
     if isinstance(value, Tensor):
         return _kind(value.dtype) in ("bool", "integer") and value.dtype != torch.uint64
     return isinstance(value, int | torch.SymInt) and not is_huge(value)
