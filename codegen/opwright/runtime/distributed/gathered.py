@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.moving import reshard
@@ -59,6 +60,17 @@ def _written(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
         for index, each in enumerate(operator._schema.arguments)
         if each.alias_info and each.alias_info.is_write
     ]
+
+
+class _Rerouting(TorchDispatchMode):
+    """torch 2.11 skips `__torch_dispatch__` of a subclass of DTensor, but it asks a mode first."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        if GatheredView in types:
+            return GatheredView.__torch_dispatch__(operator, types, arguments, keywords)
+        return operator(*arguments, **keywords or {})
 
 
 class GatheredView(DTensor):
@@ -128,6 +140,15 @@ class GatheredView(DTensor):
             return map_tensors(lambda each: cls.of(each, arguments[0].link), results)
         given = {id(plain[id(view)]): view for view in written}
         return map_tensors(lambda each: given.get(id(each), each), results)
+
+    if torch.__version__ < "2.13":
+
+        @classmethod
+        def __torch_function__(
+            cls, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+        ) -> Any:
+            with torch._C.DisableTorchFunctionSubclass(), _Rerouting():
+                return function(*arguments, **keywords or {})
 
     def redistribute(self, *arguments: Any, **keywords: Any) -> DTensor:
         refresh([self])
