@@ -23,7 +23,7 @@ _OF_FLOATS = [
     *("({f} * {f})", "({f} / abs({f}))", "({f} * {s})", "({f} / {s})", "sqrt({f})", "abs({f})"),
     *("maximum({f}, {f})", "minimum({f}, {c})", "clamp({f}, -1, {f})", "relu({f})", "sign({f})"),
     *("floor({f})", "round({f})", "trunc({f})", "copysign({f}, y)", "where({t}, {f}, {f})"),
-    *("where({t}, {f}, {c})", "cast({f}, float16)", "cast({f}, bfloat16)", "({f} + {i})"),
+    *("where({t}, {f}, {c})", "cast({f}, float16)", "(-cast({f}, bfloat16))", "({f} + {i})"),
     *("max({F}, over=b)", "min({F}, over=a)", "max({F}, over=(a, b))", "max({F}, over=...)"),
     *("take({F}, argmax({F}, over=b), over=b)", "take({F}, size(a) - 1 - index(a), over=a)"),
 ]
