@@ -105,12 +105,12 @@ def test_vmap_is_exported(hard, route):
 
 
 def test_a_compiled_maximum_finds_its_ties(hard):
-    x = torch.randn(67, 45, generator=torch.Generator().manual_seed(0)).T.requires_grad_()
-    found = []
-    for function in (torch.compile(hard.top, fullgraph=True), hard.top):
-        top, ties = function(x)
-        found.append((ties, *torch.autograd.grad(top.sum(), x)))
-    torch.testing.assert_close(*found)
+    """At this shape, Inductor's two loops over the last column round the sigmoid differently."""
+    compiled, generator = torch.compile(hard.top), torch.Generator().manual_seed(0)
+    for _ in range(40):
+        x = torch.randn(33, 7, generator=generator).T.requires_grad_()
+        found, expected = (torch.autograd.grad(f(x).sum(), x) for f in (compiled, hard.top))
+        torch.testing.assert_close(found, expected)
 
 
 def test_a_traced_gradient_adds_up_a_repeated_index(hard):

@@ -167,7 +167,7 @@ class Tracing:
     def _cast_in_onnx(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if not dtype.is_floating_point:
             # The mask keeps onnxruntime from merging this conversion with one from a float.
-            return (x & (2 ** (8 * dtype.itemsize) - 1)).to(dtype).to(x.dtype)
+            return (x & ((1 << 8 * dtype.itemsize) - 1)).to(dtype).to(x.dtype)
         rounded = x.to(dtype).to(x.dtype)
         if dtype.itemsize > 1:
             return rounded
