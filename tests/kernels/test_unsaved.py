@@ -56,6 +56,7 @@ SIZING = {
     "sized_invoke": "invoke : kernels:sized",
     "sized_library": "invoke : sizing(x, out_grad)",
     "torch_shape": "invoke : aten::reshape(out_grad, x.shape())",
+    "torch_copy": "invoke : aten::copy(x, out_grad)",
     "torch_as": "invoke : aten::expand_as(out_grad, other = x)",
     "torch_pool": "invoke : aten::avg_pool2d_backward(out_grad, x, {1, 1}, {1, 1}, {0, 0}, "
     "false, true, None)",

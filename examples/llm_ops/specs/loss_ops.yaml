@@ -195,7 +195,7 @@
   kernel :
     expr : |
       heat = where(advantage > 0, positive, negative)
-      # The gate is flat long before e^80. A ratio that overflowed would give a gradient of `0 * inf`.
+      # The gate is flat long before e^80. An infinite ratio would give a gradient of `0 * inf`.
       ratio = exp(minimum(log_ratio(log_p, mask, old, per_sequence), 80))
       gate = sigmoid(heat * (ratio - 1))
       loss = policy_term(4 / heat * gate * advantage, log_p, mask, reference, factor, beta)

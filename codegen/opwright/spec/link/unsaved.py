@@ -15,6 +15,9 @@ from opwright.spec.model import Argument, Backward, Invocation, Op, Output, Refe
 _SHAPE_ONLY = {
     "*_like": (0, "self"),
     "new_*": (0, "self"),
+    "copy": (0, "self"),
+    "fill": (0, "self"),
+    "zero": (0, "self"),
     "*_as": (1, "other"),
     "to": (1, "other"),
     "_shape_as_tensor": (0, "self"),
