@@ -36,6 +36,13 @@ SPECS = """
         expr : cast(x, y.dtype) * z
         dtypes : [float16, float32]
 
+    - op : matching
+      args : (Tensor x, Tensor ids, Tensor pad)
+      output : Tensor(out)
+      kernel :
+        expr : where(ids == pad, 0, x)
+        dtypes : [float16, float32]
+
     - op : python_product
       args : (Tensor x, Tensor y, Tensor z)
       output : Tensor(out)
@@ -96,6 +103,14 @@ def test_a_float32_scale_keeps_its_range_beside_halves(library, name):
     assert_same(vmap(function, (0, 0, None))(x, one.expand(2), scale), expected)
     twice = vmap(vmap(function, (0, None, 0)), (0, 0, None))
     assert_same(twice(x, one.expand(2), scale.expand(3)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("shape", [(2,), (2, 3)])
+def test_integers_beside_floats_stay_exact(library, dtype, shape):
+    x, ids = torch.ones(shape, dtype=dtype), torch.tensor([2**30, 2**30 + 1])
+    found = vmap(library.matching, (0, 0, None))(x, ids, ids[0])
+    assert_same(found, torch.stack([0 * x[0], x[1]]))
 
 
 def test_in_place_and_with_gradients(library):

@@ -147,7 +147,8 @@ class GatheredView(DTensor):
         def __torch_function__(
             cls, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
         ) -> Any:
-            with torch._C.DisableTorchFunctionSubclass(), _Rerouting():
+            mode = _Rerouting()  # type: ignore[no-untyped-call]
+            with torch._C.DisableTorchFunctionSubclass(), mode:
                 return function(*arguments, **keywords or {})
 
     def redistribute(self, *arguments: Any, **keywords: Any) -> DTensor:
