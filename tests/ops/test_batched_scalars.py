@@ -110,7 +110,9 @@ def test_a_float32_scale_keeps_its_range_beside_halves(library, name):
 def test_integers_beside_floats_stay_exact(library, dtype, shape):
     x, ids = torch.ones(shape, dtype=dtype), torch.tensor([2**30, 2**30 + 1])
     found = vmap(library.matching, (0, 0, None))(x, ids, ids[0])
-    assert_same(found, torch.stack([0 * x[0], x[1]]))
+    assert_same(found, expected := torch.stack([0 * x[0], x[1]]))
+    for pad in (ids[0], 2**30):
+        assert_same(library.matching(x.t(), ids, pad).t(), expected)
 
 
 def test_in_place_and_with_gradients(library):

@@ -50,7 +50,8 @@ class Binding {
         // Only its shape and dtype matter.
       } else if (tensor && !is_cpu_scalar(*tensor)) {
         add_stored(operand, *tensor, tensor->const_data_ptr(), /*is_output=*/false);
-      } else if (promotion.variant.compared.has(position)) {
+      } else if (promotion.variant.compared.has(position) &&
+                 !op.formula->unpromoted.has(position)) {  // as the integers of an exact form are
         numbers_[operand] = round_number(number_in(arguments[position]), promotion.dtype);
       } else {
         numbers_[operand] = number_in(arguments[position]);
