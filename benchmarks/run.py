@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from by_hand import by_hand
 from chart import chart
 from collectives import collectives
 from decoding import decoding
@@ -28,7 +27,7 @@ from writes import writes
 GROUPS = {
     group.__name__: group
     for group in (
-        *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, by_hand, kernels),
+        *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels),
         *(decoding, llm_ops, llm_tokens, llm_bandwidth, llm_chain, llm_loss, llm_model, huge_pages),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )

@@ -1,4 +1,4 @@
-"""What a tensor formula costs for a call, and in memory. by_hand.py times its kernels."""
+"""What a tensor formula costs for a call, and in memory."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

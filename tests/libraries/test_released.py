@@ -1,7 +1,4 @@
-"""What users stored with a release still works: its package, its specs and an exported program."""
-
-import importlib
-import sys
+"""What users stored with a release still works: its specs, its settings and an exported program."""
 
 import pytest
 import torch
@@ -20,17 +17,8 @@ pytestmark = pytest.mark.xdist_group("released")
 
 
 @pytest.fixture(scope="module")
-def stored_package():
-    sys.path.insert(0, str(RELEASED / "generated"))
-    package = importlib.import_module("released_ops")
-    sys.path.pop(0)
-    assert package._table.FORMAT == 1
-    return package
-
-
-@pytest.fixture(scope="module", params=["package", "specs"])
-def library(request, stored_package):
-    return stored_package if request.param == "package" else opwright.load(RELEASED, "respecified")
+def library():
+    return opwright.load(RELEASED)
 
 
 def gate(x, bias, beta, n=2):
@@ -73,7 +61,7 @@ def test_sharding_rules(library):
         assert [each.placements for each in found] == [(Shard(0),), (Partial(),)]
 
 
-def test_its_exported_program(stored_package):
+def test_its_exported_program(library):
     program = torch.export.load(RELEASED / "program.pt2").module()
     x, weight = torch.randn(5, 3), torch.randn(3)
     assert_same(program(x, weight), (gate(3 * x, 0.5, 0.25) * weight).sum(-1))

@@ -119,11 +119,16 @@ def test_doctor(capsys, monkeypatch):
     assert (status, "PROBLEM: the C++ compiler `no-such-compiler`" in printed) == (1, True)
 
 
-def test_a_package_asks_for_its_runtime_before_it_uses_any_of_it(capsys, monkeypatch, tmp_path):
-    run_cli(capsys, "init", tmp_path, "--package", "from_the_future")
-    table = tmp_path / "generated" / "from_the_future" / "_table.py"
-    text = table.read_text().replace(f"FORMAT = {FORMAT}", "FORMAT = 99")
-    table.write_text(text.replace("    Backward,", "    NotYetInvented,"))
+@pytest.mark.parametrize(
+    ("other", "advice"), [(FORMAT + 1, "upgrade `opwright`"), (FORMAT - 1, "an older Opwright")]
+)
+def test_a_package_of_another_format_is_refused_before_it_uses_the_runtime(
+    capsys, monkeypatch, tmp_path, other, advice
+):
+    run_cli(capsys, "init", tmp_path, "--package", name := f"of_format_{other}")
+    table = tmp_path / "generated" / name / "_table.py"
+    text = table.read_text().replace(f"FORMAT = {FORMAT}", f"FORMAT = {other}")
+    table.write_text(text.replace("    Backward,", "    NotInThisRuntime,"))
     monkeypatch.syspath_prepend(tmp_path / "generated")
-    with pytest.raises(opwright.OpwrightError, match="upgrade `opwright`"):
-        importlib.import_module("from_the_future")
+    with pytest.raises(opwright.OpwrightError, match=f"{advice}.*`opwright generate`"):
+        importlib.import_module(name)

@@ -14,7 +14,7 @@ LONGEST_NAME = 240
 #: Names that a generated package uses for itself.
 RESERVED = frozenset(
     {"_compiling", "_eager", "_python", "_results", "_spmd", "_table", "_torch", "_traced"}
-    | {"_steps", "annotations", "legacy"}
+    | {"annotations", "legacy"}
 )
 
 

@@ -194,7 +194,7 @@ def wrappers_view(library: Library, package: str, namespace: str) -> WrappersVie
         if python_name(op.name) != op.name and not form.in_place
     )
     exports = tuple(sorted(wrapper.name for wrapper in wrappers))
-    arguments = f'"{package}", __file__, _table.FORMAT, _table.OPS, _table.PROJECT'
+    arguments = f'"{package}", __file__, _table.OPS, _table.PROJECT'
     arguments += f', "{namespace}"' * (namespace != package)
     imports = tuple(sorted(spell.imports, key=_import_order))
     return WrappersView(package, namespace, arguments, imports, exports, wrappers, aliases)

@@ -1,4 +1,4 @@
-"""What generated packages import. These names stay compatible, but are not for other code."""
+"""What generated packages import. These names are not for other code."""
 
 from opwright.base.build_options import BuildOptions
 from opwright.runtime.library import register
@@ -17,18 +17,14 @@ from opwright.runtime.table import (
     Variant,
 )
 
-Call, Project = Invoke, ProjectLayout  # as packages of format 1 name them
-
 __all__ = [
     "Backward",
     "BuildOptions",
-    "Call",
     "Formula",
     "Gradient",
     "HandWritten",
     "Invoke",
     "Op",
-    "Project",
     "ProjectLayout",
     "Ref",
     "Requirement",

@@ -12,7 +12,6 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from opwright.base.names import batched_name, deferred_name, exact_name
-from opwright.compatibility import require_runtime
 from opwright.jit import prebuilt
 from opwright.runtime import native
 from opwright.runtime.building import build_kernels
@@ -180,7 +179,6 @@ def _without_collections() -> Iterator[None]:
 def register(
     package: str,
     file: str,
-    table_format: int,
     ops: Sequence[Op],
     project: ProjectLayout | None = None,
     namespace: str = "",
@@ -189,15 +187,13 @@ def register(
 
     Returns two objects with a function for each op: one for eager calls, and one for Dynamo.
     """
-    require_runtime(package, table_format)
     prebuilt.offer(Path(file).parent)
     runtime = Path(native.runtime().__file__ or "").parts[-2:]
     # Kernels compile later, from the sources as they are now.
     reader = SourceReader(package, Path(file).parent, project)
     kernels = reader.read_all(ops)
     rules = reader.generated_text("_spmd.py")
-    traced = Path(file).with_name("_steps.py" if table_format == 1 else "_inductor.py")
-    formulas = reader.generated_text(traced.name) if traced.exists() else ""
+    formulas = reader.generated_text("_inductor.py")
     with _lock:
         if (key := (package, namespace or package)) not in _namespaces:
             _namespaces[key] = Namespace(namespace or package)
@@ -205,7 +201,7 @@ def register(
             _namespaces[key].check_free(schema for op in ops for schema in op.schemas)
         _packages.setdefault(package, _Package()).kernels = list(kernels)
         modules = PythonModules(package, reader.root / "python")
-        torch_forms = partial(_read_later, package, traced.name, formulas)
+        torch_forms = partial(_read_later, package, "_inductor.py", formulas)
         loaded = LoadedOps(_namespaces[key], modules, torch_forms)
         whole = _define(_namespaces[key], loaded, ops, kernels)
         _packages[package].loaded = loaded

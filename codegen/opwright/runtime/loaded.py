@@ -86,7 +86,7 @@ def _write(writing: Any, targets: Sequence[int | None], *given: Any) -> Any:
 
 
 class LoadedOps:
-    """`torch_forms` reads the package's `_inductor.py`, or in format 1 its `_steps.py`."""
+    """`torch_forms` reads the package's `_inductor.py`."""
 
     def __init__(
         self,

@@ -1,6 +1,5 @@
 """The format of a generated package's op table. csrc/table.cpp reads it.
 
-Stored packages build these objects, so a field is never removed, and a new one has a default.
 Arguments go by their names in the schema. A kind is "bool", "integer", "floating" or "complex".
 """
 

@@ -1,4 +1,4 @@
-"""The lines of a generated package's `_spmd.py`. As in its table, a field is never removed."""
+"""The lines of a generated package's `_spmd.py`."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -49,13 +49,6 @@ class GradientOf:
     #: As `gradient_rule` has them.
     takes: Takes
     gives: tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        stored: object = self.takes
-        if isinstance(stored, str):  # format 1 has words such as "x0 y0 g0"
-            kinds = {"x": "input", "y": "output", "g": "output_grad"}
-            takes = tuple((kinds[word[0]], int(word[1:])) for word in stored.split())
-            object.__setattr__(self, "takes", takes)
 
     def forward_arguments(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Return the arguments of `op` by position, and which of them are tensors."""

@@ -15,7 +15,6 @@ from opwright.base.types import Family
 from opwright.runtime import compiler_internals, native, torch_internals
 from opwright.runtime.calling.attributes import is_huge
 from opwright.runtime.inductor.axes import BATCH, TracingAxes
-from opwright.runtime.inductor.format1 import run_steps
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.loaded import LoadedOp, LoadedOps
@@ -143,11 +142,8 @@ class TorchForm:
 
     def _function(self, kind: str, use: Use) -> Form:
         key, module = (self._name, kind), self._module
-        if steps := module.get("STEPS", {}).get(key):
-            return partial(run_steps, self._names, steps)
-        functions: Mapping[object, Form] = module.get("FORMULAS", {})
-        is_unfused = self._kernel.batched or key in module.get("UNFUSED", ())
-        if key not in functions or (use is Use.FUSED and is_unfused):
+        functions: Mapping[object, Form] = module["FORMULAS"]
+        if use is Use.FUSED and (self._kernel.batched or key in module["UNFUSED"]):
             raise UntraceableError
         return functions[key]
 

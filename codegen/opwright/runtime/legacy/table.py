@@ -1,4 +1,4 @@
-"""The format of a generated package's mappings. As in table.py, a field is never removed."""
+"""The format of a generated package's mappings."""
 
 from dataclasses import dataclass, field
 

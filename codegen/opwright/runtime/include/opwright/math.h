@@ -245,14 +245,6 @@ OPWRIGHT_INLINE T pow(T base, T exponent) {
   }
 }
 
-// Packages of format 1 compute with attributes in int64, where `pow` would give 0 for a fraction.
-inline int64_t natural_pow(int64_t base, int64_t exponent) {
-  if (exponent < 0) {
-    throw std::runtime_error("integers to negative integer powers are not allowed");
-  }
-  return math::pow(base, exponent);
-}
-
 // Division
 
 // Whether the machine can divide by `y`. As in torch, only the CPU reports a zero.

@@ -19,7 +19,7 @@ __all__ = [
 
 # Eager calls take a direct way into the dispatcher, which Dynamo cannot trace.
 _eager, _traced = _table.register(
-    "function_ops", __file__, _table.FORMAT, _table.OPS, _table.PROJECT
+    "function_ops", __file__, _table.OPS, _table.PROJECT
 )
 
 

@@ -17,7 +17,7 @@ __all__ = [
 
 # Eager calls take a direct way into the dispatcher, which Dynamo cannot trace.
 _eager, _traced = _table.register(
-    "tensor_ops", __file__, _table.FORMAT, _table.OPS, _table.PROJECT
+    "tensor_ops", __file__, _table.OPS, _table.PROJECT
 )
 
 

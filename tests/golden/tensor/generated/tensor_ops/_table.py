@@ -13,7 +13,7 @@ from opwright.runtime import (
     Requirement, Shapes, Source, Variant, register,
 )
 
-__all__ = ["FORMAT", "OPS", "PROJECT", "register"]
+__all__ = ["OPS", "PROJECT", "register"]
 
 PROJECT = None
 
