@@ -7,8 +7,8 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 
 import opwright
-from opwright.formula.expr import Kind
-from opwright.formula.functions import FUNCTIONS
+from opwright.compiler.forms.functions import FUNCTIONS
+from opwright.compiler.ir.expr import Kind
 from support.nested import decomposed, tensors_in
 from support.projects import entry, write_project
 from support.tensors import FLOATS, INTEGERS, SPECIAL, assert_same, gradients, leaf

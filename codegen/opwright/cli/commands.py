@@ -139,7 +139,7 @@ def _cache(options: Namespace) -> int:
 def _explain(options: Namespace) -> int:
     cluster = Cluster.read(options.cluster) if options.cluster else None
     call = options.mesh and CallOnMesh(options.mesh, options.arg, options.itemsize, cluster)
-    print(explain(_project(options), options.op, call, options.itemsize))
+    print(explain(_project(options), options.op, call, options.itemsize, with_ir=options.ir))
     return 0
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from opwright.cli.explain_call import CallOnMesh
-from opwright.cli.explain_schedule import schedule_lines, sharded_lines
+from opwright.cli.explain_schedule import ir_lines, schedule_lines, sharded_lines
 from opwright.diagnostics import suggest
 from opwright.emit.reference import backward_of, formula_lines
 from opwright.emit.schemas import schemas
@@ -46,7 +46,9 @@ def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
     return find
 
 
-def explain(project: Project, name: str, call: CallOnMesh | None, itemsize: int) -> str:
+def explain(
+    project: Project, name: str, call: CallOnMesh | None, itemsize: int, *, with_ir: bool = False
+) -> str:
     library = project.read()[0]
     ops = {
         each: op
@@ -58,6 +60,7 @@ def explain(project: Project, name: str, call: CallOnMesh | None, itemsize: int)
     rules = shardings(library)
     op = ops[name].kernel_owner
     lines = [*_description(ops[name], rules), *schedule_lines(op, itemsize), *_on_shards(op, rules)]
+    lines += ir_lines(op) if with_ir else ()
     if call:
         book = RuleBook(rules, _function_finder(project))
         in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)

@@ -3,10 +3,16 @@
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 
-from opwright.formula.expr import along
-from opwright.schedule.loops import Loop, Schedule, schedule_of
-from opwright.schedule.steps import Check, Reduce, Step, Store
-from opwright.schedule.traffic import bytes_moved
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.loops.cpu import CpuPlanner
+from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
+from opwright.compiler.loops.steps import Check, Reduce, Step, Store
+from opwright.compiler.loops.traffic import bytes_moved
+from opwright.compiler.printer import graph_lines, loop_lines
 from opwright.spec.model import Op
 from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.stages import AllReduce, RunStage, Staging, steps_of
@@ -14,15 +20,15 @@ from opwright.spmd.stages import AllReduce, RunStage, Staging, steps_of
 
 def _result(schedule: Schedule, step: Reduce) -> str:
     node = step.node
-    name = schedule.names.get(along("load", node, over=()))
-    text = f"{step.word} over {' '.join(schedule.frame.ordered(node.over[step.is_scatter :]))}"
+    name = schedule.names.get(LOAD(node, over=()))
+    text = f"{step.op.word} over {' '.join(schedule.frame.ordered(node.over[step.is_scatter :]))}"
     return f"{name} ({text})" if name else text
 
 
 def _work(schedule: Schedule, steps: Sequence[Step]) -> str:
     sources = (load.args[0] for step in steps for load in step.loads)
     parts = {
-        "reads": list(dict.fromkeys(each.name for each in sources if each.op == "tensor")),
+        "reads": list(dict.fromkeys(each.name for each in sources if each.op is INPUT)),
         "checks": list(dict.fromkeys(s.index.subject for s in steps if isinstance(s, Check))),
         "adds to": [_result(schedule, step) for step in steps if isinstance(step, Reduce)],
         "writes": [step.output for step in steps if isinstance(step, Store)],
@@ -56,7 +62,7 @@ def _kernel(op: Op, itemsize: int) -> Iterator[str]:
 
 def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
     """Nothing for an op that is no tensor formula."""
-    if not (op.formula and op.formula.frame):
+    if not (op.formula and op.formula.has_axes):
         return
     yield from ("", *_kernel(op, itemsize))
     if backward := op.backward:
@@ -67,8 +73,32 @@ def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
             if origin.of in ("input", "output") and each.name in needed
         ]
         yield f"saves     {', '.join(saved) or 'nothing'}"
-        if backward.op.formula and backward.op.formula.frame:
+        if backward.op.formula and backward.op.formula.has_axes:
             yield from ("", *_kernel(backward.op, itemsize))
+
+
+def _compiler_steps(op: Op, kernel: FormulaKernel) -> Iterator[tuple[str, Iterator[str]]]:
+    kind = Kind.FLOATING if Kind.FLOATING in kernel.programs else max(kernel.programs)
+    formula, program, frame = kernel.formulas[kind], kernel.programs[kind], kernel.frame
+    if formula.text:
+        yield "as parsed", graph_lines(formula.outputs, formula.names, frame)
+    yield (
+        f"typed for {kind.label} operands",
+        graph_lines(program.outputs, program.names, frame, program.typer),
+    )
+    for device, planner in {"cpu": CpuPlanner, "cuda": CudaPlanner}.items():
+        if kernel.has_axes and device in kernel.dtypes:
+            yield (
+                f"as loops for {device}",
+                loop_lines(planner(schedule_of(kernel, kind), has_mask=bool(op.output_mask))),
+            )
+
+
+def ir_lines(op: Op) -> Iterator[str]:
+    """Show each step of the compiler, for the formulas of an op and of its backward."""
+    for each in (op, *([op.backward.op] if op.backward else [])):
+        for title, lines in _compiler_steps(each, each.formula) if each.formula else ():
+            yield from ("", f"{each.name}, {title}:", *(f"  {line}" for line in lines))
 
 
 def stage_line(staging: Staging, step: RunStage) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opwright import __version__
 from opwright.cli.init import BACKENDS, SCHEMAS
-from opwright.formula.dtypes import DEVICES
+from opwright.compiler.ir.dtypes import DEVICES
 from opwright.project.settings import WHEEL_LISTS, Settings
 
 
@@ -102,6 +102,7 @@ def _add_explain(command: ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="an attribute, or a tensor such as x=8x6:S0,P; repeat it for the items of a list",
     )
+    add("--ir", action="store_true", help="also show the graph and the loops of each formula")
     add("--itemsize", type=_positive, default=4, metavar="BYTES", help="(default: %(default)s)")
     add("--cluster", metavar="FILE", help="also show the time on the cluster in this file")
 

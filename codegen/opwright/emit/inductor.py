@@ -4,29 +4,31 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
 from opwright.base.names import python_name, unused_name
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.functions import COMPARISONS
+from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, INPUT, MATCHES, PRESENT, SIZE
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
+from opwright.compiler.ir.primitive import Primitive
+from opwright.compiler.passes.indices import used_indices
+from opwright.compiler.passes.integers import ADAPTERS
+from opwright.compiler.passes.lower import Program
+from opwright.compiler.passes.ties import tied_values
+from opwright.compiler.passes.types import Typer
 from opwright.emit.statements import INFIX, Statements
 from opwright.emit.text import origin, python_literal
-from opwright.emit.ties import tied_values
-from opwright.formula.expr import REDUCTIONS, Expr, Kind, postorder
-from opwright.formula.functions import COMPARISONS
-from opwright.formula.indices import used_indices
-from opwright.formula.integers import ADAPTERS
-from opwright.formula.lower import Program, leaf_names
-from opwright.formula.typer import Typer
 from opwright.spec.model import Library, Op
 
 # Inductor's remainders lose digits for floats. For integers, its versions of all these differ from
 # ours at a zero divisor, or far out of range. It generates no code for complex numbers.
-_UNSAFE = frozenset({"floor_divide", "remainder", "fmod"})
-_UNSAFE_FOR_INTEGERS = frozenset({"pow", "shift_left", "shift_right"})
+_UNSAFE = frozenset({fn.FLOOR_DIVIDE, fn.REMAINDER, fn.FMOD})
+_UNSAFE_FOR_INTEGERS = frozenset({fn.POW, fn.SHIFT_LEFT, fn.SHIFT_RIGHT})
 
-# The methods of runtime/inductor/tracing.py that have the name of a function.
-_OWN_FORMS = frozenset(
-    {"acosh", "asinh", "atanh", "cosh", "erf", "exp", "expm1", "sigmoid", "sinh", "tanh"}
-    | {"clamp", "maximum", "minimum", *_UNSAFE, *_UNSAFE_FOR_INTEGERS}
-)
-_OWN_FOR_NUMBERS = frozenset({"fits", "fitted", "wrapped", "rounded", "pow", "shift_left"})
-_NUMBER_INFIX = {"floor_divide": "//", "remainder": "%", "shift_right": ">>"}
+_OWN_FOR_NUMBERS = frozenset({fn.FITS, fn.FITTED, fn.WRAPPED, fn.ROUNDED, fn.POW, fn.SHIFT_LEFT})
+_NUMBER_INFIX: dict[Primitive, str] = {
+    fn.FLOOR_DIVIDE: "//",
+    fn.REMAINDER: "%",
+    fn.SHIFT_RIGHT: ">>",
+}
 _TO_TENSOR = dict(zip(Kind, ("on.mask", "on.integer", "on.floating", "on.complex"), strict=True))
 _NUMBER_TYPES = dict(zip(Kind, ("bool", "int", "float", "complex"), strict=True))
 _TURNED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
@@ -41,10 +43,6 @@ class TracedView:
     parameters: str
     body: tuple[str, ...]
     is_fused: bool
-
-
-def _torch_function(op: str, kind: Kind) -> str:
-    return "torch.sgn" if (op, kind) == ("sign", Kind.COMPLEX) else f"torch.{op}"
 
 
 def _is_fused(program: Program) -> bool:
@@ -73,9 +71,9 @@ class _TorchStatements(Statements):
 
     def _may_be_deferred(self, node: Expr) -> bool:
         """Whether a number may be held in a tensor, on which Python cannot branch."""
-        if node.op == "attribute":
+        if node.op is ATTRIBUTE:
             return self._typer.kind_of(node) != Kind.BOOL
-        return node.op == "size" or node in self._deferrable
+        return node.op is SIZE or node in self._deferrable
 
     def _declare(self, node: Expr, name: str, text: str) -> str:
         return f"{name} = {text}"
@@ -103,29 +101,30 @@ class _TorchStatements(Statements):
         op, kind, texts = node.op, self._typer.kind_of(node), [self._text[a] for a in node.args]
         if is_deferrable := any(map(self._may_be_deferred, node.args)):
             self._deferrable.add(node)
-        if op == "where":
+        if op is fn.WHERE:
             return self._choice(node, texts)
-        if op == "bitwise_not" and kind == Kind.BOOL and is_deferrable:
+        if op is fn.NOT and kind == Kind.BOOL and is_deferrable:
             return f"on.negated({texts[0]})"
-        if op in ("negative", "bitwise_not"):
-            symbol = "-" if op == "negative" else "not " if kind == Kind.BOOL else "~"
+        if op in (fn.NEGATIVE, fn.NOT):
+            symbol = "-" if op is fn.NEGATIVE else "not " if kind == Kind.BOOL else "~"
             text = self._operator(node, symbol, node.args, texts)
             self._outer_symbol[node] = "unary"
             return text
         if op in INFIX:
             return self._operator(node, INFIX[op], node.args, texts)
         if op in _NUMBER_INFIX:
-            self._outer_symbol[node] = op
+            self._outer_symbol[node] = op.name
             return f" {_NUMBER_INFIX[op]} ".join(map(self._bracketed, node.args, texts))
-        if op == "to_long":
+        if op is fn.TO_LONG:
             return f"on.fitted({texts[0]}, torch.int64)"
-        if op.startswith("to_") and is_deferrable:
+        if op in fn.PROMOTIONS and is_deferrable:
             return f"on.converted({texts[0]}, {_NUMBER_TYPES[kind]})"
-        if op.startswith("to_"):
+        if op in fn.PROMOTIONS:
             return f"{_NUMBER_TYPES[kind]}({texts[0]})"
         if op in _OWN_FOR_NUMBERS:
             return f"on.{op}({', '.join(texts)})"
-        function = "on.clamp" if op == "clamp" else _torch_function(op, kind)
+        is_phase = op is fn.SIGN and kind == Kind.COMPLEX
+        function = "on.clamp" if op is fn.CLAMP else "torch.sgn" if is_phase else f"torch.{op}"
         return f"on.of_numbers({function}, {', '.join(texts)})"
 
     def _compare(self, node: Expr) -> str:
@@ -139,14 +138,6 @@ class _TorchStatements(Statements):
             symbol, args = _TURNED.get(symbol, symbol), args[::-1]
         return self._operator(node, symbol, args, [self._text[arg] for arg in args])
 
-    def _along(self, node: Expr, texts: list[str]) -> str:
-        op, axes = node.op, list(map(python_literal, node.over))
-        if op == "stack":
-            return f"on.stack({', '.join(axes + texts)})"
-        if (op := "amax" if op == "peak" else op) in REDUCTIONS - {"centre"}:
-            return f"on.reduce({', '.join([python_literal(op), *texts, *axes])})"
-        return f"on.{op}({', '.join(texts + axes + [str(node.value)] * (op == 'unstack'))})"
-
     def _spell(self, node: Expr) -> str:
         if node.uniform:
             return self._spell_number(node)
@@ -158,29 +149,23 @@ class _TorchStatements(Statements):
 
     def _spell_tensor(self, node: Expr) -> str:
         op, kind, texts = node.op, self._typer.kind_of(node), list(map(self.as_tensor, node.args))
-        if node.over:
-            return self._along(node, texts)
-        if op == "cast":
-            like = python_literal(python_name(node.name)) if node.name else ""
-            dtype = f"torch.{node.text}" if node.text else f"on.dtype_of({like})"
-            return f"on.cast({texts[0]}, {dtype})"
         if op in COMPARISONS:
             return self._compare(node)
-        if op == "where" and node.args[0].uniform:
+        if op is fn.WHERE and node.args[0].uniform:
             return self._choice(node, texts)
-        if op in ("add", "subtract", "multiply") and kind == Kind.FLOATING:
+        if op in (fn.ADD, fn.SUBTRACT, fn.MULTIPLY) and kind == Kind.FLOATING:
             pairs = zip(node.args, texts, strict=True)
-            texts = [self._text[arg] if arg.op == "constant" else text for arg, text in pairs]
+            texts = [self._text[arg] if arg.op is CONSTANT else text for arg, text in pairs]
         if op in INFIX:
             return self._operator(node, INFIX[op], node.args, texts)
-        if op in ("negative", "bitwise_not"):
-            return ("-" if op == "negative" else "~") + self._bracketed(node.args[0], texts[0])
-        if op in ("fitted", "to_long", "truncated"):
-            return f"on.{'narrowed' if op == 'fitted' else 'long'}({texts[0]})"
-        if op in ADAPTERS or op.startswith("to_"):
+        if op in (fn.NEGATIVE, fn.NOT):
+            return ("-" if op is fn.NEGATIVE else "~") + self._bracketed(node.args[0], texts[0])
+        if op in (fn.FITTED, fn.TO_LONG, fn.TRUNCATED):
+            return f"on.{'narrowed' if op is fn.FITTED else 'long'}({texts[0]})"
+        if op in ADAPTERS or op in fn.PROMOTIONS:
             return f"{_TO_TENSOR[kind]}({texts[0]})"
-        function = f"on.{op}" if op in _OWN_FORMS else _torch_function(op, kind)
-        return f"{function}({', '.join(texts)})"
+        is_phase = op is fn.SIGN and kind == Kind.COMPLEX
+        return f"torch.sgn({texts[0]})" if is_phase else op.to_torch(node, texts)
 
 
 class _Function:
@@ -193,14 +178,14 @@ class _Function:
         self._indices = [] if op.derived_from else used_indices(program)
         nodes = postorder(program.outputs)
         self._tied = tied_values(program.outputs)
-        self._flags = {n.name: self._fresh(f"has_{n.name}") for n in nodes if n.op == "present"}
+        self._flags = {n.name: self._fresh(f"has_{n.name}") for n in nodes if n.op is PRESENT}
         #: The attributes that are computed with, and not only made into tensors.
         self._computed = {
             arg
             for node in nodes
             if node.uniform or node.op in COMPARISONS
             for arg in node.args
-            if arg.op == "attribute"
+            if arg.op is ATTRIBUTE
         }
 
     def _fresh(self, wanted: str) -> str:
@@ -208,20 +193,20 @@ class _Function:
         return name
 
     def _leaf(self, node: Expr) -> str | None:
-        if node.op == "constant":
+        if node.op is CONSTANT:
             text = python_literal(node.value)
             return f"({text})" if "*" in text else text
-        if node.op == "matches":
+        if node.op is MATCHES:
             return f"({self._names[node.name]} == {python_literal(node.text)})"
-        if node.op == "size":
-            return f"on.size({python_literal(node.name)})"
-        if node.op in ("tensor", "attribute", "present"):
-            return (self._flags if node.op == "present" else self._names)[node.name]
+        if node.op is SIZE:
+            return node.op.to_torch(node, [])
+        if node.op in (INPUT, ATTRIBUTE, PRESENT):
+            return (self._flags if node.op is PRESENT else self._names)[node.name]
         return None
 
     def _parameters(self) -> Iterator[str]:
         kinds = self._op.formula.attributes if self._op.formula else {}
-        yield f"on: {'TracingAxes' if self._typer.frame else 'Tracing'}"
+        yield f"on: {'TracingAxes' if self._typer.frame.has_axes else 'Tracing'}"
         for each in self._op.arguments:
             if each.is_tensor:
                 type_ = "Tensor"
@@ -235,12 +220,12 @@ class _Function:
         yield from (
             f"{flag} = {self._names[name]} is not None" for name, flag in self._flags.items()
         )
-        read = leaf_names(self._program.outputs, "tensor")
+        read = leaf_names(self._program.outputs, INPUT)
         for each in self._op.tensors:
             if each.optional and each.name in read:
                 name, kind = self._names[each.name], self._typer.tensor_kind(each.name)
                 yield f"{name} = {_TO_TENSOR[kind]}(0) if {name} is None else {name}"
-        for name in sorted({self._names[n.name] for n in self._tied if n.op == "tensor"}):
+        for name in sorted({self._names[n.name] for n in self._tied if n.op is INPUT}):
             yield f"{name} = on.stored({name})"
         attributes = self._op.formula.attributes if self._op.formula else {}
         for each in self._op.arguments:

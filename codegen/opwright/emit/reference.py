@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from opwright.compiler.ir.dtypes import GROUPS
 from opwright.emit.markdown import code_block, code_span, inline, paragraphs
 from opwright.emit.spmd import shardings, summary
 from opwright.emit.wrappers import plain_signature
-from opwright.formula.dtypes import GROUPS
 from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.link.library import chain
 from opwright.spec.model import Library, Op

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from opwright.base.names import python_name
+from opwright.compiler.checks.choices import truths
+from opwright.compiler.checks.requirements import Requirement
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, MATCHES, PRESENT, SIZE, TRUE
+from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.passes.types import Typer
 from opwright.emit.text import python_literal
-from opwright.formula.checks.choices import truths
-from opwright.formula.expr import TRUE, Expr, Kind, postorder
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.requirements import Requirement
-from opwright.formula.typer import Typer
 from opwright.spec.model import Op
 
 
@@ -16,17 +18,17 @@ def _term(condition: Expr, typer: Typer) -> object:
     terms: dict[Expr, object] = {}
     for node in postorder([condition]):
         args = [terms[arg] for arg in node.args]
-        if node.op == "constant":
+        if node.op is CONSTANT:
             terms[node] = node.value
-        elif node.op == "matches":
-            terms[node] = (node.op, python_name(node.name), node.text)
+        elif node.op is MATCHES:
+            terms[node] = (node.op.name, python_name(node.name), node.text)
         elif not args:
-            terms[node] = (node.op, node.name if node.op == "size" else python_name(node.name))
-        elif node.op.startswith("to_"):  # Python converts numbers by itself
+            terms[node] = (node.op.name, node.name if node.op is SIZE else python_name(node.name))
+        elif node.op in fn.PROMOTIONS:  # Python converts numbers by itself
             terms[node] = args[0]
         else:
-            is_not = node.op == "bitwise_not" and typer.kind_of(node) == Kind.BOOL
-            terms[node] = ("not" if is_not else node.op, *args)
+            is_not = node.op is fn.NOT and typer.kind_of(node) == Kind.BOOL
+            terms[node] = ("not" if is_not else node.op.name, *args)
     return terms[condition]
 
 
@@ -48,7 +50,7 @@ def _lines(op: Op, kernel: FormulaKernel) -> list[Requirement]:
 
 
 def _reads_sizes(condition: Expr) -> bool:
-    return any(node.op == "size" for node in postorder([condition]))
+    return any(node.op is SIZE for node in postorder([condition]))
 
 
 def _written(term: object, message: str) -> str:
@@ -56,12 +58,12 @@ def _written(term: object, message: str) -> str:
 
 
 def _of_formula(op: Op, kernel: FormulaKernel, *, needs_axes: bool) -> Iterator[str]:
-    typer = Typer(Kind.FLOATING, kernel.attributes, frozenset(), kernel.frame)
+    typer = Typer(Kind.FLOATING, kernel.attributes, kernel.frame)
     for each in _lines(op, kernel):
         condition = typer.lower(each.condition)
         if condition is not TRUE and _reads_sizes(condition) == needs_axes:
             yield _written(_term(condition, typer), each.message)
-    for covering in kernel.coverings if needs_axes == bool(kernel.frame) else ():
+    for covering in kernel.coverings if needs_axes == kernel.has_axes else ():
         sides = (tuple(map(python_name, names)) for names in (covering.tensors, covering.others))
         yield _written(("covers", *sides), covering.message)
 
@@ -88,4 +90,4 @@ def shape_requirements(op: Op) -> Iterator[str]:
 def attributes_tested_with_sizes(op: Op) -> set[str]:
     conditions = [each.condition for each in _lines(op, op.formula)] if op.formula else []
     nodes = postorder(filter(_reads_sizes, conditions))
-    return {node.name for node in nodes if node.op in ("attribute", "present")}
+    return {node.name for node in nodes if node.op in (ATTRIBUTE, PRESENT)}

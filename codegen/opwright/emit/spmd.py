@@ -6,11 +6,12 @@ from typing import Any
 
 from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
+from opwright.compiler.forms.leaves import INPUT, tensor
+from opwright.compiler.forms.linearity import linear_sets
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.passes.shards import Leaves
 from opwright.emit.text import python_literal, python_tuple
-from opwright.formula.expr import Kind
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.linearity import linear_sets
-from opwright.formula.sharding.shards import Leaves
 from opwright.spec.link.library import chain
 from opwright.spec.link.stages import Stager
 from opwright.spec.model import Backward, Library, Op
@@ -34,13 +35,13 @@ _WIDTH = 90
 
 
 def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
-    names, read = [tensor.name for tensor in op.tensors], kernel.names("tensor")
+    names, read = [each.name for each in op.tensors], kernel.names(INPUT)
     # Bools have no sums, so their formula does not count.
     formulas = [each.outputs for kind, each in kernel.programs.items() if kind != Kind.BOOL]
-    sets = linear_sets(formulas, [name for name in names if name in read])
+    sets = linear_sets(formulas, [tensor(n, kernel.frame.inputs[n]) for n in names if n in read])
     return Elementwise(
         len(op.outputs),
-        tuple(tuple(map(names.index, each)) for each in sets),
+        tuple(tuple(names.index(leaf.name) for leaf in each) for each in sets),
         tuple(index for index, name in enumerate(names) if name not in read),
     )
 
@@ -48,7 +49,7 @@ def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
 def _is_sharded_by_its_formula(op: Op, forward: Op | None) -> bool:
     """The backward of an op that names its rule follows that rule."""
     is_ruled = any(each and (each.spmd_rule or each.collective) for each in (op, forward))
-    return bool(op.formula and op.formula.frame) and not is_ruled
+    return bool(op.formula and op.formula.has_axes) and not is_ruled
 
 
 def _staged(op: Op, leaves: Leaves, names: set[str]) -> tuple[FromFormula, list[Op]]:
@@ -56,7 +57,7 @@ def _staged(op: Op, leaves: Leaves, names: set[str]) -> tuple[FromFormula, list[
     stagers = [Stager(op, kind, leaves, names) for kind in op.formula.programs]
     # Second derivatives are rare, and have the most stages.
     with_stages = not op.derived_from or op.backward is not None
-    read = op.formula.names("tensor") | op.tail_sources
+    read = op.formula.names(INPUT) | op.tail_sources
     line = FromFormula(
         str(op.infer_meta.axes),
         tuple(argument.name for argument in op.arguments),

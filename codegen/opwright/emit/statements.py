@@ -4,24 +4,26 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from opwright.formula.expr import Expr, postorder
-from opwright.formula.typer import Typer
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.primitive import Primitive
+from opwright.compiler.passes.types import Typer
 
 #: C++ and Python write these alike.
-INFIX = {
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "bitwise_and": "&",
-    "bitwise_or": "|",
-    "bitwise_xor": "^",
-    "equal": "==",
-    "not_equal": "!=",
-    "less": "<",
-    "less_equal": "<=",
-    "greater": ">",
-    "greater_equal": ">=",
+INFIX: dict[Primitive, str] = {
+    fn.ADD: "+",
+    fn.SUBTRACT: "-",
+    fn.MULTIPLY: "*",
+    fn.DIVIDE: "/",
+    fn.AND: "&",
+    fn.OR: "|",
+    fn.XOR: "^",
+    fn.EQUAL: "==",
+    fn.NOT_EQUAL: "!=",
+    fn.LESS: "<",
+    fn.LESS_EQUAL: "<=",
+    fn.GREATER: ">",
+    fn.GREATER_EQUAL: ">=",
 }
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 _LONGEST_INLINE = 56

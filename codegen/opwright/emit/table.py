@@ -6,6 +6,13 @@ from dataclasses import asdict, dataclass
 from opwright.base.build_options import BuildOptions
 from opwright.base.names import python_name
 from opwright.compatibility import FORMAT
+from opwright.compiler.forms.functions import COMPARISONS
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.ir.expr import Kind, leaf_names
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.passes.integers import read_exactly
+from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.emit.cpp.uniforms import Passed
 from opwright.emit.deferring import deferrable
@@ -23,12 +30,6 @@ from opwright.emit.requirements import call_requirements, shape_requirements
 from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
 from opwright.emit.spmd import takes_batch
 from opwright.emit.text import origin, python_literal, python_tuple
-from opwright.formula.expr import Kind
-from opwright.formula.functions import COMPARISONS, lookup
-from opwright.formula.integers import read_exactly
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.lower import Program, leaf_names
-from opwright.schedule.loops import schedule_of
 from opwright.spec.link.exact_forms import MixedCalls
 from opwright.spec.model import (
     Argument,
@@ -57,7 +58,7 @@ def _passed_through(backward: Backward, position: int) -> int | None:
         return None
     results = {program.outputs[position] for program in backward.op.formula.programs.values()}
     for argument, source in zip(backward.op.arguments, backward.origins, strict=True):
-        is_same = all(each.op == "tensor" and each.name == argument.name for each in results)
+        is_same = all(each.op is INPUT and each.name == argument.name for each in results)
         if is_same and source.of == "output_grad":
             return source.index
     return None
@@ -131,12 +132,12 @@ def _variant(op: Op, program: Program) -> str:
         for node in program.varying
         if node.op in COMPARISONS
         for arg in node.args
-        if arg.op == "tensor"
+        if arg.op is INPUT
     }
     is_narrow = program.typer.kind == Kind.INTEGER and op.is_elementwise
     exact = read_exactly(program.outputs) if is_narrow else set()
     sets = options(
-        reads=argument_names(op, leaf_names(program.outputs, "tensor") | op.tail_sources),
+        reads=argument_names(op, leaf_names(program.outputs, INPUT) | op.tail_sources),
         masks=argument_names(op, program.typer.masks),
         compared=argument_names(op, compared),
         exact=argument_names(op, exact - program.typer.masks),
@@ -148,13 +149,12 @@ def _variant(op: Op, program: Program) -> str:
 
 def _cost(programs: Iterable[Program]) -> int:
     return max(
-        max(1, sum(lookup(node.op).cost for node in program.varying if node.args))
-        for program in programs
+        max(1, sum(node.op.cost for node in program.varying if node.args)) for program in programs
     )
 
 
 def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
-    if not (kernel.frame and op.inplace):
+    if not (kernel.has_axes and op.inplace):
         return ()
     schedules = [schedule_of(kernel, kind) for kind in kernel.programs]
     return tuple(
@@ -193,7 +193,7 @@ def _formula_part(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> Pa
                 overwrites=_overwrites(op, kernel),
             ),
             *(_mixed_options(op, mixed) if mixed else ()),
-            *([f"axes={python_literal(kernel.frame.order)}"] if kernel.frame else []),
+            *([f"axes={python_literal(kernel.frame.order)}"] if kernel.has_axes else []),
         ),
     )
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 
 from opwright.base.names import buffered_name, python_name
+from opwright.compiler.kernel import FormulaKernel
 from opwright.emit.schemas import defaulted_tail, may_be_none, number_sets
 from opwright.emit.text import docstring_lines, origin, python_literal
-from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import Argument, Form, Library, Op
 
 _BUILTINS = frozenset({"bool", "complex", "float", "int", "list", "str", "tuple", "globals"})

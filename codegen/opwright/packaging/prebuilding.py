@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from opwright.formula.dtypes import DEVICES
+from opwright.compiler.ir.dtypes import DEVICES
 from opwright.jit import prebuilt
 from opwright.jit.cache import cached_library
 from opwright.project import Project

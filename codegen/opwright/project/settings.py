@@ -9,9 +9,9 @@ from typing import Any
 from opwright.base.build_options import BuildOptions
 from opwright.base.names import RESERVED
 from opwright.base.toml_files import read_toml
+from opwright.compiler.ir.dtypes import DEVICES
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
-from opwright.formula.dtypes import DEVICES
 from opwright.spec.link.selection import Selection
 
 WHEEL_LISTS = ("ops", "devices", "dtypes", "instruction-sets")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from opwright.formula.expr import Kind
+from opwright.compiler.ir.expr import Kind
 
 #: A "name" is an identifier. "texts" is one text or a list of them. So are "names" and "words", in
 #: which commas also separate items. "any" is left to its reader.

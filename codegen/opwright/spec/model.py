@@ -7,9 +7,10 @@ from typing import Literal
 from opwright.axes.model import Axes
 from opwright.base.names import python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
+from opwright.compiler.ir.dtypes import DType
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.kernel import FormulaKernel
 from opwright.diagnostics import Span, Text
-from opwright.formula.dtypes import DType
-from opwright.formula.kernel import FormulaKernel
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,7 +240,7 @@ class Op:
     @property
     def is_elementwise(self) -> bool:
         """Whether its tensors all broadcast together, so that a number can stand for one."""
-        return self.formula is not None and self.formula.frame is None
+        return self.formula is not None and not self.formula.has_axes
 
     @property
     def is_tensor_formula(self) -> bool:
@@ -395,3 +396,7 @@ class Library:
     mappings: tuple[LegacyMapping, ...] = ()
     #: The op of each legacy type that an exclude list leaves with no mapping.
     unmapped: Mapping[str, str] = field(default_factory=dict)
+
+
+def elementwise_frame(op: Op) -> Frame:
+    return Frame.elementwise((each.name for each in op.tensors), (each.name for each in op.outputs))

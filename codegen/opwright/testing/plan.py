@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from opwright.compiler.ir.dtypes import DEFAULT_DTYPES, DEVICES
+from opwright.compiler.ir.expr import Kind
 from opwright.emit.spmd import shardings
-from opwright.formula.dtypes import DEFAULT_DTYPES, DEVICES
-from opwright.formula.expr import Kind
 from opwright.spec.link.selection import Selection
 from opwright.spec.model import Library, Op
 from opwright.spmd.registration import Invoked, LocalOnly, OverLists, Replicated, Sharding

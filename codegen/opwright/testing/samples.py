@@ -11,9 +11,11 @@ from torch import Tensor
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Size
 from opwright.base.types import Family
+from opwright.compiler.forms.functions import COMPARISONS
+from opwright.compiler.forms.gather import TAKE
+from opwright.compiler.forms.leaves import INDEX, INPUT
+from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
-from opwright.formula.expr import Expr, Kind, postorder
-from opwright.formula.functions import COMPARISONS
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.testing.evaluator.formulas import taken_axes, tested_strings
 from opwright.testing.evaluator.functions import kind_of
@@ -88,17 +90,17 @@ def _shape(
 
 
 def _tensors_under(roots: Iterable[Expr]) -> set[str]:
-    return {node.name for node in postorder(roots) if node.op == "tensor"}
+    return {node.name for node in postorder(roots) if node.op is INPUT}
 
 
 def _lengths(op: Op) -> dict[str, set[str]]:
     """Map each tensor that the formula compares with a position to the axes of that position."""
     if not op.formula:
         return {}
-    indices = _tensors_under(node.args[1] for node in op.formula.nodes("take"))
+    indices = _tensors_under(node.args[1] for node in op.formula.nodes(TAKE))
     lengths: dict[str, set[str]] = {}
     for test in op.formula.nodes(*COMPARISONS):
-        axes = {node.over[0] for node in postorder([test]) if node.op == "index"}
+        axes = {node.over[0] for node in postorder([test]) if node.op is INDEX}
         for name in _tensors_under([test]) - indices if axes else ():
             lengths.setdefault(name, set()).update(axes)
     return lengths

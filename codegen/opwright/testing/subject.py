@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.formula.expr import Kind
+from opwright.compiler.ir.expr import Kind
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.loaded import LoadedOps
 from opwright.runtime.planning.dynamic_sizes import DynamicSizeError

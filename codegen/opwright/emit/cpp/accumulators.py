@@ -1,10 +1,11 @@
 """Writes the start, each turn and the end of one reduction."""
 
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.reductions import CENTRE
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.primitive import Role, axes_with
+from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context, Memory
-from opwright.formula.expr import Kind, along
-from opwright.schedule.steps import Reduce
-
-_TYPES = {"amax": "Max", "amin": "Min", "peak": "Peak", "argmax": "ArgMax", "argmin": "ArgMin"}
 
 
 class Accumulator:
@@ -19,11 +20,11 @@ class Accumulator:
         self.start, self.home = schedule.start_of(step), schedule.homes[step]
         self.is_scatter = step.is_scatter
         #: The axes of its array.
-        self.columns = context.frame.ordered(step.kept - {loop.axis for loop in self.start})
-        self._result = along("load", node, over=())
+        self.columns = schedule.columns_of(step)
+        self._result = LOAD(node, over=())
         output, *others = schedule.serves[step]
         owner = f"{output}_" if output and not others and len(context.frame.outputs) > 1 else ""
-        self._word = schedule.names.get(self._result, owner + step.word)
+        self._word = schedule.names.get(self._result, owner + step.op.word)
         self.name = ""
 
     def _product(self, axes: tuple[str, ...]) -> str:
@@ -43,7 +44,7 @@ class Accumulator:
     @property
     def _divisor(self) -> str:
         count = self._product(self._context.frame.ordered(self._node.over))
-        return count * (self._node.op in ("mean", "centre"))
+        return count * self._step.op.averages
 
     def allocate(self, block: Block, wanted: str) -> None:
         """Make the buffer for its result, if it needs one. `wanted` tests whether it is used."""
@@ -58,11 +59,10 @@ class Accumulator:
             block.lines.append(f"{f'if ({wanted}) ' * bool(wanted)}{memory}.clear();")
 
     def _type(self) -> str:
-        op, given = self._node.op, self._context.schedule.program.typer.kind_of(self._node.args[0])
-        if op in _TYPES:
-            return f"{_TYPES[op]}<Real, {LANE_TYPES[given]}>"
-        centre = "ExactSum" if self.columns else "Centre"
-        return f"{'Count' if given == Kind.INTEGER else centre if op == 'centre' else 'Sum'}<Real>"
+        if self._node.op is CENTRE and self.columns:
+            return "ExactSum<Real>"
+        kind_of = self._context.schedule.program.typer.kind_of
+        return self._step.op.accumulators[kind_of(self._node.args[0])]
 
     def begin(self, block: Block, wanted: str) -> None:
         self.name = block.namer.fresh(f"{self._word}_so_far")
@@ -105,7 +105,8 @@ class Accumulator:
                 memory, self._position(block), block.index(lane) if lane else ""
             )
             return f"{memory.name}.scatter_add({'lanes' if lane else 'kFirst'}, {value}, {places});"
-        terms = f"{value}, {block.index(node.over[0])}" if node.op.startswith("arg") else value
+        is_placed = axes_with(Role.INDEXED, node) and not self.is_scatter
+        terms = f"{value}, {block.index(node.over[0])}" if is_placed else value
         if lane:
             column = f"{block.loops[lane]}, " * (self.is_scatter or bool(self.columns))
             return f"{target}.add({column}lanes, {terms});"

@@ -7,17 +7,18 @@ so that it has the same bits wherever it is computed.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.leaves import CONSTANT, INDEX, INPUT
+from opwright.compiler.ir.expr import Expr, Kind
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.loops.nest import When
+from opwright.compiler.loops.planner import Planner
+from opwright.compiler.loops.schedule import Schedule
 from opwright.emit.cpp.spelling import CppStatements, Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
-from opwright.formula.expr import Expr, Kind
-from opwright.formula.frame import Frame
-from opwright.formula.functions import lookup
-from opwright.schedule.demands import ALWAYS
-from opwright.schedule.loops import Loop, Path, Schedule
-from opwright.schedule.steps import Step
 
 LANE_TYPES = dict(zip(Kind, ("Bool", "Long", "Float"), strict=False))
-_DIVISIONS = frozenset({"floor_divide", "remainder", "fmod"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,30 +33,40 @@ class Memory:
 class Context:
     """What all scopes of one kernel share."""
 
-    schedule: Schedule
-    frame: Frame
+    planner: Planner
     uniforms: Uniforms
     #: The C++ name of each tensor and of each size, and the type that each tensor is stored as.
     operands: Mapping[str, str]
     sizes: Mapping[str, str]
     types: Mapping[str, str]
+    #: The flag of each output, if a call may want only some of them.
+    wants: Mapping[str, str]
     #: The results of reductions that are held in memory.
     buffers: dict[Expr, Memory] = field(default_factory=dict)
-    #: Whether the kernel skips what the options of a call leave unused.
-    skips: bool = False
 
-    def guard(self, part: Expr | Step | Loop, around: Path = ()) -> str:
-        """Return what must hold for `part` to be used, beyond what its loops have tested."""
-        demand = self.schedule.demand(part) if self.skips else ALWAYS
-        asked = demand - self.schedule.demand(around[-1]) if around and demand else demand
-        tests = self.schedule.in_order(asked)
-        return " && ".join("!" * (not holds) + self.uniforms.member(c) for c, holds in tests)
+    @property
+    def schedule(self) -> Schedule:
+        return self.planner.schedule
+
+    @property
+    def frame(self) -> Frame:
+        return self.schedule.frame
+
+    def test(self, when: When) -> str:
+        """Return "" if it always holds."""
+        wanted = " || ".join(self.wants[name] for name in when.outputs)
+        tests = ["!" * (not holds) + self.uniforms.member(each) for each, holds in when.options]
+        wanted = f"({wanted})" if tests and len(when.outputs) > 1 else wanted
+        return " && ".join(filter(None, [wanted, *tests]))
+
+    def guard(self, node: Expr) -> str:
+        return self.test(When(options=self.planner.options(node)))
 
     def if_used(self, node: Expr, text: str) -> str:
         return f"({guard} ? {text} : Float(0))" if (guard := self.guard(node)) else text
 
     def memory(self, source: Expr) -> Memory:
-        is_tensor = source.op == "tensor"
+        is_tensor = source.op is INPUT
         return (
             Memory(self.operands[source.name], source.over) if is_tensor else self.buffers[source]
         )
@@ -114,9 +125,9 @@ class Block(CppStatements):
     def name_for(self, node: Expr) -> str:
         if node in self.context.schedule.names:
             return self.context.schedule.names[node]
-        if node.op == "load":
+        if node.op is LOAD:
             return f"{node.args[0].name or self.context.memory(node.args[0]).name}_value"
-        return f"{axis_word(node.over[0])}_index" if node.op == "index" else "t"
+        return f"{axis_word(node.over[0])}_index" if node.op is INDEX else "t"
 
     def positions(self, memory: Memory, given: Mapping[str, str], lane: str = "") -> str:
         """Where the loops are in `memory`, but for the `given` axes and the `lane` axis."""
@@ -130,7 +141,7 @@ class Block(CppStatements):
         }
 
     def position(self, node: Expr) -> str:
-        if node.op == "to_long" and node.args[0].op == "constant":
+        if node.op is fn.TO_LONG and node.args[0].op is CONSTANT:
             return str(node.args[0].value)
         return self.context.uniforms.member(node) if node.uniform else self.known[node]
 
@@ -142,7 +153,7 @@ class Block(CppStatements):
     def _operand(self, node: Expr) -> str | None:
         if node.uniform:
             return self.context.uniforms.operand(node)
-        if node.op == "tensor" or node in self.context.buffers:
+        if node.op is INPUT or node in self.context.buffers:
             return self.context.memory(node).name
         return self.known.get(node)
 
@@ -166,19 +177,19 @@ class Block(CppStatements):
 
     def _spell(self, node: Expr) -> str:
         op, args, kind = node.op, [self._text[arg] for arg in node.args], self._typer.kind_of(node)
-        if op == "load":
+        if op is LOAD:
             return self._load(node)
-        if op == "index":
+        if op is INDEX:
             return self.index(node.over[0])
-        if op == "where" and node.args[0].uniform:  # the compiler can then skip the other side
+        if op is fn.WHERE and node.args[0].uniform:  # the compiler can then skip the other side
             return f"({self.context.uniforms.member(node.args[0])} ? {args[1]} : {args[2]})"
-        if op == "truncated":
+        if op is fn.TRUNCATED:
             return f"Long::truncated({args[0]})"
-        if op == "to_floating" and self._typer.kind_of(node.args[0]) == Kind.INTEGER:
+        if op is fn.TO_FLOATING and self._typer.kind_of(node.args[0]) == Kind.INTEGER:
             return f"to_floats({args[0]})"
-        if op in _DIVISIONS and kind == Kind.INTEGER and self.lane in node.args[1].axes:
+        if op in fn.DIVISIONS and kind == Kind.INTEGER and self.lane in node.args[1].axes:
             return f"math::{op}({args[0]}, padded({args[1]}, lanes, 1))"  # a spare lane may hold 0
-        is_dear = kind == Kind.FLOATING and lookup(op).cost > 2 and bool(self.lane)
+        is_dear = kind == Kind.FLOATING and op.cost > 2 and bool(self.lane)
         if is_dear and self.context.guard(node):
             text = self.context.if_used(node, super()._spell(node))
             self._outer_symbol.pop(node, None)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context, Memory
 from opwright.emit.cpp.spelling import Namer
-from opwright.schedule.steps import Reduce
 
 
 class CudaAccumulator(Accumulator):

@@ -1,36 +1,38 @@
-"""Writes a tensor formula's loops for a GPU: a device function and a launch for each stage."""
+"""Prints a tensor formula's loops for a GPU: a device function and a launch for each stage."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from opwright.compiler.loops.cuda import CudaPlanner, Grid
+from opwright.compiler.loops.nest import Pass
+from opwright.compiler.loops.schedule import steps_in
+from opwright.compiler.loops.steps import Reduce, Step
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
 from opwright.emit.cpp.nests import NestWriter
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
-from opwright.schedule.grids import Grid, grid_of
-from opwright.schedule.loops import Loop, Path, steps_in
-from opwright.schedule.steps import Reduce, Step
 
 # The teams among which a scatter's positions are dealt out.
 _OWNERS = 128
 
 
 class CudaWriter(NestWriter):
-    def __init__(self, context: Context, namer: Namer, wants: Mapping[str, str]) -> None:
+    def __init__(self, context: Context, namer: Namer) -> None:
         steps = context.schedule.producers.values()
         self._own: dict[Step, CudaAccumulator] = {s: CudaAccumulator(context, s) for s in steps}
-        super().__init__(context, namer, wants, self._own)
+        super().__init__(context, namer, self._own)
         self.members = [line for each in self._own.values() for line in each.members(namer)]
-        self._grids = [grid_of(context.schedule, stage) for stage in context.schedule.body]
+        assert isinstance(context.planner, CudaPlanner)
+        self._planner = context.planner
         self._owner = namer.fresh("owner")
-        self._owned = {s: g.owned for g in self._grids if g.owned for s in steps_in(g.stage)}
 
     def functions(self) -> list[str]:
         top, run = (Block(self._context, self._namer.scope(), {}, {}) for _ in range(2))
-        for number, grid in enumerate(self._grids, 1):
+        for number, grid in enumerate(self._planner.grids, 1):
             opening = f"__device__ void stage(Stage<{number}>, const Grid& grid) const {{"
             top.enclose(opening, self._stage(grid, top.inner()))
             top.lines.append("")
-            condition = self._condition(grid.stage, ())
+            condition = self._context.test(self._planner.when(grid.stage, ()))
             launch = self._launch(grid, number, run.inner())
             run.enclose(f"if ({condition}) {{" if condition else "{", launch)
         top.enclose("void run(const Device& device) {", run)
@@ -60,7 +62,8 @@ class CudaWriter(NestWriter):
             f"const Grid grid({{{self._work(grid, [*own.values()])}}}, kLanes<Real>);"
         )
         for step, each in own.items():
-            block.lines += each.before_launch(self._condition(step, self._schedule.paths[step][:1]))
+            when = self._planner.when(step, self._schedule.paths[step][:1])
+            block.lines += each.before_launch(self._context.test(when))
         block.lines.append(f"launch_stage<{number}>(device, *this, grid);")
         block.lines += (line for each in own.values() for line in each.after_launch())
         return block
@@ -83,41 +86,23 @@ class CudaWriter(NestWriter):
         for each in shared:
             if each.columns:
                 each.begin(row, "")
-        if grid.rows:
-            self._body(grid.body, row, grid.rows)
-        else:  # the host starts and ends the reductions of a whole stage
-            self._run(grid.stage, row, ())
+        self._body(self._planner.row(grid), row)
         block.enclose("for_each_row(grid, [&](Row row) {", row, "});")
         for each in singles:
             each.hand_in(block)
         return block
 
-    def _body(self, body: Sequence[Step | Loop], block: Block, path: Path) -> None:
-        for number, part in enumerate(body):
-            # One thread may now read or overwrite what another has just written or read.
-            block.lines += ["team::barrier();"] * bool(number)
-            self._part(part, block, path)
-
-    def _outer(self, loop: Loop, block: Block, path: Path) -> None:
-        self._body(loop.body, inner := block.inner(loop.axis), (*path, loop))
-        self._serial(loop, block, inner)
-
-    def _innermost(self, loop: Loop, block: Block, path: Path) -> None:
-        if not (position := self._owned.get(loop.steps[0])):
-            return self._pass(loop, block, path)
-        block.bind([position])
-        self._pass(loop, guarded := block.inner(), path)
-        test = f"{block.known[position]}[0] % {_OWNERS} == {self._owner}"
-        return block.enclose(f"if ({test}) {{", guarded)
-
-    def _pass(self, loop: Loop, block: Block, path: Path) -> None:
-        inner, size = block.inner(loop.axis, is_lane=True), self._context.sizes[loop.axis]
-        writer = self._writer(block, inner, (*path, loop))
-        writer.write(loop.steps, {}, {})
-        first = loop.steps[0]
+    def _pass(self, loop: Pass, block: Block) -> None:
+        if loop.owned:
+            block.bind([loop.owned])
+            self._pass(replace(loop, owned=None), guarded := block.inner())
+            test = f"{block.known[loop.owned]}[0] % {_OWNERS} == {self._owner}"
+            return block.enclose(f"if ({test}) {{", guarded)
+        (inner, writer), size = self._turn(loop, block), self._context.sizes[loop.axis]
+        first = next(iter(loop.steps))
         if isinstance(first, Reduce) and first.is_scatter and loop.axis not in first.kept:
             opening = f"for_all_lanes<Real>({size},"
         else:
             opening = f"for_lanes<Real>({size}, are_dense({', '.join(writer.touched)}),"
         lambda_ = f"[&](int64_t {inner.loops[loop.axis]}, auto lanes) {{"
-        block.enclose(f"{opening} {lambda_}", inner, "});")
+        return block.enclose(f"{opening} {lambda_}", inner, "});")

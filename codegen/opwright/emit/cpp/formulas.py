@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.expr import Expr, Kind
+from opwright.compiler.passes.branches import Body, Branch, branched
+from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
 from opwright.emit.cpp.spelling import ELEMENT_TYPES, CppStatements, Namer, literal
 from opwright.emit.cpp.uniforms import MEMBER_TYPES, Uniforms
 from opwright.emit.text import comment, origin
-from opwright.formula.branches import Body, Branch, branched
-from opwright.formula.dtypes import DTYPES
-from opwright.formula.expr import Expr, Kind
-from opwright.formula.lower import Program
 from opwright.spec.model import Op
 
 _ALIASES = {
@@ -67,7 +68,7 @@ class _Functor:
 
     def _straight_line(self, outputs: tuple[Expr, ...]) -> list[str]:
         def given(node: Expr) -> str | None:
-            if node.op == "tensor":
+            if node.op is INPUT:
                 return self._inputs[node.name]
             return self._uniforms.operand(node) if node.uniform else None
 

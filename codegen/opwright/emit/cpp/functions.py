@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from opwright.base.types import TENSOR, Family, Type
+from opwright.compiler.ir.dtypes import DTYPES
 from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
 from opwright.emit.cpp.spelling import Namer, literal, string_literal
 from opwright.emit.text import comment, origin
-from opwright.formula.dtypes import DTYPES
 from opwright.spec.model import Argument, Op, Operand, Output, Reference, Symbol
 from opwright.spec.syntax.calls import type_of
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from opwright.base.conditions import parse_condition
-from opwright.formula.dtypes import DType
+from opwright.compiler.ir.dtypes import DType
 from opwright.spec.model import Op
 
 _SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}

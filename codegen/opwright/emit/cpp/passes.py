@@ -1,35 +1,31 @@
 """Writes the steps of a tensor formula: in an innermost loop, or one at a time outside one."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.loops.nest import When
+from opwright.compiler.loops.steps import Check, Reduce, Step, Store
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Memory
 from opwright.emit.cpp.spelling import string_literal
-from opwright.formula.expr import Expr, Kind, postorder
-from opwright.schedule.elements import is_source
-from opwright.schedule.steps import Check, Reduce, Step, Store
 
 
 class StepWriter:
-    """Writes `steps` into `block`. If that is an innermost loop, its lines are found in `outer`.
-
-    `condition` gives what must hold for a step to be wanted, or "" if it always is.
-    """
+    """Writes into `block`. If that is an innermost loop, its lines are found in `outer`."""
 
     def __init__(
-        self,
-        outer: Block,
-        block: Block,
-        accumulators: Mapping[Step, Accumulator],
-        condition: Callable[[Step], str],
+        self, outer: Block, block: Block, accumulators: Mapping[Step, Accumulator]
     ) -> None:
         self._outer = outer
         self._block = block
         self._context = block.context
         self._accumulators = accumulators
-        self._condition = condition
         self._lines: dict[str, str] = {}
         #: The lines that the loop reads or writes a vector at a time, and where each lies.
         self.touched: dict[str, Memory] = {}
@@ -94,11 +90,11 @@ class StepWriter:
         stored = self._context.schedule.program.stored[
             list(self._context.frame.outputs).index(step.output)
         ]
-        if value.op != "cast" or not stored or stored != (value.text or value.name):
+        if value.op is not CAST or not stored or stored != (value.text or value.name):
             return value
         inner = value.args[0]
         is_short = self._context.frame.words(stored) in ({"int8"}, {"uint8"}, {"int16"})
-        return inner.args[0] if inner.op == "truncated" and is_short else inner
+        return inner.args[0] if inner.op is fn.TRUNCATED and is_short else inner
 
     def _store(self, step: Store, texts: Sequence[str]) -> Iterator[str]:
         block = self._block
@@ -139,7 +135,7 @@ class StepWriter:
         return list(step.values[:1] if isinstance(step, Reduce) else step.values)
 
     def write(
-        self, steps: Sequence[Step], reads: Mapping[Expr, Memory], keeps: Mapping[Expr, Memory]
+        self, steps: Mapping[Step, When], reads: Mapping[Expr, Memory], keeps: Mapping[Expr, Memory]
     ) -> None:
         """It `reads` values that an earlier pass has kept, and `keeps` some for a later pass."""
         block = self._block
@@ -149,7 +145,7 @@ class StepWriter:
             block.known[node] = block.define("Float", block.name_for(node), guarded)
         roots = [*(value for step in steps for value in step.values), *keeps]
         nodes = postorder(roots, lambda node: node in block.known or is_source(node))
-        self._loads([node for node in nodes if node.op == "load"])
+        self._loads([node for node in nodes if node.op is LOAD])
         scatters = (step for step in steps if isinstance(step, Reduce) and step.is_scatter)
         block.bind([*keeps, *(s.values[1] for s in scatters if not s.values[1].uniform)])
         for node, memory in keeps.items():
@@ -159,7 +155,7 @@ class StepWriter:
         values = [self._values(step) for step in steps]
         texts = iter(block.values([each for own in values for each in own]))
         statements = [
-            (self._condition(step) * self._is_worth_a_test(step), statement)
+            (self._context.test(steps[step]), statement)
             for step, own in zip(steps, values, strict=True)
             for statement in self._statements(step, [next(texts) for _ in own])
         ]
@@ -168,9 +164,3 @@ class StepWriter:
             block.lines += (
                 [f"if ({condition}) {{", *(f"  {s}" for s in lines), "}"] if condition else lines
             )
-
-    def _is_worth_a_test(self, step: Step) -> bool:
-        """A register may as well take terms that nobody wants, unless an option leaves them out."""
-        accumulator = self._accumulators.get(step)
-        touches_memory = accumulator is None or accumulator.is_scatter or accumulator.columns
-        return bool(touches_memory or self._context.guard(step))

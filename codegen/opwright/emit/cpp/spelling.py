@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 
 from opwright.axes.model import ELLIPSIS
 from opwright.base.names import unused_name
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.functions import CONVERSIONS
+from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.expr import Expr, Kind, Number
+from opwright.compiler.passes.types import Typer
 from opwright.emit.statements import INFIX, Statements
-from opwright.formula.dtypes import DTYPES
-from opwright.formula.expr import Expr, Kind, Number
-from opwright.formula.functions import CONVERSIONS
-from opwright.formula.typer import Typer
 
 _KEYWORDS_AND_MACROS = """
     alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class
@@ -31,7 +33,7 @@ _OWN_NAMES = """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.
 _SAFE = re.compile(r"(?!s[ait]_|sigev_|\w*_t$)[a-z][a-z0-9_]*")
-_WRAPPING = frozenset({"add", "subtract", "multiply"})
+_WRAPPING = frozenset({fn.ADD, fn.SUBTRACT, fn.MULTIPLY})
 _PLAIN = re.compile(r"[A-Za-z0-9_ `.]")
 
 #: The C++ type of each kind: for one element or vector, and for what attributes alone decide.
@@ -98,18 +100,20 @@ class CppStatements(Statements):
 
     def _conversion(self, node: Expr, value: str) -> str:
         op, type_, given = node.op, self._type(node), self._typer.kind_of(node.args[0])
-        if op == "rounded":
+        if op is fn.ROUNDED:
             return f"{type_}(rounded<T>({value}))"
         if given == Kind.BOOL and not node.uniform:
             return f"math::where({value}, {type_}(1), {type_}(0))"
-        if op == "to_long":
+        if op is fn.TO_LONG:
             return f"math::fitted<int64_t>({value})"
-        is_cast = op.startswith(("to_", "truncated")) or (op == "wrapped" and not node.uniform)
+        is_cast = op in (*fn.PROMOTIONS, fn.TRUNCATED) or (op is fn.WRAPPED and not node.uniform)
         return f"{type_}({value})" if is_cast else f"math::{op}<Int>({value})"
 
     def _cast(self, node: Expr, value: str) -> str:
         verb = "wrap" if self._typer.kind_of(node) == Kind.INTEGER else "round"
-        words = self._typer.frame.words(node.name) if self._typer.frame and node.name else {""}
+        words = (
+            self._typer.frame.words(node.name) if self._typer.frame.has_axes and node.name else {""}
+        )
         only = node.text or (next(iter(words)) if len(words) == 1 else "")
         if node.name and only not in DTYPES:
             return (
@@ -120,26 +124,30 @@ class CppStatements(Statements):
     def _spell(self, node: Expr) -> str:
         op, type_, kind = node.op, self._type(node), self._typer.kind_of(node)
         args = [self._text[arg] for arg in node.args]
-        if op == "cast":
+        if op is CAST:
             return self._cast(node, args[0])
-        if op == "detach":
+        if op is fn.DETACH:
             return self._bracketed(node.args[0], args[0])
-        if op in _WRAPPING and kind == Kind.INTEGER and not (node.uniform or self._typer.frame):
+        if (
+            op in _WRAPPING
+            and kind == Kind.INTEGER
+            and not (node.uniform or self._typer.frame.has_axes)
+        ):
             return f"math::{op}<{type_}>({', '.join(args)})"
         if op in INFIX:
             text = self._infix(INFIX[op], node.args, args)
             # C++ widens bools and small integers to int. Wrap around as the dtype does.
-            if (kind == Kind.INTEGER and not node.uniform) or op.startswith("bitwise"):
+            if (kind == Kind.INTEGER and not node.uniform) or op in fn.BITWISE:
                 return f"{type_}({text})"
             self._outer_symbol[node] = INFIX[op]
             return text
-        if op == "bitwise_not" and kind == Kind.BOOL:
+        if op is fn.NOT and kind == Kind.BOOL:
             return f"math::logical_not({args[0]})"
-        if op == "bitwise_not" or (op == "negative" and self._typer.is_number(node)):
-            symbol = "-" if op == "negative" else "~"
+        if op is fn.NOT or (op is fn.NEGATIVE and self._typer.is_number(node)):
+            symbol = "-" if op is fn.NEGATIVE else "~"
             return f"{type_}({symbol}{self._bracketed(node.args[0], args[0])})"
         if op in CONVERSIONS:
             return self._conversion(node, args[0])
-        if node.uniform and op == "where":
+        if node.uniform and op is fn.WHERE:
             return "({} ? {} : {})".format(*args)
         return f"{'Integer' if self._typer.is_number(node) else 'math'}::{op}({', '.join(args)})"

@@ -4,6 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
+from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.loops.cpu import CpuPlanner
+from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.loops.planner import Planner
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.blocks import LANE_TYPES, Context
 from opwright.emit.cpp.cpu_loops import CpuWriter
 from opwright.emit.cpp.cuda_loops import CudaWriter
@@ -13,16 +21,11 @@ from opwright.emit.cpp.nests import NestWriter
 from opwright.emit.cpp.spelling import Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
 from opwright.emit.text import comment, origin
-from opwright.formula.dtypes import DTYPES
-from opwright.formula.expr import Kind
-from opwright.formula.frame import Frame
-from opwright.formula.lower import Program
-from opwright.schedule.loops import schedule_of
 from opwright.spec.model import Op
 
-_WRITERS: Mapping[str, Callable[[Context, Namer, Mapping[str, str]], NestWriter]] = {
-    "cpu": CpuWriter,
-    "cuda": CudaWriter,
+_TARGETS: Mapping[str, tuple[type[Planner], Callable[[Context, Namer], NestWriter]]] = {
+    "cpu": (CpuPlanner, CpuWriter),
+    "cuda": (CudaPlanner, CudaWriter),
 }
 _WIDEST = {Kind.BOOL: "bool", Kind.INTEGER: "int64_t", Kind.FLOATING: "Real"}
 
@@ -88,16 +91,17 @@ def _joins(context: Context) -> Iterator[str]:
 
 def _stages(op: Op, kind: Kind, device: str) -> StagesView:
     kernel = op.formula
-    assert kernel and kernel.frame and op.infer_meta
+    assert kernel and op.infer_meta
     frame = kernel.frame
     schedule, program, namer = schedule_of(kernel, kind), kernel.programs[kind], Namer()
     types, patterns = _operand_types(program, frame), {**frame.outputs, **frame.inputs}
     operands = {name: namer.fresh(name) for name in types}
     sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in frame.order}
     uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
-    context = Context(schedule, frame, uniforms, operands, sizes, types, skips=device == "cpu")
     wants = {name: namer.fresh(f"wants_{name}") for name in frame.outputs if op.output_mask}
-    writer = _WRITERS[device](context, namer, wants)
+    planner = _TARGETS[device][0](schedule, has_mask=bool(wants))
+    context = Context(planner, uniforms, operands, sizes, types, wants)
+    writer = _TARGETS[device][1](context, namer)
     functions = writer.functions()
 
     def declaration(name: str) -> str:

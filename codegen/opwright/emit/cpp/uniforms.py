@@ -3,10 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, MATCHES, PRESENT, SIZE, constant
+from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.ir.primitive import Primitive
+from opwright.compiler.passes.integers import ADAPTERS
+from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.spelling import UNIFORM_TYPES, CppStatements, Namer, axis_word, literal
-from opwright.formula.expr import Expr, Kind, constant, postorder
-from opwright.formula.integers import ADAPTERS
-from opwright.formula.lower import Program
 from opwright.spec.model import Op
 
 MEMBER_TYPES = dict(zip(Kind, ("bool", "Int", "Real", "Complex"), strict=True))
@@ -28,8 +32,8 @@ class Passed:
     @classmethod
     def to(cls, op: Op) -> "Passed":
         assert op.formula
-        tested, tests = op.formula.names("present"), op.formula.nodes("matches")
-        used = op.formula.names("attribute") | (tested & op.tensors_by_name.keys())
+        tested, tests = op.formula.names(PRESENT), op.formula.nodes(MATCHES)
+        used = op.formula.names(ATTRIBUTE) | (tested & op.tensors_by_name.keys())
         # A listed dtype adds a cast of its own.
         models = {node.name for each in op.formula.programs.values() for node in each.casts}
         return cls(
@@ -40,11 +44,11 @@ class Passed:
         )
 
     def position(self, leaf: Expr) -> int:
-        if leaf.op == "matches":
+        if leaf.op is MATCHES:
             return len(self.attributes) + self.tests.index((leaf.name, leaf.text))
-        if leaf.op == "cast":
+        if leaf.op is CAST:
             return len(self.attributes) + len(self.tests) + self.models.index(leaf.name)
-        if leaf.op == "present" and leaf.name in self.optional:
+        if leaf.op is PRESENT and leaf.name in self.optional:
             before = len(self.attributes) + len(self.tests) + len(self.models)
             return before + self.optional.index(leaf.name)
         return self.attributes.index(leaf.name)
@@ -52,14 +56,18 @@ class Passed:
 
 def _usual_name(node: Expr) -> str:
     first = node.args[0] if node.args else node
-    if node.op == "bitwise_not" and first.op == "present":
+    if node.op is fn.NOT and first.op is PRESENT:
         return f"lacks_{first.name}"
-    if first.op == "size" and node.op == "to_floating":
+    if first.op is SIZE and node.op is fn.TO_FLOATING:
         return f"{axis_word(first.name)}_count"
-    if first.op == "size" and node.op == "not_equal" and node.args[1] is constant(0):
+    if first.op is SIZE and node.op is fn.NOT_EQUAL and node.args[1] is constant(0):
         return f"{axis_word(first.name)}_is_filled"
     leaf = first if node.op in ADAPTERS else node
-    usual = {"attribute": leaf.name, "present": f"has_{leaf.name}", "matches": f"is_{leaf.name}"}
+    usual: dict[Primitive, str] = {
+        ATTRIBUTE: leaf.name,
+        PRESENT: f"has_{leaf.name}",
+        MATCHES: f"is_{leaf.name}",
+    }
     return usual.get(leaf.op, "uniform")
 
 
@@ -99,25 +107,25 @@ class Uniforms:
     def operand(self, node: Expr) -> str:
         """`node` as a value in the loop."""
         kind, given = self._typer.kind_of(node), node.args[0] if node.op in ADAPTERS else node
-        if node.op == "constant" and kind == Kind.COMPLEX:
+        if node.op is CONSTANT and kind == Kind.COMPLEX:
             return f"Complex({literal(node.value.real)}, {literal(node.value.imag)})"
-        if given.op != "constant" or node.op in ("wrapped", "fitted"):
+        if given.op is not CONSTANT or node.op in (fn.WRAPPED, fn.FITTED):
             value = self.member(node)
-        if given.op == "constant":
+        if given.op is CONSTANT:
             value = literal(given.value)  # a member only checks it, and this is faster
-        is_long = self._typer.is_long(node) and not self._typer.frame
+        is_long = self._typer.is_long(node) and not self._typer.frame.has_axes
         type_ = "int64_t" if is_long else self._types[kind]
         return f"math::mask<Bool>({value})" if kind == Kind.BOOL else f"{type_}({value})"
 
     def _member_type(self, node: Expr) -> str:
         kind = self._typer.kind_of(node)
-        is_long = self._typer.is_long(node) or (self._typer.frame and kind == Kind.INTEGER)
+        is_long = self._typer.is_long(node) or (self._typer.frame.has_axes and kind == Kind.INTEGER)
         return "int64_t" if is_long else MEMBER_TYPES[kind]
 
     @property
     def reads_attributes(self) -> bool:
         leaves = postorder(self._members)
-        return bool(self._casts) or any(n.op in ("attribute", "present", "matches") for n in leaves)
+        return bool(self._casts) or any(n.op in (ATTRIBUTE, PRESENT, MATCHES) for n in leaves)
 
     def declarations(self) -> Iterator[str]:
         yield from (f"{self._member_type(node)} {name};" for node, name in self._members.items())
@@ -125,9 +133,9 @@ class Uniforms:
 
     def _leaf(self, node: Expr) -> str | None:
         kind = self._typer.kind_of(node)
-        if node.op == "constant":
+        if node.op is CONSTANT:
             return f"Integer({node.value})" if kind == Kind.INTEGER else literal(node.value)
-        if node.op == "size":
+        if node.op is SIZE:
             return f"Integer({self._sizes[node.name]})"
         if node.args:
             return None

@@ -6,18 +6,37 @@ from dataclasses import replace
 from opwright.axes.model import Axes
 from opwright.base.names import unused_name
 from opwright.base.types import TENSOR
+from opwright.compiler.forms.leaves import (
+    ATTRIBUTE,
+    INPUT,
+    MATCHES,
+    PRESENT,
+    TRUE,
+    constant,
+    present,
+    tensor,
+)
+from opwright.compiler.forms.reductions import SOFTMAX
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, substitute
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.loops.size import check_compile_time
+from opwright.compiler.passes.derive import differentiate
+from opwright.compiler.passes.lower import Program, lower
+from opwright.compiler.syntax.scope import Formula
 from opwright.diagnostics import MistakeError, Span
-from opwright.formula.derive import differentiate
-from opwright.formula.expr import TRUE, Expr, Kind, constant, present, substitute, tensor
-from opwright.formula.frame import Frame
-from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.lower import Program, leaf_names, lower
-from opwright.formula.rules import without_rules
-from opwright.formula.syntax.scope import Formula
-from opwright.schedule.size import check_compile_time
 from opwright.spec.link.backward_shapes import counterparts, forward_patterns, gradient_tails
 from opwright.spec.link.called_entries import coverings_of_rules, known_gradients
-from opwright.spec.model import Argument, Backward, Gradient, InferMeta, Op, Origin, Output
+from opwright.spec.model import (
+    Argument,
+    Backward,
+    Gradient,
+    InferMeta,
+    Op,
+    Origin,
+    Output,
+    elementwise_frame,
+)
 from opwright.spec.syntax.signature import check_size
 
 
@@ -37,7 +56,7 @@ def _output_grads(op: Op, kernel: FormulaKernel, span: Span) -> dict[int, Argume
         if any(program.output_kinds[index] >= Kind.FLOATING for program in programs)
     ]
     taken, grads = {argument.name for argument in op.arguments}, {}
-    taken.update(kernel.frame.outputs if kernel.frame else ())
+    taken.update(kernel.frame.outputs if kernel.has_axes else ())
     for index in indices:
         name = unused_name(f"{op.outputs[index].name}_grad", taken)
         taken.add(name)
@@ -58,9 +77,9 @@ def _gradients(
     op: Op, programs: Mapping[Kind, Program], grads: dict[int, Argument]
 ) -> dict[Kind, dict[str, Expr]]:
     seeds: list[tuple[Expr, Expr] | None] = [None] * len(op.outputs)
-    frame = op.formula.frame if op.formula else None
+    assert op.formula
     for index, grad in grads.items():
-        axes = frame.outputs[op.outputs[index].name] if frame else ()
+        axes = op.formula.frame.outputs[op.outputs[index].name]
         seeds[index] = present(grad.name) if grad.optional else TRUE, tensor(grad.name, axes)
     return {kind: differentiate(program, seeds) for kind, program in programs.items()}
 
@@ -71,7 +90,7 @@ def _saved_outputs(op: Op, kernel: FormulaKernel) -> dict[int, Expr]:
     return {
         index: tensor(output.name, axes)
         for index, output in enumerate(op.outputs)
-        if kernel.frame and program.outputs[index].op == "share"
+        if program.outputs[index].op is SOFTMAX
         for axes in [kernel.frame.outputs[output.name]]
         if program.outputs[index].axes == set(axes) and program.stored[index] in ("", "accumulate")
     }
@@ -82,7 +101,7 @@ def _differentiated(
 ) -> list[int]:
     """The positions of the inputs that get a gradient. A zero needs an output for its shape."""
     tensors = {index: each.name for index, each in enumerate(op.arguments) if each.is_tensor}
-    if kernel.frame:
+    if kernel.has_axes:
         kind_of = kernel.programs[max(kernel.programs)].typer.tensor_kind
         chosen = [index for index, name in tensors.items() if kind_of(name) == Kind.FLOATING]
     else:
@@ -90,9 +109,11 @@ def _differentiated(
     return chosen or list(tensors)[:1]
 
 
-def _shapes(op: Op, backward: Backward) -> tuple[InferMeta, Frame]:
+def _shapes(op: Op, backward: Backward) -> tuple[InferMeta | None, Frame]:
     """Each tensor of the backward op is like its counterpart in the forward."""
-    assert op.formula and op.formula.frame and op.infer_meta
+    assert op.formula
+    if not (op.formula.has_axes and op.infer_meta):
+        return None, elementwise_frame(backward.op)
     like = forward_patterns(op) or {}
     entry, others = backward.op, counterparts(op, backward)
     program = op.formula.programs[kind := max(op.formula.programs)]
@@ -118,9 +139,7 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta, Frame]:
     return InferMeta(own, sizes=op.infer_meta.sizes, tails=gradient_tails(op, backward)), frame
 
 
-def _kernel(
-    forward: FormulaKernel, formulas: dict[Kind, Formula], frame: Frame | None
-) -> FormulaKernel:
+def _kernel(forward: FormulaKernel, formulas: dict[Kind, Formula], frame: Frame) -> FormulaKernel:
     dtypes = {
         device: kept
         for device, listed in forward.dtypes.items()
@@ -175,29 +194,31 @@ def derive_backward(op: Op, span: Span) -> Backward:
         zero = constant(0j if kind == Kind.COMPLEX else 0.0)
         read = {kernel.programs[kind].outputs[index]: leaf for index, leaf in saved.items()}
         values = (substitute(found.get(op.arguments[i].name, zero), read) for i in inputs)
-        names = kernel.programs[kind].names if kernel.frame else {}
+        names = kernel.programs[kind].names if kernel.has_axes else {}
         formulas[kind] = Formula(tuple(values), span, names=names)
 
     roots = tuple(root for formula in formulas.values() for root in formula.outputs)
-    used = leaf_names(roots, "attribute", "matches", "present")
+    used = leaf_names(roots, ATTRIBUTE, MATCHES, PRESENT)
     # An attribute may give the size of an axis.
-    used.update(kernel.attributes.keys() & kernel.frame.order if kernel.frame else ())
+    used.update(kernel.attributes.keys() & kernel.frame.order)
     extra = [
         *((Argument(leaf.name, TENSOR, span), Origin("output", i)) for i, leaf in saved.items()),
         *((grad, Origin("output_grad", index)) for index, grad in grads.items()),
     ]
     backward = _signature(op, inputs, extra, used, span)
     backward = replace(backward, constant_in=backward.constant_in - set(varying))
-    rule, frame = _shapes(op, backward) if kernel.frame else (None, None)
+    rule, frame = _shapes(op, backward)
     if kernel.with_rules:
         derived = replace(
-            _kernel(kernel, {k: without_rules(each) for k, each in formulas.items()}, frame),
+            _kernel(kernel, {k: each.without_rules() for k, each in formulas.items()}, frame),
             coverings=coverings_of_rules(op, programs.values(), span),
             with_rules=lambda _: formulas,
         )
     else:
         derived = _kernel(kernel, formulas, frame)
-    if not frame:  # the gradient of a result that is cast has that dtype, which must not spread
+    if (
+        not frame.has_axes
+    ):  # the gradient of a result that is cast has that dtype, which must not spread
         cast = {g.name for i, g in grads.items() if any(p.stored[i] for p in programs.values())}
         derived = replace(derived, unpromoted=kernel.unpromoted | cast)
     check_compile_time(derived, f"the derived `{_name(op)}`", span)
@@ -205,9 +226,7 @@ def derive_backward(op: Op, span: Span) -> Backward:
     # A condition that is dropped must still look like one, so masks are always kept.
     masks = frozenset().union(*(each.typer.masks for each in derived.programs.values()))
     gradients = tuple(
-        Gradient(
-            index, masks | leaf_names(tuple(f.outputs[at] for f in formulas.values()), "tensor")
-        )
+        Gradient(index, masks | leaf_names(tuple(f.outputs[at] for f in formulas.values()), INPUT))
         for at, index in enumerate(inputs)
     )
     entry = replace(backward.op, kernel=derived, infer_meta=rule)

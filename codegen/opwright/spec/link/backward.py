@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opwright.compiler.forms.leaves import ATTRIBUTE, MATCHES
+from opwright.compiler.passes.derive import differentiable_inputs
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
-from opwright.formula.derive import differentiable_inputs
 from opwright.spec.model import Argument, Backward, Forward, Gradient, Op, Origin, Output
 from opwright.spec.syntax.fields import unknown_name
 
@@ -101,7 +102,7 @@ def _check_defaults_hide_nothing(entry: Op, origins: Sequence[Origin], reporter:
         for index, argument in enumerate(entry.forward.arguments)
         if not argument.is_tensor and index not in passed
     ]
-    read = entry.formula.names("attribute", "matches") if entry.formula else set()
+    read = entry.formula.names(ATTRIBUTE, MATCHES) if entry.formula else set()
     for argument, origin in zip(entry.arguments, origins, strict=True):
         if origin.of == "default" and dropped and argument.name in read:
             message = f"`{argument.name}` is not in the forward, so it always has its default"

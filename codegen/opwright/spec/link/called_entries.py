@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from opwright.axes.model import ELLIPSIS
+from opwright.compiler.checks.requirements import Covering, broadcast_leaves
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.rules import RULED, UNKNOWN, gradients_of, is_linear, plain
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.passes.lower import Program
 from opwright.diagnostics import MistakeError, Span
-from opwright.formula.expr import Expr, postorder
-from opwright.formula.lower import Program
-from opwright.formula.requirements import Covering, broadcast_leaves
-from opwright.formula.rules import gradients_of, is_linear, plain
 from opwright.spec.model import Op
 
 _WAYS_OUT = (
@@ -22,7 +23,7 @@ def known_gradients(
     """Drop the inputs for which a callee's entry has no gradient. Asking for one then raises."""
     lacking: set[str] = set()
     for name, gradient in (pair for gradients in found for pair in gradients.items()):
-        for node in (each for each in postorder([plain(gradient)]) if each.op == "unknown"):
+        for node in (each for each in postorder([plain(gradient)]) if each.op is UNKNOWN):
             if node.text:
                 message = f"{node.text}, so `auto` cannot inline it"
                 raise MistakeError("bad-backward", message, span, _WAYS_OUT.format(op.name))
@@ -40,9 +41,9 @@ def coverings_of_rules(op: Op, programs: Iterable[Program], span: Span) -> tuple
     """
     assert op.formula
     frame, found = op.formula.frame, list[Covering]()
-    every = [each.name for each in op.tensors if not frame or ELLIPSIS in frame.inputs[each.name]]
+    every = [each.name for each in op.tensors if ELLIPSIS in frame.inputs[each.name]]
     nodes = postorder(root for program in programs for root in program.outputs)
-    calls = [node for node in nodes if node.op == "ruled"]
+    calls = [node for node in nodes if node.op is RULED]
     for node in calls:
         if all(is_linear(rule, node) for _, rule in gradients_of(node)):
             continue
@@ -51,8 +52,8 @@ def coverings_of_rules(op: Op, programs: Iterable[Program], span: Span) -> tuple
         if any(each.name != node.name and each.name.rpartition(".")[0] == site for each in calls):
             message = f"{what}, so it cannot be inlined for several outputs"
             raise MistakeError("bad-backward", message, span, _WAYS_OUT.format(op.name))
-        leaves = broadcast_leaves(plain(node), has_axes=bool(frame))
-        own = sorted({leaf.name for leaf in leaves if leaf.op == "tensor"})
+        leaves = broadcast_leaves(plain(node))
+        own = sorted({leaf.name for leaf in leaves if leaf.op is INPUT})
         if own and (others := tuple(name for name in every if name not in own)):
             found.append(
                 Covering(tuple(own), others, f"{what}, so its result may not be broadcast")

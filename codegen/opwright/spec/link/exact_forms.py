@@ -1,4 +1,4 @@
-"""Makes the private op that is a formula's exact form. formula/mixed.py says what that is."""
+"""Makes the private op that is a formula's exact form. passes/mixed.py says what that is."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ from itertools import chain
 from opwright.axes.model import Axes
 from opwright.base.names import LONGEST_NAME, exact_name, unused_name
 from opwright.base.types import TENSOR, Type
-from opwright.formula.expr import Kind
-from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.lower import leaf_names
-from opwright.formula.mixed import Mixing, depends_on_dtype
-from opwright.formula.syntax.scope import Formula
+from opwright.compiler.forms.leaves import ATTRIBUTE
+from opwright.compiler.ir.expr import Kind, leaf_names
+from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.passes.mixed import Mixing, depends_on_dtype
+from opwright.compiler.syntax.scope import Formula
 from opwright.spec.model import Argument, Op
 from opwright.spec.syntax.signature import MAX_ARGUMENTS
 
@@ -53,12 +53,12 @@ def _exact_kernel(
 ) -> FormulaKernel:
     longs = frozenset(second for name, second in seconds.items() if name not in kernel.attributes)
     attributes = {**kernel.attributes, **dict.fromkeys({*seconds.values()} - longs, Kind.INTEGER)}
-    if frame := kernel.frame:
-        again = {seconds[name]: axes for name, axes in frame.inputs.items() if name in seconds}
-        dtypes = {**frame.dtypes, **dict.fromkeys(sorted(longs), ("int64",))}
-        frame = replace(frame, inputs={**frame.inputs, **again}, dtypes=dtypes)
+    frame = kernel.frame
+    again = {seconds[name]: axes for name, axes in frame.inputs.items() if name in seconds}
+    dtypes = {**frame.dtypes, **dict.fromkeys(sorted(longs), ("int64",))}
+    frame = replace(frame, inputs={**frame.inputs, **again}, dtypes=dtypes)
     formulas = {
-        kind: Formula(mixing.exact_outputs(seconds), own.span, own.text, longs=longs)
+        kind: Formula(mixing.exact_outputs(seconds), own.span, own.text)
         for kind, mixing in mixings.items()
         for own in [kernel.formulas[kind]]
     }
@@ -108,7 +108,7 @@ def _may_mix(op: Op, kernel: FormulaKernel, names: frozenset[str], promoted: set
     """Whether a call in which these tensors are integers can reach a kernel for floats."""
     if op.is_backward:
         return not any(name.endswith("_grad") for name in names)
-    has_scalars = any(kernel.attributes[name] is None for name in kernel.names("attribute"))
+    has_scalars = any(kernel.attributes[name] is None for name in kernel.names(ATTRIBUTE))
     is_promoted = Kind.INTEGER in kernel.promotes_to and Kind.INTEGER not in kernel.programs
     return names < promoted or has_scalars or is_promoted
 
@@ -132,7 +132,7 @@ def _mixed_calls(op: Op, origin: MixedCalls | None) -> MixedCalls | None:
     # Only another tensor can make the kernel a half one.
     combined = occurring(each.combined_sets for each in mixings.values()) - {frozenset(promoted)}
     has_halves = any(d.name in _HALVES for listed in kernel.dtypes.values() for d in listed)
-    if has_halves and kernel.frame:  # its CPU kernel reads integers without rounding them
+    if has_halves and kernel.has_axes:  # its CPU kernel reads integers without rounding them
         sensitive |= combined & occurring(each.rounding_sets for each in mixings.values())
     elif has_halves and not _widens(kernel):
         sensitive |= combined
@@ -141,7 +141,7 @@ def _mixed_calls(op: Op, origin: MixedCalls | None) -> MixedCalls | None:
     names = set(chain(*sensitive, *combined))
     if sensitive:
         names |= scalars & leaf_names(
-            tuple(chain(*(p.outputs for p in programs.values()))), "attribute"
+            tuple(chain(*(p.outputs for p in programs.values()))), ATTRIBUTE
         )
     if not (integers := tuple(each.name for each in op.arguments if each.name in names)):
         return None

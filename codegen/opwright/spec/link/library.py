@@ -166,7 +166,7 @@ def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
     owners: dict[str, Op] = {}
     for op in sorted(ops, key=lambda op: (op.derived_from is not None, op.name.endswith("_"))):
         names = {op.name, *(n for form in op.forms for n in (form.torch_name, form.wrapper) if n)}
-        names |= {batched_name(op.name)} if op.formula and op.formula.frame else set()
+        names |= {batched_name(op.name)} if op.formula and op.formula.has_axes else set()
         names |= {buffered_name(op.forms[0].torch_name), deferred_name(op.forms[0].torch_name)}
         for name in sorted(names):
             owner = owners.setdefault(name, op)

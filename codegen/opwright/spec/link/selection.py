@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
+from opwright.compiler.ir.dtypes import DTYPES, GROUPS
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
-from opwright.formula.dtypes import DTYPES, GROUPS
 from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.model import HandWritten, Library, Op
 

@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.leaves import TRUE, ZERO, constant, tensor
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.passes.derive import differentiate
+from opwright.compiler.passes.evaluate import value_at
+from opwright.compiler.passes.lower import Program, lower
+from opwright.compiler.syntax.calls import BUILTIN, LIBRARY
+from opwright.compiler.syntax.scope import Formula
 from opwright.diagnostics import Reporter
-from opwright.formula.checks.probing import value_at
-from opwright.formula.derive import differentiate
-from opwright.formula.expr import TRUE, Kind, call, constant, tensor
-from opwright.formula.functions import ALIASES, FUNCTIONS
-from opwright.formula.lower import Program, lower
-from opwright.formula.syntax.calls import BUILTIN, LIBRARY
-from opwright.formula.syntax.scope import Formula
 from opwright.spec.link.library import chain
 from opwright.spec.model import Backward, Op
 
@@ -50,7 +52,7 @@ def _differs_on_floats(op: Op, own: Program, built_in: Program, names: Sequence[
         pairs = [(out := value_at(own.outputs[0], arguments), built_in.outputs[0])]
         if op.backward and not op.backward.op.derived_from:
             declared = _declared_slopes(op, op.backward, arguments, out)
-            pairs += [(slope, slopes.get(name, constant(0.0))) for name, slope in declared]
+            pairs += [(slope, slopes.get(name, ZERO)) for name, slope in declared]
         if any(_differ(value, value_at(root, arguments)) for value, root in pairs):
             return True
     return False
@@ -59,8 +61,7 @@ def _differs_on_floats(op: Op, own: Program, built_in: Program, names: Sequence[
 def _is_rival(op: Op) -> bool:
     """Whether a call of the built-in function would also fit `op`, and mean something else."""
     assert op.formula
-    name = ALIASES.get(op.name, op.name)
-    arity = FUNCTIONS[name].arity
+    arity = (function := fn.BY_NAME[op.name]).arity
     passed, rest = op.arguments[:arity], op.arguments[arity:]
     if len(passed) < arity or len(op.visible_outputs) != 1 or op.mutates:
         return False
@@ -69,18 +70,19 @@ def _is_rival(op: Op) -> bool:
     if not op.is_elementwise:
         return True
     names = [each.name for each in passed]
-    written = Formula((call(name, *map(tensor, names)),), op.span)
+    written = Formula((function(*map(tensor, names)),), op.span)
     own = op.formula.programs.get(Kind.FLOATING)
-    if own is None or Kind.FLOATING in FUNCTIONS[name].refuses:
+    if own is None or Kind.FLOATING in function.refuses:
         return False
-    if name == "where":  # its first argument is no float
+    if function is fn.WHERE:  # its first argument is no float
         return False
-    return _differs_on_floats(op, own, lower(written, Kind.FLOATING, {}, None), names)
+    frame = Frame.elementwise(names, ["out"])
+    return _differs_on_floats(op, own, lower(written, Kind.FLOATING, {}, frame), names)
 
 
 def check_shadowed_calls(ops: Sequence[Op], reporter: Reporter) -> None:
     """An op and its own backward entries may call the function that the op is named after."""
-    named = [op for op in ops if op.formula and ALIASES.get(op.name, op.name) in FUNCTIONS]
+    named = [op for op in ops if op.formula and op.name in fn.BY_NAME]
     rivals = {op.name: op for op in named if _is_rival(op)}
     for op in ops:
         for formula in op.formula.formulas.values() if op.formula else ():

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from opwright.axes.model import ELLIPSIS, Axes, Pattern, Size
 from opwright.base.types import TENSOR, Type
-from opwright.formula.expr import Expr, Kind
-from opwright.formula.frame import Frame
-from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.syntax.scope import Formula
+from opwright.compiler.ir.expr import Expr, Kind
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.syntax.scope import Formula
 from opwright.spec.model import Argument, InferMeta, Op, Output
 
 
@@ -41,7 +41,7 @@ class StageMaker:
 
     def _kernel(self, takes: Sequence[Stored], gives: Sequence[Stored]) -> FormulaKernel:
         whole = self.op.formula
-        assert whole and whole.frame
+        assert whole
         listed = {
             **dict.fromkeys(sorted(whole.programs[self.kind].typer.masks), ("bool",)),
             **{k: words for k, words in whole.frame.dtypes.items() if k in whole.frame.inputs},

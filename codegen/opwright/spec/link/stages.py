@@ -6,10 +6,11 @@ from itertools import count
 
 from opwright.axes.model import ELLIPSIS, Size
 from opwright.base.names import LONGEST_NAME, unused_name
-from opwright.formula.expr import Expr, Kind, postorder
-from opwright.formula.indices import used_indices
-from opwright.formula.lower import leaf_names
-from opwright.formula.sharding.shards import Leaves, Shards, unsplittable_axes
+from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT, SIZE
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names
+from opwright.compiler.ir.primitive import Role
+from opwright.compiler.passes.indices import used_indices
+from opwright.compiler.passes.shards import Leaves, Shards, axes_in_role
 from opwright.spec.link.stage_ops import StageMaker, Stored, pattern_of
 from opwright.spec.model import Op
 from opwright.spec.syntax.signature import MAX_ARGUMENTS
@@ -21,7 +22,7 @@ class Stager:
 
     def __init__(self, op: Op, kind: Kind, leaves: Leaves, names: set[str]) -> None:
         """`names` has those of the library's ops, and gains the new ones."""
-        assert op.formula and op.formula.frame and op.infer_meta and op.infer_meta.axes
+        assert op.formula and op.infer_meta and op.infer_meta.axes
         self._op, self._kernel, self._frame = op, op.formula, op.formula.frame
         self._axes, self._sizes = op.infer_meta.axes, op.infer_meta.sizes
         self._kind, self._program = kind, op.formula.programs[kind]
@@ -36,7 +37,7 @@ class Stager:
         self._roots |= {n: None for each in self._indices for n in (each.is_wrong, each.position)}
         # The op's own kernel would test a shard's size in the place of the whole one.
         conditions = tuple(each.condition for each in op.formula.formulas[kind].requirements)
-        self._required = leaf_names(conditions, "size", "attribute")
+        self._required = leaf_names(conditions, SIZE, ATTRIBUTE)
         self.ops: list[Op] = []
 
     def _can_be_partial(self, value: Expr, word: str) -> bool:
@@ -87,7 +88,7 @@ class Stager:
                 yield Stored(name, shards.local[value], pattern, word)
 
     def _needs(self, *values: Expr) -> tuple[str, ...]:
-        read = leaf_names(values, "tensor")
+        read = leaf_names(values, INPUT)
         return tuple(name for name in self._leaves.parts if name in read)
 
     def _levels(self, finals: Sequence[Stored]) -> list[list[str]]:
@@ -115,7 +116,7 @@ class Stager:
             for level in self._levels(finals)
         ]
         stored = [each for level in (*levels, finals) for each in level]
-        read = leaf_names(tuple(each.value for each in stored), "attribute")
+        read = leaf_names(tuple(each.value for each in stored), ATTRIBUTE)
         facts = {name: fact for name, fact in self._leaves.facts.items() if name in read}
         size = len(self._op.arguments) + len(stored) + len(facts)
         if size > MAX_ARGUMENTS or len(f"_stage99_{self._op.name}") > LONGEST_NAME:
@@ -132,7 +133,7 @@ class Stager:
             takes += gives
         return replace(staging, stages=tuple(stages), facts=tuple(facts.values()))
 
-    def _staging(self, axes: Set[str]) -> Staging | None:
+    def staging(self, axes: Set[str]) -> Staging | None:
         shards = self._shards(axes, self._leaves)
         local = shards.local
         results = tuple(
@@ -150,10 +151,10 @@ class Stager:
         )
         return self._with_stages(replace(staging, checks=checks), shards)
 
-    def _splittable(self) -> list[str]:
+    def splittable_axes(self) -> list[str]:
         dims = (item for each in (*self._axes.inputs, *self._axes.outputs) for item in each.items)
         fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.fast_axes}
-        whole = fast.union(self._sizes, unsplittable_axes(list(self._roots)))
+        whole = fast.union(self._sizes, axes_in_role(Role.WHOLE, self._roots))
         # A `Scalar` of an axis's name is its size if it is an integer, but is read as a number.
         whole |= {name for name, kind in self._kernel.attributes.items() if kind is None}
         given = {axis for axes in self._frame.inputs.values() for axis in axes}
@@ -161,7 +162,7 @@ class Stager:
 
     def stagings(self, *, with_stages: bool) -> Iterator[Staging]:
         """Yield the op's own kernel, then one with no all-reduce, and then one for all axes."""
-        axes, plain = self._splittable(), set[str]()
+        axes, plain = self.splittable_axes(), set[str]()
         for axis in axes:
             plain |= {axis} if self._is_unchanged(plain | {axis}) else set()
         tiers = [plain]
@@ -169,9 +170,8 @@ class Stager:
         # A selection may have left this class no dtype.
         if with_stages and any(dtype.kind == self._kind for dtype in listed):
             tiers += plain.union(axis for axis in axes if not self._merges(axis)), set(axes)
-        yield from filter(None, map(self._staging, dict.fromkeys(map(frozenset, tiers))))
+        yield from filter(None, map(self.staging, dict.fromkeys(map(frozenset, tiers))))
 
     @property
     def counts_rows(self) -> bool:
-        positional = ("index", "take", "put", "argmax", "argmin")
-        return any(n.op in positional and n.over[0] == ELLIPSIS for n in postorder(self._roots))
+        return ELLIPSIS in axes_in_role(Role.INDEXED, self._roots)

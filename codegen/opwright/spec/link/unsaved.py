@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from opwright.compiler.forms.leaves import INPUT
 from opwright.diagnostics import Reporter
 from opwright.spec.model import Argument, Backward, Invocation, Op, Output, Reference
 
@@ -54,7 +55,7 @@ def _torch_reads(target: str, place: int | str) -> bool | None:
 
 def _entry_reads(op: Op, name: str, entries: Mapping[str, Op]) -> bool | None:
     if formula := op.kernel_owner.formula:
-        return name in formula.names("tensor") | op.tail_sources
+        return name in formula.names(INPUT) | op.tail_sources
     if call := op.invoke:
         passed = _passed(replace(op, no_need_buffer=frozenset({name})), call)
         found = {_call_reads(call, place, entries) for place, _ in passed}

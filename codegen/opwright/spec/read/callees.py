@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import partial
 
 from opwright.base.types import Family
+from opwright.compiler.forms.leaves import attribute, tensor
+from opwright.compiler.ir.expr import Expr, Kind
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.ir.primitive import RefusedError
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.passes.types import Typer
+from opwright.compiler.syntax.scope import Callee, Entry, Formula, Scope, Source
 from opwright.diagnostics import MistakeError, Text
-from opwright.formula.expr import Expr, Kind, attribute, tensor
-from opwright.formula.frame import Frame
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.syntax.scope import Callee, Entry, Formula, Scope, Source
-from opwright.formula.typer import RefusedError, Typer
 from opwright.spec.link.backward_shapes import counterparts
 from opwright.spec.model import Argument, Backward, Op, Operand, Reference
 from opwright.spec.read.siblings import Siblings, linked
@@ -24,19 +26,19 @@ _ATTRIBUTE_KINDS = {
 }
 
 
-def _leaf(argument: Argument, frame: Frame | None) -> Expr | None:
+def _leaf(argument: Argument, frame: Frame) -> Expr | None:
     if argument.is_tensor:
-        return tensor(argument.name, frame.inputs[argument.name] if frame else ())
+        return tensor(argument.name, frame.inputs[argument.name])
     is_number = argument.type.family.is_number and not argument.type.is_sequence
     return attribute(argument.name) if is_number else None
 
 
-def scope_of(op: Op, frame: Frame | None) -> Scope:
+def scope_of(op: Op, frame: Frame) -> Scope:
     singles = {each.name: family for each in op.arguments if (family := each.type.single)}
     return Scope(
         {each.name: _leaf(each, frame) for each in op.arguments},
         frozenset(each.name for each in op.arguments if each.optional),
-        [output.name for output in op.outputs],
+        frame,
         {
             name: _ATTRIBUTE_KINDS.get(family)
             for name, family in singles.items()
@@ -44,7 +46,6 @@ def scope_of(op: Op, frame: Frame | None) -> Scope:
         },
         frozenset(name for name, family in singles.items() if family is Family.STRING),
         {a.name: a.default for a in op.arguments if isinstance(a.default, int | float | str)},
-        frame,
         op.mutates,
         {each.name: each.choices for each in op.arguments if each.choices},
     )
@@ -89,9 +90,9 @@ def _sources(op: Op, backward: Backward) -> dict[str, Source]:
 def _forward_axes(op: Op, backward: Backward) -> dict[str, str]:
     """A backward entry may have `axes` of its own, with other names for the same dims."""
     frames = [each.formula.frame for each in (op, backward.op) if each.formula]
-    if len(frames) < 2 or not (frames[0] and frames[1]):
+    if len(frames) < 2 or not all(each.has_axes for each in frames):
         return {}
-    ours, theirs = ({**frame.inputs, **frame.outputs} for frame in frames if frame)
+    ours, theirs = ({**frame.inputs, **frame.outputs} for frame in frames)
     pairs = counterparts(op, backward).items()
     return {a: b for own, other in pairs for a, b in zip(theirs[own], ours[other], strict=False)}
 

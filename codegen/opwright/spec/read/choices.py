@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from opwright.base.types import Family
+from opwright.compiler.checks.choices import compared_texts, unreachable_branch
+from opwright.compiler.kernel import FormulaKernel
 from opwright.diagnostics import MistakeError
-from opwright.formula.checks.choices import compared_texts, unreachable_branch
-from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import Argument, Op
 from opwright.spec.syntax.fields import Fields
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opwright.base.conditions import ConditionError, parse_condition
+from opwright.compiler.ir.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
 from opwright.diagnostics import MistakeError, Reporter, Text, gathering, suggest
-from opwright.formula.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
 from opwright.spec.keys import DEVICE_DTYPES
 from opwright.spec.syntax.fields import Fields, as_texts
 from opwright.spec.syntax.yaml_tree import Map, Node

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from opwright.axes.model import ABSENT, Axes, Conditional, Size
 from opwright.axes.syntax import AxesError
+from opwright.compiler.checks.emptiness import needs_an_element
+from opwright.compiler.forms.reductions import AMAX, AMIN, ARGMAX, ARGMIN
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.kernel import FormulaKernel
 from opwright.diagnostics import Text
-from opwright.formula.checks.emptiness import needs_an_element
-from opwright.formula.frame import Frame
-from opwright.formula.kernel import FormulaKernel
 from opwright.spec.model import InferMeta, Op
 from opwright.spec.read.infer_meta import axes_of, check_axes, located_in, read_tensor_dtypes
 from opwright.spec.read.writes import with_buffer_tails
@@ -92,6 +93,6 @@ def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | N
             _check_sizes_follow(rule.axes, op, sizes)
             check_axes(rule.axes, op, sizes)
             rule = with_buffer_tails(kernel, rule, op)
-    axes = {axis for node in kernel.nodes("amax", "amin", "argmax", "argmin") for axis in node.over}
+    axes = {axis for node in kernel.nodes(AMAX, AMIN, ARGMAX, ARGMIN) for axis in node.over}
     filled = (axis for axis in sorted(axes) if needs_an_element(kernel, axis))
     return replace(rule, sizes=sizes, filled=tuple(filled))

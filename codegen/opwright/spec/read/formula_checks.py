@@ -3,13 +3,17 @@
 from collections.abc import Collection
 from itertools import product
 
+from opwright.compiler.checks.unrounded import unrounded_outputs
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.leaves import present
+from opwright.compiler.ir.dtypes import GROUPS
+from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.ir.primitive import RefusedError
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.passes.types import Typer
+from opwright.compiler.syntax.ambiguities import reader_of_optional
 from opwright.diagnostics import MistakeError, Reporter, Span
-from opwright.formula.checks.unrounded import unrounded_outputs
-from opwright.formula.dtypes import GROUPS
-from opwright.formula.expr import Expr, Kind, postorder, present
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.syntax.ambiguities import reader_of_optional
-from opwright.formula.typer import RefusedError, Typer
 from opwright.spec.model import Op
 
 _LARGEST_CONDITION = 1000
@@ -17,8 +21,7 @@ _LARGEST_CONDITION = 1000
 
 def check_cast_models(kernel: FormulaKernel, span: Span) -> None:
     """A kernel is compiled for one class of dtypes, and can choose only among the usual ones."""
-    for name in sorted(kernel.names("cast")) if kernel.frame else ():
-        assert kernel.frame
+    for name in sorted(kernel.names(CAST)) if kernel.has_axes else ():
         words = kernel.frame.words(name)
         kinds = {kernel.frame.kind_of(word, Kind.FLOATING) for word in words}
         if len(kinds) > 1 or (len(words) > 1 and not words.isdisjoint(GROUPS["float8"])):
@@ -28,7 +31,7 @@ def check_cast_models(kernel: FormulaKernel, span: Span) -> None:
 
 
 def check_requirements(kernel: FormulaKernel) -> None:
-    typer = Typer(Kind.FLOATING, kernel.attributes, frozenset(), kernel.frame)
+    typer = Typer(Kind.FLOATING, kernel.attributes, kernel.frame)
     for each in (each for formula in kernel.formulas.values() for each in formula.requirements):
         try:
             condition = typer.lower(each.condition)
@@ -64,7 +67,7 @@ def check_optionals(op: Op, kernel: FormulaKernel, absent: Collection[str]) -> N
 
 
 def check_rounded_outputs(op: Op, kernel: FormulaKernel) -> None:
-    for kind, program in kernel.programs.items() if kernel.frame else ():
+    for kind, program in kernel.programs.items() if kernel.has_axes else ():
         formula = kernel.formulas[kind]
         for output, value, dtype in unrounded_outputs(formula, program.typer):
             name = op.inplace.get(output, output) if op.mutates else output
@@ -86,8 +89,8 @@ def warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
         for formula in [kernel.formulas[kind]]
         for node in postorder(formula.outputs)
         if program.typer.kind_of(program.typer.lower(node)) != Kind.BOOL
-        for arg in node.args[node.op == "where" :]
-        if arg.op == "bitwise_not"
+        for arg in node.args[node.op is fn.WHERE :]
+        if arg.op is fn.NOT
         and arg.uniform
         and program.typer.kind_of(program.typer.lower(arg)) == Kind.BOOL
     }

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import prod
 
+from opwright.compiler.checks.requirements import index_coverings
+from opwright.compiler.ir.dtypes import DEVICES
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.frame import Frame
+from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.loops.size import check_compile_time
+from opwright.compiler.passes.types import Typer
+from opwright.compiler.syntax.form_calls import FixedSizes
+from opwright.compiler.syntax.parse import parse_formula
+from opwright.compiler.syntax.scope import Formula, Scope
 from opwright.diagnostics import MistakeError, Reporter, Span
-from opwright.formula.dtypes import DEVICES
-from opwright.formula.expr import Kind
-from opwright.formula.frame import Frame
-from opwright.formula.kernel import FormulaKernel, build_kernel
-from opwright.formula.requirements import index_coverings
-from opwright.formula.syntax.forms import FixedSizes
-from opwright.formula.syntax.parse import parse_formula
-from opwright.formula.syntax.scope import Formula, Scope
-from opwright.formula.typer import Typer
-from opwright.schedule.size import check_compile_time
 from opwright.spec.keys import EXPR_CASES
 from opwright.spec.model import Argument, Op, Output
 from opwright.spec.read import formula_checks
@@ -57,7 +57,7 @@ def _read_formulas(
         keys = {label: label for label in cases.keys if label in EXPR_CASES}
 
     def parse(key: str, kind: Kind) -> tuple[Formula, list[Op]]:
-        typer = Typer(kind, scope.attributes, frozenset(), scope.frame)
+        typer = Typer(kind, scope.attributes, scope.frame)
         callees = Callees(siblings, typer, expanding)
         own = replace(scope, find=callees.find, siblings=siblings.names)
         return parse_formula(cases.texts(key), cases.nodes[key].span, own), callees.called
@@ -95,7 +95,7 @@ def _with_counts(frame: Frame, formulas: Mapping[Kind, Formula], span: Span) -> 
 def read_formula_kernel(
     section: Fields,
     op: Op,
-    frame: Frame | None,
+    frame: Frame,
     summed: frozenset[str],
     siblings: Siblings,
     reporter: Reporter,
@@ -111,8 +111,7 @@ def read_formula_kernel(
         return None
 
     formulas = parsed.formulas
-    if frame:
-        frame = _with_counts(frame, formulas, node.span)
+    frame = _with_counts(frame, formulas, node.span)
     for dtype in (dtype for listed in dtypes.values() for dtype in listed):
         if dtype.kind not in formulas:
             hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opwright.base.types import Family, Type
+from opwright.compiler.ir.dtypes import DEVICES
 from opwright.diagnostics import MistakeError, Reporter, Text
-from opwright.formula.dtypes import DEVICES
 from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.model import HandWritten, Op, Reference
 from opwright.spec.read.definitions import SUFFIXES, Sources

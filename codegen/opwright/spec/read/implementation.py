@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from opwright.axes.model import axis_names
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.syntax.form_calls import NeedsAxesError
 from opwright.diagnostics import MistakeError, Reporter, Text
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.syntax.forms import NeedsAxesError
 from opwright.spec import keys
 from opwright.spec.link.backward_shapes import axes_for_formula, broadcasts_by_position
-from opwright.spec.model import Backward, HandWritten, InferMeta, Op
+from opwright.spec.model import Backward, HandWritten, InferMeta, Op, elementwise_frame
 from opwright.spec.read.choices import with_forward_choices, with_implied_choices
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.dtype_lists import read_dtypes
@@ -102,7 +103,7 @@ class ImplementationReader:
         text: Text | None = None,
         summed: frozenset[str] = frozenset(),
     ) -> Op:
-        frame = frame_of(op, rule) if rule else None
+        frame = frame_of(op, rule) if rule else elementwise_frame(op)
         kernel = read_formula_kernel(section, op, frame, summed, self._siblings, self._reporter)
         if kernel is None:
             return op
@@ -114,7 +115,7 @@ class ImplementationReader:
 
     def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:
         for name in self._entry.texts("no_need_buffer"):
-            if name.value in kernel.names("tensor"):
+            if name.value in kernel.names(INPUT):
                 message = f"the formula reads `{name.value}`, whose values would not be kept"
                 hint = "remove it from `no_need_buffer`"
                 self._reporter.error("conflicting-keys", message, name.span, hint)

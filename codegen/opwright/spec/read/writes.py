@@ -5,11 +5,11 @@ from dataclasses import replace
 from opwright.axes.model import Pattern
 from opwright.axes.syntax import AxesError
 from opwright.base.names import unused_name
+from opwright.compiler.forms.leaves import INPUT, TRUE, constant
+from opwright.compiler.ir.expr import leaf_names
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.passes.derive import differentiate
 from opwright.diagnostics import Reporter
-from opwright.formula.derive import differentiate
-from opwright.formula.expr import TRUE, constant
-from opwright.formula.kernel import FormulaKernel
-from opwright.formula.lower import leaf_names
 from opwright.spec.model import InferMeta, Op, Output
 from opwright.spec.syntax.fields import Fields, known_names
 
@@ -75,7 +75,7 @@ def with_buffer_tails(kernel: FormulaKernel, rule: InferMeta, op: Op) -> InferMe
         if not (tail := patterns[name].tail):
             continue
         values = tuple(formula.outputs[index] for formula in kernel.formulas.values())
-        source = _tail_source(name, leaf_names(values, "tensor"), patterns, op)
+        source = _tail_source(name, leaf_names(values, INPUT), patterns, op)
         # A backward takes the gradient of a tail from one output only.
         if source is None or (op.backward_name and source != name and source in tails.values()):
             hint = (

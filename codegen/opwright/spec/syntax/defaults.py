@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.base.types import Family, Type
+from opwright.compiler.ir.dtypes import DTYPES
 from opwright.diagnostics import MistakeError, Text
-from opwright.formula.dtypes import DTYPES
 from opwright.spec.model import Symbol, Value
 from opwright.spec.syntax.yaml_tree import List, Node
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
-from opwright.formula.expr import Kind
+from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op
 from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opwright.formula.expr import Kind
+from opwright.compiler.ir.expr import Kind
 from opwright.testing.tensors import is_inexact
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}

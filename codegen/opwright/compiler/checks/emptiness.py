@@ -1,0 +1,27 @@
+"""Finds the axes that may not be empty, because an empty axis has no extreme."""
+
+from functools import partial
+
+from opwright.compiler.forms.leaves import CONSTANT, size
+from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, Accumulating
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.passes.evaluate import value_at
+from opwright.compiler.passes.types import Typer
+from opwright.compiler.passes.usage import reached
+
+
+def _truth_when_empty(axis: str, typer: Typer, test: Expr) -> bool | None:
+    leaves = {each for each in postorder([test]) if not each.args and each.op is not CONSTANT}
+    return bool(value_at(typer.lower(test), {axis: 0})) if leaves == {size(axis)} else None
+
+
+def needs_an_element(kernel: FormulaKernel, axis: str) -> bool:
+    """A maximum needs none behind a test of the size, as in `0 if size(n) == 0 else ...`."""
+    return any(axis in node.over for node in kernel.nodes(ARGMAX, ARGMIN)) or any(
+        isinstance(node.op, Accumulating) and node.op.needs_a_term and axis in node.over
+        for kind, program in kernel.programs.items()
+        for node in reached(
+            kernel.formulas[kind].outputs, partial(_truth_when_empty, axis, program.typer)
+        )
+    )

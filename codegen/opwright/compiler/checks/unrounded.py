@@ -1,0 +1,72 @@
+"""Finds the outputs that later lines read before a coarse dtype has rounded them."""
+
+from collections.abc import Iterator
+
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.gather import TAKE
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.reductions import AMAX, AMIN, SUM
+from opwright.compiler.forms.stack import STACK, UNSTACK
+from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.passes.types import Typer
+from opwright.compiler.syntax.scope import Formula
+
+_ROUNDINGS = frozenset({fn.FLOOR, fn.CEIL, fn.ROUND, fn.TRUNC, fn.FLOOR_DIVIDE, fn.SIGN})
+_KEEP_WHOLE = frozenset(
+    {
+        fn.ADD,
+        fn.SUBTRACT,
+        fn.MULTIPLY,
+        fn.NEGATIVE,
+        fn.ABS,
+        fn.MAXIMUM,
+        fn.MINIMUM,
+        fn.CLAMP,
+        fn.RELU,
+    }
+    | {fn.WHERE, fn.REMAINDER, fn.FMOD, fn.DETACH, CAST, TAKE, STACK, UNSTACK}
+    | {SUM, AMAX, AMIN}
+)
+
+
+def _is_whole(root: Expr, typer: Typer) -> bool:
+    """A float that attributes alone decide, such as a bound, is trusted to be whole."""
+    whole: set[Expr] = set()
+    for node in postorder([root]):
+        if (
+            typer.kind_of(typer.lower(node)) <= Kind.INTEGER
+            or node.op in _ROUNDINGS
+            or (node.uniform and node.value.real % 1 == 0)
+            or (node.op in _KEEP_WHOLE and whole.issuperset(node.args))
+        ):
+            whole.add(node)
+    return root in whole
+
+
+def _is_rounded_to(value: Expr, words: set[str], typer: Typer) -> bool:
+    if value.op is fn.WHERE:
+        return all(_is_rounded_to(branch, words, typer) for branch in value.args[1:])
+    is_typed = value.op in (CAST, INPUT)
+    return is_typed and typer.frame.words(value.text or value.name) == words
+
+
+def _divisors(formula: Formula) -> set[Expr]:
+    nodes = postorder(formula.outputs)
+    return {node.args[-1] for node in nodes if node.op in (fn.DIVIDE, fn.RECIPROCAL)}
+
+
+def unrounded_outputs(formula: Formula, typer: Typer) -> Iterator[tuple[str, Expr, str]]:
+    """Yield the name of each such output, its value, and the dtype that it is stored in."""
+    divisors = _divisors(formula)
+    for name, value in zip(typer.frame.outputs, formula.outputs, strict=True):
+        words = typer.frame.words(name)
+        if name not in formula.reread and (value not in divisors or value.uniform):
+            continue
+        narrow = sorted(words.intersection(GROUPS["float8"]))
+        if narrow and not _is_rounded_to(value, words, typer):
+            yield name, value, narrow[0]
+        is_integer = all(each in DTYPES and DTYPES[each].kind == Kind.INTEGER for each in words)
+        if is_integer and not _is_whole(value, typer):
+            yield name, value, min(words)

@@ -1,0 +1,1 @@
+"""One file for each family of nodes, with all of its rules."""

@@ -1,0 +1,13 @@
+"""The forms that name axes or dtypes, by the names under which formulas call them."""
+
+from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.gather import TAKE
+from opwright.compiler.forms.leaves import INDEX, SIZE
+from opwright.compiler.forms.reductions import REDUCTIONS
+from opwright.compiler.forms.stack import STACK, UNSTACK
+from opwright.compiler.ir.primitive import Primitive
+
+FORMS: dict[str, Primitive] = {
+    each.usage.partition("(")[0].split()[-1]: each
+    for each in (*REDUCTIONS, INDEX, SIZE, TAKE, STACK, UNSTACK, CAST)
+}

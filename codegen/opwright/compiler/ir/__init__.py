@@ -1,0 +1,1 @@
+"""The graph of a formula, and the rules that each kind of node has."""

@@ -1,0 +1,1 @@
+"""Turns a graph into loops, and runs or measures them."""

@@ -1,0 +1,156 @@
+"""Plans the loops for a CPU: which get threads, and what they keep and prefetch."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.expr import Expr
+from opwright.compiler.loops.invariants import shared_lines
+from opwright.compiler.loops.nest import (
+    Body,
+    For,
+    If,
+    Line,
+    Pass,
+    Prefetch,
+    Statement,
+    Threads,
+    Work,
+)
+from opwright.compiler.loops.planner import Planner
+from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
+from opwright.compiler.loops.steps import Reduce, Store
+
+# In additions. A turn that costs more hides the wait for a line of memory.
+_LONG_TURN = 10
+# In a turn that costs no more, the counting and the jump of the loop take a large share.
+_SHORT_TURN = 16
+
+
+def _work(loop: Loop) -> Work:
+    """Return that of one turn."""
+    if loop.is_innermost:
+        return {(): cost_of(loop.varying) + len(loop.steps)}
+    total = Counter[tuple[str, ...]]()
+    for inner in loop.loops:
+        total.update({(inner.axis, *axes): cost for axes, cost in _work(inner).items()})
+    return total
+
+
+class CpuPlanner(Planner):
+    skips = True
+
+    def __init__(self, schedule: Schedule, *, has_mask: bool) -> None:
+        super().__init__(schedule, has_mask=has_mask)
+        #: The buffers that each pass fills for later ones, and those that are filled for it.
+        self._kept: dict[Loop, dict[Expr, Line]] = {}
+        self._shared: dict[Loop, dict[Expr, Line]] = {}
+        for node, by in (pair for kept in schedule.kept.values() for pair in kept.items()):
+            self._kept.setdefault(by, {}).setdefault(node, Line("kept", by.axis))
+
+    def plan(self) -> Body:
+        return self._body(self.schedule.body, ())
+
+    def _kept_for(self, loop: Loop) -> Mapping[Expr, Loop]:
+        return self.schedule.kept.get(loop, {})
+
+    def _threads(self, loop: Loop, path: Path) -> Threads | None:
+        private = []
+        for step in loop.steps:
+            if not isinstance(step, Reduce) or len(start := self.schedule.start_of(step)) > len(
+                path
+            ):
+                continue
+            columns = self.schedule.columns_of(step)
+            if step.is_scatter:
+                if loop.axis not in columns:
+                    return None
+            elif not columns or start == path:
+                private.append(step)
+            elif not loop.is_innermost:
+                return None
+        return Threads(_work(loop), tuple(private))
+
+    def _depth(self, path: Path) -> int:
+        return sum(loop.axis not in self.schedule.joinable for loop in path)
+
+    def _is_wide(self, store: Store) -> bool:
+        """Whether it keeps the memory busy. A quantiser's single bytes do not."""
+        words = self.schedule.frame.words(store.output)
+        return any(each not in DTYPES or DTYPES[each].itemsize > 1 for each in words)
+
+    def _uncached(self, loop: Loop, path: Path) -> frozenset[str]:
+        """Return the tensors that this pass writes, or of which it is the first to read a row."""
+        passes = path[-1].loops if path else [loop]
+        # An option or an unwanted output may skip a pass.
+        earlier = [each for each in passes[: passes.index(loop)] if not self.when(each, path)]
+        older = {node for each in earlier for node in each.varying}
+        outer = {each.axis for each in path}
+        new = (node for node in loop.varying if node.op is LOAD and node not in older)
+        read = (
+            node.args[0].name for node in new if node.args[0].op is INPUT and outer <= node.axes
+        )
+        return frozenset([*read, *(step.output for step in loop.steps if isinstance(step, Store))])
+
+    def _next_loads(self, loop: Loop, around: Loop) -> tuple[Expr, ...]:
+        """Return the loads that were new in the pass before this one."""
+        passes = around.loops
+        is_busy = any(isinstance(step, Store) and self._is_wide(step) for step in loop.steps)
+        if is_busy or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
+            return ()
+        older = {node for each in passes[: number - 1] for node in each.varying}
+        return tuple(
+            node
+            for node in passes[number - 1].varying
+            if node.op is LOAD and node.args[0].op is INPUT and not node.over
+            if node not in older and around.axis in node.axes
+        )
+
+    def _next_stores(self, loop: Loop, around: Loop) -> tuple[Store, ...]:
+        """Return what the next pass writes, if this one computes for long and writes nothing."""
+        if cost_of(loop.varying) <= _LONG_TURN or any(isinstance(s, Store) for s in loop.steps):
+            return ()
+        after = around.loops[around.loops.index(loop) + 1 :][:1]
+        alike = (each for each in after if each.axis == loop.axis and each.is_innermost)
+        return tuple(step for each in alike for step in each.steps if isinstance(step, Store))
+
+    def _prefetch(self, loop: Loop, path: Path) -> Prefetch:
+        own = self._uncached(loop, path)
+        if not path:
+            return Prefetch(own)
+        row = path[-1]
+        return Prefetch(own, self._next_loads(loop, row), self._next_stores(loop, row), row.axis)
+
+    def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]:
+        reads = {node: self._kept[by][node] for node, by in self._kept_for(loop).items()}
+        yield Pass(
+            loop.axis,
+            self._steps(loop, path),
+            reads | self._shared.get(loop, {}),
+            self._kept.get(loop, {}),
+            # A loop further in has enough of them around it to keep the threads busy.
+            self._threads(loop, path) if self._depth(path) < 2 else None,
+            self._prefetch(loop, path),
+            unroll=2 if _work(loop)[()] <= _SHORT_TURN else 1,
+        )
+
+    def _share_lines(self, loop: Loop, path: Path) -> Iterator[Statement]:
+        """Fill a buffer with each line that this pass would compute again in every outer turn."""
+        nodes = shared_lines(self.schedule, path[-1], loop)
+        if lines := self._shared.setdefault(loop, {n: Line("shared", loop.axis) for n in nodes}):
+            yield from lines.values()
+            yield If(self.when(loop, path), (Pass(loop.axis, {}, keeps=lines),))
+
+    def _outer(self, loop: Loop, path: Path) -> Iterator[Statement]:
+        is_joinable = loop.axis in self.schedule.joinable
+        for inner in loop.loops if self._depth(path) and not is_joinable else ():
+            yield from self._share_lines(inner, (*path, loop)) if inner.is_innermost else ()
+        is_usually_one_turn = bool(path) and is_joinable
+        threads = None if is_usually_one_turn else self._threads(loop, path)
+        yield For(loop.axis, self._body(loop.body, (*path, loop)), threads)
+
+    def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:
+        yield from self._kept.get(loop, {}).values()
+        yield from super()._loop(loop, path)

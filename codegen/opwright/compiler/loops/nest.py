@@ -1,0 +1,122 @@
+"""The loop IR: all that a kernel does, as statements. A target only prints them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from opwright.compiler.ir.expr import Expr
+from opwright.compiler.loops.steps import Reduce, Step, Store
+
+#: An estimate in additions: for each product of sizes, its factor.
+Work = Mapping[tuple[str, ...], int]
+
+
+@dataclass(frozen=True, slots=True)
+class When:
+    """Holds if the call wants one of `outputs`, if there are any, and has all of `options`."""
+
+    outputs: tuple[str, ...] = ()
+    options: tuple[tuple[Expr, bool], ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.outputs or self.options)
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    """Computes values that the loops after it share."""
+
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Line:
+    """Makes a buffer that holds a value at each position of one axis."""
+
+    purpose: str
+    axis: str
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Makes room for the result of a reduction."""
+
+    step: Reduce
+    when: When
+
+
+@dataclass(frozen=True, slots=True)
+class Begin:
+    step: Reduce
+    when: When
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    step: Reduce
+
+
+@dataclass(frozen=True, slots=True)
+class Do:
+    """One step, outside any innermost loop."""
+
+    step: Step
+    when: When
+
+
+@dataclass(frozen=True, slots=True)
+class Threads:
+    """The turns of a loop may run side by side, if each thread has its own `private` reductions."""
+
+    work: Work
+    private: tuple[Reduce, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """What a pass asks the memory for, ahead of its use."""
+
+    #: The tensors that it is about to reach itself.
+    own: frozenset[str] = frozenset()
+    #: Loads of the next turn of the loop along `row`, and the stores of the next pass.
+    next_loads: tuple[Expr, ...] = ()
+    next_stores: tuple[Store, ...] = ()
+    row: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """An innermost loop, which runs a vector at a time. A turn computes before it stores."""
+
+    axis: str
+    steps: Mapping[Step, When]
+    #: The values that it takes from a buffer, and those that it puts in one.
+    reads: Mapping[Expr, Line] = field(default_factory=dict)
+    keeps: Mapping[Expr, Line] = field(default_factory=dict)
+    threads: Threads | None = None
+    prefetch: Prefetch = Prefetch()
+    #: How many vectors a turn takes.
+    unroll: int = 1
+    #: On a GPU, a scatter's position: only the team that owns it runs the loop.
+    owned: Expr | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    axis: str
+    body: "Body"
+    threads: Threads | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    when: When
+    body: "Body"
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """The threads of a GPU's team wait for each other."""
+
+
+Statement = Let | Line | Allocate | Begin | Finish | Do | Pass | For | If | Barrier
+Body = tuple[Statement, ...]

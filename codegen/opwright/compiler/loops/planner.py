@@ -1,0 +1,102 @@
+"""Turns a schedule into statements. A subclass for each device says how one loop is run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+
+from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.loops.nest import Allocate, Begin, Body, Do, Finish, If, Let, Statement, When
+from opwright.compiler.loops.schedule import ALWAYS, Loop, Path, Schedule, steps_in
+from opwright.compiler.loops.steps import Reduce, Step
+
+
+class Planner(ABC):
+    """With `has_mask`, a call may want only some of the outputs."""
+
+    #: Whether the kernel skips what the options of a call leave unused.
+    skips: bool
+
+    def __init__(self, schedule: Schedule, *, has_mask: bool) -> None:
+        self.schedule = schedule
+        self._masked = tuple(schedule.frame.outputs) if has_mask else ()
+
+    @abstractmethod
+    def plan(self) -> Body:
+        """Return the whole kernel."""
+
+    @abstractmethod
+    def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]: ...
+
+    @abstractmethod
+    def _outer(self, loop: Loop, path: Path) -> Iterator[Statement]: ...
+
+    def _kept_for(self, loop: Loop) -> Mapping[Expr, Loop]:
+        """Return the values that this pass reads from an earlier one."""
+        return {}
+
+    def options(self, part: Expr | Step | Loop, path: Path = ()) -> tuple[tuple[Expr, bool], ...]:
+        """Return the options that `part` is used under, beyond what its loops have tested."""
+        demand = self.schedule.demand(part) if self.skips else ALWAYS
+        asked = demand - self.schedule.demand(path[-1]) if path and demand else demand
+        return tuple(self.schedule.in_order(asked))
+
+    def when(self, part: Step | Loop, path: Path) -> When:
+        serves = self.schedule.serves[part]
+        around = self.schedule.serves[path[-1]] if path else set(self._masked)
+        is_asked = "" not in serves and serves != around
+        outputs = tuple(name for name in self._masked if is_asked and name in serves)
+        return When(outputs, self.options(part, path))
+
+    def _step_when(self, step: Step, path: Path) -> When:
+        """A register may as well take terms that nobody wants, unless an option leaves them out."""
+        is_register = isinstance(step, Reduce) and self.schedule.is_in_register(step)
+        return When() if is_register and not self.options(step) else self.when(step, path)
+
+    def _steps(self, loop: Loop, path: Path) -> dict[Step, When]:
+        return {step: self._step_when(step, (*path, loop)) for step in loop.steps}
+
+    def _hoisted(self, loop: Loop, path: Path) -> Let:
+        """Return what is the same in all turns of the loop."""
+        found, kept, around = list[Expr](), self._kept_for(loop), {each.axis for each in path}
+
+        def stops(node: Expr) -> bool:
+            is_outside = node.uniform or is_source(node) or node in kept
+            if not is_outside and node.axes <= around:
+                found.append(node)
+                return True
+            return is_outside
+
+        postorder((value for step in loop.steps for value in step.values), stops)
+        return Let(tuple(dict.fromkeys(found)))
+
+    def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:
+        hoisted, when = self._hoisted(loop, path), self.when(loop, path)
+        own = (self._innermost if loop.is_innermost else self._outer)(loop, path)
+        if when:
+            yield If(when, (hoisted, *own))
+            return
+        yield hoisted  # the next pass may need the same
+        # A pass has a scope of its own, so that each can call its lines by their tensors' names.
+        has_scope = loop.is_innermost and len((path[-1] if path else self.schedule).body) > 1
+        yield from [If(when, tuple(own))] if has_scope else own
+
+    def _run(self, part: Step | Loop, path: Path) -> Iterator[Statement]:
+        if isinstance(part, Loop):
+            yield from self._loop(part, path)
+        else:
+            yield Do(part, self._step_when(part, path))
+
+    def _part(self, part: Step | Loop, path: Path) -> Iterator[Statement]:
+        """Yield `part`, between the start and the end of the reductions that it completes."""
+        own = [step for step in steps_in(part) if isinstance(step, Reduce)]
+        started = [s for s in own if self.schedule.start_of(s) == path and not s.is_scatter]
+        for step in own:
+            if self.schedule.homes[step] == path:
+                yield Allocate(step, self.when(step, path))
+            if step in started:
+                yield Begin(step, self.when(step, path))
+        yield from self._run(part, path)
+        yield from map(Finish, started)
+
+    def _body(self, parts: Sequence[Step | Loop], path: Path) -> Body:
+        return tuple(statement for part in parts for statement in self._part(part, path))

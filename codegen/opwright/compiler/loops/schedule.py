@@ -1,0 +1,320 @@
+"""Fuses the steps of a formula into as few loops as their dependencies allow.
+
+Loops nest in the order of memory. A loop at the top is a *stage*, and the loops in one of its rows
+are that row's *passes*. Two steps share a loop unless one reads a result that needs all its turns.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise, takewhile
+from math import inf
+
+from opwright.axes.model import ELLIPSIS
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.leaves import INDEX
+from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.kernel import FormulaKernel
+from opwright.compiler.loops.elements import Elements
+from opwright.compiler.loops.steps import Check, Reduce, Step, Store, steps_of
+from opwright.compiler.passes.lower import Program
+from opwright.compiler.passes.usage import demands_of
+
+# A value that costs this many additions is kept from one pass to the next, and not computed again.
+_WORTH_KEEPING = 10
+
+#: The options of a call without which a part can be skipped.
+Options = frozenset[tuple[Expr, bool]]
+ALWAYS: Options = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: str
+    body: tuple["Step | Loop", ...]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return [s for each in self.body for s in steps_in(each)]
+
+    @cached_property
+    def loops(self) -> list["Loop"]:
+        """Those directly inside it."""
+        return [each for each in self.body if isinstance(each, Loop)]
+
+    @property
+    def is_innermost(self) -> bool:
+        return not self.loops
+
+    @cached_property
+    def varying(self) -> list[Expr]:
+        """What its own steps compute anew in each turn."""
+        own = (node for step in self.body if isinstance(step, Step) for node in step.nodes)
+        return [node for node in dict.fromkeys(own) if self.axis in node.axes]
+
+
+#: The loops around a place, the outermost first.
+Path = tuple[Loop, ...]
+
+
+def steps_in(part: Step | Loop) -> list[Step]:
+    return part.steps if isinstance(part, Loop) else [part]
+
+
+def cost_of(nodes: Sequence[Expr]) -> int:
+    return sum(node.op.cost for node in nodes)
+
+
+def parts_along(node: Expr, axis: str) -> list[Expr]:
+    """What a loop along `axis` computes for `node`, with the values that it starts from."""
+    return postorder([node], lambda each: is_source(each) or axis not in each.axes)
+
+
+def _places(body: Sequence[Step | Loop], path: Path) -> Iterator[tuple[Step | Loop, Path]]:
+    for each in body:
+        yield each, path
+        if isinstance(each, Loop):
+            yield from _places(each.body, (*path, each))
+
+
+def _common(first: Path, second: Path) -> Path:
+    return tuple(
+        a for a, _ in takewhile(lambda pair: pair[0] is pair[1], zip(first, second, strict=False))
+    )
+
+
+def _two_passes(first: Step | Loop, second: Step | Loop) -> tuple[Loop, Loop] | None:
+    """Both, if they are innermost loops along one axis."""
+    if isinstance(first, Loop) and isinstance(second, Loop) and first.axis == second.axis:
+        return (first, second) if first.is_innermost and second.is_innermost else None
+    return None
+
+
+class Schedule:
+    """Unless it `checks_indices`, an index out of range reads the nearest position."""
+
+    def __init__(self, program: Program, *, checks_indices: bool, most_copies: float = inf) -> None:
+        self.program = program
+        self.frame = program.typer.frame
+        elements = Elements(program, most_copies)
+        self.steps = steps_of(program, elements, checks_indices=checks_indices)
+        self.names = elements.names
+        self.producers = {step.node: step for step in self.steps if isinstance(step, Reduce)}
+        self.body = self._arrange(self.steps, 0)
+        self.paths = dict(_places(self.body, ()))
+
+    def _reads(self, step: Step) -> list[tuple[Expr, Reduce]]:
+        found = ((load, self.producers.get(load.args[0])) for load in step.loads)
+        return [(load, producer) for load, producer in found if producer]
+
+    def _fusion_key(self, step: Step, depth: int) -> tuple[str, bool, bool]:
+        """Steps share a loop only if this is the same for them.
+
+        Indices are checked before anything is written, and a scatter holds up no other's threads.
+        """
+        axis = step.domain[depth]
+        scatters = isinstance(step, Reduce) and step.is_scatter and axis not in step.kept
+        return axis, isinstance(step, Check) and not self._reads(step), scatters
+
+    def _sharing(self, seed: Step, waiting: Sequence[Step], depth: int) -> list[Step]:
+        axis, joined = seed.domain[depth], list[Step]()
+        for step in waiting:
+            if (
+                len(step.domain) > depth
+                and self._fusion_key(step, depth) == self._fusion_key(seed, depth)
+                and all(
+                    producer in joined and axis in producer.kept and axis not in load.over
+                    for load, producer in self._reads(step)
+                    if producer in waiting
+                )
+            ):
+                joined.append(step)
+        return joined
+
+    def _arrange(self, steps: Sequence[Step], depth: int) -> tuple[Step | Loop, ...]:
+        waiting, body = list(steps), list[Step | Loop]()
+        while waiting:
+            ready = [s for s in waiting if not any(p in waiting for _, p in self._reads(s))]
+            if done := [step for step in ready if len(step.domain) == depth]:
+                body += sorted(done, key=lambda step: not isinstance(step, Check))
+            else:
+                # The cheap loop goes first, so that its results are there for the others to share.
+                done = min(
+                    (self._sharing(seed, waiting, depth) for seed in ready),
+                    key=lambda each: (
+                        not isinstance(each[0], Check),
+                        max(len(s.domain) for s in each),
+                    ),
+                )
+                body.append(Loop(done[0].domain[depth], self._arrange(done, depth + 1)))
+                if len(body) > 1 and (passes := _two_passes(*body[-2:])):
+                    body[-2:] = self._sparing_reads(*passes)
+            waiting = [step for step in waiting if step not in done]
+        return tuple(body)
+
+    def _sparing_reads(self, first: Loop, second: Loop) -> list[Loop]:
+        """Move a step to the next pass if that reads its tensors anyway, and this one need not.
+
+        A store moves too if the next pass has its values, and can then overwrite what was read.
+        """
+        needed = {producer for step in second.steps for _, producer in self._reads(step)}
+        tensors = {
+            step: {n for n in step.loads if first.axis in n.axes}
+            for step in (*first.steps, *second.steps)
+        }
+        early = set[Expr]().union(*(tensors[step] for step in first.steps if step in needed))
+        late = set[Expr]().union(*(tensors[step] for step in second.steps))
+        known = set(second.varying)
+        key = self._fusion_key(second.steps[0], len(second.steps[0].domain) - 1)
+        moved = [
+            step
+            for step in first.steps
+            if early and tensors[step] <= late
+            if not tensors[step] <= early or (isinstance(step, Store) and {*step.values} <= known)
+            if self._fusion_key(step, len(step.domain) - 1) == key
+            and not self._is_read_in(step, first)
+        ]
+        stay = tuple(step for step in first.steps if step not in moved)
+        return [Loop(first.axis, stay), Loop(first.axis, (*moved, *second.body))]
+
+    def _is_read_in(self, step: Step, loop: Loop) -> bool:
+        return any(producer is step for each in loop.steps for _, producer in self._reads(each))
+
+    @cached_property
+    def joinable(self) -> Mapping[str, str]:
+        """Each axis that nothing tells apart from the next one, with that one.
+
+        Where their dims are adjacent in memory, the inner loop can do the work of both.
+        """
+        frame, nodes = self.frame, {node for step in self.steps for node in step.nodes}
+        patterns = [*frame.inputs.values(), *frame.outputs.values()]
+        reductions = [step.node.over for step in self.producers.values()]
+        placed = [node.over for node in nodes if node.op in (INDEX, LOAD)]
+        placed += (step.node.over[:1] for step in self.producers.values() if step.is_scatter)
+        free = set(frame.order).difference(frame.counts, *placed) - {ELLIPSIS}
+        return {
+            outer: inner
+            for outer, inner in pairwise(frame.order)
+            if {outer, inner} <= free
+            and all((outer in each) == (inner in each) for each in (*patterns, *reductions))
+            and all((outer, inner) in pairwise(each) for each in patterns if outer in each)
+        }
+
+    def start_of(self, step: Reduce) -> Path:
+        """Where its accumulator starts: outside the first loop that it reduces."""
+        return tuple(takewhile(lambda loop: loop.axis in step.kept, self.paths[step]))
+
+    def columns_of(self, step: Reduce) -> tuple[str, ...]:
+        """The axes of its accumulator: those that it keeps, but whose loops run inside it."""
+        return self.frame.ordered(step.kept - {loop.axis for loop in self.start_of(step)})
+
+    def is_in_register(self, step: Reduce) -> bool:
+        return not (step.is_scatter or self.columns_of(step))
+
+    @cached_property
+    def homes(self) -> Mapping[Reduce, Path]:
+        """Where each result is held: the innermost place that all its readers are in."""
+        homes = {step: self.start_of(step) for step in self.producers.values()}
+        for step in self.steps:
+            for _, producer in self._reads(step):
+                homes[producer] = _common(homes[producer], self.paths[step])
+        return homes
+
+    def held_axes(self, step: Reduce) -> tuple[str, ...]:
+        """The axes of the buffer that holds its result. With none, a register does."""
+        return self.frame.ordered(step.node.axes - {loop.axis for loop in self.homes[step]})
+
+    @cached_property
+    def serves(self) -> Mapping[Step | Loop, frozenset[str]]:
+        """The outputs that each part works for. A check has "", since it is always made."""
+        found: dict[Step | Loop, frozenset[str]] = {}
+        for step in reversed(self.steps):
+            own = found.setdefault(
+                step, frozenset({step.output if isinstance(step, Store) else ""})
+            )
+            parts: list[Step | Loop] = [producer for _, producer in self._reads(step)]
+            for part in (*parts, *self.paths[step]):
+                found[part] = found.get(part, frozenset()) | own
+        return found
+
+    @cached_property
+    def _demands(self) -> Mapping[Expr, Options]:
+        ends = (step for step in self.steps if not isinstance(step, Reduce))
+        kind_of = self.program.typer.kind_of
+        # An integer division raises at a zero, which is what a value reads as if it was skipped.
+        found = demands_of(
+            [value for step in ends for value in step.values],
+            lambda node: node.op in fn.DIVISIONS and kind_of(node) == Kind.INTEGER,
+        )
+        return {node: frozenset(demand) for node, demand in found.items()}
+
+    def demand(self, part: Expr | Step | Loop) -> Options:
+        """The options without which this part can be skipped."""
+        if isinstance(part, Loop):
+            return frozenset.intersection(*map(self.demand, part.steps))
+        node = part.node if isinstance(part, Reduce) else part
+        return self._demands.get(node, ALWAYS) if isinstance(node, Expr) else ALWAYS
+
+    def in_order(self, demand: Options) -> list[tuple[Expr, bool]]:
+        """The order of a set differs from one process to the next, and generated code must not."""
+        return sorted(demand, key=lambda each: (self._ranks[each[0]], each[1]))
+
+    @cached_property
+    def _ranks(self) -> Mapping[Expr, int]:
+        nodes = postorder(value for step in self.steps for value in step.values)
+        return {node: rank for rank, node in enumerate(nodes)}
+
+    @cached_property
+    def kept(self) -> Mapping[Loop, Mapping[Expr, Loop]]:
+        """For each pass, the values that it reads from an earlier pass, with that pass."""
+        passes = [each for each in self.paths if isinstance(each, Loop) and each.is_innermost]
+        kept: dict[Loop, dict[Expr, Loop]] = {loop: {} for loop in passes}
+        computed: dict[Loop, list[Expr]] = {}
+        for number, loop in enumerate(passes):
+            earlier = {
+                node: other
+                for other in reversed(passes[:number])
+                if (other.axis, self.paths[other]) == (loop.axis, self.paths[loop])
+                and self.serves[loop] <= self.serves[other]
+                for node in computed[other]
+                if self.demand(other) <= self.demand(node)
+            }
+
+            def stops(node: Expr, loop: Loop = loop, earlier: dict[Expr, Loop] = earlier) -> bool:
+                if node in earlier and self._is_expensive(node, loop.axis):
+                    kept[loop][node] = earlier[node]
+                return node in kept[loop] or is_source(node) or loop.axis not in node.axes
+
+            computed[loop] = postorder((v for step in loop.steps for v in step.values), stops)
+        return kept
+
+    def _is_expensive(self, node: Expr, axis: str) -> bool:
+        """A part that only some options use does not count, or the other calls would pay too."""
+        parts = parts_along(node, axis)
+        dearest = max(p.op.cost for p in parts if self.demand(p) <= self.demand(node))
+        return self.program.typer.kind_of(node) == Kind.FLOATING and dearest >= _WORTH_KEEPING
+
+    def may_overwrite(self, output: str, argument: str) -> bool:
+        """Whether the output can go straight to the memory of a tensor that is still being read."""
+        store = next(s for s in self.steps if isinstance(s, Store) and s.output == output)
+        order = [each for each in self.paths if isinstance(each, Step)]
+        around = self.paths[store]
+        for step in order:
+            loads = [each for each in step.loads if each.args[0].name == argument]
+            is_later = order.index(step) > order.index(store)
+            # An innermost loop computes all its values before it stores any.
+            is_beside = bool(around) and self.paths[step] == around and around[-1].is_innermost
+            if isinstance(step, Check) and (is_later or _common(around, self.paths[step])):
+                return False
+            if loads and is_later and not is_beside:
+                return False
+            if any(not self.frame.counts.keys() >= set(load.over) for load in loads):
+                return False
+        return self.frame.inputs[argument] == self.frame.outputs[output]
+
+
+def schedule_of(kernel: FormulaKernel, kind: Kind) -> Schedule:
+    """A derived kernel leaves its indices unchecked, since its forward has checked them."""
+    return Schedule(kernel.programs[kind], checks_indices=bool(kernel.formulas[kind].text))

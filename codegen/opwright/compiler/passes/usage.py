@@ -1,0 +1,90 @@
+"""Finds when each node of a formula is used, from the rule `uses` of its primitive."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.leaves import CONSTANT, TRUE
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.primitive import Primitive
+
+#: Conditions that attributes alone decide, each with the value that it must have.
+Demand = tuple[tuple[Expr, bool], ...]
+
+_Use = TypeVar("_Use")
+
+
+def _propagated(
+    start: Mapping[Expr, _Use],
+    nodes: Sequence[Expr],
+    through: Callable[[Expr, _Use], Iterable[_Use | None]],
+    either: Callable[[_Use, _Use], _Use],
+) -> dict[Expr, _Use]:
+    """Walk back through `nodes`. `through` gives the use of each argument, or None for no use."""
+    found = dict(start)
+    for node in filter(found.__contains__, reversed(nodes)):
+        for arg, use in zip(node.args, through(node, found[node]), strict=True):
+            if use is not None:
+                found[arg] = either(found[arg], use) if arg in found else use
+    return found
+
+
+def conditions_of_use(
+    roots: Sequence[Expr], op: Primitive, typed: Callable[[Expr], Expr]
+) -> Iterator[tuple[Expr, Expr]]:
+    """Yield each node of `op`, from the last, with the exact condition under which it is used."""
+    nodes, wanted = postorder(roots), set[Expr]()
+    for node in nodes:
+        if node.op is op or not wanted.isdisjoint(node.args):
+            wanted.add(node)
+
+    def through(node: Expr, used: Expr) -> Iterator[Expr | None]:
+        pairs = zip(node.args, node.op.uses(node, used), strict=True)
+        return (typed(use) if arg in wanted else None for arg, use in pairs)
+
+    found = _propagated(dict.fromkeys(roots, TRUE), nodes, through, lambda a, b: typed(fn.OR(a, b)))
+    return ((node, found[node]) for node in reversed(nodes) if node.op is op)
+
+
+def _implied(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:
+    if condition.op is (fn.AND if holds else fn.OR):
+        for each in condition.args:
+            yield from _implied(each, holds)
+    elif condition.op is fn.NOT:
+        yield from _implied(condition.args[0], not holds)
+    elif condition.uniform and condition.op is not CONSTANT:
+        yield condition, holds
+
+
+def shared_demand(first: Demand, second: Demand) -> Demand:
+    return tuple(each for each in first if each in second)
+
+
+def demands_of(
+    roots: Sequence[Expr], needs_all: Callable[[Expr], bool] | None = None
+) -> dict[Expr, Demand]:
+    """Map each node to the conditions on attributes without which no output needs it.
+
+    A kernel that skips work passes `needs_all`, which says whether a node uses its arguments even
+    where it is not needed itself. The attributes in a mask then count too.
+    """
+
+    def through(node: Expr, own: Demand) -> Iterable[Demand]:
+        if node.op is not fn.WHERE or not (needs_all or node.args[0].uniform):
+            return [() if needs_all and needs_all(node) else own] * len(node.args)
+        uses = node.op.uses(node, TRUE)
+        return (tuple(dict.fromkeys([*own, *_implied(use, True)])) for use in uses)
+
+    return _propagated(dict.fromkeys(roots, ()), postorder(roots), through, shared_demand)
+
+
+def reached(roots: Sequence[Expr], truth_of: Callable[[Expr], bool | None]) -> set[Expr]:
+    """Return the nodes that may be used. `truth_of` gives None if it cannot tell."""
+
+    def through(node: Expr, _: bool) -> Iterable[bool | None]:
+        truth = truth_of(node.args[0]) if node.op is fn.WHERE else None
+        return (
+            [True] * len(node.args) if truth is None else [True, truth or None, not truth or None]
+        )
+
+    return set(_propagated(dict.fromkeys(roots, True), postorder(roots), through, max))

@@ -1,0 +1,165 @@
+"""Reads the arguments of a call of a built-in: values, axes and dtypes."""
+
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from opwright.axes.model import ELLIPSIS
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.pointwise import Pointwise
+from opwright.compiler.forms.table import FORMS
+from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.expr import Expr
+from opwright.compiler.syntax.ambiguities import looks_like_dim
+from opwright.compiler.syntax.hints import ADD_AXES, NAME_THE_FACTOR, Hints, function_hint, operands
+from opwright.compiler.syntax.scope import Scope
+from opwright.compiler.syntax.snippet import Node, Snippet
+from opwright.diagnostics import MistakeError, Span, Suggestion, suggest
+
+
+class NeedsAxesError(MistakeError):
+    """An elementwise formula has used a form that names an axis."""
+
+
+class FixedSizes:
+    """The sizes that a formula gives to axes."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self.counts: dict[str, int] = {}
+
+    def fix(self, axis: str, count: int, span: Span, *, is_stacked: bool) -> None:
+        if self.sizes.setdefault(axis, count) != count:
+            message = f"this gives `{axis}` the size {count}, but it has {self.sizes[axis]} already"
+            raise MistakeError("formula-axes", message, span, "use another axis, or as many values")
+        if is_stacked:
+            self.counts[axis] = count
+
+
+@dataclass(frozen=True)
+class FormCall:
+    """A call of a built-in by the `name` that was written. Its primitive asks for the parts."""
+
+    name: str
+    node: ast.Call
+    snippet: Snippet
+    scope: Scope
+    fixed: FixedSizes
+    spans: dict[Expr, Span]
+    parse: Callable[[ast.expr], Expr]
+
+    def mistake(self, code: str, message: str, node: Node, hint: str | Suggestion) -> MistakeError:
+        return self.snippet.mistake(code, message, node, hint)
+
+    def misuse(self, message: str, node: Node | None = None) -> MistakeError:
+        """Return a mistake whose hint shows how the form is written."""
+        given = operands(self.node)
+        if ", i," in FORMS[self.name].usage:
+            del given[1:2]  # an index, not a dim
+        hint = Hints(self.snippet, self.scope).form(self.name, given)
+        return self.mistake("formula-syntax", message, node or self.node, hint)
+
+    def blame(self, result: Expr, position: int) -> Expr:
+        """Let the mistakes in typing `result` point at one argument."""
+        self.spans.setdefault(result, self.snippet.span(self.node.args[position]))
+        return result
+
+    def value(self, position: int) -> Expr:
+        return self.parse(self.node.args[position])
+
+    def operands(self, function: Pointwise) -> list[Expr]:
+        node, written = self.node, self.name
+        if len(node.args) != function.arity or node.keywords:
+            given = "keywords" if node.keywords else len(node.args)
+            message = f"`{written}` takes {function.arity} argument(s), not {given}"
+            hint = function_hint(written, len(operands(node)))
+            if written in self.scope.siblings:
+                hint += f"; for this library's op, write `ops.{written}(...)`"
+            raise self.mistake("formula-syntax", message, node.func, hint)
+        args = list(map(self.parse, node.args))
+        if written in FORMS and looks_like_dim(args[0], args[1], self.scope):
+            first, second = map(self.snippet.source, node.args)
+            message = f"torch would take `{second}` for a dim, but here it is a value"
+            form = Hints(self.snippet, self.scope).form(written, node.args)
+            hint = f"to reduce, {form}; for the value, write `{function}({first}, {second})`"
+            raise self.mistake("formula-axes", message, node.args[1], hint)
+        return args
+
+    def _axis(self, node: ast.expr) -> str:
+        if isinstance(node, ast.Constant) and node.value is Ellipsis:
+            axis = ELLIPSIS
+        elif isinstance(node, ast.Name):
+            axis = self.snippet.name(node)
+        elif isinstance(node, ast.Constant) and str(node.value) in self.scope.axes:
+            raise self.mistake("formula-axes", "this axis has no name", node, NAME_THE_FACTOR)
+        else:
+            raise self.misuse("an axis goes by its name", node)
+        if not self.scope.has_axes:
+            span = self.snippet.span(node)
+            raise NeedsAxesError("formula-axes", "this op has no named axes", span, ADD_AXES)
+        if axis not in self.scope.axes:
+            is_unnamed = self.name.endswith("stack") and any(map(str.isdigit, self.scope.axes))
+            hint = NAME_THE_FACTOR if is_unnamed else suggest(axis, self.scope.axes)
+            raise self.mistake("formula-axes", f"`{axis}` is not an axis", node, hint)
+        return axis
+
+    def only_axis(self) -> str:
+        if len(self.node.args) != 1 or self.node.keywords:
+            raise self.misuse(f"`{self.name}` takes one axis")
+        return self._axis(self.node.args[0])
+
+    def _axis_nodes(self) -> list[ast.expr]:
+        given = self.node.keywords[0].value
+        return given.elts if isinstance(given, ast.Tuple | ast.List) else [given]
+
+    def over(self, count: int | None) -> list[str]:
+        """Return the axes after `over=`. `count` is that of the other arguments, if it is fixed."""
+        name, node = self.name, self.node
+        for each in node.keywords:
+            if each.arg != "over":
+                raise self.misuse(f"`{name}` has no `{each.arg or '**'}`", each)
+        if count is not None and len(node.args) > count:
+            raise self.misuse("an axis stands after `over=`", node.args[count])
+        if not node.keywords or len(node.args) < (count or 1):
+            raise self.misuse(f"`{name}` needs {'more arguments' if node.keywords else '`over=`'}")
+        axes, several = list(map(self._axis, self._axis_nodes())), FORMS[name].takes_several
+        if len(set(axes)) != len(axes) or not axes or (len(axes) > 1 and not several):
+            wanted = "different axes" if several else "one axis"
+            raise self.misuse(f"`{name}` takes {wanted}", node.keywords[0].value)
+        return axes
+
+    def value_along(self, axes: Sequence[str]) -> Expr:
+        """Return the first argument, which must have the `axes` that `over` gave."""
+        value = self.value(0)
+        for axis, node in zip(axes, self._axis_nodes(), strict=True):
+            if axis not in value.axes:
+                has = ", ".join(each for each in self.scope.axes if each in value.axes)
+                hint = f"it has the axes: {has}" if has else "it has no axis"
+                message = f"this value does not have the axis `{axis}`"
+                raise self.mistake("formula-axes", message, node, hint)
+        return value
+
+    def fix_count(self, axis: str, count: int) -> None:
+        (node,) = self._axis_nodes()
+        if axis == ELLIPSIS:
+            message, hint = "`...` has no fixed size", "name a factor of a dim, as in `half*d`"
+            raise self.mistake("formula-axes", message, node, hint)
+        self.fixed.fix(axis, count, self.snippet.span(node), is_stacked=True)
+
+    def dtype(self, position: int) -> tuple[str, str]:
+        """Return the dtype that an argument names, or else the tensor whose dtype it stands for."""
+        word = ""
+        match node := self.node.args[position]:
+            case ast.Attribute(value=ast.Name() as owner, attr="dtype"):
+                leaf = self.scope.arguments.get(name := self.snippet.name(owner))
+                if leaf and leaf.op is INPUT:
+                    return "", name
+                hint = "`.dtype` is that of a tensor argument"
+                raise self.mistake("formula-type", f"`{name}` has no dtype", owner, hint)
+            case ast.Name(id=word) | ast.Attribute(value=ast.Name(id="torch"), attr=word):
+                pass
+        names = GROUPS.get(word, (word,))
+        if len(names) > 1 or names[0] not in DTYPES:
+            nearest = suggest(word, DTYPES, "or write `x.dtype`")
+            raise self.mistake("unknown-dtype", "this is not a dtype", node, nearest)
+        return names[0], ""

@@ -1,0 +1,201 @@
+"""What to write in the place of torch's forms. A hint must keep the meaning of what was written."""
+
+import ast
+from collections.abc import Sequence
+
+from opwright.axes.model import ELLIPSIS
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.table import FORMS
+from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.syntax.scope import Scope
+from opwright.compiler.syntax.snippet import Snippet
+
+_TORCH_NAMES = {
+    "amax": "max",
+    "amin": "min",
+    "arange": "index",
+    "gather": "take",
+    "cat": "stack",
+    **dict.fromkeys(("to", "type", "type_as"), "cast"),
+    **dict.fromkeys(("chunk", "split", "unbind"), "unstack"),
+}
+_VARIANCE = "sum((v - mean(v, over=n)) ** 2, over=n) / (size(n) - 1)"
+_BIASED = "for the biased one of a norm, divide by `size(n)`"
+_SPELT_OUT = {
+    "cbrt": "copysign(abs(v) ** (1 / 3), v)",
+    "celu": "where(v > 0, v, alpha * expm1(v / alpha))",
+    "dot": "sum(a * b, over=k)",
+    "elu": "where(v > 0, v, alpha * expm1(v))",
+    "exp10": "10.0 ** v",
+    "fmax": "where(isnan(a) | (b > a), b, a)",
+    "fmin": "where(isnan(a) | (b < a), b, a)",
+    "frac": "v - trunc(v)",
+    "glu": "a * sigmoid(b)",
+    "hardsigmoid": "clamp(v / 6 + 0.5, 0, 1)",
+    "hardswish": "v * clamp(v / 6 + 0.5, 0, 1)",
+    "hardtanh": "clamp(v, -1, 1)",
+    "isneginf": "v == -inf",
+    "isposinf": "v == inf",
+    "ldexp": "v * exp2(k)",
+    "leaky_relu": "where(v > 0, v, slope * v)",
+    "lerp": "a + weight * (b - a)",
+    "logaddexp": "where(a == b, a + log(2), maximum(a, b) + log1p(exp(-abs(a - b))))",
+    "logit": "log(v / (1 - v))",
+    "mish": "v * tanh(softplus(v))",
+    "nan_to_num": "where(isnan(v), 0, clamp(v, -largest, largest))",
+    "nanmean": "sum(where(isnan(v), 0, v), over=n) / sum(~isnan(v), over=n)",
+    "nansum": "sum(where(isnan(v), 0, v), over=n)",
+    "prelu": "where(v > 0, v, weight * v)",
+    "relu6": "clamp(v, 0, 6)",
+    "selu": "1.0507009873554805 * where(v > 0, v, 1.6732632423543772 * expm1(v))",
+    "signbit": "copysign(1, v) < 0",
+    "sinc": "where(v == 0, 1, sin(pi * v) / (pi * v))",
+    "softsign": "v / (1 + abs(v))",
+    "tanhshrink": "v - tanh(v)",
+    "xlogy": "where(a == 0, 0, a * log(b))",
+}
+_RANDOM = (
+    *("bernoulli", "dropout", "multinomial", "normal", "rand", "rand_like", "randint", "randn"),
+    *("randn_like", "random", "rrelu", "uniform"),
+)
+_HAND_WRITTEN = (
+    *("argsort", "bitcast", "cummax", "cummin", "cumprod", "cumsum", "digamma", "erfcx", "erfinv"),
+    *("frexp", "gamma", "lgamma", "logcumsumexp", "median", "prod", "scan", "sort", "topk"),
+)
+#: For the functions of torch that a formula lacks. The nearest name would mean something else.
+LACKING = {
+    "softmax": "write `exp(v - logsumexp(v, over=n))`",
+    "log_softmax": "write `v - logsumexp(v, over=n)`",
+    "var": f"write `{_VARIANCE}`; {_BIASED}",
+    "std": f"write `sqrt({_VARIANCE})`; {_BIASED}",
+    "norm": "write `sqrt(sum(v * v, over=n))`, or in general `sum(abs(v) ** p, over=n) ** (1 / p)`",
+    "matmul": "write `sum(a * b, over=k)`, where `k` is the axis that the two share",
+    "masked_fill": "write `where(mask, value, v)`",
+    "int": "write `cast(v, int64)`",
+    **{
+        name: f"write `{FORMS[own].usage.format(v='v', n='n')}`"
+        for name, own in _TORCH_NAMES.items()
+    },
+    **{name: f"write `{text}`" for name, text in _SPELT_OUT.items()},
+    **dict.fromkeys(_RANDOM, "a formula draws no random numbers; pass them in as a tensor"),
+    **dict.fromkeys(_HAND_WRITTEN, "an op that needs it takes a hand-written kernel"),
+    "require": "`require(...)` gives no value, and stands on a line of its own",
+}
+#: For the functions to which torch gives more arguments than a formula does.
+_OPTIONS = {
+    "clamp": "write `clamp(v, low, high)`, `maximum(v, low)` or `minimum(v, high)`",
+    "gelu": "`gelu(v)` is the exact form; the approximate one is "
+    "`0.5 * v * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 * v ** 3)))`",
+    "round": "write `round(v)`, or for two decimals `round(v * 100) / 100`",
+    "softplus": "write `softplus(v)`, or with a `beta`, `softplus(beta * v) / beta`",
+}
+ADD_AXES = 'name the axes under `infer_meta`, as in `axes : "... n -> ... n"`'
+NAME_THE_FACTOR = "give that factor a name in `axes`, as in `half*d`, and unstack it"
+
+
+def function_hint(written: str, given: int) -> str:
+    """For a call of an elementwise function that has `given` arguments."""
+    name, arity = fn.BY_NAME[written].name, fn.BY_NAME[written].arity
+    rest = ", and spell out what the other arguments did" * (given > arity)
+    return _OPTIONS.get(name, f"write `{written}({', '.join('xyz'[:arity])})`{rest}")
+
+
+def integer_hint(value: int) -> str:
+    """For a constant beyond int64. One that has 64 bits is usually a hash's, and so no float."""
+    if value >= 2**64:
+        return "write it as a float"
+    same_bits = "-2 ** 63" if value == 2**63 else f"-0x{2**64 - value:X}"
+    return f"write `{same_bits}`, which has the same 64 bits"
+
+
+def _dims(nodes: Sequence[ast.expr]) -> list[int]:
+    """The first of these that is an integer, or several."""
+    for node in nodes:
+        items = node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
+        texts = [ast.unparse(each) for each in items if _is_number(each)]
+        if len(texts) == len(items):
+            return list(map(int, texts))
+    return []
+
+
+def _is_number(node: ast.expr) -> bool:
+    is_negated = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
+    value = node.operand if isinstance(node, ast.UnaryOp) and is_negated else node
+    return isinstance(value, ast.Constant) and type(value.value) is int
+
+
+def _axis_at(axes: Sequence[str], dim: int) -> str | None:
+    """None if `...` stands in the way, since it has any number of dims."""
+    passed = axes[: dim + 1] if dim >= 0 else axes[dim:]
+    return axes[dim] if -len(axes) <= dim < len(axes) and ELLIPSIS not in passed else None
+
+
+def operands(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(each.value for each in call.keywords)]
+
+
+class Hints:
+    def __init__(self, snippet: Snippet, scope: Scope) -> None:
+        self._snippet = snippet
+        self._scope = scope
+
+    def _axes_of(self, operand: ast.expr | None) -> tuple[str, ...]:
+        """Those of the widest argument in it, or else the op's."""
+        nodes = ast.walk(operand) if operand else ()
+        names = (self._snippet.name(each) for each in nodes if isinstance(each, ast.Name))
+        leaves = filter(None, map(self._scope.arguments.get, names))
+        return max((leaf.over for leaf in leaves), key=len, default=()) or self._scope.axes
+
+    def form(self, name: str, given: Sequence[ast.expr]) -> str:
+        """`given` is the value, and then what may say which dims were meant."""
+        operand = next(iter(given), None)
+        value = self._snippet.name(operand) if isinstance(operand, ast.Name) else "v"
+        if not self._scope.has_axes:
+            rest = f", and {ADD_AXES}" * (name != "cast")
+            return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
+        axes = self._axes_of(operand)
+        meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)
+        if meant and all(meant):
+            over = meant[0] if len(meant) == 1 else f"({', '.join(map(str, meant))})"
+            return f"write `{FORMS[name].usage.format(v=value, n=over)}`"
+        choice = f", with an axis among {', '.join(f'`{each}`' for each in axes)}"
+        several = ", or several in parentheses" * FORMS[name].takes_several
+        rest = (choice + several) * ("{n}" in FORMS[name].usage)
+        return f"write `{FORMS[name].usage.format(v=value, n='axis')}`{rest}"
+
+    def _for_method(self, method: str, given: Sequence[ast.expr]) -> str | None:
+        name = _TORCH_NAMES.get(method, method)
+        match name, given:
+            case "cast", [_, ast.Name() as like] if method == "type_as":
+                return f"write `cast(v, {self._snippet.name(like)}.dtype)`"
+            case "cast", [_, ast.Attribute(value=ast.Name() as owner, attr=word)]:
+                dtype = f"{self._snippet.name(owner)}.dtype" if word == "dtype" else word
+                return f"write `cast(v, {dtype})`"
+            case "max" | "min", [_, other] if not _is_number(other):
+                return function_hint(name, 2)
+        if name in FORMS:
+            return self.form(name, given)
+        if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
+            return f"write `cast(v, {dtypes[0]})`"
+        return function_hint(method, len(given)) if method in fn.BY_NAME else LACKING.get(method)
+
+    def refuse_torch_form(self, node: ast.expr) -> None:
+        """Raise for `x.mean(-1)`, `torch.sum(x)`, `x[..., :d]` and `x @ w`."""
+        message, hint = "", None
+        match node:
+            case ast.Call(func=ast.Attribute(value=owner, attr=method)):
+                is_module = ast.unparse(owner).partition(".")[0] in ("torch", "F", "np", "math")
+                hint = self._for_method(method, [owner] * (not is_module) + operands(node))
+                message = f"a formula has functions, and no {'modules' if is_module else 'methods'}"
+                is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - {"cast"}
+                message += ", and this one is elementwise" * (is_form and not self._scope.has_axes)
+            case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=dim):
+                message, hint = "a value has no shape", self.form("size", [owner, dim])
+            case ast.Subscript(value=operand):
+                parts = self.form("unstack", [operand]).replace("`,", "` on a dim `half*d`,", 1)
+                message = "a formula has no slices"
+                hint = f"{parts}; for one position, write `take(v, i, over=n)`"
+            case ast.BinOp(op=ast.MatMult()):
+                message, hint = "a formula has no `@`", LACKING["matmul"]
+        if hint:
+            raise self._snippet.mistake("formula-syntax", message, node, hint)

@@ -1,0 +1,262 @@
+"""Puts another formula of the library in the place of its call."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+
+from opwright.compiler.checks.requirements import Requirement
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST, cast
+from opwright.compiler.forms.leaves import (
+    ATTRIBUTE,
+    CONSTANT,
+    FALSE,
+    INPUT,
+    MATCHES,
+    PRESENT,
+    SIZE,
+    TRUE,
+    constant,
+    index,
+    matches,
+    present,
+    size,
+)
+from opwright.compiler.forms.rules import RESULT, RULED, SEED, placeholder
+from opwright.compiler.forms.stack import STACK
+from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.expr import Expr, Kind, interned, postorder
+from opwright.compiler.syntax.callee_axes import AxisBinder, AxisMap, named_axes
+from opwright.compiler.syntax.form_calls import FixedSizes, NeedsAxesError
+from opwright.compiler.syntax.scope import Callee, Scope
+from opwright.diagnostics import MistakeError, Span, suggest
+
+_MOST_NODES = 20_000
+_CONVERTED_BY = {Kind.BOOL: fn.BOOL, Kind.FLOATING: fn.FLOAT}
+
+
+@dataclass(frozen=True, slots=True)
+class OwnString:
+    """A `str` attribute of the caller."""
+
+    name: str
+
+
+#: What a call passes for one argument.
+Passed = Expr | str | OwnString | None
+
+
+class Inliner:
+    """`passed` has the arguments that the call gives, each with its position in the spec."""
+
+    def __init__(
+        self,
+        callee: Callee,
+        caller: Scope,
+        passed: Mapping[str, tuple[Passed, Span]],
+        renamed: AxisMap,
+        span: Span,
+    ) -> None:
+        self.name, self.frame = callee.name, callee.scope.frame
+        self.renamed, self.span = renamed, span
+        #: Tells this call from every other one in the caller.
+        self.site = f"{span.start}-{span.end}"
+        self._scope = callee.scope
+        self._caller = caller
+        self._passed = passed
+        self.arguments = {each: self._argument(each) for each in callee.scope.arguments}
+        self.tensors = {
+            each: value
+            for each, value in self.arguments.items()
+            if isinstance(value, Expr) and each not in callee.scope.attributes
+        }
+        self._formula = callee.formula_for(self.tensors)
+        conditions = (each.condition for each in self._formula.requirements)
+        self._nodes = postorder([*self._formula.outputs, *conditions])
+        self._new: dict[Expr, Expr] = {}
+        self.named_axes = {axis for node in self._nodes for axis in named_axes(node)}
+        self.binder = (
+            AxisBinder(self.name, self.frame, caller.frame, self.tensors, span)
+            if self.frame.has_axes and caller.has_axes
+            else None
+        )
+
+    def of_entry(
+        self,
+        entry: Callee,
+        passed: Mapping[str, tuple[Passed, Span]],
+        renamed: AxisMap | None,
+        site: str,
+    ) -> "Inliner":
+        """Return the inliner of this call's backward entry. With no `renamed`, names bind axes."""
+        inliner = Inliner(entry, self._caller, passed, renamed or {}, self.span)
+        inliner.site = site
+        if renamed is None:
+            inliner.check_axes()
+        return inliner
+
+    def _mistake(self, message: str, hint: str, argument: str = "") -> MistakeError:
+        span = self._passed[argument][1] if argument in self._passed else self.span
+        return MistakeError("formula-call", message, span, hint)
+
+    def _argument(self, name: str) -> Passed:
+        scope, leaf = self._scope, self._scope.arguments[name]
+        if name not in self._passed:
+            if (default := scope.defaults.get(name)) is not None:
+                return default if isinstance(default, str) else constant(default)
+            if name in scope.optional or not (leaf or name in scope.strings):
+                return None
+            hint = f"it takes ({', '.join(scope.arguments)})"
+            raise self._mistake(f"`{self.name}` needs `{name}`", hint)
+        value = self._passed[name][0]
+        if value is None and name in scope.optional:
+            return None
+        if name in scope.strings:
+            fits, wanted = isinstance(value, str | OwnString), "a string"
+        elif name in scope.attributes:
+            fits, wanted = isinstance(value, Expr) and value.uniform, "a number"
+        else:
+            fits, wanted = isinstance(value, Expr), "a tensor"
+        if not fits:
+            message = f"`{self.name}` takes {wanted} for `{name}`"
+            raise self._mistake(message, f"it takes ({', '.join(scope.arguments)})", name)
+        if isinstance(value, str) and value not in scope.choices.get(name, [value]):
+            message = f"`{self.name}` does not accept `{value}` for `{name}`"
+            raise self._mistake(message, str(suggest(value, scope.choices[name])), name)
+        return value
+
+    def check_axes(self) -> None:
+        if self.binder:
+            self.binder.check(self._nodes, self.renamed)
+        elif self.named_axes:
+            axis = min(self.named_axes)
+            message = f"`{self.name}` works along the axis `{axis}`, which this op lacks"
+            hint = f"name `{axis}` in this op's `infer_meta.axes`"
+            raise NeedsAxesError("formula-axes", message, self.span, hint)
+
+    def _axes(self, *axes: str) -> tuple[str, ...]:
+        return tuple(each for axis in axes for each in self.renamed.get(axis, (axis,)))
+
+    def _sized_axis(self, axis: str) -> str | None:
+        """Return the caller's name for an axis whose size the callee gives, if it has that axis."""
+        own, *others = self._axes(axis) or (None,)
+        if others:
+            raise self._mistake(f"`{self.name}` gives `{axis}` a size", f"give `{axis}` one axis")
+        return own if own in self._caller.axes else None
+
+    def _fix_sizes(self, fixed: FixedSizes) -> None:
+        """An axis is the caller's, so an attribute that gives its size must agree with that."""
+        for axis, count in self._formula.sizes.items():
+            if own := self._sized_axis(axis):
+                fixed.fix(own, count, self.span, is_stacked=axis in self._formula.counts)
+        for axis in sorted(self._scope.axes):
+            value = self.arguments.get(axis)
+            if self._scope.attributes.get(axis) != Kind.INTEGER or not isinstance(value, Expr):
+                continue
+            if not (own := self._sized_axis(axis)):
+                continue
+            is_own = value is size(own) or (value.op is ATTRIBUTE and value.name == own)
+            if value.op is CONSTANT and type(value.value) is int:
+                if axis not in self._passed and self._caller.attributes.get(own) == Kind.INTEGER:
+                    message = f"both this op and the default of `{self.name}` give `{own}` a size"
+                    raise self._mistake(message, f"pass `{axis}={own}`, or a number")
+                fixed.fix(own, value.value, self.span, is_stacked=False)
+            elif not is_own:
+                message = (
+                    f"`{axis}` is the size of an axis, which `{self.name}` shares with this op"
+                )
+                raise self._mistake(message, f"pass a number, or this op's own `{own}`", axis)
+            self.arguments[axis] = size(own)
+
+    def _leaf(self, node: Expr) -> Expr:
+        value = self.arguments.get(node.name)
+        if node.op is MATCHES:
+            if isinstance(value, OwnString):
+                return matches(value.name, node.text)
+            return constant(value == node.text)
+        if node.op is PRESENT:
+            is_leaf = isinstance(value, Expr) and value.op in (INPUT, ATTRIBUTE)
+            if (is_leaf or isinstance(value, OwnString)) and isinstance(value, Expr | OwnString):
+                return present(value.name) if value.name in self._caller.optional else TRUE
+            return FALSE if value is None else TRUE
+        if node.op not in (INPUT, ATTRIBUTE):
+            return node
+        if not isinstance(value, Expr):
+            return constant(0)
+        kind = self._scope.attributes.get(node.name)
+        return _CONVERTED_BY[kind](value) if kind in _CONVERTED_BY else value
+
+    def _cast_like(self, value: Expr, argument: str) -> Expr:
+        """A value that was computed on the way has the kernel's dtype, as it would in torch."""
+        model = self.arguments[argument]
+        if isinstance(model, Expr) and model.op in (INPUT, CAST):
+            return cast(value, dtype=model.text, like=model.name)
+        return cast(value)
+
+    def _stored(self, value: Expr, output: str) -> Expr:
+        """`value` with the axes and the dtype of that output."""
+        if not self.frame.has_axes:
+            return value
+        given = frozenset[str]().union(*(each.axes for each in self.tensors.values()))
+        for axis in sorted(
+            given.intersection(self._axes(*self.frame.outputs[output])) - value.axes
+        ):
+            value = fn.WHERE(fn.GREATER_EQUAL(index(axis), constant(0)), value, value)
+        words = self.frame.dtypes.get(output, ())
+        return cast(value, dtype=words[0]) if words and words[0] in DTYPES else value
+
+    def _along(self, node: Expr, args: list[Expr]) -> Expr:
+        """Return a form that names axes, with the caller's names."""
+        axes = self._axes(*named_axes(node))
+        if node.op is SIZE:
+            return reduce(fn.MULTIPLY, map(size, axes)) if axes else constant(1)
+        if node.op is STACK and any(axes[0] in arg.axes for arg in args):
+            message = f"`{self.name}` stacks along `{axes[0]}`, which an argument has"
+            raise self._mistake(message, "rename one of the two axes, or pass `axes=`")
+        return (
+            interned(node.op, tuple(args), value=node.value, over=tuple(sorted(axes)))
+            if axes
+            else args[0]
+        )
+
+    def _of_inner_call(self, node: Expr, args: list[Expr]) -> Expr:
+        """Each use of the callee has its own copy of the rules of the calls in it."""
+        site = f"{self.site}/{node.name}"
+        if node.op is RULED:
+            return interned(RULED, tuple(args), name=site, text=node.text)
+        value = next(n.args[0] for n in self._nodes if n.op is RULED and n.name == node.name)
+        return placeholder(node.op, site, self._new[value])
+
+    def _node(self, node: Expr, args: list[Expr]) -> Expr:
+        if named_axes(node):
+            return self._along(node, args)
+        if node.op in (RULED, SEED, RESULT):
+            return self._of_inner_call(node, args)
+        if node.op is CAST and node.name:
+            return self._cast_like(args[0], node.name)
+        return node.with_args(args) if args else self._leaf(node)
+
+    def results(self, fixed: FixedSizes) -> list[Expr]:
+        if len(self._nodes) > _MOST_NODES:
+            message, hint = f"`{self.name}` is too large to inline", "split the formula"
+            raise MistakeError("limit", message, self.span, hint)
+        self._fix_sizes(fixed)
+        for node in self._nodes:
+            self._new[node] = self._node(node, [self._new[arg] for arg in node.args])
+        pairs = zip(self._formula.outputs, self._scope.outputs, strict=True)
+        return [self._stored(self._new[value], output) for value, output in pairs]
+
+    def _choices(self) -> Iterator[Requirement]:
+        for name, texts in self._scope.choices.items():
+            if isinstance(own := self.arguments[name], OwnString):
+                tests = [matches(own.name, text) for text in texts]
+                if name in self._scope.optional and own.name in self._caller.optional:
+                    tests.append(fn.LOGICAL_NOT(present(own.name)))
+                message = f"`{self.name}` accepts only {', '.join(map(repr, texts))}"
+                yield Requirement(reduce(fn.OR, tests), message, self.span)
+
+    def requirements(self) -> list[Requirement]:
+        """Return what the callee requires, in the caller's terms. Call `results` first."""
+        own = self._formula.requirements
+        inlined = (Requirement(self._new[each.condition], each.message, self.span) for each in own)
+        return [*self._choices(), *inlined]

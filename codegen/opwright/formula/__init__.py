@@ -1,1 +1,0 @@
-"""The formula language of `kernel.expr`: parsing, typing and differentiation."""

@@ -1,1 +1,0 @@
-"""What a formula allows when its tensors are spread over ranks."""

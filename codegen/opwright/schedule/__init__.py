@@ -1,1 +1,0 @@
-"""Turns a tensor formula into loops, and bounds the size of any kernel. It knows no device."""

@@ -1,0 +1,118 @@
+"""Random formulas on the interpreter, against an evaluator of their text. Nothing is compiled.
+
+Each is checked in its values and its gradients, whole and on two ranks. The formulas take turns
+with the loops of the CPU and those of a GPU.
+"""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.loops.cpu import CpuPlanner
+from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.passes.shards import Leaves
+from opwright.project import open_project
+from opwright.spec.link.auto import derive_backward
+from opwright.spec.link.stages import Stager
+from opwright.testing.evaluator.formulas import evaluate
+from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree
+from support.projects import write_project
+from support.random_formulas import FORMS, PARTS, RandomFormula
+
+SEED = os.environ.get("SWEEP_SEED", "0")
+FORMULAS, BATCH = 2000, 50
+
+
+def random_tensor(rng, axes, sizes, limit=None):
+    shape = [sizes[axis] for axis in axes]
+    draw = (lambda: rng.randrange(limit)) if limit else (lambda: rng.uniform(-2, 2))
+    values = [draw() for _ in range(math.prod(shape))]
+    return torch.tensor(values, dtype=torch.int64 if limit else torch.float64).reshape(shape)
+
+
+class Case:
+    def __init__(self, number, formula, op):
+        self.rng = rng = random.Random(f"{SEED} {number} arguments")
+        self._formula, self._op, self._frame = formula, op, op.formula.frame
+        self._interpreted = Interpreted((CpuPlanner, CudaPlanner)[number % 2])
+        self._sizes = {axis: rng.choice([1, 2, 2, 3]) for axis in formula.axes} | {
+            PARTS: formula.parts
+        }
+        self._attributes = {"alpha": rng.choice([0.25, -1.5]), "flag": rng.random() < 0.5}
+        self._attributes |= {axis: self._sizes[axis] for axis in formula.attributes}
+        self._tensors = {
+            name: random_tensor(rng, axes, self._sizes, self._sizes.get(formula.indices.get(name)))
+            for name, axes in self._frame.inputs.items()
+            if name != "bias" or rng.random() < 0.5
+        }
+
+    def _oracle(self):
+        given = dict.fromkeys(self._frame.inputs) | self._attributes
+        for name, x in self._tensors.items():
+            dims = self._formula.inputs[name]
+            shape = [math.prod(self._sizes[axis] for axis in dim) for dim in dims]
+            given[name] = x.requires_grad_(x.is_floating_point()).reshape(shape)
+        return dict(zip(self._frame.outputs, evaluate(self._op, given, {}).outputs, strict=True))
+
+    def _arrays(self, tensors, patterns):
+        return {name: array_of(x, patterns[name], self._sizes) for name, x in tensors.items()}
+
+    def _check(self, op, tensors, expected):
+        frame, sizes = op.formula.frame, self._sizes
+        arguments = dict.fromkeys(frame.inputs) | self._attributes
+        arguments |= self._arrays(tensors, frame.inputs)
+        expected = self._arrays(expected, frame.outputs)
+        some = self.rng.sample(sorted(expected), self.rng.randint(1, len(expected)))
+        wanted = some if op.output_mask else expected
+        assert_agree(
+            self._interpreted.run(op, sizes, arguments, wanted), {n: expected[n] for n in wanted}
+        )
+
+        stager = Stager(op, Kind.FLOATING, Leaves({*op.passable, *frame.outputs}), set())
+        if axes := stager.splittable_axes():
+            staging = stager.staging({axis := self.rng.choice(axes)})
+            ranks = TwoRanks(self._interpreted, sizes, axis, self.rng.randint(1, sizes[axis]))
+            found = ranks.run(op, staging, {each.name: each for each in stager.ops}, arguments)
+            assert_agree(found, expected)
+
+    def check(self):
+        results = self._oracle()
+        self._check(self._op, self._tensors, results)
+
+        backward, tensors = derive_backward(self._op, self._op.span), dict(self._tensors)
+        total = sum(0 * x.sum() for x in self._tensors.values())
+        for argument, origin in zip(backward.op.arguments, backward.origins, strict=True):
+            if origin.of in ("output", "output_grad"):
+                name, result = list(results.items())[origin.index]
+                seed = random_tensor(self.rng, self._frame.outputs[name], self._sizes)
+                if origin.of == "output":
+                    tensors[argument.name] = result
+                elif not argument.optional or self.rng.random() < 0.8:
+                    tensors[argument.name] = seed
+                    total = total + (result.flatten() * seed.flatten()).sum()
+        inputs = {
+            output.name: self._tensors[name]
+            for output, gradient in zip(backward.op.outputs, backward.gradients, strict=True)
+            if (name := self._op.arguments[gradient.input].name) in self._tensors
+        }
+        gradients = torch.autograd.grad(total, list(inputs.values()))
+        self._check(backward.op, tensors, dict(zip(inputs, gradients, strict=True)))
+
+
+@pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))
+def test_random_formulas_agree_with_the_oracle(first, tmp_path):
+    numbers = range(first, first + BATCH)
+    formulas = {n: RandomFormula(f"{SEED} interpreted {n}", FORMS[n % len(FORMS)]) for n in numbers}
+    entries = {f"f{n}": formula.entry(f"f{n}", "float64") for n, formula in formulas.items()}
+    ops = open_project(write_project(tmp_path, "".join(entries.values()))).read()[0].ops
+    by_name = {op.name: op for op in ops}
+    for number, formula in formulas.items():
+        try:
+            Case(number, formula, by_name[f"f{number}"]).check()
+        except Exception:
+            print(entries[f"f{number}"])
+            raise

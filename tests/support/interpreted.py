@@ -1,0 +1,141 @@
+"""Runs a tensor formula on the interpreter: whole, or in stages on two ranks.
+
+A tensor has one dim for each axis here, and `...` is one axis.
+"""
+
+import math
+from functools import cache, reduce
+from itertools import product
+
+import torch
+
+from opwright.compiler.ir import ieee
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.loops.interpreter import Operands, interpret
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.spmd.stages import AllReduce, steps_of
+
+MERGES = {"max": ieee.maximum, "min": ieee.minimum}
+
+
+def positions(axes, sizes):
+    return product(*(range(sizes[axis]) for axis in axes))
+
+
+def array_of(x, axes, sizes):
+    return dict(zip(positions(axes, sizes), x.flatten().tolist(), strict=True))
+
+
+def rounded(value, dtype):
+    return torch.tensor(value, dtype=torch.float64).to(getattr(torch, dtype)).item()
+
+
+class Interpreted:
+    """`planner` is that of a device."""
+
+    def __init__(self, planner):
+        self._planner, self._ops = planner, {}
+        self._planned = cache(self._plan)
+
+    def _plan(self, name):
+        op = self._ops[name]
+        return self._planner(schedule_of(op.formula, Kind.FLOATING), has_mask=bool(op.output_mask))
+
+    def run(self, op, sizes, arguments, wanted):
+        self._ops[op.name] = op
+        return interpret(self._planned(op.name), Operands(sizes, arguments, wanted, rounded))
+
+
+class TwoRanks:
+    """Rank 0 has the positions before `cut` along `axis`, and rank 1 the others."""
+
+    def __init__(self, interpreted, sizes, axis, cut):
+        self._interpreted, self._sizes, self._axis = interpreted, sizes, axis
+        self._ranges = range(cut), range(cut, sizes[axis])
+
+    def _shard(self, array, axes, own):
+        if array is None or self._axis not in axes:
+            return array
+        dim = axes.index(self._axis)
+        return {
+            (*at[:dim], at[dim] - own.start, *at[dim + 1 :]): value
+            for at, value in array.items()
+            if at[dim] in own
+        }
+
+    def _fact(self, fact, axis, rank):
+        is_sharded = axis == self._axis
+        start = self._ranges[rank].start * is_sharded
+        return {"start": start, "size": self._sizes[axis], "is_first": not (is_sharded and rank)}[
+            fact
+        ]
+
+    def _merged(self, value, parts):
+        if value.merge == "mean":
+            whole = self._sizes[self._axis]
+            parts = [
+                {at: x * len(own) / whole if own else 0.0 for at, x in part.items()}
+                for part, own in zip(parts, self._ranges, strict=True)
+            ]
+        merge = MERGES.get(value.merge, lambda a, b: a + b)
+        return {at: reduce(merge, (part[at] for part in parts)) for at in parts[0]}
+
+    def _joined(self, parts, axes, *, is_partial):
+        if is_partial:
+            return {at: sum(part[at] for part in parts) for at in parts[0]}
+        if self._axis not in axes:
+            assert repr(sorted(parts[0].items())) == repr(sorted(parts[1].items()))
+            return parts[0]
+        dim = axes.index(self._axis)
+        return {
+            (*at[:dim], at[dim] + own.start, *at[dim + 1 :]): value
+            for part, own in zip(parts, self._ranges, strict=True)
+            for at, value in part.items()
+        }
+
+    def _on_each(self, op, ranks, wanted):
+        return [
+            self._interpreted.run(op, {**self._sizes, self._axis: len(own)}, given, wanted)
+            for given, own in zip(ranks, self._ranges, strict=True)
+        ]
+
+    def run(self, op, staging, stage_ops, arguments):
+        frame = op.formula.frame
+        ranks = [
+            arguments
+            | {name: self._shard(arguments[name], axes, own) for name, axes in frame.inputs.items()}
+            | ({self._axis: len(own)} if self._axis in arguments else {})
+            for own in self._ranges
+        ]
+        results = [] if staging.stages else self._on_each(op, ranks, frame.outputs)
+        for step in steps_of(staging, {self._axis: (0,)}, -1, ()):
+            if isinstance(step, AllReduce):
+                for value in step.values:
+                    merged = self._merged(value, [each[value.name] for each in ranks])
+                    ranks = [each | {value.name: merged} for each in ranks]
+                continue
+            stage = stage_ops[step.stage.op]
+            facts = stage.arguments[len(stage.arguments) - len(staging.facts) :]
+            for rank, given in enumerate(ranks):
+                given.update((name, given.get(name)) for name in step.takes)
+                for argument, fact in zip(facts, staging.facts, strict=True):
+                    given[argument.name] = self._fact(*fact, rank)
+            wanted = [each.name for at, each in enumerate(stage.outputs) if step.mask >> at & 1]
+            results = self._on_each(stage, ranks, wanted)
+            for given, own in zip(ranks, results, strict=True):
+                given.update((name, own[name]) for name in wanted)
+        return {
+            name: self._joined(
+                [each[name] for each in results], axes, is_partial=self._axis in result.partial
+            )
+            for (name, axes), result in zip(frame.outputs.items(), staging.results, strict=True)
+        }
+
+
+def assert_agree(found, expected):
+    """Both map the names of outputs to arrays."""
+    for name, array in expected.items():
+        assert found[name].keys() == array.keys(), name
+        tolerance = 1e-10 * (1 + max(map(abs, array.values()), default=0))
+        for at, value in array.items():
+            assert math.isclose(found[name][at], value, rel_tol=0, abs_tol=tolerance), (name, at)
