@@ -46,13 +46,23 @@ REFUSED = [
     (formula("«softmax(x) * w", "e, n -> e n", XW) + SOFTMAX, "formula-axes", "lacks"),
     (formula("«centre(x)", "... t n -> ... t n") + CENTRE, "formula-axes", "{...: (..., t)}"),
     (formula("«centre(x)", "... t n -> ... t n") + CENTRE, "formula-axes", "{...: ...}"),
+    (formula("«centre(x)", "b e -> b e") + CENTRE, "formula-axes", "`axes={...: b}`"),
+    (formula("«centre(x)", "... n e -> ... n e") + CENTRE, "formula-axes", "{...: (..., n)}"),
+    (formula("«centre(x)", "... -> ...") + CENTRE, "formula-axes", "name those dims"),
+    (formula("«softmax(x)", "t 4 -> t 4") + SOFTMAX, "formula-axes", "once that dim has a name"),
+    (formula("softmax(x, «dim=-1)") + SOFTMAX, "formula-call", "`axes=dict(n=e)`"),
     (formula("softmax(x, axes=dict(«k=n))") + SOFTMAX, "formula-axes", "not an axis of `softmax`"),
     (formula("softmax(x, axes=dict(n=«k))") + SOFTMAX, "formula-axes", "not an axis of this op"),
     (formula("«shift(x, axes=dict(n=(a, b)))", "a b -> a b") + SHIFT, "formula-axes", "one axis"),
     # A name that is both built in and the library's
     (entry("«gelu(x)") + entry("x * sigmoid(1.702 * x)", name="gelu"), "formula-call", "ops.gelu"),
     (entry("«relu(x)") + entry("clamp(x, 0, 6)", name="relu"), "formula-call", "builtin.relu"),
+    (entry("«relu(x)") + entry("relu(detach(x))", name="relu"), "formula-call", "ops.relu"),
+    (entry("«exp(x)") + entry("cast(exp(x), float16)", name="exp"), "formula-call", "ops.exp"),
     # Optionals
+    (entry("«x * w if w is None else x", XW, more=OPTIONAL), "formula-type", "never tests"),
+    (entry("«(x if w is None else x * w) * w", XW, more=OPTIONAL), "formula-type", "never tests"),
+    (entry("«where(w, x, 0)", XW, more=OPTIONAL), "formula-type", "`True if w is None else w`"),
     (entry("«x * w", XW, more=OPTIONAL), "formula-type", "`1 if w is None else w`"),
     (
         entry("«x * w", "Tensor x, float w", more=OPTIONAL),
@@ -83,6 +93,7 @@ REFUSED = [
     (entry("x - max(x, «-1)"), "formula-axes", "`maximum(x, -1)`"),
     (entry("x - max(x, «dim)", "Tensor x, int dim"), "formula-axes", "`maximum(x, dim)`"),
     (entry("x - min(x, «d)", "Tensor x, int d = -1"), "formula-axes", "`minimum(x, d)`"),
+    (entry("x - max(x, «dim - 1)", "Tensor x, int dim"), "formula-axes", "`maximum(x, dim - 1)`"),
     # A write that is none
     (WRITER.format("«m = 0.9 * m, p -= m"), "formula-output", "list `m` under `mutates`"),
     # An output that is read before it is rounded
@@ -117,6 +128,16 @@ REFUSED_WITH_BACKWARD = [
         backward("", more="invoke : aten::mul.Tensor(out_grad, x)", op="g"),
         ("bad-backward", "`backward=auto`"),
     ),
+    *(
+        (
+            formula("«g(x) * x", axes, more=AUTO)
+            + formula("x", name="g", more="backward : g_grad"),
+            backward(gradient, op="g"),
+            ("formula-axes", "`axes=dict(n=e)`"),
+        )
+        for axes in ("n e -> n e", "t e -> t e")
+        for gradient in ("out_grad - mean(out_grad, over=n)", "out_grad / size(n)")
+    ),
 ]
 
 ACCEPTED = [
@@ -133,6 +154,15 @@ ACCEPTED = [
     entry("-w + x * (1 + w) - cast(w, float16)", XW, more=OPTIONAL),
     entry("g(x, w)", XW, more=OPTIONAL)
     + entry("x if w is None else x * w", XW, name="g", more=OPTIONAL),
+    entry("where(w is None or w > 0, x, 0)", XW, more=OPTIONAL),
+    entry("x * w + (w is None) * x", XW, more=OPTIONAL),
+    entry("(x + w) * (1 if w is None else w)", XW, more=OPTIONAL),
+    entry("where((x > 0) & (w is not None), x * w, x)", XW, more=OPTIONAL),
+    formula(
+        "x * 2, w * 2", "t, n -> t, n", XW, more=f"{OPTIONAL}, b", output="Tensor(a), Tensor(b)"
+    ),
+    formula("centre(x, axes={...: b})", "b e -> b e") + CENTRE,
+    formula("centre(x)", "... e -> ... e") + CENTRE,
     entry(MODE, "Tensor x, str mode", more="optional : mode"),
     entry("scaled(x, mode)", "Tensor x, str mode") + SCALED,
     entry("max(x, 0) + min(x, 1) + max(x, -128) + min(x, most)", "Tensor x, int most"),

@@ -27,6 +27,9 @@ def test_each_way_to_call_is_exact(meanings, pad):
     assert_same(meanings.unpadded_by_scalar(x, ids, pad), expected)
     assert_same(meanings.unpadded(x, ids[1], pad), x)
     assert_same(meanings.unpadded(x, pad + 1, pad), x)
+    assert_same(meanings.unpadded(x, ids[0], pad), 0 * x)
+    assert_same(meanings.unpadded(x, pad, pad), 0 * x)
+    assert_same(torch.vmap(meanings.unpadded, (0, 0, None))(x[0], ids, pad), expected[0])
     assert_same(torch.vmap(meanings.unpadded, (0, None, None))(x, ids, pad), expected)
     assert_same(decomposed(lambda x, ids: meanings.unpadded(x, ids, pad), x, ids), expected)
     tangent = torch.func.jvp(lambda x: meanings.unpadded(x, ids, pad), (x,), (x,))[1]
@@ -60,6 +63,13 @@ def test_differences_and_remainders(meanings, start):
     a, b, x = start + torch.arange(5), torch.full((5,), start + 2), torch.rand(5)
     expected = torch.where(a < b, x, -x), x * (a - b), x * ((a * 3 + 1) % 2)
     assert_same(meanings.of_two_integers(x, a, b), expected)
+
+
+@pytest.mark.parametrize("single", [int, torch.tensor])
+def test_an_integer_operand_of_one_element(on_each_device, single):
+    a, b, x = 2**24 + torch.arange(3), single(2**24 + 1), torch.rand(3)
+    expected = torch.where(a < b, x, -x), x * (a - b), x * ((a * 3 + 1) % 2)
+    assert_same(on_each_device.of_two_integers(x, a, b), expected)
 
 
 def test_only_some_of_the_candidates_are_integers(meanings):

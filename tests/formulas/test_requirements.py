@@ -16,6 +16,7 @@ def test_a_formula_accepts_its_default_and_the_texts_that_it_tests(meanings):
     for call in (
         lambda: meanings.scaled(x, "Double"),
         lambda: meanings.scaled(x.to("meta"), "Double"),
+        lambda: meanings.scaled(x, "Double", out=torch.empty(2)),
         lambda: torch.ops.meanings.scaled(x, "Double"),
         lambda: torch.vmap(lambda x: meanings.scaled(x, "Double"))(x),
         lambda: decomposed(lambda x: meanings.scaled(x, "Double"), x),

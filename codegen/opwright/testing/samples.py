@@ -13,7 +13,7 @@ from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Size
 from opwright.base.types import Family
 from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.gather import TAKE
-from opwright.compiler.forms.leaves import INDEX, INPUT
+from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
 from opwright.spec.model import Argument, Op, Symbol
@@ -109,7 +109,7 @@ def _lengths(op: Op) -> dict[str, set[str]]:
 def _requires_sizes(op: Op) -> bool:
     formulas = op.formula.formulas.values() if op.formula else ()
     conditions = [each.condition for formula in formulas for each in formula.requirements]
-    return any(node.op == "size" for node in postorder(conditions))
+    return any(node.op is SIZE for node in postorder(conditions))
 
 
 class Sampler:

@@ -1,6 +1,6 @@
 """Finds when each node of a formula is used, from the rule `uses` of its primitive."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from opwright.compiler.forms import functions as fn
@@ -78,10 +78,14 @@ def demands_of(
     return _propagated(dict.fromkeys(roots, ()), postorder(roots), through, shared_demand)
 
 
-def reached(roots: Sequence[Expr], truth_of: Callable[[Expr], bool | None]) -> set[Expr]:
-    """Return the nodes that may be used. `truth_of` gives None if it cannot tell."""
+def reached(
+    roots: Sequence[Expr], truth_of: Callable[[Expr], bool | None], ends: Container[Expr] = ()
+) -> set[Expr]:
+    """Return the nodes that may be used, down to `ends`. `truth_of` gives None if in doubt."""
 
     def through(node: Expr, _: bool) -> Iterable[bool | None]:
+        if node in ends:
+            return [None] * len(node.args)
         truth = truth_of(node.args[0]) if node.op is fn.WHERE else None
         return (
             [True] * len(node.args) if truth is None else [True, truth or None, not truth or None]

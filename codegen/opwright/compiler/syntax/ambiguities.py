@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 
 from opwright.axes.model import ELLIPSIS
+from opwright.compiler.checks.choices import truths
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, INPUT
-from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
+from opwright.compiler.passes.usage import reached
 from opwright.compiler.syntax.scope import Scope
 
 _DIM_NAME = re.compile(r"(\w+_)?(dim|axis)|dims|axes")
@@ -33,21 +35,29 @@ def looks_like_dim(value: Expr, second: Expr, scope: Scope) -> bool:
         is_last = type(default) is int and default == -1
         return is_last or second.name in scope.axes or bool(_DIM_NAME.fullmatch(second.name))
     if (dim := _integer(second)) is None:
-        return False
+        return second.uniform and any(map(_DIM_NAME.fullmatch, leaf_names([second], ATTRIBUTE)))
     rank = max(len(value.axes), _USUAL_RANK)
     return -rank <= dim < (rank if value.axes - {ELLIPSIS} else 0)
 
 
 def reader_of_optional(roots: Sequence[Expr], name: str) -> Expr | None:
-    """Return a node that reads the argument `name` as anything but a term of `+` or `-`.
+    """Return a node that reads the absent argument `name` as anything but a term of `+` or `-`.
 
-    An absent value reads as zero, which one expects only of such a term.
+    An absent value reads as zero, which one expects only of such a term. A formula that computes
+    with the result of `is None`, and does not only branch on it, is trusted.
     """
-    zeros: set[Expr] = set()
-    for node in postorder(roots):
+    truth, zeros, readers = truths(roots, name, None), set[Expr](), list[Expr]()
+    decided = {node for node in truth if truth[node] is not None and node.op is not CONSTANT}
+    for node in filter((reached(roots, truth.get, decided) - decided).__contains__, truth):
+        args = node.args
+        if node.op is fn.WHERE and (known := truth[args[0]]) is not None:
+            args = (args[1 if known else 2],)
+        if not decided.isdisjoint(args):
+            return None
         is_leaf = node.op in (INPUT, ATTRIBUTE) and node.name == name
-        if is_leaf or (node.op in _KEEP_ZERO and node.args[0] in zeros):
+        passes_on = node.op in _KEEP_ZERO or len(args) < len(node.args)
+        if is_leaf or (passes_on and args[0] in zeros):
             zeros.add(node)
-        elif node.op not in (fn.ADD, fn.SUBTRACT) and not zeros.isdisjoint(node.args):
-            return node
-    return next(filter(zeros.__contains__, roots), None)
+        elif node.op not in (fn.ADD, fn.SUBTRACT) and not zeros.isdisjoint(args):
+            readers.append(node)
+    return next(iter([*readers, *filter(zeros.__contains__, roots)]), None)

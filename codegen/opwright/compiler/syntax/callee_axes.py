@@ -25,6 +25,9 @@ def _spelt(axes: Sequence[str]) -> str:
 
 
 def _keyword(axis: str, axes: Sequence[str]) -> str:
+    if any(map(str.isdigit, axes)):
+        named = ["name" if each.isdigit() else each for each in axes]
+        return f"{_keyword(axis, named)}, once that dim has a name"
     if axis == ELLIPSIS:
         return f"`axes={{...: {_spelt(axes)}}}`"
     return f"`axes=dict({axis}={_spelt(axes)})`"
@@ -89,14 +92,29 @@ class AxisBinder:
             )
             raise self._mistake(message, hint)
 
+    def _stands_for(self, axis: str, argument: str, renamed: AxisMap) -> tuple[str, ...]:
+        """An axis that the callee only carries may have any name in the caller."""
+        meant = renamed.get(axis) or self._meant(axis, argument)
+        return (axis,) if axis in meant and axis not in renamed else meant
+
+    def _named(self, argument: str, renamed: AxisMap) -> set[str]:
+        """Return the axes of a passed value that the callee's named axes stand for."""
+        own = (axis for axis in self._callee.inputs[argument] if axis != ELLIPSIS)
+        return {each for axis in own for each in self._stands_for(axis, argument, renamed)}
+
     def leading_axes(self, renamed: AxisMap) -> tuple[str, ...]:
-        """Return the axes of the passed values that no named axis of the callee stands for."""
-        named = (axis for axis in self._callee.order if axis != ELLIPSIS)
-        taken = {each for axis in named for each in renamed.get(axis, (axis,))}
-        values = self._passed_along(ELLIPSIS).values()
-        return self._caller.ordered(axis for each in values for axis in each.axes - taken)
+        """Return the axes of the passed values that the callee's `...` stands for."""
+        passed = self._passed_along(ELLIPSIS)
+        taken = {axis for name in passed for axis in self._named(name, renamed)} - {ELLIPSIS}
+        return self._caller.ordered(axis for each in passed.values() for axis in each.axes - taken)
 
     def _check_rest(self, renamed: AxisMap) -> None:
+        if any(ELLIPSIS in self._named(name, renamed) for name in self._passed_along(ELLIPSIS)):
+            message = (
+                f"`{self._name}` works along `...`, which here also has the dims that it names"
+            )
+            hint = f"name those dims in this op's axes, or pass {_keyword(ELLIPSIS, [ELLIPSIS])}"
+            raise self._mistake(message, hint)
         leading = set(self.leading_axes(renamed))
         for value in self._passed_along(ELLIPSIS).values():
             for dim in _dims_of(value, self._caller):
@@ -118,12 +136,11 @@ class AxisBinder:
             message = f"`{self._name}` works along the axis `{axis}`, which this op lacks"
             raise self._mistake(message, hint)
 
-    def check(self, nodes: Iterable[Expr], renamed: AxisMap) -> None:
-        """Raise unless each axis that `nodes` name means what a reader who knows torch expects."""
+    def check(self, uses: Iterable[tuple[str, Primitive]], renamed: AxisMap) -> None:
+        """Raise unless each axis that is used means what a reader who knows torch expects."""
         users: dict[str, set[Primitive]] = {}
-        for node in nodes:
-            for axis in named_axes(node):
-                users.setdefault(axis, set()).add(node.op)
+        for axis, op in uses:
+            users.setdefault(axis, set()).add(op)
         owners: dict[str, str] = {}
         for axis in sorted(users):
             meant = renamed.get(axis, (axis,))

@@ -123,7 +123,10 @@ class Calls:
             if key in given or key not in (*known, "axes", "backward"):
                 nearest = suggest(key, [other for other in known if other not in given])
                 message = f"`{name}` cannot take `{key}` here"
-                raise self._snippet.mistake("formula-call", message, each, nearest)
+                is_dim = key in ("dim", "axis") and callee.scope.has_axes
+                raise self._snippet.mistake(
+                    "formula-call", message, each, _WRITE_AXES if is_dim else nearest
+                )
             given[key] = each.value
         return given
 

@@ -60,6 +60,11 @@ class EntryRules:
             return interned(UNKNOWN)
         passed = {name: (value, call.span) for name, value in self._sources(output).items()}
         backward = call.of_entry(entry.callee, passed, self._axes(argument), self._site(output))
+        if call.binder:  # the entry may work along an axis that the forward only carries
+            uses = {(entry.axes.get(axis, axis), op) for axis, op in backward.uses}
+            call.binder.check(
+                call.uses | {each for each in uses if each[0] != ELLIPSIS}, call.renamed
+            )
         return backward.results(fixed)[entry.gradients.index(argument)]
 
     def results(self, fixed: FixedSizes) -> list[Expr]:

@@ -80,7 +80,7 @@ class FormCall:
         if written in FORMS and looks_like_dim(args[0], args[1], self.scope):
             first, second = map(self.snippet.source, node.args)
             message = f"torch would take `{second}` for a dim, but here it is a value"
-            form = Hints(self.snippet, self.scope).form(written, node.args)
+            form = Hints(self.snippet, self.scope).form(written, node.args, args[0])
             hint = f"to reduce, {form}; for the value, write `{function}({first}, {second})`"
             raise self.mistake("formula-axes", message, node.args[1], hint)
         return args

@@ -7,6 +7,7 @@ from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.table import FORMS
 from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.expr import Expr
 from opwright.compiler.syntax.scope import Scope
 from opwright.compiler.syntax.snippet import Snippet
 
@@ -146,14 +147,14 @@ class Hints:
         leaves = filter(None, map(self._scope.arguments.get, names))
         return max((leaf.over for leaf in leaves), key=len, default=()) or self._scope.axes
 
-    def form(self, name: str, given: Sequence[ast.expr]) -> str:
+    def form(self, name: str, given: Sequence[ast.expr], parsed: Expr | None = None) -> str:
         """`given` is the value, and then what may say which dims were meant."""
         operand = next(iter(given), None)
         value = self._snippet.name(operand) if isinstance(operand, ast.Name) else "v"
         if not self._scope.has_axes:
             rest = f", and {ADD_AXES}" * (name != "cast")
             return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
-        axes = self._axes_of(operand)
+        axes = tuple(a for a in self._axes_of(operand) if not parsed or a in parsed.axes)
         meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)
         if meant and all(meant):
             over = meant[0] if len(meant) == 1 else f"({', '.join(map(str, meant))})"

@@ -74,7 +74,9 @@ class Inliner:
         conditions = (each.condition for each in self._formula.requirements)
         self._nodes = postorder([*self._formula.outputs, *conditions])
         self._new: dict[Expr, Expr] = {}
-        self.named_axes = {axis for node in self._nodes for axis in named_axes(node)}
+        #: Each axis that the callee names, with the form that names it.
+        self.uses = {(axis, node.op) for node in self._nodes for axis in named_axes(node)}
+        self.named_axes = {axis for axis, _ in self.uses}
         self.binder = (
             AxisBinder(self.name, self.frame, caller.frame, self.tensors, span)
             if self.frame.has_axes and caller.has_axes
@@ -127,7 +129,7 @@ class Inliner:
 
     def check_axes(self) -> None:
         if self.binder:
-            self.binder.check(self._nodes, self.renamed)
+            self.binder.check(self.uses, self.renamed)
         elif self.named_axes:
             axis = min(self.named_axes)
             message = f"`{self.name}` works along the axis `{axis}`, which this op lacks"

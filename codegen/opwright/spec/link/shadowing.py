@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import TRUE, ZERO, constant, tensor
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.ir.frame import Frame
@@ -45,14 +46,16 @@ def _declared_slopes(
 
 
 def _differs_on_floats(op: Op, own: Program, built_in: Program, names: Sequence[str]) -> bool:
-    slopes = differentiate(built_in, [(TRUE, constant(1.0))])
+    slopes, derived = (differentiate(each, [(TRUE, constant(1.0))]) for each in (built_in, own))
     for first in range(len(_POINTS)):
         arguments: dict[str, Any] = {each.name: each.default for each in op.arguments}
         arguments.update(zip(names, (*_POINTS[first:], *_POINTS), strict=False))
         pairs = [(out := value_at(own.outputs[0], arguments), built_in.outputs[0])]
         if op.backward and not op.backward.op.derived_from:
             declared = _declared_slopes(op, op.backward, arguments, out)
-            pairs += [(slope, slopes.get(name, ZERO)) for name, slope in declared]
+        else:
+            declared = ((name, value_at(derived.get(name, ZERO), arguments)) for name in names)
+        pairs += [(slope, slopes.get(name, ZERO)) for name, slope in declared]
         if any(_differ(value, value_at(root, arguments)) for value, root in pairs):
             return True
     return False
@@ -67,7 +70,7 @@ def _is_rival(op: Op) -> bool:
         return False
     if any(each.default is None and not each.optional for each in rest):
         return False
-    if not op.is_elementwise:
+    if not op.is_elementwise or any(node.text for node in op.formula.nodes(CAST)):
         return True
     names = [each.name for each in passed]
     written = Formula((function(*map(tensor, names)),), op.span)

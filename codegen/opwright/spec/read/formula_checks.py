@@ -6,9 +6,10 @@ from itertools import product
 from opwright.compiler.checks.unrounded import unrounded_outputs
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
-from opwright.compiler.forms.leaves import present
+from opwright.compiler.forms.leaves import PRESENT
 from opwright.compiler.ir.dtypes import GROUPS
-from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
+from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import RefusedError
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.passes.types import Typer
@@ -46,21 +47,34 @@ def check_requirements(kernel: FormulaKernel) -> None:
             raise MistakeError("limit", "this condition is too large", each.span, hint)
 
 
+def _is_absent_with(op: Op, frame: Frame, output: str, name: str) -> bool:
+    """Nothing is written to an absent argument, or along an axis that only it would give."""
+    inputs, axes = frame.inputs, frame.outputs[output]
+    own = set(inputs.get(name, ())).difference(*(each for n, each in inputs.items() if n != name))
+    is_written = bool(op.mutates) and op.inplace.get(output) == name
+    return is_written or (op.outputs_by_name[output].optional and not own.isdisjoint(axes))
+
+
 def check_optionals(op: Op, kernel: FormulaKernel, absent: Collection[str]) -> None:
     """`absent` has the arguments that may be None, and are no gradients."""
     for formula, name in product(kernel.formulas.values(), sorted(absent)):
-        # Nothing is written to an absent argument, so its own new value does not count.
-        unwritten = {new for new, old in op.inplace.items() if op.mutates and old == name}
         results = zip(op.outputs_by_name, formula.outputs, strict=True)
-        roots = [value for output, value in results if output not in unwritten]
-        roots += (each.condition for each in formula.requirements)
-        is_tested = present(name) in postorder([*roots, *formula.outputs])
-        if not is_tested and (node := reader_of_optional(roots, name)):
+        roots = [
+            value
+            for output, value in results
+            if not _is_absent_with(op, kernel.frame, output, name)
+        ]
+        conditions = [each.condition for each in formula.requirements]
+        if name in leaf_names(conditions, PRESENT):
+            continue
+        if node := reader_of_optional([*roots, *conditions], name):
+            is_mask = node.op is fn.WHERE and node.args[0].name == name
+            one, zero = ("True", "False") if is_mask else ("1", "0")
             hint = (
-                f"say what None means, as in `1 if {name} is None else {name}`; "
-                f"to read it as zero, write `0 if {name} is None else {name}`"
+                f"say what None means, as in `{one} if {name} is None else {name}`; "
+                f"to read it as zero, write `{zero} if {name} is None else {name}`"
             )
-            message = f"`{name}` may be None, but the formula never tests that"
+            message = f"`{name}` may be None, but the formula never tests that before it reads it"
             related = (op.passable[name].span, "declared here")
             span = formula.spans.get(node, formula.span)
             raise MistakeError("formula-type", message, span, hint, related)

@@ -57,6 +57,7 @@ bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stac
   }
   RECORD_FUNCTION(op.name, Arguments(stack));
   check_storage(op, stack, /*in_place=*/false);
+  op.check_requirements(stack);
   for (size_t output = buffers.size(); output-- > 0;) {
     const at::Tensor* buffer = tensor_in(buffers[output]);
     const bool is_offered = buffer && is_safe(op, stack, *buffer);
