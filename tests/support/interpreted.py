@@ -4,6 +4,7 @@ A tensor has one dim for each axis here, and `...` is one axis.
 """
 
 import math
+import operator
 from functools import cache, reduce
 from itertools import product
 
@@ -15,7 +16,7 @@ from opwright.compiler.loops.interpreter import Operands, interpret
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.spmd.stages import AllReduce, steps_of
 
-MERGES = {"max": ieee.maximum, "min": ieee.minimum}
+MERGES = {"max": ieee.maximum, "min": ieee.minimum, "product": operator.mul}
 
 
 def positions(axes, sizes):
@@ -77,7 +78,7 @@ class TwoRanks:
                 {at: x * len(own) / whole if own else 0.0 for at, x in part.items()}
                 for part, own in zip(parts, self._ranges, strict=True)
             ]
-        merge = MERGES.get(value.merge, lambda a, b: a + b)
+        merge = MERGES.get(value.merge, operator.add)
         return {at: reduce(merge, (part[at] for part in parts)) for at in parts[0]}
 
     def _joined(self, parts, axes, *, is_partial):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-#: How the ranks merge their parts of a value. "count" is a sum of integers.
-Merge = Literal["sum", "count", "mean", "max", "min"]
+#: How the ranks merge their parts of a value.
+Merge = Literal["sum", "mean", "product", "max", "min"]
 #: What a rank is told of its shard. "size" is that of the whole axis.
 Fact = Literal["start", "size", "is_first"]

@@ -1,7 +1,4 @@
-"""How a tensor formula runs on shards: as kernels, with all-reduces between them.
-
-Stored packages build `Staging` and its parts, so a field is never removed.
-"""
+"""How a tensor formula runs on shards: as kernels, with all-reduces between them."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,8 +6,8 @@ from dataclasses import dataclass
 from opwright.axes.shards import Fact, Merge
 from opwright.spmd.specs import MeshDims
 
-#: Values of one group share an all-reduce.
-_GROUPS = {"max": "extremes", "min": "extremes", "count": "counts", "sum": "sums", "mean": "sums"}
+#: The all-reduce for each kind of merge. A minimum travels as the maximum of its negation.
+_REDUCTIONS = {"max": "max", "min": "max", "product": "product"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +21,15 @@ class RowValue:
     #: The earlier values that it is computed from.
     needs: tuple[str, ...] = ()
     is_float: bool = True
+
+    @property
+    def reduction(self) -> str:
+        return _REDUCTIONS.get(self.merge, "sum")
+
+    @property
+    def group(self) -> tuple[str, bool]:
+        """Values of one group share an all-reduce. All extremes travel as integers."""
+        return self.reduction, self.is_float and self.reduction != "max"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,8 +89,8 @@ class AllReduce:
     mesh_dim: int
 
     @property
-    def is_of_extremes(self) -> bool:
-        return self.values[0].merge in ("max", "min")
+    def reduction(self) -> str:
+        return self.values[0].reduction
 
 
 def _unknown(staging: Staging, wanted: Collection[str], known: Collection[str]) -> set[str]:
@@ -106,7 +112,7 @@ def steps_of(
     final = {name for each in results for name in each.needs}
     final.update(*(each.needs for each in staging.checks))
     unknown, takes = _unknown(staging, final, known), tuple[str, ...]()
-    waiting: dict[tuple[str, int], list[RowValue]] = {}
+    waiting: dict[tuple[tuple[str, bool], int], list[RowValue]] = {}
     for stage in staging.stages:
         gives = [value for value in stage.gives if value.name in unknown]
         reads = {name for value in gives for name in value.needs} if stage.gives else final
@@ -119,5 +125,5 @@ def steps_of(
             yield RunStage(stage, takes, sum(1 << stage.gives.index(each) for each in gives))
         for value in gives:
             for dim in (dim for axis in value.over for dim in sharding.get(axis, ())):
-                waiting.setdefault((_GROUPS[value.merge], dim), []).append(value)
+                waiting.setdefault((value.group, dim), []).append(value)
         takes += tuple(value.name for value in stage.gives)

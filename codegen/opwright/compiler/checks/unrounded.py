@@ -6,7 +6,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INPUT
-from opwright.compiler.forms.reductions import AMAX, AMIN, SUM
+from opwright.compiler.forms.reductions import REDUCTIONS, Reducer
 from opwright.compiler.forms.stack import STACK, UNSTACK
 from opwright.compiler.ir.dtypes import DTYPES, GROUPS
 from opwright.compiler.ir.expr import Expr, Kind, postorder
@@ -15,19 +15,9 @@ from opwright.compiler.syntax.scope import Formula
 
 _ROUNDINGS = frozenset({fn.FLOOR, fn.CEIL, fn.ROUND, fn.TRUNC, fn.FLOOR_DIVIDE, fn.SIGN})
 _KEEP_WHOLE = frozenset(
-    {
-        fn.ADD,
-        fn.SUBTRACT,
-        fn.MULTIPLY,
-        fn.NEGATIVE,
-        fn.ABS,
-        fn.MAXIMUM,
-        fn.MINIMUM,
-        fn.CLAMP,
-        fn.RELU,
-    }
-    | {fn.WHERE, fn.REMAINDER, fn.FMOD, fn.DETACH, CAST, TAKE, STACK, UNSTACK}
-    | {SUM, AMAX, AMIN}
+    {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE, fn.ABS, fn.MAXIMUM, fn.MINIMUM, fn.CLAMP}
+    | {fn.RELU, fn.WHERE, fn.REMAINDER, fn.FMOD, fn.DETACH, CAST, TAKE, STACK, UNSTACK}
+    | {each for each in REDUCTIONS if isinstance(each, Reducer) and not each.averages}
 )
 
 

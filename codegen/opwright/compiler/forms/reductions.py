@@ -76,6 +76,8 @@ class Accumulating(Primitive):
     averages = False
     #: Whether it has no value for an empty axis.
     needs_a_term = False
+    #: Whether an integer result is an int64, whatever the terms are.
+    widens = False
 
     @abstractmethod
     def start(self, kind: Kind) -> Any: ...
@@ -108,6 +110,7 @@ class Reducer(Reduction, Accumulating):
     word: str
     averages: bool = False
     needs_a_term: bool = False
+    widens: bool = False
     usage: str = ""
     #: The reduction that it is for bools. With none, they count as integers.
     of_bools: Reduction | None = None
@@ -178,7 +181,7 @@ class _Truth(Reduction):
 class _Position(Reduction, Accumulating):
     """The first position of an extreme, or of a NaN."""
 
-    needs_a_term, takes_several = True, False
+    needs_a_term, widens, takes_several = True, True, False
 
     def __init__(self, name: str, extreme: Reducer, beats: Pointwise, accumulator: str) -> None:
         self.name, self.word, self.usage = name, name, f"{name}({{v}}, over={{n}})"
@@ -294,7 +297,9 @@ def _extreme(name: str, word: str, merge: Merge, of_bools: Reduction) -> Reducer
 
 ANY, ALL = _Truth("any", "max"), _Truth("all", "min")
 _SUMS = {Kind.INTEGER: "Count<Real>", Kind.FLOATING: "Sum<Real>"}
-SUM = Reducer("sum", 0.0, fn.ADD, "sum", _to_each, _SUMS, word="sum", usage="sum({v}, over={n})")
+SUM = Reducer(
+    "sum", 0.0, fn.ADD, "sum", _to_each, _SUMS, word="sum", usage="sum({v}, over={n})", widens=True
+)
 MEAN = replace(
     SUM, name="mean", word="mean", usage="mean({v}, over={n})", averages=True,
     transpose=_in_equal_parts, accumulators={Kind.FLOATING: "Sum<Real>"},

@@ -7,7 +7,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT
-from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SUM
+from opwright.compiler.forms.reductions import Accumulating
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -83,7 +83,7 @@ def _has_own_dtype(root: Expr, frame: Frame) -> bool:
         values = node.args[:1] if node.op is TAKE else node.args[node.op is fn.WHERE :]
         if node.op is INPUT:
             narrow[node] = frame.words(node.name) == {""}
-        elif node.op in (SUM, ARGMAX, ARGMIN, INDEX, CAST):
+        elif node.op in (INDEX, CAST) or (isinstance(node.op, Accumulating) and node.op.widens):
             narrow[node] = False
         else:
             known = [narrow[each] for each in values if narrow[each] is not None]

@@ -91,10 +91,7 @@ class Shards:
         for node in postorder(roots):
             new = self._node(node, [self.local[arg] for arg in node.args])
             if node in self._merged:
-                kind = self.kind_of(node)
-                new = self.merged(
-                    new, kind, "sum" if kind > Kind.INTEGER else "count", self._terms[node]
-                )
+                new = self.merged(new, self.kind_of(node), "sum", self._terms[node])
             self.local[node] = new
 
     def partial(self, node: Expr) -> frozenset[str]:

@@ -18,13 +18,13 @@ def weighted(mean: Tensor, share: float) -> Tensor:
 
 def merged(step: AllReduce, parts: Sequence[Tensor], mesh: DeviceMesh) -> list[Tensor]:
     """All of them travel in one buffer."""
-    merges = [value.merge for value in step.values]
-    sent = list(map(extreme_keys, parts, merges)) if step.is_of_extremes else parts
+    merges, are_extremes = [value.merge for value in step.values], step.reduction == "max"
+    sent = list(map(extreme_keys, parts, merges)) if are_extremes else parts
     buffer = (
         torch.cat([each.reshape(-1) for each in sent]) if len(sent) > 1 else sent[0].reshape(-1)
     )
-    total = adapter.all_reduce(buffer, "max" if step.is_of_extremes else "sum", mesh, step.mesh_dim)
+    total = adapter.all_reduce(buffer, step.reduction, mesh, step.mesh_dim)
     pieces = total.split([each.numel() for each in parts]) if len(parts) > 1 else [total]
-    if step.is_of_extremes:
+    if are_extremes:
         pieces = list(map(from_extreme_keys, pieces, merges, [each.dtype for each in parts]))
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]

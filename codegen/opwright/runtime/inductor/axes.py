@@ -22,6 +22,8 @@ from opwright.shapes.symbolic import known
 BATCH = "<batch>"
 # On the CPU, Inductor adds thousands of terms one by one. A sum of more than this is in float64.
 _MOST_TERMS = 2**15
+# torch's other reductions take one dim.
+_ALONG_SEVERAL = frozenset({"sum", "mean", "amax", "amin", "any", "all"})
 
 
 class TracingAxes(Tracing):
@@ -68,8 +70,10 @@ class TracingAxes(Tracing):
         return positions[tuple(slice(None) if each == axis else None for each in self._order)]
 
     def reduce(self, function: str, x: Tensor, *axes: str) -> Tensor:
+        if len(axes) > 1 and function not in _ALONG_SEVERAL:
+            return self.reduce(function, self.reduce(function, x, axes[0]), *axes[1:])
         dims = tuple(map(self._order.index, axes))
-        whole, dim = self._along(x, axes), dims[0] if function.startswith("arg") else dims
+        whole, dim = self._along(x, axes), dims if function in _ALONG_SEVERAL else dims[0]
         if function.endswith(("max", "min")) and any(
             always_holds(self._sizes[a] == 0) for a in axes
         ):
