@@ -21,10 +21,18 @@ from opwright.spec.link.stages import Stager
 from opwright.testing.evaluator.formulas import evaluate
 from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree
 from support.projects import write_project
-from support.random_formulas import FORMS, PARTS, RandomFormula
+from support.random_formulas import FORMS, PARTS, RandomFormula, Term
 
 SEED = os.environ.get("SWEEP_SEED", "0")
 FORMULAS, BATCH = 2000, 50
+
+
+class WithProducts(RandomFormula):
+    def _reduced(self, term, axes):
+        if self.rng.random() < 0.85:
+            return super()._reduced(term, axes)
+        factor = f"where({term.text} < -1, 0, 1 + tanh({term.text}) / 4)"
+        return Term(f"prod({factor}, over={self._over(axes)})", term.axes - set(axes))
 
 
 def random_tensor(rng, axes, sizes, limit=None):
@@ -106,7 +114,7 @@ class Case:
 @pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))
 def test_random_formulas_agree_with_the_oracle(first, tmp_path):
     numbers = range(first, first + BATCH)
-    formulas = {n: RandomFormula(f"{SEED} interpreted {n}", FORMS[n % len(FORMS)]) for n in numbers}
+    formulas = {n: WithProducts(f"{SEED} interpreted {n}", FORMS[n % len(FORMS)]) for n in numbers}
     entries = {f"f{n}": formula.entry(f"f{n}", "float64") for n, formula in formulas.items()}
     ops = open_project(write_project(tmp_path, "".join(entries.values()))).read()[0].ops
     by_name = {op.name: op for op in ops}

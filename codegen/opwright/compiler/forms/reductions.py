@@ -287,6 +287,17 @@ def _among_ties(node: Expr, condition: Expr, gradient: Expr) -> tuple[Expr, Expr
     return fn.AND(condition, fn.OR(is_tie, fn.ISNAN(node))), fn.MULTIPLY(share, is_tie)
 
 
+def _times_the_others(node: Expr, condition: Expr, gradient: Expr) -> tuple[Expr, Expr]:
+    """Zeros are kept out of the quotient. A lone one stays a factor, for the second derivative."""
+    (term,), one, over = node.args, constant(1.0), node.over
+    is_zero = fn.EQUAL(term, ZERO)
+    nonzero, zero = fn.WHERE(is_zero, one, term), fn.WHERE(is_zero, term, ZERO)
+    count, lone = (fn.SUBTRACT(SUM(each, over=over), each) for each in (fn.FLOAT(is_zero), zero))
+    zeros = fn.WHERE(fn.EQUAL(count, ZERO), one, fn.WHERE(fn.EQUAL(count, one), lone, ZERO))
+    others = fn.MULTIPLY(fn.DIVIDE(PROD(nonzero, over=over), nonzero), zeros)
+    return condition, fn.MULTIPLY(gradient, others)
+
+
 def _extreme(name: str, word: str, merge: Merge, of_bools: Reduction) -> Reducer:
     identity, combine = (-inf, fn.MAXIMUM) if merge == "max" else (inf, fn.MINIMUM)
     return Reducer(
@@ -308,6 +319,10 @@ MEAN = replace(
 CENTRE = replace(
     MEAN, name="centre", usage="", merge="mean", accumulators={Kind.FLOATING: "Centre<Real>"}
 )
+PROD = Reducer(
+    "prod", 1.0, fn.MULTIPLY, "product", _times_the_others, _by_lanes("Product"),
+    word="prod", usage="prod({v}, over={n})", widens=True,
+)  # fmt: skip
 AMAX, AMIN = _extreme("amax", "max", "max", ANY), _extreme("amin", "min", "min", ALL)
 #: A maximum that may overlook a NaN, and that is only the shift in front of an `exp`.
 PEAK = replace(AMAX, name="peak", usage="", needs_a_term=False, accumulators=_by_lanes("Peak"))
@@ -316,4 +331,4 @@ ARGMIN = _Position("argmin", AMIN, fn.LESS, "ArgMin")
 LOGSUMEXP, SOFTMAX = _LogSumExp(), _Softmax()
 
 #: Those that a formula can call.
-REDUCTIONS = (SUM, MEAN, LOGSUMEXP, ANY, ALL, ARGMAX, ARGMIN, AMAX, AMIN)
+REDUCTIONS = (SUM, MEAN, PROD, LOGSUMEXP, ANY, ALL, ARGMAX, ARGMIN, AMAX, AMIN)

@@ -61,7 +61,7 @@ _RANDOM = (
 )
 _HAND_WRITTEN = (
     *("argsort", "bitcast", "cummax", "cummin", "cumprod", "cumsum", "digamma", "erfcx", "erfinv"),
-    *("frexp", "gamma", "lgamma", "logcumsumexp", "median", "prod", "scan", "sort", "topk"),
+    *("frexp", "gamma", "lgamma", "logcumsumexp", "median", "scan", "sort", "topk"),
 )
 #: For the functions of torch that a formula lacks. The nearest name would mean something else.
 LACKING = {

@@ -21,6 +21,7 @@ def _floating(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 REDUCTIONS: dict[str, Callable[[Tensor, list[int]], Tensor]] = {
     "sum": lambda x, dims: x.sum(dims, True),
     "mean": _floating(torch.mean),
+    "prod": lambda x, dims: reduce(lambda y, dim: y.prod(dim, True), dims, x),
     "logsumexp": _floating(torch.logsumexp),
     "max": lambda x, dims: x.amax(dims, True),
     "min": lambda x, dims: x.amin(dims, True),

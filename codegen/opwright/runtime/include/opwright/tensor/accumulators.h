@@ -231,6 +231,32 @@ struct Count : InRegisters {
   }
 };
 
+template <typename Real, typename V>
+struct Product : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = V;
+
+  V product = V(1);
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, const V& value) {
+    product = product * padded(value, lanes, 1);
+  }
+
+  C10_ALWAYS_INLINE void merge(const Product& later) { product = product * later.product; }
+  C10_ALWAYS_INLINE V each() const { return product; }
+
+  V total() const {
+    typename V::value_type lanes[kLanes<Real>];
+    product.store(lanes);
+    V all(1);
+    for (const auto lane : lanes) {
+      all = all * V(lane);
+    }
+    return all;
+  }
+};
+
 // What every value beats, or equals.
 template <typename V, bool kIsMax, typename Limits = std::numeric_limits<typename V::value_type>>
 inline constexpr auto kWorst = Limits::has_infinity ? (kIsMax ? -1 : 1) * Limits::infinity()

@@ -93,6 +93,16 @@ struct Count : Reduction<Count<Real>, Real> {
   OPWRIGHT_DEVICE int64_t result(int64_t) const { return sum; }
 };
 
+template <typename Real, typename V, typename T = typename V::value_type>
+struct Product : Reduction<Product<Real, V, T>, Real> {
+  // Integers wrap around.
+  std::conditional_t<std::is_integral_v<T>, uint64_t, T> product = 1;
+
+  OPWRIGHT_DEVICE void take(T term) { product *= term; }
+  OPWRIGHT_DEVICE void merge(const Product& later) { product *= later.product; }
+  OPWRIGHT_DEVICE T result(int64_t) const { return product; }
+};
+
 // What every value beats, or equals.
 template <typename T, bool kIsMax, typename Limits = std::numeric_limits<T>>
 inline constexpr T kWorst = Limits::has_infinity ? (kIsMax ? -1 : 1) * Limits::infinity()
