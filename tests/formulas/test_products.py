@@ -6,9 +6,9 @@ from torch.distributed.tensor import Shard
 
 from opwright.runtime.building import compile_kernels
 from opwright.runtime.library import kernel_sources
-from support.nested import decomposed
+from support.nested import decomposed, results_and_gradients
 from support.random_sharding import preferring_stages
-from support.tensors import assert_same, gradients
+from support.tensors import assert_same
 from support.threaded_mesh import on_threads, spread
 
 pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("meanings")]
@@ -28,7 +28,7 @@ def with_zeros(rows, columns, zeros):
 @pytest.mark.parametrize("shape", [(2, 3), (5, 37), (300, 20), (3, 0)])
 def test_values_and_gradients(on_each_device, shape, zeros):
     x = with_zeros(*shape, zeros)
-    assert_same(gradients(on_each_device.products, x), gradients(products, x))
+    assert_same(*(results_and_gradients(each, [x]) for each in (on_each_device.products, products)))
 
 
 def test_integers_wrap_around_in_int64(on_each_device):

@@ -132,7 +132,7 @@ def _variant(op: Op, program: Program) -> str:
         for node in program.varying
         if node.op in COMPARISONS
         for arg in node.args
-        if arg.op is INPUT and program.typer.kind_of(arg) == program.typer.kind
+        if arg.op is INPUT
     }
     is_narrow = program.typer.kind == Kind.INTEGER and op.is_elementwise
     exact = read_exactly(program.outputs) if is_narrow else set()

@@ -66,8 +66,8 @@ struct FloatingFormula {
         look_ahead(seq, lanes, position_ids_line);
       });
     });
-    for_each_row(threads, rest_size, seq_size * (h_size * (d_size * 16)), [=, *this](int64_t rest) OPWRIGHT_STEP {
-      for_each(threads, seq_size, h_size * (d_size * 16), [=](int64_t seq) OPWRIGHT_STEP {
+    for_each_row(threads, rest_size, seq_size * h_size * d_size * 16, [=, *this](int64_t rest) OPWRIGHT_STEP {
+      for_each(threads, seq_size, h_size * d_size * 16, [=](int64_t seq) OPWRIGHT_STEP {
         const Long t = (lacks_position_ids ? Long(seq) : position_ids.at(rest, seq));
         const Long t2 = math::maximum(math::minimum(t, Long(uniform2)), Long(0));
         Temporary<Real, Real, 1> shared_memory(d_size);

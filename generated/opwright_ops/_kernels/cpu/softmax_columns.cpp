@@ -33,7 +33,7 @@ struct FloatingFormula {
   }
 
   void run(const Threads& threads) const {
-    for_each_row(threads, rest_size, n_size * (column_size * 2 + column_size * 14 + column_size * 19), [=, *this](int64_t rest) OPWRIGHT_STEP {
+    for_each_row(threads, rest_size, n_size * column_size * 35, [=, *this](int64_t rest) OPWRIGHT_STEP {
       Temporary<Real, Real, 1> max_memory(column_size);
       const auto max = max_memory.view();
       Columns<Peak<Real, Float>> max_so_far({1, column_size});

@@ -35,7 +35,7 @@ struct FloatingFormula {
   }
 
   void run(const Threads& threads) const {
-    for_each_row(threads, rest_size, n_size * (column_size * 4 + column_size * 6), [=, *this](int64_t rest) OPWRIGHT_STEP {
+    for_each_row(threads, rest_size, n_size * column_size * 10, [=, *this](int64_t rest) OPWRIGHT_STEP {
       Temporary<Real, Real, 1> sum_memory(column_size);
       const auto sum = sum_memory.view();
       Columns<Sum<Real>> sum_so_far({1, column_size});
