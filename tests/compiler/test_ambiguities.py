@@ -186,6 +186,24 @@ def test_refused_with_a_backward_entry(capsys, tmp_path, ops, entries, mistake):
     assert_one_mistake(capsys, tmp_path, files, *mistake)
 
 
+@pytest.mark.parametrize("axes", ["n n, n -> n n", "n n, n -> n"])
+def test_a_backward_formula_cannot_inherit_an_axis_that_occurs_twice(capsys, tmp_path, axes):
+    ops = f"""\
+- op : f
+  args : ({XW})
+  output : Tensor(out)
+  infer_meta : {{axes : "{axes}"}}
+  kernel : {{python : "kernels:f"}}
+  backward : f_grad
+"""
+    files = {
+        "specs/ops.yaml": ops,
+        "specs/backward.yaml": backward("out_grad * w", XW).replace("f_grad", "«f_grad"),
+        "python/kernels.py": "def f(x, w): ...",
+    }
+    assert_one_mistake(capsys, tmp_path, files, "bad-axes", "`infer_meta.axes` of its own")
+
+
 @pytest.mark.parametrize("spec", ACCEPTED, ids=lambda value: value[:0])
 def test_accepted(capsys, tmp_path, spec):
     assert problems(capsys, write_files(tmp_path, {"specs/ops.yaml": spec})) == []

@@ -147,11 +147,8 @@ class Reducer(Reduction, Accumulating):
         return traced("reduce", ((AMAX if self is PEAK else self).name,), *args, node.over)
 
     def start(self, kind: Kind) -> Any:
-        return (
-            self.identity
-            if kind == Kind.FLOATING
-            else int(max(-(2**63), min(self.identity, 2**63 - 1)))
-        )
+        as_integer = int(max(-(2**63), min(self.identity, 2**63 - 1)))
+        return self.identity if kind == Kind.FLOATING else as_integer
 
     def step(self, state: Any, term: Any, position: int) -> Any:
         return self.combine.evaluate(state, term)
@@ -171,9 +168,8 @@ class _Truth(Reduction):
 
     def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
         found = loops.typed(fn.FLOAT(args[0] if self is ANY else fn.NOT(*args)))
-        return (fn.GREATER if self is ANY else fn.LESS_EQUAL)(
-            AMAX.lower(node, [found], loops), ZERO
-        )
+        test = fn.GREATER if self is ANY else fn.LESS_EQUAL
+        return test(AMAX.lower(node, [found], loops), ZERO)
 
     vjp = Primitive.never  # a bool has no gradient
 

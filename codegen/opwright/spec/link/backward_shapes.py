@@ -104,18 +104,26 @@ def _from_axes(
 
 
 def axes_for_formula(op: Op, backward: Backward) -> InferMeta | None:
-    """None unless the forward op has axes, and they do not depend on a test."""
+    """None unless the forward op has axes, which depend on no test and occur once in a tensor."""
     patterns = forward_patterns(op) if op.infer_meta else None
     if not patterns or any(isinstance(i, Conditional) for p in patterns.values() for i in p.items):
         return None
-    return _from_axes(op, backward, patterns, may_be_none=False)
+    rule = _from_axes(op, backward, patterns, may_be_none=False)
+    own = (*rule.axes.inputs, *rule.axes.outputs) if rule and rule.axes else ()
+    return None if any(len(set(each.axes)) < len(each.axes) for each in own) else rule
 
 
 def _is_suffix(part: Pattern, whole: Pattern) -> bool:
-    """Whether torch's broadcasting lines up each dim of `part` with the same dim of `whole`."""
+    """Whether torch's broadcasting lines up each dim of `part` with the same dim of `whole`.
+
+    For `n` and `n n`, nothing says which dim that is.
+    """
     pairs = zip(reversed(part.items), reversed(whole.items), strict=False)
     fits = all(own == other or (own == Size((1,)) and other != ELLIPSIS) for own, other in pairs)
-    return fits and len(part.items) <= len(whole.items)
+    repeats = any(
+        whole.axes.count(axis) > part.axes.count(axis) for axis in part.axes if not axis.isdigit()
+    )
+    return fits and not repeats and len(part.items) <= len(whole.items)
 
 
 def broadcasts_by_position(op: Op, backward: Backward) -> bool:
