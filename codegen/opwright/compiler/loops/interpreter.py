@@ -1,7 +1,7 @@
 """Runs the loop IR on Python's numbers, so that a plan can be checked with no C++ compiler.
 
-Floats are doubles, and integers have 64 bits. It is as strict as a kernel: a value is there only
-in the scope that computed it, and memory that was not written reads as NaN or zero.
+Floats are doubles, and integers have 64 bits. A result is there only once its reduction has
+finished: memory that was not written reads as NaN or zero.
 """
 
 import math
@@ -164,10 +164,8 @@ class _Interpreter:
 
     def _loop(self, loop: For | Pass, place: _Place) -> None:
         """If threads may share a loop, its second half runs first, with its own reductions."""
-        size, private = (
-            self._operands.sizes[loop.axis],
-            loop.threads.private if loop.threads else (),
-        )
+        size = self._operands.sizes[loop.axis]
+        private = loop.threads.private if loop.threads else ()
         middle, later = size // 2 if loop.threads else size, {s: self._states(s) for s in private}
         for turns, own in ((range(middle, size), later), (range(middle), {})):
             thread = replace(place, states=place.states | own)
