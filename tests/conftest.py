@@ -79,7 +79,7 @@ def serving():
 
 
 def _build_first_order(package):
-    from opwright.runtime.building import compile_kernels
+    from opwright.runtime.building.ahead import compile_kernels
     from opwright.runtime.library import kernel_sources
 
     sources = kernel_sources(package, "cpu")

@@ -8,8 +8,9 @@ import ctypes
 import pytest
 import torch
 
-from opwright.runtime import library, native
-from opwright.runtime.binding import registered_dtypes
+from opwright.runtime import library
+from opwright.runtime.building import native
+from opwright.runtime.registry.binding import registered_dtypes
 from support.projects import ROOT, run_cli
 
 

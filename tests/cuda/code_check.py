@@ -14,7 +14,8 @@ from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 import opwright
 import opwright_ops  # noqa: F401
 from opwright.jit.cuda_toolkit import find_toolkit
-from opwright.runtime import library, native
+from opwright.runtime import library
+from opwright.runtime.building import native
 from support.projects import ROOT, entry, write_files, write_project
 
 FEW = ("cos", "gelu_grad", "gate")

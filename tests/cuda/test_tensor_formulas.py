@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 
-from opwright.runtime.building import build_kernels
+from opwright.runtime.building.ahead import build_kernels
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.library import kernel_sources
 from support import tensor_ops as plain
-from support.nested import map_tensors, results_and_gradients, tensors_in
+from support.nested import results_and_gradients, tensors_in
 from support.on_host import load_emulated
 from support.projects import ROOT, run_python
 from support.sums import ROWS, assert_as_accurate

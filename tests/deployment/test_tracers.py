@@ -31,7 +31,7 @@ def test_any_thread_compiles_the_current_formula(tmp_path):
 def test_ranks_share_no_compiled_graph():
     from torch._inductor.codecache import FxGraphHashDetails
 
-    from opwright.runtime.compiler_internals import tag_compile_caches_by_rank
+    from opwright.runtime.adapters.compiler_internals import tag_compile_caches_by_rank
     from support.threaded_mesh import on_threads
 
     tag_compile_caches_by_rank()

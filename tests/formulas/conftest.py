@@ -11,7 +11,7 @@ MEANINGS = ROOT / "tests" / "fixtures" / "meanings"
 def meanings(device):
     """The library in tests/fixtures/meanings. Its rarer kernels compile at their first call."""
     import opwright
-    from opwright.runtime.building import compile_kernels
+    from opwright.runtime.building.ahead import compile_kernels
     from opwright.runtime.library import kernel_sources
 
     library = opwright.load(MEANINGS, "meanings")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard
 
-from opwright.runtime.building import compile_kernels
+from opwright.runtime.building.ahead import compile_kernels
 from opwright.runtime.library import kernel_sources
 from support.nested import decomposed, results_and_gradients
 from support.random_sharding import preferring_stages

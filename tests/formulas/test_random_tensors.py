@@ -14,10 +14,11 @@ import torch
 import opwright
 from opwright.errors import SpecError
 from opwright.project import open_project
-from opwright.runtime.building import compile_kernels
+from opwright.runtime.building.ahead import compile_kernels
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.library import kernel_sources
 from opwright.testing.evaluator.formulas import evaluate
-from support.nested import map_tensors, tensors_in
+from support.nested import tensors_in
 from support.on_host import load_emulated
 from support.projects import write_project
 from support.random_formulas import FORMS, Operand, RandomFormula

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+from opwright.runtime.calling.values import map_tensors
 from support import tensor_ops as plain
 from support.nested import (
     assert_rounds_from_float64,
     decomposed,
-    map_tensors,
     results_and_gradients,
     tensors_in,
 )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import opwright
-from opwright.runtime.building import compile_kernels
+from opwright.runtime.building.ahead import compile_kernels
 from opwright.runtime.library import kernel_sources
 from support.nested import decomposed, results_and_gradients
 from support.tensors import assert_same, leaf

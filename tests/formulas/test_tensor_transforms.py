@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.export import Dim
 
-from opwright.runtime.torch_internals import Watching
+from opwright.runtime.adapters.torch_internals import Watching
+from opwright.runtime.calling.values import map_tensors
 from support import tensor_ops as plain
-from support.nested import map_tensors, results_and_gradients, tensors_in
+from support.nested import results_and_gradients, tensors_in
 from support.tensor_ops import NAMES, case
 from support.tensors import allocations, assert_same
 

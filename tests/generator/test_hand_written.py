@@ -8,7 +8,7 @@ import pytest
 from opwright.base.conditions import parse_condition, version_macro
 from support.projects import ROOT, TIMEOUT, assert_one_mistake, problems, write_files
 
-ABI = (ROOT / "codegen/opwright/runtime/include/opwright/abi.h").read_text()
+ABI = (ROOT / "codegen/opwright/include/opwright/abi.h").read_text()
 VERSION_MACRO = next(line for line in ABI.splitlines() if "#define OPWRIGHT_VERSION" in line)
 FILES = {
     "specs/ops.yaml": """\

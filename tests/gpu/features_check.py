@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 import opwright
+from opwright.runtime.calling.values import map_tensors
 from support import tensor_ops as plain
 from support.bundled import each_case
 from support.layers import LAYERS
-from support.nested import map_tensors, results_and_gradients, tensors_in
+from support.nested import results_and_gradients, tensors_in
 from support.projects import ROOT
 from support.tensors import assert_same
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 
+from opwright.runtime.calling.values import map_tensors
 from support.layers import LAYERS, each_layer
 from support.nested import (
     assert_rounds_from_float64,
-    map_tensors,
     of_flat_tensors,
     results_and_gradients,
     tensors_in,

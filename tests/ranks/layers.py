@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 import opwright_ops as ops
 from opwright.distributed import record_collectives, ring
-from opwright.runtime.torch_internals import Watching
+from opwright.runtime.adapters.torch_internals import Watching
 from ranks.rings import ACROSS, PAIR
 from support.projects import example
 from support.tensors import assert_same

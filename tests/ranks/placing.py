@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from support.nested import map_tensors, tensors_in
+from opwright.runtime.calling.values import map_tensors
+from support.nested import tensors_in
 from support.tensors import assert_same
 
 R, P = Replicate(), Partial()

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 
 import opwright
 import opwright_ops as ops
+from opwright.runtime.calling.values import map_tensors
 from ranks.placing import compare, place
 from ranks.rings import PAIR
-from support.nested import map_tensors
 from support.projects import ROOT
 from support.tensors import assert_same, leaf
 

@@ -16,7 +16,7 @@ import torch
 from opwright import BuildError
 from opwright.base.locks import locked
 from opwright.jit import recipes
-from opwright.jit.cache import cached_library
+from opwright.jit.precompiled import kernel_library
 from opwright.jit.recipes import Target
 from support.projects import TIMEOUT, run_cli
 from support.tiny import answer, recipe
@@ -28,7 +28,7 @@ def test_the_key_is_the_content(compiles):
 
 
 def test_a_warm_start_needs_no_compiler_and_writes_nothing(compiles, tmp_path, monkeypatch):
-    cached_library(recipe())
+    kernel_library(recipe())
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert answer() == 1
@@ -39,7 +39,7 @@ def test_a_warm_start_needs_no_compiler_and_writes_nothing(compiles, tmp_path, m
 
 @pytest.mark.parametrize("name", ["library.so", "manifest.json"])
 def test_a_truncated_file_is_built_again(compiles, name):
-    os.truncate(cached_library(recipe()).with_name(name), 20)
+    os.truncate(kernel_library(recipe()).with_name(name), 20)
     assert (answer(), compiles()) == (1, 2)
 
 
@@ -58,13 +58,13 @@ def test_a_cache_that_cannot_be_written_says_what_to_do(compiles, tmp_path, monk
 
 def test_two_builds_of_torch_and_two_processors_share_a_cache(compiles, monkeypatch):
     def libraries():
-        found = [cached_library(replace(recipe(), target=Target(name))) for name in ("A", "B")]
+        found = [kernel_library(replace(recipe(), target=Target(name))) for name in ("A", "B")]
         for processor in ("one", "other"):
             monkeypatch.setattr(recipes, "_processor", lambda name=processor: name)
-            found.append(cached_library(recipe("1", ("-mtune=native",))))
+            found.append(kernel_library(recipe("1", ("-mtune=native",))))
         with monkeypatch.context() as patch:
             patch.setattr(torch, "__version__", "2.99.0")
-            return [*found, cached_library(replace(recipe(), target=Target("A")))]
+            return [*found, kernel_library(replace(recipe(), target=Target("A")))]
 
     assert len(set(first := libraries())) == 5
     assert (libraries(), compiles()) == (first, 5)
@@ -73,12 +73,12 @@ def test_two_builds_of_torch_and_two_processors_share_a_cache(compiles, monkeypa
 @pytest.mark.parametrize("opened", ["cache", "libraries", "entry", "library"])
 def test_what_others_can_write_to_is_not_trusted(compiles, monkeypatch, tmp_path, opened):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    planted, path = cached_library(recipe("666")), cached_library(recipe())
+    planted, path = kernel_library(recipe("666")), kernel_library(recipe())
     shutil.copytree(planted.parent, path.parent, dirs_exist_ok=True)
     [path, *path.parents][["library", "entry", "libraries", "cache"].index(opened)].chmod(0o777)
     with monkeypatch.context() as patch:
         patch.setenv("OPWRIGHT_TRUST_CACHE", "1")
-        assert cached_library(recipe()).read_bytes() == planted.read_bytes()
+        assert kernel_library(recipe()).read_bytes() == planted.read_bytes()
     is_whole = opened in ("cache", "libraries")
     with pytest.warns(match="other users can write") if is_whole else nullcontext():
         assert answer() == 1
@@ -87,14 +87,14 @@ def test_what_others_can_write_to_is_not_trusted(compiles, monkeypatch, tmp_path
 def test_no_umask_opens_the_cache(compiles, tmp_path):
     before = os.umask(0)
     try:
-        path = cached_library(recipe())
+        path = kernel_library(recipe())
     finally:
         os.umask(before)
     assert not any(each.stat().st_mode & 0o022 for each in (path, *path.parents[:3]))
 
 
 def test_listing_and_pruning(capsys, compiles):
-    old, new, damaged = (cached_library(recipe(value)).parent for value in "123")
+    old, new, damaged = (kernel_library(recipe(value)).parent for value in "123")
     for path in (old, *old.iterdir()):
         os.utime(path, (0, time.time() - 40 * 86400))
     (damaged / "manifest.json").unlink()

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opwright
-from opwright.jit.cache import cached_library
+from opwright.jit.precompiled import kernel_library
+from opwright.runtime.building.native import kernel_recipe
 from opwright.runtime.library import kernel_sources
-from opwright.runtime.native import kernel_recipe
 from support.projects import ROOT, entry, output_of, run_cli, write_project
 from support.tensors import assert_same
 
@@ -141,4 +141,4 @@ def test_kernels_compile_for_avx512_even_where_it_cannot_run(ops, monkeypatch, o
     (source,) = (each for each in kernel_sources("opwright_ops", "cpu") if each.op == op)
     recipe = kernel_recipe(source)
     assert "-mavx512f" in recipe.target.flags
-    assert f"opwright_kernels_{op}".encode() in cached_library(recipe).read_bytes()
+    assert f"opwright_kernels_{op}".encode() in kernel_library(recipe).read_bytes()

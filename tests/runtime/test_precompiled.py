@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from opwright.jit.precompiled import compile_kernel, compile_with_headers
-from opwright.runtime import native
+from opwright.runtime.building import native
 from opwright.runtime.library import kernel_sources
 from support.tiny import recipe
 

@@ -8,7 +8,7 @@ from torch.autograd.functional import jacobian
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import opwright
-from opwright.runtime.torch_internals import Watching
+from opwright.runtime.adapters.torch_internals import Watching
 from support.nested import tensors_in
 from support.projects import ROOT, run_cli
 from support.tensors import assert_same, leaf

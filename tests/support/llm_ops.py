@@ -2,7 +2,7 @@
 
 from opwright.project import open_project
 from opwright.project.loading import import_files
-from opwright.runtime.building import compile_kernels
+from opwright.runtime.building.ahead import compile_kernels
 from opwright.runtime.library import kernel_sources
 from opwright.spec.link.selection import Selection
 from support.projects import ROOT

@@ -1,18 +1,15 @@
 """Functions whose arguments and results hold lists and absent tensors."""
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
-from opwright.runtime.library import table_entry
+from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.registry.loaded import table_entry
 from support.tensors import assert_same
 
 
 def tensors_in(values):
     return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
-
-
-def map_tensors(function, values):
-    return tree_map_only(torch.Tensor, function, values)
 
 
 def decomposed(function, *inputs, wholly=True):

@@ -8,7 +8,7 @@ import pytest
 
 import opwright
 from opwright.runtime import library
-from opwright.runtime.sources import SourceReader
+from opwright.runtime.building.sources import SourceReader
 from support.projects import ROOT, entry
 
 HOST = ROOT / "tests" / "cuda" / "host"
@@ -20,7 +20,7 @@ ROW_SUM = entry(
 def planted(name, right, wrong):
     """A header of tensor formulas, with a fault in it."""
     path = f"include/opwright/tensor/cuda/{name}"
-    text = (ROOT / "codegen" / "opwright" / "runtime" / path).read_text()
+    text = (ROOT / "codegen" / "opwright" / path).read_text()
     assert text.count(right) == 1
     return {path: text.replace(right, wrong)}
 

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from opwright.jit.cache import cached_library
+from opwright.jit.precompiled import kernel_library
 from opwright.jit.recipes import Recipe
 
 
@@ -15,4 +15,4 @@ def recipe(value="1", flags=()):
 
 
 def answer(*arguments):
-    return ctypes.CDLL(str(cached_library(recipe(*arguments)))).answer()
+    return ctypes.CDLL(str(kernel_library(recipe(*arguments)))).answer()

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from opwright.runtime import native
-from opwright.runtime.library import loaded_ops
+from opwright.runtime.building import native
+from opwright.runtime.registry.loaded import loaded_ops
 from support.tensors import assert_same
 
 COUNT = 1024
@@ -14,7 +14,7 @@ COUNT = 1024
 
 def pairs_tested(written, read):
     """Return how many pairs of tensors a call of `scale_each_` solves for a shared element."""
-    handle = loaded_ops("serving").entries["scale_each"].handle
+    handle = loaded_ops["serving"].entries["scale_each"].handle
     return native.runtime().check_writes(handle, written, torch.ones(()), [], read)
 
 

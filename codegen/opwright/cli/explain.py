@@ -39,7 +39,9 @@ def _on_shards(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
 
 def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
     def find(reference: str) -> Callable[..., Any]:
-        from opwright.runtime.python_modules import PythonModules  # only such a rule needs torch
+        from opwright.runtime.calling.python_modules import (
+            PythonModules,  # only such a rule needs torch
+        )
 
         return PythonModules(project.package, project.root / "python").lazy(reference)()
 

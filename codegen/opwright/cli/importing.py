@@ -15,7 +15,7 @@ from opwright.base.names import RESERVED, unused_name
 from opwright.base.types import Family, Type
 from opwright.diagnostics import Span, SpecFile, suggest
 from opwright.errors import OpwrightError
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 from opwright.spec.model import Argument, Output, Symbol, Value
 from opwright.spec.syntax.signature import MAX_ARGUMENTS, format_arguments, format_outputs
 

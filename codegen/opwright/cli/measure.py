@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from opwright.cost import Cluster, Collective, Link, fit_link, phases
 from opwright.errors import OpwrightError
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter")
 _SMALLEST = 1024

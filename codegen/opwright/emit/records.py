@@ -20,7 +20,7 @@ class Field:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A call of one of the classes in runtime/table.py."""
+    """A call of one of the classes in base/op_table.py."""
 
     keyword: str
     type: str

@@ -88,18 +88,12 @@ def _acquire(stack: ExitStack, entry: Path, title: str) -> None:
             stack.enter_context(locked(lock_of(entry)))
 
 
-def compile_recipe(recipe: Recipe) -> tuple[bytes, str]:
-    from opwright.jit.precompiled import compile_kernel  # a warm start has no use for it
-
-    return compile_kernel(recipe)
-
-
 def find_cached(recipe: Recipe) -> Path | None:
     return library if _is_intact(library := _entry(recipe) / recipe.output) else None
 
 
-def cached_library(recipe: Recipe, build: Build = compile_recipe) -> Path:
-    """Builds only if the cache lacks an intact copy."""
+def cached_library(recipe: Recipe, build: Build) -> Path:
+    """Return the library's path. `build` runs only if the cache lacks an intact copy."""
     entry = _entry(recipe)
     if _is_intact(library := entry / recipe.output):
         return library

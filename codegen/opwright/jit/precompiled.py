@@ -4,6 +4,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from opwright.errors import BuildError
 from opwright.jit.cache import cached_library, find_cached
@@ -20,7 +21,7 @@ _TEXT = """\
 
 
 def _headers_for(kernel: Recipe) -> Recipe:
-    """They serve only the same compiler, with the same flags."""
+    """Return the recipe of the headers, which serve only the same compiler with the same flags."""
     return replace(
         kernel,
         name=_NAME,
@@ -39,7 +40,7 @@ def _precompile(kernel: Recipe) -> None:
 
 
 def compile_with_headers(runtime: Recipe, kernel: Recipe) -> tuple[bytes, str]:
-    """Compiles the runtime, which leaves a core idle for long enough to serve such kernels."""
+    """Compile the runtime, and precompile the headers of `kernel` on the core that stays idle."""
     if os.environ.get("MAX_JOBS"):  # the runtime's compilers may take all of them
         _precompile(kernel)
         return compile_library(runtime)
@@ -49,10 +50,14 @@ def compile_with_headers(runtime: Recipe, kernel: Recipe) -> tuple[bytes, str]:
 
 
 def compile_kernel(kernel: Recipe) -> tuple[bytes, str]:
-    """With the precompiled headers if the cache has them, and if the compiler can use them."""
+    """Compile with the precompiled headers, if the cache has them and the compiler takes them."""
     with suppress(BuildError):
         if headers := find_cached(_headers_for(kernel)):
             files, flags = {**kernel.files, _NAME: _TEXT}, (*kernel.flags, "-include", _NAME)
             quick = replace(kernel, files=files, flags=flags)
             return compile_library(quick, links={f"{_NAME}.gch": headers})
     return compile_library(kernel)
+
+
+def kernel_library(kernel: Recipe) -> Path:
+    return cached_library(kernel, compile_kernel)

@@ -6,11 +6,11 @@ import torch
 
 from opwright.compiler.ir.dtypes import DEVICES
 from opwright.jit import prebuilt
-from opwright.jit.cache import cached_library
+from opwright.jit.precompiled import kernel_library
 from opwright.project import Project
 from opwright.project.loading import import_files
-from opwright.runtime import native
-from opwright.runtime.building import compile_kernels
+from opwright.runtime.building import native
+from opwright.runtime.building.ahead import compile_kernels
 from opwright.runtime.library import kernel_sources
 
 
@@ -22,4 +22,4 @@ def prebuild(project: Project, folder: Path) -> None:
     for device in wheel.selection.devices or DEVICES[: 1 + bool(torch.version.cuda)]:
         for instruction_set in (device == "cpu" and wheel.instruction_sets) or [""]:
             recipes += compile_kernels(kernel_sources(project.package, device), instruction_set)
-    prebuilt.write(folder, ((recipe, cached_library(recipe)) for recipe in recipes))
+    prebuilt.write(folder, ((recipe, kernel_library(recipe)) for recipe in recipes))

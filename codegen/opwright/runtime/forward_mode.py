@@ -18,14 +18,15 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from opwright.base.op_table import Formula
 from opwright.base.types import TENSOR
-from opwright.runtime import native, torch_internals
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.building import native
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
-from opwright.runtime.loaded import LoadedOp, LoadedOps
-from opwright.runtime.table import Formula
-from opwright.runtime.tracers.gradient_check import refuse_if
+from opwright.runtime.own_ops.gradient_check import refuse_if
+from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 
 #: For each result that is a tensor, in order.
 Tangents = list[Tensor | None]

@@ -5,42 +5,35 @@ import hashlib
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from opwright.base.names import batched_name, deferred_name, exact_name
+from opwright.base.op_table import Formula, HandWritten, Op, ProjectLayout
 from opwright.jit import prebuilt
-from opwright.runtime import native
-from opwright.runtime.building import build_kernels
-from opwright.runtime.compiler_internals import (
+from opwright.runtime.adapters.compiler_internals import (
     forget_compiled_code,
     tag_compile_caches,
     when_exporter_loads,
     when_inductor_loads,
 )
+from opwright.runtime.adapters.import_hook import when_imported
+from opwright.runtime.building import native
+from opwright.runtime.building.sources import KernelSource, SourceReader
+from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.distributed import rings  # noqa: F401 (`rings` defines an op)
-from opwright.runtime.import_hook import when_imported
-from opwright.runtime.loaded import LoadedOps
-from opwright.runtime.namespace import Namespace, Overload, schema_name
-from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.sources import KernelSource, SourceReader
-from opwright.runtime.table import Formula, HandWritten, Op, ProjectLayout
-from opwright.runtime.tracers import gradient_check, index_check  # noqa: F401 (they define ops)
+from opwright.runtime.own_ops import gradient_check, index_check  # noqa: F401 (they define ops)
+from opwright.runtime.registry.loaded import LoadedOps, loaded_ops
+from opwright.runtime.registry.namespace import Namespace, Overload, schema_name
 
 Sources = Mapping[str, KernelSource]
 
-
-@dataclass(slots=True)
-class _Package:
-    kernels: list[Sources] = field(default_factory=list)
-    loaded: LoadedOps | None = None
-    digest: str = ""
-
-
-_packages: dict[str, _Package] = {}
+#: For each package, the kernels of each op, and a digest of all that a compiled graph depends on.
+_kernels: dict[str, list[Sources]] = {}
+_digests: dict[str, str] = {}
 #: By a package, and the name under `torch.ops` of which it holds some or all ops.
 _namespaces: dict[tuple[str, str], Namespace] = {}
 _lock = threading.RLock()
@@ -60,42 +53,49 @@ def _runs_python(op: Op) -> bool:
 
 
 def _read_later(package: str, name: str, text: str) -> dict[str, Any]:
-    """A generated module that few programs need, from its text when the package was imported."""
+    """Run a generated module that few programs need, from the text that it had at import."""
     module: dict[str, Any] = {}
     exec(compile(text, f"{package}/{name}", "exec"), module)
     return module
 
 
+# The next functions import at their first call, which keeps the import of a package short.
+def _derivatives(loaded: LoadedOps, name: str) -> Any:
+    from opwright.runtime.forward_mode import Derivatives
+
+    return Derivatives(loaded, loaded.entries[name])
+
+
 def _distribute(package: str, loaded: LoadedOps, text: str) -> None:
     from opwright.runtime.distributed.handlers import register_rules
 
-    if loaded is _packages[package].loaded:  # or a reload has replaced it
+    if loaded is loaded_ops[package]:  # or a reload has replaced it
         register_rules(loaded, _read_later(package, "_spmd.py", text)["RULES"])
 
 
 def _decompose(package: str, loaded: LoadedOps) -> None:
     from opwright.runtime.inductor.decompositions import register_decompositions
 
-    if loaded is _packages[package].loaded:
+    if loaded is loaded_ops[package]:
         register_decompositions(loaded)
 
 
 def _prepare_exports(package: str, loaded: LoadedOps) -> None:
     from opwright.runtime.tracers.exporting import register_replacements
 
-    if loaded is _packages[package].loaded:
+    if loaded is loaded_ops[package]:
         register_replacements(loaded)
 
 
 def _count_flops(package: str, loaded: LoadedOps) -> None:
     from opwright.runtime.tracers.flops import register_counts
 
-    if loaded is _packages[package].loaded:
+    if loaded is loaded_ops[package]:
         register_counts(loaded)
 
 
 def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple[Op, Sources]]:
-    """Each tensor formula, after the op that runs its kernel on a batch for vmap."""
+    """Yield each op. A tensor formula follows its twin, which runs it on a batch for vmap."""
     twins: set[str] = set()
     exact = {op.kernel.exact for op in ops if isinstance(op.kernel, Formula) and not op.is_stage}
     for op, sources in zip(ops, kernels, strict=True):
@@ -199,18 +199,18 @@ def register(
             _namespaces[key] = Namespace(namespace or package)
         if namespace:
             _namespaces[key].check_free(schema for op in ops for schema in op.schemas)
-        _packages.setdefault(package, _Package()).kernels = list(kernels)
+        _kernels[package] = list(kernels)
         modules = PythonModules(package, reader.root / "python")
         torch_forms = partial(_read_later, package, "_inductor.py", formulas)
-        loaded = LoadedOps(_namespaces[key], modules, torch_forms)
+        loaded = LoadedOps(_namespaces[key], modules, torch_forms, _derivatives)
         whole = _define(_namespaces[key], loaded, ops, kernels)
-        _packages[package].loaded = loaded
+        loaded_ops[package] = loaded
         digest = _digest(whole, *runtime, rules, formulas)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
         tag_compile_caches(package, digest[:16])
-        if _packages[package].digest not in ("", digest):
+        if _digests.get(package, digest) != digest:
             forget_compiled_code()  # and so would the code that is compiled already
-        _packages[package].digest = digest
+        _digests[package] = digest
     when_imported("torch.distributed.tensor", partial(_distribute, package, loaded, rules))
     when_imported("torch.utils.flop_counter", partial(_count_flops, package, loaded))
     when_inductor_loads(partial(_decompose, package, loaded))
@@ -220,26 +220,15 @@ def register(
     return eager, SimpleNamespace(**loaded.traced)
 
 
-def loaded_ops(package: str) -> LoadedOps:
-    loaded = _packages[package].loaded
-    assert loaded is not None
-    return loaded
-
-
-def table_entry(namespace: str, torch_name: str) -> Op | None:
-    """None for an op that is not of an Opwright library."""
-    every = (each.loaded for each in _packages.values() if each.loaded)
-    entries = (e for each in every if each.namespace == namespace for e in each.entries.values())
-    return next((entry.op for entry in entries if torch_name in entry.forms), None)
-
-
 def kernel_sources(package: str, device: str) -> list[KernelSource]:
-    return [sources[device] for sources in _packages[package].kernels if device in sources]
+    return [sources[device] for sources in _kernels[package] if device in sources]
 
 
 def build_all(package: str, device: str, *, with_stages: bool = False) -> int:
     """Compiles and loads the kernels of a registered package, and returns how many there are."""
-    entries, sources = loaded_ops(package).entries, kernel_sources(package, device)
+    from opwright.runtime.building.ahead import build_kernels
+
+    entries, sources = loaded_ops[package].entries, kernel_sources(package, device)
     sources = [each for each in sources if with_stages or not entries[each.op].op.is_stage]
     build_kernels(sources)
     return len(sources)

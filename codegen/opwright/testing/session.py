@@ -14,9 +14,10 @@ from opwright.emit.spmd import shardings
 from opwright.errors import BuildError, OpwrightError
 from opwright.project import Project
 from opwright.project.loading import import_files
-from opwright.runtime.binding import registered_dtypes
-from opwright.runtime.building import compile_kernels
-from opwright.runtime.library import kernel_sources, loaded_ops
+from opwright.runtime.building.ahead import compile_kernels
+from opwright.runtime.library import kernel_sources
+from opwright.runtime.registry.binding import registered_dtypes
+from opwright.runtime.registry.loaded import loaded_ops
 from opwright.spec.link.library import chain
 from opwright.spmd.registration import RuleBook
 from opwright.testing import checks, gradients, sharding
@@ -66,7 +67,7 @@ class Session:
         import_files(project.package, generated.files)
         self._project = project
         self._package, self._ops = project.package, {op.name: op for op in generated.library.ops}
-        self._loaded = loaded = loaded_ops(project.package)
+        self._loaded = loaded = loaded_ops[project.package]
         self._book = RuleBook(
             shardings(generated.library), lambda name: loaded.modules.lazy(name)()
         )

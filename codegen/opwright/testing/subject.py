@@ -16,8 +16,8 @@ from torch import Tensor
 
 from opwright.compiler.ir.expr import Kind
 from opwright.runtime.calling.values import map_tensors, tensors_in
-from opwright.runtime.loaded import LoadedOps
 from opwright.runtime.planning.dynamic_sizes import DynamicSizeError
+from opwright.runtime.registry.loaded import LoadedOps
 from opwright.shapes.plan import ArgumentError
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from opwright.base.types import Family
-from opwright.runtime import compiler_internals, torch_internals
+from opwright.runtime.adapters import compiler_internals, torch_internals
 
 NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 

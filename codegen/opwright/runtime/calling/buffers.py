@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import tensors_in
-from opwright.runtime.python_modules import Function
 
 
 def _kind(dtype: torch.dtype) -> int:

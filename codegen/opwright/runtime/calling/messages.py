@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from opwright.runtime.python_modules import Function
+from opwright.runtime.calling.python_modules import Function
 
 _OP_NAME = re.compile(r"\w+::\w+(?=[: ,])")
 # A subclass may give its arguments a meaning of its own, as those of torch's compiler do.

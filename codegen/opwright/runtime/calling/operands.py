@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from opwright.base.op_table import HandWritten, Invoke, Op, Ref
 from opwright.errors import OpwrightError
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 from opwright.runtime.calling.messages import raising_as
-from opwright.runtime.python_modules import Function, PythonModules
-from opwright.runtime.table import HandWritten, Invoke, Op, Ref
+from opwright.runtime.calling.python_modules import Function, PythonModules
 
 Picker = Callable[[Sequence[Any]], Any]
 

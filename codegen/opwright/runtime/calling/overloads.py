@@ -1,13 +1,13 @@
 """Picks the overload for a call's mix of tensors and numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opwright.base.types import Family, Type
-from opwright.runtime import compiler_internals, torch_internals
+from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.calling.attributes import (
     NUMBERS,
     as_deferred,
@@ -19,9 +19,8 @@ from opwright.runtime.calling.attributes import (
     with_huge_numbers,
     without_numpy,
 )
+from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import tensors_in
-from opwright.runtime.namespace import Namespace, Overload
-from opwright.runtime.python_modules import Function
 
 _REALS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -33,13 +32,14 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
 
 
 def general_calls(
-    namespace: Namespace, overloads: Sequence[Overload], deferred: Any, *, takes_nested: bool
+    label: str, overloads: Mapping[str, Any], deferred: Any, *, takes_nested: bool
 ) -> tuple[Function, Function]:
-    """Functions that take any arguments that the op does: for eager code, and for Dynamo.
+    """Return two functions that take any arguments of the op: for eager code, and for Dynamo.
 
+    `overloads` has each overload by its name in the table. The first takes only tensors.
     `deferred` is the overload that takes some attributes as tensors, if there is one.
     """
-    plain = namespace.resolve(overloads[0])
+    plain = next(iter(overloads.values()))
     types = torch_internals.argument_types(plain)
     names = tuple(types)
     families = tuple(each.family for each in types.values())
@@ -55,8 +55,7 @@ def general_calls(
     singles = tuple(i for i in attributes if not types[names[i]].is_sequence)
     taken = tuple(torch_internals.argument_types(deferred).values()) if deferred else ()
     deferrable = tuple(i for i in attributes if taken and taken[i].family is Family.TENSOR)
-    by_name = {overload.written: namespace.resolve(overload) for overload in overloads[1:]}
-    label = f"{namespace.name}::{overloads[0].name}"
+    by_name = dict([*overloads.items()][1:])
 
     def check(arguments: Sequence[Any]) -> None:
         for i in attributes:

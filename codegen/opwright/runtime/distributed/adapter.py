@@ -13,7 +13,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec as Layout
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 
-from opwright.runtime.torch_internals import argument_names, with_defaults
+from opwright.runtime.adapters.torch_internals import argument_names, with_defaults
 
 __all__ = ["Layout"]
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from opwright.runtime.calling.python_modules import Function
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.distributed import adapter, gathered
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.boundary import Boundary, enter, leave
 from opwright.runtime.distributed.moving import reshard
-from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves, map_tensors
-from opwright.runtime.python_modules import Function
+from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves
 
 #: The argument that each output overwrites.
 Targets = Sequence[int | None]

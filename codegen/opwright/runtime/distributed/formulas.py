@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.distributed.dispatch import DistributedOp
 from opwright.runtime.distributed.merging import merged, weighted
 from opwright.runtime.distributed.spreads import Spread, SpreadPlanner
-from opwright.runtime.python_modules import Function
-from opwright.runtime.tracers.index_check import check_now
+from opwright.runtime.own_ops.index_check import check_now
 from opwright.spmd.from_formula import Forward, Split
 from opwright.spmd.stages import AllReduce
 

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.moving import reshard
-from opwright.runtime.distributed.spreads import leaves, map_tensors
+from opwright.runtime.distributed.spreads import leaves
 
 _LOCAL_SLOT: Any = vars(DTensor)["_local_tensor"]
 

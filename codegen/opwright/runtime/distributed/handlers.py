@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from functools import partial
 
 from opwright.base.names import batched_name
-from opwright.runtime import native, torch_internals
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.building import native
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import DistributedOp, Targets
 from opwright.runtime.distributed.formulas import DistributedFormula
 from opwright.runtime.distributed.lists import DistributedLists
 from opwright.runtime.distributed.spreads import SpreadPlanner
-from opwright.runtime.loaded import LoadedOp, LoadedOps
+from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 from opwright.spmd.registration import (
     Elementwise,
     FromFormula,

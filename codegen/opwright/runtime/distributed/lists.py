@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from opwright.runtime.calling.python_modules import Function
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import Targets
-from opwright.runtime.distributed.spreads import check_writes, leaves, local_part, map_tensors
-from opwright.runtime.loaded import LoadedOp
-from opwright.runtime.python_modules import Function
+from opwright.runtime.distributed.spreads import check_writes, leaves, local_part
+from opwright.runtime.registry.loaded import LoadedOp
 
 
 def _positions(arguments: Sequence[Any]) -> list[list[Any]]:

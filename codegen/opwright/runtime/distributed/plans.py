@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from opwright.runtime import native
-from opwright.runtime.loaded import LoadedOp
+from opwright.runtime.building import native
+from opwright.runtime.registry.loaded import LoadedOp
 from opwright.spmd.engine import propagate
 from opwright.spmd.from_formula import FormulaCall, Forward, FromFormula, Split, cheapest_split
 from opwright.spmd.registration import FromAxes, GradientOf, Replicated, RuleBook

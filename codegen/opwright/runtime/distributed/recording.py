@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from opwright.cost import KINDS, Collective
 from opwright.errors import OpwrightError
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 from opwright.runtime.distributed.rings import ring
-from opwright.runtime.library import table_entry
+from opwright.runtime.registry.loaded import table_entry
 
 _INPUT_NAMES = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensors")
 

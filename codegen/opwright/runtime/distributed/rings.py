@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from opwright.errors import RingError
-from opwright.runtime import torch_internals
-from opwright.runtime.compiler_internals import tag_compile_caches
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.adapters.compiler_internals import tag_compile_caches
 
 #: None stands for a group that this rank is not in.
 _groups: "dict[int, dist.ProcessGroup | None]" = {}

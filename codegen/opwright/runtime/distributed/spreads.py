@@ -10,13 +10,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from opwright.base.types import Family
-from opwright.runtime import native, torch_internals
-from opwright.runtime.compiler_internals import tag_compile_caches_by_rank
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.adapters.compiler_internals import tag_compile_caches_by_rank
+from opwright.runtime.building import native
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.moving import may_lose_nan, placements_of, spec_of
 from opwright.runtime.distributed.plans import Described, PlanChooser, Plans
-from opwright.runtime.loaded import LoadedOp
+from opwright.runtime.registry.loaded import LoadedOp
 from opwright.spmd.from_formula import Forward, FromFormula, Split
 from opwright.spmd.registration import LocalOnly, Replicated, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec
@@ -28,12 +30,6 @@ _NONE = Forward()
 def leaves(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         yield from value if isinstance(value, list | tuple) else [value]
-
-
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(map_tensors(function, item) for item in value)
-    return function(value) if isinstance(value, Tensor) else value
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
-from opwright.runtime.compiler_internals import always_holds
+from opwright.runtime.adapters.compiler_internals import always_holds
 from opwright.runtime.inductor.numbers import UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
-from opwright.runtime.tracers.index_check import checked
-from opwright.runtime.tracers.stored_value import stored
+from opwright.runtime.own_ops.index_check import checked
+from opwright.runtime.own_ops.stored_value import stored
 from opwright.shapes.symbolic import known
 
 #: The axis in front of all others, in the op that `vmap` calls.

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from opwright.runtime import compiler_internals, torch_internals
+from opwright.base.op_table import Formula
+from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.calling.values import tensors_in
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
-from opwright.runtime.loaded import LoadedOps
-from opwright.runtime.table import Formula
+from opwright.runtime.registry.loaded import LoadedOps
 
 
 def in_torch(form: TorchForm, use: Use, overload: Any, *given: Any) -> Any:

@@ -11,15 +11,16 @@ from torch import Tensor
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import Decided
 from opwright.base.names import batched_name
+from opwright.base.op_table import Formula, Variant
 from opwright.base.types import Family
-from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.runtime.adapters import compiler_internals, torch_internals
+from opwright.runtime.building import native
 from opwright.runtime.calling.attributes import is_huge
 from opwright.runtime.inductor.axes import BATCH, TracingAxes
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
-from opwright.runtime.loaded import LoadedOp, LoadedOps
 from opwright.runtime.planning.tensor_rules import TensorRule, axis_sizes
-from opwright.runtime.table import Formula, Variant
+from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 from opwright.shapes.plan import Input
 from opwright.shapes.symbolic import known
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 from opwright.runtime.inductor import arithmetic
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError, chosen, computed, deferred
 from opwright.shapes.symbolic import known

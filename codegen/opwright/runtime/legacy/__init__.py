@@ -8,10 +8,10 @@ import torch
 from opwright.diagnostics import suggest
 from opwright.errors import LegacyError
 from opwright.legacy import Call, Signature
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 from opwright.runtime.legacy.arguments import bind_arguments
 from opwright.runtime.legacy.table import Attribute, Constant, Input, Mapping
-from opwright.runtime.library import loaded_ops
+from opwright.runtime.registry.loaded import loaded_ops
 
 __all__ = ["Attribute", "Constant", "Input", "Legacy", "Mapping"]
 
@@ -48,7 +48,7 @@ def _fitted(gradient: torch.Tensor, used: torch.Tensor, given: torch.Tensor) -> 
 @torch_internals.constant_for_dynamo
 def _import_hooks(package: str, references: str) -> bool:
     """All at once, since Dynamo reads the table of them only once, and cannot trace an import."""
-    loaded = loaded_ops(package)
+    loaded = loaded_ops[package]
     if not loaded.hooks:
         loaded.hooks = {each: loaded.modules.lazy(each)() for each in references.split()}
     return True
@@ -81,7 +81,7 @@ class Legacy:
 
     def _hook(self, reference: str) -> abc.Callable[..., Any]:
         _import_hooks(self._package, self._hooks)
-        return loaded_ops(self._package).hooks[reference]
+        return loaded_ops[self._package].hooks[reference]
 
     def op_types(self) -> list[str]:
         """Each legacy type that has a mapping."""
@@ -119,7 +119,7 @@ class Legacy:
         call = Call(op_type, _filled(given), dict(attrs or {}))
         if mapping.adapt:
             self._hook(mapping.adapt)(call)
-        loaded = loaded_ops(self._package)
+        loaded = loaded_ops[self._package]
         ops = loaded.traced if torch.compiler.is_dynamo_compiling() else loaded.eager
         results = ops[mapping.op](*bind_arguments(mapping, call))
         values = results if len(mapping.outputs) > 1 else [results] * len(mapping.outputs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opwright.runtime import compiler_internals
+from opwright.runtime.adapters import compiler_internals
 from opwright.shapes.plan import Shape
 
 # No real dim has this size, nor one of the next few.

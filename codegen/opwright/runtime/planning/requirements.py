@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opwright.runtime import torch_internals
-from opwright.runtime.table import Requirement
+from opwright.base.op_table import Requirement
+from opwright.runtime.adapters import torch_internals
 from opwright.shapes.plan import ArgumentError, Input, Shape, broadcast, same_shape
 from opwright.shapes.symbolic import expect
 

@@ -9,13 +9,13 @@ import torch
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.syntax import parse_axes
+from opwright.base.op_table import Op, Ref
 from opwright.base.types import Family
-from opwright.runtime import compiler_internals, torch_internals
+from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.calling.operands import picker, pickers
+from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
 from opwright.runtime.planning.requirements import Facts, at_each_position
-from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.table import Op, Ref
 from opwright.shapes.builtins import BUILTINS
 from opwright.shapes.general import like_each
 from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, accumulator, same_shape

@@ -7,11 +7,11 @@ from typing import Any
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
+from opwright.base.op_table import Formula, Op
+from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
 from opwright.runtime.planning.requirements import Facts
 from opwright.runtime.planning.shape_rules import BoundPlan, ShapeRule
-from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.table import Formula, Op
 from opwright.shapes.plan import Input, Meta, Shape, ShapeError, same_shape
 from opwright.shapes.symbolic import expect
 

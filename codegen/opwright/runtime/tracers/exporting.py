@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime import compiler_internals, native, torch_internals
+from opwright.base.op_table import Formula, HandWritten
+from opwright.runtime.adapters import compiler_internals, torch_internals
+from opwright.runtime.building import native
 from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.inductor.decompositions import in_torch
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
-from opwright.runtime.loaded import LoadedOp, LoadedOps
-from opwright.runtime.table import Formula, HandWritten
-from opwright.runtime.tracers.copying import listed, returned, write_by_copies
+from opwright.runtime.registry.copying import listed, returned, write_by_copies
+from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 from opwright.runtime.tracers.onnx_forms import exact_in_onnx
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
-from opwright.runtime import torch_internals
-from opwright.runtime.loaded import LoadedOps
-from opwright.runtime.python_modules import Function
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.calling.python_modules import Function
+from opwright.runtime.registry.loaded import LoadedOps
 
 
 def _counter(function: Callable[[], Function], overload: Any, has_mask: bool) -> Function:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime import compiler_internals, torch_internals
+from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.calling.values import tensors_in
 from opwright.runtime.inductor import arithmetic
 

@@ -8,10 +8,12 @@ require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the
 
 import torch as _torch
 
-from opwright.runtime import (
-    Backward, BuildOptions, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
-    Requirement, Shapes, Source, Variant, register,
+from opwright.base.build_options import BuildOptions
+from opwright.base.op_table import (
+    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Requirement, Shapes, Source, Variant,
 )
+from opwright.runtime.library import register
 
 __all__ = ["OPS", "PROJECT", "register"]
 

@@ -14,11 +14,11 @@ from typing import TypeVar
 
 from opwright.errors import BuildError
 from opwright.jit import prebuilt, targets
-from opwright.jit.cache import Build, cached_library, compile_recipe
+from opwright.jit.cache import Build, cached_library
 from opwright.jit.recipes import Recipe
-from opwright.runtime.sources import KernelSource
+from opwright.runtime.building.sources import KernelSource
 
-_HERE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 _MODULE = "opwright_runtime"
 # torch's headers take half the time, so there are two units: one that needs the heavy ones, and one
 # that does not.
@@ -43,8 +43,8 @@ _runtime_lock = threading.Lock()
 
 
 def _read_folder(folder: str) -> dict[str, str]:
-    paths = sorted((_HERE / folder).rglob("*.[hc]*"))
-    return {path.relative_to(_HERE).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+    paths = sorted((_PACKAGE / folder).rglob("*.[hc]*"))
+    return {path.relative_to(_PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
 
 
 @cache
@@ -82,17 +82,23 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     )
 
 
+def _compile_kernel(recipe: Recipe) -> tuple[bytes, str]:
+    from opwright.jit.precompiled import compile_kernel  # a warm start has no use for it
+
+    return compile_kernel(recipe)
+
+
 def _compile_runtime(recipe: Recipe) -> tuple[bytes, str]:
-    """Its build precompiles the headers that those of formulas then use."""
+    """Compile the runtime, and precompile the headers that the kernels of formulas include."""
     from opwright.jit.precompiled import compile_with_headers
 
     return compile_with_headers(recipe, kernel_recipe(KernelSource("", "", "cpu", (), {})))
 
 
 def _load(
-    recipe: Recipe, load: Callable[[Path], _Loaded], build: Build = compile_recipe
+    recipe: Recipe, load: Callable[[Path], _Loaded], build: Build = _compile_kernel
 ) -> _Loaded:
-    """From a wheel if it fits, or else from the cache."""
+    """Load a library from a wheel that fits this machine, or else from the cache."""
     path, misfits = prebuilt.find(recipe)
     try:
         path = path or cached_library(recipe, build)
@@ -107,7 +113,7 @@ def _load(
 
 
 def load_kernels(source: KernelSource) -> int:
-    """The address of the library's KernelList. The library stays loaded."""
+    """Return the address of the library's KernelList. The library stays loaded."""
     library = _load(kernel_recipe(source), partial(ctypes.CDLL, mode=os.RTLD_LOCAL | os.RTLD_NOW))
     kernels = library[f"opwright_kernels_{source.op}"]
     kernels.restype = ctypes.c_void_p

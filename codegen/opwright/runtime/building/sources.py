@@ -8,8 +8,8 @@ from pathlib import Path
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.cpp_sources import ProjectFiles, line_of_function
+from opwright.base.op_table import HandWritten, Op, ProjectLayout
 from opwright.errors import BuildError
-from opwright.runtime.table import HandWritten, Op, ProjectLayout
 
 
 @dataclass(frozen=True, slots=True)

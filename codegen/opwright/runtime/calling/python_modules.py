@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opwright.errors import OpwrightError
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 
 Function = Callable[..., Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 from opwright.runtime.calling.values import map_tensors, tensors_in
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opwright.runtime import compiler_internals
+from opwright.runtime.adapters import compiler_internals
 
 _library = torch.library.Library("opwright", "FRAGMENT")
 _library.define("stored(Tensor x) -> Tensor")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opwright.runtime import torch_internals
+from opwright.runtime.adapters import torch_internals
 
 
 def _check_index(is_wrong: Tensor, position: Tensor, size: int, message: str) -> Tensor:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from opwright.base.op_table import Op
 from opwright.errors import OpwrightError
-from opwright.runtime import compiler_internals, native, torch_internals
-from opwright.runtime.table import Op
+from opwright.runtime.adapters import compiler_internals, torch_internals
+from opwright.runtime.building import native
 
 _SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from opwright.runtime.import_hook import when_imported
+from opwright.runtime.adapters.import_hook import when_imported
 
 # torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
 _context_lock = threading.RLock()
@@ -28,7 +28,7 @@ def _add_tags_to_keys() -> None:
     details: Any = sys.modules["torch._inductor.codecache"].FxGraphHashDetails
     describe = details.__init__
     # The runtime decides how a formula is traced, so an upgrade must not find the old graphs.
-    texts = (each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py")))
+    texts = (each.read_bytes() for each in sorted(Path(__file__).parents[1].rglob("*.py")))
     tag_compile_caches("<runtime>", hashlib.sha256(b"".join(texts)).hexdigest())
 
     def describe_with_tags(self: Any, *arguments: Any, **keywords: Any) -> None:

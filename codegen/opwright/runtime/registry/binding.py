@@ -8,14 +8,15 @@ from typing import Any, NoReturn
 import torch
 
 from opwright.base.conditions import parse_condition
+from opwright.base.op_table import Formula, HandWritten, Kernels, Op, Requirement
 from opwright.base.types import TENSOR
 from opwright.jit import targets
-from opwright.runtime import native, torch_internals
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.building import native
+from opwright.runtime.building.sources import KernelSource
 from opwright.runtime.calling.messages import raising_as
 from opwright.runtime.calling.operands import invoker, pickers
-from opwright.runtime.python_modules import Function, PythonModules
-from opwright.runtime.sources import KernelSource
-from opwright.runtime.table import Formula, HandWritten, Kernels, Op, Requirement
+from opwright.runtime.calling.python_modules import Function, PythonModules
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from opwright.errors import BuildError
 from opwright.jit import progress
-from opwright.jit.cache import cached_library, compile_recipe, find_cached
+from opwright.jit.cache import cached_library, find_cached
+from opwright.jit.precompiled import compile_kernel, kernel_library
 from opwright.jit.recipes import Recipe
-from opwright.runtime import native
-from opwright.runtime.sources import KernelSource
+from opwright.runtime.building import native
+from opwright.runtime.building.sources import KernelSource
 
 # Reading the headers takes longer than compiling most formulas, above all for nvcc.
 _MOST_FORMULAS_A_RUN = 12
@@ -26,13 +27,13 @@ def _compile_together(recipes: Sequence[Recipe]) -> None:
     # After a failure each is compiled alone, and the message names the one at fault.
     with suppress(BuildError):
         with progress.showing(f"compiling {title}"):
-            built = compile_recipe(replace(recipes[0], title=title, files=files, units=(unit,)))
+            built = compile_kernel(replace(recipes[0], title=title, files=files, units=(unit,)))
         for recipe in recipes:
             cached_library(recipe, lambda _: built)
 
 
 def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") -> list[Recipe]:
-    """Puts each one's library in the cache. It loads none, so they may be for another machine."""
+    """Put the libraries in the cache without loading them, so they may be for another machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jobs = int(os.environ.get("MAX_JOBS") or cores or 1)
     recipes = [native.kernel_recipe(source, instruction_set) for source in sources]
@@ -46,7 +47,7 @@ def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") 
     pool = ThreadPoolExecutor(jobs)
     try:
         list(pool.map(_compile_together, groups))
-        list(pool.map(cached_library, recipes))
+        list(pool.map(kernel_library, recipes))
     finally:
         pool.shutdown(cancel_futures=True)
     return recipes

@@ -7,22 +7,23 @@ from itertools import groupby
 from typing import Any
 
 from opwright.base.names import batched_name, buffered_name, deferred_name
+from opwright.base.op_table import Formula, HandWritten, Op
 from opwright.base.types import TENSOR, Family
-from opwright.runtime import native, torch_internals
-from opwright.runtime.binding import Binder
-from opwright.runtime.calling.buffers import Buffered
-from opwright.runtime.calling.overloads import general_calls
-from opwright.runtime.compiler_internals import (
+from opwright.runtime.adapters import torch_internals
+from opwright.runtime.adapters.compiler_internals import (
     keep_copies_before_writes,
     keep_every_call,
     never_merge,
 )
-from opwright.runtime.namespace import Namespace, Overload
-from opwright.runtime.python_modules import PythonModules
-from opwright.runtime.sources import KernelSource
-from opwright.runtime.table import Formula, HandWritten, Op
-from opwright.runtime.tracers.copying import write_by_copies
-from opwright.runtime.tracers.overlapping_writes import check_writes
+from opwright.runtime.building import native
+from opwright.runtime.building.sources import KernelSource
+from opwright.runtime.calling.buffers import Buffered
+from opwright.runtime.calling.overloads import general_calls
+from opwright.runtime.calling.python_modules import PythonModules
+from opwright.runtime.registry.binding import Binder
+from opwright.runtime.registry.copying import write_by_copies
+from opwright.runtime.registry.namespace import Namespace, Overload
+from opwright.runtime.registry.overlapping_writes import check_writes
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class LoadedOp:
 
     @property
     def writing_name(self) -> str | None:
-        """That of the form which overwrites arguments without returning them."""
+        """The name of the form that overwrites arguments without returning them."""
         return [*self.forms][-1] if self.op.mutates or len(self.forms) > 2 else None
 
     def overloads(self, form: str) -> list[Any]:
@@ -86,13 +87,14 @@ def _write(writing: Any, targets: Sequence[int | None], *given: Any) -> Any:
 
 
 class LoadedOps:
-    """`torch_forms` reads the package's `_inductor.py`."""
+    """`torch_forms` reads the package's `_inductor.py`, and `derivatives` serves forward mode."""
 
     def __init__(
         self,
         namespace: Namespace,
         modules: PythonModules,
         torch_forms: Callable[[], Mapping[str, Any]],
+        derivatives: Callable[["LoadedOps", str], Any],
     ) -> None:
         self._namespace = namespace
         self.namespace = namespace.name
@@ -104,18 +106,12 @@ class LoadedOps:
         self.modules = modules
         #: The functions of hand-written legacy mappings, once one has been used.
         self.hooks: dict[str, Callable[..., Any]] = {}
-        self._binder = Binder(modules, self.eager, self._derivatives)
-
-    def _derivatives(self, name: str) -> Any:
-        """Few programs use forward mode, so it is imported at its first use."""
-        from opwright.runtime.forward_mode import Derivatives
-
-        return Derivatives(self, self.entries[name])
+        self._binder = Binder(modules, self.eager, partial(derivatives, self))
 
     def add(
         self, op: Op, label: str, overloads: Sequence[Overload], sources: Mapping[str, KernelSource]
     ) -> None:
-        """`overloads` has those of its schemas, and then those of its deferred ones."""
+        """`overloads` has one overload for each of `op.schemas`, and then of `deferred_schemas`."""
         runtime, namespace = native.runtime(), self._namespace
         first = namespace.resolve(overloads[0])
         names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
@@ -139,15 +135,16 @@ class LoadedOps:
             namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
         deferred = {each.name: namespace.resolve(each) for each in overloads[len(op.schemas) :]}
         for name, group in groupby(overloads[: len(op.schemas)], lambda each: each.name):
-            entry.forms[name] = list(map(namespace.resolve, form := list(group)))
+            form = {each.written: namespace.resolve(each) for each in group}
+            entry.forms[name], qualified = list(form.values()), f"{namespace.name}::{name}"
             if deferred:
                 entry.deferred[name] = deferred[deferred_name(name)]
             for overload in entry.forms[name] if op.side_effects else ():
                 keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
             general, self.traced[name] = general_calls(
-                namespace, form, entry.deferred.get(name), takes_nested=entry.is_composite
+                qualified, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
-            self.eager[name] = runtime.entry_point(handle, f"{namespace.name}::{name}", general)
+            self.eager[name] = runtime.entry_point(handle, qualified, general)
         if entry.writing_name or entry.invoke:
             keep_copies_before_writes()
         if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
@@ -189,3 +186,14 @@ class LoadedOps:
         self.eager[buffered_name(name)] = native.runtime().buffered_entry_point(
             entry.handle, eager.call, eager.deliver
         )
+
+
+#: The latest load of each package.
+loaded_ops: dict[str, LoadedOps] = {}
+
+
+def table_entry(namespace: str, torch_name: str) -> Op | None:
+    """Return None for an op that is not of an Opwright library."""
+    loads = (each for each in loaded_ops.values() if each.namespace == namespace)
+    entries = (entry for each in loads for entry in each.entries.values())
+    return next((entry.op for entry in entries if torch_name in entry.forms), None)

@@ -1,0 +1,1 @@
+"""Uses the private APIs of torch, so that the other folders need not."""

@@ -1,0 +1,1 @@
+"""Reads the sources of kernels, and says how they and the C++ runtime are built."""

@@ -1,0 +1,1 @@
+"""Defines the ops of a package in the dispatcher, and keeps track of each load."""
