@@ -180,6 +180,7 @@ class _Layer:
             return insert_before(product, target, arguments, like_bias if value is None else value)
 
         # The gradient that reaches the product is the bias's only if the sum passes it on as it is.
+        # The other collectives mix the ranks' gradients, so the bias takes its own from after them.
         passes_on = kind == "mp_allreduce_sum"
         source = bias if passes_on else before_product(torch.ops.aten.detach.default, bias)
         once = before_product(ops.bias_once.default, source, ring_id)

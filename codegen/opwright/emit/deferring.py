@@ -1,4 +1,8 @@
-"""Which attributes compiled code can pass as 0-d tensors, so that new values need no compile."""
+"""Which attributes compiled code can pass as 0-d tensors, so that new values need no compile.
+
+torch makes an input of a float only where it meets plain arithmetic, and compiles any other use
+again.
+"""
 
 from opwright.axes.model import Conditional
 from opwright.base.types import Family

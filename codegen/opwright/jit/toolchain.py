@@ -1,4 +1,4 @@
-"""Finds the compilers, and runs one build in a private folder."""
+"""Finds the compilers, and runs one build in a private folder, on the text that was hashed."""
 
 import glob
 import os

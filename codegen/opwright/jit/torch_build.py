@@ -1,4 +1,7 @@
-"""The private APIs of torch's extension builder that Opwright uses."""
+"""The private APIs of torch's extension builder that Opwright uses.
+
+Its `load` is avoided: that lock outlives a killed build, and it can return a stale binary.
+"""
 
 import shlex
 from collections.abc import Sequence

@@ -2,6 +2,7 @@
 
 pickle stores a function as the names of its module and of itself. So each load gives its functions
 a module name under this one, which spells the request. Importing that name repeats the load.
+A wrapper object could pickle itself, but would add to the cost of every call.
 """
 
 import base64

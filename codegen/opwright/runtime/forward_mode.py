@@ -6,6 +6,9 @@ They come from the first of these that applies:
    where that entry is not the slope, as for a straight-through gradient.
 2. The op's formula, in torch's own ops.
 3. The op itself, if its backward entry shows that it is linear.
+
+Forward mode has no kernels, because a generated tangent formula would need a tangent in turn at
+each order. torch differentiates its own ops to any order.
 """
 
 import math

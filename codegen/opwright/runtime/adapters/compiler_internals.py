@@ -304,6 +304,9 @@ def _keep_in_order(overload: Any) -> None:
 def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
     """For an op with side effects. torch's own ordered effects fail under checkpointing.
 
+    Inductor gets ordering edges too. Without them, ranks with uneven shards would order independent
+    collectives differently, and pair them up wrongly.
+
     A compiler never sees an in-place form or a composite op, but only what they call.
     """
     torch.fx.node.has_side_effect(overload)

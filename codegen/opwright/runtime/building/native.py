@@ -144,6 +144,8 @@ def runtime_recipe() -> Recipe:
             *_extra_flags(),
         ),
         link_flags=_extra_flags(),
+        # Wrappers call a C entry point, because `torch.ops` takes as long to parse its arguments as
+        # a small op takes to run.
         python_abi=sysconfig.get_config_var("SOABI"),
     )
 

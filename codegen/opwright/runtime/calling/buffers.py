@@ -1,4 +1,7 @@
-"""`out=` for any call, by a copy. csrc/tensors/buffers.cpp spares plain tensors that copy."""
+"""`out=` for any call, by a copy. csrc/tensors/buffers.cpp spares plain tensors that copy.
+
+`out=` is not an overload, because `opcheck` refuses the name of an op that has two.
+"""
 
 import warnings
 from collections.abc import Iterator

@@ -58,6 +58,10 @@ class LoadedOp:
 
     @property
     def is_composite(self) -> bool:
+        """Whether torch sees the ops that it calls, and so can fuse and differentiate them.
+
+        A view must be composite, because torch tracks aliases for its own ops only.
+        """
         return bool(self.op.views or (self.invoke and not self.op.backward))
 
 
@@ -70,7 +74,7 @@ def _names_its_device(op: Op, first: Any) -> bool:
 
 
 def _allow_for_randomness(entry: LoadedOp) -> None:
-    """Nothing says that a hand-written kernel gives the same result twice."""
+    """A hand-written kernel may draw random numbers, so a compiler must not merge its calls."""
     for overload in (each for form in entry.forms for each in entry.overloads(form)):
         never_merge(overload)
     for overload in () if entry.op.side_effects else entry.overloads(entry.name):
@@ -145,7 +149,7 @@ class LoadedOps:
                 qualified, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
             self.eager[name] = runtime.entry_point(handle, qualified, general)
-        if entry.writing_name or entry.invoke:
+        if entry.writing_name or entry.invoke:  # an `invoke` may call any custom op that writes
             keep_copies_before_writes()
         if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
             _allow_for_randomness(entry)
@@ -170,7 +174,10 @@ class LoadedOps:
             )
 
     def _trace_by_twin(self, entry: LoadedOp) -> None:
-        """A compiler gets the writing form, if there is one, in place of the in-place form."""
+        """Give a compiler the writing form, if there is one, in place of the in-place form.
+
+        torch wraps an op in `auto_functionalized` only if it returns no alias.
+        """
         in_place, targets = list(entry.forms)[1], native.runtime().targets(entry.handle)
         twins = entry.overloads(entry.writing_name) if entry.writing_name else []
         for overload in entry.overloads(in_place):

@@ -1,4 +1,8 @@
-"""Replaces the ops in a program that is to run where Opwright is not: ONNX, or AOTInductor's."""
+"""Replaces the ops in a program that is to run where Opwright is not: ONNX, or AOTInductor's.
+
+They are replaced while torch functionalizes the program. Both routes share that step, and it also
+sees a program that was exported earlier.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
