@@ -10,7 +10,7 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
     Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
@@ -22,37 +22,37 @@ PROJECT = ProjectLayout("../..")
 OPS = (
     # ops.yaml: `_exact_scale`
     Op(
-        name="_exact_scale",
+        "_exact_scale",
         schemas=(
             "_exact_scale(Tensor x, Scalar scale, Scalar bias, bool bias_after_scale, Tensor? x_integer=None, SymInt? scale_integer=None, SymInt? bias_integer=None) -> Tensor",
         ),
         is_stage=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/_exact_scale.cpp",
-                "cuda": "_kernels/cuda/_exact_scale.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/_exact_scale.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/_exact_scale.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "x_integer")),
                 "complex": Variant(("complex",), reads=("x", "x_integer")),
             },
-            attributes=("scale", "bias", "bias_after_scale", "x_integer", "scale_integer", "bias_integer"),
-            cost=35,
-            optional_attributes=("scale_integer", "bias_integer"),
             unpromoted=("x_integer",),
+            cost=35,
+            attributes=("scale", "bias", "bias_after_scale", "x_integer", "scale_integer", "bias_integer"),
+            optional_attributes=("scale_integer", "bias_integer"),
         ),
     ),
     # ops.yaml: derived from `add`
     Op(
-        name="add_double_grad",
+        "add_double_grad",
         schemas=(
             "add_double_grad(Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None) -> Tensor",
             "add_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None) -> Tensor",
@@ -60,29 +60,29 @@ OPS = (
         ),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/add_double_grad.cpp",
-                "cuda": "_kernels/cuda/add_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/add_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/add_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x_grad_grad", "y_grad_grad")),
                 "complex": Variant(("complex",), reads=("x_grad_grad", "y_grad_grad")),
             },
-            attributes=("x_grad_grad", "y_grad_grad"),
             cost=4,
+            attributes=("x_grad_grad", "y_grad_grad"),
         ),
     ),
     # ops.yaml: derived from `add`
     Op(
-        name="add_grad",
+        "add_grad",
         schemas=(
             "add_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "add_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -91,38 +91,41 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/add_grad.cpp",
-                "cuda": "_kernels/cuda/add_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/add_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/add_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("out_grad",)),
                 "complex": Variant(("complex", "complex"), reads=("out_grad",)),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("out_grad"),
-            ),
-            op="add_double_grad",
+            "add_double_grad",
             node="AddGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
+            gradients=(Gradient("out_grad"),),
             constant_in=("x", "y"),
             separable=True,
         ),
     ),
     # ops.yaml: `add`
     Op(
-        name="add",
+        "add",
         schemas=(
             "add(Tensor x, Tensor y) -> Tensor",
             "add.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -131,17 +134,17 @@ OPS = (
             "add_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/add.cpp",
-                "cuda": "_kernels/cuda/add.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/add.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/add.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
@@ -149,51 +152,54 @@ OPS = (
                 "floating": Variant(("floating",), reads=("x", "y")),
                 "complex": Variant(("complex",), reads=("x", "y")),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", same_as=0),
-                Gradient("y", same_as=0),
-            ),
-            op="add_grad",
+            "add_grad",
             node="AddBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", same_as=0), Gradient("y", same_as=0)),
             separable=True,
         ),
     ),
     # collective_backward.yaml: `all_gather_grad`
     Op(
-        name="all_gather_grad",
+        "all_gather_grad",
         schemas=(
             "all_gather_grad(Tensor x, Tensor out_grad, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("collectives:all_gather_grad", (Ref("x"), Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
+            invoke=Invoke(
+                "collectives:all_gather_grad",
+                arguments=(Ref("x"), Ref("out_grad"), Ref("ring_id"), Ref("nranks")),
+            ),
             promoted=("x", "out_grad"),
             unread=("x",),
         ),
     ),
     # collective_ops.yaml: `all_gather`
     Op(
-        name="all_gather",
-        schemas=(
-            "all_gather(Tensor x, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
-        ),
+        "all_gather",
+        schemas=("all_gather(Tensor x, SymInt ring_id=0, SymInt nranks=0) -> Tensor",),
         side_effects=True,
         collective="all_gather",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:all_gather",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:all_gather",
+                ),
             },
-            python={
-                "cpu": "collectives:all_gather",
-                "cuda": "collectives:all_gather",
-            },
-            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
             promoted=("x",),
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -203,29 +209,35 @@ OPS = (
             param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="all_gather_grad",
+            "all_gather_grad",
             node="AllGatherBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0), Source("input", "ring_id"), Source("input", "nranks")),
+            sources=(
+                Source("input", which="x"),
+                Source("output_grad", which=0),
+                Source("input", which="ring_id"),
+                Source("input", which="nranks"),
+            ),
+            gradients=(Gradient("x"),),
         ),
     ),
     # collective_backward.yaml: `all_reduce_grad`
     Op(
-        name="all_reduce_grad",
+        "all_reduce_grad",
         schemas=(
             "all_reduce_grad(Tensor out_grad, SymInt ring_id=0, SymInt reduce_type=0) -> Tensor",
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("collectives:all_reduce_grad", (Ref("out_grad"), Ref("ring_id"), Ref("reduce_type"))),
+            invoke=Invoke(
+                "collectives:all_reduce_grad",
+                arguments=(Ref("out_grad"), Ref("ring_id"), Ref("reduce_type")),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `all_reduce`
     Op(
-        name="all_reduce",
+        "all_reduce",
         schemas=(
             "all_reduce(Tensor x, SymInt ring_id=0, SymInt reduce_type=0) -> Tensor",
             "all_reduce_(Tensor(a!) x, SymInt ring_id=0, SymInt reduce_type=0) -> Tensor(a!)",
@@ -233,16 +245,18 @@ OPS = (
         side_effects=True,
         collective="all_reduce",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:all_reduce",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:all_reduce",
+                ),
             },
-            python={
-                "cpu": "collectives:all_reduce",
-                "cuda": "collectives:all_reduce",
-            },
-            param=(Ref("x"), Ref("ring_id"), Ref("reduce_type")),
             promoted=("x",),
+            param=(Ref("x"), Ref("ring_id"), Ref("reduce_type")),
             takes_batch=True,
             reference="references:on_one_rank",
         ),
@@ -252,37 +266,40 @@ OPS = (
             axes="... -> ...",
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="all_reduce_grad",
+            "all_reduce_grad",
             node="AllReduceBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id"), Source("input", "reduce_type")),
+            sources=(
+                Source("output_grad", which=0),
+                Source("input", which="ring_id"),
+                Source("input", which="reduce_type"),
+            ),
+            gradients=(Gradient("x"),),
         ),
     ),
     # collective_backward.yaml: `all_reduce_biased_grad`
     Op(
-        name="all_reduce_biased_grad",
+        "all_reduce_biased_grad",
         schemas=(
             "all_reduce_biased_grad(Tensor out_grad, SymInt ring_id, int output_mask=-1) -> (Tensor?, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("collectives:all_reduce_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("output_mask"))),
+            invoke=Invoke(
+                "collectives:all_reduce_biased_grad",
+                arguments=(Ref("out_grad"), Ref("ring_id"), Ref("output_mask")),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `all_reduce_biased`
     Op(
-        name="all_reduce_biased",
-        schemas=(
-            "all_reduce_biased(Tensor x, Tensor bias, SymInt ring_id) -> Tensor",
-        ),
+        "all_reduce_biased",
+        schemas=("all_reduce_biased(Tensor x, Tensor bias, SymInt ring_id) -> Tensor",),
         side_effects=True,
         collective="all_reduce",
         kernel=HandWritten(
-            invoke=Invoke("all_reduce", (Ref("x"), Ref("ring_id"), 0)),
+            invoke=Invoke("all_reduce", arguments=(Ref("x"), Ref("ring_id"), 0)),
             data_type=("x",),
             takes_batch=True,
         ),
@@ -292,18 +309,15 @@ OPS = (
             axes="... n, n -> ... n",
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-                Gradient("bias"),
-            ),
-            op="all_reduce_biased_grad",
+            "all_reduce_biased_grad",
             node="AllReduceBiasedBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+            sources=(Source("output_grad", which=0), Source("input", which="ring_id")),
+            gradients=(Gradient("x"), Gradient("bias")),
         ),
     ),
     # model_ops.yaml: `bias_activation`
     Op(
-        name="bias_activation",
+        "bias_activation",
         schemas=(
             "bias_activation(Tensor x, Tensor bias, bool gelu) -> (Tensor, Tensor)",
             "bias_activation.Scalar_Tensor(Scalar x, Tensor bias, bool gelu) -> (Tensor, Tensor)",
@@ -312,71 +326,63 @@ OPS = (
             "bias_activation_.Tensor_Scalar(Tensor(a!) x, Scalar bias, bool gelu) -> (Tensor, Tensor(a!))",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/bias_activation.cpp",
-                "cuda": "_kernels/cuda/bias_activation.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/bias_activation.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/bias_activation.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "bias")),
-            },
-            attributes=("gelu",),
+            variants={"floating": Variant(("floating", "floating"), reads=("x", "bias"))},
             cost=17,
+            attributes=("gelu",),
         ),
     ),
     # collective_backward.yaml: `bias_once_grad`
     Op(
-        name="bias_once_grad",
-        schemas=(
-            "bias_once_grad(Tensor out_grad, SymInt ring_id) -> Tensor",
-        ),
+        "bias_once_grad",
+        schemas=("bias_once_grad(Tensor out_grad, SymInt ring_id) -> Tensor",),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("aten::alias", (Ref("out_grad"),)),
+            invoke=Invoke("aten::alias", arguments=(Ref("out_grad"),)),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `bias_once`
     Op(
-        name="bias_once",
-        schemas=(
-            "bias_once(Tensor bias, SymInt ring_id) -> Tensor",
-        ),
+        "bias_once",
+        schemas=("bias_once(Tensor bias, SymInt ring_id) -> Tensor",),
         collective="local",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="collectives:bias_once",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="collectives:bias_once",
+                ),
             },
-            python={
-                "cpu": "collectives:bias_once",
-                "cuda": "collectives:bias_once",
-            },
-            param=(Ref("bias"), Ref("ring_id")),
             promoted=("bias",),
+            param=(Ref("bias"), Ref("ring_id")),
             takes_batch=True,
             reference="references:on_one_rank",
         ),
-        shapes=Shapes(
-            arguments=("bias", "ring_id"),
-            outputs=("out",),
-            axes="... -> ...",
-        ),
+        shapes=Shapes(arguments=("bias", "ring_id"), outputs=("out",), axes="... -> ..."),
         backward=Backward(
-            gradients=(
-                Gradient("bias"),
-            ),
-            op="bias_once_grad",
+            "bias_once_grad",
             node="BiasOnceBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+            sources=(Source("output_grad", which=0), Source("input", which="ring_id")),
+            gradients=(Gradient("bias"),),
         ),
     ),
     # ops.yaml: `bitwise_and`
     Op(
-        name="bitwise_and",
+        "bitwise_and",
         schemas=(
             "bitwise_and(Tensor x, Tensor y) -> Tensor",
             "bitwise_and.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -385,75 +391,79 @@ OPS = (
             "bitwise_and_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/bitwise_and.cpp",
-                "cuda": "_kernels/cuda/bitwise_and.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64",
-                "cuda": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+                    source="_kernels/cpu/bitwise_and.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+                    source="_kernels/cuda/bitwise_and.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
                 "integer": Variant(("integer",), reads=("x", "y")),
             },
-            cost=1,
         ),
     ),
     # ops.yaml: `bitwise_not`
     Op(
-        name="bitwise_not",
-        schemas=(
-            "bitwise_not(Tensor x) -> Tensor",
-            "bitwise_not_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "bitwise_not",
+        schemas=("bitwise_not(Tensor x) -> Tensor", "bitwise_not_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/bitwise_not.cpp",
-                "cuda": "_kernels/cuda/bitwise_not.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64",
-                "cuda": "bool uint8 int8 int16 int32 int64",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64"),
+                    source="_kernels/cpu/bitwise_not.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64"),
+                    source="_kernels/cuda/bitwise_not.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x",)),
                 "integer": Variant(("integer",), reads=("x",)),
             },
-            cost=1,
         ),
     ),
     # collective_backward.yaml: `c_concat_grad`
     Op(
-        name="c_concat_grad",
+        "c_concat_grad",
         schemas=(
             "c_concat_grad(Tensor out_grad, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0) -> Tensor",
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("c_split", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True)),
+            invoke=Invoke(
+                "c_split",
+                arguments=(Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `c_concat`
     Op(
-        name="c_concat",
+        "c_concat",
         schemas=(
             "c_concat(Tensor x, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0, bool use_calc_stream=True, bool use_model_parallel=True) -> Tensor",
         ),
         side_effects=True,
         collective="all_gather",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:concat",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:concat",
+                ),
             },
-            python={
-                "cpu": "collectives:concat",
-                "cuda": "collectives:concat",
-            },
-            param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
             promoted=("x",),
+            param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -463,40 +473,47 @@ OPS = (
             param=(Ref("x"), Ref("nranks"), Ref("ring_id")),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="c_concat_grad",
+            "c_concat_grad",
             node="CConcatBackward",
-            sources=(Source("output_grad", 0), Source("input", "rank"), Source("input", "nranks"), Source("input", "ring_id")),
+            sources=(
+                Source("output_grad", which=0),
+                Source("input", which="rank"),
+                Source("input", which="nranks"),
+                Source("input", which="ring_id"),
+            ),
+            gradients=(Gradient("x"),),
         ),
     ),
     # collective_ops.yaml: `c_embedding`
     Op(
-        name="c_embedding",
+        "c_embedding",
         schemas=(
             "c_embedding(Tensor weight, Tensor x, SymInt start_index=0, SymInt vocab_size=-1) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Invoke("vocabulary:embedding", (Ref("weight"), Ref("x"), Ref("start_index"), Ref("vocab_size"))),
+            invoke=Invoke(
+                "vocabulary:embedding",
+                arguments=(Ref("weight"), Ref("x"), Ref("start_index"), Ref("vocab_size")),
+            ),
             promoted=("weight", "x"),
         ),
     ),
     # collective_backward.yaml: `c_identity_grad`
     Op(
-        name="c_identity_grad",
-        schemas=(
-            "c_identity_grad(Tensor out_grad, SymInt ring_id=0) -> Tensor",
-        ),
+        "c_identity_grad",
+        schemas=("c_identity_grad(Tensor out_grad, SymInt ring_id=0) -> Tensor",),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("collectives:identity_grad", (Ref("out_grad"), Ref("ring_id"))),
+            invoke=Invoke(
+                "collectives:identity_grad",
+                arguments=(Ref("out_grad"), Ref("ring_id")),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `c_identity`
     Op(
-        name="c_identity",
+        "c_identity",
         schemas=(
             "c_identity(Tensor x, SymInt ring_id=0, bool use_calc_stream=True, bool use_model_parallel=True) -> Tensor",
             "c_identity_(Tensor(a!) x, SymInt ring_id=0, bool use_calc_stream=True, bool use_model_parallel=True) -> Tensor(a!)",
@@ -504,16 +521,18 @@ OPS = (
         side_effects=True,
         collective="local",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:identity",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:identity",
+                ),
             },
-            python={
-                "cpu": "collectives:identity",
-                "cuda": "collectives:identity",
-            },
-            param=(Ref("x"), Ref("ring_id")),
             promoted=("x",),
+            param=(Ref("x"), Ref("ring_id")),
             takes_batch=True,
             reference="references:on_one_rank",
         ),
@@ -523,17 +542,15 @@ OPS = (
             axes="... -> ...",
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="c_identity_grad",
+            "c_identity_grad",
             node="CIdentityBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+            sources=(Source("output_grad", which=0), Source("input", which="ring_id")),
+            gradients=(Gradient("x"),),
         ),
     ),
     # collective_ops.yaml: `c_softmax_with_cross_entropy`
     Op(
-        name="c_softmax_with_cross_entropy",
+        "c_softmax_with_cross_entropy",
         schemas=(
             "c_softmax_with_cross_entropy(Tensor logits, Tensor label, SymInt ignore_index=-100, SymInt ring_id=0, SymInt rank=0, SymInt nranks=0) -> (Tensor, Tensor)",
         ),
@@ -541,41 +558,56 @@ OPS = (
         side_effects=True,
         collective="local",
         kernel=HandWritten(
-            invoke=Invoke("vocabulary:cross_entropy", (Ref("logits"), Ref("label"), Ref("ignore_index"), Ref("ring_id"), Ref("rank"), Ref("nranks"))),
+            invoke=Invoke(
+                "vocabulary:cross_entropy",
+                arguments=(
+                    Ref("logits"),
+                    Ref("label"),
+                    Ref("ignore_index"),
+                    Ref("ring_id"),
+                    Ref("rank"),
+                    Ref("nranks"),
+                ),
+            ),
             promoted=("logits", "label"),
         ),
     ),
     # collective_backward.yaml: `c_split_grad`
     Op(
-        name="c_split_grad",
+        "c_split_grad",
         schemas=(
             "c_split_grad(Tensor out_grad, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0) -> Tensor",
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("c_concat", (Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True, True)),
+            invoke=Invoke(
+                "c_concat",
+                arguments=(Ref("out_grad"), Ref("rank"), Ref("nranks"), Ref("ring_id"), True, True),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `c_split`
     Op(
-        name="c_split",
+        "c_split",
         schemas=(
             "c_split(Tensor x, SymInt rank=0, SymInt nranks=0, SymInt ring_id=0, bool use_model_parallel=True) -> Tensor",
         ),
         side_effects=True,
         collective="local",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "bool uint8 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:split",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:split",
+                ),
             },
-            python={
-                "cpu": "collectives:split",
-                "cuda": "collectives:split",
-            },
-            param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
             promoted=("x",),
+            param=(Ref("x"), Ref("rank"), Ref("nranks"), Ref("ring_id")),
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -585,52 +617,53 @@ OPS = (
             param=(Ref("x"), Ref("nranks"), Ref("ring_id")),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="c_split_grad",
+            "c_split_grad",
             node="CSplitBackward",
-            sources=(Source("output_grad", 0), Source("input", "rank"), Source("input", "nranks"), Source("input", "ring_id")),
+            sources=(
+                Source("output_grad", which=0),
+                Source("input", which="rank"),
+                Source("input", which="nranks"),
+                Source("input", which="ring_id"),
+            ),
+            gradients=(Gradient("x"),),
         ),
     ),
     # tensor_ops.yaml: `cast`
     Op(
-        name="cast",
-        schemas=(
-            "cast(Tensor x, ScalarType dtype) -> Tensor",
-        ),
+        "cast",
+        schemas=("cast(Tensor x, ScalarType dtype) -> Tensor",),
         kernel=HandWritten(
-            invoke=Invoke("aten::to.dtype", (Ref("x"), Ref("dtype"))),
+            invoke=Invoke("aten::to.dtype", arguments=(Ref("x"), Ref("dtype"))),
             promoted=("x",),
         ),
     ),
     # tensor_ops.yaml: `concat`
     Op(
-        name="concat",
-        schemas=(
-            "concat(Tensor[] x, Scalar axis=0) -> Tensor",
-        ),
+        "concat",
+        schemas=("concat(Tensor[] x, Scalar axis=0) -> Tensor",),
         kernel=HandWritten(
-            invoke=Invoke("views:concat", (Ref("x"), Ref("axis"))),
+            invoke=Invoke("views:concat", arguments=(Ref("x"), Ref("axis"))),
             promoted=("x",),
         ),
     ),
     # backward.yaml: `cos_double_grad`
     Op(
-        name="cos_double_grad",
+        "cos_double_grad",
         schemas=(
             "cos_double_grad(Tensor x, Tensor grad_out, Tensor grad_x_grad, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/cos_double_grad.cpp",
-                "cuda": "_kernels/cuda/cos_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/cos_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/cos_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "grad_out", "grad_x_grad")),
@@ -644,19 +677,19 @@ OPS = (
     ),
     # backward.yaml: `cos_grad`
     Op(
-        name="cos_grad",
-        schemas=(
-            "cos_grad(Tensor x, Tensor out_grad) -> Tensor",
-        ),
+        "cos_grad",
+        schemas=("cos_grad(Tensor x, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/cos_grad.cpp",
-                "cuda": "_kernels/cuda/cos_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/cos_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/cos_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "out_grad")),
@@ -668,30 +701,33 @@ OPS = (
             widens=True,
         ),
         backward=Backward(
+            "cos_double_grad",
+            node="CosGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "grad_out")),
                 Gradient("out_grad", needs=("x", "grad_out")),
             ),
-            op="cos_double_grad",
-            node="CosGradBackward",
-            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0)),
         ),
     ),
     # ops.yaml: `cos`
     Op(
-        name="cos",
-        schemas=(
-            "cos(Tensor x) -> Tensor",
-            "cos_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "cos",
+        schemas=("cos(Tensor x) -> Tensor", "cos_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/cos.cpp",
-                "cuda": "_kernels/cuda/cos.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/cos.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/cos.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x",)),
@@ -701,30 +737,38 @@ OPS = (
             cost=10,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x",)),
-            ),
-            op="cos_grad",
+            "cos_grad",
             node="CosBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0)),
+            sources=(Source("input", which="x"), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("x",)),),
         ),
     ),
     # model_ops.yaml: `cross_entropy_with_softmax`
     Op(
-        name="cross_entropy_with_softmax",
+        "cross_entropy_with_softmax",
         schemas=(
             "cross_entropy_with_softmax(Tensor input, Tensor label, bool soft_label=False, bool use_softmax=True, bool numeric_stable_mode=True, SymInt ignore_index=-100, SymInt axis=-1) -> (Tensor, Tensor)",
             "cross_entropy_with_softmax_(Tensor(a!) input, Tensor label, bool soft_label=False, bool use_softmax=True, bool numeric_stable_mode=True, SymInt ignore_index=-100, SymInt axis=-1) -> (Tensor(a!), Tensor)",
         ),
         autocast="float32",
         kernel=HandWritten(
-            invoke=Invoke("layers:cross_entropy", (Ref("input"), Ref("label"), Ref("soft_label"), Ref("use_softmax"), Ref("ignore_index"), Ref("axis"))),
+            invoke=Invoke(
+                "layers:cross_entropy",
+                arguments=(
+                    Ref("input"),
+                    Ref("label"),
+                    Ref("soft_label"),
+                    Ref("use_softmax"),
+                    Ref("ignore_index"),
+                    Ref("axis"),
+                ),
+            ),
             promoted=("input", "label"),
         ),
     ),
     # backward.yaml: `divide_double_grad`
     Op(
-        name="divide_double_grad",
+        "divide_double_grad",
         schemas=(
             "divide_double_grad(Tensor x, Tensor y, Tensor grad_out, Tensor? grad_x_grad=None, Tensor? grad_y_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
             "divide_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor grad_out, Tensor? grad_x_grad=None, Tensor? grad_y_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
@@ -733,28 +777,36 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/divide_double_grad.cpp",
-                "cuda": "_kernels/cuda/divide_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/divide_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/divide_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "y", "grad_out", "grad_x_grad", "grad_y_grad")),
-                "complex": Variant(("complex", "complex", "complex"), reads=("x", "y", "grad_out", "grad_x_grad", "grad_y_grad")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "y", "grad_out", "grad_x_grad", "grad_y_grad"),
+                ),
+                "complex": Variant(
+                    ("complex", "complex", "complex"),
+                    reads=("x", "y", "grad_out", "grad_x_grad", "grad_y_grad"),
+                ),
             },
             promotes_to={"integer": "floating"},
-            attributes=("grad_y_grad",),
             cost=24,
+            attributes=("grad_y_grad",),
             integers=("x", "y", "grad_out"),
             widens=True,
         ),
     ),
     # backward.yaml: `divide_grad`
     Op(
-        name="divide_grad",
+        "divide_grad",
         schemas=(
             "divide_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "divide_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -763,13 +815,15 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/divide_grad.cpp",
-                "cuda": "_kernels/cuda/divide_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/divide_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/divide_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad")),
@@ -781,19 +835,25 @@ OPS = (
             widens=True,
         ),
         backward=Backward(
+            "divide_double_grad",
+            node="DivideGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "y", "grad_out")),
                 Gradient("y", needs=("x", "y", "grad_out")),
                 Gradient("out_grad", needs=("x", "y", "grad_out")),
             ),
-            op="divide_double_grad",
-            node="DivideGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
         ),
     ),
     # ops.yaml: `divide`
     Op(
-        name="divide",
+        "divide",
         schemas=(
             "divide(Tensor x, Tensor y) -> Tensor",
             "divide.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -802,13 +862,15 @@ OPS = (
             "divide_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/divide.cpp",
-                "cuda": "_kernels/cuda/divide.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/divide.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/divide.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "y")),
@@ -818,30 +880,42 @@ OPS = (
             cost=3,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "y")),
-                Gradient("y", needs=("x", "y")),
-            ),
-            op="divide_grad",
+            "divide_grad",
             node="DivideBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "y")), Gradient("y", needs=("x", "y"))),
         ),
     ),
     # model_ops.yaml: `dropout`
     Op(
-        name="dropout",
+        "dropout",
         schemas=(
             "dropout(Tensor x, Tensor? seed_tensor=None, Scalar p=0.5, bool is_test=False, str mode=\"upscale_in_train\", SymInt seed=0, bool fix_seed=False) -> (Tensor, Tensor)",
         ),
         intermediates=(1,),
         kernel=HandWritten(
-            invoke=Invoke("layers:dropout", (Ref("x"), Ref("seed_tensor"), Ref("p"), Ref("is_test"), Ref("mode"), Ref("seed"), Ref("fix_seed"))),
+            invoke=Invoke(
+                "layers:dropout",
+                arguments=(
+                    Ref("x"),
+                    Ref("seed_tensor"),
+                    Ref("p"),
+                    Ref("is_test"),
+                    Ref("mode"),
+                    Ref("seed"),
+                    Ref("fix_seed"),
+                ),
+            ),
             promoted=("x", "seed_tensor"),
         ),
     ),
     # ops.yaml: derived from `elementwise_pow`
     Op(
-        name="elementwise_pow_double_grad",
+        "elementwise_pow_double_grad",
         schemas=(
             "elementwise_pow_double_grad(Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
             "elementwise_pow_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
@@ -850,25 +924,35 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/elementwise_pow_double_grad.cpp",
-                "cuda": "_kernels/cuda/elementwise_pow_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/elementwise_pow_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/elementwise_pow_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"), compared=("x", "y")),
-                "complex": Variant(("complex", "complex", "complex"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"), compared=("x", "y")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"),
+                    compared=("x", "y"),
+                ),
+                "complex": Variant(
+                    ("complex", "complex", "complex"),
+                    reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"),
+                    compared=("x", "y"),
+                ),
             },
-            attributes=("x_grad_grad", "y_grad_grad"),
             cost=146,
+            attributes=("x_grad_grad", "y_grad_grad"),
         ),
     ),
     # ops.yaml: derived from `elementwise_pow`
     Op(
-        name="elementwise_pow_grad",
+        "elementwise_pow_grad",
         schemas=(
             "elementwise_pow_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "elementwise_pow_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -877,48 +961,66 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/elementwise_pow_grad.cpp",
-                "cuda": "_kernels/cuda/elementwise_pow_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/elementwise_pow_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/elementwise_pow_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad"), compared=("x", "y")),
-                "complex": Variant(("complex", "complex"), reads=("x", "y", "out_grad"), compared=("x", "y")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "y", "out_grad"),
+                    compared=("x", "y"),
+                ),
+                "complex": Variant(
+                    ("complex", "complex"),
+                    reads=("x", "y", "out_grad"),
+                    compared=("x", "y"),
+                ),
             },
             cost=67,
         ),
         backward=Backward(
+            "elementwise_pow_double_grad",
+            node="ElementwisePowGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "y", "out_grad")),
                 Gradient("y", needs=("x", "y", "out_grad")),
                 Gradient("out_grad", needs=("x", "y")),
             ),
-            op="elementwise_pow_double_grad",
-            node="ElementwisePowGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
             separable=True,
         ),
     ),
     # ops.yaml: `elementwise_pow`
     Op(
-        name="elementwise_pow",
+        "elementwise_pow",
         schemas=(
             "elementwise_pow(Tensor x, Tensor y) -> Tensor",
             "elementwise_pow.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
             "elementwise_pow.Tensor_Scalar(Tensor x, Scalar y) -> Tensor",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/elementwise_pow.cpp",
-                "cuda": "_kernels/cuda/elementwise_pow.cu",
-            },
-            dtypes={
-                "cpu": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/elementwise_pow.cpp",
+                ),
+                "cuda": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/elementwise_pow.cu",
+                ),
             },
             variants={
                 "integer": Variant(("integer",), reads=("x", "y"), exact=("x", "y")),
@@ -928,30 +1030,34 @@ OPS = (
             cost=20,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "y")),
-                Gradient("y", needs=("x", "y")),
-            ),
-            op="elementwise_pow_grad",
+            "elementwise_pow_grad",
             node="ElementwisePowBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "y")), Gradient("y", needs=("x", "y"))),
             separable=True,
         ),
     ),
     # model_ops.yaml: `embedding`
     Op(
-        name="embedding",
+        "embedding",
         schemas=(
             "embedding(Tensor x, Tensor weight, SymInt padding_idx=-1, bool sparse=False) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Invoke("layers:embedding", (Ref("x"), Ref("weight"), Ref("padding_idx"), Ref("sparse"))),
+            invoke=Invoke(
+                "layers:embedding",
+                arguments=(Ref("x"), Ref("weight"), Ref("padding_idx"), Ref("sparse")),
+            ),
             promoted=("x", "weight"),
         ),
     ),
     # ops.yaml: `equal`
     Op(
-        name="equal",
+        "equal",
         schemas=(
             "equal(Tensor x, Tensor y) -> Tensor",
             "equal.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -960,21 +1066,26 @@ OPS = (
             "equal_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/equal.cpp",
-                "cuda": "_kernels/cuda/equal.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/equal.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/equal.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
-                "integer": Variant(("bool",), reads=("x", "y"), compared=("x", "y"), exact=("x", "y")),
+                "integer": Variant(
+                    ("bool",),
+                    reads=("x", "y"),
+                    compared=("x", "y"),
+                    exact=("x", "y"),
+                ),
                 "floating": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
                 "complex": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
             },
@@ -983,23 +1094,28 @@ OPS = (
     ),
     # backward.yaml: derived from `exp_grad`
     Op(
-        name="exp_double_grad",
+        "exp_double_grad",
         schemas=(
             "exp_double_grad(Tensor out, Tensor out_grad, Tensor x_grad_grad, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/exp_double_grad.cpp",
-                "cuda": "_kernels/cuda/exp_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/exp_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/exp_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("out", "out_grad", "x_grad_grad")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("out", "out_grad", "x_grad_grad"),
+                ),
                 "complex": Variant(("complex", "complex"), reads=("out", "out_grad", "x_grad_grad")),
             },
             cost=6,
@@ -1009,19 +1125,19 @@ OPS = (
     ),
     # backward.yaml: `exp_grad`
     Op(
-        name="exp_grad",
-        schemas=(
-            "exp_grad(Tensor out, Tensor out_grad) -> Tensor",
-        ),
+        "exp_grad",
+        schemas=("exp_grad(Tensor out, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/exp_grad.cpp",
-                "cuda": "_kernels/cuda/exp_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/exp_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/exp_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("out", "out_grad")),
@@ -1032,31 +1148,31 @@ OPS = (
             widens=True,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("out", needs=("out_grad",)),
-                Gradient("out_grad", needs=("out",)),
-            ),
-            op="exp_double_grad",
+            "exp_double_grad",
             node="ExpGradBackward",
-            sources=(Source("input", "out"), Source("input", "out_grad"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="out"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("out", needs=("out_grad",)), Gradient("out_grad", needs=("out",))),
             separable=True,
         ),
     ),
     # ops.yaml: `exp`
     Op(
-        name="exp",
-        schemas=(
-            "exp(Tensor x) -> Tensor",
-            "exp_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "exp",
+        schemas=("exp(Tensor x) -> Tensor", "exp_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/exp.cpp",
-                "cuda": "_kernels/cuda/exp.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/exp.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/exp.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x",)),
@@ -1066,108 +1182,182 @@ OPS = (
             cost=10,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("out",)),
-            ),
-            op="exp_grad",
+            "exp_grad",
             node="ExpBackward",
-            sources=(Source("output", 0), Source("output_grad", 0)),
+            sources=(Source("output", which=0), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("out",)),),
         ),
     ),
     # model_backward.yaml: `fused_gemm_epilogue_grad`
     Op(
-        name="fused_gemm_epilogue_grad",
+        "fused_gemm_epilogue_grad",
         schemas=(
             "fused_gemm_epilogue_grad(Tensor x, Tensor y, Tensor? reserve_space, Tensor out_grad, Tensor? reserve_space_grad, bool trans_x, bool trans_y, str activation, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("products:gemm_epilogue_grad", (Ref("x"), Ref("y"), Ref("reserve_space"), Ref("out_grad"), Ref("reserve_space_grad"), Ref("trans_x"), Ref("trans_y"), Ref("activation"), Ref("output_mask"))),
+            invoke=Invoke(
+                "products:gemm_epilogue_grad",
+                arguments=(
+                    Ref("x"),
+                    Ref("y"),
+                    Ref("reserve_space"),
+                    Ref("out_grad"),
+                    Ref("reserve_space_grad"),
+                    Ref("trans_x"),
+                    Ref("trans_y"),
+                    Ref("activation"),
+                    Ref("output_mask"),
+                ),
+            ),
             promoted=("x", "y", "reserve_space", "out_grad", "reserve_space_grad"),
         ),
     ),
     # model_ops.yaml: `fused_gemm_epilogue`
     Op(
-        name="fused_gemm_epilogue",
+        "fused_gemm_epilogue",
         schemas=(
             "fused_gemm_epilogue(Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, str activation=\"none\") -> (Tensor, Tensor?)",
         ),
         autocast="lower",
         flops="products:gemm_epilogue_flops",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="products:gemm_epilogue",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="products:gemm_epilogue",
+                ),
             },
-            python={
-                "cpu": "products:gemm_epilogue",
-                "cuda": "products:gemm_epilogue",
-            },
-            param=(Ref("x"), Ref("y"), Ref("bias"), Ref("trans_x"), Ref("trans_y"), Ref("activation")),
             data_type=("x",),
+            param=(
+                Ref("x"),
+                Ref("y"),
+                Ref("bias"),
+                Ref("trans_x"),
+                Ref("trans_y"),
+                Ref("activation"),
+            ),
             takes_batch=True,
             reference="references:gemm_epilogue",
         ),
         shapes=Shapes(
-            dtypes={
-                "y": ("x",),
-                "bias": ("x",),
-            },
             arguments=("x", "y", "bias", "trans_x", "trans_y", "activation"),
             outputs=("out", "reserve_space"),
             func="FusedGemmEpilogueInferMeta",
-            param=(Ref("x"), Ref("y"), Ref("bias"), Ref("trans_x"), Ref("trans_y"), Ref("activation")),
+            param=(
+                Ref("x"),
+                Ref("y"),
+                Ref("bias"),
+                Ref("trans_x"),
+                Ref("trans_y"),
+                Ref("activation"),
+            ),
+            dtypes={"y": ("x",), "bias": ("x",)},
         ),
         backward=Backward(
+            "fused_gemm_epilogue_grad",
+            node="FusedGemmEpilogueBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output", which=1),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+                Source("input", which="trans_x"),
+                Source("input", which="trans_y"),
+                Source("input", which="activation"),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "y", "reserve_space")),
                 Gradient("y", needs=("x", "y", "reserve_space")),
                 Gradient("bias", needs=("x", "y", "reserve_space")),
             ),
-            op="fused_gemm_epilogue_grad",
-            node="FusedGemmEpilogueBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output", 1), Source("output_grad", 0), Source("output_grad", 1), Source("input", "trans_x"), Source("input", "trans_y"), Source("input", "activation")),
         ),
     ),
     # model_backward.yaml: `fused_rotary_position_embedding_double_grad`
     Op(
-        name="fused_rotary_position_embedding_double_grad",
+        "fused_rotary_position_embedding_double_grad",
         schemas=(
             "fused_rotary_position_embedding_double_grad(Tensor? grad_q_grad, Tensor? grad_k_grad, Tensor? grad_v_grad, Tensor? sin, Tensor? cos, Tensor? position_ids, bool use_neox_rotary_style, bool time_major, float rotary_emb_base, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("second_order:rotary", (Ref("grad_q_grad"), Ref("grad_k_grad"), Ref("grad_v_grad"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base"))),
+            invoke=Invoke(
+                "second_order:rotary",
+                arguments=(
+                    Ref("grad_q_grad"),
+                    Ref("grad_k_grad"),
+                    Ref("grad_v_grad"),
+                    Ref("sin"),
+                    Ref("cos"),
+                    Ref("position_ids"),
+                    Ref("use_neox_rotary_style"),
+                    Ref("time_major"),
+                    Ref("rotary_emb_base"),
+                ),
+            ),
             promoted=("grad_q_grad", "grad_k_grad", "grad_v_grad", "sin", "cos", "position_ids"),
         ),
     ),
     # model_backward.yaml: `fused_rotary_position_embedding_grad`
     Op(
-        name="fused_rotary_position_embedding_grad",
+        "fused_rotary_position_embedding_grad",
         schemas=(
             "fused_rotary_position_embedding_grad(Tensor? sin, Tensor? cos, Tensor? position_ids, Tensor out_q_grad, Tensor? out_k_grad, Tensor? out_v_grad, bool use_neox_rotary_style, bool time_major, float rotary_emb_base, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
         ),
+        deferrable=("rotary_emb_base",),
+        deferred_schemas=(
+            "_deferred_fused_rotary_position_embedding_grad(Tensor? sin, Tensor? cos, Tensor? position_ids, Tensor out_q_grad, Tensor? out_k_grad, Tensor? out_v_grad, bool use_neox_rotary_style, bool time_major, Tensor rotary_emb_base, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
+        ),
         is_backward=True,
         output_mask="output_mask",
-        deferrable=("rotary_emb_base",),
-        deferred_schemas=("_deferred_fused_rotary_position_embedding_grad(Tensor? sin, Tensor? cos, Tensor? position_ids, Tensor out_q_grad, Tensor? out_k_grad, Tensor? out_v_grad, bool use_neox_rotary_style, bool time_major, Tensor rotary_emb_base, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rotary:rotate_back",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rotary:rotate_back",
+                ),
             },
-            python={
-                "cpu": "rotary:rotate_back",
-                "cuda": "rotary:rotate_back",
-            },
-            param=(Ref("out_q_grad"), Ref("out_k_grad"), Ref("out_v_grad"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base"), Ref("output_mask")),
             data_type=("out_q_grad",),
+            param=(
+                Ref("out_q_grad"),
+                Ref("out_k_grad"),
+                Ref("out_v_grad"),
+                Ref("sin"),
+                Ref("cos"),
+                Ref("position_ids"),
+                Ref("use_neox_rotary_style"),
+                Ref("time_major"),
+                Ref("rotary_emb_base"),
+                Ref("output_mask"),
+            ),
             replay=True,
             takes_batch=True,
         ),
         shapes=Shapes(
+            arguments=("sin", "cos", "position_ids", "out_q_grad", "out_k_grad", "out_v_grad", "use_neox_rotary_style", "time_major", "rotary_emb_base"),
+            outputs=("q_grad", "k_grad", "v_grad"),
+            func="FusedRopeGradInferMeta",
+            param=(
+                Ref("sin"),
+                Ref("cos"),
+                Ref("position_ids"),
+                Ref("out_q_grad"),
+                Ref("out_k_grad"),
+                Ref("out_v_grad"),
+                Ref("use_neox_rotary_style"),
+                Ref("time_major"),
+            ),
             dtypes={
                 "out_k_grad": ("out_q_grad",),
                 "out_v_grad": ("out_q_grad",),
@@ -1175,46 +1365,79 @@ OPS = (
                 "cos": ("float16", "bfloat16", "float32", "float64"),
                 "position_ids": ("int32", "int64"),
             },
-            arguments=("sin", "cos", "position_ids", "out_q_grad", "out_k_grad", "out_v_grad", "use_neox_rotary_style", "time_major", "rotary_emb_base"),
-            outputs=("q_grad", "k_grad", "v_grad"),
-            func="FusedRopeGradInferMeta",
-            param=(Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("out_q_grad"), Ref("out_k_grad"), Ref("out_v_grad"), Ref("use_neox_rotary_style"), Ref("time_major")),
         ),
         backward=Backward(
+            "fused_rotary_position_embedding_double_grad",
+            node="FusedRotaryPositionEmbeddingGradBackward",
+            sources=(
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+                Source("output_grad", which=2),
+                Source("input", which="sin"),
+                Source("input", which="cos"),
+                Source("input", which="position_ids"),
+                Source("input", which="use_neox_rotary_style"),
+                Source("input", which="time_major"),
+                Source("input", which="rotary_emb_base"),
+            ),
             gradients=(
                 Gradient("out_q_grad", needs=("sin", "cos", "position_ids")),
                 Gradient("out_k_grad", needs=("sin", "cos", "position_ids")),
                 Gradient("out_v_grad", needs=("sin", "cos", "position_ids")),
             ),
-            op="fused_rotary_position_embedding_double_grad",
-            node="FusedRotaryPositionEmbeddingGradBackward",
-            sources=(Source("output_grad", 0), Source("output_grad", 1), Source("output_grad", 2), Source("input", "sin"), Source("input", "cos"), Source("input", "position_ids"), Source("input", "use_neox_rotary_style"), Source("input", "time_major"), Source("input", "rotary_emb_base")),
         ),
     ),
     # model_ops.yaml: `fused_rotary_position_embedding`
     Op(
-        name="fused_rotary_position_embedding",
+        "fused_rotary_position_embedding",
         schemas=(
             "fused_rotary_position_embedding(Tensor q, Tensor? k=None, Tensor? v=None, Tensor? sin=None, Tensor? cos=None, Tensor? position_ids=None, bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000.0) -> (Tensor, Tensor?, Tensor?)",
         ),
         deferrable=("rotary_emb_base",),
-        deferred_schemas=("_deferred_fused_rotary_position_embedding(Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, bool use_neox_rotary_style, bool time_major, Tensor rotary_emb_base) -> (Tensor, Tensor?, Tensor?)",),
+        deferred_schemas=(
+            "_deferred_fused_rotary_position_embedding(Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, bool use_neox_rotary_style, bool time_major, Tensor rotary_emb_base) -> (Tensor, Tensor?, Tensor?)",
+        ),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rotary:rotate",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rotary:rotate",
+                ),
             },
-            python={
-                "cpu": "rotary:rotate",
-                "cuda": "rotary:rotate",
-            },
-            param=(Ref("q"), Ref("k"), Ref("v"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major"), Ref("rotary_emb_base")),
             data_type=("q",),
+            param=(
+                Ref("q"),
+                Ref("k"),
+                Ref("v"),
+                Ref("sin"),
+                Ref("cos"),
+                Ref("position_ids"),
+                Ref("use_neox_rotary_style"),
+                Ref("time_major"),
+                Ref("rotary_emb_base"),
+            ),
             replay=True,
             takes_batch=True,
             reference="references:rotary",
         ),
         shapes=Shapes(
+            arguments=("q", "k", "v", "sin", "cos", "position_ids", "use_neox_rotary_style", "time_major", "rotary_emb_base"),
+            outputs=("out_q", "out_k", "out_v"),
+            func="FusedRopeInferMeta",
+            param=(
+                Ref("q"),
+                Ref("k"),
+                Ref("v"),
+                Ref("sin"),
+                Ref("cos"),
+                Ref("position_ids"),
+                Ref("use_neox_rotary_style"),
+                Ref("time_major"),
+            ),
             dtypes={
                 "k": ("q",),
                 "v": ("q",),
@@ -1222,25 +1445,31 @@ OPS = (
                 "cos": ("float16", "bfloat16", "float32", "float64"),
                 "position_ids": ("int32", "int64"),
             },
-            arguments=("q", "k", "v", "sin", "cos", "position_ids", "use_neox_rotary_style", "time_major", "rotary_emb_base"),
-            outputs=("out_q", "out_k", "out_v"),
-            func="FusedRopeInferMeta",
-            param=(Ref("q"), Ref("k"), Ref("v"), Ref("sin"), Ref("cos"), Ref("position_ids"), Ref("use_neox_rotary_style"), Ref("time_major")),
         ),
         backward=Backward(
+            "fused_rotary_position_embedding_grad",
+            node="FusedRotaryPositionEmbeddingBackward",
+            sources=(
+                Source("input", which="sin"),
+                Source("input", which="cos"),
+                Source("input", which="position_ids"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+                Source("output_grad", which=2),
+                Source("input", which="use_neox_rotary_style"),
+                Source("input", which="time_major"),
+                Source("input", which="rotary_emb_base"),
+            ),
             gradients=(
                 Gradient("q", needs=("sin", "cos", "position_ids")),
                 Gradient("k", needs=("sin", "cos", "position_ids")),
                 Gradient("v", needs=("sin", "cos", "position_ids")),
             ),
-            op="fused_rotary_position_embedding_grad",
-            node="FusedRotaryPositionEmbeddingBackward",
-            sources=(Source("input", "sin"), Source("input", "cos"), Source("input", "position_ids"), Source("output_grad", 0), Source("output_grad", 1), Source("output_grad", 2), Source("input", "use_neox_rotary_style"), Source("input", "time_major"), Source("input", "rotary_emb_base")),
         ),
     ),
     # row_ops.yaml: derived from `gate`
     Op(
-        name="gate_double_grad",
+        "gate_double_grad",
         schemas=(
             "gate_double_grad(Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
             "gate_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
@@ -1249,26 +1478,31 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gate_double_grad.cpp",
-                "cuda": "_kernels/cuda/gate_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gate_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gate_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"),
+                ),
             },
-            attributes=("x_grad_grad", "y_grad_grad"),
             cost=47,
+            attributes=("x_grad_grad", "y_grad_grad"),
             integers=("x",),
             widens=True,
         ),
     ),
     # row_ops.yaml: derived from `gate`
     Op(
-        name="gate_grad",
+        "gate_grad",
         schemas=(
             "gate_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "gate_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -1277,91 +1511,104 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gate_grad.cpp",
-                "cuda": "_kernels/cuda/gate_grad.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gate_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gate_grad.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad")),
-            },
+            variants={"floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad"))},
             cost=19,
             integers=("x",),
             widens=True,
         ),
         backward=Backward(
+            "gate_double_grad",
+            node="GateGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "y", "out_grad")),
                 Gradient("y", needs=("x", "out_grad")),
                 Gradient("out_grad", needs=("x", "y")),
             ),
-            op="gate_double_grad",
-            node="GateGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
             separable=True,
         ),
     ),
     # row_ops.yaml: `gate`
     Op(
-        name="gate",
+        "gate",
         schemas=(
             "gate(Tensor x, Tensor y) -> Tensor",
             "gate.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
             "gate.Tensor_Scalar(Tensor x, Scalar y) -> Tensor",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gate.cpp",
-                "cuda": "_kernels/cuda/gate.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gate.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gate.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x", "y")),
-            },
+            variants={"floating": Variant(("floating",), reads=("x", "y"))},
             promotes_to={"bool": "floating", "integer": "floating"},
             cost=12,
             integers=("x",),
             widens=True,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "y")),
-                Gradient("y", needs=("x",)),
-            ),
-            op="gate_grad",
+            "gate_grad",
             node="GateBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "y")), Gradient("y", needs=("x",))),
             separable=True,
         ),
     ),
     # row_ops.yaml: derived from `gate_halves`
     Op(
-        name="gate_halves_double_grad",
+        "gate_halves_double_grad",
         schemas=(
             "gate_halves_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gate_halves_double_grad.cpp",
-                "cuda": "_kernels/cuda/gate_halves_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gate_halves_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gate_halves_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad"), dtypes=("x", "out_grad")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "out_grad", "x_grad_grad"),
+                    dtypes=("x", "out_grad"),
+                ),
             },
-            cost=42,
             unpromoted=("x_grad_grad",),
+            cost=42,
             axes=("...", "half", "d"),
         ),
         shapes=Shapes(
@@ -1373,23 +1620,21 @@ OPS = (
     ),
     # row_ops.yaml: derived from `gate_halves`
     Op(
-        name="gate_halves_grad",
-        schemas=(
-            "gate_halves_grad(Tensor x, Tensor out_grad) -> Tensor",
-        ),
+        "gate_halves_grad",
+        schemas=("gate_halves_grad(Tensor x, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gate_halves_grad.cpp",
-                "cuda": "_kernels/cuda/gate_halves_grad.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gate_halves_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gate_halves_grad.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x", "out_grad"), dtypes=("x",)),
-            },
+            variants={"floating": Variant(("floating",), reads=("x", "out_grad"), dtypes=("x",))},
             cost=22,
             axes=("...", "half", "d"),
         ),
@@ -1400,34 +1645,33 @@ OPS = (
             sizes={"half": 2},
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "out_grad")),
-                Gradient("out_grad", needs=("x",)),
-            ),
-            op="gate_halves_double_grad",
+            "gate_halves_double_grad",
             node="GateHalvesGradBackward",
-            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "out_grad")), Gradient("out_grad", needs=("x",))),
             separable=True,
         ),
     ),
     # row_ops.yaml: `gate_halves`
     Op(
-        name="gate_halves",
-        schemas=(
-            "gate_halves(Tensor x) -> Tensor",
-        ),
+        "gate_halves",
+        schemas=("gate_halves(Tensor x) -> Tensor",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gate_halves.cpp",
-                "cuda": "_kernels/cuda/gate_halves.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gate_halves.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gate_halves.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x",)),
-            },
+            variants={"floating": Variant(("floating",), reads=("x",))},
             promotes_to={"bool": "floating", "integer": "floating"},
             cost=14,
             axes=("...", "half", "d"),
@@ -1439,143 +1683,182 @@ OPS = (
             sizes={"half": 2},
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x",)),
-            ),
-            op="gate_halves_grad",
+            "gate_halves_grad",
             node="GateHalvesBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0)),
+            sources=(Source("input", which="x"), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("x",)),),
             separable=True,
         ),
     ),
     # ops.yaml: derived from `gelu`
     Op(
-        name="gelu_double_grad",
+        "gelu_double_grad",
         schemas=(
             "gelu_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, bool approximate, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gelu_double_grad.cpp",
-                "cuda": "_kernels/cuda/gelu_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gelu_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gelu_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad")),
             },
-            attributes=("approximate",),
             cost=104,
+            attributes=("approximate",),
         ),
     ),
     # ops.yaml: derived from `gelu`
     Op(
-        name="gelu_grad",
-        schemas=(
-            "gelu_grad(Tensor x, Tensor out_grad, bool approximate) -> Tensor",
-        ),
+        "gelu_grad",
+        schemas=("gelu_grad(Tensor x, Tensor out_grad, bool approximate) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gelu_grad.cpp",
-                "cuda": "_kernels/cuda/gelu_grad.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gelu_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gelu_grad.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x", "out_grad")),
-            },
-            attributes=("approximate",),
+            variants={"floating": Variant(("floating",), reads=("x", "out_grad"))},
             cost=62,
+            attributes=("approximate",),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "out_grad")),
-                Gradient("out_grad", needs=("x",)),
-            ),
-            op="gelu_double_grad",
+            "gelu_double_grad",
             node="GeluGradBackward",
-            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0), Source("input", "approximate")),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("input", which="approximate"),
+            ),
+            gradients=(Gradient("x", needs=("x", "out_grad")), Gradient("out_grad", needs=("x",))),
             separable=True,
         ),
     ),
     # ops.yaml: `gelu`
     Op(
-        name="gelu",
-        schemas=(
-            "gelu(Tensor x, bool approximate=False) -> Tensor",
-        ),
+        "gelu",
+        schemas=("gelu(Tensor x, bool approximate=False) -> Tensor",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/gelu.cpp",
-                "cuda": "_kernels/cuda/gelu.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/gelu.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/gelu.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x",)),
-            },
+            variants={"floating": Variant(("floating",), reads=("x",))},
             promotes_to={"bool": "floating", "integer": "floating"},
-            attributes=("approximate",),
             cost=30,
+            attributes=("approximate",),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x",)),
-            ),
-            op="gelu_grad",
+            "gelu_grad",
             node="GeluBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0), Source("input", "approximate")),
+            sources=(
+                Source("input", which="x"),
+                Source("output_grad", which=0),
+                Source("input", which="approximate"),
+            ),
+            gradients=(Gradient("x", needs=("x",)),),
             separable=True,
         ),
     ),
     # model_backward.yaml: `layer_norm_double_grad`
     Op(
-        name="layer_norm_double_grad",
+        "layer_norm_double_grad",
         schemas=(
             "layer_norm_double_grad(Tensor x, Tensor? scale, Tensor grad_out, Tensor? grad_x_grad, Tensor? grad_scale_grad, Tensor? grad_bias_grad, float epsilon, SymInt begin_norm_axis, int output_mask=-1) -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("second_order:layer_norm", (Ref("x"), Ref("scale"), Ref("grad_out"), Ref("grad_x_grad"), Ref("grad_scale_grad"), Ref("grad_bias_grad"), Ref("epsilon"), Ref("begin_norm_axis"))),
+            invoke=Invoke(
+                "second_order:layer_norm",
+                arguments=(
+                    Ref("x"),
+                    Ref("scale"),
+                    Ref("grad_out"),
+                    Ref("grad_x_grad"),
+                    Ref("grad_scale_grad"),
+                    Ref("grad_bias_grad"),
+                    Ref("epsilon"),
+                    Ref("begin_norm_axis"),
+                ),
+            ),
             promoted=("x", "scale", "grad_out", "grad_x_grad", "grad_scale_grad", "grad_bias_grad"),
         ),
     ),
     # model_backward.yaml: `layer_norm_grad`
     Op(
-        name="layer_norm_grad",
+        "layer_norm_grad",
         schemas=(
             "layer_norm_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor mean, Tensor variance, Tensor out_grad, float epsilon=1e-05, SymInt begin_norm_axis=1, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
         ),
+        deferrable=("epsilon",),
+        deferred_schemas=(
+            "_deferred_layer_norm_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor mean, Tensor variance, Tensor out_grad, Tensor epsilon, SymInt begin_norm_axis, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",
+        ),
         is_backward=True,
         output_mask="output_mask",
-        deferrable=("epsilon",),
-        deferred_schemas=("_deferred_layer_norm_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor mean, Tensor variance, Tensor out_grad, Tensor epsilon, SymInt begin_norm_axis, int output_mask=-1) -> (Tensor?, Tensor?, Tensor?)",),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:layer_norm_grad",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:layer_norm_grad",
+                ),
             },
-            python={
-                "cpu": "rows:layer_norm_grad",
-                "cuda": "rows:layer_norm_grad",
-            },
-            param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("mean"), Ref("variance"), Ref("out_grad"), Ref("epsilon"), Ref("begin_norm_axis"), Ref("output_mask")),
             data_type=("x",),
-            unread=("bias",),
+            param=(
+                Ref("x"),
+                Ref("scale"),
+                Ref("bias"),
+                Ref("mean"),
+                Ref("variance"),
+                Ref("out_grad"),
+                Ref("epsilon"),
+                Ref("begin_norm_axis"),
+                Ref("output_mask"),
+            ),
             replay=True,
+            unread=("bias",),
             takes_batch=True,
         ),
         shapes=Shapes(
+            arguments=("x", "scale", "bias", "mean", "variance", "out_grad", "epsilon", "begin_norm_axis"),
+            outputs=("x_grad", "scale_grad", "bias_grad"),
+            func="LayerNormGradInferMeta",
+            param=(
+                Ref("x"),
+                Ref("scale"),
+                Ref("bias"),
+                Ref("mean"),
+                Ref("variance"),
+                Ref("out_grad"),
+                Ref("epsilon"),
+                Ref("begin_norm_axis"),
+            ),
             dtypes={
                 "scale": ("x", "accumulate"),
                 "bias": ("x", "accumulate"),
@@ -1583,12 +1866,20 @@ OPS = (
                 "variance": ("accumulate",),
                 "out_grad": ("x",),
             },
-            arguments=("x", "scale", "bias", "mean", "variance", "out_grad", "epsilon", "begin_norm_axis"),
-            outputs=("x_grad", "scale_grad", "bias_grad"),
-            func="LayerNormGradInferMeta",
-            param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("mean"), Ref("variance"), Ref("out_grad"), Ref("epsilon"), Ref("begin_norm_axis")),
         ),
         backward=Backward(
+            "layer_norm_double_grad",
+            node="LayerNormGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="scale"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+                Source("output_grad", which=2),
+                Source("input", which="epsilon"),
+                Source("input", which="begin_norm_axis"),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "scale", "grad_out")),
                 Gradient("scale", needs=("x", "scale", "grad_out")),
@@ -1597,174 +1888,183 @@ OPS = (
                 Gradient("variance", needs=("x", "scale", "grad_out")),
                 Gradient("out_grad", needs=("x", "scale", "grad_out")),
             ),
-            op="layer_norm_double_grad",
-            node="LayerNormGradBackward",
-            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1), Source("output_grad", 2), Source("input", "epsilon"), Source("input", "begin_norm_axis")),
         ),
     ),
     # model_ops.yaml: `layer_norm`
     Op(
-        name="layer_norm",
+        "layer_norm",
         schemas=(
             "layer_norm(Tensor x, Tensor? scale=None, Tensor? bias=None, float epsilon=1e-05, SymInt begin_norm_axis=1) -> (Tensor, Tensor, Tensor)",
         ),
-        intermediates=(1, 2),
         deferrable=("epsilon",),
-        deferred_schemas=("_deferred_layer_norm(Tensor x, Tensor? scale, Tensor? bias, Tensor epsilon, SymInt begin_norm_axis) -> (Tensor, Tensor, Tensor)",),
+        deferred_schemas=(
+            "_deferred_layer_norm(Tensor x, Tensor? scale, Tensor? bias, Tensor epsilon, SymInt begin_norm_axis) -> (Tensor, Tensor, Tensor)",
+        ),
+        intermediates=(1, 2),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:layer_norm",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:layer_norm",
+                ),
             },
-            python={
-                "cpu": "rows:layer_norm",
-                "cuda": "rows:layer_norm",
-            },
-            param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("epsilon"), Ref("begin_norm_axis")),
             data_type=("x",),
+            param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("epsilon"), Ref("begin_norm_axis")),
             replay=True,
             takes_batch=True,
             reference="references:layer_norm",
         ),
         shapes=Shapes(
-            dtypes={
-                "scale": ("x", "accumulate"),
-                "bias": ("x", "accumulate"),
-            },
             arguments=("x", "scale", "bias", "epsilon", "begin_norm_axis"),
             outputs=("out", "mean", "variance"),
             func="LayerNormInferMeta",
             param=(Ref("x"), Ref("scale"), Ref("bias"), Ref("epsilon"), Ref("begin_norm_axis")),
+            dtypes={"scale": ("x", "accumulate"), "bias": ("x", "accumulate")},
         ),
         backward=Backward(
+            "layer_norm_grad",
+            node="LayerNormBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="scale"),
+                Source("input", which="bias"),
+                Source("output", which=1),
+                Source("output", which=2),
+                Source("output_grad", which=0),
+                Source("input", which="epsilon"),
+                Source("input", which="begin_norm_axis"),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "scale", "mean", "variance")),
                 Gradient("scale", needs=("x", "scale", "mean", "variance")),
                 Gradient("bias", needs=("x", "scale", "mean", "variance")),
             ),
-            op="layer_norm_grad",
-            node="LayerNormBackward",
-            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "bias"), Source("output", 1), Source("output", 2), Source("output_grad", 0), Source("input", "epsilon"), Source("input", "begin_norm_axis")),
         ),
     ),
     # model_backward.yaml: `matmul_grad`
     Op(
-        name="matmul_grad",
+        "matmul_grad",
         schemas=(
             "matmul_grad(Tensor x, Tensor y, Tensor out_grad, bool transpose_x=False, bool transpose_y=False, int output_mask=-1) -> (Tensor?, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("products:matmul_grad", (Ref("x"), Ref("y"), Ref("out_grad"), Ref("transpose_x"), Ref("transpose_y"), Ref("output_mask"))),
+            invoke=Invoke(
+                "products:matmul_grad",
+                arguments=(
+                    Ref("x"),
+                    Ref("y"),
+                    Ref("out_grad"),
+                    Ref("transpose_x"),
+                    Ref("transpose_y"),
+                    Ref("output_mask"),
+                ),
+            ),
             promoted=("x", "y", "out_grad"),
         ),
     ),
     # model_ops.yaml: `matmul`
     Op(
-        name="matmul",
+        "matmul",
         schemas=(
             "matmul(Tensor x, Tensor y, bool transpose_x=False, bool transpose_y=False) -> Tensor",
         ),
         autocast="lower",
         flops="products:matmul_flops",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="products:matmul",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="products:matmul",
+                ),
             },
-            python={
-                "cpu": "products:matmul",
-                "cuda": "products:matmul",
-            },
-            param=(Ref("x"), Ref("y"), Ref("transpose_x"), Ref("transpose_y")),
             data_type=("x",),
+            param=(Ref("x"), Ref("y"), Ref("transpose_x"), Ref("transpose_y")),
             takes_batch=True,
             reference="references:matmul",
         ),
         shapes=Shapes(
-            dtypes={
-                "y": ("x",),
-            },
             arguments=("x", "y", "transpose_x", "transpose_y"),
             outputs=("out",),
             func="MatmulInferMeta",
             param=(Ref("x"), Ref("y"), Ref("transpose_x"), Ref("transpose_y")),
+            dtypes={"y": ("x",)},
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "y")),
-                Gradient("y", needs=("x", "y")),
-            ),
-            op="matmul_grad",
+            "matmul_grad",
             node="MatmulBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0), Source("input", "transpose_x"), Source("input", "transpose_y")),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+                Source("input", which="transpose_x"),
+                Source("input", which="transpose_y"),
+            ),
+            gradients=(Gradient("x", needs=("x", "y")), Gradient("y", needs=("x", "y"))),
         ),
     ),
     # model_ops.yaml: `matvec`
     Op(
-        name="matvec",
-        schemas=(
-            "matvec(Tensor x, Tensor matrix) -> Tensor",
-        ),
+        "matvec",
+        schemas=("matvec(Tensor x, Tensor matrix) -> Tensor",),
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/matvec.cpp",
+            devices={
+                "cpu": Device(
+                    ("bfloat16", "float32"),
+                    source="_kernels/cpu/matvec.cpp",
+                    file="kernels/cpu/matvec.cpp",
+                ),
             },
-            dtypes={
-                "cpu": "bfloat16 float32",
-            },
-            files={
-                "cpu": "kernels/cpu/matvec.cpp",
-            },
-            function="matvec",
             promoted=("x", "matrix"),
+            function="matvec",
             takes_batch=True,
             reference="references:matvec",
         ),
-        shapes=Shapes(
-            arguments=("x", "matrix"),
-            outputs=("out",),
-            axes="... k, n k -> ... n",
-        ),
+        shapes=Shapes(arguments=("x", "matrix"), outputs=("out",), axes="... k, n k -> ... n"),
     ),
     # tensor_ops.yaml: `max`
     Op(
-        name="max",
-        schemas=(
-            "max(Tensor x, SymInt[] axis=[], bool keepdim=False) -> Tensor",
-        ),
+        "max",
+        schemas=("max(Tensor x, SymInt[] axis=[], bool keepdim=False) -> Tensor",),
         kernel=HandWritten(
-            invoke=Invoke("aten::amax", (Ref("x"), Ref("axis"), Ref("keepdim"))),
+            invoke=Invoke("aten::amax", arguments=(Ref("x"), Ref("axis"), Ref("keepdim"))),
             promoted=("x",),
         ),
     ),
     # tensor_ops.yaml: `mean`
     Op(
-        name="mean",
-        schemas=(
-            "mean(Tensor x, SymInt[] axis=[], bool keepdim=False) -> Tensor",
-        ),
+        "mean",
+        schemas=("mean(Tensor x, SymInt[] axis=[], bool keepdim=False) -> Tensor",),
         kernel=HandWritten(
-            invoke=Invoke("aten::mean.dim", (Ref("x"), Ref("axis"), Ref("keepdim"))),
+            invoke=Invoke("aten::mean.dim", arguments=(Ref("x"), Ref("axis"), Ref("keepdim"))),
             promoted=("x",),
         ),
     ),
     # collective_backward.yaml: `mp_allreduce_sum_grad`
     Op(
-        name="mp_allreduce_sum_grad",
-        schemas=(
-            "mp_allreduce_sum_grad(Tensor out_grad, SymInt ring_id=0) -> Tensor",
-        ),
+        "mp_allreduce_sum_grad",
+        schemas=("mp_allreduce_sum_grad(Tensor out_grad, SymInt ring_id=0) -> Tensor",),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("c_identity", (Ref("out_grad"), Ref("ring_id"), False, False)),
+            invoke=Invoke(
+                "c_identity",
+                arguments=(Ref("out_grad"), Ref("ring_id"), False, False),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `mp_allreduce_sum`
     Op(
-        name="mp_allreduce_sum",
+        "mp_allreduce_sum",
         schemas=(
             "mp_allreduce_sum(Tensor x, SymInt ring_id=0) -> Tensor",
             "mp_allreduce_sum_(Tensor(a!) x, SymInt ring_id=0) -> Tensor(a!)",
@@ -1772,48 +2072,37 @@ OPS = (
         side_effects=True,
         collective="all_reduce",
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/mp_allreduce_sum.cpp",
-                "cuda": "_kernels/cuda/mp_allreduce_sum.cu",
+            devices={
+                "cpu": Device(
+                    ("int32", "int64", "float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/mp_allreduce_sum.cpp",
+                    file="kernels/cpu/mp_allreduce_sum.cpp",
+                ),
+                "cuda": Device(
+                    ("int32", "int64", "float16", "bfloat16", "float32", "float64"),
+                    conditions={"bfloat16": "(nccl >= 2.10 and cuda >= 11.0) or hip"},
+                    source="_kernels/cuda/mp_allreduce_sum.cu",
+                    file="kernels/cuda/mp_allreduce_sum.cu",
+                ),
+                "xpu": Device(("int32", "float16", "float32"), python="collectives:all_reduce"),
             },
-            dtypes={
-                "cpu": "int32 int64 float16 bfloat16 float32 float64",
-                "cuda": "int32 int64 float16 bfloat16 float32 float64",
-                "xpu": "int32 float16 float32",
-            },
-            conditions={
-                "cuda bfloat16": "(nccl >= 2.10 and cuda >= 11.0) or hip",
-            },
-            files={
-                "cpu": "kernels/cpu/mp_allreduce_sum.cpp",
-                "cuda": "kernels/cuda/mp_allreduce_sum.cu",
-            },
-            python={
-                "xpu": "collectives:all_reduce",
-            },
+            promoted=("x",),
             function="mp_allreduce_sum",
             param=(Ref("x"), Ref("ring_id")),
-            promoted=("x",),
             takes_batch=True,
             reference="references:on_one_rank",
         ),
-        shapes=Shapes(
-            arguments=("x", "ring_id"),
-            outputs=("out",),
-            axes="... -> ...",
-        ),
+        shapes=Shapes(arguments=("x", "ring_id"), outputs=("out",), axes="... -> ..."),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="mp_allreduce_sum_grad",
+            "mp_allreduce_sum_grad",
             node="MpAllreduceSumBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id")),
+            sources=(Source("output_grad", which=0), Source("input", which="ring_id")),
+            gradients=(Gradient("x"),),
         ),
     ),
     # ops.yaml: derived from `multiply`
     Op(
-        name="multiply_double_grad",
+        "multiply_double_grad",
         schemas=(
             "multiply_double_grad(Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
             "multiply_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
@@ -1822,29 +2111,35 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/multiply_double_grad.cpp",
-                "cuda": "_kernels/cuda/multiply_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/multiply_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/multiply_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad")),
-                "complex": Variant(("complex", "complex", "complex"), reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"),
+                ),
+                "complex": Variant(
+                    ("complex", "complex", "complex"),
+                    reads=("x", "y", "out_grad", "x_grad_grad", "y_grad_grad"),
+                ),
             },
-            attributes=("x_grad_grad", "y_grad_grad"),
             cost=17,
+            attributes=("x_grad_grad", "y_grad_grad"),
         ),
     ),
     # ops.yaml: derived from `multiply`
     Op(
-        name="multiply_grad",
+        "multiply_grad",
         schemas=(
             "multiply_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "multiply_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -1853,17 +2148,17 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/multiply_grad.cpp",
-                "cuda": "_kernels/cuda/multiply_grad.cu",
-            },
-            dtypes={
-                "cpu": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/multiply_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/multiply_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "y", "out_grad")),
@@ -1872,20 +2167,26 @@ OPS = (
             cost=4,
         ),
         backward=Backward(
+            "multiply_double_grad",
+            node="MultiplyGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
             gradients=(
                 Gradient("x", needs=("out_grad",)),
                 Gradient("y", needs=("out_grad",)),
                 Gradient("out_grad", needs=("x", "y")),
             ),
-            op="multiply_double_grad",
-            node="MultiplyGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
             separable=True,
         ),
     ),
     # ops.yaml: `multiply`
     Op(
-        name="multiply",
+        "multiply",
         schemas=(
             "multiply(Tensor x, Tensor y) -> Tensor",
             "multiply.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -1894,17 +2195,17 @@ OPS = (
             "multiply_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/multiply.cpp",
-                "cuda": "_kernels/cuda/multiply.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/multiply.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/multiply.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
@@ -1912,49 +2213,60 @@ OPS = (
                 "floating": Variant(("floating",), reads=("x", "y")),
                 "complex": Variant(("complex",), reads=("x", "y")),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("y",)),
-                Gradient("y", needs=("x",)),
-            ),
-            op="multiply_grad",
+            "multiply_grad",
             node="MultiplyBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("y",)), Gradient("y", needs=("x",))),
             separable=True,
         ),
     ),
     # row_backward.yaml: `normalise_rows_grad`
     Op(
-        name="normalise_rows_grad",
+        "normalise_rows_grad",
         schemas=(
             "normalise_rows_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor centre, Tensor variance, Tensor out_grad, float epsilon, int output_mask=-1) -> (Tensor, Tensor?, Tensor?)",
         ),
+        deferrable=("epsilon",),
+        deferred_schemas=(
+            "_deferred_normalise_rows_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor centre, Tensor variance, Tensor out_grad, Tensor epsilon, int output_mask=-1) -> (Tensor, Tensor?, Tensor?)",
+        ),
         is_backward=True,
         output_mask="output_mask",
-        deferrable=("epsilon",),
-        deferred_schemas=("_deferred_normalise_rows_grad(Tensor x, Tensor? scale, Tensor? bias, Tensor centre, Tensor variance, Tensor out_grad, Tensor epsilon, int output_mask=-1) -> (Tensor, Tensor?, Tensor?)",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/normalise_rows_grad.cpp",
-                "cuda": "_kernels/cuda/normalise_rows_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/normalise_rows_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/normalise_rows_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "scale", "centre", "variance", "out_grad"), dtypes=("x", "scale", "bias")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "scale", "centre", "variance", "out_grad"),
+                    dtypes=("x", "scale", "bias"),
+                ),
             },
-            attributes=("scale", "epsilon"),
-            cost=25,
             unpromoted=("scale", "bias", "centre", "variance"),
+            cost=25,
+            attributes=("scale", "epsilon"),
+            axes=("...", "n"),
             integers=("x",),
             widens=True,
-            axes=("...", "n"),
         ),
         shapes=Shapes(
+            arguments=("x", "scale", "bias", "centre", "variance", "out_grad", "epsilon"),
+            outputs=("x_grad", "scale_grad", "bias_grad"),
+            axes="... n, n, n, ..., ..., ... n -> ... n, n, n",
             dtypes={
                 "scale": ("x", "accumulate"),
                 "bias": ("x", "accumulate"),
@@ -1964,63 +2276,76 @@ OPS = (
                 "scale_grad": ("scale",),
                 "bias_grad": ("bias",),
             },
-            arguments=("x", "scale", "bias", "centre", "variance", "out_grad", "epsilon"),
-            outputs=("x_grad", "scale_grad", "bias_grad"),
-            axes="... n, n, n, ..., ..., ... n -> ... n, n, n",
         ),
     ),
     # row_ops.yaml: `normalise_rows`
     Op(
-        name="normalise_rows",
+        "normalise_rows",
         schemas=(
             "normalise_rows(Tensor x, Tensor? scale=None, Tensor? bias=None, float epsilon=1e-05) -> (Tensor, Tensor, Tensor)",
         ),
-        intermediates=(1, 2),
         deferrable=("epsilon",),
-        deferred_schemas=("_deferred_normalise_rows(Tensor x, Tensor? scale, Tensor? bias, Tensor epsilon) -> (Tensor, Tensor, Tensor)",),
+        deferred_schemas=(
+            "_deferred_normalise_rows(Tensor x, Tensor? scale, Tensor? bias, Tensor epsilon) -> (Tensor, Tensor, Tensor)",
+        ),
+        intermediates=(1, 2),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/normalise_rows.cpp",
-                "cuda": "_kernels/cuda/normalise_rows.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/normalise_rows.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/normalise_rows.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "scale", "bias"), dtypes=("", "accumulate", "accumulate")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "scale", "bias"),
+                    dtypes=("", "accumulate", "accumulate"),
+                ),
             },
             promotes_to={"bool": "floating"},
-            attributes=("scale", "bias", "epsilon"),
-            cost=20,
             unpromoted=("scale", "bias"),
+            cost=20,
+            attributes=("scale", "bias", "epsilon"),
             axes=("...", "n"),
         ),
         shapes=Shapes(
+            arguments=("x", "scale", "bias", "epsilon"),
+            outputs=("out", "centre", "variance"),
+            axes="... n, n, n -> ... n, ..., ...",
             dtypes={
                 "scale": ("x", "accumulate"),
                 "bias": ("x", "accumulate"),
                 "centre": ("accumulate",),
                 "variance": ("accumulate",),
             },
-            arguments=("x", "scale", "bias", "epsilon"),
-            outputs=("out", "centre", "variance"),
-            axes="... n, n, n -> ... n, ..., ...",
         ),
         backward=Backward(
+            "normalise_rows_grad",
+            node="NormaliseRowsBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="scale"),
+                Source("input", which="bias"),
+                Source("output", which=1),
+                Source("output", which=2),
+                Source("output_grad", which=0),
+                Source("input", which="epsilon"),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "scale", "centre", "variance")),
                 Gradient("scale", needs=("x", "scale", "centre", "variance")),
                 Gradient("bias", needs=("x", "scale", "centre", "variance")),
             ),
-            op="normalise_rows_grad",
-            node="NormaliseRowsBackward",
-            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "bias"), Source("output", 1), Source("output", 2), Source("output_grad", 0), Source("input", "epsilon")),
         ),
     ),
     # ops.yaml: `not_equal`
     Op(
-        name="not_equal",
+        "not_equal",
         schemas=(
             "not_equal(Tensor x, Tensor y) -> Tensor",
             "not_equal.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -2029,58 +2354,65 @@ OPS = (
             "not_equal_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/not_equal.cpp",
-                "cuda": "_kernels/cuda/not_equal.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/not_equal.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/not_equal.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x", "y")),
-                "integer": Variant(("bool",), reads=("x", "y"), compared=("x", "y"), exact=("x", "y")),
+                "integer": Variant(
+                    ("bool",),
+                    reads=("x", "y"),
+                    compared=("x", "y"),
+                    exact=("x", "y"),
+                ),
                 "floating": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
                 "complex": Variant(("bool",), reads=("x", "y"), compared=("x", "y")),
             },
-            cost=1,
         ),
     ),
     # collective_backward.yaml: `reduce_scatter_grad`
     Op(
-        name="reduce_scatter_grad",
+        "reduce_scatter_grad",
         schemas=(
             "reduce_scatter_grad(Tensor out_grad, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
         ),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("all_gather", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"))),
+            invoke=Invoke(
+                "all_gather",
+                arguments=(Ref("out_grad"), Ref("ring_id"), Ref("nranks")),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `reduce_scatter`
     Op(
-        name="reduce_scatter",
-        schemas=(
-            "reduce_scatter(Tensor x, SymInt ring_id=0, SymInt nranks=0) -> Tensor",
-        ),
+        "reduce_scatter",
+        schemas=("reduce_scatter(Tensor x, SymInt ring_id=0, SymInt nranks=0) -> Tensor",),
         side_effects=True,
         collective="reduce_scatter",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:reduce_scatter",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    python="collectives:reduce_scatter",
+                ),
             },
-            python={
-                "cpu": "collectives:reduce_scatter",
-                "cuda": "collectives:reduce_scatter",
-            },
-            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
             promoted=("x",),
+            param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
             reference="references:on_one_rank",
         ),
         shapes=Shapes(
@@ -2090,37 +2422,42 @@ OPS = (
             param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="reduce_scatter_grad",
+            "reduce_scatter_grad",
             node="ReduceScatterBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id"), Source("input", "nranks")),
+            sources=(
+                Source("output_grad", which=0),
+                Source("input", which="ring_id"),
+                Source("input", which="nranks"),
+            ),
+            gradients=(Gradient("x"),),
         ),
     ),
     # collective_backward.yaml: `reduce_scatter_biased_grad`
     Op(
-        name="reduce_scatter_biased_grad",
+        "reduce_scatter_biased_grad",
         schemas=(
             "reduce_scatter_biased_grad(Tensor out_grad, SymInt ring_id, SymInt nranks, int output_mask=-1) -> (Tensor?, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("collectives:reduce_scatter_biased_grad", (Ref("out_grad"), Ref("ring_id"), Ref("nranks"), Ref("output_mask"))),
+            invoke=Invoke(
+                "collectives:reduce_scatter_biased_grad",
+                arguments=(Ref("out_grad"), Ref("ring_id"), Ref("nranks"), Ref("output_mask")),
+            ),
             promoted=("out_grad",),
         ),
     ),
     # collective_ops.yaml: `reduce_scatter_biased`
     Op(
-        name="reduce_scatter_biased",
+        "reduce_scatter_biased",
         schemas=(
             "reduce_scatter_biased(Tensor x, Tensor bias, SymInt ring_id, SymInt nranks=0) -> Tensor",
         ),
         side_effects=True,
         collective="reduce_scatter",
         kernel=HandWritten(
-            invoke=Invoke("reduce_scatter", (Ref("x"), Ref("ring_id"), Ref("nranks"))),
+            invoke=Invoke("reduce_scatter", arguments=(Ref("x"), Ref("ring_id"), Ref("nranks"))),
             data_type=("x",),
         ),
         shapes=Shapes(
@@ -2130,30 +2467,31 @@ OPS = (
             param=(Ref("x"), Ref("ring_id"), Ref("nranks")),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-                Gradient("bias"),
-            ),
-            op="reduce_scatter_biased_grad",
+            "reduce_scatter_biased_grad",
             node="ReduceScatterBiasedBackward",
-            sources=(Source("output_grad", 0), Source("input", "ring_id"), Source("input", "nranks")),
+            sources=(
+                Source("output_grad", which=0),
+                Source("input", which="ring_id"),
+                Source("input", which="nranks"),
+            ),
+            gradients=(Gradient("x"), Gradient("bias")),
         ),
     ),
     # backward.yaml: derived from `relu_grad`
     Op(
-        name="relu_double_grad",
-        schemas=(
-            "relu_double_grad(Tensor out, Tensor out_grad, Tensor x_grad_grad) -> Tensor",
-        ),
+        "relu_double_grad",
+        schemas=("relu_double_grad(Tensor out, Tensor out_grad, Tensor x_grad_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/relu_double_grad.cpp",
-                "cuda": "_kernels/cuda/relu_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/relu_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/relu_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("out", "x_grad_grad"), compared=("out",)),
@@ -2165,19 +2503,19 @@ OPS = (
     ),
     # backward.yaml: `relu_grad`
     Op(
-        name="relu_grad",
-        schemas=(
-            "relu_grad(Tensor out, Tensor out_grad) -> Tensor",
-        ),
+        "relu_grad",
+        schemas=("relu_grad(Tensor out, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/relu_grad.cpp",
-                "cuda": "_kernels/cuda/relu_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/relu_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/relu_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("out", "out_grad"), compared=("out",)),
@@ -2188,255 +2526,291 @@ OPS = (
             widens=True,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("out_grad", needs=("out",)),
-            ),
-            op="relu_double_grad",
+            "relu_double_grad",
             node="ReluGradBackward",
-            sources=(Source("input", "out"), Source("input", "out_grad"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="out"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("out_grad", needs=("out",)),),
             constant_in=("out",),
             separable=True,
         ),
     ),
     # ops.yaml: `relu`
     Op(
-        name="relu",
-        schemas=(
-            "relu(Tensor x) -> Tensor",
-            "relu_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "relu",
+        schemas=("relu(Tensor x) -> Tensor", "relu_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/relu.cpp",
-                "cuda": "_kernels/cuda/relu.cu",
-            },
-            dtypes={
-                "cpu": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64",
-                "cuda": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/relu.cpp",
+                ),
+                "cuda": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/relu.cu",
+                ),
             },
             variants={
                 "integer": Variant(("integer",), reads=("x",), exact=("x",)),
                 "floating": Variant(("floating",), reads=("x",)),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("out",)),
-            ),
-            op="relu_grad",
+            "relu_grad",
             node="ReluBackward",
-            sources=(Source("output", 0), Source("output_grad", 0)),
+            sources=(Source("output", which=0), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("out",)),),
         ),
     ),
     # tensor_ops.yaml: `reshape`
     Op(
-        name="reshape",
-        schemas=(
-            "reshape(Tensor(a) x, SymInt[] shape) -> Tensor(a)",
-        ),
+        "reshape",
+        schemas=("reshape(Tensor(a) x, SymInt[] shape) -> Tensor(a)",),
         views=(0,),
         kernel=HandWritten(
-            invoke=Invoke("views:reshape", (Ref("x"), Ref("shape"))),
+            invoke=Invoke("views:reshape", arguments=(Ref("x"), Ref("shape"))),
             promoted=("x",),
         ),
     ),
     # model_backward.yaml: `rms_norm_double_grad`
     Op(
-        name="rms_norm_double_grad",
+        "rms_norm_double_grad",
         schemas=(
             "rms_norm_double_grad(Tensor x, Tensor scale, Tensor inv_var, Tensor grad_out, Tensor? grad_x_grad=None, Tensor? grad_scale_grad=None, int output_mask=-1) -> (Tensor, Tensor, Tensor?, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("second_order:rms_norm", (Ref("x"), Ref("scale"), Ref("inv_var"), Ref("grad_out"), Ref("grad_x_grad"), Ref("grad_scale_grad"))),
+            invoke=Invoke(
+                "second_order:rms_norm",
+                arguments=(
+                    Ref("x"),
+                    Ref("scale"),
+                    Ref("inv_var"),
+                    Ref("grad_out"),
+                    Ref("grad_x_grad"),
+                    Ref("grad_scale_grad"),
+                ),
+            ),
             promoted=("x", "scale", "inv_var", "grad_out", "grad_x_grad", "grad_scale_grad"),
         ),
     ),
     # model_backward.yaml: `rms_norm_grad`
     Op(
-        name="rms_norm_grad",
+        "rms_norm_grad",
         schemas=(
             "rms_norm_grad(Tensor x, Tensor scale, Tensor inv_var, Tensor out_grad, int output_mask=-1) -> (Tensor?, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rms_norm_grad.cpp",
-                "cuda": "_kernels/cuda/rms_norm_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rms_norm_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rms_norm_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "scale", "inv_var", "out_grad"), dtypes=("x", "scale")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "scale", "inv_var", "out_grad"),
+                    dtypes=("x", "scale"),
+                ),
             },
-            cost=9,
             unpromoted=("scale", "inv_var"),
+            cost=9,
+            axes=("...", "n"),
             integers=("x",),
             widens=True,
-            axes=("...", "n"),
         ),
         shapes=Shapes(
+            arguments=("x", "scale", "inv_var", "out_grad"),
+            outputs=("x_grad", "scale_grad"),
+            axes="... n, n, ..., ... n -> ... n, n",
             dtypes={
                 "scale": ("x", "accumulate"),
                 "inv_var": ("accumulate",),
                 "x_grad": ("x",),
                 "scale_grad": ("scale",),
             },
-            arguments=("x", "scale", "inv_var", "out_grad"),
-            outputs=("x_grad", "scale_grad"),
-            axes="... n, n, ..., ... n -> ... n, n",
         ),
         backward=Backward(
+            "rms_norm_double_grad",
+            node="RmsNormGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="scale"),
+                Source("input", which="inv_var"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "scale", "inv_var", "grad_out")),
                 Gradient("scale", needs=("x", "scale", "inv_var", "grad_out")),
                 Gradient("inv_var", needs=("x", "scale", "inv_var", "grad_out")),
                 Gradient("out_grad", needs=("x", "scale", "inv_var", "grad_out")),
             ),
-            op="rms_norm_double_grad",
-            node="RmsNormGradBackward",
-            sources=(Source("input", "x"), Source("input", "scale"), Source("input", "inv_var"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
         ),
     ),
     # model_ops.yaml: `rms_norm`
     Op(
-        name="rms_norm",
-        schemas=(
-            "rms_norm(Tensor x, Tensor scale, float epsilon=1e-06) -> (Tensor, Tensor)",
+        "rms_norm",
+        schemas=("rms_norm(Tensor x, Tensor scale, float epsilon=1e-06) -> (Tensor, Tensor)",),
+        deferrable=("epsilon",),
+        deferred_schemas=(
+            "_deferred_rms_norm(Tensor x, Tensor scale, Tensor epsilon) -> (Tensor, Tensor)",
         ),
         intermediates=(1,),
-        deferrable=("epsilon",),
-        deferred_schemas=("_deferred_rms_norm(Tensor x, Tensor scale, Tensor epsilon) -> (Tensor, Tensor)",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rms_norm.cpp",
-                "cuda": "_kernels/cuda/rms_norm.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rms_norm.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rms_norm.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "scale"), dtypes=("", "accumulate")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "scale"),
+                    dtypes=("", "accumulate"),
+                ),
             },
-            attributes=("epsilon",),
-            cost=15,
             unpromoted=("scale",),
+            cost=15,
+            attributes=("epsilon",),
             axes=("...", "n"),
         ),
         shapes=Shapes(
-            dtypes={
-                "scale": ("x", "accumulate"),
-                "inv_var": ("accumulate",),
-            },
             arguments=("x", "scale", "epsilon"),
             outputs=("out", "inv_var"),
             axes="... n, n -> ... n, ...",
+            dtypes={"scale": ("x", "accumulate"), "inv_var": ("accumulate",)},
         ),
         backward=Backward(
+            "rms_norm_grad",
+            node="RmsNormBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="scale"),
+                Source("output", which=1),
+                Source("output_grad", which=0),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "scale", "inv_var")),
                 Gradient("scale", needs=("x", "scale", "inv_var")),
             ),
-            op="rms_norm_grad",
-            node="RmsNormBackward",
-            sources=(Source("input", "x"), Source("input", "scale"), Source("output", 1), Source("output_grad", 0)),
         ),
     ),
     # row_ops.yaml: `rotate_halves`
     Op(
-        name="rotate_halves",
+        "rotate_halves",
         schemas=(
             "rotate_halves(Tensor x, Tensor sin, Tensor cos, Tensor? position_ids=None, bool transposed=False) -> Tensor",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rotate_halves.cpp",
-                "cuda": "_kernels/cuda/rotate_halves.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rotate_halves.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rotate_halves.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "sin", "cos", "position_ids")),
             },
-            attributes=("position_ids", "transposed"),
-            cost=19,
             unpromoted=("sin", "cos", "position_ids"),
+            cost=19,
+            attributes=("position_ids", "transposed"),
             axes=("...", "seq", "h", "positions", "pair", "d"),
         ),
         shapes=Shapes(
+            arguments=("x", "sin", "cos", "position_ids", "transposed"),
+            outputs=("out",),
+            axes="... seq h pair*d, positions pair*d, positions pair*d, ... seq -> ... seq h pair*d",
             dtypes={
                 "sin": ("x", "accumulate"),
                 "cos": ("x", "accumulate"),
                 "position_ids": ("int32", "int64"),
             },
-            arguments=("x", "sin", "cos", "position_ids", "transposed"),
-            outputs=("out",),
-            axes="... seq h pair*d, positions pair*d, positions pair*d, ... seq -> ... seq h pair*d",
             sizes={"pair": 2},
         ),
     ),
     # row_ops.yaml: `rotate_pairs`
     Op(
-        name="rotate_pairs",
+        "rotate_pairs",
         schemas=(
             "rotate_pairs(Tensor x, Tensor sin, Tensor cos, Tensor? position_ids=None, bool transposed=False) -> Tensor",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rotate_pairs.cpp",
-                "cuda": "_kernels/cuda/rotate_pairs.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rotate_pairs.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rotate_pairs.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "sin", "cos", "position_ids")),
             },
-            attributes=("position_ids", "transposed"),
-            cost=19,
             unpromoted=("sin", "cos", "position_ids"),
+            cost=19,
+            attributes=("position_ids", "transposed"),
             axes=("...", "seq", "h", "positions", "d", "pair"),
         ),
         shapes=Shapes(
+            arguments=("x", "sin", "cos", "position_ids", "transposed"),
+            outputs=("out",),
+            axes="... seq h d*pair, positions d*pair, positions d*pair, ... seq -> ... seq h d*pair",
             dtypes={
                 "sin": ("x", "accumulate"),
                 "cos": ("x", "accumulate"),
                 "position_ids": ("int32", "int64"),
             },
-            arguments=("x", "sin", "cos", "position_ids", "transposed"),
-            outputs=("out",),
-            axes="... seq h d*pair, positions d*pair, positions d*pair, ... seq -> ... seq h d*pair",
             sizes={"pair": 2},
         ),
     ),
     # backward.yaml: derived from `rsqrt_grad`
     Op(
-        name="rsqrt_double_grad",
+        "rsqrt_double_grad",
         schemas=(
             "rsqrt_double_grad(Tensor out, Tensor out_grad, Tensor x_grad_grad, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rsqrt_double_grad.cpp",
-                "cuda": "_kernels/cuda/rsqrt_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/rsqrt_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/rsqrt_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("out", "out_grad", "x_grad_grad")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("out", "out_grad", "x_grad_grad"),
+                ),
                 "complex": Variant(("complex", "complex"), reads=("out", "out_grad", "x_grad_grad")),
             },
             cost=17,
@@ -2446,19 +2820,19 @@ OPS = (
     ),
     # backward.yaml: `rsqrt_grad`
     Op(
-        name="rsqrt_grad",
-        schemas=(
-            "rsqrt_grad(Tensor out, Tensor out_grad) -> Tensor",
-        ),
+        "rsqrt_grad",
+        schemas=("rsqrt_grad(Tensor out, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rsqrt_grad.cpp",
-                "cuda": "_kernels/cuda/rsqrt_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/rsqrt_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/rsqrt_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("out", "out_grad")),
@@ -2470,31 +2844,34 @@ OPS = (
             widens=True,
         ),
         backward=Backward(
+            "rsqrt_double_grad",
+            node="RsqrtGradBackward",
+            sources=(
+                Source("input", which="out"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
             gradients=(
                 Gradient("out", needs=("out", "out_grad")),
                 Gradient("out_grad", needs=("out",)),
             ),
-            op="rsqrt_double_grad",
-            node="RsqrtGradBackward",
-            sources=(Source("input", "out"), Source("input", "out_grad"), Source("output_grad", 0)),
             separable=True,
         ),
     ),
     # ops.yaml: `rsqrt`
     Op(
-        name="rsqrt",
-        schemas=(
-            "rsqrt(Tensor x) -> Tensor",
-            "rsqrt_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "rsqrt",
+        schemas=("rsqrt(Tensor x) -> Tensor", "rsqrt_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rsqrt.cpp",
-                "cuda": "_kernels/cuda/rsqrt.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/rsqrt.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/rsqrt.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x",)),
@@ -2504,105 +2881,114 @@ OPS = (
             cost=10,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("out",)),
-            ),
-            op="rsqrt_grad",
+            "rsqrt_grad",
             node="RsqrtBackward",
-            sources=(Source("output", 0), Source("output_grad", 0)),
+            sources=(Source("output", which=0), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("out",)),),
         ),
     ),
     # ops.yaml: derived from `scale`
     Op(
-        name="scale_double_grad",
+        "scale_double_grad",
         schemas=(
             "scale_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, Scalar scale, bool bias_after_scale) -> Tensor",
         ),
-        is_backward=True,
         deferrable=("scale",),
-        deferred_schemas=("_deferred_scale_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, Tensor scale, bool bias_after_scale) -> Tensor",),
+        deferred_schemas=(
+            "_deferred_scale_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, Tensor scale, bool bias_after_scale) -> Tensor",
+        ),
+        is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/scale_double_grad.cpp",
-                "cuda": "_kernels/cuda/scale_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/scale_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/scale_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x_grad_grad",)),
                 "complex": Variant(("complex",), reads=("x_grad_grad",)),
             },
-            attributes=("scale", "bias_after_scale"),
             cost=4,
+            attributes=("scale", "bias_after_scale"),
         ),
     ),
     # ops.yaml: derived from `scale`
     Op(
-        name="scale_grad",
+        "scale_grad",
         schemas=(
             "scale_grad(Tensor x, Tensor out_grad, Scalar scale, bool bias_after_scale) -> Tensor",
         ),
-        is_backward=True,
         deferrable=("scale",),
-        deferred_schemas=("_deferred_scale_grad(Tensor x, Tensor out_grad, Tensor scale, bool bias_after_scale) -> Tensor",),
+        deferred_schemas=(
+            "_deferred_scale_grad(Tensor x, Tensor out_grad, Tensor scale, bool bias_after_scale) -> Tensor",
+        ),
+        is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/scale_grad.cpp",
-                "cuda": "_kernels/cuda/scale_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/scale_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/scale_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("out_grad",)),
                 "complex": Variant(("complex",), reads=("out_grad",)),
             },
-            attributes=("scale", "bias_after_scale"),
             cost=4,
+            attributes=("scale", "bias_after_scale"),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("out_grad"),
-            ),
-            op="scale_double_grad",
+            "scale_double_grad",
             node="ScaleGradBackward",
-            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0), Source("input", "scale"), Source("input", "bias_after_scale")),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("input", which="scale"),
+                Source("input", which="bias_after_scale"),
+            ),
+            gradients=(Gradient("out_grad"),),
             constant_in=("x",),
             separable=True,
         ),
     ),
     # ops.yaml: `scale`
     Op(
-        name="scale",
+        "scale",
         schemas=(
             "scale(Tensor x, Scalar scale=1.0, Scalar bias=0.0, bool bias_after_scale=True) -> Tensor",
             "scale_(Tensor(a!) x, Scalar scale=1.0, Scalar bias=0.0, bool bias_after_scale=True) -> Tensor(a!)",
         ),
         deferrable=("scale", "bias"),
-        deferred_schemas=("_deferred_scale(Tensor x, Tensor scale, Tensor bias, bool bias_after_scale) -> Tensor", "_deferred_scale_(Tensor(a!) x, Tensor scale, Tensor bias, bool bias_after_scale) -> Tensor(a!)"),
+        deferred_schemas=(
+            "_deferred_scale(Tensor x, Tensor scale, Tensor bias, bool bias_after_scale) -> Tensor",
+            "_deferred_scale_(Tensor(a!) x, Tensor scale, Tensor bias, bool bias_after_scale) -> Tensor(a!)",
+        ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/scale.cpp",
-                "cuda": "_kernels/cuda/scale.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/scale.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/scale.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("x",)),
@@ -2610,43 +2996,48 @@ OPS = (
                 "floating": Variant(("floating",), reads=("x",)),
                 "complex": Variant(("complex",), reads=("x",)),
             },
-            attributes=("scale", "bias", "bias_after_scale"),
             cost=5,
+            attributes=("scale", "bias", "bias_after_scale"),
             integers=("x", "scale", "bias"),
             exact_sets=(("x",),),
             exact="_exact_scale",
             widens=True,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="scale_grad",
+            "scale_grad",
             node="ScaleBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0), Source("input", "scale"), Source("input", "bias_after_scale")),
+            sources=(
+                Source("input", which="x"),
+                Source("output_grad", which=0),
+                Source("input", which="scale"),
+                Source("input", which="bias_after_scale"),
+            ),
+            gradients=(Gradient("x"),),
             separable=True,
         ),
     ),
     # model_ops.yaml: `seeded_mask`
     Op(
-        name="seeded_mask",
-        schemas=(
-            "seeded_mask(Tensor x, Tensor? seed_tensor, float keep, SymInt seed) -> Tensor",
+        "seeded_mask",
+        schemas=("seeded_mask(Tensor x, Tensor? seed_tensor, float keep, SymInt seed) -> Tensor",),
+        deferrable=("keep",),
+        deferred_schemas=(
+            "_deferred_seeded_mask(Tensor x, Tensor? seed_tensor, Tensor keep, SymInt seed) -> Tensor",
         ),
         uncapturable=True,
-        deferrable=("keep",),
-        deferred_schemas=("_deferred_seeded_mask(Tensor x, Tensor? seed_tensor, Tensor keep, SymInt seed) -> Tensor",),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="layers:seeded_mask",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="layers:seeded_mask",
+                ),
             },
-            python={
-                "cpu": "layers:seeded_mask",
-                "cuda": "layers:seeded_mask",
-            },
-            param=(Ref("x"), Ref("seed_tensor"), Ref("keep"), Ref("seed")),
             data_type=("x",),
+            param=(Ref("x"), Ref("seed_tensor"), Ref("keep"), Ref("seed")),
         ),
         shapes=Shapes(
             arguments=("x", "seed_tensor", "keep", "seed"),
@@ -2657,20 +3048,22 @@ OPS = (
     ),
     # ops.yaml: derived from `silu`
     Op(
-        name="silu_double_grad",
+        "silu_double_grad",
         schemas=(
             "silu_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/silu_double_grad.cpp",
-                "cuda": "_kernels/cuda/silu_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/silu_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/silu_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad")),
@@ -2681,19 +3074,19 @@ OPS = (
     ),
     # ops.yaml: derived from `silu`
     Op(
-        name="silu_grad",
-        schemas=(
-            "silu_grad(Tensor x, Tensor out_grad) -> Tensor",
-        ),
+        "silu_grad",
+        schemas=("silu_grad(Tensor x, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/silu_grad.cpp",
-                "cuda": "_kernels/cuda/silu_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/silu_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/silu_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "out_grad")),
@@ -2702,30 +3095,31 @@ OPS = (
             cost=19,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "out_grad")),
-                Gradient("out_grad", needs=("x",)),
-            ),
-            op="silu_double_grad",
+            "silu_double_grad",
             node="SiluGradBackward",
-            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "out_grad")), Gradient("out_grad", needs=("x",))),
             separable=True,
         ),
     ),
     # ops.yaml: `silu`
     Op(
-        name="silu",
-        schemas=(
-            "silu(Tensor x) -> Tensor",
-        ),
+        "silu",
+        schemas=("silu(Tensor x) -> Tensor",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/silu.cpp",
-                "cuda": "_kernels/cuda/silu.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/silu.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/silu.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x",)),
@@ -2735,31 +3129,31 @@ OPS = (
             cost=11,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x",)),
-            ),
-            op="silu_grad",
+            "silu_grad",
             node="SiluBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0)),
+            sources=(Source("input", which="x"), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("x",)),),
             separable=True,
         ),
     ),
     # ops.yaml: derived from `sin`
     Op(
-        name="sin_double_grad",
+        "sin_double_grad",
         schemas=(
             "sin_double_grad(Tensor x, Tensor out_grad, Tensor x_grad_grad, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/sin_double_grad.cpp",
-                "cuda": "_kernels/cuda/sin_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/sin_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/sin_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad")),
@@ -2770,19 +3164,19 @@ OPS = (
     ),
     # ops.yaml: derived from `sin`
     Op(
-        name="sin_grad",
-        schemas=(
-            "sin_grad(Tensor x, Tensor out_grad) -> Tensor",
-        ),
+        "sin_grad",
+        schemas=("sin_grad(Tensor x, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/sin_grad.cpp",
-                "cuda": "_kernels/cuda/sin_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/sin_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/sin_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x", "out_grad")),
@@ -2791,31 +3185,31 @@ OPS = (
             cost=12,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "out_grad")),
-                Gradient("out_grad", needs=("x",)),
-            ),
-            op="sin_double_grad",
+            "sin_double_grad",
             node="SinGradBackward",
-            sources=(Source("input", "x"), Source("input", "out_grad"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "out_grad")), Gradient("out_grad", needs=("x",))),
             separable=True,
         ),
     ),
     # ops.yaml: `sin`
     Op(
-        name="sin",
-        schemas=(
-            "sin(Tensor x) -> Tensor",
-            "sin_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "sin",
+        schemas=("sin(Tensor x) -> Tensor", "sin_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/sin.cpp",
-                "cuda": "_kernels/cuda/sin.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex64 complex128",
-                "cuda": "float16 bfloat16 float32 float64 complex64 complex128",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cpu/sin.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+                    source="_kernels/cuda/sin.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x",)),
@@ -2825,58 +3219,68 @@ OPS = (
             cost=10,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x",)),
-            ),
-            op="sin_grad",
+            "sin_grad",
             node="SinBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0)),
+            sources=(Source("input", which="x"), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("x",)),),
             separable=True,
         ),
     ),
     # tensor_ops.yaml: `slice`
     Op(
-        name="slice",
+        "slice",
         schemas=(
             "slice(Tensor(a) input, SymInt[] axes, SymInt[] starts, SymInt[] ends, SymInt[] infer_flags=[], SymInt[] decrease_axis=[]) -> Tensor(a)",
         ),
         views=(0,),
         kernel=HandWritten(
-            invoke=Invoke("views:slice_", (Ref("input"), Ref("axes"), Ref("starts"), Ref("ends"), Ref("decrease_axis"))),
+            invoke=Invoke(
+                "views:slice_",
+                arguments=(
+                    Ref("input"),
+                    Ref("axes"),
+                    Ref("starts"),
+                    Ref("ends"),
+                    Ref("decrease_axis"),
+                ),
+            ),
             promoted=("input",),
         ),
     ),
     # model_backward.yaml: `softmax_double_grad`
     Op(
-        name="softmax_double_grad",
+        "softmax_double_grad",
         schemas=(
             "softmax_double_grad(Tensor out, Tensor grad_out, Tensor grad_x_grad, SymInt axis, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("second_order:softmax", (Ref("out"), Ref("grad_out"), Ref("grad_x_grad"), Ref("axis"))),
+            invoke=Invoke(
+                "second_order:softmax",
+                arguments=(Ref("out"), Ref("grad_out"), Ref("grad_x_grad"), Ref("axis")),
+            ),
             promoted=("out", "grad_out", "grad_x_grad"),
         ),
     ),
     # model_backward.yaml: `softmax_grad`
     Op(
-        name="softmax_grad",
-        schemas=(
-            "softmax_grad(Tensor out, Tensor out_grad, SymInt axis) -> Tensor",
-        ),
+        "softmax_grad",
+        schemas=("softmax_grad(Tensor out, Tensor out_grad, SymInt axis) -> Tensor",),
         is_backward=True,
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:softmax_grad",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:softmax_grad",
+                ),
             },
-            python={
-                "cpu": "rows:softmax_grad",
-                "cuda": "rows:softmax_grad",
-            },
-            param=(Ref("out"), Ref("out_grad"), Ref("axis")),
             promoted=("out", "out_grad"),
+            param=(Ref("out"), Ref("out_grad"), Ref("axis")),
             replay=True,
             takes_batch=True,
         ),
@@ -2887,34 +3291,41 @@ OPS = (
             param=(Ref("out"), Ref("out_grad"), Ref("axis")),
         ),
         backward=Backward(
+            "softmax_double_grad",
+            node="SoftmaxGradBackward",
+            sources=(
+                Source("input", which="out"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("input", which="axis"),
+            ),
             gradients=(
                 Gradient("out", needs=("out", "grad_out")),
                 Gradient("out_grad", needs=("out", "grad_out")),
             ),
-            op="softmax_double_grad",
-            node="SoftmaxGradBackward",
-            sources=(Source("input", "out"), Source("input", "out_grad"), Source("output_grad", 0), Source("input", "axis")),
         ),
     ),
     # model_ops.yaml: `softmax`
     Op(
-        name="softmax",
+        "softmax",
         schemas=(
             "softmax(Tensor x, SymInt axis=-1) -> Tensor",
             "softmax_(Tensor(a!) x, SymInt axis=-1) -> Tensor(a!)",
             "_writing_softmax(Tensor(a!) x, SymInt axis=-1) -> ()",
         ),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:softmax",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:softmax",
+                ),
             },
-            python={
-                "cpu": "rows:softmax",
-                "cuda": "rows:softmax",
-            },
-            param=(Ref("x"), Ref("axis")),
             promoted=("x",),
+            param=(Ref("x"), Ref("axis")),
             python_in_place="rows:softmax_",
             replay=True,
             takes_batch=True,
@@ -2927,33 +3338,33 @@ OPS = (
             param=(Ref("x"), Ref("axis")),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("out",)),
-            ),
-            op="softmax_grad",
+            "softmax_grad",
             node="SoftmaxBackward",
-            sources=(Source("output", 0), Source("output_grad", 0), Source("input", "axis")),
+            sources=(
+                Source("output", which=0),
+                Source("output_grad", which=0),
+                Source("input", which="axis"),
+            ),
+            gradients=(Gradient("x", needs=("out",)),),
         ),
     ),
     # row_backward.yaml: `softmax_columns_grad`
     Op(
-        name="softmax_columns_grad",
-        schemas=(
-            "softmax_columns_grad(Tensor out, Tensor out_grad) -> Tensor",
-        ),
+        "softmax_columns_grad",
+        schemas=("softmax_columns_grad(Tensor out, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/softmax_columns_grad.cpp",
-                "cuda": "_kernels/cuda/softmax_columns_grad.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/softmax_columns_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/softmax_columns_grad.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("out", "out_grad")),
-            },
+            variants={"floating": Variant(("floating",), reads=("out", "out_grad"))},
             promotes_to={"bool": "integer"},
             cost=4,
             axes=("...", "n", "column"),
@@ -2966,27 +3377,27 @@ OPS = (
     ),
     # row_ops.yaml: `softmax_columns`
     Op(
-        name="softmax_columns",
+        "softmax_columns",
         schemas=(
             "softmax_columns(Tensor x) -> Tensor",
             "softmax_columns_(Tensor(a!) x) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/softmax_columns.cpp",
-                "cuda": "_kernels/cuda/softmax_columns.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/softmax_columns.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/softmax_columns.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x",)),
-            },
+            variants={"floating": Variant(("floating",), reads=("x",))},
             promotes_to={"integer": "floating"},
             cost=3,
-            overwrites=(0,),
             axes=("...", "n", "column"),
+            overwrites=(0,),
         ),
         shapes=Shapes(
             arguments=("x",),
@@ -2995,33 +3406,29 @@ OPS = (
             filled=("n",),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("out",)),
-            ),
-            op="softmax_columns_grad",
+            "softmax_columns_grad",
             node="SoftmaxColumnsBackward",
-            sources=(Source("output", 0), Source("output_grad", 0)),
+            sources=(Source("output", which=0), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("out",)),),
         ),
     ),
     # row_backward.yaml: `softmax_rows_grad`
     Op(
-        name="softmax_rows_grad",
-        schemas=(
-            "softmax_rows_grad(Tensor out, Tensor out_grad) -> Tensor",
-        ),
+        "softmax_rows_grad",
+        schemas=("softmax_rows_grad(Tensor out, Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/softmax_rows_grad.cpp",
-                "cuda": "_kernels/cuda/softmax_rows_grad.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/softmax_rows_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/softmax_rows_grad.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("out", "out_grad")),
-            },
+            variants={"floating": Variant(("floating",), reads=("out", "out_grad"))},
             promotes_to={"bool": "integer"},
             cost=4,
             axes=("...", "n"),
@@ -3034,70 +3441,56 @@ OPS = (
     ),
     # row_ops.yaml: `softmax_rows`
     Op(
-        name="softmax_rows",
-        schemas=(
-            "softmax_rows(Tensor x) -> Tensor",
-            "softmax_rows_(Tensor(a!) x) -> Tensor(a!)",
-        ),
+        "softmax_rows",
+        schemas=("softmax_rows(Tensor x) -> Tensor", "softmax_rows_(Tensor(a!) x) -> Tensor(a!)"),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/softmax_rows.cpp",
-                "cuda": "_kernels/cuda/softmax_rows.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/softmax_rows.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/softmax_rows.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x",)),
-            },
+            variants={"floating": Variant(("floating",), reads=("x",))},
             promotes_to={"integer": "floating"},
             cost=3,
-            overwrites=(0,),
             axes=("...", "n"),
+            overwrites=(0,),
         ),
-        shapes=Shapes(
-            arguments=("x",),
-            outputs=("out",),
-            axes="... n -> ... n",
-            filled=("n",),
-        ),
+        shapes=Shapes(arguments=("x",), outputs=("out",), axes="... n -> ... n", filled=("n",)),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("out",)),
-            ),
-            op="softmax_rows_grad",
+            "softmax_rows_grad",
             node="SoftmaxRowsBackward",
-            sources=(Source("output", 0), Source("output_grad", 0)),
+            sources=(Source("output", which=0), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("out",)),),
         ),
     ),
     # tensor_ops.yaml: `split`
     Op(
-        name="split",
-        schemas=(
-            "split(Tensor(a -> *) x, SymInt[] sections, Scalar axis=0) -> Tensor(a)[]",
-        ),
+        "split",
+        schemas=("split(Tensor(a -> *) x, SymInt[] sections, Scalar axis=0) -> Tensor(a)[]",),
         views=(0,),
         kernel=HandWritten(
-            invoke=Invoke("views:split", (Ref("x"), Ref("sections"), Ref("axis"))),
+            invoke=Invoke("views:split", arguments=(Ref("x"), Ref("sections"), Ref("axis"))),
             promoted=("x",),
         ),
     ),
     # tensor_ops.yaml: `split_with_num`
     Op(
-        name="split_with_num",
-        schemas=(
-            "split_with_num(Tensor(a -> *) x, SymInt num, Scalar axis=0) -> Tensor(a)[]",
-        ),
+        "split_with_num",
+        schemas=("split_with_num(Tensor(a -> *) x, SymInt num, Scalar axis=0) -> Tensor(a)[]",),
         views=(0,),
         kernel=HandWritten(
-            invoke=Invoke("views:split_with_num", (Ref("x"), Ref("num"), Ref("axis"))),
+            invoke=Invoke("views:split_with_num", arguments=(Ref("x"), Ref("num"), Ref("axis"))),
             promoted=("x",),
         ),
     ),
     # ops.yaml: derived from `subtract`
     Op(
-        name="subtract_double_grad",
+        "subtract_double_grad",
         schemas=(
             "subtract_double_grad(Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None) -> Tensor",
             "subtract_double_grad.Scalar_Tensor_Tensor_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None) -> Tensor",
@@ -3105,29 +3498,29 @@ OPS = (
         ),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/subtract_double_grad.cpp",
-                "cuda": "_kernels/cuda/subtract_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/subtract_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/subtract_double_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating",), reads=("x_grad_grad", "y_grad_grad")),
                 "complex": Variant(("complex",), reads=("x_grad_grad", "y_grad_grad")),
             },
-            attributes=("x_grad_grad", "y_grad_grad"),
             cost=5,
+            attributes=("x_grad_grad", "y_grad_grad"),
         ),
     ),
     # ops.yaml: derived from `subtract`
     Op(
-        name="subtract_grad",
+        "subtract_grad",
         schemas=(
             "subtract_grad(Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "subtract_grad.Scalar_Tensor_Tensor(Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -3136,38 +3529,41 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/subtract_grad.cpp",
-                "cuda": "_kernels/cuda/subtract_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/subtract_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/subtract_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(("floating", "floating"), reads=("out_grad",)),
                 "complex": Variant(("complex", "complex"), reads=("out_grad",)),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("out_grad"),
-            ),
-            op="subtract_double_grad",
+            "subtract_double_grad",
             node="SubtractGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
+            gradients=(Gradient("out_grad"),),
             constant_in=("x", "y"),
             separable=True,
         ),
     ),
     # ops.yaml: `subtract`
     Op(
-        name="subtract",
+        "subtract",
         schemas=(
             "subtract(Tensor x, Tensor y) -> Tensor",
             "subtract.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
@@ -3176,157 +3572,171 @@ OPS = (
             "subtract_.Tensor_Scalar(Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/subtract.cpp",
-                "cuda": "_kernels/cuda/subtract.cu",
-            },
-            dtypes={
-                "cpu": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/subtract.cpp",
+                ),
+                "cuda": Device(
+                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/subtract.cu",
+                ),
             },
             variants={
                 "integer": Variant(("integer",), reads=("x", "y")),
                 "floating": Variant(("floating",), reads=("x", "y")),
                 "complex": Variant(("complex",), reads=("x", "y")),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", same_as=0),
-                Gradient("y"),
-            ),
-            op="subtract_grad",
+            "subtract_grad",
             node="SubtractBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", same_as=0), Gradient("y")),
             separable=True,
         ),
     ),
     # tensor_ops.yaml: `sum`
     Op(
-        name="sum",
+        "sum",
         schemas=(
             "sum(Tensor x, SymInt[] axis=[], ScalarType? dtype=None, bool keepdim=False) -> Tensor",
         ),
         kernel=HandWritten(
-            invoke=Invoke("aten::sum.dim_IntList", (Ref("x"), Ref("axis"), Ref("keepdim")), keywords={"dtype": Ref("dtype")}),
+            invoke=Invoke(
+                "aten::sum.dim_IntList",
+                arguments=(Ref("x"), Ref("axis"), Ref("keepdim")),
+                keywords={"dtype": Ref("dtype")},
+            ),
             promoted=("x",),
         ),
     ),
     # model_backward.yaml: `swiglu_double_grad`
     Op(
-        name="swiglu_double_grad",
+        "swiglu_double_grad",
         schemas=(
             "swiglu_double_grad(Tensor x, Tensor? y, Tensor grad_out, Tensor grad_x_grad, Tensor? grad_y_grad=None, int output_mask=-1) -> (Tensor, Tensor?, Tensor)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            invoke=Invoke("second_order:swiglu", (Ref("x"), Ref("y"), Ref("grad_out"), Ref("grad_x_grad"), Ref("grad_y_grad"))),
+            invoke=Invoke(
+                "second_order:swiglu",
+                arguments=(
+                    Ref("x"),
+                    Ref("y"),
+                    Ref("grad_out"),
+                    Ref("grad_x_grad"),
+                    Ref("grad_y_grad"),
+                ),
+            ),
             promoted=("x", "y", "grad_out", "grad_x_grad", "grad_y_grad"),
         ),
     ),
     # model_backward.yaml: `swiglu_grad`
     Op(
-        name="swiglu_grad",
+        "swiglu_grad",
         schemas=(
             "swiglu_grad(Tensor x, Tensor? y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor?)",
         ),
         is_backward=True,
         output_mask="output_mask",
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:swiglu_grad",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:swiglu_grad",
+                ),
             },
-            python={
-                "cpu": "rows:swiglu_grad",
-                "cuda": "rows:swiglu_grad",
-            },
-            param=(Ref("x"), Ref("y"), Ref("out_grad"), Ref("output_mask")),
             promoted=("x", "out_grad"),
+            param=(Ref("x"), Ref("y"), Ref("out_grad"), Ref("output_mask")),
             replay=True,
             takes_batch=True,
         ),
         shapes=Shapes(
-            dtypes={
-                "y": ("x",),
-                "x_grad": ("x",),
-                "y_grad": ("y",),
-            },
             arguments=("x", "y", "out_grad"),
             outputs=("x_grad", "y_grad"),
             axes="... (2*d if y is None else d), ... d, ... d -> ... (2*d if y is None else d), None if y is None else ... d",
+            dtypes={"y": ("x",), "x_grad": ("x",), "y_grad": ("y",)},
         ),
         backward=Backward(
+            "swiglu_double_grad",
+            node="SwigluGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "y", "grad_out")),
                 Gradient("y", needs=("x", "y", "grad_out")),
                 Gradient("out_grad", needs=("x", "y", "grad_out")),
             ),
-            op="swiglu_double_grad",
-            node="SwigluGradBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
         ),
     ),
     # model_ops.yaml: `swiglu`
     Op(
-        name="swiglu",
-        schemas=(
-            "swiglu(Tensor x, Tensor? y=None) -> Tensor",
-        ),
+        "swiglu",
+        schemas=("swiglu(Tensor x, Tensor? y=None) -> Tensor",),
         kernel=HandWritten(
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:swiglu",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    python="rows:swiglu",
+                ),
             },
-            python={
-                "cpu": "rows:swiglu",
-                "cuda": "rows:swiglu",
-            },
-            param=(Ref("x"), Ref("y")),
             data_type=("x",),
+            param=(Ref("x"), Ref("y")),
             replay=True,
             takes_batch=True,
             reference="references:swiglu",
         ),
         shapes=Shapes(
-            dtypes={
-                "y": ("x",),
-            },
             arguments=("x", "y"),
             outputs=("out",),
             axes="... (2*d if y is None else d), ... d -> ... d",
+            dtypes={"y": ("x",)},
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "y")),
-                Gradient("y", needs=("x", "y")),
-            ),
-            op="swiglu_grad",
+            "swiglu_grad",
             node="SwigluBackward",
-            sources=(Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("x", "y")), Gradient("y", needs=("x", "y"))),
         ),
     ),
     # tensor_ops.yaml: `transpose`
     Op(
-        name="transpose",
-        schemas=(
-            "transpose(Tensor(a) x, SymInt[] perm) -> Tensor(a)",
-        ),
+        "transpose",
+        schemas=("transpose(Tensor(a) x, SymInt[] perm) -> Tensor(a)",),
         views=(0,),
         kernel=HandWritten(
-            invoke=Invoke("aten::permute", (Ref("x"), Ref("perm"))),
+            invoke=Invoke("aten::permute", arguments=(Ref("x"), Ref("perm"))),
             promoted=("x",),
         ),
     ),
     # ops.yaml: derived from `where`
     Op(
-        name="where_double_grad",
+        "where_double_grad",
         schemas=(
             "where_double_grad(Tensor condition, Tensor x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None) -> Tensor",
             "where_double_grad.Tensor_Scalar_Tensor_Tensor_Tensor_Tensor(Tensor condition, Scalar x, Tensor y, Tensor out_grad, Tensor? x_grad_grad=None, Tensor? y_grad_grad=None) -> Tensor",
@@ -3335,29 +3745,37 @@ OPS = (
         ),
         is_backward=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/where_double_grad.cpp",
-                "cuda": "_kernels/cuda/where_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/where_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/where_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating",), reads=("condition", "x_grad_grad", "y_grad_grad"), masks=("condition",)),
-                "complex": Variant(("complex",), reads=("condition", "x_grad_grad", "y_grad_grad"), masks=("condition",)),
+                "floating": Variant(
+                    ("floating",),
+                    reads=("condition", "x_grad_grad", "y_grad_grad"),
+                    masks=("condition",),
+                ),
+                "complex": Variant(
+                    ("complex",),
+                    reads=("condition", "x_grad_grad", "y_grad_grad"),
+                    masks=("condition",),
+                ),
             },
-            attributes=("x_grad_grad", "y_grad_grad"),
             cost=8,
+            attributes=("x_grad_grad", "y_grad_grad"),
         ),
     ),
     # ops.yaml: derived from `where`
     Op(
-        name="where_grad",
+        "where_grad",
         schemas=(
             "where_grad(Tensor condition, Tensor x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "where_grad.Tensor_Scalar_Tensor_Tensor(Tensor condition, Scalar x, Tensor y, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -3367,38 +3785,51 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/where_grad.cpp",
-                "cuda": "_kernels/cuda/where_grad.cu",
-            },
-            dtypes={
-                "cpu": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/where_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/where_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("condition", "out_grad"), masks=("condition",)),
-                "complex": Variant(("complex", "complex"), reads=("condition", "out_grad"), masks=("condition",)),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("condition", "out_grad"),
+                    masks=("condition",),
+                ),
+                "complex": Variant(
+                    ("complex", "complex"),
+                    reads=("condition", "out_grad"),
+                    masks=("condition",),
+                ),
             },
             cost=3,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("out_grad", needs=("condition",)),
-            ),
-            op="where_double_grad",
+            "where_double_grad",
             node="WhereGradBackward",
-            sources=(Source("input", "condition"), Source("input", "x"), Source("input", "y"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1)),
+            sources=(
+                Source("input", which="condition"),
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+            ),
+            gradients=(Gradient("out_grad", needs=("condition",)),),
             constant_in=("condition", "x", "y"),
             separable=True,
         ),
     ),
     # ops.yaml: `where`
     Op(
-        name="where",
+        "where",
         schemas=(
             "where(Tensor condition, Tensor x, Tensor y) -> Tensor",
             "where.Tensor_Scalar_Tensor(Tensor condition, Scalar x, Tensor y) -> Tensor",
@@ -3408,34 +3839,44 @@ OPS = (
             "where_.Tensor_Tensor_Scalar(Tensor condition, Tensor(a!) x, Scalar y) -> Tensor(a!)",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/where.cpp",
-                "cuda": "_kernels/cuda/where.cu",
-            },
-            dtypes={
-                "cpu": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-                "cuda": "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128 bcomplex32",
-            },
-            conditions={
-                "cpu bcomplex32": "torch >= 2.14",
-                "cuda bcomplex32": "torch >= 2.14",
+            devices={
+                "cpu": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cpu/where.cpp",
+                ),
+                "cuda": Device(
+                    ("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "bcomplex32"),
+                    conditions={"bcomplex32": "torch >= 2.14"},
+                    source="_kernels/cuda/where.cu",
+                ),
             },
             variants={
                 "bool": Variant(("bool",), reads=("condition", "x", "y"), masks=("condition",)),
-                "integer": Variant(("integer",), reads=("condition", "x", "y"), masks=("condition",), exact=("x", "y")),
-                "floating": Variant(("floating",), reads=("condition", "x", "y"), masks=("condition",)),
+                "integer": Variant(
+                    ("integer",),
+                    reads=("condition", "x", "y"),
+                    masks=("condition",),
+                    exact=("x", "y"),
+                ),
+                "floating": Variant(
+                    ("floating",),
+                    reads=("condition", "x", "y"),
+                    masks=("condition",),
+                ),
                 "complex": Variant(("complex",), reads=("condition", "x", "y"), masks=("condition",)),
             },
-            cost=1,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("condition",)),
-                Gradient("y", needs=("condition",)),
-            ),
-            op="where_grad",
+            "where_grad",
             node="WhereBackward",
-            sources=(Source("input", "condition"), Source("input", "x"), Source("input", "y"), Source("output_grad", 0)),
+            sources=(
+                Source("input", which="condition"),
+                Source("input", which="x"),
+                Source("input", which="y"),
+                Source("output_grad", which=0),
+            ),
+            gradients=(Gradient("x", needs=("condition",)), Gradient("y", needs=("condition",))),
             constant_in=("condition",),
             separable=True,
         ),

@@ -50,14 +50,14 @@ def test_every_kernel_builds_and_is_registered(capsys, monkeypatch, folder):
     assert status == 0, errors
     from on_cuda._table import OPS
 
-    compiled = [op for op in OPS if "cuda" in op.kernel.sources]
+    compiled = [op for op in OPS if (own := op.kernel.devices.get("cuda")) and own.source]
     for op, source in zip(compiled, library.kernel_sources("on_cuda", "cuda"), strict=True):
         listed = KernelList.from_address(native.load_kernels(source))
         kernels = listed.kernels[: listed.size]
         if source.is_launcher:
             assert [bool(kernel.launcher) for kernel in kernels] == [True]
             continue
-        expected = registered_dtypes(op.kernel, "cuda")
+        expected = registered_dtypes(op.kernel.devices["cuda"])
         assert [dtype_named_by(kernel.dtype) for kernel in kernels] == expected
         assert all(
             (kernel.launch or kernel.run_on_device if source.is_formula else kernel.call)

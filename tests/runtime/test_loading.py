@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import opwright
+from opwright.compatibility import require_runtime
 from opwright.jit.precompiled import kernel_library
 from opwright.runtime.building.native import kernel_recipe
 from opwright.runtime.library import kernel_sources
@@ -109,7 +110,7 @@ def test_two_libraries_with_the_same_op_names(tmp_path):
 
 def test_a_package_from_a_newer_release_is_refused():
     with pytest.raises(opwright.OpwrightError, match="upgrade `opwright`"):
-        opwright.runtime.register("future", __file__, 999, ())
+        require_runtime("future", 999)
 
 
 def test_a_name_that_is_imported_is_not_replaced(tmp_path):

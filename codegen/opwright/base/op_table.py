@@ -1,10 +1,10 @@
-"""The format of a generated package's op table. csrc/table.cpp reads it.
+"""A generated package's op table. emit/table.py writes it, and csrc/table.cpp reads it.
 
 Arguments go by their names in the schema. A kind is "bool", "integer", "floating" or "complex".
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from opwright.base.build_options import BuildOptions
@@ -30,45 +30,54 @@ class Variant:
     in_double: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Kernels:
-    #: For each device with compiled kernels, a path inside the package.
-    sources: Mapping[str, str] = field(default_factory=dict)
-    #: For each device, torch's names with spaces between them.
-    dtypes: Mapping[str, str] = field(default_factory=dict)
-    #: The toolchains that a dtype needs, under keys such as "cuda bfloat16".
+@dataclass(frozen=True, slots=True)
+class Device:
+    """An op's kernels on one type of device."""
+
+    #: By torch's names.
+    dtypes: tuple[str, ...]
+    #: The toolchain that a dtype needs, as in `{"bcomplex32": "torch >= 2.14"}`.
     conditions: Mapping[str, str] = field(default_factory=dict)
+    #: For compiled kernels, the generated file, as a path inside the package.
+    source: str = ""
+    #: For a hand-written kernel, its C++ file relative to the project, or its `module:function`.
+    file: str = ""
+    python: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Formula(Kernels):
+class Formula:
+    devices: Mapping[str, Device]
     variants: Mapping[str, Variant]
     #: The kind that operands move up to when their dtype has no kernel.
     promotes_to: Mapping[str, str] = field(default_factory=dict)
-    #: What the kernel reads as attributes. For a tensor, that is whether it was given.
-    attributes: tuple[str, ...] = ()
+    #: Tensors that take no part in promotion.
+    unpromoted: tuple[str, ...] = ()
     #: The time for an element, in additions. Dearer formulas use threads sooner.
     cost: int = 1
+
+    #: What the kernel reads as attributes. For a tensor, that is whether it was given.
+    attributes: tuple[str, ...] = ()
     #: After `attributes`, the kernel gets whether each of these strings is this text,
     tests: tuple[tuple[str, str], ...] = ()
     #: and then the dtype of each of these tensors.
     models: tuple[str, ...] = ()
     #: Last, it gets whether each of these was given.
     optional_attributes: tuple[str, ...] = ()
-    #: Tensors that take no part in promotion.
-    unpromoted: tuple[str, ...] = ()
+
     #: For a tensor formula, its axes in the order in which the kernel gets their sizes.
     axes: tuple[str, ...] | None = None
     #: The outputs of a tensor formula that its kernel can write in place.
     overwrites: tuple[int, ...] = ()
     #: Whether every tensor has one more dim in front. The runtime makes such ops for vmap.
     batched: bool = False
+
     #: The operands and `Scalar`s whose digits may matter if they are integers beside floats.
     integers: tuple[str, ...] = ()
     #: If all of one of these sets are integers, the op `exact` runs. It gets `integers` again.
     exact_sets: tuple[tuple[str, ...], ...] = ()
     exact: str = ""
-    #: Whether a wider kernel stands in for a half one if any of `integers` is a wide integer.
+    #: Whether a wider kernel replaces a half-precision kernel if any of `integers` is wide.
     widens: bool = False
 
 
@@ -92,34 +101,36 @@ class Invoke:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class HandWritten(Kernels):
-    #: The C++ function, and for each device its file, relative to the project.
-    function: str = ""
-    files: Mapping[str, str] = field(default_factory=dict)
-    #: For each device `module:function`, and what they all take.
-    python: Mapping[str, str] = field(default_factory=dict)
-    param: tuple[object, ...] = ()
+class HandWritten:
+    devices: Mapping[str, Device] = field(default_factory=dict)
     invoke: Invoke | None = None
+
     #: The first of these that is given selects the kernel. Failing that, `promoted` do together.
     data_type: tuple[str, ...] = ()
     promoted: tuple[str, ...] = ()
     #: A torch.dtype that selects the kernel whatever the arguments are.
     fixed_dtype: object = None
-    #: Tensors that a C++ kernel takes as they are. It gets contiguous copies of the others.
-    strided: tuple[str, ...] = ()
-    #: Tensors whose values the kernel does not read.
-    unread: tuple[str, ...] = ()
-    #: The `module:function` that overwrites the targets of the in-place form.
-    python_in_place: str = ""
-    #: Whether the calls that a Python kernel makes are recorded once for each plan.
-    replay: bool = False
-    #: Those of `python` whose module is an installed one, and not under `python/`.
-    installed: tuple[str, ...] = ()
-    #: Outputs for which the kernel takes the caller's memory whatever its strides are.
-    strided_outputs: tuple[int, ...] = ()
-    #: Whether `function` is a launcher, and whether it is then called for any dtype.
+
+    #: The C++ function, whether it is a launcher, and whether it is then called for any dtype.
+    function: str = ""
     is_launcher: bool = False
     takes_any_dtype: bool = False
+    #: Tensors that a C++ kernel takes as they are. It gets contiguous copies of the others.
+    strided: tuple[str, ...] = ()
+
+    #: What the Python kernels take.
+    param: tuple[object, ...] = ()
+    #: The `module:function` that overwrites the targets of the in-place form.
+    python_in_place: str = ""
+    #: The Python kernels whose module is installed, and not under `python/`.
+    installed: tuple[str, ...] = ()
+    #: Whether the calls that a Python kernel makes are recorded once for each plan.
+    replay: bool = False
+
+    #: Outputs for which the kernel takes the caller's memory whatever its strides are.
+    strided_outputs: tuple[int, ...] = ()
+    #: Tensors whose values the kernel does not read.
+    unread: tuple[str, ...] = ()
     #: Whether vmap may put a batch in front of the leading dims, where the shape rule has room.
     takes_batch: bool = False
     #: The `module:function` that does the same in plain torch.
@@ -128,7 +139,7 @@ class HandWritten(Kernels):
 
 @dataclass(frozen=True, slots=True)
 class Requirement:
-    """What a call must satisfy. planning/requirements.py evaluates it."""
+    """What a call must satisfy. runtime/planning/requirements.py evaluates it."""
 
     #: A number, or a tuple of a function and its arguments, as in `("less", ("size", "n"), 8)`.
     condition: object
@@ -176,7 +187,7 @@ class Shapes:
     dynamic: tuple[str, ...] = ()
     #: For an output of a formula, the argument whose tail it gets. Any other tail is zeros.
     tails: Mapping[str, str] = field(default_factory=dict)
-    #: Those that read the sizes of axes.
+    #: The requirements that read the sizes of axes.
     requirements: tuple[Requirement, ...] = ()
 
 
@@ -218,35 +229,39 @@ class Backward:
 @dataclass(frozen=True, slots=True)
 class Op:
     name: str
+    _: KW_ONLY
     #: The first takes only tensors, and is not in place.
     schemas: tuple[str, ...]
-    kernel: Formula | HandWritten
-    shapes: Shapes | None = None
-    backward: Backward | None = None
+    #: Defaults to add to the schemas, whose text cannot spell an infinity or a list of strings.
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    #: Attributes that compiled code may pass as 0-d tensors, and for each form the schema for that.
+    deferrable: tuple[str, ...] = ()
+    deferred_schemas: tuple[str, ...] = ()
+
     is_backward: bool = False
+    #: Whether only rare calls run it: a part of a tensor formula on DTensors, or an exact form.
+    is_stage: bool = False
     #: The last argument, if it is an int whose bit `i` says that output `i` is wanted.
     output_mask: str | None = None
     intermediates: tuple[int, ...] = ()
     views: tuple[int, ...] = ()
-    autocast: Literal["off", "lower", "float32", "widest"] = "off"
-    side_effects: bool = False
-    #: What it does over the ring that its `ring_id` names.
-    collective: Literal["all_reduce", "all_gather", "reduce_scatter", "local"] | None = None
-    #: Defaults to add to the schemas, whose text cannot spell an infinity or a list of strings.
-    defaults: Mapping[str, object] = field(default_factory=dict)
-    uncapturable: bool = False
-    #: Whether only rare calls run it: a part of a tensor formula on DTensors, or an exact form.
-    is_stage: bool = False
     #: The arguments that it writes. The first schema returns their new values, after its outputs.
     mutates: tuple[str, ...] = ()
     #: For a formula over lists, the op that it applies to each position.
     item: str = ""
-    #: Attributes that compiled code may pass as 0-d tensors, and for each form the schema for that.
-    deferrable: tuple[str, ...] = ()
-    deferred_schemas: tuple[str, ...] = ()
+
+    autocast: Literal["off", "lower", "float32", "widest"] = "off"
+    side_effects: bool = False
+    uncapturable: bool = False
+    #: What it does over the ring that its `ring_id` names.
+    collective: Literal["all_reduce", "all_gather", "reduce_scatter", "local"] | None = None
     #: The `module:function` that counts a call's floating-point operations.
     flops: str = ""
+
     requirements: tuple[Requirement, ...] = ()
+    kernel: Formula | HandWritten
+    shapes: Shapes | None = None
+    backward: Backward | None = None
 
 
 @dataclass(frozen=True, slots=True)

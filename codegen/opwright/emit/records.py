@@ -1,61 +1,44 @@
-"""The pieces that a table entry is written in."""
+"""Spells the dataclasses of a generated package's tables as the Python that builds them."""
 
-from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
 
-from opwright.base.names import python_name
-from opwright.emit.text import python_literal, python_tuple
-from opwright.spec.model import Op
+from opwright.emit.text import python_literal
+from opwright.spec.model import Symbol
 
-
-@dataclass(frozen=True, slots=True)
-class Field:
-    """A keyword argument that has a line for each item."""
-
-    keyword: str
-    opening: str
-    items: tuple[str, ...]
-    closing: str
+_WIDTH = 90
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
-    """A call of one of the classes in base/op_table.py."""
-
-    keyword: str
-    type: str
-    fields: tuple[Field, ...]
-    #: Keyword arguments that fit on a line.
-    options: tuple[str, ...]
-
-
-def mappings(**given: Mapping[str, str]) -> tuple[Field, ...]:
-    """Those that are not empty. Their values are Python source."""
-    return tuple(
-        Field(keyword, "{", tuple(f'"{key}": {value}' for key, value in items.items()), "}")
-        for keyword, items in given.items()
-        if items
-    )
+def _parts(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
+    """Return the opening, each item with its keyword or key, and the closing."""
+    if isinstance(value, tuple):
+        return "(", [("", item) for item in value], ")"
+    if isinstance(value, dict):
+        return "{", [(f"{python_literal(key)}: ", item) for key, item in value.items()], "}"
+    given = []
+    for index, field in enumerate(fields(value)):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        is_positional = index == 0 and default is MISSING and not field.kw_only
+        if (item := getattr(value, field.name)) != default:
+            given.append(("" if is_positional else f"{field.name}=", item))
+    return f"{type(value).__name__}(", given, ")"
 
 
-def tuples(**given: Iterable[str]) -> tuple[Field, ...]:
-    """Those that are not empty. Their items are Python source."""
-    fields = (Field(keyword, "(", tuple(items), ")") for keyword, items in given.items())
-    return tuple(each for each in fields if each.items)
+def spell(value: Any, indent: str | None = None) -> str:
+    """With an `indent`, a long value gets a line for each item, unless it is a tuple of names."""
+    if isinstance(value, Symbol) or not (is_dataclass(value) or isinstance(value, tuple | dict)):
+        return python_literal(value)
+    opening, items, closing = _parts(value)
+    text = ", ".join(prefix + spell(item) for prefix, item in items)
+    text = opening + text + ("," if opening == "(" and len(items) == 1 else "") + closing
+    are_names = opening == "(" and all(isinstance(x, str) and x.isidentifier() for _, x in items)
+    if indent is None or are_names or len(indent + text) <= _WIDTH:
+        return text
+    inner = indent + "    "
+    lines = (f"{inner}{prefix}{spell(item, inner)}," for prefix, item in items)
+    return "\n".join([opening, *lines, indent + closing])
 
 
 def options(**given: object) -> tuple[str, ...]:
-    """Those that differ from their defaults, which are all empty or false."""
+    """Spell the keyword arguments that are neither empty nor false."""
     return tuple(f"{keyword}={python_literal(value)}" for keyword, value in given.items() if value)
-
-
-def strings(values: Iterable[str]) -> str:
-    return python_tuple(map(python_literal, values))
-
-
-def literals(values: Mapping[str, object]) -> dict[str, str]:
-    return {key: python_literal(value) for key, value in values.items()}
-
-
-def argument_names(op: Op, chosen: Set[str]) -> tuple[str, ...]:
-    return tuple(python_name(each.name) for each in op.arguments if each.name in chosen)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from opwright.base import op_table
 from opwright.base.names import python_name
 from opwright.compiler.checks.choices import truths
 from opwright.compiler.checks.requirements import Requirement
@@ -10,7 +11,6 @@ from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, MATCHES, PRESENT
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.passes.types import Typer
-from opwright.emit.text import python_literal
 from opwright.spec.model import Op
 
 
@@ -53,36 +53,34 @@ def _reads_sizes(condition: Expr) -> bool:
     return any(node.op is SIZE for node in postorder([condition]))
 
 
-def _written(term: object, message: str) -> str:
-    return f"Requirement({python_literal(term)}, {python_literal(message)})"
-
-
-def _of_formula(op: Op, kernel: FormulaKernel, *, needs_axes: bool) -> Iterator[str]:
+def _of_formula(
+    op: Op, kernel: FormulaKernel, *, needs_axes: bool
+) -> Iterator[op_table.Requirement]:
     typer = Typer(Kind.FLOATING, kernel.attributes, kernel.frame)
     for each in _lines(op, kernel):
         condition = typer.lower(each.condition)
         if condition is not TRUE and _reads_sizes(condition) == needs_axes:
-            yield _written(_term(condition, typer), each.message)
+            yield op_table.Requirement(_term(condition, typer), each.message)
     for covering in kernel.coverings if needs_axes == kernel.has_axes else ():
         sides = (tuple(map(python_name, names)) for names in (covering.tensors, covering.others))
-        yield _written(("covers", *sides), covering.message)
+        yield op_table.Requirement(("covers", *sides), covering.message)
 
 
-def call_requirements(op: Op) -> Iterator[str]:
-    """Yield the source of each requirement that needs no axes. A derived op trusts its forward."""
+def call_requirements(op: Op) -> Iterator[op_table.Requirement]:
+    """Yield each requirement that needs no axes. A derived op trusts its forward."""
     owner = op.kernel_owner
     for each in owner.arguments if not op.derived_from else ():
         if each.choices:
             message = (
                 f"`{python_name(each.name)}` must be one of {', '.join(map(repr, each.choices))}"
             )
-            yield _written(("among", python_name(each.name), each.choices), message)
+            yield op_table.Requirement(("among", python_name(each.name), each.choices), message)
     if owner.formula:
         yield from _of_formula(owner, owner.formula, needs_axes=False)
 
 
-def shape_requirements(op: Op) -> Iterator[str]:
-    """Yield the source of each requirement that is checked once the axes have their sizes."""
+def shape_requirements(op: Op) -> Iterator[op_table.Requirement]:
+    """Yield each requirement that is checked once the axes have their sizes."""
     if op.formula:
         yield from _of_formula(op, op.formula, needs_axes=True)
 

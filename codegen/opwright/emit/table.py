@@ -1,8 +1,10 @@
 """The view of a package's `_table.py`, which tells the runtime about each op."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
+from opwright.base import op_table as table
 from opwright.base.build_options import BuildOptions
 from opwright.base.names import python_name
 from opwright.compatibility import FORMAT
@@ -16,20 +18,11 @@ from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.emit.cpp.uniforms import Passed
 from opwright.emit.deferring import deferrable
-from opwright.emit.records import (
-    Field,
-    Part,
-    argument_names,
-    literals,
-    mappings,
-    options,
-    strings,
-    tuples,
-)
+from opwright.emit.records import spell
 from opwright.emit.requirements import call_requirements, shape_requirements
 from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
 from opwright.emit.spmd import takes_batch
-from opwright.emit.text import origin, python_literal, python_tuple
+from opwright.emit.text import origin
 from opwright.spec.link.exact_forms import MixedCalls
 from opwright.spec.model import (
     Argument,
@@ -45,15 +38,36 @@ from opwright.spec.model import (
 )
 
 
-def _source(op: Op, argument: Argument, origin: Origin) -> str:
+@dataclass(frozen=True, slots=True)
+class TableView:
+    format: int
+    project: str
+    #: For each op, where it comes from and the Python that builds its entry.
+    entries: tuple[tuple[str, str], ...]
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(map(python_name, names))
+
+
+def _arguments(op: Op, chosen: Container[str]) -> tuple[str, ...]:
+    """Return the chosen names in the order of the op's arguments."""
+    return _names(each.name for each in op.arguments if each.name in chosen)
+
+
+def _indices(op: Op, outputs: Container[str]) -> tuple[int, ...]:
+    return tuple(index for index, each in enumerate(op.outputs) if each.name in outputs)
+
+
+def _source(op: Op, argument: Argument, origin: Origin) -> table.Source:
     if origin.of == "default":
-        return f'Source("constant", {python_literal(argument.default)})'
+        return table.Source("constant", argument.default)
     which = python_name(op.arguments[origin.index].name) if origin.of == "input" else origin.index
-    return f'Source("{origin.of}", {python_literal(which)})'
+    return table.Source(origin.of, which)
 
 
 def _passed_through(backward: Backward, position: int) -> int | None:
-    """The output whose gradient this one simply equals, so that no kernel need run."""
+    """Return the output whose gradient equals the one at `position`, which then needs no kernel."""
     if not (backward.op.formula and backward.op.is_elementwise):
         return None
     results = {program.outputs[position] for program in backward.op.formula.programs.values()}
@@ -64,69 +78,41 @@ def _passed_through(backward: Backward, position: int) -> int | None:
     return None
 
 
-def backward_part(op: Op, backward: Backward) -> Part:
+def _backward(op: Op, backward: Backward) -> table.Backward:
     pairs = list(zip(backward.op.arguments, backward.origins, strict=True))
     saved = {argument.name for argument, origin in pairs if origin.of in ("input", "output")}
     gradients = []
     for position, gradient in enumerate(backward.gradients):
-        parts = [python_literal(python_name(op.arguments[gradient.input].name))]
-        if (same_as := _passed_through(backward, position)) is not None:
-            parts.append(f"same_as={same_as}")
-        else:
-            parts += options(needs=argument_names(backward.op, gradient.needs & saved))
-        gradients.append(f"Gradient({', '.join(parts)})")
-    constant_in = {op.arguments[index].name for index in backward.constant_in}
-    node = "".join(word[:1].upper() + word[1:] for word in op.name.split("_")) + "Backward"
-    return Part(
-        "backward",
-        "Backward",
-        (Field("gradients", "(", tuple(gradients), ")"),),
-        (
-            *options(op=backward.op.name, node=node),
-            f"sources={python_tuple(_source(op, *pair) for pair in pairs)}",
-            *options(
-                constant_in=argument_names(op, constant_in),
-                separable=bool(backward.op.derived_from),
-                follows_entries=backward.follows_entries,
-            ),
-        ),
+        name = python_name(op.arguments[gradient.input].name)
+        same_as = _passed_through(backward, position)
+        needs = _arguments(backward.op, gradient.needs & saved) if same_as is None else ()
+        gradients.append(table.Gradient(name, needs, same_as))
+    return table.Backward(
+        backward.op.name,
+        node="".join(word[:1].upper() + word[1:] for word in op.name.split("_")) + "Backward",
+        sources=tuple(_source(op, *pair) for pair in pairs),
+        gradients=tuple(gradients),
+        constant_in=_arguments(op, {op.arguments[index].name for index in backward.constant_in}),
+        separable=bool(backward.op.derived_from),
+        follows_entries=backward.follows_entries,
     )
 
 
-@dataclass(frozen=True, slots=True)
-class EntryView:
-    origin: str
-    name: str
-    schemas: tuple[str, ...]
-    options: tuple[str, ...]
-    requirements: tuple[str, ...]
-    parts: tuple[Part, ...]
+def _devices(op: Op) -> dict[str, table.Device]:
+    own = op.hand_written or HandWritten()
+    return {
+        device: table.Device(
+            tuple(each.name for each in dtypes),
+            conditions={each.name: each.condition for each in dtypes if each.condition},
+            source=source_path(op, device) if device in compiled_devices(op) else "",
+            file=own.files.get(device, ""),
+            python=own.python.get(device, ""),
+        )
+        for device, dtypes in op.kernel.dtypes.items()
+    }
 
 
-@dataclass(frozen=True, slots=True)
-class TableView:
-    format: int
-    project: str
-    entries: tuple[EntryView, ...]
-
-
-def _device_fields(op: Op) -> tuple[Field, ...]:
-    lists = op.kernel.dtypes.items()
-    return mappings(
-        sources=literals({device: source_path(op, device) for device in compiled_devices(op)}),
-        dtypes=literals({device: " ".join(d.name for d in dtypes) for device, dtypes in lists}),
-        conditions=literals(
-            {
-                f"{device} {d.name}": d.condition
-                for device, each in lists
-                for d in each
-                if d.condition
-            }
-        ),
-    )
-
-
-def _variant(op: Op, program: Program) -> str:
+def _variant(op: Op, program: Program) -> table.Variant:
     compared = {
         arg.name
         for node in program.varying
@@ -136,15 +122,15 @@ def _variant(op: Op, program: Program) -> str:
     }
     is_narrow = program.typer.kind == Kind.INTEGER and op.is_elementwise
     exact = read_exactly(program.outputs) if is_narrow else set()
-    sets = options(
-        reads=argument_names(op, leaf_names(program.outputs, INPUT) | op.tail_sources),
-        masks=argument_names(op, program.typer.masks),
-        compared=argument_names(op, compared),
-        exact=argument_names(op, exact - program.typer.masks),
-        dtypes=tuple(map(python_name, program.stored)) * any(program.stored),
+    return table.Variant(
+        tuple(kind.label for kind in program.output_kinds),
+        reads=_arguments(op, leaf_names(program.outputs, INPUT) | op.tail_sources),
+        masks=_arguments(op, program.typer.masks),
+        compared=_arguments(op, compared),
+        exact=_arguments(op, exact - program.typer.masks),
+        dtypes=_names(program.stored) if any(program.stored) else (),
         in_double=program.needs_double,
     )
-    return f"Variant({', '.join([strings(k.label for k in program.output_kinds), *sets])})"
 
 
 def _cost(programs: Iterable[Program]) -> int:
@@ -165,153 +151,118 @@ def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
     )
 
 
-def _mixed_options(op: Op, mixed: MixedCalls) -> tuple[str, ...]:
-    return options(
-        integers=tuple(map(python_name, mixed.integers)),
-        exact_sets=tuple(argument_names(op, each) for each in mixed.exact_sets),
-        exact=mixed.exact and mixed.exact.name,
+def _formula(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> table.Formula:
+    passed = Passed.to(op)
+    formula = table.Formula(
+        devices=_devices(op),
+        variants={kind.label: _variant(op, program) for kind, program in kernel.programs.items()},
+        promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
+        unpromoted=_arguments(op, kernel.unpromoted),
+        cost=_cost(kernel.programs.values()),
+        attributes=_names(passed.attributes),
+        tests=tuple((python_name(name), text) for name, text in passed.tests),
+        models=_names(passed.models),
+        optional_attributes=_names(passed.optional),
+        axes=kernel.frame.order if kernel.has_axes else None,
+        overwrites=_overwrites(op, kernel),
+    )
+    if mixed is None:
+        return formula
+    return replace(
+        formula,
+        integers=_names(mixed.integers),
+        exact_sets=tuple(_arguments(op, each) for each in mixed.exact_sets),
+        exact=mixed.exact.name if mixed.exact else "",
         widens=mixed.widens,
     )
 
 
-def _formula_part(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> Part:
-    passed = Passed.to(op)
-    variants = {kind.label: _variant(op, program) for kind, program in kernel.programs.items()}
-    return Part(
-        "kernel",
-        "Formula",
-        _device_fields(op) + mappings(variants=variants),
-        (
-            *options(
-                promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
-                attributes=tuple(map(python_name, passed.attributes)),
-                cost=_cost(kernel.programs.values()),
-                tests=tuple((python_name(name), text) for name, text in passed.tests),
-                models=tuple(map(python_name, passed.models)),
-                optional_attributes=tuple(map(python_name, passed.optional)),
-                unpromoted=argument_names(op, kernel.unpromoted),
-                overwrites=_overwrites(op, kernel),
-            ),
-            *(_mixed_options(op, mixed) if mixed else ()),
-            *([f"axes={python_literal(kernel.frame.order)}"] if kernel.has_axes else []),
-        ),
-    )
+def _operand(operand: Operand) -> object:
+    if isinstance(operand, Reference):
+        return table.Ref(python_name(operand.name), operand.part or "")
+    return operand
 
 
-def _operand(operand: Operand) -> str:
-    if not isinstance(operand, Reference):
-        return python_literal(operand)
-    words = filter(None, (python_name(operand.name), operand.part))
-    return f"Ref({', '.join(map(python_literal, words))})"
-
-
-def _param(operands: Iterable[Operand]) -> str:
-    return python_tuple(map(_operand, operands))
-
-
-def _call(call: Invocation, ops: Mapping[str, Op]) -> str:
+def _invoke(call: Invocation, ops: Mapping[str, Op]) -> table.Invoke:
     target = call.target.value
-    if call.is_library_op:
-        target = ops[target].invoked_form.torch_name
-    parts = [python_literal(target), _param(call.arguments)]
-    if call.keywords:
-        pairs = (f'"{name.value}": {_operand(value)}' for name, value in call.keywords)
-        parts.append(f"keywords={{{', '.join(pairs)}}}")
-    return f"Invoke({', '.join([*parts, *options(results=call.results)])})"
+    return table.Invoke(
+        ops[target].invoked_form.torch_name if call.is_library_op else target,
+        arguments=tuple(map(_operand, call.arguments)),
+        keywords={name.value: _operand(value) for name, value in call.keywords},
+        results=call.results or (),
+    )
 
 
-def _indices(op: Op, outputs: Container[str]) -> tuple[int, ...]:
-    return tuple(index for index, each in enumerate(op.outputs) if each.name in outputs)
-
-
-def _hand_written_part(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> Part:
+def _hand_written(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> table.HandWritten:
     typed = op.infer_meta.dtypes if op.infer_meta else {}
-    passes = [f"param={_param(kernel.param)}"] * bool(kernel.python)
-    if kernel.invoke:
-        passes.append(f"invoke={_call(kernel.invoke, ops)}")
-    return Part(
-        "kernel",
-        "HandWritten",
-        _device_fields(op) + mappings(files=literals(kernel.files), python=literals(kernel.python)),
-        (
-            *options(function=kernel.function if kernel.files else ""),
-            *passes,
-            *options(
-                data_type=tuple(map(python_name, kernel.data_type)),
-                promoted=argument_names(op, set(kernel.promoted) - typed.keys()),
-                fixed_dtype=kernel.fixed_dtype,
-                strided=argument_names(op, kernel.strided) if kernel.files else (),
-                strided_outputs=_indices(op, kernel.strided),
-                unread=argument_names(op, kernel.unread),
-                is_launcher=kernel.is_launcher,
-                takes_any_dtype=kernel.takes_any_dtype,
-                python_in_place=kernel.python_in_place,
-                replay=kernel.replay,
-                installed=kernel.installed,
-                takes_batch=takes_batch(op, ops),
-                reference="" if op.item or op.invoke else op.testing.reference,
-            ),
-        ),
+    return table.HandWritten(
+        devices=_devices(op),
+        invoke=_invoke(kernel.invoke, ops) if kernel.invoke else None,
+        data_type=_names(kernel.data_type),
+        promoted=_arguments(op, set(kernel.promoted) - typed.keys()),
+        fixed_dtype=kernel.fixed_dtype,
+        function=kernel.function if kernel.files else "",
+        is_launcher=kernel.is_launcher,
+        takes_any_dtype=kernel.takes_any_dtype,
+        strided=_arguments(op, kernel.strided) if kernel.files else (),
+        param=tuple(map(_operand, kernel.param)) if kernel.python else (),
+        python_in_place=kernel.python_in_place,
+        installed=kernel.installed,
+        replay=kernel.replay,
+        strided_outputs=_indices(op, kernel.strided),
+        unread=_arguments(op, kernel.unread),
+        takes_batch=takes_batch(op, ops),
+        reference="" if op.item or op.invoke else op.testing.reference or "",
     )
 
 
-def _shapes_part(op: Op, rule: InferMeta) -> Part:
-    names = tuple(argument.name for argument in op.arguments)
-    return Part(
-        "shapes",
-        "Shapes",
-        mappings(
-            dtypes=literals(rule.dtypes),
-            counts={name: _operand(count) for name, count in rule.counts.items()},
-        )
-        + tuples(requirements=shape_requirements(op)),
-        (
-            *options(arguments=names, outputs=tuple(output.name for output in op.outputs)),
-            *options(axes=rule.axes and str(rule.axes), func=rule.func),
-            *options(sizes=dict(rule.sizes), filled=rule.filled, dynamic=rule.dynamic),
-            *options(tails=dict(rule.tails)),
-            *[f"param={_param(rule.param)}"] * (rule.axes is None),
-        ),
+def _shapes(op: Op, rule: InferMeta) -> table.Shapes:
+    return table.Shapes(
+        arguments=tuple(argument.name for argument in op.arguments),
+        outputs=tuple(output.name for output in op.outputs),
+        axes=str(rule.axes) if rule.axes else None,
+        func=rule.func,
+        param=() if rule.axes else tuple(map(_operand, rule.param)),
+        dtypes=dict(rule.dtypes),
+        counts={name: _operand(count) for name, count in rule.counts.items()},
+        sizes=dict(rule.sizes),
+        filled=rule.filled,
+        dynamic=rule.dynamic,
+        tails=dict(rule.tails),
+        requirements=tuple(shape_requirements(op)),
     )
-
-
-def _parts(op: Op, ops: Mapping[str, Op], mixed: MixedCalls | None) -> Iterator[Part]:
-    if isinstance(op.kernel, FormulaKernel):
-        yield _formula_part(op, op.kernel, mixed)
-    else:
-        yield _hand_written_part(op, op.kernel, ops)
-    if op.infer_meta:
-        yield _shapes_part(op, op.infer_meta)
-    if op.backward:
-        yield backward_part(op, op.backward)
 
 
 def _entry(
     op: Op, ops: Mapping[str, Op], mixed: Mapping[str, MixedCalls], *, is_stage: bool = False
-) -> EntryView:
+) -> tuple[str, str]:
     deferred = set() if is_stage else deferrable(op)
-    own = options(
+    entry = table.Op(
+        op.name,
+        schemas=tuple(schemas(op)),
+        defaults=unspelt_defaults(op),
+        deferrable=_arguments(op, deferred),
+        deferred_schemas=tuple(deferred_schemas(op, deferred)),
         is_backward=op.is_backward,
+        is_stage=is_stage,
         output_mask=op.output_mask,
         intermediates=_indices(op, op.intermediates),
         views=_indices(op, op.views),
-        mutates=tuple(map(python_name, op.mutates)),
-        item=op.item and op.item.name,
-        autocast="" if op.autocast == "off" else op.autocast,
+        mutates=_names(op.mutates),
+        item=op.item.name if op.item else "",
+        autocast=cast(Any, op.autocast),
         side_effects=op.has_side_effects,
         uncapturable=not op.capturable,
-        collective=op.collective,
-        defaults=unspelt_defaults(op),
-        is_stage=is_stage,
-        deferrable=argument_names(op, deferred),
-        deferred_schemas=tuple(deferred_schemas(op, deferred)),
-        flops=op.flops,
+        collective=cast(Any, op.collective),
+        flops=op.flops or "",
+        requirements=tuple(call_requirements(op)),
+        kernel=_formula(op, op.kernel, mixed.get(op.name))
+        if isinstance(op.kernel, FormulaKernel)
+        else _hand_written(op, op.kernel, ops),
+        shapes=_shapes(op, op.infer_meta) if op.infer_meta else None,
+        backward=_backward(op, op.backward) if op.backward else None,
     )
-    written = tuple(map(python_literal, schemas(op)))
-    requirements = tuple(call_requirements(op))
-    return EntryView(
-        origin(op), op.name, written, own, requirements, tuple(_parts(op, ops, mixed.get(op.name)))
-    )
+    return origin(op), spell(entry, "    ")
 
 
 def _uses_project(op: Op) -> bool:
@@ -323,14 +274,12 @@ def _uses_project(op: Op) -> bool:
 
 def _project(
     library: Library, root: str, build: Mapping[str, BuildOptions], has_modules: bool
-) -> str:
+) -> table.ProjectLayout | None:
     has_hooks = any(each.signature or each.adapt for each in library.mappings)
     if not (has_modules or has_hooks or any(map(_uses_project, library.ops))):
-        return "None"
-    given = {device: ", ".join(options(**asdict(each))) for device, each in build.items()}
-    pairs = [f'"{device}": BuildOptions({text})' for device, text in given.items() if text]
-    arguments = [python_literal(root), *[f"{{{', '.join(pairs)}}}"] * bool(pairs)]
-    return f"ProjectLayout({', '.join(arguments)})"
+        return None
+    given = {device: each for device, each in build.items() if each != BuildOptions()}
+    return table.ProjectLayout(root, given)
 
 
 def table_view(
@@ -347,4 +296,4 @@ def table_view(
         *(_entry(op, ops, mixed) for op in library.ops),
         *(_entry(op, ops, mixed, is_stage=True) for op in stages),
     )
-    return TableView(FORMAT, _project(library, root, build, has_modules), entries)
+    return TableView(FORMAT, spell(_project(library, root, build, has_modules), ""), entries)

@@ -49,7 +49,8 @@ def _own_digest(op: Op, sources: Sources) -> str:
 
 
 def _runs_python(op: Op) -> bool:
-    return isinstance(op.kernel, HandWritten) and bool(op.kernel.python or op.kernel.invoke)
+    has_kernel = any(device.python for device in op.kernel.devices.values())
+    return has_kernel or bool(isinstance(op.kernel, HandWritten) and op.kernel.invoke)
 
 
 def _read_later(package: str, name: str, text: str) -> dict[str, Any]:

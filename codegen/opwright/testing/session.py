@@ -90,10 +90,8 @@ class Session:
         if not op.is_runnable:
             raise UntestedError("it has no kernel")
         dtype = getattr(torch, check.dtype, None)
-        table = self._loaded.entries[op.kernel_owner.name].op
-        if dtype is None or (
-            table.kernel.dtypes and dtype not in registered_dtypes(table.kernel, check.device)
-        ):
+        devices = self._loaded.entries[op.kernel_owner.name].op.kernel.devices
+        if dtype is None or (devices and dtype not in registered_dtypes(devices[check.device])):
             raise UntestedError("the condition on this dtype does not hold for this build of torch")
         if check.name in op.testing.skipped:
             raise UntestedError("its spec skips this check")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.cpp_sources import ProjectFiles, line_of_function
-from opwright.base.op_table import HandWritten, Op, ProjectLayout
+from opwright.base.op_table import Device, HandWritten, Op, ProjectLayout
 from opwright.errors import BuildError
 
 
@@ -35,6 +35,10 @@ class KernelSource:
         )
 
 
+def _compiled(op: Op) -> dict[str, Device]:
+    return {name: device for name, device in op.kernel.devices.items() if device.source}
+
+
 class SourceReader:
     def __init__(self, package: str, folder: Path, project: ProjectLayout | None) -> None:
         self._package = package
@@ -45,7 +49,7 @@ class SourceReader:
         self._files = ProjectFiles(package, self.root, project.build if project else {})
 
     def _folders(self, device: str) -> dict[Path, str]:
-        """The name of each include folder's copy in a build."""
+        """Map each include folder to the name of its copy in a build."""
         return {
             path: str(path.relative_to(self.root))
             if path.is_relative_to(self.root)
@@ -108,35 +112,38 @@ class SourceReader:
     def _function(
         self, op: Op, kernel: HandWritten, device: str, own: dict[str, str]
     ) -> KernelSource:
-        file, main = kernel.files[device], kernel.sources[device]
+        file, main = kernel.devices[device].file, kernel.devices[device].source
         units = {main: own[main], **self._units(self._extra_sources(device), device)}
         source = self._hand_written(op.name, device, units, [file])
         line = line_of_function(self._files.read(self._files.path(file)), kernel.function) or 1
         flags = (f"-DOPWRIGHT_KERNEL_LINE={line}", *source.flags)
         return replace(source, files={**source.files, **own}, flags=flags)
 
-    def _launchers(self, kernels: Sequence[HandWritten], device: str) -> KernelSource:
+    def _launchers(self, kernels: Sequence[Device], device: str) -> KernelSource:
         endings = self._extra_sources(device)
         for kernel in kernels:
-            path = self._files.path(kernel.files[device])
-            endings[path] = endings.get(path, "") + self.generated_text(kernel.sources[device])
+            path = self._files.path(kernel.file)
+            endings[path] = endings.get(path, "") + self.generated_text(kernel.source)
         units = self._units(endings, device, "#include <opwright/launcher.h>\n")
-        source = self._hand_written("", device, units, [each.files[device] for each in kernels])
+        source = self._hand_written("", device, units, [each.file for each in kernels])
         return replace(source, is_launcher=True)
 
     def generated_text(self, name: str) -> str:
         return self._files.read(self._folder / name)
 
     def read_all(self, ops: Sequence[Op]) -> list[dict[str, KernelSource]]:
-        """For each op, its kernels by device."""
-        kernels = {op.name: op.kernel for op in ops if isinstance(op.kernel, HandWritten)}
-        launchers = {name: kernel for name, kernel in kernels.items() if kernel.is_launcher}
+        """Return each op's kernels, by device."""
+        launchers = {
+            op.name: _compiled(op)
+            for op in ops
+            if isinstance(op.kernel, HandWritten) and op.kernel.is_launcher
+        }
         shared = {
-            device: self._launchers([k for k in launchers.values() if device in k.files], device)
-            for device in {device for each in launchers.values() for device in each.files}
+            device: self._launchers([k[device] for k in launchers.values() if device in k], device)
+            for device in {device for each in launchers.values() for device in each}
         }
         return [
-            {device: replace(shared[device], op=op.name) for device in op.kernel.sources}
+            {device: replace(shared[device], op=op.name) for device in launchers[op.name]}
             if op.name in launchers
             else self.read(op)
             for op in ops
@@ -144,7 +151,8 @@ class SourceReader:
 
     def read(self, op: Op) -> dict[str, KernelSource]:
         found = {}
-        for device, main in op.kernel.sources.items():
+        for device, kernels in _compiled(op).items():
+            main = kernels.source
             has_header = isinstance(op.kernel, HandWritten) or op.kernel.axes is None
             names = [f"_kernels/{op.name}.h"] * has_header + [main]
             own = {name: self.generated_text(name) for name in names}

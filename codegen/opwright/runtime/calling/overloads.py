@@ -1,4 +1,7 @@
-"""Picks the overload for a call's mix of tensors and numbers."""
+"""Picks the overload for a call's mix of tensors and numbers.
+
+Numbers have `Scalar` overloads, because a number that is wrapped in a tensor promotes wrongly.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,7 +48,8 @@ def general_calls(
     families = tuple(each.family for each in types.values())
 
     def find(family: Family, is_list: bool = False) -> tuple[int, ...]:
-        return tuple(i for i, name in enumerate(names) if types[name] == Type.of(family, is_list))
+        wanted = Type.of(family, is_list)
+        return tuple(i for i, name in enumerate(names) if types[name] == wanted)
 
     positions, lists = find(Family.TENSOR), find(Family.INTEGER, is_list=True)
     integers, dtypes = find(Family.INTEGER), find(Family.DTYPE)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from opwright.base.conditions import parse_condition
-from opwright.base.op_table import Formula, HandWritten, Kernels, Op, Requirement
+from opwright.base.op_table import Device, Formula, HandWritten, Op, Requirement
 from opwright.base.types import TENSOR
 from opwright.jit import targets
 from opwright.runtime.adapters import torch_internals
@@ -51,12 +51,12 @@ class Binding:
     checked: Sequence[int] = ()
 
 
-def registered_dtypes(kernels: Kernels, device: str) -> list[torch.dtype]:
-    """Those whose condition holds for this build of torch."""
+def registered_dtypes(device: Device) -> list[torch.dtype]:
+    """Return the dtypes whose condition holds for this build of torch."""
     return [
         getattr(torch, name)
-        for name in kernels.dtypes[device].split()
-        if not (condition := kernels.conditions.get(f"{device} {name}"))
+        for name in device.dtypes
+        if not (condition := device.conditions.get(name))
         or parse_condition(condition).holds(targets.toolchain_versions())
     ]
 
@@ -100,7 +100,7 @@ class Binder:
     derivatives: Callable[[str], Any]
 
     def _python_kernel(
-        self, label: str, kernels: Kernels, name: str | None, names: list[str]
+        self, label: str, kernels: Formula | HandWritten, name: str, names: list[str]
     ) -> Function | None:
         if not (name and isinstance(kernels, HandWritten)):
             return None
@@ -118,16 +118,15 @@ class Binder:
     ) -> Binding:
         """`first` is the first overload, as `torch.ops` has it."""
         types = torch_internals.argument_types(first)
-        python = op.kernel.python if isinstance(op.kernel, HandWritten) else {}
         devices = [
             DeviceKernels(
                 torch_internals.privateuse1_name() if device == "privateuse1" else device,
-                registered_dtypes(op.kernel, device),
-                self._python_kernel(label, op.kernel, python.get(device), list(types)),
+                registered_dtypes(own),
+                self._python_kernel(label, op.kernel, own.python, list(types)),
                 partial(native.load_kernels, sources[device]) if device in sources else None,
                 isinstance(op.kernel, HandWritten) and op.kernel.takes_any_dtype,
             )
-            for device in op.kernel.dtypes
+            for device, own in op.kernel.devices.items()
         ]
         plan = _planner(label, op, first, self.modules) if op.shapes else None
         derivatives = cache(partial(self.derivatives, op.name))

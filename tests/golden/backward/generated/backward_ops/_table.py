@@ -10,7 +10,7 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
     Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
@@ -22,7 +22,7 @@ PROJECT = None
 OPS = (
     # backward.yaml: `shifted_square_grad`
     Op(
-        name="shifted_square_grad",
+        "shifted_square_grad",
         schemas=(
             "shifted_square_grad(Tensor x, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
             "shifted_square_grad.Scalar_Tensor(Scalar x, Tensor out_grad, int output_mask=-1) -> (Tensor, Tensor)",
@@ -30,15 +30,8 @@ OPS = (
         is_backward=True,
         output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/shifted_square_grad.cpp",
-            },
-            dtypes={
-                "cpu": "float32",
-            },
-            variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "out_grad")),
-            },
+            devices={"cpu": Device(("float32",), source="_kernels/cpu/shifted_square_grad.cpp")},
+            variants={"floating": Variant(("floating", "floating"), reads=("x", "out_grad"))},
             promotes_to={"bool": "integer"},
             cost=2,
             integers=("x",),
@@ -47,34 +40,24 @@ OPS = (
     ),
     # ops.yaml: `shifted_square`
     Op(
-        name="shifted_square",
+        "shifted_square",
         schemas=(
             "shifted_square(Tensor x, Tensor y) -> Tensor",
             "shifted_square.Scalar_Tensor(Scalar x, Tensor y) -> Tensor",
             "shifted_square.Tensor_Scalar(Tensor x, Scalar y) -> Tensor",
         ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/shifted_square.cpp",
-            },
-            dtypes={
-                "cpu": "float32",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x", "y")),
-            },
+            devices={"cpu": Device(("float32",), source="_kernels/cpu/shifted_square.cpp")},
+            variants={"floating": Variant(("floating",), reads=("x", "y"))},
             cost=2,
             integers=("x",),
             widens=True,
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x",)),
-                Gradient("y", same_as=0),
-            ),
-            op="shifted_square_grad",
+            "shifted_square_grad",
             node="ShiftedSquareBackward",
-            sources=(Source("input", "x"), Source("output_grad", 0)),
+            sources=(Source("input", which="x"), Source("output_grad", which=0)),
+            gradients=(Gradient("x", needs=("x",)), Gradient("y", same_as=0)),
         ),
     ),
 )

@@ -10,7 +10,7 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
     Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
@@ -22,28 +22,25 @@ PROJECT = None
 OPS = (
     # ops.yaml: `shrink`
     Op(
-        name="shrink",
+        "shrink",
         schemas=(
             "shrink(Tensor x, float lambda_=0.5, bool hard=False) -> (Tensor, Tensor)",
             "shrink_(Tensor(a!) x, float lambda_=0.5, bool hard=False) -> (Tensor(a!), Tensor)",
         ),
         deferrable=("lambda_",),
-        deferred_schemas=("_deferred_shrink(Tensor x, Tensor lambda_, bool hard) -> (Tensor, Tensor)", "_deferred_shrink_(Tensor(a!) x, Tensor lambda_, bool hard) -> (Tensor(a!), Tensor)"),
+        deferred_schemas=(
+            "_deferred_shrink(Tensor x, Tensor lambda_, bool hard) -> (Tensor, Tensor)",
+            "_deferred_shrink_(Tensor(a!) x, Tensor lambda_, bool hard) -> (Tensor(a!), Tensor)",
+        ),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/shrink.cpp",
-                "cuda": "_kernels/cuda/shrink.cu",
+            devices={
+                "cpu": Device(("float32", "float64"), source="_kernels/cpu/shrink.cpp"),
+                "cuda": Device(("float16",), source="_kernels/cuda/shrink.cu"),
             },
-            dtypes={
-                "cpu": "float32 float64",
-                "cuda": "float16",
-            },
-            variants={
-                "floating": Variant(("floating", "bool"), reads=("x",)),
-            },
+            variants={"floating": Variant(("floating", "bool"), reads=("x",))},
             promotes_to={"integer": "floating"},
-            attributes=("lambda_", "hard"),
             cost=7,
+            attributes=("lambda_", "hard"),
         ),
     ),
 )

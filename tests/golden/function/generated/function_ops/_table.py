@@ -10,7 +10,7 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
     Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
@@ -22,43 +22,33 @@ PROJECT = ProjectLayout("../..")
 OPS = (
     # ops.yaml: `row_sum`
     Op(
-        name="row_sum",
-        schemas=(
-            "row_sum(Tensor x, ScalarType? dtype=None) -> Tensor",
-        ),
+        "row_sum",
+        schemas=("row_sum(Tensor x, ScalarType? dtype=None) -> Tensor",),
         kernel=HandWritten(
-            sources={
-                "cpu": "_kernels/cpu/row_sum.cpp",
-                "cuda": "_kernels/cuda/row_sum.cu",
+            devices={
+                "cpu": Device(
+                    ("float32",),
+                    source="_kernels/cpu/row_sum.cpp",
+                    file="kernels/cpu/row_sum.cpp",
+                ),
+                "cuda": Device(
+                    ("bfloat16", "float32"),
+                    conditions={"bfloat16": "(nccl >= 2.10 and cuda >= 11.0) or hip"},
+                    source="_kernels/cuda/row_sum.cu",
+                    file="kernels/cuda/row_sum.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float32",
-                "cuda": "bfloat16 float32",
-            },
-            conditions={
-                "cuda bfloat16": "(nccl >= 2.10 and cuda >= 11.0) or hip",
-            },
-            files={
-                "cpu": "kernels/cpu/row_sum.cpp",
-                "cuda": "kernels/cuda/row_sum.cu",
-            },
-            function="row_sum",
             promoted=("x",),
+            function="row_sum",
         ),
-        shapes=Shapes(
-            arguments=("x", "dtype"),
-            outputs=("out",),
-            axes="... n -> ...",
-        ),
+        shapes=Shapes(arguments=("x", "dtype"), outputs=("out",), axes="... n -> ..."),
     ),
     # ops.yaml: `row_total`
     Op(
-        name="row_total",
-        schemas=(
-            "row_total(Tensor x) -> Tensor",
-        ),
+        "row_total",
+        schemas=("row_total(Tensor x) -> Tensor",),
         kernel=HandWritten(
-            invoke=Invoke("row_sum", (Ref("x"), Ref("x", "dtype"))),
+            invoke=Invoke("row_sum", arguments=(Ref("x"), Ref("x", part="dtype"))),
             promoted=("x",),
         ),
     ),

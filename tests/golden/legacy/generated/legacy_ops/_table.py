@@ -10,7 +10,7 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
     Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
@@ -22,35 +22,29 @@ PROJECT = None
 OPS = (
     # backward.yaml: `shift_grad`
     Op(
-        name="shift_grad",
-        schemas=(
-            "shift_grad(Tensor out_grad) -> Tensor",
-        ),
+        "shift_grad",
+        schemas=("shift_grad(Tensor out_grad) -> Tensor",),
         is_backward=True,
         kernel=HandWritten(
-            invoke=Invoke("aten::clone", (Ref("out_grad"),)),
+            invoke=Invoke("aten::clone", arguments=(Ref("out_grad"),)),
             promoted=("out_grad",),
         ),
     ),
     # ops.yaml: `shift`
     Op(
-        name="shift",
-        schemas=(
-            "shift(Tensor x, Scalar by=1, ScalarType dtype=6) -> Tensor",
-        ),
+        "shift",
+        schemas=("shift(Tensor x, Scalar by=1, ScalarType dtype=6) -> Tensor",),
         deferrable=("by",),
         deferred_schemas=("_deferred_shift(Tensor x, Tensor by, ScalarType dtype) -> Tensor",),
         kernel=HandWritten(
-            invoke=Invoke("aten::add", (Ref("x"), Ref("by"))),
+            invoke=Invoke("aten::add", arguments=(Ref("x"), Ref("by"))),
             promoted=("x",),
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x"),
-            ),
-            op="shift_grad",
+            "shift_grad",
             node="ShiftBackward",
-            sources=(Source("output_grad", 0),),
+            sources=(Source("output_grad", which=0),),
+            gradients=(Gradient("x"),),
         ),
     ),
 )

@@ -10,7 +10,7 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
+    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
     Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
@@ -22,29 +22,37 @@ PROJECT = None
 OPS = (
     # ops.yaml: derived from `rms_norm`
     Op(
-        name="rms_norm_double_grad",
+        "rms_norm_double_grad",
         schemas=(
             "rms_norm_double_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor? x_grad_grad, Tensor? weight_grad_grad, float eps, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
         ),
+        deferrable=("eps",),
+        deferred_schemas=(
+            "_deferred_rms_norm_double_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor? x_grad_grad, Tensor? weight_grad_grad, Tensor eps, int output_mask=-1) -> (Tensor, Tensor, Tensor)",
+        ),
         is_backward=True,
         output_mask="output_mask",
-        deferrable=("eps",),
-        deferred_schemas=("_deferred_rms_norm_double_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor? x_grad_grad, Tensor? weight_grad_grad, Tensor eps, int output_mask=-1) -> (Tensor, Tensor, Tensor)",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rms_norm_double_grad.cpp",
-                "cuda": "_kernels/cuda/rms_norm_double_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rms_norm_double_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rms_norm_double_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating", "floating"), reads=("x", "weight", "out_grad", "x_grad_grad", "weight_grad_grad"), dtypes=("x", "weight", "out_grad")),
+                "floating": Variant(
+                    ("floating", "floating", "floating"),
+                    reads=("x", "weight", "out_grad", "x_grad_grad", "weight_grad_grad"),
+                    dtypes=("x", "weight", "out_grad"),
+                ),
             },
-            attributes=("x_grad_grad", "weight_grad_grad", "eps"),
-            cost=76,
             unpromoted=("weight", "x_grad_grad", "weight_grad_grad"),
+            cost=76,
+            attributes=("x_grad_grad", "weight_grad_grad", "eps"),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -55,29 +63,37 @@ OPS = (
     ),
     # ops.yaml: derived from `rms_norm`
     Op(
-        name="rms_norm_grad",
+        "rms_norm_grad",
         schemas=(
             "rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, float eps, int output_mask=-1) -> (Tensor, Tensor)",
         ),
+        deferrable=("eps",),
+        deferred_schemas=(
+            "_deferred_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor eps, int output_mask=-1) -> (Tensor, Tensor)",
+        ),
         is_backward=True,
         output_mask="output_mask",
-        deferrable=("eps",),
-        deferred_schemas=("_deferred_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, Tensor eps, int output_mask=-1) -> (Tensor, Tensor)",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rms_norm_grad.cpp",
-                "cuda": "_kernels/cuda/rms_norm_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rms_norm_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rms_norm_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "weight", "out_grad"), dtypes=("x", "weight")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "weight", "out_grad"),
+                    dtypes=("x", "weight"),
+                ),
             },
-            attributes=("eps",),
-            cost=30,
             unpromoted=("weight",),
+            cost=30,
+            attributes=("eps",),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -86,86 +102,89 @@ OPS = (
             axes="... n, n, ... n -> ... n, n",
         ),
         backward=Backward(
+            "rms_norm_double_grad",
+            node="RmsNormGradBackward",
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="weight"),
+                Source("input", which="out_grad"),
+                Source("output_grad", which=0),
+                Source("output_grad", which=1),
+                Source("input", which="eps"),
+            ),
             gradients=(
                 Gradient("x", needs=("x", "weight", "out_grad")),
                 Gradient("weight", needs=("x", "out_grad")),
                 Gradient("out_grad", needs=("x", "weight")),
             ),
-            op="rms_norm_double_grad",
-            node="RmsNormGradBackward",
-            sources=(Source("input", "x"), Source("input", "weight"), Source("input", "out_grad"), Source("output_grad", 0), Source("output_grad", 1), Source("input", "eps")),
             separable=True,
         ),
     ),
     # ops.yaml: `rms_norm`
     Op(
-        name="rms_norm",
-        schemas=(
-            "rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor",
-        ),
+        "rms_norm",
+        schemas=("rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor",),
         deferrable=("eps",),
         deferred_schemas=("_deferred_rms_norm(Tensor x, Tensor weight, Tensor eps) -> Tensor",),
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/rms_norm.cpp",
-                "cuda": "_kernels/cuda/rms_norm.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/rms_norm.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/rms_norm.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x", "weight")),
-            },
+            variants={"floating": Variant(("floating",), reads=("x", "weight"))},
             promotes_to={"bool": "floating", "integer": "floating"},
-            attributes=("eps",),
-            cost=15,
             unpromoted=("weight",),
+            cost=15,
+            attributes=("eps",),
             axes=("...", "n"),
         ),
         shapes=Shapes(
-            dtypes={
-                "weight": ("x", "accumulate"),
-            },
             arguments=("x", "weight", "eps"),
             outputs=("out",),
             axes="... n, n -> ... n",
+            dtypes={"weight": ("x", "accumulate")},
         ),
         backward=Backward(
-            gradients=(
-                Gradient("x", needs=("x", "weight")),
-                Gradient("weight", needs=("x",)),
-            ),
-            op="rms_norm_grad",
+            "rms_norm_grad",
             node="RmsNormBackward",
-            sources=(Source("input", "x"), Source("input", "weight"), Source("output_grad", 0), Source("input", "eps")),
+            sources=(
+                Source("input", which="x"),
+                Source("input", which="weight"),
+                Source("output_grad", which=0),
+                Source("input", which="eps"),
+            ),
+            gradients=(Gradient("x", needs=("x", "weight")), Gradient("weight", needs=("x",))),
             separable=True,
         ),
     ),
     # ops.yaml: derived from `rms_norm`
     Op(
-        name="_stage1_rms_norm",
-        schemas=(
-            "_stage1_rms_norm(Tensor x, Tensor weight, float eps, SymInt n_size) -> Tensor",
-        ),
+        "_stage1_rms_norm",
+        schemas=("_stage1_rms_norm(Tensor x, Tensor weight, float eps, SymInt n_size) -> Tensor",),
         is_backward=True,
         is_stage=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/_stage1_rms_norm.cpp",
-                "cuda": "_kernels/cuda/_stage1_rms_norm.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/_stage1_rms_norm.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/_stage1_rms_norm.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x",), dtypes=("accumulate",)),
-            },
+            variants={"floating": Variant(("floating",), reads=("x",), dtypes=("accumulate",))},
             promotes_to={"bool": "floating", "integer": "floating"},
-            attributes=("n_size",),
-            cost=5,
             unpromoted=("weight",),
+            cost=5,
+            attributes=("n_size",),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -176,28 +195,28 @@ OPS = (
     ),
     # ops.yaml: derived from `rms_norm`
     Op(
-        name="_stage2_rms_norm",
+        "_stage2_rms_norm",
         schemas=(
             "_stage2_rms_norm(Tensor x, Tensor weight, float eps, Tensor? sum, SymInt n_size) -> Tensor",
         ),
         is_backward=True,
         is_stage=True,
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/_stage2_rms_norm.cpp",
-                "cuda": "_kernels/cuda/_stage2_rms_norm.cu",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/_stage2_rms_norm.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/_stage2_rms_norm.cu",
+                ),
             },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
-            },
-            variants={
-                "floating": Variant(("floating",), reads=("x", "weight", "sum")),
-            },
+            variants={"floating": Variant(("floating",), reads=("x", "weight", "sum"))},
             promotes_to={"bool": "floating", "integer": "floating"},
-            attributes=("eps",),
-            cost=13,
             unpromoted=("weight", "sum"),
+            cost=13,
+            attributes=("eps",),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -208,28 +227,34 @@ OPS = (
     ),
     # ops.yaml: derived from `rms_norm`
     Op(
-        name="_stage1_rms_norm_grad",
+        "_stage1_rms_norm_grad",
         schemas=(
             "_stage1_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, float eps, SymInt n_size, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
-        output_mask="output_mask",
         is_stage=True,
+        output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/_stage1_rms_norm_grad.cpp",
-                "cuda": "_kernels/cuda/_stage1_rms_norm_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/_stage1_rms_norm_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/_stage1_rms_norm_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "weight", "out_grad"), dtypes=("accumulate", "accumulate")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "weight", "out_grad"),
+                    dtypes=("accumulate", "accumulate"),
+                ),
             },
-            attributes=("n_size",),
-            cost=8,
             unpromoted=("weight",),
+            cost=8,
+            attributes=("n_size",),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -240,28 +265,34 @@ OPS = (
     ),
     # ops.yaml: derived from `rms_norm`
     Op(
-        name="_stage2_rms_norm_grad",
+        "_stage2_rms_norm_grad",
         schemas=(
             "_stage2_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, float eps, Tensor? sum, Tensor? sum2, SymInt n_size, int output_mask=-1) -> (Tensor, Tensor)",
         ),
         is_backward=True,
-        output_mask="output_mask",
         is_stage=True,
+        output_mask="output_mask",
         kernel=Formula(
-            sources={
-                "cpu": "_kernels/cpu/_stage2_rms_norm_grad.cpp",
-                "cuda": "_kernels/cuda/_stage2_rms_norm_grad.cu",
-            },
-            dtypes={
-                "cpu": "float16 bfloat16 float32 float64",
-                "cuda": "float16 bfloat16 float32 float64",
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/_stage2_rms_norm_grad.cpp",
+                ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/_stage2_rms_norm_grad.cu",
+                ),
             },
             variants={
-                "floating": Variant(("floating", "floating"), reads=("x", "weight", "out_grad", "sum", "sum2"), dtypes=("x", "weight")),
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "weight", "out_grad", "sum", "sum2"),
+                    dtypes=("x", "weight"),
+                ),
             },
-            attributes=("eps", "n_size"),
-            cost=26,
             unpromoted=("weight", "sum", "sum2"),
+            cost=26,
+            attributes=("eps", "n_size"),
             axes=("...", "n"),
         ),
         shapes=Shapes(
