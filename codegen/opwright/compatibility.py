@@ -5,7 +5,7 @@ import re
 from opwright.errors import OpwrightError
 
 #: What a generated package relies on: the classes of its tables, and the headers of its kernels.
-#: It rises with each release that changes either.
+#: It rises with each release that changes either. tests/generator/test_format.py notices a change.
 FORMAT = 3
 
 _OLDEST_TORCH = (2, 11)
