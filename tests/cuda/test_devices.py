@@ -9,7 +9,7 @@ FILES = {
 - op : scaled
   args : (Tensor x, Tensor scale)
   output : Tensor(out)
-  infer_meta : {axes : "... n, ... -> ... n"}
+  infer_meta : {axes : "... n, ... -> ... n", split : ...}
   kernel : {python : {privateuse1 : "kernels:scaled"}, dtypes : {privateuse1 : [float32]}}
 """,
     "python/kernels.py": """\

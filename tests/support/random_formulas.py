@@ -293,7 +293,9 @@ class RandomFormula:
         given = {}
         for name, pattern in self.inputs.items():
             rest = sizes[REST] if (REST,) in pattern else []
-            if rng.random() < 0.3:  # it broadcasts
+            # An index may not add rows to the value that it indexes.
+            is_indexed = name in ("x", "y") and any("take(" in line for line in self.lines)
+            if rng.random() < 0.3 and not is_indexed:  # it broadcasts
                 rest = [rng.choice([size, 1]) for size in rest[rng.randint(0, len(rest)) :]]
             named = [math.prod(sizes[axis] for axis in dim) for dim in pattern if dim != (REST,)]
             limit = sizes[self.indices[name]] if name in self.indices else None
