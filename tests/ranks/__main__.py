@@ -1,14 +1,13 @@
-"""One rank. It writes the traceback or None of each check to a JSON file."""
+"""One rank. It runs the checks that `support/rank_group.py` asks for, and reports each step."""
 
 import importlib
-import json
 import os
 import random
 import sys
 import traceback
 import warnings
 from datetime import timedelta
-from pathlib import Path
+from multiprocessing.connection import Connection
 
 import pytest
 import torch
@@ -24,34 +23,36 @@ from opwright.distributed import register_ring
 from ranks.rings import ACROSS, PAIR
 
 
-def checks(names):
-    for module in (importlib.import_module(f"ranks.{name}") for name in names):
-        yield from getattr(module, "sweeps", list)()
-        for name, check in list(vars(module).items()):
-            if name.startswith("check_"):
-                yield name.removeprefix("check_"), check
+def steps_of(module_name, check):
+    """Return the named steps of a check. Only a sweep has more than one."""
+    module = importlib.import_module(f"ranks.{module_name}")
+    if function := getattr(module, f"check_{check}", None):
+        return [(check, function)]
+    steps = [(name, step) for name, step in module.sweeps() if name.split()[0] == check]
+    assert steps
+    return steps
 
 
-def main(folder, rank, seed, *modules):
+def main(store, rank, descriptor):
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "Casting complex|DTensor random operators")
-    os.chdir(folder)
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=180), 4, int(rank))
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=180), 4, int(rank))
     square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     register_ring(PAIR, square.get_group("inner"))
     register_ring(ACROSS, square.get_group("outer"))
-    failures = {}
-    for name, check in checks(modules):
-        random.seed(f"{name}{seed}")
-        torch.manual_seed(random.getrandbits(32))
-        torch.compiler.reset()
+    parent, seed = Connection(int(descriptor)), os.environ.get("SWEEP_SEED", "0")
+    while True:  # until the parent ends this process
+        request = parent.recv()
         try:
-            check([square["inner"], square])
-            failures[name] = None
+            for name, step in steps_of(*request):
+                parent.send(("started", name))
+                random.seed(f"{name}{seed}")
+                torch.manual_seed(random.getrandbits(32))
+                torch.compiler.reset()
+                step([square["inner"], square])
+            parent.send(("passed", None))
         except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-        Path(f"{rank}.json").write_text(json.dumps(failures))
-    os._exit(0)  # a rank may be gone by now, and the group could not be shut down
+            parent.send(("failed", traceback.format_exc()))
 
 
 main(*sys.argv[1:])
