@@ -9,12 +9,19 @@ import torch
 from support.on_host import ROW_SUM, load_emulated, planted
 from support.projects import write_project
 
+LONG_ROWS = torch.arange(4 * 2048.0).view(4, 2048) % 7  # a whole block takes each row
+EXPECTED = LONG_ROWS - LONG_ROWS.sum(-1, keepdim=True)
+
+
+def test_the_real_headers_give_the_right_result(tmp_path):
+    op = load_emulated(write_project(tmp_path, ROW_SUM), "unplanted").f
+    assert torch.equal(op(LONG_ROWS), EXPECTED)
+
 
 def test_a_missing_barrier_gives_a_wrong_result(tmp_path):
     headers = planted("teams.cuh", "__syncthreads();\n    own = of_warp[0];", "own = of_warp[0];")
     op = load_emulated(write_project(tmp_path, ROW_SUM), "unguarded", headers).f
-    x = torch.arange(4 * 2048.0).view(4, 2048) % 7
-    assert not torch.equal(op(x), x - x.sum(-1, keepdim=True))
+    assert not torch.equal(op(LONG_ROWS), EXPECTED)
 
 
 def test_a_barrier_that_some_threads_skip_is_an_error(tmp_path):
@@ -22,5 +29,5 @@ def test_a_barrier_that_some_threads_skip_is_an_error(tmp_path):
     headers = planted("teams.cuh", right, f"if (thread() > 0) {right}")
     op = load_emulated(write_project(tmp_path, ROW_SUM), "divergent", headers).f
     with pytest.raises(RuntimeError, match="wait at a barrier"):
-        op(torch.ones(4, 2048))
+        op(LONG_ROWS)
     assert op(torch.ones(4, 8)).eq(-7).all()

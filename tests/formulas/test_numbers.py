@@ -1,5 +1,6 @@
 """Numbers in a formula mean what they mean in Python beside torch, eager and compiled."""
 
+import ast
 import math
 import random
 from contextlib import suppress
@@ -19,7 +20,6 @@ from support.tensors import assert_same, gradients
 pytestmark = pytest.mark.usefixtures("on_device")
 
 SIGNATURE = "Tensor x, int n = 0, int m = 0, bool a = true, bool b = true"
-REFUSAL = r"cannot hold|too large|negative (integer powers|shift)|ZeroDivision"
 TOP = 2**63 - 1
 
 #: A formula, the dtype and the value of `x`, the attributes, and the result or a part of the error.
@@ -87,7 +87,7 @@ def number(rng, depth):
 
 def drawn(uses, dtypes, count, depth):
     rng = random.Random(dtypes)
-    return [(uses[i % len(uses)].format(number(rng, depth)), dtypes) for i in range(count)]
+    return [(uses[i % len(uses)], number(rng, depth), dtypes) for i in range(count)]
 
 
 DRAWN = [*drawn(FLOAT_USES, "float64", 32, 4), *drawn(INTEGER_USES, "uint8, int32", 20, 2)]
@@ -95,7 +95,8 @@ DRAWN = [*drawn(FLOAT_USES, "float64", 32, 4), *drawn(INTEGER_USES, "uint8, int3
 
 @pytest.fixture(scope="module")
 def op_of(tmp_path_factory):
-    names = {key: f"f{index}" for index, key in enumerate([*WRITTEN, *DRAWN])}
+    keys = [*WRITTEN, *((use.format(part), dtypes) for use, part, dtypes in DRAWN)]
+    names = {key: f"f{index}" for index, key in enumerate(keys)}
     spec = "".join(entry(t, SIGNATURE, name=name, dtypes=d) for (t, d), name in names.items())
     library = opwright.load(write_project(tmp_path_factory.mktemp("numbers"), spec), "numeric")
     build_all("numeric", "cpu")
@@ -132,12 +133,53 @@ def by_python(text, x, *attributes):
     return [eval(text, {**names, "x": each}) + 0 for each in x.tolist()]
 
 
+def values_in(part, attributes):
+    """Return what Python gives for `part`, and then for each expression inside it."""
+    names, values = dict(zip("nmab", attributes, strict=True)), []
+    for node in ast.walk(ast.parse(part, mode="eval")):
+        if isinstance(node, ast.expr):
+            with suppress(ArithmeticError, TypeError, ValueError):  # in a branch that is not taken
+                values.append(eval(ast.unparse(node), names))
+    return values
+
+
+def is_out_of_range(use, value, dtype):
+    """Whether `use` needs `value` in a dtype that cannot hold it, by docs/formulas.md."""
+    lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return {
+        **dict.fromkeys(("x < {}", "{} <= x", "x == {}"), False),
+        "min(x, {})": value < lowest,
+        "max(x, {})": value > highest,
+        **dict.fromkeys(
+            ("where(x > 1, x, {})", "x // {}", "x % {}"), not lowest <= value <= highest
+        ),
+        **dict.fromkeys(
+            ("where(x > 1, {}, 0) / 2", "((x > 1) * {} + x) > 100"), not -TOP - 1 <= value <= TOP
+        ),
+    }[use]
+
+
+def right_refusals(use, part, attributes, dtype):
+    """Return a piece of each message with which a call may refuse what Python can compute."""
+    values, refusals = values_in(part, attributes), []
+    if any(isinstance(value, int) and abs(value) >= 2**127 for value in values):
+        refusals.append("too large")
+    if not dtype.is_floating_point:
+        if isinstance(values[0], float):
+            refusals.append("negative integer powers")
+        elif is_out_of_range(use, values[0], dtype):
+            refusals.append("cannot hold")
+    return refusals
+
+
 @pytest.mark.xdist_group("numbers")
-@pytest.mark.parametrize(("text", "dtypes"), DRAWN)
+@pytest.mark.parametrize(("use", "part", "dtypes"), DRAWN)
 @settings(max_examples=25)
 @given(attributes=st.tuples(NUMBERS, NUMBERS, st.booleans(), st.booleans()), data=st.data())
-def test_a_formula_gives_what_python_does_or_says_why_not(op_of, text, dtypes, attributes, data):
-    dtype = getattr(torch, data.draw(st.sampled_from(dtypes.split(", "))))
+def test_a_formula_gives_what_python_does_or_says_why_not(
+    op_of, use, part, dtypes, attributes, data
+):
+    text, dtype = use.format(part), getattr(torch, data.draw(st.sampled_from(dtypes.split(", "))))
     op, x, expected = op_of(text, dtypes), torch.tensor([0, 1, 7, 200], dtype=dtype), None
     with suppress(ArithmeticError, TypeError, ValueError):
         expected = by_python(text, x, *attributes)
@@ -145,10 +187,8 @@ def test_a_formula_gives_what_python_does_or_says_why_not(op_of, text, dtypes, a
         try:
             found = run(x, *attributes).tolist()
         except RuntimeError as error:
-            with pytest.raises(RuntimeError, match=REFUSAL):
-                raise error
-            # Among floats, only the digits of an integer beyond 127 bits may be missing.
-            assert dtype != torch.float64 or "too large" in str(error)
+            if not any(each in str(error) for each in right_refusals(use, part, attributes, dtype)):
+                raise
         else:
             is_float = any(isinstance(each, float) for each in found)
             assert found == (pytest.approx(expected, rel=1e-6, abs=0) if is_float else expected)
