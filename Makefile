@@ -4,7 +4,7 @@
 PINNED_TORCH := 2.13.0
 CUDA_TORCH := 2.14.1
 TORCH ?= $(PINNED_TORCH)
-MARKS := not long
+MARKS := not slow and not long
 
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 ifneq ($(origin PYTHON),command line)
@@ -17,7 +17,7 @@ CPP_SOURCES = $(shell find benchmarks codegen examples kernels templates tests -
 
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
-.PHONY: demo test test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
+.PHONY: demo test test-ci test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
 .PHONY: test-cuda-code test-liger generate golden bench bench-gpu lint format clean
 
 # On the level field of docs/performance.md, where neither side pays for page faults.
@@ -30,7 +30,11 @@ test: $(ENVIRONMENT)
 	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" $(ARGS)
 
-# With the long tests, and a random formula for each form of the language.
+# With the slow tests.
+test-ci: MARKS := not long
+test-ci: test
+
+# With the long tests too, and a random formula for each form of the language.
 test-all: MARKS :=
 test-all: export SWEEP_FORMULAS ?= 13
 test-all: test

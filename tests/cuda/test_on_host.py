@@ -10,6 +10,8 @@ from support.on_host import emulated_library, load_emulated
 from support.projects import ROOT
 from support.tensors import COMMON_DTYPES, allocations, assert_same, gradients, operands, shapes
 
+pytestmark = pytest.mark.xdist_group("emulated")
+
 
 @pytest.fixture(scope="module")
 def emulated():
@@ -61,6 +63,7 @@ def test_a_broadcast_operand_and_its_gradient(emulated, dtype, shape):
         assert_same(found, [each.to(dtype) for each in exact])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [24, 27])
 def test_a_bias_gelu(width):
     def plain(x, bias):

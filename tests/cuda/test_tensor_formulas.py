@@ -16,7 +16,11 @@ from support.sums import ROWS, assert_as_accurate
 from support.tensor_ops import NAMES, case
 from support.tensors import assert_same, leaf
 
-pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("emulated_tensors")]
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.xdist_group("emulated_tensors"),
+    pytest.mark.slow,
+]
 FOLDER = ROOT / "tests" / "fixtures" / "tensors"
 
 

@@ -19,7 +19,11 @@ from support.random_sharding import preferring_stages
 from support.routes import by_inductor, by_onnx, by_package
 from support.threaded_mesh import on_threads, spread
 
-pytestmark = [pytest.mark.xdist_group("onnx"), pytest.mark.usefixtures("on_device")]
+pytestmark = [
+    pytest.mark.xdist_group("onnx"),
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.slow,
+]
 
 SEED = os.environ.get("SWEEP_SEED", "0")
 NUMBERS = range(int(os.environ.get("SWEEP_FORMULAS", "1")))

@@ -9,7 +9,7 @@ from support.hard_values import assert_within_ulps, hard_pairs, hard_values
 from support.nested import decomposed
 from support.routes import by_inductor, by_onnx, by_package
 
-pytestmark = pytest.mark.xdist_group("onnx")
+pytestmark = [pytest.mark.xdist_group("onnx"), pytest.mark.slow]
 
 EXPORTS = [by_onnx, pytest.param(by_package, marks=pytest.mark.long)]
 ROUTES = [*EXPORTS, pytest.param(by_inductor, marks=pytest.mark.long)]

@@ -10,6 +10,7 @@ from support.tensors import assert_same
 pytestmark = pytest.mark.usefixtures("on_device")
 
 
+@pytest.mark.slow
 def test_any_thread_compiles_the_current_formula(tmp_path):
     """That thread has a cache tag of its own, and the cache on disk knows the first formula."""
     code = f"""

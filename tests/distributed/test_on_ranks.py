@@ -15,6 +15,14 @@ CHECKS = [("dtensors", sweep) for sweep in ("formulas", "in-place", "layers", "o
 for module in MODULES.split():
     text = (ROOT / "tests" / "ranks" / f"{module}.py").read_text()
     CHECKS += [(module, check) for check in re.findall(r"^def check_(\w+)", text, re.MULTILINE)]
+SLOW = {
+    *("formulas", "layers", "tensor_formulas", "random_formulas", "fusing_in_inductor"),
+    *("compile_and_inference_mode", "stages_under_compile_and_checkpointing"),
+    "a_compiled_call_follows_the_whole_shape",
+    "compiled_calls_are_neither_dropped_merged_nor_repeated",
+    "inductor_keeps_the_order_of_calls_whatever_the_shards",
+    "llama_on_dtensors_trains_as_one_process_does",
+}
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +34,12 @@ def group(ops, staged, random_sharded, tmp_path_factory):
     group.stop()
 
 
-@pytest.mark.parametrize(("module", "check"), CHECKS)
+@pytest.mark.parametrize(
+    ("module", "check"),
+    [
+        pytest.param(module, check, marks=pytest.mark.slow if check in SLOW else ())
+        for module, check in CHECKS
+    ],
+)
 def test_on_ranks(group, module, check):
     group.run(module, check)

@@ -109,6 +109,7 @@ def test_a_patched_model_takes_the_mixed_dtypes_that_the_plain_one_does(patch, f
     assert_same(*found, rtol=1e-2, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_losses_take_plain_labels_beside_sharded_logits(patch):
     model, logits = patch(tiny("llama")), torch.randn(2, 5, 211, requires_grad=True)
     labels, weight = torch.tensor([[1, 7, -100, 210, 3]] * 2), torch.rand(211)

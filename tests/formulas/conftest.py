@@ -20,7 +20,9 @@ def meanings(device):
     return library
 
 
-@pytest.fixture(scope="session", params=["native", "cuda_on_host"])
+@pytest.fixture(
+    scope="session", params=["native", pytest.param("cuda_on_host", marks=pytest.mark.slow)]
+)
 def on_each_device(request, meanings):
     """The same library, and then its CUDA kernels on the emulator."""
     from support.on_host import load_emulated

@@ -108,6 +108,7 @@ def test_a_cast_to_the_dtype_of_an_argument(library):
         assert_same(found[1:], expected[1:], rtol=0.01, atol=0.01)
 
 
+@pytest.mark.slow
 def test_compiled_code_leaves_a_large_cast_to_the_kernel(library, device):
     small = edges(torch.bfloat16)
     for x, calls in ((small, device != "cpu"), (small.repeat(2), True)):

@@ -13,7 +13,7 @@ from support.nested import decomposed, tensors_in
 from support.projects import entry, write_project
 from support.tensors import FLOATS, INTEGERS, SPECIAL, assert_same, gradients, leaf
 
-pytestmark = pytest.mark.usefixtures("on_device")
+pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("functions")]
 
 REFERENCES = {
     "equal": torch.eq,

@@ -172,6 +172,7 @@ def right_refusals(use, part, attributes, dtype):
     return refusals
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("numbers")
 @pytest.mark.parametrize(("use", "part", "dtypes"), DRAWN)
 @settings(max_examples=25)

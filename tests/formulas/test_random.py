@@ -12,7 +12,7 @@ import opwright
 from support.projects import entry, write_project
 from support.tensors import FLOATS, INTEGERS, assert_same, gradients, operands, shapes
 
-pytestmark = pytest.mark.usefixtures("on_device")
+pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.slow]
 
 OPS, FORMULAS_PER_OP = 3, 8
 # Each is well conditioned, so that a tight tolerance holds however they nest.

@@ -23,7 +23,7 @@ from support.on_host import load_emulated
 from support.projects import write_project
 from support.random_formulas import FORMS, Operand, RandomFormula
 
-pytestmark = pytest.mark.xdist_group("random_tensors")
+pytestmark = [pytest.mark.xdist_group("random_tensors"), pytest.mark.slow]
 
 SEED = os.environ.get("SWEEP_SEED", "0")
 NUMBERS = range(int(os.environ.get("SWEEP_FORMULAS", "5")))

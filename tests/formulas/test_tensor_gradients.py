@@ -9,7 +9,11 @@ from support.nested import results_and_gradients
 from support.projects import entry, write_project
 from support.tensors import assert_same, leaf
 
-pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("tensor_gradients")]
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.xdist_group("tensor_gradients"),
+    pytest.mark.slow,
+]
 
 #: The axes, the formula, plain torch, and the shapes of `x` and `y`.
 CASES = {

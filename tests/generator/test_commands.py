@@ -110,6 +110,7 @@ def test_generating_needs_no_torch_and_ignores_the_hash_seed(tmp_path):
         assert output_of(code, PYTHONHASHSEED=seed).endswith("0 0")
 
 
+@pytest.mark.slow
 def test_formulas_with_many_options_are_generated_alike_in_each_process():
     code = f"""
         from pathlib import Path

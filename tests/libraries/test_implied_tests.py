@@ -14,7 +14,7 @@ from support.projects import ROOT, run_cli
 FAULTY = ROOT / "tests" / "fixtures" / "faulty"
 
 # tests/ops covers every dtype. `opwright test` does too, in about four times as long.
-test_bundled = spec_tests(ROOT, devices=["cpu"], dtypes=["float64", "int32"])
+test_bundled = pytest.mark.slow(spec_tests(ROOT, devices=["cpu"], dtypes=["float64", "int32"]))
 
 
 @pytest.fixture(scope="module")

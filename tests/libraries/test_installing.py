@@ -59,6 +59,7 @@ def names_in(wheel):
         return file.namelist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_opwright_works(ops, request, repository, tmp_path, source):
     if source == "git":
@@ -93,7 +94,9 @@ def test_the_starters_own_tests_pass(user, tmp_path):
     assert re.search(r"\+.*beta: float = 2\.0", printed)
 
 
-@pytest.mark.parametrize("backend", ["hatchling", "setuptools"])
+@pytest.mark.parametrize(
+    "backend", ["hatchling", pytest.param("setuptools", marks=pytest.mark.slow)]
+)
 def test_the_build_hook(builder, user, tmp_path, backend):
     builder.run(f"opwright init demo --backend {backend}; rm -r demo/generated", tmp_path)
     module = {"hatchling": "hatchling.build", "setuptools": "setuptools.build_meta"}[backend]

@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examp
     [
         "README.md",
         "docs/porting.md",
-        "docs/deployment.md",
+        pytest.param("docs/deployment.md", marks=pytest.mark.slow),
         pytest.param("docs/tutorial.md", marks=pytest.mark.long),
     ],
 )

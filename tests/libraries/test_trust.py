@@ -186,6 +186,7 @@ def first_failure(folder, fault):
     return next(failures).message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "skipped", [("opcheck",), pytest.param((), marks=pytest.mark.long)], ids=["most", "all"]
 )
