@@ -121,9 +121,8 @@ void register_backends(const Op& op, const Registrar& registrar) {
   using Key = c10::DispatchKey;
   if (op.formula || op.item) {
     for (const Key key : {Key::CPU, Key::CUDA, Key::Meta}) {
-      op.item               ? registrar.add_with_numbers<run_over_lists>(key)
-      : op.is_elementwise() ? registrar.add_with_numbers<run_formula>(key)
-                            : registrar.add_with_numbers<run_tensor_formula>(key);
+      op.item ? registrar.add_with_numbers<run_over_lists>(key)
+              : registrar.add_with_numbers<run_formula>(key);
     }
     return registrar.add<refuse_backend>(Key::CompositeExplicitAutograd);
   }

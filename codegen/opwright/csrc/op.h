@@ -248,7 +248,6 @@ c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys();
 
 // The kernels that `install` registers.
 void run_formula(const Call& call);
-void run_tensor_formula(const Call& call);
 void run_over_lists(const Call& call);
 void run_item_by_item(const Call& call);
 void run_hand_written(const Call& call);

@@ -4,7 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 
-#include "formula/execution.h"
+#include "formula/calls.h"
 #include "formula/staging.h"
 
 namespace opwright {
@@ -30,14 +30,14 @@ inline Number number_in(const c10::IValue& value) {
 // A call's operands, sorted into those in memory and those passed by value.
 class Binding {
  public:
-  Binding(const Op& op, const Promotion& promotion, Arguments arguments,
-          c10::ArrayRef<at::Tensor> outputs, Sums sums)
-      : data_(outputs.size() + op.operands.size(), nullptr),
+  Binding(const Op& op, Arguments arguments, const Prepared& call, Sums sums = {})
+      : data_(call.outputs.size() + op.operands.size(), nullptr),
         numbers_(data_.size()),
         sums_(sums),
-        attributes_(attributes_of(op, arguments, promotion.dtype)) {
+        attributes_(attributes_of(op, arguments, call.promotion.dtype)) {
+    const Promotion& promotion = call.promotion;
     size_t operand = 0;
-    for (const at::Tensor& output : outputs) {
+    for (const at::Tensor& output : call.outputs) {
       if (output.defined()) {
         add_stored(operand, output, output.mutable_data_ptr(), /*is_output=*/true);
         stored_.back().is_summed = !sums.empty() && sums[operand].defined();

@@ -1,7 +1,9 @@
-// A formula's call in two steps, so that all positions of a list are checked before any is written.
+// A call of any formula has two steps, so that all positions of a list are checked before any is
+// written. `execute` hands the call to the driver for its kind of kernel.
 #pragma once
 
 #include "formula/promotion.h"
+#include "tensors/layout.h"
 
 namespace opwright {
 
@@ -9,19 +11,40 @@ struct Prepared {
   Promotion promotion;
   c10::Device device;
   c10::SmallVector<at::Tensor, 4> outputs = {};  // undefined for one that nobody wants
-  bool dense = false;                            // as `execute` takes it
-  std::shared_ptr<const Plan> plan = nullptr;    // of a tensor formula
+  // Whether every tensor, 0-d CPU inputs apart, has the outputs' shape and strides, and no gaps.
+  bool dense = false;
+  std::shared_ptr<const Plan> plan = nullptr;  // null for an elementwise formula
 };
 
-// These check the arguments, and find memory for the outputs.
-Prepared prepare_formula(const Op& op, Arguments arguments, bool in_place, Arguments buffers = {});
-Prepared prepare_tensor_formula(const Op& op, Arguments arguments, bool in_place,
-                                Arguments buffers = {});
+// Checks the arguments, and finds memory for the outputs.
+Prepared prepare(const Op& op, Arguments arguments, bool in_place, Arguments buffers = {});
 
-// In place, it leaves the targets among the outputs.
-void execute_tensor_formula(const Op& op, Arguments arguments, Prepared& prepared, bool in_place);
+// Runs the kernel. In place, it leaves the targets among the outputs.
+void execute(const Op& op, Arguments arguments, Prepared& call, bool in_place);
 
-// Runs many calls of an elementwise formula: in one parallel region, or in a few launches.
-void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, c10::ArrayRef<Prepared> calls);
+// Executes many calls of an elementwise formula: in one parallel region, or in a few launches.
+void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<Prepared>& calls);
+
+// For each output that is summed, its parts: on the CPU, doubles with a first dim for the threads.
+// The output itself is then the first part, expanded. On a device, all offsets must fit in 31 bits.
+using Sums = c10::ArrayRef<at::Tensor>;
+
+// The drivers: one for an elementwise formula, and two for a tensor formula.
+void run_elementwise(const Op& op, Arguments arguments, const Prepared& call, Sums sums = {});
+void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
+void run_on_device(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
+
+// Whether the kernel has anything to do. A tensor formula's always has, as it may check indices.
+inline bool has_work(const Prepared& call) {
+  const auto has_elements = [](const at::Tensor& each) { return each.defined() && each.numel(); };
+  return !call.device.is_meta() &&
+         (call.plan || std::any_of(call.outputs.begin(), call.outputs.end(), has_elements));
+}
+
+// Null for the CPU, where the tests emulate a device.
+void* current_stream(c10::Device device);
+
+// What a kernel of `dtype` gets as its `attributes`.
+c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments, c10::ScalarType dtype);
 
 }  // namespace opwright

@@ -1,5 +1,4 @@
-#include "formula/execution.h"
-
+// The driver of elementwise kernels.
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -10,7 +9,6 @@
 #include "formula/calls.h"
 #include "formula/grid.h"
 #include "formula/mixed.h"
-#include "tensors/layout.h"
 
 namespace opwright {
 namespace {
@@ -118,24 +116,12 @@ std::optional<Launch> shared_launch(const Kernel& kernel, const Binding& binding
   return fits ? std::optional(launch) : std::nullopt;
 }
 
-bool has_work(c10::ArrayRef<at::Tensor> outputs) {
-  return std::any_of(outputs.begin(), outputs.end(),
-                     [](const at::Tensor& each) { return each.defined() && each.numel() > 0; });
-}
-
 }  // namespace
 
 void* current_stream(c10::Device device) {
   return device.is_cpu()
              ? nullptr
              : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
-}
-
-void check_readable(const Op& op, const Tensors& tensors) {
-  for (const at::Tensor* tensor : tensors) {
-    TORCH_CHECK_NOT_IMPLEMENTED(is_supported(tensor->scalar_type()), op.name,
-                                ": formulas cannot read ", tensor->scalar_type(), " tensors");
-  }
 }
 
 c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
@@ -161,25 +147,17 @@ c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
   return numbers;
 }
 
-void execute(const Op& op, const Promotion& promotion, Arguments arguments,
-             c10::ArrayRef<at::Tensor> outputs, bool dense, Sums sums) {
-  if (!has_work(outputs)) {
-    return;
-  }
-  if (C10_UNLIKELY(promotion.needs_exact_form)) {
-    const ExactCall exact(op, promotion, arguments);
-    return execute(exact.op, exact.promotion, exact.arguments, outputs, dense, sums);
-  }
-  const Kernel& kernel = kernel_of(op, promotion);
-  const Binding binding(op, promotion, arguments, outputs, sums);
+void run_elementwise(const Op& op, Arguments arguments, const Prepared& call, Sums sums) {
+  const Kernel& kernel = kernel_of(op, call.promotion);
+  const Binding binding(op, arguments, call, sums);
   if (kernel.loop != nullptr) {
-    on_threads(binding.first_output().numel(), grain_of(op), CpuLoop(kernel, binding, dense));
+    on_threads(binding.first_output().numel(), grain_of(op), CpuLoop(kernel, binding, call.dense));
   } else {
-    launch_on_device(kernel, binding, dense);
+    launch_on_device(kernel, binding, call.dense);
   }
 }
 
-void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, c10::ArrayRef<Prepared> calls) {
+void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<Prepared>& calls) {
   std::deque<Binding> bindings;
   std::vector<CpuLoop> loops;
   std::vector<int64_t> starts{0};  // of each loop among the elements of all, and the end
@@ -187,15 +165,12 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, c10::ArrayRe
       shared;
   for (size_t i = 0; i < calls.size(); ++i) {
     const auto& [promotion, device, outputs, dense, plan] = calls[i];
-    if (device.is_meta() || !has_work(outputs)) {
-      continue;
-    }
-    if (promotion.needs_exact_form) {
-      execute(op, promotion, arguments[i], outputs, dense);
+    if (promotion.needs_exact_form || !has_work(calls[i])) {
+      execute(op, arguments[i], calls[i], /*in_place=*/false);  // any targets are the outputs
       continue;
     }
     const Kernel& kernel = kernel_of(op, promotion);
-    const Binding& binding = bindings.emplace_back(op, promotion, arguments[i], outputs, Sums());
+    const Binding& binding = bindings.emplace_back(op, arguments[i], calls[i]);
     if (kernel.loop != nullptr) {
       loops.emplace_back(kernel, binding, dense);
       starts.push_back(starts.back() + binding.first_output().numel());

@@ -1,9 +1,10 @@
 // The CPU, CUDA and meta kernel of every formula op: checks, allocates and executes.
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include "formula/calls.h"
-#include "formula/execution.h"
+#include "formula/mixed.h"
 #include "formula/staging.h"
 #include "tensors/buffers.h"
 #include "tensors/layout.h"
@@ -20,7 +21,7 @@ bool broadcasts_to(c10::IntArrayRef sizes, c10::IntArrayRef whole) {
                     [](int64_t size, int64_t wanted) { return size == wanted || size == 1; });
 }
 
-// The shape of a call's outputs.
+// The shape and strides of an elementwise formula's outputs.
 class Layout {
  public:
   Layout(const Op& op, const Tensors& tensors, c10::Device device) : device_(device) {
@@ -99,47 +100,150 @@ void check_overlap(const at::Tensor& target, const Tensors& inputs,
   }
 }
 
+// Whether a tensor formula can write an output straight to its target, with no other tensor seeing
+// that.
+bool writes_directly(const Op& op, size_t output, Arguments arguments, c10::ScalarType dtype) {
+  const size_t own = *op.targets[output];
+  const at::Tensor& target = arguments[own].toTensor();
+  at::assert_no_internal_overlap(target);
+  bool direct = op.formula->overwrites.has(output) && target.scalar_type() == dtype;
+  for (const size_t position : op.operands) {
+    const at::Tensor* other = position == own ? nullptr : tensor_in(arguments[position]);
+    if (other && !op.unread.has(position) && overlap(*other, target)) {
+      direct = false;
+    }
+    if (other && op.written.has(position)) {
+      at::assert_no_overlap(target, *other);
+    }
+  }
+  return direct;
+}
+
+// Whether another output still needs the tail that this one's target has now.
+bool lends_its_tail(const Op& op, const Placed& placed, size_t output) {
+  return std::any_of(placed.tails.begin(), placed.tails.end(), [&](const Placed::Tail& tail) {
+    return tail.source == static_cast<int64_t>(*op.targets[output]) &&
+           tail.output != static_cast<int64_t>(output);
+  });
+}
+
+// The kernel has written only what lies in front of each tail.
+void fill_tails(const Placed& placed, Arguments arguments, c10::ArrayRef<at::Tensor> outputs) {
+  for (const Placed::Tail& tail : placed.tails) {
+    const at::Tensor& output = outputs[tail.output];
+    const at::Tensor* source = tail.source < 0 ? nullptr : tensor_in(arguments[tail.source]);
+    if (output.defined() && output.size(-1) > tail.start && !(source && source->is_same(output))) {
+      const at::Tensor target = output.slice(-1, tail.start);
+      source ? target.copy_(source->slice(-1, tail.start)) : target.zero_();
+    }
+  }
+}
+
+// Returns whether the kernel may write to the target of the next output. Raises if nothing may.
+bool takes_target(const Op& op, Arguments arguments, const Tensors& tensors, const Prepared& call,
+                  c10::ScalarType dtype) {
+  const size_t output = call.outputs.size();
+  if (call.plan) {
+    // An exact form has loops of its own, which may read the target again.
+    return call.device.is_meta() ||
+           (writes_directly(op, output, arguments, dtype) &&
+            !lends_its_tail(op, call.plan->placed, output) && !call.promotion.needs_exact_form);
+  }
+  const at::Tensor& target = arguments[*op.targets[output]].toTensor();
+  TORCH_CHECK(target.device() == call.device, op.name, " in place: cannot write a result on ",
+              call.device, " to a tensor on ", target.device());
+  if (!call.device.is_meta()) {
+    check_overlap(target, tensors, call.outputs);
+  }
+  return true;
+}
+
+at::Tensor empty_contiguous(c10::SymIntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {
+  return device.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype)
+                         : at::empty_symint(sizes, at::TensorOptions(dtype).device(device));
+}
+
+void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
+  if (C10_UNLIKELY(call.promotion.needs_exact_form)) {
+    const ExactCall exact(op, call.promotion, arguments);
+    const auto plan =
+        call.plan ? exact.op.planner->plan(exact.arguments, call.promotion.dtype) : nullptr;
+    run_driver(exact.op, exact.arguments,
+               {exact.promotion, call.device, call.outputs, call.dense, plan});
+  } else if (call.plan) {
+    const Kernel& kernel = kernel_of(op, call.promotion);
+    (kernel.run ? run_on_cpu : run_on_device)(op, arguments, call, kernel);
+  } else {
+    run_elementwise(op, arguments, call);
+  }
+}
+
 }  // namespace
 
-Prepared prepare_formula(const Op& op, Arguments arguments, bool in_place, Arguments buffers) {
+Prepared prepare(const Op& op, Arguments arguments, bool in_place, Arguments buffers) {
   const Tensors tensors = tensor_operands(op, arguments);
-  check_readable(op, tensors);
+  for (const at::Tensor* tensor : tensors) {
+    TORCH_CHECK_NOT_IMPLEMENTED(is_supported(tensor->scalar_type()), op.name,
+                                ": formulas cannot read ", tensor->scalar_type(), " tensors");
+  }
   const c10::Device device = common_device(op, tensors);
   Prepared call{promote(op, arguments, device.type()), device};
-  const Layout layout(op, tensors, device);
-  call.dense = layout.dense();
+  std::optional<Layout> layout;
+  if (op.is_elementwise()) {
+    call.dense = layout.emplace(op, tensors, device).dense();
+  } else {
+    call.plan = op.planner->plan(arguments, call.promotion.dtype);
+  }
 
   const Positions wanted = op.wanted_outputs(arguments);
   for (size_t output = 0; output < op.num_outputs(); ++output) {
     const c10::ScalarType dtype = call.promotion.output_dtype(output, arguments);
+    const c10::SymIntArrayRef sizes =
+        layout ? layout->sizes() : c10::SymIntArrayRef(call.plan->outputs[output]->front().sizes);
     const std::optional<size_t> position = in_place ? op.targets[output] : std::nullopt;
-    if (const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr) {
-      check_target(op, *target, *position, layout.sizes(), dtype);
-      TORCH_CHECK(target->device() == device, op.name, " in place: cannot write a result on ",
-                  device, " to a tensor on ", target->device());
-      if (!device.is_meta()) {
-        check_overlap(*target, tensors, call.outputs);
-      }
+    const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr;
+    if (target) {
+      check_target(op, *target, *position, sizes, dtype);
+    }
+    if (target && takes_target(op, arguments, tensors, call, dtype)) {
       call.outputs.push_back(*target);
-    } else if (position || !wanted.has(output)) {
-      call.outputs.emplace_back();
-    } else if (auto* buffer = fitting_buffer(buffers, output, layout.sizes(), dtype, device)) {
-      call.dense &= layout.is_model_for(*buffer);
+    } else if (!wanted.has(output) || (position && layout)) {
+      call.outputs.emplace_back();  // only an elementwise kernel can skip an absent target
+    } else if (auto* buffer = fitting_buffer(buffers, output, sizes, dtype, device)) {
+      call.dense &= layout && layout->is_model_for(*buffer);
       call.outputs.push_back(*buffer);
     } else {
-      call.outputs.push_back(layout.allocate(dtype));
+      call.outputs.push_back(layout ? layout->allocate(dtype)
+                                    : empty_contiguous(sizes, dtype, device));
     }
   }
   return call;
 }
 
+void execute(const Op& op, Arguments arguments, Prepared& call, bool in_place) {
+  if (has_work(call)) {
+    run_driver(op, arguments, call);
+    if (call.plan) {
+      fill_tails(call.plan->placed, arguments, call.outputs);
+    }
+  }
+  // An elementwise kernel has written to the targets themselves.
+  for (size_t output = 0; in_place && call.plan && output < op.num_outputs(); ++output) {
+    if (const std::optional<size_t> position = op.targets[output]) {
+      const at::Tensor* target = tensor_in(arguments[*position]);
+      if (target && !target->is_same(call.outputs[output])) {
+        target->copy_(call.outputs[output]);
+      }
+      call.outputs[output] = target ? *target : at::Tensor();
+    }
+  }
+}
+
 void run_formula(const Call& call) {
   separate_written(call);
   const Arguments arguments = call.arguments();
-  Prepared prepared = prepare_formula(call.op, arguments, call.in_place(), call.buffers);
-  if (!prepared.device.is_meta()) {
-    execute(call.op, prepared.promotion, arguments, prepared.outputs, prepared.dense);
-  }
+  Prepared prepared = prepare(call.op, arguments, call.in_place(), call.buffers);
+  execute(call.op, arguments, prepared, call.in_place());
   call.finish(prepared.outputs);
 }
 

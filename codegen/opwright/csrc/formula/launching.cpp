@@ -1,12 +1,9 @@
-// A device kernel takes each tensor in the dtype that it declares, with one stride for each axis.
-// That keeps it small enough for registers. Any other tensor goes through a copy.
-#include "formula/launching.h"
-
+// The driver of a tensor formula's device kernel. That kernel takes each tensor in the dtype that
+// it declares, with one stride for each axis, which keeps it small enough for registers. Any other
+// tensor goes through a copy.
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
-#include <opwright/tensor/abi.h>
 
-#include "formula/execution.h"
 #include "formula/operands.h"
 
 namespace opwright {
@@ -63,14 +60,11 @@ class Unfolded {
   c10::SmallVector<size_t, 8> starts_;
 };
 
-class DeviceOperands {
+class DeviceOperands : public TensorOperands {
  public:
-  DeviceOperands(const Placed& placed, const Kernel& kernel, bool batched, c10::Device device)
-      : placed_(placed), kernel_(kernel), batched_(batched), device_(device) {
-    axes_.reserve(placed.operands.size() * placed.sizes.size());
-  }
+  DeviceOperands(const Op& op, const Prepared& call, const Kernel& kernel)
+      : TensorOperands(op, call, kernel), device_(call.device) {}
 
-  // Call it for each output, and then for each input. Null stands for one that is not there.
   void add(const at::Tensor* given, bool is_output) {
     const std::vector<Placed::Axis>& axes = placed_.operands[operands_.size()];
     const c10::ScalarType dtype = kernel_.operand_dtypes[operands_.size()];
@@ -98,11 +92,7 @@ class DeviceOperands {
     }
     operands_.back().data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
     batch_strides_.back() = layout.strides[0] * bytes;
-    tensors_.push_back(std::move(tensor));
-  }
-
-  c10::SmallVector<Strided, 8> of_sample(int64_t sample) const {
-    return moved_to_sample(operands_, batch_strides_, sample);
+    held_.push_back(std::move(tensor));
   }
 
   void copy_back() const {
@@ -112,43 +102,28 @@ class DeviceOperands {
   }
 
  private:
-  const Placed& placed_;
-  const Kernel& kernel_;
-  bool batched_;
   c10::Device device_;
-  c10::SmallVector<Strided, 8> operands_;
-  c10::SmallVector<int64_t, 8> batch_strides_;
-  // The operands point into it, so it never grows beyond what is reserved at the start.
-  c10::SmallVector<Axis, 24> axes_;
-  c10::SmallVector<at::Tensor, 8> tensors_;
   c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 2> copies_back_;
 };
 
 }  // namespace
 
-void launch_stages(const Op& op, const Promotion& promotion, const Kernel& kernel, const Plan& plan,
-                   Arguments arguments, c10::ArrayRef<at::Tensor> outputs, c10::Device device) {
-  const c10::DeviceGuard guard(device);
-  DeviceOperands operands(plan.placed, kernel, op.formula->batched, device);
-  for (const at::Tensor& output : outputs) {
-    operands.add(output.defined() ? &output : nullptr, /*is_output=*/true);
-  }
-  for (const size_t position : op.operands) {
-    const bool is_read = promotion.variant.reads.has(position);
-    operands.add(is_read ? tensor_in(arguments[position]) : nullptr, /*is_output=*/false);
-  }
-  const auto attributes = attributes_of(op, arguments, promotion.dtype);
-  const int64_t batch = op.formula->batched ? plan.outputs[0]->front().sizes[0].expect_int() : 1;
-  for (int64_t sample = 0; sample < batch; ++sample) {
+void run_on_device(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel) {
+  const c10::DeviceGuard guard(call.device);
+  DeviceOperands operands(op, call, kernel);
+  for_each_operand(op, arguments, call,
+                   [&](auto* tensor, bool is_output) { operands.add(tensor, is_output); });
+  const auto attributes = attributes_of(op, arguments, call.promotion.dtype);
+  for (int64_t sample = 0; sample < operands.num_samples(); ++sample) {
     // torch's allocator hands a freed block only to later work on the same stream.
     c10::SmallVector<at::Tensor, 4> memory;
     const auto allocate = [&](int64_t bytes) {
-      return memory.emplace_back(at::empty({bytes}, at::device(device).dtype(at::kByte)))
+      return memory.emplace_back(at::empty({bytes}, at::device(call.device).dtype(at::kByte)))
           .data_ptr();
     };
     kernel.run_on_device(
-        {operands.of_sample(sample).data(), plan.placed.sizes.data(), attributes.data()},
-        {current_stream(device), allocate});
+        {operands.of_sample(sample).data(), call.plan->placed.sizes.data(), attributes.data()},
+        {current_stream(call.device), allocate});
   }
   operands.copy_back();
 }

@@ -91,18 +91,16 @@ void run_over_lists(const Call& call) {
   separate_written(call);
   const Op& item = *call.op.item;
   const std::vector<Stack> positions = positions_of(call.op, call.arguments());
-  const auto prepare = item.is_elementwise() ? prepare_formula : prepare_tensor_formula;
   std::vector<Prepared> calls;
   calls.reserve(positions.size());
   at_each_position(call.op, positions.size(), [&](size_t at) {
-    calls.push_back(prepare(item, positions[at], call.in_place(), /*buffers=*/{}));
+    calls.push_back(prepare(item, positions[at], call.in_place()));
   });
   if (item.is_elementwise()) {
     execute_together(item, positions, calls);
   } else {
-    at_each_position(call.op, positions.size(), [&](size_t at) {
-      execute_tensor_formula(item, positions[at], calls[at], call.in_place());
-    });
+    at_each_position(call.op, positions.size(),
+                     [&](size_t at) { execute(item, positions[at], calls[at], call.in_place()); });
   }
   finish_with_lists(call, calls.size(),
                     [&](size_t at, size_t output) { return calls[at].outputs[output]; });

@@ -44,13 +44,23 @@ std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType 
 
 }  // namespace
 
-TensorOperands::TensorOperands(const Placed& placed, const Kernel& kernel, bool batched)
-    : placed_(placed), kernel_(kernel), batched_(batched) {
-  axes_.reserve(placed.operands.size() * (placed.sizes.size() + 1));
-  rest_.reserve(placed.operands.size() * placed.rest.size());
+TensorOperands::TensorOperands(const Op& op, const Prepared& call, const Kernel& kernel)
+    : placed_(call.plan->placed),
+      kernel_(kernel),
+      batched_(op.formula->batched),
+      num_samples_(batched_ ? call.plan->outputs[0]->front().sizes[0].expect_int() : 1) {
+  axes_.reserve(placed_.operands.size() * (placed_.sizes.size() + 1));
 }
 
-void TensorOperands::add_output(const at::Tensor* tensor) {
+c10::SmallVector<Strided, 8> TensorOperands::of_sample(int64_t sample) const {
+  c10::SmallVector<Strided, 8> moved = operands_;
+  for (size_t i = 0; i < moved.size(); ++i) {
+    moved[i].data += sample * batch_strides_[i];
+  }
+  return moved;
+}
+
+void CpuOperands::add_output(const at::Tensor* tensor) {
   if (tensor && tensor->numel() > 0) {
     return add(*tensor);
   }
@@ -59,16 +69,16 @@ void TensorOperands::add_output(const at::Tensor* tensor) {
   operands_.back().data = tensor ? operands_.back().data : nullptr;
 }
 
-void TensorOperands::add_input(const at::Tensor* tensor, int64_t largest) {
+void CpuOperands::add_input(const at::Tensor* tensor, int64_t largest) {
   if (tensor == nullptr || tensor->numel() == 0) {
     return add_zeros();
   }
   const c10::ScalarType dtype = kernel_.operand_dtypes[operands_.size()];
   const std::optional<at::Tensor> copy = faster_copy(*tensor, dtype, largest);
-  add(copy ? copies_.emplace_back(*copy) : *tensor);
+  add(copy ? held_.emplace_back(*copy) : *tensor);
 }
 
-void TensorOperands::add_zeros() {
+void CpuOperands::add_zeros() {
   const c10::ScalarType dtype = kernel_.operand_dtypes[operands_.size()];
   const std::vector<Placed::Axis>& placed = placed_.operands[operands_.size()];
   operands_.push_back({reinterpret_cast<char*>(zeros), axes_.end()});
@@ -84,7 +94,7 @@ void TensorOperands::add_zeros() {
   }
 }
 
-void TensorOperands::add(const at::Tensor& tensor) {
+void CpuOperands::add(const at::Tensor& tensor) {
   const c10::ScalarType dtype = tensor.scalar_type();
   const bool converts = dtype != kernel_.operand_dtypes[operands_.size()];
   const int64_t bytes = tensor.element_size();
@@ -108,7 +118,7 @@ void TensorOperands::add(const at::Tensor& tensor) {
   }
 }
 
-void TensorOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& placed, Axis& axis) {
+void CpuOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& placed, Axis& axis) {
   const size_t first = rest_.size();
   const auto rank = static_cast<int64_t>(placed_.rest.size());
   for (int64_t back = 1; back <= rank; ++back) {
@@ -132,15 +142,6 @@ void TensorOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& pla
     axis.dims = &rest_[first];
     axis.num_dims = rest_.size() - first;
   }
-}
-
-c10::SmallVector<Strided, 8> moved_to_sample(c10::ArrayRef<Strided> operands,
-                                             c10::IntArrayRef batch_strides, int64_t sample) {
-  c10::SmallVector<Strided, 8> moved(operands);
-  for (size_t i = 0; i < moved.size(); ++i) {
-    moved[i].data += sample * batch_strides[i];
-  }
-  return moved;
 }
 
 }  // namespace opwright

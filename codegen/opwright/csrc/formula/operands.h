@@ -1,46 +1,64 @@
-// Describes the tensors of a call to the CPU kernel of a tensor formula.
+// Describes the tensors of a call to the kernel of a tensor formula.
 #pragma once
 
 #include <opwright/tensor/abi.h>
 
-#include "plan.h"
+#include "formula/calls.h"
 
 namespace opwright {
 
-c10::SmallVector<Strided, 8> moved_to_sample(c10::ArrayRef<Strided> operands,
-                                             c10::IntArrayRef batch_strides, int64_t sample);
+// Calls `add(tensor, is_output)` for each output, and then for each input. The tensor is null if
+// it is absent, unwanted or unread.
+template <typename Add>
+void for_each_operand(const Op& op, Arguments arguments, const Prepared& call, const Add& add) {
+  for (const at::Tensor& output : call.outputs) {
+    add(output.defined() ? &output : nullptr, true);
+  }
+  for (const size_t position : op.operands) {
+    add(call.promotion.variant.reads.has(position) ? tensor_in(arguments[position]) : nullptr,
+        false);
+  }
+}
 
+// What the kernels of all devices take. A subclass adds the tensors, in the order above.
 class TensorOperands {
  public:
-  // If the tensors are `batched`, each has one more dim in front than `placed` knows of.
-  TensorOperands(const Placed& placed, const Kernel& kernel, bool batched);
+  TensorOperands(const Op& op, const Prepared& call, const Kernel& kernel);
   TensorOperands(const TensorOperands&) = delete;
 
-  // Call these for each output, and then for each input. Null stands for one that is not there.
+  int64_t num_samples() const { return num_samples_; }
+  c10::SmallVector<Strided, 8> of_sample(int64_t sample) const;
+  const Strided* data() const { return operands_.data(); }
+
+ protected:
+  const Placed& placed_;
+  const Kernel& kernel_;
+  bool batched_;  // whether each tensor has one more dim in front than `placed_` knows of
+  int64_t num_samples_;
+  c10::SmallVector<Strided, 8> operands_;
+  c10::SmallVector<int64_t, 8> batch_strides_;
+  // The operands point into it, so it never grows beyond what is reserved at the start.
+  c10::SmallVector<Axis, 24> axes_;
+  c10::SmallVector<at::Tensor, 8> held_;  // keeps alive the copies that the operands point to
+};
+
+class CpuOperands : public TensorOperands {
+ public:
+  CpuOperands(const Op& op, const Prepared& call, const Kernel& kernel)
+      : TensorOperands(op, call, kernel) {
+    rest_.reserve(placed_.operands.size() * placed_.rest.size());
+  }
+
   void add_output(const at::Tensor* tensor);
   // `largest` is the number of elements in the call's largest tensor.
   void add_input(const at::Tensor* tensor, int64_t largest);
-
-  // Those of one sample of the batch.
-  c10::SmallVector<Strided, 8> of_sample(int64_t sample) const {
-    return moved_to_sample(operands_, batch_strides_, sample);
-  }
-  const Strided* data() const { return operands_.data(); }
 
  private:
   void add(const at::Tensor& tensor);
   void add_zeros();
   void join_rest(const at::Tensor& tensor, const Placed::Axis& placed, Axis& axis);
 
-  const Placed& placed_;
-  const Kernel& kernel_;
-  bool batched_;
-  c10::SmallVector<Strided, 8> operands_;
-  c10::SmallVector<int64_t, 8> batch_strides_;
-  // The operands point into these, so they never grow beyond what is reserved at the start.
-  c10::SmallVector<Axis, 24> axes_;
-  c10::SmallVector<Dim, 32> rest_;
-  c10::SmallVector<at::Tensor, 2> copies_;
+  c10::SmallVector<Dim, 32> rest_;  // the axes point into it, so it must not grow either
 };
 
 }  // namespace opwright

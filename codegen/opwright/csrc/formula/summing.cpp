@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "formula/execution.h"
+#include "formula/calls.h"
 #include "formula/staging.h"
 #include "kernels.h"
 #include "tensors/layout.h"
@@ -75,6 +75,7 @@ struct Summing {
   Stack& stack;
   Shapes shapes;
   const Promotion& promotion;
+  c10::Device device;
   c10::IntArrayRef sizes, strides;
 
   c10::ScalarType dtype(size_t output) const { return promotion.output_dtype(output, stack); }
@@ -104,7 +105,7 @@ bool sum_on_cpu(const Summing& call) {
       outputs[i] = empty_on_cpu(call.sizes, call.strides, call.dtype(i));
     }
   }
-  execute(call.op, call.promotion, call.stack, outputs, /*dense=*/false, sums);
+  run_elementwise(call.op, call.stack, {call.promotion, call.device, outputs}, sums);
   for (const size_t i : numbers) {
     if (sums[i].defined()) {
       outputs[i] = total_of(sums[i], *call.shapes[i], call.dtype(i));
@@ -145,7 +146,7 @@ bool sum_on_device(const Summing& call, const Kernel& kernel, const Tensors& ten
   const int64_t columns = call.count(*first), rows = numel / columns;
   const int64_t pieces =
       std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / kFewestTerms + 1);
-  const at::TensorOptions options = at::device(common_device(call.op, tensors));
+  const at::TensorOptions options = at::device(call.device);
   c10::SmallVector<at::Tensor, 4> outputs(call.op.num_outputs()), sums(call.op.num_outputs());
   for (const size_t i : numbers) {
     if (is_bias(i) && call.count(i) == columns) {
@@ -156,7 +157,7 @@ bool sum_on_device(const Summing& call, const Kernel& kernel, const Tensors& ten
       outputs[i] = at::empty_strided(call.sizes, call.strides, options.dtype(call.dtype(i)));
     }
   }
-  execute(call.op, call.promotion, call.stack, outputs, /*dense=*/false, sums);
+  run_elementwise(call.op, call.stack, {call.promotion, call.device, outputs}, sums);
   for (const size_t i : numbers) {
     if (sums[i].defined()) {
       outputs[i] = sums[i].sum(0).to(call.dtype(i)).view(*call.shapes[i]);
@@ -177,11 +178,13 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
   op.check_requirements(stack);
   const at::SymDimVector sizes = broadcast_sizes(op, tensors);
   const at::SymDimVector strides = output_strides(tensors, sizes);
-  const Promotion promotion = promote(op, stack, common_device(op, tensors).type());
+  const c10::Device device = common_device(op, tensors);
+  const Promotion promotion = promote(op, stack, device.type());
   const Summing call{op,
                      stack,
                      shapes,
                      promotion,
+                     device,
                      C10_AS_INTARRAYREF_SLOW(sizes),
                      C10_AS_INTARRAYREF_SLOW(strides)};
   const bool is_mixed = promotion.needs_exact_form || promotion.has_wide_integers;

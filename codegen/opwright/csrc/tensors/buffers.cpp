@@ -71,9 +71,7 @@ bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stac
   }
   {
     const at::AutoDispatchBelowADInplaceOrView below;
-    const auto run = !op.formula           ? run_hand_written
-                     : op.is_elementwise() ? run_formula
-                                           : run_tensor_formula;
+    const auto run = op.formula ? run_formula : run_hand_written;
     run({op, Form::Functional, overload.handle, c10::DispatchKey::Undefined, {}, stack, buffers});
   }
   for (size_t output = 0; output < buffers.size(); ++output) {
