@@ -13,8 +13,9 @@ from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
 from opwright.shapes.plan import ShapeError
 from opwright.spec.model import Argument, Op, Symbol
-from opwright.spmd.engine import propagate
-from opwright.spmd.from_formula import FormulaCall, FromFormula, Split, cheapest_split
+from opwright.spmd.call import Call
+from opwright.spmd.from_formula import Split
+from opwright.spmd.planner import Plans, plan_call
 from opwright.spmd.registration import Invoked, LocalOnly, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec, specs_in
 from opwright.spmd.stages import AllReduce
@@ -74,25 +75,6 @@ def _arguments(op: Op, given: Sequence[str], mesh: Sequence[int]) -> dict[str, A
     return values | ({op.output_mask: -1} if op.output_mask else {})
 
 
-def _plans(
-    op: Op, book: RuleBook, mesh: Sequence[int], arguments: dict[str, Any], itemsize: int
-) -> tuple[Plan | None, Plan | None, Split | None]:
-    """Return the plan that runs, the one that places the results, and a formula's own."""
-    name, tensors = op.forms[0].torch_name, [tensor.name for tensor in op.tensors]
-    inputs, line = [arguments[each] for each in tensors], book.lines[name]
-    try:
-        if isinstance(line, FromFormula):
-            bound, sizes = line.bind(arguments, tensors), [itemsize] * len(inputs)
-            kind = max(op.formula.programs).label if op.formula else ""
-            split = cheapest_split(FormulaCall(line, bound, tuple(mesh), inputs, sizes, kind))
-            return split.plan, split.plan, split
-        rules = (book.rule(name, arguments, tensors, trusting=t) for t in (bool(op.views), True))
-        plan, final = (propagate(rule, tuple(mesh), inputs) if rule else None for rule in rules)
-    except (ValueError, TypeError, IndexError, ShapeError) as error:
-        raise OpwrightError(f"these arguments do not fit `{op.name}`: {error}") from None
-    return plan, final, None
-
-
 def _input_changes(op: Op, arguments: dict[str, Any], plan: Plan | None) -> Iterator[_Change]:
     for index, tensor in enumerate(op.tensors):
         given = list(specs_in(arguments[tensor.name]))
@@ -127,6 +109,21 @@ class CallOnMesh:
     def _price(self, collectives: Sequence[Collective]) -> str:
         time = f" in {self.cluster.seconds(collectives) * 1e3:.4g} ms" if self.cluster else ""
         return f"{sum(map(_sent, collectives))} bytes{time}"
+
+    def _plans(self, op: Op, book: RuleBook, arguments: dict[str, Any]) -> Plans:
+        call = Call(
+            op.forms[0].torch_name,
+            arguments,
+            [tensor.name for tensor in op.tensors],
+            tuple(self.mesh),
+            is_view=bool(op.views),
+            itemsizes=[self.itemsize] * len(op.tensors),
+            kind=max(op.formula.programs).label if op.formula else "",
+        )
+        try:
+            return plan_call(book, call)
+        except (ValueError, TypeError, IndexError, ShapeError) as error:
+            raise OpwrightError(f"these arguments do not fit `{op.name}`: {error}") from None
 
     def _on_ring(self, op: Op, arguments: dict[str, Any]) -> str:
         if op.collective is None or op.collective == "local":
@@ -170,14 +167,12 @@ class CallOnMesh:
         if isinstance(sharding, LocalOnly):
             yield self._on_ring(op, arguments)
             return
-        plan, final, split = _plans(op, book, self.mesh, arguments, self.itemsize)
-        yield from self._moves(_input_changes(op, arguments, plan), made)
-        yield from self._stages(split, made) if split else ()
-        if plan and final:
-            yield from self._moves(_output_changes(op, arguments, plan, final, in_place), made)
-        if final and final != plan:
-            tensors = [tensor.name for tensor in op.tensors]
-            advice = book.advice(op.forms[0].torch_name, arguments, tensors, final)
-            yield from (f"It {each}" for each in advice)
+        plans = self._plans(op, book, arguments)
+        yield from self._moves(_input_changes(op, arguments, plans.running), made)
+        yield from self._stages(plans.split, made) if plans.split else ()
+        if plan := plans.running:
+            changes = _output_changes(op, arguments, plan, plans.final or plan, in_place)
+            yield from self._moves(changes, made)
+        yield from (f"It {each}" for each in plans.advice)
         total = self._price(made)
         yield f"Each of the {prod(self.mesh)} ranks sends {total}, at {self.itemsize} an element."

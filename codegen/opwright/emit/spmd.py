@@ -22,7 +22,6 @@ from opwright.spmd.registration import (
     FromAxes,
     FromFormula,
     GradientOf,
-    InPlaceOf,
     Invoked,
     LocalOnly,
     Named,
@@ -88,7 +87,7 @@ def staged_formulas(library: Library) -> dict[str, tuple[FromFormula, list[Op]]]
 
 
 def _gradient_of(op: Op, backward: Backward) -> Sharding:
-    """It needs every argument of the forward, since any of them may matter to that rule."""
+    """The backward must take all that may matter to the rule of `op`: any argument but a float."""
     passed = {o.index: at for at, o in enumerate(backward.origins) if o.of == "input"}
     tensors = [index for index, argument in enumerate(op.arguments) if argument.is_tensor]
     if any(
@@ -130,12 +129,12 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
 
 
 def shardings(library: Library) -> dict[str, Sharding]:
-    """By each op's name in torch."""
+    """Return each op's line, by the name in torch of its functional form."""
     forwards = {op.backward.op.name: op for op in library.ops if op.backward}
     lines: dict[str, Sharding] = {}
     staged = staged_formulas(library)
     for op in reversed(library.ops):  # so that a forward comes first
-        forward, (first, *in_place) = forwards.get(op.name), op.forms
+        forward = forwards.get(op.name)
         line = staged[op.name][0] if op.name in staged else _own(op, forward is not None)
         if line is None and forward and forward.backward:
             above = lines[forward.forms[0].torch_name]
@@ -143,8 +142,7 @@ def shardings(library: Library) -> dict[str, Sharding]:
                 line = above
             elif not isinstance(above, Replicated | Invoked):
                 line = _gradient_of(forward, forward.backward)
-        lines[first.torch_name] = line or Replicated()
-        lines.update({form.torch_name: InPlaceOf(first.torch_name) for form in in_place})
+        lines[op.forms[0].torch_name] = line or Replicated()
     return dict(sorted(lines.items()))
 
 

@@ -55,7 +55,7 @@ class NamedDims:
     """A name for each dim of a call. A product whose slow factor is `splittable` has its name."""
 
     def __init__(self, bound: BoundAxes, splittable: Collection[str]) -> None:
-        self._bound = bound
+        self.bound = bound
         # Counted from the end, as broadcasting aligns them.
         self.leading = numbered(len(bound.leading), ELLIPSIS)[::-1]
         self.sizes = {**bound.sizes, **dict(zip(self.leading, bound.leading, strict=True))}
@@ -100,13 +100,13 @@ class NamedDims:
         self, split: Collection[str], summed: Collection[str] = (), addends: Collection[str] = ()
     ) -> Rule:
         """A size that an attribute fixes would be wrong for a part, so that axis stays whole."""
-        fixed = {name for name, value in self._bound.arguments.items() if isinstance(value, int)}
+        fixed = {name for name, value in self.bound.arguments.items() if isinstance(value, int)}
         return Rule(
             self.inputs,
             self.outputs,
             dict.fromkeys(self.of(summed), "sum"),
             replicated=self.whole | fixed | (self.sizes.keys() - self.of(split)),
-            addends=[list(self._bound.inputs).index(name) for name in addends],
+            addends=[list(self.bound.inputs).index(name) for name in addends],
             shapes={index: shape for index, shape in enumerate(self.shapes) if shape is not None},
             sizes=self.sizes,
             divides=self.divides,

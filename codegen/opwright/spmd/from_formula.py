@@ -1,7 +1,7 @@
 """Chooses how one call of a tensor formula is sharded: in the way that sends the fewest bytes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from math import prod
 from typing import Any
@@ -10,6 +10,7 @@ from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, axis_names
 from opwright.axes.shards import Fact
 from opwright.axes.syntax import parse_axes
+from opwright.spmd.call import Call
 from opwright.spmd.from_axes import NamedDims, axis_of, bind
 from opwright.spmd.rule import Dims, Rule, dims_in, offers_of
 from opwright.spmd.specs import MeshDims, Plan, TensorSpec
@@ -45,44 +46,27 @@ class FromFormula:
         return bound
 
     def rule(self, bound: BoundAxes) -> Rule:
-        """It splits only the axes that the op's own kernel carries to every output."""
+        """Return a rule that splits only the axes that the kernel carries to every output."""
         split = set.intersection(*(set(each.axes) for each in self.stagings if not each.stages))
         return NamedDims(bound, split).rule(split)
-
-
-@dataclass(frozen=True, slots=True)
-class Forward:
-    """How the forward of a call was sharded, and the names of the values that it has left."""
-
-    sharding: tuple[tuple[str, MeshDims], ...] = ()
-    values: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True, slots=True)
-class FormulaCall:
-    line: FromFormula
-    bound: BoundAxes
-    mesh: MeshDims
-    #: The layout of each tensor argument, and the bytes of one element.
-    inputs: Sequence[TensorSpec | None]
-    itemsizes: Sequence[int]
-    #: The dtype class of its kernel, and the results that are wanted.
-    kind: str
-    mask: int = -1
-    forward: Forward = field(default_factory=Forward)
 
 
 class Split:
     """One way to run a call."""
 
     def __init__(
-        self, call: FormulaCall, dims: NamedDims, sharding: DimSharding, staging: Staging
+        self,
+        line: FromFormula,
+        call: Call,
+        dims: NamedDims,
+        sharding: DimSharding,
+        staging: Staging,
     ) -> None:
-        self._call, self._dims, self._mesh = call, dims, call.mesh
+        self._line, self._call, self._dims, self._mesh = line, call, dims, call.mesh
         self.sharding, self.staging = sharding, staging
-        self.argument_count = len(call.line.arguments)
+        self.argument_count = len(line.arguments)
         self._by_axis = _by_axis(sharding, call.mesh)
-        is_same = call.line.inherits and sharding == dict(call.forward.sharding)
+        is_same = line.inherits and sharding == dict(call.forward.sharding)
         self.known = call.forward.values if is_same else frozenset()
         self.steps: list[RunStage | AllReduce] = [
             *steps_of(staging, self._by_axis, call.mask, self.known)
@@ -111,7 +95,7 @@ class Split:
 
     def _local_sizes(self, place: Sequence[int]) -> dict[str, int]:
         """An attribute that gives the size of an axis must give that of the shard."""
-        arguments = self._call.bound.arguments
+        arguments = self._dims.bound.arguments
         sized = (axis for axis in self._by_axis if type(arguments.get(axis)) is int)
         return {axis: self._ranges([axis], place)[0][1] for axis in sized}
 
@@ -132,7 +116,7 @@ class Split:
         return prod(size for _, size in self._ranges(value.over, place)) / whole if whole else 1.0
 
     def all_reduce(self, step: AllReduce) -> tuple[Step, int]:
-        """Return its traffic, and the bytes of one element."""
+        """Return the traffic of `step`, and the bytes of one element."""
         first = [0] * len(self._mesh)
         held = sum(
             prod(size for _, size in self._ranges(value.axes, first))
@@ -148,9 +132,9 @@ class Split:
         call = self._call
         traffic = [self.all_reduce(each) for each in self.steps if isinstance(each, AllReduce)]
         for name, current, target, itemsize in zip(
-            call.bound.inputs, call.inputs, self.plan.inputs, call.itemsizes, strict=False
+            self._dims.bound.inputs, call.inputs, self.plan.inputs, call.itemsizes, strict=False
         ):
-            if current and name not in call.line.unread:
+            if current and name not in self._line.unread:
                 traffic += ((step, itemsize) for step in steps(current, target, self._mesh))
         return sum(step.sent(self._mesh) * itemsize for step, itemsize in traffic)
 
@@ -164,7 +148,7 @@ def _by_axis(sharding: DimSharding, mesh: MeshDims) -> dict[str, MeshDims]:
     return found
 
 
-def _shardings(call: FormulaCall, dims: NamedDims) -> Iterator[DimSharding]:
+def _shardings(call: Call, dims: NamedDims) -> Iterator[DimSharding]:
     """Each mesh dim shards a dim that it shards in the forward or in an input, or else none."""
     pairs = zip(call.inputs, dims.inputs, strict=False)
     offers = [*call.forward.sharding, *offers_of(*pairs)]
@@ -180,19 +164,20 @@ def _shardings(call: FormulaCall, dims: NamedDims) -> Iterator[DimSharding]:
         }
 
 
-def _splits(call: FormulaCall) -> Iterator[Split]:
-    stagings = [each for each in call.line.stagings if each.kind == call.kind]
-    dims = NamedDims(call.bound, {axis for each in stagings for axis in each.axes})
-    whole = dims.whole.union(dims.leading[1:] if call.line.counts_rows else ())
+def _splits(line: FromFormula, call: Call) -> Iterator[Split]:
+    bound = line.bind(call.arguments, call.tensors)
+    stagings = [each for each in line.stagings if each.kind == call.kind]
+    dims = NamedDims(bound, {axis for each in stagings for axis in each.axes})
+    whole = dims.whole.union(dims.leading[1:] if line.counts_rows else ())
     for sharding in _shardings(call, dims):
         counts = {name: prod(call.mesh[dim] for dim in at) for name, at in sharding.items()}
         if any(name in whole or dims.divides.get(name, 0) % n for name, n in counts.items()):
             continue
         axes = _by_axis(sharding, call.mesh).keys()
         if staging := next((each for each in stagings if axes <= set(each.axes)), None):
-            yield Split(call, dims, sharding, staging)
+            yield Split(line, call, dims, sharding, staging)
 
 
-def cheapest_split(call: FormulaCall) -> Split:
-    """Among equals, it follows the forward, and then the earlier inputs."""
-    return min(_splits(call), key=Split.bytes_sent)
+def cheapest_split(line: FromFormula, call: Call) -> Split:
+    """Of equally cheap splits, prefer that of the forward, and then that of an earlier input."""
+    return min(_splits(line, call), key=Split.bytes_sent)

@@ -1,24 +1,23 @@
 """The lines of a generated package's `_spmd.py`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, get_args
 
 from opwright.spmd.builtins import RULES
 from opwright.spmd.elementwise import pointwise
-from opwright.spmd.from_axes import FromAxes, axes_rule, axis_of, bind, doubts
+from opwright.spmd.from_axes import FromAxes, axes_rule, bind
 from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.gradients import Takes, gradient_rule
-from opwright.spmd.rule import Rule, Shard, dims_in, offers_of, whole
-from opwright.spmd.specs import Plan, TensorSpec, specs_in
+from opwright.spmd.rule import Rule, Shard, whole
+from opwright.spmd.specs import TensorSpec
 from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
 
 __all__ = [
-    "Elementwise", "FromAxes", "FromFormula", "GradientOf", "InPlaceOf", "IndexCheck", "Invoked",
-    "LocalOnly", "Named", "OverLists", "Replicated", "Result", "RowValue", "Sharding", "Stage",
-    "Staging",
+    "Elementwise", "FromAxes", "FromFormula", "GradientOf", "IndexCheck", "Invoked", "LocalOnly",
+    "Named", "OverLists", "Replicated", "Result", "RowValue", "Sharding", "Stage", "Staging",
 ]  # fmt: skip
 
 
@@ -58,11 +57,6 @@ class GradientOf:
 
 
 @dataclass(frozen=True, slots=True)
-class InPlaceOf:
-    op: str
-
-
-@dataclass(frozen=True, slots=True)
 class OverLists:
     """The rule of `op` holds for each position of the lists."""
 
@@ -71,12 +65,12 @@ class OverLists:
 
 @dataclass(frozen=True, slots=True)
 class Invoked:
-    """What it invokes gets the DTensors."""
+    """The op passes its DTensors on to what it invokes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Replicated:
-    """It runs whole on every rank. Unless the spec asks for that, it has no rule, and warns."""
+    """The op runs whole on every rank. It warns, unless its spec has `asked` for that."""
 
     asked: bool = False
 
@@ -92,7 +86,6 @@ Sharding = (
     | FromAxes
     | FromFormula
     | GradientOf
-    | InPlaceOf
     | OverLists
     | Invoked
     | Replicated
@@ -139,13 +132,11 @@ class RuleBook:
         *,
         trusting: bool = False,
     ) -> Rule | None:
-        """None if the op runs replicated. `arguments` has a TensorSpec for each of `tensors`.
+        """Return the rule for one call, or None if the op runs replicated.
 
-        `axes_rule` says what `trusting` means.
+        `arguments` has a TensorSpec for each of `tensors`. `axes_rule` says what `trusting` means.
         """
         match self.lines[op]:
-            case InPlaceOf(op=functional):
-                return self.rule(functional, arguments, tensors, trusting=trusting)
             case Elementwise(outputs=outputs, linear=linear, unread=unread):
                 return pointwise([arguments[name] for name in tensors], outputs, linear, unread)
             case Named(rule=name) if name in RULES:
@@ -170,39 +161,5 @@ class RuleBook:
         return None
 
     def is_formula(self, op: str) -> bool:
-        """Its rule follows from its text, which says nothing of a hand-written backward."""
+        """A formula's rule comes from its text, which says nothing of a hand-written backward."""
         return isinstance(self.lines[op], Elementwise | FromFormula)
-
-    def _doubts(
-        self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str], axes: Set[str]
-    ) -> Iterator[str]:
-        match self.lines[op]:
-            case FromAxes() as line:
-                for axis, hint in doubts(
-                    line, bind(line.axes, line.arguments, arguments, tensors, {})
-                ):
-                    if axis in axes:
-                        yield (
-                            f"runs on the whole axis `{axis}`, as its spec does not say that a "
-                            f"part will do. Under `infer_meta`, {hint}."
-                        )
-            case GradientOf() as line if self.is_formula(line.op):
-                yield (
-                    "runs on the whole tensors, as its spec does not say that parts will do. Under "
-                    "`infer_meta`, add `axes` with `split`, or an `spmd_rule`."
-                )
-            case GradientOf() as line:
-                yield from self._doubts(line.op, *line.forward_arguments(arguments), axes)
-
-    def advice(
-        self, op: str, arguments: Mapping[str, Any], tensors: Sequence[str], trusting: Plan
-    ) -> list[str]:
-        """Return why a call does not run by its `trusting` plan, and what the spec should say."""
-        rule = self.rule(op, arguments, tensors, trusting=True)
-        assert rule
-        sharded = {
-            axis_of(name)
-            for specs, layout in zip(trusting.inputs, rule.inputs, strict=False)
-            for name, _ in offers_of(*zip(specs_in(specs), dims_in(layout), strict=False))
-        }
-        return list(self._doubts(op, arguments, tensors, sharded))

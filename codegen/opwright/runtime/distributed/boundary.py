@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from opwright.runtime.building import native
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
-from opwright.runtime.distributed.moving import partial_type, reshard
+from opwright.runtime.distributed.moving import local_in, partial_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Boundary:
 
     @property
     def dual(self) -> "Boundary":
-        """That of the gradient, which is contiguous."""
+        """The boundary that the gradient crosses. The gradient is contiguous."""
         placements = [
             Replicate()
             if each.is_partial()
@@ -51,11 +51,9 @@ class _Enter(torch.autograd.Function):
     def forward(context: Any, tensor: DTensor, boundary: Boundary) -> Tensor:
         context.boundary = boundary
         context.set_materialize_grads(False)
-        local, placements = adapter.local_of(tensor), boundary.layout.placements
-        if tensor.placements != placements:
-            local = reshard(local, adapter.layout_of(tensor), placements).contiguous()
+        local = local_in(tensor, boundary.layout.placements).detach()
         # A write to a DTensor does not count as one to its local tensor, which autograd saves.
-        native.runtime().share_version(local := local.detach(), tensor)
+        native.runtime().share_version(local, tensor)
         return local
 
     @staticmethod

@@ -1,7 +1,7 @@
 """Runs one op on DTensors: reshards its inputs, calls it on this rank's parts, and wraps those."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -12,22 +12,17 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from opwright.runtime.calling.python_modules import Function
-from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter, gathered
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.boundary import Boundary, enter, leave
-from opwright.runtime.distributed.moving import reshard
-from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves
+from opwright.runtime.distributed.moving import local_in, reshard
+from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves, map_with
 
 #: The argument that each output overwrites.
 Targets = Sequence[int | None]
 
 _state = threading.local()
-
-
-def _map_with(function: Function, values: Any, layouts: Iterable[Any]) -> Any:
-    remaining = iter(layouts)
-    return map_tensors(lambda tensor: function(tensor, next(remaining)), values)
 
 
 def _replicated(tensor: Tensor, spread: Spread) -> Layout:
@@ -44,7 +39,7 @@ def _split_dims(*layouts: Layout) -> set[int]:
 
 
 class DistributedOp:
-    """If it has `invoke`, that gets the DTensors as they are."""
+    """An op with `invoke` passes its DTensors to that function as they are."""
 
     def __init__(
         self, planner: SpreadPlanner, function: Function, invoke: Function | None, *, is_view: bool
@@ -72,15 +67,10 @@ class DistributedOp:
 
     def _locals(self, arguments: Sequence[Any], spread: Spread) -> Sequence[Any]:
         def moved(tensor: Tensor, target: Layout) -> Tensor:
-            whole = self._as_dtensor(tensor, spread)
-            if whole.placements == target.placements:
-                return adapter.local_of(whole)
-            return reshard(
-                adapter.local_of(whole), adapter.layout_of(whole), target.placements
-            ).contiguous()
+            return local_in(self._as_dtensor(tensor, spread), target.placements)
 
         if spread.moves:
-            return self._with_attributes(_map_with(moved, arguments, spread.inputs), spread)
+            return self._with_attributes(map_with(moved, arguments, spread.inputs), spread)
         local = [
             adapter.local_of(x) if isinstance(x, DTensor) else map_tensors(adapter.local_of, x)
             for x in arguments
@@ -90,8 +80,7 @@ class DistributedOp:
     def _output_layouts(self, results: Any, spread: Spread) -> Sequence[Layout]:
         if spread.outputs is not None:
             return spread.outputs
-        tensors = leaves(results if isinstance(results, tuple) else [results])
-        return [_replicated(each, spread) for each in tensors if each is not None]
+        return [_replicated(each, spread) for each in tensors_in(results)]
 
     def _wrapped(self, results: Any, spread: Spread) -> Any:
         def moved(local: Tensor, pair: tuple[Layout, Layout]) -> Tensor:
@@ -99,21 +88,21 @@ class DistributedOp:
 
         layouts = self._output_layouts(results, spread)
         if spread.final:
-            results = _map_with(moved, results, zip(layouts, spread.final, strict=True))
+            results = map_with(moved, results, zip(layouts, spread.final, strict=True))
             layouts = spread.final
         if isinstance(results, Tensor):
             return adapter.wrap(results, layouts[0])
-        return _map_with(adapter.wrap, results, layouts)
+        return map_with(adapter.wrap, results, layouts)
 
     def _moved(self, tensor: Tensor, layout: Layout, spread: Spread) -> Any:
-        """Above autograd."""
+        """Reshard a tensor, in a way that autograd records."""
         whole, boundary = self._as_dtensor(tensor, spread), Boundary(layout, _split_dims(layout))
         stays = whole.placements == layout.placements
         return whole if stays else leave(enter(whole, boundary), boundary)
 
     def _makes_view(self, arguments: Sequence[Any]) -> bool:
         """An empty view has nothing to alias, and torch's rule for reshaping it never ends."""
-        return self._is_view and all(x.numel() for x in leaves(arguments) if isinstance(x, Tensor))
+        return self._is_view and all(x.numel() for x in tensors_in(arguments))
 
     def run(self, arguments: Sequence[Any]) -> Any:
         """Below autograd."""
@@ -128,7 +117,7 @@ class DistributedOp:
         """Whether each target is already where the op reads it, and where its new value will be."""
         if spread.final or (spread.split and spread.split.staging.stages):
             return False
-        read = _map_with(lambda _, layout: layout, arguments, spread.inputs)
+        read = map_with(lambda _, layout: layout, arguments, spread.inputs)
         for output, at in enumerate(targets):
             if at is None or arguments[at] is None:
                 continue
@@ -178,9 +167,7 @@ class DistributedOp:
                     f"{list(value.shape)} does not fit {target.dtype} of {list(target.shape)}"
                 )
         for target, value in zip(targets, values, strict=True):
-            adapter.local_of(target).copy_(
-                reshard(adapter.local_of(value), adapter.layout_of(value), target.placements)
-            )
+            adapter.local_of(target).copy_(local_in(value, target.placements))
 
     def _run_view(self, arguments: Sequence[Any], spread: Spread) -> Any:
         """torch tracks aliases only for its own view ops, so they get the resharded DTensors."""
@@ -204,7 +191,7 @@ class DistributedOp:
             return copy
 
         aliased = self._planner.aliased(arguments) if spread.moves else repeat(False)
-        conforming = _map_with(conforming_to, arguments, zip(spread.inputs, aliased, strict=False))
+        conforming = map_with(conforming_to, arguments, zip(spread.inputs, aliased, strict=False))
         _state.passes = True
         try:
             results = self._function(*conforming)
@@ -215,7 +202,7 @@ class DistributedOp:
 
     def run_above_autograd(self, *arguments: Any) -> Any:
         """NotImplemented if the op is to run as it would without DTensors."""
-        tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
+        tensors = tensors_in(arguments)
         if getattr(_state, "passes", False) or not any(
             isinstance(each, DTensor) for each in tensors
         ):
@@ -240,12 +227,12 @@ class DistributedOp:
             return enter(self._as_dtensor(tensor, spread), Boundary(layout, split))
 
         results = self._function(
-            *self._with_attributes(_map_with(entered, arguments, spread.inputs), spread)
+            *self._with_attributes(map_with(entered, arguments, spread.inputs), spread)
         )
         layouts = self._output_layouts(results, spread)
-        results = _map_with(
+        results = map_with(
             lambda local, layout: leave(local, Boundary(layout, split)), results, layouts
         )
         if spread.final:
-            return _map_with(partial(self._moved, spread=spread), results, spread.final)
+            return map_with(partial(self._moved, spread=spread), results, spread.final)
         return results

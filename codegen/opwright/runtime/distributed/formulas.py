@@ -14,7 +14,8 @@ from opwright.runtime.distributed.dispatch import DistributedOp
 from opwright.runtime.distributed.merging import merged, weighted
 from opwright.runtime.distributed.spreads import Spread, SpreadPlanner
 from opwright.runtime.own_ops.index_check import check_now
-from opwright.spmd.from_formula import Forward, Split
+from opwright.spmd.call import Forward
+from opwright.spmd.from_formula import Split
 from opwright.spmd.stages import AllReduce
 
 
@@ -52,7 +53,7 @@ class DistributedFormula(DistributedOp):
     def _run_stages(
         self, split: Split, spread: Spread, arguments: Sequence[Any], values: dict[str, Tensor]
     ) -> Any:
-        """`values` has those that are known, and gains the others."""
+        """`values` starts with what the forward has left, and gains what each stage gives."""
         staging, place = split.staging, spread.mesh.get_coordinate() or [0] * spread.mesh.ndim
         facts = [split.fact(*each, place) for each in staging.facts]
         count = len(staging.results)

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter
-from opwright.runtime.distributed.moving import reshard
-from opwright.runtime.distributed.spreads import leaves
+from opwright.runtime.distributed.moving import local_in, reshard
 
 _LOCAL_SLOT: Any = vars(DTensor)["_local_tensor"]
 
@@ -45,8 +44,7 @@ class _Link:
             )
         self._version = version
         with torch.no_grad():
-            local, layout = adapter.local_of(self.original), adapter.layout_of(self.original)
-            self._local.data.copy_(reshard(local, layout, self._layout.placements))
+            self._local.data.copy_(local_in(self.original, self._layout.placements))
 
     def write_back(self) -> None:
         # The original may be such a view itself. Then this write goes on from there.
@@ -118,8 +116,10 @@ class GatheredView(DTensor):
         cls, operator: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
-        tensors = [x for x in leaves([*arguments, *keywords.values()]) if isinstance(x, Tensor)]
-        written = [x for x in leaves(_written(operator, arguments, keywords)) if isinstance(x, cls)]
+        tensors = tensors_in([*arguments, *keywords.values()])
+        written = [
+            x for x in tensors_in(_written(operator, arguments, keywords)) if isinstance(x, cls)
+        ]
         if written and torch.Tag.inplace_view in operator.tags:
             raise RuntimeError(
                 f"{operator} cannot change a view of a resharded DTensor. Use its other form."

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from opwright.runtime.calling.python_modules import Function
-from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.dispatch import Targets
-from opwright.runtime.distributed.spreads import check_writes, leaves, local_part
+from opwright.runtime.distributed.spreads import check_writes, local_part
 from opwright.runtime.registry.loaded import LoadedOp
 
 
@@ -30,7 +30,7 @@ def _model(values: Sequence[Any]) -> DTensor | None:
 
 def _lines_up(values: Sequence[Any]) -> bool:
     """Whether an elementwise formula can take each rank's parts of these as they are."""
-    tensors = [each for each in values if isinstance(each, Tensor)]
+    tensors = tensors_in(values)
     model = _model(tensors)
     if model is None:
         return not any(isinstance(each, DTensor) for each in tensors)
@@ -70,7 +70,7 @@ class DistributedLists:
         if not self.written:
             return arguments
         check_writes(self.entry, arguments)
-        targets = leaves([arguments[at] or [] for at in self.written])
+        targets = tensors_in([arguments[at] for at in self.written])
         memory = {adapter.memory_of(local_part(each)) for each in targets}
 
         def kept(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
@@ -13,7 +13,7 @@ from opwright.spmd.specs import TensorSpec
 
 
 def partial_type(placement: Placement) -> str | None:
-    """None for a subclass too, which stands for more than a reduction."""
+    """Return how a Partial is reduced. A subclass gives None, as it is more than a reduction."""
     return placement.reduce_op if type(placement) is Partial else None
 
 
@@ -67,7 +67,10 @@ def _reduce_extremes(
 
 
 def reshard(local: Tensor, current: Layout, placements: Sequence[Placement]) -> Tensor:
-    """To make a sum, one rank keeps the value. DTensor would divide it, and cannot from a Shard."""
+    """A new Partial sum stays whole on one rank, and is zero on the others.
+
+    DTensor would divide the value instead, and cannot turn a Shard into a Partial.
+    """
     local, current = _reduce_extremes(local, current, placements)
     pairs = list(zip(current.placements, placements, strict=True))
     fresh = {
@@ -81,3 +84,11 @@ def reshard(local: Tensor, current: Layout, placements: Sequence[Placement]) -> 
         if place[index] and partial_type(placement) in ("sum", "product"):
             local = torch.full_like(local, int(partial_type(placement) == "product"))
     return local
+
+
+def local_in(tensor: DTensor, placements: Sequence[Placement]) -> Tensor:
+    """Return the part that this rank would hold if `tensor` had these placements."""
+    local = adapter.local_of(tensor)
+    if tensor.placements == placements:
+        return local
+    return reshard(local, adapter.layout_of(tensor), placements).contiguous()

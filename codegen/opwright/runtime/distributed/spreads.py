@@ -1,7 +1,9 @@
 """Works out, once for each combination of layouts and attributes, how a call is spread."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,14 +15,15 @@ from opwright.base.types import Family
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.adapters.compiler_internals import tag_compile_caches_by_rank
 from opwright.runtime.building import native
-from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.moving import may_lose_nan, placements_of, spec_of
-from opwright.runtime.distributed.plans import Described, PlanChooser, Plans
 from opwright.runtime.registry.loaded import LoadedOp
-from opwright.spmd.from_formula import Forward, FromFormula, Split
-from opwright.spmd.registration import LocalOnly, Replicated, RuleBook
+from opwright.spmd.call import Call, Forward
+from opwright.spmd.from_formula import FromFormula, Split
+from opwright.spmd.planner import Plans, plan_call
+from opwright.spmd.registration import GradientOf, LocalOnly, Replicated, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec
 
 _MOST_PLANS = 4096
@@ -30,6 +33,12 @@ _NONE = Forward()
 def leaves(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         yield from value if isinstance(value, list | tuple) else [value]
+
+
+def map_with(function: Callable[[Any, Any], Any], values: Any, extras: Iterable[Any]) -> Any:
+    """Call `function` with each tensor among `values`, and with the next of `extras`."""
+    remaining = iter(extras)
+    return map_tensors(lambda tensor: function(tensor, next(remaining)), values)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -43,7 +52,7 @@ def check_writes(entry: LoadedOp, arguments: Sequence[Any]) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Spread:
-    """Tensors go in the order of the arguments, and then of a list's items."""
+    """How one call runs. The layouts follow the order of the arguments, with lists flattened."""
 
     mesh: DeviceMesh
     inputs: Sequence[Layout]
@@ -70,13 +79,18 @@ def _key(value: Any) -> Any:
     return (value.shape, value.dtype) if isinstance(value, Tensor) else (type(value), value)
 
 
-def _on_meta(tensor: Tensor, *, keeps_strides: bool = True) -> Tensor:
-    shape = list(map(int, tensor.shape))
-    if keeps_strides:
-        return torch.empty_strided(
-            shape, list(map(int, tensor.stride())), dtype=tensor.dtype, device="meta"
-        )
-    return torch.empty(shape, dtype=tensor.dtype, device="meta")
+def _on_meta(arguments: Sequence[Any], keep_strides: Iterable[bool] = repeat(True)) -> Any:
+    """Return the arguments, with a meta tensor of the whole shape in place of each tensor."""
+
+    def meta(tensor: Tensor, keeps_strides: bool) -> Tensor:
+        shape = list(map(int, tensor.shape))
+        if not keeps_strides:
+            return torch.empty(shape, dtype=tensor.dtype, device="meta")
+        strides = list(map(int, tensor.stride()))
+        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+
+    with torch_internals.outside_tracing():
+        return map_with(meta, list(arguments), keep_strides)
 
 
 def _without_partial_extremes(layout: Layout) -> Layout:
@@ -94,12 +108,17 @@ class SpreadPlanner:
     ) -> None:
         self.label = f"{namespace}::{list(entry.forms)[bool(entry.op.mutates)]}"
         self._line = book.lines[entry.name]
-        self._entry, self._function = entry, function
+        self._entry, self._book, self._function = entry, book, function
         types = torch_internals.argument_types(entry.forms[entry.name][0])
         self._names = list(types)
-        tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
-        self._chooser = PlanChooser(self.label, entry, book, tensors)
+        self._tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
         self._known: dict[Any, Spread] = {}
+        self._warned: set[str] = set()
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{self.label} {message}", stacklevel=3)
 
     def _mesh_of(self, tensors: Sequence[Tensor]) -> DeviceMesh:
         first, *others = (each.device_mesh for each in tensors if isinstance(each, DTensor))
@@ -107,7 +126,7 @@ class SpreadPlanner:
             raise RuntimeError(f"{self.label} cannot take DTensors on different meshes")
         return first
 
-    def _described(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> Described:
+    def _described(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> dict[str, Any]:
         def described(tensor: Tensor) -> TensorSpec:
             placements = tensor.placements if isinstance(tensor, DTensor) else ()
             # Integers wrap, so their parts do not add up once they are converted.
@@ -120,24 +139,54 @@ class SpreadPlanner:
 
         return dict(zip(self._names, map_tensors(described, list(arguments)), strict=True))
 
+    def _with_dtypes(self, call: Call, metas: Sequence[Any]) -> Call:
+        """Add what the choice of a tensor formula's stages depends on."""
+        dtype = native.runtime().kernel_dtype(self._entry.handle, *metas)
+        kind = (
+            "floating" if dtype.is_floating_point else "bool" if dtype == torch.bool else "integer"
+        )
+        named = dict(zip(self._names, metas, strict=True))
+        itemsizes = [getattr(named[name], "itemsize", 0) for name in self._tensors]
+        mask = metas[-1] if self._entry.op.output_mask else -1
+        return replace(call, itemsizes=itemsizes, kind=kind, mask=mask)
+
+    def _without_rule(self) -> Plans:
+        if self._line != Replicated(asked=True):
+            cause = "has no sharding rule, so every rank runs it on the whole tensors"
+            self._warn_once(f"{cause}. Give its `infer_meta` an `spmd_rule`.")
+        return Plans()
+
     def _plans(
         self, arguments: Sequence[Any], mesh: DeviceMesh, differentiable: bool, forward: Forward
     ) -> Plans:
-        if isinstance(self._line, Replicated):
-            return self._chooser.without_rule()
-        results = self._results(arguments, _on_meta)
-        named = self._described(arguments, [each for each in leaves(results) if each is not None])
-        shape = tuple(mesh.shape)
-        if not isinstance(self._line, FromFormula):
-            return self._chooser.by_rule(named, results, shape, differentiable=differentiable)
-        with torch_internals.outside_tracing():
-            metas = map_tensors(_on_meta, list(arguments))
-        return self._chooser.by_formula(self._line, named, metas, shape, forward)
+        line, name, is_view = self._line, self._entry.name, bool(self._entry.op.views)
+        if isinstance(line, Replicated):
+            return self._without_rule()
+        metas = _on_meta(arguments)
+        results = self._results(metas)
+        named = self._described(arguments, tensors_in(results))
+        call = Call(name, named, self._tensors, tuple(mesh.shape), is_view, differentiable, forward)
+        if isinstance(line, FromFormula):
+            call = self._with_dtypes(call, metas)
+        try:
+            plans = plan_call(self._book, call)
+        except ValueError as error:
+            raise RuntimeError(f"the sharding rule of {self.label} does not fit: {error}") from None
+        if plans.running is None:
+            return self._without_rule()
+        for message in plans.advice:
+            self._warn_once(message)
+        if isinstance(line, GradientOf) and self._book.is_formula(line.op):
+            # The gradient of a broadcast input may have the result's shape. Autograd sums it.
+            pairs = zip(plans.running.outputs, results, strict=True)
+            if any(spec and x is not None and spec.shape != x.shape for spec, x in pairs):
+                return Plans()
+        return plans
 
-    def _results(self, arguments: Sequence[Any], stand_in: Callable[[Tensor], Tensor]) -> list[Any]:
-        """On meta tensors of the whole shapes. A bad call raises here, alike on every rank."""
+    def _results(self, metas: Sequence[Any]) -> list[Any]:
+        """Run the op on meta tensors of the whole shapes, so a bad call raises on every rank."""
         with torch_internals.outside_tracing(), torch.no_grad():
-            results = self._function(*(map_tensors(stand_in, each) for each in arguments))
+            results = self._function(*metas)
         return list(results) if isinstance(results, tuple) else [results]
 
     def check_writes(self, arguments: Sequence[Any]) -> None:
@@ -146,18 +195,15 @@ class SpreadPlanner:
 
     def aliased(self, arguments: Sequence[Any]) -> list[bool]:
         """Return, for each tensor, whether a result would share its memory on one device."""
-        with torch_internals.outside_tracing():
-            metas = [_on_meta(each) for each in leaves(arguments) if isinstance(each, Tensor)]
-        remaining = iter(metas)
-        results = leaves(self._results(arguments, lambda _: next(remaining)))
-        shared = {adapter.memory_of(each) for each in results if each is not None}
-        return [adapter.memory_of(each) in shared for each in metas]
+        metas = _on_meta(arguments)
+        shared = set(map(adapter.memory_of, tensors_in(self._results(metas))))
+        return [adapter.memory_of(each) in shared for each in tensors_in(metas)]
 
     def _outputs(
         self, plan: Plan, results: Sequence[Any], mesh: DeviceMesh
     ) -> Iterator[list[Layout]]:
         for index, result in enumerate(results):
-            tensors = [each for each in leaves([result]) if each is not None]
+            tensors = tensors_in(result)
             planned = plan.outputs[index] if index < len(plan.outputs) else None
             specs = planned if isinstance(planned, list) else [planned] * len(tensors)
             if tensors and [each and len(each.shape) for each in specs] != [
@@ -185,7 +231,7 @@ class SpreadPlanner:
                 f"{self.label} is a collective, and takes each rank's own tensor. "
                 "Call `redistribute` on a DTensor, or pass its `to_local()`."
             )
-        tensors = [each for each in leaves(arguments) if isinstance(each, Tensor)]
+        tensors = tensors_in(arguments)
         mesh = self._mesh_of(tensors)
         # A traced call holds this rank's place, so ranks that share a disk must not share graphs.
         tag_compile_caches_by_rank()
@@ -197,18 +243,13 @@ class SpreadPlanner:
             getattr(each, "placements", None) == to
             for each, to in zip(tensors, wanted, strict=True)
         ]
-        with torch_internals.outside_tracing():
-            metas = [
-                _on_meta(each, keeps_strides=keeps)
-                for each, keeps in zip(tensors, stays, strict=True)
-            ]
+        metas = _on_meta(arguments, keep_strides=stays)
         inputs = [
-            adapter.make_layout(mesh, to, meta) for to, meta in zip(wanted, metas, strict=True)
+            adapter.make_layout(mesh, *each) for each in zip(wanted, tensors_in(metas), strict=True)
         ]
         if plan is None:
             return Spread(mesh, inputs, not all(stays), None, {})
-        remaining = iter(metas)
-        results = self._results(arguments, lambda _: next(remaining))
+        results = self._results(metas)
         grouped = list(self._outputs(plan, results, mesh))
         outputs = list(leaves(grouped))
         placed = leaves([*self._outputs(plans.final, results, mesh)]) if plans.final else outputs

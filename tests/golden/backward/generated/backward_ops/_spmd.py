@@ -2,8 +2,8 @@
 """How each op runs on DTensors. It is run only once `torch.distributed.tensor` is."""
 
 from opwright.spmd.registration import (
-    Elementwise, FromAxes, FromFormula, GradientOf, IndexCheck, InPlaceOf, Invoked, LocalOnly,
-    Named, OverLists, Replicated, Result, RowValue, Sharding, Stage, Staging,
+    Elementwise, FromAxes, FromFormula, GradientOf, IndexCheck, Invoked, LocalOnly, Named,
+    OverLists, Replicated, Result, RowValue, Sharding, Stage, Staging,
 )
 
 RULES: dict[str, Sharding] = {
