@@ -1,7 +1,7 @@
 """Runs one op on DTensors: reshards its inputs, calls it on this rank's parts, and wraps those."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -23,6 +23,19 @@ from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves, 
 Targets = Sequence[int | None]
 
 _state = threading.local()
+
+
+def new_outputs(found: Any, targets: Targets) -> list[Any]:
+    """Return those of a form's results that overwrite no argument."""
+    results = found if len(targets) > 1 else [found]
+    return [each for each, at in zip(results, targets, strict=False) if at is None]
+
+
+def as_results(new: Iterable[Any], targets: Targets, arguments: Sequence[Any]) -> Any:
+    """Return what a form does: the `new` outputs, with the overwritten arguments among them."""
+    remaining = iter(new)
+    results = tuple(next(remaining) if at is None else arguments[at] for at in targets)
+    return results if len(results) > 1 else next(iter(results), None)
 
 
 def _replicated(tensor: Tensor, spread: Spread) -> Layout:
@@ -128,9 +141,9 @@ class DistributedOp:
         return True
 
     def run_in_place(
-        self, form: Function, targets: Targets, is_writing: bool, arguments: Sequence[Any]
+        self, form: Function, targets: Targets, returned: Targets, arguments: Sequence[Any]
     ) -> Any:
-        """Below autograd. A `form` that `is_writing` returns only the outputs with no target."""
+        """Below autograd. `targets` covers all outputs, and `returned` those of this `form`."""
         written = [at for at in targets if at is not None and arguments[at] is not None]
         tensors = list(leaves([arguments[at] for at in written]))
         if not all(isinstance(each, DTensor) for each in tensors):
@@ -140,24 +153,17 @@ class DistributedOp:
         others = [output for output, at in enumerate(targets) if at is None]
         spread = None if self._invoke else self._planner.spread(arguments)
         if spread and self._writes_locally(spread, arguments, targets):
-            local = form(*self._locals(arguments, spread))
-            returned = others if is_writing else range(len(targets))
-            results = dict(zip(returned, local if len(returned) > 1 else [local], strict=False))
-            for output in others:
+            local, new = new_outputs(form(*self._locals(arguments, spread)), returned), []
+            for output, part in zip(others, local, strict=True):
                 layouts = spread.grouped[output] if spread.grouped else None
-                results[output] = self._wrapped(results[output], replace(spread, outputs=layouts))
+                new.append(self._wrapped(part, replace(spread, outputs=layouts)))
         else:
             self._planner.check_writes(arguments)
             found = self.run(arguments)
-            results = dict(enumerate(found if len(targets) > 1 else [found]))
-            new = [results[output] for output, at in enumerate(targets) if at in written]
-            self._copy(tensors, list(leaves(new)))
-        kept = tuple(
-            results[output] if at is None else arguments[at]
-            for output, at in enumerate(targets)
-            if at is None or not is_writing
-        )
-        return kept if len(kept) > 1 else next(iter(kept), None)
+            pairs = zip(found if len(targets) > 1 else [found], targets, strict=True)
+            self._copy(tensors, [*leaves([value for value, at in pairs if at in written])])
+            new = new_outputs(found, targets)
+        return as_results(new, returned, arguments)
 
     def _copy(self, targets: Sequence[DTensor], values: Sequence[DTensor]) -> None:
         for target, value in zip(targets, values, strict=True):

@@ -36,18 +36,9 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
 def _returned_targets(entry: LoadedOp, form: str) -> Targets:
     """For each output that the form returns, the argument that it overwrites."""
     targets: Targets = native.runtime().targets(entry.handle)
-    if form == entry.name:
-        return [None] * len(targets)
-    return (
-        [None] * torch_internals.count_results(entry.forms[form][0])
-        if _is_writing(entry, form)
-        else targets
-    )
-
-
-def _is_writing(entry: LoadedOp, form: str) -> bool:
-    first, own = (entry.forms[each][0] for each in (entry.name, form))
-    return torch_internals.count_results(own) < torch_internals.count_results(first)
+    count = torch_internals.count_results(entry.forms[form][0])
+    # A writing form returns fewer, since it leaves out the outputs that have a target.
+    return [None] * count if form == entry.name or count < len(targets) else targets
 
 
 def _register_lists(loaded: LoadedOps, entry: LoadedOp, is_elementwise: bool) -> None:
@@ -84,9 +75,7 @@ def register_rules(loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
         for overload in overloads:
             adapter.handle(overload, distributed.run)
         for writer, writers in in_place:
-            targets = native.runtime().targets(entry.handle)
-            run = partial(
-                distributed.run_in_place, loaded.eager[writer], targets, _is_writing(entry, writer)
-            )
+            targets = native.runtime().targets(entry.handle), _returned_targets(entry, writer)
+            run = partial(distributed.run_in_place, loaded.eager[writer], *targets)
             for overload in writers:
                 adapter.handle(overload, run)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter
-from opwright.runtime.distributed.dispatch import Targets
+from opwright.runtime.distributed.dispatch import Targets, as_results, new_outputs
 from opwright.runtime.distributed.spreads import check_writes, local_part
 from opwright.runtime.registry.loaded import LoadedOp
 
@@ -84,12 +84,9 @@ class DistributedLists:
         is_ragged = any(len(each) != len(positions) for each in lists)  # which `function` reports
         if is_ragged or (self.is_elementwise and all(map(_lines_up, positions))):
             found = self.function(*map_tensors(local_part, list(arguments)))
-            given = zip(found if len(self.targets) > 1 else [found], self.targets, strict=False)
-            new = [list(map(_wrapped_like, each, positions)) for each, at in given if at is None]
+            new = [[*map(_wrapped_like, x, positions)] for x in new_outputs(found, self.targets)]
         else:
-            rows = [self.item(*each) for each in _positions(self._separated(arguments))]
-            rows = rows if len(self.item_targets) > 1 else [[each] for each in rows]
-            outputs = (i for i, at in enumerate(self.item_targets) if at is None)
-            new = [[row[output] for row in rows] for output in outputs]
-        results = tuple(new.pop(0) if at is None else arguments[at] for at in self.targets)
-        return results if len(results) > 1 else next(iter(results), None)
+            separated = _positions(self._separated(arguments))
+            rows = [new_outputs(self.item(*each), self.item_targets) for each in separated]
+            new = [[row[index] for row in rows] for index in range(self.item_targets.count(None))]
+        return as_results(new, self.targets, arguments)
