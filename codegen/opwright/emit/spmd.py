@@ -1,8 +1,6 @@
 """Chooses how each op is sharded, and is the view of a package's `_spmd.py`."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, fields, is_dataclass
-from typing import Any
 
 from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
@@ -11,7 +9,7 @@ from opwright.compiler.forms.linearity import linear_sets
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.passes.shards import Leaves
-from opwright.emit.text import python_literal, python_tuple
+from opwright.emit.records import spell
 from opwright.spec.link.library import chain
 from opwright.spec.link.stages import Stager
 from opwright.spec.model import Backward, Library, Op
@@ -29,8 +27,6 @@ from opwright.spmd.registration import (
     Replicated,
     Sharding,
 )
-
-_WIDTH = 90
 
 
 def _elementwise(op: Op, kernel: FormulaKernel) -> Elementwise:
@@ -161,41 +157,15 @@ def takes_batch(op: Op, ops: Mapping[str, Op]) -> bool:
     return forward is not None and takes_batch(forward, ops)
 
 
-def _parts(value: Any) -> tuple[str, list[tuple[str, Any]]]:
-    """Return what opens a dataclass or a tuple, and each item with its keyword."""
-    if not is_dataclass(value):
-        return "(", [("", item) for item in value]
-    given = [
-        ("" if index == 0 and field.default is MISSING else f"{field.name}=", item)
-        for index, field in enumerate(fields(value))
-        if (item := getattr(value, field.name)) != field.default
-    ]
-    return f"{type(value).__name__}(", given
-
-
-def _spell(value: Any, indent: str | None = None) -> str:
-    """With an `indent`, what is too long for a line takes one for each item."""
-    if not (is_dataclass(value) or isinstance(value, tuple)):
-        return python_literal(value)
-    opening, items = _parts(value)
-    texts = [keyword + _spell(item) for keyword, item in items]
-    text = python_tuple(texts) if opening == "(" else f"{opening}{', '.join(texts)})"
-    if indent is None or len(indent + text) <= _WIDTH:
-        return text
-    inner = indent + "    "
-    lines = (f"{inner}{keyword}{_spell(item, inner)}," for keyword, item in items)
-    return "\n".join([opening, *lines, f"{indent})"])
-
-
 def summary(line: Sharding) -> str:
     if not isinstance(line, FromFormula):
-        return _spell(line)
+        return spell(line)
     axes = dict.fromkeys(axis for staging in line.stagings for axis in staging.axes)
     return f"from the formula, which can split {' '.join(axes) or 'no axis'}"
 
 
 def spmd_view(library: Library) -> list[str]:
     return [
-        f'"{op}": {_spell(line, "    " if isinstance(line, FromFormula) else None)}'
+        f'"{op}": {spell(line, "    " if isinstance(line, FromFormula) else None)}'
         for op, line in shardings(library).items()
     ]
