@@ -21,11 +21,12 @@ bool broadcasts_to(c10::IntArrayRef sizes, c10::IntArrayRef whole) {
                     [](int64_t size, int64_t wanted) { return size == wanted || size == 1; });
 }
 
-// The shape and strides of an elementwise formula's outputs.
+// The shapes and strides of a call's outputs. Those of a tensor formula are contiguous.
 class Layout {
  public:
-  Layout(const Op& op, const Tensors& tensors, c10::Device device) : device_(device) {
-    if (device.is_meta() || !find_model(tensors)) {
+  Layout(const Op& op, const Tensors& tensors, const Prepared& call)
+      : device_(call.device), plan_(call.plan.get()) {
+    if (!plan_ && (device_.is_meta() || !find_model(tensors))) {
       sizes_ = broadcast_sizes(op, tensors);
       strides_ = output_strides(tensors, sizes_);
     }
@@ -36,10 +37,16 @@ class Layout {
     return model_ && ((model_->is_contiguous() && tensor.is_contiguous()) ||
                       model_->strides() == tensor.strides());
   }
-  c10::SymIntArrayRef sizes() const { return model_ ? model_->sym_sizes() : sizes_; }
+  c10::SymIntArrayRef sizes(size_t output) const {
+    return model_ ? model_->sym_sizes() : plan_ ? plan_->outputs[output]->front().sizes : sizes_;
+  }
 
-  at::Tensor allocate(c10::ScalarType dtype) const {
+  at::Tensor allocate(size_t output, c10::ScalarType dtype) const {
     const auto options = at::TensorOptions(dtype).device(device_);
+    if (plan_) {
+      return device_.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes(output)), dtype)
+                              : at::empty_symint(sizes(output), options);
+    }
     if (model_ == nullptr) {
       return device_.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes_),
                                              C10_AS_INTARRAYREF_SLOW(strides_), dtype)
@@ -81,6 +88,7 @@ class Layout {
   }
 
   c10::Device device_;
+  const Plan* plan_;
   const at::Tensor* model_ = nullptr;
   bool dense_ = true;
   at::SymDimVector sizes_;
@@ -158,11 +166,6 @@ bool takes_target(const Op& op, Arguments arguments, const Tensors& tensors, con
   return true;
 }
 
-at::Tensor empty_contiguous(c10::SymIntArrayRef sizes, c10::ScalarType dtype, c10::Device device) {
-  return device.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype)
-                         : at::empty_symint(sizes, at::TensorOptions(dtype).device(device));
-}
-
 void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
   if (C10_UNLIKELY(call.promotion.needs_exact_form)) {
     const ExactCall exact(op, call.promotion, arguments);
@@ -188,18 +191,16 @@ Prepared prepare(const Op& op, Arguments arguments, bool in_place, Arguments buf
   }
   const c10::Device device = common_device(op, tensors);
   Prepared call{promote(op, arguments, device.type()), device};
-  std::optional<Layout> layout;
-  if (op.is_elementwise()) {
-    call.dense = layout.emplace(op, tensors, device).dense();
-  } else {
+  if (!op.is_elementwise()) {
     call.plan = op.planner->plan(arguments, call.promotion.dtype);
   }
+  const Layout layout(op, tensors, call);
+  call.dense = layout.dense();
 
   const Positions wanted = op.wanted_outputs(arguments);
   for (size_t output = 0; output < op.num_outputs(); ++output) {
     const c10::ScalarType dtype = call.promotion.output_dtype(output, arguments);
-    const c10::SymIntArrayRef sizes =
-        layout ? layout->sizes() : c10::SymIntArrayRef(call.plan->outputs[output]->front().sizes);
+    const c10::SymIntArrayRef sizes = layout.sizes(output);
     const std::optional<size_t> position = in_place ? op.targets[output] : std::nullopt;
     const at::Tensor* target = position ? tensor_in(arguments[*position]) : nullptr;
     if (target) {
@@ -207,14 +208,13 @@ Prepared prepare(const Op& op, Arguments arguments, bool in_place, Arguments buf
     }
     if (target && takes_target(op, arguments, tensors, call, dtype)) {
       call.outputs.push_back(*target);
-    } else if (!wanted.has(output) || (position && layout)) {
+    } else if (!wanted.has(output) || (position && !call.plan)) {
       call.outputs.emplace_back();  // only an elementwise kernel can skip an absent target
     } else if (auto* buffer = fitting_buffer(buffers, output, sizes, dtype, device)) {
-      call.dense &= layout && layout->is_model_for(*buffer);
+      call.dense &= layout.is_model_for(*buffer);
       call.outputs.push_back(*buffer);
     } else {
-      call.outputs.push_back(layout ? layout->allocate(dtype)
-                                    : empty_contiguous(sizes, dtype, device));
+      call.outputs.push_back(layout.allocate(output, dtype));
     }
   }
   return call;
