@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
+from torch._guards import _TLS
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -89,7 +89,7 @@ def guard_whole_shapes() -> None:
     torch checks a fixed size in the local shape only, which may stay the same on one rank. Call
     this after planning a call, since that fixes the symbolic sizes which the plan depends on.
     """
-    if TracingContext.try_get() is None:
+    if vars(_TLS).get("tracing_context") is None:  # `TracingContext.try_get` takes microseconds
         return
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GetItemSource
