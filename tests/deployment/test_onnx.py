@@ -1,6 +1,5 @@
 """Exports to ONNX, and runs the result on onnxruntime."""
 
-import onnxruntime
 import pytest
 import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
@@ -9,22 +8,11 @@ from support import tensor_ops as cases
 from support.deployment import Calling, everything, writing
 from support.layers import each_layer
 from support.nested import of_flat_tensors, tensors_in
+from support.routes import on_onnxruntime
 from support.tensors import assert_same
 
 # onnxscript is slow to import, so one process does it.
 pytestmark = pytest.mark.xdist_group("onnx")
-
-
-def on_onnxruntime(exported, *inputs, **options):
-    program = torch.onnx.export(exported, inputs, verbose=False, **options)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-
-    def run(*given):
-        pairs = zip(session.get_inputs(), given, strict=True)
-        results = session.run(None, {each.name: x.detach().numpy() for each, x in pairs})
-        return list(map(torch.from_numpy, results))
-
-    return run
 
 
 def test_formulas_with_a_dynamic_batch(ops, tensor_ops):

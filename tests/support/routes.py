@@ -21,12 +21,10 @@ def by_inductor(function, inputs, dynamic=None):
     return lambda *given: list(compiled(*given))
 
 
-def by_onnx(function, inputs, dynamic=None):
+def on_onnxruntime(exported, *inputs, **options):
     import onnxruntime
 
-    program = torch.onnx.export(
-        Calling(function), tuple(inputs), dynamic_shapes=_shapes(inputs, dynamic), verbose=False
-    )
+    program = torch.onnx.export(exported, inputs, verbose=False, **options)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
 
     def run(*given):
@@ -35,6 +33,10 @@ def by_onnx(function, inputs, dynamic=None):
         return list(map(torch.from_numpy, results))
 
     return run
+
+
+def by_onnx(function, inputs, dynamic=None):
+    return on_onnxruntime(Calling(function), *inputs, dynamic_shapes=_shapes(inputs, dynamic))
 
 
 def by_package(function, inputs, dynamic=None):

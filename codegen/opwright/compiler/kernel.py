@@ -1,6 +1,6 @@
 """Decides, for each dtype class, whether a formula gets a kernel or promotes its operands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 
 from opwright.compiler.checks.requirements import Covering
@@ -36,6 +36,14 @@ class FormulaKernel:
     @property
     def has_axes(self) -> bool:
         return self.frame.has_axes
+
+    def dtypes_of(self, kinds: Container[Kind]) -> dict[str, tuple[DType, ...]]:
+        """Return the dtypes of these classes, for each device that has any."""
+        return {
+            device: kept
+            for device, listed in self.dtypes.items()
+            if (kept := tuple(dtype for dtype in listed if dtype.kind in kinds))
+        }
 
     def nodes(self, *ops: Primitive) -> list[Expr]:
         """Those of these ops, as written for any dtype class."""

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.testing.cases import Case
-from opwright.testing.evaluator.formulas import numbers_in
 from opwright.testing.evaluator.functions import kind_of
+from opwright.testing.evaluator.text import numbers_in
 from opwright.testing.samples import DOMAINS, Sample, Sampler, enlarged
 from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
 from opwright.testing.tensors import is_inexact

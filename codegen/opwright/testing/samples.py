@@ -17,8 +17,8 @@ from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
 from opwright.spec.model import Argument, Op, Symbol
-from opwright.testing.evaluator.formulas import taken_axes, tested_strings
 from opwright.testing.evaluator.functions import kind_of
+from opwright.testing.evaluator.text import taken_axes, tested_strings
 from opwright.testing.plan import UntestedError
 from opwright.testing.tensors import accumulator, is_inexact, random
 

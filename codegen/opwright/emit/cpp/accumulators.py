@@ -18,7 +18,7 @@ class Accumulator:
         schedule = context.schedule
         self._kind = schedule.program.typer.kind_of(node)
         self.start, self.home = schedule.start_of(step), schedule.homes[step]
-        self.is_scatter = step.is_scatter
+        self.is_scatter, self.is_in_register = step.is_scatter, schedule.is_in_register(step)
         #: The axes of its array.
         self.columns = schedule.columns_of(step)
         self._result = LOAD(node, over=())
@@ -108,7 +108,7 @@ class Accumulator:
         is_placed = axes_with(Role.INDEXED, node) and not self.is_scatter
         terms = f"{value}, {block.index(node.over[0])}" if is_placed else value
         if lane:
-            column = f"{block.loops[lane]}, " * (self.is_scatter or bool(self.columns))
+            column = f"{block.loops[lane]}, " * (not self.is_in_register)
             return f"{target}.add({column}lanes, {terms});"
         if self.columns:
             place = f"{self._row(block)}, {block.loops[self.columns[-1]]}"

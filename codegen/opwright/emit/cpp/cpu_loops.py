@@ -32,7 +32,7 @@ class CpuWriter(NestWriter):
         writer.look_ahead(prefetch.own)
         writer.prefetch(prefetch.next_loads, prefetch.next_stores, prefetch.row)
         own = [self._accumulators[step] for step in loop.steps if step in self._accumulators]
-        totals = [each for each in own if not (each.is_scatter or each.columns)]
+        totals = [each for each in own if each.is_in_register]
         parameters = [f"int64_t {inner.loops[loop.axis]}", "auto lanes"]
         parameters += (f"auto& {each.name}" for each in totals)
         function = f"for_lanes<Real, {loop.unroll}>" if loop.unroll > 1 else "for_lanes<Real>"

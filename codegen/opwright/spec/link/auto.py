@@ -140,12 +140,7 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta | None, Frame]:
 
 
 def _kernel(forward: FormulaKernel, formulas: dict[Kind, Formula], frame: Frame) -> FormulaKernel:
-    dtypes = {
-        device: kept
-        for device, listed in forward.dtypes.items()
-        if (kept := tuple(dtype for dtype in listed if dtype.kind in formulas))
-    }
-    kernel = build_kernel(formulas, forward.attributes, dtypes, frame)
+    kernel = build_kernel(formulas, forward.attributes, forward.dtypes_of(formulas), frame)
     if forward.promotes_to.get(Kind.FLOATING) == Kind.COMPLEX:
         return replace(kernel, promotes_to={Kind.FLOATING: Kind.COMPLEX})
     return kernel
@@ -216,9 +211,8 @@ def derive_backward(op: Op, span: Span) -> Backward:
         )
     else:
         derived = _kernel(kernel, formulas, frame)
-    if (
-        not frame.has_axes
-    ):  # the gradient of a result that is cast has that dtype, which must not spread
+    # The gradient of a result that is cast has that dtype, which must not spread.
+    if not frame.has_axes:
         cast = {g.name for i, g in grads.items() if any(p.stored[i] for p in programs.values())}
         derived = replace(derived, unpromoted=kernel.unpromoted | cast)
     check_compile_time(derived, f"the derived `{_name(op)}`", span)

@@ -62,12 +62,7 @@ def _exact_kernel(
         for kind, mixing in mixings.items()
         for own in [kernel.formulas[kind]]
     }
-    listed = {
-        device: kept
-        for device, every in kernel.dtypes.items()
-        if (kept := tuple(each for each in every if each.kind in formulas))
-    }
-    exact = build_kernel(formulas, attributes, listed, frame)
+    exact = build_kernel(formulas, attributes, kernel.dtypes_of(formulas), frame)
     return replace(exact, unpromoted=kernel.unpromoted | longs)
 
 

@@ -53,11 +53,7 @@ class StageMaker:
             listed,
             whole.frame.counts,
         )
-        dtypes = {
-            device: kept
-            for device, every in whole.dtypes.items()
-            if (kept := tuple(each for each in every if each.kind == self.kind))
-        }
+        dtypes = whole.dtypes_of({self.kind})
         formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)
         kernel = build_kernel(
             {self.kind: formula}, {**whole.attributes, **self.facts}, dtypes, frame

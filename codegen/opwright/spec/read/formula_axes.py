@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from opwright.axes.model import ABSENT, Axes, Conditional, Size
 from opwright.axes.syntax import AxesError
-from opwright.compiler.checks.emptiness import needs_an_element
-from opwright.compiler.forms.reductions import AMAX, AMIN, ARGMAX, ARGMIN
+from opwright.compiler.checks.emptiness import filled_axes
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel
 from opwright.diagnostics import Text
@@ -93,6 +92,4 @@ def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | N
             _check_sizes_follow(rule.axes, op, sizes)
             check_axes(rule.axes, op, sizes)
             rule = with_buffer_tails(kernel, rule, op)
-    axes = {axis for node in kernel.nodes(AMAX, AMIN, ARGMAX, ARGMIN) for axis in node.over}
-    filled = (axis for axis in sorted(axes) if needs_an_element(kernel, axis))
-    return replace(rule, sizes=sizes, filled=tuple(filled))
+    return replace(rule, sizes=sizes, filled=filled_axes(kernel))

@@ -1,12 +1,10 @@
 """Evaluates the text of a formula by torch's own ops. It shares no code with the compiler."""
 
 import ast
-import keyword
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -20,13 +18,23 @@ from opwright.spec.model import Argument, Op
 from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import (
     ALIASES,
-    FUNCTIONS,
     ROUNDINGS,
     apply,
     as_tensor,
     kind_of,
 )
-from opwright.testing.evaluator.named_axes import REDUCTIONS, Space, Value, any_invalid
+from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
+from opwright.testing.evaluator.text import (
+    ESCAPE,
+    axes_over,
+    called_by,
+    callee_of,
+    is_requirement,
+    name_of,
+    options_of,
+    renaming_in,
+    statements_of,
+)
 from opwright.testing.tensors import accumulator, is_inexact, widest
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -59,10 +67,6 @@ _CONSTANTS = {
     "true": True,
     "false": False,
 }
-_BUILT_IN = {*FUNCTIONS, *ALIASES, *REDUCTIONS, "cast", "index", "size", "take", "stack", "unstack"}
-_SYNTAX = {"and", "or", "not", "if", "else", "is", "None", "True", "False"}
-# A name that is a keyword of Python gets this suffix while it is parsed.
-_ESCAPE = "__keyword"
 _KEEP_WIDTH = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "shift_right")
 #: How far a kernel may be from the exact value before it rounds that, in units of its epsilon.
 _SLACK = 8
@@ -80,100 +84,8 @@ def _is_integral(x: Any) -> bool:
     return isinstance(x, Tensor) and kind_of(x) == Kind.INTEGER
 
 
-@cache
-def _parse(text: str, escaped: frozenset[str]) -> list[ast.stmt]:
-    words = r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+"""
-    return ast.parse(re.sub(words, lambda m: m[0] + _ESCAPE * (m[0] in escaped), text)).body
-
-
-def _statements(op: Op, kind: Kind) -> list[ast.stmt]:
-    assert op.formula
-    formula = op.formula.formulas.get(kind) or next(iter(op.formula.formulas.values()))
-    has_strings = any(each.type.family is Family.STRING for each in op.arguments)
-    syntax = {*_SYNTAX, *["in"] * has_strings} - {*op.passable, *op.outputs_by_name}
-    return _parse(formula.text, frozenset(keyword.kwlist) - syntax)
-
-
-def _name(node: ast.expr) -> str:
-    """Of a value, a function or an axis."""
-    return ELLIPSIS if isinstance(node, ast.Constant) else ast.unparse(node).removesuffix(_ESCAPE)
-
-
-def _called(node: ast.Call) -> tuple[str, bool]:
-    """Return the name of the function, and whether it is built in."""
-    prefix, _, name = _name(node.func).rpartition(".")
-    return name, prefix == "builtin" or (not prefix and name in _BUILT_IN)
-
-
-def _axis_names(node: ast.expr) -> list[str]:
-    return list(map(_name, node.elts if isinstance(node, ast.Tuple | ast.List) else [node]))
-
-
-def _renaming(node: ast.expr) -> dict[str, list[str]]:
-    """For the `axes=` of a call."""
-    if isinstance(node, ast.Dict):
-        return {_name(k): _axis_names(v) for k, v in zip(node.keys, node.values, strict=True) if k}
-    assert isinstance(node, ast.Call)
-    return {str(k.arg).removesuffix(_ESCAPE): _axis_names(k.value) for k in node.keywords}
-
-
-def _options(callee: Op, node: ast.Call) -> dict[str, ast.expr]:
-    """Return the keywords of a call that are no arguments of the callee."""
-    given = {str(each.arg).removesuffix(_ESCAPE): each.value for each in node.keywords}
-    return {key: value for key, value in given.items() if key not in callee.passable}
-
-
-def _is_requirement(statement: ast.stmt, library: Mapping[str, Op]) -> bool:
-    is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-    return is_call and ast.unparse(statement).startswith("require(") and "require" not in library
-
-
-def _over(node: ast.Call) -> list[str]:
-    return _axis_names(node.keywords[0].value)
-
-
 def _listed(op: Op) -> Mapping[str, tuple[str, ...]]:
     return op.infer_meta.dtypes if op.infer_meta and not op.is_elementwise else {}
-
-
-def _callee(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
-    if not isinstance(node, ast.Call) or _called(node)[1]:
-        return None
-    callee = library.get(_called(node)[0])
-    return callee if callee and callee.formula else None
-
-
-def _nodes(op: Op, library: Mapping[str, Op], kind: Kind) -> Iterator[ast.AST]:
-    """Yield those of the formula, and of the formulas that it calls."""
-    lines = (line for line in _statements(op, kind) if not _is_requirement(line, library))
-    for node in (node for line in lines for node in ast.walk(line)):
-        yield node
-        if callee := _callee(node, library):
-            yield from _nodes(callee, library, kind)
-
-
-def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
-    found = []
-    for node in (node for line in _statements(op, kind) for node in ast.walk(line)):
-        if isinstance(node, ast.Call) and (callee := _callee(node, library)):
-            options = _options(callee, node)
-            renamed = _renaming(options["axes"]) if "axes" in options else {}
-            found += [renamed.get(axis, [axis])[0] for axis in taken_axes(callee, library, kind)]
-        elif isinstance(node, ast.Call) and _called(node)[0] == "take":
-            found += _over(node)
-    return found
-
-
-def _literals(op: Op, library: Mapping[str, Op], kind: Kind) -> list[Any]:
-    return [node.value for node in _nodes(op, library, kind) if isinstance(node, ast.Constant)]
-
-
-def tested_strings(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
-    return [each for each in _literals(op, library, kind) if isinstance(each, str)]
-
-
-def numbers_in(op: Op, library: Mapping[str, Op], kind: Kind) -> list[float]:
-    return [each for each in _literals(op, library, kind) if type(each) in (int, float)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -255,18 +167,18 @@ class _Walker:
     def outputs(self) -> list[Value]:
         op, listed = self._op, _listed(self._op)
         declared = [output.name for output in op.declared_outputs]
-        for statement in _statements(op, self._call.kind):
+        for statement in statements_of(op, self._call.kind):
             assert isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr)
-            if _is_requirement(statement, self._call.library):
+            if is_requirement(statement, self._call.library):
                 continue  # it decides which calls there are, and not what they give
             targets, value = declared, statement.value
             if isinstance(statement, ast.AugAssign):
-                targets = [_name(statement.target)]
+                targets = [name_of(statement.target)]
                 value = ast.BinOp(statement.target, statement.op, value)
             elif isinstance(statement, ast.Assign):
                 target = statement.targets[0]
                 targets = list(
-                    map(_name, target.elts if isinstance(target, ast.Tuple) else [target])
+                    map(name_of, target.elts if isinstance(target, ast.Tuple) else [target])
                 )
             self._names.update(zip(targets, self._several(value, len(targets)), strict=True))
         return [
@@ -292,11 +204,11 @@ class _Walker:
     def _several(self, node: ast.expr, count: int) -> list[Value]:
         if isinstance(node, ast.Tuple):
             return list(map(self._value, node.elts))
-        if isinstance(node, ast.Call) and _called(node) == ("unstack", True):
+        if isinstance(node, ast.Call) and called_by(node) == ("unstack", True):
             assert self._call.space
-            axes = self._call.axes(*_over(node))
+            axes = self._call.axes(*axes_over(node))
             return self._call.space.unstack(self._value(node.args[0]), *axes)
-        if isinstance(node, ast.Call) and (callee := _callee(node, self._call.library)):
+        if isinstance(node, ast.Call) and (callee := callee_of(node, self._call.library)):
             return self._other_formula(callee, node, count)
         return [self._value(node)]
 
@@ -306,15 +218,15 @@ class _Walker:
             for each in callee.arguments
         }
         given.update(zip(list(given), map(self._value, node.args), strict=False))
-        options = _options(callee, node)
-        keywords = ((str(each.arg).removesuffix(_ESCAPE), each.value) for each in node.keywords)
+        options = options_of(callee, node)
+        keywords = ((str(each.arg).removesuffix(ESCAPE), each.value) for each in node.keywords)
         given.update((key, self._value(value)) for key, value in keywords if key not in options)
         operands = [given[each.name] for each in callee.tensors if each.name not in _listed(callee)]
         kinds = [kind_of(each.data) for each in operands if not each.is_absent]
         kind = max(kinds, default=self._call.kind)
         while callee.formula and kind not in callee.formula.programs:
             kind = callee.formula.promotes_to.get(kind, max(callee.formula.programs))
-        own = _renaming(options["axes"]) if "axes" in options else {}
+        own = renaming_in(options["axes"]) if "axes" in options else {}
         renamed = {**self._call.renamed, **{k: self._call.axes(*v) for k, v in own.items()}}
         call = replace(self._call, kind=kind, renamed=renamed)
         results = _Walker(callee, call, given).outputs()
@@ -328,7 +240,7 @@ class _Walker:
             case ast.Constant(value=value):
                 return self._call.absent if value is None else Value(value)
             case ast.Name():
-                return self._names.get(_name(node)) or Value(_CONSTANTS[_name(node)])
+                return self._names.get(name_of(node)) or Value(_CONSTANTS[name_of(node)])
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
                 return self._value(operand)
             case ast.UnaryOp(op=op, operand=operand):
@@ -343,7 +255,7 @@ class _Walker:
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 tests = map(self._compare, ops, pairwise([left, *rest]))
                 return reduce(lambda a, b: function("bitwise_and", a, b), tests)
-            case ast.Call() if (called := _called(node))[1] and called[0] != "unstack":
+            case ast.Call() if (called := called_by(node))[1] and called[0] != "unstack":
                 return self._built_in(called[0], node)
             case ast.Call():
                 return self._several(node, 1)[0]
@@ -357,7 +269,7 @@ class _Walker:
     def _compare(self, op: ast.cmpop, sides: tuple[ast.expr, ast.expr]) -> Value:
         left, right = self._value(sides[0]), sides[1]
         if isinstance(op, ast.Is | ast.IsNot):
-            return Value(self._arguments[_name(sides[0])].is_absent == isinstance(op, ast.Is))
+            return Value(self._arguments[name_of(sides[0])].is_absent == isinstance(op, ast.Is))
         if isinstance(right, ast.Tuple | ast.List):
             is_in = left.data in [self._value(each).data for each in right.elts]
             return Value(is_in == isinstance(op, ast.In))
@@ -368,20 +280,20 @@ class _Walker:
         if name == "cast":
             match node.args[1]:
                 case ast.Attribute(value=model, attr="dtype"):
-                    dtype = self._dtype(_name(model))
+                    dtype = self._dtype(name_of(model))
                 case named:
-                    word = _name(named)
+                    word = name_of(named)
                     dtype = self._dtype(word) if word == "accumulate" else getattr(torch, word)
             return call.cast(self._value(node.args[0]), dtype)
         if name in ("index", "size"):
             assert space
-            axes = call.axes(_name(node.args[0]))
+            axes = call.axes(name_of(node.args[0]))
             return space.index(*axes) if name == "index" else Value(space.count(axes))
         given = list(map(self._value, node.args))
         if not node.keywords:
             return call.function(ALIASES.get(name, name), *given)
         assert space
-        axes = call.axes(*_over(node))
+        axes = call.axes(*axes_over(node))
         if name == "take":
             return space.take(given[0], given[1], *axes)
         if name == "stack":
