@@ -29,9 +29,9 @@ _RUNTIME_UNITS = {
     "dispatch": """attributes dispatch kernels plan tensors/buffers tensors/layout tensors/overlap
         tensors/storage tensors/suspects transforms/autocast transforms/batched_scalars
         transforms/batching transforms/sample_loop
-        formula/execution formula/formula formula/grid formula/launching
+        formula/elementwise_driver formula/formula formula/grid formula/tensor_device_driver
         formula/lists formula/mixed formula/operands formula/promotion formula/staging
-        formula/summing formula/tensor_formula hand_written/arguments hand_written/destinations
+        formula/summing formula/tensor_cpu_driver hand_written/arguments hand_written/destinations
         hand_written/hand_written hand_written/launchers hand_written/recording
         hand_written/results hand_written/unboxing""",
 }
