@@ -1,8 +1,6 @@
 """examples/llm_ops beside plain torch and Inductor: op by op, and in a model."""
 
 import copy
-import os
-import re
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import product
@@ -15,7 +13,7 @@ from torch.nn import functional
 
 from llm_serving import optimizer_contest, serving_contests
 from llm_training import WIDTH, Contest, Maker, chain_contests, training_contests
-from measure import Row, in_turns, mean_speed, peak_bytes
+from measure import Row, in_turns, is_chosen, mean_speed, peak_bytes
 from opwright.project import open_project
 from opwright.project.loading import import_files
 from opwright.runtime.library import build_all
@@ -41,11 +39,6 @@ def _library(device: str) -> Any:
 
 def _maker(device: str, dtype: str) -> Maker:
     return lambda *sizes: torch.randn(sizes, device=device, dtype=getattr(torch, dtype))
-
-
-def _is_chosen(contest: Contest, case: str) -> bool:
-    """`BENCH_CASES` is a pattern for the rows to take, such as "norm.*1M"."""
-    return bool(re.search(os.environ.get("BENCH_CASES", ""), f"{contest.name}, {case}"))
 
 
 def _trained(contest: Contest) -> Timings:
@@ -98,7 +91,7 @@ def _served(contest: Contest) -> Timings:
 
 
 def _rows_of(contest: Contest, case: str, timings: Timings) -> Iterator[Row]:
-    if _is_chosen(contest, case):
+    if is_chosen(contest.name, case):
         for which, (ours, eager, inductor) in timings:
             title, name = f"llm_ops, {which}", f"{contest.name}, {case}"
             yield Row(title, name, "eager", "speed", 0, ours, eager)
@@ -140,7 +133,7 @@ def llm_chain(device: str) -> Iterator[Row]:
 def llm_tokens(device: str) -> Iterator[Row]:
     for tokens, dtype in product((1, 16), _DTYPES):
         for contest in serving_contests(_library(device), _maker(device, dtype), tokens):
-            if _is_chosen(contest, case := f"{tokens} token(s) {dtype}"):
+            if is_chosen(contest.name, case := f"{tokens} token(s) {dtype}"):
                 ours, eager = _written(contest, with_inductor=False)
                 yield Row(
                     "llm_ops, decoding", f"{contest.name}, {case}", "eager", "speed", 3, ours, eager
@@ -174,7 +167,7 @@ def llm_loss(device: str) -> Iterator[Row]:
     works = [with_ours, with_torch]
     torch.testing.assert_close(*(work() for work in works), rtol=1e-4, atol=1e-9)
     case, (ours, peer) = "2,048 x 49,152", in_turns(*works)
-    yield Row("cross entropy", case, "F.cross_entropy", "speed", 1.5, ours, peer)
+    yield Row("cross entropy", case, "F.cross_entropy", "speed", 2, ours, peer)
     peak = logits.nbytes + peak_bytes(works[0], device)
     yield Row(
         "peak memory", case, "logits, gradient", "cost", 1.01, [peak], [2 * logits.nbytes], "B"

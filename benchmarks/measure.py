@@ -70,6 +70,11 @@ class Row:
         )
 
 
+def is_chosen(*parts: str) -> bool:
+    """`BENCH_CASES` is a pattern for the rows to take, such as "norm.*1M"."""
+    return bool(re.search(os.environ.get("BENCH_CASES", ""), ", ".join(parts)))
+
+
 def mean_speed(title: str, rows: Sequence[Row], target: float) -> Row:
     ours = statistics.geometric_mean(statistics.median(row.ours) for row in rows)
     peer = ours * statistics.geometric_mean(row.ratio for row in rows)
