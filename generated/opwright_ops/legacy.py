@@ -11,10 +11,10 @@ _MAPPINGS = (
     # collective_ops.yaml: `all_gather`
     Mapping(
         "all_gather",
-        (
+        arguments=(
             Input("x"),
-            Attribute("ring_id", "int", 0),
-            Attribute("nranks", "int", 0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
         ),
         op="all_gather",
         kernel="all_gather",
@@ -23,11 +23,11 @@ _MAPPINGS = (
     # collective_backward.yaml: `all_gather_grad`
     Mapping(
         "all_gather_grad",
-        (
+        arguments=(
             Input("x"),
             Input("out@GRAD"),
-            Attribute("ring_id", "int", 0),
-            Attribute("nranks", "int", 0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
         ),
         op="all_gather_grad",
         kernel="all_gather_grad",
@@ -37,10 +37,10 @@ _MAPPINGS = (
     # collective_ops.yaml: `all_reduce`
     Mapping(
         "all_reduce",
-        (
+        arguments=(
             Input("x"),
-            Attribute("ring_id", "int", 0),
-            Attribute("reduce_type", "int", 0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("reduce_type", type="int", default=0),
         ),
         op="all_reduce",
         kernel="all_reduce",
@@ -49,11 +49,7 @@ _MAPPINGS = (
     # collective_backward.yaml: `all_reduce_biased_grad`
     Mapping(
         "all_reduce_biased_grad",
-        (
-            Input("out@GRAD"),
-            Attribute("ring_id", "int"),
-            Constant(-1),
-        ),
+        arguments=(Input("out@GRAD"), Attribute("ring_id", type="int"), Constant(-1)),
         op="all_reduce_biased_grad",
         kernel="all_reduce_biased_grad",
         outputs=("x@GRAD", "bias@GRAD"),
@@ -62,10 +58,10 @@ _MAPPINGS = (
     # collective_backward.yaml: `all_reduce_grad`
     Mapping(
         "all_reduce_grad",
-        (
+        arguments=(
             Input("out@GRAD"),
-            Attribute("ring_id", "int", 0),
-            Attribute("reduce_type", "int", 0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("reduce_type", type="int", default=0),
         ),
         op="all_reduce_grad",
         kernel="all_reduce_grad",
@@ -75,10 +71,7 @@ _MAPPINGS = (
     # collective_backward.yaml: `bias_once_grad`
     Mapping(
         "bias_once_grad",
-        (
-            Input("out@GRAD"),
-            Attribute("ring_id", "int"),
-        ),
+        arguments=(Input("out@GRAD"), Attribute("ring_id", type="int")),
         op="bias_once_grad",
         kernel="bias_once_grad",
         outputs=("bias@GRAD",),
@@ -87,10 +80,7 @@ _MAPPINGS = (
     # ops.yaml: `bitwise_and`
     Mapping(
         "bitwise_and",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="bitwise_and",
         kernel="bitwise_and",
         outputs=("Out",),
@@ -99,9 +89,7 @@ _MAPPINGS = (
     # ops.yaml: `bitwise_not`
     Mapping(
         "bitwise_not",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="bitwise_not",
         kernel="bitwise_not",
         outputs=("Out",),
@@ -110,11 +98,7 @@ _MAPPINGS = (
     # collective_ops.yaml: `all_reduce`
     Mapping(
         "c_allreduce_sum",
-        (
-            Input("X"),
-            Attribute("ring_id", "int", 0),
-            Constant(0),
-        ),
+        arguments=(Input("X"), Attribute("ring_id", type="int", default=0), Constant(0)),
         op="all_reduce",
         kernel="all_reduce",
         outputs=("Out",),
@@ -124,13 +108,13 @@ _MAPPINGS = (
     # collective_ops.yaml: `c_concat`
     Mapping(
         "c_concat",
-        (
+        arguments=(
             Input("X"),
-            Attribute("rank", "int", 0),
-            Attribute("nranks", "int", 0),
-            Attribute("ring_id", "int", 0),
-            Attribute("use_calc_stream", "bool", True),
-            Attribute("use_model_parallel", "bool", True),
+            Attribute("rank", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("use_calc_stream", type="bool", default=True),
+            Attribute("use_model_parallel", type="bool", default=True),
         ),
         op="c_concat",
         kernel="c_concat",
@@ -139,11 +123,11 @@ _MAPPINGS = (
     # collective_backward.yaml: `c_concat_grad`
     Mapping(
         "c_concat_grad",
-        (
+        arguments=(
             Input("Out@GRAD"),
-            Attribute("rank", "int", 0),
-            Attribute("nranks", "int", 0),
-            Attribute("ring_id", "int", 0),
+            Attribute("rank", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
+            Attribute("ring_id", type="int", default=0),
         ),
         op="c_concat_grad",
         kernel="c_concat_grad",
@@ -154,11 +138,11 @@ _MAPPINGS = (
     # collective_ops.yaml: `c_embedding`
     Mapping(
         "c_embedding",
-        (
+        arguments=(
             Input("W"),
             Input("Ids"),
-            Attribute("start_index", "int64_t", 0),
-            Attribute("vocab_size", "int64_t", -1),
+            Attribute("start_index", type="int64_t", default=0),
+            Attribute("vocab_size", type="int64_t", default=-1),
         ),
         op="c_embedding",
         kernel="c_embedding",
@@ -167,11 +151,11 @@ _MAPPINGS = (
     # collective_ops.yaml: `c_identity`
     Mapping(
         "c_identity",
-        (
+        arguments=(
             Input("X"),
-            Attribute("ring_id", "int", 0),
-            Attribute("use_calc_stream", "bool", True),
-            Attribute("use_model_parallel", "bool", True),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("use_calc_stream", type="bool", default=True),
+            Attribute("use_model_parallel", type="bool", default=True),
         ),
         op="c_identity",
         kernel="c_identity",
@@ -180,10 +164,7 @@ _MAPPINGS = (
     # collective_backward.yaml: `c_identity_grad`
     Mapping(
         "c_identity_grad",
-        (
-            Input("Out@GRAD"),
-            Attribute("ring_id", "int", 0),
-        ),
+        arguments=(Input("Out@GRAD"), Attribute("ring_id", type="int", default=0)),
         op="c_identity_grad",
         kernel="c_identity_grad",
         outputs=("X@GRAD",),
@@ -193,13 +174,13 @@ _MAPPINGS = (
     # collective_ops.yaml: `c_softmax_with_cross_entropy`
     Mapping(
         "c_softmax_with_cross_entropy",
-        (
+        arguments=(
             Input("Logits"),
             Input("Label"),
-            Attribute("ignore_index", "int64_t", -100),
-            Attribute("ring_id", "int", 0),
-            Attribute("rank", "int", 0),
-            Attribute("nranks", "int", 0),
+            Attribute("ignore_index", type="int64_t", default=-100),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("rank", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
         ),
         op="c_softmax_with_cross_entropy",
         kernel="c_softmax_with_cross_entropy",
@@ -208,12 +189,12 @@ _MAPPINGS = (
     # collective_ops.yaml: `c_split`
     Mapping(
         "c_split",
-        (
+        arguments=(
             Input("X"),
-            Attribute("rank", "int", 0),
-            Attribute("nranks", "int", 0),
-            Attribute("ring_id", "int", 0),
-            Attribute("use_model_parallel", "bool", True),
+            Attribute("rank", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("use_model_parallel", type="bool", default=True),
         ),
         op="c_split",
         kernel="c_split",
@@ -223,11 +204,11 @@ _MAPPINGS = (
     # collective_backward.yaml: `c_split_grad`
     Mapping(
         "c_split_grad",
-        (
+        arguments=(
             Input("Out@GRAD"),
-            Attribute("rank", "int", 0),
-            Attribute("nranks", "int", 0),
-            Attribute("ring_id", "int", 0),
+            Attribute("rank", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
+            Attribute("ring_id", type="int", default=0),
         ),
         op="c_split_grad",
         kernel="c_split_grad",
@@ -238,10 +219,7 @@ _MAPPINGS = (
     # tensor_ops.yaml: `cast`
     Mapping(
         "cast",
-        (
-            Input("X"),
-            Attribute("out_dtype", "DataType"),
-        ),
+        arguments=(Input("X"), Attribute("out_dtype", type="DataType")),
         op="cast",
         kernel="cast",
         outputs=("Out",),
@@ -250,9 +228,9 @@ _MAPPINGS = (
     # tensor_ops.yaml: `concat`
     Mapping(
         "concat",
-        (
+        arguments=(
             Input("X", is_list=True),
-            Attribute("axis", "Scalar", 0, tensor="AxisTensor"),
+            Attribute("axis", type="Scalar", default=0, tensor="AxisTensor"),
         ),
         op="concat",
         kernel="concat",
@@ -262,9 +240,7 @@ _MAPPINGS = (
     # ops.yaml: `cos`
     Mapping(
         "cos",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="cos",
         kernel="cos",
         outputs=("Out",),
@@ -273,12 +249,7 @@ _MAPPINGS = (
     # backward.yaml: `cos_double_grad`
     Mapping(
         "cos_double_grad",
-        (
-            Input("X"),
-            Input("grad_out"),
-            Input("grad_x@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("grad_out"), Input("grad_x@GRAD"), Constant(-1)),
         op="cos_double_grad",
         kernel="cos_double_grad",
         outputs=("X@GRAD", "grad_out@GRAD"),
@@ -288,10 +259,7 @@ _MAPPINGS = (
     # backward.yaml: `cos_grad`
     Mapping(
         "cos_grad",
-        (
-            Input("X"),
-            Input("Out@GRAD"),
-        ),
+        arguments=(Input("X"), Input("Out@GRAD")),
         op="cos_grad",
         kernel="cos_grad",
         outputs=("X@GRAD",),
@@ -301,7 +269,7 @@ _MAPPINGS = (
     # backward.yaml: `divide_double_grad`
     Mapping(
         "divide_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("y"),
             Input("grad_out"),
@@ -318,14 +286,19 @@ _MAPPINGS = (
     # model_ops.yaml: `dropout`
     Mapping(
         "dropout",
-        (
+        arguments=(
             Input("X"),
             Input("Seed", optional=True),
-            Attribute("dropout_prob", "Scalar", 0.5, tensor="DropoutProbTensor"),
-            Attribute("is_test", "bool", False),
-            Attribute("dropout_implementation", "str", "downgrade_in_infer"),
-            Attribute("seed", "int", 0),
-            Attribute("fix_seed", "bool", False),
+            Attribute(
+                "dropout_prob",
+                type="Scalar",
+                default=0.5,
+                tensor="DropoutProbTensor",
+            ),
+            Attribute("is_test", type="bool", default=False),
+            Attribute("dropout_implementation", type="str", default="downgrade_in_infer"),
+            Attribute("seed", type="int", default=0),
+            Attribute("fix_seed", type="bool", default=False),
         ),
         op="dropout",
         kernel="dropout",
@@ -334,10 +307,7 @@ _MAPPINGS = (
     # ops.yaml: `add`
     Mapping(
         "elementwise_add",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="add",
         kernel="add",
         outputs=("Out",),
@@ -347,12 +317,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `add`
     Mapping(
         "elementwise_add_grad",
-        (
-            Input("X"),
-            Input("Y"),
-            Input("Out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Y"), Input("Out@GRAD"), Constant(-1)),
         op="add_grad",
         kernel="add_grad",
         outputs=("X@GRAD", "Y@GRAD"),
@@ -363,7 +328,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `add`
     Mapping(
         "elementwise_add_grad_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Y"),
             Input("Out@GRAD"),
@@ -379,10 +344,7 @@ _MAPPINGS = (
     # ops.yaml: `divide`
     Mapping(
         "elementwise_div",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="divide",
         kernel="divide",
         outputs=("Out",),
@@ -392,12 +354,7 @@ _MAPPINGS = (
     # backward.yaml: `divide_grad`
     Mapping(
         "elementwise_div_grad",
-        (
-            Input("X"),
-            Input("Y"),
-            Input("Out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Y"), Input("Out@GRAD"), Constant(-1)),
         op="divide_grad",
         kernel="divide_grad",
         outputs=("X@GRAD", "Y@GRAD"),
@@ -408,10 +365,7 @@ _MAPPINGS = (
     # ops.yaml: `multiply`
     Mapping(
         "elementwise_mul",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="multiply",
         kernel="multiply",
         outputs=("Out",),
@@ -421,12 +375,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `multiply`
     Mapping(
         "elementwise_mul_grad",
-        (
-            Input("X"),
-            Input("Y"),
-            Input("Out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Y"), Input("Out@GRAD"), Constant(-1)),
         op="multiply_grad",
         kernel="multiply_grad",
         outputs=("X@GRAD", "Y@GRAD"),
@@ -437,10 +386,7 @@ _MAPPINGS = (
     # ops.yaml: `elementwise_pow`
     Mapping(
         "elementwise_pow",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="elementwise_pow",
         kernel="elementwise_pow",
         outputs=("Out",),
@@ -450,7 +396,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `elementwise_pow`
     Mapping(
         "elementwise_pow_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("y"),
             Input("out@GRAD"),
@@ -467,12 +413,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `elementwise_pow`
     Mapping(
         "elementwise_pow_grad",
-        (
-            Input("X"),
-            Input("Y"),
-            Input("Out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Y"), Input("Out@GRAD"), Constant(-1)),
         op="elementwise_pow_grad",
         kernel="elementwise_pow_grad",
         outputs=("X@GRAD", "Y@GRAD"),
@@ -483,10 +424,7 @@ _MAPPINGS = (
     # ops.yaml: `subtract`
     Mapping(
         "elementwise_sub",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="subtract",
         kernel="subtract",
         outputs=("Out",),
@@ -496,12 +434,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `subtract`
     Mapping(
         "elementwise_sub_grad",
-        (
-            Input("X"),
-            Input("Y"),
-            Input("Out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Y"), Input("Out@GRAD"), Constant(-1)),
         op="subtract_grad",
         kernel="subtract_grad",
         outputs=("X@GRAD", "Y@GRAD"),
@@ -512,10 +445,7 @@ _MAPPINGS = (
     # ops.yaml: `equal`
     Mapping(
         "equal",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="equal",
         kernel="equal",
         outputs=("Out",),
@@ -525,9 +455,7 @@ _MAPPINGS = (
     # ops.yaml: `exp`
     Mapping(
         "exp",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="exp",
         kernel="exp",
         outputs=("Out",),
@@ -536,12 +464,7 @@ _MAPPINGS = (
     # backward.yaml: derived from `exp_grad`
     Mapping(
         "exp_double_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-            Input("x_grad@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD"), Input("x_grad@GRAD"), Constant(-1)),
         op="exp_double_grad",
         kernel="exp_double_grad",
         outputs=("out_grad2", "out_grad@GRAD"),
@@ -551,10 +474,7 @@ _MAPPINGS = (
     # backward.yaml: `exp_grad`
     Mapping(
         "exp_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD")),
         op="exp_grad",
         kernel="exp_grad",
         outputs=("X@GRAD",),
@@ -564,13 +484,13 @@ _MAPPINGS = (
     # model_ops.yaml: `fused_gemm_epilogue`
     Mapping(
         "fused_gemm_epilogue",
-        (
+        arguments=(
             Input("X"),
             Input("Y"),
             Input("Bias"),
-            Attribute("trans_x", "bool", False),
-            Attribute("trans_y", "bool", False),
-            Attribute("activation", "str", "none"),
+            Attribute("trans_x", type="bool", default=False),
+            Attribute("trans_y", type="bool", default=False),
+            Attribute("activation", type="str", default="none"),
         ),
         op="fused_gemm_epilogue",
         kernel="fused_gemm_epilogue",
@@ -579,15 +499,15 @@ _MAPPINGS = (
     # model_backward.yaml: `fused_gemm_epilogue_grad`
     Mapping(
         "fused_gemm_epilogue_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Y"),
             Input("ReserveSpace", optional=True),
             Input("Out@GRAD"),
             Input("ReserveSpace@GRAD", optional=True),
-            Attribute("trans_x", "bool", False),
-            Attribute("trans_y", "bool", False),
-            Attribute("activation", "str", "none"),
+            Attribute("trans_x", type="bool", default=False),
+            Attribute("trans_y", type="bool", default=False),
+            Attribute("activation", type="str", default="none"),
             Constant(-1),
         ),
         op="fused_gemm_epilogue_grad",
@@ -599,16 +519,16 @@ _MAPPINGS = (
     # model_ops.yaml: `fused_rotary_position_embedding`
     Mapping(
         "fused_rotary_position_embedding",
-        (
+        arguments=(
             Input("q"),
             Input("k", optional=True),
             Input("v", optional=True),
             Input("sin", optional=True),
             Input("cos", optional=True),
             Input("position_ids", optional=True),
-            Attribute("use_neox_rotary_style", "bool", True),
-            Attribute("time_major", "bool", False),
-            Attribute("rotary_emb_base", "float", 10000.0),
+            Attribute("use_neox_rotary_style", type="bool", default=True),
+            Attribute("time_major", type="bool", default=False),
+            Attribute("rotary_emb_base", type="float", default=10000.0),
         ),
         op="fused_rotary_position_embedding",
         kernel="fused_rotary_position_embedding",
@@ -617,16 +537,16 @@ _MAPPINGS = (
     # model_backward.yaml: `fused_rotary_position_embedding_grad`
     Mapping(
         "fused_rotary_position_embedding_grad",
-        (
+        arguments=(
             Input("sin", optional=True),
             Input("cos", optional=True),
             Input("position_ids", optional=True),
             Input("out_q@GRAD"),
             Input("out_k@GRAD", optional=True),
             Input("out_v@GRAD", optional=True),
-            Attribute("use_neox_rotary_style", "bool", True),
-            Attribute("time_major", "bool", False),
-            Attribute("rotary_emb_base", "float", 10000.0),
+            Attribute("use_neox_rotary_style", type="bool", default=True),
+            Attribute("time_major", type="bool", default=False),
+            Attribute("rotary_emb_base", type="float", default=10000.0),
             Constant(-1),
         ),
         op="fused_rotary_position_embedding_grad",
@@ -637,7 +557,7 @@ _MAPPINGS = (
     # row_ops.yaml: derived from `gate`
     Mapping(
         "gate_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("y"),
             Input("out@GRAD"),
@@ -653,12 +573,7 @@ _MAPPINGS = (
     # row_ops.yaml: derived from `gate`
     Mapping(
         "gate_grad",
-        (
-            Input("x"),
-            Input("y"),
-            Input("out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("x"), Input("y"), Input("out@GRAD"), Constant(-1)),
         op="gate_grad",
         kernel="gate_grad",
         outputs=("x@GRAD", "y@GRAD"),
@@ -667,12 +582,7 @@ _MAPPINGS = (
     # row_ops.yaml: derived from `gate_halves`
     Mapping(
         "gate_halves_double_grad",
-        (
-            Input("x"),
-            Input("out@GRAD"),
-            Input("x_grad@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("x"), Input("out@GRAD"), Input("x_grad@GRAD"), Constant(-1)),
         op="gate_halves_double_grad",
         kernel="gate_halves_double_grad",
         outputs=("x@GRAD", "out_grad@GRAD"),
@@ -681,10 +591,7 @@ _MAPPINGS = (
     # row_ops.yaml: derived from `gate_halves`
     Mapping(
         "gate_halves_grad",
-        (
-            Input("x"),
-            Input("out@GRAD"),
-        ),
+        arguments=(Input("x"), Input("out@GRAD")),
         op="gate_halves_grad",
         kernel="gate_halves_grad",
         outputs=("x@GRAD",),
@@ -693,10 +600,7 @@ _MAPPINGS = (
     # ops.yaml: `gelu`
     Mapping(
         "gelu",
-        (
-            Input("X"),
-            Attribute("approximate", "bool", False),
-        ),
+        arguments=(Input("X"), Attribute("approximate", type="bool", default=False)),
         op="gelu",
         kernel="gelu",
         outputs=("Out",),
@@ -705,11 +609,11 @@ _MAPPINGS = (
     # ops.yaml: derived from `gelu`
     Mapping(
         "gelu_double_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Out@GRAD"),
             Input("x_grad@GRAD"),
-            Attribute("approximate", "bool", False),
+            Attribute("approximate", type="bool", default=False),
             Constant(-1),
         ),
         op="gelu_double_grad",
@@ -721,10 +625,10 @@ _MAPPINGS = (
     # ops.yaml: derived from `gelu`
     Mapping(
         "gelu_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Out@GRAD"),
-            Attribute("approximate", "bool", False),
+            Attribute("approximate", type="bool", default=False),
         ),
         op="gelu_grad",
         kernel="gelu_grad",
@@ -735,12 +639,12 @@ _MAPPINGS = (
     # model_ops.yaml: `layer_norm`
     Mapping(
         "layer_norm",
-        (
+        arguments=(
             Input("X"),
             Input("Scale", optional=True),
             Input("Bias", optional=True),
-            Attribute("epsilon", "float", 1e-05),
-            Attribute("begin_norm_axis", "int", 1),
+            Attribute("epsilon", type="float", default=1e-05),
+            Attribute("begin_norm_axis", type="int", default=1),
         ),
         op="layer_norm",
         kernel="layer_norm",
@@ -750,15 +654,15 @@ _MAPPINGS = (
     # model_backward.yaml: `layer_norm_grad`
     Mapping(
         "layer_norm_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Scale", optional=True),
             Input("Bias", optional=True),
             Input("Mean"),
             Input("Variance"),
             Input("Y@GRAD"),
-            Attribute("epsilon", "float", 1e-05),
-            Attribute("begin_norm_axis", "int", 1),
+            Attribute("epsilon", type="float", default=1e-05),
+            Attribute("begin_norm_axis", type="int", default=1),
             Constant(-1),
         ),
         op="layer_norm_grad",
@@ -770,11 +674,11 @@ _MAPPINGS = (
     # model_ops.yaml: `embedding`
     Mapping(
         "lookup_table_v2",
-        (
+        arguments=(
             Input("Ids"),
             Input("W"),
-            Attribute("padding_idx", "int64_t", -1),
-            Attribute("is_sparse", "bool", False),
+            Attribute("padding_idx", type="int64_t", default=-1),
+            Attribute("is_sparse", type="bool", default=False),
         ),
         op="embedding",
         kernel="embedding",
@@ -784,11 +688,11 @@ _MAPPINGS = (
     # model_ops.yaml: `matmul`
     Mapping(
         "matmul_v2",
-        (
+        arguments=(
             Input("X"),
             Input("Y"),
-            Attribute("trans_x", "bool", False),
-            Attribute("trans_y", "bool", False),
+            Attribute("trans_x", type="bool", default=False),
+            Attribute("trans_y", type="bool", default=False),
         ),
         op="matmul",
         kernel="matmul",
@@ -798,12 +702,12 @@ _MAPPINGS = (
     # model_backward.yaml: `matmul_grad`
     Mapping(
         "matmul_v2_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Y"),
             Input("Out@GRAD"),
-            Attribute("trans_x", "bool", False),
-            Attribute("trans_y", "bool", False),
+            Attribute("trans_x", type="bool", default=False),
+            Attribute("trans_y", type="bool", default=False),
             Constant(-1),
         ),
         op="matmul_grad",
@@ -815,11 +719,7 @@ _MAPPINGS = (
     # tensor_ops.yaml: `mean`
     Mapping(
         "mean",
-        (
-            Input("X"),
-            Constant(()),
-            Constant(False),
-        ),
+        arguments=(Input("X"), Constant(()), Constant(False)),
         op="mean",
         kernel="mean",
         outputs=("Out",),
@@ -828,10 +728,7 @@ _MAPPINGS = (
     # collective_ops.yaml: `mp_allreduce_sum`
     Mapping(
         "mp_allreduce_sum",
-        (
-            Input("X"),
-            Attribute("ring_id", "int", 0),
-        ),
+        arguments=(Input("X"), Attribute("ring_id", type="int", default=0)),
         op="mp_allreduce_sum",
         kernel="mp_allreduce_sum",
         outputs=("Out",),
@@ -841,7 +738,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `multiply`
     Mapping(
         "multiply_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("y"),
             Input("out@GRAD"),
@@ -858,14 +755,14 @@ _MAPPINGS = (
     # row_backward.yaml: `normalise_rows_grad`
     Mapping(
         "normalise_rows_grad",
-        (
+        arguments=(
             Input("x"),
             Input("scale", optional=True),
             Input("bias", optional=True),
             Input("centre"),
             Input("variance"),
             Input("out@GRAD"),
-            Attribute("epsilon", "float", 1e-05),
+            Attribute("epsilon", type="float", default=1e-05),
             Constant(-1),
         ),
         op="normalise_rows_grad",
@@ -876,10 +773,7 @@ _MAPPINGS = (
     # ops.yaml: `not_equal`
     Mapping(
         "not_equal",
-        (
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("X"), Input("Y")),
         op="not_equal",
         kernel="not_equal",
         outputs=("Out",),
@@ -889,10 +783,16 @@ _MAPPINGS = (
     # tensor_ops.yaml: `max`
     Mapping(
         "reduce_max",
-        (
+        arguments=(
             Input("X"),
-            Attribute("dim", "IntArray", (), tensor="DimTensor", tensors="DimTensorList"),
-            Attribute("keep_dim", "bool", False),
+            Attribute(
+                "dim",
+                type="IntArray",
+                default=(),
+                tensor="DimTensor",
+                tensors="DimTensorList",
+            ),
+            Attribute("keep_dim", type="bool", default=False),
         ),
         op="max",
         kernel="max",
@@ -903,10 +803,16 @@ _MAPPINGS = (
     # tensor_ops.yaml: `mean`
     Mapping(
         "reduce_mean",
-        (
+        arguments=(
             Input("X"),
-            Attribute("dim", "IntArray", (), tensor="DimTensor", tensors="DimTensorList"),
-            Attribute("keep_dim", "bool", False),
+            Attribute(
+                "dim",
+                type="IntArray",
+                default=(),
+                tensor="DimTensor",
+                tensors="DimTensorList",
+            ),
+            Attribute("keep_dim", type="bool", default=False),
         ),
         op="mean",
         kernel="mean",
@@ -917,10 +823,10 @@ _MAPPINGS = (
     # collective_ops.yaml: `reduce_scatter`
     Mapping(
         "reduce_scatter",
-        (
+        arguments=(
             Input("x"),
-            Attribute("ring_id", "int", 0),
-            Attribute("nranks", "int", 0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
         ),
         op="reduce_scatter",
         kernel="reduce_scatter",
@@ -929,10 +835,10 @@ _MAPPINGS = (
     # collective_backward.yaml: `reduce_scatter_biased_grad`
     Mapping(
         "reduce_scatter_biased_grad",
-        (
+        arguments=(
             Input("out@GRAD"),
-            Attribute("ring_id", "int"),
-            Attribute("nranks", "int", 0),
+            Attribute("ring_id", type="int"),
+            Attribute("nranks", type="int", default=0),
             Constant(-1),
         ),
         op="reduce_scatter_biased_grad",
@@ -943,10 +849,10 @@ _MAPPINGS = (
     # collective_backward.yaml: `reduce_scatter_grad`
     Mapping(
         "reduce_scatter_grad",
-        (
+        arguments=(
             Input("out@GRAD"),
-            Attribute("ring_id", "int", 0),
-            Attribute("nranks", "int", 0),
+            Attribute("ring_id", type="int", default=0),
+            Attribute("nranks", type="int", default=0),
         ),
         op="reduce_scatter_grad",
         kernel="reduce_scatter_grad",
@@ -956,11 +862,17 @@ _MAPPINGS = (
     # tensor_ops.yaml: `sum`
     Mapping(
         "reduce_sum",
-        (
+        arguments=(
             Input("X"),
-            Attribute("dim", "IntArray", (), tensor="DimTensor", tensors="DimTensorList"),
-            Attribute("out_dtype", "DataType", None),
-            Attribute("keep_dim", "bool", False),
+            Attribute(
+                "dim",
+                type="IntArray",
+                default=(),
+                tensor="DimTensor",
+                tensors="DimTensorList",
+            ),
+            Attribute("out_dtype", type="DataType", default=None),
+            Attribute("keep_dim", type="bool", default=False),
         ),
         op="sum",
         kernel="sum",
@@ -971,9 +883,7 @@ _MAPPINGS = (
     # ops.yaml: `relu`
     Mapping(
         "relu",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="relu",
         kernel="relu",
         outputs=("Out",),
@@ -982,10 +892,7 @@ _MAPPINGS = (
     # backward.yaml: `relu_grad`
     Mapping(
         "relu_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD")),
         op="relu_grad",
         kernel="relu_grad",
         outputs=("X@GRAD",),
@@ -995,11 +902,7 @@ _MAPPINGS = (
     # backward.yaml: derived from `relu_grad`
     Mapping(
         "relu_grad_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-            Input("x_grad@GRAD"),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD"), Input("x_grad@GRAD")),
         op="relu_double_grad",
         kernel="relu_double_grad",
         outputs=("out_grad@GRAD",),
@@ -1009,9 +912,9 @@ _MAPPINGS = (
     # tensor_ops.yaml: `reshape`
     Mapping(
         "reshape2",
-        (
+        arguments=(
             Input("X"),
-            Attribute("shape", "IntArray", tensor="Shape", tensors="ShapeTensor"),
+            Attribute("shape", type="IntArray", tensor="Shape", tensors="ShapeTensor"),
         ),
         op="reshape",
         kernel="reshape",
@@ -1023,11 +926,7 @@ _MAPPINGS = (
     # model_ops.yaml: `rms_norm`
     Mapping(
         "rms_norm",
-        (
-            Input("x"),
-            Input("scale"),
-            Attribute("epsilon", "float", 1e-06),
-        ),
+        arguments=(Input("x"), Input("scale"), Attribute("epsilon", type="float", default=1e-06)),
         op="rms_norm",
         kernel="rms_norm",
         outputs=("out", "inv_var"),
@@ -1035,13 +934,7 @@ _MAPPINGS = (
     # model_backward.yaml: `rms_norm_grad`
     Mapping(
         "rms_norm_grad",
-        (
-            Input("x"),
-            Input("scale"),
-            Input("inv_var"),
-            Input("out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("x"), Input("scale"), Input("inv_var"), Input("out@GRAD"), Constant(-1)),
         op="rms_norm_grad",
         kernel="rms_norm_grad",
         outputs=("x@GRAD", "scale@GRAD"),
@@ -1051,9 +944,7 @@ _MAPPINGS = (
     # ops.yaml: `rsqrt`
     Mapping(
         "rsqrt",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="rsqrt",
         kernel="rsqrt",
         outputs=("Out",),
@@ -1062,10 +953,7 @@ _MAPPINGS = (
     # backward.yaml: `rsqrt_grad`
     Mapping(
         "rsqrt_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD")),
         op="rsqrt_grad",
         kernel="rsqrt_grad",
         outputs=("X@GRAD",),
@@ -1075,12 +963,7 @@ _MAPPINGS = (
     # backward.yaml: derived from `rsqrt_grad`
     Mapping(
         "rsqrt_grad_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-            Input("x_grad@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD"), Input("x_grad@GRAD"), Constant(-1)),
         op="rsqrt_double_grad",
         kernel="rsqrt_double_grad",
         outputs=("out_grad2", "out_grad@GRAD"),
@@ -1090,11 +973,11 @@ _MAPPINGS = (
     # ops.yaml: `scale`
     Mapping(
         "scale",
-        (
+        arguments=(
             Input("X"),
-            Attribute("scale", "Scalar", 1.0, tensor="ScaleTensor"),
-            Attribute("bias", "Scalar", 0.0, tensor="BiasTensor"),
-            Attribute("bias_after_scale", "bool", True),
+            Attribute("scale", type="Scalar", default=1.0, tensor="ScaleTensor"),
+            Attribute("bias", type="Scalar", default=0.0, tensor="BiasTensor"),
+            Attribute("bias_after_scale", type="bool", default=True),
         ),
         op="scale",
         kernel="scale",
@@ -1104,12 +987,12 @@ _MAPPINGS = (
     # ops.yaml: derived from `scale`
     Mapping(
         "scale_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("out@GRAD"),
             Input("x_grad@GRAD"),
-            Attribute("scale", "Scalar", 1.0, tensor="ScaleTensor"),
-            Attribute("bias_after_scale", "bool", True),
+            Attribute("scale", type="Scalar", default=1.0, tensor="ScaleTensor"),
+            Attribute("bias_after_scale", type="bool", default=True),
         ),
         op="scale_double_grad",
         kernel="scale_double_grad",
@@ -1120,11 +1003,11 @@ _MAPPINGS = (
     # ops.yaml: derived from `scale`
     Mapping(
         "scale_grad",
-        (
+        arguments=(
             Input("X"),
             Input("Out@GRAD"),
-            Attribute("scale", "Scalar", 1.0, tensor="ScaleTensor"),
-            Attribute("bias_after_scale", "bool", True),
+            Attribute("scale", type="Scalar", default=1.0, tensor="ScaleTensor"),
+            Attribute("bias_after_scale", type="bool", default=True),
         ),
         op="scale_grad",
         kernel="scale_grad",
@@ -1135,9 +1018,7 @@ _MAPPINGS = (
     # ops.yaml: `silu`
     Mapping(
         "silu",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="silu",
         kernel="silu",
         outputs=("Out",),
@@ -1146,12 +1027,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `silu`
     Mapping(
         "silu_double_grad",
-        (
-            Input("X"),
-            Input("Out@GRAD"),
-            Input("x_grad@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Out@GRAD"), Input("x_grad@GRAD"), Constant(-1)),
         op="silu_double_grad",
         kernel="silu_double_grad",
         outputs=("X@GRAD", "out_grad@GRAD"),
@@ -1161,10 +1037,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `silu`
     Mapping(
         "silu_grad",
-        (
-            Input("X"),
-            Input("Out@GRAD"),
-        ),
+        arguments=(Input("X"), Input("Out@GRAD")),
         op="silu_grad",
         kernel="silu_grad",
         outputs=("X@GRAD",),
@@ -1174,9 +1047,7 @@ _MAPPINGS = (
     # ops.yaml: `sin`
     Mapping(
         "sin",
-        (
-            Input("X"),
-        ),
+        arguments=(Input("X"),),
         op="sin",
         kernel="sin",
         outputs=("Out",),
@@ -1185,12 +1056,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `sin`
     Mapping(
         "sin_double_grad",
-        (
-            Input("X"),
-            Input("Out@GRAD"),
-            Input("x_grad@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("X"), Input("Out@GRAD"), Input("x_grad@GRAD"), Constant(-1)),
         op="sin_double_grad",
         kernel="sin_double_grad",
         outputs=("X@GRAD", "out_grad@GRAD"),
@@ -1200,10 +1066,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `sin`
     Mapping(
         "sin_grad",
-        (
-            Input("X"),
-            Input("Out@GRAD"),
-        ),
+        arguments=(Input("X"), Input("Out@GRAD")),
         op="sin_grad",
         kernel="sin_grad",
         outputs=("X@GRAD",),
@@ -1213,13 +1076,23 @@ _MAPPINGS = (
     # tensor_ops.yaml: `slice`
     Mapping(
         "slice",
-        (
+        arguments=(
             Input("Input"),
-            Attribute("axes", "int64_t[]"),
-            Attribute("starts", "IntArray", tensor="StartsTensor", tensors="StartsTensorList"),
-            Attribute("ends", "IntArray", tensor="EndsTensor", tensors="EndsTensorList"),
-            Attribute("infer_flags", "int64_t[]", ()),
-            Attribute("decrease_axis", "int64_t[]", ()),
+            Attribute("axes", type="int64_t[]"),
+            Attribute(
+                "starts",
+                type="IntArray",
+                tensor="StartsTensor",
+                tensors="StartsTensorList",
+            ),
+            Attribute(
+                "ends",
+                type="IntArray",
+                tensor="EndsTensor",
+                tensors="EndsTensorList",
+            ),
+            Attribute("infer_flags", type="int64_t[]", default=()),
+            Attribute("decrease_axis", type="int64_t[]", default=()),
         ),
         op="slice",
         kernel="slice",
@@ -1229,10 +1102,7 @@ _MAPPINGS = (
     # model_ops.yaml: `softmax`
     Mapping(
         "softmax",
-        (
-            Input("X"),
-            Attribute("axis", "int", -1),
-        ),
+        arguments=(Input("X"), Attribute("axis", type="int", default=-1)),
         op="softmax",
         kernel="softmax",
         outputs=("Out",),
@@ -1241,10 +1111,7 @@ _MAPPINGS = (
     # row_backward.yaml: `softmax_columns_grad`
     Mapping(
         "softmax_columns_grad",
-        (
-            Input("out"),
-            Input("out@GRAD"),
-        ),
+        arguments=(Input("out"), Input("out@GRAD")),
         op="softmax_columns_grad",
         kernel="softmax_columns_grad",
         outputs=("x@GRAD",),
@@ -1253,11 +1120,7 @@ _MAPPINGS = (
     # model_backward.yaml: `softmax_grad`
     Mapping(
         "softmax_grad",
-        (
-            Input("Out"),
-            Input("Out@GRAD"),
-            Attribute("axis", "int", -1),
-        ),
+        arguments=(Input("Out"), Input("Out@GRAD"), Attribute("axis", type="int", default=-1)),
         op="softmax_grad",
         kernel="softmax_grad",
         outputs=("X@GRAD",),
@@ -1267,10 +1130,7 @@ _MAPPINGS = (
     # row_backward.yaml: `softmax_rows_grad`
     Mapping(
         "softmax_rows_grad",
-        (
-            Input("out"),
-            Input("out@GRAD"),
-        ),
+        arguments=(Input("out"), Input("out@GRAD")),
         op="softmax_rows_grad",
         kernel="softmax_rows_grad",
         outputs=("x@GRAD",),
@@ -1279,14 +1139,14 @@ _MAPPINGS = (
     # model_ops.yaml: `cross_entropy_with_softmax`
     Mapping(
         "softmax_with_cross_entropy",
-        (
+        arguments=(
             Input("Logits"),
             Input("Label"),
-            Attribute("soft_label", "bool", False),
-            Attribute("use_softmax", "bool", True),
-            Attribute("numeric_stable_mode", "bool", True),
-            Attribute("ignore_index", "int", -100),
-            Attribute("axis", "int", -1),
+            Attribute("soft_label", type="bool", default=False),
+            Attribute("use_softmax", type="bool", default=True),
+            Attribute("numeric_stable_mode", type="bool", default=True),
+            Attribute("ignore_index", type="int", default=-100),
+            Attribute("axis", type="int", default=-1),
         ),
         op="cross_entropy_with_softmax",
         kernel="cross_entropy_with_softmax",
@@ -1295,10 +1155,15 @@ _MAPPINGS = (
     # tensor_ops.yaml: `split`
     Mapping(
         "split",
-        (
+        arguments=(
             Input("X"),
-            Attribute("sections", "IntArray", tensor="SectionsTensor", tensors="SectionsTensorList"),
-            Attribute("axis", "Scalar(int)", 0, tensor="AxisTensor"),
+            Attribute(
+                "sections",
+                type="IntArray",
+                tensor="SectionsTensor",
+                tensors="SectionsTensorList",
+            ),
+            Attribute("axis", type="Scalar(int)", default=0, tensor="AxisTensor"),
         ),
         op="split",
         kernel="split",
@@ -1310,10 +1175,10 @@ _MAPPINGS = (
     # tensor_ops.yaml: `split_with_num`
     Mapping(
         "split_with_num",
-        (
+        arguments=(
             Input("X"),
-            Attribute("num", "int"),
-            Attribute("axis", "Scalar(int)", 0, tensor="AxisTensor"),
+            Attribute("num", type="int"),
+            Attribute("axis", type="Scalar(int)", default=0, tensor="AxisTensor"),
         ),
         op="split_with_num",
         kernel="split_with_num",
@@ -1323,7 +1188,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `subtract`
     Mapping(
         "subtract_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("y"),
             Input("out@GRAD"),
@@ -1339,10 +1204,7 @@ _MAPPINGS = (
     # model_ops.yaml: `swiglu`
     Mapping(
         "swiglu",
-        (
-            Input("x"),
-            Input("y", optional=True),
-        ),
+        arguments=(Input("x"), Input("y", optional=True)),
         op="swiglu",
         kernel="swiglu",
         outputs=("out",),
@@ -1350,12 +1212,7 @@ _MAPPINGS = (
     # model_backward.yaml: `swiglu_grad`
     Mapping(
         "swiglu_grad",
-        (
-            Input("x"),
-            Input("y", optional=True),
-            Input("out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("x"), Input("y", optional=True), Input("out@GRAD"), Constant(-1)),
         op="swiglu_grad",
         kernel="swiglu_grad",
         outputs=("x@GRAD", "y@GRAD"),
@@ -1364,10 +1221,7 @@ _MAPPINGS = (
     # tensor_ops.yaml: `transpose`
     Mapping(
         "transpose2",
-        (
-            Input("X"),
-            Attribute("axis", "int[]"),
-        ),
+        arguments=(Input("X"), Attribute("axis", type="int[]")),
         op="transpose",
         kernel="transpose",
         outputs=("Out",),
@@ -1377,11 +1231,7 @@ _MAPPINGS = (
     # ops.yaml: `where`
     Mapping(
         "where",
-        (
-            Input("Condition"),
-            Input("X"),
-            Input("Y"),
-        ),
+        arguments=(Input("Condition"), Input("X"), Input("Y")),
         op="where",
         kernel="where",
         outputs=("Out",),
@@ -1389,7 +1239,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `where`
     Mapping(
         "where_double_grad",
-        (
+        arguments=(
             Input("condition"),
             Input("x"),
             Input("y"),
@@ -1405,13 +1255,7 @@ _MAPPINGS = (
     # ops.yaml: derived from `where`
     Mapping(
         "where_grad",
-        (
-            Input("Condition"),
-            Input("X"),
-            Input("Y"),
-            Input("Out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("Condition"), Input("X"), Input("Y"), Input("Out@GRAD"), Constant(-1)),
         op="where_grad",
         kernel="where_grad",
         outputs=("X@GRAD", "Y@GRAD"),

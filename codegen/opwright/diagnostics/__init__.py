@@ -187,10 +187,12 @@ class Reporter:
     def warning(self, code: str, message: str, span: Span, hint: Hint) -> None:
         self.add(Diagnostic(code, message, span, hint, severity="warning"))
 
-    def missing(self, code: str, message: str, span: Span, hint: Hint) -> None:
-        """An error, unless `--allow-missing` was given."""
+    def missing(
+        self, code: str, message: str, span: Span, hint: Hint, related: Related = None
+    ) -> None:
+        """Report an error that `--allow-missing` turns into a warning."""
         with self.attempt(is_missing=True):
-            raise MistakeError(code, message, span, hint)
+            raise MistakeError(code, message, span, hint, related)
 
     def skipping(self, found: Diagnostic) -> None:
         """Report an error that `--allow-missing` turns into a warning, by leaving its entry out."""

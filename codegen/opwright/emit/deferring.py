@@ -40,7 +40,5 @@ def deferrable(op: Op) -> set[str]:
     names, owner = _own(op), op.kernel_owner
     if names and (backward := owner.backward) and not op.is_backward:
         taken = _own(backward.op)
-        for argument, origin in zip(backward.op.arguments, backward.origins, strict=True):
-            if origin.of == "input" and argument.name not in taken:
-                names.discard(owner.arguments[origin.index].name)
+        names -= {name for name, own in backward.passed_inputs(owner).items() if own not in taken}
     return names

@@ -19,7 +19,7 @@ def _parts(value: Any) -> tuple[str, list[tuple[str, Any]], str]:
     for index, field in enumerate(fields(value)):
         default = field.default if field.default_factory is MISSING else field.default_factory()
         is_positional = index == 0 and default is MISSING and not field.kw_only
-        if (item := getattr(value, field.name)) != default:
+        if field.init and (item := getattr(value, field.name)) != default:
             given.append(("" if is_positional else f"{field.name}=", item))
     return f"{type(value).__name__}(", given, ")"
 
@@ -37,8 +37,3 @@ def spell(value: Any, indent: str | None = None) -> str:
     inner = indent + "    "
     lines = (f"{inner}{prefix}{spell(item, inner)}," for prefix, item in items)
     return "\n".join([opening, *lines, indent + closing])
-
-
-def options(**given: object) -> tuple[str, ...]:
-    """Spell the keyword arguments that are neither empty nor false."""
-    return tuple(f"{keyword}={python_literal(value)}" for keyword, value in given.items() if value)

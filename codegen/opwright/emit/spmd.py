@@ -91,10 +91,9 @@ def _gradient_of(op: Op, backward: Backward) -> Sharding:
         for index, each in enumerate(op.arguments)
     ):
         return Replicated()
-    pairs = zip(backward.op.arguments, backward.origins, strict=True)
     takes = (
         (origin.of, tensors.index(origin.index) if origin.of == "input" else origin.index)
-        for argument, origin in pairs
+        for argument, origin in backward.sources
         if argument.is_tensor
     )
     return GradientOf(

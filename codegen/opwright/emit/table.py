@@ -275,7 +275,7 @@ def _uses_project(op: Op) -> bool:
 def _project(
     library: Library, root: str, build: Mapping[str, BuildOptions], has_modules: bool
 ) -> table.ProjectLayout | None:
-    has_hooks = any(each.signature or each.adapt for each in library.mappings)
+    has_hooks = any(each.signature or each.adapt for _, each in library.mappings)
     if not (has_modules or has_hooks or any(map(_uses_project, library.ops))):
         return None
     given = {device: each for device, each in build.items() if each != BuildOptions()}

@@ -1,7 +1,6 @@
 """Keeps text from a spec as text, in each language that it is written into."""
 
 import math
-from collections.abc import Iterable
 
 from opwright.spec.model import Op, Symbol
 
@@ -38,16 +37,8 @@ def python_literal(value: object) -> str:
     if isinstance(value, Symbol):
         spelt = f"_torch.{value.name}" if value.is_dtype else python_literal(value.name)
         return spelt if value.name else "None"
-    if isinstance(value, dict):
-        pairs = (f"{python_literal(key)}: {python_literal(item)}" for key, item in value.items())
-        return f"{{{', '.join(pairs)}}}"
     if isinstance(value, tuple):
-        return python_tuple(map(python_literal, value))
+        return f"({', '.join(map(python_literal, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # needs no name that an op could shadow
     return "1e999 * 0" if isinstance(value, float) and math.isnan(value) else repr(value)
-
-
-def python_tuple(items: Iterable[str]) -> str:
-    listed = list(items)
-    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"

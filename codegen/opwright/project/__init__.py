@@ -17,6 +17,7 @@ from opwright.project.settings import Settings, read_settings
 from opwright.spec.folder import read_library, read_text
 from opwright.spec.link.selection import Selection
 from opwright.spec.model import Library
+from opwright.spec.read.definitions import Sources
 from opwright.spec.syntax.tokens import IDENTIFIER
 
 StrPath = str | PathLike[str]
@@ -58,10 +59,9 @@ class Project:
     def read(self) -> tuple[Library, tuple[Diagnostic, ...]]:
         """The library, and the warnings about it. Raises SpecError if the specs have mistakes."""
         reporter = Reporter(allow_missing=self.allow_missing)
-        rest = self.root, self.settings.build, reporter
-        library = (
-            read_library(self.specs, *rest) if self.text is None else read_text(self.text, *rest)
-        )
+        sources = Sources(self.root, self.settings.build, reporter)
+        text = self.text
+        library = read_library(self.specs, sources) if text is None else read_text(text, sources)
         if reporter.error_count:
             raise SpecError(reporter.diagnostics)
         return library, reporter.diagnostics

@@ -1,11 +1,10 @@
 """Finds the spec files of a folder, and reads them into a library."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from opwright.base.build_options import BuildOptions
 from opwright.diagnostics import Hint, MistakeError, Reporter, Span, SpecFile, Text, suggest
 from opwright.spec.compat.entries import read_compat_entry
 from opwright.spec.compat.mappings import LegacyLists, with_mappings
@@ -74,9 +73,9 @@ def _name_of(node: Node, role: str) -> str:
 
 
 class _Reader:
-    def __init__(self, sources: Sources, reporter: Reporter) -> None:
+    def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._reporter = reporter
+        self._reporter = sources.reporter
         self._declared: dict[str, Text] = {}
         self.entries: dict[str, Op] = {}
         self.flaws = Flaws()
@@ -85,24 +84,18 @@ class _Reader:
         self._unread: dict[int, tuple[Node, str]] = {}
         self._named: dict[str, int] = {}
 
-    def _read_entry(self, node: Node, name_key: str) -> bool:
-        """Whether its name is known."""
-        other_key = next(key for key in _NAME_KEYS.values() if key != name_key)
+    def _read_entry(self, node: Node, role: str) -> bool:
+        """Return whether the entry's name is known."""
+        other = "backward" if role == "ops" else "ops"
+        name_key, other_key = _NAME_KEYS[role], _NAME_KEYS[other]
         if isinstance(node, Map) and other_key in node.keys and name_key not in node.keys:
-            role = next(role for role, key in _NAME_KEYS.items() if key == other_key)
-            raise MistakeError(
-                "unknown-key",
-                f"entries of this file start with `{name_key}`",
-                node.keys[other_key].span,
-                f"move this one to a file whose name ends in `{role}.yaml`",
-            )
+            message = f"entries of this file start with `{name_key}`"
+            hint = f"move this one to a file whose name ends in `{other}.yaml`"
+            raise MistakeError("unknown-key", message, node.keys[other_key].span, hint)
         if self._reporter.allow_missing and repeats_a_key(node):
             self.flaws.names.add(_name_of(node, "ops") or _name_of(node, "backward"))
             return True
-        reader, op = (
-            EntryReader(node, name_key, self._sources, self._siblings, self._reporter),
-            None,
-        )
+        reader, op = EntryReader(node, name_key, self._sources, self._siblings), None
         with self._reporter.attempt():
             op = reader.read()
         if (name := reader.name) is None:
@@ -126,7 +119,7 @@ class _Reader:
         is_named = role not in _NAME_KEYS
         with self._reporter.attempt():
             if role in _NAME_KEYS:
-                is_named = self._read_entry(node, _NAME_KEYS[role])
+                is_named = self._read_entry(node, role)
             elif role == "op_compat":
                 self.lists.compat.append(read_compat_entry(node, self._reporter))
             elif role == "op_version":
@@ -174,14 +167,12 @@ class _Reader:
     def library(self) -> Library:
         ops = link_ops(self.entries, self.flaws, self._reporter)
         check_shadowed_calls(ops, self._reporter)
-        return with_mappings(ops, self.lists, self.flaws, self._sources, self._reporter)
+        return with_mappings(ops, self.lists, self.flaws, self._sources)
 
 
-def read_library(
-    specs: Path, root: Path, build: Mapping[str, BuildOptions], reporter: Reporter
-) -> Library:
-    """`root` has `kernels/` and `python/`. Errors in `reporter` leave the library partial."""
-    reader, has_ops = _Reader(Sources(root, build), reporter), False
+def read_library(specs: Path, sources: Sources) -> Library:
+    """Read a folder or a file of specs. The library is partial if errors were reported."""
+    reader, reporter, has_ops = _Reader(sources), sources.reporter, False
     for path in _yaml_files(specs):
         role = next((role for role in FILES if path.stem.lower().endswith(role)), None)
         has_ops |= role == "ops"
@@ -196,17 +187,16 @@ def read_library(
     if not has_ops:
         hint = "put the ops in `specs/ops.yaml`, or name their folder with `--specs`"
         if "\n" in str(specs):
-            hint, specs = "`specs` takes the path of a file or a folder; pass YAML as `text`", root
+            hint = "`specs` takes the path of a file or a folder; pass YAML as `text`"
+            specs = sources.root
         reporter.error("no-specs", "there is no `ops.yaml` here", _start_of(specs), hint)
         return Library(())
     return reader.library()
 
 
-def read_text(
-    text: str, root: Path, build: Mapping[str, BuildOptions], reporter: Reporter
-) -> Library:
-    """The same for the text of an `ops.yaml`, which may hold backward entries too."""
-    reader = _Reader(Sources(root, build), reporter)
+def read_text(text: str, sources: Sources) -> Library:
+    """Read the text of an `ops.yaml`, which may hold backward entries too."""
+    reader = _Reader(sources)
     reader.read_file(partial(spec_file, "<text>", "ops.yaml", text), "ops", is_mixed=True)
     reader.read_entries()
     return reader.library()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opwright.axes.model import Axes
+from opwright.base import legacy_table
 from opwright.base.names import python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
 from opwright.compiler.ir.dtypes import DType
@@ -187,6 +188,18 @@ class Backward:
     #: Whether it was derived, but in part from the backward entries of the ops that are called.
     follows_entries: bool = False
 
+    @property
+    def sources(self) -> list[tuple[Argument, Origin]]:
+        return list(zip(self.op.arguments, self.origins, strict=True))
+
+    def taken(self, of: str) -> dict[str, int]:
+        """Map each argument that has this kind of origin to its position in the forward."""
+        return {each.name: origin.index for each, origin in self.sources if origin.of == of}
+
+    def passed_inputs(self, forward: "Op") -> dict[str, str]:
+        """Map each argument of `forward` that the backward op gets to its name there."""
+        return {forward.arguments[at].name: name for name, at in self.taken("input").items()}
+
 
 @dataclass(frozen=True, slots=True)
 class Op:
@@ -363,37 +376,11 @@ class Form:
 
 
 @dataclass(frozen=True, slots=True)
-class LegacyArgument:
-    """How an old program gives one argument of an op."""
-
-    argument: Argument
-    #: None if the mapping passes `value` whatever the program says.
-    name: str | None
-    #: What it is if the program lacks it.
-    value: Value | None
-    #: The inputs that can carry an attribute: one tensor, and a tensor for each item.
-    tensor: str | None = None
-    tensors: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class LegacyMapping:
-    type: str
-    op: Op
-    arguments: tuple[LegacyArgument, ...]
-    outputs: tuple[str, ...]
-    ignored_inputs: tuple[str, ...]
-    ignored_attrs: tuple[str, ...]
-    #: Each is `module:function`.
-    signature: str | None = None
-    adapt: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Library:
     #: Forward ops by name, each after the backward ops that it leads to.
     ops: tuple[Op, ...]
-    mappings: tuple[LegacyMapping, ...] = ()
+    #: Each legacy mapping, after the op that it runs.
+    mappings: tuple[tuple[Op, legacy_table.Mapping], ...] = ()
     #: The op of each legacy type that an exclude list leaves with no mapping.
     unmapped: Mapping[str, str] = field(default_factory=dict)
 

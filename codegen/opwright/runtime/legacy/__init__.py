@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from opwright.base.legacy_table import Attribute, Constant, Input, Mapping
 from opwright.diagnostics import suggest
 from opwright.errors import LegacyError
 from opwright.legacy import Call, Signature
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.legacy.arguments import bind_arguments
-from opwright.runtime.legacy.table import Attribute, Constant, Input, Mapping
 from opwright.runtime.registry.loaded import loaded_ops
 
 __all__ = ["Attribute", "Constant", "Input", "Legacy", "Mapping"]
@@ -20,15 +20,12 @@ Slots = abc.Mapping[str, abc.Sequence[torch.Tensor] | torch.Tensor | None]
 
 def _filled(inputs: abc.Mapping[str, Any]) -> dict[str, list[Any]]:
     """The slots that are not empty. One tensor may stand for a list of one."""
-    listed = {
-        name: value if isinstance(value, list | tuple) else [value]
-        for name, value in inputs.items()
-    }
-    return {
-        name: list(value)
-        for name, value in listed.items()
-        if any(each is not None for each in value)
-    }
+    filled = {}
+    for name, value in inputs.items():
+        tensors = list(value) if isinstance(value, list | tuple) else [value]
+        if any(each is not None for each in tensors):
+            filled[name] = tensors
+    return filled
 
 
 def _attribute_name(attribute: Attribute, present: abc.Set[str]) -> str:
@@ -72,11 +69,8 @@ class Legacy:
                 "list. Give its entry in op_compat.yaml a hand-written `signature`."
             )
         types = [f"`{each.type}`" for each in self._mappings.values() if each.op == op_type]
-        hint = (
-            f"the op of that name has the type {' or '.join(types)}"
-            if types
-            else suggest(str(op_type), self._mappings)
-        )
+        renamed = f"the op of that name has the type {' or '.join(types)}"
+        hint = renamed if types else suggest(str(op_type), self._mappings)
         raise LegacyError(f"{self._package} has no legacy op type `{op_type}`; {hint}")
 
     def _hook(self, reference: str) -> abc.Callable[..., Any]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from opwright.base import legacy_table as table
 from opwright.base.types import Family
 from opwright.diagnostics import suggest
 from opwright.errors import LegacyError
 from opwright.legacy import Call, dtype_of_code
-from opwright.runtime.legacy.table import REQUIRED, Attribute, Constant, Input, Mapping
 
 # The framework puts these on every op.
 _BOOKKEEPING = frozenset(
@@ -17,20 +17,13 @@ _BOOKKEEPING = frozenset(
 )
 
 
-def _check_known(mapping: Mapping, call: Call) -> None:
-    attributes = [each for each in mapping.arguments if isinstance(each, Attribute)]
-    inputs = [each.name for each in mapping.arguments if isinstance(each, Input)]
-    inputs += [name for each in attributes for name in (each.tensor, each.tensors) if name]
-    attrs = [*(each.name for each in attributes), *call.taken]
+def _check_known(mapping: table.Mapping, call: Call) -> None:
+    inputs = table.input_names(mapping.arguments)
+    attrs = [*table.attribute_names(mapping.arguments), *call.taken]
+    given_attrs = set(call.attrs) - _BOOKKEEPING
     for what, given, known, other, others in (
         ("input", call.inputs, [*inputs, *mapping.ignored_inputs], "an attribute", attrs),
-        (
-            "attribute",
-            [name for name in call.attrs if name not in _BOOKKEEPING],
-            [*attrs, *mapping.ignored_attrs],
-            "an input",
-            inputs,
-        ),
+        ("attribute", given_attrs, [*attrs, *mapping.ignored_attrs], "an input", inputs),
     ):
         for name in sorted(map(str, set(given) - set(known))):
             hint = f"that is {other}" if name in others else suggest(name, known)
@@ -38,10 +31,8 @@ def _check_known(mapping: Mapping, call: Call) -> None:
 
 
 def _single(call: Call, name: str) -> Any:
-    if len(call.inputs[name]) != 1:
-        raise LegacyError(
-            f"{call.op_type}: `{name}` takes one tensor, not {len(call.inputs[name])}"
-        )
+    if (count := len(call.inputs[name])) != 1:
+        raise LegacyError(f"{call.op_type}: `{name}` takes one tensor, not {count}")
     return call.inputs[name][0]
 
 
@@ -57,10 +48,10 @@ def _numbers(call: Call, name: str, value: Any) -> list[Any]:
     return value.flatten().tolist()
 
 
-def _dtype(call: Call, attribute: Attribute, value: Any) -> Any:
+def _dtype(call: Call, attribute: table.Attribute, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, int):
         return value
-    if value == -1 and attribute.default is not REQUIRED:
+    if value == -1 and attribute.default is not table.REQUIRED:
         return attribute.default
     try:
         return getattr(torch, dtype_of_code(value))
@@ -68,13 +59,13 @@ def _dtype(call: Call, attribute: Attribute, value: Any) -> Any:
         raise LegacyError(f"{call.op_type}: `{attribute.name}`: {error}") from None
 
 
-def _attribute(attribute: Attribute, call: Call) -> Any:
+def _attribute(attribute: table.Attribute, call: Call) -> Any:
     name, value = attribute.name, call.attrs.get(attribute.name, attribute.default)
     if attribute.tensor in call.inputs:
         name, value = attribute.tensor, _single(call, attribute.tensor)
     elif attribute.tensors in call.inputs:
         name, value = attribute.tensors, call.inputs[attribute.tensors]
-    if value is REQUIRED:
+    if value is table.REQUIRED:
         raise LegacyError(f"{call.op_type} needs the attribute `{name}`")
     if attribute.parsed.is_sequence:
         return _numbers(call, name, value)
@@ -85,10 +76,10 @@ def _attribute(attribute: Attribute, call: Call) -> Any:
     return _dtype(call, attribute, value) if attribute.parsed.family is Family.DTYPE else value
 
 
-def _argument(source: Input | Attribute | Constant, call: Call) -> Any:
-    if isinstance(source, Constant):
+def _argument(source: table.Argument, call: Call) -> Any:
+    if isinstance(source, table.Constant):
         return source.value
-    if isinstance(source, Attribute):
+    if isinstance(source, table.Attribute):
         return _attribute(source, call)
     if source.name in call.inputs:
         return call.inputs[source.name] if source.is_list else _single(call, source.name)
@@ -97,6 +88,6 @@ def _argument(source: Input | Attribute | Constant, call: Call) -> Any:
     return None
 
 
-def bind_arguments(mapping: Mapping, call: Call) -> list[Any]:
+def bind_arguments(mapping: table.Mapping, call: Call) -> list[Any]:
     _check_known(mapping, call)
     return [_argument(source, call) for source in mapping.arguments]

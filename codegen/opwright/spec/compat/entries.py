@@ -84,7 +84,7 @@ def _carrier(key: str, name: Text, given: Fields) -> Carrier:
     return Carrier(key, name, tensor, tensors)
 
 
-def _read_extra(given: Fields, found: CompatEntry, reporter: Reporter) -> None:
+def _read_extra(given: Fields, found: CompatEntry) -> None:
     for role in ("inputs", "outputs"):
         found.extra[role] = dict.fromkeys(word.value for word in given.texts(role))
     attrs = found.extra["attrs"] = {}
@@ -94,11 +94,11 @@ def _read_extra(given: Fields, found: CompatEntry, reporter: Reporter) -> None:
             raise MistakeError("signature-syntax", message, text.span, hint)
         if (base := text.part(*match.span(1))).value not in FAMILIES:
             message, nearest = f"`{base.value}` is not a type", suggest(base.value, FAMILIES)
-            reporter.error("unknown-type", message, base.span, nearest)
+            given.reporter.error("unknown-type", message, base.span, nearest)
         attrs[match[2]] = text.part(*match.span(3)) if match[3] else None
 
 
-def _read(entry: Fields, key: str, found: CompatEntry, reporter: Reporter) -> None:
+def _read(entry: Fields, key: str, found: CompatEntry) -> None:
     if key == "backward":
         found.backward = list(map(_renamed, entry.texts(key)))
     elif key in ROLES:
@@ -107,7 +107,7 @@ def _read(entry: Fields, key: str, found: CompatEntry, reporter: Reporter) -> No
         pairs, title = entry.pairs(key), f"an item of `{key}`"
         found.carriers += (_carrier(key, v, pairs.section(k, title)) for k, v in pairs.keys.items())
     elif key == "extra":
-        _read_extra(entry.section(key), found, reporter)
+        _read_extra(entry.section(key), found)
     elif key == "constants":
         found.constants = _pairs(entry, key)
     elif key in _HOOKS and isinstance(entry.nodes[key], Map):
@@ -129,5 +129,5 @@ def read_compat_entry(node: Node, reporter: Reporter) -> CompatEntry:
     found = CompatEntry(_renamed(name))
     for key in entry.keys:
         with reporter.attempt():
-            _read(entry, key, found, reporter)
+            _read(entry, key, found)
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from opwright.diagnostics import Diagnostic, MistakeError, Related, Reporter, Span, Text
+from opwright.diagnostics import Diagnostic, Reporter, Span, Text
 from opwright.spec.compat.entries import Carrier, CompatEntry, Renamed
 from opwright.spec.model import Argument, Op, Output, Value
 from opwright.spec.read.definitions import Sources
@@ -24,6 +24,7 @@ class LegacyNames:
     """For an op and the backward ops that it leads to, which are `family`, the forward first."""
 
     family: Sequence[Op]
+    reporter: Reporter
     #: The legacy type of each op that an entry names.
     types: dict[str, Text] = field(default_factory=dict)
     names: dict[str, Renamed] = field(default_factory=dict)
@@ -35,17 +36,16 @@ class LegacyNames:
     #: Whether the entries contradict each other, so that the ops get no mapping.
     is_ambiguous: bool = False
 
-    def report_ambiguous(
-        self, message: str, span: Span, hint: str, related: Related, reporter: Reporter
-    ) -> None:
-        reporter.skipping(Diagnostic("duplicate-name", message, span, hint, related))
+    def report_ambiguous(self, message: str, span: Span, hint: str, other: Text | None) -> None:
+        related = (other.span, "the other") if other else None
+        self.reporter.skipping(Diagnostic("duplicate-name", message, span, hint, related))
         self.is_ambiguous = True
 
-    def legacy(self, name: str, *, may_be_gradient: bool) -> str:
+    def legacy(self, name: str, *, may_be_gradient: bool = False) -> str:
         if name in self.names:
             return self.names[name].legacy.value
         if may_be_gradient and name.endswith("_grad"):
-            return self.legacy(name.removesuffix("_grad"), may_be_gradient=False) + "@GRAD"
+            return self.legacy(name.removesuffix("_grad")) + "@GRAD"
         return name
 
     def written(self, name: str) -> Text | None:
@@ -57,66 +57,57 @@ class LegacyNames:
     def _declared(self, role: str) -> dict[str, Argument | Output]:
         return {part.name: part for op in reversed(self.family) for part in _parts(role, op)}
 
-    def _check(
-        self, name: Text, known: Mapping[str, object], what: str, reporter: Reporter
-    ) -> bool:
-        with reporter.attempt(is_missing=True):
+    def _check(self, name: Text, known: Mapping[str, object], what: str) -> bool:
+        with self.reporter.attempt(is_missing=True):
             check_known(name, known, f"{what} of `{self.family[0].name}`")
         return name.value in known
 
-    def _rename(self, role: str, pairs: Sequence[Renamed], reporter: Reporter) -> None:
+    def _rename(self, role: str, pairs: Sequence[Renamed]) -> None:
         declared, extra = self._declared(role), self.extra.get(role, {})
         taken: dict[str, Renamed] = {}
         for pair in pairs:
             name, legacy = pair.name.value, pair.legacy.value
-            is_known = legacy in extra or self._check(pair.name, declared, _WHAT[role], reporter)
+            is_known = legacy in extra or self._check(pair.name, declared, _WHAT[role])
             earlier = self.names.setdefault(name, pair)
             if earlier.legacy.value != legacy:
                 message = f"`{name}` has two legacy names"
-                related = (earlier.legacy.span, "the other")
-                self.report_ambiguous(message, pair.legacy.span, "keep one", related, reporter)
+                self.report_ambiguous(message, pair.legacy.span, "keep one", earlier.legacy)
             elif is_known and role == "outputs" and taken.setdefault(legacy, pair) is not pair:
                 message = f"`{legacy}` names two things"
-                related = (taken[legacy].legacy.span, "the other")
-                self.report_ambiguous(message, pair.legacy.span, "rename one", related, reporter)
+                self.report_ambiguous(message, pair.legacy.span, "rename one", taken[legacy].legacy)
 
-    def _add_carrier(self, carrier: Carrier, reporter: Reporter) -> None:
+    def _add_carrier(self, carrier: Carrier) -> None:
         attrs = self._declared("attrs")
-        if self._check(carrier.attribute, attrs, "an attribute", reporter):
-            attribute = attrs[carrier.attribute.value]
-            is_list = attribute.type.is_sequence
-            if is_list != (carrier.key == "int_array"):
-                with reporter.attempt(is_missing=True):
-                    raise MistakeError(
-                        "wrong-shape",
-                        f"a `{attribute.type}` cannot be listed under `{carrier.key}`",
-                        carrier.attribute.span,
-                        f"move it to `{'int_array' if is_list else 'scalar'}`",
-                        (attribute.span, "declared here"),
-                    )
+        if self._check(carrier.attribute, attrs, "an attribute"):
+            name, attribute = carrier.attribute, attrs[carrier.attribute.value]
+            key = "int_array" if attribute.type.is_sequence else "scalar"
+            if key != carrier.key:
+                message = f"a `{attribute.type}` cannot be listed under `{carrier.key}`"
+                hint, related = f"move it to `{key}`", (attribute.span, "declared here")
+                self.reporter.missing("wrong-shape", message, name.span, hint, related)
         self.carriers[carrier.attribute.value] = carrier
 
-    def add(self, entry: CompatEntry, sources: Sources, reporter: Reporter) -> None:
+    def add(self, entry: CompatEntry, sources: Sources) -> None:
         forward, *backward = self.family
         self.types[forward.name] = entry.op.legacy
         for each in entry.backward:
-            if self._check(each.name, {op.name: op for op in backward}, "a backward op", reporter):
+            if self._check(each.name, {op.name: op for op in backward}, "a backward op"):
                 self.types[each.name.value] = each.legacy
         for role, names in entry.extra.items():
             self.extra.setdefault(role, {}).update(names)
         for role, pairs in entry.renamed.items():
-            self._rename(role, pairs, reporter)
+            self._rename(role, pairs)
         for carrier in entry.carriers:
-            self._add_carrier(carrier, reporter)
+            self._add_carrier(carrier)
         attrs = self._declared("attrs")
         for name, node in entry.constants:
-            with reporter.attempt():
-                if self._check(name, attrs, "an attribute", reporter):
+            with self.reporter.attempt():
+                if self._check(name, attrs, "an attribute"):
                     self.constants[name.value] = read_value(node, attrs[name.value].type)
         family = {op.name: op for op in self.family}
         for hook in entry.hooks:
-            with reporter.attempt():
+            with self.reporter.attempt():
                 owner = hook.op.value if hook.op else forward.name
-                is_known = not hook.op or self._check(hook.op, family, "a backward op", reporter)
-                if is_known and sources.has_python(hook.function, reporter, count=1):
+                is_known = not hook.op or self._check(hook.op, family, "a backward op")
+                if is_known and sources.python_function(hook.function, count=1):
                     self.hooks[hook.key, owner] = hook.function.value

@@ -1,15 +1,16 @@
 """Makes the argument mappings of a library, from its compat, version and exclude lists."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from opwright.base import legacy_table as table
 from opwright.diagnostics import Diagnostic, MistakeError, Reporter, Text, suggest
 from opwright.spec.compat.entries import CompatEntry
 from opwright.spec.compat.legacy_names import LegacyNames
 from opwright.spec.compat.versions import VersionEntry
 from opwright.spec.link.library import Flaws, chain
-from opwright.spec.model import Argument, LegacyArgument, LegacyMapping, Library, Op, Value
+from opwright.spec.model import Argument, Library, Op, Reference, Value
 from opwright.spec.read.definitions import Sources
 from opwright.spec.syntax.defaults import read_value
 from opwright.spec.syntax.fields import check_known
@@ -57,21 +58,18 @@ def _carriers(argument: Argument, names: LegacyNames) -> tuple[str | None, str |
         return declared.tensor, declared.tensors
     if not (declared or argument.type.may_arrive_in_tensor):
         return None, None
-    words = "".join(
-        word.capitalize() for word in names.legacy(argument.name, may_be_gradient=False).split("_")
-    )
+    words = "".join(map(str.capitalize, names.legacy(argument.name).split("_")))
     return f"{words}Tensor", f"{words}TensorList" if argument.type.is_sequence else None
 
 
 class _Mapper:
-    def __init__(self, names: LegacyNames, older: Mapping[str, Node], reporter: Reporter) -> None:
+    def __init__(self, names: LegacyNames, older: Mapping[str, Node]) -> None:
         self._names = names
         self._older = older
-        self._reporter = reporter
 
     def _value_if_absent(self, argument: Argument, legacy: str) -> Value | None:
         if legacy in self._older:
-            with self._reporter.attempt(is_missing=True):
+            with self._names.reporter.attempt(is_missing=True):
                 return read_value(self._older[legacy], argument.type)
         forward = self._names.family[0].passable.get(argument.name, argument)
         for default in (argument.default, forward.default):
@@ -82,63 +80,59 @@ class _Mapper:
                 return read_value(written, argument.type)
         return None
 
-    def _argument(self, argument: Argument, op: Op) -> LegacyArgument:
+    def _argument(self, argument: Argument, op: Op) -> table.Argument:
         names = self._names
         legacy = names.legacy(argument.name, may_be_gradient=op.is_backward and argument.is_tensor)
         if argument.is_tensor:
-            return LegacyArgument(argument, legacy, None)
+            param = op.hand_written.param if op.hand_written else ()
+            passed = {each.name for each in param if isinstance(each, Reference)}
+            is_unlisted = bool(param) and argument.name not in passed
+            return table.Input(legacy, argument.type.is_list, argument.optional, is_unlisted)
         if argument.name in names.constants:
-            return LegacyArgument(argument, None, names.constants[argument.name])
+            return table.Constant(names.constants[argument.name])
         value = self._value_if_absent(argument, legacy)
-        return LegacyArgument(argument, legacy, value, *_carriers(argument, names))
+        default = table.REQUIRED if value is None and not argument.optional else value
+        return table.Attribute(legacy, str(argument.type), default, *_carriers(argument, names))
 
     def _from_forward(self, op: Op) -> tuple[list[str], list[str]]:
         """A program gives a backward op more of the forward call than ours may need."""
-        forward = self._names.family[0]
+        names, forward = self._names, self._names.family[0]
         if op is forward:
             return [], []
         arguments = [self._argument(argument, forward) for argument in forward.arguments]
-        outputs = [
-            self._names.legacy(each.name, may_be_gradient=False)
-            for each in forward.declared_outputs
-        ]
-        inputs = [each.name for each in arguments if each.argument.is_tensor]
-        carriers = [name for each in arguments for name in (each.tensor, each.tensors)]
-        attrs = [each.name for each in arguments if not each.argument.is_tensor]
-        extra = self._names.extra.get("outputs", {})
-        return [*filter(None, inputs + carriers), *outputs, *extra], [*filter(None, attrs)]
+        outputs = [names.legacy(each.name) for each in forward.declared_outputs]
+        inputs = [*table.input_names(arguments), *outputs, *names.extra.get("outputs", {})]
+        return inputs, table.attribute_names(arguments)
 
-    def _check_distinct(self, arguments: Sequence[LegacyArgument]) -> None:
+    def _check_distinct(self, op: Op, arguments: Sequence[table.Argument]) -> None:
         """One legacy name for two arguments would silently feed both."""
-        owners: dict[tuple[bool, str], str] = {}
-        for each in arguments:
-            own, is_tensor = each.argument.name, each.argument.is_tensor
-            for is_input, name in (
-                (is_tensor, each.name),
-                (True, each.tensor),
-                (True, each.tensors),
-            ):
-                if name and (first := owners.setdefault((is_input, name), own)) != own:
-                    place = self._names.written(own) or self._names.written(first) or each.argument
-                    message = f"`{first}` and `{own}` both have the legacy name `{name}`"
-                    self._names.report_ambiguous(
-                        message, place.span, "rename one", None, self._reporter
-                    )
-
-    def mapping(self, legacy_type: str, op: Op) -> LegacyMapping:
         names = self._names
-        arguments = tuple(self._argument(argument, op) for argument in op.arguments)
-        taken = {name for each in arguments for name in (each.name, each.tensor, each.tensors)}
+        for names_in in (table.attribute_names, table.input_names):
+            owners: dict[str, str] = {}
+            for own, each in zip(op.arguments, arguments, strict=True):
+                for name in names_in([each]):
+                    if (first := owners.setdefault(name, own.name)) != own.name:
+                        place = names.written(own.name) or names.written(first) or own
+                        message = f"`{first}` and `{own.name}` both have the legacy name `{name}`"
+                        names.report_ambiguous(message, place.span, "rename one", None)
+
+    def mapping(self, legacy_type: str, op: Op) -> table.Mapping:
+        names = self._names
+        arguments = [self._argument(argument, op) for argument in op.arguments]
+        taken = {*table.input_names(arguments), *table.attribute_names(arguments)}
         inputs, attrs = self._from_forward(op)
-        self._check_distinct(arguments)
-        return LegacyMapping(
+        self._check_distinct(op, arguments)
+        if op.output_mask:
+            arguments.append(table.Constant(-1))
+        # An op that has only an in-place wrapper updates its state, as an optimiser does.
+        form = op.forms[1] if op.inplace and op.name.endswith("_") else op.invoked_form
+        outputs = (each.name for each in op.declared_outputs)
+        return table.Mapping(
             legacy_type,
-            op,
-            arguments,
-            tuple(
-                names.legacy(each.name, may_be_gradient=op.is_backward)
-                for each in op.declared_outputs
-            ),
+            tuple(arguments),
+            form.torch_name,
+            (op.hand_written and op.hand_written.function) or op.name,
+            tuple(names.legacy(name, may_be_gradient=op.is_backward) for name in outputs),
             tuple(sorted({*inputs, *names.extra.get("inputs", {})} - taken)),
             tuple(sorted({*attrs, *names.extra.get("attrs", {})} - taken)),
             names.hooks.get(("signature", op.name)),
@@ -148,20 +142,18 @@ class _Mapper:
 
 class _Builder:
     def __init__(self, ops: Sequence[Op], flaws: Flaws, reporter: Reporter) -> None:
-        self._ops = {op.name: op for op in ops}
+        self._ops = ops
         self._families = _families(ops)
         self._flaws = flaws
         self._reporter = reporter
 
-    def _report_unknown(self, name: Text, known: Mapping[str, object], what: str) -> None:
+    def _report_unknown(self, name: Text, known: Collection[str], what: str) -> None:
         if name.value not in self._flaws:
             hint = suggest(name.value, known)
             self._reporter.missing("unknown-op", f"`{name.value}` is not {what}", name.span, hint)
 
     def excluded(self, listed: Sequence[tuple[Text, bool]]) -> set[str]:
-        by_kind = [
-            {n: op for n, op in self._ops.items() if op.is_backward == b} for b in (False, True)
-        ]
+        by_kind = [[op.name for op in self._ops if op.is_backward == b] for b in (False, True)]
         for name, is_backward in listed:
             if name.value not in by_kind[is_backward] and not (is_backward and self._flaws.names):
                 what = "a backward op" if is_backward else "an op"
@@ -182,16 +174,14 @@ class _Builder:
                 known = {op.name for op in family}
                 entry.backward = [each for each in entry.backward if each.name.value in known]
                 entry.hooks = [h for h in entry.hooks if h.op is None or h.op.value in known]
-            found.setdefault(key, LegacyNames(family)).add(entry, sources, self._reporter)
+            found.setdefault(key, LegacyNames(family, self._reporter)).add(entry, sources)
         renamed = {name for (name, _), names in found.items() if not names.constants}
-        own = (
-            LegacyNames(family) for name, family in self._families.items() if name not in renamed
-        )
-        return [*found.values(), *own]
+        others = (family for name, family in self._families.items() if name not in renamed)
+        return [*found.values(), *(LegacyNames(family, self._reporter) for family in others)]
 
     def _check_attributes(self, entry: VersionEntry, names: LegacyNames) -> None:
         attributes = {
-            names.legacy(each.name, may_be_gradient=False): each
+            names.legacy(each.name): each
             for op in names.family
             for each in op.arguments
             if not each.is_tensor
@@ -230,9 +220,9 @@ def _is_doubtful(last: Op, flaws: Flaws) -> bool:
 def _claims(named: Sequence[LegacyNames]) -> Iterator[tuple[Text, Op, LegacyNames]]:
     """The types that entries spell out come first, and so win over an op's own name."""
     for names in named:
-        yield from (
-            (names.types[op.name], op, names) for op in names.family if op.name in names.types
-        )
+        for op in names.family:
+            if op.name in names.types:
+                yield names.types[op.name], op, names
     for names in named:
         for op in names.family:
             is_named = op.public or op.derived_from
@@ -240,9 +230,8 @@ def _claims(named: Sequence[LegacyNames]) -> Iterator[tuple[Text, Op, LegacyName
                 yield Text(_own_type(op), op.span), op, names
 
 
-def with_mappings(
-    ops: Sequence[Op], lists: LegacyLists, flaws: Flaws, sources: Sources, reporter: Reporter
-) -> Library:
+def with_mappings(ops: Sequence[Op], lists: LegacyLists, flaws: Flaws, sources: Sources) -> Library:
+    reporter = sources.reporter
     builder = _Builder(ops, flaws, reporter)
     excluded, errors_before = builder.excluded(lists.excluded), reporter.error_count
     named = builder.named(lists.compat, sources)
@@ -264,11 +253,10 @@ def with_mappings(
             unmapped[text.value] = op.name
         else:
             defaults = older.get(_forward_type(names), {})
-            if op.name not in names.types and op.name not in [o.name for o in names.family[:2]]:
-                renames = replace(names, names={})  # as in Paddle, higher orders must be listed
-            else:
-                renames = names
-            mapping = _Mapper(renames, defaults, reporter).mapping(text.value, op)
+            # As in Paddle, a higher order gets the legacy names only if the entry lists it.
+            is_listed = op.name in (*names.types, *(each.name for each in names.family[:2]))
+            renames = names if is_listed else replace(names, names={})
+            mapping = _Mapper(renames, defaults).mapping(text.value, op)
             if not renames.is_ambiguous:
-                mappings[text.value] = mapping
+                mappings[text.value] = op, mapping
     return Library(tuple(ops), tuple(mappings[name] for name in sorted(mappings)), unmapped)

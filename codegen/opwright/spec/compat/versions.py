@@ -1,6 +1,6 @@
 """Reads an entry of `op_version.yaml`: how an op's attributes have changed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec.keys import ACTIONS, VERSION
@@ -15,7 +15,7 @@ class VersionEntry:
     #: By legacy name, what a program means that is older than an attribute.
     defaults: dict[str, Node]
     #: Each attribute that has such a default, as written.
-    names: list[Text] = field(default_factory=list)
+    names: list[Text]
 
 
 def _required(entry: Fields, key: str) -> str:
@@ -24,12 +24,12 @@ def _required(entry: Fields, key: str) -> str:
     return key
 
 
-def _apply(action: Fields, entry: VersionEntry, reporter: Reporter) -> None:
+def _apply(action: Fields, entry: VersionEntry) -> None:
     kinds = [key for key in action.keys if key in ACTIONS]
     if len(kinds) != 1:
         if action.is_whole():
             hint = f"give it one of: {', '.join(ACTIONS)}"
-            reporter.error("missing-key", "an action does one thing", action.span, hint)
+            action.reporter.error("missing-key", "an action does one thing", action.span, hint)
         return
     name = as_text(action.nodes[kinds[0]], kinds[0])
     if kinds[0] == "delete_attr":
@@ -42,9 +42,9 @@ def _apply(action: Fields, entry: VersionEntry, reporter: Reporter) -> None:
 
 def read_version_entry(node: Node, reporter: Reporter) -> VersionEntry:
     entry = Fields(node, "an entry of `op_version.yaml`", VERSION, reporter)
-    found = VersionEntry(as_text(entry.nodes[_required(entry, "op")], "op"), {})
+    found = VersionEntry(as_text(entry.nodes[_required(entry, "op")], "op"), {}, [])
     for checkpoint in entry.items(_required(entry, "version"), "a checkpoint"):
         with reporter.attempt():
             for action in checkpoint.items(_required(checkpoint, "action"), "an action"):
-                _apply(action, found, reporter)
+                _apply(action, found)
     return found

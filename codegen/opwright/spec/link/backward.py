@@ -13,38 +13,28 @@ from opwright.spec.syntax.fields import unknown_name
 def _check_types(written: Argument | Output, actual: Argument | Output) -> None:
     ours, theirs = written.type, actual.type
     if (ours.single, ours.family, ours.is_list) != (theirs.single, theirs.family, theirs.is_list):
-        raise MistakeError(
-            "forward-mismatch",
-            f"`{written.name}` has type `{written.type}` here, but `{actual.type}` in the forward",
-            written.span,
-            f"write `{actual.type}`",
-            (actual.span, "declared here"),
-        )
+        message = f"`{written.name}` has type `{ours}` here, but `{theirs}` in the forward"
+        hint, related = f"write `{theirs}`", (actual.span, "declared here")
+        raise MistakeError("forward-mismatch", message, written.span, hint, related)
 
 
 def _check_positions(
-    forward: Forward, written: Sequence[Argument | Output], actual: Sequence[Argument | Output]
+    name: Text, written: Sequence[Argument | Output], actual: Sequence[Argument | Output]
 ) -> None:
     if len(written) != len(actual):
-        listed = ", ".join(f"{part.type} {part.name}" for part in actual)
-        raise MistakeError(
-            "forward-mismatch",
-            f"`forward` lists {len(written)} where `{forward.op.value}` has {len(actual)}",
-            (written[-1] if written else forward.op).span,
-            f"it matches by position: ({listed})",
-        )
+        message = f"`forward` lists {len(written)} where `{name.value}` has {len(actual)}"
+        hint = f"it matches by position: ({', '.join(f'{p.type} {p.name}' for p in actual)})"
+        last = written[-1] if written else name
+        raise MistakeError("forward-mismatch", message, last.span, hint)
     actual_names = [part.name for part in actual]
     reordered = sorted(part.name for part in written) == sorted(actual_names)
     for ours, theirs in zip(written, actual, strict=True):
         _check_types(ours, theirs)
         if reordered and ours.name != theirs.name:
-            raise MistakeError(
-                "forward-mismatch",
-                f"`{ours.name}` stands where `{forward.op.value}` has `{theirs.name}`",
-                ours.span,
-                f"`forward` matches by position, so keep the order {', '.join(actual_names)}",
-                (theirs.span, "declared here"),
-            )
+            message = f"`{ours.name}` stands where `{name.value}` has `{theirs.name}`"
+            hint = f"`forward` matches by position, so keep the order {', '.join(actual_names)}"
+            related = (theirs.span, "declared here")
+            raise MistakeError("forward-mismatch", message, ours.span, hint, related)
 
 
 def _origin(argument: Argument, forward: Forward, entry: Op) -> Origin:
@@ -81,11 +71,7 @@ def _differentiated(output: Output, forward: Forward) -> int:
 
 
 def _constant_inputs(op: Op, with_gradient: Sequence[int]) -> frozenset[int]:
-    others = {
-        index
-        for index, argument in enumerate(op.arguments)
-        if argument.is_tensor and index not in with_gradient
-    }
+    others = {i for i, each in enumerate(op.arguments) if each.is_tensor} - set(with_gradient)
     if not (others and op.formula and op.is_elementwise):
         return frozenset()
     programs = op.formula.differentiable_programs.values()
@@ -122,9 +108,9 @@ def link(op: Op | None, entry: Op, reporter: Reporter) -> Backward | None:
     assert forward
     if op:
         with reporter.attempt():
-            _check_positions(forward, forward.arguments, op.arguments)
+            _check_positions(forward.op, forward.arguments, op.arguments)
         with reporter.attempt():
-            _check_positions(forward, forward.outputs, op.declared_outputs)
+            _check_positions(forward.op, forward.outputs, op.declared_outputs)
     # After a mistake in `forward`, a name that it lacks or a type that it has may be that one.
     if reporter.error_count > errors_before:
         return None

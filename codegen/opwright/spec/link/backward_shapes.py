@@ -1,51 +1,32 @@
 """Gives a backward entry with no `infer_meta` the one that its forward implies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Size, Test
 from opwright.axes.syntax import AxesError
 from opwright.diagnostics import MistakeError
-from opwright.spec.model import Backward, InferMeta, Op, Origin, Reference
+from opwright.spec.model import Backward, InferMeta, Op, Reference
 from opwright.spec.read.infer_meta import check_axes, list_counts
 
 
-def _passed_inputs(op: Op, backward: Backward) -> dict[str, str]:
-    """The backward op's name for each argument of the forward that it gets."""
-    return {
-        op.arguments[origin.index].name: argument.name
-        for argument, origin in zip(backward.op.arguments, backward.origins, strict=True)
-        if origin.of == "input"
-    }
-
-
-def _counterpart(op: Op, origin: Origin) -> str:
-    return (op.arguments if origin.of == "input" else op.outputs)[origin.index].name
-
-
 def counterparts(op: Op, backward: Backward) -> dict[str, str]:
-    """For each tensor of the backward op, the forward's that has its shape and dtype."""
-    entry = backward.op
-    sources = zip(entry.arguments, backward.origins, strict=True)
-    gradients = zip(entry.outputs, backward.gradients, strict=True)
-    return {
-        **{each.name: _counterpart(op, origin) for each, origin in sources if each.is_tensor},
-        **{each.name: op.arguments[gradient.input].name for each, gradient in gradients},
+    """For each tensor of the backward op, return the forward's that has its shape and dtype."""
+    found = {
+        each.name: (op.arguments if origin.of == "input" else op.outputs)[origin.index].name
+        for each, origin in backward.sources
+        if each.is_tensor
     }
+    gradients = zip(backward.op.outputs, backward.gradients, strict=True)
+    return found | {each.name: op.arguments[gradient.input].name for each, gradient in gradients}
 
 
 def gradient_tails(op: Op, backward: Backward) -> dict[str, str]:
     """A tail that passes to an output unchanged gets the tail of that output's gradient."""
-    entry, tails = backward.op, op.infer_meta.tails if op.infer_meta else {}
-    grads = {
-        tails.get(op.outputs[origin.index].name): argument.name
-        for argument, origin in zip(entry.arguments, backward.origins, strict=True)
-        if origin.of == "output_grad"
-    }
-    others = counterparts(op, backward)
-    return {
-        each.name: grads[others[each.name]] for each in entry.outputs if others[each.name] in grads
-    }
+    tails, others = op.infer_meta.tails if op.infer_meta else {}, counterparts(op, backward)
+    seeds = {tails.get(others[name]): name for name in backward.taken("output_grad")}
+    outputs = backward.op.outputs_by_name
+    return {name: seeds[others[name]] for name in outputs if others[name] in seeds}
 
 
 def forward_patterns(op: Op) -> dict[str, Pattern] | None:
@@ -54,9 +35,8 @@ def forward_patterns(op: Op) -> dict[str, Pattern] | None:
         return dict.fromkeys([*tensors, *outputs], Pattern((ELLIPSIS,)))
     if not (axes := op.infer_meta and op.infer_meta.axes):
         return None
-    return dict(
-        [*zip(tensors, axes.inputs, strict=False), *zip(outputs, axes.outputs, strict=True)]
-    )
+    inputs = dict(zip(tensors, axes.inputs, strict=False))
+    return inputs | dict(zip(outputs, axes.outputs, strict=True))
 
 
 def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
@@ -64,7 +44,7 @@ def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
     for program in op.formula.differentiable_programs.values() if op.formula else ():
         pairs = zip(op.outputs, program.stored, strict=True)
         declared.update({output.name: (word,) for output, word in pairs if word})
-    passed, own = _passed_inputs(op, backward), {each.name for each in op.arguments}
+    passed, own = backward.passed_inputs(op), {each.name for each in op.arguments}
     outputs = {output.name for output in backward.op.outputs}
     dtypes: dict[str, tuple[str, ...]] = {}
     for name, counterpart in counterparts(op, backward).items():
@@ -81,7 +61,7 @@ def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
 def _from_axes(
     op: Op, backward: Backward, patterns: Mapping[str, Pattern], may_be_none: bool = True
 ) -> InferMeta | None:
-    entry, passed = backward.op, _passed_inputs(op, backward)
+    entry, passed = backward.op, backward.passed_inputs(op)
     others = counterparts(op, backward)
 
     def dims(name: str) -> Pattern:
@@ -129,29 +109,23 @@ def _is_suffix(part: Pattern, whole: Pattern) -> bool:
 def broadcasts_by_position(op: Op, backward: Backward) -> bool:
     """Whether the forward's axes let each tensor of the entry broadcast to each gradient taken."""
     patterns, others = forward_patterns(op) or {}, counterparts(op, backward)
-    pairs = zip(backward.op.arguments, backward.origins, strict=True)
-    seeds = [patterns[others[each.name]] for each, origin in pairs if origin.of == "output_grad"]
+    seeds = [patterns[others[name]] for name in backward.taken("output_grad")]
     return all(_is_suffix(patterns[name], seed) for name in others.values() for seed in seeds)
 
 
 def _model_of(op: Op, backward: Backward, position: int) -> str | None:
     """An argument of the backward op that has the shape of the forward's at `position`."""
     name = op.arguments[position].name
-    if passed := _passed_inputs(op, backward).get(name):
+    if passed := backward.passed_inputs(op).get(name):
         return passed
     rule = op.infer_meta
-    if not (
-        rule and rule.func == "UnchangedInferMeta" and rule.param[0] == Reference(name, op.span)
-    ):
-        return None
-    pairs = zip(backward.op.arguments, backward.origins, strict=True)
-    return next(argument.name for argument, origin in pairs if origin.of == "output_grad")
+    if rule and rule.func == "UnchangedInferMeta" and rule.param[0] == Reference(name, op.span):
+        return next(iter(backward.taken("output_grad")))
+    return None
 
 
 def _from_inputs(op: Op, backward: Backward) -> InferMeta | None:
-    models: Sequence[str | None] = [
-        _model_of(op, backward, each.input) for each in backward.gradients
-    ]
+    models = [_model_of(op, backward, each.input) for each in backward.gradients]
     param = tuple(Reference(name, backward.op.span) for name in models if name)
     return InferMeta(param=param) if len(param) == len(models) else None
 

@@ -78,28 +78,12 @@ def _results(op: Op, call: Invocation, target: Op) -> tuple[int, ...] | None:
     raise MistakeError("bad-invoke", message, call.target.span, f"that op gives {listed}")
 
 
-def _check_no_cycle(op: Op, entries: Mapping[str, Op]) -> None:
-    assert op.invoke
-    seen, current = {op.name}, op
-    while current.invoke and (name := current.invoke.target.value) in entries:
-        if name == op.name:
-            message = f"`{op.name}` would invoke itself"
-            hint = "end the chain at an op with a kernel"
-            raise MistakeError("bad-invoke", message, op.invoke.target.span, hint)
-        if name in seen:
-            return
-        seen.add(name)
-        current = entries[name]
-
-
-def _ends_in_a_kernel(op: Op, entries: Mapping[str, Op]) -> bool:
-    seen = set()
-    while op.invoke and op.invoke.is_library_op:
-        seen.add(op.name)
-        if op.invoke.target.value in seen or op.invoke.target.value not in entries:
-            return False
-        op = entries[op.invoke.target.value]
-    return op.is_runnable
+def _invoked_ops(op: Op, entries: Mapping[str, Op]) -> dict[str, Op]:
+    """Return the ops that the `invoke` of `op` leads to, in order, and stop at a cycle."""
+    found: dict[str, Op] = {}
+    while op.invoke and (name := op.invoke.target.value) in entries and name not in found:
+        op = found[name] = entries[name]
+    return found
 
 
 def resolve_invoke(
@@ -114,12 +98,16 @@ def resolve_invoke(
         with reporter.attempt():
             target = entries[name.value]
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
-            _check_no_cycle(op, entries)
+            if op.name in (invoked := _invoked_ops(op, entries)):
+                message = f"`{op.name}` would invoke itself"
+                hint = "end the chain at an op with a kernel"
+                raise MistakeError("bad-invoke", message, name.span, hint)
             bound = Invocation(name, _bind(op, call, target), results=_results(op, call, target))
             assert op.hand_written
-            if _ends_in_a_kernel(target, entries):
+            *_, last = invoked.values()
+            if last.is_runnable and not (last.invoke and last.invoke.is_library_op):
                 return replace(op, kernel=replace(op.hand_written, invoke=bound))
     elif name.value not in unread:
-        hint = suggest(name.value, entries, f"for one of torch's, write `aten::{name.value}`")
-        reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
+        nearest = suggest(name.value, entries, f"for one of torch's, write `aten::{name.value}`")
+        reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, nearest)
     return replace(op, kernel=HandWritten())

@@ -62,12 +62,7 @@ def _passed_number_sets(op: Op, backward: Backward) -> tuple[frozenset[str], ...
     """A number that the forward took reaches the backward op as a number."""
     if not backward.op.is_elementwise:
         return backward.op.number_sets
-    pairs = zip(backward.op.arguments, backward.origins, strict=True)
-    passed = {
-        op.arguments[origin.index].name: argument.name
-        for argument, origin in pairs
-        if origin.of == "input"
-    }
+    passed = backward.passed_inputs(op)
     sets = (frozenset(passed[name] for name in each if name in passed) for each in op.number_sets)
     return tuple(sorted(dict.fromkeys(sets), key=len))
 
@@ -122,8 +117,7 @@ class _Linker:
             hint = f"write `{op.name}`, or give that op a backward entry of its own"
             self._reporter.missing("forward-mismatch", message, written.span, hint)
             return None
-        backward = self._link(op, entry)
-        if backward is None:
+        if (backward := self._link(op, entry)) is None:
             return None
         backward = with_implied_shapes(op, backward)
         is_whole = self._flaws.names.isdisjoint({op.name, entry.name})
@@ -148,9 +142,8 @@ class _Linker:
             self._reporter.missing("unknown-op", f"`{name.value}` is not an op", name.span, hint)
             return
         self._link(forward, entry)
-        if not self._reporter.error_count and (
-            forward.backward_name is None or forward.backward_name.value != entry.name
-        ):
+        is_named = forward.backward_name and forward.backward_name.value == entry.name
+        if not (is_named or self._reporter.error_count):
             hint = f"add `backward : {entry.name}` to `{forward.name}`, or remove this entry"
             self._reporter.warning("unused-backward", "no op uses this entry", entry.span, hint)
 
@@ -235,5 +228,4 @@ def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> lis
             linker.check_unused(entry)
     unlinked = [entries[name] for name in sorted(entries.keys() - linked)]
     _check_generated_names(ops if reporter.error_count else ops + unlinked, reporter)
-    ops += unlinked
-    return ops
+    return ops + unlinked

@@ -70,6 +70,6 @@ class Selection:
         needed = self._needed(library)
         return Library(
             tuple(self._narrowed(op) for op in library.ops if op.name in needed),
-            tuple(each for each in library.mappings if each.op.name in needed),
+            tuple((op, each) for op, each in library.mappings if op.name in needed),
             library.unmapped,
         )

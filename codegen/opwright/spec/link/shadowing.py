@@ -34,12 +34,8 @@ def _declared_slopes(
     if not (kernel and backward.op.is_elementwise and Kind.FLOATING in kernel.programs):
         return
     fixed = {"output": out, "output_grad": 1.0}
-    given = {
-        each.name: arguments[op.arguments[origin.index].name]
-        if origin.of == "input"
-        else fixed.get(origin.of, each.default)
-        for each, origin in zip(backward.op.arguments, backward.origins, strict=True)
-    }
+    given = {each.name: fixed.get(origin.of, each.default) for each, origin in backward.sources}
+    given |= {passed: arguments[name] for name, passed in backward.passed_inputs(op).items()}
     roots = kernel.programs[Kind.FLOATING].outputs
     for gradient, root in zip(backward.gradients, roots, strict=True):
         yield op.arguments[gradient.input].name, value_at(root, given)
@@ -75,9 +71,8 @@ def _is_rival(op: Op) -> bool:
     names = [each.name for each in passed]
     written = Formula((function(*map(tensor, names)),), op.span)
     own = op.formula.programs.get(Kind.FLOATING)
-    if own is None or Kind.FLOATING in function.refuses:
-        return False
-    if function is fn.WHERE:  # its first argument is no float
+    # The first argument of `where` is no float.
+    if own is None or Kind.FLOATING in function.refuses or function is fn.WHERE:
         return False
     frame = Frame.elementwise(names, ["out"])
     return _differs_on_floats(op, own, lower(written, Kind.FLOATING, {}, frame), names)

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from opwright.compiler.forms.leaves import INPUT
 from opwright.diagnostics import Reporter
-from opwright.spec.model import Argument, Backward, Invocation, Op, Output, Reference
+from opwright.spec.model import Backward, Invocation, Op, Reference
 
 # The position and the name of the argument of which these ops of torch use only shape and dtype.
 _SHAPE_ONLY = {
@@ -79,9 +79,7 @@ def _call_reads(call: Invocation, place: int | str, entries: Mapping[str, Op]) -
 
 def _saved_names(op: Op) -> frozenset[str]:
     """Return those under `no_need_buffer` that come from the forward. A gradient has values."""
-    parts: list[Argument | Output] = (
-        [*op.forward.arguments, *op.forward.outputs] if op.forward else []
-    )
+    parts = (*op.forward.arguments, *op.forward.outputs) if op.forward else ()
     return op.no_need_buffer & {each.name for each in parts}
 
 
@@ -110,7 +108,6 @@ def with_needs_of_next_order(backward: Backward) -> Backward:
     if not (entry.no_need_buffer and (below := entry.backward)):
         return backward
     read = {name for gradient in below.gradients for name in gradient.needs}
-    pairs = zip(below.op.arguments, below.origins, strict=True)
-    kept = {entry.arguments[o.index].name for a, o in pairs if o.of == "input" and a.name in read}
+    kept = {name for name, passed in below.passed_inputs(entry).items() if passed in read}
     gradients = tuple(replace(each, needs=each.needs | kept) for each in backward.gradients)
     return replace(backward, gradients=gradients)

@@ -29,8 +29,8 @@ _ATTRIBUTE_KINDS = {
 def _leaf(argument: Argument, frame: Frame) -> Expr | None:
     if argument.is_tensor:
         return tensor(argument.name, frame.inputs[argument.name])
-    is_number = argument.type.family.is_number and not argument.type.is_sequence
-    return attribute(argument.name) if is_number else None
+    family = argument.type.single
+    return attribute(argument.name) if family and family.is_number else None
 
 
 def scope_of(op: Op, frame: Frame) -> Scope:
@@ -39,11 +39,7 @@ def scope_of(op: Op, frame: Frame) -> Scope:
         {each.name: _leaf(each, frame) for each in op.arguments},
         frozenset(each.name for each in op.arguments if each.optional),
         frame,
-        {
-            name: _ATTRIBUTE_KINDS.get(family)
-            for name, family in singles.items()
-            if family.is_number
-        },
+        {name: _ATTRIBUTE_KINDS.get(each) for name, each in singles.items() if each.is_number},
         frozenset(name for name, family in singles.items() if family is Family.STRING),
         {a.name: a.default for a in op.arguments if isinstance(a.default, int | float | str)},
         op.mutates,
@@ -78,7 +74,7 @@ def _constant(value: Operand) -> Source:
 
 def _sources(op: Op, backward: Backward) -> dict[str, Source]:
     sources: dict[str, Source] = {}
-    for argument, origin in zip(backward.op.arguments, backward.origins, strict=True):
+    for argument, origin in backward.sources:
         if origin.of == "default":
             sources[argument.name] = _constant(argument.default)
         else:

@@ -60,6 +60,7 @@ def _only(files: Sequence[str], name: Text, hint: str) -> str | None:
 class Sources:
     root: Path
     build: Mapping[str, BuildOptions]
+    reporter: Reporter
     _texts: dict[str, dict[str, str]] = field(default_factory=dict)
     _modules: dict[Path, dict[str, ast.AST]] = field(default_factory=dict)
 
@@ -128,29 +129,29 @@ class Sources:
             spec = PathFinder.find_spec(part, list(folders)) if folders else None
         return bool(spec and spec.origin)
 
-    def has_python(
-        self, name: Text, reporter: Reporter, count: int | None, keywords: Sequence[str] = ()
-    ) -> bool:
-        """Reports it if `module:function` is missing, or cannot take `count` arguments."""
+    def python_function(
+        self, name: Text | None, count: int | None = None, keywords: Sequence[str] = ()
+    ) -> str | None:
+        """Return `module:function` if it exists and takes `count` arguments, or else report it."""
+        if name is None:
+            return None
         if not (match := _PYTHON_FUNCTION.fullmatch(name.value)):
             hint: Hint = "write `module:function`, where the module is in `python/`"
             raise MistakeError("bad-name", f"`{name.value}` names no function", name.span, hint)
         stem = self.root.joinpath("python", *match[1].split("."))
-        paths = [
-            path for path in (stem / "__init__.py", stem.with_suffix(".py")) if os.path.isfile(path)
-        ]
-        if not paths:
+        path = next(filter(os.path.isfile, (stem / "__init__.py", stem.with_suffix(".py"))), None)
+        if path is None:
             others = [name[:-3] for name in glob.glob("*.py", root_dir=stem.parent)]
             hint = suggest(stem.name, others) if others else "create it, or for a kernel install it"
             message = f"there is no {stem.relative_to(self.root)}.py"
-            reporter.missing("missing-function", message, name.locate(*match.span(1)), hint)
-            return False
-        definitions = self._definitions(paths[0], name)
+            self.reporter.missing("missing-function", message, name.locate(*match.span(1)), hint)
+            return None
+        definitions = self._definitions(path, name)
         if match[2] not in definitions and definitions.keys().isdisjoint({"*", "__getattr__"}):
-            message = f"{paths[0].relative_to(self.root)} has no `{match[2]}`"
+            message = f"{path.relative_to(self.root)} has no `{match[2]}`"
             hint = suggest(match[2], definitions) if definitions else "define it"
-            reporter.missing("missing-function", message, name.locate(*match.span(2)), hint)
-            return False
+            self.reporter.missing("missing-function", message, name.locate(*match.span(2)), hint)
+            return None
         if match[2] in definitions and count is not None:
             _check_arity(definitions[match[2]], name, count, keywords)
-        return True
+        return name.value

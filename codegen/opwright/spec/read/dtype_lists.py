@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opwright.base.conditions import ConditionError, parse_condition
 from opwright.compiler.ir.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
-from opwright.diagnostics import MistakeError, Reporter, Text, gathering, suggest
+from opwright.diagnostics import MistakeError, Text, gathering, suggest
 from opwright.spec.keys import DEVICE_DTYPES
 from opwright.spec.syntax.fields import Fields, as_texts
 from opwright.spec.syntax.yaml_tree import Map, Node
@@ -73,11 +73,9 @@ def _dtype_list(node: Node) -> DTypeList:
     )
 
 
-def read_dtypes(
-    section: Fields, devices: Sequence[str], reporter: Reporter
-) -> DTypeList | dict[str, DTypeList]:
+def read_dtypes(section: Fields, devices: Sequence[str]) -> DTypeList | dict[str, DTypeList]:
     if isinstance(node := section.nodes.get("dtypes"), Map) and node.values:
         known = {device: DEVICE_DTYPES[device] for device in devices}
-        lists = Fields(node, "this kernel's `dtypes`", known, reporter).nodes
+        lists = Fields(node, "this kernel's `dtypes`", known, section.reporter).nodes
         return {device: _dtype_list(lists[device]) for device in devices if device in lists}
     return DEFAULT_DTYPES if node is None else _dtype_list(node)

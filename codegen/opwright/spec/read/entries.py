@@ -1,12 +1,13 @@
 """Reads one entry of `ops.yaml` or `backward.yaml`, and checks all that it says by itself."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opwright.base.names import RESERVED, python_name
-from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.diagnostics import MistakeError, Text
 from opwright.spec import keys
 from opwright.spec.model import Argument, Forward, Op, Output
 from opwright.spec.read.choices import read_choices
@@ -21,10 +22,7 @@ from opwright.spec.syntax import signature
 from opwright.spec.syntax.fields import Fields, as_text, check_known, known_names
 from opwright.spec.syntax.yaml_tree import List, Map, Node
 
-_REQUIRED = {
-    "args": "(Tensor x)",
-    "forward": "name (Tensor x) -> Tensor(out)",
-}
+_REQUIRED = {"args": "(Tensor x)", "forward": "name (Tensor x) -> Tensor(out)"}
 
 
 def check_distinct(parts: Sequence[Argument | Output]) -> None:
@@ -45,24 +43,19 @@ def _check_default_order(arguments: Sequence[Argument]) -> None:
         if argument.default is not None:
             defaulted = argument
         elif defaulted and not argument.optional:
-            raise MistakeError(
-                "bad-default",
-                f"`{argument.name}` has no default, but follows an argument that has one",
-                argument.span,
-                "give it a default, or move it forward",
-                (defaulted.span, "this one has a default"),
-            )
+            message = f"`{argument.name}` has no default, but follows an argument that has one"
+            hint = "give it a default, or move it forward"
+            related = (defaulted.span, "this one has a default")
+            raise MistakeError("bad-default", message, argument.span, hint, related)
 
 
 class EntryReader:
     """Reads the entry whose name is under `name_key`, which is "op" or "backward_op"."""
 
-    def __init__(
-        self, node: Node, name_key: str, sources: Sources, siblings: Siblings, reporter: Reporter
-    ) -> None:
+    def __init__(self, node: Node, name_key: str, sources: Sources, siblings: Siblings) -> None:
         self._sources = sources
         self._siblings = siblings
-        self._reporter = reporter
+        self._reporter = reporter = sources.reporter
         self._errors_before = reporter.error_count
         self._is_backward = name_key == "backward_op"
         known = keys.BACKWARD_OP if self._is_backward else keys.OP
@@ -104,7 +97,7 @@ class EntryReader:
             forward = self._forward()
         with attempt():
             self.backward = self._entry.text("backward")
-        how = ImplementationReader(self._entry, self._sources, self._siblings, self._reporter)
+        how = ImplementationReader(self._entry, self._sources, self._siblings)
         if arguments is None or outputs is None or (self._is_backward and forward is None):
             how.check_without_signature()
             return None
@@ -119,16 +112,7 @@ class EntryReader:
         op = Op(
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
         )
-        steps = (self._optional, self._doc, self._aliases, self._unbuffered, self._intermediates)
-        options = (
-            self._choices,
-            self._mutates,
-            self._options,
-            self._collective,
-            self._testing,
-            self._flops,
-        )
-        for step in (*steps, *options):
+        for step in self._steps():
             with attempt():
                 op = step(op)
         if "expr" in self._kernel_keys():
@@ -136,7 +120,20 @@ class EntryReader:
         for step in (how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
-        return replace(with_state(op), traits=read_paddle_keys(self._entry, op, self._reporter))
+        return replace(with_state(op), traits=read_paddle_keys(self._entry, op))
+
+    def _steps(self) -> Iterator[Callable[[Op], Op]]:
+        """Yield the reader of each key that needs only the signature."""
+        entry, sources = self._entry, self._sources
+        yield self._optional
+        yield lambda op: replace(op, doc=entry.value("doc").strip())
+        yield from (self._aliases, self._unbuffered, self._intermediates)
+        yield lambda op: read_choices(entry, op)
+        yield lambda op: read_mutates(entry, op, self._reporter)
+        yield from (partial(self._option, key) for key in keys.OPTIONS)
+        yield self._collective
+        yield lambda op: replace(op, testing=read_testing(entry, op, sources))
+        yield self._flops
 
     def _kernel_keys(self) -> Container[str]:
         return node.keys if isinstance(node := self._entry.nodes.get("kernel"), Map) else ()
@@ -172,28 +169,23 @@ class EntryReader:
         return sum((signature.parse_outputs(text, self._reporter) for text in texts), ())
 
     def _forward(self) -> Forward | None:
-        if not (
-            self._is_backward and self._has("forward") and (text := self._entry.text("forward"))
-        ):
+        if not (self._is_backward and self._has("forward")):
             return None
+        text = as_text(self._entry.nodes["forward"], "forward")
         forward = signature.parse_forward(text, self._reporter)
         check_distinct([*forward.arguments, *forward.outputs])
         return forward
 
     def _optional(self, op: Op) -> Op:
         parts: dict[str, object] = {**{a.name: a for a in op.arguments}, **op.outputs_by_name}
-        optional = known_names(
-            self._entry.texts("optional"), parts, "an argument or output of this op", self._reporter
-        )
+        names = self._entry.texts("optional")
+        optional = known_names(names, parts, "an argument or output of this op", self._reporter)
         arguments = [replace(a, optional=True) if a.name in optional else a for a in op.arguments]
         outputs = [replace(o, optional=True) if o.name in optional else o for o in op.outputs]
-        if optional == {name.value for name in self._entry.texts("optional")}:
+        if optional == {name.value for name in names}:
             with self._reading_signature():
                 _check_default_order(arguments)
         return replace(op, arguments=tuple(arguments), outputs=tuple(outputs))
-
-    def _doc(self, op: Op) -> Op:
-        return replace(op, doc=self._entry.value("doc", "").strip())
 
     def _pairs(self, key: str, op: Op) -> dict[str, str]:
         """The argument that is paired with each output."""
@@ -225,20 +217,10 @@ class EntryReader:
             raise MistakeError("conflicting-keys", message, names[-1].span, hint)
         return replace(op, intermediates=hidden)
 
-    def _choices(self, op: Op) -> Op:
-        return read_choices(self._entry, op)
-
-    def _mutates(self, op: Op) -> Op:
-        return read_mutates(self._entry, op, self._reporter)
-
-    def _options(self, op: Op) -> Op:
-        given: dict[str, Any] = {}
-        for key in keys.OPTIONS:
-            with self._reporter.attempt():
-                if text := self._entry.text(key):
-                    is_flag = keys.ENTRY[key].shape == "bool"
-                    given[key] = text.value == "true" if is_flag else text.value
-        return replace(op, **given)
+    def _option(self, key: str, op: Op) -> Op:
+        text = self._entry.value(key)
+        value: Any = text == "true" if keys.ENTRY[key].shape == "bool" else text
+        return replace(op, **{key: value}) if text else op
 
     def _collective(self, op: Op) -> Op:
         if (node := self._entry.nodes.get("collective")) is None:
@@ -247,18 +229,13 @@ class EntryReader:
         if not (ring and ring.type.is_integer and op.tensors and not op.tensors[0].type.is_list):
             message, hint = "a collective needs a tensor and a ring", "add `int ring_id` to `args`"
             raise MistakeError("conflicting-keys", message, node.span, hint)
-        return replace(op, collective=self._entry.value("collective", ""))
-
-    def _testing(self, op: Op) -> Op:
-        return replace(op, testing=read_testing(self._entry, op, self._sources, self._reporter))
+        return replace(op, collective=self._entry.value("collective"))
 
     def _flops(self, op: Op) -> Op:
         name = self._entry.text("flops")
-        is_found = name and self._sources.has_python(name, self._reporter, len(op.arguments))
-        return replace(op, flops=name.value) if name and is_found else op
+        return replace(op, flops=self._sources.python_function(name, len(op.arguments)))
 
     def _unbuffered(self, op: Op) -> Op:
         names, what = self._entry.texts("no_need_buffer"), "a tensor argument of this op"
-        return replace(
-            op, no_need_buffer=known_names(names, op.tensors_by_name, what, self._reporter)
-        )
+        unbuffered = known_names(names, op.tensors_by_name, what, self._reporter)
+        return replace(op, no_need_buffer=unbuffered)

@@ -1,7 +1,7 @@
 """Reads a `kernel` section that has a formula."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from math import prod
 
@@ -15,9 +15,9 @@ from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.form_calls import FixedSizes
 from opwright.compiler.syntax.parse import parse_formula
 from opwright.compiler.syntax.scope import Formula, Scope
-from opwright.diagnostics import MistakeError, Reporter, Span
+from opwright.diagnostics import MistakeError, Span
 from opwright.spec.keys import EXPR_CASES
-from opwright.spec.model import Argument, Op, Output
+from opwright.spec.model import Op
 from opwright.spec.read import formula_checks
 from opwright.spec.read.callees import Callees, has_entry, scope_of
 from opwright.spec.read.dtype_lists import read_dtypes
@@ -28,29 +28,21 @@ from opwright.spec.syntax.yaml_tree import Map
 _MOST_PARTS = 64
 
 
-def _check_signature(arguments: Sequence[Argument], outputs: Sequence[Output], span: Span) -> None:
-    parts: list[Argument | Output] = [*arguments, *outputs]
-    for part in parts:
+def _check_signature(op: Op, span: Span) -> None:
+    for part in op.arguments:
         if part.type.family.is_symbol:
             message = f"an op with a formula cannot have a `{part.type}`"
             hint = "formulas get their dtype and device from their tensors"
             raise MistakeError("formula-type", message, part.span, hint)
-    if not any(argument.is_tensor and not argument.optional for argument in arguments):
+    if not any(not each.optional for each in op.tensors):
         hint = "give the op a `Tensor` argument that is not optional"
         raise MistakeError("formula-type", "a formula needs a tensor for its shape", span, hint)
 
 
-@dataclass(frozen=True, slots=True)
-class _Parsed:
-    formulas: Mapping[Kind, Formula]
-    #: Whether one of them calls, directly or not, an op that has a backward entry.
-    calls_entries: bool
-
-
 def _read_formulas(
     section: Fields, scope: Scope, siblings: Siblings, expanding: tuple[str, ...] | None = None
-) -> _Parsed:
-    """`expanding` is as `Callees` takes it."""
+) -> tuple[Mapping[Kind, Formula], bool]:
+    """Also return whether any of them calls, directly or not, an op with a backward entry."""
     cases, keys = section, {"default": "expr"}
     if isinstance(section.nodes["expr"], Map):
         cases = section.section("expr")
@@ -62,11 +54,10 @@ def _read_formulas(
         own = replace(scope, find=callees.find, siblings=siblings.names)
         return parse_formula(cases.texts(key), cases.nodes[key].span, own), callees.called
 
+    label_of = {kind: kind.label if kind.label in keys else "default" for kind in Kind}
     formulas, calls_entries = dict[Kind, Formula](), False
     for label, key in keys.items():
-        kinds = [
-            kind for kind in Kind if label == (kind.label if kind.label in keys else "default")
-        ]
+        kinds = [kind for kind in Kind if label == label_of[kind]]
         formula, called = parse(key, min(kinds, default=Kind.FLOATING))
         kernels = [each.formula for each in called if each.formula]
         calls_entries |= any(map(has_entry, called)) or any(each.with_rules for each in kernels)
@@ -76,7 +67,7 @@ def _read_formulas(
             if all(kind in each.formulas for each in kernels):
                 is_own = differ or expanding is not None  # an entry may have several too
                 formulas[kind] = parse(key, kind)[0] if is_own else formula
-    return _Parsed(dict(sorted(formulas.items())), calls_entries)
+    return dict(sorted(formulas.items())), calls_entries
 
 
 def _with_counts(frame: Frame, formulas: Mapping[Kind, Formula], span: Span) -> Frame:
@@ -93,24 +84,20 @@ def _with_counts(frame: Frame, formulas: Mapping[Kind, Formula], span: Span) -> 
 
 
 def read_formula_kernel(
-    section: Fields,
-    op: Op,
-    frame: Frame,
-    summed: frozenset[str],
-    siblings: Siblings,
-    reporter: Reporter,
+    section: Fields, op: Op, frame: Frame, summed: frozenset[str], siblings: Siblings
 ) -> FormulaKernel | None:
     """None if there is a mistake, which has been reported. `summed` is as a `Scope` has it."""
-    node, errors_before = section.nodes["expr"], reporter.error_count
+    node, reporter = section.nodes["expr"], section.reporter
+    errors_before = reporter.error_count
     with reporter.attempt():
-        listed = read_dtypes(section, DEVICES, reporter)
+        listed = read_dtypes(section, DEVICES)
         dtypes = listed if isinstance(listed, dict) else dict.fromkeys(DEVICES, listed)
-    _check_signature(op.arguments, op.outputs, node.span)
-    parsed = _read_formulas(section, scope := replace(scope_of(op, frame), summed=summed), siblings)
+    _check_signature(op, node.span)
+    scope = replace(scope_of(op, frame), summed=summed)
+    formulas, calls_entries = _read_formulas(section, scope, siblings)
     if reporter.error_count > errors_before or not op.outputs:  # `mutates` may have failed
         return None
 
-    formulas = parsed.formulas
     frame = _with_counts(frame, formulas, node.span)
     for dtype in (dtype for listed in dtypes.values() for dtype in listed):
         if dtype.kind not in formulas:
@@ -125,11 +112,11 @@ def read_formula_kernel(
 
     @cache
     def with_rules(expanding: tuple[str, ...]) -> Mapping[Kind, Formula]:
-        return _read_formulas(section, scope, siblings, expanding).formulas
+        return _read_formulas(section, scope, siblings, expanding)[0]
 
     coverings = (each for formula in formulas.values() for each in index_coverings(formula.outputs))
     return replace(
         kernel,
         coverings=tuple(dict.fromkeys(coverings)),
-        with_rules=with_rules if parsed.calls_entries else None,
+        with_rules=with_rules if calls_entries else None,
     )

@@ -1,16 +1,15 @@
 """Reads a `kernel` section that names C++ or Python functions."""
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opwright.base.types import Family, Type
 from opwright.compiler.ir.dtypes import DEVICES
-from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.diagnostics import MistakeError, Text
 from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.model import HandWritten, Op, Reference
 from opwright.spec.read.definitions import SUFFIXES, Sources
-from opwright.spec.read.dtype_lists import DTypeList, read_dtypes
+from opwright.spec.read.dtype_lists import read_dtypes
 from opwright.spec.syntax.calls import read_param
 from opwright.spec.syntax.defaults import parse_default
 from opwright.spec.syntax.fields import Fields, check_known
@@ -33,37 +32,24 @@ def named_arguments(section: Fields, key: str) -> list[Text]:
     ]
 
 
-def _names_a_function(texts: Sequence[Text], op: Op, reporter: Reporter) -> bool:
-    found = [
-        each for each in texts if _FUNCTION.fullmatch(each.value) and each.value not in op.passable
-    ]
-    for each in found:
-        message = f"`{each.value}` is no argument, and a function cannot select the dtype"
-        reporter.missing("unknown-name", message, each.span, "name a tensor, or a `DataType`")
-    return bool(found)
-
-
-def select_by_data_type(
-    kernel: HandWritten, section: Fields, op: Op, reporter: Reporter
-) -> HandWritten:
-    """Fills in which arguments choose the kernel's dtype."""
+def select_by_data_type(kernel: HandWritten, section: Fields, op: Op) -> HandWritten:
+    """Fill in which arguments choose the kernel's dtype."""
     dtypes = [each.name for each in op.arguments if each.type.family is Family.DTYPE]
-    tensors = [tensor.name for tensor in op.tensors]
-    texts = section.texts("data_type")
-    if "data_type" not in section or _names_a_function(texts, op, reporter):
+    tensors, texts = list(op.tensors_by_name), section.texts("data_type")
+    functions = [t for t in texts if _FUNCTION.fullmatch(t.value) and t.value not in op.passable]
+    for each in functions:
+        message = f"`{each.value}` is no argument, and a function cannot select the dtype"
+        hint = "name a tensor, or a `DataType`"
+        section.reporter.missing("unknown-name", message, each.span, hint)
+    if "data_type" not in section or functions:
         passed = {each.name for each in kernel.param if isinstance(each, Reference)}
         promoted = tuple(name for name in tensors if name in passed)
         return replace(kernel, promoted=promoted, data_type=() if promoted else tuple(dtypes[:1]))
     if len(texts) == 1 and texts[0].value.startswith("DataType::"):
         return replace(kernel, fixed_dtype=parse_default(texts[0], Type.of(Family.DTYPE)))
-    names = tuple(
-        check_known(
-            name,
-            {each: op.passable[each] for each in (*tensors, *dtypes)},
-            "a tensor or a `DataType` of this op",
-        )
-        for name in named_arguments(section, "data_type")
-    )
+    known = {each: op.passable[each] for each in (*tensors, *dtypes)}
+    what = "a tensor or a `DataType` of this op"
+    names = tuple(check_known(name, known, what) for name in named_arguments(section, "data_type"))
     in_order = any(">" in text.value for text in texts)
     if in_order or len(names) == 1 or not set(names) <= set(tensors):
         return replace(kernel, data_type=names)
@@ -71,12 +57,11 @@ def select_by_data_type(
 
 
 class KernelReader:
-    def __init__(self, section: Fields, op: Op, sources: Sources, reporter: Reporter) -> None:
+    def __init__(self, section: Fields, op: Op, sources: Sources) -> None:
         self._section = section
         self._values = section.nodes
         self._op = op
         self._sources = sources
-        self._reporter = reporter
         self._is_launcher = "launcher" in section
 
     def _function(self) -> Text | None:
@@ -117,25 +102,19 @@ class KernelReader:
             path = f"kernels/{device or 'cpu'}/{function.value}{SUFFIXES[device or 'cpu'][0]}"
             hint = f"define `kernels::{function.value}` in {path}"
         message = f"`{self._op.name}` has no kernel{f' for {device}' if device else ''}"
-        self._reporter.missing("missing-kernel", message, span, hint)
-
-    def _devices(
-        self, listed: DTypeList | dict[str, DTypeList], found: Mapping[str, object], any_: bool
-    ) -> dict[str, DTypeList]:
-        if isinstance(listed, dict):
-            return listed
-        devices = {*found, *(DEVICES if any_ else ())}
-        return {device: listed for device in PYTHON_DEVICES if device in devices}
+        self._section.reporter.missing("missing-kernel", message, span, hint)
 
     def read(self) -> HandWritten:
-        op, reporter = self._op, self._reporter
+        op, sources = self._op, self._sources
         param = read_param(self._values.get("param"), op)
-        kernel = select_by_data_type(HandWritten(param=param), self._section, op, reporter)
+        kernel = select_by_data_type(HandWritten(param=param), self._section, op)
         function, (named, general) = self._function(), self._python_names()
-        listed = read_dtypes(self._section, PYTHON_DEVICES, reporter)
-        find = self._sources.launcher_file if self._is_launcher else self._sources.kernel_file
+        wanted = read_dtypes(self._section, PYTHON_DEVICES)
+        find = sources.launcher_file if self._is_launcher else sources.kernel_file
         found = {each: path for each in DEVICES if function and (path := find(function, each))}
-        wanted = self._devices(listed, {**found, **named}, general is not None)
+        if not isinstance(wanted, dict):
+            served = {*found, *named, *(DEVICES if general else ())}
+            wanted = {device: wanted for device in PYTHON_DEVICES if device in served}
         if not wanted:
             self._report_missing(function, None)
         for device in named.keys() - wanted.keys():
@@ -146,9 +125,9 @@ class KernelReader:
         for device in wanted:
             if name := named.get(device, None if device in found else general):
                 # A view's kernel is traced, and no cache would notice an upgrade of its module.
-                if not self._op.views and self._sources.is_installed(name):
+                if not op.views and sources.is_installed(name):
                     installed.add(name.value)
-                if name.value in installed or self._sources.has_python(name, reporter, len(param)):
+                if name.value in installed or sources.python_function(name, len(param)):
                     python[device] = name.value
             elif device in found:
                 files[device] = found[device]
@@ -185,10 +164,10 @@ class KernelReader:
         op = self._op
         holds = "python" in self._values and op.inplace and not (op.views or op.mutates)
         self._require("python_in_place", holds, "`python` and `inplace`, and no `view`")
-        return name.value if self._sources.has_python(name, self._reporter, count) else ""
+        return self._sources.python_function(name, count) or ""
 
     def _replay(self) -> bool:
-        if self._section.value("replay", "false") != "true":
+        if self._section.value("replay") != "true":
             return False
         self._require("replay", "python" in self._values, "`python`")
         self._require("replay", not self._op.collective, "an op that is no collective")
@@ -200,5 +179,4 @@ class KernelReader:
         if self._is_launcher and "strided" not in self._values and not op.is_backward:
             return frozenset(op.tensors_by_name)
         known: dict[str, object] = {**op.tensors_by_name, **op.outputs_by_name}
-        written = self._section.texts("strided")
-        return frozenset(check_known(name, known, "a tensor of this op") for name in written)
+        return frozenset(self._section.among("strided", known, "a tensor of this op"))

@@ -21,7 +21,7 @@ from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
 from opwright.spec.read.siblings import Siblings, linked
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
-from opwright.spec.syntax.fields import Fields, check_known
+from opwright.spec.syntax.fields import Fields
 
 _HAND_WRITTEN = ("func", "launcher", "python", "python_in_place", "replay", "strided")
 _WHAT_A_KERNEL_TAKES = ("sum_over", "replicate", "split", "multipliers", "dynamic")
@@ -36,13 +36,11 @@ def _required_axes(forward: Op, backward: Backward | None, entry: Op) -> InferMe
 
 
 class ImplementationReader:
-    def __init__(
-        self, entry: Fields, sources: Sources, siblings: Siblings, reporter: Reporter
-    ) -> None:
+    def __init__(self, entry: Fields, sources: Sources, siblings: Siblings) -> None:
         self._entry = entry
         self._siblings = siblings
         self._sources = sources
-        self._reporter = reporter
+        self._reporter = entry.reporter
         # A misspelt key has been reported, and is probably the one that seems to be missing.
         self._is_doubtful = not entry.is_whole()
         self._has_formula = False
@@ -64,7 +62,7 @@ class ImplementationReader:
         self._refuse_beside("expr", given, "invoke", "view", "uses", *_HAND_WRITTEN)
         with self._reporter.attempt():
             read_param(section.nodes.get("param"), op)
-            select_by_data_type(HandWritten(), section, op, self._reporter)
+            select_by_data_type(HandWritten(), section, op)
         meta, forward = self._section("infer_meta"), self._siblings.forward_of(op)
         backward = linked(forward, op) if forward else None
         # An argument that is optional in the forward may be None here too.
@@ -104,7 +102,7 @@ class ImplementationReader:
         summed: frozenset[str] = frozenset(),
     ) -> Op:
         frame = frame_of(op, rule) if rule else elementwise_frame(op)
-        kernel = read_formula_kernel(section, op, frame, summed, self._siblings, self._reporter)
+        kernel = read_formula_kernel(section, op, frame, summed, self._siblings)
         if kernel is None:
             return op
         self._check_unbuffered_are_unread(kernel)
@@ -127,25 +125,17 @@ class ImplementationReader:
             check_operands([*call.arguments, *(value for _, value in call.keywords)], op)
         if not (call.is_library_op or "::" in call.target.value):
             keywords = [name.value for name, _ in call.keywords]
-            count = len(call.arguments)
-            if not self._sources.has_python(call.target, self._reporter, count, keywords):
+            if not self._sources.python_function(call.target, len(call.arguments), keywords):
                 return HandWritten()
         kernel = HandWritten(param=own_arguments(op), invoke=call)
-        return select_by_data_type(kernel, section, op, self._reporter)
-
-    def _with_uses(self, kernel: HandWritten, section: Fields) -> HandWritten:
-        # The name of a derived op is not known yet. Its forward brings it along.
-        names, what = section.texts("uses"), "an entry of this library"
-        return replace(
-            kernel, uses=tuple(check_known(n, self._siblings.names, what) for n in names)
-        )
+        return select_by_data_type(kernel, section, op)
 
     def check_without_signature(self) -> None:
         """What can still be checked of an entry whose signature could not be read."""
         with self._reporter.attempt():
-            read_dtypes(self._section("kernel"), keys.PYTHON_DEVICES, self._reporter)
+            read_dtypes(self._section("kernel"), keys.PYTHON_DEVICES)
         with self._reporter.attempt():
-            read_spmd_rule(self._section("infer_meta"), None, self._sources, self._reporter)
+            read_spmd_rule(self._section("infer_meta"), None, self._sources)
 
     def kernel(self, op: Op) -> Op:
         section = self._section("kernel")
@@ -153,23 +143,26 @@ class ImplementationReader:
         if self._has_formula:
             return self._formula(section, op)
         if call := self._entry.text("invoke"):
-            return replace(op, kernel=self._with_uses(self._invoke(call, section, op), section))
-        if not section.keys.keys().isdisjoint({"func", "launcher", "python"}):
+            kernel = self._invoke(call, section, op)
+        elif any(key in section for key in ("func", "launcher", "python")):
             if "launcher" in section:
                 self._refuse_beside("launcher", section.keys, "func", "param")
                 self._refuse_beside("launcher", self._entry.keys, "view")
-            reader = KernelReader(section, op, self._sources, self._reporter)
-            return replace(op, kernel=self._with_uses(reader.read(), section))
-        if not self._is_doubtful:
-            hint = "add `invoke`, or `kernel :` with an `expr`, a `func` or a `python`"
-            self._reporter.missing("missing-kernel", f"`{op.name}` has no kernel", op.span, hint)
-        return op
+            kernel = KernelReader(section, op, self._sources).read()
+        else:
+            if not self._is_doubtful:
+                message = f"`{op.name}` has no kernel"
+                hint = "add `invoke`, or `kernel :` with an `expr`, a `func` or a `python`"
+                self._reporter.missing("missing-kernel", message, op.span, hint)
+            return op
+        # The name of a derived op is not known yet. Its forward brings it along.
+        uses = section.among("uses", self._siblings.names, "an entry of this library")
+        return replace(op, kernel=replace(kernel, uses=uses))
 
     def infer_meta(self, op: Op) -> Op:
         section = self._section("infer_meta")
         with self._reporter.attempt():
-            runnable = op if op.is_runnable else None
-            rule = read_spmd_rule(section, runnable, self._sources, self._reporter)
+            rule = read_spmd_rule(section, op if op.is_runnable else None, self._sources)
             op = replace(op, spmd_rule=rule)
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
@@ -179,9 +172,9 @@ class ImplementationReader:
                 self._reporter.error("conflicting-keys", message, section.keys["dtypes"].span, hint)
             read_param(section.nodes.get("param"), op)
             if func := section.text("func"):
-                check_func_exists(func, self._sources, self._reporter)
+                check_func_exists(func, self._sources)
             return op
-        found = read_infer_meta(section, op, self._sources, self._reporter)
+        found = read_infer_meta(section, op, self._sources)
         has_rule = self._is_doubtful or not section.keys.keys().isdisjoint({"axes", "func"})
         if op.needs_infer_meta and not (has_rule or op.declared_outputs):
             found = InferMeta()

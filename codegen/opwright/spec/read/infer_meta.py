@@ -13,7 +13,7 @@ from opwright.spec.model import InferMeta, Op, Operand, Output
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.dtype_lists import expand_dtype
 from opwright.spec.syntax.calls import check_operands, parse_operand, read_param, type_of
-from opwright.spec.syntax.fields import Fields, as_text, check_known
+from opwright.spec.syntax.fields import Fields, as_text
 
 ACCUMULATE = "accumulate"
 
@@ -73,10 +73,13 @@ def located_in(text: Text) -> Iterator[None]:
         raise MistakeError("bad-axes", str(error), text.locate(*error.where), error.hint) from None
 
 
+def _sized_axes(axes: Axes, op: Op) -> set[str]:
+    return {*axis_names(axes.inputs), *(a.name for a in op.arguments if a.type.is_integer)}
+
+
 def check_axes(axes: Axes, op: Op, fixed: Iterable[str] = ()) -> None:
     """Raise AxesError unless they fit the op's signature. A formula gives the `fixed` sizes."""
-    bound = {*axis_names(axes.inputs), *fixed}
-    bound |= {each.name for each in op.arguments if each.type.is_integer}
+    bound = _sized_axes(axes, op).union(fixed)
     for pattern, part in zip(axes.inputs, op.tensors, strict=False):
         _check_pattern(pattern, op, bound, part.optional)
     for pattern, output in zip(axes.outputs, op.outputs, strict=True):
@@ -101,13 +104,8 @@ def list_counts(op: Op) -> dict[str, Operand]:
 
 
 def _dynamic_axes(section: Fields, axes: Axes, op: Op) -> tuple[str, ...]:
-    given = {
-        ELLIPSIS,
-        *axis_names(axes.inputs),
-        *(a.name for a in op.arguments if a.type.is_integer),
-    }
-    known, what = set(axis_names(axes.outputs)) - given, "an axis that only outputs have"
-    dynamic = tuple(check_known(word, known, what) for word in section.texts("dynamic"))
+    unsized = set(axis_names(axes.outputs)) - _sized_axes(axes, op) - {ELLIPSIS}
+    dynamic = section.among("dynamic", unsized, "an axis that only outputs have")
     for item in (item for pattern in axes.outputs for item in pattern.walk()):
         if isinstance(item, Size) and len(item.factors) > 1 and set(item.names) & set(dynamic):
             hint = "give the whole dim a name of its own"
@@ -126,10 +124,6 @@ def _read_axes(section: Fields, op: Op) -> InferMeta:
         check_axes(axes, op, dynamic)
     every = set(axis_names(axes.inputs))
     kept = every.intersection(*(axis_names([each]) for each in axes.outputs))
-
-    def listed(key: str, known: set[str], what: str) -> tuple[str, ...]:
-        return tuple(check_known(word, known, what) for word in section.texts(key))
-
     for key, opposite in (("split", "replicate"), ("multipliers", "addends")):
         for word in section.texts(key):
             if word.value in (each.value for each in section.texts(opposite)):
@@ -138,11 +132,11 @@ def _read_axes(section: Fields, op: Op) -> InferMeta:
     outputs, tensors = set(axis_names(axes.outputs)), set(op.tensors_by_name)
     return InferMeta(
         axes=axes,
-        sum_over=listed("sum_over", every - kept, "an axis that an output drops"),
-        replicate=listed("replicate", every, "an axis of an input"),
-        split=listed("split", every & outputs, "an axis of an input that an output keeps"),
-        addends=listed("addends", tensors, "a tensor argument of this op"),
-        multipliers=listed("multipliers", tensors, "a tensor argument of this op"),
+        sum_over=section.among("sum_over", every - kept, "an axis that an output drops"),
+        replicate=section.among("replicate", every, "an axis of an input"),
+        split=section.among("split", every & outputs, "an axis of an input that an output keeps"),
+        addends=section.among("addends", tensors, "a tensor argument of this op"),
+        multipliers=section.among("multipliers", tensors, "a tensor argument of this op"),
         counts=list_counts(op),
         dynamic=dynamic,
     )
@@ -157,14 +151,13 @@ def _fits(operand: Operand, taken: tuple[Type, bool], op: Op) -> bool:
     return is_same or (not wanted.is_sequence and given.single in widens.get(wanted.family, []))
 
 
-def check_func_exists(
-    name: Text, sources: Sources, reporter: Reporter, count: int | None = None
-) -> bool:
+def check_func_exists(name: Text, sources: Sources, count: int | None = None) -> bool:
     if ":" in name.value and "::" not in name.value:
-        return sources.has_python(name, reporter, count)
+        return bool(sources.python_function(name, count))
     if name.value not in BUILTINS:
         hint = suggest(name.value, BUILTINS, "or use `axes`, or `module:function`")
-        reporter.missing("missing-infer-meta", f"`{name.value}` is not built in", name.span, hint)
+        message = f"`{name.value}` is not built in"
+        sources.reporter.missing("missing-infer-meta", message, name.span, hint)
     return name.value in BUILTINS
 
 
@@ -188,28 +181,21 @@ def read_tensor_dtypes(section: Fields, op: Op) -> dict[str, tuple[str, ...]]:
     outputs = [output.name for output in op.declared_outputs]
     names = [*(tensor.name for tensor in op.tensors), *outputs]
     models = [a.name for a in op.arguments if a.type == TENSOR or a.type.family is Family.DTYPE]
+    models.append(ACCUMULATE)
     dtypes, given = {}, section.pairs("dtypes", names, "`infer_meta.dtypes`")
     for name in filter(names.__contains__, given.keys):
-        dtypes[name] = tuple(
-            each
-            for word in given.texts(name)
-            for each in (
-                (word.value,)
-                if word.value in (*models, ACCUMULATE)
-                else expand_dtype(word, [*models, ACCUMULATE])
-            )
-        )
-        if not dtypes[name] or (name in outputs and len(dtypes[name]) > 1):
+        found: list[str] = []
+        for word in given.texts(name):
+            found += [word.value] if word.value in models else expand_dtype(word, models)
+        if not found or (name in outputs and len(found) > 1):
+            message, span = "this is not one dtype", given.nodes[name].span
             hint = "an output has one dtype, and an input one or more"
-            raise MistakeError(
-                "unknown-dtype", "this is not one dtype", given.nodes[name].span, hint
-            )
+            raise MistakeError("unknown-dtype", message, span, hint)
+        dtypes[name] = tuple(found)
     return dtypes
 
 
-def read_infer_meta(
-    section: Fields, op: Op, sources: Sources, reporter: Reporter
-) -> InferMeta | None:
+def read_infer_meta(section: Fields, op: Op, sources: Sources) -> InferMeta | None:
     """None if it has no rule that can be used."""
     values = section.nodes
     if "axes" in values and "func" in values:
@@ -232,10 +218,10 @@ def read_infer_meta(
         return replace(_read_axes(section, op), dtypes=dtypes)
     param = read_param(values.get("param"), op)
     name = section.text("func")
-    if not (name and check_func_exists(name, sources, reporter, len(param))):
+    if not (name and check_func_exists(name, sources, len(param))):
         return None
     if name.value in BUILTINS:
-        if not _fits_builtin(name, param, op, reporter):
+        if not _fits_builtin(name, param, op, section.reporter):
             return None
         param = param[: len(BUILTINS[name.value].takes)]
     return InferMeta(func=name.value, param=param, dtypes=dtypes)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.diagnostics import MistakeError, Text
 from opwright.spec.keys import DATA_TRANSFORM
 from opwright.spec.model import Op, Reference
 from opwright.spec.read.hand_written import named_arguments
@@ -32,8 +32,9 @@ def _classes(entry: Fields, key: str) -> list[Text]:
     return names
 
 
-def read_paddle_keys(entry: Fields, op: Op, reporter: Reporter) -> frozenset[str]:
+def read_paddle_keys(entry: Fields, op: Op) -> frozenset[str]:
     """Return the traits."""
+    reporter = entry.reporter
 
     def check_all(names: list[Text], known: Collection[str], what: str) -> None:
         for name in names:
@@ -44,9 +45,8 @@ def read_paddle_keys(entry: Fields, op: Op, reporter: Reporter) -> frozenset[str
     traits: list[Text] = []
     with reporter.attempt():
         check_all(traits := _classes(entry, "traits"), _CLASSES["traits"], "among the known traits")
-        check_all(
-            _classes(entry, "interfaces"), _CLASSES["interfaces"], "among the known interfaces"
-        )
+        interfaces = _classes(entry, "interfaces")
+        check_all(interfaces, _CLASSES["interfaces"], "among the known interfaces")
     with reporter.attempt():
         passed = parse_call(text, op).arguments if (text := entry.text("composite")) else ()
         names = [Text(each.name, each.span) for each in passed if isinstance(each, Reference)]

@@ -25,9 +25,8 @@ class Siblings:
         if name.value in self.reading:
             cycle = " -> ".join([*self.reading[self.reading.index(name.value) :], name.value])
             hint = "a call is inlined, so write out what the last op needs of the first"
-            raise MistakeError(
-                "formula-call", f"these calls form a cycle: {cycle}", name.span, hint
-            )
+            message = f"these calls form a cycle: {cycle}"
+            raise MistakeError("formula-call", message, name.span, hint)
         if len(self.reading) > _DEEPEST_CALLS:
             message = f"these calls nest more than {_DEEPEST_CALLS} deep"
             raise MistakeError("limit", message, name.span, "write one of the formulas out")
@@ -55,8 +54,7 @@ class Siblings:
         while (forward := self.forward_of(current)) and forward.name not in seen:
             if not (backward := linked(forward, current)):
                 return {each.name for each in entry.arguments}  # that mistake is reported later
-            pairs = zip(current.arguments, backward.origins, strict=True)
-            passed = [(names[each.name], origin) for each, origin in pairs if each.name in names]
+            passed = [(names[a.name], origin) for a, origin in backward.sources if a.name in names]
             kinds = ("output_grad", "output") if forward.is_backward else ("output_grad",)
             found.update(name for name, origin in passed if origin.of in kinds)
             names = {forward.arguments[o.index].name: name for name, o in passed if o.of == "input"}

@@ -5,7 +5,7 @@ from inspect import Parameter
 from typing import get_origin
 
 from opwright.base.types import Family
-from opwright.diagnostics import Reporter, suggest
+from opwright.diagnostics import suggest
 from opwright.spec.model import Argument, Op
 from opwright.spec.read.definitions import Sources
 from opwright.spec.syntax.fields import Fields
@@ -46,16 +46,13 @@ def _takes(rule: str, op: Op) -> bool:
     return has_room and _all_fit(list(op.tensors), named) and _all_fit(others, attributes)
 
 
-def read_spmd_rule(
-    section: Fields, op: Op | None, sources: Sources, reporter: Reporter
-) -> str | None:
+def read_spmd_rule(section: Fields, op: Op | None, sources: Sources) -> str | None:
     """None if there is none to use, or if it says no more than a formula implies."""
     if (name := section.text("spmd_rule")) is None:
         return None
-    rule, known = name.value, [*RULES, REPLICATED, INVOKED]
+    rule, known, reporter = name.value, [*RULES, REPLICATED, INVOKED], section.reporter
     if ":" in rule:
-        count = len(op.passable) if op else None
-        return rule if sources.has_python(name, reporter, count) else None
+        return sources.python_function(name, len(op.passable) if op else None)
     if rule not in known:
         message = f"`{rule}` is not a sharding rule"
         reporter.missing("missing-spmd-rule", message, name.span, suggest(rule, known))

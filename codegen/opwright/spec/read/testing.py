@@ -3,7 +3,7 @@
 import math
 
 from opwright.base.types import Family, Type
-from opwright.diagnostics import MistakeError, Reporter, Text
+from opwright.diagnostics import MistakeError
 from opwright.spec.keys import CHECKS
 from opwright.spec.model import Argument, Op, Testing, Value
 from opwright.spec.read.definitions import Sources
@@ -36,16 +36,13 @@ def _tolerance(node: Node) -> float:
     return factor
 
 
-def read_testing(entry: Fields, op: Op, sources: Sources, reporter: Reporter) -> Testing:
-    def function(name: Text | None, count: int | None) -> str | None:
-        return name.value if name and sources.has_python(name, reporter, count) else None
-
+def read_testing(entry: Fields, op: Op, sources: Sources) -> Testing:
     given, arguments = entry.section("test"), {each.name: each for each in op.arguments}
     domains = given.pairs("domain", arguments, "`test.domain`").nodes
     return Testing(
-        function(entry.text("reference"), None),
-        function(given.text("samples"), 1),
+        sources.python_function(entry.text("reference")),
+        sources.python_function(given.text("samples"), count=1),
         {name: _domain(domains[name], each) for name, each in arguments.items() if name in domains},
         _tolerance(given.nodes["tolerance"]) if "tolerance" in given else 1.0,
-        known_names(given.texts("skip"), CHECKS, "a check", reporter),
+        known_names(given.texts("skip"), CHECKS, "a check", entry.reporter),
     )

@@ -61,7 +61,7 @@ class Fields:
         reporter: Reporter,
         outer: Collection[str] = (),
     ) -> None:
-        self._known, self._reporter, self.span = known, reporter, node.span
+        self._known, self.reporter, self.span = known, reporter, node.span
         self._sections: dict[str, Fields] = {}
         self.keys: dict[str, Text] = {}
         self.nodes: dict[str, Node] = {}
@@ -75,9 +75,8 @@ class Fields:
             if name not in known:
                 is_outer = name in outer and "args" in outer
                 advice = "indent it as far as `args`" if is_outer else suggest(name, known)
-                reporter.error(
-                    "unknown-key", f"`{name}` is not a key of {title}", text.span, advice
-                )
+                message = f"`{name}` is not a key of {title}"
+                reporter.error("unknown-key", message, text.span, advice)
                 unused = [each for each in known if each not in node.keys]
                 meant = suggest(name, unused).nearest(0.8) or name
             self.keys[meant], self.nodes[meant] = text, node.values[name]
@@ -87,9 +86,8 @@ class Fields:
 
     def _shape(self, key: str, kind: type[_Kind]) -> _Kind:
         shape = self._known[key].shape
-        return next(
-            s for s in (shape if isinstance(shape, tuple) else [shape]) if isinstance(s, kind)
-        )
+        shapes = shape if isinstance(shape, tuple) else [shape]
+        return next(each for each in shapes if isinstance(each, kind))
 
     def text(self, key: str) -> Text | None:
         return as_text(self.nodes[key], key, self._known[key].shape) if key in self else None
@@ -97,12 +95,16 @@ class Fields:
     def texts(self, key: str) -> list[Text]:
         return as_texts(self.nodes[key], key, self._known[key].shape) if key in self else []
 
-    def value(self, key: str, default: str) -> str:
-        return text.value if (text := self.text(key)) else default
+    def among(self, key: str, known: Collection[str], what: str) -> tuple[str, ...]:
+        """Return the names under `key`, and raise at the first that is not `known`."""
+        return tuple(check_known(name, known, what) for name in self.texts(key))
+
+    def value(self, key: str) -> str:
+        return text.value if (text := self.text(key)) else ""
 
     def _part(self, key: str, title: str, known: Mapping[str, Key]) -> "Fields":
         node = self.nodes.get(key, Text("", self.span))
-        return Fields(node, title or f"`{key}`", known, self._reporter, self._known)
+        return Fields(node, title or f"`{key}`", known, self.reporter, self._known)
 
     def section(self, key: str, title: str = "") -> "Fields":
         """Empty if it is not given."""
@@ -124,8 +126,8 @@ class Fields:
             hint = "start each item with `- `"
             raise MistakeError("wrong-shape", f"`{key}` must be a list", node.span, hint)
         for item in node.items if isinstance(node, List) else ():
-            with self._reporter.attempt():
-                yield Fields(item, title, shape.keys, self._reporter)
+            with self.reporter.attempt():
+                yield Fields(item, title, shape.keys, self.reporter)
 
     def is_whole(self) -> bool:
         """Whether each key is spelt as a known one."""
@@ -137,9 +139,8 @@ def unknown_name(code: str, message: str, name: Text, known: Collection[str]) ->
     hint = suggest(name.value, known)
     nearest = known.get(hint.closest or "") if isinstance(known, Mapping) else None
     span = getattr(nearest, "span", None)
-    return MistakeError(
-        code, message, name.span, hint, span and (span, "similar name declared here")
-    )
+    related = span and (span, "similar name declared here")
+    return MistakeError(code, message, name.span, hint, related)
 
 
 def check_known(name: Text, known: Collection[str], what: str) -> str:

@@ -11,10 +11,7 @@ _MAPPINGS = (
     # ops.yaml: `shifted_square`
     Mapping(
         "shifted_square",
-        (
-            Input("x"),
-            Input("y"),
-        ),
+        arguments=(Input("x"), Input("y")),
         op="shifted_square",
         kernel="shifted_square",
         outputs=("out",),
@@ -22,11 +19,7 @@ _MAPPINGS = (
     # backward.yaml: `shifted_square_grad`
     Mapping(
         "shifted_square_grad",
-        (
-            Input("x"),
-            Input("out@GRAD"),
-            Constant(-1),
-        ),
+        arguments=(Input("x"), Input("out@GRAD"), Constant(-1)),
         op="shifted_square_grad",
         kernel="shifted_square_grad",
         outputs=("x@GRAD", "y@GRAD"),
@@ -35,8 +28,7 @@ _MAPPINGS = (
 )
 
 # The op of each legacy type that an exclude list leaves with no mapping.
-_UNMAPPED: dict[str, str] = {
-}
+_UNMAPPED: dict[str, str] = {}
 
 _legacy = Legacy("backward_ops", _MAPPINGS, _UNMAPPED)
 op_types = _legacy.op_types

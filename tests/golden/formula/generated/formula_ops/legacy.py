@@ -11,10 +11,10 @@ _MAPPINGS = (
     # ops.yaml: `shrink`
     Mapping(
         "shrink",
-        (
+        arguments=(
             Input("x"),
-            Attribute("lambda", "float", 0.5),
-            Attribute("hard", "bool", False),
+            Attribute("lambda", type="float", default=0.5),
+            Attribute("hard", type="bool", default=False),
         ),
         op="shrink",
         kernel="shrink",
@@ -23,8 +23,7 @@ _MAPPINGS = (
 )
 
 # The op of each legacy type that an exclude list leaves with no mapping.
-_UNMAPPED: dict[str, str] = {
-}
+_UNMAPPED: dict[str, str] = {}
 
 _legacy = Legacy("formula_ops", _MAPPINGS, _UNMAPPED)
 op_types = _legacy.op_types

@@ -11,10 +11,7 @@ _MAPPINGS = (
     # ops.yaml: `row_sum`
     Mapping(
         "row_sum",
-        (
-            Input("x"),
-            Attribute("dtype", "DataType", None),
-        ),
+        arguments=(Input("x"), Attribute("dtype", type="DataType", default=None)),
         op="row_sum",
         kernel="row_sum",
         outputs=("out",),
@@ -22,9 +19,7 @@ _MAPPINGS = (
     # ops.yaml: `row_total`
     Mapping(
         "row_total",
-        (
-            Input("x"),
-        ),
+        arguments=(Input("x"),),
         op="row_total",
         kernel="row_total",
         outputs=("out",),
@@ -32,8 +27,7 @@ _MAPPINGS = (
 )
 
 # The op of each legacy type that an exclude list leaves with no mapping.
-_UNMAPPED: dict[str, str] = {
-}
+_UNMAPPED: dict[str, str] = {}
 
 _legacy = Legacy("function_ops", _MAPPINGS, _UNMAPPED)
 op_types = _legacy.op_types

@@ -11,10 +11,10 @@ _MAPPINGS = (
     # ops.yaml: `shift`
     Mapping(
         "decrement",
-        (
+        arguments=(
             Input("x"),
             Constant(-1),
-            Attribute("dtype", "DataType", _torch.float32),
+            Attribute("dtype", type="DataType", default=_torch.float32),
         ),
         op="shift",
         kernel="shift",
@@ -23,10 +23,10 @@ _MAPPINGS = (
     # ops.yaml: `shift`
     Mapping(
         "shift_v2",
-        (
+        arguments=(
             Input("X"),
-            Attribute("offset", "Scalar", 2, tensor="Offset"),
-            Attribute("dtype", "DataType", _torch.float32),
+            Attribute("offset", type="Scalar", default=2, tensor="Offset"),
+            Attribute("dtype", type="DataType", default=_torch.float32),
         ),
         op="shift",
         kernel="shift",
@@ -36,9 +36,7 @@ _MAPPINGS = (
 )
 
 # The op of each legacy type that an exclude list leaves with no mapping.
-_UNMAPPED: dict[str, str] = {
-    "shift_v2_grad": "shift_grad",
-}
+_UNMAPPED: dict[str, str] = {"shift_v2_grad": "shift_grad"}
 
 _legacy = Legacy("legacy_ops", _MAPPINGS, _UNMAPPED)
 op_types = _legacy.op_types

@@ -11,11 +11,7 @@ _MAPPINGS = (
     # ops.yaml: `rms_norm`
     Mapping(
         "rms_norm",
-        (
-            Input("x"),
-            Input("weight"),
-            Attribute("eps", "float", 1e-06),
-        ),
+        arguments=(Input("x"), Input("weight"), Attribute("eps", type="float", default=1e-06)),
         op="rms_norm",
         kernel="rms_norm",
         outputs=("out",),
@@ -23,13 +19,13 @@ _MAPPINGS = (
     # ops.yaml: derived from `rms_norm`
     Mapping(
         "rms_norm_double_grad",
-        (
+        arguments=(
             Input("x"),
             Input("weight"),
             Input("out@GRAD"),
             Input("x_grad@GRAD", optional=True),
             Input("weight_grad@GRAD", optional=True),
-            Attribute("eps", "float", 1e-06),
+            Attribute("eps", type="float", default=1e-06),
             Constant(-1),
         ),
         op="rms_norm_double_grad",
@@ -40,11 +36,11 @@ _MAPPINGS = (
     # ops.yaml: derived from `rms_norm`
     Mapping(
         "rms_norm_grad",
-        (
+        arguments=(
             Input("x"),
             Input("weight"),
             Input("out@GRAD"),
-            Attribute("eps", "float", 1e-06),
+            Attribute("eps", type="float", default=1e-06),
             Constant(-1),
         ),
         op="rms_norm_grad",
@@ -55,8 +51,7 @@ _MAPPINGS = (
 )
 
 # The op of each legacy type that an exclude list leaves with no mapping.
-_UNMAPPED: dict[str, str] = {
-}
+_UNMAPPED: dict[str, str] = {}
 
 _legacy = Legacy("tensor_ops", _MAPPINGS, _UNMAPPED)
 op_types = _legacy.op_types

@@ -1,5 +1,6 @@
-"""The format of a generated package's mappings."""
+"""A package's legacy mappings. spec/compat/ makes them, and runtime/legacy/ follows them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opwright.base.types import Type
@@ -34,6 +35,20 @@ class Attribute:
 @dataclass(frozen=True, slots=True)
 class Constant:
     value: object
+
+
+Argument = Input | Attribute | Constant
+
+
+def attribute_names(arguments: Sequence[Argument]) -> list[str]:
+    return [each.name for each in arguments if isinstance(each, Attribute)]
+
+
+def input_names(arguments: Sequence[Argument]) -> list[str]:
+    """Return the names of the tensors, and then of the inputs that can carry an attribute."""
+    attributes = [each for each in arguments if isinstance(each, Attribute)]
+    carriers = [name for each in attributes for name in (each.tensor, each.tensors) if name]
+    return [each.name for each in arguments if isinstance(each, Input)] + carriers
 
 
 @dataclass(frozen=True, slots=True)
