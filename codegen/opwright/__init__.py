@@ -34,4 +34,4 @@ def load(
     # A generated package imports this module, and should not pay for the generator.
     from opwright.project.loaded import Request
 
-    return Request.of(directory, package, specs, text, allow_missing).load()
+    return Request(directory, package, specs, text, allow_missing).load()

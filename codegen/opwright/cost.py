@@ -98,10 +98,10 @@ class Cluster:
     def to_toml(self) -> str:
         lines = [f"ranks_per_machine = {self.ranks_per_machine}"]
         for name, link in (("within", self.within), ("across", self.across)):
-            special = (
-                {f"{name}.{kind}": each for kind, each in link.special.items()} if link else {}
-            )
-            for title, each in {name: link, **special}.items() if link else ():
+            if link is None:
+                continue
+            special = {f"{name}.{kind}": each for kind, each in link.special.items()}
+            for title, each in {name: link, **special}.items():
                 lines += ["", f"[{title}]", f"latency = {each.latency:.3e}"]
                 lines.append(f"bandwidth = {each.bandwidth:.3e}")
         return "\n".join([*lines, ""])

@@ -65,14 +65,8 @@ class Conditional:
     otherwise: "Pattern"
 
     def __str__(self) -> str:
-        words = [
-            *map(_enclosed, self.then.items),
-            "if",
-            str(self.test),
-            "else",
-            str(self.otherwise),
-        ]
-        return " ".join(words)
+        then = map(_enclosed, self.then.items)
+        return " ".join([*then, "if", str(self.test), "else", str(self.otherwise)])
 
 
 #: A string is ELLIPSIS or ABSENT.
@@ -139,6 +133,10 @@ class Pattern:
 class Axes:
     inputs: tuple[Pattern, ...]
     outputs: tuple[Pattern, ...]
+
+    @property
+    def patterns(self) -> tuple[Pattern, ...]:
+        return (*self.inputs, *self.outputs)
 
     def __str__(self) -> str:
         return " -> ".join(", ".join(map(str, side)) for side in (self.inputs, self.outputs))

@@ -18,6 +18,8 @@ def _code(text: str) -> str:
 
 def line_of_function(text: str, name: str) -> int | None:
     """The first line that declares a function of this name."""
+    if name not in text:
+        return None
     found = re.search(rf"\bvoid\s+(?:\w+::)*({name})\s*\(", code := _code(text))
     return code.count("\n", 0, found.start(1)) + 1 if found else None
 
@@ -25,9 +27,8 @@ def line_of_function(text: str, name: str) -> int | None:
 def defines_function(text: str, name: str) -> bool:
     """Whether it has the body of a function of this name, in any namespace."""
     parameters = r"\((?:[^;{}()]|\([^;{}()]*\))*\)"
-    return name in text and bool(
-        re.search(rf"\b{name}\s*{parameters}[\w\s:<>,&-]*\{{", _code(text))
-    )
+    definition = rf"\b{name}\s*{parameters}[\w\s:<>,&-]*\{{"
+    return name in text and bool(re.search(definition, _code(text)))
 
 
 def mentions(text: str, word: str) -> bool:
@@ -66,11 +67,8 @@ class ProjectFiles:
 
     def folders(self, device: str) -> list[Path]:
         """Where includes are looked for."""
-        return [
-            self.root,
-            self.root / "kernels",
-            *map(self.path, self.options(device).include_dirs),
-        ]
+        listed = map(self.path, self.options(device).include_dirs)
+        return [self.root, self.root / "kernels", *listed]
 
     def _includes(self, path: Path, device: str) -> Iterator[Path]:
         folders = self.folders(device)

@@ -4,18 +4,18 @@ import io
 import sys
 from collections.abc import Sequence
 
-from opwright.cli import commands
+from opwright.cli import commands as commands  # it declares them
 from opwright.cli.output import show_diagnostics
-from opwright.cli.parser import parse
+from opwright.cli.parser import PARSER
 from opwright.errors import OpwrightError, SpecError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parse(arguments)
+    options = PARSER.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # specs may hold any character
     try:
-        return commands.BY_NAME[options.command](options)
+        return options.run(options) or 0
     except SpecError as error:
         show_diagnostics(error.diagnostics, options)
         if options.command in ("generate", "build") and options.format == "full":

@@ -1,14 +1,15 @@
-"""What each command does. Those that need torch import it themselves."""
+"""Each command, with its flags. Those that need torch import it themselves."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
+from opwright.cli import parser
 from opwright.cli.doctor import doctor
 from opwright.cli.explain import explain
 from opwright.cli.explain_call import CallOnMesh
-from opwright.cli.init import own_requirement, start_library
+from opwright.cli.init import BACKENDS, SCHEMAS, own_requirement, start_library
 from opwright.cli.output import say, show_diagnostics
+from opwright.cli.parser import PROJECT, command, defaulted, flag, selection, switch
 from opwright.cost import Cluster
 from opwright.emit.reference import reference_view
 from opwright.emit.templates import render
@@ -45,28 +46,46 @@ def _files(project: Project, options: Namespace, root: Path | None = None) -> di
     return generated.files
 
 
-def _init(options: Namespace) -> int:
+@command(
+    "init",
+    "start a library",
+    flag("directory", "it is made if need be", metavar="DIR", type=Path),
+    flag("--package", "(default: the folder's name, and _ops)", metavar="NAME"),
+    defaulted("--backend", "hatchling", choices=BACKENDS),
+)
+def _init(options: Namespace) -> None:
     package = start_library(options.directory, options.package, options.backend)
     print(f"started `{package}` in {options.directory}; there, run `opwright test`")
-    if "file:" in (requirement := own_requirement()):
-        print(
-            f"note: its pyproject.toml builds with `{requirement}`; change that before you share it"
-        )
-    return 0
+    if "file:" in (source := own_requirement()):
+        print(f"note: its pyproject.toml builds with `{source}`; change that before you share it")
 
 
-def _import(options: Namespace) -> int:
+@command(
+    "import",
+    "print specs for ops that are already registered",
+    flag("namespace", "its name under torch.ops", metavar="NAMESPACE"),
+    flag("--module", "import it first (default: NAMESPACE)", action="append", default=[]),
+    flag("--library", "load this .so first", action="append", default=[], metavar="FILE"),
+    *selection("ops"),
+)
+def _import(options: Namespace) -> None:
     from opwright.cli.importing import import_specs
 
     print(import_specs(options.namespace, options.module, options.library, options.ops), end="")
-    return 0
 
 
-def _check(options: Namespace) -> int:
+@command("check", "report every problem in the specs", *PROJECT)
+def _check(options: Namespace) -> None:
     _files(_project(options), options)
-    return 0
 
 
+@command(
+    "generate",
+    "write the package",
+    *PROJECT,
+    switch("--check", "write nothing; show a diff and fail if it is stale"),
+    *selection("ops", "devices", "dtypes"),
+)
 def _generate(options: Namespace) -> int:
     project = _project(options)
     folder = project.folder
@@ -83,7 +102,15 @@ def _generate(options: Namespace) -> int:
     return 0
 
 
-def _build(options: Namespace) -> int:
+@command(
+    "build",
+    "compile ahead of first use",
+    *PROJECT,
+    parser.DEVICE,
+    *selection("ops", "dtypes"),
+    switch("--no-stages", "skip what only DTensors need"),
+)
+def _build(options: Namespace) -> None:
     project = _project(options)
     files = _files(project, options, project.root.resolve())
 
@@ -92,9 +119,11 @@ def _build(options: Namespace) -> int:
     import_files(project.package, files)
     count = build_all(project.package, options.device, with_stages=not options.no_stages)
     say(f"{project.package}: {count} {options.device} kernel(s) are ready", options)
-    return 0
 
 
+@command(
+    "test", "run the tests that the specs imply", *PROJECT, *selection("ops", "devices", "dtypes")
+)
 def _test(options: Namespace) -> int:
     project = _project(options)
     library, warnings = project.read()
@@ -104,28 +133,49 @@ def _test(options: Namespace) -> int:
     return report(outcomes, as_json=options.format == "json")
 
 
+@command(
+    "wheel",
+    "build a wheel of the library",
+    parser.DIRECTORY,
+    switch("--prebuilt", "compile now, so that users need no compiler"),
+    flag("--dist", "the folder for the wheel (default: DIR/dist)", metavar="PATH", type=Path),
+    *selection(*WHEEL_LISTS),
+)
 def _wheel(options: Namespace) -> int:
     project = open_project(options.directory)
     settings = {key: ",".join(getattr(options, key.replace("-", "_"))) for key in WHEEL_LISTS}
-    settings["prebuilt"] = "1" * options.prebuilt
+    settings["prebuilt"] = "1" if options.prebuilt else ""
     project.generate(selection=_selection(options))  # a mistake reads better here than in pip's log
     return build_wheel(project, options.dist or project.root / "dist", settings)
 
 
-def _docs(options: Namespace) -> int:
+@command("docs", "print the library's reference page, in Markdown", *PROJECT)
+def _docs(options: Namespace) -> None:
     project = _project(options)
     print(render("reference.md", reference_view(project.read()[0], project.package)), end="")
-    return 0
 
 
-def _schema(options: Namespace) -> int:
+@command(
+    "schema",
+    "write the JSON Schemas of the spec files",
+    defaulted("folder", SCHEMAS, metavar="FOLDER", nargs="?", type=Path),
+)
+def _schema(options: Namespace) -> None:
     options.folder.mkdir(parents=True, exist_ok=True)
     for name, text in schema_files().items():
         (options.folder / name).write_text(text, encoding="utf-8")
-    return 0
 
 
-def _cache(options: Namespace) -> int:
+command("doctor", "check the compilers, torch and the cache")(lambda _: doctor())
+
+
+@command(
+    "cache",
+    "list or prune the cache",
+    flag("action", nargs="?", choices=("list", "prune"), default="list"),
+    defaulted("--days", 30, "prune what was unused this long", type=float),
+)
+def _cache(options: Namespace) -> None:
     prunes = options.action == "prune"
     found = entries.prune(options.days) if prunes else list(entries.entries())
     for each in found:
@@ -133,34 +183,42 @@ def _cache(options: Namespace) -> int:
         print(f"{each.path.name:<64} {size:>8}  {age}  {each.made_for}")
     total = f"{len(found)} entries, {sum(each.bytes for each in found) / 2**20:.1f} MB"
     print(f"removed {total}, from {cache_root()}" if prunes else f"{total}, in {cache_root()}")
-    return 0
 
 
-def _explain(options: Namespace) -> int:
+@command(
+    "explain",
+    "show an op's schema, kernels, backward and sharding",
+    flag("op", metavar="OP"),
+    *PROJECT,
+    flag("--mesh", "also show a call on this mesh", type=parser.mesh, metavar="2x4"),
+    flag(
+        "--arg",
+        "an attribute, or a tensor such as x=8x6:S0,P; repeat it for the items of a list",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+    ),
+    switch("--ir", "also show the graph and the loops of each formula"),
+    defaulted("--itemsize", 4, type=parser.positive, metavar="BYTES"),
+    flag("--cluster", "also show the time on the cluster in this file", metavar="FILE"),
+)
+def _explain(options: Namespace) -> None:
+    if (options.arg or options.cluster) and not options.mesh:
+        parser.PARSER.error("--arg and --cluster need --mesh")
     cluster = Cluster.read(options.cluster) if options.cluster else None
     call = options.mesh and CallOnMesh(options.mesh, options.arg, options.itemsize, cluster)
     print(explain(_project(options), options.op, call, options.itemsize, with_ir=options.ir))
-    return 0
 
 
+@command(
+    "measure",
+    "time collectives, and describe this cluster in a file",
+    flag("file", "to write", metavar="FILE", nargs="?", type=Path, default="cluster.toml"),
+    defaulted("--ranks", 2, "to start, if not under torchrun", type=parser.positive),
+    defaulted("--largest", 2**26, type=parser.positive, metavar="BYTES"),
+    parser.DEVICE,
+)
 def _measure(options: Namespace) -> int:
     from opwright.cli.measure import measure
 
     return measure(options.file, options.ranks, options.largest, options.device)
-
-
-BY_NAME: dict[str, Callable[[Namespace], int]] = {
-    "build": _build,
-    "cache": _cache,
-    "check": _check,
-    "docs": _docs,
-    "doctor": lambda _: doctor(),
-    "explain": _explain,
-    "generate": _generate,
-    "import": _import,
-    "init": _init,
-    "measure": _measure,
-    "schema": _schema,
-    "test": _test,
-    "wheel": _wheel,
-}

@@ -1,16 +1,16 @@
 """`opwright explain`: what the specs say about one op."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from opwright.cli.explain_call import CallOnMesh
 from opwright.cli.explain_schedule import ir_lines, schedule_lines, sharded_lines
-from opwright.diagnostics import suggest
 from opwright.emit.reference import backward_of, formula_lines
 from opwright.emit.schemas import schemas
 from opwright.emit.spmd import shardings, summary
-from opwright.errors import OpwrightError
 from opwright.project import Project
+from opwright.spec.link.selection import require_known
 from opwright.spec.model import Op
 from opwright.spmd.registration import FromFormula, RuleBook, Sharding
 
@@ -37,34 +37,25 @@ def _on_shards(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
             known = [value.name for value in line.stagings[-1].values]
 
 
-def _function_finder(project: Project) -> Callable[[str], Callable[..., Any]]:
-    def find(reference: str) -> Callable[..., Any]:
-        from opwright.runtime.calling.python_modules import (
-            PythonModules,  # only such a rule needs torch
-        )
+def _rule_function(project: Project, reference: str) -> Callable[..., Any]:
+    # Only a rule that is the project's own needs torch.
+    from opwright.runtime.calling.python_modules import PythonModules
 
-        return PythonModules(project.package, project.root / "python").lazy(reference)()
-
-    return find
+    return PythonModules(project.package, project.root / "python").lazy(reference)()
 
 
 def explain(
     project: Project, name: str, call: CallOnMesh | None, itemsize: int, *, with_ir: bool = False
 ) -> str:
     library = project.read()[0]
-    ops = {
-        each: op
-        for op in library.ops
-        for each in (op.name, *(form.torch_name for form in op.forms))
-    }
-    if name not in ops:
-        raise OpwrightError(f"`{name}` is not an op; {suggest(name, ops)}")
+    ops = {each: op for op in library.ops for each in op.names}
+    require_known([name], ops, "an op")
     rules = shardings(library)
     op = ops[name].kernel_owner
     lines = [*_description(ops[name], rules), *schedule_lines(op, itemsize), *_on_shards(op, rules)]
     lines += ir_lines(op) if with_ir else ()
     if call:
-        book = RuleBook(rules, _function_finder(project))
+        book = RuleBook(rules, partial(_rule_function, project))
         in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)
         lines += ["", *call.lines(op, book, in_place)]
     return "\n".join(lines)

@@ -35,18 +35,15 @@ def _tensor(name: str, text: str, mesh: Sequence[int]) -> TensorSpec:
     words = match[2].split(",") if match and match[2] else ["R"] * len(mesh)
     found = [each for each in map(_PLACEMENT.fullmatch, words) if each]
     shape = tuple(map(int, filter(None, match[1].split("x")))) if match else ()
-    kinds = {each[2] or "sum" for each in found if each[0][0] == "P"} or {"sum"}
-    fits = len(found) == len(words) == len(mesh) and all(
-        int(each[1] or -1) < len(shape) for each in found
-    )
-    if not (match and fits and len(kinds) == 1):
+    partial = {i: each[2] or "sum" for i, each in enumerate(found) if each[0][0] == "P"}
+    kinds = set(partial.values()) or {"sum"}
+    has_dims = all(int(each[1] or -1) < len(shape) for each in found)
+    if not (match and len(found) == len(words) == len(mesh) and has_dims and len(kinds) == 1):
         raise OpwrightError(f"cannot read `{name}={text}`; {form}")
     mapping = tuple(
         tuple(i for i, each in enumerate(found) if each[1] == str(dim)) for dim in range(len(shape))
     )
-    return TensorSpec(
-        shape, mapping, tuple(i for i, each in enumerate(found) if each[0][0] == "P"), kinds.pop()
-    )
+    return TensorSpec(shape, mapping, tuple(partial), kinds.pop())
 
 
 def _value(argument: Argument, texts: list[str], mesh: Sequence[int]) -> Any:
@@ -94,10 +91,6 @@ def _output_changes(
         yield from ((output.name, *pair) for pair in pairs)
 
 
-def _sent(collective: Collective) -> int:
-    return ceil(phases(collective, max(collective.ranks) + 1)[0].sent)
-
-
 @dataclass(frozen=True, slots=True)
 class CallOnMesh:
     mesh: Sequence[int]
@@ -108,7 +101,8 @@ class CallOnMesh:
 
     def _price(self, collectives: Sequence[Collective]) -> str:
         time = f" in {self.cluster.seconds(collectives) * 1e3:.4g} ms" if self.cluster else ""
-        return f"{sum(map(_sent, collectives))} bytes{time}"
+        sent = sum(ceil(phases(each, max(each.ranks) + 1)[0].sent) for each in collectives)
+        return f"{sent} bytes{time}"
 
     def _plans(self, op: Op, book: RuleBook, arguments: dict[str, Any]) -> Plans:
         call = Call(
@@ -129,12 +123,9 @@ class CallOnMesh:
         if op.collective is None or op.collective == "local":
             return "It takes each rank's own tensors. `record_collectives` shows any that it calls."
         elements = prod(arguments[op.tensors[0].name].shape)
-        price = self._price(
-            [Step(op.collective, len(self.mesh) - 1, elements).collective(self.mesh, self.itemsize)]
-        )
-        return (
-            f"On a ring along the last mesh dim, each of its {self.mesh[-1]} ranks sends {price}."
-        )
+        step = Step(op.collective, len(self.mesh) - 1, elements)
+        price, ranks = self._price([step.collective(self.mesh, self.itemsize)]), self.mesh[-1]
+        return f"On a ring along the last mesh dim, each of its {ranks} ranks sends {price}."
 
     def _step(self, step: Step, itemsize: int, made: list[Collective], what: str = "") -> str:
         line = f"  {step.name}{what} on mesh dim {step.mesh_dim}"

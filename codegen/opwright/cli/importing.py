@@ -13,10 +13,11 @@ import torch
 
 from opwright.base.names import RESERVED, unused_name
 from opwright.base.types import Family, Type
-from opwright.diagnostics import Span, SpecFile, suggest
+from opwright.diagnostics import Span, SpecFile
 from opwright.errors import OpwrightError
 from opwright.runtime.adapters import torch_internals
-from opwright.spec.model import Argument, Output, Symbol, Value
+from opwright.spec.link.selection import require_known
+from opwright.spec.model import Argument, Output, Part, Symbol, Value
 from opwright.spec.syntax.signature import MAX_ARGUMENTS, format_arguments, format_outputs
 
 _NOWHERE = Span(SpecFile("", "", ""), 0, 0)
@@ -112,7 +113,7 @@ def _entry(schema: Any, name: str, is_overloaded: bool) -> str:
         if argument or not given.kwarg_only
     )
     overload = f".{schema.overload_name or 'default'}" * is_overloaded
-    parts: list[Argument | Output] = [*arguments, *outputs]
+    parts: list[Part] = [*arguments, *outputs]
     keys = {
         "op": name,
         "args": format_arguments(arguments),
@@ -149,17 +150,15 @@ def import_specs(
     if not overloads:
         hint = "name what registers them, by --module or --library"
         raise OpwrightError(f"torch.ops.{namespace} has no ops; {hint}")
-    for name in sorted(set(ops) - overloads.keys()):
-        raise OpwrightError(f"`{name}` is not in torch.ops.{namespace}; {suggest(name, overloads)}")
+    require_known(sorted(ops), overloads, f"in torch.ops.{namespace}")
     parts, taken = [_OPENING.format(namespace)], set(overloads)
     for name in sorted(ops or overloads):
         for index, schema in enumerate(overloads[name]):
             own = unused_name(f"{name}_{schema.overload_name}", taken) if index else name
             taken.add(own)
+            is_overloaded = len(overloads[name]) > 1 or bool(schema.overload_name)
             try:
-                parts.append(
-                    _entry(schema, own, len(overloads[name]) > 1 or bool(schema.overload_name))
-                )
+                parts.append(_entry(schema, own, is_overloaded))
             except _UnsupportedError as error:
                 parts.append(f"# {own} is left out, since {error}.\n")
     return "\n".join(parts)

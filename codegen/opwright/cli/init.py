@@ -16,10 +16,7 @@ from opwright.project.writer import apply_changes, plan_changes
 from opwright.spec.json_schema import schema_files
 
 SCHEMAS = ".schemas"
-BACKENDS = {
-    "hatchling": ("hatchling>=1.25", "hatchling.build"),
-    "setuptools": ("setuptools>=70.1", "setuptools.build_meta"),
-}
+BACKENDS = ("hatchling", "setuptools")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,9 +25,7 @@ class _View:
     package: str
     version: str
     requirement: str
-    backend_requirement: str
-    backend_module: str
-    is_hatchling: bool
+    backend: str
 
 
 def own_requirement() -> str:
@@ -47,20 +42,15 @@ def own_requirement() -> str:
 
 
 def _files(package: str, backend: str) -> dict[str, str]:
-    requirement, module = BACKENDS[backend]
-    quoted = json.dumps(own_requirement()), json.dumps(requirement)
     name = package.replace("_", "-").strip("-")
-    view = _View(name, package, __version__, *quoted, module, backend == "hatchling")
+    view = _View(name, package, __version__, json.dumps(own_requirement()), backend)
     files = {f"{SCHEMAS}/{name}": text for name, text in schema_files().items()}
     for path in sorted((source := templates.FOLDER / "starter").rglob("*")):
         if path.is_file() and "__pycache__" not in path.parts:
             name = path.relative_to(source).as_posix().removesuffix(".jinja")
-            is_template = path.suffix == ".jinja"
-            text = (
-                templates.render(f"starter/{name}", view)
-                if is_template
-                else path.read_text("utf-8")
-            )
+            text = path.read_text("utf-8")
+            if path.suffix == ".jinja":
+                text = templates.render(f"starter/{name}", view)
             files[name.removeprefix("dot")] = text
     return files
 
@@ -69,12 +59,9 @@ def start_library(root: Path, package: str | None, backend: str) -> str:
     """Returns the package's name. It overwrites nothing."""
     package = check_package(default_package(root) if package is None else package)
     files = _files(package, backend)
-    # A new repository often has these two already.
-    files = {
-        n: t
-        for n, t in files.items()
-        if n not in ("README.md", ".gitignore") or not os.path.exists(root / n)
-    }
+    for name in ("README.md", ".gitignore"):  # a new repository often has these already
+        if os.path.exists(root / name):
+            del files[name]
     if taken := [name for name in (*files, f"generated/{package}") if os.path.exists(root / name)]:
         raise OpwrightError(f"{root / taken[0]} exists already; no files were written")
     for name, text in files.items():

@@ -70,16 +70,11 @@ def _timings(groups: list[list[int]], largest: int, device: str) -> Iterator[_Ti
 def _fitted(timings: Sequence[_Timing], ranks_per_machine: int, phase: int) -> Link | None:
     if not timings:
         return None
-    links = {
-        kind: fit_link(
-            [
-                (phases(each.collective, ranks_per_machine)[phase], each.seconds)
-                for each in timings
-                if each.is_fitted and each.collective.kind == kind
-            ]
-        )
-        for kind in _KINDS
-    }
+    links = {}
+    for kind in _KINDS:
+        own = (each for each in timings if each.is_fitted and each.collective.kind == kind)
+        samples = [(phases(t.collective, ranks_per_machine)[phase], t.seconds) for t in own]
+        links[kind] = fit_link(samples)
     return replace(links.pop("all_reduce"), special=links)
 
 
@@ -97,10 +92,8 @@ def _measure(out: Path, largest: int, device: str) -> None:
         raise OpwrightError("measuring needs two ranks or more, and as many on each machine")
     machines = [list(range(start, start + near)) for start in range(0, count, near)]
     peers = [list(each) for each in zip(*machines, strict=True)]
-    within, across = (
-        list(_timings(groups, largest, device)) if len(groups[0]) > 1 else []
-        for groups in (machines, peers)
-    )
+    within = list(_timings(machines, largest, device)) if near > 1 else []
+    across = list(_timings(peers, largest, device)) if len(machines) > 1 else []
     if dist.get_rank() == 0:
         cluster = Cluster(near, _fitted(within, near, 0), _fitted(across, near, 1))
         print("\n".join(_report(cluster, [*within, *across])))

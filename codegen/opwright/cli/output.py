@@ -16,9 +16,8 @@ def show_diagnostics(diagnostics: Sequence[Diagnostic], options: Namespace) -> N
     elif diagnostics and options.format == "concise":
         print(render_concise(diagnostics), file=stream)
     elif diagnostics:
-        print(
-            render_full(diagnostics, colour=wants_colour(stream), brief=not is_check), file=stream
-        )
+        colour = wants_colour(stream)
+        print(render_full(diagnostics, colour=colour, brief=not is_check), file=stream)
 
 
 def say(message: str, options: Namespace) -> None:

@@ -102,20 +102,14 @@ class Suggestion:
     choices: Collection[str] = field(compare=False)
     more: str = ""
 
-    @property
-    def closest(self) -> str | None:
-        return self.nearest(0.6)
-
-    def nearest(self, cutoff: float) -> str | None:
+    def nearest(self, cutoff: float = 0.6) -> str | None:
         meant = _SYNONYMS.get(self.word.lower(), self.word.lower())
-        same = (choice for choice in self.choices if choice.lower() in (meant, self.word.lower()))
-        return next(same, None) or next(
-            iter(get_close_matches(self.word[:100], self.choices, 1, cutoff)), None
-        )
+        same = [choice for choice in self.choices if choice.lower() in (meant, self.word.lower())]
+        return next(iter(same or get_close_matches(self.word[:100], self.choices, 1, cutoff)), None)
 
     def __str__(self) -> str:
         known = sorted(set(self.choices))
-        if closest := self.closest:
+        if closest := self.nearest():
             hint = f"did you mean `{closest}`?"
         elif known:
             hint = f"expected one of: {', '.join(known[:20])}{', ...' * (len(known) > 20)}"

@@ -4,7 +4,8 @@ import json
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TextIO
 
 from opwright.diagnostics import Diagnostic, Span
@@ -14,15 +15,9 @@ _COLOURS = {"error": "1;31", "warning": "1;33", "frame": "1;34", "strong": "1"}
 _CONTEXT = 120
 _MOST_WARNINGS_IN_BRIEF = 10
 
-Paint = Callable[[str, str], str]
 
-
-def _plain(_: str, text: str) -> str:
-    return text
-
-
-def _coloured(role: str, text: str) -> str:
-    return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m"
+def _paint(role: str, text: str, colour: bool) -> str:
+    return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m" if colour else text
 
 
 def wants_colour(stream: TextIO) -> bool:
@@ -48,9 +43,10 @@ def _location(span: Span) -> str:
     return f"{span.source.path}:{span.line}:{span.column}"
 
 
-def _excerpt(span: Span, label: str | None, role: str, width: int, paint: Paint) -> list[str]:
+def _excerpt(span: Span, label: str | None, role: str, width: int, colour: bool) -> list[str]:
     """With a `label`, it is the related place."""
-    margin, bar = " " * width, paint("frame", f"{' ' * width} |")
+    margin, paint = " " * width, partial(_paint, colour=colour)
+    bar = paint("frame", f"{margin} |")
     lines = [f"{margin}{paint('frame', '-->' if label is None else ':::')} {_location(span)}"]
     if span.source.text:
         text, start = span.source.line_text(span.line), span.column - 1
@@ -59,22 +55,20 @@ def _excerpt(span: Span, label: str | None, role: str, width: int, paint: Paint)
         length = max(1, _width(after[: span.end - span.start]))
         marks = "^" * length if label is None else f"{'-' * length} {label}"
         number = paint("frame", f"{span.line:>{width}} |")
-        lines += [
-            bar,
-            f"{number} {before}{after}",
-            f"{bar} {' ' * _width(before)}{paint(role, marks)}",
-        ]
+        underline = " " * _width(before) + paint(role, marks)
+        lines += [bar, f"{number} {before}{after}", f"{bar} {underline}"]
     return [*lines, bar]
 
 
-def _block(diagnostic: Diagnostic, paint: Paint) -> str:
+def _block(diagnostic: Diagnostic, colour: bool) -> str:
+    paint = partial(_paint, colour=colour)
     related, severity = diagnostic.related, diagnostic.severity
     width = len(str(max(diagnostic.span.line, related[0].line if related else 0)))
     title = paint(severity, f"{severity}[{diagnostic.code}]")
     lines = [title + paint("strong", f": {_printable(diagnostic.message)}")]
-    lines += _excerpt(diagnostic.span, None, severity, width, paint)
+    lines += _excerpt(diagnostic.span, None, severity, width, colour)
     if related:
-        lines += _excerpt(*related, "frame", width, paint)
+        lines += _excerpt(*related, "frame", width, colour)
     hint = f"{' ' * width} {paint('frame', '=')} help: {_printable(diagnostic.hint)}"
     return "\n".join([*lines, hint])
 
@@ -94,17 +88,11 @@ def render_full(
 ) -> str:
     """If `brief`, a long list of warnings is only summed up."""
     errors = [found for found in diagnostics if found.severity == "error"]
-    shown = (
-        errors
-        if brief and len(diagnostics) - len(errors) > _MOST_WARNINGS_IN_BRIEF
-        else diagnostics
-    )
-    summary = render_summary(diagnostics)
-    if len(shown) < len(diagnostics):
+    shown, summary = diagnostics, render_summary(diagnostics)
+    if brief and len(diagnostics) - len(errors) > _MOST_WARNINGS_IN_BRIEF:
+        shown = errors
         summary += "\n`opwright check --allow-missing` shows each warning"
-    return "\n\n".join(
-        [*(_block(each, _coloured if colour else _plain) for each in shown), summary]
-    )
+    return "\n\n".join([*(_block(each, colour) for each in shown), summary])
 
 
 def render_concise(diagnostics: Sequence[Diagnostic]) -> str:

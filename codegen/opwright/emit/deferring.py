@@ -15,8 +15,7 @@ def _shaping(op: Op) -> set[str]:
     if not (rule := op.infer_meta):
         return set()
     if rule.axes:
-        patterns = (*rule.axes.inputs, *rule.axes.outputs)
-        items = (item for pattern in patterns for item in pattern.walk())
+        items = (item for pattern in rule.axes.patterns for item in pattern.walk())
         found = {item.test.argument for item in items if isinstance(item, Conditional)}
         found |= attributes_tested_with_sizes(op)
         return found | {each.name for each in rule.counts.values() if isinstance(each, Reference)}

@@ -29,12 +29,10 @@ def code_block(text: str, language: str = "text") -> str:
 
 def inline(text: str) -> str:
     def escaped(match: re.Match[str]) -> str:
-        is_harmless = match[0] in "=#" and text[: match.start()].rpartition("\n")[2].strip(
-            " -+.)0123456789"
-        )
-        return (
-            match[0] if match["code"] or is_harmless else _ENTITIES.get(match[0], f"\\{match[0]}")
-        )
+        before = text[: match.start()].rpartition("\n")[2]
+        if match["code"] or (match[0] in "=#" and before.strip(" -+.)0123456789")):
+            return match[0]
+        return _ENTITIES.get(match[0], f"\\{match[0]}")
 
     return _SPECIAL.sub(escaped, text)
 

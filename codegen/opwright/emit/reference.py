@@ -1,6 +1,6 @@
 """The view of a library's reference page."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from opwright.compiler.ir.dtypes import GROUPS
@@ -10,6 +10,7 @@ from opwright.emit.wrappers import plain_signature
 from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.link.library import chain
 from opwright.spec.model import Library, Op
+from opwright.spmd.registration import Sharding
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,28 +67,21 @@ def _blocks(op: Op) -> Iterator[str]:
         yield code_block("\n".join(formula_lines(op)))
 
 
+def _op_view(op: Op, devices: Sequence[str], sharding: Sharding) -> OpView:
+    facts = [f"Invokes: `{op.invoke.target.value}`"] if op.invoke else []
+    facts += f"Backward: {backward_of(op, inline)}", f"Sharding: {code_span(summary(sharding))}"
+    if op.autocast != "off":
+        facts.append(f"Autocast: {op.autocast}")
+    cells = tuple(_cell(op, device) for device in devices)
+    return OpView(op.name, inline(op.name), cells, tuple(_blocks(op)), tuple(facts))
+
+
 def reference_view(library: Library, package: str) -> ReferenceView:
-    ops = sorted(
-        (op for op in library.ops if op.public and not op.is_backward), key=lambda op: op.name
-    )
-    devices = tuple(
-        each for each in PYTHON_DEVICES if any(each in o.kernel_owner.kernel.dtypes for o in ops)
-    )
+    ops = [op for op in library.ops if op.public and not op.is_backward]
+    ops.sort(key=lambda op: op.name)
+    served = {device for op in ops for device in op.kernel_owner.kernel.dtypes}
+    devices = tuple(each for each in PYTHON_DEVICES if each in served)
     lines = shardings(library)
-    views = (
-        OpView(
-            op.name,
-            inline(op.name),
-            tuple(_cell(op, device) for device in devices),
-            tuple(_blocks(op)),
-            (
-                *([f"Invokes: `{op.invoke.target.value}`"] if op.invoke else []),
-                f"Backward: {backward_of(op, inline)}",
-                f"Sharding: {code_span(summary(lines[op.forms[0].torch_name]))}",
-                *[f"Autocast: {op.autocast}"] * (op.autocast != "off"),
-            ),
-        )
-        for op in ops
-    )
+    views = (_op_view(op, devices, lines[op.forms[0].torch_name]) for op in ops)
     groups = tuple(f"`{name}` is {', '.join(GROUPS[name])}." for name in _GROUPS)
     return ReferenceView(package, devices, groups, tuple(views))

@@ -33,14 +33,11 @@ def _term(condition: Expr, typer: Typer) -> object:
 
 
 def _follows_from_choices(op: Op, condition: Expr) -> bool:
-    return any(
-        each.choices
-        and all(
-            truths([condition], each.name, choice)[condition]
-            for choice in (*each.choices, *[None] * each.optional)
-        )
-        for each in op.arguments
-    )
+    for each in (each for each in op.arguments if each.choices):
+        values = (*each.choices, None) if each.optional else each.choices
+        if all(truths([condition], each.name, value)[condition] for value in values):
+            return True
+    return False
 
 
 def _lines(op: Op, kernel: FormulaKernel) -> list[Requirement]:
@@ -71,10 +68,9 @@ def call_requirements(op: Op) -> Iterator[op_table.Requirement]:
     owner = op.kernel_owner
     for each in owner.arguments if not op.derived_from else ():
         if each.choices:
-            message = (
-                f"`{python_name(each.name)}` must be one of {', '.join(map(repr, each.choices))}"
-            )
-            yield op_table.Requirement(("among", python_name(each.name), each.choices), message)
+            name = python_name(each.name)
+            message = f"`{name}` must be one of {', '.join(map(repr, each.choices))}"
+            yield op_table.Requirement(("among", name, each.choices), message)
     if owner.formula:
         yield from _of_formula(owner, owner.formula, needs_axes=False)
 

@@ -50,9 +50,8 @@ def _literal(value: Value) -> str | None:
 
 def _default(argument: Argument) -> str | None:
     default = argument.default
-    if argument.optional and (
-        default is None or (isinstance(default, Symbol) and not default.name)
-    ):
+    is_undefined = default is None or (isinstance(default, Symbol) and not default.name)
+    if argument.optional and is_undefined:
         return "None"
     is_unspelt = argument.type.is_list and argument.type.family in (Family.STRING, Family.NUMBER)
     return None if default is None or is_unspelt else _literal(default)
@@ -108,10 +107,8 @@ def _schema(op: Op, form: Form, numbers: Set[str], deferred: Set[str] = frozense
     for argument, default in zip(op.arguments, defaulted_tail(defaults), strict=True):
         declared = TENSOR if argument.name in deferred else argument.type
         type_ = _type(declared, argument.optional, argument_aliases.get(argument.name, ""))
-        parameter = (
-            f"{'Scalar' if argument.name in numbers else type_} {python_name(argument.name)}"
-        )
-        parameters.append(parameter if default is None else f"{parameter}={default}")
+        name = python_name(argument.name) + ("" if default is None else f"={default}")
+        parameters.append(f"{'Scalar' if argument.name in numbers else type_} {name}")
     if op.output_mask:
         parameters.append(f"int {op.output_mask}=-1")
     returns = [

@@ -68,7 +68,7 @@ def _staged(op: Op, leaves: Leaves, names: set[str]) -> tuple[FromFormula, list[
 def staged_formulas(library: Library) -> dict[str, tuple[FromFormula, list[Op]]]:
     """Return the line of each tensor formula, and the private ops that are its stages."""
     forwards = {op.backward.op.name: op for op in library.ops if op.backward}
-    names = {name for op in library.ops for name in (op.name, *(f.torch_name for f in op.forms))}
+    names = {name for op in library.ops for name in op.names}
     found: dict[str, tuple[FromFormula, list[Op]]] = {}
     leaves: dict[str, Leaves] = {}
     for op in reversed(library.ops):  # so that a forward comes first

@@ -26,9 +26,10 @@ def origin(op: Op) -> str:
     return comment(f"{label}: `{op.name}`")
 
 
-def docstring_lines(text: str) -> list[str]:
+def docstring(text: str) -> str:
     escaped = text.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
-    return [_escaped(line).rstrip() for line in escaped.split("\n")]
+    lines = "".join(f"{_escaped(line).rstrip()}\n" for line in escaped.split("\n"))
+    return ('""" ' if lines.startswith('"') else '"""') + lines + '"""'
 
 
 def python_literal(value: object) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from opwright.base.names import buffered_name, python_name
 from opwright.compiler.kernel import FormulaKernel
 from opwright.emit.schemas import defaulted_tail, may_be_none, number_sets
-from opwright.emit.text import docstring_lines, origin, python_literal
+from opwright.emit.text import docstring, origin, python_literal
 from opwright.spec.model import Argument, Form, Library, Op
 
 _BUILTINS = frozenset({"bool", "complex", "float", "int", "list", "str", "tuple", "globals"})
@@ -18,9 +18,9 @@ _LINE_LENGTH = 100
 class WrapperView:
     origin: str
     name: str
-    #: The lines from `def` to the colon.
-    signature: tuple[str, ...]
-    doc: tuple[str, ...]
+    #: From `def` to the colon.
+    signature: str
+    doc: str
     body: tuple[str, ...]
 
 
@@ -61,9 +61,8 @@ def _annotation(argument: Argument, may_be_number: bool, spell: _Spelling) -> st
         choices = [type_.family.annotation, spell("str")]
     else:
         item = spell(type_.family.annotation)
-        choices = [f"{spell('Sequence')}[{item}]"] * type_.is_sequence + [item] * (
-            not type_.is_list
-        )
+        choices = [f"{spell('Sequence')}[{item}]"] * type_.is_sequence
+        choices += [] if type_.is_list else [item]
     choices += [spell("complex")] if may_be_number else []
     return " | ".join(choices + ["None"] * argument.optional)
 
@@ -99,7 +98,7 @@ def _body(op: Op, form: Form) -> Iterator[str]:
         yield f"return {', '.join(f'_results[{i}]' for i in op.visible_outputs)}"
 
 
-def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
+def _signature(op: Op, form: Form, spell: _Spelling) -> str:
     numbers = frozenset().union(*number_sets(op, form))
     defaults = [
         python_literal(each.default) if each.optional or each.default is not None else None
@@ -115,13 +114,14 @@ def _signature(op: Op, form: Form, spell: _Spelling) -> tuple[str, ...]:
         parameters += ["*", f"out: {returns.removesuffix(' | None')} | None = None"]
     line = f"def {form.wrapper}({', '.join(parameters)}) -> {returns}:"
     if len(line) <= _LINE_LENGTH:
-        return (line,)
-    return (f"def {form.wrapper}(", *(f"    {each}," for each in parameters), f") -> {returns}:")
+        return line
+    listed = "".join(f"    {each},\n" for each in parameters)
+    return f"def {form.wrapper}(\n{listed}) -> {returns}:"
 
 
 def plain_signature(op: Op, form: Form) -> str:
     """As a reader would write it."""
-    text = "\n".join(_signature(op, form, _Spelling(set())))
+    text = _signature(op, form, _Spelling(set()))
     return text.removeprefix("def ").removesuffix(":").replace("_torch.", "torch.")
 
 
@@ -154,11 +154,11 @@ def _dtype_paragraph(op: Op) -> str:
     return textwrap.fill(" ".join(sentences) or "It has no kernel.", _LINE_LENGTH - 4)
 
 
-def _doc(op: Op, form: Form) -> tuple[str, ...]:
+def _doc(op: Op, form: Form) -> str:
     functional = op.forms[0].wrapper
     targets = " and ".join(f"`{python_name(name)}`" for name in op.inplace.values())
     if form.in_place and functional:
-        return (f'"""Like :func:`{functional}`, but overwrites {targets}."""',)
+        return f'"""Like :func:`{functional}`, but overwrites {targets}."""'
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
     own = op.kernel_owner
     formulas = _formula_paragraphs(own, own.formula) if own.formula else []
@@ -166,8 +166,7 @@ def _doc(op: Op, form: Form) -> tuple[str, ...]:
     paragraphs = [op.doc or summary, *formulas, *lists, _dtype_paragraph(own)]
     if form.in_place:
         paragraphs.append(f"It overwrites {targets}.")
-    first, *rest = docstring_lines("\n\n".join(paragraphs))
-    return ('"""' + " " * first.startswith('"') + first, *rest, '"""')
+    return docstring("\n\n".join(paragraphs))
 
 
 def _import_order(line: str) -> tuple[bool, bool, str]:
@@ -180,11 +179,7 @@ def wrappers_view(library: Library, package: str, namespace: str) -> WrappersVie
     spell = _Spelling({name for _, _, name in forms})
     wrappers = tuple(
         WrapperView(
-            origin(op),
-            name,
-            _signature(op, form, spell),
-            tuple(f"    {line}".rstrip() for line in _doc(op, form)),
-            tuple(_body(op, form)),
+            origin(op), name, _signature(op, form, spell), _doc(op, form), tuple(_body(op, form))
         )
         for op, form, name in forms
     )
@@ -195,6 +190,6 @@ def wrappers_view(library: Library, package: str, namespace: str) -> WrappersVie
     )
     exports = tuple(sorted(wrapper.name for wrapper in wrappers))
     arguments = f'"{package}", __file__, _table.OPS, _table.PROJECT'
-    arguments += f', "{namespace}"' * (namespace != package)
+    arguments += f', "{namespace}"' if namespace != package else ""
     imports = tuple(sorted(spell.imports, key=_import_order))
     return WrappersView(package, namespace, arguments, imports, exports, wrappers, aliases)

@@ -26,14 +26,10 @@ class OpwrightHook(BuildHookInterface):  # type: ignore[type-arg]
             (stage_editable if is_editable else stage_wheel)(project, site)
         # Left to guess, hatchling takes `generated/` for a namespace package.
         selection, own = self.build_config, ("include", "only-include", "packages")
-        is_guessed = not any(
-            key in selection.target_config or key in selection.build_config for key in own
-        )
-        with suppress(ValueError):  # it has no guess
-            if is_guessed and [Path(self.root, each) for each in selection.packages] == [
-                project.out
-            ]:
-                selection.set_exclude_all()
+        if {*selection.target_config, *selection.build_config}.isdisjoint(own):
+            with suppress(ValueError):  # it has no guess
+                if [Path(self.root, each) for each in selection.packages] == [project.out]:
+                    selection.set_exclude_all()
         staged = {str(path): str(path.relative_to(site)) for path in files_under(site)}
         build_data["force_include"].update(staged)
         if project.settings.wheel.prebuilt and not is_editable:

@@ -30,14 +30,10 @@ def _write(generated: Generated, folder: Path) -> None:
 
 
 def files_under(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and not any(
-            part[0] == "." or part == "__pycache__" for part in path.relative_to(folder).parts
-        )
-    )
+    def is_hidden(path: Path) -> bool:
+        return any(p[0] == "." or p == "__pycache__" for p in path.relative_to(folder).parts)
+
+    return sorted(path for path in folder.rglob("*") if path.is_file() and not is_hidden(path))
 
 
 def hand_written_files(project: Project, library: Library) -> list[Path]:
@@ -65,10 +61,8 @@ def hand_written_files(project: Project, library: Library) -> list[Path]:
 
 def stage_wheel(project: Project, site: Path) -> None:
     """Writes the package into `site`, with its hand-written parts inside it."""
-    generated, folder = (
-        project.generate(".", project.settings.wheel.selection),
-        site / project.package,
-    )
+    generated = project.generate(".", project.settings.wheel.selection)
+    folder = site / project.package
     shutil.rmtree(folder, ignore_errors=True)  # setuptools keeps that of an earlier build
     _write(generated, folder)
     for path in hand_written_files(project, generated.library):

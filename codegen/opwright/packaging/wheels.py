@@ -17,9 +17,8 @@ def build_wheel(project: Project, folder: Path, settings: Mapping[str, str]) -> 
     """`settings` override [tool.opwright.wheel], where they are not empty."""
     system = read_toml(project.root / "pyproject.toml").get("build-system", {})
     backend = system.get("build-backend", "setuptools").partition(".")[0]
-    if not any(need.startswith("opwright") for need in system.get("requires", ())) and not (
-        (project.root / "hatch_build.py").exists()
-    ):
+    is_required = any(need.startswith("opwright") for need in system.get("requires", ()))
+    if not (is_required or (project.root / "hatch_build.py").exists()):
         raise OpwrightError(
             "the build would not generate the package: [build-system] lacks `opwright`"
         )

@@ -1,11 +1,10 @@
 """A project folder, and its settings."""
 
-import hashlib
 import keyword
 import os
 import re
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -137,17 +136,3 @@ def open_project(
         settings,
         allow_missing,
     )
-
-
-def text_project(
-    text: str, directory: StrPath | None, package: str | None, allow_missing: bool
-) -> Project:
-    """Only a `directory` that is named lends its settings. The default is the current one."""
-    if not isinstance(text, str):
-        raise TypeError(f"`text` takes a string of YAML, not {type(text).__name__}")
-    # Two texts must not replace each other's ops, unless the caller gives them one name.
-    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-    name = check_package(f"ops_{digest[:8]}" if package is None else package)
-    if directory is None:
-        return Project(Path(), Path(), Path(), name, Settings(), allow_missing, text)
-    return replace(open_project(directory, package=name, allow_missing=allow_missing), text=text)

@@ -1,4 +1,4 @@
-"""Imports a library straight from its specs."""
+"""Imports a generated package from the text of its files."""
 
 import hashlib
 import importlib.util
@@ -6,15 +6,12 @@ import json
 import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
-from opwright.diagnostics.render import render_full
 from opwright.errors import OpwrightError
 from opwright.jit.locations import PACKAGES, made_cache_folder
-from opwright.project import Project
 from opwright.project.writer import apply_changes, plan_changes
 
 _lock = threading.RLock()
@@ -54,10 +51,3 @@ def import_files(package: str, files: Mapping[str, str]) -> ModuleType:
                 apply_changes(plan_changes(Path(scratch), files))
                 return _import(package, Path(scratch))
         return _import(package, folder)
-
-
-def load_project(project: Project) -> ModuleType:
-    generated = project.generate(project.root.resolve())
-    if generated.warnings:
-        warnings.warn("\n" + render_full(generated.warnings, brief=True), stacklevel=4)
-    return import_files(project.package, generated.files)

@@ -12,7 +12,7 @@ from opwright.base.toml_files import read_toml
 from opwright.compiler.ir.dtypes import DEVICES
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
-from opwright.spec.link.selection import Selection
+from opwright.spec.link.selection import Selection, require_known
 
 WHEEL_LISTS = ("ops", "devices", "dtypes", "instruction-sets")
 INSTRUCTION_SETS = ("default", "avx2", "avx512")
@@ -64,16 +64,11 @@ def _checked(path: Path, title: str, table: object, known: tuple[str, ...]) -> d
 def _modules(path: Path, names: list[str]) -> tuple[str, ...]:
     for name in names:
         stem = path.parent / "python" / name
-        if (
-            not name.isidentifier()
-            or name.startswith("_")
-            or name in (*RESERVED, "kernels", "python")
-        ):
-            raise OpwrightError(
-                f"{path}: `modules` lists `{name}`, which cannot be a public module"
-            )
+        listed = f"{path}: `modules` lists `{name}`"
+        if not name.isidentifier() or name[0] == "_" or name in (*RESERVED, "kernels", "python"):
+            raise OpwrightError(f"{listed}, which cannot be a public module")
         if not (os.path.isfile(f"{stem}.py") or os.path.isdir(stem)):
-            raise OpwrightError(f"{path}: `modules` lists `{name}`, but python/ has no such module")
+            raise OpwrightError(f"{listed}, but python/ has no such module")
     return tuple(names)
 
 
@@ -84,36 +79,26 @@ def wheel_variable(key: str) -> str:
 
 def _wheel(path: Path, table: object) -> WheelSettings:
     given = _checked(path, "tool.opwright.wheel", table, ("prebuilt", *WHEEL_LISTS))
+    overrides = {key: os.environ.get(wheel_variable(key), "") for key in ("prebuilt", *WHEEL_LISTS)}
     ops, devices, dtypes, sets = (
-        tuple(
-            os.environ.get(wheel_variable(key), "").replace(",", " ").split() or given.get(key, ())
-        )
-        for key in WHEEL_LISTS
+        tuple(overrides[key].replace(",", " ").split() or given.get(key, ())) for key in WHEEL_LISTS
     )
-    for name in sorted(set(sets) - set(INSTRUCTION_SETS)):
-        raise OpwrightError(
-            f"`{name}` is not an instruction set; {suggest(name, INSTRUCTION_SETS)}"
-        )
-    prebuilt = os.environ.get(wheel_variable("prebuilt")) or str(given.get("prebuilt", False))
-    return WheelSettings(
-        prebuilt.lower() not in ("0", "false"), Selection(ops, devices, dtypes), sets
-    )
+    require_known(sorted(sets), INSTRUCTION_SETS, "an instruction set")
+    prebuilt = (overrides["prebuilt"] or str(given.get("prebuilt", False))).lower()
+    return WheelSettings(prebuilt not in ("0", "false"), Selection(ops, devices, dtypes), sets)
 
 
 def read_settings(path: Path) -> Settings:
     tools = read_toml(path).get("tool") if path.is_file() else None
     written = tools.get("opwright", {}) if isinstance(tools, dict) else {}
-    shared = _checked(
-        path, "tool.opwright", written, (*_TEXTS, *_LISTS, "modules", "wheel", *DEVICES)
-    )
+    known = (*_TEXTS, *_LISTS, "modules", "wheel", *DEVICES)
+    shared = _checked(path, "tool.opwright", written, known)
     build = {}
     for device in DEVICES:
         own = _checked(path, f"tool.opwright.{device}", shared.get(device, {}), tuple(_LISTS))
         lists = {name: (*shared.get(key, ()), *own.get(key, ())) for key, name in _LISTS.items()}
         build[device] = BuildOptions(**lists)
     texts = {key: shared[key] for key in _TEXTS if key in shared}
-    modules, wheel = (
-        _modules(path, shared.get("modules", [])),
-        _wheel(path, shared.get("wheel", {})),
-    )
+    modules = _modules(path, shared.get("modules", []))
+    wheel = _wheel(path, shared.get("wheel", {}))
     return Settings(build=build, modules=modules, wheel=wheel, **texts)

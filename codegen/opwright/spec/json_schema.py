@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from opwright.spec.keys import FILES, Choice, Items, Key, Pairs, Section, Shape
+from opwright.spec.keys import FILES, Choice, Items, Pairs, Section, Shape
 
 # An editor reads `1` and `off` as YAML's number and bool, where the checker reads text.
 _TEXT = ["string", "number", "boolean", "null"]
@@ -17,18 +17,15 @@ _SCALARS: dict[str, dict[str, Any]] = {
 }
 
 
-def _property(key: Key) -> dict[str, Any]:
-    return {"description": key.doc, **_schema(key.shape)}
-
-
 def _schema(shape: Shape) -> dict[str, Any]:
     match shape:
         case Choice(options=options):
             return {"enum": [*options, *[False] * ("off" in options), None]}
         case Section(keys=keys, required=required):
+            described = {n: {"description": k.doc, **_schema(k.shape)} for n, k in keys.items()}
             return {
                 "type": ["object", "null"],
-                "properties": {name: _property(key) for name, key in keys.items()},
+                "properties": described,
                 **({"required": list(required)} if required else {}),
                 "additionalProperties": False,
             }
@@ -43,11 +40,8 @@ def _schema(shape: Shape) -> dict[str, Any]:
 
 def schema_files() -> dict[str, str]:
     """The text of each schema, by its file name."""
-    heading = {"$schema": "http://json-schema.org/draft-07/schema#"}
-    return {
-        f"{role}.schema.json": json.dumps(
-            {**heading, "title": f"Opwright's {role}.yaml", **_schema(shape)}, indent=1
-        )
-        + "\n"
-        for role, shape in FILES.items()
-    }
+    heading, files = {"$schema": "http://json-schema.org/draft-07/schema#"}, {}
+    for role, shape in FILES.items():
+        schema = {**heading, "title": f"Opwright's {role}.yaml", **_schema(shape)}
+        files[f"{role}.schema.json"] = json.dumps(schema, indent=1) + "\n"
+    return files

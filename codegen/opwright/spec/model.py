@@ -54,6 +54,9 @@ class Output:
     optional: bool = False
 
 
+Part = Argument | Output
+
+
 @dataclass(frozen=True, slots=True)
 class Reference:
     """An argument of the op, or its "dtype", "device", "shape" or "length"."""
@@ -260,6 +263,11 @@ class Op:
         return self.formula is not None and not self.is_elementwise
 
     @property
+    def all_dtypes(self) -> set[DType]:
+        """The dtypes that it has a kernel for, on any device."""
+        return {dtype for listed in self.kernel.dtypes.values() for dtype in listed}
+
+    @property
     def tail_sources(self) -> set[str]:
         """The arguments that are read for their tails, even if the formula does not name them."""
         return set(self.infer_meta.tails.values()) if self.infer_meta else set()
@@ -360,6 +368,11 @@ class Op:
             functional = Form(f"{name}functional{self.functional_suffix}", None)
             return functional, Form(name, wrapper, True), *writing
         return Form(name, wrapper), Form(f"{name}_", wrapper and f"{wrapper}_", True), *writing
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its name in the specs, and those of its forms under `torch.ops`."""
+        return (self.name, *(form.torch_name for form in self.forms))
 
     @property
     def invoked_form(self) -> "Form":

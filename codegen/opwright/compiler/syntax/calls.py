@@ -2,10 +2,9 @@
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
-from opwright.axes.model import ELLIPSIS
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import TRUE
@@ -17,7 +16,7 @@ from opwright.compiler.syntax.entry_rules import EntryRules
 from opwright.compiler.syntax.form_calls import FixedSizes, NeedsAxesError
 from opwright.compiler.syntax.hints import ADD_AXES
 from opwright.compiler.syntax.inlining import Inliner, Passed
-from opwright.compiler.syntax.scope import Callee, Scope
+from opwright.compiler.syntax.scope import Callee
 from opwright.compiler.syntax.snippet import Snippet
 from opwright.diagnostics import Text, suggest
 
@@ -53,40 +52,32 @@ def requirements_of(calls: Sequence[Inlined], outputs: Sequence[Expr]) -> Iterat
                 yield each
 
 
+@dataclass(frozen=True, slots=True)
 class Calls:
-    """`value` parses an argument."""
-
-    def __init__(
-        self, snippet: Snippet, scope: Scope, fixed: FixedSizes, value: Callable[[ast.expr], Passed]
-    ) -> None:
-        self._snippet = snippet
-        self._scope = scope
-        self._fixed = fixed
-        self._value = value
+    snippet: Snippet
+    fixed: FixedSizes
+    parse: Callable[[ast.expr], Passed]
 
     def callee(self, node: ast.Call) -> Callee | None:
         """Return None unless `node` calls an op of the library."""
-        prefix, name = called_name(self._snippet, node.func) or (BUILTIN, "")
+        prefix, name = called_name(self.snippet, node.func) or (BUILTIN, "")
         is_built_in = name in fn.BY_NAME or name in FORMS
         if prefix == BUILTIN or (is_built_in and not prefix):
             return None
-        found = self._scope.find(Text(name, self._snippet.span(node.func)))
+        found = self.snippet.scope.find(Text(name, self.snippet.span(node.func)))
         if prefix and not found:
-            message, hint = f"the library has no op `{name}`", suggest(name, self._scope.siblings)
-            raise self._snippet.mistake("unknown-function", message, node.func, hint)
+            message = f"the library has no op `{name}`"
+            hint = suggest(name, self.snippet.scope.siblings)
+            raise self.snippet.mistake("unknown-function", message, node.func, hint)
         return found
 
     def _axis(self, node: ast.expr, known: Sequence[str], owner: str) -> str:
-        if isinstance(node, ast.Constant) and node.value is Ellipsis:
-            axis = ELLIPSIS
-        elif isinstance(node, ast.Name):
-            axis = self._snippet.name(node)
-        else:
+        if (axis := self.snippet.axis(node)) is None:
             message = "an axis goes by its name"
-            raise self._snippet.mistake("formula-syntax", message, node, _WRITE_AXES)
+            raise self.snippet.mistake("formula-syntax", message, node, _WRITE_AXES)
         if axis not in known:
             message = f"`{axis}` is not an axis of {owner}"
-            raise self._snippet.mistake("formula-axes", message, node, suggest(axis, known))
+            raise self.snippet.mistake("formula-axes", message, node, suggest(axis, known))
         return axis
 
     def _renamed(self, node: ast.expr, callee: Callee) -> AxisMap:
@@ -97,18 +88,18 @@ class Calls:
             case ast.Dict(keys=keys, values=values):
                 pairs = [(key or node, value) for key, value in zip(keys, values, strict=True)]
             case _:
-                raise self._snippet.mistake("formula-syntax", "expected a dict", node, _WRITE_AXES)
-        if not self._scope.has_axes:
-            span = self._snippet.span(node)
+                raise self.snippet.mistake("formula-syntax", "expected a dict", node, _WRITE_AXES)
+        if not self.snippet.scope.has_axes:
+            span = self.snippet.span(node)
             raise NeedsAxesError("formula-axes", "this op has no named axes", span, ADD_AXES)
         renamed: dict[str, tuple[str, ...]] = {}
         for key, value in pairs:
             axis = self._axis(key, callee.scope.axes, f"`{callee.name}`")
             nodes = value.elts if isinstance(value, ast.Tuple | ast.List) else [value]
-            meant = tuple(self._axis(each, self._scope.axes, "this op") for each in nodes)
+            meant = tuple(self._axis(each, self.snippet.scope.axes, "this op") for each in nodes)
             if axis in renamed or not meant or len(set(meant)) < len(meant):
                 message = f"`{axis}` must be given once, and stand for different axes"
-                raise self._snippet.mistake("formula-axes", message, value, _WRITE_AXES)
+                raise self.snippet.mistake("formula-axes", message, value, _WRITE_AXES)
             renamed[axis] = meant
         return renamed
 
@@ -116,17 +107,16 @@ class Calls:
         name, known = callee.name, list(callee.scope.arguments)
         if len(node.args) > len(known):
             message, hint = f"`{name}` has no more arguments", f"it takes ({', '.join(known)})"
-            raise self._snippet.mistake("formula-call", message, node.args[len(known)], hint)
+            raise self.snippet.mistake("formula-call", message, node.args[len(known)], hint)
         given = dict(zip(known, node.args, strict=False))
         for each in node.keywords:
-            key = self._snippet.real_name(each.arg or "**")
+            key = self.snippet.real_name(each.arg or "**")
             if key in given or key not in (*known, "axes", "backward"):
                 nearest = suggest(key, [other for other in known if other not in given])
                 message = f"`{name}` cannot take `{key}` here"
                 is_dim = key in ("dim", "axis") and callee.scope.has_axes
-                raise self._snippet.mistake(
-                    "formula-call", message, each, _WRITE_AXES if is_dim else nearest
-                )
+                advice = _WRITE_AXES if is_dim else nearest
+                raise self.snippet.mistake("formula-call", message, each, advice)
             given[key] = each.value
         return given
 
@@ -135,12 +125,12 @@ class Calls:
         options = {key: given.pop(key) for key in given.keys() - callee.scope.arguments.keys()}
         if (how := options.get("backward")) and ast.unparse(how) != "auto":
             hint = "write `backward=auto` to differentiate its formula, and not use its entry"
-            raise self._snippet.mistake("formula-call", "this must be `auto`", how, hint)
+            raise self.snippet.mistake("formula-call", "this must be `auto`", how, hint)
         renamed = self._renamed(options["axes"], callee) if "axes" in options else {}
-        passed = {key: (self._value(each), self._snippet.span(each)) for key, each in given.items()}
-        inliner = Inliner(callee, self._scope, passed, renamed, self._snippet.span(node))
+        passed = {key: (self.parse(each), self.snippet.span(each)) for key, each in given.items()}
+        inliner = Inliner(callee, self.snippet.scope, passed, renamed, self.snippet.span(node))
         inliner.check_axes()
-        results = inliner.results(self._fixed)
+        results = inliner.results(self.fixed)
         if callee.entry and not how:
-            results = EntryRules(inliner, callee.entry, results).results(self._fixed)
+            results = EntryRules(inliner, callee.entry, results).results(self.fixed)
         return results, inliner.requirements()

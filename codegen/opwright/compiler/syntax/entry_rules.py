@@ -39,11 +39,11 @@ class EntryRules:
                 passed[name] = ZERO
         return passed
 
-    def _axes(self, argument: str) -> AxisMap | None:
+    def _axes(self, argument: str) -> AxisMap:
         """The entry's `...` covers all that the argument's value is repeated along."""
         call = self._call
         if not call.binder:
-            return None
+            return {}
         renamed = {axis: call.renamed.get(axis, (axis,)) for axis in call.frame.order}
         if ELLIPSIS not in call.renamed and ELLIPSIS not in call.named_axes:
             own = call.tensors[argument].axes if ELLIPSIS not in call.frame.inputs[argument] else ()
@@ -59,28 +59,20 @@ class EntryRules:
         if not (is_taken and argument in entry.gradients):
             return interned(UNKNOWN)
         passed = {name: (value, call.span) for name, value in self._sources(output).items()}
-        backward = call.of_entry(entry.callee, passed, self._axes(argument), self._site(output))
+        renamed, site = self._axes(argument), self._site(output)
+        backward = Inliner(entry.callee, call.caller, passed, renamed, call.span, site)
         if call.binder:  # the entry may work along an axis that the forward only carries
             uses = {(entry.axes.get(axis, axis), op) for axis, op in backward.uses}
-            call.binder.check(
-                call.uses | {each for each in uses if each[0] != ELLIPSIS}, call.renamed
-            )
+            named = {(axis, op) for axis, op in uses if axis != ELLIPSIS}
+            call.binder.check(call.uses | named, call.renamed)
+        else:  # the axes bind by their names
+            backward.check_axes()
         return backward.results(fixed)[entry.gradients.index(argument)]
 
     def results(self, fixed: FixedSizes) -> list[Expr]:
-        inputs = {
-            name: value
-            for name, value in self._call.tensors.items()
-            if not value.uniform and name not in self._entry.constant_in
-        }
-        return [
-            ruled(
-                value,
-                self._site(output),
-                self._call.name,
-                [(x, self._gradient(name, output, fixed)) for name, x in inputs.items()],
-            )
-            if inputs
-            else value
-            for output, value in enumerate(self._results)
-        ]
+        tensors, results = self._call.tensors.items(), list(self._results)
+        inputs = {n: x for n, x in tensors if not x.uniform and n not in self._entry.constant_in}
+        for output, value in enumerate(self._results if inputs else ()):
+            rules = [(x, self._gradient(name, output, fixed)) for name, x in inputs.items()]
+            results[output] = ruled(value, self._site(output), self._call.name, rules)
+        return results

@@ -10,8 +10,8 @@ from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.table import FORMS
 from opwright.compiler.ir.dtypes import DTYPES, GROUPS
 from opwright.compiler.ir.expr import Expr
+from opwright.compiler.syntax import hints
 from opwright.compiler.syntax.ambiguities import looks_like_dim
-from opwright.compiler.syntax.hints import ADD_AXES, NAME_THE_FACTOR, Hints, function_hint, operands
 from opwright.compiler.syntax.scope import Scope
 from opwright.compiler.syntax.snippet import Node, Snippet
 from opwright.diagnostics import MistakeError, Span, Suggestion, suggest
@@ -53,10 +53,10 @@ class FormCall:
 
     def misuse(self, message: str, node: Node | None = None) -> MistakeError:
         """Return a mistake whose hint shows how the form is written."""
-        given = operands(self.node)
+        given = hints.operands(self.node)
         if ", i," in FORMS[self.name].usage:
             del given[1:2]  # an index, not a dim
-        hint = Hints(self.snippet, self.scope).form(self.name, given)
+        hint = hints.form_hint(self.snippet, self.name, given)
         return self.mistake("formula-syntax", message, node or self.node, hint)
 
     def blame(self, result: Expr, position: int) -> Expr:
@@ -72,7 +72,7 @@ class FormCall:
         if len(node.args) != function.arity or node.keywords:
             given = "keywords" if node.keywords else len(node.args)
             message = f"`{written}` takes {function.arity} argument(s), not {given}"
-            hint = function_hint(written, len(operands(node)))
+            hint = hints.function_hint(written, len(hints.operands(node)))
             if written in self.scope.siblings:
                 hint += f"; for this library's op, write `ops.{written}(...)`"
             raise self.mistake("formula-syntax", message, node.func, hint)
@@ -80,26 +80,24 @@ class FormCall:
         if written in FORMS and looks_like_dim(args[0], args[1], self.scope):
             first, second = map(self.snippet.source, node.args)
             message = f"torch would take `{second}` for a dim, but here it is a value"
-            form = Hints(self.snippet, self.scope).form(written, node.args, args[0])
+            form = hints.form_hint(self.snippet, written, node.args, args[0])
             hint = f"to reduce, {form}; for the value, write `{function}({first}, {second})`"
             raise self.mistake("formula-axes", message, node.args[1], hint)
         return args
 
     def _axis(self, node: ast.expr) -> str:
-        if isinstance(node, ast.Constant) and node.value is Ellipsis:
-            axis = ELLIPSIS
-        elif isinstance(node, ast.Name):
-            axis = self.snippet.name(node)
-        elif isinstance(node, ast.Constant) and str(node.value) in self.scope.axes:
-            raise self.mistake("formula-axes", "this axis has no name", node, NAME_THE_FACTOR)
-        else:
+        if (axis := self.snippet.axis(node)) is None:
+            if isinstance(node, ast.Constant) and str(node.value) in self.scope.axes:
+                raise self.mistake(
+                    "formula-axes", "this axis has no name", node, hints.NAME_THE_FACTOR
+                )
             raise self.misuse("an axis goes by its name", node)
         if not self.scope.has_axes:
             span = self.snippet.span(node)
-            raise NeedsAxesError("formula-axes", "this op has no named axes", span, ADD_AXES)
+            raise NeedsAxesError("formula-axes", "this op has no named axes", span, hints.ADD_AXES)
         if axis not in self.scope.axes:
             is_unnamed = self.name.endswith("stack") and any(map(str.isdigit, self.scope.axes))
-            hint = NAME_THE_FACTOR if is_unnamed else suggest(axis, self.scope.axes)
+            hint = hints.NAME_THE_FACTOR if is_unnamed else suggest(axis, self.scope.axes)
             raise self.mistake("formula-axes", f"`{axis}` is not an axis", node, hint)
         return axis
 

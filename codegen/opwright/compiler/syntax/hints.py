@@ -8,7 +8,6 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.table import FORMS
 from opwright.compiler.ir.dtypes import DTYPES, GROUPS
 from opwright.compiler.ir.expr import Expr
-from opwright.compiler.syntax.scope import Scope
 from opwright.compiler.syntax.snippet import Snippet
 
 _TORCH_NAMES = {
@@ -135,68 +134,69 @@ def operands(call: ast.Call) -> list[ast.expr]:
     return [*call.args, *(each.value for each in call.keywords)]
 
 
-class Hints:
-    def __init__(self, snippet: Snippet, scope: Scope) -> None:
-        self._snippet = snippet
-        self._scope = scope
+def _axes_of(snippet: Snippet, operand: ast.expr | None) -> tuple[str, ...]:
+    """Those of the widest argument in it, or else the op's."""
+    nodes = ast.walk(operand) if operand else ()
+    names = (snippet.name(each) for each in nodes if isinstance(each, ast.Name))
+    leaves = filter(None, map(snippet.scope.arguments.get, names))
+    return max((leaf.over for leaf in leaves), key=len, default=()) or snippet.scope.axes
 
-    def _axes_of(self, operand: ast.expr | None) -> tuple[str, ...]:
-        """Those of the widest argument in it, or else the op's."""
-        nodes = ast.walk(operand) if operand else ()
-        names = (self._snippet.name(each) for each in nodes if isinstance(each, ast.Name))
-        leaves = filter(None, map(self._scope.arguments.get, names))
-        return max((leaf.over for leaf in leaves), key=len, default=()) or self._scope.axes
 
-    def form(self, name: str, given: Sequence[ast.expr], parsed: Expr | None = None) -> str:
-        """`given` is the value, and then what may say which dims were meant."""
-        operand = next(iter(given), None)
-        value = self._snippet.name(operand) if isinstance(operand, ast.Name) else "v"
-        if not self._scope.has_axes:
-            rest = f", and {ADD_AXES}" * (name != "cast")
-            return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
-        axes = tuple(a for a in self._axes_of(operand) if not parsed or a in parsed.axes)
-        meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)
-        if meant and all(meant):
-            over = meant[0] if len(meant) == 1 else f"({', '.join(map(str, meant))})"
-            return f"write `{FORMS[name].usage.format(v=value, n=over)}`"
-        choice = f", with an axis among {', '.join(f'`{each}`' for each in axes)}"
-        several = ", or several in parentheses" * FORMS[name].takes_several
-        rest = (choice + several) * ("{n}" in FORMS[name].usage)
-        return f"write `{FORMS[name].usage.format(v=value, n='axis')}`{rest}"
+def form_hint(
+    snippet: Snippet, name: str, given: Sequence[ast.expr], parsed: Expr | None = None
+) -> str:
+    """`given` is the value, and then what may say which dims were meant."""
+    operand = next(iter(given), None)
+    value = snippet.name(operand) if isinstance(operand, ast.Name) else "v"
+    if not snippet.scope.has_axes:
+        rest = f", and {ADD_AXES}" * (name != "cast")
+        return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
+    axes = tuple(a for a in _axes_of(snippet, operand) if not parsed or a in parsed.axes)
+    meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)
+    if meant and all(meant):
+        over = meant[0] if len(meant) == 1 else f"({', '.join(map(str, meant))})"
+        return f"write `{FORMS[name].usage.format(v=value, n=over)}`"
+    choice = f", with an axis among {', '.join(f'`{each}`' for each in axes)}"
+    several = ", or several in parentheses" * FORMS[name].takes_several
+    rest = (choice + several) * ("{n}" in FORMS[name].usage)
+    return f"write `{FORMS[name].usage.format(v=value, n='axis')}`{rest}"
 
-    def _for_method(self, method: str, given: Sequence[ast.expr]) -> str | None:
-        name = _TORCH_NAMES.get(method, method)
-        match name, given:
-            case "cast", [_, ast.Name() as like] if method == "type_as":
-                return f"write `cast(v, {self._snippet.name(like)}.dtype)`"
-            case "cast", [_, ast.Attribute(value=ast.Name() as owner, attr=word)]:
-                dtype = f"{self._snippet.name(owner)}.dtype" if word == "dtype" else word
-                return f"write `cast(v, {dtype})`"
-            case "max" | "min", [_, other] if not _is_number(other):
-                return function_hint(name, 2)
-        if name in FORMS:
-            return self.form(name, given)
-        if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
-            return f"write `cast(v, {dtypes[0]})`"
-        return function_hint(method, len(given)) if method in fn.BY_NAME else LACKING.get(method)
 
-    def refuse_torch_form(self, node: ast.expr) -> None:
-        """Raise for `x.mean(-1)`, `torch.sum(x)`, `x[..., :d]` and `x @ w`."""
-        message, hint = "", None
-        match node:
-            case ast.Call(func=ast.Attribute(value=owner, attr=method)):
-                is_module = ast.unparse(owner).partition(".")[0] in ("torch", "F", "np", "math")
-                hint = self._for_method(method, [owner] * (not is_module) + operands(node))
-                message = f"a formula has functions, and no {'modules' if is_module else 'methods'}"
-                is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - {"cast"}
-                message += ", and this one is elementwise" * (is_form and not self._scope.has_axes)
-            case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=dim):
-                message, hint = "a value has no shape", self.form("size", [owner, dim])
-            case ast.Subscript(value=operand):
-                parts = self.form("unstack", [operand]).replace("`,", "` on a dim `half*d`,", 1)
-                message = "a formula has no slices"
-                hint = f"{parts}; for one position, write `take(v, i, over=n)`"
-            case ast.BinOp(op=ast.MatMult()):
-                message, hint = "a formula has no `@`", LACKING["matmul"]
-        if hint:
-            raise self._snippet.mistake("formula-syntax", message, node, hint)
+def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str | None:
+    name = _TORCH_NAMES.get(method, method)
+    match name, given:
+        case "cast", [_, ast.Name() as like] if method == "type_as":
+            return f"write `cast(v, {snippet.name(like)}.dtype)`"
+        case "cast", [_, ast.Attribute(value=ast.Name() as owner, attr=word)]:
+            dtype = f"{snippet.name(owner)}.dtype" if word == "dtype" else word
+            return f"write `cast(v, {dtype})`"
+        case "max" | "min", [_, other] if not _is_number(other):
+            return function_hint(name, 2)
+    if name in FORMS:
+        return form_hint(snippet, name, given)
+    if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
+        return f"write `cast(v, {dtypes[0]})`"
+    return function_hint(method, len(given)) if method in fn.BY_NAME else LACKING.get(method)
+
+
+def refuse_torch_form(snippet: Snippet, node: ast.expr) -> None:
+    """Raise for `x.mean(-1)`, `torch.sum(x)`, `x[..., :d]` and `x @ w`."""
+    message, hint = "", None
+    match node:
+        case ast.Call(func=ast.Attribute(value=owner, attr=method)):
+            is_module = ast.unparse(owner).partition(".")[0] in ("torch", "F", "np", "math")
+            hint = _for_method(snippet, method, [owner] * (not is_module) + operands(node))
+            message = f"a formula has functions, and no {'modules' if is_module else 'methods'}"
+            is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - {"cast"}
+            message += ", and this one is elementwise" * (is_form and not snippet.scope.has_axes)
+        case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=dim):
+            message, hint = "a value has no shape", form_hint(snippet, "size", [owner, dim])
+        case ast.Subscript(value=operand):
+            unstack = form_hint(snippet, "unstack", [operand])
+            parts = unstack.replace("`,", "` on a dim `half*d`,", 1)
+            message = "a formula has no slices"
+            hint = f"{parts}; for one position, write `take(v, i, over=n)`"
+        case ast.BinOp(op=ast.MatMult()):
+            message, hint = "a formula has no `@`", LACKING["matmul"]
+    if hint:
+        raise snippet.mistake("formula-syntax", message, node, hint)

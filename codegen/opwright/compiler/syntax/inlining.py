@@ -32,6 +32,7 @@ from opwright.compiler.syntax.scope import Callee, Scope
 from opwright.diagnostics import MistakeError, Span, suggest
 
 _MOST_NODES = 20_000
+_ARGUMENTS = (INPUT, ATTRIBUTE)
 _CONVERTED_BY = {Kind.BOOL: fn.BOOL, Kind.FLOATING: fn.FLOAT}
 
 
@@ -56,13 +57,14 @@ class Inliner:
         passed: Mapping[str, tuple[Passed, Span]],
         renamed: AxisMap,
         span: Span,
+        site: str = "",
     ) -> None:
         self.name, self.frame = callee.name, callee.scope.frame
         self.renamed, self.span = renamed, span
         #: Tells this call from every other one in the caller.
-        self.site = f"{span.start}-{span.end}"
+        self.site = site or f"{span.start}-{span.end}"
         self._scope = callee.scope
-        self._caller = caller
+        self.caller = caller
         self._passed = passed
         self.arguments = {each: self._argument(each) for each in callee.scope.arguments}
         self.tensors = {
@@ -77,25 +79,9 @@ class Inliner:
         #: Each axis that the callee names, with the form that names it.
         self.uses = {(axis, node.op) for node in self._nodes for axis in named_axes(node)}
         self.named_axes = {axis for axis, _ in self.uses}
-        self.binder = (
-            AxisBinder(self.name, self.frame, caller.frame, self.tensors, span)
-            if self.frame.has_axes and caller.has_axes
-            else None
-        )
-
-    def of_entry(
-        self,
-        entry: Callee,
-        passed: Mapping[str, tuple[Passed, Span]],
-        renamed: AxisMap | None,
-        site: str,
-    ) -> "Inliner":
-        """Return the inliner of this call's backward entry. With no `renamed`, names bind axes."""
-        inliner = Inliner(entry, self._caller, passed, renamed or {}, self.span)
-        inliner.site = site
-        if renamed is None:
-            inliner.check_axes()
-        return inliner
+        self.binder = None
+        if self.frame.has_axes and caller.has_axes:
+            self.binder = AxisBinder(self.name, self.frame, caller.frame, self.tensors, span)
 
     def _mistake(self, message: str, hint: str, argument: str = "") -> MistakeError:
         span = self._passed[argument][1] if argument in self._passed else self.span
@@ -144,7 +130,7 @@ class Inliner:
         own, *others = self._axes(axis) or (None,)
         if others:
             raise self._mistake(f"`{self.name}` gives `{axis}` a size", f"give `{axis}` one axis")
-        return own if own in self._caller.axes else None
+        return own if own in self.caller.axes else None
 
     def _fix_sizes(self, fixed: FixedSizes) -> None:
         """An axis is the caller's, so an attribute that gives its size must agree with that."""
@@ -159,7 +145,7 @@ class Inliner:
                 continue
             is_own = value is size(own) or (value.op is ATTRIBUTE and value.name == own)
             if value.op is CONSTANT and type(value.value) is int:
-                if axis not in self._passed and self._caller.attributes.get(own) == Kind.INTEGER:
+                if axis not in self._passed and self.caller.attributes.get(own) == Kind.INTEGER:
                     message = f"both this op and the default of `{self.name}` give `{own}` a size"
                     raise self._mistake(message, f"pass `{axis}={own}`, or a number")
                 fixed.fix(own, value.value, self.span, is_stacked=False)
@@ -177,11 +163,10 @@ class Inliner:
                 return matches(value.name, node.text)
             return constant(value == node.text)
         if node.op is PRESENT:
-            is_leaf = isinstance(value, Expr) and value.op in (INPUT, ATTRIBUTE)
-            if (is_leaf or isinstance(value, OwnString)) and isinstance(value, Expr | OwnString):
-                return present(value.name) if value.name in self._caller.optional else TRUE
+            if isinstance(value, OwnString) or (isinstance(value, Expr) and value.op in _ARGUMENTS):
+                return present(value.name) if value.name in self.caller.optional else TRUE
             return FALSE if value is None else TRUE
-        if node.op not in (INPUT, ATTRIBUTE):
+        if node.op not in _ARGUMENTS:
             return node
         if not isinstance(value, Expr):
             return constant(0)
@@ -200,9 +185,8 @@ class Inliner:
         if not self.frame.has_axes:
             return value
         given = frozenset[str]().union(*(each.axes for each in self.tensors.values()))
-        for axis in sorted(
-            given.intersection(self._axes(*self.frame.outputs[output])) - value.axes
-        ):
+        lacking = given.intersection(self._axes(*self.frame.outputs[output])) - value.axes
+        for axis in sorted(lacking):
             value = fn.WHERE(fn.GREATER_EQUAL(index(axis), constant(0)), value, value)
         words = self.frame.dtypes.get(output, ())
         return cast(value, dtype=words[0]) if words and words[0] in DTYPES else value
@@ -215,11 +199,9 @@ class Inliner:
         if node.op is STACK and any(axes[0] in arg.axes for arg in args):
             message = f"`{self.name}` stacks along `{axes[0]}`, which an argument has"
             raise self._mistake(message, "rename one of the two axes, or pass `axes=`")
-        return (
-            interned(node.op, tuple(args), value=node.value, over=tuple(sorted(axes)))
-            if axes
-            else args[0]
-        )
+        if not axes:
+            return args[0]
+        return interned(node.op, tuple(args), value=node.value, over=tuple(sorted(axes)))
 
     def _of_inner_call(self, node: Expr, args: list[Expr]) -> Expr:
         """Each use of the callee has its own copy of the rules of the calls in it."""
@@ -252,7 +234,7 @@ class Inliner:
         for name, texts in self._scope.choices.items():
             if isinstance(own := self.arguments[name], OwnString):
                 tests = [matches(own.name, text) for text in texts]
-                if name in self._scope.optional and own.name in self._caller.optional:
+                if name in self._scope.optional and own.name in self.caller.optional:
                     tests.append(fn.LOGICAL_NOT(present(own.name)))
                 message = f"`{self.name}` accepts only {', '.join(map(repr, texts))}"
                 yield Requirement(reduce(fn.OR, tests), message, self.span)

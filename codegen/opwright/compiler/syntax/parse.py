@@ -17,12 +17,7 @@ from opwright.compiler.ir.expr import Expr, Number, postorder, substitute
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.syntax.calls import Calls, Inlined, called_name, requirements_of
 from opwright.compiler.syntax.form_calls import FixedSizes, FormCall
-from opwright.compiler.syntax.hints import (
-    LACKING,
-    NAME_THE_FACTOR,
-    Hints,
-    integer_hint,
-)
+from opwright.compiler.syntax.hints import LACKING, NAME_THE_FACTOR, integer_hint, refuse_torch_form
 from opwright.compiler.syntax.inlining import OwnString, Passed
 from opwright.compiler.syntax.scope import Callee, Formula, Scope
 from opwright.compiler.syntax.snippet import Snippet
@@ -91,9 +86,7 @@ class _Parser:
         self.reread: set[str] = set()
 
     def read(self, text: Text, is_last: bool) -> None:
-        # `in` tests only strings, and is otherwise a name like any other.
-        names = [*self._scope.arguments, *self._scope.outputs, *["in"] * (not self._scope.strings)]
-        self._snippet = Snippet(text, names)
+        self._snippet = Snippet(text, self._scope)
         self._mistake = self._snippet.mistake
         statements = self._snippet.statements()
         for statement in statements:
@@ -252,7 +245,7 @@ class _Parser:
                 return reduce(fn.AND, tests)
             case ast.Call() if called := called_name(self._snippet, node.func):
                 return self._call(*called, node, depth)
-        Hints(self._snippet, self._scope).refuse_torch_form(node)
+        refuse_torch_form(self._snippet, node)
         hint = "use numbers, argument names, operators, and plain calls such as `exp(x)`"
         message = f"this is not {'a tensor' if self._scope.has_axes else 'an elementwise'} formula"
         raise self._mistake("formula-syntax", message, node, hint)
@@ -275,10 +268,7 @@ class _Parser:
             raise self._mistake("formula-axes", f"`{name}` is an axis, not a value", node, hint)
         nearest = suggest(name, [*self._scope.arguments, *self.assigned])
         unknown = self._mistake("unknown-name", f"`{name}` is not defined", node, nearest)
-        if self._scope.has_axes:  # with no axes to give it, each later line would seem wrong
-            raise unknown
-        self._mistakes.append(unknown)
-        self.assigned[name] = constant(0)  # so that it is reported once
+        self.assigned[name] = self._stand_in(unknown)  # so that it is reported once
         return self.assigned[name]
 
     def _presence(self, node: ast.Name) -> Expr:
@@ -317,13 +307,12 @@ class _Parser:
         return fn.LOGICAL_NOT(test) if isinstance(op, ast.NotEq | ast.NotIn) else test
 
     def _passed(self, node: ast.expr, depth: int) -> Passed:
-        value: Passed = self._string(node)
-        if value is None and not (isinstance(node, ast.Constant) and node.value is None):
-            value = self._expression(node, depth)
-        return value
+        if isinstance(node, ast.Constant) and node.value is None:
+            return None
+        return self._expression(node, depth) if (text := self._string(node)) is None else text
 
     def _calls(self, depth: int) -> Calls:
-        return Calls(self._snippet, self._scope, self.fixed, lambda n: self._passed(n, depth))
+        return Calls(self._snippet, self.fixed, partial(self._passed, depth=depth))
 
     def _inline(self, callee: Callee, node: ast.Call, depth: int) -> list[Expr]:
         results, requirements = self._calls(depth).inline(callee, node)
@@ -332,13 +321,9 @@ class _Parser:
         self.spans.update((each, span) for each in inlined if each.args)
         return list(results)
 
-    def _unknown_function(self, written: str, function: ast.expr) -> Expr:
-        nearest = LACKING.get(written) or suggest(
-            written, [*fn.FUNCTIONS, *FORMS, *self._scope.siblings]
-        )
-        message = f"`{written}` is not a function"
-        unknown = self._mistake("unknown-function", message, function, nearest)
-        if self._scope.has_axes:
+    def _stand_in(self, unknown: MistakeError) -> Expr:
+        """Record that a name is unknown, and return a value to go on with."""
+        if self._scope.has_axes:  # it would have no axes, so each later line would seem wrong
             raise unknown
         self._mistakes.append(unknown)
         return constant(0)
@@ -353,7 +338,10 @@ class _Parser:
         if written in FORMS and (not is_function or node.keywords or len(node.args) == 1):
             return FORMS[written].parse(self._form_call(written, node, depth))
         if not is_function:
-            return self._unknown_function(written, node.func)
+            message = f"`{written}` is not a function"
+            known = [*fn.FUNCTIONS, *FORMS, *self._scope.siblings]
+            hint = LACKING.get(written) or suggest(written, known)
+            return self._stand_in(self._mistake("unknown-function", message, node.func, hint))
         if not prefix and written in self._scope.siblings:
             self.builtin_calls.append(Text(written, self._snippet.span(node.func)))
         return fn.BY_NAME[written].parse(self._form_call(written, node, depth))
@@ -378,19 +366,17 @@ def parse_formula(lines: Sequence[Text], span: Span, scope: Scope) -> Formula:
             parser.check_axes(name, scope.frame.outputs[output])
     outputs = tuple(parser.assigned[name] for name in assigned)
     names = {value: name for name, value in parser.assigned.items() if value.args}
-    fixed = parser.fixed
+    reread = (o for name, o in zip(assigned, scope.outputs, strict=True) if name in parser.reread)
     return Formula(
         outputs,
         span,
         text,
         parser.spans,
         names,
-        fixed.counts,
-        fixed.sizes,
+        parser.fixed.counts,
+        parser.fixed.sizes,
         (*parser.requirements, *requirements_of(parser.inlined, outputs)),
-        frozenset(
-            o for name, o in zip(assigned, scope.outputs, strict=True) if name in parser.reread
-        ),
+        frozenset(reread),
         parser.builtin_calls,
     )
 

@@ -4,9 +4,10 @@ import ast
 import keyword
 import re
 import warnings
-from collections.abc import Collection
 from string import ascii_uppercase
 
+from opwright.axes.model import ELLIPSIS
+from opwright.compiler.syntax.scope import Scope
 from opwright.diagnostics import Hint, MistakeError, Span, Text
 
 _OWN_KEYWORDS = frozenset({"and", "or", "not", "if", "else", "is", "in", "None", "True", "False"})
@@ -18,15 +19,15 @@ Node = ast.expr | ast.stmt | ast.keyword
 
 
 class Snippet:
-    """`own_names` are those of the op's arguments and outputs."""
-
-    def __init__(self, text: Text, own_names: Collection[str]) -> None:
-        self.text = text
+    def __init__(self, text: Text, scope: Scope) -> None:
+        self.text, self.scope = text, scope
+        # `in` tests only strings, and is otherwise a name like any other.
+        own_names = {*scope.arguments, *scope.outputs, *(() if scope.strings else ["in"])}
         self._lines = [0, *(match.end() for match in re.finditer("\n", text.value))]
         self._indent = len(text.value) - len(text.value.lstrip(" "))
         # A name that is a Python keyword hides behind one of equal length, so positions hold.
         words = set(_WORD.findall(text.value))
-        names = set(keyword.kwlist) - (_OWN_KEYWORDS - set(own_names))
+        names = set(keyword.kwlist) - (_OWN_KEYWORDS - own_names)
         self._real_names: dict[str, str] = {}
         disguises = {}
         for word in sorted(words & names):
@@ -41,6 +42,12 @@ class Snippet:
 
     def real_name(self, word: str) -> str:
         return self._real_names.get(word, word)
+
+    def axis(self, node: ast.expr) -> str | None:
+        """Return the name of an axis, if `node` is a name or `...`."""
+        if isinstance(node, ast.Constant) and node.value is Ellipsis:
+            return ELLIPSIS
+        return self.name(node) if isinstance(node, ast.Name) else None
 
     def _offset(self, line: int, column: int) -> int:
         line = min(max(line, 1), len(self._lines))

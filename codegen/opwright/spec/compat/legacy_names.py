@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from opwright.diagnostics import Diagnostic, Reporter, Span, Text
 from opwright.spec.compat.entries import Carrier, CompatEntry, Renamed
-from opwright.spec.model import Argument, Op, Output, Value
+from opwright.spec.model import Op, Part, Value
 from opwright.spec.read.definitions import Sources
 from opwright.spec.syntax.defaults import read_value
 from opwright.spec.syntax.fields import check_known
@@ -13,7 +13,7 @@ from opwright.spec.syntax.fields import check_known
 _WHAT = {"inputs": "a tensor argument", "outputs": "an output", "attrs": "an attribute"}
 
 
-def _parts(role: str, op: Op) -> Sequence[Argument | Output]:
+def _parts(role: str, op: Op) -> Sequence[Part]:
     if role == "outputs":
         return op.declared_outputs
     return [each for each in op.arguments if each.is_tensor == (role == "inputs")]
@@ -54,7 +54,7 @@ class LegacyNames:
             return self.names[name].legacy
         return self.carriers[name].attribute if name in self.carriers else None
 
-    def _declared(self, role: str) -> dict[str, Argument | Output]:
+    def _declared(self, role: str) -> dict[str, Part]:
         return {part.name: part for op in reversed(self.family) for part in _parts(role, op)}
 
     def _check(self, name: Text, known: Mapping[str, object], what: str) -> bool:

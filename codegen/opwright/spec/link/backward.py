@@ -6,11 +6,11 @@ from dataclasses import replace
 from opwright.compiler.forms.leaves import ATTRIBUTE, MATCHES
 from opwright.compiler.passes.derive import differentiable_inputs
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
-from opwright.spec.model import Argument, Backward, Forward, Gradient, Op, Origin, Output
+from opwright.spec.model import Argument, Backward, Forward, Gradient, Op, Origin, Output, Part
 from opwright.spec.syntax.fields import unknown_name
 
 
-def _check_types(written: Argument | Output, actual: Argument | Output) -> None:
+def _check_types(written: Part, actual: Part) -> None:
     ours, theirs = written.type, actual.type
     if (ours.single, ours.family, ours.is_list) != (theirs.single, theirs.family, theirs.is_list):
         message = f"`{written.name}` has type `{ours}` here, but `{theirs}` in the forward"
@@ -18,9 +18,7 @@ def _check_types(written: Argument | Output, actual: Argument | Output) -> None:
         raise MistakeError("forward-mismatch", message, written.span, hint, related)
 
 
-def _check_positions(
-    name: Text, written: Sequence[Argument | Output], actual: Sequence[Argument | Output]
-) -> None:
+def _check_positions(name: Text, written: Sequence[Part], actual: Sequence[Part]) -> None:
     if len(written) != len(actual):
         message = f"`forward` lists {len(written)} where `{name.value}` has {len(actual)}"
         hint = f"it matches by position: ({', '.join(f'{p.type} {p.name}' for p in actual)})"
@@ -38,7 +36,7 @@ def _check_positions(
 
 
 def _origin(argument: Argument, forward: Forward, entry: Op) -> Origin:
-    choices: dict[str, tuple[Origin, Argument | Output]] = {}
+    choices: dict[str, tuple[Origin, Part]] = {}
     for index, output in enumerate(forward.outputs):
         choices[f"{output.name}_grad"] = (Origin("output_grad", index), output)
     for index, output in enumerate(forward.outputs):
@@ -57,17 +55,12 @@ def _origin(argument: Argument, forward: Forward, entry: Op) -> Origin:
 
 
 def _differentiated(output: Output, forward: Forward) -> int:
-    choices = {
-        f"{argument.name}_grad": index
-        for index, argument in enumerate(forward.arguments)
-        if argument.is_tensor
-    }
-    if output.name not in choices:
+    inputs = {f"{each.name}_grad": each for each in forward.arguments if each.is_tensor}
+    if output.name not in inputs:
         message = f"`{output.name}` is not the gradient of an input of `{forward.op.value}`"
-        inputs = {name: forward.arguments[index] for name, index in choices.items()}
         raise unknown_name("unknown-gradient", message, Text(output.name, output.span), inputs)
-    _check_types(output, forward.arguments[choices[output.name]])
-    return choices[output.name]
+    _check_types(output, inputs[output.name])
+    return forward.arguments.index(inputs[output.name])
 
 
 def _constant_inputs(op: Op, with_gradient: Sequence[int]) -> frozenset[int]:

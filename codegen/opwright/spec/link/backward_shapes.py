@@ -89,7 +89,7 @@ def axes_for_formula(op: Op, backward: Backward) -> InferMeta | None:
     if not patterns or any(isinstance(i, Conditional) for p in patterns.values() for i in p.items):
         return None
     rule = _from_axes(op, backward, patterns, may_be_none=False)
-    own = (*rule.axes.inputs, *rule.axes.outputs) if rule and rule.axes else ()
+    own = rule.axes.patterns if rule and rule.axes else ()
     return None if any(len(set(each.axes)) < len(each.axes) for each in own) else rule
 
 

@@ -55,7 +55,6 @@ def coverings_of_rules(op: Op, programs: Iterable[Program], span: Span) -> tuple
         leaves = broadcast_leaves(plain(node))
         own = sorted({leaf.name for leaf in leaves if leaf.op is INPUT})
         if own and (others := tuple(name for name in every if name not in own)):
-            found.append(
-                Covering(tuple(own), others, f"{what}, so its result may not be broadcast")
-            )
+            message = f"{what}, so its result may not be broadcast"
+            found.append(Covering(tuple(own), others, message))
     return tuple(dict.fromkeys(found))

@@ -74,15 +74,9 @@ def _exact_op(op: Op, mixings: dict[Kind, Mixing], integers: Sequence[str]) -> O
     taken, seconds = {*op.passable, *op.outputs_by_name}, dict[str, str]()
     for name in integers:
         taken.add(seconds.setdefault(name, unused_name(f"{name}_integer", taken)))
-    again = (
-        Argument(
-            second,
-            TENSOR if op.passable[name].is_tensor else Type("int64_t"),
-            op.span,
-            optional=True,
-        )
-        for name, second in seconds.items()
-    )
+    types = (TENSOR if op.passable[name].is_tensor else Type("int64_t") for name in seconds)
+    pairs = zip(seconds.values(), types, strict=True)
+    again = (Argument(second, type_, op.span, optional=True) for second, type_ in pairs)
     if (rule := op.infer_meta) and rule.axes:
         patterns = dict(zip(op.tensors_by_name, rule.axes.inputs, strict=False))
         inputs = (*patterns.values(), *(patterns[name] for name in seconds if name in patterns))
@@ -112,7 +106,7 @@ def _mixed_calls(op: Op, origin: MixedCalls | None) -> MixedCalls | None:
     """`origin` is that of the op that it was derived from."""
     kernel = op.formula
     assert kernel
-    kinds = {each.kind for listed in kernel.dtypes.values() for each in listed}
+    kinds = {each.kind for each in op.all_dtypes}
     programs = {k: each for k, each in kernel.programs.items() if k >= Kind.FLOATING and k in kinds}
     masks = {name for each in programs.values() for name in each.typer.masks}
     promoted = op.tensors_by_name.keys() - kernel.unpromoted - masks
@@ -126,7 +120,7 @@ def _mixed_calls(op: Op, origin: MixedCalls | None) -> MixedCalls | None:
     sensitive = occurring(each.sensitive_sets for each in mixings.values())
     # Only another tensor can make the kernel a half one.
     combined = occurring(each.combined_sets for each in mixings.values()) - {frozenset(promoted)}
-    has_halves = any(d.name in _HALVES for listed in kernel.dtypes.values() for d in listed)
+    has_halves = any(d.name in _HALVES for d in op.all_dtypes)
     if has_halves and kernel.has_axes:  # its CPU kernel reads integers without rounding them
         sensitive |= combined & occurring(each.rounding_sets for each in mixings.values())
     elif has_halves and not _widens(kernel):
@@ -135,9 +129,8 @@ def _mixed_calls(op: Op, origin: MixedCalls | None) -> MixedCalls | None:
         sensitive.clear()
     names = set(chain(*sensitive, *combined))
     if sensitive:
-        names |= scalars & leaf_names(
-            tuple(chain(*(p.outputs for p in programs.values()))), ATTRIBUTE
-        )
+        roots = tuple(root for each in programs.values() for root in each.outputs)
+        names |= scalars & leaf_names(roots, ATTRIBUTE)
     if not (integers := tuple(each.name for each in op.arguments if each.name in names)):
         return None
     exact = _exact_op(op, mixings, integers) if sensitive else None

@@ -158,7 +158,7 @@ def chain(op: Op) -> Iterator[Op]:
 def _check_generated_names(ops: list[Op], reporter: Reporter) -> None:
     owners: dict[str, Op] = {}
     for op in sorted(ops, key=lambda op: (op.derived_from is not None, op.name.endswith("_"))):
-        names = {op.name, *(n for form in op.forms for n in (form.torch_name, form.wrapper) if n)}
+        names = {*op.names, *(form.wrapper for form in op.forms if form.wrapper)}
         names |= {batched_name(op.name)} if op.formula and op.formula.has_axes else set()
         names |= {buffered_name(op.forms[0].torch_name), deferred_name(op.forms[0].torch_name)}
         for name in sorted(names):

@@ -10,7 +10,8 @@ from opwright.spec.keys import PYTHON_DEVICES
 from opwright.spec.model import HandWritten, Library, Op
 
 
-def _checked(names: Iterable[str], known: Collection[str], what: str) -> list[str]:
+def require_known(names: Iterable[str], known: Collection[str], what: str) -> list[str]:
+    """Return the names that a flag or a setting gives, and raise at the first that is unknown."""
     for name in names:
         if name not in known:
             raise OpwrightError(f"`{name}` is not {what}; {suggest(name, known)}")
@@ -27,13 +28,13 @@ class Selection:
 
     def op_names(self, library: Library) -> list[str]:
         every = [op.name for op in library.ops]
-        return _checked(self.ops, every, "an op") or every
+        return require_known(self.ops, every, "an op") or every
 
     def device_names(self) -> list[str]:
-        return _checked(self.devices or PYTHON_DEVICES, PYTHON_DEVICES, "a device")
+        return require_known(self.devices or PYTHON_DEVICES, PYTHON_DEVICES, "a device")
 
     def dtype_names(self) -> list[str]:
-        names = _checked(self.dtypes or DTYPES, [*DTYPES, *GROUPS], "a dtype")
+        names = require_known(self.dtypes or DTYPES, [*DTYPES, *GROUPS], "a dtype")
         return [each for name in names for each in GROUPS.get(name, (name,))]
 
     def _needed(self, library: Library) -> set[str]:

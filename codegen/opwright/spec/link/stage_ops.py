@@ -53,11 +53,9 @@ class StageMaker:
             listed,
             whole.frame.counts,
         )
-        dtypes = whole.dtypes_of({self.kind})
+        attributes, dtypes = {**whole.attributes, **self.facts}, whole.dtypes_of({self.kind})
         formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)
-        kernel = build_kernel(
-            {self.kind: formula}, {**whole.attributes, **self.facts}, dtypes, frame
-        )
+        kernel = build_kernel({self.kind: formula}, attributes, dtypes, frame)
         return replace(kernel, promotes_to=whole.promotes_to)
 
     def stage(self, name: str, takes: Sequence[Stored], gives: Sequence[Stored]) -> Op:
@@ -73,17 +71,15 @@ class StageMaker:
             (*op.infer_meta.axes.inputs[: len(op.tensors)], *(each.pattern for each in takes)),
             tuple(each.pattern for each in gives),
         )
-        given = {each.name for each in gives}
-        tails = {
-            output: source for output, source in op.infer_meta.tails.items() if output in given
-        }
+        given, rule = {each.name for each in gives}, op.infer_meta
+        tails = {output: source for output, source in rule.tails.items() if output in given}
         return Op(
             name,
             span,
             arguments,
             tuple(Output(each.name, TENSOR, span) for each in gives),
             self._kernel(takes, gives),
-            InferMeta(axes, sizes=op.infer_meta.sizes, tails=tails),
+            InferMeta(axes, sizes=rule.sizes, tails=tails),
             public=False,
             derived_from=op.derived_from or op.name,
         )

@@ -44,9 +44,7 @@ class Stager:
         """Narrow types would lose too much in each term, and gloo cannot add all of them."""
         kind, words = self._program.typer.kind_of(value), self._frame.words(word)
         if "" in words and kind == self._kind:
-            words |= {
-                d.name for each in self._kernel.dtypes.values() for d in each if d.kind == kind
-            }
+            words |= {dtype.name for dtype in self._op.all_dtypes if dtype.kind == kind}
         if kind == Kind.INTEGER:
             return words <= {"", "int32", "int64"}
         return kind == Kind.FLOATING and not any(each.startswith("float8") for each in words)
@@ -73,10 +71,8 @@ class Stager:
         for output, value, word, pattern in zip(
             self._op.outputs, program.outputs, program.stored, self._axes.outputs, strict=True
         ):
-            is_own = program.typer.kind_of(value) == self._kind
-            yield Stored(
-                output.name, shards.local[value], pattern, word or ("" if is_own else None)
-            )
+            usual = "" if program.typer.kind_of(value) == self._kind else None
+            yield Stored(output.name, shards.local[value], pattern, word or usual)
         taken = {*self._op.passable, *self._op.outputs_by_name}
         for used in self._indices:
             pattern = pattern_of(self._frame.ordered(used.is_wrong.axes | used.position.axes))
@@ -104,9 +100,8 @@ class Stager:
     def _row_value(self, stored: Stored) -> RowValue:
         part = self._leaves.parts[stored.name]
         over, needs = self._frame.ordered(part.over), self._needs(part.local)
-        return RowValue(
-            stored.name, stored.pattern.axes, part.merge, over, needs, part.kind == Kind.FLOATING
-        )
+        is_float = part.kind == Kind.FLOATING
+        return RowValue(stored.name, stored.pattern.axes, part.merge, over, needs, is_float)
 
     def _with_stages(self, staging: Staging, shards: Shards) -> Staging | None:
         """None if a stage would pass the limits of an op."""
@@ -143,16 +138,14 @@ class Stager:
         staging = Staging(self._kind.label, self._frame.ordered(axes), results)
         if self._is_unchanged(axes):
             return staging
-        checks = tuple(
-            IndexCheck(
-                each.axis, each.subject, self._needs(local[each.is_wrong], local[each.position])
-            )
-            for each in self._indices
-        )
-        return self._with_stages(replace(staging, checks=checks), shards)
+        checks = []
+        for each in self._indices:
+            needs = self._needs(local[each.is_wrong], local[each.position])
+            checks.append(IndexCheck(each.axis, each.subject, needs))
+        return self._with_stages(replace(staging, checks=tuple(checks)), shards)
 
     def splittable_axes(self) -> list[str]:
-        dims = (item for each in (*self._axes.inputs, *self._axes.outputs) for item in each.items)
+        dims = (item for each in self._axes.patterns for item in each.items)
         fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.fast_axes}
         whole = fast.union(self._sizes, axes_in_role(Role.WHOLE, self._roots))
         # A `Scalar` of an axis's name is its size if it is an integer, but is read as a number.
@@ -166,9 +159,8 @@ class Stager:
         for axis in axes:
             plain |= {axis} if self._is_unchanged(plain | {axis}) else set()
         tiers = [plain]
-        listed = (dtype for each in self._kernel.dtypes.values() for dtype in each)
         # A selection may have left this class no dtype.
-        if with_stages and any(dtype.kind == self._kind for dtype in listed):
+        if with_stages and any(dtype.kind == self._kind for dtype in self._op.all_dtypes):
             tiers += plain.union(axis for axis in axes if not self._merges(axis)), set(axes)
         yield from filter(None, map(self.staging, dict.fromkeys(map(frozenset, tiers))))
 

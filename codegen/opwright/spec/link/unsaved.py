@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 
 from opwright.compiler.forms.leaves import INPUT
 from opwright.diagnostics import Reporter
-from opwright.spec.model import Backward, Invocation, Op, Reference
+from opwright.spec.model import Backward, Invocation, Op, Part, Reference
 
 # The position and the name of the argument of which these ops of torch use only shape and dtype.
 _SHAPE_ONLY = {
@@ -79,7 +79,7 @@ def _call_reads(call: Invocation, place: int | str, entries: Mapping[str, Op]) -
 
 def _saved_names(op: Op) -> frozenset[str]:
     """Return those under `no_need_buffer` that come from the forward. A gradient has values."""
-    parts = (*op.forward.arguments, *op.forward.outputs) if op.forward else ()
+    parts: list[Part] = [*op.forward.arguments, *op.forward.outputs] if op.forward else []
     return op.no_need_buffer & {each.name for each in parts}
 
 

@@ -40,9 +40,9 @@ def read_choices(entry: Fields, op: Op) -> Op:
 
 def _forward_arguments(op: Op, forward: Op | None) -> dict[str, Argument]:
     """Map the names in a backward entry to the forward's arguments."""
-    pairs = (
-        zip(op.forward.arguments, forward.arguments, strict=False) if op.forward and forward else ()
-    )
+    if not (op.forward and forward):
+        return {}
+    pairs = zip(op.forward.arguments, forward.arguments, strict=False)
     return {written.name: own for written, own in pairs}
 
 
@@ -67,13 +67,11 @@ def with_implied_choices(op: Op, kernel: FormulaKernel, forward: Op | None) -> O
         declared = op.over_lists.passable[name] if op.over_lists else origin
         accepted = choices[name] = tuple(dict.fromkeys([*_defaults(declared), *texts]))
         if node := unreachable_branch(roots, name, [*accepted, *[None] * origin.optional]):
-            span = next(
-                (each.spans[node] for each in formulas if node in each.spans), argument.span
-            )
+            spans = (each.spans[node] for each in formulas if node in each.spans)
             message = f"`{name}` accepts only {', '.join(accepted)}, so no call takes this branch"
             hint = (
                 f"list all its texts beside the `args` of `{(forward or op).name}`, "
                 f"as in `choices : {{{name} : [{', '.join(accepted)}, other]}}`"
             )
-            raise MistakeError("missing-key", message, span, hint)
+            raise MistakeError("missing-key", message, next(spans, argument.span), hint)
     return _with_choices(op, choices)

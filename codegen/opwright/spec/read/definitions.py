@@ -76,11 +76,8 @@ class Sources:
     def kernel_file(self, name: Text, device: str) -> str | None:
         """The file that is named after the function, or else the one that defines it."""
         texts = self._kernel_texts(device)
-        found = [path for path in texts if Path(path).stem == name.value] or [
-            path
-            for path, text in texts.items()
-            if name.value in text and line_of_function(text, name.value)
-        ]
+        found = [path for path in texts if Path(path).stem == name.value]
+        found = found or [path for path in texts if line_of_function(texts[path], name.value)]
         return _only(found, name, "name the file that defines it after the function")
 
     def _files_naming(self, name: Text, device: str) -> tuple[list[str], list[str], list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 from opwright.base.names import RESERVED, python_name
 from opwright.diagnostics import MistakeError, Text
 from opwright.spec import keys
-from opwright.spec.model import Argument, Forward, Op, Output
+from opwright.spec.model import Argument, Forward, Op, Output, Part
 from opwright.spec.read.choices import read_choices
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.implementation import ImplementationReader
@@ -25,8 +25,8 @@ from opwright.spec.syntax.yaml_tree import List, Map, Node
 _REQUIRED = {"args": "(Tensor x)", "forward": "name (Tensor x) -> Tensor(out)"}
 
 
-def check_distinct(parts: Sequence[Argument | Output]) -> None:
-    seen: dict[str, Argument | Output] = {}
+def check_distinct(parts: Sequence[Part]) -> None:
+    seen: dict[str, Part] = {}
     for part in parts:
         if part.name in RESERVED - {"annotations", "legacy"}:
             raise MistakeError("bad-name", f"`{part.name}` is reserved", part.span, "rename it")

@@ -16,7 +16,7 @@ from opwright.spec.syntax.fields import Fields
 
 
 def _check_plain(axes: Axes) -> None:
-    for pattern in (*axes.inputs, *axes.outputs):
+    for pattern in axes.patterns:
         if any(isinstance(item, Conditional) or item == ABSENT for item in pattern.items):
             hint = "give each tensor one list of dims, and test the attribute in the formula"
             raise AxesError("the dims of a formula cannot depend on a test", hint, pattern.where)
@@ -29,9 +29,8 @@ def _check_plain(axes: Axes) -> None:
 def _tails(axes: Axes, op: Op) -> dict[str, str]:
     """An output gets its tail from the argument that has the same dims."""
     inputs = dict(zip(op.tensors_by_name, axes.inputs, strict=False))
-    found = {
-        output: name for output, name in op.inplace.items() if op.mutates and inputs[name].tail
-    }
+    written = op.inplace if op.mutates else {}
+    found = {output: name for output, name in written.items() if inputs[name].tail}
     for output, pattern in zip(op.declared_outputs, axes.outputs, strict=False):
         alike = [name for name in inputs if inputs[name] == pattern and name not in found.values()]
         if pattern.tail and len(alike) != 1:
@@ -83,10 +82,9 @@ def _check_sizes_follow(axes: Axes, op: Op, fixed: Mapping[str, int]) -> None:
 def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | None) -> InferMeta:
     """Add what the formula says of sizes. `text` is None if the axes follow from a forward's."""
     assert rule.axes
-    sizes = {
-        **rule.sizes,
-        **{k: v for each in kernel.formulas.values() for k, v in each.sizes.items()},
-    }
+    sizes = dict(rule.sizes)
+    for formula in kernel.formulas.values():
+        sizes.update(formula.sizes)
     if text:
         with located_in(text):
             _check_sizes_follow(rule.axes, op, sizes)

@@ -90,24 +90,20 @@ def check_rounded_outputs(op: Op, kernel: FormulaKernel) -> None:
                 f"write `{name} = cast(..., {dtype})` to use the stored value; to use the exact "
                 f"one, name it first, and write `{name} = cast(exact, {dtype})` after its last use"
             )
-            raise MistakeError(
-                "formula-output", message, formula.spans.get(value, formula.span), hint
-            )
+            span = formula.spans.get(value, formula.span)
+            raise MistakeError("formula-output", message, span, hint)
 
 
 def warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
     """Python's `~True` is -2, which nobody means, so a formula reads it as `not`."""
-    spans = {
-        formula.spans[arg]
-        for kind, program in kernel.programs.items()
-        for formula in [kernel.formulas[kind]]
-        for node in postorder(formula.outputs)
-        if program.typer.kind_of(program.typer.lower(node)) != Kind.BOOL
-        for arg in node.args[node.op is fn.WHERE :]
-        if arg.op is fn.NOT
-        and arg.uniform
-        and program.typer.kind_of(program.typer.lower(arg)) == Kind.BOOL
-    }
+    spans = set()
+    for kind, program in kernel.programs.items():
+        formula, typer = kernel.formulas[kind], program.typer
+        nodes = postorder(formula.outputs)
+        bools = {node for node in nodes if typer.kind_of(typer.lower(node)) == Kind.BOOL}
+        for node in (each for each in nodes if each not in bools):
+            flags = bools.intersection(node.args[1:] if node.op is fn.WHERE else node.args)
+            spans |= {formula.spans[arg] for arg in flags if arg.op is fn.NOT and arg.uniform}
     for span in sorted(spans, key=lambda span: span.start):
         message = "`~` of a bool is read as `not` here, where Python would give -1 or -2"
         reporter.warning("formula-type", message, span, "write `not`")

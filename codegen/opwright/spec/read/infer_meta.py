@@ -117,7 +117,7 @@ def _read_axes(section: Fields, op: Op) -> InferMeta:
     text = as_text(section.nodes["axes"], "axes")
     with located_in(text):
         dynamic = _dynamic_axes(section, axes := axes_of(text, op), op)
-        for pattern in (*axes.inputs, *axes.outputs):
+        for pattern in axes.patterns:
             if any(isinstance(item, Size) and item.tail for item in pattern.walk()):
                 hint = "give the dim one name, or use `infer_meta.func`"
                 raise AxesError("only the dim of a formula may have a tail", hint, pattern.where)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from opwright.base.types import Type
 from opwright.diagnostics import MistakeError
-from opwright.spec.model import Argument, Op, Output
+from opwright.spec.model import Argument, Op, Output, Part
 
 _Part = TypeVar("_Part", Argument, Output)
 
@@ -17,7 +17,7 @@ def _single(part: _Part) -> _Part:
     return replace(single, default=None) if isinstance(single, Argument) else single
 
 
-def _check(op: Op, first: Argument | Output) -> None:
+def _check(op: Op, first: Part) -> None:
     if op.is_backward:
         message, hint = "a backward formula cannot take lists", "give the forward `backward : auto`"
         raise MistakeError("formula-type", message, first.span, hint)
@@ -35,7 +35,7 @@ def _check(op: Op, first: Argument | Output) -> None:
 
 def as_item(op: Op) -> Op:
     """An op with no list of tensors stays as it is."""
-    parts: list[Argument | Output] = [*op.tensors, *op.outputs]
+    parts: list[Part] = [*op.tensors, *op.outputs]
     if not (first := next((each for each in parts if each.type.is_list), None)):
         return op
     _check(op, first)

@@ -105,9 +105,8 @@ def check_operands(operands: Iterable[Operand], op: Op) -> None:
             fits, wanted = argument.type == TENSOR, "a tensor"
         if operand.part and (argument.optional or not fits):
             message = f"`{name}` has no {operand.part} to pass on"
-            raise MistakeError(
-                "bad-literal", message, operand.span, f"name {wanted} that is required"
-            )
+            hint = f"name {wanted} that is required"
+            raise MistakeError("bad-literal", message, operand.span, hint)
 
 
 def type_of(operand: Operand, op: Op) -> tuple[Type, bool]:

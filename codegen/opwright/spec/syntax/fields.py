@@ -137,7 +137,7 @@ class Fields:
 def unknown_name(code: str, message: str, name: Text, known: Collection[str]) -> MistakeError:
     """If `known` maps names to declarations, it points at the nearest one."""
     hint = suggest(name.value, known)
-    nearest = known.get(hint.closest or "") if isinstance(known, Mapping) else None
+    nearest = known.get(hint.nearest() or "") if isinstance(known, Mapping) else None
     span = getattr(nearest, "span", None)
     related = span and (span, "similar name declared here")
     return MistakeError(code, message, name.span, hint, related)
@@ -157,6 +157,6 @@ def known_names(
     for name in names:
         with reporter.attempt():
             check_known(name, known, what)
-        if meant := name.value if name.value in known else suggest(name.value, known).closest:
+        if meant := name.value if name.value in known else suggest(name.value, known).nearest():
             found.add(meant)
     return frozenset(found)

@@ -20,10 +20,10 @@ def _type_name(tokens: Tokens, known: Collection[str], reporter: Reporter) -> Te
     if word.value in known:
         return word
     message, hint = f"`{word.value}` is not a type that can stand here", suggest(word.value, known)
-    if hint.closest is None or tokens.peek() in (",", "=", ":"):
+    if (meant := hint.nearest()) is None or tokens.peek() in (",", "=", ":"):
         raise MistakeError("unknown-type", message, word.span, hint)
     reporter.error("unknown-type", message, word.span, hint)
-    return Text(hint.closest, word.span)
+    return Text(meant, word.span)
 
 
 def _list_suffix(tokens: Tokens) -> bool:
@@ -76,17 +76,13 @@ def _outputs(tokens: Tokens, reporter: Reporter) -> tuple[Output, ...]:
     return tokens.separated(lambda _: _output(tokens, reporter), "")
 
 
-def _pair(tokens: Tokens) -> tuple[Text, Text]:
-    argument = tokens.word("an argument name")
-    tokens.expect("->")
-    return argument, tokens.word("an output name")
-
-
 def _pairs_in_brackets(tokens: Tokens) -> list[tuple[Text, Text]]:
     tokens.expect("(")
-    pairs = [_pair(tokens)]
-    while tokens.accept(","):
-        pairs.append(_pair(tokens))
+    pairs: list[tuple[Text, Text]] = []
+    while not pairs or tokens.accept(","):
+        argument = tokens.word("an argument name")
+        tokens.expect("->")
+        pairs.append((argument, tokens.word("an output name")))
     tokens.expect(")")
     return pairs
 

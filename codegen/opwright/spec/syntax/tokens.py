@@ -38,9 +38,9 @@ class Tokens:
         if not self.accept(token):
             raise self.unexpected(f"`{token}`")
 
-    def finish(self, wanted: str = "nothing more") -> None:
+    def finish(self) -> None:
         if self.peek():
-            raise self.unexpected(wanted)
+            raise self.unexpected("nothing more")
 
     def word(self, wanted: str) -> Text:
         if not IDENTIFIER.fullmatch(self.peek()):

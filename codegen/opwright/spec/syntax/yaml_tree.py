@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class Map:
     keys: dict[str, Text]
     span: Span
     #: The keys that it gives a second time. `values` has their first values.
-    repeated: list[Text] = field(default_factory=list)
+    repeated: list[Text]
 
 
 Node = Text | List | Map
@@ -63,9 +63,8 @@ def read_source(path: Path, shown: str, label: str) -> SpecFile:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, errors="replace")
-        raise unreadable(
-            f"it is not {encoding.removesuffix('-sig').upper()}", "save it as UTF-8", before
-        ) from None
+        reason = f"it is not {encoding.removesuffix('-sig').upper()}"
+        raise unreadable(reason, "save it as UTF-8", before) from None
     return spec_file(shown, label, text)
 
 
@@ -150,7 +149,7 @@ class _Composer:
         return node
 
     def _map(self, children: list[Node], span: Span) -> Map:
-        result = Map({}, {}, span)
+        result = Map({}, {}, span, [])
         merged: list[Node] = []
         for key, value in zip(children[::2], children[1::2], strict=True):
             if not isinstance(key, Text):
