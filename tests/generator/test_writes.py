@@ -62,6 +62,15 @@ def test_a_mistake(capsys, tmp_path, lines, code, hint):
     assert_one_mistake(capsys, tmp_path, {"specs/ops.yaml": spec, **PYTHON}, code, hint)
 
 
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [("kernel : {exprz : x}", "unknown-key"), ("mutates : y|kernel : {expr : x}", "unknown-name")],
+)
+def test_a_bare_formula_whose_op_lost_its_outputs(capsys, tmp_path, lines, code):
+    write_project(tmp_path, f"- op : f|args : (Tensor x)|{lines}".replace("|", "\n  "))
+    assert [each["code"] for each in problems(capsys, tmp_path)] == [code, "formula-output"]
+
+
 @pytest.mark.parametrize("use", ["kernel : {expr : «g(x)}", "invoke : «g(x)"])
 def test_a_write_cannot_hide_in_a_call(capsys, tmp_path, use):
     spec = f"""

@@ -107,7 +107,8 @@ class _Parser:
                 ):
                     self._require(line)
                 case ast.Expr() if not self._scope.declared:
-                    hint = f"write `{self._scope.written[0]} = ...`"
+                    written = self._scope.written
+                    hint = f"write `{written[0]} = ...`" if written else "add an `output`"
                     message = "the op has no output for this value"
                     raise self._mistake("formula-output", message, statement, hint)
                 case ast.Expr(value=value) if is_last and statement is statements[-1]:
