@@ -1,6 +1,7 @@
 """Built-in shape rules for ops that work along rows: softmax, norms and rotary embeddings."""
 
 import math
+from typing import Any
 
 from opwright.shapes.plan import (
     Input,
@@ -28,10 +29,8 @@ def softmax(dtype: str, x: Input, axis: int) -> ShapePlan:
 
 def softmax_grad(dtype: str, out: Input, out_grad: Input, axis: int) -> ShapePlan:
     _check_shape(out_grad, out.shape, out)
-    plan = softmax(dtype, out, axis)
-    return ShapePlan(
-        plan.outputs, {out.name: None, out_grad.name: None}, {2: plan.batched_attributes[1]}
-    )
+    plan, leading = softmax(dtype, out, axis), {out.name: None, out_grad.name: None}
+    return ShapePlan(plan.outputs, leading, {2: plan.batched_attributes[1]})
 
 
 def _first_normalised(x: Input, begin_norm_axis: int, *weights: Input | None) -> int:
@@ -124,15 +123,6 @@ def rotary(
     return ShapePlan(outputs, dict.fromkeys(each.name for each in rotated))
 
 
-def rotary_grad(
-    dtype: str,
-    sin: Input | None,
-    cos: Input | None,
-    position_ids: Input | None,
-    q_grad: Input,
-    k_grad: Input | None,
-    v_grad: Input | None,
-    pairs: bool,
-    time_major: bool,
-) -> ShapePlan:
+def rotary_grad(dtype: str, *given: Any) -> ShapePlan:
+    sin, cos, position_ids, q_grad, k_grad, v_grad, pairs, time_major = given
     return rotary(dtype, q_grad, k_grad, v_grad, sin, cos, position_ids, pairs, time_major)

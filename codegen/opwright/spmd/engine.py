@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from opwright.spmd.rule import Dims, Rule, Shard, dims_in, offers_of
+from opwright.spmd.rule import Dims, Layout, Rule, Shard, dims_in, offers_of
 from opwright.spmd.specs import MeshDims, Plan, Specs, TensorSpec, specs_in
 
 # A linear op commutes with these.
@@ -58,11 +58,8 @@ class _Propagation:
 
     def _is_shardable(self, axis: str) -> bool:
         rule = self._rule
-        if axis in rule.replicated:
-            return False
-        if any(
-            each.count(axis) > 1 for each in (*self._outputs, *(o.dims for o in self._operands))
-        ):
+        every = (*self._outputs, *(each.dims for each in self._operands))
+        if axis in rule.replicated or any(dims.count(axis) > 1 for dims in every):
             return False
         if all(axis in dims for dims in self._outputs):
             return True
@@ -82,11 +79,9 @@ class _Propagation:
     def _shard_axes(self) -> None:
         """The first offer for an axis decides, and a mesh dim goes to the first that wants it."""
         read_first = sorted(self._operands, key=lambda each: each.position in self._rule.unread)
-        offers = self._rule.offers
+        usual = offers_of(*((each.spec, each.dims) for each in read_first))
         taken: set[int] = set()
-        for axis, dims in (
-            offers_of(*((o.spec, o.dims) for o in read_first)) if offers is None else offers
-        ):
+        for axis, dims in usual if self._rule.offers is None else self._rule.offers:
             if axis in self._sharding or not self._is_shardable(axis):
                 continue
             free = tuple(dim for dim in dims if dim not in taken)
@@ -124,9 +119,8 @@ class _Propagation:
 
     def _spec(self, shape: Sequence[int], dims: Dims, partial: set[int]) -> TensorSpec:
         mapping = tuple(self._sharding.get(axis or "", ()) for axis in dims)
-        return TensorSpec(
-            tuple(shape), mapping, tuple(partial), self._kind if partial and self._kind else "sum"
-        )
+        kind = self._kind if partial and self._kind else "sum"
+        return TensorSpec(tuple(shape), mapping, tuple(partial), kind)
 
     def _input(self, operand: _Operand) -> TensorSpec:
         partial = {dim for dim, positions in self._kept.items() if operand.position in positions}
@@ -148,35 +142,26 @@ class _Propagation:
     def _local_attrs(self, place: Sequence[int]) -> dict[str, Any]:
         if self._rule.local_attrs is None or not self._sharding:
             return {}
-        starts = {
-            axis: TensorSpec((size,), (self._sharding.get(axis, ()),)).local_ranges(
-                self._mesh, place
-            )[0][0]
-            for axis, size in self._sizes.items()
-        }
+        every = self._spec(list(self._sizes.values()), tuple(self._sizes), set())
+        held = zip(self._sizes, every.local_ranges(self._mesh, place), strict=True)
+        starts = {axis: start for axis, (start, _) in held}
         ranges = [self._output(dims).local_ranges(self._mesh, place) for dims in self._outputs]
         shapes = [tuple(size for _, size in each) for each in ranges]
         return dict(self._rule.local_attrs(Shard(starts, shapes)))
 
+    def _result(self, layout: Layout, shape: Sequence[int] | None) -> Specs:
+        if isinstance(layout, list):
+            return list(map(self._output, layout))
+        return None if layout is None else self._output(tuple(layout), shape)
+
     def plan(self, inputs: Sequence[Specs]) -> Plan:
-        planned = map(self._input, self._operands)
-        return Plan(
-            [
-                next(planned)
-                if isinstance(value, TensorSpec)
-                else value and [next(planned) for _ in value]
-                for value in inputs
-            ],
-            [
-                [*map(self._output, layout)]
-                if isinstance(layout, list)
-                else None
-                if layout is None
-                else self._output(tuple(layout), self._rule.shapes.get(index))
-                for index, layout in enumerate(self._rule.outputs)
-            ],
-            self._local_attrs,
-        )
+        rule, planned = self._rule, map(self._input, self._operands)
+        needed = [
+            next(planned) if isinstance(x, TensorSpec) else x and [next(planned) for _ in x]
+            for x in inputs
+        ]
+        results = [self._result(each, rule.shapes.get(at)) for at, each in enumerate(rule.outputs)]
+        return Plan(needed, results, self._local_attrs)
 
 
 def propagate(

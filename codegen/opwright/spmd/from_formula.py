@@ -14,7 +14,7 @@ from opwright.spmd.call import Call
 from opwright.spmd.from_axes import NamedDims, axis_of, bind
 from opwright.spmd.rule import Dims, Rule, dims_in, offers_of
 from opwright.spmd.specs import MeshDims, Plan, TensorSpec
-from opwright.spmd.stages import AllReduce, RowValue, RunStage, Staging, steps_of
+from opwright.spmd.stages import AllReduce, RowValue, Staging, steps_of
 from opwright.spmd.traffic import Step, steps
 
 #: The mesh dims that shard each named dim.
@@ -68,9 +68,7 @@ class Split:
         self._by_axis = _by_axis(sharding, call.mesh)
         is_same = line.inherits and sharding == dict(call.forward.sharding)
         self.known = call.forward.values if is_same else frozenset()
-        self.steps: list[RunStage | AllReduce] = [
-            *steps_of(staging, self._by_axis, call.mask, self.known)
-        ]
+        self.steps = list(steps_of(staging, self._by_axis, call.mask, self.known))
         inputs = [
             spec and self._spec(spec.shape, dims_in(layout)[0])
             for spec, layout in zip(call.inputs, dims.inputs, strict=False)

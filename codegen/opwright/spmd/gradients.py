@@ -1,12 +1,13 @@
 """Derives the rule of a backward op from its forward's, and has those that Paddle names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 from opwright.spmd import elementwise, products, rows, views
 from opwright.spmd.rule import Dims, Layout, Rule, dims_in, numbered
-from opwright.spmd.specs import Specs, TensorSpec, specs_in
+from opwright.spmd.specs import Specs, TensorSpec, is_tensor, specs_in
 
 #: For each tensor of a backward op: "input", "output" or "output_grad", and a position among those.
 Takes = tuple[tuple[str, int], ...]
@@ -29,26 +30,17 @@ def gradient_rule(
     def named(position: int) -> Layout:
         """A gradient needs the size of each dim, and so a name for it."""
         found: list[Dims] = []
-        for spec, dims in zip(
-            specs_in(inputs[position]), dims_in(forward.inputs[position]), strict=False
-        ):
+        layout = forward.inputs[position]
+        for spec, dims in zip(specs_in(inputs[position]), dims_in(layout), strict=False):
             own = numbered(len(dims), f"own{len(sizes)}_")
             axes = tuple(axis or name for axis, name in zip(dims, own, strict=True))
             found.append(axes)
             sizes.update(zip(axes, spec.shape, strict=True))
-        return found if isinstance(forward.inputs[position], list) else next(iter(found), None)
+        return found if isinstance(layout, list) else next(iter(found), None)
 
-    axes = {
-        axis
-        for layout in (*forward.inputs, *outputs)
-        for dims in dims_in(layout)
-        for axis in dims
-        if axis
-    }
+    shared = {axis for each in forward.inputs for dims in dims_in(each) for axis in dims if axis}
+    axes = shared | {axis for dims in outputs for axis in dims if axis}
     # What the forward could shard. A gradient that lacks such an axis is a sum over it.
-    shared = {
-        axis for layout in forward.inputs for dims in dims_in(layout) for axis in dims if axis
-    }
     free = {
         axis
         for axis in shared - set(forward.replicated)
@@ -90,22 +82,6 @@ def cast(x: TensorSpec, out_grad: TensorSpec) -> Rule:
     return elementwise.pointwise([x, out_grad], linear=[[1]], unread=[0])
 
 
-def where(condition: TensorSpec, x: TensorSpec, y: TensorSpec, out_grad: TensorSpec) -> Rule:
-    forward = elementwise.where(condition, x, y)
-    return gradient_rule(forward, [condition, x, y], _inputs(0, 1, 2) + _grads(0), [1, 2])
-
-
-def matmul(
-    x: TensorSpec,
-    y: TensorSpec,
-    out_grad: TensorSpec,
-    transpose_x: bool = False,
-    transpose_y: bool = False,
-) -> Rule:
-    forward = products.matmul(x, y, transpose_x, transpose_y)
-    return gradient_rule(forward, [x, y], _inputs(0, 1) + _grads(0), [0, 1])
-
-
 def gemm_epilogue(
     x: TensorSpec,
     y: TensorSpec,
@@ -129,22 +105,6 @@ def c_embedding(weight: TensorSpec, x: TensorSpec, out_grad: TensorSpec, **_: An
     return gradient_rule(forward, [weight, x], _inputs(0, 1) + _grads(0), [0])
 
 
-def attention(
-    q: TensorSpec,
-    k: TensorSpec,
-    v: TensorSpec,
-    out: TensorSpec,
-    softmax_lse: TensorSpec,
-    seed_offset: TensorSpec,
-    attn_mask: TensorSpec | None,
-    out_grad: TensorSpec,
-    **_: Any,
-) -> Rule:
-    forward = products.attention(q, k, v, None, attn_mask)
-    takes = _inputs(0, 1, 2) + _outputs(0, 2, 3) + _inputs(4) + _grads(0)
-    return gradient_rule(forward, [q, k, v], takes, [0, 1, 2])
-
-
 def reduction(
     x: TensorSpec,
     *outputs: TensorSpec,
@@ -158,25 +118,6 @@ def reduction(
     return gradient_rule(forward, [x], takes, [0])
 
 
-def softmax(out: TensorSpec, out_grad: TensorSpec, axis: int = -1) -> Rule:
-    return gradient_rule(rows.softmax(out, axis), [out], _outputs(0) + _grads(0), [0])
-
-
-def layer_norm(
-    x: TensorSpec,
-    scale: TensorSpec | None,
-    bias: TensorSpec | None,
-    mean: TensorSpec,
-    variance: TensorSpec,
-    out_grad: TensorSpec,
-    epsilon: float = 1e-5,
-    begin_norm_axis: int = 1,
-) -> Rule:
-    forward = rows.layer_norm(x, scale, bias, epsilon, begin_norm_axis)
-    takes = _inputs(0, 1, 2) + _outputs(1, 2) + _grads(0)
-    return gradient_rule(forward, [x, scale, bias], takes, [0, 1, 2])
-
-
 def rms_norm(
     x: TensorSpec, scale: TensorSpec, inv_var: TensorSpec, out_grad: TensorSpec, **_: Any
 ) -> Rule:
@@ -184,64 +125,66 @@ def rms_norm(
     return gradient_rule(forward, [x, scale], _inputs(0, 1) + _outputs(1) + _grads(0), [0, 1])
 
 
-def swiglu(x: TensorSpec, y: TensorSpec | None, out_grad: TensorSpec) -> Rule:
-    return gradient_rule(rows.swiglu(x, y), [x, y], _inputs(0, 1) + _grads(0), [0, 1])
-
-
-def cross_entropy(
-    label: TensorSpec,
-    softmax: TensorSpec,
-    loss_grad: TensorSpec,
-    soft_label: bool = False,
-    use_softmax: bool = True,
-    numeric_stable_mode: bool = True,
-    ignore_index: int = -100,
-    axis: int = -1,
-) -> Rule:
-    forward = rows.cross_entropy(softmax, label, axis=axis)
-    return gradient_rule(forward, [softmax, label], _inputs(1) + _outputs(0) + _grads(1), [0])
-
-
-def rotary(
-    sin: TensorSpec | None,
-    cos: TensorSpec | None,
-    position_ids: TensorSpec | None,
-    out_q_grad: TensorSpec,
-    out_k_grad: TensorSpec | None = None,
-    out_v_grad: TensorSpec | None = None,
-    use_neox_rotary_style: bool = True,
-    time_major: bool = False,
-    rotary_emb_base: float = 10000.0,
-) -> Rule:
-    grads = [out_q_grad, out_k_grad, out_v_grad]
-    forward = rows.rotary(
-        out_q_grad, out_k_grad, out_v_grad, sin, cos, position_ids, time_major=time_major
-    )
-    return gradient_rule(forward, grads, _inputs(3, 4, 5) + _grads(0, 1, 2), [0, 1, 2])
-
-
 def transpose(out_grad: TensorSpec, perm: Sequence[int]) -> Rule:
-    return views.transpose(
-        out_grad, sorted(range(len(perm)), key=lambda dim: perm[dim] % len(perm))
-    )
+    inverse = sorted(range(len(perm)), key=lambda dim: perm[dim] % len(perm))
+    return views.transpose(out_grad, inverse)
 
 
 def reshape(x: TensorSpec, out_grad: TensorSpec) -> Rule:
     return gradient_rule(views.reshape(x, out_grad.shape), [x], _inputs(0) + _grads(0), [0])
 
 
-def concat(x: Sequence[TensorSpec], out_grad: TensorSpec, axis: int = 0) -> Rule:
-    return gradient_rule(views.concat(x, axis), [x], _inputs(0) + _grads(0), [0])
+def _derived(forward: Callable[..., Rule], outputs: str, line: str) -> Callable[..., Rule]:
+    """Return the rule of a backward op that takes the attributes of its forward.
+
+    `line` names its tensors, and then the inputs whose gradients it gives. A tensor is an input of
+    `forward`, one of its `outputs`, or the gradient of one. With a `?`, it may be left out.
+    """
+    declared = signature(forward).parameters
+    inputs = {name: each for name, each in declared.items() if is_tensor(each)}
+    origins = {name: ("input", at) for at, name in enumerate(inputs)}
+    for at, name in enumerate(outputs.split()):
+        origins |= {name: ("output", at), f"{name}_grad": ("output_grad", at)}
+    words, given = map(str.split, line.split("->"))
+    takes = tuple(origins[word.rstrip("?")] for word in words)
+    gives = [origins[name][1] for name in given]
+
+    def rule(*tensors: Specs, **attributes: Any) -> Rule:
+        found = dict(zip(takes, own.bind(*tensors).args, strict=False))
+        # An input that the backward lacks is laid out like the output in the same place.
+        alike = {at: found.get(("output", at), found.get(("output_grad", at))) for at in gives}
+        specs = [found.get(("input", at), alike.get(at)) for at in range(len(inputs))]
+        return gradient_rule(forward(*specs, **attributes), specs, takes, gives)
+
+    def parameter(word: str) -> Parameter:
+        annotation = inputs[word].annotation if word in inputs else TensorSpec
+        default = None if word.endswith("?") else Parameter.empty
+        kind = Parameter.POSITIONAL_ONLY
+        return Parameter(word.rstrip("?"), kind, default=default, annotation=annotation)
+
+    own = Signature(list(map(parameter, words)))
+    others = (each for name, each in declared.items() if name not in inputs)
+    vars(rule)["__signature__"] = Signature([*own.parameters.values(), *others])
+    return rule
 
 
-def slice_(
-    input: TensorSpec,
-    out_grad: TensorSpec,
-    axes: Sequence[int],
-    starts: Sequence[int],
-    ends: Sequence[int],
-    infer_flags: Sequence[int] = (),
-    decrease_axis: Sequence[int] = (),
-) -> Rule:
-    forward = views.slice_(input, axes, starts, ends, (), decrease_axis)
-    return gradient_rule(forward, [input], _inputs(0) + _grads(0), [0])
+where = _derived(elementwise.where, "out", "condition x y out_grad -> x y")
+matmul = _derived(products.matmul, "out", "x y out_grad -> x y")
+attention = _derived(
+    products.attention,
+    "out softmax softmax_lse seed_offset",
+    "q k v out softmax_lse seed_offset attn_mask out_grad -> q k v",
+)
+softmax = _derived(rows.softmax, "out", "out out_grad -> x")
+layer_norm = _derived(
+    rows.layer_norm, "out mean variance", "x scale bias mean variance out_grad -> x scale bias"
+)
+swiglu = _derived(rows.swiglu, "out", "x y out_grad -> x y")
+cross_entropy = _derived(rows.cross_entropy, "softmax loss", "label softmax loss_grad -> input")
+rotary = _derived(
+    rows.rotary,
+    "out_q out_k out_v",
+    "sin cos position_ids out_q_grad out_k_grad? out_v_grad? -> q k v",
+)
+concat = _derived(views.concat, "out", "x out_grad -> x")
+slice_ = _derived(views.slice_, "out", "input out_grad -> input")

@@ -4,15 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 from opwright.spmd.builtins import RULES
 from opwright.spmd.elementwise import pointwise
 from opwright.spmd.from_axes import FromAxes, axes_rule, bind
 from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.gradients import Takes, gradient_rule
-from opwright.spmd.rule import Rule, Shard, whole
-from opwright.spmd.specs import TensorSpec
+from opwright.spmd.rule import Rule, Shard
+from opwright.spmd.specs import is_tensor
 from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
 
 __all__ = [
@@ -97,7 +97,7 @@ Sharding = (
 def parameters_of(rule: str) -> tuple[list[inspect.Parameter], list[inspect.Parameter]]:
     """The tensors and the attributes of a built-in."""
     every = inspect.signature(RULES[rule]).parameters.values()
-    tensors = [p for p in every if TensorSpec in (p.annotation, *get_args(p.annotation))]
+    tensors = list(filter(is_tensor, every))
     return tensors, [p for p in every if p not in tensors and p.kind != p.VAR_KEYWORD]
 
 
@@ -157,7 +157,8 @@ class RuleBook:
                 if forward and not forward.local_attrs:
                     inputs = [given[name] for name in names]
                     rule = gradient_rule(forward, inputs, line.takes, line.gives)
-                    return rule if trusting or not self.is_formula(line.op) else whole(rule)
+                    is_doubted = self.is_formula(line.op) and not trusting
+                    return replace(rule, offers=(), linear=()) if is_doubted else rule
         return None
 
     def is_formula(self, op: str) -> bool:

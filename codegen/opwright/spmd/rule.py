@@ -1,7 +1,7 @@
 """What a sharding rule says about one call."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from opwright.spmd.specs import MeshDims, TensorSpec
@@ -66,11 +66,6 @@ class Rule:
 
 def dims_in(layout: Layout) -> list[Dims]:
     return layout if isinstance(layout, list) else [] if layout is None else [tuple(layout)]
-
-
-def whole(rule: Rule) -> Rule:
-    """Return a rule for the same shapes that shards nothing, and keeps nothing Partial."""
-    return replace(rule, offers=(), linear=())
 
 
 def offers_of(*pairs: tuple[TensorSpec | None, Layout]) -> list[Offer]:

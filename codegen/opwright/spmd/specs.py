@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from inspect import Parameter
+from typing import Any, get_args
 
 PARTIAL_TYPES = ("sum", "avg", "max", "min", "product")
 
@@ -66,6 +67,11 @@ Specs = TensorSpec | Sequence[TensorSpec] | None
 def dtype_name(dtype: object) -> str:
     """Rules need no torch, so they take a dtype of torch's or its name."""
     return str(dtype).removeprefix("torch.")
+
+
+def is_tensor(parameter: Parameter) -> bool:
+    """Whether this parameter of a built-in rule takes tensors, and not an attribute."""
+    return TensorSpec in (parameter.annotation, *get_args(parameter.annotation))
 
 
 def specs_in(value: Specs) -> Iterator[TensorSpec]:

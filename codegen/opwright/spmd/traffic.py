@@ -58,15 +58,11 @@ def steps(current: TensorSpec, target: TensorSpec, mesh: Sequence[int]) -> Itera
         now[index] = new
         return step
 
-    def outer_shards(of: Sequence[str], index: int) -> list[bool]:
-        return [each == wanted[index] for each in of[:index]]
-
     for index in reversed(range(len(mesh))):
         # A dim can be sharded here only once those outside shard it as they finally will.
-        is_nested_wrongly = wanted[index][0] == "S" and outer_shards(now, index) != outer_shards(
-            wanted, index
-        )
-        new = "R" if is_nested_wrongly else wanted[index]
+        goal, outer = wanted[index], zip(now[:index], wanted, strict=False)
+        is_nested_wrongly = goal[0] == "S" and any((a == goal) != (b == goal) for a, b in outer)
+        new = "R" if is_nested_wrongly else goal
         if now[index] != new and any(each[0] == "S" for each in placements(current, mesh)):
             yield change(index, new)
     for index, new in enumerate(wanted):

@@ -80,9 +80,8 @@ def split(x: TensorSpec, sections: Sequence[int], axis: int = 0) -> Rule:
     dims, dim = numbered(len(x.shape)), wrapped(axis, x)
     rest = x.shape[dim] - sum(size for size in sections if size != -1)
     parts = {f"part{index}": rest if size == -1 else size for index, size in enumerate(sections)}
-    return Rule(
-        [dims], [[replaced(dims, {dim: part}) for part in parts]], linear=[[0]], sizes=parts
-    )
+    outputs = [replaced(dims, {dim: part}) for part in parts]
+    return Rule([dims], [outputs], linear=[[0]], sizes=parts)
 
 
 def split_with_num(x: TensorSpec, num: int, axis: int = 0) -> Rule:
@@ -102,9 +101,7 @@ def slice_(
         f"cut{dim}": len(range(input.shape[dim])[start:end])
         for dim, start, end in zip(cut, starts, ends, strict=True)
     }
-    out, dropped = (
-        replaced(dims, {dim: f"cut{dim}" for dim in cut}),
-        {wrapped(a, input) for a in decrease_axis},
-    )
+    out = replaced(dims, {dim: f"cut{dim}" for dim in cut})
+    dropped = {wrapped(axis, input) for axis in decrease_axis}
     kept = tuple(axis for dim, axis in enumerate(out) if dim not in dropped)
     return Rule([dims], [kept], linear=[[0]], sizes=sizes)
