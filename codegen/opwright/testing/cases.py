@@ -78,10 +78,11 @@ class _Speller:
             yield f"_saved = torch.load({file.name!r})  # {listed}"
 
 
-def _items(name: str, value: Any) -> list[tuple[str, Tensor]]:
+def named_tensors(name: str, value: Any) -> list[tuple[str, Tensor]]:
+    """Return each tensor of an argument or an output, after the code that picks it."""
     if isinstance(value, list | tuple):
         return [(f"{name}[{at}]", x) for at, x in enumerate(value) if x is not None]
-    return [] if value is None else [(name, value)]
+    return [(name, value)] if isinstance(value, Tensor) else []
 
 
 def _backward_lines(
@@ -92,18 +93,17 @@ def _backward_lines(
     inputs = [
         text
         for name in case.backward.inputs
-        for text, _ in _items(python_name(name), case.sample[name])
+        for text, _ in named_tensors(python_name(name), case.sample[name])
     ]
-    outputs = [
-        pair
-        for place, at in enumerate(shown)
-        for pair in _items("_results" + f"[{place}]" * (len(shown) > 1), case.backward.seeds[at])
-    ]
+    seeds: dict[str, Tensor] = {}
+    for place, at in enumerate(shown):
+        result = f"_results[{place}]" if len(shown) > 1 else "_results"
+        seeds.update(named_tensors(result, case.backward.seeds[at]))
     yield from (f"{each}.requires_grad_()" for each in inputs)
     yield f"_results = {call}"
-    yield f"_seeds = {spell([seed for _, seed in outputs])}"
-    listed = (", ".join(each) for each in ([text for text, _ in outputs], inputs))
-    yield "torch.autograd.grad([{}], [{}], _seeds, materialize_grads=True)".format(*listed)
+    yield f"_seeds = {spell(list(seeds.values()))}"
+    listed = f"[{', '.join(seeds)}], [{', '.join(inputs)}]"
+    yield f"torch.autograd.grad({listed}, _seeds, materialize_grads=True)"
 
 
 def spelt(case: Case, op: Op, project: Project) -> str:

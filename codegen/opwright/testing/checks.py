@@ -18,7 +18,15 @@ from opwright.testing.plan import DifferenceError, MismatchError, UntestedError,
 from opwright.testing.probes import each_setting, probes
 from opwright.testing.randomness import assert_distributed_alike, is_random
 from opwright.testing.samples import Sample
-from opwright.testing.subject import REFUSALS, Subject, item_names, mapped, tensors_of, widened
+from opwright.testing.subject import (
+    REFUSALS,
+    Subject,
+    item_names,
+    mapped,
+    sizes_in,
+    tensors_of,
+    widened,
+)
 from opwright.testing.tensors import LAYOUTS, assert_shapes, copy_of, is_inexact, widest
 
 
@@ -48,10 +56,8 @@ def _assert_dtypes(what: str, subject: Subject, sample: Sample, results: Sequenc
 
 def _assert_kinds(subject: Subject, results: Sequence[Any], expected: Sequence[Any]) -> None:
     """A reference may give whole numbers as floats, but no dtype of integers holds a fraction."""
-    triples = zip(
-        subject.names_of(results), tensors_in(results), tensors_in(expected), strict=False
-    )
-    for name, result, correct in triples:
+    names = subject.names_of(results)
+    for name, result, correct in zip(names, *map(tensors_in, (results, expected)), strict=False):
         if not is_inexact(result.dtype) and correct.dtype == torch.float64 and correct.frac().any():
             raise MismatchError(f"{name} is {result.dtype}, but the reference gives fractions")
 
@@ -60,10 +66,10 @@ def _assert_values(subject: Subject) -> None:
     assert subject.case
     sample = subject.case.sample
     expected, results = subject.reference(sample), subject.call(mapped(copy_of, sample))
+    results = subject.comparable(results, expected)
     if subject.formula_is_reference:
         _assert_dtypes("against its formula", subject, sample, results)
-    results = subject.comparable(results, expected)
-    if not subject.formula_is_reference:
+    else:
         _assert_kinds(subject, results, expected)
     try:
         names = subject.names_of(results)
@@ -85,11 +91,7 @@ def _assert_unchanged(when: str, given: Sample, original: Sample) -> None:
 def shapes(subject: Subject) -> None:
     """What `infer_meta` promises, against the reference or else the real call."""
     for sample in _each(subject):
-        expected = (
-            subject.reference(sample)
-            if subject.has_reference
-            else subject.call(mapped(copy_of, sample))
-        )
+        expected = subject.expected(sample)
         promised = subject.comparable(subject.on_meta(sample), expected)
         assert_shapes("by its shape rule", promised, expected)
         if subject.formula_is_reference:
@@ -190,7 +192,7 @@ def _emptied(subject: Subject) -> Iterator[Sample]:
     """For each size that a sample has, one in which all dims of that size have none."""
     index_dtypes = {torch.int32, torch.int64} - {subject.dtype}
     for sample in subject.samples[:4]:
-        for size in sorted({size for x in tensors_of(sample) for size in x.shape}):
+        for size in sizes_in(sample):
             shaped = mapped(partial(_without, size), sample)
             # An index into nothing is no valid input. A formula tells that itself.
             has_index = any(x.numel() and x.dtype in index_dtypes for x in tensors_of(shaped))
@@ -210,18 +212,15 @@ def empty(subject: Subject) -> None:
 
 
 def _new_values(op: Op, results: Sequence[Any], sample: Sample) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor that the op would overwrite, with its result."""
-    written = [
-        (sample[name], result)
-        for output, result in zip(op.outputs, results, strict=True)
-        if (name := op.inplace.get(output.name)) and sample[name] is not None
-    ]
-    targets, values = (tensors_in([pair[side] for pair in written]) for side in (0, 1))
-    fits = [x.shape for x in targets] == [x.shape for x in values] and all(
-        torch.can_cast(value.dtype, target.dtype)
-        for target, value in zip(targets, values, strict=True)
-    )
-    return list(zip(targets, values, strict=True)) if fits else []
+    """Pair each tensor that the op would overwrite with its result, if all the results fit."""
+    targets, values = list[Tensor](), list[Tensor]()
+    for output, result in zip(op.outputs, results, strict=True):
+        if (name := op.inplace.get(output.name)) and sample[name] is not None:
+            targets += tensors_in(sample[name])
+            values += tensors_in(result)
+    pairs = list(zip(targets, values, strict=False))
+    fit = (x.shape == new.shape and torch.can_cast(new.dtype, x.dtype) for x, new in pairs)
+    return pairs if len(targets) == len(values) and all(fit) else []
 
 
 def _assert_only_within(target: Tensor, before: Tensor) -> None:
@@ -260,17 +259,14 @@ def in_place(subject: Subject) -> None:
         raise UntestedError("no sample has a result that fits what it would overwrite")
 
 
-def _has_no_special_size(sample: Sample) -> bool:
-    """The compiler treats 0 and 1 apart."""
-    return all(size > 1 for x in tensors_of(sample) for size in x.shape)
-
-
 def opcheck(subject: Subject) -> None:
     """torch's own checks of the schema, the fake kernel, autograd's registration and tracing."""
     op, samples = subject.op, subject.samples
     if op.mutates:
         samples = [each for each in samples if _new_values(op, subject.on_meta(each), each)]
-    sample = mapped(copy_of, max(samples or subject.samples, key=_has_no_special_size))
+    # The compiler treats the sizes 0 and 1 apart.
+    chosen = max(samples or subject.samples, key=lambda each: {0, 1}.isdisjoint(sizes_in(each)))
+    sample = mapped(copy_of, chosen)
     # opcheck adds up the outputs in the dtype of the first, and fails if that cannot hold them.
     first = tensors_in(subject.on_meta(sample))[:1]
     if not op.mutates and all(is_inexact(each.dtype) for each in first):

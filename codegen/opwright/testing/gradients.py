@@ -91,8 +91,8 @@ class Pass:
     ) -> None:
         assert subject.case
         self._subject, self._order = subject, order
-        self._names = wanted(subject, subject.case.sample) if names is None else names
-        self.sample = tracked(subject.case.sample, self._names)
+        self.inputs = wanted(subject, subject.case.sample) if names is None else names
+        self.sample = tracked(subject.case.sample, self.inputs)
         self.results = subject.call(self.sample)
         self.before = map_tensors(lambda x: x.detach().clone(), self.results)
         # A caller gives no gradient to an intermediate, or to what is written.
@@ -101,23 +101,23 @@ class Pass:
         ]
         differentiable = map_tensors(lambda x: x if x.requires_grad else None, shown)
         self.seeds = map_tensors(layout, cotangents(differentiable))
-        noted = Backward(self._names, map_tensors(copy_of, self.seeds))
+        noted = Backward(self.inputs, map_tensors(copy_of, self.seeds))
         subject.case = replace(subject.case, backward=noted)
         self.gradients = _derivatives(
-            self.results, _leaves(self.sample, self._names), self.seeds, order
+            self.results, _leaves(self.sample, self.inputs), self.seeds, order
         )
 
     @property
     def names(self) -> list[str]:
-        inputs = [each for name in self._names for each in item_names(name, self.sample[name])]
+        inputs = [each for name in self.inputs for each in item_names(name, self.sample[name])]
         kinds = ("gradient", "second-order gradient")[: self._order]
         return [f"the {kind} of {name}" for kind in kinds for name in inputs]
 
     def of(self, function: Function, given: Sample) -> list[Tensor]:
         """Return the same gradients of another function, and ours where those are not finite."""
-        results = function(given := tracked(given, self._names))
+        results = function(given := tracked(given, self.inputs))
         seeds = self._subject.comparable(self.seeds, results)
-        found = _derivatives(results, _leaves(given, self._names), seeds, self._order)
+        found = _derivatives(results, _leaves(given, self.inputs), seeds, self._order)
         # torch's own gradient is NaN where a branch that `where` did not take has no derivative.
         pairs = zip(found, self.gradients, strict=True)
         return [torch.where(x.isfinite(), x, ours.to(x)).detach() for x, ours in pairs]
@@ -125,7 +125,7 @@ class Pass:
     def is_followed_by(self, function: Function) -> bool:
         """Return whether autograd follows `function` wherever it follows the op."""
         try:
-            results = function(tracked(mapped(widened, self.sample), self._names))
+            results = function(tracked(mapped(widened, self.sample), self.inputs))
         except RuntimeError:
             return False  # it goes through numpy, say
         seeds = self._subject.comparable(self.seeds, results)
@@ -156,10 +156,9 @@ def _against_double(subject: Subject) -> None:
 
 def _one_at_a_time(subject: Subject) -> None:
     """A backward op may skip the gradients that are not wanted, but must get the others right."""
-    assert subject.case
-    whole, names = Pass(subject), wanted(subject, subject.case.sample)
+    whole = Pass(subject)
     expected = dict(zip(whole.names, whole.gradients, strict=True))
-    for name in names if len(names) > 1 else ():
+    for name in whole.inputs if len(whole.inputs) > 1 else ():
         part = Pass(subject, [name])
         correct = [expected[each] for each in part.names]
         subject.assert_close(
@@ -224,12 +223,8 @@ def _has_steps(subject: Subject, sample: Sample, name: str) -> bool:
 
     def results(value: float) -> Tensor:
         values[(0,) * values.dim()] = value
-        found = (
-            subject.reference(sample)
-            if subject.has_reference
-            else subject.call(mapped(torch.clone, sample))
-        )
-        return torch.cat([widened(x).cpu().flatten().real.double() for x in tensors_in(found)])
+        found = tensors_in(subject.expected(sample))
+        return torch.cat([widened(x).cpu().flatten().real.double() for x in found])
 
     stops = torch.linspace(low, high, _STOPS).tolist()
     tiny = (high - low) * (1e-9 if is_wide else 1e-4)
@@ -245,17 +240,11 @@ def _is_surrogate(subject: Subject, sample: Sample) -> bool:
     if not subject.op.backward or subject.op.backward.op.derived_from:
         return False
     for name in wanted(subject, sample):
-        stated = (
-            Pass(subject, [name]).of(Oracle(subject, sample), mapped(widened, sample))
-            if is_followed(subject)
-            else []
-        )
-        is_stated = any(int(each.count_nonzero()) > each.numel() // 4 for each in stated)
-        if (
-            not is_stated
-            and tensors_in(sample[name])[0].numel() > 1
-            and _has_steps(subject, sample, name)
-        ):
+        if is_followed(subject):
+            stated = Pass(subject, [name]).of(Oracle(subject, sample), mapped(widened, sample))
+            if any(int(each.count_nonzero()) > each.numel() // 4 for each in stated):
+                continue
+        if tensors_in(sample[name])[0].numel() > 1 and _has_steps(subject, sample, name):
             return True
     return False
 

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.runtime.calling.values import map_tensors, tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.testing import gradients
 from opwright.testing.cases import Case
 from opwright.testing.oracles import Oracle, assert_answers
 from opwright.testing.plan import DifferenceError, UntestedError, has_edges
-from opwright.testing.probes import answer, names_where, with_element
+from opwright.testing.probes import names_where, with_element
 from opwright.testing.randomness import is_random
 from opwright.testing.samples import Sample
-from opwright.testing.subject import REFUSALS, Subject, mapped, widened
+from opwright.testing.subject import REFUSALS, Subject, changed, mapped, widened
 
 # A result depends on an element if one of these in its place changes the result.
 _OTHER_VALUES = (-1000.0, 0.0, 1000.0)
@@ -40,10 +40,10 @@ def _shapes(results: Sequence[Tensor]) -> list[torch.Size]:
 
 def _dependent(subject: Subject, sample: Sample, name: str, at: int) -> list[Tensor] | None:
     """Return a mask of what depends on this element, or None if the shapes of the results do."""
-    plain = answer(subject, sample) or []
+    plain = subject.answer(sample) or []
     masks = [torch.zeros(each.shape, dtype=torch.bool) for each in plain]
     for value in _OTHER_VALUES:
-        other = answer(subject, with_element(sample, name, value, at))
+        other = subject.answer(with_element(sample, name, value, at))
         if other is None or _shapes(other) != _shapes(plain):
             return None
         masks = [
@@ -91,7 +91,7 @@ def _assert_element(
     subject: Subject, sample: Sample, value: float, dependent: Sequence[Tensor]
 ) -> bool:
     """Return whether the reference's results are finite, though one element is `value`."""
-    expected = answer(subject, sample) or []
+    expected = subject.answer(sample) or []
     if _shapes(expected) != _shapes(dependent) or (value == -inf and _has_nan(expected)):
         return False
     _assert_results(
@@ -106,8 +106,8 @@ def _assert_masked_row(subject: Subject, sample: Sample, name: str) -> None:
         x[(0,) * (x.dim() - 1)] = -inf
         return x
 
-    sample = {**sample, name: map_tensors(masked, sample[name])}
-    if (expected := answer(subject, sample)) and not _has_nan(expected):
+    sample = changed(sample, name, masked)
+    if (expected := subject.answer(sample)) and not _has_nan(expected):
         _assert_results(subject, sample, lambda _, found: not _has_infinities(found))
 
 

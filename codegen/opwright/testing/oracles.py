@@ -1,8 +1,9 @@
 """Compares an op with its reference, allowing for what rounding may decide either way."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,9 +63,7 @@ class Oracle:
         subject = self.subject
         if subject.formula_is_reference:
             return subject.evaluate(given, self.sample, self.nudge).outputs
-        if not self.nudge:
-            return subject.reference(given, lambda x: x)
-        with _Nudging(self.nudge * _slack(subject.dtype)):
+        with _Nudging(self.nudge * _slack(subject.dtype)) if self.nudge else nullcontext():
             return subject.reference(given, lambda x: x)
 
 
@@ -72,18 +71,15 @@ class Oracle:
 Question = Callable[[Oracle, Sample], Any]
 
 
+def _moved(x: Tensor, sign: Tensor, step: float) -> Tensor:
+    return x * (1 + step * sign.to(x)) if is_inexact(x.dtype) else x
+
+
 def _jittered(subject: Subject, wide: Sample) -> Iterator[Sample]:
     generator, step = torch.Generator().manual_seed(0), _slack(subject.dtype)
     for _ in range(_JITTERS):
         signs = mapped(lambda x: torch.randint(0, 2, x.shape, generator=generator) * 2.0 - 1, wide)
-        for side in (step, -step):
-            yield mapped(
-                lambda x, sign, side=side: (
-                    x * (1 + side * sign.to(x)) if is_inexact(x.dtype) else x
-                ),
-                wide,
-                signs,
-            )
+        yield from (mapped(partial(_moved, step=side), wide, signs) for side in (step, -step))
 
 
 def assert_answers(

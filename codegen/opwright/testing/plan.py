@@ -53,37 +53,32 @@ def has_edges(op: Op) -> bool:
 def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
     # Shapes go first, since a kernel may write past an output that is too small.
     yield from ("shapes", "values", "inputs", "strided", "empty")
-    yield from ["writes" if op.mutates else "inplace"] * bool(op.inplace)
-    yield from ["gradients"] * bool(
-        kind >= Kind.FLOATING and op.declared_outputs and (op.backward or op.invoke or op.views)
-    )
-    yield from ["edges"] * has_edges(op)
+    if op.inplace:
+        yield "writes" if op.mutates else "inplace"
+    if kind >= Kind.FLOATING and op.declared_outputs and (op.backward or op.invoke or op.views):
+        yield "gradients"
+    if has_edges(op):
+        yield "edges"
     yield "opcheck"
-    yield from ["ranks"] * bool(op.collective)
-    has_no_rule = isinstance(sharding, Invoked | LocalOnly | OverLists | Replicated | None)
-    yield from ["sharding"] * (not has_no_rule)
+    if op.collective:
+        yield "ranks"
+    if not isinstance(sharding, Invoked | LocalOnly | OverLists | Replicated | None):
+        yield "sharding"
 
 
 def checks_of(library: Library, selection: Selection) -> list[Check]:
     """A backward op is tested through its forward, unless it is selected by name."""
-    ops, devices, dtypes = (
-        selection.op_names(library),
-        selection.device_names(),
-        selection.dtype_names(),
-    )
+    ops = selection.op_names(library)
     ops += [op.item.name for op in library.ops if op.item and op.name in ops]
-    lines = shardings(library)
+    devices, dtypes, lines = selection.device_names(), selection.dtype_names(), shardings(library)
     checks: list[Check] = []
-    for op in (
-        op for op in library.ops if op.name in ops and (selection.ops or not op.is_backward)
-    ):
+    for op in library.ops:
+        if op.name not in ops or (op.is_backward and not selection.ops):
+            continue
         # An op that invokes another takes what that one does.
-        for device, every in (
-            op.kernel_owner.kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)
-        ).items():
-            listed = {
-                each.name: each for each in every if each.name in dtypes and device in devices
-            }
+        kernels = op.kernel_owner.kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)
+        for device in filter(devices.__contains__, kernels):
+            listed = {each.name: each for each in kernels[device] if each.name in dtypes}
             widest = next((name for name in (*_FOR_SHARDING, *listed) if name in listed), None)
             for name, dtype in listed.items():
                 sharding = lines[op.forms[0].torch_name] if name == widest else None

@@ -4,33 +4,24 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwright.runtime.calling.values import map_tensors, tensors_in
+from opwright.runtime.calling.values import tensors_in
 from opwright.testing.cases import Case
 from opwright.testing.evaluator.functions import kind_of
-from opwright.testing.evaluator.text import numbers_in
+from opwright.testing.evaluator.text import literals_in
 from opwright.testing.samples import DOMAINS, Sample, Sampler, enlarged
-from opwright.testing.subject import REFUSALS, Subject, mapped, tensors_of
+from opwright.testing.subject import REFUSALS, Subject, changed, mapped, sizes_in, tensors_of
 from opwright.testing.tensors import is_inexact
 
 _MOST_EDGES = 16
 # Small values show an epsilon, large ones an `exp` that overflows, and an offset terms that cancel.
 _RANGES = ((1e-3, 0), (1e-6, 0), (40, 0), (1, 1000))
 _INDEX_DTYPES = (torch.int32, torch.int64)
-
-
-def answer(subject: Subject, sample: Sample) -> list[Tensor] | None:
-    """Return the reference's results, or None if it or the shape rule refuses the sample."""
-    with suppress(*REFUSALS):
-        subject.on_meta(sample)
-        return tensors_in(subject.reference(sample))
-    return None
 
 
 def _is_same(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
@@ -46,11 +37,11 @@ def with_element(sample: Sample, name: str, value: Any, at: int = 0) -> Sample:
         flat[at : at + 1] = value
         return flat.view(x.shape)
 
-    return {**sample, name: map_tensors(placed, sample[name])}
+    return changed(sample, name, placed)
 
 
 def names_where(sample: Sample, holds: Callable[[Tensor], bool]) -> list[str]:
-    """Return those of the arguments that have elements, and whose first tensor passes the test."""
+    """Return the names of the arguments whose first tensor has elements, and passes the test."""
     firsts = {name: tensors_in(value)[:1] for name, value in sample.items()}
     return [name for name, found in firsts.items() if found and found[0].numel() and holds(*found)]
 
@@ -67,7 +58,7 @@ def _constants(subject: Subject) -> list[float]:
     """Return the numbers that the reference, or else the formula, is written with."""
     op = subject.op
     if not op.testing.reference:
-        return numbers_in(op, subject.library, kind_of(subject.dtype))
+        return literals_in(op, subject.library, kind_of(subject.dtype), int, float)
     function = inspect.unwrap(subject.loaded.modules.lazy(op.testing.reference)())
     written = getattr(getattr(function, "__code__", None), "co_consts", ())
     return [each for each in written if type(each) in (int, float)]
@@ -97,24 +88,17 @@ def _edges(subject: Subject, sample: Sample) -> Iterator[Case]:
             yield Case(with_element(sample, second, value), is_exact=True)
 
 
-def _moved(x: Tensor, scale: float, offset: float) -> Tensor:
-    return x * scale + offset
-
-
 def _scaled(subject: Subject, sample: Sample) -> Iterator[Case]:
     is_free = subject.domain.bounds in DOMAINS[:2]
     names = names_where(sample, lambda x: x.dtype == subject.dtype)
     for name in (n for n in names if is_free and n not in subject.op.testing.domains):
         if subject.dtype in (torch.float32, torch.float64):
             for scale, offset in _RANGES:
-                moved = map_tensors(partial(_moved, scale=scale, offset=offset), sample[name])
-                yield Case({**sample, name: moved})
+                yield Case(changed(sample, name, lambda x, a, b: x * a + b, scale, offset))
         elif subject.dtype == torch.int64 and subject.has_float_kernels:  # so they are no indices
-            large = {**sample, name: map_tensors(lambda x: x * (2**32 + 1), sample[name])}
-            pairs = zip(
-                *(answer(subject, s) or () for s in (large, mapped(Tensor.double, large))),
-                strict=False,
-            )
+            large = changed(sample, name, Tensor.mul, 2**32 + 1)
+            in_double = subject.answer(mapped(Tensor.double, large))
+            pairs = zip(subject.answer(large) or (), in_double or (), strict=False)
             if all(torch.allclose(a.double(), b.double()) for a, b in pairs):  # nothing overflows
                 yield Case(large)
 
@@ -125,45 +109,38 @@ def _constant(subject: Subject, sample: Sample) -> Iterator[Case]:
         low, high = subject.bounds_of(name)
         is_mask = tensors_in(sample[name])[0].dtype == torch.bool
         for fill in [torch.zeros_like, torch.ones_like][: 2 if is_mask else low <= 0 <= high]:
-            yield Case(
-                {**sample, name: map_tensors(fill, sample[name])}, is_exact=True, has_ties=True
-            )
+            yield Case(changed(sample, name, fill), is_exact=True, has_ties=True)
 
 
 def _special_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
     """An integer attribute equals an element of this tensor, as an `ignore_index` may."""
-    plain, highest = answer(subject, sample), int(tensors_in(sample[name])[0].max())
+    plain, highest = subject.answer(sample), int(tensors_in(sample[name])[0].max())
     for attribute, value in sample.items():
         if type(value) is not int or attribute == "ring_id":
             continue
         met = {**sample, attribute: highest}
-        if attribute not in subject.op.testing.domains and not _is_same(
-            answer(subject, met), plain
-        ):
+        if attribute not in subject.op.testing.domains and not _is_same(subject.answer(met), plain):
             yield met
         # It is an index if it matters only where the tensor has it. But -1 often means "none".
-        is_inert = _is_same(answer(subject, {**sample, attribute: value - 7}), plain)
+        is_inert = _is_same(subject.answer({**sample, attribute: value - 7}), plain)
         marked = with_element(sample, name, value)
         matters = not _is_same(
-            answer(subject, marked), answer(subject, {**marked, attribute: value - 7})
+            subject.answer(marked), subject.answer({**marked, attribute: value - 7})
         )
         if is_inert and matters and (value != -1 or "ignore" in attribute):
             yield marked
-            yield {
-                **sample,
-                name: map_tensors(lambda x, v=value: torch.full_like(x, v), sample[name]),
-            }
+            yield changed(sample, name, torch.full_like, value)
+
+
+def _spread(x: Tensor, highest: int, lowest: int) -> Tensor:
+    return torch.linspace(highest, lowest, x.numel()).to(x).view(x.shape)
 
 
 def _far_indices(subject: Subject, sample: Sample, name: str) -> Iterator[Sample]:
     """Indices from the first up to the highest that the reference takes."""
-    for size in sorted({size for x in tensors_of(sample) for size in x.shape if size}):
-        if answer(subject, with_element(sample, name, size)) is None:
-
-            def spread(x: Tensor, last: int = size - 1) -> Tensor:
-                return torch.linspace(last, 0, x.numel()).to(x).view(x.shape)
-
-            yield {**sample, name: map_tensors(spread, sample[name])}
+    for size in sizes_in(sample):
+        if size and subject.answer(with_element(sample, name, size)) is None:
+            yield changed(sample, name, _spread, size - 1, 0)
             return
 
 
@@ -171,16 +148,11 @@ def _full_lengths(subject: Subject, sample: Sample, name: str) -> Iterator[Sampl
     """Lengths from 1 up to the highest size that still changes the reference's results."""
 
     def filled(length: int) -> list[Tensor] | None:
-        lengths = map_tensors(lambda x: torch.full_like(x, length), sample[name])
-        return answer(subject, {**sample, name: lengths})
+        return subject.answer(changed(sample, name, torch.full_like, length))
 
-    for size in sorted({size for x in tensors_of(sample) for size in x.shape})[::-1]:
+    for size in reversed(sizes_in(sample)):
         if size > 1 and (full := filled(size)) and not _is_same(full, filled(size - 1)):
-
-            def spread(x: Tensor, last: int = size) -> Tensor:
-                return torch.linspace(last, 1, x.numel()).to(x).view(x.shape)
-
-            yield {**sample, name: map_tensors(spread, sample[name])}
+            yield changed(sample, name, _spread, size, 1)
             return
 
 
@@ -194,21 +166,16 @@ def _candidates(subject: Subject) -> Iterator[Case]:
         for name in _indices(subject, sample):
             yield from map(Case, _special_indices(subject, sample, name))
         if op.testing.samples:  # those may have been made to meet conditions on their values
-            small = {n: enlarged(v) for n, v in sample.items() if type(v) is float}
-            yield from (
-                Case({**sample, n: v})
-                for n, v in small.items()
-                if v and n not in op.testing.domains
-            )
+            for name, value in sample.items():
+                if type(value) is float and enlarged(value) and name not in op.testing.domains:
+                    yield Case({**sample, name: enlarged(value)})
         else:
             yield from _edges(subject, sample)
             yield from _scaled(subject, sample)
             yield from _constant(subject, sample)
     if not (op.testing.samples or op.item):
         for sample in subject.samples[-2:]:
-            for name in (
-                each for each in _indices(subject, sample) if each not in op.testing.domains
-            ):
+            for name in (n for n in _indices(subject, sample) if n not in op.testing.domains):
                 yield from map(Case, _far_indices(subject, sample, name))
                 if subject.domain.shortest:
                     yield from map(Case, _full_lengths(subject, sample, name))
@@ -221,10 +188,10 @@ def _candidates(subject: Subject) -> Iterator[Case]:
 
 
 def probes(subject: Subject) -> Iterator[Case]:
-    """Yield those for which the reference has finite results that the op's dtype can hold."""
+    """Yield the cases on which the reference has finite results that the op's dtype can hold."""
     largest = torch.finfo(subject.dtype).max if is_inexact(subject.dtype) else torch.inf
     for case in _candidates(subject):
-        results = answer(subject, case.sample)
+        results = subject.answer(case.sample)
         floats = [x for x in results or () if is_inexact(x.dtype) and x.dtype.itemsize > 1]
         if subject.domain.may_mask:
             floats = [x[x != -torch.inf] for x in floats]

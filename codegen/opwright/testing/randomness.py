@@ -28,18 +28,10 @@ def _wide(results: Any) -> list[Tensor]:
     return [x.detach().cpu().to(widest(x.dtype)) * 1.0 for x in tensors_in(results)]
 
 
-def _seeded(sample: Sample, seed: int) -> Sample:
-    """An op may take its seed as an argument."""
-    seeds = {n: x for n, x in sample.items() if "seed" in n and type(x) in (int, Tensor)}
-    return mapped(torch.clone, sample) | {name: x + seed for name, x in seeds.items()}
-
-
-def _ours(subject: Subject, sample: Sample, seed: int) -> list[Any]:
-    return subject.call(_seeded(sample, seed), seed=seed)
-
-
-def _theirs(subject: Subject, sample: Sample, seed: int) -> list[Any]:
-    return subject.reference(_seeded(sample, seed), seed=seed)
+def _draw(function: Callable[..., list[Any]], sample: Sample, seed: int) -> list[Any]:
+    """Call the op or its reference, which may also take its seed as an argument."""
+    seeds = {n: x + seed for n, x in sample.items() if "seed" in n and type(x) in (int, Tensor)}
+    return function(mapped(torch.clone, sample) | seeds, seed=seed)
 
 
 def _varies(draw: Callable[[int], Any]) -> bool:
@@ -59,14 +51,14 @@ def is_random(subject: Subject) -> bool:
     attributes = {n: v for n, v in subject.case.sample.items() if not tensors_in(v)}
     alike = [s for s in subject.samples if all(s[n] == v for n, v in attributes.items())]
     samples = [subject.case.sample, *alike[-1:]]  # a few elements may come out alike by chance
-    sides = [_ours, *[_theirs] * subject.has_reference]
-    return any(_varies(partial(side, subject, sample)) for side in sides for sample in samples)
+    sides = (subject.call, subject.reference) if subject.has_reference else (subject.call,)
+    return any(_varies(partial(_draw, side, sample)) for side in sides for sample in samples)
 
 
 def assert_distributed_alike(subject: Subject, case: Case) -> None:
     """Compare some means over many draws with those of the reference."""
-    theirs = [_theirs(subject, case.sample, seed) for seed in range(_DRAWS)]
-    calls = (_ours(subject, case.sample, seed) for seed in range(_DRAWS))
+    theirs = [_draw(subject.reference, case.sample, seed) for seed in range(_DRAWS)]
+    calls = (_draw(subject.call, case.sample, seed) for seed in range(_DRAWS))
     ours = [subject.comparable(each, theirs[0]) for each in calls]
     draws = [list(zip(*map(_wide, side), strict=True)) for side in (ours, theirs)]
     for name, *sides in zip(subject.names_of(ours[0]), *draws, strict=True):

@@ -18,7 +18,7 @@ from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.testing.evaluator.functions import kind_of
-from opwright.testing.evaluator.text import taken_axes, tested_strings
+from opwright.testing.evaluator.text import literals_in, taken_axes
 from opwright.testing.plan import UntestedError
 from opwright.testing.tensors import accumulator, is_inexact, random
 
@@ -132,7 +132,7 @@ class Sampler:
         high: float | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """What a `samples` function gets. By default a tensor has the dtype under test."""
+        """Make a tensor for a `samples` function. By default it has the dtype under test."""
         bounds = self._bounds[0] if low is None else low, self._bounds[1] if high is None else high
         return random(shape, dtype or self._dtype, *bounds).to(self._device)
 
@@ -151,7 +151,7 @@ class Sampler:
             yield {name: {**defaults, **named}[name] for name in names}
 
     def _values(self, argument: Argument) -> list[Any]:
-        """For an attribute. The first is the usual one."""
+        """Return the values to try for an attribute, the usual one first."""
         op, family, default = self._op, argument.type.single, _plain(argument.default)
         usual = [default] if argument.default is not None or argument.optional else []
         usual += [None] * (argument.optional and default is not None)
@@ -163,7 +163,7 @@ class Sampler:
             others = [each if family else [each] for each in argument.choices]
             return usual + [each for each in others if each not in usual]
         if family is Family.STRING and op.formula:
-            others += tested_strings(op, self._library, kind_of(self._dtype))
+            others += literals_in(op, self._library, kind_of(self._dtype), str)
         if family is None:
             pass
         elif family is Family.BOOL:
@@ -189,7 +189,7 @@ class Sampler:
         return usual + [each for each in dict.fromkeys(others) if each not in usual]
 
     def is_daring(self, sample: Sample) -> bool:
-        """Whether it has an integer that nothing in the spec vouches for."""
+        """Whether the sample has an integer that nothing in the spec vouches for."""
         return any(
             type(each.default) is int and sample[each.name] != each.default
             for each in self._op.arguments
@@ -197,7 +197,7 @@ class Sampler:
         )
 
     def _variants(self) -> Iterator[Sample]:
-        """The attributes, and True or None for each tensor. The usual ones, then each change."""
+        """Yield the usual attributes, and then each change of them. A tensor is True or None."""
         choices = {
             each.name: [True, *[None] * each.optional] if each.is_tensor else self._values(each)
             for each in self._op.arguments
@@ -208,11 +208,6 @@ class Sampler:
         if sum(len(values) > 1 for values in choices.values()) > 1:
             yield {name: values[-1] for name, values in choices.items()}
 
-    def _named_dtype(self, word: str) -> torch.dtype:
-        if word in self._op.passable:
-            return self._dtype
-        return accumulator(self._dtype) if word == "accumulate" else getattr(torch, word)
-
     def _dtype_of(self, name: str, turn: int) -> torch.dtype:
         """The samples take turns among the dtypes that are listed for a tensor."""
         op, words = self._op, self._listed.get(name, ())
@@ -222,8 +217,11 @@ class Sampler:
         if not words or str(self._dtype).removeprefix("torch.") in words:
             return self._dtype
         word = words[turn % len(words)]
-        is_follower = word != name and word in self._listed
-        return self._dtype_of(word, turn) if is_follower else self._named_dtype(word)
+        if word != name and word in self._listed:
+            return self._dtype_of(word, turn)
+        if word in op.passable:
+            return self._dtype
+        return accumulator(self._dtype) if word == "accumulate" else getattr(torch, word)
 
     def _index_bounds(self, name: str, sized: Sized) -> tuple[int, int]:
         shapes, sizes = sized
@@ -259,13 +257,8 @@ class Sampler:
             known[ELLIPSIS] = prod(dots)
             yield [_shape(items, known, dots) for items in (first, *others)], known
             if index == 1 and others:  # they broadcast
-                yield (
-                    [
-                        _shape(first, known, dots),
-                        *(_shape(each, known, dots[1:]) for each in others),
-                    ],
-                    known,
-                )
+                shorter = (_shape(each, known, dots[1:]) for each in others)
+                yield [_shape(first, known, dots), *shorter], known
 
     def _guesses(self) -> Iterator[Sized]:
         count = len(self._op.tensors)
@@ -283,15 +276,14 @@ class Sampler:
         return sample
 
     def implied(self) -> Iterator[Sample]:
-        """Some may not fit the op."""
+        """Yield the samples that the signature and the axes suggest. Some may not fit the op."""
         tests_sizes = _requires_sizes(self._op)
         sizes = (*_ALIGNED_SIZES, *_SIZES) if tests_sizes else _SIZES
         for number, variant in enumerate(self._variants()):
             every = self._shapes_from(self._axes, variant, sizes) if self._axes else self._guesses()
             most = 2 if number and (self._axes or self._op.formula) and not tests_sizes else None
-            yield from (
-                self._filled(variant, sized, turn) for turn, sized in enumerate(islice(every, most))
-            )
+            for turn, sized in enumerate(islice(every, most)):
+                yield self._filled(variant, sized, turn)
 
     def long_rows(self) -> Iterator[Sample]:
         usual = next(self._variants())

@@ -87,32 +87,28 @@ def _simulate(subject: Subject, op: Op, sample: Sample, book: RuleBook, ranks: i
     return plans
 
 
-def _backward_sample(subject: Subject, sample: Sample) -> Sample:
+def _simulate_backward(subject: Subject, sample: Sample, book: RuleBook, ranks: int) -> None:
     assert subject.op.backward
     backward, results = subject.op.backward, subject.call(sample)
-    sources = {
-        "input": list(sample.values()),
-        "output": results,
-        "output_grad": cotangents(results),
-    }
-    return {
+    sources = {"input": [*sample.values()], "output": results, "output_grad": cotangents(results)}
+    given = {
         each.name: sources[origin.of][origin.index] if origin.of in sources else each.default
         for each, origin in zip(backward.op.arguments, backward.origins, strict=True)
     }
+    _simulate(subject, backward.op, given, book, ranks)
 
 
 def _holds(subject: Subject, line: FromAxes) -> bool | None:
     """Return whether the op and its backward are right by this line. None if nothing was split."""
     op, book = subject.op, subject.book
     book = replace(book, lines={**book.lines, op.forms[0].torch_name: line})
+    below = op.backward and book.lines[op.backward.op.forms[0].torch_name]
     plans: list[Plan] = []
     try:
         for sample, ranks in product(subject.samples, _RANKS_FOR_ADVICE):
             plans += _simulate(subject, op, sample, book, ranks)
-            if op.backward and isinstance(
-                book.lines[op.backward.op.forms[0].torch_name], GradientOf
-            ):
-                _simulate(subject, op.backward.op, _backward_sample(subject, sample), book, ranks)
+            if isinstance(below, GradientOf):
+                _simulate_backward(subject, sample, book, ranks)
     except MismatchError:
         return False
     specs = (spec for plan in plans for each in plan.inputs for spec in specs_in(each))
@@ -148,10 +144,8 @@ def check(subject: Subject) -> str:
     for sample in subject.samples:
         subject.case = Case(sample)
         count += len(_simulate(subject, op, sample, book, _RANKS))
-        if op.backward and (
-            isinstance(below, Named) or (has_split and isinstance(below, FromAxes | GradientOf))
-        ):
-            _simulate(subject, op.backward.op, _backward_sample(subject, sample), book, _RANKS)
+        if isinstance(below, Named) or (has_split and isinstance(below, FromAxes | GradientOf)):
+            _simulate_backward(subject, sample, book, _RANKS)
     if not count:
         raise UntestedError("its rule gives no plan")
     return "\n".join(_advice(subject, line)) if isinstance(line, FromAxes) and not op.views else ""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.runtime.calling.values import tensors_in
 from opwright.spmd.specs import Plan, TensorSpec
 
 Place = tuple[int, ...]
@@ -64,7 +65,7 @@ def simulate(
     inputs: Sequence[Any],
     attrs: Mapping[str, Any],
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """What each rank has of each output once that is reduced, and what it should have.
+    """Yield what each rank has of each reduced output, and what it should have.
 
     `function` returns a list with an item for each output. It may leave later ones out.
     """
@@ -79,13 +80,9 @@ def simulate(
     for index, value in enumerate(expected):
         if value is None:
             continue
-        is_list = isinstance(value, list | tuple)
-        items = value if is_list else [value]
-        specs: Any = plan.outputs[index]
+        items, specs = tensors_in(value), plan.outputs[index]
         # One spec stands for every item of a list.
         pairs = zip(items, specs if isinstance(specs, list) else [specs] * len(items), strict=True)
         for item, (whole, spec) in enumerate(pairs):
-            parts = {
-                at: each[index][item] if is_list else each[index] for at, each in results.items()
-            }
+            parts = {place: tensors_in(each[index])[item] for place, each in results.items()}
             yield from _gathered(whole, parts, spec, mesh)

@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise, product
 from math import inf
@@ -21,11 +21,11 @@ from opwright.runtime.registry.loaded import LoadedOps
 from opwright.shapes.plan import ArgumentError
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
-from opwright.testing.cases import Case
+from opwright.testing.cases import Case, named_tensors
 from opwright.testing.evaluator import formulas
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import DOMAINS, Bounds, Domain, Sample, Sampler
-from opwright.testing.tensors import assert_close, assert_shapes, is_inexact, widest
+from opwright.testing.tensors import assert_close, assert_shapes, copy_of, is_inexact, widest
 
 #: What torch, or a shape rule, raises for arguments that it does not take.
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ArithmeticError)
@@ -36,14 +36,20 @@ def mapped(function: Callable[..., Any], sample: Sample, *others: Sample) -> Sam
 
 
 def item_names(name: str, value: Any) -> list[str]:
-    """Return a name for each tensor of an argument or an output."""
-    if isinstance(value, list | tuple):
-        return [f"`{name}[{at}]`" for at, each in enumerate(value) if each is not None]
-    return [f"`{name}`"] * isinstance(value, Tensor)
+    return [f"`{text}`" for text, _ in named_tensors(name, value)]
 
 
 def tensors_of(sample: Sample) -> list[Tensor]:
     return tensors_in(list(sample.values()))
+
+
+def sizes_in(sample: Sample) -> list[int]:
+    return sorted({size for x in tensors_of(sample) for size in x.shape})
+
+
+def changed(sample: Sample, name: str, function: Callable[..., Tensor], *more: Any) -> Sample:
+    """Return a sample that has `function(x, *more)` for each tensor `x` of one argument."""
+    return {**sample, name: map_tensors(lambda x: function(x, *more), sample[name])}
 
 
 def widened(x: Tensor) -> Tensor:
@@ -68,22 +74,18 @@ def _without_absent(op: Op, sample: Sample, results: list[Any]) -> list[Any]:
     return results[:count] + [None if sample[name] is None else new for name, new in pairs]
 
 
+@dataclass
 class Subject:
-    def __init__(
-        self,
-        op: Op,
-        device: str,
-        dtype: torch.dtype,
-        library: Mapping[str, Op],
-        loaded: LoadedOps,
-        book: RuleBook,
-    ) -> None:
-        self.op, self.device, self.dtype = op, device, dtype
-        self.library, self.loaded, self.book = library, loaded, book
-        #: The call that a check is at.
-        self.case: Case | None = None
-        #: The range of the values in the samples that were made up.
-        self.domain = Domain()
+    op: Op
+    device: str
+    dtype: torch.dtype
+    library: Mapping[str, Op]
+    loaded: LoadedOps
+    book: RuleBook
+    #: The call that a check is at.
+    case: Case | None = None
+    #: The range of the values in the samples that were made up.
+    domain: Domain = field(default_factory=Domain)
 
     def call(
         self, sample: Sample, *, in_place: bool = False, op: Op | None = None, seed: int = 0
@@ -117,8 +119,7 @@ class Subject:
     @cached_property
     def _item(self) -> "Subject":
         assert self.op.item
-        item = self.library[self.op.item.name]
-        return Subject(item, self.device, self.dtype, self.library, self.loaded, self.book)
+        return replace(self, op=self.library[self.op.item.name], case=None, domain=Domain())
 
     @property
     def formula_is_reference(self) -> bool:
@@ -168,7 +169,7 @@ class Subject:
     def reference(
         self, sample: Sample, convert: Callable[[Tensor], Tensor] = widened, *, seed: int = 0
     ) -> list[Any]:
-        """Its visible outputs, or all of them. It runs on the CPU."""
+        """Run the reference on the CPU. It gives either the visible outputs or all of them."""
         given = mapped(lambda x: convert(x.cpu()).clone(), sample)
         if name := self.op.testing.reference:
             _reseed(seed, "cpu")
@@ -179,8 +180,12 @@ class Subject:
             raise UntestedError("it has no `reference`")
         return self.evaluate(given, sample).outputs
 
+    def expected(self, sample: Sample) -> list[Any]:
+        """Return the results of the reference, or else those of the op itself."""
+        return self.reference(sample) if self.has_reference else self.call(mapped(copy_of, sample))
+
     def comparable(self, results: Sequence[Any], expected: Sequence[Any]) -> list[Any]:
-        """Those of our results that a reference gives."""
+        """Return those of the op's results that the reference gives too."""
         if len(expected) == len(results):
             return list(results)
         new = results[len(self.op.declared_outputs) :]
@@ -209,24 +214,23 @@ class Subject:
     @property
     def has_double(self) -> bool:
         kernels = self.op.kernel_owner.kernel.dtypes.get(self.device)
-        return kernels is None or widest(self.dtype) in [
-            getattr(torch, k.name, None) for k in kernels
-        ]
+        dtypes = [getattr(torch, each.name, None) for each in kernels or ()]
+        return kernels is None or widest(self.dtype) in dtypes
 
     @property
     def has_float_kernels(self) -> bool:
-        return any(
-            each.kind == Kind.FLOATING for each in self.op.kernel.dtypes.get(self.device, ())
-        )
+        kernels = self.op.kernel.dtypes.get(self.device, ())
+        return any(each.kind == Kind.FLOATING for each in kernels)
 
-    def fits(self, sample: Sample) -> bool:
-        """Whether the op's own shape rule takes it, and its reference too."""
+    def answer(self, sample: Sample) -> list[Tensor] | None:
+        """Return the reference's results, or None if it or the shape rule refuses the sample."""
         with suppress(*REFUSALS):
             self.on_meta(sample)
-            if self.has_reference:
-                self.reference(sample)
-            return True
-        return False
+            return tensors_in(self.reference(sample)) if self.has_reference else []
+        return None
+
+    def fits(self, sample: Sample) -> bool:
+        return self.answer(sample) is not None
 
     def _meets_requirements(self, sample: Sample) -> bool:
         try:
@@ -236,12 +240,9 @@ class Subject:
         return True
 
     def _is_finite(self, sample: Sample, may_mask: bool) -> bool:
-        results = (
-            self.reference(sample) if self.has_reference else self.call(mapped(torch.clone, sample))
-        )
+        wide = map(widened, tensors_in(self.expected(sample)))
         if self.op.is_tensor_formula:  # a mask gives infinities on purpose
-            return not any(widened(each).isnan().any() for each in tensors_in(results))
-        wide = map(widened, tensors_in(results))
+            return not any(x.isnan().any() for x in wide)
         return all(bool((x.isfinite() | ((x == -inf) & may_mask)).all()) for x in wide)
 
     def _explain_refusal(self, sample: Sample) -> None:
@@ -266,7 +267,7 @@ class Subject:
             raise MismatchError(message) from None
 
     def _takes(self, sample: Sample) -> bool:
-        """Whether the kernel itself does. It is not run if its outputs might be too small."""
+        """Whether the kernel takes the sample. It is not run if its outputs may be too small."""
         with suppress(MismatchError):
             if self.has_reference:
                 expected = self.reference(sample)
@@ -287,7 +288,7 @@ class Subject:
             yield Domain(bounds, shortest, may_mask)
 
     def _implied_samples(self) -> list[Sample]:
-        """From the first domain on which the most results are finite."""
+        """Make samples in the first domain on which the most results are finite."""
         best: list[Sample] = []
         has_fitted = False
         for domain in self._domains():
@@ -299,10 +300,11 @@ class Subject:
             fitting = [s for s, vouched in pairs if self.fits(s) and (vouched or self._takes(s))]
             has_fitted |= bool(fitting)
             finite = [each for each in fitting if self._is_finite(each, domain.may_mask)]
-            if len(finite) > len(best) or (fitting and len(finite) == len(fitting)):
-                best, self.domain = finite, domain
             if fitting and len(finite) == len(fitting):
-                break
+                self.domain = domain
+                return finite
+            if len(finite) > len(best):
+                best, self.domain = finite, domain
         if not has_fitted:
             self._explain_refusal(made[0])
         if not best:
@@ -312,7 +314,7 @@ class Subject:
         return best
 
     def _listed_samples(self) -> Iterator[Sample]:
-        """Each has two of the item op's, of different shapes where those go together."""
+        """Join the item op's samples in twos, of different shapes if those go together."""
         lists = {each.name for each in self.op.arguments if each.type.is_sequence}
         for first, second in pairwise([*self._item.samples, self._item.samples[0]]):
             pairs = (
@@ -328,7 +330,7 @@ class Subject:
 
     @cached_property
     def samples(self) -> list[Sample]:
-        """The smallest first, so that a failure is shown on few numbers."""
+        """The smallest samples come first, so that a failure is shown on few numbers."""
         if name := self.op.testing.samples:
             torch.manual_seed(0)
             sampler = Sampler(self.op, self.library, self.device, self.dtype, Domain())

@@ -21,13 +21,9 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 def widest(dtype: torch.dtype) -> torch.dtype:
-    return (
-        torch.complex128
-        if dtype.is_complex
-        else torch.float64
-        if is_inexact(dtype)
-        else torch.int64
-    )
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else torch.int64
 
 
 def part_size(dtype: torch.dtype) -> int:
@@ -43,7 +39,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def random(shape: Sequence[int], dtype: torch.dtype, low: float, high: float) -> Tensor:
-    """On the CPU. Floats keep a little away from zero, where many functions have a kink."""
+    """Return a CPU tensor. Floats keep away from zero, where many functions have a kink."""
     if dtype == torch.bool:
         return torch.rand(tuple(shape)) < 0.5
     if dtype.is_complex:
@@ -52,10 +48,8 @@ def random(shape: Sequence[int], dtype: torch.dtype, low: float, high: float) ->
         low, high = (abs(high), abs(low)) if high < 0 else (max(low, 0), high)
     if not dtype.is_floating_point:
         return torch.randint(ceil(low), max(floor(high), ceil(low)) + 1, tuple(shape)).to(dtype)
-    values, gap = (
-        torch.rand(tuple(shape), dtype=torch.float64) * (high - low) + low,
-        (high - low) / 50,
-    )
+    values = torch.rand(tuple(shape), dtype=torch.float64) * (high - low) + low
+    gap = (high - low) / 50
     moved = (values + gap * values.sign()).clamp(low, high)
     return torch.where(values.abs() < gap, moved, values).to(dtype)
 
@@ -86,7 +80,7 @@ LAYOUTS = (transposed, _stepped, _offset)
 
 
 def copy_of(x: Tensor) -> Tensor:
-    """With its strides and its offset."""
+    """Return a copy that has the same strides and the same offset."""
     storage = x.untyped_storage().clone()
     return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
 
@@ -114,7 +108,7 @@ def assert_close(
     actual: Any,
     *candidates: Any,
     factor: float,
-    least: torch.dtype = torch.float64,
+    least: torch.dtype,
 ) -> None:
     """Each element must be near that of one of the candidates. `least` is the coarsest dtype.
 

@@ -1,40 +1,20 @@
 """Checks a call against the op's `choices` and its lines of `require`."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from opwright.base.op_table import Requirement
+from opwright.base.operators import OPERATORS
 from opwright.runtime.adapters import torch_internals
 from opwright.shapes.plan import ArgumentError, Input, Shape, broadcast, same_shape
 from opwright.shapes.symbolic import expect
 
-# These also take symbolic numbers. torch computes the other functions, under the same names.
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "bitwise_not": operator.invert,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
-    "not": torch.sym_not,
-}
+# torch computes the other functions, under the same names.
+_OPERATORS = OPERATORS | {"bitwise_not": operator.invert, "not": torch.sym_not}
 _LARGEST_EXACT_EXPONENT = 127
 
 
@@ -79,9 +59,8 @@ class Facts:
                 return self.arguments[name] == text
             case "among", name, texts:
                 given = self.arguments[name]
-                return given is None or {*(given if isinstance(given, list) else [given])} <= {
-                    *texts
-                }
+                items = given if isinstance(given, list) else [given]
+                return given is None or all(each in texts for each in items)
             case "size", axis:
                 return self.sizes[axis]
             case "covers", tensors, others:
@@ -95,19 +74,14 @@ class Facts:
     def _shown(self, requirement: Requirement) -> Iterator[str]:
         for name in requirement.arguments:
             given = self.arguments[name]
-            yield (
-                f"`{name}` has shape {list(given.shape)}"
-                if isinstance(given, Input)
-                else f"`{name}` is {given!r}"
-            )
+            said = f"has shape {list(given.shape)}" if isinstance(given, Input) else f"is {given!r}"
+            yield f"`{name}` {said}"
         yield from (f"`{axis}` has size {self.sizes[axis]}" for axis in requirement.axes)
 
     def check(self, requirement: Requirement) -> None:
         if not expect(self.value(requirement.condition)):
             found = ", and ".join(self._shown(requirement))
-            raise ArgumentError(
-                f"{requirement.message} ({found})" if found else requirement.message
-            )
+            raise ArgumentError(requirement.message + (f" ({found})" if found else ""))
 
 
 def at_each_position(arguments: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:

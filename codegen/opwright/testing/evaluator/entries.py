@@ -46,10 +46,8 @@ class Entry:
         if not (call := self.backward.op.invoke):
             return own
         return {
-            name: own[x.name] if isinstance(x, Reference) else absent if x is None else Value(x)
-            for name, x in zip(
-                (each.name for each in self.op.arguments), call.arguments, strict=False
-            )
+            to.name: own[x.name] if isinstance(x, Reference) else absent if x is None else Value(x)
+            for to, x in zip(self.op.arguments, call.arguments, strict=False)
         }
 
     def applied(

@@ -16,22 +16,16 @@ from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op
 from opwright.testing.evaluator.entries import Entry, declared_entry
-from opwright.testing.evaluator.functions import (
-    ALIASES,
-    ROUNDINGS,
-    apply,
-    as_tensor,
-    kind_of,
-)
+from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, apply, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
 from opwright.testing.evaluator.text import (
-    ESCAPE,
     axes_over,
     called_by,
     callee_of,
     is_requirement,
+    keywords_of,
     name_of,
-    options_of,
+    names_in,
     renaming_in,
     statements_of,
 )
@@ -177,9 +171,7 @@ class _Walker:
                 value = ast.BinOp(statement.target, statement.op, value)
             elif isinstance(statement, ast.Assign):
                 target = statement.targets[0]
-                targets = list(
-                    map(name_of, target.elts if isinstance(target, ast.Tuple) else [target])
-                )
+                targets = names_in(target)
             self._names.update(zip(targets, self._several(value, len(targets)), strict=True))
         return [
             self._call.cast(self._names[name], self._dtype(listed[output][0]))
@@ -218,15 +210,15 @@ class _Walker:
             for each in callee.arguments
         }
         given.update(zip(list(given), map(self._value, node.args), strict=False))
-        options = options_of(callee, node)
-        keywords = ((str(each.arg).removesuffix(ESCAPE), each.value) for each in node.keywords)
-        given.update((key, self._value(value)) for key, value in keywords if key not in options)
+        keywords = keywords_of(node)
+        options = keywords.keys() - set(callee.passable)
+        given.update((key, self._value(x)) for key, x in keywords.items() if key not in options)
         operands = [given[each.name] for each in callee.tensors if each.name not in _listed(callee)]
         kinds = [kind_of(each.data) for each in operands if not each.is_absent]
         kind = max(kinds, default=self._call.kind)
         while callee.formula and kind not in callee.formula.programs:
             kind = callee.formula.promotes_to.get(kind, max(callee.formula.programs))
-        own = renaming_in(options["axes"]) if "axes" in options else {}
+        own = renaming_in(callee, node)
         renamed = {**self._call.renamed, **{k: self._call.axes(*v) for k, v in own.items()}}
         call = replace(self._call, kind=kind, renamed=renamed)
         results = _Walker(callee, call, given).outputs()

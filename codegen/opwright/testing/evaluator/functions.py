@@ -1,6 +1,5 @@
 """The elementwise functions of formulas, as torch and Python compute them."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opwright.base.operators import OPERATORS
 from opwright.compiler.ir.expr import Kind
 from opwright.testing.tensors import is_inexact
 
@@ -49,28 +49,11 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "imag": lambda x: x.imag if x.is_complex() else torch.zeros_like(x),
 }
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "floor_divide": operator.floordiv,
-    "remainder": operator.mod,
+    **OPERATORS,
     "pow": pow,
-    "negative": operator.neg,
     "abs": abs,
     "maximum": max,
     "minimum": min,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "shift_left": operator.lshift,
-    "shift_right": operator.rshift,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "greater": operator.gt,
-    "less_equal": operator.le,
-    "greater_equal": operator.ge,
     "where": lambda condition, taken, other: taken if condition else other,
 }
 

@@ -3,7 +3,7 @@
 import ast
 import keyword
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -11,22 +11,19 @@ from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Op
-from opwright.testing.evaluator.functions import (
-    ALIASES,
-    FUNCTIONS,
-)
+from opwright.testing.evaluator.functions import ALIASES, FUNCTIONS
 from opwright.testing.evaluator.named_axes import REDUCTIONS
 
 _BUILT_IN = {*FUNCTIONS, *ALIASES, *REDUCTIONS, "cast", "index", "size", "take", "stack", "unstack"}
 _SYNTAX = {"and", "or", "not", "if", "else", "is", "None", "True", "False"}
 # A name that is a keyword of Python gets this suffix while it is parsed.
-ESCAPE = "__keyword"
+_ESCAPE = "__keyword"
 
 
 @cache
 def _parse(text: str, escaped: frozenset[str]) -> list[ast.stmt]:
     words = r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+"""
-    return ast.parse(re.sub(words, lambda m: m[0] + ESCAPE * (m[0] in escaped), text)).body
+    return ast.parse(re.sub(words, lambda m: m[0] + _ESCAPE * (m[0] in escaped), text)).body
 
 
 def statements_of(op: Op, kind: Kind) -> list[ast.stmt]:
@@ -38,8 +35,8 @@ def statements_of(op: Op, kind: Kind) -> list[ast.stmt]:
 
 
 def name_of(node: ast.expr) -> str:
-    """Of a value, a function or an axis."""
-    return ELLIPSIS if isinstance(node, ast.Constant) else ast.unparse(node).removesuffix(ESCAPE)
+    """Return the name of a value, a function or an axis."""
+    return ELLIPSIS if isinstance(node, ast.Constant) else ast.unparse(node).removesuffix(_ESCAPE)
 
 
 def called_by(node: ast.Call) -> tuple[str, bool]:
@@ -48,24 +45,21 @@ def called_by(node: ast.Call) -> tuple[str, bool]:
     return name, prefix == "builtin" or (not prefix and name in _BUILT_IN)
 
 
-def _axis_names(node: ast.expr) -> list[str]:
+def names_in(node: ast.expr) -> list[str]:
     return list(map(name_of, node.elts if isinstance(node, ast.Tuple | ast.List) else [node]))
 
 
-def renaming_in(node: ast.expr) -> dict[str, list[str]]:
-    """For the `axes=` of a call."""
+def keywords_of(node: ast.Call) -> dict[str, ast.expr]:
+    return {str(each.arg).removesuffix(_ESCAPE): each.value for each in node.keywords}
+
+
+def renaming_in(callee: Op, call: ast.Call) -> dict[str, list[str]]:
+    """Return the caller's axes for each axis that the option `axes=` of a call names."""
+    node = None if "axes" in callee.passable else keywords_of(call).get("axes")
     if isinstance(node, ast.Dict):
-        return {
-            name_of(k): _axis_names(v) for k, v in zip(node.keys, node.values, strict=True) if k
-        }
-    assert isinstance(node, ast.Call)
-    return {str(k.arg).removesuffix(ESCAPE): _axis_names(k.value) for k in node.keywords}
-
-
-def options_of(callee: Op, node: ast.Call) -> dict[str, ast.expr]:
-    """Return the keywords of a call that are no arguments of the callee."""
-    given = {str(each.arg).removesuffix(ESCAPE): each.value for each in node.keywords}
-    return {key: value for key, value in given.items() if key not in callee.passable}
+        return {name_of(k): names_in(v) for k, v in zip(node.keys, node.values, strict=True) if k}
+    pairs = keywords_of(node).items() if isinstance(node, ast.Call) else ()
+    return {axis: names_in(value) for axis, value in pairs}
 
 
 def is_requirement(statement: ast.stmt, library: Mapping[str, Op]) -> bool:
@@ -74,7 +68,7 @@ def is_requirement(statement: ast.stmt, library: Mapping[str, Op]) -> bool:
 
 
 def axes_over(node: ast.Call) -> list[str]:
-    return _axis_names(node.keywords[0].value)
+    return names_in(node.keywords[0].value)
 
 
 def callee_of(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
@@ -84,34 +78,24 @@ def callee_of(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
     return callee if callee and callee.formula else None
 
 
-def _nodes(op: Op, library: Mapping[str, Op], kind: Kind) -> Iterator[ast.AST]:
-    """Yield those of the formula, and of the formulas that it calls."""
+def literals_in(op: Op, library: Mapping[str, Op], kind: Kind, *types: type) -> list[Any]:
+    """Return the literals of these types in the formula, and in the formulas that it calls."""
+    found = []
     lines = (line for line in statements_of(op, kind) if not is_requirement(line, library))
     for node in (node for line in lines for node in ast.walk(line)):
-        yield node
-        if callee := callee_of(node, library):
-            yield from _nodes(callee, library, kind)
+        if isinstance(node, ast.Constant) and type(node.value) in types:
+            found.append(node.value)
+        elif callee := callee_of(node, library):
+            found += literals_in(callee, library, kind, *types)
+    return found
 
 
 def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
     found = []
     for node in (node for line in statements_of(op, kind) for node in ast.walk(line)):
         if isinstance(node, ast.Call) and (callee := callee_of(node, library)):
-            options = options_of(callee, node)
-            renamed = renaming_in(options["axes"]) if "axes" in options else {}
+            renamed = renaming_in(callee, node)
             found += [renamed.get(axis, [axis])[0] for axis in taken_axes(callee, library, kind)]
         elif isinstance(node, ast.Call) and called_by(node)[0] == "take":
             found += axes_over(node)
     return found
-
-
-def _literals(op: Op, library: Mapping[str, Op], kind: Kind) -> list[Any]:
-    return [node.value for node in _nodes(op, library, kind) if isinstance(node, ast.Constant)]
-
-
-def tested_strings(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
-    return [each for each in _literals(op, library, kind) if isinstance(each, str)]
-
-
-def numbers_in(op: Op, library: Mapping[str, Op], kind: Kind) -> list[float]:
-    return [each for each in _literals(op, library, kind) if type(each) in (int, float)]
