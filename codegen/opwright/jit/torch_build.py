@@ -1,38 +1,33 @@
 """The private APIs of torch's extension builder that Opwright uses.
 
-Its `load` is avoided: that lock outlives a killed build, and it can return a stale binary.
+Its `load` is avoided: that lock outlives a killed build, it loads from the build folder, and it can
+return a stale binary. The builder is imported late, as it imports setuptools, which takes long.
 """
 
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from opwright.jit.cuda_toolkit import Toolkit
 
 
-def _cpp_extension() -> Any:
-    # It imports setuptools, which a warm start has no use for.
-    from torch.utils import cpp_extension
-
-    return cpp_extension
-
-
 def build_identity() -> str:
-    """What a binary depends on in the installed torch."""
+    """Describe all that a binary depends on in the installed torch."""
     version, is_old_abi = torch.version, not torch._C._GLIBCXX_USE_CXX11_ABI
     parts = [str(version.git_version)[:12], version.cuda, version.hip, is_old_abi and "old ABI"]
     return f"{torch.__version__} ({', '.join(each for each in parts if each)})"
 
 
 def cuda_architecture_flags() -> tuple[str, ...]:
-    return tuple(_cpp_extension()._get_cuda_arch_flags())
+    from torch.utils import cpp_extension
+
+    return tuple(cpp_extension._get_cuda_arch_flags())
 
 
 def _escaped(flags: Sequence[str]) -> list[str]:
-    """For ninja, and then for the shell."""
+    """Escape the flags for ninja, and for the shell that it runs."""
     return [shlex.quote(flag).replace("$", "$$") for flag in flags]
 
 
@@ -43,11 +38,9 @@ def write_ninja_file(
     link_flags: Sequence[str],
     toolkit: Toolkit | None,
 ) -> None:
-    """Writes what `cpp_extension.load` would build.
+    """Write what `cpp_extension.load` would build."""
+    from torch.utils import cpp_extension as extension
 
-    `load` itself is unfit: its lock outlives a killed build, and it loads from the build folder.
-    """
-    extension = _cpp_extension()
     with_cuda, includes = toolkit is not None, [str(folder / "include")]
     if toolkit:
         extension.CUDA_HOME = str(toolkit.home)

@@ -95,36 +95,32 @@ def _count_flops(package: str, loaded: LoadedOps) -> None:
         register_counts(loaded)
 
 
+def _twin(op: Op, kernel: Formula) -> Op:
+    """Return the op that runs a tensor formula on a batch, for vmap."""
+    name = batched_name(op.name)
+    return replace(
+        op,
+        name=name,
+        schemas=(f"{name}({op.schemas[0].partition('(')[2]}",),
+        kernel=replace(kernel, batched=True, exact=kernel.exact and batched_name(kernel.exact)),
+        mutates=(),
+        deferrable=(),
+        deferred_schemas=(),
+        flops="",
+        backward=op.backward and replace(op.backward, op=batched_name(op.backward.op)),
+    )
+
+
 def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple[Op, Sources]]:
-    """Yield each op. A tensor formula follows its twin, which runs it on a batch for vmap."""
+    """Yield each op after its twin. With no twin, vmap treats it as it does a hand-written op."""
     twins: set[str] = set()
     exact = {op.kernel.exact for op in ops if isinstance(op.kernel, Formula) and not op.is_stage}
     for op, sources in zip(ops, kernels, strict=True):
         is_called = not op.is_stage or op.name in exact
-        if isinstance(op.kernel, Formula) and op.kernel.axes is not None and is_called:
-            name, backward = batched_name(op.name), op.backward
-            if backward and backward.op not in twins:
-                yield op, sources  # with no twin, vmap treats it as it does a hand-written op
-                continue
+        may_batch = is_called and (not op.backward or op.backward.op in twins)
+        if isinstance(op.kernel, Formula) and op.kernel.axes is not None and may_batch:
             twins.add(op.name)
-            yield (
-                replace(
-                    op,
-                    name=name,
-                    schemas=(f"{name}({op.schemas[0].partition('(')[2]}",),
-                    kernel=replace(
-                        op.kernel,
-                        batched=True,
-                        exact=op.kernel.exact and batched_name(op.kernel.exact),
-                    ),
-                    mutates=(),
-                    deferrable=(),
-                    deferred_schemas=(),
-                    flops="",
-                    backward=backward and replace(backward, op=batched_name(backward.op)),
-                ),
-                sources,
-            )
+            yield _twin(op, op.kernel), sources
         yield op, sources
 
 

@@ -20,21 +20,10 @@ from opwright.runtime.building.sources import KernelSource
 
 _PACKAGE = Path(__file__).parents[2]
 _MODULE = "opwright_runtime"
-# torch's headers take half the time, so there are two units: one that needs the heavy ones, and one
-# that does not.
-_RUNTIME_UNITS = {
-    "autograd": """transforms/autograd transforms/backward_node transforms/forward_mode
-        transforms/gradients transforms/inplace transforms/unrecorded_write callbacks entry_points
-        module table""",
-    "dispatch": """attributes dispatch kernels plan tensors/buffers tensors/layout tensors/overlap
-        tensors/storage tensors/suspects transforms/autocast transforms/batched_scalars
-        transforms/batching transforms/sample_loop
-        formula/elementwise_driver formula/formula formula/grid formula/tensor_device_driver
-        formula/lists formula/mixed formula/operands formula/promotion formula/staging
-        formula/summing formula/tensor_cpu_driver hand_written/arguments hand_written/destinations
-        hand_written/hand_written hand_written/launchers hand_written/recording
-        hand_written/results hand_written/unboxing""",
-}
+# torch's headers take half the time, so the sources that need the heavy ones share a unit.
+_HEAVY_SOURCES = """transforms/autograd transforms/backward_node transforms/forward_mode
+    transforms/gradients transforms/inplace transforms/unrecorded_write callbacks entry_points
+    module table"""
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
 _Loaded = TypeVar("_Loaded")
@@ -42,14 +31,10 @@ _Loaded = TypeVar("_Loaded")
 _runtime_lock = threading.Lock()
 
 
+@cache
 def _read_folder(folder: str) -> dict[str, str]:
     paths = sorted((_PACKAGE / folder).rglob("*.[hc]*"))
     return {path.relative_to(_PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
-
-
-@cache
-def _headers() -> dict[str, str]:
-    return _read_folder("include")
 
 
 def _extra_flags() -> tuple[str, ...]:
@@ -61,21 +46,21 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     # Integers wrap and products round as in torch. A hand-written kernel makes its own choices.
     common = _COMMON_FLAGS if source.is_formula else ("-fvisibility=hidden", "-fno-math-errno")
     if source.device == "cuda":
+        target = targets.cuda_target()
         own = "--fmad=false" if source.is_formula else "--extended-lambda"
         flags = (*(f"-Xcompiler={flag}" for flag in common), own)
     else:
+        target = targets.cpu_target(instruction_set)
         threads = () if source.is_formula else targets.thread_flags()
         flags = (*common, *threads, *_extra_flags())
     return Recipe(
         name=f"{'launchers' if source.is_launcher else source.op[:64]}-{source.device}",
         title=f"{source.title} for {source.device}",
-        files={**_headers(), **source.files},
+        files={**_read_folder("include"), **source.files},
         units=source.units,
         flags=("-O3", *flags, *targets.version_flags(), *source.flags),
         link_flags=(*source.link_flags, *_extra_flags()),
-        target=targets.cuda_target()
-        if source.device == "cuda"
-        else targets.cpu_target(instruction_set),
+        target=target,
         cuda=source.device == "cuda",
         # An existing extension may include <torch/extension.h>.
         python_abi=sysconfig.get_config_var("SOABI") if source.is_launcher else None,
@@ -121,17 +106,18 @@ def load_kernels(source: KernelSource) -> int:
 
 
 def runtime_recipe() -> Recipe:
+    sources, heavy = _read_folder("csrc"), [f"csrc/{name}.cpp" for name in _HEAVY_SOURCES.split()]
+    others = [path for path in sources if path.endswith(".cpp") and path not in heavy]
     units = {
-        f"{unit}_unit.cpp": "".join(f'#include "csrc/{name}.cpp"\n' for name in names.split())
-        for unit, names in _RUNTIME_UNITS.items()
+        unit: "".join(f'#include "{path}"\n' for path in paths)
+        for unit, paths in (("autograd_unit.cpp", heavy), ("dispatch_unit.cpp", others))
     }
-    shared = {
-        path: text for path, text in _headers().items() if path.endswith(("abi.h", "dtypes.h"))
-    }
+    headers = _read_folder("include")
+    shared = {path: text for path, text in headers.items() if path.endswith(("abi.h", "dtypes.h"))}
     return Recipe(
         name="runtime",
         title="the runtime, once for this version of torch",
-        files={**shared, **_read_folder("csrc"), **units},
+        files={**shared, **sources, **units},
         units=tuple(units),
         flags=(
             "-O2",

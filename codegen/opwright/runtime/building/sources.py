@@ -2,11 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from opwright.base.build_options import BuildOptions
 from opwright.base.cpp_sources import ProjectFiles, line_of_function
 from opwright.base.op_table import Device, HandWritten, Op, ProjectLayout
 from opwright.errors import BuildError
@@ -50,10 +49,9 @@ class SourceReader:
 
     def _folders(self, device: str) -> dict[Path, str]:
         """Map each include folder to the name of its copy in a build."""
+        root = self.root
         return {
-            path: str(path.relative_to(self.root))
-            if path.is_relative_to(self.root)
-            else f"_{index}"
+            path: str(path.relative_to(root)) if path.is_relative_to(root) else f"_{index}"
             for index, path in enumerate(self._files.folders(device))
         }
 
@@ -66,18 +64,6 @@ class SourceReader:
             "folder under `include-dirs` in [tool.opwright], and include it by its name in there."
         )
 
-    def _link_flags(self, options: BuildOptions) -> Iterator[str]:
-        for folder in map(self._files.path, options.library_dirs):
-            yield from (f"-L{folder}", f"-Wl,-rpath,{folder}")
-        yield from (f"-l{name}" for name in options.libraries)
-
-    def _archive_digests(self, device: str) -> dict[str, str]:
-        """A static library becomes part of the binary, so its content belongs in the key."""
-        return {
-            f"{path.name}.sha256": hashlib.sha256(path.read_bytes()).hexdigest()
-            for path in self._files.libraries(device, ".a")
-        }
-
     def _hand_written(
         self, op: str, device: str, units: dict[str, str], mains: Iterable[str]
     ) -> KernelSource:
@@ -85,15 +71,20 @@ class SourceReader:
         options, folders = self._files.options(device), self._folders(device)
         paths = self._files.with_includes([*mains, *options.sources], device)
         files = {self._name_in_build(path, folders): self._files.read(path) for path in paths}
+        # A static library becomes part of the binary, so its content belongs in the key.
+        for path in self._files.libraries(device, ".a"):
+            files[f"{path.name}.sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
+        places = map(self._files.path, options.library_dirs)
+        searched = (flag for each in places for flag in (f"-L{each}", f"-Wl,-rpath,{each}"))
         return KernelSource(
             self._package,
             op,
             device,
             tuple(units),
-            {**files, **units, **self._archive_digests(device)},
+            files | units,
             is_formula=False,
             flags=(*(f"-I{name}" for name in folders.values()), *options.flags),
-            link_flags=tuple(self._link_flags(options)),
+            link_flags=(*searched, *(f"-l{name}" for name in options.libraries)),
         )
 
     def _units(self, texts: Mapping[Path, str], device: str, opening: str = "") -> dict[str, str]:

@@ -10,12 +10,6 @@ _OP_NAME = re.compile(r"\w+::\w+(?=[: ,])")
 _PLAIN = (RuntimeError, NotImplementedError, ValueError, IndexError, TypeError, OverflowError)
 
 
-def _renamed(message: str, label: str, names_any: bool) -> str:
-    if inner := _OP_NAME.match(message):
-        return label + message[inner.end() :]
-    return f"{label}: {message}" if names_any else message
-
-
 def raising_as(label: str, function: Function, *, names_any: bool = False) -> Function:
     """With `names_any`, a message that starts with no op's name gets this one too."""
 
@@ -25,7 +19,10 @@ def raising_as(label: str, function: Function, *, names_any: bool = False) -> Fu
         except Exception as error:
             is_ours = type(error) in _PLAIN or type(error).__module__.startswith("opwright.shapes")
             if is_ours and len(error.args) == 1 and isinstance(message := error.args[0], str):
-                error.args = (_renamed(message, label, names_any),)
+                if inner := _OP_NAME.match(message):
+                    error.args = (label + message[inner.end() :],)
+                elif names_any:
+                    error.args = (f"{label}: {message}",)
             raise
 
     return call
