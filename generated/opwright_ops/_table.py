@@ -10,8 +10,8 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
-    Requirement, Shapes, Source, Variant,
+    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout,
+    Ref, Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -46,8 +46,16 @@ OPS = (
             },
             unpromoted=("x_integer",),
             cost=35,
-            attributes=("scale", "bias", "bias_after_scale", "x_integer", "scale_integer", "bias_integer"),
-            optional_attributes=("scale_integer", "bias_integer"),
+            attributes=(
+                Attribute("scale"),
+                Attribute("bias"),
+                Attribute("bias_after_scale"),
+                Attribute("x_integer", reads="given"),
+                Attribute("scale_integer", reads="given"),
+                Attribute("scale_integer"),
+                Attribute("bias_integer", reads="given"),
+                Attribute("bias_integer"),
+            ),
         ),
     ),
     # ops.yaml: derived from `add`
@@ -77,7 +85,10 @@ OPS = (
                 "complex": Variant(("complex",), reads=("x_grad_grad", "y_grad_grad")),
             },
             cost=4,
-            attributes=("x_grad_grad", "y_grad_grad"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("y_grad_grad", reads="given"),
+            ),
         ),
     ),
     # ops.yaml: derived from `add`
@@ -338,7 +349,7 @@ OPS = (
             },
             variants={"floating": Variant(("floating", "floating"), reads=("x", "bias"))},
             cost=17,
-            attributes=("gelu",),
+            attributes=(Attribute("gelu"),),
         ),
     ),
     # collective_backward.yaml: `bias_once_grad`
@@ -799,7 +810,7 @@ OPS = (
             },
             promotes_to={"integer": "floating"},
             cost=24,
-            attributes=("grad_y_grad",),
+            attributes=(Attribute("grad_y_grad", reads="given"),),
             integers=("x", "y", "grad_out"),
             widens=True,
         ),
@@ -947,7 +958,10 @@ OPS = (
                 ),
             },
             cost=146,
-            attributes=("x_grad_grad", "y_grad_grad"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("y_grad_grad", reads="given"),
+            ),
         ),
     ),
     # ops.yaml: derived from `elementwise_pow`
@@ -1495,7 +1509,10 @@ OPS = (
                 ),
             },
             cost=47,
-            attributes=("x_grad_grad", "y_grad_grad"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("y_grad_grad", reads="given"),
+            ),
             integers=("x",),
             widens=True,
         ),
@@ -1713,7 +1730,7 @@ OPS = (
                 "floating": Variant(("floating", "floating"), reads=("x", "out_grad", "x_grad_grad")),
             },
             cost=104,
-            attributes=("approximate",),
+            attributes=(Attribute("approximate"),),
         ),
     ),
     # ops.yaml: derived from `gelu`
@@ -1734,7 +1751,7 @@ OPS = (
             },
             variants={"floating": Variant(("floating",), reads=("x", "out_grad"))},
             cost=62,
-            attributes=("approximate",),
+            attributes=(Attribute("approximate"),),
         ),
         backward=Backward(
             "gelu_double_grad",
@@ -1767,7 +1784,7 @@ OPS = (
             variants={"floating": Variant(("floating",), reads=("x",))},
             promotes_to={"bool": "floating", "integer": "floating"},
             cost=30,
-            attributes=("approximate",),
+            attributes=(Attribute("approximate"),),
         ),
         backward=Backward(
             "gelu_grad",
@@ -2134,7 +2151,10 @@ OPS = (
                 ),
             },
             cost=17,
-            attributes=("x_grad_grad", "y_grad_grad"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("y_grad_grad", reads="given"),
+            ),
         ),
     ),
     # ops.yaml: derived from `multiply`
@@ -2258,7 +2278,7 @@ OPS = (
             },
             unpromoted=("scale", "bias", "centre", "variance"),
             cost=25,
-            attributes=("scale", "epsilon"),
+            attributes=(Attribute("scale", reads="given"), Attribute("epsilon")),
             axes=("...", "n"),
             integers=("x",),
             widens=True,
@@ -2310,7 +2330,11 @@ OPS = (
             promotes_to={"bool": "floating"},
             unpromoted=("scale", "bias"),
             cost=20,
-            attributes=("scale", "bias", "epsilon"),
+            attributes=(
+                Attribute("scale", reads="given"),
+                Attribute("bias", reads="given"),
+                Attribute("epsilon"),
+            ),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -2689,7 +2713,7 @@ OPS = (
             },
             unpromoted=("scale",),
             cost=15,
-            attributes=("epsilon",),
+            attributes=(Attribute("epsilon"),),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -2735,7 +2759,7 @@ OPS = (
             },
             unpromoted=("sin", "cos", "position_ids"),
             cost=19,
-            attributes=("position_ids", "transposed"),
+            attributes=(Attribute("position_ids", reads="given"), Attribute("transposed")),
             axes=("...", "seq", "h", "positions", "pair", "d"),
         ),
         shapes=Shapes(
@@ -2772,7 +2796,7 @@ OPS = (
             },
             unpromoted=("sin", "cos", "position_ids"),
             cost=19,
-            attributes=("position_ids", "transposed"),
+            attributes=(Attribute("position_ids", reads="given"), Attribute("transposed")),
             axes=("...", "seq", "h", "positions", "d", "pair"),
         ),
         shapes=Shapes(
@@ -2916,7 +2940,7 @@ OPS = (
                 "complex": Variant(("complex",), reads=("x_grad_grad",)),
             },
             cost=4,
-            attributes=("scale", "bias_after_scale"),
+            attributes=(Attribute("scale"), Attribute("bias_after_scale")),
         ),
     ),
     # ops.yaml: derived from `scale`
@@ -2948,7 +2972,7 @@ OPS = (
                 "complex": Variant(("complex",), reads=("out_grad",)),
             },
             cost=4,
-            attributes=("scale", "bias_after_scale"),
+            attributes=(Attribute("scale"), Attribute("bias_after_scale")),
         ),
         backward=Backward(
             "scale_double_grad",
@@ -2997,7 +3021,7 @@ OPS = (
                 "complex": Variant(("complex",), reads=("x",)),
             },
             cost=5,
-            attributes=("scale", "bias", "bias_after_scale"),
+            attributes=(Attribute("scale"), Attribute("bias"), Attribute("bias_after_scale")),
             integers=("x", "scale", "bias"),
             exact_sets=(("x",),),
             exact="_exact_scale",
@@ -3515,7 +3539,10 @@ OPS = (
                 "complex": Variant(("complex",), reads=("x_grad_grad", "y_grad_grad")),
             },
             cost=5,
-            attributes=("x_grad_grad", "y_grad_grad"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("y_grad_grad", reads="given"),
+            ),
         ),
     ),
     # ops.yaml: derived from `subtract`
@@ -3770,7 +3797,10 @@ OPS = (
                 ),
             },
             cost=8,
-            attributes=("x_grad_grad", "y_grad_grad"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("y_grad_grad", reads="given"),
+            ),
         ),
     ),
     # ops.yaml: derived from `where`

@@ -45,6 +45,16 @@ class Device:
     python: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """One of the numbers that a formula's kernel gets, and the argument that it comes from."""
+
+    name: str
+    #: Its value, whether it was given, whether it equals `text`, or its dtype.
+    reads: Literal["value", "given", "matches", "dtype"] = "value"
+    text: str = ""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Formula:
     devices: Mapping[str, Device]
@@ -55,15 +65,7 @@ class Formula:
     unpromoted: tuple[str, ...] = ()
     #: The time for an element, in additions. Dearer formulas use threads sooner.
     cost: int = 1
-
-    #: What the kernel reads as attributes. For a tensor, that is whether it was given.
-    attributes: tuple[str, ...] = ()
-    #: After `attributes`, the kernel gets whether each of these strings is this text,
-    tests: tuple[tuple[str, str], ...] = ()
-    #: and then the dtype of each of these tensors.
-    models: tuple[str, ...] = ()
-    #: Last, it gets whether each of these was given.
-    optional_attributes: tuple[str, ...] = ()
+    attributes: tuple[Attribute, ...] = ()
 
     #: For a tensor formula, its axes in the order in which the kernel gets their sizes.
     axes: tuple[str, ...] | None = None

@@ -5,13 +5,6 @@
 namespace opwright {
 namespace {
 
-template <typename Visit>
-void for_each_position(Positions positions, const Visit& visit) {
-  for (uint64_t bits = positions.bits; bits != 0; bits &= bits - 1) {
-    visit(static_cast<size_t>(__builtin_ctzll(bits)));
-  }
-}
-
 // No shape depends on a deferrable number, but a dtype may depend on its kind.
 c10::Scalar placeholder(c10::ScalarType dtype) {
   return c10::isFloatingType(dtype) ? c10::Scalar(1.0)
@@ -23,17 +16,19 @@ c10::Scalar placeholder(c10::ScalarType dtype) {
 
 bool has_deferred(const Op& op, Arguments arguments) {
   bool found = false;
-  for_each_position(op.deferrable, [&](size_t at) { found |= arguments[at].isTensor(); });
+  for (const size_t at : op.deferrable) {
+    found |= arguments[at].isTensor();
+  }
   return found;
 }
 
 void defer_numbers(const Op& op, Stack& arguments) {
-  for_each_position(op.deferrable, [&](size_t at) {
+  for (const size_t at : op.deferrable) {
     if (is_number(arguments[at])) {
       const c10::Scalar number = arguments[at].toScalar();
       arguments[at] = at::scalar_tensor(number, at::device(at::kCPU).dtype(number.type()));
     }
-  });
+  }
 }
 
 c10::IValue deferred_value(const c10::Argument& declared, const at::Tensor& tensor) {
@@ -43,21 +38,21 @@ c10::IValue deferred_value(const c10::Argument& declared, const at::Tensor& tens
 }
 
 void read_deferred(const Call& call) {
-  for_each_position(call.op.deferrable, [&](size_t at) {
+  for (const size_t at : call.op.deferrable) {
     c10::IValue& value = torch::jit::peek(call.stack, at, call.num_arguments());
     const at::Tensor* tensor = tensor_in(value);
     value = tensor ? deferred_value(call.op.schema().arguments()[at], *tensor) : c10::IValue();
-  });
+  }
 }
 
 void restore_empty_lists(const Call& call) {
-  for_each_position(call.op.lists, [&](size_t at) {
+  for (const size_t at : call.op.lists) {
     c10::IValue& value = torch::jit::peek(call.stack, at, call.num_arguments());
     if (value.isNone()) {
       const c10::TypePtr& type = call.op.schema().arguments()[at].type();
       value = c10::impl::GenericList(type->expectRef<c10::ListType>().getElementType());
     }
-  });
+  }
 }
 
 }  // namespace opwright

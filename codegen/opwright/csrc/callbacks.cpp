@@ -181,15 +181,19 @@ py::object dtype_object(c10::ScalarType dtype) {
 }
 
 c10::ScalarType read_dtype(py::handle dtype) {
+  if (py::isinstance<py::str>(dtype)) {
+    return read_dtype(py::module_::import("torch").attr(dtype));
+  }
   TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "not a dtype: ", std::string(py::repr(dtype)));
   return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
 }
 
 Callback kernel_callback(const Op& op, py::handle function) {
-  return [&op, function = function.inc_ref()](Arguments arguments) {
+  const auto call = [&op, function = function.inc_ref()](Arguments arguments) {
     const InPython in_python;
     return read_results(op, function(*python_arguments(op, arguments)), arguments);
   };
+  return function.is_none() ? Callback() : call;
 }
 
 Callback optional_callback(const Op& op, py::handle function) {
@@ -227,24 +231,15 @@ Callback tangents_callback(const Op& op, py::handle function) {
 
 std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool remembers,
                                       Positions ignored) {
-  return std::make_unique<Planner>(
-      [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType dtype,
-                                           bool is_fake) {
-        const InPython in_python;
-        return read_plan(op,
-                         function(python_arguments(op, arguments), dtype_object(dtype), is_fake));
-      },
-      remembers, ignored);
-}
-
-std::unique_ptr<Planner> make_checker(const Op& op, py::handle function, Positions read) {
-  return std::make_unique<Planner>(
-      [&op, function = function.inc_ref()](Arguments arguments, c10::ScalarType, bool) {
-        const InPython in_python;
-        function(python_arguments(op, arguments));
-        return Plan();
-      },
-      /*remembers=*/true, Positions{~read.bits});
+  const auto infer = [&op, function = function.inc_ref()](Arguments arguments,
+                                                          c10::ScalarType dtype, bool is_fake) {
+    const InPython in_python;
+    const py::object selected =
+        dtype == c10::ScalarType::Undefined ? py::none() : dtype_object(dtype);
+    const py::object plan = function(python_arguments(op, arguments), selected, is_fake);
+    return plan.is_none() ? Plan() : read_plan(op, plan);
+  };
+  return function.is_none() ? nullptr : std::make_unique<Planner>(infer, remembers, ignored);
 }
 
 std::function<const KernelList*()> kernel_loader(py::handle function) {

@@ -1,7 +1,7 @@
 // Calls from the dispatcher back into Python.
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/Export.h>
 
 #include "op.h"
@@ -16,11 +16,22 @@ TORCH_PYTHON_API pybind11::object toPyObject(c10::IValue value);
 namespace opwright {
 
 pybind11::object dtype_object(c10::ScalarType dtype);
+// It takes a torch.dtype, or the name of one.
 c10::ScalarType read_dtype(pybind11::handle dtype);
+
+// `read(context..., item)` for each of the items.
+template <typename Read, typename... Context>
+auto read_each(const Read& read, pybind11::handle items, const Context&... context) {
+  std::vector<decltype(read(context..., items))> values;
+  for (const pybind11::handle item : items) {
+    values.push_back(read(context..., item));
+  }
+  return values;
+}
 
 // Each of these keeps its function alive for good, as ops are.
 
-// `function(*arguments)` returns the op's results.
+// `function(*arguments)` returns the op's results. The callback is empty if `function` is None.
 Callback kernel_callback(const Op& op, pybind11::handle function);
 
 // The same, but it may return NotImplemented, and only then gives no value. Nothing is copied.
@@ -29,13 +40,10 @@ Callback optional_callback(const Op& op, pybind11::handle function);
 // `function(arguments, results)` returns a list of tangents, in which any may be None.
 Callback tangents_callback(const Op& op, pybind11::handle function);
 
-// `function(arguments, dtype, is_fake)` returns a Plan.
+// `function(arguments, dtype, is_fake)` returns a Plan, or None if it only checks the arguments.
+// The planner is null if `function` is None.
 std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, bool remembers,
                                       Positions ignored);
-
-// `function(arguments)` raises if they fail a requirement. It depends only on those that are
-// `read`.
-std::unique_ptr<Planner> make_checker(const Op& op, pybind11::handle function, Positions read);
 
 // `function()` returns the address of a KernelList.
 std::function<const KernelList*()> kernel_loader(pybind11::handle function);

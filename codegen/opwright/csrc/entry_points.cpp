@@ -12,32 +12,15 @@ namespace py = pybind11;
 namespace opwright {
 namespace {
 
-enum class Accepts { Operand, Number, Float, Int, Bool, Tensors, Other };
+using c10::TypeKind;
 
 struct EntryPoint {
   const Op* op;
   Form form;
-  std::vector<Accepts> arguments;
   py::handle general;  // takes every other call, and words the errors
   py::handle deliver;
+  std::vector<TypeKind> types;  // of the arguments, without the `?`
 };
-
-Accepts accepted_by(const c10::Argument& argument) {
-  switch (required_type(argument).kind()) {
-    case c10::TypeKind::TensorType:
-      return Accepts::Operand;
-    case c10::TypeKind::NumberType:
-      return Accepts::Number;
-    case c10::TypeKind::FloatType:
-      return Accepts::Float;
-    case c10::TypeKind::SymIntType:
-      return Accepts::Int;
-    case c10::TypeKind::BoolType:
-      return Accepts::Bool;
-    default:
-      return is_tensor_list(argument) ? Accepts::Tensors : Accepts::Other;
-  }
-}
 
 bool has_torch_function(PyObject* object) {
   static const py::handle disabled =
@@ -53,21 +36,20 @@ bool is_plain_tensor(PyObject* object) {
 }
 
 // Takes only exact built-in types, whose meaning no subclass can have changed.
-bool push_plain(Stack& stack, Accepts accepts, PyObject* object) {
-  const bool operand = accepts == Accepts::Operand;
-  const bool number = operand || accepts == Accepts::Number;
+bool push_plain(Stack& stack, TypeKind type, PyObject* object) {
+  const bool operand = type == TypeKind::TensorType;
+  const bool number = operand || type == TypeKind::NumberType;
+  const bool real = type == TypeKind::FloatType;
   if (operand && is_plain_tensor(object)) {
     stack.emplace_back(THPVariable_Unpack(object));
-  } else if (PyFloat_CheckExact(object) && (number || accepts == Accepts::Float)) {
+  } else if (PyFloat_CheckExact(object) && (number || real)) {
     stack.emplace_back(PyFloat_AS_DOUBLE(object));
-  } else if (PyBool_Check(object) && (number || accepts == Accepts::Bool)) {
+  } else if (PyBool_Check(object) && (number || type == TypeKind::BoolType)) {
     stack.emplace_back(object == Py_True);
-  } else if (PyLong_CheckExact(object) &&
-             (number || accepts == Accepts::Int || accepts == Accepts::Float)) {
+  } else if (PyLong_CheckExact(object) && (number || real || type == TypeKind::SymIntType)) {
     int overflow = 0;
     const int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-    accepts == Accepts::Float ? stack.emplace_back(static_cast<double>(value))
-                              : stack.emplace_back(value);
+    real ? stack.emplace_back(static_cast<double>(value)) : stack.emplace_back(value);
     return overflow == 0;
   } else {
     return false;
@@ -75,22 +57,21 @@ bool push_plain(Stack& stack, Accepts accepts, PyObject* object) {
   return true;
 }
 
-bool is_plain(Accepts accepts, PyObject* object) {
+bool is_plain(bool takes_tensors, PyObject* object) {
   if (PyList_CheckExact(object) || PyTuple_Check(object)) {
     PyObject** items = PySequence_Fast_ITEMS(object);
     return std::all_of(items, items + PySequence_Fast_GET_SIZE(object), [&](PyObject* item) {
-      return accepts == Accepts::Tensors ? is_plain_tensor(item)
-                                         : PyLong_CheckExact(item) || PyFloat_CheckExact(item);
+      return takes_tensors ? is_plain_tensor(item)
+                           : PyLong_CheckExact(item) || PyFloat_CheckExact(item);
     });
   }
   return THPDtype_Check(object) || PyUnicode_CheckExact(object);
 }
 
 // Lists, strings and dtypes, by torch's own conversion.
-bool push_converted(Stack& stack, Accepts accepts, const c10::Argument& declared,
-                    PyObject* object) {
-  const bool is_text = required_type(declared).kind() == c10::TypeKind::StringType;
-  if (!is_plain(accepts, object) || PyUnicode_CheckExact(object) != is_text) {
+bool push_converted(Stack& stack, const c10::Argument& declared, PyObject* object) {
+  const bool is_text = required_type(declared).kind() == TypeKind::StringType;
+  if (!is_plain(is_tensor_list(declared), object) || PyUnicode_CheckExact(object) != is_text) {
     return false;
   }
   try {
@@ -110,16 +91,17 @@ py::object wrap_result(c10::IValue& result) {
 // The overload that takes these objects, which it has put on `stack`. Null if one is unusual.
 const Overload* push_arguments(const EntryPoint& entry, c10::ArrayRef<PyObject*> objects,
                                Stack& stack) {
-  bool plain = objects.size() == entry.arguments.size() && !at::impl::torch_function_mode_enabled();
+  bool plain = objects.size() == entry.types.size() && !at::impl::torch_function_mode_enabled();
   stack.reserve(objects.size());
   for (size_t i = 0; plain && i < objects.size(); ++i) {
-    const Accepts accepts = entry.arguments[i];
+    const TypeKind type = entry.types[i];
     if (objects[i] == Py_None && entry.op->is_optional(i)) {
       stack.emplace_back();
-    } else if (accepts == Accepts::Tensors || accepts == Accepts::Other) {
-      plain = push_converted(stack, accepts, entry.op->schema().arguments()[i], objects[i]);
+    } else if (type == TypeKind::ListType || type == TypeKind::StringType ||
+               type == TypeKind::ScalarTypeType || type == TypeKind::DeviceObjType) {
+      plain = push_converted(stack, entry.op->schema().arguments()[i], objects[i]);
     } else {
-      plain = push_plain(stack, accepts, objects[i]);
+      plain = push_plain(stack, type, objects[i]);
     }
   }
   return plain ? entry.op->find(stack, entry.form) : nullptr;
@@ -201,26 +183,30 @@ PyObject* call_buffered_entry_point(PyObject* self, PyObject* const* objects, Py
   END_HANDLE_TH_ERRORS
 }
 
-py::object function_for(PyMethodDef& method, EntryPoint* entry) {
+template <auto kCall>
+py::object function_for(EntryPoint* entry) {
+  static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(kCall), METH_FASTCALL, nullptr};
   for (const c10::Argument& argument : entry->op->schema().arguments()) {
-    entry->arguments.push_back(accepted_by(argument));
+    entry->types.push_back(required_type(argument).kind());
   }
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::capsule(entry).ptr()));
 }
 
 }  // namespace
 
-py::object make_entry_point(const Op& op, Form form, py::handle general) {
-  static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(call_entry_point), METH_FASTCALL,
-                            nullptr};
-  return function_for(method, new EntryPoint{&op, form, {}, general.inc_ref(), {}});
+py::object make_entry_point(const Op& op, const std::string& name, py::handle general) {
+  const auto has_name = [&](Form form) {
+    return !op.overloads(form).empty() && op.overloads(form)[0].handle.schema().name() == name;
+  };
+  const Form form = has_name(Form::InPlace)   ? Form::InPlace
+                    : has_name(Form::Writing) ? Form::Writing
+                                              : Form::Functional;
+  return function_for<call_entry_point>(new EntryPoint{&op, form, general.inc_ref()});
 }
 
 py::object make_buffered_entry_point(const Op& op, py::handle general, py::handle deliver) {
-  static PyMethodDef method{"call", reinterpret_cast<PyCFunction>(call_buffered_entry_point),
-                            METH_FASTCALL, nullptr};
-  return function_for(
-      method, new EntryPoint{&op, Form::Functional, {}, general.inc_ref(), deliver.inc_ref()});
+  return function_for<call_buffered_entry_point>(
+      new EntryPoint{&op, Form::Functional, general.inc_ref(), deliver.inc_ref()});
 }
 
 py::object wrap_results(Stack& stack) {

@@ -7,8 +7,9 @@
 
 namespace opwright {
 
-// It takes all the op's arguments by position. `general` gets the calls with any unusual one.
-pybind11::object make_entry_point(const Op& op, Form form, pybind11::handle general);
+// For the form that has this qualified name. It takes all the op's arguments by position, and
+// `general` gets the calls with any unusual one.
+pybind11::object make_entry_point(const Op& op, const std::string& name, pybind11::handle general);
 
 // The same, with `out` in front. `deliver(out, results)` copies the results that are not yet there.
 pybind11::object make_buffered_entry_point(const Op& op, pybind11::handle general,

@@ -79,15 +79,13 @@ const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::S
 
 c10::ScalarType widened_for_writes(const Op& op, Arguments arguments, Positions unpromoted,
                                    c10::ScalarType dtype) {
-  for (const size_t position : op.operands) {
-    if (op.written.has(position) && !unpromoted.has(position)) {
-      for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
-        const c10::ScalarType own = tensor.scalar_type();
-        if (tensor.dim() == 0 && own != at::kBool && !c10::isFloat8Type(own)) {
-          dtype = c10::promoteTypes(dtype, own);
-        }
-      });
-    }
+  for (const size_t position : Positions{op.written.bits & ~unpromoted.bits}) {
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      const c10::ScalarType own = tensor.scalar_type();
+      if (tensor.dim() == 0 && own != at::kBool && !c10::isFloat8Type(own)) {
+        dtype = c10::promoteTypes(dtype, own);
+      }
+    });
   }
   return dtype;
 }

@@ -16,10 +16,6 @@ namespace py = pybind11;
 namespace opwright {
 namespace {
 
-const Op* op_in(py::handle capsule) {
-  return capsule.is_none() ? nullptr : capsule.cast<py::capsule>().get_pointer<const Op>();
-}
-
 // The schema stays for good. torch aborts if it removes one of two overloads that look alike.
 void define_schema(const std::string& text, const py::dict& defaults, bool uncapturable) {
   const c10::FunctionSchema parsed = torch::jit::parseSchema(text);
@@ -49,36 +45,19 @@ void define_schema(const std::string& text, const py::dict& defaults, bool uncap
       c10::Dispatcher::singleton().registerDef(std::move(schema), "opwright runtime", tags));
 }
 
-py::capsule define(py::handle entry, py::handle binding, py::handle backward, py::handle batched,
-                   py::handle item, py::handle exact) {
-  Op* op = read_op(entry, binding, op_in(backward)).release();
-  op->batched = op->formula && op->formula->batched ? op : op_in(batched);
-  op->item = op_in(item);
+Op* define(py::handle entry, py::handle binding, const Op* backward, const Op* batched,
+           const Op* item, const Op* exact) {
+  Op* op = read_op(entry, binding, backward).release();
+  op->batched = op->formula && op->formula->batched ? op : batched;
+  op->item = item;
   if (op->formula) {
-    op->formula->exact = op_in(exact);
+    op->formula->exact = exact;
   }
   install(*op);
-  return py::capsule(static_cast<const Op*>(op));
+  return op;
 }
 
-// For the form that has this qualified name.
-py::object entry_point(py::handle capsule, const std::string& name, py::handle general) {
-  const Op& op = *op_in(capsule);
-  const auto has_name = [&](Form form) {
-    return !op.overloads(form).empty() && op.overloads(form)[0].handle.schema().name() == name;
-  };
-  const Form form = has_name(Form::InPlace)   ? Form::InPlace
-                    : has_name(Form::Writing) ? Form::Writing
-                                              : Form::Functional;
-  return make_entry_point(op, form, general);
-}
-
-py::object buffered_entry_point(py::handle capsule, py::handle general, py::handle deliver) {
-  return make_buffered_entry_point(*op_in(capsule), general, deliver);
-}
-
-void distribute(py::handle capsule, py::handle function) {
-  const Op& op = *op_in(capsule);
+void distribute(const Op& op, py::handle function) {
   op.distribute = new Callback(optional_callback(op, function));
 }
 
@@ -92,49 +71,35 @@ void share_version(py::handle tensor, py::handle source) {
   }
 }
 
-// For each output, the position of the argument that it overwrites in place, or None.
-py::list targets(py::handle capsule) {
-  py::list positions;
-  for (const std::optional<size_t>& position : op_in(capsule)->targets) {
-    positions.append(position ? py::object(py::int_(*position)) : py::none());
+// The tensors and the numbers among the arguments, with None for the others.
+Stack operands_in(const Op& op, const py::args& given) {
+  Stack stack(given.size());
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (const py::object value = given[i]; THPVariable_Check(value.ptr())) {
+      stack[i] = THPVariable_Unpack(value.ptr());
+    } else if (PyNumber_Check(value.ptr())) {
+      stack[i] = torch::jit::toIValue(value, c10::NumberType::get());
+    } else if (py::isinstance<py::list>(value) && holds_tensors(op.schema().arguments().at(i))) {
+      stack[i] = torch::jit::toIValue(value, c10::ListType::ofTensors());
+    }
   }
-  return positions;
+  return stack;
 }
 
 // The dtype that selects a formula's kernel. `given` has every argument, with no symbolic number.
-py::object kernel_dtype(py::handle capsule, const py::args& given) {
-  Stack stack;
-  for (const py::handle value : given) {
-    if (THPVariable_Check(value.ptr())) {
-      stack.emplace_back(THPVariable_Unpack(value.ptr()));
-    } else if (PyNumber_Check(value.ptr())) {
-      stack.push_back(torch::jit::toIValue(value, c10::NumberType::get()));
-    } else {
-      stack.emplace_back();
-    }
-  }
-  const Op& op = *op_in(capsule);
+py::object kernel_dtype(const Op& op, const py::args& given) {
+  const Stack stack = operands_in(op, given);
   const c10::Device device = common_device(op, tensor_operands(op, stack));
   return dtype_object(promote(op, stack, device.type()).dtype);
 }
 
 // Raises as a call on these tensors would if its writes overlap. Returns how many pairs it tested.
-int64_t check_writes(py::handle capsule, const py::args& given) {
-  const Op& op = *op_in(capsule);
-  Stack stack(given.size());
-  for (const size_t position : op.operands) {
-    if (const py::object value = given[position]; THPVariable_Check(value.ptr())) {
-      stack[position] = THPVariable_Unpack(value.ptr());
-    } else if (py::isinstance<py::list>(value)) {
-      stack[position] = torch::jit::toIValue(value, c10::ListType::ofTensors());
-    }
-  }
-  return check_overlaps(op, stack).pairs_tested;
+int64_t check_writes(const Op& op, const py::args& given) {
+  return check_overlaps(op, operands_in(op, given)).pairs_tested;
 }
 
 // The fake kernel of an op whose device does not follow from its tensors.
-py::object fake(py::handle capsule, const py::args& given) {
-  const Op& op = *op_in(capsule);
+py::object fake(const Op& op, const py::args& given) {
   Stack stack;
   for (const c10::Argument& declared : op.schema().arguments()) {
     // torch drops trailing arguments that equal their defaults.
@@ -150,6 +115,8 @@ py::object fake(py::handle capsule, const py::args& given) {
 }  // namespace opwright
 
 PYBIND11_MODULE(opwright_runtime, module) {
+  py::class_<opwright::Op, std::unique_ptr<opwright::Op, py::nodelete>>(module, "Op",
+                                                                        py::module_local());
   module.def("define_schema", torch::wrap_pybind_function(&opwright::define_schema));
   module.def("define", &opwright::define);
   module.def("fake", torch::wrap_pybind_function(&opwright::fake));
@@ -158,7 +125,7 @@ PYBIND11_MODULE(opwright_runtime, module) {
   module.def("kernel_dtype", torch::wrap_pybind_function(&opwright::kernel_dtype));
   module.def("check_writes", torch::wrap_pybind_function(&opwright::check_writes));
   module.def("set_transposing", &opwright::set_transposing);
-  module.def("targets", &opwright::targets);
-  module.def("entry_point", &opwright::entry_point);
-  module.def("buffered_entry_point", &opwright::buffered_entry_point);
+  module.def("targets", [](const opwright::Op& op) { return op.targets; });
+  module.def("entry_point", &opwright::make_entry_point);
+  module.def("buffered_entry_point", &opwright::make_buffered_entry_point);
 }

@@ -1,4 +1,4 @@
-// The op table. Its structs mirror the dataclasses in table.py.
+// The op table. Its structs mirror the dataclasses in base/op_table.py.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -47,18 +47,23 @@ struct Variant {
   bool in_double = false;
 };
 
+// One of the numbers that a formula's kernel gets.
+struct Attribute {
+  enum class Reads { Value, Given, Matches, Dtype };
+  size_t position;
+  Reads reads;
+  std::string text;
+};
+
 struct Op;
 
 struct Formula {
   std::array<std::optional<Variant>, 4> variants;
   std::array<std::optional<Kind>, 4> promotes_to;
-  std::vector<size_t> attributes;
-  Positions promoted_attributes;  // the Scalars
-  Positions presence_attributes;  // optional tensors, as in `x is None`
+  std::vector<Attribute> attributes;
+  Positions scalars;  // the attributes that take part in promotion
+  Positions models;   // the tensors to whose dtypes it casts
   int64_t cost = 1;
-  std::vector<std::pair<size_t, std::string>> tests;
-  std::vector<size_t> models;
-  std::vector<size_t> optional_attributes;
   Positions unpromoted;
   bool has_axes = false;
   Positions overwrites;

@@ -19,11 +19,11 @@ Kind read_kind(py::handle name) {
   return read_enum<Kind>(name, {"bool", "integer", "floating", "complex"});
 }
 
-std::optional<size_t> read_optional(py::handle value) {
-  return value.is_none() ? std::nullopt : std::optional(value.cast<size_t>());
-}
-
+// An argument goes by its name or by its position, and an output by its position.
 size_t position_in(const c10::FunctionSchema& schema, py::handle name) {
+  if (py::isinstance<py::int_>(name)) {
+    return name.cast<size_t>();
+  }
   const auto position = schema.argumentIndexWithName(name.cast<std::string>());
   TORCH_CHECK_VALUE(position, schema.name(), " has no argument ", name.cast<std::string>());
   return *position;
@@ -33,14 +33,6 @@ Positions read_positions(const c10::FunctionSchema& schema, py::handle names) {
   Positions positions;
   for (const py::handle name : names) {
     positions.add(position_in(schema, name));
-  }
-  return positions;
-}
-
-Positions read_indices(py::handle indices) {
-  Positions positions;
-  for (const py::handle index : indices) {
-    positions.add(index.cast<size_t>());
   }
   return positions;
 }
@@ -88,16 +80,14 @@ void read_overloads(Op& op, py::handle overloads, py::handle entry) {
   for (const py::handle pair : overloads) {
     const auto [name, overload_name] = pair.cast<std::pair<std::string, std::string>>();
     Overload overload{
-        c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload_name.c_str()),
-        {},
-        false};
+        c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload_name.c_str())};
     const c10::FunctionSchema& schema = overload.handle.schema();
     if (op.forms.front().empty()) {
       read_signature(op, schema, entry.attr("mutates"));
       op.deferrable = read_positions(schema, entry.attr("deferrable"));
     }
-    overload.is_deferred = op.deferrable.bits != 0 &&
-                           holds_tensors(schema.arguments()[__builtin_ctzll(op.deferrable.bits)]);
+    overload.is_deferred =
+        op.deferrable.bits != 0 && holds_tensors(schema.arguments()[*op.deferrable.begin()]);
     for (const size_t position : op.operands) {
       if (!holds_tensors(schema.arguments()[position])) {
         overload.numbers.add(position);
@@ -110,33 +100,23 @@ void read_overloads(Op& op, py::handle overloads, py::handle entry) {
 std::unique_ptr<DeviceKernels> read_device(const Op& op, py::handle entry) {
   auto kernels = std::make_unique<DeviceKernels>();
   kernels->device = c10::Device(entry.attr("device").cast<std::string>()).type();
-  for (const py::handle dtype : entry.attr("dtypes")) {
-    kernels->dtypes.push_back(read_dtype(dtype));
-  }
+  kernels->dtypes = read_each(read_dtype, entry.attr("dtypes"));
   kernels->takes_any = entry.attr("takes_any").cast<bool>();
-  if (const py::object python = entry.attr("python"); !python.is_none()) {
-    kernels->python = kernel_callback(op, python);
-  } else {
-    kernels->load = kernel_loader(entry.attr("load"));
-  }
+  kernels->python = kernel_callback(op, entry.attr("python"));
+  kernels->load = kernel_loader(entry.attr("load"));
   return kernels;
 }
 
 HandWritten read_hand_written(const c10::FunctionSchema& schema, py::handle entry) {
-  HandWritten kernel{{},
-                     read_positions(schema, entry.attr("promoted")),
-                     read_positions(schema, entry.attr("strided")),
-                     read_indices(entry.attr("strided_outputs"))};
-  if (const py::object fixed = entry.attr("fixed_dtype"); !fixed.is_none()) {
-    kernel.fixed_dtype = read_dtype(fixed);
-  }
-  for (const py::handle name : entry.attr("data_type")) {
-    kernel.data_type.push_back(position_in(schema, name));
-  }
-  kernel.replays = entry.attr("replay").cast<bool>();
-  kernel.is_launcher = entry.attr("is_launcher").cast<bool>();
-  kernel.takes_batch = entry.attr("takes_batch").cast<bool>();
-  return kernel;
+  const py::object fixed = entry.attr("fixed_dtype");
+  return {.data_type = read_each(position_in, entry.attr("data_type"), schema),
+          .promoted = read_positions(schema, entry.attr("promoted")),
+          .strided = read_positions(schema, entry.attr("strided")),
+          .strided_outputs = read_positions(schema, entry.attr("strided_outputs")),
+          .fixed_dtype = fixed.is_none() ? std::nullopt : std::optional(read_dtype(fixed)),
+          .replays = entry.attr("replay").cast<bool>(),
+          .is_launcher = entry.attr("is_launcher").cast<bool>(),
+          .takes_batch = entry.attr("takes_batch").cast<bool>()};
 }
 
 Stated read_stated(const c10::FunctionSchema& schema, py::handle word) {
@@ -148,86 +128,67 @@ Stated read_stated(const c10::FunctionSchema& schema, py::handle word) {
   if (text.empty() || text == "accumulate") {
     return {std::nullopt, std::nullopt, !text.empty()};
   }
-  return {read_dtype(py::module_::import("torch").attr(word))};
+  return {read_dtype(word)};
+}
+
+Attribute read_attribute(const c10::FunctionSchema& schema, py::handle entry) {
+  return {position_in(schema, entry.attr("name")),
+          read_enum<Attribute::Reads>(entry.attr("reads"), {"value", "given", "matches", "dtype"}),
+          entry.attr("text").cast<std::string>()};
 }
 
 Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
-  Formula formula;
-  for (const auto [kind, source] : py::dict(entry.attr("variants"))) {
-    Variant& variant = formula.variants[static_cast<size_t>(read_kind(kind))].emplace();
-    for (const py::handle output : source.attr("outputs")) {
-      variant.outputs.push_back(read_kind(output));
-    }
-    for (const py::handle word : source.attr("dtypes")) {
-      variant.dtypes.push_back(read_stated(schema, word));
-    }
-    variant.reads = read_positions(schema, source.attr("reads"));
-    variant.masks = read_positions(schema, source.attr("masks"));
-    variant.compared = read_positions(schema, source.attr("compared"));
-    variant.exact = read_positions(schema, source.attr("exact"));
-    variant.in_double = source.attr("in_double").cast<bool>();
+  Formula formula{.attributes = read_each(read_attribute, entry.attr("attributes"), schema),
+                  .cost = entry.attr("cost").cast<int64_t>(),
+                  .unpromoted = read_positions(schema, entry.attr("unpromoted")),
+                  .has_axes = !entry.attr("axes").is_none(),
+                  .overwrites = read_positions(schema, entry.attr("overwrites")),
+                  .batched = entry.attr("batched").cast<bool>(),
+                  .integers = read_each(position_in, entry.attr("integers"), schema),
+                  .exact_sets = read_each(read_positions, entry.attr("exact_sets"), schema),
+                  .widens = entry.attr("widens").cast<bool>()};
+  for (const auto [kind, variant] : py::dict(entry.attr("variants"))) {
+    formula.variants[static_cast<size_t>(read_kind(kind))] =
+        Variant{.outputs = read_each(read_kind, variant.attr("outputs")),
+                .dtypes = read_each(read_stated, variant.attr("dtypes"), schema),
+                .reads = read_positions(schema, variant.attr("reads")),
+                .masks = read_positions(schema, variant.attr("masks")),
+                .compared = read_positions(schema, variant.attr("compared")),
+                .exact = read_positions(schema, variant.attr("exact")),
+                .in_double = variant.attr("in_double").cast<bool>()};
   }
   for (const auto [kind, higher] : py::dict(entry.attr("promotes_to"))) {
     formula.promotes_to[static_cast<size_t>(read_kind(kind))] = read_kind(higher);
   }
-  for (const py::handle name : entry.attr("attributes")) {
-    const size_t position = position_in(schema, name);
-    formula.attributes.push_back(position);
-    if (required_type(schema.arguments()[position]).kind() == c10::TypeKind::NumberType) {
-      formula.promoted_attributes.add(position);
-    } else if (holds_tensors(schema.arguments()[position])) {
-      formula.presence_attributes.add(position);
+  for (const auto& [position, reads, text] : formula.attributes) {
+    const c10::TypeKind type = required_type(schema.arguments()[position]).kind();
+    if (reads == Attribute::Reads::Dtype) {
+      formula.models.add(position);
+    } else if (reads == Attribute::Reads::Value && type == c10::TypeKind::NumberType) {
+      formula.scalars.add(position);
     }
   }
-  formula.cost = entry.attr("cost").cast<int64_t>();
-  for (const py::handle test : entry.attr("tests")) {
-    formula.tests.emplace_back(position_in(schema, test[py::int_(0)]),
-                               test[py::int_(1)].cast<std::string>());
-  }
-  for (const py::handle name : entry.attr("models")) {
-    formula.models.push_back(position_in(schema, name));
-  }
-  for (const py::handle name : entry.attr("optional_attributes")) {
-    formula.optional_attributes.push_back(position_in(schema, name));
-  }
-  formula.unpromoted = read_positions(schema, entry.attr("unpromoted"));
-  formula.has_axes = !entry.attr("axes").is_none();
-  formula.overwrites = read_indices(entry.attr("overwrites"));
-  formula.batched = entry.attr("batched").cast<bool>();
-  for (const py::handle name : entry.attr("integers")) {
-    formula.integers.push_back(position_in(schema, name));
-  }
-  for (const py::handle names : entry.attr("exact_sets")) {
-    formula.exact_sets.push_back(read_positions(schema, names));
-  }
-  formula.widens = entry.attr("widens").cast<bool>();
   return formula;
 }
 
 Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, const Op& op) {
-  Backward backward{&op,
-                    entry.attr("node").cast<std::string>(),
-                    {},
-                    {},
-                    read_positions(forward, entry.attr("constant_in")),
-                    entry.attr("separable").cast<bool>()};
-  for (const py::handle written : entry.attr("sources")) {
-    const c10::Argument& argument = op.schema().arguments().at(backward.sources.size());
-    const py::object which = written.attr("which");
-    Source& source = backward.sources.emplace_back();
-    source.of =
-        read_enum<Source::Of>(written.attr("of"), {"input", "output", "output_grad", "constant"});
-    if (source.of == Source::Of::Constant) {
-      source.constant = torch::jit::toIValue(which, argument.real_type());
-    } else {
-      source.index =
-          source.of == Source::Of::Input ? position_in(forward, which) : which.cast<size_t>();
-    }
+  Backward backward{.op = &op,
+                    .node_name = entry.attr("node").cast<std::string>(),
+                    .constant_in = read_positions(forward, entry.attr("constant_in")),
+                    .separable = entry.attr("separable").cast<bool>()};
+  for (const py::handle source : entry.attr("sources")) {
+    const c10::TypePtr& type = op.schema().arguments().at(backward.sources.size()).real_type();
+    const py::object which = source.attr("which");
+    const auto of =
+        read_enum<Source::Of>(source.attr("of"), {"input", "output", "output_grad", "constant"});
+    backward.sources.push_back(of == Source::Of::Constant
+                                   ? Source{of, 0, torch::jit::toIValue(which, type)}
+                                   : Source{of, position_in(forward, which)});
   }
   for (const py::handle gradient : entry.attr("gradients")) {
     backward.gradients.push_back({position_in(forward, gradient.attr("input")),
                                   read_positions(op.schema(), gradient.attr("needs")),
-                                  read_optional(gradient.attr("same_as"))});
+                                  gradient.attr("same_as").cast<std::optional<size_t>>()});
   }
   return backward;
 }
@@ -240,8 +201,8 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
   const c10::FunctionSchema& schema = op->schema();
   op->name = binding.attr("label").cast<std::string>();
   op->has_side_effects = entry.attr("side_effects").cast<bool>();
-  op->intermediates = read_indices(entry.attr("intermediates"));
-  op->views = read_indices(entry.attr("views"));
+  op->intermediates = read_positions(schema, entry.attr("intermediates"));
+  op->views = read_positions(schema, entry.attr("views"));
   op->is_backward = entry.attr("is_backward").cast<bool>();
   op->autocast = read_enum<Autocast>(entry.attr("autocast"), {"off", "lower", "float32", "widest"});
   if (const py::object mask = entry.attr("output_mask"); !mask.is_none()) {
@@ -257,22 +218,14 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
     op->hand_written = read_hand_written(schema, kernel);
     op->unread = read_positions(schema, kernel.attr("unread"));
   }
-  for (const py::handle device : binding.attr("devices")) {
-    op->devices.push_back(read_device(*op, device));
-  }
-  if (const py::object invoke = binding.attr("invoke"); !invoke.is_none()) {
-    op->invoke = kernel_callback(*op, invoke);
-  }
-  if (const py::object in_place = binding.attr("python_in_place"); !in_place.is_none()) {
-    op->hand_written.python_in_place = kernel_callback(*op, in_place);
-  }
-  if (const py::object plan = binding.attr("plan"); !plan.is_none()) {
-    op->planner = make_planner(*op, plan, binding.attr("remembers_plans").cast<bool>(),
-                               read_indices(binding.attr("unplanned")));
-  }
-  if (const py::object check = binding.attr("check"); !check.is_none()) {
-    op->checker = make_checker(*op, check, read_indices(binding.attr("checked")));
-  }
+  op->devices = read_each(read_device, binding.attr("devices"), *op);
+  op->invoke = kernel_callback(*op, binding.attr("invoke"));
+  op->hand_written.python_in_place = kernel_callback(*op, binding.attr("python_in_place"));
+  op->planner =
+      make_planner(*op, binding.attr("plan"), binding.attr("remembers_plans").cast<bool>(),
+                   read_positions(schema, binding.attr("unplanned")));
+  op->checker = make_planner(*op, binding.attr("check"), /*remembers=*/true,
+                             {~read_positions(schema, binding.attr("checked")).bits});
   op->tangents = tangents_callback(*op, binding.attr("tangents"));
   op->in_torch = optional_callback(*op, binding.attr("in_torch"));
   if (backward != nullptr) {

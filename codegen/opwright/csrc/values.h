@@ -16,11 +16,23 @@ struct Positions {
 
   bool has(size_t position) const { return position < 64 && (bits >> position & 1); }
   void add(size_t position) { bits |= uint64_t{1} << position; }
+
+  // It is its own iterator, from the lowest position up.
+  Positions begin() const { return *this; }
+  Positions end() const { return {}; }
+  size_t operator*() const { return __builtin_ctzll(bits); }
+  void operator++() { bits &= bits - 1; }
+  bool operator!=(Positions other) const { return bits != other.bits; }
 };
 
 // The tensor in `value`, or null for a number or an absent tensor.
 inline const at::Tensor* tensor_in(const c10::IValue& value) {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
+}
+
+// An undefined tensor is absent too.
+inline bool is_given(const c10::IValue& value) {
+  return value.isTensor() ? value.toTensor().defined() : !value.isNone();
 }
 
 // IValue::isScalar leaves out the integers that only a uint64 holds.

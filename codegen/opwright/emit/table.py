@@ -16,7 +16,7 @@ from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.integers import read_exactly
 from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
-from opwright.emit.cpp.uniforms import Passed
+from opwright.emit.cpp.uniforms import attributes_of
 from opwright.emit.deferring import deferrable
 from opwright.emit.records import spell
 from opwright.emit.requirements import call_requirements, shape_requirements
@@ -133,12 +133,6 @@ def _variant(op: Op, program: Program) -> table.Variant:
     )
 
 
-def _cost(programs: Iterable[Program]) -> int:
-    return max(
-        max(1, sum(node.op.cost for node in program.varying if node.args)) for program in programs
-    )
-
-
 def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
     if not (kernel.has_axes and op.inplace):
         return ()
@@ -152,17 +146,15 @@ def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
 
 
 def _formula(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> table.Formula:
-    passed = Passed.to(op)
+    programs = kernel.programs.values()
+    costs = (sum(node.op.cost for node in each.varying if node.args) for each in programs)
     formula = table.Formula(
         devices=_devices(op),
         variants={kind.label: _variant(op, program) for kind, program in kernel.programs.items()},
         promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
         unpromoted=_arguments(op, kernel.unpromoted),
-        cost=_cost(kernel.programs.values()),
-        attributes=_names(passed.attributes),
-        tests=tuple((python_name(name), text) for name, text in passed.tests),
-        models=_names(passed.models),
-        optional_attributes=_names(passed.optional),
+        cost=max(1, *costs),
+        attributes=attributes_of(op),
         axes=kernel.frame.order if kernel.has_axes else None,
         overwrites=_overwrites(op, kernel),
     )

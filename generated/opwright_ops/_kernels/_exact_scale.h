@@ -29,17 +29,17 @@ struct FloatingFormula {
   int64_t scale_integer;
 
   explicit FloatingFormula(const Number* attributes) {
-    const bool t15 = bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[7]));
-    uniform = bool(bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[6])));
+    const bool t15 = bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[6]));
+    uniform = bool(bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[4])));
     has_x_integer = bool(number_as<bool>(attributes[3]));
-    uniform2 = Real((number_as<bool>(attributes[6]) ? double(Integer(attributes[4])) : number_as<double>(attributes[0])));
-    has_bias_integer = bool(number_as<bool>(attributes[7]));
-    uniform3 = bool(bool(t15 & number_as<bool>(attributes[6])));
+    uniform2 = Real((number_as<bool>(attributes[4]) ? double(Integer(attributes[5])) : number_as<double>(attributes[0])));
+    has_bias_integer = bool(number_as<bool>(attributes[6]));
+    uniform3 = bool(bool(t15 & number_as<bool>(attributes[4])));
     uniform4 = bool(t15);
-    bias_integer = int64_t(math::fitted<int64_t>(Integer(attributes[5])));
-    uniform5 = Real((number_as<bool>(attributes[7]) ? double(Integer(attributes[5])) : number_as<double>(attributes[1])));
+    bias_integer = int64_t(math::fitted<int64_t>(Integer(attributes[7])));
+    uniform5 = Real((number_as<bool>(attributes[6]) ? double(Integer(attributes[7])) : number_as<double>(attributes[1])));
     bias_after_scale = bool(number_as<bool>(attributes[2]));
-    scale_integer = int64_t(math::fitted<int64_t>(Integer(attributes[4])));
+    scale_integer = int64_t(math::fitted<int64_t>(Integer(attributes[5])));
   }
 
   template <typename Float, typename Bool>
@@ -85,17 +85,17 @@ struct ComplexFormula {
   int64_t scale_integer;
 
   explicit ComplexFormula(const Number* attributes) {
-    const bool t15 = bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[7]));
-    uniform = bool(bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[6])));
+    const bool t15 = bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[6]));
+    uniform = bool(bool(number_as<bool>(attributes[3]) & number_as<bool>(attributes[4])));
     has_x_integer = bool(number_as<bool>(attributes[3]));
-    uniform2 = Complex((number_as<bool>(attributes[6]) ? c10::complex<double>(double(Integer(attributes[4]))) : number_as<c10::complex<double>>(attributes[0])));
-    has_bias_integer = bool(number_as<bool>(attributes[7]));
-    uniform3 = bool(bool(t15 & number_as<bool>(attributes[6])));
+    uniform2 = Complex((number_as<bool>(attributes[4]) ? c10::complex<double>(double(Integer(attributes[5]))) : number_as<c10::complex<double>>(attributes[0])));
+    has_bias_integer = bool(number_as<bool>(attributes[6]));
+    uniform3 = bool(bool(t15 & number_as<bool>(attributes[4])));
     uniform4 = bool(t15);
-    bias_integer = int64_t(math::fitted<int64_t>(Integer(attributes[5])));
-    uniform5 = Complex((number_as<bool>(attributes[7]) ? c10::complex<double>(double(Integer(attributes[5]))) : number_as<c10::complex<double>>(attributes[1])));
+    bias_integer = int64_t(math::fitted<int64_t>(Integer(attributes[7])));
+    uniform5 = Complex((number_as<bool>(attributes[6]) ? c10::complex<double>(double(Integer(attributes[7]))) : number_as<c10::complex<double>>(attributes[1])));
     bias_after_scale = bool(number_as<bool>(attributes[2]));
-    scale_integer = int64_t(math::fitted<int64_t>(Integer(attributes[4])));
+    scale_integer = int64_t(math::fitted<int64_t>(Integer(attributes[5])));
   }
 
   template <typename Float, typename Bool>

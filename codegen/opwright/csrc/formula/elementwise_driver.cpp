@@ -126,23 +126,18 @@ void* current_stream(c10::Device device) {
 
 c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
                                           c10::ScalarType dtype) {
-  const Formula& formula = *op.formula;
   c10::SmallVector<Number, 4> numbers;
-  for (const size_t position : formula.attributes) {
+  for (const auto& [position, reads, text] : op.formula->attributes) {
     const c10::IValue& value = arguments[position];
-    numbers.push_back(formula.presence_attributes.has(position)
-                          ? Number{0, 0, tensor_in(value) || is_number(value)}
-                          : number_in(value));
-  }
-  for (const auto& [position, text] : formula.tests) {
-    numbers.push_back(
-        {0, 0, !arguments[position].isNone() && arguments[position].toStringView() == text});
-  }
-  for (const size_t position : formula.models) {
-    numbers.push_back({0, 0, static_cast<int64_t>(dtype_like(arguments[position], dtype))});
-  }
-  for (const size_t position : formula.optional_attributes) {
-    numbers.push_back({0, 0, !arguments[position].isNone()});
+    if (reads == Attribute::Reads::Value) {
+      numbers.push_back(number_in(value));
+    } else if (reads == Attribute::Reads::Dtype) {
+      numbers.push_back({0, 0, static_cast<int64_t>(dtype_like(value, dtype))});
+    } else if (reads == Attribute::Reads::Matches) {
+      numbers.push_back({0, 0, is_given(value) && value.toStringView() == text});
+    } else {
+      numbers.push_back({0, 0, is_given(value)});
+    }
   }
   return numbers;
 }

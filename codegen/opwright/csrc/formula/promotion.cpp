@@ -108,8 +108,8 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments) {
       state = at::native::update_result_type_state(for_promotion(value), state);
     }
   }
-  for (const size_t position : op.formula->attributes) {
-    if (op.formula->promoted_attributes.has(position) && !arguments[position].isNone()) {
+  for (const size_t position : op.formula->scalars) {
+    if (!arguments[position].isNone()) {
       state = at::native::update_result_type_state(for_promotion(arguments[position]), state);
     }
   }

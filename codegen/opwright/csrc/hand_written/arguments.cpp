@@ -7,9 +7,7 @@
 namespace opwright {
 namespace {
 
-bool is_inexact(c10::ScalarType dtype) {
-  return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
-}
+bool is_inexact(c10::ScalarType dtype) { return kind_of(dtype) >= Kind::Floating; }
 
 // Only a template needs tensors of one dtype. For other kernels that write, converting a cache
 // would cost far more than the write.
@@ -52,16 +50,14 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
   };
   at::native::ResultTypeState state;
   c10::ScalarType apart = c10::ScalarType::Undefined;
-  for (const size_t position : op.operands) {
-    if (op.hand_written.promoted.has(position)) {
-      for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
-        if (takes_part(position, tensor)) {
-          state = at::native::update_result_type_state(tensor, state);
-        } else {
-          apart = tensor.scalar_type();
-        }
-      });
-    }
+  for (const size_t position : op.hand_written.promoted) {
+    for_each_tensor(arguments[position], [&](const at::Tensor& tensor) {
+      if (takes_part(position, tensor)) {
+        state = at::native::update_result_type_state(tensor, state);
+      } else {
+        apart = tensor.scalar_type();
+      }
+    });
   }
   c10::ScalarType dtype = at::native::result_type(state);
   if (dtype == c10::ScalarType::Undefined) {
@@ -73,15 +69,13 @@ c10::ScalarType promote_arguments(const Op& op, Stack& arguments) {
   if (op.mutates()) {
     dtype = widened_for_writes(op, arguments, Positions{~op.hand_written.promoted.bits}, dtype);
   }
-  for (const size_t position : op.operands) {
-    if (op.hand_written.promoted.has(position)) {
-      replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
-        // Masks stay masks, and indices beside floats stay indices.
-        const c10::ScalarType own = tensor.scalar_type();
-        const bool stays = own == dtype || own == at::kBool || is_inexact(own) != is_inexact(dtype);
-        return stays || !takes_part(position, tensor) ? tensor : tensor.to(dtype);
-      });
-    }
+  for (const size_t position : op.hand_written.promoted) {
+    replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
+      // Masks stay masks, and indices beside floats stay indices.
+      const c10::ScalarType own = tensor.scalar_type();
+      const bool stays = own == dtype || own == at::kBool || is_inexact(own) != is_inexact(dtype);
+      return stays || !takes_part(position, tensor) ? tensor : tensor.to(dtype);
+    });
   }
   return dtype;
 }
@@ -97,17 +91,14 @@ void expand_arguments(const Plan& plan, Stack& arguments) {
 }
 
 void withhold_values(const Op& op, Stack& arguments) {
-  for (const size_t position : op.operands) {
-    if (op.is_backward && op.unread.has(position)) {
-      replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
-        return !has_own_memory(*tensor.unsafeGetTensorImpl())
-                   ? tensor
-                   : without_memory(tensor,
-                                    op.name + ": it reads `" + op.argument_name(position) +
-                                        "`, whose values were not kept. Remove it from "
-                                        "`no_need_buffer`, or use only its shape and dtype.");
-      });
-    }
+  for (const size_t position : op.is_backward ? op.unread : Positions()) {
+    replace_tensors(arguments[position], [&](const at::Tensor& tensor) {
+      return !has_own_memory(*tensor.unsafeGetTensorImpl())
+                 ? tensor
+                 : without_memory(tensor, op.name + ": it reads `" + op.argument_name(position) +
+                                              "`, whose values were not kept. Remove it from "
+                                              "`no_need_buffer`, or use only its shape and dtype.");
+    });
   }
 }
 

@@ -118,21 +118,16 @@ Stack run_kernel(const Op& op, Arguments given, bool in_place, Arguments buffers
 
 Stack run_invoked(const Op& op, Arguments given) {
   tensor_operands(op, given);  // refuses None
-  if (!op.planner) {
-    Stack guarded;
-    if (op.unread.bits != 0) {
-      withhold_values(op, guarded = given.vec());
-    }
-    Stack results = op.invoke(guarded.empty() ? given : Arguments(guarded));
-    check_results(op, nullptr, at::kMeta, given, results);
-    return results;
-  }
   Stack arguments = given.vec();
-  const c10::Device device = device_of_call(op, arguments);
-  const bool is_fake = device.is_meta() && !op.is_composite();
-  const auto plan = op.planner->plan(arguments, promote_arguments(op, arguments), is_fake);
-  if (is_fake) {
-    return allocate_results(op, plan.get(), arguments, device, /*traced=*/true);
+  c10::Device device = at::kMeta;
+  std::shared_ptr<const Plan> plan;
+  if (op.planner) {
+    device = device_of_call(op, arguments);
+    const bool is_fake = device.is_meta() && !op.is_composite();
+    plan = op.planner->plan(arguments, promote_arguments(op, arguments), is_fake);
+    if (is_fake) {
+      return allocate_results(op, plan.get(), arguments, device, /*traced=*/true);
+    }
   }
   withhold_values(op, arguments);
   Stack results = op.invoke(arguments);

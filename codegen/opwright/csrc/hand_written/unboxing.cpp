@@ -14,63 +14,60 @@ using Unboxed =
                c10::Device, std::vector<at::Tensor>, std::vector<bool>, std::vector<int64_t>,
                std::vector<double>, std::vector<std::string>, std::vector<c10::Scalar>>;
 
-template <typename T, typename Read>
-Unboxed unbox_maybe_optional(const c10::Argument& declared, const c10::IValue& value,
-                             const Read& read) {
-  if (!is_optional(declared)) {
-    return Unboxed(std::in_place_type<T>, read(value));
+template <typename T>
+T unbox_item(const c10::IValue& value) {
+  if constexpr (std::is_same_v<T, at::Tensor>) {
+    return value.isNone() ? T() : value.toTensor();
+  } else {
+    return value.to<T>();
   }
-  const bool absent = value.isNone() || (value.isTensor() && !tensor_in(value));
-  return Unboxed(std::in_place_type<std::optional<T>>,
-                 absent ? std::nullopt : std::optional<T>(read(value)));
 }
 
-template <typename T, typename Read>
-std::vector<T> unbox_items(const c10::IValue& value, const Read& read) {
+template <typename T>
+std::vector<T> unbox_items(const c10::IValue& value) {
   std::vector<T> items;
   for (const c10::IValue& item : value.isNone() ? Arguments() : value.toListRef()) {
-    items.push_back(read(item));
+    items.push_back(unbox_item<T>(item));
   }
   return items;
 }
 
-template <typename T, typename Read>
-Unboxed unbox_one_or_list(const c10::Argument& declared, const c10::IValue& value,
-                          const Read& read) {
-  if (required_type(declared).kind() != c10::TypeKind::ListType) {
-    return unbox_maybe_optional<T>(declared, value, read);
+template <typename T, T (*kRead)(const c10::IValue&) = unbox_item<T>>
+Unboxed maybe_optional(const c10::Argument& declared, const c10::IValue& value) {
+  if (!is_optional(declared)) {
+    return Unboxed(std::in_place_type<T>, kRead(value));
   }
-  return unbox_maybe_optional<std::vector<T>>(
-      declared, value, [&](const c10::IValue& list) { return unbox_items<T>(list, read); });
+  return Unboxed(std::in_place_type<std::optional<T>>,
+                 is_given(value) ? std::optional<T>(kRead(value)) : std::nullopt);
+}
+
+template <typename T>
+Unboxed maybe_list(const c10::Argument& declared, const c10::IValue& value) {
+  return required_type(declared).kind() == c10::TypeKind::ListType
+             ? maybe_optional<std::vector<T>, unbox_items<T>>(declared, value)
+             : maybe_optional<T>(declared, value);
 }
 
 Unboxed unbox(const c10::Argument& declared, const c10::IValue& value) {
-  using Value = const c10::IValue&;
   const c10::Type& type = required_type(declared);
   const auto* list = type.castRaw<c10::ListType>();
-  const auto tensor = [](Value each) { return each.isNone() ? at::Tensor() : each.toTensor(); };
   switch (list ? list->getElementType()->kind() : type.kind()) {
     case c10::TypeKind::TensorType:
-      return list ? Unboxed(std::in_place_type<std::vector<at::Tensor>>,
-                            unbox_items<at::Tensor>(value, tensor))
-                  : unbox_maybe_optional<at::Tensor>(declared, value, tensor);
+      return list ? unbox_items<at::Tensor>(value) : maybe_optional<at::Tensor>(declared, value);
     case c10::TypeKind::ScalarTypeType:
-      return unbox_maybe_optional<c10::ScalarType>(declared, value,
-                                                   [](Value v) { return v.toScalarType(); });
+      return maybe_optional<c10::ScalarType>(declared, value);
     case c10::TypeKind::DeviceObjType:
-      return unbox_maybe_optional<c10::Device>(declared, value,
-                                               [](Value v) { return v.toDevice(); });
+      return maybe_optional<c10::Device>(declared, value);
     case c10::TypeKind::BoolType:
-      return unbox_one_or_list<bool>(declared, value, [](Value v) { return v.toBool(); });
+      return maybe_list<bool>(declared, value);
     case c10::TypeKind::FloatType:
-      return unbox_one_or_list<double>(declared, value, [](Value v) { return v.toDouble(); });
+      return maybe_list<double>(declared, value);
     case c10::TypeKind::StringType:
-      return unbox_one_or_list<std::string>(declared, value,
-                                            [](Value v) { return v.toStringRef(); });
+      return maybe_list<std::string>(declared, value);
     case c10::TypeKind::NumberType:
-      return unbox_one_or_list<c10::Scalar>(declared, value, [](Value v) { return v.toScalar(); });
+      return maybe_list<c10::Scalar>(declared, value);
     default:
-      return unbox_one_or_list<int64_t>(declared, value, [](Value v) { return v.toInt(); });
+      return maybe_list<int64_t>(declared, value);
   }
 }
 

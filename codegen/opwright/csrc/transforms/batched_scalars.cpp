@@ -26,8 +26,7 @@ bool survives(c10::ScalarType own, c10::ScalarType dtype, const Variant& variant
 
 // Whether the formula, or an output, takes a dtype from this argument.
 bool gives_its_dtype(const Op& op, const Variant& variant, size_t position) {
-  const std::vector<size_t>& models = op.formula->models;
-  return std::count(models.begin(), models.end(), position) > 0 ||
+  return op.formula->models.has(position) ||
          std::any_of(variant.dtypes.begin(), variant.dtypes.end(),
                      [&](const Stated& stated) { return stated.like == position; });
 }

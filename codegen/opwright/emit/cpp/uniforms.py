@@ -1,8 +1,10 @@
 """What a kernel works out once a call, from its attributes and sizes, and keeps as members."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import Any
 
+from opwright.base.names import python_name
+from opwright.base.op_table import Attribute
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, MATCHES, PRESENT, SIZE, constant
@@ -15,43 +17,27 @@ from opwright.spec.model import Op
 
 MEMBER_TYPES = dict(zip(Kind, ("bool", "Int", "Real", "Complex"), strict=True))
 
+_READS: dict[Primitive, Any] = {
+    ATTRIBUTE: "value",
+    PRESENT: "given",
+    MATCHES: "matches",
+    CAST: "dtype",
+}
 
-@dataclass(frozen=True, slots=True)
-class Passed:
-    """What the runtime passes a kernel as its `attributes`, in this order."""
 
-    #: The value of each, or for a tensor whether it was given.
-    attributes: tuple[str, ...]
-    #: Whether a string is this text.
-    tests: tuple[tuple[str, str], ...]
-    #: The dtype of each of these tensors.
-    models: tuple[str, ...]
-    #: Whether each of these attributes was given.
-    optional: tuple[str, ...]
+def _attribute(leaf: Expr) -> Attribute:
+    text = leaf.text if leaf.op is MATCHES else ""
+    return Attribute(python_name(leaf.name), _READS[leaf.op], text)
 
-    @classmethod
-    def to(cls, op: Op) -> "Passed":
-        assert op.formula
-        tested, tests = op.formula.names(PRESENT), op.formula.nodes(MATCHES)
-        used = op.formula.names(ATTRIBUTE) | (tested & op.tensors_by_name.keys())
-        # A listed dtype adds a cast of its own.
-        models = {node.name for each in op.formula.programs.values() for node in each.casts}
-        return cls(
-            tuple(each.name for each in op.arguments if each.name in used),
-            tuple(sorted((node.name, node.text) for node in tests)),
-            tuple(each.name for each in op.tensors if each.name in models),
-            tuple(each.name for each in op.arguments if each.name in tested and not each.is_tensor),
-        )
 
-    def position(self, leaf: Expr) -> int:
-        if leaf.op is MATCHES:
-            return len(self.attributes) + self.tests.index((leaf.name, leaf.text))
-        if leaf.op is CAST:
-            return len(self.attributes) + len(self.tests) + self.models.index(leaf.name)
-        if leaf.op is PRESENT and leaf.name in self.optional:
-            before = len(self.attributes) + len(self.tests) + len(self.models)
-            return before + self.optional.index(leaf.name)
-        return self.attributes.index(leaf.name)
+def attributes_of(op: Op) -> tuple[Attribute, ...]:
+    """Return what the runtime passes the op's kernel, in the order of the arguments."""
+    assert op.formula
+    # A listed dtype adds a cast of its own.
+    casts = (node for each in op.formula.programs.values() for node in each.casts if node.name)
+    found = set(map(_attribute, (*op.formula.nodes(ATTRIBUTE, PRESENT, MATCHES), *casts)))
+    names = [python_name(each.name) for each in op.arguments]
+    return tuple(sorted(found, key=lambda each: (names.index(each.name), each.reads, each.text)))
 
 
 def _usual_name(node: Expr) -> str:
@@ -82,7 +68,7 @@ class Uniforms:
         types: Mapping[Kind, str],
         sizes: Mapping[str, str],
     ) -> None:
-        self._passed = Passed.to(op)
+        self._passed = attributes_of(op)
         self._program = program
         self._typer = program.typer
         self._namer = namer
@@ -140,7 +126,7 @@ class Uniforms:
         if node.args:
             return None
         read = "Integer" if kind == Kind.INTEGER else f"number_as<{UNIFORM_TYPES[kind]}>"
-        return f"{read}(attributes[{self._passed.position(node)}])"
+        return f"{read}(attributes[{self._passed.index(_attribute(node))}])"
 
     def setup(self) -> Iterator[str]:
         block = CppStatements(self._typer, UNIFORM_TYPES, self._leaf, self._namer.scope(), {})
@@ -149,5 +135,5 @@ class Uniforms:
         for (node, name), value in zip(self._members.items(), values, strict=True):
             yield f"{name} = {self._member_type(node)}({value});"
         for name, node in self._casts.items():
-            position = self._passed.position(node)
+            position = self._passed.index(_attribute(node))
             yield f"{self.dtypes[name]} = c10::ScalarType(attributes[{position}].integer);"

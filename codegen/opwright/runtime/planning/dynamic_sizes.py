@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from opwright.runtime.adapters import compiler_internals
+from opwright.runtime.calling.values import tensors_in
 from opwright.shapes.plan import Shape
 
 # No real dim has this size, nor one of the next few.
@@ -32,8 +31,7 @@ class DynamicSizes:
         self.count = 0
 
     def _traced_size(self, **bounds: Any) -> Any:
-        values = (x for each in self._arguments for x in (each if type(each) is list else [each]))
-        tensors = [each for each in values if isinstance(each, Tensor)]
+        tensors = tensors_in(self._arguments)
         # torch's global context is a last resort: its threads can leave a stale one behind.
         context = (
             compiler_internals.fake_context(self._overload, tensors) if tensors else self._outer()
@@ -61,5 +59,5 @@ class DynamicSizes:
         return self._marks.setdefault(str(size), -1 - len(self._marks))
 
     def marked(self, shape: Shape) -> Shape:
-        """As csrc/plan.h takes it."""
+        """Return the shape with a negative number for each unknown size, as csrc/plan.h wants."""
         return tuple(map(self._mark, shape)) if self.count and not self._is_fake else shape

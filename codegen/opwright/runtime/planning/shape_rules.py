@@ -14,6 +14,7 @@ from opwright.base.types import Family
 from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.calling.operands import picker, pickers
 from opwright.runtime.calling.python_modules import PythonModules
+from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
 from opwright.runtime.planning.requirements import Facts, at_each_position
 from opwright.shapes.builtins import BUILTINS
@@ -22,17 +23,10 @@ from opwright.shapes.plan import Input, Meta, Shape, ShapeError, ShapePlan, accu
 
 
 @dataclass(frozen=True, slots=True)
-class Promised:
-    shape: Shape
-    dtype: torch.dtype
-    batched: bool
-
-
-@dataclass(frozen=True, slots=True)
 class BoundPlan:
-    """A ShapePlan as csrc/callbacks.cpp reads it: torch's dtypes, and arguments by position."""
+    """A ShapePlan as csrc/callbacks.cpp reads it, with arguments by position."""
 
-    outputs: Sequence[Promised | list[Promised] | None]
+    outputs: Sequence[Meta | list[Meta] | None]
     leading: Mapping[int, Shape | None]
     batched_attributes: Mapping[int, object]
     kernel_broadcasts: bool
@@ -53,10 +47,8 @@ def _described(name: str, value: Any) -> Any:
     return _name(value) if isinstance(value, torch.dtype) else value
 
 
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    return list(map(_on_meta, value)) if isinstance(value, list) else value
+def _on_meta(x: torch.Tensor) -> torch.Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 def check_call(label: str, op: Op, names: Sequence[str], arguments: Sequence[Any]) -> None:
@@ -107,7 +99,7 @@ class ShapeRule:
         assert self._function
         function, passed, count = self._function(), self._param(arguments), self._declared
         with torch_internals.outside_tracing(), compiler_internals.giving_context(dynamic):
-            returned = function(*map(_on_meta, passed))
+            returned = function(*map_tensors(_on_meta, passed))
         if count > 1 and not (isinstance(returned, tuple | list) and len(returned) == count):
             raise TypeError(f"{self._label}: `{self._shapes.func}` must return {count} outputs")
         return ShapePlan(list(map(self._output, returned if count > 1 else [returned] * count)))
@@ -157,10 +149,8 @@ class ShapeRule:
             allowed, value = self._declared_dtypes(name, named, dtype), named[name]
             for tensor in value if isinstance(value, list) else filter(None, [value]):
                 if allowed and tensor.dtype not in allowed:
-                    wanted = " or ".join(allowed)
-                    raise ShapeError(
-                        f"`{tensor.name}` has dtype {tensor.dtype}, but must be {wanted}"
-                    )
+                    found = f"`{tensor.name}` has dtype {tensor.dtype}"
+                    raise ShapeError(f"{found}, but must be {' or '.join(allowed)}")
 
     def _bind(
         self, plan: ShapePlan, named: Mapping[str, Any], dtype: str, dynamic: DynamicSizes
@@ -171,7 +161,7 @@ class ShapeRule:
             if not isinstance(output, Meta):
                 return output and [bound(name, each) for each in output]
             chosen = next(iter(self._declared_dtypes(name, named, dtype)), output.dtype)
-            return Promised(dynamic.marked(output.shape), getattr(torch, chosen), output.batched)
+            return Meta(dynamic.marked(output.shape), chosen, output.batched)
 
         passed = {index: shapes.param[index] for index in plan.batched_attributes}
         changed = {
@@ -182,7 +172,7 @@ class ShapeRule:
         leading = {shapes.arguments.index(name): shape for name, shape in plan.leading.items()}
         outputs = list(map(bound, shapes.outputs, plan.outputs))
         if len(changed) < len(passed):  # a constant cannot follow the batch
-            outputs = [replace(o, batched=False) if isinstance(o, Promised) else o for o in outputs]
+            outputs = [replace(o, batched=False) if isinstance(o, Meta) else o for o in outputs]
         return BoundPlan(outputs, leading, changed, plan.kernel_broadcasts, None, dynamic.count > 0)
 
     def _plan(

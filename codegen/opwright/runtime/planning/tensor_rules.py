@@ -59,11 +59,10 @@ class TensorRule(ShapeRule):
         """Every axis gets a size. One that only absent tensors have is 1."""
         assert self._axes
         bound = BoundAxes(self._axes, self._tensors, named, self._shapes.sizes)
+        needed = () if self._is_backward else axis_names(self._axes.outputs[: self._declared])
         for axis in axis_names((*self._axes.inputs, *self._axes.outputs)):
             if axis != ELLIPSIS and axis not in bound.sizes:
-                if not self._is_backward and axis in axis_names(
-                    self._axes.outputs[: self._declared]
-                ):
+                if axis in needed:
                     raise ShapeError(f"no tensor that was given has the axis `{axis}`")
                 bound.sizes[axis] = 1
         for axis, size in axis_sizes(bound, self._order).items():
@@ -87,14 +86,9 @@ class TensorRule(ShapeRule):
         sizes = axis_sizes(bound, self._order)
         if not all(type(each) is int for each in (*sizes.values(), *bound.leading)):
             return None
-        tensors = [
-            *((items, bound.shape(items)) for items in bound.outputs),
-            *(
-                (items, getattr(bound.arguments[name], "shape", None))
-                for name, items in bound.inputs.items()
-            ),
-        ]
-        places = [[*_places(*each, sizes)] for each in tensors]
+        places = [[*_places(items, bound.shape(items), sizes)] for items in bound.outputs]
+        for name, items in bound.inputs.items():
+            places.append([*_places(items, getattr(bound.arguments[name], "shape", None), sizes)])
         return Placed([*sizes.values()], bound.leading, places, self.tails(bound))
 
     def tails(self, bound: BoundAxes) -> list[tuple[int, int, int]]:
@@ -115,15 +109,11 @@ class TensorRule(ShapeRule):
             batch = next(iter(tensors.values())).shape[:1]
             if not all(batch and same_shape(each.shape[:1], batch) for each in tensors.values()):
                 raise ShapeError("each tensor must have the batch as its first dim")
-            named = {
-                **named,
-                **{n: replace(each, shape=each.shape[1:]) for n, each in tensors.items()},
-            }
+            samples = {name: replace(each, shape=each.shape[1:]) for name, each in tensors.items()}
+            named = {**named, **samples}
         self._check_requirements(bound := self.bind(named))
         plan = bound.plan([None] * len(bound.outputs), dtype)
         if batch:
-            metas = [
-                Meta(batch + each.shape, dtype) for each in plan.outputs if isinstance(each, Meta)
-            ]
+            metas = [Meta(batch + x.shape, dtype) for x in plan.outputs if isinstance(x, Meta)]
             plan = replace(plan, outputs=metas, leading={})
         return replace(self._bind(plan, named, dtype, dynamic), placed=self._placed(bound))

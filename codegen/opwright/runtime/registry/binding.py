@@ -75,7 +75,9 @@ def _planner(label: str, op: Op, first: Any, modules: PythonModules) -> Function
     return lambda *call: made()(*call)  # noqa: PLW0108
 
 
-def _check_call(label: str, op: Op, names: Sequence[str], arguments: Sequence[Any]) -> None:
+def _check_call(
+    label: str, op: Op, names: Sequence[str], arguments: Sequence[Any], *_: Any
+) -> None:
     from opwright.runtime.planning.shape_rules import check_call
 
     check_call(label, op, names, arguments)

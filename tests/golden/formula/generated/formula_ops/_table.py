@@ -10,8 +10,8 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
-    Requirement, Shapes, Source, Variant,
+    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout,
+    Ref, Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -40,7 +40,7 @@ OPS = (
             variants={"floating": Variant(("floating", "bool"), reads=("x",))},
             promotes_to={"integer": "floating"},
             cost=7,
-            attributes=("lambda_", "hard"),
+            attributes=(Attribute("lambda_"), Attribute("hard")),
         ),
     ),
 )

@@ -10,8 +10,8 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout, Ref,
-    Requirement, Shapes, Source, Variant,
+    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout,
+    Ref, Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -52,7 +52,11 @@ OPS = (
             },
             unpromoted=("weight", "x_grad_grad", "weight_grad_grad"),
             cost=76,
-            attributes=("x_grad_grad", "weight_grad_grad", "eps"),
+            attributes=(
+                Attribute("x_grad_grad", reads="given"),
+                Attribute("weight_grad_grad", reads="given"),
+                Attribute("eps"),
+            ),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -93,7 +97,7 @@ OPS = (
             },
             unpromoted=("weight",),
             cost=30,
-            attributes=("eps",),
+            attributes=(Attribute("eps"),),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -141,7 +145,7 @@ OPS = (
             promotes_to={"bool": "floating", "integer": "floating"},
             unpromoted=("weight",),
             cost=15,
-            attributes=("eps",),
+            attributes=(Attribute("eps"),),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -184,7 +188,7 @@ OPS = (
             promotes_to={"bool": "floating", "integer": "floating"},
             unpromoted=("weight",),
             cost=5,
-            attributes=("n_size",),
+            attributes=(Attribute("n_size"),),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -216,7 +220,7 @@ OPS = (
             promotes_to={"bool": "floating", "integer": "floating"},
             unpromoted=("weight", "sum"),
             cost=13,
-            attributes=("eps",),
+            attributes=(Attribute("eps"),),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -254,7 +258,7 @@ OPS = (
             },
             unpromoted=("weight",),
             cost=8,
-            attributes=("n_size",),
+            attributes=(Attribute("n_size"),),
             axes=("...", "n"),
         ),
         shapes=Shapes(
@@ -292,7 +296,7 @@ OPS = (
             },
             unpromoted=("weight", "sum", "sum2"),
             cost=26,
-            attributes=("eps", "n_size"),
+            attributes=(Attribute("eps"), Attribute("n_size")),
             axes=("...", "n"),
         ),
         shapes=Shapes(
