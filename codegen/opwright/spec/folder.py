@@ -105,7 +105,7 @@ class _Reader:
             related = (first.span, "first declared here")
             raise MistakeError("duplicate-name", message, name.span, "rename one", related)
         self._declared[name.value] = name
-        if reader.failed or reader.is_skipped or (op and reader.lacks_formula(op)):
+        if reader.is_flawed(op):
             self.flaws.names.add(name.value)
         if reader.signature_failed:
             self.flaws.signatures.add(name.value)

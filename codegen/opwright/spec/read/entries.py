@@ -64,16 +64,11 @@ class EntryReader:
         self.name: Text | None = None
         self.backward: Text | None = None
         self.signature_failed = False
-        #: Whether `--allow-missing` has let an op pass that cannot be generated.
-        self.is_skipped = False
 
-    @property
-    def failed(self) -> bool:
-        return self._reporter.error_count > self._errors_before
-
-    def lacks_formula(self, op: Op) -> bool:
-        """Whether its formula could not be read, as happens when one that it calls could not."""
-        return not self.failed and "expr" in self._entry.section("kernel") and not op.formula
+    def is_flawed(self, op: Op | None) -> bool:
+        """Return whether the entry has a mistake, was skipped, or calls a formula that failed."""
+        has_errors = self._reporter.error_count > self._errors_before
+        return has_errors or op is None or ("expr" in self._kernel_keys() and not op.formula)
 
     @contextmanager
     def _reading_signature(self) -> Iterator[None]:
@@ -83,7 +78,7 @@ class EntryReader:
         self.signature_failed |= self._reporter.error_count > errors_before
 
     def read(self) -> Op | None:
-        """As much as could be read. Each mistake has been reported, and `failed` tells of any."""
+        """Return as much as could be read, and report each mistake."""
         arguments = outputs = forward = None
         attempt = self._reporter.attempt
         with attempt():
@@ -103,11 +98,11 @@ class EntryReader:
             return None
         name = self.name or Text("this op", self._entry.span)
         check_distinct([*arguments, *outputs])
-        self.is_skipped = True
+        fits = False
         with attempt(is_missing=True):
             signature.check_size([*arguments, *outputs, *self._entry.texts("mutates")], name.span)
-            self.is_skipped = False
-        if self.is_skipped:
+            fits = True
+        if not fits:
             return None
         op = Op(
             name.value, name.span, arguments, outputs, forward=forward, backward_name=self.backward
