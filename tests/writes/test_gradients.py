@@ -1,12 +1,13 @@
 """An op that writes, and has a backward entry: no gradient is lost, and state needs none."""
 
 import copy
+import re
 
 import pytest
 import torch
 
 import opwright
-from support.projects import write_files, write_project
+from support.projects import assert_one_mistake, write_files, write_project
 from support.tensors import assert_same, leaf
 
 OPS = """
@@ -27,6 +28,15 @@ OPS = """
         axes : "m n, n -> m n"
       kernel : {centre}
       backward : {kind}_centre_grad
+
+    - op : {kind}_tracked
+      args : (Tensor x, Tensor running)
+      output : Tensor(out)
+      mutates : running
+      infer_meta :
+        axes : "m n, n -> m n"
+      kernel : {tracked}
+      backward : {kind}_tracked_grad
 """
 BACKWARD = """
     - backward_op : {kind}_residual_grad
@@ -40,14 +50,26 @@ BACKWARD = """
       args : (Tensor out_grad)
       output : Tensor(x_grad)
       invoke : aten::mul(out_grad, 2)
+
+    - backward_op : {kind}_tracked_grad
+      forward : {kind}_tracked (Tensor x, Tensor running) -> Tensor(out)
+      args : (Tensor out_grad)
+      output : Tensor(x_grad)
+      invoke : aten::mul(out_grad, 2)
 """
 KINDS = {
     "formula": {
         "residual": r'{expr : "residual += x\nout = x * 2", dtypes : [float64]}',
         "centre": r'{expr : "out = 2 * (x - running)\n'
         'running = 0.9 * running + 0.1 * mean(x, over=m)", dtypes : [float64]}',
+        "tracked": r'{expr : "out = 2 * (x - running)\n'
+        'running = 0.9 * running + 0.1 * mean(detach(x), over=m)", dtypes : [float64]}',
     },
-    "python": {"residual": "{python : kernels:residual}", "centre": "{python : kernels:centre}"},
+    "python": {
+        "residual": "{python : kernels:residual}",
+        "centre": "{python : kernels:centre}",
+        "tracked": "{python : kernels:centre}\n      state : running",
+    },
 }
 OTHERS = """
     - op : derived_residual
@@ -121,6 +143,44 @@ def test_it_raises_through_a_view_a_statistic_and_an_earlier_write(library, kind
             torch.autograd.grad((out + written).sum(), x, retain_graph=True)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize(("name", "shape"), [("centre", [3]), ("residual", [2, 3])])
+def test_it_raises_at_any_rank_and_after_the_backward_of_the_call(
+    library, kind, backend, name, shape
+):
+    function, x = compiled(getattr(library, f"{kind}_{name}"), backend), leaf(2, 3)
+    function(x, written := zeros(*shape)).sum().backward()
+    with pytest.raises(RuntimeError, match=f"{LOST}|through the graph a second time"):
+        (written + x).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
+@pytest.mark.parametrize(
+    ("kind", "hint"), [("formula", "detach(...)"), ("python", "state : running")]
+)
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_later_call_that_reads_the_write_says_how_to_declare_state(library, kind, hint, backend):
+    function, running = compiled(getattr(library, f"{kind}_centre"), backend), zeros(3)
+    function(leaf(2, 3), running)
+    with pytest.raises(RuntimeError, match=re.escape(hint)):
+        function(leaf(2, 3), running).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("lines", "code", "hint"),
+    [
+        ("state : «x\n  kernel : {python : kernels:centre}", "unknown-name", "under `mutates`"),
+        ("«state : running\n  kernel : {expr : running += x}", "conflicting-keys", "detach(x)"),
+        ("«state : running\n  invoke : aten::add_(running, x)", "conflicting-keys", "detach(x)"),
+    ],
+)
+def test_mistakes_in_state(capsys, tmp_path, lines, code, hint):
+    spec = f"- op : f\n  args : (Tensor x, Tensor running)\n  mutates : running\n  {lines}\n"
+    files = {"specs/ops.yaml": spec, "python/kernels.py": KERNELS}
+    assert_one_mistake(capsys, tmp_path, files, code, hint)
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_transforms_of_torch_func_give_the_whole_derivative_or_raise(library, kind):
@@ -140,8 +200,8 @@ def test_the_transforms_of_torch_func_give_the_whole_derivative_or_raise(library
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize("make", [lambda: zeros(3), lambda: zeros(2, 3).unbind()[1]])
-def test_a_running_mean_is_a_plain_tensor_between_steps(library, kind, backend, make):
-    function = compiled(getattr(library, f"{kind}_centre"), backend)
+def test_declared_state_is_a_plain_tensor_between_steps(library, kind, backend, make):
+    function = compiled(getattr(library, f"{kind}_tracked"), backend)
     running, expected = make(), zeros(3)
     for calls in (1, 2, 1):
         x = leaf(2, 3)

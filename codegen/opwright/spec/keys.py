@@ -131,6 +131,7 @@ ENTRY = {
     "doc": Key("text", "The docstring, and the text of the reference page."),
     "inplace": Key("texts", "`(x -> out)` adds a form that overwrites `x`."),
     "mutates": Key("names", "Tensor arguments that the op writes."),
+    "state": Key("names", "Written arguments that need no gradient, such as a running mean."),
     "optional": Key("names", "Arguments and outputs that may be None."),
     "no_need_buffer": Key("names", "Tensors of which only the shape and dtype are saved."),
     "infer_meta": Key(Section(INFER_META), "The shapes of the outputs, and the sharding rule."),

@@ -11,8 +11,6 @@ namespace opwright {
 namespace {
 
 using NodePointer = decltype(autograd::Edge::function);
-// The written tensors that a gradient could be lost in, each with the position of its argument.
-using Marked = std::vector<std::pair<size_t, at::Tensor>>;
 
 void run_below_autograd(const Call& call) {
   if (call.op.is_composite()) {
@@ -134,78 +132,33 @@ void record_in_place(const Call& call) {
   node->save_outputs(call.results(), /*in_place=*/true);
 }
 
-// The arguments, without the history of earlier writes where the backward entry gives no gradient.
-// So a running mean can be updated twice before one backward pass.
-Stack with_state_detached(const Call& call) {
-  const Op& op = call.op;
-  Positions state = op.backward->separable ? Positions() : op.written;
-  for (const Gradient& gradient : op.backward->gradients) {
-    state.bits &= ~(uint64_t{1} << gradient.input);
-  }
-  Stack stack = call.arguments().vec();
-  for (const size_t position : op.operands) {
-    if (state.has(position)) {
-      replace_tensors(stack[position], [](const at::Tensor& tensor) { return tensor.detach(); });
-    }
-  }
-  return stack;
-}
-
-// Whether each of these has fewer dims than the op's first output, as a running mean or an amax
-// has.
-bool are_statistics(const Marked& marked, const c10::IValue& output) {
-  int64_t rank = 0;
-  for_each_tensor(output, [&](const at::Tensor& result) { rank = std::max(rank, result.dim()); });
-  return std::all_of(marked.begin(), marked.end(),
-                     [&](const auto& each) { return each.second.dim() < rank; });
-}
-
-void record_writing_with_backward(const Call& call, const Marked& marked) {
-  const Op& op = call.op;
-  const bool has_own_entry = !op.backward->separable;
-  separate_written(call);
-  Stack given = with_state_detached(call);
-  const Call functional{op, call.form, call.handle, call.key, call.keys, given};
-  const autograd::edge_list inputs = Edges(functional).edges;
-  Stack results = results_before_writing(functional);
-  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
-    replace_tensors(results[output], [](const at::Tensor& result) { return result.detach(); });
-  }
-  {
-    // A compiled function hands on the history of an argument only if it is written in grad mode.
-    // A statistic must come back with none, or the next step could not write to it again.
-    const at::AutoGradMode mode(!marked.empty() &&
-                                !(has_own_entry && are_statistics(marked, results[0])));
-    copy_back(op, call.arguments(), results);
-  }
-  for (const auto& [position, target] : marked) {
-    mark_unrecorded_write(op, position, has_own_entry ? base_of(target) : target, inputs);
-    if (has_own_entry) {
-      unmark_after_backward(target, Arguments(results).slice(0, op.num_declared));
-    }
-  }
-  call.finish(results);
-}
-
 void record_writing(const Call& call) {
   const Op& op = call.op;
-  const bool has_own_entry = op.backward && !op.backward->separable;
-  Marked marked;
+  // The written tensors that a gradient could be lost in, each with the position of its argument.
+  std::vector<std::pair<size_t, at::Tensor>> marked;
   for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
     for_each_tensor(call.arguments()[*op.targets[output]], [&](const at::Tensor& target) {
-      // What a formula computes from `detach(x)` has an intermediate for its output.
+      // State, such as a running mean, has an intermediate for its output.
       if (!op.intermediates.has(output) && autograd::isDifferentiableType(target.scalar_type())) {
-        // State may be a view that can take no history of its own, as one from `unbind` is.
-        autograd::check_inplace(has_own_entry ? base_of(target) : target, /*requires_grad=*/true);
+        autograd::check_inplace(target, /*requires_grad=*/true);
         marked.emplace_back(*op.targets[output], target);
       }
     });
   }
-  if (op.backward) {
-    return record_writing_with_backward(call, marked);
-  }
   const autograd::edge_list inputs = Edges(call).edges;
-  record_without_backward(call);
+  if (op.backward) {
+    separate_written(call);
+    Stack results = results_before_writing(call);
+    for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
+      replace_tensors(results[output], [](const at::Tensor& result) { return result.detach(); });
+    }
+    // A compiled function hands on the history of an argument only if it is written in grad mode.
+    const at::AutoGradMode mode(!marked.empty());
+    copy_back(op, call.arguments(), results);
+    call.finish(results);
+  } else {
+    record_without_backward(call);
+  }
   for (const auto& [position, target] : marked) {
     mark_unrecorded_write(op, position, target, inputs);
   }

@@ -6,8 +6,8 @@
 #include <numeric>
 
 #include "attributes.h"
-#include "transforms/backward_node.h"
 #include "transforms/forward_mode.h"
+#include "transforms/unrecorded_write.h"
 
 namespace opwright {
 namespace {
@@ -23,10 +23,11 @@ void check_complete(const Recording& recording, const variable_list& grads, Posi
     known.add(gradient.input);
   }
   for (const size_t position : op.operands) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!wanted.has(position) || known.has(position), op.name,
-                                ": the gradient of `", op.argument_name(position),
-                                "` is needed, but ", backward.op->name,
-                                " does not give it. Add it there, or detach that input.");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !wanted.has(position) || known.has(position), op.name, ": the gradient of `",
+        op.argument_name(position), "` is needed, but ", backward.op->name, " does not give it. ",
+        op.mutates() && op.written.has(position) ? state_hint(op, position)
+                                                 : "Add it there, or detach that input.");
   }
   Positions taken;
   for (const Source& source : backward.sources) {

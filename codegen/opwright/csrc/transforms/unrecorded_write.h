@@ -10,12 +10,7 @@ namespace opwright {
 void mark_unrecorded_write(const Op& op, size_t position, const at::Tensor& target,
                            const autograd::edge_list& inputs);
 
-// Takes that history away again when a backward pass frees the graph of `outputs`. So state, such
-// as a running mean, is a plain tensor between the steps of training.
-void unmark_after_backward(const at::Tensor& target, Arguments outputs);
-
-inline at::Tensor base_of(const at::Tensor& tensor) {
-  return tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
-}
+// For an error: how to say that this written argument is to get no history.
+std::string state_hint(const Op& op, size_t position);
 
 }  // namespace opwright

@@ -1,5 +1,6 @@
-"""Reads `mutates`, and gives each written argument an output for its new value."""
+"""Reads `mutates` and `state`, and gives each written argument an output for its new value."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from opwright.axes.model import Pattern
@@ -12,6 +13,7 @@ from opwright.compiler.passes.derive import differentiate
 from opwright.diagnostics import Reporter
 from opwright.spec.model import InferMeta, Op, Output
 from opwright.spec.syntax.fields import Fields, known_names
+from opwright.spec.syntax.yaml_tree import Map
 
 _CONFLICTS = {
     "inplace": "list that argument under `mutates` too, and drop its output",
@@ -19,6 +21,17 @@ _CONFLICTS = {
     "autocast": "autocast would hand the kernel a copy; remove it",
     "forward": "a backward op must leave its arguments as they are",
 }
+
+
+def _declared_state(entry: Fields, op: Op, written: Set[str], reporter: Reporter) -> Set[str]:
+    """Only an op whose code nobody can see needs to say which of its writes have no gradient."""
+    names, kernel = entry.texts("state"), entry.nodes.get("kernel")
+    is_formula = isinstance(kernel, Map) and "expr" in kernel.keys
+    if names and (is_formula or ("invoke" in entry and not op.backward_name)):
+        message = "the code of this op decides which of its writes have a gradient"
+        hint = "remove `state`, and compute that value from detached tensors, as in `detach(x)`"
+        reporter.error("conflicting-keys", message, entry.keys["state"].span, hint)
+    return known_names(names, written, "an argument under `mutates`", reporter)
 
 
 def read_mutates(entry: Fields, op: Op, reporter: Reporter) -> Op:
@@ -33,15 +46,18 @@ def read_mutates(entry: Fields, op: Op, reporter: Reporter) -> Op:
     for each in written:
         taken.add(name := unused_name(f"new_{each.name}", taken))
         outputs.append(Output(name, each.type, each.span, optional=each.optional))
+    state = _declared_state(entry, op, listed, reporter)
     if not written:
         return op
     if (backward := op.backward_name) and not op.outputs:
         message = f"`{op.name}` has no output, and no gradient flows through what it writes"
         reporter.error("bad-backward", message, backward.span, "remove `backward`")
+    inplace = {new.name: old.name for new, old in zip(outputs, written, strict=True)}
     return replace(
         op,
         outputs=(*op.outputs, *outputs),
-        inplace={new.name: old.name for new, old in zip(outputs, written, strict=True)},
+        inplace=inplace,
+        intermediates=op.intermediates | {new for new, old in inplace.items() if old in state},
         views={},
         mutates=tuple(each.name for each in written),
     )
