@@ -60,6 +60,28 @@ def test_in_inference_mode(ops):
     assert_as_on_one_device(program)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.to_local(),
+        lambda x: x[:].to_local(),
+        lambda x: copy.deepcopy(x).to_local(),
+        lambda x: pickle.loads(pickle.dumps(x)).to_local(),
+    ],
+)
+def test_every_read_follows_a_write_in_inference_mode(ops, read):
+    def on_rank(mesh):
+        with torch.inference_mode():
+            x = spread(torch.arange(8.0).view(2, 4), mesh, [Shard(1)]).clone()
+            flat = ops.reshape(x, [8])
+            x.mul_(2)
+            assert_same(read(flat), (flat + 0).to_local())
+            with pytest.raises(RuntimeError, match="Clone the result first"):
+                flat.__tensor_flatten__()
+
+    on_threads((2,), on_rank)
+
+
 def test_a_result_that_is_a_copy_on_one_device_stays_a_copy(ops):
     assert_as_on_one_device(lambda x: (ops.reshape(x.T, [8]).add_(1), x), Shard(0))
 

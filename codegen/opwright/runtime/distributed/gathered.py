@@ -152,9 +152,22 @@ class GatheredView(DTensor):
             with torch._C.DisableTorchFunctionSubclass(), mode:
                 return function(*arguments, **keywords or {})
 
+    def to_local(self, **keywords: Any) -> Tensor:
+        refresh([self])
+        return super().to_local(**keywords)
+
     def redistribute(self, *arguments: Any, **keywords: Any) -> DTensor:
         refresh([self])
         return super().redistribute(*arguments, **keywords)
+
+    def __tensor_flatten__(self) -> Any:
+        """Compiled code reads the local tensor with no call that could bring it up to date."""
+        if self.link and self.link.original.is_inference():
+            raise RuntimeError(
+                f"{self.link.label} had to reshard its input in inference mode, so a compiled "
+                "function could not see a later write to that input. Clone the result first."
+            )
+        return super().__tensor_flatten__()  # type: ignore[no-untyped-call]
 
     @staticmethod
     def __tensor_unflatten__(*parts: Any) -> DTensor:
@@ -164,11 +177,15 @@ class GatheredView(DTensor):
         """A compiled backward gets a plain DTensor as the gradient of this one."""
         return self._plain().__coerce_tangent_metadata__()
 
+    def _snapshot(self) -> Tensor:
+        refresh([self])
+        return self._plain().requires_grad_(self.requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return deepcopy(self._plain().requires_grad_(self.requires_grad), memo)
+        return deepcopy(self._snapshot(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return self._snapshot().__reduce_ex__(protocol)
 
 
 def linked(label: str, original: DTensor, copy: DTensor) -> DTensor:
