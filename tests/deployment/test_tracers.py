@@ -1,5 +1,7 @@
 """What a tracer must not lose: a write, a copy, a random draw, or an edit of a formula."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -49,6 +51,74 @@ def test_an_invoked_write_keeps_the_copy_in_front_of_it(hard):
     torch.compile(step, fullgraph=True)(*ours)
     step(*theirs)
     assert_same(ours, theirs)
+
+
+@pytest.mark.slow
+def test_an_invoked_scatter_does_not_read_what_it_wrote(hard):
+    def step(a, b, c, d, order):
+        hard.copy_rows(a, order, a.clone())
+        hard.copy_rows(b, order, b.clone().T)
+        hard.copy_rows(c, order, c)
+        hard.assign(d[1:], d.clone()[:-1])
+
+    ours, theirs = ([torch.arange(9.0).view(3, 3) for _ in range(4)] for _ in range(2))
+    torch.compile(step, fullgraph=True)(*ours, order := torch.tensor([1, 2, 0]))
+    step(*theirs, order)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_that_overlap_only_at_a_later_call(hard, dynamic, mode):
+    compiled = torch.compile(hard.bump, backend="aot_eager", dynamic=dynamic, fullgraph=True)
+    with mode():
+        x = torch.zeros(10)
+        compiled(torch.zeros(10)[2:6], x[4:8])
+        with pytest.raises(RuntimeError, match="overlaps"):
+            compiled(x[2:6], x[4:8])
+    assert x.tolist() == [0] * 4 + [10] * 4 + [0] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["add_twice", "add_reversed", "out"])
+def test_a_read_that_overlaps_a_write_only_at_a_later_call(hard, ops, name):
+    def function(x, y):
+        ops.add(x, y, out=x) if name == "out" else getattr(hard, name)(x, y)
+
+    compiled = torch.compile(function, fullgraph=True)
+    compiled(torch.zeros(50)[1:41], torch.zeros(50)[:40])
+    for start in (1, 3):
+        ours, theirs = torch.arange(50.0), torch.arange(50.0)
+        compiled(ours[start : start + 40], ours[:40])
+        function(theirs[start : start + 40], theirs[:40].clone())
+        assert_same(ours, theirs)
+
+
+def test_inputs_that_lie_apart_in_one_storage_are_not_compiled_again(hard):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter, x = CompileCounterWithBackend("aot_eager"), torch.zeros(4, 3)
+    compiled = torch.compile(hard.bump, backend=counter, fullgraph=True)
+    for a, b in ((torch.zeros(3), torch.zeros(3)), (x[0], x[1]), (x[3], x[2])):
+        compiled(a, b)
+    assert (x[:, 0].tolist(), counter.frame_count) == ([1, 10, 10, 1], 1)
+
+
+def test_overlaps_are_found_wherever_a_function_keeps_its_tensors(hard):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    def step(module, table, array, rate):
+        for each in table.values():
+            hard.bump(module.running_mean, each)
+        return module.weight * torch.from_numpy(array) * rate
+
+    counter, module = CompileCounterWithBackend("aot_eager"), torch.nn.BatchNorm1d(3)
+    compiled = torch.compile(step, backend=counter, fullgraph=True)
+    for _ in range(2):
+        compiled(module, OrderedDict({module: torch.zeros(3)}), torch.ones(3).numpy(), 0.5)
+    assert (module.running_mean.tolist(), counter.frame_count) == ([2, 2, 2], 1)
+    with pytest.raises(RuntimeError, match="overlaps"):
+        compiled(module, OrderedDict({module: module.running_mean[:]}), torch.ones(3).numpy(), 0.5)
 
 
 def bumping(hard, as_list, views):

@@ -204,7 +204,7 @@ def register(
         loaded_ops[package] = loaded
         digest = _digest(whole, *runtime, rules, formulas)
         # Those caches know ops by name, so they would keep an outdated backward or rule.
-        tag_compile_caches(package, digest[:16])
+        tag_compile_caches(package, lambda: digest[:16])
         if _digests.get(package, digest) != digest:
             forget_compiled_code()  # and so would the code that is compiled already
         _digests[package] = digest

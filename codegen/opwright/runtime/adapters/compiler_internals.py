@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ def _add_tags_to_keys() -> None:
     describe = details.__init__
     # The runtime decides how a formula is traced, so an upgrade must not find the old graphs.
     texts = (each.read_bytes() for each in sorted(Path(__file__).parents[1].rglob("*.py")))
-    tag_compile_caches("<runtime>", hashlib.sha256(b"".join(texts)).hexdigest())
+    tag_compile_caches("<runtime>", hashlib.sha256(b"".join(texts)).hexdigest)
 
     def describe_with_tags(self: Any, *arguments: Any, **keywords: Any) -> None:
         describe(self, *arguments, **keywords)
@@ -38,9 +38,9 @@ def _add_tags_to_keys() -> None:
     details.__init__ = describe_with_tags
 
 
-def tag_compile_caches(name: str, value: str) -> None:
-    """Add to the key of the disk caches, for all threads, in place of an earlier `value`."""
-    _tags[name] = lambda: value
+def tag_compile_caches(name: str, value: Callable[[], object]) -> None:
+    """Add `value()` to the key of the disk caches, in place of an earlier tag of this name."""
+    _tags[name] = value
 
 
 def tag_compile_caches_by_rank() -> None:
@@ -313,46 +313,3 @@ def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
     if is_compiled:
         never_merge(overload)
         when_inductor_loads(partial(_keep_in_order, overload))
-
-
-def _is_needed_by_a_write(copy: Any, source: Any) -> bool:
-    """Whether a custom op that writes would read other elements if it got `source` for `copy`."""
-    from torch._inductor.fx_utils import get_node_storage
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    own, original = get_node_storage(copy), get_node_storage(source)
-    if own == original:
-        return False
-    offsets = [each.meta["val"].storage_offset() for each in (copy, source)]
-    is_moved, views = not statically_known_true(offsets[0] == offsets[1]), [copy]
-    while views:
-        for user in views.pop().users:
-            if get_node_storage(user) == own:
-                views.append(user)
-            elif _is_custom_write(user) and (
-                is_moved or original in map(get_node_storage, user.all_input_nodes)
-            ):
-                return True
-    return False
-
-
-def _is_custom_write(node: Any) -> bool:
-    """It need not be an op of ours, since an `invoke` leaves only what it calls in the graph."""
-    name = getattr(node.target, "__name__", "")
-    return name.startswith("auto_functionalized") or name == "triton_kernel_wrapper_functional"
-
-
-def _guard_removal_of_copies() -> None:
-    post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
-    are_alike = post_grad.same_meta
-    post_grad.same_meta = lambda a, b: are_alike(a, b) and not _is_needed_by_a_write(a, b)
-
-
-@cache
-def keep_copies_before_writes() -> None:
-    """Inductor drops a `clone` in front of a custom op that writes, with two wrong results.
-
-    If the cloned tensor lay further in its storage, the op reads from the start. If the clone was
-    all that kept two arguments apart, the op reads what it has just written.
-    """
-    when_imported("torch._inductor.fx_passes.post_grad", _guard_removal_of_copies)

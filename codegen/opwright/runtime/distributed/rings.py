@@ -58,7 +58,7 @@ def ring_size(ring_id: int) -> int:
     """The number of ranks in a ring. A shape function that depends on it must ask here."""
     size = ring(int(ring_id)).size()
     # Or torch.compile would reuse, from its disk cache, a graph for a ring of another size.
-    tag_compile_caches(f"<ring-{int(ring_id)}>", str(size))
+    tag_compile_caches(f"<ring-{int(ring_id)}>", lambda: size)
     return size
 
 

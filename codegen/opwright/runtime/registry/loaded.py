@@ -10,11 +10,7 @@ from opwright.base.names import batched_name, buffered_name, deferred_name
 from opwright.base.op_table import Formula, HandWritten, Op
 from opwright.base.types import TENSOR, Family
 from opwright.runtime.adapters import torch_internals
-from opwright.runtime.adapters.compiler_internals import (
-    keep_copies_before_writes,
-    keep_every_call,
-    never_merge,
-)
+from opwright.runtime.adapters.compiler_internals import keep_every_call, never_merge
 from opwright.runtime.building import native
 from opwright.runtime.building.sources import KernelSource
 from opwright.runtime.calling.buffers import Buffered
@@ -149,8 +145,6 @@ class LoadedOps:
                 qualified, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
             self.eager[name] = runtime.entry_point(handle, qualified, general)
-        if entry.writing_name or entry.invoke:  # an `invoke` may call any custom op that writes
-            keep_copies_before_writes()
         if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
             _allow_for_randomness(entry)
         if not op.mutates:

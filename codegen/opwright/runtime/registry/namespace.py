@@ -11,7 +11,7 @@ import torch
 
 from opwright.base.op_table import Op
 from opwright.errors import OpwrightError
-from opwright.runtime.adapters import compiler_internals, torch_internals
+from opwright.runtime.adapters import compiler_internals, shared_memory, torch_internals
 from opwright.runtime.building import native
 
 _SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
@@ -55,6 +55,7 @@ class Namespace:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        shared_memory.protect_writes(name)
         self._library = torch.library.Library(name, "FRAGMENT")
         self._versions: Counter[tuple[str, str]] = Counter()
         #: By name and written overload name, the latest definition and what it was made from.

@@ -1,0 +1,178 @@
+"""Keeps compiled code right where a tensor that it writes shares memory with another one.
+
+torch's own ops have the same faults. This file adapts the private APIs of Dynamo and Inductor.
+"""
+
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opwright.runtime.adapters.compiler_internals import tag_compile_caches
+from opwright.runtime.adapters.import_hook import when_imported
+from opwright.runtime.adapters.torch_internals import is_plain
+
+#: For each storage with inputs that may overlap, the position and the offset of each of them.
+Overlaps = list[list[tuple[int, int]]]
+
+_namespaces: set[str] = set()
+_being_compiled: ContextVar[Overlaps | None] = ContextVar("being_compiled", default=None)
+_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+
+# Inputs that overlap only at a later call
+
+
+@lru_cache(256)
+def _may_overlap(layouts: Sequence[tuple[Any, Any, int]]) -> bool:
+    """By the test with which torch decides whether to trace these views through their base."""
+    base = torch.empty(2**56, device="meta")
+    guards: Any = torch._C._dynamo.guards
+    return bool(guards.compute_overlapping_tensors([base.as_strided(*each) for each in layouts]))
+
+
+def _overlaps(written: Collection[int], *inputs: Tensor) -> Overlaps:
+    """Compiled code runs this at each call."""
+    if len(set(map(_storage_id, inputs))) == len(inputs):
+        return []
+    by_storage: dict[int, dict[int, Tensor]] = defaultdict(dict)
+    for at, x in enumerate(inputs):
+        by_storage[_storage_id(x)][at] = x
+    return [
+        [(at, int(x.storage_offset())) for at, x in views.items()]
+        for views in by_storage.values()
+        if len(views) > 1
+        and any(at in written for at in views)
+        and _may_overlap(tuple((x.shape, x.stride(), x.storage_offset()) for x in views.values()))
+    ]
+
+
+def _add_guard(code: str, written: Collection[int], builder: Any, _: Any) -> None:
+    from torch._dynamo.guards import _get_closure_vars
+
+    closure = {**_get_closure_vars(), "overlaps": partial(_overlaps, written)}
+    builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=closure)
+
+
+def _is_callers_tensor(argument: Any) -> bool:
+    """Whether a graph's input is a plain tensor that a guard finds in the locals or the globals."""
+    if type(argument.example) not in (Tensor, torch.nn.Parameter) or argument.pass_arg_as_tensor:
+        return False
+    return is_plain(argument.example) and bool(re.search(r"\b[LG]\[", argument.source.name))
+
+
+def _guard_overlaps(output: Any, module: Any) -> Overlaps:
+    """Have Dynamo compile again when the written inputs overlap others in another way."""
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.source import ShapeEnvSource
+
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    called = (node.target for graph in graphs for node in graph.nodes if callable(node.target))
+    if _namespaces.isdisjoint(str(each).partition(".")[0] for each in called):
+        return []
+    inputs = list(filter(_is_callers_tensor, output.graphargs))
+    fakes = (each.fake_tensor for each in inputs)
+    written = frozenset(at for at, x in enumerate(fakes) if x.is_inference() or x._version)
+    if not written or len(inputs) == 1:
+        return []
+    found = _overlaps(written, *(each.example for each in inputs))
+    code = f"overlaps({', '.join(each.source.name for each in inputs)}) == {found}"
+    install_guard(ShapeEnvSource().make_guard(partial(_add_guard, code, written)))
+    return found
+
+
+def _guard_each_graph() -> None:
+    graph: Any = sys.modules["torch._dynamo.output_graph"].OutputGraph
+    compile_graph = graph.call_user_compiler
+
+    def compile_guarded(output: Any, module: Any, *others: Any) -> Any:
+        token = _being_compiled.set(_guard_overlaps(output, module))
+        try:
+            return compile_graph(output, module, *others)
+        finally:
+            _being_compiled.reset(token)
+
+    graph.call_user_compiler = compile_guarded
+    # The disk cache knows the layout of each input, but not which of them share a storage.
+    tag_compile_caches("<overlaps>", _being_compiled.get)
+
+
+# A copy that keeps a write apart from a read
+
+
+def _is_needed_by_a_write(copy: Any, source: Any) -> bool:
+    """Whether a custom op that writes would read other elements if it got `source` for `copy`."""
+    from torch._inductor.fx_utils import get_node_storage
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    own, original = get_node_storage(copy), get_node_storage(source)
+    if own == original:
+        return False
+    offsets = [each.meta["val"].storage_offset() for each in (copy, source)]
+    is_moved, views = not statically_known_true(offsets[0] == offsets[1]), [copy]
+    while views:
+        for user in views.pop().users:
+            if get_node_storage(user) == own:
+                views.append(user)
+            elif _is_custom_write(user) and (
+                is_moved or original in map(get_node_storage, user.all_input_nodes)
+            ):
+                return True
+    return False
+
+
+def _is_custom_write(node: Any) -> bool:
+    """It need not be an op of ours, since an `invoke` leaves only what it calls in the graph."""
+    name = getattr(node.target, "__name__", "")
+    return name.startswith("auto_functionalized") or name == "triton_kernel_wrapper_functional"
+
+
+def _keep_needed_copies() -> None:
+    """Inductor drops a `clone` in front of a custom op that writes, with two wrong results.
+
+    If the cloned tensor lay further in its storage, the op reads from the start. If the clone was
+    all that kept two arguments apart, the op reads what it has just written.
+    """
+    post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
+    are_alike = post_grad.same_meta
+    post_grad.same_meta = lambda a, b: are_alike(a, b) and not _is_needed_by_a_write(a, b)
+
+
+def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:
+    from torch._inductor.fx_utils import get_node_storage
+
+    target, *others = node.args
+    read: list[Any] = []
+    torch.fx.map_arg(others, read.append)
+    if isinstance(target, torch.fx.Node) and get_node_storage(target) in map(
+        get_node_storage, read
+    ):
+        return False
+    return own_check(node)
+
+
+def _keep_scatters_off_their_sources() -> None:
+    """Inductor would scatter in place even if the values or the indices lie in the target."""
+    table = sys.modules["torch._inductor.fx_passes.reinplace"].inplaceable_ops
+    for op, row in table.items():
+        if row.mutated_arg == 0:
+            table[op] = replace(row, extra_check=partial(_may_scatter_in_place, row.extra_check))
+
+
+@cache
+def _patch_compilers() -> None:
+    when_imported("torch._dynamo.output_graph", _guard_each_graph)
+    when_imported("torch._inductor.fx_passes.post_grad", _keep_needed_copies)
+    when_imported("torch._inductor.fx_passes.reinplace", _keep_scatters_off_their_sources)
+
+
+def protect_writes(namespace: str) -> None:
+    """For the ops under `torch.ops.<namespace>`. Any of them may write, if only to `out=`."""
+    _namespaces.add(namespace)
+    _patch_compilers()
