@@ -98,6 +98,28 @@ def test_dynamic_sizes_are_not_frozen(hard, route):
         assert_within_ulps(run(x), function(x))
 
 
+@pytest.mark.parametrize("length", [4, 5])
+@pytest.mark.parametrize("route", EXPORTS)
+def test_a_tail_may_have_another_length_than_in_the_example(hard, route, length):
+    def function(x, scale):
+        return [hard.scale_front(x, scale)]
+
+    scale = torch.rand(4)
+    run = route(function, [torch.rand(3, length), scale], dynamic=[[1], []])
+    for x in (torch.rand(3, 4), torch.rand(3, 5), torch.rand(3, 9)):
+        assert_within_ulps(run(x, scale), function(x, scale))
+
+
+def test_onnx_overflows_an_8_bit_float_as_the_kernel_does(hard):
+    def function(x):
+        buffer = torch.empty_like(x, dtype=torch.float8_e5m2)
+        return [each.float() for each in (*hard.to_bytes(x, buffer), buffer)]
+
+    edges = torch.tensor([240, 247, 248, 249, 448, 464, 465, 480, 57344, 61439, 61440, 61441, 1e5])
+    x = torch.cat([hard_values(torch.float32), edges, -edges])
+    assert_as_the_kernel(by_onnx, function, [x], ulps=0)
+
+
 @pytest.mark.parametrize("route", EXPORTS)
 def test_vmap_is_exported(hard, route):
     function = torch.vmap(lambda x, weight: [hard.rms_norm(x, weight)])

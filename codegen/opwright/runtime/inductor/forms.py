@@ -100,11 +100,19 @@ def _elementwise(
     return results
 
 
+def _may_freeze_tail(on: Tracing, whole: Tensor, front: int) -> bool:
+    """Views and `cat` ask whether a tail is empty, and an export keeps the example's answer."""
+    is_export = on.use in (Use.ONNX, Use.PACKAGED)
+    return is_export and isinstance(whole.shape[-1] - front, torch.SymInt)
+
+
 def _along_axes(form: Form, on: TracingAxes, operands: list[Any], bound: BoundAxes) -> list[Tensor]:
     """Return each result, without its tail."""
 
     def aligned(name: str, x: Tensor) -> Tensor:
         front = bound.front(items := bound.inputs[name])
+        if front is not None and _may_freeze_tail(on, x, front):
+            return on.aligned(x.index_select(-1, torch.arange(front, device=x.device)), items)
         return on.aligned(x if front is None else x.narrow(-1, 0, front), items)
 
     def arranged(x: Tensor, items: Decided) -> Tensor:
@@ -116,8 +124,12 @@ def _along_axes(form: Form, on: TracingAxes, operands: list[Any], bound: BoundAx
     return list(map(arranged, form(on, *given), bound.outputs))
 
 
-def _with_tail(front: Tensor, source: Tensor | None, like: Tensor) -> Tensor:
+def _with_tail(on: Tracing, front: Tensor, source: Tensor | None, like: Tensor) -> Tensor:
     start, count = front.shape[-1], like.shape[-1] - front.shape[-1]
+    if _may_freeze_tail(on, like, start):
+        whole = (front.new_zeros(()) if source is None else source).to(like.dtype)
+        places = torch.arange(start, device=front.device)
+        return whole.expand(like.shape).index_copy(-1, places, front.to(like.dtype))
     tail = front.new_zeros(()) if source is None else source.narrow(-1, start, count)
     parts = [front, tail.expand(*like.shape[:-1], count)]
     if compiler_internals.always_holds(count == 0):
@@ -214,7 +226,7 @@ class TorchForm:
         for at, _, source in self._rule.tails(bound):
             if results[at] is not None:
                 values[at] = _with_tail(
-                    values[at], arguments[source] if source >= 0 else None, results[at]
+                    on, values[at], arguments[source] if source >= 0 else None, results[at]
                 )
         pairs = zip(values, results, strict=True)
         return [None if like is None else _laid_out(on, x, like) for x, like in pairs]

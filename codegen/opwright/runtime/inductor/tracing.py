@@ -168,17 +168,7 @@ class Tracing:
         if not dtype.is_floating_point:
             # The mask keeps onnxruntime from merging this conversion with one from a float.
             return (x & ((1 << 8 * dtype.itemsize) - 1)).to(dtype).to(x.dtype)
-        rounded = x.to(dtype).to(x.dtype)
-        if dtype.itemsize > 1:
-            return rounded
-        # ONNX saturates every 8-bit float, where torch may give infinity or NaN.
-        limits = torch.finfo(dtype)
-        edge = limits.max + 2.0 ** math.floor(math.log2(limits.max)) * limits.eps / 2
-        at_edge, beyond = (
-            self.of_numbers(lambda n: n.to(dtype).float(), n) for n in (edge, 2 * edge)
-        )
-        is_beyond = x.abs() > edge if at_edge == limits.max else x.abs() >= edge
-        return torch.where(is_beyond, x.sign() * beyond, rounded)
+        return x.to(dtype).to(x.dtype)
 
     # What attributes and sizes alone decide. Whatever raises here is left to the kernel.
 

@@ -26,6 +26,14 @@ _ERFC = (
     *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
 )
 _PIECE_BITS = 22
+_E5M2_OVERFLOW = 61440.0
+#: Their numbers in ONNX's `TensorProto.DataType`.
+_FLOAT8_CODES = {
+    torch.float8_e4m3fn: 17,
+    torch.float8_e4m3fnuz: 18,
+    torch.float8_e5m2: 19,
+    torch.float8_e5m2fnuz: 20,
+}
 
 # Constants
 
@@ -174,6 +182,20 @@ def _choice(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return torch.where(fails, one, x) * torch.where(fails ^ true, one, y)
 
 
+def _converted(x: Tensor, *others: Any, **options: Any) -> Any:
+    """The exporter's `Cast` saturates every 8-bit float, where torch may give infinity or NaN."""
+    dtype = options.get("dtype") or next((d for d in others if isinstance(d, torch.dtype)), x.dtype)
+    if dtype not in _FLOAT8_CODES or dtype == x.dtype:
+        return NotImplemented
+    with torch_internals.outside_tracing():
+        saturates = torch.tensor(1e9, device="cpu").to(dtype).float().isfinite().item()
+    attributes: dict[str, Any] = {"to": _FLOAT8_CODES[dtype], "saturate": int(saturates)}
+    x = x.float()
+    if dtype == torch.float8_e5m2:  # onnxruntime gives NaN for what only rounds up to infinity
+        x = torch.where(x.abs() >= _E5M2_OVERFLOW, x * math.inf, x)
+    return torch.onnx.ops.symbolic("Cast", [x], attributes, dtype=dtype, shape=x.shape)
+
+
 #: These get operands of one dtype, which has at least 32 bits unless it is bool.
 _ELEMENTWISE: dict[Any, Callable[..., Tensor]] = {
     aten.add: partial(_add, torch.add),
@@ -265,6 +287,7 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) 
 _OTHERS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: partial(_filled, ()),
     aten.full.default: _filled,
+    **dict.fromkeys((aten._to_copy.default, aten.to.dtype, aten.to.device), _converted),
     **dict.fromkeys((aten.amax.default, aten.max.default), partial(_extreme, torch.amax)),
     **dict.fromkeys((aten.amin.default, aten.min.default), partial(_extreme, torch.amin)),
     aten.argmax.default: partial(_position, torch.argmax),
