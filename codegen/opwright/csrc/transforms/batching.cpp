@@ -17,30 +17,45 @@ const functorch::BatchedTensorImpl* batched_at(const at::Tensor& tensor, int64_t
   return wrapper && wrapper->level() == level ? wrapper : nullptr;
 }
 
-// `tensor` with its batch dim first, and then at least `rank` others.
-at::Tensor batch_first(const functorch::BatchedTensorImpl& tensor, int64_t rank) {
-  at::Tensor physical =
-      tensor.bdim() == 0 ? tensor.value() : tensor.value().movedim(tensor.bdim(), 0);
-  while (physical.dim() <= rank) {
-    physical = physical.unsqueeze(1);
-  }
-  return physical;
-}
+// The samples of one vmap, and the arguments that differ between them.
+struct Batch {
+  int64_t level;
+  c10::SymInt size;
+  Positions arguments;
 
-void finish_batched(const Call& call, Stack results, int64_t level) {
-  for (c10::IValue& value : results) {
-    replace_tensors(value, [&](auto& result) { return functorch::makeBatched(result, 0, level); });
+  // `tensor` with the batch as its first dim, and then at least `rank` others.
+  at::Tensor in_front(const at::Tensor& tensor, int64_t rank) const {
+    const auto* wrapper = batched_at(tensor, level);
+    at::Tensor physical = !wrapper               ? tensor.unsqueeze(0)
+                          : wrapper->bdim() == 0 ? wrapper->value()
+                                                 : wrapper->value().movedim(wrapper->bdim(), 0);
+    while (physical.dim() <= rank) {
+      physical = physical.unsqueeze(1);
+    }
+    return physical;
   }
-  call.finish(results);
-}
 
-Stack call_in_loop(const Op& op, const Stack& arguments, int64_t level, const c10::SymInt& batch) {
-  const int64_t count = batch.guard_int(__FILE__, __LINE__);
+  // Hands back `results`, which have the batch as their first dim.
+  void finish(const Call& call, Stack results) const {
+    for (size_t output = 0; output < results.size(); ++output) {
+      if (call.in_place() && call.op.targets[output]) {
+        results[output] = call.arguments()[*call.op.targets[output]];
+      } else if (arguments.bits != 0) {
+        replace_tensors(results[output],
+                        [&](auto& x) { return functorch::makeBatched(x, 0, level); });
+      }
+    }
+    call.finish(results);
+  }
+};
+
+Stack call_in_loop(const Op& op, const Stack& arguments, const Batch& batch) {
+  const int64_t count = batch.size.guard_int(__FILE__, __LINE__);
   // For an empty batch, a formula runs on one sample of zeros, which gives the shapes and dtypes.
   const bool is_made_up = count == 0 && op.formula;
   Stack results = call_for_each_sample(
       op, arguments, is_made_up ? 1 : count, [&](auto& tensor, int64_t sample) {
-        const auto* wrapper = batched_at(tensor, level);
+        const auto* wrapper = batched_at(tensor, batch.level);
         if (wrapper && is_made_up) {
           return wrapper->value().sum(wrapper->bdim()).to(tensor.scalar_type());
         }
@@ -64,7 +79,7 @@ Stack on_one_device(const Call& call) {
   return stack;
 }
 
-void batch_formula(const Call& call, int64_t level) {
+void batch_elementwise(const Call& call, const Batch& batch) {
   const Op& op = call.op;
   const Arguments arguments = call.arguments();
   const at::SymDimVector sizes = broadcast_sizes(op, tensor_operands(op, arguments));
@@ -72,23 +87,16 @@ void batch_formula(const Call& call, int64_t level) {
   // A 0-d CPU tensor that is not batched stays there, since a kernel takes it by value.
   Stack stack = arguments.vec();
   const Stack moved = call.in_place() ? stack : on_one_device(call);
-  Positions batched;
-  c10::SymInt batch;
-  {
-    const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
-    for (const size_t position : op.operands) {
-      const at::Tensor* tensor = tensor_in(moved[position]);
-      if (const auto* wrapper = tensor ? batched_at(*tensor, level) : nullptr) {
-        stack[position] = batch_first(*wrapper, static_cast<int64_t>(sizes.size()));
-        batched.add(position);
-        batch = wrapper->value().sym_size(wrapper->bdim());
-      }
+  for (const size_t position : op.operands) {
+    if (batch.arguments.has(position)) {
+      const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
+      stack[position] = batch.in_front(moved[position].toTensor(), sizes.size());
     }
   }
   for (const std::optional<size_t>& position : op.targets) {
-    if (call.in_place() && position && batched.bits != 0) {
-      TORCH_CHECK(batched.has(*position), "vmap: ", op.name, " in place cannot write a batched ",
-                  "result to `", op.argument_name(*position), "`, which is not batched");
+    if (call.in_place() && position) {
+      TORCH_CHECK(batch.arguments.has(*position), "vmap: ", op.name, " in place cannot write a ",
+                  "batched result to `", op.argument_name(*position), "`, which is not batched");
       // The kernel checks the dtype.
       check_target(op, arguments[*position].toTensor(), *position, sizes, at::kBool);
     }
@@ -99,24 +107,17 @@ void batch_formula(const Call& call, int64_t level) {
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
   if (!settle_scalars(op, arguments, stack)) {
-    return finish_batched(call, call_in_loop(op, moved, level, batch), level);
+    return batch.finish(call, call_in_loop(op, moved, batch));
   }
   op.call(stack, call.form);
-  for (size_t output = 0; output < op.num_outputs(); ++output) {
-    if (call.in_place() && op.targets[output]) {
-      stack[output] = arguments[*op.targets[output]];
-    } else if (const at::Tensor* result = tensor_in(stack[output]); result && batched.bits != 0) {
-      stack[output] = functorch::makeBatched(*result, 0, level);
-    }
-  }
-  call.finish(stack);
+  batch.finish(call, std::move(stack));
 }
 
 // Whether one call can serve the whole batch. An output that sums over leading dims rules it out.
-bool takes_batch(const Op& op, const Plan& plan, Arguments arguments, Positions batched,
-                 c10::ScalarType dtype, const c10::SymInt& batch) {
+bool takes_batch(const Op& op, const Plan& plan, Arguments arguments, c10::ScalarType dtype,
+                 const Batch& batch) {
   // An empty batch has no samples for the kernel to mix.
-  const bool is_empty = batch.maybe_as_int() == 0;
+  const bool is_empty = batch.size.maybe_as_int() == 0;
   if (!op.hand_written.takes_batch && !is_empty) {
     return false;
   }
@@ -139,17 +140,16 @@ bool takes_batch(const Op& op, const Plan& plan, Arguments arguments, Positions 
       return false;
     }
   }
-  return (batched.bits & ~leading.bits) == 0;
+  return (batch.arguments.bits & ~leading.bits) == 0;
 }
 
-Stack call_for_batch(const Op& op, const Plan& plan, Stack stack, int64_t level,
-                     const c10::SymInt& batch) {
+Stack call_for_batch(const Op& op, const Plan& plan, Stack stack, const Batch& batch) {
   for (const auto& entry : plan.leading) {
     replace_tensors(stack[entry.first], [&](const at::Tensor& tensor) {
       at::SymDimVector sizes = entry.second.value_or(at::SymDimVector(tensor.sym_sizes()));
-      const auto* wrapper = batched_at(tensor, level);
-      const at::Tensor physical = wrapper ? batch_first(*wrapper, sizes.size()) : tensor;
-      sizes.insert(sizes.begin(), batch);
+      const at::Tensor physical =
+          batched_at(tensor, batch.level) ? batch.in_front(tensor, sizes.size()) : tensor;
+      sizes.insert(sizes.begin(), batch.size);
       const at::Tensor whole = plan.kernel_broadcasts ? physical : physical.expand_symint(sizes);
       // A launcher takes tensors as they are, and none of its callers has made these strides.
       return op.hand_written.is_launcher ? whole.contiguous() : whole;
@@ -167,64 +167,34 @@ Stack call_for_batch(const Op& op, const Plan& plan, Stack stack, int64_t level,
   return stack;
 }
 
-void batch_hand_written(const Call& call, int64_t level) {
+void batch_hand_written(const Call& call, const Batch& batch) {
   const Op& op = call.op;
-  if (call.in_place()) {
-    return run_and_copy_back(call);
-  }
   Stack stack = on_one_device(call);
-  Positions batched;
-  c10::SymInt batch;
-  for (const size_t position : op.operands) {
-    for_each_tensor(stack[position], [&](const at::Tensor& tensor) {
-      if (const auto* wrapper = batched_at(tensor, level)) {
-        batched.add(position);
-        batch = wrapper->value().sym_size(wrapper->bdim());
-      }
-    });
-  }
   std::shared_ptr<const Plan> plan;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
-  if (op.planner && !op.formula && batched.bits != 0) {
+  if (op.planner && !op.formula) {
     dtype = promote_arguments(op, stack);
     plan = op.planner->plan(stack, dtype);
   }
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
-  if (batched.bits == 0) {
-    op.call(stack);
-    return call.finish(stack);
-  }
-  finish_batched(call,
-                 plan && takes_batch(op, *plan, stack, batched, dtype, batch)
-                     ? call_for_batch(op, *plan, stack, level, batch)
-                     : call_in_loop(op, stack, level, batch),
-                 level);
+  const bool is_one_call = plan && takes_batch(op, *plan, stack, dtype, batch);
+  batch.finish(
+      call, is_one_call ? call_for_batch(op, *plan, stack, batch) : call_in_loop(op, stack, batch));
 }
 
 // The batch is one more dim in front of every tensor, which the op's batched twin takes. Where the
 // op is that twin, under a second vmap, the two batches are joined.
-void batch_tensor_formula(const Call& call, int64_t level) {
+void batch_tensor_formula(const Call& call, const Batch& batch) {
   const Op& op = call.op;
-  if (call.in_place()) {
-    return run_and_copy_back(call);
-  }
-  Stack stack = on_one_device(call);
-  std::optional<c10::SymInt> batch, inner;
-  for (const at::Tensor* tensor : tensor_operands(op, stack)) {
-    if (const auto* wrapper = batched_at(*tensor, level)) {
-      batch = wrapper->value().sym_size(wrapper->bdim());
-      inner = op.formula->batched ? std::optional(tensor->sym_size(0)) : std::nullopt;
-    }
-  }
-  const auto plan = op.planner->plan(stack, promote(op, stack, at::kMeta).dtype);
+  const Stack sample = on_one_device(call);
+  const auto plan = op.planner->plan(sample, promote(op, sample, at::kMeta).dtype);
+  const auto inner = op.formula->batched
+                         ? std::optional(tensor_operands(op, sample)[0]->sym_size(0))
+                         : std::nullopt;
 
   const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
-  if (!batch) {
-    op.call(stack);
-    return call.finish(stack);
-  }
-  const Stack sample = stack;
+  Stack stack = sample;
   for (const size_t position : op.operands) {
     replace_tensors(stack[position], [&](const at::Tensor& tensor) {
       // With all the dims of `...`, a gradient can be summed to this shape as it broadcasts.
@@ -232,39 +202,53 @@ void batch_tensor_formula(const Call& call, int64_t level) {
       for (const auto& [leading, sizes] : plan->leading) {
         rank = leading == position ? sizes->size() : rank;
       }
-      const auto* wrapper = batched_at(tensor, level);
-      at::Tensor physical = wrapper ? batch_first(*wrapper, 0) : tensor.unsqueeze(0);
-      while (physical.dim() <= rank) {
-        physical = physical.unsqueeze(1);
-      }
+      at::Tensor physical = batch.in_front(tensor, rank);
       at::SymDimVector sizes(physical.sym_sizes());
-      sizes[0] = *batch;
+      sizes[0] = batch.size;
       physical = physical.expand_symint(sizes);
       return inner ? physical.flatten(0, 1) : physical;
     });
   }
   if (!settle_scalars(op, sample, stack)) {
-    return finish_batched(call, call_in_loop(op, sample, level, *batch), level);
+    return batch.finish(call, call_in_loop(op, sample, batch));
   }
   op.batched->call(stack);
   for (c10::IValue& value : stack) {
     replace_tensors(value, [&](const at::Tensor& result) {
-      return functorch::makeBatched(inner ? result.unflatten_symint(0, {*batch, *inner}) : result,
-                                    0, level);
+      return inner ? result.unflatten_symint(0, {batch.size, *inner}) : result;
     });
   }
-  call.finish(stack);
+  batch.finish(call, std::move(stack));
 }
 
 }  // namespace
 
 void run_batched(const Call& call) {
+  const Op& op = call.op;
   const std::optional<int64_t> level = current_vmap_level();
-  TORCH_CHECK(level.has_value(), call.op.name, ": a tensor has escaped from inside vmap");
-  const auto batch = call.op.is_elementwise() ? batch_formula
-                     : call.op.batched        ? batch_tensor_formula
-                                              : batch_hand_written;
-  batch(call, *level);
+  TORCH_CHECK(level.has_value(), op.name, ": a tensor has escaped from inside vmap");
+  if (call.in_place() && !op.is_elementwise()) {
+    return run_and_copy_back(call);
+  }
+  Batch batch{*level, 0, {}};
+  for (const size_t position : op.operands) {
+    for_each_tensor(call.arguments()[position], [&](const at::Tensor& tensor) {
+      if (const auto* wrapper = batched_at(tensor, *level)) {
+        batch.arguments.add(position);
+        batch.size = wrapper->value().sym_size(wrapper->bdim());
+      }
+    });
+  }
+  if (batch.arguments.bits == 0) {  // only an outer vmap has a batch here
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::DispatchKey::FuncTorchBatched);
+    Stack stack = call.arguments().vec();
+    op.call(stack, call.form);
+    return batch.finish(call, std::move(stack));
+  }
+  const auto run = op.is_elementwise() ? batch_elementwise
+                   : op.batched        ? batch_tensor_formula
+                                       : batch_hand_written;
+  run(call, batch);
 }
 
 }  // namespace opwright
