@@ -101,7 +101,7 @@ class _Call:
     ) -> None:
         assert entry.op.backward
         self._loaded, self._entry, self._backward = loaded, entry, entry.op.backward
-        names = torch_internals.argument_names(entry.forms[entry.name][0])
+        names = torch_internals.argument_names(entry.first)
         self._duals = dict(zip(names, arguments, strict=True))
         self._primals = {name: map_tensors(_primal, value) for name, value in self._duals.items()}
         self._results = results
@@ -127,7 +127,7 @@ class _Call:
             s.which if s.of == "constant" else values[s.of][s.which] for s in backward.sources
         ]
         if not (isinstance(below.op.kernel, Formula) and below.op.kernel.axes is None):
-            types = torch_internals.argument_types(below.forms[below.name][0]).values()
+            types = torch_internals.argument_types(below.first).values()
             for at, type_ in enumerate(types):  # only an elementwise op takes numbers for tensors
                 if type_ == TENSOR and isinstance(given[at], int | float | complex):
                     given[at] = tensors_in(seeds)[0].new_full((), given[at])
@@ -184,7 +184,7 @@ class _Call:
     def _reads_what_varies(self) -> bool:
         backward, below = self._backward, self._loaded.entries[self._backward.op]
         needs = {n for each in backward.gradients if each.input in self._varied for n in each.needs}
-        names = torch_internals.argument_names(below.forms[below.name][0])
+        names = torch_internals.argument_names(below.first)
         results: Any = self._results
         return any(
             each.which in self._varied

@@ -115,7 +115,7 @@ def as_it_is(overload: Any) -> Iterator[None]:
         _unreplaced.reset(token)
 
 
-def _add_rule(overload: Any, library: Any) -> None:
+def _add_rule(overload: Any) -> None:
     def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         if check := _checks.get(overload):
             check(arguments, is_recorded=False)
@@ -127,18 +127,18 @@ def _add_rule(overload: Any, library: Any) -> None:
 
     if overload not in _replacements:
         mode = torch._subclasses.functional_tensor.FunctionalTensorMode
-        torch.library.register_torch_dispatch(overload, mode, rule, lib=library)
+        torch.library.register_torch_dispatch(overload, mode, rule)
         _replacements[overload] = None
 
 
-def trace_as(overload: Any, function: Callable[..., Any] | None, library: Any) -> None:
+def trace_as(overload: Any, function: Callable[..., Any] | None) -> None:
     """A compiler then traces `function` in its place, unless that returns NotImplemented."""
     if function or overload in _replacements:
-        _add_rule(overload, library)
+        _add_rule(overload)
         _replacements[overload] = function
 
 
-def check_when_traced(overload: Any, check: Callable[..., None], library: Any) -> None:
+def check_when_traced(overload: Any, check: Callable[..., None]) -> None:
     """A compiler then shows `check` the arguments of each call, before it removes the writes.
 
     A call that autograd records may get no further than that, so `check` also sees it there.
@@ -150,7 +150,7 @@ def check_when_traced(overload: Any, check: Callable[..., None], library: Any) -
             _checks[overload](arguments, is_recorded=True)
         return overload._op_dk(key, *arguments, **keywords)
 
-    _add_rule(overload, library)
+    _add_rule(overload)
     _checks[overload] = check
     has_autograd = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
     _set_tracing_kernel(overload, key, above_autograd if has_autograd else None)

@@ -1,7 +1,7 @@
 """Runs one op on DTensors: reshards its inputs, calls it on this rank's parts, and wraps those."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -18,24 +18,9 @@ from opwright.runtime.distributed.adapter import Layout
 from opwright.runtime.distributed.boundary import Boundary, enter, leave
 from opwright.runtime.distributed.moving import local_in, reshard
 from opwright.runtime.distributed.spreads import Spread, SpreadPlanner, leaves, map_with
-
-#: The argument that each output overwrites.
-Targets = Sequence[int | None]
+from opwright.runtime.registry.copying import Targets, as_results, listed, new_outputs
 
 _state = threading.local()
-
-
-def new_outputs(found: Any, targets: Targets) -> list[Any]:
-    """Return those of a form's results that overwrite no argument."""
-    results = found if len(targets) > 1 else [found]
-    return [each for each, at in zip(results, targets, strict=False) if at is None]
-
-
-def as_results(new: Iterable[Any], targets: Targets, arguments: Sequence[Any]) -> Any:
-    """Return what a form does: the `new` outputs, with the overwritten arguments among them."""
-    remaining = iter(new)
-    results = tuple(next(remaining) if at is None else arguments[at] for at in targets)
-    return results if len(results) > 1 else next(iter(results), None)
 
 
 def _replicated(tensor: Tensor, spread: Spread) -> Layout:
@@ -160,7 +145,7 @@ class DistributedOp:
         else:
             self._planner.check_writes(arguments)
             found = self.run(arguments)
-            pairs = zip(found if len(targets) > 1 else [found], targets, strict=True)
+            pairs = zip(listed(found, len(targets)), targets, strict=True)
             self._copy(tensors, [*leaves([value for value, at in pairs if at in written])])
             new = new_outputs(found, targets)
         return as_results(new, returned, arguments)

@@ -7,10 +7,11 @@ from opwright.base.names import batched_name
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.building import native
 from opwright.runtime.distributed import adapter
-from opwright.runtime.distributed.dispatch import DistributedOp, Targets
+from opwright.runtime.distributed.dispatch import DistributedOp
 from opwright.runtime.distributed.formulas import DistributedFormula
 from opwright.runtime.distributed.lists import DistributedLists
 from opwright.runtime.distributed.spreads import SpreadPlanner
+from opwright.runtime.registry.copying import Targets
 from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 from opwright.spmd.registration import (
     Elementwise,
@@ -35,10 +36,9 @@ def _needs_autograd(entry: LoadedOp, entries: Mapping[str, LoadedOp], book: Rule
 
 def _returned_targets(entry: LoadedOp, form: str) -> Targets:
     """For each output that the form returns, the argument that it overwrites."""
-    targets: Targets = native.runtime().targets(entry.handle)
     count = torch_internals.count_results(entry.forms[form][0])
     # A writing form returns fewer, since it leaves out the outputs that have a target.
-    return [None] * count if form == entry.name or count < len(targets) else targets
+    return [None] * count if form == entry.name or count < len(entry.targets) else entry.targets
 
 
 def _register_lists(loaded: LoadedOps, entry: LoadedOp, is_elementwise: bool) -> None:
@@ -46,7 +46,7 @@ def _register_lists(loaded: LoadedOps, entry: LoadedOp, is_elementwise: bool) ->
     for index, (form, overloads) in enumerate(entry.forms.items()):
         own = list(item.forms)[min(index, 1)]
         targets = _returned_targets(entry, form), _returned_targets(item, own)
-        written = {at for at in native.runtime().targets(entry.handle) if index and at is not None}
+        written = {at for at in entry.targets if index and at is not None}
         functions = loaded.eager[form], loaded.eager[own]
         lists = DistributedLists(entry, *functions, *targets, is_elementwise, written)
         adapter.handle(overloads[0], lists.run)
@@ -75,7 +75,7 @@ def register_rules(loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
         for overload in overloads:
             adapter.handle(overload, distributed.run)
         for writer, writers in in_place:
-            targets = native.runtime().targets(entry.handle), _returned_targets(entry, writer)
+            targets = entry.targets, _returned_targets(entry, writer)
             run = partial(distributed.run_in_place, loaded.eager[writer], *targets)
             for overload in writers:
                 adapter.handle(overload, run)

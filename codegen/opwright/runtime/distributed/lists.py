@@ -10,17 +10,9 @@ from torch.distributed.tensor import DTensor
 from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter
-from opwright.runtime.distributed.dispatch import Targets, as_results, new_outputs
 from opwright.runtime.distributed.spreads import check_writes, local_part
+from opwright.runtime.registry.copying import Targets, as_results, new_outputs, positions_of
 from opwright.runtime.registry.loaded import LoadedOp
-
-
-def _positions(arguments: Sequence[Any]) -> list[list[Any]]:
-    count = min((len(each) for each in arguments if isinstance(each, list) and each), default=0)
-    return [
-        [(each[at] if each else None) if isinstance(each, list) else each for each in arguments]
-        for at in range(count)
-    ]
 
 
 def _model(values: Sequence[Any]) -> DTensor | None:
@@ -80,13 +72,13 @@ class DistributedLists:
 
     def run(self, arguments: Sequence[Any]) -> Any:
         lists = [each for each in arguments if isinstance(each, list) and each]
-        positions = _positions(arguments)
+        positions = positions_of(arguments)
         is_ragged = any(len(each) != len(positions) for each in lists)  # which `function` reports
         if is_ragged or (self.is_elementwise and all(map(_lines_up, positions))):
             found = self.function(*map_tensors(local_part, list(arguments)))
             new = [[*map(_wrapped_like, x, positions)] for x in new_outputs(found, self.targets)]
         else:
-            separated = _positions(self._separated(arguments))
+            separated = positions_of(self._separated(arguments))
             rows = [new_outputs(self.item(*each), self.item_targets) for each in separated]
             new = [[row[index] for row in rows] for index in range(self.item_targets.count(None))]
         return as_results(new, self.targets, arguments)

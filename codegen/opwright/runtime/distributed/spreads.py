@@ -109,7 +109,7 @@ class SpreadPlanner:
         self.label = f"{namespace}::{list(entry.forms)[bool(entry.op.mutates)]}"
         self._line = book.lines[entry.name]
         self._entry, self._book, self._function = entry, book, function
-        types = torch_internals.argument_types(entry.forms[entry.name][0])
+        types = torch_internals.argument_types(entry.first)
         self._names = list(types)
         self._tensors = [name for name, type_ in types.items() if type_.family is Family.TENSOR]
         self._known: dict[Any, Spread] = {}

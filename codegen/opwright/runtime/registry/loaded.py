@@ -10,14 +10,19 @@ from opwright.base.names import batched_name, buffered_name, deferred_name
 from opwright.base.op_table import Formula, HandWritten, Op
 from opwright.base.types import TENSOR, Family
 from opwright.runtime.adapters import torch_internals
-from opwright.runtime.adapters.compiler_internals import keep_every_call, never_merge
+from opwright.runtime.adapters.compiler_internals import (
+    check_when_traced,
+    keep_every_call,
+    never_merge,
+    trace_as,
+)
 from opwright.runtime.building import native
 from opwright.runtime.building.sources import KernelSource
 from opwright.runtime.calling.buffers import Buffered
 from opwright.runtime.calling.overloads import general_calls
 from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.registry.binding import Binder
-from opwright.runtime.registry.copying import write_by_copies
+from opwright.runtime.registry.copying import Targets, write_by_copies, write_by_twin
 from opwright.runtime.registry.namespace import Namespace, Overload
 from opwright.runtime.registry.overlapping_writes import check_writes
 
@@ -30,6 +35,7 @@ class LoadedOp:
     #: The C++ runtime's entry.
     handle: object
     invoke: Callable[..., Any] | None
+    targets: Targets
     #: The overloads of each form, by its name in torch. The first form is not in place.
     forms: dict[str, list[Any]] = field(default_factory=dict)
     #: For each form, the overload that takes the deferrable attributes as tensors.
@@ -38,6 +44,11 @@ class LoadedOp:
     @property
     def name(self) -> str:
         return next(iter(self.forms))
+
+    @property
+    def first(self) -> Any:
+        """The overload that writes nothing, and takes a tensor for each tensor."""
+        return self.forms[self.name][0]
 
     @property
     def writing_name(self) -> str | None:
@@ -77,15 +88,6 @@ def _allow_for_randomness(entry: LoadedOp) -> None:
         torch_internals.mark_as_random(overload)
 
 
-def _write(writing: Any, targets: Sequence[int | None], *given: Any) -> Any:
-    """Run an in-place form through its twin, which returns only the outputs with no target."""
-    arguments = torch_internals.with_defaults(writing, given)
-    found = writing(*arguments)
-    others = iter(found if isinstance(found, tuple) else [found])
-    results = tuple(next(others) if at is None else arguments[at] for at in targets)
-    return results if len(results) > 1 else results[0]
-
-
 class LoadedOps:
     """`torch_forms` reads the package's `_inductor.py`, and `derivatives` serves forward mode."""
 
@@ -98,7 +100,6 @@ class LoadedOps:
     ) -> None:
         self._namespace = namespace
         self.namespace = namespace.name
-        self.trace_as = namespace.trace_as
         self.torch_forms = cache(torch_forms)
         self.entries: dict[str, LoadedOp] = {}
         self.eager: dict[str, Callable[..., Any]] = {}
@@ -130,7 +131,9 @@ class LoadedOps:
             item,
             exact and exact.handle,
         )
-        entry = self.entries[op.name] = LoadedOp(op, label, handle, binding.invoke)
+        entry = self.entries[op.name] = LoadedOp(
+            op, label, handle, binding.invoke, runtime.targets(handle)
+        )
         if _names_its_device(op, first):
             namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
         deferred = {each.name: namespace.resolve(each) for each in overloads[len(op.schemas) :]}
@@ -155,12 +158,12 @@ class LoadedOps:
             self._keep_traced_writes(entry, name)
 
     def _keep_traced_writes(self, entry: LoadedOp, form: str) -> None:
-        targets, first = native.runtime().targets(entry.handle), entry.forms[form][0]
+        targets, first = entry.targets, entry.forms[form][0]
         names, types = zip(*torch_internals.argument_types(first).items(), strict=True)
         written = {at: names[at] for at in targets if at is not None}
         has_list = any(types[at].is_list for at in written)
         for overload in entry.overloads(form) if has_list or len(written) > 1 else ():
-            self._namespace.check_when_traced(overload, partial(check_writes, entry.label, written))
+            check_when_traced(overload, partial(check_writes, entry.label, written))
         # TorchScript takes a write to a list for one to the list itself, and not to its tensors.
         for overload in entry.forms[form] if has_list else ():
             self._namespace.serve_jit_trace(
@@ -172,15 +175,14 @@ class LoadedOps:
 
         torch wraps an op in `auto_functionalized` only if it returns no alias.
         """
-        in_place, targets = list(entry.forms)[1], native.runtime().targets(entry.handle)
         twins = entry.overloads(entry.writing_name) if entry.writing_name else []
-        for overload in entry.overloads(in_place):
+        for overload in entry.overloads(list(entry.forms)[1]):
             twin = next((t for t in twins if torch_internals.takes_alike(t, overload)), None)
-            self.trace_as(overload, twin and partial(_write, twin, targets))
+            trace_as(overload, twin and partial(write_by_twin, twin, entry.targets))
 
     def _add_buffered(self, entry: LoadedOp, label: str) -> None:
         op, name = entry.op, entry.name
-        count = torch_internals.count_results(entry.forms[name][0])
+        count = torch_internals.count_results(entry.first)
         visible = tuple(at for at in range(count) if at not in op.intermediates)
         eager = Buffered(label, self.eager[name], count, visible, op.autocast != "off")
         self.traced[buffered_name(name)] = replace(eager, function=self.traced[name]).call

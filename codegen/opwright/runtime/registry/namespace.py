@@ -11,7 +11,7 @@ import torch
 
 from opwright.base.op_table import Op
 from opwright.errors import OpwrightError
-from opwright.runtime.adapters import compiler_internals, shared_memory, torch_internals
+from opwright.runtime.adapters import shared_memory, torch_internals
 from opwright.runtime.building import native
 
 _SCHEMA = re.compile(r"(\w+)(?:\.(\w+))?(\(.*)", re.DOTALL)
@@ -115,12 +115,6 @@ class Namespace:
         torch.library.register_fake(
             self.resolve(overload), kernel, lib=self._library, allow_override=True
         )
-
-    def trace_as(self, overload: Any, function: Callable[..., Any] | None) -> None:
-        compiler_internals.trace_as(overload, function, self._library)
-
-    def check_when_traced(self, overload: Any, check: Callable[..., None]) -> None:
-        compiler_internals.check_when_traced(overload, check, self._library)
 
     def serve_jit_trace(self, overload: Any, kernel: Callable[..., Any]) -> None:
         """`torch.jit.trace` then records what `kernel` calls, in place of the op."""

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from opwright.base.op_table import Formula, HandWritten
 from opwright.runtime.adapters import compiler_internals, torch_internals
-from opwright.runtime.building import native
 from opwright.runtime.calling.values import map_tensors
 from opwright.runtime.inductor.decompositions import in_torch
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
-from opwright.runtime.registry.copying import listed, returned, write_by_copies
+from opwright.runtime.registry.copying import listed, positions_of, returned, write_by_copies
 from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 from opwright.runtime.tracers.onnx_forms import exact_in_onnx
 
@@ -40,23 +39,17 @@ def _behind_a_call(x: Tensor) -> Tensor:
 class _Exported:
     def __init__(self, loaded: LoadedOps, entry: LoadedOp) -> None:
         self._loaded, self._entry, self._op = loaded, entry, entry.op
-        self._count = torch_internals.count_results(entry.forms[entry.name][0])
+        self._count = len(entry.targets)
 
     def _by_position(self, arguments: Sequence[Any]) -> Any:
-        item = self._loaded.entries[self._op.item]
-        count = max(len(each) for each in arguments if isinstance(each, list | tuple))
-        function, rows = self._loaded.eager[item.name], []
-        for at in range(count):
-            given = [
-                (x[at] if x else None) if isinstance(x, list | tuple) else x for x in arguments
-            ]
-            rows.append(listed(function(*given), self._count))
+        function = self._loaded.eager[self._loaded.entries[self._op.item].name]
+        rows = [listed(function(*given), self._count) for given in positions_of(arguments)]
         return returned([[row[output] for row in rows] for output in range(self._count)])
 
     def _through(self, function: Callable[..., Any], overload: Any, arguments: list[Any]) -> Any:
         """`function` may leave out the intermediates, and may write what is under `mutates`."""
-        op, first = self._op, self._entry.forms[self._entry.name][0]
-        written = [torch_internals.argument_names(first).index(name) for name in op.mutates]
+        op, names = self._op, torch_internals.argument_names(self._entry.first)
+        written = [names.index(name) for name in op.mutates]
         given = [
             map_tensors(Tensor.clone, x) if at in written else x for at, x in enumerate(arguments)
         ]
@@ -94,9 +87,8 @@ class _Exported:
 
     def _reduces_into_several(self) -> bool:
         kernel = self._loaded.entries[self._op.item or self._op.name].op.kernel
-        targets = native.runtime().targets(self._entry.handle)
         has_axes = isinstance(kernel, Formula) and kernel.axes is not None
-        return has_axes and sum(at is not None for at in targets) > 1
+        return has_axes and sum(at is not None for at in self._entry.targets) > 1
 
     def writing(self, overload: Any, *given: Any) -> Any:
         """For a form that overwrites arguments, which it may or may not return."""
@@ -109,8 +101,7 @@ class _Exported:
             found = self._entry.functional(overload)(*arguments)
             return map_tensors(_behind_a_call, found) if is_split else found
 
-        targets = native.runtime().targets(self._entry.handle)
-        return write_by_copies(results, targets, overload, *given)
+        return write_by_copies(results, self._entry.targets, overload, *given)
 
 
 def _exact_if_for_onnx() -> AbstractContextManager[object]:
@@ -132,10 +123,10 @@ def register_replacements(loaded: LoadedOps) -> None:
             compiler_internals.around_composite(
                 overload, _exact_if_for_onnx if is_invoked else None
             )
-            loaded.trace_as(
+            compiler_internals.trace_as(
                 overload, partial(exported.functional, overload) if is_replaced else None
             )
         # The last form, since one in place is traced as the writing form, if there is that too.
         for overload in entry.overloads([*entry.forms][-1]) if len(entry.forms) > 1 else ():
             rule = partial(exported.writing, overload)
-            loaded.trace_as(overload, rule if is_replaced else None)
+            compiler_internals.trace_as(overload, rule if is_replaced else None)
