@@ -55,13 +55,14 @@ def test_an_invoked_write_keeps_the_copy_in_front_of_it(hard):
 
 @pytest.mark.slow
 def test_an_invoked_scatter_does_not_read_what_it_wrote(hard):
-    def step(a, b, c, d, order):
+    def step(a, b, c, d, e, order):
         hard.copy_rows(a, order, a.clone())
         hard.copy_rows(b, order, b.clone().T)
         hard.copy_rows(c, order, c)
         hard.assign(d[1:], d.clone()[:-1])
+        hard.assign(e[1:], e.flip(0)[:-1])
 
-    ours, theirs = ([torch.arange(9.0).view(3, 3) for _ in range(4)] for _ in range(2))
+    ours, theirs = ([torch.arange(9.0).view(3, 3) for _ in range(5)] for _ in range(2))
     torch.compile(step, fullgraph=True)(*ours, order := torch.tensor([1, 2, 0]))
     step(*theirs, order)
     assert_same(ours, theirs)

@@ -165,9 +165,26 @@ def _keep_scatters_off_their_sources() -> None:
             table[op] = replace(row, extra_check=partial(_may_scatter_in_place, row.extra_check))
 
 
+def _read_views_before_writes() -> None:
+    """Inductor would compute a view of a result, as in `x.flip(0)[1:]`, while it writes `x`."""
+    from torch._inductor.ir import BaseView
+
+    lowering: Any = sys.modules["torch._inductor.lowering"]
+    overwrite = lowering.mutate_to
+
+    def store_and_overwrite(target: Any, value: Any, *others: Any, **keywords: Any) -> Any:
+        is_view = isinstance(getattr(value, "data", None), BaseView)
+        if is_view and value.get_read_names() & target.get_read_names():
+            value.realize()
+        return overwrite(target, value, *others, **keywords)
+
+    lowering.mutate_to = store_and_overwrite
+
+
 @cache
 def _patch_compilers() -> None:
     when_imported("torch._dynamo.output_graph", _guard_each_graph)
+    when_imported("torch._inductor.lowering", _read_views_before_writes)
     when_imported("torch._inductor.fx_passes.post_grad", _keep_needed_copies)
     when_imported("torch._inductor.fx_passes.reinplace", _keep_scatters_off_their_sources)
 
