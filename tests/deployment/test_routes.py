@@ -98,6 +98,15 @@ def test_dynamic_sizes_are_not_frozen(hard, route):
         assert_within_ulps(run(x), function(x))
 
 
+def test_onnx_refuses_to_freeze_a_float_of_a_dynamic_size(hard):
+    def function(x):
+        return [hard.times(x, x.shape[0] ** -0.5)]
+
+    assert_as_the_kernel(by_onnx, function, [torch.ones(4)])
+    with pytest.raises(torch.onnx.OnnxExporterError, match="`factor` depends on a dynamic size"):
+        by_onnx(function, [torch.ones(4)], dynamic=[[0]])
+
+
 @pytest.mark.parametrize("length", [4, 5])
 @pytest.mark.parametrize("route", EXPORTS)
 def test_a_tail_may_have_another_length_than_in_the_example(hard, route, length):

@@ -102,6 +102,8 @@ def general_calls(
         for i in attributes:
             if not (is_deferred and i in deferrable):
                 arguments[i] = as_number(families[i], arguments[i])
+                if families[i] is Family.FLOAT and torch.compiler.is_exporting():
+                    compiler_internals.refuse_frozen_float(f"{label}: `{names[i]}`", arguments[i])
         if any(is_huge(arguments[i]) for i in scalars):
             arguments = list(with_huge_numbers(label, names, scalars, arguments))
         for i in lists:
