@@ -40,6 +40,13 @@ SPECS = [
         more='infer_meta : {axes : "n -> n"}',
     ),
     formula("calling", "halved(q) + halved(s) + sum(top(s), over=n)", "n, n -> n", "q : [int64]"),
+    entry(
+        "q + s",
+        "Tensor q, Tensor s",
+        name="shifted",
+        dtypes="int32",
+        more='infer_meta : {axes : "... n, n -> ... n"}',
+    ),
     formula("either", "where(q == 2**24 + 1, s, 0)", "n, n -> n", "q : [int64, s]"),
     formula(
         "counted",
@@ -68,6 +75,12 @@ def test_arithmetic_is_wide_but_an_inversion_is_not(library):
     assert library.unpack(q, one[0]).tolist() == [-8, 1, 7, 7]
     assert library.inverted(q, one).tolist() == [111 + 255, 0 + 240]
     assert_same(decomposed(library.inverted, q, one), library.inverted(q, one))
+
+
+def test_a_long_row_of_narrower_integers_is_converted_whole(library):
+    q = torch.randint(-1000, 1000, (4, 100_003), dtype=torch.int32)
+    s = torch.randint(-128, 128, (100_003,), dtype=torch.int8)
+    assert torch.equal(library.shifted(q, s), q + s)
 
 
 def test_the_scale_of_an_integer_kernel_has_a_gradient(library):

@@ -25,6 +25,10 @@ struct View {
   char* data;
   int64_t column_stride;
   int64_t row_stride;
+
+  View at(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, column_stride, row_stride};
+  }
 };
 
 struct Extent {
@@ -33,24 +37,6 @@ struct Extent {
 };
 
 using Copy = void (*)(View target, View source, Extent extent);
-
-template <typename T>
-struct Tag {
-  using type = T;
-};
-
-template <typename Visitor>
-auto visit_dtype(c10::ScalarType dtype, const Visitor& visitor) {
-  switch (dtype) {
-#define OPWRIGHT_CASE(T) \
-  case kDType<T>:        \
-    return visitor(Tag<T>{});
-    OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_CASE)
-#undef OPWRIGHT_CASE
-    default:
-      TORCH_INTERNAL_ASSERT(false, "unsupported dtype ", dtype);
-  }
-}
 
 // The lanes of `a` and then `b` that have these numbers.
 template <int... kLanes, typename Vector>
@@ -148,8 +134,7 @@ OPWRIGHT_ALSO_FOR_AVX2 void add_elements(View target, View source, Extent extent
   };
   const auto* values = reinterpret_cast<const From*>(source.data);
   const auto sum_at = [&](int64_t row, int64_t column) {
-    return reinterpret_cast<double*>(target.data + row * target.row_stride +
-                                     column * target.column_stride);
+    return reinterpret_cast<double*>(target.at(row, column).data);
   };
   if (target.row_stride == 0 && extent.columns < kLanes) {
     for (int64_t column = 0; column < extent.columns; ++column) {
@@ -214,8 +199,8 @@ class Mover {
       first_ = plain_copy(c10::elementSize(to));
       return;
     }
-    visit_dtype(to, [&](auto to_tag) {
-      using To = typename decltype(to_tag)::type;
+    visit_dtype(to, [&](auto zero) {
+      using To = decltype(zero);
       using Way = Waypoint<To>;
       first_ = from == kDType<Way> ? copy_elements<To, Way> : copy_to<Way>(from);
       if (from != kDType<Way> && to != kDType<Way>) {
@@ -238,8 +223,7 @@ class Mover {
  private:
   template <typename To>
   static Copy copy_to(c10::ScalarType from) {
-    return visit_dtype(
-        from, [](auto tag) -> Copy { return copy_elements<To, typename decltype(tag)::type>; });
+    return visit_dtype(from, [](auto zero) -> Copy { return copy_elements<To, decltype(zero)>; });
   }
 
   Copy first_ = nullptr;
@@ -252,11 +236,6 @@ struct Stage {
   View view;
   int64_t element_size;        // in the kernel's dtype
   std::optional<Mover> mover;  // absent if the kernel uses the operand as it lies
-
-  View at(int64_t row, int64_t column) const {
-    return {view.data + row * view.row_stride + column * view.column_stride, view.column_stride,
-            view.row_stride};
-  }
 
   bool is_transposed() const {
     const auto size = static_cast<int64_t>(c10::elementSize(stored.dtype));
@@ -322,7 +301,7 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
                           std::min(block.rows, rows - row)};
       for (size_t i = 0; i < stages.size(); ++i) {
         const Stage& stage = stages[i];
-        const View own = stage.at(row, column);
+        const View own = stage.view.at(row, column);
         const View view = stage.mover ? dense_view(buffers[i], stage.element_size, extent) : own;
         const bool is_kept = row > 0 && own.row_stride == 0 && columns == block.columns;
         if (stage.mover && !stage.stored.is_output && !is_kept) {
@@ -336,8 +315,8 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
       for (size_t i = 0; i < stages.size(); ++i) {
         const Stage& stage = stages[i];
         if (stage.mover && stage.stored.is_output) {
-          (*stage.mover)(stage.at(row, column), dense_view(buffers[i], stage.element_size, extent),
-                         extent);
+          const View written = dense_view(buffers[i], stage.element_size, extent);
+          (*stage.mover)(stage.view.at(row, column), written, extent);
         }
       }
     }
@@ -346,20 +325,13 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
 
 bool is_summable(c10::ScalarType dtype) { return adder(dtype) != nullptr; }
 
-void convert_doubles(double* source, int64_t count, void* target, c10::ScalarType dtype) {
-  const Mover move(dtype, c10::kDouble);
-  const auto size = static_cast<int64_t>(c10::elementSize(dtype));
-  for (int64_t start = 0; start < count; start += kBlockElements) {
-    move({static_cast<char*>(target) + start * size, size, 0},
-         {reinterpret_cast<char*>(source + start), sizeof(double), 0},
-         {std::min(kBlockElements, count - start), 1});
-  }
-}
-
 void convert_run(Run target, Run source, int64_t count) {
-  Mover(target.dtype, source.dtype)({static_cast<char*>(target.data), target.stride, 0},
-                                    {static_cast<char*>(source.data), source.stride, 0},
-                                    {count, 1});
+  const Mover move(target.dtype, source.dtype);
+  const View to{static_cast<char*>(target.data), target.stride, 0};
+  const View from{static_cast<char*>(source.data), source.stride, 0};
+  for (int64_t start = 0; start < count; start += kBlockElements) {  // as many as a Buffer holds
+    move(to.at(0, start), from.at(0, start), {std::min(kBlockElements, count - start), 1});
+  }
 }
 
 bool is_supported(c10::ScalarType dtype) {
@@ -369,14 +341,13 @@ bool is_supported(c10::ScalarType dtype) {
 }
 
 Number read_number(const void* source, c10::ScalarType dtype) {
-  return visit_dtype(dtype, [&](auto tag) {
-    return to_number(*static_cast<const typename decltype(tag)::type*>(source));
-  });
+  return visit_dtype(
+      dtype, [&](auto zero) { return to_number(*static_cast<const decltype(zero)*>(source)); });
 }
 
 Number round_number(const Number& number, c10::ScalarType dtype) {
-  return visit_dtype(
-      dtype, [&](auto tag) { return to_number(number_as<typename decltype(tag)::type>(number)); });
+  return visit_dtype(dtype,
+                     [&](auto zero) { return to_number(number_as<decltype(zero)>(number)); });
 }
 
 }  // namespace opwright

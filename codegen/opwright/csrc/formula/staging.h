@@ -25,10 +25,7 @@ void run_staged(const Kernel& kernel, const Operands& operands, size_t num_opera
 // Whether an output of this dtype can be summed.
 bool is_summable(c10::ScalarType dtype);
 
-// Writes `count` adjacent doubles as adjacent elements of `dtype`.
-void convert_doubles(double* source, int64_t count, void* target, c10::ScalarType dtype);
-
-// Copies a few elements, and converts them.
+// Copies `count` elements, and converts them.
 void convert_run(Run target, Run source, int64_t count);
 
 // Whether operands can have this dtype.

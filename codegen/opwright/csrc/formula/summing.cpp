@@ -39,13 +39,6 @@ bool reaches_kernel_directly(const Tensors& tensors) {
 
 // These work on memory directly, since a few of ATen's ops would take longer than a small formula.
 
-// A row of sums for each thread.
-at::Tensor zeroed_sums(int64_t threads, c10::IntArrayRef shape) {
-  const at::Tensor sums = empty_on_cpu({threads, c10::multiply_integers(shape)}, at::kDouble);
-  std::memset(sums.mutable_data_ptr(), 0, sums.nbytes());
-  return sums;
-}
-
 // The first thread's sums, which have `shape`, expanded to `sizes`.
 at::Tensor expanded(const at::Tensor& sums, c10::IntArrayRef shape, c10::IntArrayRef sizes) {
   const auto geometry =
@@ -63,22 +56,23 @@ at::Tensor total_of(const at::Tensor& sums, c10::IntArrayRef shape, c10::ScalarT
     std::transform(row, row + count, first, first, std::plus<>());
   }
   const at::Tensor total = empty_on_cpu(shape, dtype);
-  convert_doubles(first, count, total.mutable_data_ptr(), dtype);
+  convert_run({total.mutable_data_ptr(), total.element_size(), dtype},
+              {first, sizeof(double), at::kDouble}, count);
   return total;
 }
 
 using Shapes = c10::ArrayRef<std::optional<c10::IntArrayRef>>;
+using Outputs = c10::SmallVector<at::Tensor, 4>;
 
 // The call, once it is known to reach its kernel directly.
 struct Summing {
   const Op& op;
-  Stack& stack;
+  Arguments arguments;
   Shapes shapes;
   const Promotion& promotion;
-  c10::Device device;
-  c10::IntArrayRef sizes, strides;
+  c10::IntArrayRef sizes;
 
-  c10::ScalarType dtype(size_t output) const { return promotion.output_dtype(output, stack); }
+  c10::ScalarType dtype(size_t output) const { return promotion.output_dtype(output, arguments); }
 
   // The number of sums, or 0 if the output is not wanted or not broadcast.
   int64_t count(size_t output) const {
@@ -88,31 +82,18 @@ struct Summing {
   }
 };
 
-bool sum_on_cpu(const Summing& call) {
+// Each output that is worth summing gets a row of zeros for each thread.
+Outputs sums_on_cpu(const Summing& call) {
   const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
   const int64_t most = std::max(c10::multiply_integers(call.sizes) / kFewestTerms, kFewSums);
-  const auto is_summed = [&](size_t i) { return call.count(i) && call.count(i) * threads <= most; };
-  const auto numbers = c10::irange(call.op.num_outputs());
-  if (std::none_of(numbers.begin(), numbers.end(), is_summed)) {
-    return false;
-  }
-  c10::SmallVector<at::Tensor, 4> outputs(call.op.num_outputs()), sums(call.op.num_outputs());
-  for (const size_t i : numbers) {
-    if (is_summed(i)) {
-      sums[i] = zeroed_sums(threads, *call.shapes[i]);
-      outputs[i] = expanded(sums[i], *call.shapes[i], call.sizes);
-    } else if (call.shapes[i]) {
-      outputs[i] = empty_on_cpu(call.sizes, call.strides, call.dtype(i));
+  Outputs sums(call.op.num_outputs());
+  for (const size_t i : c10::irange(sums.size())) {
+    if (const int64_t count = call.count(i); count && count * threads <= most) {
+      sums[i] = empty_on_cpu({threads, count}, at::kDouble);
+      std::memset(sums[i].mutable_data_ptr(), 0, sums[i].nbytes());
     }
   }
-  run_elementwise(call.op, call.stack, {call.promotion, call.device, outputs}, sums);
-  for (const size_t i : numbers) {
-    if (sums[i].defined()) {
-      outputs[i] = total_of(sums[i], *call.shapes[i], call.dtype(i));
-    }
-  }
-  call.stack.assign(outputs.begin(), outputs.end());
-  return true;
+  return sums;
 }
 
 // Whether `shape` broadcasts along leading dims alone, as that of a bias does.
@@ -123,7 +104,8 @@ bool has_last_dims(c10::IntArrayRef shape, c10::IntArrayRef sizes) {
 }
 
 // Each thread sums some rows of one column, and ATen adds up the few rows that this leaves.
-bool sum_on_device(const Summing& call, const Kernel& kernel, const Tensors& tensors) {
+Outputs sums_on_device(const Summing& call, const Kernel& kernel, const Tensors& tensors,
+                       c10::Device device) {
   constexpr int64_t kEnoughPartials = 1 << 20, kMostTerms = 512, kMostBytes = INT32_MAX;
   const int64_t numel = c10::multiply_integers(call.sizes);
   const auto is_near = [](const at::Tensor* each) {
@@ -141,30 +123,19 @@ bool sum_on_device(const Summing& call, const Kernel& kernel, const Tensors& ten
   };
   if (first == numbers.end() || !std::all_of(tensors.begin(), tensors.end(), is_near) ||
       !std::all_of(numbers.begin(), numbers.end(), is_short)) {
-    return false;
+    return {};
   }
   const int64_t columns = call.count(*first), rows = numel / columns;
   const int64_t pieces =
       std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / kFewestTerms + 1);
-  const at::TensorOptions options = at::device(call.device);
-  c10::SmallVector<at::Tensor, 4> outputs(call.op.num_outputs()), sums(call.op.num_outputs());
+  Outputs sums(call.op.num_outputs());
   for (const size_t i : numbers) {
     if (is_bias(i) && call.count(i) == columns) {
-      sums[i] =
-          at::empty({pieces, columns}, options.dtype(at::toOpMathType(kernel.operand_dtypes[i])));
-      outputs[i] = sums[i][0].view(*call.shapes[i]).expand(call.sizes);
-    } else if (call.shapes[i]) {
-      outputs[i] = at::empty_strided(call.sizes, call.strides, options.dtype(call.dtype(i)));
+      const c10::ScalarType dtype = at::toOpMathType(kernel.operand_dtypes[i]);
+      sums[i] = at::empty({pieces, columns}, at::device(device).dtype(dtype));
     }
   }
-  run_elementwise(call.op, call.stack, {call.promotion, call.device, outputs}, sums);
-  for (const size_t i : numbers) {
-    if (sums[i].defined()) {
-      outputs[i] = sums[i].sum(0).to(call.dtype(i)).view(*call.shapes[i]);
-    }
-  }
-  call.stack.assign(outputs.begin(), outputs.end());
-  return true;
+  return sums;
 }
 
 }  // namespace
@@ -177,22 +148,41 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
   check_storage(op, stack, /*in_place=*/false);
   op.check_requirements(stack);
   const at::SymDimVector sizes = broadcast_sizes(op, tensors);
-  const at::SymDimVector strides = output_strides(tensors, sizes);
+  const at::SymDimVector layout = output_strides(tensors, sizes);
+  const c10::IntArrayRef strides = C10_AS_INTARRAYREF_SLOW(layout);
   const c10::Device device = common_device(op, tensors);
   const Promotion promotion = promote(op, stack, device.type());
-  const Summing call{op,
-                     stack,
-                     shapes,
-                     promotion,
-                     device,
-                     C10_AS_INTARRAYREF_SLOW(sizes),
-                     C10_AS_INTARRAYREF_SLOW(strides)};
+  const Summing call{op, stack, shapes, promotion, C10_AS_INTARRAYREF_SLOW(sizes)};
   const bool is_mixed = promotion.needs_exact_form || promotion.has_wide_integers;
   if (is_mixed || c10::multiply_integers(call.sizes) == 0) {
     return false;
   }
   const Kernel& kernel = compiled_kernel(op, promotion.kernels, promotion.dtype);
-  return kernel.loop ? sum_on_cpu(call) : sum_on_device(call, kernel, tensors);
+  const bool on_cpu = kernel.loop != nullptr;
+  const Outputs sums = on_cpu ? sums_on_cpu(call) : sums_on_device(call, kernel, tensors, device);
+  if (std::none_of(sums.begin(), sums.end(), [](auto& each) { return each.defined(); })) {
+    return false;
+  }
+  Outputs outputs(sums.size());
+  for (const size_t i : c10::irange(sums.size())) {
+    if (sums[i].defined()) {
+      outputs[i] = on_cpu ? expanded(sums[i], *shapes[i], call.sizes)
+                          : sums[i][0].view(*shapes[i]).expand(call.sizes);
+    } else if (shapes[i]) {
+      outputs[i] =
+          on_cpu ? empty_on_cpu(call.sizes, strides, call.dtype(i))
+                 : at::empty_strided(call.sizes, strides, at::device(device).dtype(call.dtype(i)));
+    }
+  }
+  run_elementwise(op, stack, {promotion, device, outputs}, sums);
+  for (const size_t i : c10::irange(sums.size())) {
+    if (sums[i].defined()) {
+      outputs[i] = on_cpu ? total_of(sums[i], *shapes[i], call.dtype(i))
+                          : sums[i].sum(0).to(call.dtype(i)).view(*shapes[i]);
+    }
+  }
+  stack.assign(outputs.begin(), outputs.end());
+  return true;
 }
 
 }  // namespace opwright

@@ -108,9 +108,7 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     int64_t numel;
     bool aligned;
 
-    OPWRIGHT_INLINE void operator()(int64_t thread) const { run(thread, 0); }
-
-    OPWRIGHT_INLINE void run(int64_t thread, uint64_t repeated) const {
+    OPWRIGHT_INLINE void operator()(int64_t thread, uint64_t repeated = 0) const {
       const auto& data = arguments.data;
       const auto place = [&](size_t input, int64_t i) {
         return (repeated >> (kFirstInput + input)) & 1 ? 0 : i;
@@ -158,7 +156,7 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
         const int middle = (low + high) / 2;
         (parts[middle].first_thread <= thread ? low : high) = middle;
       }
-      parts[low].dense.run(thread - parts[low].first_thread, parts[low].repeated);
+      parts[low].dense(thread - parts[low].first_thread, parts[low].repeated);
     }
   };
 

@@ -102,30 +102,16 @@ struct Strides {
 template <typename T>
 C10_HOST_DEVICE __attribute__((noinline)) T load_converted(const char* source,
                                                            c10::ScalarType dtype) {
-  switch (dtype) {
-#define OPWRIGHT_CASE(Stored) \
-  case kDType<Stored>:        \
-    return cast<T>(*reinterpret_cast<const Stored*>(source));
-    OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_CASE)
-#undef OPWRIGHT_CASE
-    default:
-      return T{};  // the runtime has refused other dtypes
-  }
+  return visit_dtype(
+      dtype, [=](auto zero) { return cast<T>(*reinterpret_cast<const decltype(zero)*>(source)); });
 }
 
 template <typename T>
 C10_HOST_DEVICE __attribute__((noinline)) void store_converted(char* target, c10::ScalarType dtype,
                                                                T value) {
-  switch (dtype) {
-#define OPWRIGHT_CASE(Stored)                                 \
-  case kDType<Stored>:                                        \
-    *reinterpret_cast<Stored*>(target) = cast<Stored>(value); \
-    break;
-    OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_CASE)
-#undef OPWRIGHT_CASE
-    default:
-      break;
-  }
+  visit_dtype(dtype, [=](auto zero) {
+    *reinterpret_cast<decltype(zero)*>(target) = cast<decltype(zero)>(value);
+  });
 }
 
 template <typename T>

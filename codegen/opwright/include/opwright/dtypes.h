@@ -31,6 +31,23 @@ namespace opwright {
 template <typename T>
 inline constexpr c10::ScalarType kDType = c10::CppTypeToScalarType<T>::value;
 
+// Calls `visitor` with a zero of the type that `dtype` names.
+template <typename Visitor>
+OPWRIGHT_INLINE auto visit_dtype(c10::ScalarType dtype, const Visitor& visitor) {
+  switch (dtype) {
+#define OPWRIGHT_CASE(T) \
+  case kDType<T>:        \
+    return visitor(T{});
+    OPWRIGHT_FOR_EACH_DTYPE(OPWRIGHT_CASE)
+#undef OPWRIGHT_CASE
+    default:
+#ifndef __CUDA_ARCH__  // a device cannot throw, and the runtime has refused other dtypes
+      TORCH_INTERNAL_ASSERT(false, "unsupported dtype ", dtype);
+#endif
+      return decltype(visitor(false))();
+  }
+}
+
 template <typename T>
 inline constexpr bool kIsComplex = c10::is_complex<T>::value;
 

@@ -209,21 +209,19 @@ class Tensor {
 // Holds a result that a kernel reads again, with its last axis fastest. An empty axis has room for
 // one position, since an index that is not used is still read. If its stage is skipped, it is
 // absent.
-template <typename Real, typename T, int kAxes>
+template <typename Real, typename T, int kAxes, bool kHasErrors = false>
 class Temporary : public Tensor<Real, T, kAxes> {
  public:
   // For a result that later stages read.
   template <typename... Sizes>
   void allocate(const Device& device, Sizes... sizes) {
-    lay_out(sizes...);
-    this->data_ = static_cast<T*>(device.allocate(count_ * sizeof(T)));
+    allocate_for(device, 1, sizes...);
   }
 
   // For a result that lives no longer than a row. Each team has its own.
   template <typename... Sizes>
   void allocate_for_teams(const Device& device, const Grid& grid, Sizes... sizes) {
-    lay_out(sizes...);
-    this->data_ = static_cast<T*>(device.allocate(grid.teams * count_ * sizeof(T)));
+    allocate_for(device, grid.teams, sizes...);
   }
 
   T* data() const { return this->data_; }
@@ -238,15 +236,19 @@ class Temporary : public Tensor<Real, T, kAxes> {
 
  protected:
   template <typename... Sizes>
-  void lay_out(Sizes... sizes) {
+  void allocate_for(const Device& device, int64_t teams, Sizes... sizes) {
     const int64_t listed[] = {sizes..., 0};
     count_ = 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       this->strides_[axis] = std::exchange(count_, count_ * std::max<int64_t>(listed[axis], 1));
     }
+    // Whole packs, so that the errors of a scatter are aligned as its sums are.
+    gap_ = (teams * count_ + kLanes<Real> - 1) / kLanes<Real> * kLanes<Real>;
+    const int64_t elements = kHasErrors ? 2 * gap_ : teams * count_;
+    this->data_ = static_cast<T*>(device.allocate(elements * sizeof(T)));
   }
 
-  int64_t count_ = 0;
+  int64_t count_ = 0, gap_ = 0;
 };
 
 }  // namespace opwright::tensor

@@ -132,11 +132,6 @@ OPWRIGHT_INLINE auto wrap_like(Pack<int64_t, kCount> x, c10::ScalarType dtype) {
   return x.made([&](int lane) { return math::wrap_like(x[lane], dtype); });
 }
 
-template <int kCount>
-OPWRIGHT_INLINE auto logical_not(Pack<bool, kCount> x) {
-  return x.made([&](int lane) { return !x[lane]; });
-}
-
 #define OPWRIGHT_UNARY(name)                                      \
   template <typename T, int kCount>                               \
   OPWRIGHT_INLINE auto name(Pack<T, kCount> x) {                  \
@@ -161,7 +156,7 @@ OPWRIGHT_UNARY(sqrt) OPWRIGHT_UNARY(tan) OPWRIGHT_UNARY(tanh) OPWRIGHT_UNARY(tru
 OPWRIGHT_BINARY(atan2) OPWRIGHT_BINARY(copysign) OPWRIGHT_BINARY(floor_divide)
 OPWRIGHT_BINARY(fmod) OPWRIGHT_BINARY(hypot) OPWRIGHT_BINARY(maximum) OPWRIGHT_BINARY(minimum)
 OPWRIGHT_BINARY(pow) OPWRIGHT_BINARY(remainder) OPWRIGHT_BINARY(shift_left)
-OPWRIGHT_BINARY(shift_right)
+OPWRIGHT_BINARY(shift_right) OPWRIGHT_UNARY(logical_not)
 // clang-format on
 
 #undef OPWRIGHT_UNARY

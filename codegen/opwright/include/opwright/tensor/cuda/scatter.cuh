@@ -24,31 +24,14 @@ struct SumLine : Line<Real, Real> {
   }
 };
 
-// It is allocated as a Temporary is.
 template <typename Real, int kAxes>
-class Scatter : public Temporary<Real, Real, kAxes> {
- public:
-  template <typename... Sizes>
-  void allocate(const Device& device, Sizes... sizes) {
-    allocate_for(device, 1, sizes...);
-  }
-
-  template <typename... Sizes>
-  void allocate_for_teams(const Device& device, const Grid& grid, Sizes... sizes) {
-    allocate_for(device, grid.teams, sizes...);
-  }
-
+struct Scatter : Temporary<Real, Real, kAxes, /*kHasErrors=*/true> {
   void clear(const Device& device) const {
     const int64_t bytes = this->count_ * sizeof(Real);
     cuda::check(cudaMemsetAsync(this->data_, 0, bytes, cudaStream_t(device.stream)));
   }
 
-  OPWRIGHT_DEVICE Scatter of_team() const {
-    team::barrier();
-    Scatter own = *this;
-    own.data_ += team::number() * this->count_;
-    return own;
-  }
+  OPWRIGHT_DEVICE Scatter of_team() const { return {Scatter::Temporary::of_team()}; }
 
   OPWRIGHT_DEVICE void clear() const {
     for (int64_t i = team::thread(); i < this->count_; i += team::size()) {
@@ -59,7 +42,7 @@ class Scatter : public Temporary<Real, Real, kAxes> {
 
   template <typename... At>
   OPWRIGHT_DEVICE SumLine<Real> line(const At&... at) const {
-    return {Tensor<Real, Real, kAxes>::line(at...), gap_};
+    return {Tensor<Real, Real, kAxes>::line(at...), this->gap_};
   }
 
   template <typename Lanes, typename... At>
@@ -69,7 +52,7 @@ class Scatter : public Temporary<Real, Real, kAxes> {
       Real* const sum = lanes.has(lane) ? this->find(lane, at...) : nullptr;
       const bool is_own = ((sum - this->data_) & (team::size() - 1)) == team::thread();
       if (sum && (is_own || !std::is_same_v<Lanes, Shared>)) {
-        add_compensated(sum[0], sum[gap_], value[lane]);
+        add_compensated(sum[0], sum[this->gap_], value[lane]);
       }
     }
   }
@@ -78,17 +61,6 @@ class Scatter : public Temporary<Real, Real, kAxes> {
   OPWRIGHT_DEVICE void scatter_add(First, const Floats<Real>& value, const At&... at) const {
     scatter_add(Some{team::leads()}, value, at...);
   }
-
- private:
-  template <typename... Sizes>
-  void allocate_for(const Device& device, int64_t teams, Sizes... sizes) {
-    constexpr int64_t kWidth = kLanes<Real>;  // so that the errors are aligned as the sums are
-    this->lay_out(sizes...);
-    gap_ = (teams * this->count_ + kWidth - 1) / kWidth * kWidth;
-    this->data_ = static_cast<Real*>(device.allocate(2 * gap_ * sizeof(Real)));
-  }
-
-  int64_t gap_ = 0;
 };
 
 }  // namespace opwright::tensor
