@@ -121,6 +121,8 @@ struct Backward {
   std::vector<Gradient> gradients;
   Positions constant_in;
   bool separable;
+  Positions taken;                  // the outputs whose gradients it takes
+  Positions covered = constant_in;  // the inputs whose gradients it gives, or knows to be zero
 };
 
 struct Overload {

@@ -184,11 +184,15 @@ Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, con
     backward.sources.push_back(of == Source::Of::Constant
                                    ? Source{of, 0, torch::jit::toIValue(which, type)}
                                    : Source{of, position_in(forward, which)});
+    if (of == Source::Of::OutputGrad) {
+      backward.taken.add(backward.sources.back().index);
+    }
   }
   for (const py::handle gradient : entry.attr("gradients")) {
     backward.gradients.push_back({position_in(forward, gradient.attr("input")),
                                   read_positions(op.schema(), gradient.attr("needs")),
                                   gradient.attr("same_as").cast<std::optional<size_t>>()});
+    backward.covered.add(backward.gradients.back().input);
   }
   return backward;
 }

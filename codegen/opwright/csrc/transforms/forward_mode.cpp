@@ -51,15 +51,9 @@ void check_saved_tangents(const Op& op, Arguments backward_arguments) {
       !torch::autograd::ForwardADLevel::try_get_by_idx(0)) {
     return;
   }
-  Positions taken;
-  for (const Source& source : backward.sources) {
-    if (source.of == Source::Of::OutputGrad) {
-      taken.add(source.index);
-    }
-  }
   for (size_t i = 0; i < backward.sources.size(); ++i) {
     const Source& source = backward.sources[i];
-    if (source.of == Source::Of::Output && !taken.has(source.index)) {
+    if (source.of == Source::Of::Output && !backward.taken.has(source.index)) {
       for_each_tensor(backward_arguments[i], [&](const at::Tensor& saved) {
         TORCH_CHECK_NOT_IMPLEMENTED(
             !saved.is_floating_point() && !saved.is_complex(), op.name,

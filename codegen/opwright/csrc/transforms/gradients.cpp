@@ -18,27 +18,17 @@ using autograd::variable_list;
 void check_complete(const Recording& recording, const variable_list& grads, Positions wanted) {
   const Op& op = *recording.op;
   const Backward& backward = *op.backward;
-  Positions known = backward.constant_in;
-  for (const Gradient& gradient : backward.gradients) {
-    known.add(gradient.input);
-  }
   for (const size_t position : op.operands) {
     TORCH_CHECK_NOT_IMPLEMENTED(
-        !wanted.has(position) || known.has(position), op.name, ": the gradient of `",
+        !wanted.has(position) || backward.covered.has(position), op.name, ": the gradient of `",
         op.argument_name(position), "` is needed, but ", backward.op->name, " does not give it. ",
         op.mutates() && op.written.has(position) ? state_hint(op, position)
                                                  : "Add it there, or detach that input.");
   }
-  Positions taken;
-  for (const Source& source : backward.sources) {
-    if (source.of == Source::Of::OutputGrad) {
-      taken.add(source.index);
-    }
-  }
   for (size_t output = 0; output < op.num_outputs(); ++output) {
     for (size_t i = recording.first_grads[output]; i < recording.first_grads[output + 1]; ++i) {
-      TORCH_CHECK_NOT_IMPLEMENTED(!grads[i].defined() || taken.has(output), op.name, ": output ",
-                                  output, " has a gradient, but ", backward.op->name,
+      TORCH_CHECK_NOT_IMPLEMENTED(!grads[i].defined() || backward.taken.has(output), op.name,
+                                  ": output ", output, " has a gradient, but ", backward.op->name,
                                   " does not take it. Add it there, or detach that output.");
     }
   }
