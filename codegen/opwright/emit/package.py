@@ -42,7 +42,8 @@ def render_package(
     modules: Sequence[str],
 ) -> dict[str, str]:
     """The text of each file, by its path inside the package. `root` leads to the project."""
-    stages = tuple(op for _, ops in staged_formulas(library).values() for op in ops)
+    staged = staged_formulas(library)
+    stages = tuple(op for _, ops in staged.values() for op in ops)
     mixed = mixed_calls([*library.ops, *stages])
     exact = tuple(each.exact for each in mixed.values() if each.exact)
     compiled = Library((*exact, *library.ops, *stages))
@@ -50,7 +51,7 @@ def render_package(
     files = {
         "__init__.py": render("wrappers.py", wrappers_view(library, package, namespace)),
         "_table.py": render("table.py", table),
-        "_spmd.py": render("spmd.py", spmd_view(library)),
+        "_spmd.py": render("spmd.py", spmd_view(library, staged)),
         "_inductor.py": render("inductor.py", inductor_view(compiled)),
         "legacy.py": render("legacy.py", legacy_view(library, package)),
         "py.typed": "",

@@ -65,11 +65,14 @@ def _staged(op: Op, leaves: Leaves, names: set[str]) -> tuple[FromFormula, list[
     return line, [stage for each in stagers for stage in each.ops]
 
 
-def staged_formulas(library: Library) -> dict[str, tuple[FromFormula, list[Op]]]:
-    """Return the line of each tensor formula, and the private ops that are its stages."""
+#: The line of each tensor formula, and the private ops that are its stages.
+Staged = dict[str, tuple[FromFormula, list[Op]]]
+
+
+def staged_formulas(library: Library) -> Staged:
     forwards = {op.backward.op.name: op for op in library.ops if op.backward}
     names = {name for op in library.ops for name in op.names}
-    found: dict[str, tuple[FromFormula, list[Op]]] = {}
+    found: Staged = {}
     leaves: dict[str, Leaves] = {}
     for op in reversed(library.ops):  # so that a forward comes first
         forward = forwards.get(op.name)
@@ -123,11 +126,11 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
     return Invoked() if op.invoke and op.invoke.is_library_op else None
 
 
-def shardings(library: Library) -> dict[str, Sharding]:
+def shardings(library: Library, staged: Staged | None = None) -> dict[str, Sharding]:
     """Return each op's line, by the name in torch of its functional form."""
     forwards = {op.backward.op.name: op for op in library.ops if op.backward}
     lines: dict[str, Sharding] = {}
-    staged = staged_formulas(library)
+    staged = staged_formulas(library) if staged is None else staged
     for op in reversed(library.ops):  # so that a forward comes first
         forward = forwards.get(op.name)
         line = staged[op.name][0] if op.name in staged else _own(op, forward is not None)
@@ -163,8 +166,8 @@ def summary(line: Sharding) -> str:
     return f"from the formula, which can split {' '.join(axes) or 'no axis'}"
 
 
-def spmd_view(library: Library) -> list[str]:
+def spmd_view(library: Library, staged: Staged) -> list[str]:
     return [
         f'"{op}": {spell(line, "    " if isinstance(line, FromFormula) else None)}'
-        for op, line in shardings(library).items()
+        for op, line in shardings(library, staged).items()
     ]

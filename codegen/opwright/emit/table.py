@@ -71,7 +71,7 @@ def _passed_through(backward: Backward, position: int) -> int | None:
     if not (backward.op.formula and backward.op.is_elementwise):
         return None
     results = {program.outputs[position] for program in backward.op.formula.programs.values()}
-    for argument, source in zip(backward.op.arguments, backward.origins, strict=True):
+    for argument, source in backward.sources:
         is_same = all(each.op is INPUT and each.name == argument.name for each in results)
         if is_same and source.of == "output_grad":
             return source.index
@@ -79,8 +79,7 @@ def _passed_through(backward: Backward, position: int) -> int | None:
 
 
 def _backward(op: Op, backward: Backward) -> table.Backward:
-    pairs = list(zip(backward.op.arguments, backward.origins, strict=True))
-    saved = {argument.name for argument, origin in pairs if origin.of in ("input", "output")}
+    saved = {*backward.taken("input"), *backward.taken("output")}
     gradients = []
     for position, gradient in enumerate(backward.gradients):
         name = python_name(op.arguments[gradient.input].name)
@@ -90,7 +89,7 @@ def _backward(op: Op, backward: Backward) -> table.Backward:
     return table.Backward(
         backward.op.name,
         node="".join(word[:1].upper() + word[1:] for word in op.name.split("_")) + "Backward",
-        sources=tuple(_source(op, *pair) for pair in pairs),
+        sources=tuple(_source(op, *pair) for pair in backward.sources),
         gradients=tuple(gradients),
         constant_in=_arguments(op, {op.arguments[index].name for index in backward.constant_in}),
         separable=bool(backward.op.derived_from),

@@ -93,7 +93,7 @@ def _simulate_backward(subject: Subject, sample: Sample, book: RuleBook, ranks: 
     sources = {"input": [*sample.values()], "output": results, "output_grad": cotangents(results)}
     given = {
         each.name: sources[origin.of][origin.index] if origin.of in sources else each.default
-        for each, origin in zip(backward.op.arguments, backward.origins, strict=True)
+        for each, origin in backward.sources
     }
     _simulate(subject, backward.op, given, book, ranks)
 

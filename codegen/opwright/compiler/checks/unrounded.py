@@ -10,15 +10,12 @@ from opwright.compiler.forms.reductions import REDUCTIONS, Reducer
 from opwright.compiler.forms.stack import STACK, UNSTACK
 from opwright.compiler.ir.dtypes import DTYPES, GROUPS
 from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.passes.integers import ROUNDINGS, WHOLE_ARITHMETIC
 from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.scope import Formula
 
-_ROUNDINGS = frozenset({fn.FLOOR, fn.CEIL, fn.ROUND, fn.TRUNC, fn.FLOOR_DIVIDE, fn.SIGN})
-_KEEP_WHOLE = frozenset(
-    {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE, fn.ABS, fn.MAXIMUM, fn.MINIMUM, fn.CLAMP}
-    | {fn.RELU, fn.WHERE, fn.REMAINDER, fn.FMOD, fn.DETACH, CAST, TAKE, STACK, UNSTACK}
-    | {each for each in REDUCTIONS if isinstance(each, Reducer) and not each.averages}
-)
+_EXACT_REDUCERS = {each for each in REDUCTIONS if isinstance(each, Reducer) and not each.averages}
+_KEEP_WHOLE = {*WHOLE_ARITHMETIC, *_EXACT_REDUCERS, CAST, TAKE, STACK, UNSTACK}
 
 
 def _is_whole(root: Expr, typer: Typer) -> bool:
@@ -27,7 +24,7 @@ def _is_whole(root: Expr, typer: Typer) -> bool:
     for node in postorder([root]):
         if (
             typer.kind_of(typer.lower(node)) <= Kind.INTEGER
-            or node.op in _ROUNDINGS
+            or node.op in ROUNDINGS
             or (node.uniform and node.value.real % 1 == 0)
             or (node.op in _KEEP_WHOLE and whole.issuperset(node.args))
         ):

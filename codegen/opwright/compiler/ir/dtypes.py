@@ -18,38 +18,24 @@ class DType:
         return f"{self.name} if {self.condition}" if self.condition else self.name
 
 
-_SPELLINGS = {
-    Kind.BOOL: {"bool": ("bool", 1)},
-    Kind.INTEGER: {
-        f"{sign}int{bits}": (f"{sign}int{bits}_t", bits // 8)
-        for sign in ("u", "")
-        for bits in (8, 16, 32, 64)
-    },
-    Kind.FLOATING: {
-        **{
-            f"float8_{form}": (f"c10::Float8_{form}", 1)
-            for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
-        },
-        "float16": ("c10::Half", 2),
-        "bfloat16": ("c10::BFloat16", 2),
-        "float32": ("float", 4),
-        "float64": ("double", 8),
-    },
-    Kind.COMPLEX: {
-        "complex32": ("c10::complex<c10::Half>", 4),
-        "complex64": ("c10::complex<float>", 8),
-        "complex128": ("c10::complex<double>", 16),
-    },
-}
-
-DTYPES = {
-    name: DType(name, kind, cpp, itemsize)
-    for kind, spellings in _SPELLINGS.items()
-    for name, (cpp, itemsize) in spellings.items()
-}
-DTYPES["bcomplex32"] = DType(
-    "bcomplex32", Kind.COMPLEX, "c10::complex<c10::BFloat16>", 4, condition="torch >= 2.14"
+_ALL = (
+    DType("bool", Kind.BOOL, "bool", 1),
+    *(DType(f"uint{bits}", Kind.INTEGER, f"uint{bits}_t", bits // 8) for bits in (8, 16, 32, 64)),
+    *(DType(f"int{bits}", Kind.INTEGER, f"int{bits}_t", bits // 8) for bits in (8, 16, 32, 64)),
+    *(
+        DType(f"float8_{form}", Kind.FLOATING, f"c10::Float8_{form}", 1)
+        for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+    ),
+    DType("float16", Kind.FLOATING, "c10::Half", 2),
+    DType("bfloat16", Kind.FLOATING, "c10::BFloat16", 2),
+    DType("float32", Kind.FLOATING, "float", 4),
+    DType("float64", Kind.FLOATING, "double", 8),
+    DType("complex32", Kind.COMPLEX, "c10::complex<c10::Half>", 4),
+    DType("complex64", Kind.COMPLEX, "c10::complex<float>", 8),
+    DType("complex128", Kind.COMPLEX, "c10::complex<double>", 16),
+    DType("bcomplex32", Kind.COMPLEX, "c10::complex<c10::BFloat16>", 4, condition="torch >= 2.14"),
 )
+DTYPES = {each.name: each for each in _ALL}
 
 #: Names that stand for several dtypes, or for one under another of torch's names.
 GROUPS = {

@@ -78,6 +78,15 @@ def postorder(roots: Iterable[Expr], skips: Callable[[Expr], bool] | None = None
     return order
 
 
+def dependents(nodes: Iterable[Expr], is_source: Callable[[Expr], bool]) -> set[Expr]:
+    """Return the sources among `nodes`, which are in postorder, and all that reads them."""
+    found: set[Expr] = set()
+    for node in nodes:
+        if is_source(node) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 def leaf_names(roots: Iterable[Expr], *ops: "Primitive") -> set[str]:
     return {node.name for node in postorder(roots) if node.op in ops}
 

@@ -104,13 +104,9 @@ def differentiate(program: Program, seeds: Sequence[tuple[Expr, Expr] | None]) -
     typer, adjoints = program.typer, Adjoints(program)
     for output, seed in zip(program.outputs, seeds, strict=True):
         if seed:
-            is_real = typer.kind_of(output) < Kind.COMPLEX
-            adjoints.add(
-                output,
-                seed[0],
-                fn.REAL(seed[1]) if is_real else seed[1],
-                seed[1].axes | output.axes,
-            )
+            condition, gradient = seed
+            is_real, axes = typer.kind_of(output) < Kind.COMPLEX, gradient.axes | output.axes
+            adjoints.add(output, condition, fn.REAL(gradient) if is_real else gradient, axes)
 
     for node in reversed(postorder(program.outputs)):
         if adjoint := adjoints.take(node):

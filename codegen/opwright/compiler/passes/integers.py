@@ -26,6 +26,14 @@ Range = tuple[float, float]
 #: These give a number a width. `wrapped` keeps its low bits, and the others raise if it is too big.
 ADAPTERS = frozenset({fn.WRAPPED, fn.FITTED, fn.TO_LONG})
 
+#: These give whole numbers, whatever their arguments are.
+ROUNDINGS = frozenset({fn.FLOOR, fn.CEIL, fn.ROUND, fn.TRUNC, fn.FLOOR_DIVIDE, fn.SIGN})
+#: These give whole numbers if their arguments are whole.
+WHOLE_ARITHMETIC = frozenset(
+    {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE, fn.ABS, fn.MAXIMUM, fn.MINIMUM, fn.CLAMP}
+    | {fn.RELU, fn.WHERE, fn.REMAINDER, fn.FMOD, fn.DETACH}
+)
+
 # The low bits of their results depend only on the low bits of their arguments.
 _MODULAR = fn.BITWISE | {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE}
 _KEEP_WIDTH = frozenset({fn.AND, fn.OR, fn.XOR, fn.SHIFT_RIGHT, TAKE, UNSTACK})
@@ -33,6 +41,11 @@ _CAN_RAISE = frozenset(
     {fn.FLOOR_DIVIDE, fn.REMAINDER, fn.POW, fn.SHIFT_LEFT, fn.SHIFT_RIGHT, fn.FITS, *ADAPTERS}
 )
 UNBOUNDED: Range = (-math.inf, math.inf)
+
+
+def value_args(node: Expr) -> tuple[Expr, ...]:
+    """Return its arguments, without the condition of a `where` or the position of a `take`."""
+    return node.args[1:] if node.op is fn.WHERE else node.args[:1] if node.op is TAKE else node.args
 
 
 def fits_every_dtype(bounds: Range) -> bool:

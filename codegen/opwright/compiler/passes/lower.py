@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST, cast
-from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT
 from opwright.compiler.forms.reductions import Accumulating
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import RefusedError
-from opwright.compiler.passes.integers import guarded
+from opwright.compiler.passes.integers import guarded, value_args
 from opwright.compiler.passes.stable import stable_forms
 from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.scope import AttributeKinds, Formula
@@ -80,13 +79,12 @@ def _has_own_dtype(root: Expr, frame: Frame) -> bool:
     """Whether an integer has the operands' dtype, as in torch. A sum or a position is an int64."""
     narrow: dict[Expr, bool | None] = {}
     for node in postorder([root]):
-        values = node.args[:1] if node.op is TAKE else node.args[node.op is fn.WHERE :]
         if node.op is INPUT:
             narrow[node] = frame.words(node.name) == {""}
         elif node.op in (INDEX, CAST) or (isinstance(node.op, Accumulating) and node.op.widens):
             narrow[node] = False
         else:
-            known = [narrow[each] for each in values if narrow[each] is not None]
+            known = [narrow[each] for each in value_args(node) if narrow[each] is not None]
             narrow[node] = all(known) if known else None
     return bool(narrow[root])
 
@@ -103,9 +101,8 @@ def _output(written: Expr, name: str, typer: Typer) -> tuple[Expr, str]:
     if written.op is CAST:
         return value, written.text or written.name
     is_integer = typer.kind_of(value) == typer.kind == Kind.INTEGER
-    return value, "int64" if frame.has_axes and is_integer and not _has_own_dtype(
-        written, frame
-    ) else ""
+    is_long = frame.has_axes and is_integer and not _has_own_dtype(written, frame)
+    return value, "int64" if is_long else ""
 
 
 def lower(formula: Formula, kind: Kind, attributes: AttributeKinds, frame: Frame) -> Program:

@@ -5,7 +5,7 @@ call. So a formula that could tell has an *exact form*, which gets each such ope
 if it is an integer, and computes on integers wherever all that it combines are.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from functools import reduce
 
 from opwright.compiler.forms import functions as fn
@@ -23,24 +23,12 @@ from opwright.compiler.forms.leaves import (
 )
 from opwright.compiler.forms.stack import UNSTACK
 from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.passes.integers import ROUNDINGS, WHOLE_ARITHMETIC, value_args
 from opwright.compiler.passes.lower import Program
 
-_ARITHMETIC = fn.DIVISIONS | {
-    *(
-        fn.ADD,
-        fn.SUBTRACT,
-        fn.MULTIPLY,
-        fn.NEGATIVE,
-        fn.ABS,
-        fn.SIGN,
-        fn.MAXIMUM,
-        fn.MINIMUM,
-        fn.CLAMP,
-    ),
-    *(fn.RELU, fn.FLOOR, fn.CEIL, fn.ROUND, fn.TRUNC, fn.DETACH),
-}
 _CONVERSIONS = frozenset({fn.TO_FLOATING, fn.TO_COMPLEX, fn.ROUNDED})
 _MOVES = frozenset({TAKE, UNSTACK})
+_KEEP_WHOLE = WHOLE_ARITHMETIC | ROUNDINGS | _CONVERSIONS | _MOVES
 # Even bfloat16 holds all integers up to here, and so keeps the others on their side of these.
 _SMALL = 128
 _NO_OVERFLOW = 2.0**62
@@ -56,24 +44,15 @@ def _is_small(node: Expr) -> bool:
     return number.op is CONSTANT and abs(number.value) <= _SMALL
 
 
-def _is_exact(rounded: Expr) -> bool:
-    return _is_small(rounded) and _is_whole(rounded.args[0])
-
-
-def _value_args(node: Expr) -> tuple[Expr, ...]:
-    return (
-        node.args[1:] if node.op is fn.WHERE else node.args[:1] if node.op in _MOVES else node.args
-    )
+def _rounds(node: Expr) -> bool:
+    """Whether it rounds a number to the kernel's dtype, and may change it."""
+    return node.op is fn.ROUNDED and not (_is_small(node) and _is_whole(node.args[0]))
 
 
 def depends_on_dtype(program: Program) -> bool:
     """Whether the kernel of a wider dtype would round otherwise."""
     nodes = postorder(program.outputs)
-    return any(
-        (node.op is CAST and not (node.name or node.text))
-        or (node.op is fn.ROUNDED and not _is_exact(node))
-        for node in nodes
-    )
+    return any(_rounds(n) or (n.op is CAST and not (n.name or n.text)) for n in nodes)
 
 
 class Mixing:
@@ -88,8 +67,7 @@ class Mixing:
         self._whole: set[Expr] = set()
         for node in self._nodes:
             is_promoted = node.op is INPUT and node.name in promoted
-            parts = (self._reads[arg] for arg in _value_args(node))
-            self._reads[node] = frozenset([node.name] if is_promoted else []).union(*parts)
+            self._reads[node] = frozenset([node.name]) if is_promoted else self._inputs(node)
             if self._typer.kind_of(node) <= Kind.INTEGER:
                 self._reads[node] = frozenset()
             if is_promoted or self._may_be_whole(node):
@@ -100,11 +78,13 @@ class Mixing:
             return True
         if node.op is ATTRIBUTE:
             return node.name in self._scalars
-        keeps_whole = node.op in _ARITHMETIC | _CONVERSIONS | _MOVES or node.op is fn.WHERE
-        return keeps_whole and self._whole.issuperset(_value_args(node))
+        return node.op in _KEEP_WHOLE and self._whole.issuperset(value_args(node))
 
     def _inputs(self, node: Expr) -> frozenset[str]:
-        return frozenset[str]().union(*(self._reads[arg] for arg in _value_args(node)))
+        return frozenset[str]().union(*(self._reads[arg] for arg in value_args(node)))
+
+    def _sets(self, counts: Callable[[Expr], bool]) -> set[frozenset[str]]:
+        return {self._inputs(node) for node in self._nodes if counts(node)} - {frozenset()}
 
     def _is_sensitive(self, node: Expr) -> bool:
         """Whether a last digit of an integer can change the result by more than a rounding."""
@@ -122,23 +102,17 @@ class Mixing:
     @property
     def sensitive_sets(self) -> set[frozenset[str]]:
         """The sets of tensors that need the exact form if they are all integers."""
-        return {self._inputs(node) for node in self._nodes if self._is_sensitive(node)} - {
-            frozenset()
-        }
+        return self._sets(self._is_sensitive)
 
     @property
     def rounding_sets(self) -> set[frozenset[str]]:
         """The tensors beside which a half kernel would round a number, to compare the two."""
-        rounds = (
-            n for n in self._nodes if any(a.op is fn.ROUNDED and not _is_exact(a) for a in n.args)
-        )
-        return set(map(self._inputs, rounds)) - {frozenset()}
+        return self._sets(lambda node: any(map(_rounds, node.args)))
 
     @property
     def combined_sets(self) -> set[frozenset[str]]:
         """The sets of tensors that some function reads with no other tensor."""
-        calls = (node for node in self._nodes if node.args and node.op is not fn.WHERE)
-        return {self._inputs(node) for node in calls} - {frozenset()}
+        return self._sets(lambda node: node.op is not fn.WHERE)
 
     def exact_outputs(self, seconds: Mapping[str, str]) -> tuple[Expr, ...]:
         """`seconds` has the name under which each tensor or `Scalar` comes again as an integer."""
@@ -146,10 +120,6 @@ class Mixing:
         for node in self._nodes:
             rewriter.add(node, may_be_whole=node in self._whole)
         return tuple(rewriter.floats[each] for each in self._program.outputs)
-
-
-def _all(conditions: Sequence[Expr]) -> Expr:
-    return reduce(fn.AND, conditions)
 
 
 class _Rewriter:
@@ -169,10 +139,10 @@ class _Rewriter:
         return (TRUE, constant(int(node.value.real))) if _is_whole(node) else None
 
     def _of_integers(self, node: Expr, floats: Expr) -> tuple[Expr, Expr] | None:
-        values = _value_args(node)
+        values = value_args(node)
         if not all(arg in self._integers for arg in values):
             return None
-        holds = _all([self._integers[arg][0] for arg in values])
+        holds = reduce(fn.AND, [self._integers[arg][0] for arg in values])
         args = [self._integers[arg][1] for arg in values]
         if node.op in (*_CONVERSIONS, fn.TRUNCATED):
             return holds, args[0]
@@ -184,7 +154,7 @@ class _Rewriter:
             args[1] = fn.WHERE(holds, args[1], constant(1))
         is_hash = any(arg.op is fn.TO_FLOATING and arg.args[0].op is CONSTANT for arg in values)
         if node.op is fn.MULTIPLY and not is_hash:  # the text may have asked for floats
-            holds = _all([holds, fn.LESS(fn.ABS(floats), constant(_NO_OVERFLOW))])
+            holds = fn.AND(holds, fn.LESS(fn.ABS(floats), constant(_NO_OVERFLOW)))
         return holds, node.with_args(args)
 
     def _compared(self, node: Expr) -> Expr:

@@ -4,18 +4,14 @@ from collections.abc import Sequence
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.reductions import AMAX, AMIN
-from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.expr import Expr, dependents, postorder
 
 
 def _tests_of(extreme: Expr, nodes: Sequence[Expr]) -> list[Expr]:
     """Return the nodes whose results may hinge on whether an element is the extreme itself."""
-    dependents = {extreme}
-    for node in nodes:
-        if not dependents.isdisjoint(node.args):
-            dependents.add(node)
     return [
         node
-        for node in dependents
+        for node in dependents(nodes, lambda each: each is extreme)
         if not node.axes.isdisjoint(extreme.over)
         and (
             node.op in fn.COMPARISONS

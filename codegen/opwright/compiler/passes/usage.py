@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import CONSTANT, TRUE
-from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.expr import Expr, dependents, postorder
 from opwright.compiler.ir.primitive import Primitive
 
 #: Conditions that attributes alone decide, each with the value that it must have.
@@ -33,10 +33,8 @@ def conditions_of_use(
     roots: Sequence[Expr], op: Primitive, typed: Callable[[Expr], Expr]
 ) -> Iterator[tuple[Expr, Expr]]:
     """Yield each node of `op`, from the last, with the exact condition under which it is used."""
-    nodes, wanted = postorder(roots), set[Expr]()
-    for node in nodes:
-        if node.op is op or not wanted.isdisjoint(node.args):
-            wanted.add(node)
+    nodes = postorder(roots)
+    wanted = dependents(nodes, lambda node: node.op is op)
 
     def through(node: Expr, used: Expr) -> Iterator[Expr | None]:
         pairs = zip(node.args, node.op.uses(node, used), strict=True)
@@ -82,13 +80,10 @@ def reached(
     roots: Sequence[Expr], truth_of: Callable[[Expr], bool | None], ends: Container[Expr] = ()
 ) -> set[Expr]:
     """Return the nodes that may be used, down to `ends`. `truth_of` gives None if in doubt."""
-
-    def through(node: Expr, _: bool) -> Iterable[bool | None]:
-        if node in ends:
-            return [None] * len(node.args)
-        truth = truth_of(node.args[0]) if node.op is fn.WHERE else None
-        return (
-            [True] * len(node.args) if truth is None else [True, truth or None, not truth or None]
-        )
-
-    return set(_propagated(dict.fromkeys(roots, True), postorder(roots), through, max))
+    found = set(roots)
+    for node in reversed(postorder(roots)):
+        if node in found and node not in ends:
+            truth = truth_of(node.args[0]) if node.op is fn.WHERE else None
+            taken = node.args[1:] if truth is None else [node.args[1 if truth else 2]]
+            found.update(node.args[:1], taken)
+    return found

@@ -36,12 +36,11 @@ class Entry:
     op: Op
 
     def _passed(self, values: Mapping[str, Sequence[Value]], absent: Value) -> dict[str, Value]:
-        pairs = zip(self.backward.op.arguments, self.backward.origins, strict=True)
         own = {
             each.name: Value(each.default)
             if origin.of == "default"
             else values[origin.of][origin.index]
-            for each, origin in pairs
+            for each, origin in self.backward.sources
         }
         if not (call := self.backward.op.invoke):
             return own
