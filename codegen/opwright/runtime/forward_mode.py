@@ -162,23 +162,16 @@ class _Call:
                 pairs = self._pulled_back(seeds)
                 if not all(gradient.requires_grad for gradient, _ in pairs):
                     raise _NoRuleError("autograd cannot follow its backward")
-                found = (
-                    torch.autograd.grad(
-                        [gradient for gradient, _ in pairs],
-                        wanted,
-                        [
-                            _tangent_or_zeros(x).to(each.dtype).expand(each.shape)
-                            for each, x in pairs
-                        ],
-                        create_graph=keeps_graph,
-                        allow_unused=True,
-                    )
-                    if pairs and wanted
-                    else ()
+                if not (pairs and wanted):
+                    return [None] * len(leaves)
+                gradients = [gradient for gradient, _ in pairs]
+                steps = [_tangent_or_zeros(x).to(g.dtype).expand(g.shape) for g, x in pairs]
+                found = torch.autograd.grad(
+                    gradients, wanted, steps, create_graph=keeps_graph, allow_unused=True
                 )
         except RuntimeError as error:
             raise _NoRuleError("its backward has no derivative") from error
-        tangents = dict(zip(map(id, wanted), found, strict=False))
+        tangents = dict(zip(map(id, wanted), found, strict=True))
         return [tangents.get(id(each)) for each in leaves]
 
     def _reads_what_varies(self) -> bool:

@@ -26,9 +26,9 @@ def local_of(tensor: DTensor) -> Tensor:
     return tensor._local_tensor
 
 
-def dtype_of(layout: Layout) -> torch.dtype:
+def meta_of(layout: Layout) -> TensorMeta:
     assert layout.tensor_meta
-    return layout.tensor_meta.dtype
+    return layout.tensor_meta
 
 
 def memory_of(local: Tensor) -> int:
@@ -41,30 +41,17 @@ def make_layout(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor)
     return Layout(mesh, tuple(placements), TensorMeta(like.shape, like.stride(), like.dtype))
 
 
-def changed(
-    layout: Layout, placements: Sequence[Placement] | None = None, dtype: torch.dtype | None = None
-) -> Layout:
-    meta = layout.tensor_meta
-    assert meta
-    return Layout(
-        layout.mesh,
-        tuple(placements or layout.placements),
-        meta._replace(dtype=dtype or meta.dtype),
-    )
+def changed(layout: Layout, placements: Sequence[Placement], **meta: Any) -> Layout:
+    return Layout(layout.mesh, tuple(placements), meta_of(layout)._replace(**meta))
 
 
 def contiguous(layout: Layout, placements: Sequence[Placement]) -> Layout:
-    meta = layout.tensor_meta
-    assert meta
-    strides = tuple(make_contiguous_strides_for(meta.shape))
-    return Layout(layout.mesh, tuple(placements), meta._replace(stride=strides))
+    return changed(layout, placements, stride=tuple(make_contiguous_strides_for(layout.shape)))
 
 
 def wrap(local: Tensor, layout: Layout) -> DTensor:
-    meta = layout.tensor_meta
-    assert meta
-    if local.dtype != meta.dtype:  # as under autocast
-        layout = changed(layout, dtype=local.dtype)
+    if local.dtype != meta_of(layout).dtype:  # as under autocast
+        layout = changed(layout, layout.placements, dtype=local.dtype)
     return DTensor(local, layout, requires_grad=False)
 
 

@@ -60,10 +60,8 @@ class _Enter(torch.autograd.Function):
     def backward(context: Any, grad: Tensor | None) -> Any:
         if grad is None:
             return None, None
-        count = context.boundary.averaged
-        return leave(
-            (grad * count if count > 1 else grad).contiguous(), context.boundary.dual
-        ), None
+        count, dual = context.boundary.averaged, context.boundary.dual
+        return leave((grad * count if count > 1 else grad).contiguous(), dual), None
 
 
 class _Leave(torch.autograd.Function):

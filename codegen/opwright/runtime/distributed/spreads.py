@@ -95,7 +95,7 @@ def _on_meta(arguments: Sequence[Any], keep_strides: Iterable[bool] = repeat(Tru
 
 def _without_partial_extremes(layout: Layout) -> Layout:
     """Whoever reduced such a result later might drop a NaN, so Opwright reduces it at once."""
-    dtype = adapter.dtype_of(layout)
+    dtype = adapter.meta_of(layout).dtype
     placements = [Replicate() if may_lose_nan(each, dtype) else each for each in layout.placements]
     return adapter.changed(layout, placements)
 

@@ -133,11 +133,8 @@ class TracingAxes(Tracing):
         return sum((each * size for each in self._checks), position.clamp(0, size - 1))
 
     def take(self, x: Tensor, position: Tensor, axis: str) -> Tensor:
-        dim, x, position = (
-            self._order.index(axis),
-            self._along(x, [axis]),
-            self._clamped(position, axis),
-        )
+        dim = self._order.index(axis)
+        x, position = self._along(x, [axis]), self._clamped(position, axis)
         shape = list(torch.broadcast_shapes(x.narrow(dim, 0, 1).shape, position.shape))
         return x.expand([*shape[:dim], -1, *shape[dim + 1 :]]).gather(dim, position.expand(shape))
 
