@@ -105,6 +105,8 @@ def test_onnx_refuses_to_freeze_a_float_of_a_dynamic_size(hard):
     assert_as_the_kernel(by_onnx, function, [torch.ones(4)])
     with pytest.raises(torch.onnx.OnnxExporterError, match="`factor` depends on a dynamic size"):
         by_onnx(function, [torch.ones(4)], dynamic=[[0]])
+    with pytest.raises(RuntimeError, match="`factor` depends on a dynamic size"):
+        by_package(function, [torch.ones(4)], dynamic=[[0]])
 
 
 @pytest.mark.parametrize("length", [4, 5])

@@ -56,6 +56,14 @@ def check_compiled_writes_to_a_resharded_view(meshes):
         )
 
 
+def check_compiled_writes_that_overlap_only_at_a_later_call(meshes):
+    compiled = torch.compile(lambda x, y: ops.add_(x, y) + y, backend="aot_eager", fullgraph=True)
+    a, b = (place(torch.ones(6, 4), meshes[0], [Shard(1)]) for _ in range(2))
+    assert_same(compiled(a[1:], b[:-1]).full_tensor(), torch.full((5, 4), 3.0))
+    with pytest.raises(RuntimeError, match=r"aliased inputs|overlaps"):
+        compiled(a[1:], a[:-1])
+
+
 def check_extremes_keep_a_nan(meshes):
     for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
         x = torch.tensor([[1, math.nan], [math.nan, 1], [-math.inf, -2], [3, 2]], dtype=dtype)

@@ -47,6 +47,31 @@ def test_writes_show_in_both_directions(ops, view):
     assert_as_on_one_device(program)
 
 
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_write_keeps_an_earlier_one_that_no_version_counted(ops, view):
+    def program(x):
+        part = view(ops, x)
+        torch._foreach_add_([x], 100)
+        return part.add_(1), x
+
+    assert_as_on_one_device(program)
+
+
+def test_one_call_writes_to_the_views_of_only_one_copy(ops):
+    def program(x):
+        torch._foreach_add_(parts := ops.split(x, [1, 3], 1), [1, 2])
+        return x, *parts
+
+    def on_rank(mesh):
+        x = spread(torch.zeros(2, 4), mesh, [Shard(1)])
+        for other in (ops.slice(x, [1], [3], [4]), x):
+            with pytest.raises(RuntimeError, match="another view of that input"):
+                torch._foreach_add_([ops.slice(x, [1], [0], [1]), other], 1)
+
+    assert_as_on_one_device(program)
+    on_threads((2,), on_rank)
+
+
 def test_in_inference_mode(ops):
     def program(x):
         with torch.inference_mode():

@@ -78,6 +78,13 @@ OTHERS = """
       mutates : residual
       kernel : {expr : "residual += x\\nout = x * 2", dtypes : [float64]}
       backward : auto
+
+    - op : derived_scale
+      args : (Tensor x, Tensor running)
+      output : Tensor(out)
+      mutates : running
+      kernel : {expr : "out = x * running\\nrunning += detach(x)", dtypes : [float64]}
+      backward : auto
 """
 KERNELS = """
 def residual(x, residual):
@@ -222,3 +229,11 @@ def test_state_that_is_passed_detached_gets_no_history(library, kind, backend):
     for count in (1, 2):
         assert_same(torch.autograd.grad(step(x, state).sum(), x)[0], zeros(2, 3) + 2)
         assert_same(state, count * x.detach())
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_backward_sees_the_state_from_before_the_write(library, backend):
+    function = compiled(library.derived_scale, backend)
+    x, running = leaf(3), zeros(3) + 1
+    assert_same(torch.autograd.grad(function(x, running).sum(), x)[0], zeros(3) + 1)
+    assert_same(running, 1 + x.detach())

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from opwright.runtime.adapters.import_hook import when_imported
-from opwright.runtime.adapters.torch_internals import constant_for_dynamo
 
 # torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
 _context_lock = threading.RLock()
@@ -89,18 +88,15 @@ def is_changing(value: object) -> bool:
     return isinstance(value, torch.SymFloat)
 
 
-@constant_for_dynamo
-def _is_for_onnx() -> bool:
-    """Dynamo itself would answer False."""
-    return torch.onnx.is_in_onnx_export()
-
-
 def refuse_frozen_float(subject: str, value: Any) -> None:
-    """torch asserts that a `float` argument keeps its example's value, but ONNX drops that."""
+    """torch asserts that a `float` argument keeps its example's value, but ONNX drops that.
+
+    Any exported program may be converted to ONNX later, so every export is refused.
+    """
     values = value if isinstance(value, (list, tuple)) else [value]
-    if any(is_changing(each) for each in values) and _is_for_onnx():
+    if any(is_changing(each) for each in values):
         raise RuntimeError(
-            f"{subject} depends on a dynamic size, but an ONNX file would hold the value that it "
+            f"{subject} depends on a dynamic size, but the export would hold the value that it "
             "has in the example. Make that size static, or pass the number in a `Tensor` argument."
         )
 

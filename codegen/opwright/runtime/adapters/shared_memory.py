@@ -60,9 +60,15 @@ def _add_guard(code: str, written: Collection[int], builder: Any, _: Any) -> Non
     builder.add_python_lambda_leaf_guard_to_root([code], [code], closure_vars=closure)
 
 
+def _is_sharded(argument: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and type(argument.example) is module.DTensor
+
+
 def _is_callers_tensor(argument: Any) -> bool:
-    """Whether a graph's input is a plain tensor that a guard finds in the locals or the globals."""
-    if type(argument.example) not in (Tensor, torch.nn.Parameter) or argument.pass_arg_as_tensor:
+    """Whether a graph's input has memory, and a guard finds it in the locals or the globals."""
+    is_known = type(argument.example) in (Tensor, torch.nn.Parameter) or _is_sharded(argument)
+    if not is_known or argument.pass_arg_as_tensor:
         return False
     return is_plain(argument.example) and bool(re.search(r"\b[LG]\[", argument.source.name))
 
@@ -81,8 +87,10 @@ def _guard_overlaps(output: Any, module: Any) -> Overlaps:
     written = frozenset(at for at, x in enumerate(fakes) if x.is_inference() or x._version)
     if not written or len(inputs) == 1:
         return []
-    found = _overlaps(written, *(each.example for each in inputs))
-    code = f"overlaps({', '.join(each.source.name for each in inputs)}) == {found}"
+    examples = (x.example._local_tensor if _is_sharded(x) else x.example for x in inputs)
+    names = (f"{x.source.name}._local_tensor" if _is_sharded(x) else x.source.name for x in inputs)
+    found = _overlaps(written, *examples)
+    code = f"overlaps({', '.join(names)}) == {found}"
     install_guard(ShapeEnvSource().make_guard(partial(_add_guard, code, written)))
     return found
 
@@ -133,15 +141,34 @@ def _is_custom_write(node: Any) -> bool:
     return name.startswith("auto_functionalized") or name == "triton_kernel_wrapper_functional"
 
 
-def _keep_needed_copies() -> None:
-    """Inductor drops a `clone` in front of a custom op that writes, with two wrong results.
+def _keep_for_backward(copy: Any, source: Any) -> bool:
+    """In a graph of both passes, forbid the backward to copy an input that has been overwritten."""
+    from torch._inductor.fx_utils import get_node_storage
+    from torch.utils.checkpoint import CheckpointPolicy
 
-    If the cloned tensor lay further in its storage, the op reads from the start. If the clone was
-    all that kept two arguments apart, the op reads what it has just written.
+    aten, find = torch.ops.aten, copy.graph.find_nodes
+    if copy.target is not aten.clone.default or get_node_storage(source) not in (
+        get_node_storage(each.args[0])
+        for each in find(op="call_function", target=aten.copy_.default)
+    ):
+        return False
+    if has_backward := any(each.name.startswith("tangents") for each in find(op="placeholder")):
+        copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return has_backward
+
+
+def _keep_needed_copies() -> None:
+    """Inductor drops a `clone` in front of a write, with three wrong results.
+
+    If the cloned tensor lay further in its storage, a custom op reads from the start. If the clone
+    was all that kept two arguments apart, the op reads what it has just written. If the clone was
+    saved, the backward reads the values from after the write.
     """
     post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
     are_alike = post_grad.same_meta
-    post_grad.same_meta = lambda a, b: are_alike(a, b) and not _is_needed_by_a_write(a, b)
+    post_grad.same_meta = lambda a, b: (
+        are_alike(a, b) and not _keep_for_backward(a, b) and not _is_needed_by_a_write(a, b)
+    )
 
 
 def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:

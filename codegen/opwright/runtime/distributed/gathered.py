@@ -32,10 +32,9 @@ class _Link:
         self._local, self._layout = adapter.local_of(copy), adapter.layout_of(copy)
         self._version, self._history = _version_of(original), original.grad_fn
 
-    def refresh(self, *, if_unknown: bool) -> None:
-        """An inference tensor counts no versions, so nobody knows whether it was written."""
+    def refresh(self, *, always: bool) -> None:
         version = _version_of(self.original)
-        if version == self._version and not (if_unknown and version is None):
+        if version == self._version and not always:
             return
         if self.original.grad_fn is not self._history and torch.is_grad_enabled():
             raise RuntimeError(
@@ -59,6 +58,16 @@ def _written(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any
         for index, each in enumerate(operator._schema.arguments)
         if each.alias_info and each.alias_info.is_write
     ]
+
+
+def _link_of(tensor: Tensor) -> _Link | None:
+    return tensor.link if isinstance(tensor, GatheredView) else None
+
+
+def _memory_behind(tensor: Tensor) -> int:
+    if link := _link_of(tensor):
+        return _memory_behind(link.original)
+    return adapter.memory_of(adapter.local_of(tensor) if isinstance(tensor, DTensor) else tensor)
 
 
 class _Rerouting(TorchDispatchMode):
@@ -88,7 +97,7 @@ class GatheredView(DTensor):
     @property
     def _local_tensor(self) -> Tensor:
         if self.link:
-            self.link.refresh(if_unknown=False)
+            self.link.refresh(always=False)
         return cast("Tensor", _LOCAL_SLOT.__get__(self))
 
     @_local_tensor.setter
@@ -99,7 +108,7 @@ class GatheredView(DTensor):
         with torch.inference_mode(self.is_inference()):
             return adapter.wrap(self._local_tensor, self._spec)
 
-    def _check_writable(self, tensors: Sequence[Tensor]) -> None:
+    def _check_writable(self, tensors: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         if self.link is None:
             raise RuntimeError(
                 "cannot write to a view of a resharded DTensor once it has passed into or out of "
@@ -110,6 +119,11 @@ class GatheredView(DTensor):
                 f"{self.link.label} had to reshard its input, so no gradient flows through a write "
                 "to its result. Clone the result first, or redistribute the input."
             )
+        if _memory_behind(self) in (_memory_behind(x) for x in targets if _link_of(x) != self.link):
+            raise RuntimeError(
+                f"{self.link.label} had to reshard its input, so one call cannot write both to its "
+                "result and to another view of that input. Redistribute the input first."
+            )
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -117,15 +131,16 @@ class GatheredView(DTensor):
     ) -> Any:
         keywords = keywords or {}
         tensors = tensors_in([*arguments, *keywords.values()])
-        written = [
-            x for x in tensors_in(_written(operator, arguments, keywords)) if isinstance(x, cls)
-        ]
+        targets = tensors_in(_written(operator, arguments, keywords))
+        written = [each for each in targets if isinstance(each, cls)]
         if written and torch.Tag.inplace_view in operator.tags:
             raise RuntimeError(
                 f"{operator} cannot change a view of a resharded DTensor. Use its other form."
             )
         for view in written:
-            view._check_writable(tensors)
+            view._check_writable(tensors, targets)
+        # The whole copy goes back, so it must not lack a write that no version has counted.
+        refresh(written, always=True)
         if not operator.is_view:
             refresh(tensors)
         plain = {id(each): each._plain() for each in tensors if isinstance(each, cls)}
@@ -193,9 +208,9 @@ def linked(label: str, original: DTensor, copy: DTensor) -> DTensor:
     return GatheredView.of(copy, _Link(label, original, copy))
 
 
-def refresh(tensors: Sequence[Tensor]) -> None:
-    """Bring those of these that are gathered views up to date, in inference mode too."""
-    for link in dict.fromkeys(each.link for each in tensors if isinstance(each, GatheredView)):
+def refresh(tensors: Sequence[Tensor], *, always: bool = False) -> None:
+    """Bring the gathered views among these up to date. An inference tensor counts no writes."""
+    for link in dict.fromkeys(map(_link_of, tensors)):
         if link:
-            refresh([link.original])
-            link.refresh(if_unknown=True)
+            refresh([link.original], always=always)
+            link.refresh(always=always or link.original.is_inference())
