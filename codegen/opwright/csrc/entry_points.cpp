@@ -1,4 +1,5 @@
-#include "entry_points.h"
+// Python functions with a way into the dispatcher that is as cheap as a built-in op's.
+#include "module.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/Dtype.h>

@@ -3,13 +3,12 @@
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include "callbacks.h"
-#include "entry_points.h"
 #include "formula/promotion.h"
 #include "hand_written/hand_written.h"
-#include "table.h"
+#include "module.h"
 #include "tensors/layout.h"
 #include "tensors/overlap.h"
-#include "transforms/forward_mode.h"
+#include "transforms/autograd.h"
 
 namespace py = pybind11;
 

@@ -1,4 +1,5 @@
-#include "table.h"
+// Reads an entry of a generated package's table.
+#include "module.h"
 
 #include "callbacks.h"
 

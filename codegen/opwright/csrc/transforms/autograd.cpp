@@ -3,9 +3,7 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "tensors/overlap.h"
-#include "transforms/backward_node.h"
-#include "transforms/forward_mode.h"
-#include "transforms/unrecorded_write.h"
+#include "transforms/autograd.h"
 
 namespace opwright {
 namespace {

@@ -1,4 +1,6 @@
-#include "transforms/batched_scalars.h"
+// Under vmap, a tensor that is 0-d in each sample may gain a dim. It then has a say in promotion,
+// and an elementwise kernel rounds it to the kernel's dtype, where it took a 0-d one by value.
+#include "transforms/batching.h"
 
 #include "formula/promotion.h"
 

@@ -4,8 +4,7 @@
 #include "formula/promotion.h"
 #include "hand_written/hand_written.h"
 #include "tensors/layout.h"
-#include "transforms/batched_scalars.h"
-#include "transforms/sample_loop.h"
+#include "transforms/batching.h"
 
 namespace opwright {
 namespace {

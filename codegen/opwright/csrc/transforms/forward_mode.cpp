@@ -1,4 +1,5 @@
-#include "transforms/forward_mode.h"
+// Forward mode. runtime/forward_mode.py computes the tangents.
+#include "transforms/autograd.h"
 
 #include <torch/csrc/autograd/forward_grad.h>
 

@@ -6,8 +6,7 @@
 #include <numeric>
 
 #include "attributes.h"
-#include "transforms/forward_mode.h"
-#include "transforms/unrecorded_write.h"
+#include "transforms/autograd.h"
 
 namespace opwright {
 namespace {

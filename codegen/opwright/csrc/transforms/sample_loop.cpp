@@ -1,4 +1,5 @@
-#include "transforms/sample_loop.h"
+// Serves a batch by one call for each of its samples.
+#include "transforms/batching.h"
 
 #include <ATen/LegacyBatchedTensorImpl.h>
 #include <ATen/ops/_add_batch_dim.h>

@@ -1,4 +1,5 @@
-#include "transforms/unrecorded_write.h"
+// What autograd knows of a write to an argument under `mutates`.
+#include "transforms/autograd.h"
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>

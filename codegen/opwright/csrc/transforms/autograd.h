@@ -1,7 +1,7 @@
-// Forward mode. runtime/forward_mode.py computes the tangents.
+// What autograd needs beside its node: forward mode, and writes that it cannot record.
 #pragma once
 
-#include "op.h"
+#include "transforms/backward_node.h"
 
 namespace opwright {
 
@@ -17,5 +17,13 @@ void check_saved_tangents(const Op& op, Arguments backward_arguments);
 // backward entry. The setter returns the state before.
 bool is_transposing();
 bool set_transposing(bool value);
+
+// Gives `target`, which was computed from `inputs`, a history that raises in a backward pass.
+// Without one, that pass would silently miss a part.
+void mark_unrecorded_write(const Op& op, size_t position, const at::Tensor& target,
+                           const autograd::edge_list& inputs);
+
+// For an error: how to say that this written argument is to get no history.
+std::string state_hint(const Op& op, size_t position);
 
 }  // namespace opwright

@@ -1,4 +1,4 @@
-// Python functions with a way into the dispatcher that is as cheap as a built-in op's.
+// What the runtime's Python module makes from a package's table: ops, and functions that call them.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -6,6 +6,9 @@
 #include "op.h"
 
 namespace opwright {
+
+// `entry` is a table.Op, and `binding` a binding.Binding.
+std::unique_ptr<Op> read_op(pybind11::handle entry, pybind11::handle binding, const Op* backward);
 
 // For the form that has this qualified name. It takes all the op's arguments by position, and
 // `general` gets the calls with any unusual one.
