@@ -45,9 +45,8 @@ class _Cast(Elementwise):
 
     def to_torch(self, node: Expr, args: list[str]) -> str:
         like = (python_name(node.name),) if node.name else ()
-        return traced(
-            "cast", *args, f"torch.{node.text}" if node.text else traced("dtype_of", like)
-        )
+        dtype = f"torch.{node.text}" if node.text else traced("dtype_of", like)
+        return traced("cast", *args, dtype)
 
 
 CAST = _Cast()

@@ -82,9 +82,8 @@ def _grid_of(schedule: Schedule, stage: Step | Loop) -> Grid:
     rows, is_tiled = _rows(schedule, stage, reductions), _is_tiled(schedule, steps)
     shared = tuple(s for s in reductions if not (s.is_scatter or schedule.start_of(s)))
     summed = frozenset(loop.axis for loop in rows if any(loop.axis not in s.kept for s in shared))
-    return Grid(
-        stage, rows, shared, summed, is_tiled, _owned(schedule, steps) if is_tiled else None
-    )
+    owned = _owned(schedule, steps) if is_tiled else None
+    return Grid(stage, rows, shared, summed, is_tiled, owned)
 
 
 class CudaPlanner(Planner):
@@ -111,11 +110,9 @@ class CudaPlanner(Planner):
 
     def row(self, grid: Grid) -> Body:
         """Return what a team does for one row. The launch begins and ends `grid.shared`."""
-        return (
-            self._body(grid.rows[-1].body, grid.rows)
-            if grid.rows
-            else (*self._run(grid.stage, ()),)
-        )
+        if not grid.rows:
+            return tuple(self._run(grid.stage, ()))
+        return self._body(grid.rows[-1].body, grid.rows)
 
     def _body(self, parts: Sequence[Step | Loop], path: Path) -> Body:
         # One thread may next read or overwrite what another has just written or read.

@@ -77,10 +77,8 @@ class CudaWriter(NestWriter):
         if grid.owned:
             row.lines.append(f"const int64_t {self._owner} = row.next_kept({_OWNERS});")
         for loop in reversed(grid.rows):
-            kind, size = (
-                "summed" if loop.axis in grid.summed else "kept",
-                self._product([loop.axis]),
-            )
+            kind = "summed" if loop.axis in grid.summed else "kept"
+            size = self._context.sizes[loop.axis]
             name = row.define("int64_t", axis_word(loop.axis), f"row.next_{kind}({size})")
             row.loops = {**row.loops, loop.axis: name}
         for each in shared:

@@ -177,11 +177,9 @@ def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:
     target, *others = node.args
     read: list[Any] = []
     torch.fx.map_arg(others, read.append)
-    if isinstance(target, torch.fx.Node) and get_node_storage(target) in map(
-        get_node_storage, read
-    ):
-        return False
-    return own_check(node)
+    storages = map(get_node_storage, read)
+    is_read = isinstance(target, torch.fx.Node) and get_node_storage(target) in storages
+    return not is_read and own_check(node)
 
 
 def _keep_scatters_off_their_sources() -> None:

@@ -54,9 +54,7 @@ class DistributedOp:
             raise RuntimeError(
                 f"{self._planner.label} got mixed Tensor and DTensor arguments; distribute them all"
             )
-        boundary = Boundary(_replicated(tensor, spread), ())
-        wrapped: DTensor = leave(tensor, boundary)
-        return wrapped
+        return leave(tensor, Boundary(_replicated(tensor, spread), ()))
 
     def _with_attributes(self, local: Sequence[Any], spread: Spread) -> Sequence[Any]:
         if not spread.attributes:
@@ -162,7 +160,6 @@ class DistributedOp:
 
     def _run_view(self, arguments: Sequence[Any], spread: Spread) -> Any:
         """torch tracks aliases only for its own view ops, so they get the resharded DTensors."""
-
         moved = partial(self._moved, spread=spread)
 
         def expect_like(result: Any) -> None:
@@ -193,10 +190,8 @@ class DistributedOp:
 
     def run_above_autograd(self, *arguments: Any) -> Any:
         """NotImplemented if the op is to run as it would without DTensors."""
-        tensors = tensors_in(arguments)
-        if getattr(_state, "passes", False) or not any(
-            isinstance(each, DTensor) for each in tensors
-        ):
+        tensors, passes = tensors_in(arguments), getattr(_state, "passes", False)
+        if passes or not any(isinstance(each, DTensor) for each in tensors):
             _state.passes = False
             return NotImplemented
         gathered.refresh(tensors)

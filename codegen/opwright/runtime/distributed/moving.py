@@ -40,10 +40,8 @@ def spec_of(
 def placements_of(spec: TensorSpec | None, count: int) -> tuple[Placement, ...]:
     found: dict[int, Placement] = {}
     if spec:
-        found.update(
-            {index: Shard(dim) for dim, each in enumerate(spec.sharding) for index in each}
-        )
-        found.update({index: Partial(spec.partial_type) for index in spec.partial})
+        found = {index: Shard(dim) for dim, each in enumerate(spec.sharding) for index in each}
+        found |= {index: Partial(spec.partial_type) for index in spec.partial}
     return tuple(found.get(index, Replicate()) for index in range(count))
 
 

@@ -143,12 +143,10 @@ class TorchForm:
     def __init__(self, loaded: LoadedOps, entry: LoadedOp) -> None:
         assert isinstance(entry.op.kernel, Formula)
         self._entry, self._kernel, self._module = entry, entry.op.kernel, loaded.torch_forms()
-        first = entry.forms[entry.name][0]
-        self._names = [
-            n for n in torch_internals.argument_names(first) if n != entry.op.output_mask
-        ]
-        self._name = entry.op.name.removeprefix(batched_name("") if self._kernel.batched else "")
+        first = entry.first
         self._types = torch_internals.argument_types(first)
+        self._names = [name for name in self._types if name != entry.op.output_mask]
+        self._name = entry.op.name.removeprefix(batched_name("") if self._kernel.batched else "")
         self._rule = entry.op.shapes and TensorRule(entry.label, entry.op, first, loaded.modules)
         exact = self._kernel.exact
         self._exact = TorchForm(loaded, loaded.entries[exact]) if exact else None

@@ -140,9 +140,10 @@ class Tracing:
             return x
         if self.use is Use.PLAIN and dtype.is_floating_point:
             return _rounded_with_slope(x, dtype)
-        if self.use is Use.ONNX:
-            return self._cast_in_onnx(x, dtype)
-        if dtype.itemsize == 1 or not dtype.is_floating_point:
+        if self.use is Use.ONNX and not dtype.is_floating_point:
+            # The mask keeps onnxruntime from merging this conversion with one from a float.
+            x = x & ((1 << 8 * dtype.itemsize) - 1)
+        if self.use is Use.ONNX or dtype.itemsize == 1 or not dtype.is_floating_point:
             return x.to(dtype).to(x.dtype)
         if not self._is_tuned:
             raise UntraceableError  # a GPU would fuse the product and the difference below
@@ -163,12 +164,6 @@ class Tracing:
         return torch.where(
             (rounded > narrow.max) | (size * 0.5 > narrow.max), math.inf, rounded
         ).copysign(x)
-
-    def _cast_in_onnx(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        if not dtype.is_floating_point:
-            # The mask keeps onnxruntime from merging this conversion with one from a float.
-            return (x & ((1 << 8 * dtype.itemsize) - 1)).to(dtype).to(x.dtype)
-        return x.to(dtype).to(x.dtype)
 
     # What attributes and sizes alone decide. Whatever raises here is left to the kernel.
 
@@ -212,11 +207,9 @@ class Tracing:
             return function(*tensors).item()
 
     def rounded(self, number: float) -> Any:
-        return (
-            self.of_numbers(lambda x: x.to(self._dtype), number)
-            if not isinstance(number, Deferred)
-            else computed(partial(self.cast, dtype=self._dtype), number)
-        )
+        if isinstance(number, Deferred):
+            return computed(partial(self.cast, dtype=self._dtype), number)
+        return self.of_numbers(lambda x: x.to(self._dtype), number)
 
     def pow(self, base: Any, exponent: Any) -> Any:
         if isinstance(base, Tensor):

@@ -117,20 +117,11 @@ class LoadedOps:
         first = namespace.resolve(overloads[0])
         names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
         binding = self._binder.bind(op, label, names, first, sources)
-        backward, twin = (
-            self.entries.get(op.backward.op) if op.backward else None,
-            self.entries.get(batched_name(op.name)),
-        )
-        item = self.entries[op.item].handle if op.item else None
+        backward = self.entries.get(op.backward.op) if op.backward else None
+        item = self.entries[op.item] if op.item else None
         exact = self.entries.get(op.kernel.exact) if isinstance(op.kernel, Formula) else None
-        handle = runtime.define(
-            op,
-            binding,
-            backward and backward.handle,
-            twin and twin.handle,
-            item,
-            exact and exact.handle,
-        )
+        related = backward, self.entries.get(batched_name(op.name)), item, exact
+        handle = runtime.define(op, binding, *(each and each.handle for each in related))
         entry = self.entries[op.name] = LoadedOp(
             op, label, handle, binding.invoke, runtime.targets(handle)
         )
@@ -151,7 +142,7 @@ class LoadedOps:
         if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
             _allow_for_randomness(entry)
         if not op.mutates:
-            self._add_buffered(entry, label)
+            self._add_buffered(entry)
         if len(entry.forms) > 1 and not op.mutates:
             self._trace_by_twin(entry)
         for name in list(entry.forms)[1:]:
@@ -180,11 +171,11 @@ class LoadedOps:
             twin = next((t for t in twins if torch_internals.takes_alike(t, overload)), None)
             trace_as(overload, twin and partial(write_by_twin, twin, entry.targets))
 
-    def _add_buffered(self, entry: LoadedOp, label: str) -> None:
+    def _add_buffered(self, entry: LoadedOp) -> None:
         op, name = entry.op, entry.name
         count = torch_internals.count_results(entry.first)
         visible = tuple(at for at in range(count) if at not in op.intermediates)
-        eager = Buffered(label, self.eager[name], count, visible, op.autocast != "off")
+        eager = Buffered(entry.label, self.eager[name], count, visible, op.autocast != "off")
         self.traced[buffered_name(name)] = replace(eager, function=self.traced[name]).call
         self.eager[buffered_name(name)] = native.runtime().buffered_entry_point(
             entry.handle, eager.call, eager.deliver
