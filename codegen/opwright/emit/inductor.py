@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from opwright.base.names import python_name, unused_name
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, INPUT, MATCHES, PRESENT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
 from opwright.compiler.ir.primitive import Primitive
@@ -149,7 +148,7 @@ class _TorchStatements(Statements):
 
     def _spell_tensor(self, node: Expr) -> str:
         op, kind, texts = node.op, self._typer.kind_of(node), list(map(self.as_tensor, node.args))
-        if op in COMPARISONS:
+        if op in fn.COMPARISONS:
             return self._compare(node)
         if op is fn.WHERE and node.args[0].uniform:
             return self._choice(node, texts)
@@ -183,7 +182,7 @@ class _Function:
         self._computed = {
             arg
             for node in nodes
-            if node.uniform or node.op in COMPARISONS
+            if node.uniform or node.op in fn.COMPARISONS
             for arg in node.args
             if arg.op is ATTRIBUTE
         }

@@ -12,16 +12,9 @@ from pathlib import Path
 
 from opwright.base.locks import locked
 from opwright.errors import BuildError, MissingToolError
-from opwright.jit import progress
+from opwright.jit import locations, progress
 from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.jit.entries import MANIFEST, draft_of, lock_of
-from opwright.jit.locations import (
-    LIBRARIES,
-    cache_root,
-    made_cache_folder,
-    others_can_write,
-    permissions,
-)
 from opwright.jit.recipes import Host, Recipe
 
 #: Gives the binary, and the command of the compiler that made it.
@@ -45,14 +38,14 @@ def _entry(recipe: Recipe) -> Path:
         recipe.target.flags,
     )
     key = hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
-    entry = cache_root() / LIBRARIES / f"{recipe.name}-{key}"
+    entry = locations.cache_root() / locations.LIBRARIES / f"{recipe.name}-{key}"
     return _for_nvcc(entry) if recipe.cuda else entry
 
 
 def _is_intact(library: Path) -> bool:
     """Loading a truncated library kills the process, so check it first."""
     manifest = library.with_name(MANIFEST)
-    if any(map(others_can_write, (library.parent, library, manifest))):
+    if any(map(locations.others_can_write, (library.parent, library, manifest))):
         return False
     try:
         recorded = json.loads(manifest.read_bytes())["sha256"]
@@ -62,7 +55,7 @@ def _is_intact(library: Path) -> bool:
 
 
 def _write(path: Path, data: bytes) -> None:
-    with open(path, "xb", opener=partial(os.open, mode=permissions(0o666))) as file:
+    with open(path, "xb", opener=partial(os.open, mode=locations.permissions(0o666))) as file:
         file.write(data)
 
 
@@ -71,7 +64,7 @@ def _publish(entry: Path, recipe: Recipe, binary: bytes, compiler: str) -> None:
     manifest = {"sha256": digest, "compiler": compiler, **asdict(Host.of(recipe))}
     shutil.rmtree(draft := draft_of(entry), ignore_errors=True)
     try:
-        draft.mkdir(permissions(0o777))
+        draft.mkdir(locations.permissions(0o777))
         _write(draft / recipe.output, binary)
         _write(draft / MANIFEST, json.dumps(manifest, indent=2).encode())
         shutil.rmtree(entry, ignore_errors=True)  # only a damaged one can be there
@@ -99,14 +92,15 @@ def cached_library(recipe: Recipe, build: Build) -> Path:
         return library
     try:
         with ExitStack() as stack:
-            made_cache_folder(LIBRARIES)
+            locations.made_cache_folder(locations.LIBRARIES)
             _acquire(stack, entry, recipe.title)
             if not _is_intact(library):
                 with progress.showing(f"compiling {recipe.title}"):
                     _publish(entry, recipe, *build(recipe))
     except OSError as error:
         raise BuildError(
-            f"cannot build {recipe.title}: {error}. If the cache in {cache_root()} is read-only or "
-            "full, run `opwright cache prune`, or set OPWRIGHT_CACHE_DIR to another folder."
+            f"cannot build {recipe.title}: {error}. If the cache in {locations.cache_root()} is "
+            "read-only or full, run `opwright cache prune`, or set OPWRIGHT_CACHE_DIR to another "
+            "folder."
         ) from None
     return library

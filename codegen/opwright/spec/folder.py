@@ -16,17 +16,9 @@ from opwright.spec.model import Library, Op
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.entries import EntryReader
 from opwright.spec.read.siblings import Siblings
+from opwright.spec.syntax import yaml_tree
 from opwright.spec.syntax.fields import as_text
 from opwright.spec.syntax.signature import parse_names
-from opwright.spec.syntax.yaml_tree import (
-    List,
-    Map,
-    Node,
-    parse_yaml,
-    read_source,
-    repeats_a_key,
-    spec_file,
-)
 
 _SUFFIXES = (".yaml", ".yml")
 _NAME_KEYS = {"ops": "op", "backward": "backward_op"}
@@ -55,9 +47,10 @@ def _yaml_files(specs: Path) -> list[Path]:
     )
 
 
-def _items(source: SpecFile, role: str, reporter: Reporter) -> Iterator[Node]:
-    for document in parse_yaml(source, reporter.skipping if role in _NAME_KEYS else reporter.add):
-        if isinstance(document, List):
+def _items(source: SpecFile, role: str, reporter: Reporter) -> Iterator[yaml_tree.Node]:
+    report = reporter.skipping if role in _NAME_KEYS else reporter.add
+    for document in yaml_tree.parse_yaml(source, report):
+        if isinstance(document, yaml_tree.List):
             yield from document.items
         elif isinstance(document, Text) and (role.endswith("exclude") or not document.value):
             yield document
@@ -67,8 +60,8 @@ def _items(source: SpecFile, role: str, reporter: Reporter) -> Iterator[Node]:
             raise MistakeError("wrong-shape", "expected a list of entries", document.span, hint)
 
 
-def _name_of(node: Node, role: str) -> str:
-    name = node.values.get(_NAME_KEYS[role]) if isinstance(node, Map) else None
+def _name_of(node: yaml_tree.Node, role: str) -> str:
+    name = node.values.get(_NAME_KEYS[role]) if isinstance(node, yaml_tree.Map) else None
     return name.value if isinstance(name, Text) else ""
 
 
@@ -81,18 +74,18 @@ class _Reader:
         self.flaws = Flaws()
         self.lists = LegacyLists()
         #: The entries of ops that are still to be read, each with its role.
-        self._unread: dict[int, tuple[Node, str]] = {}
+        self._unread: dict[int, tuple[yaml_tree.Node, str]] = {}
         self._named: dict[str, int] = {}
 
-    def _read_entry(self, node: Node, role: str) -> bool:
+    def _read_entry(self, node: yaml_tree.Node, role: str) -> bool:
         """Return whether the entry's name is known."""
         other = "backward" if role == "ops" else "ops"
         name_key, other_key = _NAME_KEYS[role], _NAME_KEYS[other]
-        if isinstance(node, Map) and other_key in node.keys and name_key not in node.keys:
+        if isinstance(node, yaml_tree.Map) and other_key in node.keys and name_key not in node.keys:
             message = f"entries of this file start with `{name_key}`"
             hint = f"move this one to a file whose name ends in `{other}.yaml`"
             raise MistakeError("unknown-key", message, node.keys[other_key].span, hint)
-        if self._reporter.allow_missing and repeats_a_key(node):
+        if self._reporter.allow_missing and yaml_tree.repeats_a_key(node):
             self.flaws.names.add(_name_of(node, "ops") or _name_of(node, "backward"))
             return True
         reader, op = EntryReader(node, name_key, self._sources, self._siblings), None
@@ -115,7 +108,7 @@ class _Reader:
             self.flaws.backward_names.append(reader.backward)
         return True
 
-    def _read_item(self, node: Node, role: str) -> None:
+    def _read_item(self, node: yaml_tree.Node, role: str) -> None:
         is_named = role not in _NAME_KEYS
         with self._reporter.attempt():
             if role in _NAME_KEYS:
@@ -178,7 +171,7 @@ def read_library(specs: Path, sources: Sources) -> Library:
         has_ops |= role == "ops"
         if role:
             label = path.name if path == specs else path.relative_to(specs).as_posix()
-            reader.read_file(partial(read_source, path, _shown(path), label), role)
+            reader.read_file(partial(yaml_tree.read_source, path, _shown(path), label), role)
         else:
             hint: Hint = suggest(path.name, [f"{role}.yaml" for role in FILES])
             message = "this file is not read, as its name does not end in a role"
@@ -197,6 +190,6 @@ def read_library(specs: Path, sources: Sources) -> Library:
 def read_text(text: str, sources: Sources) -> Library:
     """Read the text of an `ops.yaml`, which may hold backward entries too."""
     reader = _Reader(sources)
-    reader.read_file(partial(spec_file, "<text>", "ops.yaml", text), "ops", is_mixed=True)
+    reader.read_file(partial(yaml_tree.spec_file, "<text>", "ops.yaml", text), "ops", is_mixed=True)
     reader.read_entries()
     return reader.library()

@@ -4,18 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opwright.compiler.ir.expr import Expr
-from opwright.compiler.loops.nest import (
-    Allocate,
-    Barrier,
-    Begin,
-    Body,
-    Finish,
-    For,
-    If,
-    Pass,
-    Statement,
-    Threads,
-)
+from opwright.compiler.loops import nest
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
 from opwright.compiler.loops.steps import Reduce, Step
@@ -95,31 +84,33 @@ class CudaPlanner(Planner):
         self.grids = [_grid_of(schedule, stage) for stage in schedule.body]
         self._owned = {step: grid.owned for grid in self.grids for step in steps_in(grid.stage)}
 
-    def _launch(self, grid: Grid) -> Iterator[Statement]:
+    def _launch(self, grid: Grid) -> Iterator[nest.Statement]:
         body, when = self.row(grid), self.when(grid.stage, ())
         for loop in reversed(grid.rows):  # the teams take the rows in any order
-            body = (For(loop.axis, body, Threads({}, grid.shared)),)
+            body = (nest.For(loop.axis, body, nest.Threads({}, grid.shared)),)
         reductions = (step for step in steps_in(grid.stage) if isinstance(step, Reduce))
         homes = {step: self.schedule.homes[step] for step in reductions}
-        yield from (Allocate(step, when) for step, home in homes.items() if not home)
-        yield If(when, (*(Begin(s, when) for s in grid.shared), *body, *map(Finish, grid.shared)))
+        yield from (nest.Allocate(step, when) for step, home in homes.items() if not home)
+        begins = (nest.Begin(step, when) for step in grid.shared)
+        yield nest.If(when, (*begins, *body, *map(nest.Finish, grid.shared)))
 
-    def plan(self) -> Body:
+    def plan(self) -> nest.Body:
         """Return the launches as loops, for the interpreter and the printer."""
         return tuple(each for grid in self.grids for each in self._launch(grid))
 
-    def row(self, grid: Grid) -> Body:
+    def row(self, grid: Grid) -> nest.Body:
         """Return what a team does for one row. The launch begins and ends `grid.shared`."""
         if not grid.rows:
             return tuple(self._run(grid.stage, ()))
         return self._body(grid.rows[-1].body, grid.rows)
 
-    def _body(self, parts: Sequence[Step | Loop], path: Path) -> Body:
+    def _body(self, parts: Sequence[Step | Loop], path: Path) -> nest.Body:
         # One thread may next read or overwrite what another has just written or read.
-        return tuple(each for part in parts for each in (Barrier(), *self._part(part, path)))[1:]
+        fenced = (each for part in parts for each in (nest.Barrier(), *self._part(part, path)))
+        return tuple(fenced)[1:]
 
-    def _outer(self, loop: Loop, path: Path) -> Iterator[Statement]:
-        yield For(loop.axis, self._body(loop.body, (*path, loop)))
+    def _outer(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
+        yield nest.For(loop.axis, self._body(loop.body, (*path, loop)))
 
-    def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]:
-        yield Pass(loop.axis, self._steps(loop, path), owned=self._owned[loop.steps[0]])
+    def _innermost(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
+        yield nest.Pass(loop.axis, self._steps(loop, path), owned=self._owned[loop.steps[0]])

@@ -6,22 +6,8 @@ from functools import reduce
 
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms import leaves
 from opwright.compiler.forms.cast import CAST, cast
-from opwright.compiler.forms.leaves import (
-    ATTRIBUTE,
-    CONSTANT,
-    FALSE,
-    INPUT,
-    MATCHES,
-    PRESENT,
-    SIZE,
-    TRUE,
-    constant,
-    index,
-    matches,
-    present,
-    size,
-)
 from opwright.compiler.forms.rules import RESULT, RULED, SEED, placeholder
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.dtypes import DTYPES
@@ -32,7 +18,7 @@ from opwright.compiler.syntax.scope import Callee, Scope
 from opwright.diagnostics import MistakeError, Span, suggest
 
 _MOST_NODES = 20_000
-_ARGUMENTS = (INPUT, ATTRIBUTE)
+_ARGUMENTS = (leaves.INPUT, leaves.ATTRIBUTE)
 _CONVERTED_BY = {Kind.BOOL: fn.BOOL, Kind.FLOATING: fn.FLOAT}
 
 
@@ -91,7 +77,7 @@ class Inliner:
         scope, leaf = self._scope, self._scope.arguments[name]
         if name not in self._passed:
             if (default := scope.defaults.get(name)) is not None:
-                return default if isinstance(default, str) else constant(default)
+                return default if isinstance(default, str) else leaves.constant(default)
             if name in scope.optional or not (leaf or name in scope.strings):
                 return None
             hint = f"it takes ({', '.join(scope.arguments)})"
@@ -143,8 +129,8 @@ class Inliner:
                 continue
             if not (own := self._sized_axis(axis)):
                 continue
-            is_own = value is size(own) or (value.op is ATTRIBUTE and value.name == own)
-            if value.op is CONSTANT and type(value.value) is int:
+            is_own = value.op in (leaves.SIZE, leaves.ATTRIBUTE) and value.name == own
+            if value.op is leaves.CONSTANT and type(value.value) is int:
                 if axis not in self._passed and self.caller.attributes.get(own) == Kind.INTEGER:
                     message = f"both this op and the default of `{self.name}` give `{own}` a size"
                     raise self._mistake(message, f"pass `{axis}={own}`, or a number")
@@ -154,29 +140,30 @@ class Inliner:
                     f"`{axis}` is the size of an axis, which `{self.name}` shares with this op"
                 )
                 raise self._mistake(message, f"pass a number, or this op's own `{own}`", axis)
-            self.arguments[axis] = size(own)
+            self.arguments[axis] = leaves.size(own)
 
     def _leaf(self, node: Expr) -> Expr:
         value = self.arguments.get(node.name)
-        if node.op is MATCHES:
+        if node.op is leaves.MATCHES:
             if isinstance(value, OwnString):
-                return matches(value.name, node.text)
-            return constant(value == node.text)
-        if node.op is PRESENT:
+                return leaves.matches(value.name, node.text)
+            return leaves.constant(value == node.text)
+        if node.op is leaves.PRESENT:
             if isinstance(value, OwnString) or (isinstance(value, Expr) and value.op in _ARGUMENTS):
-                return present(value.name) if value.name in self.caller.optional else TRUE
-            return FALSE if value is None else TRUE
+                is_optional = value.name in self.caller.optional
+                return leaves.present(value.name) if is_optional else leaves.TRUE
+            return leaves.FALSE if value is None else leaves.TRUE
         if node.op not in _ARGUMENTS:
             return node
         if not isinstance(value, Expr):
-            return constant(0)
+            return leaves.constant(0)
         kind = self._scope.attributes.get(node.name)
         return _CONVERTED_BY[kind](value) if kind in _CONVERTED_BY else value
 
     def _cast_like(self, value: Expr, argument: str) -> Expr:
         """A value that was computed on the way has the kernel's dtype, as it would in torch."""
         model = self.arguments[argument]
-        if isinstance(model, Expr) and model.op in (INPUT, CAST):
+        if isinstance(model, Expr) and model.op in (leaves.INPUT, CAST):
             return cast(value, dtype=model.text, like=model.name)
         return cast(value)
 
@@ -187,15 +174,15 @@ class Inliner:
         given = frozenset[str]().union(*(each.axes for each in self.tensors.values()))
         lacking = given.intersection(self._axes(*self.frame.outputs[output])) - value.axes
         for axis in sorted(lacking):
-            value = fn.WHERE(fn.GREATER_EQUAL(index(axis), constant(0)), value, value)
+            value = fn.WHERE(fn.GREATER_EQUAL(leaves.index(axis), leaves.constant(0)), value, value)
         words = self.frame.dtypes.get(output, ())
         return cast(value, dtype=words[0]) if words and words[0] in DTYPES else value
 
     def _along(self, node: Expr, args: list[Expr]) -> Expr:
         """Return a form that names axes, with the caller's names."""
         axes = self._axes(*named_axes(node))
-        if node.op is SIZE:
-            return reduce(fn.MULTIPLY, map(size, axes)) if axes else constant(1)
+        if node.op is leaves.SIZE:
+            return reduce(fn.MULTIPLY, map(leaves.size, axes)) if axes else leaves.constant(1)
         if node.op is STACK and any(axes[0] in arg.axes for arg in args):
             message = f"`{self.name}` stacks along `{axes[0]}`, which an argument has"
             raise self._mistake(message, "rename one of the two axes, or pass `axes=`")
@@ -233,9 +220,9 @@ class Inliner:
     def _choices(self) -> Iterator[Requirement]:
         for name, texts in self._scope.choices.items():
             if isinstance(own := self.arguments[name], OwnString):
-                tests = [matches(own.name, text) for text in texts]
+                tests = [leaves.matches(own.name, text) for text in texts]
                 if name in self._scope.optional and own.name in self.caller.optional:
-                    tests.append(fn.LOGICAL_NOT(present(own.name)))
+                    tests.append(fn.LOGICAL_NOT(leaves.present(own.name)))
                 message = f"`{self.name}` accepts only {', '.join(map(repr, texts))}"
                 yield Requirement(reduce(fn.OR, tests), message, self.span)
 

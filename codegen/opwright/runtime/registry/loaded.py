@@ -9,13 +9,7 @@ from typing import Any
 from opwright.base.names import batched_name, buffered_name, deferred_name
 from opwright.base.op_table import Formula, HandWritten, Op
 from opwright.base.types import TENSOR, Family
-from opwright.runtime.adapters import torch_internals
-from opwright.runtime.adapters.compiler_internals import (
-    check_when_traced,
-    keep_every_call,
-    never_merge,
-    trace_as,
-)
+from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.building import native
 from opwright.runtime.building.sources import KernelSource
 from opwright.runtime.calling.buffers import Buffered
@@ -83,7 +77,7 @@ def _names_its_device(op: Op, first: Any) -> bool:
 def _allow_for_randomness(entry: LoadedOp) -> None:
     """A hand-written kernel may draw random numbers, so a compiler must not merge its calls."""
     for overload in (each for form in entry.forms for each in entry.overloads(form)):
-        never_merge(overload)
+        compiler_internals.never_merge(overload)
     for overload in () if entry.op.side_effects else entry.overloads(entry.name):
         torch_internals.mark_as_random(overload)
 
@@ -134,7 +128,8 @@ class LoadedOps:
             if deferred:
                 entry.deferred[name] = deferred[deferred_name(name)]
             for overload in entry.forms[name] if op.side_effects else ():
-                keep_every_call(overload, is_compiled=name == entry.name and not entry.is_composite)
+                is_compiled = name == entry.name and not entry.is_composite
+                compiler_internals.keep_every_call(overload, is_compiled=is_compiled)
             general, self.traced[name] = general_calls(
                 qualified, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
@@ -154,7 +149,8 @@ class LoadedOps:
         written = {at: names[at] for at in targets if at is not None}
         has_list = any(types[at].is_list for at in written)
         for overload in entry.overloads(form) if has_list or len(written) > 1 else ():
-            check_when_traced(overload, partial(check_writes, entry.label, written))
+            check = partial(check_writes, entry.label, written)
+            compiler_internals.check_when_traced(overload, check)
         # TorchScript takes a write to a list for one to the list itself, and not to its tensors.
         for overload in entry.forms[form] if has_list else ():
             self._namespace.serve_jit_trace(
@@ -169,7 +165,8 @@ class LoadedOps:
         twins = entry.overloads(entry.writing_name) if entry.writing_name else []
         for overload in entry.overloads(list(entry.forms)[1]):
             twin = next((t for t in twins if torch_internals.takes_alike(t, overload)), None)
-            trace_as(overload, twin and partial(write_by_twin, twin, entry.targets))
+            by_twin = twin and partial(write_by_twin, twin, entry.targets)
+            compiler_internals.trace_as(overload, by_twin)
 
     def _add_buffered(self, entry: LoadedOp) -> None:
         op, name = entry.op, entry.name

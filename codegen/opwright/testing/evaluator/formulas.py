@@ -15,20 +15,10 @@ from opwright.axes.model import ELLIPSIS
 from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op
+from opwright.testing.evaluator import text
 from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, apply, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
-from opwright.testing.evaluator.text import (
-    axes_over,
-    called_by,
-    callee_of,
-    is_requirement,
-    keywords_of,
-    name_of,
-    names_in,
-    renaming_in,
-    statements_of,
-)
 from opwright.testing.tensors import accumulator, is_inexact, widest
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -161,17 +151,17 @@ class _Walker:
     def outputs(self) -> list[Value]:
         op, listed = self._op, _listed(self._op)
         declared = [output.name for output in op.declared_outputs]
-        for statement in statements_of(op, self._call.kind):
+        for statement in text.statements_of(op, self._call.kind):
             assert isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr)
-            if is_requirement(statement, self._call.library):
+            if text.is_requirement(statement, self._call.library):
                 continue  # it decides which calls there are, and not what they give
             targets, value = declared, statement.value
             if isinstance(statement, ast.AugAssign):
-                targets = [name_of(statement.target)]
+                targets = [text.name_of(statement.target)]
                 value = ast.BinOp(statement.target, statement.op, value)
             elif isinstance(statement, ast.Assign):
                 target = statement.targets[0]
-                targets = names_in(target)
+                targets = text.names_in(target)
             self._names.update(zip(targets, self._several(value, len(targets)), strict=True))
         return [
             self._call.cast(self._names[name], self._dtype(listed[output][0]))
@@ -196,11 +186,11 @@ class _Walker:
     def _several(self, node: ast.expr, count: int) -> list[Value]:
         if isinstance(node, ast.Tuple):
             return list(map(self._value, node.elts))
-        if isinstance(node, ast.Call) and called_by(node) == ("unstack", True):
+        if isinstance(node, ast.Call) and text.called_by(node) == ("unstack", True):
             assert self._call.space
-            axes = self._call.axes(*axes_over(node))
+            axes = self._call.axes(*text.axes_over(node))
             return self._call.space.unstack(self._value(node.args[0]), *axes)
-        if isinstance(node, ast.Call) and (callee := callee_of(node, self._call.library)):
+        if isinstance(node, ast.Call) and (callee := text.callee_of(node, self._call.library)):
             return self._other_formula(callee, node, count)
         return [self._value(node)]
 
@@ -210,7 +200,7 @@ class _Walker:
             for each in callee.arguments
         }
         given.update(zip(list(given), map(self._value, node.args), strict=False))
-        keywords = keywords_of(node)
+        keywords = text.keywords_of(node)
         options = keywords.keys() - set(callee.passable)
         given.update((key, self._value(x)) for key, x in keywords.items() if key not in options)
         operands = [given[each.name] for each in callee.tensors if each.name not in _listed(callee)]
@@ -218,7 +208,7 @@ class _Walker:
         kind = max(kinds, default=self._call.kind)
         while callee.formula and kind not in callee.formula.programs:
             kind = callee.formula.promotes_to.get(kind, max(callee.formula.programs))
-        own = renaming_in(callee, node)
+        own = text.renaming_in(callee, node)
         renamed = {**self._call.renamed, **{k: self._call.axes(*v) for k, v in own.items()}}
         call = replace(self._call, kind=kind, renamed=renamed)
         results = _Walker(callee, call, given).outputs()
@@ -232,7 +222,7 @@ class _Walker:
             case ast.Constant(value=value):
                 return self._call.absent if value is None else Value(value)
             case ast.Name():
-                return self._names.get(name_of(node)) or Value(_CONSTANTS[name_of(node)])
+                return self._names.get(text.name_of(node)) or Value(_CONSTANTS[text.name_of(node)])
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
                 return self._value(operand)
             case ast.UnaryOp(op=op, operand=operand):
@@ -247,7 +237,7 @@ class _Walker:
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 tests = map(self._compare, ops, pairwise([left, *rest]))
                 return reduce(lambda a, b: function("bitwise_and", a, b), tests)
-            case ast.Call() if (called := called_by(node))[1] and called[0] != "unstack":
+            case ast.Call() if (called := text.called_by(node))[1] and called[0] != "unstack":
                 return self._built_in(called[0], node)
             case ast.Call():
                 return self._several(node, 1)[0]
@@ -261,7 +251,8 @@ class _Walker:
     def _compare(self, op: ast.cmpop, sides: tuple[ast.expr, ast.expr]) -> Value:
         left, right = self._value(sides[0]), sides[1]
         if isinstance(op, ast.Is | ast.IsNot):
-            return Value(self._arguments[name_of(sides[0])].is_absent == isinstance(op, ast.Is))
+            is_absent = self._arguments[text.name_of(sides[0])].is_absent
+            return Value(is_absent == isinstance(op, ast.Is))
         if isinstance(right, ast.Tuple | ast.List):
             is_in = left.data in [self._value(each).data for each in right.elts]
             return Value(is_in == isinstance(op, ast.In))
@@ -272,20 +263,20 @@ class _Walker:
         if name == "cast":
             match node.args[1]:
                 case ast.Attribute(value=model, attr="dtype"):
-                    dtype = self._dtype(name_of(model))
+                    dtype = self._dtype(text.name_of(model))
                 case named:
-                    word = name_of(named)
+                    word = text.name_of(named)
                     dtype = self._dtype(word) if word == "accumulate" else getattr(torch, word)
             return call.cast(self._value(node.args[0]), dtype)
         if name in ("index", "size"):
             assert space
-            axes = call.axes(name_of(node.args[0]))
+            axes = call.axes(text.name_of(node.args[0]))
             return space.index(*axes) if name == "index" else Value(space.count(axes))
         given = list(map(self._value, node.args))
         if not node.keywords:
             return call.function(ALIASES.get(name, name), *given)
         assert space
-        axes = call.axes(*axes_over(node))
+        axes = call.axes(*text.axes_over(node))
         if name == "take":
             return space.take(given[0], given[1], *axes)
         if name == "stack":
