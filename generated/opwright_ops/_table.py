@@ -10,8 +10,8 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout,
-    Ref, Requirement, Shapes, Source, Variant,
+    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Nesting, Op,
+    ProjectLayout, Ref, Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -1627,6 +1627,20 @@ OPS = (
             unpromoted=("x_grad_grad",),
             cost=42,
             axes=("...", "half", "d"),
+            layouts=("x", "out_grad"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/gate_halves_double_grad.cpp",
+                    lanes=("d",),
+                    lines={
+                        "out_grad": "d",
+                        "out_grad_grad": "d",
+                        "x": "d",
+                        "x_grad": "d",
+                        "x_grad_grad": "d",
+                    },
+                ),
+            ),
         ),
         shapes=Shapes(
             arguments=("x", "out_grad", "x_grad_grad"),
@@ -1654,6 +1668,20 @@ OPS = (
             variants={"floating": Variant(("floating",), reads=("x", "out_grad"), dtypes=("x",))},
             cost=22,
             axes=("...", "half", "d"),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/gate_halves_grad.cpp",
+                    lanes=("d",),
+                    lines={"out_grad": "d", "x": "d", "x_grad": "d"},
+                ),
+                Nesting(
+                    "_kernels/cpu/gate_halves_grad.1.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "x": "...", "x_grad": "..."},
+                ),
+            ),
+            rows=("...", "half"),
         ),
         shapes=Shapes(
             arguments=("x", "out_grad"),
@@ -1692,6 +1720,19 @@ OPS = (
             promotes_to={"bool": "floating", "integer": "floating"},
             cost=14,
             axes=("...", "half", "d"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/gate_halves.cpp",
+                    lanes=("d",),
+                    lines={"out": "d", "x": "d"},
+                ),
+                Nesting(
+                    "_kernels/cpu/gate_halves.1.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x",),
@@ -2280,6 +2321,59 @@ OPS = (
             cost=25,
             attributes=(Attribute("scale", reads="given"), Attribute("epsilon")),
             axes=("...", "n"),
+            layouts=("x", "scale", "bias"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/normalise_rows_grad.cpp",
+                    lanes=("n",),
+                    lines={
+                        "bias_grad": "n",
+                        "out_grad": "n",
+                        "scale": "n",
+                        "scale_grad": "n",
+                        "x": "n",
+                        "x_grad": "n",
+                    },
+                ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows_grad.1.cpp",
+                    lanes=("...",),
+                    lines={
+                        "centre": "...",
+                        "out_grad": "...",
+                        "variance": "...",
+                        "x": "...",
+                        "x_grad": "...",
+                    },
+                ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows_grad.2.cpp",
+                    lanes=("...",),
+                    lines={
+                        "centre": "...",
+                        "out_grad": "...",
+                        "variance": "...",
+                        "x": "...",
+                        "x_grad": "...",
+                    },
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows_grad.3.cpp",
+                    lanes=("...",),
+                    lines={
+                        "centre": "...",
+                        "out_grad": "...",
+                        "variance": "...",
+                        "x": "...",
+                        "x_grad": "...",
+                    },
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
             integers=("x",),
             widens=True,
         ),
@@ -2336,6 +2430,34 @@ OPS = (
                 Attribute("epsilon"),
             ),
             axes=("...", "n"),
+            layouts=("x", "", ""),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/normalise_rows.cpp",
+                    lanes=("n",),
+                    lines={"bias": "n", "out": "n", "scale": "n", "x": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows.1.cpp",
+                    lanes=("...",),
+                    lines={"centre": "...", "out": "...", "variance": "...", "x": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows.2.cpp",
+                    lanes=("...",),
+                    lines={"centre": "...", "out": "...", "variance": "...", "x": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows.3.cpp",
+                    lanes=("...",),
+                    lines={"centre": "...", "out": "...", "variance": "...", "x": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x", "scale", "bias", "epsilon"),
@@ -2651,6 +2773,40 @@ OPS = (
             unpromoted=("scale", "inv_var"),
             cost=9,
             axes=("...", "n"),
+            layouts=("x", "scale"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.cpp",
+                    lanes=("n",),
+                    lines={
+                        "out_grad": "n",
+                        "scale": "n",
+                        "scale_grad": "n",
+                        "x": "n",
+                        "x_grad": "n",
+                    },
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.1.cpp",
+                    lanes=("...",),
+                    lines={"inv_var": "...", "out_grad": "...", "x": "...", "x_grad": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.2.cpp",
+                    lanes=("...",),
+                    lines={"inv_var": "...", "out_grad": "...", "x": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.3.cpp",
+                    lanes=("...",),
+                    lines={"inv_var": "...", "out_grad": "...", "x": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
             integers=("x",),
             widens=True,
         ),
@@ -2715,6 +2871,34 @@ OPS = (
             cost=15,
             attributes=(Attribute("epsilon"),),
             axes=("...", "n"),
+            layouts=("x", ""),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rms_norm.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "scale": "n", "x": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm.1.cpp",
+                    lanes=("...",),
+                    lines={"inv_var": "...", "out": "...", "x": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm.2.cpp",
+                    lanes=("...",),
+                    lines={"inv_var": "...", "out": "...", "x": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm.3.cpp",
+                    lanes=("...",),
+                    lines={"inv_var": "...", "out": "...", "x": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x", "scale", "epsilon"),
@@ -2761,6 +2945,25 @@ OPS = (
             cost=19,
             attributes=(Attribute("position_ids", reads="given"), Attribute("transposed")),
             axes=("...", "seq", "h", "positions", "pair", "d"),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rotate_halves.cpp",
+                    lanes=("d",),
+                    lines={"out": "d", "position_ids": "seq", "x": "d"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rotate_halves.1.cpp",
+                    lanes=("h",),
+                    lines={"out": "h", "position_ids": "seq", "x": "h"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rotate_halves.2.cpp",
+                    lanes=("seq",),
+                    lines={"out": "seq", "position_ids": "seq", "x": "seq"},
+                ),
+            ),
+            rows=("...", "h", "pair"),
         ),
         shapes=Shapes(
             arguments=("x", "sin", "cos", "position_ids", "transposed"),
@@ -2798,6 +3001,25 @@ OPS = (
             cost=19,
             attributes=(Attribute("position_ids", reads="given"), Attribute("transposed")),
             axes=("...", "seq", "h", "positions", "d", "pair"),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rotate_pairs.cpp",
+                    lanes=("d",),
+                    lines={"out": "d", "position_ids": "seq", "x": "d"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rotate_pairs.1.cpp",
+                    lanes=("h",),
+                    lines={"out": "h", "position_ids": "seq", "x": "h"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rotate_pairs.2.cpp",
+                    lanes=("seq",),
+                    lines={"out": "seq", "position_ids": "seq", "x": "seq"},
+                ),
+            ),
+            rows=("...", "h", "d"),
         ),
         shapes=Shapes(
             arguments=("x", "sin", "cos", "position_ids", "transposed"),
@@ -3392,6 +3614,39 @@ OPS = (
             promotes_to={"bool": "integer"},
             cost=4,
             axes=("...", "n", "column"),
+            layouts=("out",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/softmax_columns_grad.cpp",
+                    lanes=("column",),
+                    lines={"out": "column", "out_grad": "column", "x_grad": "column"},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns_grad.1.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "out_grad": "n", "x_grad": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns_grad.2.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "out_grad": "...", "x_grad": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns_grad.3.cpp",
+                    lanes=("column",),
+                    lines={"out": "column", "out_grad": "column", "x_grad": "column"},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns_grad.4.cpp",
+                    lanes=("column",),
+                    lines={"out": "column", "out_grad": "column", "x_grad": "column"},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("out", "out_grad"),
@@ -3422,6 +3677,39 @@ OPS = (
             cost=3,
             axes=("...", "n", "column"),
             overwrites=(0,),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/softmax_columns.cpp",
+                    lanes=("column",),
+                    lines={"out": "column", "x": "column"},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns.1.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "x": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns.2.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns.3.cpp",
+                    lanes=("column",),
+                    lines={"out": "column", "x": "column"},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_columns.4.cpp",
+                    lanes=("column",),
+                    lines={"out": "column", "x": "column"},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x",),
@@ -3456,6 +3744,34 @@ OPS = (
             promotes_to={"bool": "integer"},
             cost=4,
             axes=("...", "n"),
+            layouts=("out",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/softmax_rows_grad.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "out_grad": "n", "x_grad": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_rows_grad.1.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "out_grad": "...", "x_grad": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_rows_grad.2.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "out_grad": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_rows_grad.3.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "out_grad": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("out", "out_grad"),
@@ -3483,6 +3799,34 @@ OPS = (
             cost=3,
             axes=("...", "n"),
             overwrites=(0,),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/softmax_rows.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "x": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_rows.1.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_rows.2.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/softmax_rows.3.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(arguments=("x",), outputs=("out",), axes="... n -> ... n", filled=("n",)),
         backward=Backward(

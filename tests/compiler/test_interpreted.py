@@ -1,7 +1,7 @@
 """Random formulas on the interpreter, against an evaluator of their text. Nothing is compiled.
 
 Each is checked in its values and its gradients, whole and on two ranks. The formulas take turns
-with the loops of the CPU and those of a GPU.
+with the nestings of the CPU and the loops of a GPU.
 """
 
 import math
@@ -46,7 +46,7 @@ class Case:
     def __init__(self, number, formula, op):
         self.rng = rng = random.Random(f"{SEED} {number} arguments")
         self._formula, self._op, self._frame = formula, op, op.formula.frame
-        self._interpreted = Interpreted((CpuPlanner, CudaPlanner)[number % 2])
+        self._interpreted = Interpreted(CpuPlanner, rng) if number % 4 else Interpreted(CudaPlanner)
         self._sizes = {axis: rng.choice([1, 2, 2, 3]) for axis in formula.axes} | {
             PARTS: formula.parts
         }

@@ -13,6 +13,7 @@ import torch
 from opwright.compiler.ir import ieee
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.interpreter import Operands, interpret
+from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.spmd.stages import AllReduce, steps_of
 
@@ -32,19 +33,26 @@ def rounded(value, dtype):
 
 
 class Interpreted:
-    """`planner` is that of a device."""
+    """`planner` is that of a device. With `rng`, each op gets one of its nestings for the CPU."""
 
-    def __init__(self, planner):
-        self._planner, self._ops = planner, {}
+    def __init__(self, planner, rng=None):
+        self._planner, self._rng, self._ops = planner, rng, {}
         self._planned = cache(self._plan)
 
     def _plan(self, name):
         op = self._ops[name]
-        return self._planner(schedule_of(op.formula, Kind.FLOATING), has_mask=bool(op.output_mask))
+        nestings = nestings_of(op.formula, "cpu" if self._rng else "cuda")
+        nesting = self._rng.choice(nestings) if self._rng else nestings[0]
+        schedule = schedule_of(op.formula, Kind.FLOATING, nesting)
+        return self._planner(schedule, has_mask=bool(op.output_mask))
 
     def run(self, op, sizes, arguments, wanted):
         self._ops[op.name] = op
-        return interpret(self._planned(op.name), Operands(sizes, arguments, wanted, rounded))
+        planner = self._planned(op.name)
+        nesting = planner.schedule.nesting
+        if sizes.get(nesting.short, 0) < nesting.least:  # no call would pick it
+            planner = self._planner(schedule_of(op.formula, Kind.FLOATING), has_mask=True)
+        return interpret(planner, Operands(sizes, arguments, wanted, rounded))
 
 
 class TwoRanks:

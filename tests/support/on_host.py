@@ -41,7 +41,9 @@ def emulating(headers=None):
         files = {**cuda.files, **emulator_files(), **(headers or {})}
         files[unit] = f'#include "{cuda.units[0]}"\n'
         host = replace(cuda, device="cpu", units=(unit,), files=files)
-        return dict.fromkeys(("cpu", "cuda"), replace(host, flags=(*cuda.flags, "-O1")))
+        host = replace(host, flags=(*cuda.flags, "-O1"))
+        others = (host,) * len(sources.get("cpu", cuda).others)
+        return dict.fromkeys(("cpu", "cuda"), replace(host, others=others))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SourceReader, "read", cuda_as_cpu)

@@ -59,3 +59,8 @@ def unused_name(name: str, taken: Container[str]) -> str:
         number += 1
         candidate = f"{name}{number}"
     return candidate
+
+
+def nesting_name(op: str, number: int) -> str:
+    """Return what C++ calls one nesting of an op's loops. No op's name starts with a digit."""
+    return f"{number}_{op}" if number else op

@@ -55,6 +55,20 @@ class Attribute:
     text: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class Nesting:
+    """One way in which a tensor formula's loops are compiled for the CPU."""
+
+    source: str
+    #: The axis that vectors run along, after those that may share its loop.
+    lanes: tuple[str, ...]
+    #: For each tensor that is walked whole, the axis along which it should be dense.
+    lines: Mapping[str, str]
+    #: An axis that has no loop, and the least and the largest size that it may then have.
+    short: str = ""
+    sizes: tuple[int, int] = (0, 0)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Formula:
     devices: Mapping[str, Device]
@@ -71,6 +85,11 @@ class Formula:
     axes: tuple[str, ...] | None = None
     #: The outputs of a tensor formula that its kernel can write in place.
     overwrites: tuple[int, ...] = ()
+    #: For each output, the argument whose layout it may follow, or "".
+    layouts: tuple[str, ...] = ()
+    #: The usual one is first. The sizes of `rows` take no part in the choice.
+    nestings: tuple[Nesting, ...] = ()
+    rows: tuple[str, ...] = ()
     #: Whether every tensor has one more dim in front. The runtime makes such ops for vmap.
     batched: bool = False
 

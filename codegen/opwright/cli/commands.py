@@ -117,7 +117,7 @@ def _build(options: Namespace) -> None:
     from opwright.runtime.library import build_all
 
     import_files(project.package, files)
-    count = build_all(project.package, options.device, with_stages=not options.no_stages)
+    count = build_all(project.package, options.device, is_complete=not options.no_stages)
     say(f"{project.package}: {count} {options.device} kernel(s) are ready", options)
 
 

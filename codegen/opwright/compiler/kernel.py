@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from opwright.compiler.checks.requirements import Covering
 from opwright.compiler.forms import functions as fn
@@ -12,6 +13,17 @@ from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.passes.lower import Program, lower
 from opwright.compiler.syntax.scope import AttributeKinds, Formula
 from opwright.diagnostics import MistakeError
+
+
+class Tuning(Enum):
+    """How freely the compiler nests the loops of a tensor formula."""
+
+    #: It makes a few nestings, among which a call picks.
+    SEVERAL = auto()
+    #: It makes one, since few calls run this kernel.
+    ONE = auto()
+    #: It keeps the frame's order. Another kernel must compute some values to the same bits.
+    NONE = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +39,7 @@ class FormulaKernel:
     #: The tensors that take no part in promotion.
     unpromoted: frozenset[str] = frozenset()
     coverings: tuple[Covering, ...] = ()
+    tuning: Tuning = Tuning.SEVERAL
     #: Gives its formulas with the rules of the backward entries of the ops that they call. That
     #: must wait until all entries are read, since a backward entry may call its callers.
     with_rules: Callable[[tuple[str, ...]], Mapping[Kind, Formula]] | None = field(

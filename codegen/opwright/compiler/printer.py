@@ -98,15 +98,26 @@ class _Loops:
 
     def _turn(self, loop: Pass, known: set[Expr]) -> Iterator[str]:
         name = self._names.of
-        yield from (f"{name(node)} = read {name(line)}" for node, line in loop.reads.items())
-        known.update(loop.reads)
         yield from self._computed(loop.keeps, known)
         yield from (f"keep {name(line)} <- {name(node)}" for node, line in loop.keeps.items())
         yield from self._steps(loop.steps, known)
 
     def _loop(self, loop: For | Pass, known: set[Expr]) -> Iterator[str]:
         is_pass = isinstance(loop, Pass)
-        yield f"for {loop.axis}{', in vectors' * is_pass}{', on threads' * bool(loop.threads)}:"
+        yield from self._computed((each.limit for each in loop.bounds), known)
+        words = [
+            loop.axis,
+            *(
+                f"{'before' if b.is_upper else 'from'} {self._names.of(b.limit)}"
+                for b in loop.bounds
+            ),
+            *["in vectors"] * is_pass,
+            *["on threads"] * bool(loop.threads),
+        ]
+        yield f"for {', '.join(words)}:"
+        name = self._names.of
+        yield from (f"  {name(node)} = read {name(line)}" for node, line in loop.reads.items())
+        known.update(loop.reads)
         inside = self.lines(loop.body, known) if isinstance(loop, For) else self._turn(loop, known)
         yield from (f"  {line}" for line in inside)
 

@@ -137,6 +137,8 @@ Placed read_placed(py::handle given) {
     const auto [output, start, source] = tail.cast<std::array<int64_t, 3>>();
     placed.tails.push_back({output, start, source});
   }
+  placed.nesting = given.attr("nesting").cast<size_t>();
+  placed.lines = given.attr("lines").cast<std::vector<int64_t>>();
   return placed;
 }
 
@@ -239,13 +241,15 @@ std::unique_ptr<Planner> make_planner(const Op& op, py::handle function, bool re
     const py::object plan = function(python_arguments(op, arguments), selected, is_fake);
     return plan.is_none() ? Plan() : read_plan(op, plan);
   };
-  return function.is_none() ? nullptr : std::make_unique<Planner>(infer, remembers, ignored);
+  return function.is_none()
+             ? nullptr
+             : std::make_unique<Planner>(infer, remembers, op.formula.has_value(), ignored);
 }
 
-std::function<const KernelList*()> kernel_loader(py::handle function) {
-  return [function = function.inc_ref()] {
+std::function<const KernelList*(size_t)> kernel_loader(py::handle function) {
+  return [function = function.inc_ref()](size_t nesting) {
     const InPython in_python;
-    return reinterpret_cast<const KernelList*>(function().cast<uintptr_t>());
+    return reinterpret_cast<const KernelList*>(function(nesting).cast<uintptr_t>());
   };
 }
 

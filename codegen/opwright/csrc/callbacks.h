@@ -46,6 +46,6 @@ std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, b
                                       Positions ignored);
 
 // `function()` returns the address of a KernelList.
-std::function<const KernelList*()> kernel_loader(pybind11::handle function);
+std::function<const KernelList*(size_t)> kernel_loader(pybind11::handle function);
 
 }  // namespace opwright

@@ -62,11 +62,12 @@ void refuse_dtype(const Op& op, c10::DeviceType device, c10::ScalarType dtype,
       listed);
 }
 
-const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype) {
-  const KernelList* list = kernels.loaded.load(std::memory_order_acquire);
+const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype,
+                              size_t nesting) {
+  const KernelList* list = kernels.loaded[nesting].load(std::memory_order_acquire);
   if (list == nullptr) {
-    list = kernels.load();
-    kernels.loaded.store(list, std::memory_order_release);
+    list = kernels.load(nesting);
+    kernels.loaded[nesting].store(list, std::memory_order_release);
   }
   for (const Kernel* kernel = list->kernels; kernel != list->kernels + list->size; ++kernel) {
     if (kernel->dtype == dtype || kernel->launcher) {

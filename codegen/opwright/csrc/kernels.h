@@ -18,7 +18,8 @@ c10::ScalarType unselected_dtype(const Op& op, Arguments arguments);
                                c10::ScalarType given);
 
 // Compiles, if this is the first use.
-const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype);
+const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::ScalarType dtype,
+                              size_t nesting = 0);
 
 // A 0-d tensor yields in promotion, but one under `mutates` must not lose digits by that.
 c10::ScalarType widened_for_writes(const Op& op, Arguments arguments, Positions unpromoted,

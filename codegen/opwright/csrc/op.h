@@ -67,6 +67,7 @@ struct Formula {
   Positions unpromoted;
   bool has_axes = false;
   Positions overwrites;
+  std::vector<std::optional<size_t>> layouts;
   bool batched = false;
   std::vector<size_t> integers;
   std::vector<Positions> exact_sets;
@@ -77,14 +78,17 @@ struct Formula {
 // A Python function, from an op's arguments to its results.
 using Callback = std::function<Stack(Arguments)>;
 
+// As many as compiler/loops/nesting.py makes for a tensor formula.
+inline constexpr size_t kMostNestings = 5;
+
 struct DeviceKernels {
   c10::DeviceType device;
   std::vector<c10::ScalarType> dtypes;
   bool takes_any = false;
   Callback python;  // if empty, the kernels are compiled ones
   // Compiles if need be. It is called at the first real use, perhaps by several threads.
-  std::function<const KernelList*()> load;
-  mutable std::atomic<const KernelList*> loaded{nullptr};
+  std::function<const KernelList*(size_t nesting)> load;
+  mutable std::atomic<const KernelList*> loaded[kMostNestings] = {};
   mutable std::atomic<bool> launcher_fits{false};
 };
 

@@ -10,17 +10,18 @@ void append(std::string& key, T value) {
   key.append(reinterpret_cast<const char*>(&value), sizeof(value));
 }
 
+bool describe(std::string& key, c10::SymIntArrayRef numbers) {
+  key.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(c10::SymInt));
+  return std::none_of(numbers.begin(), numbers.end(),
+                      [](auto& n) { return n.is_heap_allocated(); });
+}
+
 // Adds all that a shape function may read of `value`. False for a symbolic one.
 bool describe(std::string& key, const c10::IValue& value) {
   if (const at::Tensor* tensor = tensor_in(value)) {
     append(key += 't', tensor->scalar_type());
     append(key, tensor->dim());
-    for (const c10::SymInt& size : tensor->sym_sizes()) {
-      if (size.is_heap_allocated()) {
-        return false;
-      }
-      append(key, size.as_int_unchecked());
-    }
+    return describe(key, tensor->sym_sizes());
   } else if (value.isInt()) {
     append(key += 'i', value.toInt());
   } else if (value.isDouble()) {
@@ -53,6 +54,9 @@ std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType d
   bool has_key = remembers_;
   for (size_t position = 0; has_key && position < arguments.size(); ++position) {
     has_key = ignored_.has(position) || describe(key, arguments[position]);
+    if (const at::Tensor* tensor = reads_strides_ ? tensor_in(arguments[position]) : nullptr) {
+      has_key = has_key && describe(key, tensor->sym_strides());
+    }
   }
   if (has_key) {
     const std::lock_guard<std::mutex> lock(mutex_);

@@ -37,6 +37,8 @@ struct Placed {
   std::vector<int64_t> rest;
   std::vector<std::vector<Axis>> operands;
   std::vector<Tail> tails;
+  size_t nesting = 0;
+  std::vector<int64_t> lines;
 };
 
 class Recording;
@@ -60,8 +62,11 @@ class Planner {
   using Infer = std::function<Plan(Arguments, c10::ScalarType, bool is_fake)>;
 
   // No plan depends on the arguments that are `ignored`.
-  Planner(Infer infer, bool remembers, Positions ignored)
-      : infer_(std::move(infer)), remembers_(remembers), ignored_(ignored) {}
+  Planner(Infer infer, bool remembers, bool reads_strides, Positions ignored)
+      : infer_(std::move(infer)),
+        remembers_(remembers),
+        reads_strides_(reads_strides),
+        ignored_(ignored) {}
 
   // Raises if the arguments do not fit each other. `dtype` is the kernel's. For a call that
   // `is_fake`, a size that depends on values is a new symbol.
@@ -71,6 +76,7 @@ class Planner {
  private:
   Infer infer_;
   bool remembers_;
+  bool reads_strides_;
   Positions ignored_;
   std::mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<const Plan>> known_;

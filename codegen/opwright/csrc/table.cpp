@@ -138,12 +138,17 @@ Attribute read_attribute(const c10::FunctionSchema& schema, py::handle entry) {
           entry.attr("text").cast<std::string>()};
 }
 
+std::optional<size_t> read_model(const c10::FunctionSchema& schema, py::handle name) {
+  return py::len(name) ? std::optional(position_in(schema, name)) : std::nullopt;
+}
+
 Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
   Formula formula{.attributes = read_each(read_attribute, entry.attr("attributes"), schema),
                   .cost = entry.attr("cost").cast<int64_t>(),
                   .unpromoted = read_positions(schema, entry.attr("unpromoted")),
                   .has_axes = !entry.attr("axes").is_none(),
                   .overwrites = read_positions(schema, entry.attr("overwrites")),
+                  .layouts = read_each(read_model, entry.attr("layouts"), schema),
                   .batched = entry.attr("batched").cast<bool>(),
                   .integers = read_each(position_in, entry.attr("integers"), schema),
                   .exact_sets = read_each(read_positions, entry.attr("exact_sets"), schema),

@@ -6,7 +6,7 @@ from opwright.base.build_options import BuildOptions
 from opwright.emit.cpp.formulas import header_view, source_view
 from opwright.emit.cpp.functions import function_view, launcher_view
 from opwright.emit.cpp.kernel_lists import compiled_devices, header_path, source_path
-from opwright.emit.cpp.tensor_formulas import tensor_source_view
+from opwright.emit.cpp.tensor_formulas import tensor_source_views
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
 from opwright.emit.spmd import spmd_view, staged_formulas
@@ -20,8 +20,11 @@ from opwright.spec.model import Library, Op
 def _kernel_files(op: Op) -> dict[str, str]:
     paths = {device: source_path(op, device) for device in compiled_devices(op)}
     if op.formula and not op.is_elementwise:
-        views = {path: tensor_source_view(op, device) for device, path in paths.items()}
-        return {path: render("tensor_formula.cpp", view) for path, view in views.items()}
+        return {
+            source_path(op, device, number): render("tensor_formula.cpp", view)
+            for device in paths
+            for number, view in enumerate(tensor_source_views(op, device))
+        }
     if op.hand_written and op.hand_written.is_launcher:
         return {path: render("launcher.cpp", launcher_view(op, at)) for at, path in paths.items()}
     kind, view = ("formula", source_view) if op.formula else ("function", function_view)

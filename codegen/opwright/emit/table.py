@@ -12,7 +12,6 @@ from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.expr import Kind, leaf_names
 from opwright.compiler.kernel import FormulaKernel
-from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.integers import read_exactly
 from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
@@ -22,6 +21,7 @@ from opwright.emit.records import spell
 from opwright.emit.requirements import call_requirements, shape_requirements
 from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
 from opwright.emit.spmd import takes_batch
+from opwright.emit.table_loops import with_loops
 from opwright.emit.text import origin
 from opwright.spec.link.exact_forms import MixedCalls
 from opwright.spec.model import (
@@ -132,18 +132,6 @@ def _variant(op: Op, program: Program) -> table.Variant:
     )
 
 
-def _overwrites(op: Op, kernel: FormulaKernel) -> tuple[int, ...]:
-    if not (kernel.has_axes and op.inplace):
-        return ()
-    schedules = [schedule_of(kernel, kind) for kind in kernel.programs]
-    return tuple(
-        index
-        for index, output in enumerate(op.outputs)
-        if output.name in op.inplace
-        and all(each.may_overwrite(output.name, op.inplace[output.name]) for each in schedules)
-    )
-
-
 def _formula(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> table.Formula:
     programs = kernel.programs.values()
     costs = (sum(node.op.cost for node in each.varying if node.args) for each in programs)
@@ -154,9 +142,9 @@ def _formula(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> table.F
         unpromoted=_arguments(op, kernel.unpromoted),
         cost=max(1, *costs),
         attributes=attributes_of(op),
-        axes=kernel.frame.order if kernel.has_axes else None,
-        overwrites=_overwrites(op, kernel),
     )
+    if kernel.has_axes:
+        formula = with_loops(formula, op)
     if mixed is None:
         return formula
     return replace(

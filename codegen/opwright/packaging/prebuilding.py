@@ -21,5 +21,6 @@ def prebuild(project: Project, folder: Path) -> None:
     recipes = [native.runtime_recipe()]
     for device in wheel.selection.devices or DEVICES[: 1 + bool(torch.version.cuda)]:
         for instruction_set in (device == "cpu" and wheel.instruction_sets) or [""]:
-            recipes += compile_kernels(kernel_sources(project.package, device), instruction_set)
+            sources = kernel_sources(project.package, device, is_complete=True)
+            recipes += compile_kernels(sources, instruction_set)
     prebuilt.write(folder, ((recipe, kernel_library(recipe)) for recipe in recipes))

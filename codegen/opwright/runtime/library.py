@@ -217,15 +217,21 @@ def register(
     return eager, SimpleNamespace(**loaded.traced)
 
 
-def kernel_sources(package: str, device: str) -> list[KernelSource]:
-    return [sources[device] for sources in _kernels[package] if device in sources]
+def kernel_sources(package: str, device: str, *, is_complete: bool = False) -> list[KernelSource]:
+    """Unless it `is_complete`, a tensor formula has only the usual nesting of its loops."""
+    usual = [sources[device] for sources in _kernels[package] if device in sources]
+    return usual + [other for each in usual for other in each.others if is_complete]
 
 
-def build_all(package: str, device: str, *, with_stages: bool = False) -> int:
-    """Compiles and loads the kernels of a registered package, and returns how many there are."""
+def build_all(package: str, device: str, *, is_complete: bool = False) -> int:
+    """Compile and load the kernels of a registered package, and return how many there are.
+
+    Unless it `is_complete`, those that only DTensors or unusual layouts need are left out.
+    """
     from opwright.runtime.building.ahead import build_kernels
 
-    entries, sources = loaded_ops[package].entries, kernel_sources(package, device)
-    sources = [each for each in sources if with_stages or not entries[each.op].op.is_stage]
+    entries = loaded_ops[package].entries
+    sources = kernel_sources(package, device, is_complete=is_complete)
+    sources = [each for each in sources if is_complete or not entries[each.op].op.is_stage]
     build_kernels(sources)
     return len(sources)

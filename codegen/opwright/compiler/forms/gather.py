@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.leaves import CONSTANT, FALSE, INPUT, ZERO, constant, index
-from opwright.compiler.forms.reductions import SUM, Accumulating, used_inside
+from opwright.compiler.forms.leaves import (
+    CONSTANT,
+    FALSE,
+    INPUT,
+    NOTHING,
+    ZERO,
+    constant,
+    index,
+    size,
+)
+from opwright.compiler.forms.reductions import SUM, Accumulating, count, used_inside
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, Kind, interned
 from opwright.compiler.ir.primitive import Groups, Primitive, Role, traced
+from opwright.compiler.passes.affine import affine_in
 
 if TYPE_CHECKING:
     from opwright.compiler.loops.elements import Elements
@@ -123,15 +134,88 @@ class _ScatterAdd(_Indexing, Accumulating):
             tests = (fn.EQUAL(position, constant(n)) for n in range(loops.counts[axis]))
             parts = (loops.typed(fn.WHERE(test, value, ZERO)) for test in tests)
             return STACK(*(SUM.lower(SUM(p, over=summed), [p], loops) for p in parts), over=[axis])
-        over = (axis, *(each for each in summed if each not in loops.counts))
-        pairs = loops.unrolled([value, loops.clamped(position, axis)], summed)
-        return reduce(fn.ADD, (loops.load(self(*pair, over=over)) for _, pair in pairs))
+        looped = [each for each in summed if each not in loops.counts]
+        pairs = zip(loops.unrolled([value, position], summed), loops.exists(summed), strict=True)
+        parts = (
+            fn.WHERE(exists, self._in_loops(term, at, axis, looped, loops), NOTHING)
+            for (_, (term, at)), exists in pairs
+        )
+        return reduce(fn.ADD, parts)
+
+    def _in_loops(
+        self, value: Expr, position: Expr, axis: str, summed: Sequence[str], loops: Elements
+    ) -> Expr:
+        """Where it can, each position fetches its own terms, so that threads share no memory."""
+        lines = {each: line for each in summed if (line := affine_in(position, each))}
+        if lines and (axis in lines or axis not in summed):
+            along = axis if axis in lines else loops.nesting.ordered(lines)[-1]
+            sign, offset = lines[along]
+            source = loops.typed(fn.SUBTRACT(*(index(axis), offset)[::sign]))
+            term = loops.at(value, along, loops.clamped(source, along))
+            term = fn.WHERE(_is_within(source, constant(0), size(along)), term, ZERO)
+            return loops.accumulated(SUM, loops.typed(term), [a for a in summed if a != along])
+        position, kept = loops.clamped(position, axis), value.axes.difference(summed)
+        has_lines = loops.nesting.loops(kept | {axis})[-1] != axis
+        if loops.nesting.is_tuned and has_lines and summed and position.axes.issubset(summed):
+            return GROUPS.summed(value, position, axis, loops.nesting.ordered(summed), loops)
+        return loops.load(self(value, position, over=(axis, *summed)))
 
     def start(self, kind: Kind) -> Any:
         return 0.0
 
     def step(self, state: Any, term: Any, position: int) -> Any:
         return state + term
+
+
+class _Groups(Accumulating):
+    """Sorts the terms of a scatter by their positions along the axis `name`.
+
+    It runs along the rest of `over`, and gives integers along `over[0]`: where the terms of each
+    position start, then where the last ones end, and then the numbers of the terms.
+    """
+
+    name, word = "groups", "groups"
+    accumulators = MappingProxyType({Kind.INTEGER: "Grouping<Real>"})
+
+    def axes(self, args: Sequence[Expr], over: Sequence[str]) -> frozenset[str]:
+        return frozenset(over[:1])
+
+    def infer(self, node: Expr, args: list[Expr], typer: Typer) -> Expr:
+        return typer.record(node.with_args(map(typer.position, args)), Kind.INTEGER)
+
+    def summed(
+        self, value: Expr, position: Expr, axis: str, over: Sequence[str], loops: Elements
+    ) -> Expr:
+        """Return the scatter of `value`, as a sum over the terms that each position gets."""
+        hit = " ".join([axis, "hit", *over])
+        twice = fn.MULTIPLY(constant(2), count(over))  # the sort needs a second copy of the terms
+        loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(size(axis), constant(1)), twice))
+        groups = interned(self, (position,), name=axis, over=(hit, *over))
+        places = index(axis), fn.ADD(index(axis), constant(1)), index(hit)
+        start, end, number = (LOAD(groups, each, over=[hit]) for each in places)
+        for each in reversed(over[1:]):
+            value = loops.at(value, each, loops.typed(fn.REMAINDER(number, size(each))))
+            number = fn.FLOOR_DIVIDE(number, size(each))
+        value = loops.at(value, over[0], loops.typed(number))
+        is_own = _is_within(index(hit), start, end)
+        return loops.load(SUM(fn.WHERE(is_own, value, ZERO), over=[hit]))
+
+    def start(self, kind: Kind) -> Any:
+        return ()
+
+    def step(self, state: Any, term: Any, position: int) -> Any:
+        return (*state, term)
+
+    def laid_out(self, positions: Sequence[int], size: int) -> list[int]:
+        starts = (size + 1 + sum(each < at for each in positions) for at in range(size + 1))
+        return [*starts, *sorted(range(len(positions)), key=positions.__getitem__)]
+
+    # Only loops have it.
+    parse = vjp = uses = linear_in = axis_role = on_shards = lower = to_torch = Primitive.never
+
+
+def _is_within(position: Expr, start: Expr, end: Expr) -> Expr:
+    return fn.AND(fn.GREATER_EQUAL(position, start), fn.LESS(position, end))
 
 
 class _Load(_Indexing):
@@ -146,4 +230,4 @@ class _Load(_Indexing):
     parse = vjp = on_shards = lower = to_torch = Primitive.never  # only loops have loads
 
 
-TAKE, SCATTER_ADD, LOAD = _Take(), _ScatterAdd(), _Load()
+TAKE, SCATTER_ADD, GROUPS, LOAD = _Take(), _ScatterAdd(), _Groups(), _Load()

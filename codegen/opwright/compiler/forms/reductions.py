@@ -135,10 +135,21 @@ class Reducer(Reduction, Accumulating):
         return fn.DIVIDE(total, count(node.over, rank.size)) if self.averages else total
 
     def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
-        parts = loops.parts(args[0], node.over)
-        value = reduce(self.combine, parts)
-        if self.averages and len(parts) > 1:
-            value = fn.DIVIDE(value, constant(len(parts)))
+        parts, exist = loops.parts(args[0], node.over), loops.exists(node.over)
+        fixed = [axis for axis in node.over if axis in loops.counts]
+
+        def combined(terms: Sequence[Expr]) -> Expr:
+            total = terms[0]
+            for term, exists in zip(terms[1:], exist[1:], strict=True):
+                total = fn.WHERE(exists, self.combine(total, term), total)
+            return fn.DIVIDE(total, count(fixed)) if self.averages and fixed else total
+
+        value = combined(parts)
+        if self is CENTRE and fixed:  # as `Centre` in accumulators.h does it
+            pivot = fn.WHERE(fn.ISFINITE(parts[0]), parts[0], ZERO)
+            near = fn.ADD(pivot, combined([fn.SUBTRACT(each, pivot) for each in parts]))
+            is_outlier = fn.GREATER(fn.ABS(fn.SUBTRACT(value, pivot)), fn.ABS(value))
+            value = fn.WHERE(is_outlier, value, near)
         return loops.accumulated(self, value, node.over)
 
     def to_torch(self, node: Expr, args: list[str]) -> str:

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
-from opwright.compiler.ir.expr import Expr
-from opwright.compiler.loops.invariants import shared_lines
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.loops.invariants import row_values, shared_lines
+from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import (
     Body,
     For,
@@ -17,11 +19,14 @@ from opwright.compiler.loops.nest import (
     Prefetch,
     Statement,
     Threads,
+    When,
     Work,
 )
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
 from opwright.compiler.loops.steps import Reduce, Store
+from opwright.compiler.loops.tiles import tile_of
+from opwright.compiler.passes.affine import affine_in
 
 # In additions. A turn that costs more hides the wait for a line of memory.
 _LONG_TURN = 10
@@ -37,6 +42,18 @@ def _work(loop: Loop) -> Work:
     for inner in loop.loops:
         total.update({(inner.axis, *axes): cost for axes, cost in _work(inner).items()})
     return total
+
+
+def shift_of(load: Expr, lane: str) -> tuple[str, Expr] | None:
+    """If a load reads at the lane's position plus an offset, return the axis and that offset."""
+    moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
+    if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
+        return None
+    axis, position = moving[0]
+    if position.op is not fn.MAXIMUM or position.args[0].op is not fn.MINIMUM:
+        return None  # or else `Elements.clamped` has made it
+    line = affine_in(position.args[0].args[0], lane)
+    return (axis, line.offset) if line and line.sign > 0 else None
 
 
 class CpuPlanner(Planner):
@@ -64,7 +81,7 @@ class CpuPlanner(Planner):
             ):
                 continue
             columns = self.schedule.columns_of(step)
-            if step.is_scatter:
+            if step.is_serial:
                 if loop.axis not in columns:
                     return None
             elif not columns or start == path:
@@ -116,24 +133,55 @@ class CpuPlanner(Planner):
         alike = (each for each in after if each.axis == loop.axis and each.is_innermost)
         return tuple(step for each in alike for step in each.steps if isinstance(step, Store))
 
+    def _is_in_tile(self, loop: Loop, path: Path) -> bool:
+        return any(each.axis == tile_of(loop.axis) for each in path)
+
+    def _is_copy(self, loop: Loop) -> bool:
+        (step, *others), nodes = loop.steps, loop.varying
+        is_store = isinstance(step, Store) and not (others or step.positions[0])
+        is_load = len(nodes) == 1 and nodes[0].op is LOAD and nodes[0].args[0].op is INPUT
+        return is_store and is_load and not self._shared.get(loop)
+
+    def _edge(self, test: Expr, lane: str) -> Bound | None:
+        bound = self.schedule.masks.bound(test, True)
+        return bound if bound and bound.axis == lane else None
+
+    def _shifts(self, loop: Loop) -> dict[Expr, tuple[str, Expr]]:
+        typed = self.schedule.program.typer.lower
+        found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
+        return {load: (at[0], typed(fn.TO_LONG(at[1]))) for load, at in found.items() if at}
+
     def _prefetch(self, loop: Loop, path: Path) -> Prefetch:
         own = self._uncached(loop, path)
         if not path:
             return Prefetch(own)
         row = path[-1]
+        if self._is_in_tile(loop, path) and row.axis not in self.schedule.tiles:
+            loads = (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT)
+            tiled = [
+                *(each for each in loads if row.axis in each.axes and not each.over),
+                *(step for step in loop.steps if isinstance(step, Store)),
+            ]
+            names = {e.output if isinstance(e, Store) else e.args[0].name for e in tiled}
+            return Prefetch(own - names, row=row.axis, tiled=tuple(tiled))
         return Prefetch(own, self._next_loads(loop, row), self._next_stores(loop, row), row.axis)
 
     def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]:
         reads = {node: self._kept[by][node] for node, by in self._kept_for(loop).items()}
+        # A loop further in has enough of them around it to keep the threads busy.
+        has_threads = self._depth(path) < 2 and not self._is_in_tile(loop, path)
         yield Pass(
             loop.axis,
             self._steps(loop, path),
             reads | self._shared.get(loop, {}),
             self._kept.get(loop, {}),
-            # A loop further in has enough of them around it to keep the threads busy.
-            self._threads(loop, path) if self._depth(path) < 2 else None,
+            self._threads(loop, path) if has_threads else None,
             self._prefetch(loop, path),
             unroll=2 if _work(loop)[()] <= _SHORT_TURN else 1,
+            bounds=loop.bounds,
+            is_copy=bool(path) and self._is_copy(loop),
+            edges={n: edge for n in loop.varying if (edge := self._edge(n, loop.axis))},
+            shifts=self._shifts(loop),
         )
 
     def _share_lines(self, loop: Loop, path: Path) -> Iterator[Statement]:
@@ -145,11 +193,19 @@ class CpuPlanner(Planner):
 
     def _outer(self, loop: Loop, path: Path) -> Iterator[Statement]:
         is_joinable = loop.axis in self.schedule.joinable
-        for inner in loop.loops if self._depth(path) and not is_joinable else ():
-            yield from self._share_lines(inner, (*path, loop)) if inner.is_innermost else ()
+        if self._depth(path) and not is_joinable and loop.axis not in self.schedule.tiles:
+            for inner in (each for each in loop.loops if each.is_innermost and not each.bounds):
+                yield from self._share_lines(inner, (*path, loop))
         is_usually_one_turn = bool(path) and is_joinable
         threads = None if is_usually_one_turn else self._threads(loop, path)
-        yield For(loop.axis, self._body(loop.body, (*path, loop)), threads)
+        nodes = [] if is_usually_one_turn else row_values(self.schedule, loop)
+        if lines := {node: Line("of_rows", loop.axis) for node in nodes}:
+            work = Threads({(): cost_of(postorder(nodes))}, ()) if threads and not path else None
+            yield from (
+                *lines.values(),
+                If(When(), (Pass(loop.axis, {}, keeps=lines, threads=work),)),
+            )
+        yield For(loop.axis, self._body(loop.body, (*path, loop)), threads, loop.bounds, lines)
 
     def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:
         yield from self._kept.get(loop, {}).values()

@@ -10,10 +10,12 @@ from math import inf
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INDEX, INPUT, constant, size
-from opwright.compiler.forms.reductions import Reduction, is_source
+from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, size
+from opwright.compiler.forms.reductions import Reducer, Reduction, is_source
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.loops.masks import Masks
+from opwright.compiler.loops.nesting import Nesting
 from opwright.compiler.passes.lower import Program
 
 
@@ -24,11 +26,12 @@ class TooLargeError(Exception):
 class Elements:
     """It gives up once it has copied `most_copies` nodes."""
 
-    def __init__(self, program: Program, most_copies: float = inf) -> None:
+    def __init__(self, program: Program, nesting: Nesting, most_copies: float = inf) -> None:
         self._copies_left = most_copies
-        self.typed = program.typer.lower
-        self._frame = program.typer.frame
-        self.counts = self._frame.counts
+        self.typed, self.kind_of = program.typer.lower, program.typer.kind_of
+        self.nesting, self.counts, self.masks = nesting, nesting.counts, Masks(self)
+        #: The size of each axis that a form has made for itself.
+        self.extents: dict[str, Expr] = {}
         self._written_names = program.names
         self._new: dict[Expr, Expr] = {}
         #: The names that the author gave to the new nodes.
@@ -43,6 +46,30 @@ class Elements:
                 self.names.setdefault(new, self._written_names[node])
         return self._new[root]
 
+    def renamed(self, old: Expr, new: Expr) -> Expr:
+        """Return `new` typed, and let it have the name of `old`."""
+        new = self.typed(new)
+        if old in self.names and new.args:
+            self.names.setdefault(new, self.names[old])
+        return new
+
+    def size(self, axis: str) -> Expr:
+        return self.extents.get(axis) or size(axis)
+
+    def fixed(self, axis: str, position: int) -> Expr:
+        """Return a position along an axis that has no loop."""
+        may_lack = self.nesting.may_lack(axis, position)
+        return self.clamped(constant(position), axis) if may_lack else constant(position)
+
+    def exists(self, axes: Sequence[str]) -> list[Expr]:
+        """Return, for each of `parts` along these axes, whether it is no mere repetition."""
+        short = self.nesting.short
+        positions = (at.get(short, -1) for at, _ in self.unrolled([], axes))
+        tests = ((fn.LESS(constant(at), size(short)), at) for at in positions)
+        return [
+            self.typed(test if self.nesting.may_lack(short, at) else TRUE) for test, at in tests
+        ]
+
     def unrolled(
         self, values: Sequence[Expr], axes: Sequence[str]
     ) -> Iterator[tuple[dict[str, int], list[Expr]]]:
@@ -51,7 +78,7 @@ class Elements:
         for positions in product(*(range(self.counts[axis]) for axis in fixed)):
             found = list(values)
             for axis, position in zip(fixed, positions, strict=True):
-                found = [self.at(each, axis, constant(position)) for each in found]
+                found = [self.at(each, axis, self.fixed(axis, position)) for each in found]
             yield dict(zip(fixed, positions, strict=True)), found
 
     def at(self, root: Expr, axis: str, position: Expr) -> Expr:
@@ -80,9 +107,7 @@ class Elements:
                 moved = LOAD(*args, position, over=(*node.over, axis))
             else:
                 moved = node.with_args(args)
-            new[node] = self.typed(moved)
-            if node in self.names and new[node].args:
-                self.names.setdefault(new[node], self.names[node])
+            new[node] = self.renamed(node, moved)
         return new.get(root, root)
 
     def clamped(self, position: Expr, axis: str) -> Expr:
@@ -95,16 +120,17 @@ class Elements:
         return [part for _, (part,) in self.unrolled([value], axes)]
 
     def load(self, source: Expr) -> Expr:
-        return LOAD(source, over=())
+        return self.typed(LOAD(source, over=()))
 
     def accumulated(self, op: Reduction, value: Expr, axes: Sequence[str]) -> Expr:
         """Reduce `value` along those of `axes` that have a loop."""
         over = set(axes) - self.counts.keys()
-        loops = [a for a in self._frame.ordered(value.axes | over) if a not in self.counts]
+        loops = list(self.nesting.loops(value.axes | over))
         # The innermost loops reduce in registers, and the others then add to an array.
         innermost: set[str] = set()
         while loops and loops[-1] in over:
             innermost.add(loops.pop())
         for group in filter(None, (innermost, over - innermost)):
-            value = self.load(op(value, over=group))
+            pieces = self.masks.reduced(op, value, group) if isinstance(op, Reducer) else None
+            value = pieces or self.load(op(value, over=group))
         return value

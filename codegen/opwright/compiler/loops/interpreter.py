@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any, assert_never
 
 from opwright.compiler.forms.cast import CAST
-from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.ir import ieee
 from opwright.compiler.ir.dtypes import DTYPES
@@ -34,10 +34,12 @@ from opwright.compiler.loops.nest import (
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store
+from opwright.compiler.loops.tiles import tile_of
 from opwright.compiler.passes.evaluate import evaluated
 
 #: A tensor or a buffer. A key has a position for each axis, and `...` is one axis.
 Array = dict[tuple[int, ...], Any]
+_TILE_WIDTH = 2
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ class _Interpreter:
         self._buffers: dict[Expr | Line, Array] = {}
         self._held = {node: schedule.held_axes(step) for node, step in schedule.producers.items()}
         self._columns = {step: schedule.columns_of(step) for step in schedule.producers.values()}
+        self._sizes = dict(operands.sizes)
+        for axis, extent in schedule.extents.items():
+            self._sizes[axis] = self._value(extent, _Place({}, {}, {}))
+        for axis, tile in schedule.tiles.items():
+            self._sizes[axis] = -(-self._sizes[tile.axis] // _TILE_WIDTH)
         self.outputs: dict[str, Array] = {name: {} for name in schedule.frame.outputs}
 
     def _load(self, node: Expr, placed: list[int], place: _Place) -> Any:
@@ -110,21 +117,30 @@ class _Interpreter:
     def _states(self, step: Reduce) -> Array:
         return defaultdict(lambda: step.op.start(self._kind_of(step.values[0])))
 
-    def _everywhere(self, axes: tuple[str, ...]) -> Iterator[tuple[int, ...]]:
+    def _turns(self, axis: str, place: _Place) -> range:
+        turns = range(self._sizes[axis])
+        tile = place.positions.get(tile_of(axis))
+        return turns if tile is None else turns[tile * _TILE_WIDTH :][:_TILE_WIDTH]
+
+    def _everywhere(self, axes: tuple[str, ...], place: _Place) -> Iterator[tuple[int, ...]]:
         """An empty axis has room for one element, since an unused index is still read."""
-        return product(*(range(self._operands.sizes[axis] or 1) for axis in axes))
+        return product(*(self._turns(axis, place) or [0] for axis in axes))
 
     def _begin(self, step: Reduce, place: _Place) -> None:
         place.states[step] = self._states(step)
 
-    def _allocate(self, step: Reduce) -> None:
-        held = self._everywhere(self._held[step.node]) if step.is_scatter else ()
+    def _allocate(self, step: Reduce, place: _Place) -> None:
+        held = self._everywhere(self._held[step.node], place) if step.is_scatter else ()
         self._buffers[step.node] = dict.fromkeys(held, 0.0)
 
     def _finish(self, step: Reduce, place: _Place) -> None:
         node, states, columns = step.node, place.states.pop(step), self._columns[step]
-        count = math.prod(self._operands.sizes[axis] for axis in node.over)
-        for column in self._everywhere(columns):
+        if node.op is GROUPS:
+            numbers = GROUPS.laid_out(states[()], self._sizes[node.name])
+            self._buffers[node] = {(at,): each for at, each in enumerate(numbers)}
+            return
+        count = math.prod(self._sizes[axis] for axis in node.over)
+        for column in self._everywhere(columns, place):
             result = step.op.finish(states[column])
             where = place.inner(**dict(zip(columns, column, strict=True))).along(self._held[node])
             self._buffers[node][where] = ieee.divide(result, count) if step.op.averages else result
@@ -133,7 +149,8 @@ class _Interpreter:
         if isinstance(step, Store):
             axes = self._schedule.frame.outputs[step.output]
             for fixed, value in zip(step.positions, values, strict=True):
-                self.outputs[step.output][place.inner(**fixed).along(axes)] = value
+                if all(at < self._sizes[axis] for axis, at in fixed.items()):
+                    self.outputs[step.output][place.inner(**fixed).along(axes)] = value
         elif isinstance(step, Check):
             if values[0]:
                 raise IndexError(f"{step.index.subject} has {values[1]}, which is out of range")
@@ -143,7 +160,7 @@ class _Interpreter:
         else:
             assert isinstance(step, Reduce)
             states, column = place.states[step], place.along(self._columns[step])
-            position = place.positions[step.node.over[0]]
+            position = place.positions[step.node.over[-1]]
             states[column] = step.op.step(states[column], values[0], position)
 
     def _steps(self, steps: Mapping[Step, When], place: _Place) -> None:
@@ -153,21 +170,33 @@ class _Interpreter:
                 self._do(step, values[step], place)
 
     def _turn(self, loop: For | Pass, place: _Place) -> None:
-        if isinstance(loop, For):
-            return self.run(loop.body, place)
         here = place.along((loop.axis,))
         for node, line in loop.reads.items():
             place.known[node] = self._buffers[line].get(here, math.nan)
+        if isinstance(loop, For):
+            return self.run(loop.body, place)
+        for test, edge in loop.edges.items():
+            place.known[test] = (here[0] < self._value(edge.limit, place)) == edge.is_upper
+        for load, (axis, offset) in loop.shifts.items():
+            at = max(0, min(here[0] + self._value(offset, place), self._sizes[axis] - 1))
+            pairs = zip(load.over, load.args[1:], strict=True)
+            placed = [at if own == axis else self._value(each, place) for own, each in pairs]
+            place.known.setdefault(load, self._load(load, placed, place))
         for node, line in loop.keeps.items():
             self._buffers[line][here] = self._value(node, place)
         return self._steps(loop.steps, place)
 
     def _loop(self, loop: For | Pass, place: _Place) -> None:
         """If threads may share a loop, its second half runs first, with its own reductions."""
-        size = self._operands.sizes[loop.axis]
+        whole = self._turns(loop.axis, place)
+        for bound in loop.bounds:
+            limit = self._value(bound.limit, place)
+            start, stop = (0, limit) if bound.is_upper else (limit, whole.stop)
+            whole = range(max(start, whole.start), min(stop, whole.stop))
         private = loop.threads.private if loop.threads else ()
-        middle, later = size // 2 if loop.threads else size, {s: self._states(s) for s in private}
-        for turns, own in ((range(middle, size), later), (range(middle), {})):
+        middle = len(whole) // 2 if loop.threads else len(whole)
+        later = {step: self._states(step) for step in private}
+        for turns, own in ((whole[middle:], later), (whole[:middle], {})):
             thread = replace(place, states=place.states | own)
             for turn in turns:
                 self._turn(loop, thread.inner(**{loop.axis: turn}))
@@ -184,7 +213,7 @@ class _Interpreter:
                 case Line():
                     self._buffers[statement] = {}
                 case Allocate(step):
-                    self._allocate(step)
+                    self._allocate(step, place)
                 case Begin(step):
                     self._begin(step, place)
                 case Finish(step):

@@ -1,24 +1,52 @@
-"""Finds the lines that all turns of a loop share, as the heads of a token share its angles."""
+"""Finds the values that are cheaper to compute for a whole line, before the loop that uses them."""
 
 from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.schedule import Loop, Schedule, cost_of, parts_along
 
 # In additions. Below this, reading a value from a buffer saves nothing.
-_WORTH_SHARING = 4
+_WORTH_SHARING, _WORTH_A_PASS = 4, 20
 
 
 def _is_dear(schedule: Schedule, node: Expr, lane: str) -> bool:
-    """A tensor that may have several dtypes is dear too, since most of them are converted."""
+    """A tensor that may have several dtypes is dear too, and so is one that must be shuffled."""
     parts = parts_along(node, lane)
-    tensors = (each.args[0].name for each in parts if each.op is LOAD)
-    converts = any(len(schedule.frame.words(each)) > 1 for each in tensors)
-    return converts or cost_of(parts) >= _WORTH_SHARING
+    tensors = [each.args[0] for each in parts if each.op is LOAD and each.args[0].op is INPUT]
+    converts = any(len(schedule.frame.words(each.name)) > 1 for each in tensors)
+    is_shuffled = any(schedule.nesting.interlaced(each.over, lane) > 2 for each in tensors)
+    return converts or is_shuffled or cost_of(parts) >= _WORTH_SHARING
+
+
+def row_values(schedule: Schedule, rows: Loop) -> list[Expr]:
+    """Return the dear values that have one element for each row, and wait for no reduction.
+
+    Computed in the row itself, each would use one lane, and hold up all that follows.
+    """
+    found, plain = list[Expr](), set[Expr]()
+    inside = {
+        axis for step in rows.steps for axis in step.domain[step.domain.index(rows.axis) + 1 :]
+    }
+    roots = [value for step in rows.steps for value in step.values]
+    for node in postorder(roots, lambda each: is_source(each) and each.op is not INPUT):
+        if node.op is INPUT or (node.axes.isdisjoint(inside) and plain.issuperset(node.args)):
+            plain.add(node)
+
+    def stops(node: Expr) -> bool:
+        if node in plain and node.op is not INPUT and not schedule.demand(node):
+            is_float = schedule.program.typer.kind_of(node) == Kind.FLOATING
+            is_dear = cost_of(parts_along(node, rows.axis)) >= _WORTH_A_PASS
+            found.extend([node] * (is_float and is_dear))
+            return is_float
+        return is_source(node)
+
+    postorder(roots, stops)
+    return found if not rows.bounds and all(each.is_innermost for each in rows.loops) else []
 
 
 def shared_lines(schedule: Schedule, around: Loop, inner: Loop) -> list[Expr]:
-    """The values along `inner` that are worth computing once, before the loop `around` it."""
+    """Return the values along `inner` that all turns `around` it share, as heads share angles."""
     found: list[Expr] = []
 
     def stops(node: Expr) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from opwright.compiler.ir.expr import Expr
+from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 #: An estimate in additions: for each product of sizes, its factor.
@@ -81,11 +82,16 @@ class Prefetch:
     next_loads: tuple[Expr, ...] = ()
     next_stores: tuple[Store, ...] = ()
     row: str = ""
+    #: In a tile, the loads and stores that have a line for each turn along `row`.
+    tiled: tuple[Expr | Store, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """An innermost loop, which runs a vector at a time. A turn computes before it stores."""
+    """An innermost loop, which runs a vector at a time. A turn computes before it stores.
+
+    Like any loop, it keeps to its `bounds`, and to the tile of its axis if one is open.
+    """
 
     axis: str
     steps: Mapping[Step, When]
@@ -98,6 +104,13 @@ class Pass:
     unroll: int = 1
     #: On a GPU, a scatter's position: only the team that owns it runs the loop.
     owned: Expr | None = None
+    bounds: tuple[Bound, ...] = ()
+    #: Whether its one step only stores what it loads.
+    is_copy: bool = False
+    #: The tests that hold on one side of a position along the axis, and nowhere else.
+    edges: Mapping[Expr, Bound] = field(default_factory=dict)
+    #: The loads that read adjacent elements at a distance from the loop: along which axis, how far.
+    shifts: Mapping[Expr, tuple[str, Expr]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +118,9 @@ class For:
     axis: str
     body: "Body"
     threads: Threads | None = None
+    bounds: tuple[Bound, ...] = ()
+    #: The values that each turn takes from a buffer.
+    reads: Mapping[Expr, Line] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

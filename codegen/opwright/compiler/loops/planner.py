@@ -66,7 +66,7 @@ class Planner(ABC):
                 return True
             return is_outside
 
-        postorder((value for step in loop.steps for value in step.values), stops)
+        postorder((root for step in loop.steps for root in step.roots), stops)
         return Let(tuple(dict.fromkeys(found)))
 
     def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:

@@ -1,24 +1,25 @@
 """Fuses the steps of a formula into as few loops as their dependencies allow.
 
-Loops nest in the order of memory. A loop at the top is a *stage*, and the loops in one of its rows
+Loops nest as a `Nesting` says. A loop at the top is a *stage*, and the loops in one of its rows
 are that row's *passes*. Two steps share a loop unless one reads a result that needs all its turns.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import product, takewhile
 from math import inf
 
-from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INDEX
+from opwright.compiler.forms.leaves import ZERO
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.loops.elements import Elements
+from opwright.compiler.loops.masks import Bound
+from opwright.compiler.loops.nesting import Nesting, joinable_axes, nestings_of
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store, steps_of
+from opwright.compiler.loops.tiles import Tiling
 from opwright.compiler.passes.lower import Program
 from opwright.compiler.passes.usage import demands_of
 
@@ -43,6 +44,10 @@ class Loop:
     def loops(self) -> list["Loop"]:
         """Those directly inside it."""
         return [each for each in self.body if isinstance(each, Loop)]
+
+    @property
+    def bounds(self) -> tuple[Bound, ...]:
+        return self.steps[0].bounds_on(self.axis)
 
     @property
     def is_innermost(self) -> bool:
@@ -85,6 +90,16 @@ def _common(first: Path, second: Path) -> Path:
     )
 
 
+def _results(step: Step, elements: Elements) -> Iterator[Expr]:
+    """Yield what a step needs for its own sake. It stores nothing beyond a short axis."""
+    if isinstance(step, Store) and elements.nesting.short in step.positions[0]:
+        yield from (each.limit for each in step.bounds)
+        exist = elements.exists(tuple(step.positions[0]))
+        yield from (fn.WHERE(e, value, ZERO) for e, value in zip(exist, step.values, strict=True))
+    elif not isinstance(step, Reduce):
+        yield from step.roots
+
+
 def _two_passes(first: Step | Loop, second: Step | Loop) -> tuple[Loop, Loop] | None:
     """Both, if they are innermost loops along one axis."""
     if isinstance(first, Loop) and isinstance(second, Loop) and first.axis == second.axis:
@@ -95,12 +110,16 @@ def _two_passes(first: Step | Loop, second: Step | Loop) -> tuple[Loop, Loop] | 
 class Schedule:
     """Unless it `checks_indices`, an index out of range reads the nearest position."""
 
-    def __init__(self, program: Program, *, checks_indices: bool, most_copies: float = inf) -> None:
-        self.program = program
-        self.frame = program.typer.frame
-        elements = Elements(program, most_copies)
-        self.steps = steps_of(program, elements, checks_indices=checks_indices)
-        self.names = elements.names
+    def __init__(
+        self, program: Program, nesting: Nesting, *, checks_indices: bool, most_copies: float = inf
+    ) -> None:
+        self.program, self.nesting, self.frame = program, nesting, program.typer.frame
+        elements = Elements(program, nesting, most_copies)
+        tiling = Tiling(steps_of(program, elements, checks_indices=checks_indices), nesting)
+        self.steps, self.tiles = tiling.steps, tiling.tiles
+        self.names, self.extents, self.masks = elements.names, elements.extents, elements.masks
+        self._results = [each for step in self.steps for each in _results(step, elements)]
+        self.joinable = joinable_axes(program, nesting)
         self.producers = {step.node: step for step in self.steps if isinstance(step, Reduce)}
         self.body = self._arrange(self.steps, 0)
         self.paths = dict(_places(self.body, ()))
@@ -109,14 +128,15 @@ class Schedule:
         found = ((load, self.producers.get(load.args[0])) for load in step.loads)
         return [(load, producer) for load, producer in found if producer]
 
-    def _fusion_key(self, step: Step, depth: int) -> tuple[str, bool, bool]:
+    def _fusion_key(self, step: Step, depth: int) -> object:
         """Steps share a loop only if this is the same for them.
 
         Indices are checked before anything is written, and a scatter holds up no other's threads.
         """
         axis = step.domain[depth]
-        scatters = isinstance(step, Reduce) and step.is_scatter and axis not in step.kept
-        return axis, isinstance(step, Check) and not self._reads(step), scatters
+        scatters = isinstance(step, Reduce) and step.is_serial and axis not in step.kept
+        is_first = isinstance(step, Check) and not self._reads(step)
+        return axis, is_first, scatters, frozenset(step.bounds_on(axis))
 
     def _sharing(self, seed: Step, waiting: Sequence[Step], depth: int) -> list[Step]:
         axis, joined = seed.domain[depth], list[Step]()
@@ -182,33 +202,13 @@ class Schedule:
     def _is_read_in(self, step: Step, loop: Loop) -> bool:
         return any(producer is step for each in loop.steps for _, producer in self._reads(each))
 
-    @cached_property
-    def joinable(self) -> Mapping[str, str]:
-        """Each axis that nothing tells apart from the next one, with that one.
-
-        Where their dims are adjacent in memory, the inner loop can do the work of both.
-        """
-        frame, nodes = self.frame, {node for step in self.steps for node in step.nodes}
-        patterns = [*frame.inputs.values(), *frame.outputs.values()]
-        reductions = [step.node.over for step in self.producers.values()]
-        placed = [node.over for node in nodes if node.op in (INDEX, LOAD)]
-        placed += (step.node.over[:1] for step in self.producers.values() if step.is_scatter)
-        free = set(frame.order).difference(frame.counts, *placed) - {ELLIPSIS}
-        return {
-            outer: inner
-            for outer, inner in pairwise(frame.order)
-            if {outer, inner} <= free
-            and all((outer in each) == (inner in each) for each in (*patterns, *reductions))
-            and all((outer, inner) in pairwise(each) for each in patterns if outer in each)
-        }
-
     def start_of(self, step: Reduce) -> Path:
         """Where its accumulator starts: outside the first loop that it reduces."""
         return tuple(takewhile(lambda loop: loop.axis in step.kept, self.paths[step]))
 
     def columns_of(self, step: Reduce) -> tuple[str, ...]:
         """The axes of its accumulator: those that it keeps, but whose loops run inside it."""
-        return self.frame.ordered(step.kept - {loop.axis for loop in self.start_of(step)})
+        return self.nesting.ordered(step.kept - {loop.axis for loop in self.start_of(step)})
 
     def is_in_register(self, step: Reduce) -> bool:
         return not (step.is_scatter or self.columns_of(step))
@@ -224,7 +224,7 @@ class Schedule:
 
     def held_axes(self, step: Reduce) -> tuple[str, ...]:
         """The axes of the buffer that holds its result. With none, a register does."""
-        return self.frame.ordered(step.node.axes - {loop.axis for loop in self.homes[step]})
+        return self.nesting.ordered(step.node.axes - {loop.axis for loop in self.homes[step]})
 
     @cached_property
     def serves(self) -> Mapping[Step | Loop, frozenset[str]]:
@@ -241,11 +241,10 @@ class Schedule:
 
     @cached_property
     def _demands(self) -> Mapping[Expr, Options]:
-        ends = (step for step in self.steps if not isinstance(step, Reduce))
         kind_of = self.program.typer.kind_of
         # An integer division raises at a zero, which is what a value reads as if it was skipped.
         found = demands_of(
-            [value for step in ends for value in step.values],
+            self._results,
             lambda node: node.op in fn.DIVISIONS and kind_of(node) == Kind.INTEGER,
         )
         return {node: frozenset(demand) for node, demand in found.items()}
@@ -263,7 +262,7 @@ class Schedule:
 
     @cached_property
     def _ranks(self) -> Mapping[Expr, int]:
-        nodes = postorder(value for step in self.steps for value in step.values)
+        nodes = postorder([*(root for step in self.steps for root in step.roots), *self._results])
         return {node: rank for rank, node in enumerate(nodes)}
 
     @cached_property
@@ -278,6 +277,7 @@ class Schedule:
                 for other in reversed(passes[:number])
                 if (other.axis, self.paths[other]) == (loop.axis, self.paths[loop])
                 and self.serves[loop] <= self.serves[other]
+                and {*other.bounds} <= {*loop.bounds}
                 for node in computed[other]
                 if self.demand(other) <= self.demand(node)
             }
@@ -298,23 +298,26 @@ class Schedule:
 
     def may_overwrite(self, output: str, argument: str) -> bool:
         """Whether the output can go straight to the memory of a tensor that is still being read."""
-        store = next(s for s in self.steps if isinstance(s, Store) and s.output == output)
+        stores = [s for s in self.steps if isinstance(s, Store) and s.output == output]
         order = [each for each in self.paths if isinstance(each, Step)]
-        around = self.paths[store]
-        for step in order:
+        for store, step in product(stores, order):
+            around = self.paths[store]
             loads = [each for each in step.loads if each.args[0].name == argument]
-            is_later = order.index(step) > order.index(store)
+            # The other pieces of the store reach other elements.
+            is_later = order.index(step) > order.index(store) and step not in stores
             # An innermost loop computes all its values before it stores any.
             is_beside = bool(around) and self.paths[step] == around and around[-1].is_innermost
             if isinstance(step, Check) and (is_later or _common(around, self.paths[step])):
                 return False
             if loads and is_later and not is_beside:
                 return False
-            if any(not self.frame.counts.keys() >= set(load.over) for load in loads):
+            if any(not self.nesting.counts.keys() >= set(load.over) for load in loads):
                 return False
         return self.frame.inputs[argument] == self.frame.outputs[output]
 
 
-def schedule_of(kernel: FormulaKernel, kind: Kind) -> Schedule:
+def schedule_of(kernel: FormulaKernel, kind: Kind, nesting: Nesting | None = None) -> Schedule:
     """A derived kernel leaves its indices unchecked, since its forward has checked them."""
-    return Schedule(kernel.programs[kind], checks_indices=bool(kernel.formulas[kind].text))
+    is_written = bool(kernel.formulas[kind].text)
+    nesting = nesting or nestings_of(kernel, "cpu")[0]
+    return Schedule(kernel.programs[kind], nesting, checks_indices=is_written)

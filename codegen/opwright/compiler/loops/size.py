@@ -10,6 +10,7 @@ from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.loops.elements import TooLargeError
+from opwright.compiler.loops.nesting import plain_nesting
 from opwright.compiler.loops.schedule import Loop, Schedule
 from opwright.compiler.passes.branches import Body, Branch, branched
 from opwright.compiler.passes.lower import Program
@@ -78,7 +79,9 @@ def _seconds(program: Program) -> float:
     if not program.typer.frame.has_axes or size * _SECONDS_A_UNIT > _MOST_SECONDS:
         return _seconds_for(size)
     try:
-        schedule = Schedule(program, checks_indices=True, most_copies=_MOST_COPIES)
+        schedule = Schedule(
+            program, plain_nesting(program), checks_indices=True, most_copies=_MOST_COPIES
+        )
     except TooLargeError:
         return inf
     loops = [each for each in schedule.paths if isinstance(each, Loop)]

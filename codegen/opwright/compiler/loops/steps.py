@@ -1,14 +1,14 @@
 """The things that a kernel's loops do: store an output, add to a reduction, or check an index."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from opwright.compiler.forms.gather import LOAD, SCATTER_ADD
+from opwright.compiler.forms.gather import GROUPS, LOAD, SCATTER_ADD
 from opwright.compiler.forms.reductions import Accumulating, is_source
 from opwright.compiler.ir.expr import Expr, postorder
-from opwright.compiler.ir.frame import Frame
 from opwright.compiler.loops.elements import Elements
+from opwright.compiler.loops.masks import Bound, is_bounded_in
 from opwright.compiler.passes.indices import UsedIndex, used_indices
 from opwright.compiler.passes.lower import Program
 
@@ -18,15 +18,24 @@ class Step:
     #: The axes that it is done along, the outermost first.
     domain: tuple[str, ...]
     values: tuple[Expr, ...]
+    #: It is not done outside these.
+    bounds: tuple[Bound, ...] = field(default=(), kw_only=True)
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [*(each.limit for each in self.bounds), *self.values]
 
     @cached_property
     def nodes(self) -> list[Expr]:
         """All that it computes itself."""
-        return postorder(self.values, lambda node: node.uniform or is_source(node))
+        return postorder(self.roots, lambda node: node.uniform or is_source(node))
 
     @cached_property
     def loads(self) -> list[Expr]:
         return [node for node in self.nodes if node.op is LOAD]
+
+    def bounds_on(self, axis: str) -> tuple[Bound, ...]:
+        return tuple(each for each in self.bounds if each.axis == axis)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +59,14 @@ class Reduce(Step):
         return self.node.op is SCATTER_ADD
 
     @property
+    def is_serial(self) -> bool:
+        """Whether its terms decide where they go, so that threads cannot share them."""
+        return self.node.op in (SCATTER_ADD, GROUPS)
+
+    @cached_property
     def kept(self) -> frozenset[str]:
         """The loops of which each turn gives a result of its own."""
-        return self.node.axes.difference(self.node.over)
+        return frozenset(self.domain).difference(self.node.over)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,32 +76,60 @@ class Check(Step):
     index: UsedIndex
 
 
-def _stores(program: Program, frame: Frame, elements: Elements) -> Iterator[Step]:
-    for (name, axes), value in zip(frame.outputs.items(), program.outputs, strict=True):
+def _stores(program: Program, elements: Elements) -> Iterator[Step]:
+    for (name, axes), value in zip(
+        program.typer.frame.outputs.items(), program.outputs, strict=True
+    ):
         parts = list(elements.unrolled([elements.of(value)], axes))
-        domain = frame.ordered(axis for axis in axes if axis not in frame.counts)
-        yield Store(domain, tuple(v for _, (v,) in parts), name, tuple(at for at, _ in parts))
+        domain, positions = elements.nesting.loops(axes), tuple(at for at, _ in parts)
+        for tests, values in elements.masks.pieces([each for _, (each,) in parts]):
+            yield Store(domain, tuple(values), name, positions, bounds=elements.masks.bounds(tests))
 
 
-def _checks(program: Program, frame: Frame, elements: Elements) -> Iterator[Step]:
+def _checks(program: Program, elements: Elements) -> Iterator[Step]:
+    ordered = elements.nesting.ordered
     for used in used_indices(program):
         values = [elements.of(used.is_wrong), elements.of(used.position)]
-        axes = frame.ordered(values[0].axes | values[1].axes)
-        for _, pair in elements.unrolled(values, axes):
-            yield Check(frame.ordered(pair[0].axes | pair[1].axes), tuple(pair), used)
+        for _, pair in elements.unrolled(values, ordered(values[0].axes | values[1].axes)):
+            yield Check(ordered(pair[0].axes | pair[1].axes), tuple(pair), used)
+
+
+def _reduce(node: Expr, elements: Elements) -> Reduce:
+    spread = node.over[node.op in (SCATTER_ADD, GROUPS) :]
+    domain = elements.nesting.ordered(set(spread).union(*(arg.axes for arg in node.args)))
+    term, bounds = elements.masks.peeled(node, domain)
+    return Reduce(domain, (term, *node.args[1:]), node, bounds=bounds)
+
+
+def _where_read(step: Reduce, earlier: list[Step], later: list[Step]) -> Reduce:
+    """Return it with the bounds that all its readers have."""
+    known = {each.node for each in earlier if isinstance(each, Reduce)}
+
+    def applies(bound: Bound, load: Expr) -> bool:
+        parts = postorder([bound.limit], is_source)
+        sources = {each.args[0] for each in parts if each.op is LOAD and each.args[0].args}
+        return (
+            bound.limit.axes | {bound.axis} <= step.kept.difference(load.over)
+            and is_bounded_in(bound, step.domain, step.node.over)
+            and sources <= known
+        )
+
+    first, *others = (
+        [bound for bound in reader.bounds if applies(bound, load)]
+        for reader in later
+        for load in reader.loads
+        if load.args[0] is step.node
+    )
+    shared = [each for each in first if all(each in bounds for bounds in others)]
+    return replace(step, bounds=(*dict.fromkeys([*shared, *step.bounds]),)) if shared else step
 
 
 def steps_of(program: Program, elements: Elements, *, checks_indices: bool) -> list[Step]:
     """Each one comes after the reductions that it reads."""
-    frame = program.typer.frame
-    ends = [
-        *(_checks(program, frame, elements) if checks_indices else ()),
-        *_stores(program, frame, elements),
-    ]
-    steps: list[Step] = []
-    for node in postorder(value for step in ends for value in step.values):
-        if is_source(node) and node.args:
-            spread = node.over[node.op is SCATTER_ADD :]
-            domain = frame.ordered(set(spread).union(*(arg.axes for arg in node.args)))
-            steps.append(Reduce(domain, node.args, node))
-    return steps + ends
+    ends = [*(_checks(program, elements) if checks_indices else ()), *_stores(program, elements)]
+    nodes = postorder(root for step in ends for root in step.roots)
+    steps = [*(_reduce(node, elements) for node in nodes if is_source(node) and node.args), *ends]
+    for at in reversed(range(len(steps)) if any(step.bounds for step in steps) else ()):
+        if isinstance(step := steps[at], Reduce) and not step.is_serial:
+            steps[at] = _where_read(step, steps[:at], steps[at:])
+    return steps

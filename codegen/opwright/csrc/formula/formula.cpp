@@ -21,7 +21,27 @@ bool broadcasts_to(c10::IntArrayRef sizes, c10::IntArrayRef whole) {
                     [](int64_t size, int64_t wanted) { return size == wanted || size == 1; });
 }
 
-// The shapes and strides of a call's outputs. Those of a tensor formula are contiguous.
+// An output of a tensor formula is contiguous, unless it follows its model as torch's would: if
+// that is channels-last, or if the output is its gradient.
+std::optional<at::SymDimVector> followed_strides(const Op& op, Arguments arguments, size_t output,
+                                                 c10::SymIntArrayRef sizes) {
+  const auto& layouts = op.formula->layouts;
+  const bool may_follow =
+      op.is_backward ? sizes.size() > 1 : sizes.size() == 4 || sizes.size() == 5;
+  if (!may_follow || op.formula->batched || layouts.empty() || !layouts[output]) {
+    return std::nullopt;
+  }
+  const at::Tensor* model = tensor_in(arguments[*layouts[output]]);
+  if (!model || static_cast<size_t>(model->dim()) != sizes.size() ||
+      (!model->is_meta() && model->is_contiguous())) {
+    return std::nullopt;
+  }
+  at::SymDimVector strides = output_strides({model}, sizes);
+  return op.is_backward || are_channels_last(sizes, strides) ? std::optional(strides)
+                                                             : std::nullopt;
+}
+
+// The shapes and strides of a call's outputs.
 class Layout {
  public:
   Layout(const Op& op, const Tensors& tensors, const Prepared& call)
@@ -41,16 +61,23 @@ class Layout {
     return model_ ? model_->sym_sizes() : plan_ ? plan_->outputs[output]->front().sizes : sizes_;
   }
 
-  at::Tensor allocate(size_t output, c10::ScalarType dtype) const {
+  at::Tensor allocate(const Op& op, Arguments arguments, size_t output,
+                      c10::ScalarType dtype) const {
     const auto options = at::TensorOptions(dtype).device(device_);
+    const auto strided = [&](c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides) {
+      return device_.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes),
+                                             C10_AS_INTARRAYREF_SLOW(strides), dtype)
+                              : at::empty_strided_symint(sizes, strides, options);
+    };
     if (plan_) {
+      if (const auto strides = followed_strides(op, arguments, output, sizes(output))) {
+        return strided(sizes(output), *strides);
+      }
       return device_.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes(output)), dtype)
                               : at::empty_symint(sizes(output), options);
     }
     if (model_ == nullptr) {
-      return device_.is_cpu() ? empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes_),
-                                             C10_AS_INTARRAYREF_SLOW(strides_), dtype)
-                              : at::empty_strided_symint(sizes_, strides_, options);
+      return strided(sizes_, strides_);
     }
     if (model_->is_contiguous()) {
       return device_.is_cpu() ? empty_on_cpu(model_->sizes(), dtype)
@@ -174,7 +201,8 @@ void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
     run_driver(exact.op, exact.arguments,
                {exact.promotion, call.device, call.outputs, call.dense, plan});
   } else if (call.plan) {
-    const Kernel& kernel = kernel_of(op, call.promotion);
+    const Kernel& kernel =
+        kernel_of(op, call.promotion, call.device.is_cpu() ? call.plan->placed.nesting : 0);
     (kernel.run ? run_on_cpu : run_on_device)(op, arguments, call, kernel);
   } else {
     run_elementwise(op, arguments, call);
@@ -214,7 +242,7 @@ Prepared prepare(const Op& op, Arguments arguments, bool in_place, Arguments buf
       call.dense &= layout.is_model_for(*buffer);
       call.outputs.push_back(*buffer);
     } else {
-      call.outputs.push_back(layout.allocate(output, dtype));
+      call.outputs.push_back(layout.allocate(op, arguments, output, dtype));
     }
   }
   return call;

@@ -59,7 +59,7 @@ ExactCall::ExactCall(const Op& original, const Promotion& chosen, Arguments give
   }
 }
 
-const Kernel& kernel_of(const Op& op, const Promotion& promotion) {
+const Kernel& kernel_of(const Op& op, const Promotion& promotion, size_t nesting) {
   c10::ScalarType dtype = promotion.dtype;
   if (C10_UNLIKELY(promotion.has_wide_integers && op.formula->widens)) {
     dtype = at::toOpMathType(dtype);
@@ -67,7 +67,7 @@ const Kernel& kernel_of(const Op& op, const Promotion& promotion) {
       dtype = c10::isComplexType(dtype) ? at::kComplexDouble : at::kDouble;
     }
   }
-  const Kernel& kernel = compiled_kernel(op, promotion.kernels, dtype);
+  const Kernel& kernel = compiled_kernel(op, promotion.kernels, dtype, nesting);
   // Only on a device are the operands of a tensor formula converted to the kernel's dtype.
   TORCH_CHECK(!promotion.has_wide_integers || op.formula->widens || !kernel.run_on_device, op.name,
               kListIt);

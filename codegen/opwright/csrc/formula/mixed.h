@@ -18,6 +18,6 @@ struct ExactCall {
 };
 
 // The kernel that the call runs. A half one would round wide integers, so it is then a wider one.
-const Kernel& kernel_of(const Op& op, const Promotion& promotion);
+const Kernel& kernel_of(const Op& op, const Promotion& promotion, size_t nesting = 0);
 
 }  // namespace opwright

@@ -13,6 +13,10 @@ alignas(64) int64_t zeros[kZeroElements];
 // A weight of this size is converted faster at once, even if only one token reads it.
 constexpr int64_t kOneRow = 16384;
 
+// In a smaller call, a copy costs more than it saves.
+constexpr int64_t kLeastCopied = 2048;
+constexpr int64_t kNearBytes = 64;
+
 // A kernel reads any tensor as it lies, but is faster on adjacent elements of its own dtype. So a
 // small one that it reads again and again, such as a weight, is worth a copy.
 std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType dtype,
@@ -29,7 +33,7 @@ std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType 
   const bool is_exact = own == dtype || (c10::isFloatingType(own) == c10::isFloatingType(dtype) &&
                                          c10::elementSize(own) < c10::elementSize(dtype));
   const bool is_reused = numel <= largest / 4 && numel <= kZeroElements;
-  if (!is_exact || largest < 2048 || !(is_reused || (own != dtype && numel <= kOneRow))) {
+  if (!is_exact || largest < kLeastCopied || !(is_reused || (own != dtype && numel <= kOneRow))) {
     return std::nullopt;
   }
   if (tensor.is_contiguous()) {  // `copy_` would cost more than a call on one token does
@@ -60,9 +64,55 @@ c10::SmallVector<Strided, 8> TensorOperands::of_sample(int64_t sample) const {
   return moved;
 }
 
-void CpuOperands::add_output(const at::Tensor* tensor) {
+// If the kernel would be slow on the lines of the last operand, this drops it, and returns memory
+// for a copy in which they are dense. A dim that only repeats its elements has size 1 there.
+std::optional<at::Tensor> CpuOperands::room_for_lines(const at::Tensor& tensor, int64_t largest) {
+  const int64_t line = placed_.lines[operands_.size() - 1];
+  if (line < 0 || largest < kLeastCopied) {
+    return std::nullopt;
+  }
+  const std::vector<Placed::Axis>& places = placed_.operands[operands_.size() - 1];
+  const Axis& axis = operands_.back().axes[line];
+  const Placed::Axis& placed = places[line];
+  // A loop along any but the last axis takes elements that lie apart, and a few bytes do no harm.
+  const bool is_last = line + 1 == static_cast<int64_t>(places.size());
+  const bool is_near = !is_last && axis.stride <= kNearBytes && tensor.numel() > largest / 4;
+  const bool is_dense = axis.stride == placed.step * tensor.element_size();
+  if (!axis.dims && (is_dense || is_near || (!is_last && axis.stride == 0))) {
+    return std::nullopt;
+  }
+  const int64_t first = placed.dim + batched_, end = first + std::abs(placed.rest_dims);
+  at::DimVector sizes(tensor.sizes()), strides(tensor.dim());
+  int64_t step = 1;
+  for (const bool is_own : {true, false}) {
+    for (int64_t dim = tensor.dim(); dim-- > 0;) {
+      if (is_own == (dim >= first && dim < end)) {
+        sizes[dim] = is_own || tensor.stride(dim) != 0 ? sizes[dim] : 1;
+        strides[dim] = std::exchange(step, step * sizes[dim]);
+      }
+    }
+  }
+  rest_.resize(rest_before_);
+  axes_.resize(axes_.size() - places.size());
+  operands_.pop_back();
+  batch_strides_.pop_back();
+  return empty_on_cpu(sizes, strides, tensor.scalar_type());
+}
+
+void CpuOperands::copy_back() const {
+  for (const auto& [output, written] : copies_back_) {
+    copy_across(output, written);
+  }
+}
+
+void CpuOperands::add_output(const at::Tensor* tensor, int64_t largest) {
   if (tensor && tensor->numel() > 0) {
-    return add(*tensor);
+    add(*tensor);
+    // The kernel leaves a tail alone, which a copy would not.
+    if (const auto copy = placed_.tails.empty() ? room_for_lines(*tensor, largest) : std::nullopt) {
+      add(copies_back_.emplace_back(*tensor, *copy).second);
+    }
+    return;
   }
   // Nothing is written here, so it must not keep a loop from its fast way.
   add_zeros();
@@ -75,7 +125,12 @@ void CpuOperands::add_input(const at::Tensor* tensor, int64_t largest) {
   }
   const c10::ScalarType dtype = kernel_.operand_dtypes[operands_.size()];
   const std::optional<at::Tensor> copy = faster_copy(*tensor, dtype, largest);
-  add(copy ? held_.emplace_back(*copy) : *tensor);
+  const at::Tensor& given = copy ? held_.emplace_back(*copy) : *tensor;
+  add(given);
+  if (const std::optional<at::Tensor> room = room_for_lines(given, largest)) {
+    copy_across(*room, given.as_strided(room->sizes(), given.strides()));
+    add(held_.emplace_back(room->expand(tensor->sizes())));
+  }
 }
 
 void CpuOperands::add_zeros() {
@@ -95,6 +150,7 @@ void CpuOperands::add_zeros() {
 }
 
 void CpuOperands::add(const at::Tensor& tensor) {
+  rest_before_ = rest_.size();
   const c10::ScalarType dtype = tensor.scalar_type();
   const bool converts = dtype != kernel_.operand_dtypes[operands_.size()];
   const int64_t bytes = tensor.element_size();

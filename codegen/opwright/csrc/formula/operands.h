@@ -49,16 +49,24 @@ class CpuOperands : public TensorOperands {
     rest_.reserve(placed_.operands.size() * placed_.rest.size());
   }
 
-  void add_output(const at::Tensor* tensor);
   // `largest` is the number of elements in the call's largest tensor.
+  void add_output(const at::Tensor* tensor, int64_t largest);
   void add_input(const at::Tensor* tensor, int64_t largest);
+  // Fills the outputs for which the kernel has written a copy.
+  void copy_back() const;
 
  private:
+  std::optional<at::Tensor> room_for_lines(const at::Tensor& tensor, int64_t largest);
   void add(const at::Tensor& tensor);
   void add_zeros();
   void join_rest(const at::Tensor& tensor, const Placed::Axis& placed, Axis& axis);
 
   c10::SmallVector<Dim, 32> rest_;  // the axes point into it, so it must not grow either
+  size_t rest_before_ = 0;          // its size before the last operand was added
+  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 2> copies_back_;
 };
+
+// As `copy_`, for two tensors on the CPU with one shape and one dtype.
+void copy_across(const at::Tensor& target, const at::Tensor& source);
 
 }  // namespace opwright

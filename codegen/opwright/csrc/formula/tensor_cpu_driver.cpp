@@ -40,7 +40,7 @@ void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const K
   }
   CpuOperands operands(op, call, kernel);
   for_each_operand(op, arguments, call, [&](const at::Tensor* tensor, bool is_output) {
-    is_output ? operands.add_output(tensor) : operands.add_input(tensor, largest);
+    is_output ? operands.add_output(tensor, largest) : operands.add_input(tensor, largest);
   });
   const auto attributes = attributes_of(op, arguments, call.promotion.dtype);
   const TensorCall whole{operands.data(), call.plan->placed.sizes.data(), attributes.data(),
@@ -50,6 +50,7 @@ void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const K
   } catch (const std::out_of_range& error) {
     TORCH_CHECK_INDEX(false, op.name, ": ", error.what());
   }
+  operands.copy_back();
 }
 
 }  // namespace opwright

@@ -170,6 +170,18 @@ at::SymDimVector output_strides(const Tensors& tensors, c10::SymIntArrayRef size
   return strides;
 }
 
+bool are_channels_last(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides) {
+  c10::SymInt step = 1;
+  for (size_t turn = 0; turn < sizes.size(); ++turn) {
+    const size_t dim = turn == 0 ? 1 : turn + 1 == sizes.size() ? 0 : sizes.size() - turn;
+    if (!known_equal(sizes[dim], 1) && !known_equal(strides[dim], step)) {
+      return false;
+    }
+    step *= sizes[dim];
+  }
+  return true;
+}
+
 void check_target(const Op& op, const at::Tensor& target, size_t position,
                   c10::SymIntArrayRef sizes, c10::ScalarType dtype) {
   const c10::SymIntArrayRef own = target.sym_sizes();

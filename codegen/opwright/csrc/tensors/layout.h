@@ -25,6 +25,8 @@ at::SymDimVector broadcast_sizes(const Op& op, const Tensors& tensors);
 // Dense strides, in the order of dims that the inputs have.
 at::SymDimVector output_strides(const Tensors& tensors, c10::SymIntArrayRef sizes);
 
+bool are_channels_last(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides);
+
 // Raises unless a result of these sizes and dtype can overwrite `target`, of argument `position`.
 void check_target(const Op& op, const at::Tensor& target, size_t position,
                   c10::SymIntArrayRef sizes, c10::ScalarType dtype);

@@ -1,11 +1,13 @@
 """Writes the start, each turn and the end of one reduction."""
 
-from opwright.compiler.forms.gather import LOAD
+from collections.abc import Callable
+
+from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.reductions import CENTRE
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.loops.steps import Reduce
-from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context, Memory
+from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context
 
 
 class Accumulator:
@@ -36,25 +38,24 @@ class Accumulator:
         element = "Real" if self._kind == Kind.FLOATING else "int64_t"
         return f"Temporary<Real, {element}, {len(axes)}>"
 
-    def _extent(self, wanted: str) -> tuple[str, str]:
+    def _extent(self, wanted: str, size: Callable[[str], str]) -> tuple[str, str]:
         """The rows and the width of its array."""
-        rows, width = self._product(self.columns[:-1]), self._product(self.columns[-1:])
+        rows, width = (
+            " * ".join(map(size, e)) or "1" for e in (self.columns[:-1], self.columns[-1:])
+        )
         return f"{wanted} ? {rows} : 0" if wanted else rows, width
 
     @property
     def _divisor(self) -> str:
-        count = self._product(self._context.frame.ordered(self._node.over))
+        count = self._product(self._context.schedule.nesting.ordered(self._node.over))
         return count * self._step.op.averages
 
     def allocate(self, block: Block, wanted: str) -> None:
         """Make the buffer for its result, if it needs one. `wanted` tests whether it is used."""
         if not (axes := self._context.schedule.held_axes(self._step)):
             return
-        sizes = ", ".join(self._context.sizes[axis] for axis in axes)
-        memory = block.namer.fresh(f"{self._word}_memory")
-        block.lines.append(f"{self._buffer_type(axes)} {memory}({sizes});")
-        name = block.define("auto", self._word, f"{memory}.view()")
-        self._context.buffers[self._node] = Memory(name, axes)
+        memory, view = block.buffer(self._buffer_type(axes), self._word, axes)
+        self._context.buffers[self._node] = view
         if self.is_scatter:
             block.lines.append(f"{f'if ({wanted}) ' * bool(wanted)}{memory}.clear();")
 
@@ -66,17 +67,26 @@ class Accumulator:
 
     def begin(self, block: Block, wanted: str) -> None:
         self.name = block.namer.fresh(f"{self._word}_so_far")
-        if not self.columns:
+        if self._node.op is GROUPS:
+            memory, size = (
+                self._context.buffers[self._node].name,
+                self._context.sizes[self._node.name],
+            )
+            arguments = f"{memory}.address(0), {size}, {self._product(self._node.over[1:])}"
+            block.lines.append(f"{self._type()} {self.name}({arguments});")
+        elif self.columns:
+            parts = *self._extent(wanted, block.size), block.start(self.columns[-1])
+            extent = ", ".join(parts).removesuffix(", 0")
+            block.lines.append(f"Columns<{self._type()}> {self.name}({{{extent}}});")
+        else:
             block.lines.append(f"{self._type()} {self.name};")
-            return
-        rows, width = self._extent(wanted)
-        block.lines.append(f"Columns<{self._type()}> {self.name}({{{rows}, {width}}});")
 
     def _row(self, block: Block) -> str:
         row = ""
         for axis in self.columns[:-1]:
-            outer = f"({row})" if "+" in row else row
-            row = f"{outer} * {self._context.sizes[axis]} + " * bool(row) + block.loops[axis]
+            outer = f"({row})" if " " in row else row
+            own = f"{block.loops[axis]} - {block.start(axis)}".removesuffix(" - 0")
+            row = f"{outer} * {block.size(axis)} + " * bool(row) + own
         return row or "0"
 
     def _position(self, block: Block) -> dict[str, str]:
@@ -105,7 +115,7 @@ class Accumulator:
                 memory, self._position(block), block.index(lane) if lane else ""
             )
             return f"{memory.name}.scatter_add({'lanes' if lane else 'kFirst'}, {value}, {places});"
-        is_placed = axes_with(Role.INDEXED, node) and not self.is_scatter
+        is_placed = not self._step.is_serial and axes_with(Role.INDEXED, node)
         terms = f"{value}, {block.index(node.over[0])}" if is_placed else value
         if lane:
             column = f"{block.loops[lane]}, " * (not self.is_in_register)
@@ -117,8 +127,10 @@ class Accumulator:
 
     def finish(self, block: Block) -> None:
         memory, divisor = self._context.buffers.get(self._node), self._divisor
-        if memory and self.columns:
-            first = block.positions(memory, dict.fromkeys(self.columns, "0"))
+        if self._node.op is GROUPS:
+            block.lines.append(f"{self.name}.finish();")
+        elif memory and self.columns:
+            first = block.positions(memory, {axis: block.start(axis) for axis in self.columns})
             arguments = filter(None, (f"{memory.name}.address({first})", divisor))
             block.lines.append(f"{self.name}.finish({', '.join(arguments)});")
         elif memory:

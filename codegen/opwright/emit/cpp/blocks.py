@@ -4,7 +4,7 @@ Every value is a vector. One that does not vary along the innermost loop is the 
 so that it has the same bits wherever it is computed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from opwright.compiler.forms import functions as fn
@@ -12,9 +12,11 @@ from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import CONSTANT, INDEX, INPUT
 from opwright.compiler.ir.expr import Expr, Kind
 from opwright.compiler.ir.frame import Frame
+from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import When
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
+from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.spelling import CppStatements, Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
 
@@ -41,6 +43,8 @@ class Context:
     types: Mapping[str, str]
     #: The flag of each output, if a call may want only some of them.
     wants: Mapping[str, str]
+    #: The nodes that work on integers of 32 bits.
+    narrow: Set[Expr] = frozenset()
     #: The results of reductions that are held in memory.
     buffers: dict[Expr, Memory] = field(default_factory=dict)
 
@@ -70,6 +74,11 @@ class Context:
         return (
             Memory(self.operands[source.name], source.over) if is_tensor else self.buffers[source]
         )
+
+
+def _is_small(count: Expr) -> bool:
+    given = count.args[0] if count.op is fn.TO_LONG else count
+    return given.op is CONSTANT and abs(given.value) < 2**31
 
 
 class Block(CppStatements):
@@ -120,7 +129,49 @@ class Block(CppStatements):
                 self._outer_symbol.pop(node, None)
 
     def type_of(self, node: Expr) -> str:
-        return LANE_TYPES[self._typer.kind_of(node)]
+        kind = self._typer.kind_of(node)
+        return "Int" if kind == Kind.INTEGER and node in self.context.narrow else LANE_TYPES[kind]
+
+    def in_width(self, node: Expr, text: str, *, is_narrow: bool = False) -> str:
+        """Return the text of an integer as that of an `Int` or a `Long`."""
+        own, wanted = self.type_of(node), "Int" if is_narrow else "Long"
+        if self._typer.kind_of(node) != Kind.INTEGER or own == wanted:
+            return text
+        return wanted + text.removeprefix(own) if node.uniform else f"{wanted}({text})"
+
+    def loaded(self, load: Expr, text: str) -> str:
+        """Return what a tensor gave as a value. The width of the kernel's own dtype may vary."""
+        is_own = self.context.types.get(load.args[0].name) == "T" and load.args[0].op is INPUT
+        is_integer = self._typer.kind_of(load) == Kind.INTEGER
+        return f"{self.type_of(load)}({text})" if is_own and is_integer else text
+
+    def size(self, axis: str) -> str:
+        """Return the number of positions that the open loops leave of an axis."""
+        tile = self.loops.get(tile_of(axis))
+        return f"{tile}.size()" if tile else self.context.sizes[axis]
+
+    def start(self, axis: str) -> str:
+        return f"{tile}.begin" if (tile := self.loops.get(tile_of(axis))) else "0"
+
+    def span(self, axis: str, bounds: Sequence[Bound] = ()) -> str:
+        """Return the positions that a loop along the axis takes."""
+        size = self.context.sizes[axis]
+        whole = self.loops.get(tile_of(axis)) or (f"Span({size})" if bounds else size)
+        cuts = (f".{'before' if b.is_upper else 'from'}({self.number(b.limit)})" for b in bounds)
+        return whole + "".join(cuts)
+
+    def number(self, node: Expr) -> str:
+        """Return an integer that is the same in all lanes, as an int64."""
+        self.bind([] if node.uniform else [node])
+        return self.position(node) + "[0]" * (not node.uniform)
+
+    def buffer(self, type_: str, word: str, axes: tuple[str, ...]) -> tuple[str, Memory]:
+        """Make memory for what the open loops leave of these axes. Return its name and its view."""
+        name = self.namer.fresh(f"{word}_memory")
+        self.lines.append(f"{type_} {name}({', '.join(map(self.size, axes))});")
+        starts = [(at, self.start(axis)) for at, axis in enumerate(axes)]
+        moves = "".join(f".from({at}, {start})" for at, start in starts if start != "0")
+        return name, Memory(self.define("auto", word, f"{name}.view(){moves}"), axes)
 
     def name_for(self, node: Expr) -> str:
         if node in self.context.schedule.names:
@@ -176,9 +227,18 @@ class Block(CppStatements):
         )
 
     def _spell(self, node: Expr) -> str:
+        if node.op is LOAD:
+            return self.loaded(node, self._load(node))
+        is_narrow = node in self.context.narrow
+        keeps_count = is_narrow and node.op is fn.SHIFT_RIGHT and not _is_small(node.args[1])
+        given = {arg: self._text[arg] for arg in node.args[: 1 if keeps_count else None]}
+        self._text |= {a: self.in_width(a, text, is_narrow=is_narrow) for a, text in given.items()}
+        text = self._computed(node)
+        self._text |= given
+        return text
+
+    def _computed(self, node: Expr) -> str:
         op, args, kind = node.op, [self._text[arg] for arg in node.args], self._typer.kind_of(node)
-        if op is LOAD:
-            return self._load(node)
         if op is INDEX:
             return self.index(node.over[0])
         if op is fn.WHERE and node.args[0].uniform:  # the compiler can then skip the other side

@@ -1,10 +1,12 @@
 """Prints a tensor formula's loops for the CPU."""
 
+from collections.abc import Callable
+
 from opwright.compiler.loops.nest import For, Pass, Threads
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.nests import NestWriter
-from opwright.emit.cpp.spelling import Namer
+from opwright.emit.cpp.spelling import Namer, axis_word, literal
 
 
 class CpuWriter(NestWriter):
@@ -18,42 +20,71 @@ class CpuWriter(NestWriter):
         top.enclose("void run(const Threads& threads) const {", run)
         return top.lines
 
-    def _extent(self, axis: str, threads: Threads | None) -> str:
-        sizes = self._context.sizes
-        if not threads:
-            return sizes[axis]
-        terms = (
-            " * ".join([*(sizes[a] for a in axes), str(n)]) for axes, n in threads.work.items()
+    def _work(self, threads: Threads, sizes: Callable[[str], str]) -> str:
+        """Return that of one turn. Each tile is part of its axis, and does not count by itself."""
+        return " + ".join(
+            " * ".join([*(sizes(a) for a in axes if a not in self._schedule.tiles), str(cost)])
+            for axes, cost in threads.work.items()
         )
-        return f"threads, {sizes[axis]}, {' + '.join(terms)}"
+
+    def _extent(self, loop: For | Pass, block: Block) -> str:
+        span = block.span(loop.axis, loop.bounds)
+        return f"threads, {span}, {self._work(loop.threads, block.size)}" if loop.threads else span
 
     def _pass(self, loop: Pass, block: Block) -> None:
-        (inner, writer), prefetch = self._turn(loop, block), loop.prefetch
-        writer.look_ahead(prefetch.own)
-        writer.prefetch(prefetch.next_loads, prefetch.next_stores, prefetch.row)
+        extent = self._extent(loop, block)
+        inner, writer = self._turn(loop, block)
+        writer.prefetch(loop.prefetch)
         own = [self._accumulators[step] for step in loop.steps if step in self._accumulators]
         totals = [each for each in own if each.is_in_register]
         parameters = [f"int64_t {inner.loops[loop.axis]}", "auto lanes"]
         parameters += (f"auto& {each.name}" for each in totals)
-        function = f"for_lanes<Real, {loop.unroll}>" if loop.unroll > 1 else "for_lanes<Real>"
-        extent = self._extent(loop.axis, loop.threads)
-        block.lines.append(f"{function}({extent}, are_dense({', '.join(writer.touched)}),")
+        vectors = "kSpaced" if writer.is_spaced else loop.unroll
+        function = "for_lanes<Real>" if vectors == 1 else f"for_lanes<Real, {vectors}>"
+        test = "are_plain" if writer.is_spaced else "are_dense"
+        if loop.is_copy:
+            span = block.span(loop.axis, loop.bounds)
+            block.lines.append(f"if (!copy_line({span}, {', '.join(writer.touched)}))")
+        block.lines.append(f"{function}({extent}, {test}({', '.join(writer.touched)}),")
         lambda_ = f"{'':{len(function)}} [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
         block.enclose(lambda_, inner, f"{', '.join(['}', *(each.name for each in totals)])});")
         block.lines += (f"{e.name}.carry();" for e in totals if len(e.start) < len(block.loops))
-        size = self._context.sizes[loop.axis]
+        size = block.size(loop.axis)
         block.lines += (f"{e.name}.count({size});" for e in own if e.columns and not e.is_scatter)
 
-    def _for(self, loop: For, block: Block) -> None:
-        if not loop.threads:
-            return super()._for(loop, block)
-        inner = self._body(loop.body, block.inner(loop.axis))
-        names = [self._accumulators[step].name for step in loop.threads.private]
-        parameters = ", ".join(
-            [f"int64_t {inner.loops[loop.axis]}", *(f"auto& {n}" for n in names)]
+    def _tiles(self, loop: For, block: Block) -> tuple[str, Block, str]:
+        """Return the extent of a loop over tiles, its scope, and the variable that counts them."""
+        tile, sizes = self._schedule.tiles[loop.axis], self._context.sizes
+        given = ", ".join(
+            filter(None, (sizes[tile.axis], " * ".join(sizes[a] for a in tile.across)))
         )
+        is_lane = tile.axis == self._schedule.nesting.lane
+        made = (
+            f"of_lanes({given}, {literal(tile.is_read_again)})" if is_lane else f"of_rows({given})"
+        )
+        tiles = block.define("Tiles", f"{axis_word(tile.axis)}_tiles", f"Tiles::{made}")
+        inner = block.inner(loop.axis)
+        turn = inner.namer.fresh("tile")
+        inner.lines.append(f"const Tile {inner.loops[loop.axis]} = {tiles}[{turn}];")
+        assert loop.threads
+        work = self._work(
+            loop.threads, lambda a: f"{tiles}.width" if a == tile.axis else block.size(a)
+        )
+        return f"threads, {tiles}.count, {work}", inner, turn
+
+    def _for(self, loop: For, block: Block) -> None:
+        if loop.axis in self._schedule.tiles:
+            extent, inner, turn = self._tiles(loop, block)
+        elif loop.threads:
+            extent, inner = self._extent(loop, block), block.inner(loop.axis)
+            turn = inner.loops[loop.axis]
+        else:
+            return super()._for(loop, block)
+        assert loop.threads
+        self._inside(loop, inner)
+        names = [self._accumulators[step].name for step in loop.threads.private]
+        parameters = ", ".join([f"int64_t {turn}", *(f"auto& {n}" for n in names)])
         # With its own copy of the members, a row need not read them again after each store.
         function, captures = ("for_each", "=") if block.loops else ("for_each_row", "=, *this")
-        lambda_ = f"[{captures}]({parameters}) OPWRIGHT_STEP {{"
-        opening = f"{function}({self._extent(loop.axis, loop.threads)}, {lambda_}"
+        opening = f"{function}({extent}, [{captures}]({parameters}) OPWRIGHT_STEP {{"
         return block.enclose(opening, inner, f"{', '.join(['}', *names])});")

@@ -52,7 +52,8 @@ class CudaAccumulator(Accumulator):
         if self._partials:
             pieces = "grid.pieces" if self.columns else "grid.teams * grid.tiles"
             count = pieces if self.is_shared else "grid.teams"
-            extent = self._extent(wanted if self.columns else "")  # a register takes any terms
+            # A register takes any terms.
+            extent = self._extent(wanted if self.columns else "", self._context.sizes.__getitem__)
             yield f"{self._partials}.allocate(device, {count}, {', '.join(extent)});"
             yield from [f"{self._partials}.clear(device);"] * bool(self.is_shared and self.columns)
 

@@ -44,7 +44,9 @@ class CudaWriter(NestWriter):
     def _work(self, grid: Grid, own: Sequence[CudaAccumulator]) -> str:
         kept = self._product(loop.axis for loop in grid.rows if loop.axis not in grid.summed)
         paths = [self._schedule.paths[step] for step in steps_in(grid.stage)]
-        lanes = self._context.frame.ordered(p[-1].axis for p in paths if p and p[-1].is_innermost)
+        lanes = self._schedule.nesting.ordered(
+            p[-1].axis for p in paths if p and p[-1].is_innermost
+        )
         widths = [self._context.sizes[axis] for axis in lanes] or ["1"]
         fields = {
             "kept_rows": f"{_OWNERS} * {kept}".removesuffix(" * 1") if grid.owned else kept,

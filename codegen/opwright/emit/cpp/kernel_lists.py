@@ -24,8 +24,8 @@ def header_path(op: Op) -> str:
     return f"_kernels/{op.name}.h"
 
 
-def source_path(op: Op, device: str) -> str:
-    return f"_kernels/{device}/{op.name}{_SUFFIXES[device]}"
+def source_path(op: Op, device: str, nesting: int = 0) -> str:
+    return f"_kernels/{device}/{op.name}{f'.{nesting}' * bool(nesting)}{_SUFFIXES[device]}"
 
 
 def compiled_devices(op: Op) -> list[str]:

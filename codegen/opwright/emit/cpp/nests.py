@@ -21,7 +21,7 @@ from opwright.compiler.loops.steps import Step
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context, Memory
 from opwright.emit.cpp.passes import StepWriter
-from opwright.emit.cpp.spelling import Namer
+from opwright.emit.cpp.spelling import Namer, axis_word
 
 
 class NestWriter(ABC):
@@ -35,7 +35,7 @@ class NestWriter(ABC):
         self.members: list[str] = []
         # The members are named first, so that no local variable hides one.
         for step in schedule.steps:
-            for node in (*step.values, *(arg for each in step.nodes for arg in each.args)):
+            for node in (*step.roots, *(arg for each in step.nodes for arg in each.args)):
                 if node.uniform:
                     context.uniforms.operand(node)
             for demand in (schedule.demand(step), *map(schedule.demand, step.nodes)):
@@ -49,25 +49,33 @@ class NestWriter(ABC):
     @abstractmethod
     def _pass(self, loop: Pass, block: Block) -> None: ...
 
+    def _inside(self, loop: For, block: Block) -> Block:
+        for node, line in loop.reads.items():
+            text = f"{self._lines[line].name}.at({block.loops[loop.axis]})"
+            block.known[node] = block.define("Float", block.name_for(node), text)
+        return self._body(loop.body, block)
+
     def _for(self, loop: For, block: Block) -> None:
-        inner = self._body(loop.body, block.inner(loop.axis))
-        turn, size = inner.loops[loop.axis], self._context.sizes[loop.axis]
-        block.enclose(f"for (int64_t {turn} = 0; {turn} < {size}; ++{turn}) {{", inner)
+        first, end = "0", block.span(loop.axis, loop.bounds)
+        if end != self._context.sizes[loop.axis]:
+            span = block.define("Span", f"{axis_word(loop.axis)}_span", end)
+            first, end = f"{span}.begin", f"{span}.end"
+        inner = self._inside(loop, block.inner(loop.axis))
+        turn = inner.loops[loop.axis]
+        block.enclose(f"for (int64_t {turn} = {first}; {turn} < {end}; ++{turn}) {{", inner)
 
     def _turn(self, loop: Pass, block: Block) -> tuple[Block, StepWriter]:
+        limits = {test: block.number(edge.limit) for test, edge in loop.edges.items()}
         inner = block.inner(loop.axis, is_lane=True)
-        writer = StepWriter(block, inner, self._accumulators)
+        for test, edge in loop.edges.items():
+            side = "lanes_before" if edge.is_upper else "lanes_from"
+            inner.known[test] = f"{side}<Real>({limits[test]} - {inner.loops[loop.axis]})"
+        writer = StepWriter(block, inner, self._accumulators, loop.shifts)
         reads, keeps = (
             {n: self._lines[line] for n, line in each.items()} for each in (loop.reads, loop.keeps)
         )
         writer.write(loop.steps, reads, keeps)
         return inner, writer
-
-    def _line(self, line: Line, block: Block) -> None:
-        memory = block.namer.fresh(f"{line.purpose}_memory")
-        block.lines.append(f"Temporary<Real, Real, 1> {memory}({self._context.sizes[line.axis]});")
-        name = block.define("auto", line.purpose, f"{memory}.view()")
-        self._lines[line] = Memory(name, (line.axis,))
 
     def _body(self, body: Body, block: Block) -> Block:
         test = self._context.test
@@ -76,7 +84,8 @@ class NestWriter(ABC):
                 case Let(values):
                     block.bind(values)
                 case Line():
-                    self._line(statement, block)
+                    type_, axes = "Temporary<Real, Real, 1>", (statement.axis,)
+                    _, self._lines[statement] = block.buffer(type_, statement.purpose, axes)
                 case Allocate(step, when):
                     self._accumulators[step].allocate(block, test(when))
                 case Begin(step, when):
@@ -84,7 +93,7 @@ class NestWriter(ABC):
                 case Finish(step):
                     self._accumulators[step].finish(block)
                 case Do(step, when):
-                    StepWriter(block, block, self._accumulators).write({step: when}, {}, {})
+                    StepWriter(block, block, self._accumulators, {}).write({step: when}, {}, {})
                 case Pass():
                     self._pass(statement, block)
                 case For():

@@ -1,6 +1,6 @@
 """Writes the steps of a tensor formula: in an innermost loop, or one at a time outside one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import itemgetter
 
@@ -9,8 +9,9 @@ from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
-from opwright.compiler.loops.nest import When
+from opwright.compiler.loops.nest import Prefetch, When
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store
+from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Memory
 from opwright.emit.cpp.spelling import string_literal
@@ -20,30 +21,52 @@ class StepWriter:
     """Writes into `block`. If that is an innermost loop, its lines are found in `outer`."""
 
     def __init__(
-        self, outer: Block, block: Block, accumulators: Mapping[Step, Accumulator]
+        self,
+        outer: Block,
+        block: Block,
+        accumulators: Mapping[Step, Accumulator],
+        shifts: Mapping[Expr, tuple[str, Expr]],
     ) -> None:
         self._outer = outer
         self._block = block
         self._context = block.context
-        self._accumulators = accumulators
+        self._accumulators, self._shifts = accumulators, shifts
         self._lines: dict[str, str] = {}
         #: The lines that the loop reads or writes a vector at a time, and where each lies.
         self.touched: dict[str, Memory] = {}
+        #: Whether the elements of one of them lie apart, even if its tensor is contiguous.
+        self.is_spaced = False
 
-    def _is_paired(self, memory: Memory, kind: Kind) -> bool:
-        """Whether the lanes run along a dim `d*pair`, whose neighbours are loaded together."""
-        counts, last = self._context.frame.counts, memory.axes[-2:]
-        return kind == Kind.FLOATING and last[0] == self._block.lane and counts.get(last[-1]) == 2
+    def _interlaced(self, memory: Memory, kind: Kind) -> int:
+        """If the lanes run along a dim `d*pair`, return how many neighbours are moved together."""
+        nesting = self._context.schedule.nesting
+        if nesting.is_tuned:
+            return nesting.interlaced(memory.axes, self._block.lane or "")
+        is_next = kind == Kind.FLOATING and memory.axes[-2:-1] == (self._block.lane,)
+        return 2 if is_next and nesting.counts.get(memory.axes[-1]) == 2 else 0
 
-    def line(self, memory: Memory, given: Mapping[str, str], *, is_paired: bool = False) -> str:
-        own = Memory(memory.name, memory.axes[:-1]) if is_paired else memory
-        places = self._block.positions(own, given, "kAlong")
-        if (
-            text := f"{memory.name}.{'pairs' if is_paired else 'line'}({places})"
-        ) not in self._lines:
+    def _named(self, memory: Memory, text: str) -> str:
+        if text not in self._lines:
             name = self._lines[text] = self._outer.define("auto", f"{memory.name}_line", text)
             self.touched[name] = memory
         return self._lines[text]
+
+    def line(self, memory: Memory, given: Mapping[str, str], together: int = 0) -> str:
+        own = Memory(memory.name, memory.axes[:-1]) if together else memory
+        self.is_spaced |= own.axes[-1] != self._block.lane
+        function = {0: "line", 2: "pairs"}.get(together, f"template pairs<{together}>")
+        return self._named(
+            memory, f"{memory.name}.{function}({self._block.positions(own, given, 'kAlong')})"
+        )
+
+    def _shifted_line(self, load: Expr, memory: Memory) -> str:
+        (axis, offset), block = self._shifts[load], self._block
+        pairs = zip(load.over, load.args[1:], strict=True)
+        given = {own: "kAlong" if own == axis else block.position(each) for own, each in pairs}
+        self.is_spaced |= memory.axes[-1] != axis
+        distance = f"{self._outer.number(offset)}, {self._context.sizes[axis]}"
+        text = f"{memory.name}.line({block.positions(memory, given)}).shifted({distance})"
+        return self._named(memory, text)
 
     def _at_lanes(self) -> str:
         assert self._block.lane
@@ -51,39 +74,61 @@ class StepWriter:
 
     def _loads(self, loads: Sequence[Expr]) -> None:
         """All of them come before any store, which may go to the same memory."""
-        block, pairs = self._block, dict[str, str]()
+        block, context, groups = self._block, self._context, dict[str, str]()
         for load in loads:
-            if not block.lane or any(block.lane in each.axes for each in load.args[1:]):
+            memory = context.memory(load.args[0])
+            kind = context.schedule.program.typer.kind_of(load)
+            if load in self._shifts:
+                text = f"{self._shifted_line(load, memory)}.load({self._at_lanes()})"
+            elif not block.lane or any(block.lane in each.axes for each in load.args[1:]):
                 block.bind([load])
                 continue
-            memory, given = self._context.memory(load.args[0]), block.placed(load)
-            kind = self._context.schedule.program.typer.kind_of(load)
-            line = self.line(memory, given, is_paired=(is_paired := self._is_paired(memory, kind)))
-            text = f"{line}.load({self._at_lanes()})"
-            if is_paired and line not in pairs:
-                pairs[line] = block.define("auto", f"{memory.name}_pair", text)
-            if is_paired:
-                block.known[load] = f"{pairs[line]}[{given[memory.axes[-1]]}]"
+            elif together := self._interlaced(memory, kind):
+                line = self.line(memory, given := block.placed(load), together)
+                if line not in groups:
+                    text = f"{line}.load({self._at_lanes()})"
+                    groups[line] = block.define("auto", f"{memory.name}_parts", text)
+                block.known[load] = block.loaded(load, f"{groups[line]}[{given[memory.axes[-1]]}]")
+                continue
             else:
-                block.known[load] = block.define(block.type_of(load), block.name_for(load), text)
+                text = f"{self.line(memory, block.placed(load))}.load({self._at_lanes()})"
+            if context.schedule.nesting.short and kind == Kind.FLOATING:
+                text = context.if_used(load, text)
+            text = block.loaded(load, text)
+            block.known[load] = block.define(block.type_of(load), block.name_for(load), text)
 
-    def prefetch(self, loads: Sequence[Expr], stores: Sequence[Store], row: str) -> None:
-        """While this pass leaves the memory idle, ask for what later ones read and write."""
-        block, context = self._block, self._context
-        later = [(context.memory(each.args[0]), {row: f"{block.loops[row]} + 1"}) for each in loads]
-        for step in (each for each in stores if not each.positions[0]):
-            axes = context.frame.outputs[step.output]
-            later += [(Memory(context.operands[step.output], axes), {})] * (axes[-1] == block.lane)
-        for memory, given in later:
-            text = f"{memory.name}.line({block.positions(memory, given, 'kAlong')})"
-            line = self._outer.define("auto", f"next_{memory.name}", text)
-            block.lines.append(f"{line}.prefetch({block.loops[block.lane or '']});")
+    def _memory(self, access: Expr | Store) -> Memory:
+        context = self._context
+        if isinstance(access, Expr):
+            return context.memory(access.args[0])
+        return Memory(context.operands[access.output], context.frame.outputs[access.output])
 
-    def look_ahead(self, tensors: Iterable[str]) -> None:
-        """Ask for what the loop will soon reach in these."""
-        names = {self._context.operands[each] for each in tensors}
+    def _fetch(
+        self, access: Expr | Store, row: str, rows_ahead: str, lanes_ahead: str = ""
+    ) -> None:
+        block, memory = self._block, self._memory(access)
+        if isinstance(access, Store) and access.positions[0]:
+            return
+        given = {row: f"{block.loops[row]} + {rows_ahead}"} if rows_ahead else {}
+        text = f"{memory.name}.line({block.positions(memory, given, 'kAlong')})"
+        line = self._outer.define("auto", f"next_{memory.name}", text)
+        place = " + ".join(filter(None, (block.loops[block.lane or ""], lanes_ahead)))
+        block.lines.append(f"{line}.prefetch({place});")
+
+    def prefetch(self, wanted: Prefetch) -> None:
+        """Ask for what this pass will soon reach, and for what later ones read and write."""
+        block, names = self._block, {self._context.operands[each] for each in wanted.own}
         if lines := [line for line, memory in self.touched.items() if memory.name in names]:
-            self._block.lines.append(f"look_ahead({self._at_lanes()}, {', '.join(lines)});")
+            block.lines.append(f"look_ahead({self._at_lanes()}, {', '.join(lines)});")
+        for load in wanted.next_loads:
+            self._fetch(load, wanted.row, "1")
+        for step in (
+            each for each in wanted.next_stores if self._memory(each).axes[-1] == block.lane
+        ):
+            self._fetch(step, wanted.row, "")
+        for access in wanted.tiled:
+            tile = block.loops[tile_of(block.lane or "")]
+            self._fetch(access, wanted.row, f"{tile}.rows_ahead", f"{tile}.lanes_ahead")
 
     def _unrounded(self, value: Expr, step: Store) -> Expr:
         """Storing a value rounds it, so a last cast to that dtype need not."""
@@ -97,28 +142,26 @@ class StepWriter:
         return inner.args[0] if inner.op is fn.TRUNCATED and is_short else inner
 
     def _store(self, step: Store, texts: Sequence[str]) -> Iterator[str]:
-        block = self._block
-        memory = Memory(
-            self._context.operands[step.output], self._context.frame.outputs[step.output]
-        )
-        places = [{axis: str(at) for axis, at in each.items()} for each in step.positions]
+        block, memory, nesting = self._block, self._memory(step), self._context.schedule.nesting
         kind = self._context.schedule.program.typer.kind_of(step.values[0])
-        if not block.lane:
-            for given, text in zip(places, texts, strict=True):
-                arguments = filter(None, (text, block.positions(memory, given)))
-                yield f"{memory.name}.set({', '.join(arguments)});"
-        elif self._is_paired(memory, kind):
-            for first in range(0, len(places), 2):
-                line = self.line(memory, places[first], is_paired=True)
-                yield f"{line}.store({self._at_lanes()}, {texts[first]}, {texts[first + 1]});"
-        else:
-            for given, text in zip(places, texts, strict=True):
-                yield f"{self.line(memory, given)}.store({self._at_lanes()}, {text});"
+        together = self._interlaced(memory, kind) if block.lane else 0
+        for first in range(0, len(texts), together or 1):
+            given = {axis: str(at) for axis, at in step.positions[first].items()}
+            values = ", ".join(texts[first : first + (together or 1)])
+            if block.lane:
+                text = f"{self.line(memory, given, together)}.store({self._at_lanes()}, {values});"
+            else:
+                arguments = filter(None, (values, block.positions(memory, given)))
+                text = f"{memory.name}.set({', '.join(arguments)});"
+            at = step.positions[first].get(nesting.short, -1)
+            may_lack = nesting.may_lack(nesting.short, at)
+            yield f"if ({self._context.sizes[nesting.short]} > {at}) {text}" if may_lack else text
 
     def _statements(self, step: Step, texts: Sequence[str]) -> list[str]:
         block = self._block
         if isinstance(step, Store):
             return list(self._store(step, texts))
+        texts = list(map(block.in_width, step.values, texts))
         if isinstance(step, Check):
             words = ", ".join(map(string_literal, (step.index.subject, step.index.axis)))
             size, lanes = self._context.sizes[step.index.axis], "lanes" if block.lane else "kFirst"

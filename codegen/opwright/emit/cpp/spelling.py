@@ -26,9 +26,9 @@ _KEYWORDS_AND_MACROS = """
     using virtual void volatile while xor xor_eq
 """
 _OWN_NAMES = """
-    add_one apply are_dense attributes call check_index device for_all_lanes for_each for_each_row
-    for_lanes grid lanes launch_stage look_ahead math number_as padded rounded row run stage std
-    team tensor threads to_floats
+    add_one apply are_dense are_plain attributes call check_index copy_line device for_all_lanes
+    for_each for_each_row for_lanes grid lanes lanes_before lanes_from launch_stage look_ahead math
+    number_as padded rounded row run stage std team tensor threads to_floats
 """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.
@@ -58,7 +58,8 @@ class Namer:
 
 
 def axis_word(axis: str) -> str:
-    return "rest" if axis == ELLIPSIS else f"axis{axis}" if axis.isdigit() else axis
+    word = axis.replace(ELLIPSIS, "rest").replace(" ", "_")
+    return f"axis{word}" if word[0].isdigit() else word
 
 
 def literal(value: Number) -> str:

@@ -4,19 +4,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
+from opwright.base.names import nesting_name
 from opwright.compiler.ir.dtypes import DTYPES
-from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.expr import Kind, postorder
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.loops.nesting import Nesting, nestings_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.lower import Program
+from opwright.compiler.passes.widths import dtype_range, fits_32_bits, narrow_nodes
 from opwright.emit.cpp.blocks import LANE_TYPES, Context
 from opwright.emit.cpp.cpu_loops import CpuWriter
 from opwright.emit.cpp.cuda_loops import CudaWriter
 from opwright.emit.cpp.formulas import DRIVERS, functor_name
-from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
+from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups
 from opwright.emit.cpp.nests import NestWriter
 from opwright.emit.cpp.spelling import Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
@@ -28,6 +31,7 @@ _TARGETS: Mapping[str, tuple[type[Planner], Callable[[Context, Namer], NestWrite
     "cuda": (CudaPlanner, CudaWriter),
 }
 _WIDEST = {Kind.BOOL: "bool", Kind.INTEGER: "int64_t", Kind.FLOATING: "Real"}
+_MOST_TYPES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,15 +59,27 @@ class TensorSourceView:
 
 
 def _stored_type(word: str, kind: Kind, program: Program, frame: Frame) -> str:
-    """The type that the kernel reads or writes directly. It converts any other, more slowly."""
+    """Return the type that the runtime converts a tensor to, if it has to."""
     only, *others = frame.words(word)
     if others:
-        return _WIDEST[kind]
+        is_short = all(fits_32_bits(dtype_range(each)) for each in (only, *others))
+        return "int32_t" if is_short else _WIDEST[kind]
     if only in DTYPES:
         return DTYPES[only].cpp
     if kind != program.typer.kind:
         return "float" if kind == Kind.FLOATING else _WIDEST[kind]
     return "Compute<T>" if only else "T"
+
+
+def _other_types(name: str, program: Program) -> list[str]:
+    """Return the types of a tensor that may have several, if the loops can move them all."""
+    frame, own = program.typer.frame, program.typer.kind
+    stored = dict(zip(frame.outputs, program.stored, strict=True))
+    words = sorted(frame.words(stored.get(name, name)))
+    kinds = {DTYPES[each].kind if each in DTYPES else own for each in words}
+    if not (1 < len(words) <= _MOST_TYPES and len(kinds) == 1):
+        return []
+    return [DTYPES[each].cpp if each in DTYPES else "Compute<T>" if each else "T" for each in words]
 
 
 def _operand_types(program: Program, frame: Frame) -> dict[str, str]:
@@ -89,24 +105,38 @@ def _joins(context: Context) -> Iterator[str]:
         yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
 
 
-def _stages(op: Op, kind: Kind, device: str) -> StagesView:
+def _real(program: Program, device: str) -> str:
+    """Return the type of its floats, which also decides how many lanes a vector has."""
+    if program.typer.kind == Kind.FLOATING and not program.needs_double:
+        return "Compute<T>"
+    has_floats = Kind.FLOATING in map(program.typer.kind_of, postorder(program.outputs))
+    return "double" if has_floats or program.needs_double or device != "cpu" else "float"
+
+
+def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     kernel = op.formula
     assert kernel and op.infer_meta
     frame = kernel.frame
-    schedule, program, namer = schedule_of(kernel, kind), kernel.programs[kind], Namer()
+    schedule, program, namer = schedule_of(kernel, kind, nesting), kernel.programs[kind], Namer()
     types, patterns = _operand_types(program, frame), {**frame.outputs, **frame.inputs}
     operands = {name: namer.fresh(name) for name in types}
     sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in frame.order}
     uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
     wants = {name: namer.fresh(f"wants_{name}") for name in frame.outputs if op.output_mask}
     planner = _TARGETS[device][0](schedule, has_mask=bool(wants))
-    context = Context(planner, uniforms, operands, sizes, types, wants)
+    extents = {axis: uniforms.member(size) for axis, size in schedule.extents.items()}
+    own = [each.name for each in kernel.dtypes[device] if each.kind == kind]
+    roots = (root for step in schedule.steps for root in step.roots) if device == "cpu" else ()
+    narrow = narrow_nodes(roots, program.typer, own)
+    context = Context(planner, uniforms, operands, sizes | extents, types, wants, narrow)
     writer = _TARGETS[device][1](context, namer)
     functions = writer.functions()
 
     def declaration(name: str) -> str:
         axes = patterns[name]
-        rest = f", {axes.index(ELLIPSIS)}" if ELLIPSIS in axes and device == "cpu" else ""
+        others = _other_types(name, program) if len(axes) > 1 else []
+        at = axes.index(ELLIPSIS) if ELLIPSIS in axes else -1
+        rest = ", ".join(["", str(at), *others]) * (device == "cpu" and bool(at >= 0 or others))
         shape = f"  // {' '.join(axes)}" * bool(axes)
         return f"Tensor<Real, {types[name]}, {len(axes)}{rest}> {operands[name]};{shape}"
 
@@ -117,13 +147,13 @@ def _stages(op: Op, kind: Kind, device: str) -> StagesView:
     ]
     initialisers = ",\n".join([f": {first}", *(f"  {each}" for each in others)]) + " {"
     setup = [*uniforms.setup(), *_joins(context)]
-    is_narrow = kind == Kind.FLOATING and not program.needs_double
     return StagesView(
         functor_name(kind),
         tuple(map(comment, [str(op.infer_meta.axes), *kernel.formulas[kind].text.splitlines()])),
-        "Compute<T>" if is_narrow else "double",
+        _real(program, device),
         ", ".join(types.values()),
         (
+            *["using Int = Ints<Real>;", ""] * bool(narrow),
             *map(declaration, types),
             *(f"int64_t {n};" for n in sizes.values()),
             *(f"bool {flag};" for flag in wants.values()),
@@ -139,14 +169,14 @@ def _stages(op: Op, kind: Kind, device: str) -> StagesView:
     )
 
 
-def tensor_source_view(op: Op, device: str) -> TensorSourceView:
+def tensor_source_views(op: Op, device: str) -> Iterator[TensorSourceView]:
+    """Yield one for each nesting of its loops."""
     assert op.formula
     kinds = sorted({dtype.kind for dtype in op.formula.dtypes[device]})
-    return TensorSourceView(
-        origin(op),
-        op.name,
-        namespace(op),
-        f"tensor/{DRIVERS[device]}",
-        tuple(_stages(op, kind, device) for kind in kinds),
-        kernel_groups(op, device, lambda d: f"tensor::kernel<{functor_name(d.kind)}<{d.cpp}>>"),
-    )
+    groups = kernel_groups(op, device, lambda d: f"tensor::kernel<{functor_name(d.kind)}<{d.cpp}>>")
+    for number, nesting in enumerate(nestings_of(op.formula, device)):
+        name = nesting_name(op.name, number)
+        kernels = tuple(_stages(op, kind, device, nesting) for kind in kinds)
+        yield TensorSourceView(
+            origin(op), name, f"op_{name}", f"tensor/{DRIVERS[device]}", kernels, groups
+        )

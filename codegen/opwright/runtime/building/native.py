@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from opwright.base.names import nesting_name
 from opwright.errors import BuildError
 from opwright.jit import prebuilt, targets
 from opwright.jit.cache import Build, cached_library
@@ -97,10 +98,11 @@ def _load(
     return _load(recipe, load, build)  # it was pruned just now
 
 
-def load_kernels(source: KernelSource) -> int:
+def load_kernels(usual: KernelSource, nesting: int = 0) -> int:
     """Return the address of the library's KernelList. The library stays loaded."""
+    source = (usual, *usual.others)[nesting]
     library = _load(kernel_recipe(source), partial(ctypes.CDLL, mode=os.RTLD_LOCAL | os.RTLD_NOW))
-    kernels = library[f"opwright_kernels_{source.op}"]
+    kernels = library[f"opwright_kernels_{nesting_name(source.op, source.nesting)}"]
     kernels.restype = ctypes.c_void_p
     return int(kernels())
 

@@ -26,12 +26,14 @@ class KernelSource:
     link_flags: tuple[str, ...] = ()
     #: All the launchers of a package share one library, as they did in their own extension.
     is_launcher: bool = False
+    #: For a tensor formula: the number of the nesting of its loops, and in the first, the others.
+    nesting: int = 0
+    others: tuple["KernelSource", ...] = ()
 
     @property
     def title(self) -> str:
-        return (
-            f"the launchers of {self.package}" if self.is_launcher else f"{self.package}::{self.op}"
-        )
+        own = f"{self.package}::{self.op}{f' in loop order {self.nesting}' * bool(self.nesting)}"
+        return f"the launchers of {self.package}" if self.is_launcher else own
 
 
 def _compiled(op: Op) -> dict[str, Device]:
@@ -150,5 +152,13 @@ class SourceReader:
             if isinstance(op.kernel, HandWritten):
                 found[device] = self._function(op, op.kernel, device, own)
             else:
-                found[device] = KernelSource(self._package, op.name, device, (main,), own)
+                usual = KernelSource(self._package, op.name, device, (main,), own)
+                names = [each.source for each in op.kernel.nestings[1:] if device == "cpu"]
+                others = (
+                    replace(
+                        usual, units=(name,), files={name: self.generated_text(name)}, nesting=n
+                    )
+                    for n, name in enumerate(names, 1)
+                )
+                found[device] = replace(usual, others=tuple(others))
         return found

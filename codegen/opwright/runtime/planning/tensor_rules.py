@@ -10,6 +10,7 @@ from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
 from opwright.base.op_table import Formula, Op
 from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
+from opwright.runtime.planning.nestings import NestingPicker, Place
 from opwright.runtime.planning.requirements import Facts
 from opwright.runtime.planning.shape_rules import BoundPlan, ShapeRule
 from opwright.shapes.plan import Input, Meta, Shape, ShapeError, same_shape
@@ -21,12 +22,14 @@ class Placed:
     #: Of each axis, in the kernel's order, and of the dims that `...` stands for.
     sizes: Sequence[int]
     rest: Shape
-    #: For each axis of each output and then of each input: its size, its dim, the step that it
-    #: takes along that dim, and for `...` its number of dims, or else -1.
-    operands: Sequence[Sequence[tuple[int, int, int, int]]]
+    #: For each axis of each output, and then of each input.
+    operands: Sequence[Sequence[Place]]
     #: For each output with a tail: its number, where the tail starts, and the position of the
     #: argument that it comes from, or else -1.
     tails: Sequence[tuple[int, int, int]]
+    #: The nesting of the CPU's loops, and for each operand the axis that should be dense, or -1.
+    nesting: int
+    lines: Sequence[int]
 
 
 def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
@@ -34,16 +37,16 @@ def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
     return {axis: int(axis) if axis.isdigit() else known[axis] for axis in axes}
 
 
-def _places(
-    items: Decided, shape: Shape | None, sizes: Mapping[str, int]
-) -> Iterator[tuple[int, int, int, int]]:
+def _places(items: Decided, shape: Shape | None, sizes: Mapping[str, int]) -> Iterator[Place]:
     dim, rest_dims = 0, 0 if shape is None else len(shape) - len(items) + 1
     for item in items:
         if isinstance(item, Size):
             factors = [sizes[axis] for axis in item.axes]
-            yield from ((size, dim, prod(factors[at + 1 :]), -1) for at, size in enumerate(factors))
+            yield from (
+                Place(size, dim, prod(factors[at + 1 :]), -1) for at, size in enumerate(factors)
+            )
         else:
-            yield sizes[ELLIPSIS], dim, 1, rest_dims
+            yield Place(sizes[ELLIPSIS], dim, 1, rest_dims)
         dim += 1 if isinstance(item, Size) else rest_dims
 
 
@@ -52,6 +55,7 @@ class TensorRule(ShapeRule):
         assert isinstance(op.kernel, Formula)
         super().__init__(label, op, overload, modules)
         self._order = op.kernel.axes or ()
+        self._picker = NestingPicker(op, self._names, self._tensors)
         self._is_batched = op.kernel.batched
         self._is_backward = op.is_backward
 
@@ -82,14 +86,15 @@ class TensorRule(ShapeRule):
         for requirement in self._shapes.requirements:
             facts.check(requirement)
 
-    def _placed(self, bound: BoundAxes) -> Placed | None:
+    def _placed(self, bound: BoundAxes, arguments: Sequence[Any]) -> Placed | None:
         sizes = axis_sizes(bound, self._order)
         if not all(type(each) is int for each in (*sizes.values(), *bound.leading)):
             return None
         places = [[*_places(items, bound.shape(items), sizes)] for items in bound.outputs]
         for name, items in bound.inputs.items():
             places.append([*_places(items, getattr(bound.arguments[name], "shape", None), sizes)])
-        return Placed([*sizes.values()], bound.leading, places, self.tails(bound))
+        loops = self._picker.pick(arguments, sizes, places)
+        return Placed([*sizes.values()], bound.leading, places, self.tails(bound), *loops)
 
     def tails(self, bound: BoundAxes) -> list[tuple[int, int, int]]:
         shapes, starts = self._shapes, map(bound.front, bound.outputs)
@@ -116,4 +121,6 @@ class TensorRule(ShapeRule):
         if batch:
             metas = [Meta(batch + x.shape, dtype) for x in plan.outputs if isinstance(x, Meta)]
             plan = replace(plan, outputs=metas, leading={})
-        return replace(self._bind(plan, named, dtype, dynamic), placed=self._placed(bound))
+        return replace(
+            self._bind(plan, named, dtype, dynamic), placed=self._placed(bound, arguments)
+        )

@@ -24,8 +24,8 @@ class DeviceKernels:
     device: str
     dtypes: Sequence[torch.dtype]
     python: Function | None
-    #: Compiles if need be, and gives the address of a KernelList.
-    load: Callable[[], int] | None
+    #: Compiles if need be, and gives the address of the KernelList for one nesting of the loops.
+    load: Callable[[int], int] | None
     takes_any: bool
 
 

@@ -19,7 +19,7 @@ from opwright.compiler.forms.leaves import (
 from opwright.compiler.forms.reductions import SOFTMAX
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, substitute
 from opwright.compiler.ir.frame import Frame
-from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.kernel import FormulaKernel, Tuning, build_kernel
 from opwright.compiler.loops.size import check_compile_time
 from opwright.compiler.passes.derive import differentiate
 from opwright.compiler.passes.lower import Program, lower
@@ -215,6 +215,7 @@ def derive_backward(op: Op, span: Span) -> Backward:
     if not frame.has_axes:
         cast = {g.name for i, g in grads.items() if any(p.stored[i] for p in programs.values())}
         derived = replace(derived, unpromoted=kernel.unpromoted | cast)
+    derived = replace(derived, tuning=Tuning.ONE if op.is_backward else Tuning.SEVERAL)
     check_compile_time(derived, f"the derived `{_name(op)}`", span)
 
     # A condition that is dropped must still look like one, so masks are always kept.

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from opwright.axes.model import ELLIPSIS, Axes, Pattern, Size
 from opwright.base.types import TENSOR, Type
-from opwright.compiler.ir.expr import Expr, Kind
+from opwright.compiler.forms.reductions import AMAX, AMIN
+from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
-from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.kernel import FormulaKernel, Tuning, build_kernel
 from opwright.compiler.syntax.scope import Formula
 from opwright.spec.model import Argument, InferMeta, Op, Output
 
@@ -56,7 +57,10 @@ class StageMaker:
         attributes, dtypes = {**whole.attributes, **self.facts}, whole.dtypes_of({self.kind})
         formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)
         kernel = build_kernel({self.kind: formula}, attributes, dtypes, frame)
-        return replace(kernel, promotes_to=whole.promotes_to)
+        # A stage may test a value against the extreme that another has found.
+        has_ties = any(n.op in (AMAX, AMIN) for n in postorder(whole.programs[self.kind].outputs))
+        tuning = Tuning.NONE if has_ties else Tuning.ONE
+        return replace(kernel, promotes_to=whole.promotes_to, tuning=tuning)
 
     def stage(self, name: str, takes: Sequence[Stored], gives: Sequence[Stored]) -> Op:
         op, span = self.op, self.op.span

@@ -25,9 +25,9 @@ struct FloatingFormula {
 
   Tensor<Real, T, 5, 0> out;  // ... seq h pair d
   Tensor<Real, T, 5, 0> x;  // ... seq h pair d
-  Tensor<Real, Real, 3> sin;  // positions pair d
-  Tensor<Real, Real, 3> cos;  // positions pair d
-  Tensor<Real, int64_t, 2, 0> position_ids;  // ... seq
+  Tensor<Real, Real, 3, -1, T, Compute<T>> sin;  // positions pair d
+  Tensor<Real, Real, 3, -1, T, Compute<T>> cos;  // positions pair d
+  Tensor<Real, int64_t, 2, 0, int32_t, int64_t> position_ids;  // ... seq
   int64_t rest_size;
   int64_t seq_size;
   int64_t h_size;

@@ -20,9 +20,9 @@ struct FloatingFormula {
 
   Tensor<Real, T, 5, 0> out;  // ... seq h d pair
   Tensor<Real, T, 5, 0> x;  // ... seq h d pair
-  Tensor<Real, Real, 3> sin;  // positions d pair
-  Tensor<Real, Real, 3> cos;  // positions d pair
-  Tensor<Real, int64_t, 2, 0> position_ids;  // ... seq
+  Tensor<Real, Real, 3, -1, T, Compute<T>> sin;  // positions d pair
+  Tensor<Real, Real, 3, -1, T, Compute<T>> cos;  // positions d pair
+  Tensor<Real, int64_t, 2, 0, int32_t, int64_t> position_ids;  // ... seq
   int64_t rest_size;
   int64_t seq_size;
   int64_t h_size;
@@ -87,14 +87,14 @@ struct FloatingFormula {
           const auto shared4_line = shared4.line(kAlong);
           for_lanes<Real>(d_size, are_dense(cos_line, sin_line, shared_line, shared2_line, shared3_line, shared4_line),
                           [=](int64_t d, auto lanes) OPWRIGHT_STEP {
-            const auto cos_pair = cos_line.load(d, lanes);
-            const auto sin_pair = sin_line.load(d, lanes);
-            const Float t3 = math::negative(sin_pair[0]);
-            const Float t4 = (transposed ? sin_pair[1] : t3);
-            const Float t5 = (transposed ? t3 : sin_pair[1]);
-            shared_line.store(d, lanes, cos_pair[0]);
+            const auto cos_parts = cos_line.load(d, lanes);
+            const auto sin_parts = sin_line.load(d, lanes);
+            const Float t3 = math::negative(sin_parts[0]);
+            const Float t4 = (transposed ? sin_parts[1] : t3);
+            const Float t5 = (transposed ? t3 : sin_parts[1]);
+            shared_line.store(d, lanes, cos_parts[0]);
             shared2_line.store(d, lanes, t4);
-            shared3_line.store(d, lanes, cos_pair[1]);
+            shared3_line.store(d, lanes, cos_parts[1]);
             shared4_line.store(d, lanes, t5);
           });
         }
@@ -111,8 +111,8 @@ struct FloatingFormula {
             const Float t3 = shared2_line.load(d, lanes);
             const Float cos_value2 = shared3_line.load(d, lanes);
             const Float t4 = shared4_line.load(d, lanes);
-            const auto x_pair = x_line.load(d, lanes);
-            out_line.store(d, lanes, x_pair[0] * cos_value + x_pair[1] * t3, x_pair[1] * cos_value2 + x_pair[0] * t4);
+            const auto x_parts = x_line.load(d, lanes);
+            out_line.store(d, lanes, x_parts[0] * cos_value + x_parts[1] * t3, x_parts[1] * cos_value2 + x_parts[0] * t4);
             look_ahead(d, lanes, x_line, out_line);
           });
         });

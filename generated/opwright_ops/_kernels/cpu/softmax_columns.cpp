@@ -34,62 +34,71 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     for_each_row(threads, rest_size, n_size * column_size * 35, [=, *this](int64_t rest) OPWRIGHT_STEP {
-      Temporary<Real, Real, 1> max_memory(column_size);
-      const auto max = max_memory.view();
-      Columns<Peak<Real, Float>> max_so_far({1, column_size});
-      for_each(threads, n_size, column_size * 2, [=](int64_t n, auto& max_so_far) OPWRIGHT_STEP {
-        const auto x_line = x.line(rest, n, kAlong);
-        const auto max_line = max_so_far.row(0);
-        for_lanes<Real, 2>(column_size, are_dense(x_line),
-                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
-          const Float x_value = x_line.load(column, lanes);
-          max_line.add(column, lanes, x_value);
-          look_ahead(column, lanes, x_line);
-        });
-        max_so_far.count(column_size);
-      }, max_so_far);
-      max_so_far.finish(max.address(0));
-      Temporary<Real, Real, 1> sum_memory(column_size);
-      const auto sum = sum_memory.view();
-      Columns<Sum<Real>> sum_so_far({1, column_size});
-      for_each(threads, n_size, column_size * 14, [=](int64_t n, auto& sum_so_far) OPWRIGHT_STEP {
-        const auto x_line = x.line(rest, n, kAlong);
-        const auto max_line = max.line(kAlong);
-        const auto sum_line = sum_so_far.row(0);
-        for_lanes<Real, 2>(column_size, are_dense(x_line, max_line),
-                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
-          const Float x_value = x_line.load(column, lanes);
-          const Float max_value = max_line.load(column, lanes);
-          sum_line.add(column, lanes, math::exp(x_value - max_value));
-          look_ahead(column, lanes, x_line);
-        });
-        sum_so_far.count(column_size);
-      }, sum_so_far);
-      sum_so_far.finish(sum.address(0));
-      Temporary<Real, Real, 1> shared_memory(column_size);
-      const auto shared = shared_memory.view();
-      {
-        const auto sum_line = sum.line(kAlong);
-        const auto shared_line = shared.line(kAlong);
-        for_lanes<Real>(column_size, are_dense(sum_line, shared_line),
-                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
-          const Float sum_value = sum_line.load(column, lanes);
-          const Float t = Float(1.0) / sum_value;
-          shared_line.store(column, lanes, t);
-        });
-      }
-      for_each(threads, n_size, column_size * 19, [=](int64_t n) OPWRIGHT_STEP {
-        const auto shared_line = shared.line(kAlong);
-        const auto x_line = x.line(rest, n, kAlong);
-        const auto max_line = max.line(kAlong);
-        const auto out_line = out.line(rest, n, kAlong);
-        for_lanes<Real>(column_size, are_dense(shared_line, x_line, max_line, out_line),
-                        [=](int64_t column, auto lanes) OPWRIGHT_STEP {
-          const Float t = shared_line.load(column, lanes);
-          const Float x_value = x_line.load(column, lanes);
-          const Float max_value = max_line.load(column, lanes);
-          out_line.store(column, lanes, math::exp(x_value - max_value) * t);
-          look_ahead(column, lanes, x_line, out_line);
+      const Tiles column_tiles = Tiles::of_lanes(column_size, n_size, true);
+      for_each(threads, column_tiles.count, n_size * column_tiles.width * 35, [=](int64_t tile) OPWRIGHT_STEP {
+        const Tile column_tile = column_tiles[tile];
+        Temporary<Real, Real, 1> max_memory(column_tile.size());
+        const auto max = max_memory.view().from(0, column_tile.begin);
+        Columns<Peak<Real, Float>> max_so_far({1, column_tile.size(), column_tile.begin});
+        for_each(threads, n_size, column_tile.size() * 2, [=](int64_t n, auto& max_so_far) OPWRIGHT_STEP {
+          const auto x_line = x.line(rest, n, kAlong);
+          const auto max_line = max_so_far.row(0);
+          const auto next_x = x.line(rest, n + column_tile.rows_ahead, kAlong);
+          for_lanes<Real, 2>(column_tile, are_dense(x_line),
+                             [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+            const Float x_value = x_line.load(column, lanes);
+            max_line.add(column, lanes, x_value);
+            next_x.prefetch(column + column_tile.lanes_ahead);
+          });
+          max_so_far.count(column_tile.size());
+        }, max_so_far);
+        max_so_far.finish(max.address(column_tile.begin));
+        Temporary<Real, Real, 1> sum_memory(column_tile.size());
+        const auto sum = sum_memory.view().from(0, column_tile.begin);
+        Columns<Sum<Real>> sum_so_far({1, column_tile.size(), column_tile.begin});
+        for_each(threads, n_size, column_tile.size() * 14, [=](int64_t n, auto& sum_so_far) OPWRIGHT_STEP {
+          const auto x_line = x.line(rest, n, kAlong);
+          const auto max_line = max.line(kAlong);
+          const auto sum_line = sum_so_far.row(0);
+          const auto next_x = x.line(rest, n + column_tile.rows_ahead, kAlong);
+          for_lanes<Real, 2>(column_tile, are_dense(x_line, max_line),
+                             [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+            const Float x_value = x_line.load(column, lanes);
+            const Float max_value = max_line.load(column, lanes);
+            sum_line.add(column, lanes, math::exp(x_value - max_value));
+            next_x.prefetch(column + column_tile.lanes_ahead);
+          });
+          sum_so_far.count(column_tile.size());
+        }, sum_so_far);
+        sum_so_far.finish(sum.address(column_tile.begin));
+        Temporary<Real, Real, 1> shared_memory(column_tile.size());
+        const auto shared = shared_memory.view().from(0, column_tile.begin);
+        {
+          const auto sum_line = sum.line(kAlong);
+          const auto shared_line = shared.line(kAlong);
+          for_lanes<Real>(column_tile, are_dense(sum_line, shared_line),
+                          [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+            const Float sum_value = sum_line.load(column, lanes);
+            const Float t = Float(1.0) / sum_value;
+            shared_line.store(column, lanes, t);
+          });
+        }
+        for_each(threads, n_size, column_tile.size() * 19, [=](int64_t n) OPWRIGHT_STEP {
+          const auto shared_line = shared.line(kAlong);
+          const auto x_line = x.line(rest, n, kAlong);
+          const auto max_line = max.line(kAlong);
+          const auto out_line = out.line(rest, n, kAlong);
+          const auto next_x = x.line(rest, n + column_tile.rows_ahead, kAlong);
+          const auto next_out = out.line(rest, n + column_tile.rows_ahead, kAlong);
+          for_lanes<Real>(column_tile, are_dense(shared_line, x_line, max_line, out_line),
+                          [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+            const Float t = shared_line.load(column, lanes);
+            const Float x_value = x_line.load(column, lanes);
+            const Float max_value = max_line.load(column, lanes);
+            out_line.store(column, lanes, math::exp(x_value - max_value) * t);
+            next_x.prefetch(column + column_tile.lanes_ahead);
+            next_out.prefetch(column + column_tile.lanes_ahead);
+          });
         });
       });
     });

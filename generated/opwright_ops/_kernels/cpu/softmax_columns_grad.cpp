@@ -36,35 +36,47 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     for_each_row(threads, rest_size, n_size * column_size * 10, [=, *this](int64_t rest) OPWRIGHT_STEP {
-      Temporary<Real, Real, 1> sum_memory(column_size);
-      const auto sum = sum_memory.view();
-      Columns<Sum<Real>> sum_so_far({1, column_size});
-      for_each(threads, n_size, column_size * 4, [=](int64_t n, auto& sum_so_far) OPWRIGHT_STEP {
-        const auto out_line = out.line(rest, n, kAlong);
-        const auto out_grad_line = out_grad.line(rest, n, kAlong);
-        const auto sum_line = sum_so_far.row(0);
-        for_lanes<Real, 2>(column_size, are_dense(out_line, out_grad_line),
-                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
-          const Float out_value = out_line.load(column, lanes);
-          const Float out_grad_value = out_grad_line.load(column, lanes);
-          sum_line.add(column, lanes, out_value * out_grad_value);
-          look_ahead(column, lanes, out_line, out_grad_line);
-        });
-        sum_so_far.count(column_size);
-      }, sum_so_far);
-      sum_so_far.finish(sum.address(0));
-      for_each(threads, n_size, column_size * 6, [=](int64_t n) OPWRIGHT_STEP {
-        const auto out_line = out.line(rest, n, kAlong);
-        const auto out_grad_line = out_grad.line(rest, n, kAlong);
-        const auto sum_line = sum.line(kAlong);
-        const auto x_grad_line = x_grad.line(rest, n, kAlong);
-        for_lanes<Real, 2>(column_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
-                           [=](int64_t column, auto lanes) OPWRIGHT_STEP {
-          const Float out_value = out_line.load(column, lanes);
-          const Float out_grad_value = out_grad_line.load(column, lanes);
-          const Float sum_value = sum_line.load(column, lanes);
-          x_grad_line.store(column, lanes, out_value * (out_grad_value - sum_value));
-          look_ahead(column, lanes, out_line, out_grad_line, x_grad_line);
+      const Tiles column_tiles = Tiles::of_lanes(column_size, n_size, true);
+      for_each(threads, column_tiles.count, n_size * column_tiles.width * 10, [=](int64_t tile) OPWRIGHT_STEP {
+        const Tile column_tile = column_tiles[tile];
+        Temporary<Real, Real, 1> sum_memory(column_tile.size());
+        const auto sum = sum_memory.view().from(0, column_tile.begin);
+        Columns<Sum<Real>> sum_so_far({1, column_tile.size(), column_tile.begin});
+        for_each(threads, n_size, column_tile.size() * 4, [=](int64_t n, auto& sum_so_far) OPWRIGHT_STEP {
+          const auto out_line = out.line(rest, n, kAlong);
+          const auto out_grad_line = out_grad.line(rest, n, kAlong);
+          const auto sum_line = sum_so_far.row(0);
+          const auto next_out = out.line(rest, n + column_tile.rows_ahead, kAlong);
+          const auto next_out_grad = out_grad.line(rest, n + column_tile.rows_ahead, kAlong);
+          for_lanes<Real, 2>(column_tile, are_dense(out_line, out_grad_line),
+                             [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+            const Float out_value = out_line.load(column, lanes);
+            const Float out_grad_value = out_grad_line.load(column, lanes);
+            sum_line.add(column, lanes, out_value * out_grad_value);
+            next_out.prefetch(column + column_tile.lanes_ahead);
+            next_out_grad.prefetch(column + column_tile.lanes_ahead);
+          });
+          sum_so_far.count(column_tile.size());
+        }, sum_so_far);
+        sum_so_far.finish(sum.address(column_tile.begin));
+        for_each(threads, n_size, column_tile.size() * 6, [=](int64_t n) OPWRIGHT_STEP {
+          const auto out_line = out.line(rest, n, kAlong);
+          const auto out_grad_line = out_grad.line(rest, n, kAlong);
+          const auto sum_line = sum.line(kAlong);
+          const auto x_grad_line = x_grad.line(rest, n, kAlong);
+          const auto next_out = out.line(rest, n + column_tile.rows_ahead, kAlong);
+          const auto next_out_grad = out_grad.line(rest, n + column_tile.rows_ahead, kAlong);
+          const auto next_x_grad = x_grad.line(rest, n + column_tile.rows_ahead, kAlong);
+          for_lanes<Real, 2>(column_tile, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
+                             [=](int64_t column, auto lanes) OPWRIGHT_STEP {
+            const Float out_value = out_line.load(column, lanes);
+            const Float out_grad_value = out_grad_line.load(column, lanes);
+            const Float sum_value = sum_line.load(column, lanes);
+            x_grad_line.store(column, lanes, out_value * (out_grad_value - sum_value));
+            next_out.prefetch(column + column_tile.lanes_ahead);
+            next_out_grad.prefetch(column + column_tile.lanes_ahead);
+            next_x_grad.prefetch(column + column_tile.lanes_ahead);
+          });
         });
       });
     });

@@ -79,11 +79,11 @@ struct FloatingFormula {
       const auto sin_line = sin.pairs(t2, kAlong);
       const auto out_line = out.pairs(rest, seq, h, kAlong);
       for_lanes<Real>(d_size, are_dense(x_line, cos_line, sin_line, out_line), [&](int64_t d, auto lanes) {
-        const auto x_pair = x_line.load(d, lanes);
-        const auto cos_pair = cos_line.load(d, lanes);
-        const auto sin_pair = sin_line.load(d, lanes);
-        const Float t3 = math::negative(sin_pair[0]);
-        out_line.store(d, lanes, x_pair[0] * cos_pair[0] + x_pair[1] * (transposed ? sin_pair[1] : t3), x_pair[1] * cos_pair[1] + x_pair[0] * (transposed ? t3 : sin_pair[1]));
+        const auto x_parts = x_line.load(d, lanes);
+        const auto cos_parts = cos_line.load(d, lanes);
+        const auto sin_parts = sin_line.load(d, lanes);
+        const Float t3 = math::negative(sin_parts[0]);
+        out_line.store(d, lanes, x_parts[0] * cos_parts[0] + x_parts[1] * (transposed ? sin_parts[1] : t3), x_parts[1] * cos_parts[1] + x_parts[0] * (transposed ? t3 : sin_parts[1]));
       });
     });
   }

@@ -16,6 +16,7 @@ namespace opwright::tensor {
 struct Extent {
   int64_t rows = 0;
   int64_t width = 0;
+  int64_t first = 0;  // the position of its first column
 };
 
 struct InRegisters {

@@ -7,13 +7,6 @@
 
 namespace opwright::tensor {
 
-template <typename V>
-struct RealOf;
-template <template <typename> typename V, typename Real>
-struct RealOf<V<Real>> {
-  using type = Real;
-};
-
 // An accumulator for each of `rows` by `width` results. A vector's lanes are neighbours in a row.
 template <typename Accumulator>
 class Columns {
@@ -39,7 +32,9 @@ class Columns {
   Extent extent() const { return extent_; }
   int64_t size() const { return extent_.rows * per_row_; }
   Accumulator& operator[](int64_t vector) const { return memory_.data()[vector]; }
-  C10_ALWAYS_INLINE Row row(int64_t row) const { return {memory_.data() + row * per_row_}; }
+  C10_ALWAYS_INLINE Row row(int64_t row) const {
+    return {memory_.data() + row * per_row_ - extent_.first / kWidth};
+  }
 
   void clear() {
     for (int64_t vector = 0, end = size(); vector < end; ++vector) {
@@ -66,7 +61,7 @@ class Columns {
   void finish(T* results, Divisor... divisor) const {
     const int64_t whole = extent_.width / kWidth, rest = extent_.width % kWidth;
     for (int64_t number = 0; number < extent_.rows; ++number, results += extent_.width) {
-      const Accumulator* const vectors = row(number).vectors;
+      const Accumulator* const vectors = &(*this)[number * per_row_];
       for (int64_t vector = 0; vector < whole; ++vector) {
         Elements<Real, T>::store(results + vector * kWidth, vectors[vector].each(divisor...));
       }
@@ -145,8 +140,8 @@ class Columns<Sum<Real>> {
     if (!earlier_) {
       earlier_.emplace(extent());
     }
-    ExactSum<Real>* const totals = earlier_->row(0).vectors;
-    const ShortSum<Real>* const terms = sums.row(0).vectors;
+    ExactSum<Real>* const totals = &(*earlier_)[0];
+    const ShortSum<Real>* const terms = &sums[0];
     for (int64_t vector = 0, end = sums.size(); vector < end; ++vector) {
       totals[vector].add(Whole{}, terms[vector].sum);
     }

@@ -6,13 +6,12 @@
 
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/scatter.h>
+#include <opwright/tensor/spans.h>
 
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <tuple>
-
-#define OPWRIGHT_STEP __attribute__((always_inline))
 
 namespace opwright::tensor {
 
@@ -42,7 +41,9 @@ struct Range {
     }
     const double terms = static_cast<double>(turns) * std::max<int64_t>(1, work / results / 256);
     int64_t count = 1;
-    while (count < 32 && 32.0 * count * count <= terms && 2 * count <= turns) {
+    const double least =
+        splits_inside ? 32 : 128;  // the loops around an inner one have threads too
+    while (count < 32 && least * count * count <= terms && 2 * count <= turns) {
       count *= 2;
     }
     return count;
@@ -107,14 +108,15 @@ struct Pieces<> {
 };
 
 template <typename Body, typename... Totals>
-C10_ALWAYS_INLINE void for_turns(const Threads& threads, Range range, const Body& body,
-                                 Totals&... totals) {
-  const auto piece = [body](int64_t begin, int64_t end, Totals&... own) __attribute__((noinline)) {
-    const Body near = body;  // no store can change a local copy
-    for (int64_t turn = begin; turn < end; ++turn) {
-      near(turn, own...);
-    }
-  };
+C10_ALWAYS_INLINE void for_turns(const Threads& threads, int64_t first, Range range,
+                                 const Body& body, Totals&... totals) {
+  const auto piece = [body, first](int64_t begin, int64_t end, Totals&... own)
+                         __attribute__((noinline)) {
+                           const Body near = body;  // no store can change a local copy
+                           for (int64_t turn = first + begin; turn < first + end; ++turn) {
+                             near(turn, own...);
+                           }
+                         };
   const bool has_columns = (false || ... || (totals.extent().rows > 0));
   if (!has_columns && static_cast<double>(range.turns) * range.work < 2 * kLeastWork) {
     return piece(0, range.turns, totals...);
@@ -124,16 +126,16 @@ C10_ALWAYS_INLINE void for_turns(const Threads& threads, Range range, const Body
 
 // Calls `body(turn, totals...)` for each turn of the outermost loop.
 template <typename Body, typename... Totals>
-C10_ALWAYS_INLINE void for_each_row(const Threads& threads, int64_t turns, int64_t work,
+C10_ALWAYS_INLINE void for_each_row(const Threads& threads, Span span, int64_t work,
                                     const Body& body, Totals&... totals) {
-  for_turns(threads, {turns, work, 1, true}, body, totals...);
+  for_turns(threads, span.begin, {span.size(), work, 1, true}, body, totals...);
 }
 
 // The same for a loop further in.
 template <typename Body, typename... Totals>
-C10_ALWAYS_INLINE void for_each(const Threads& threads, int64_t turns, int64_t work,
-                                const Body& body, Totals&... totals) {
-  for_turns(threads, {turns, work}, body, totals...);
+C10_ALWAYS_INLINE void for_each(const Threads& threads, Span span, int64_t work, const Body& body,
+                                Totals&... totals) {
+  for_turns(threads, span.begin, {span.size(), work}, body, totals...);
 }
 
 // The accumulators carry before each block but the first. Each way through a loop keeps to that,
@@ -155,16 +157,21 @@ __attribute__((noinline)) void in_any_steps(int64_t begin, int64_t end, const Bo
   }
 }
 
+// As `kVectors`, it stands for one vector in each turn, of lines that need only be plain.
+inline constexpr int kSpaced = 0;
+
 // For dense lines. The accumulators come as copies, which can stay in registers.
 template <typename Real, int kVectors, bool kHasTail, typename Body, typename... Totals>
 C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, const Body& body,
                                                        Totals... totals) {
-  constexpr int64_t kWidth = kLanes<Real>;
+  constexpr int64_t kWidth = kLanes<Real>, kStep = std::max(kVectors, 1) * kWidth;
+  using All = std::conditional_t<kVectors == kSpaced, Spaced, Whole>;
+  using Few = std::conditional_t<kVectors == kSpaced, Scattered, Some>;
   while (true) {
     const int64_t stop = sizeof...(Totals) ? std::min(i + kBlock<Real>, end) : end;
-    for (const int64_t last = stop - kVectors * kWidth; i <= last; i += kVectors * kWidth) {
+    for (const int64_t last = stop - kStep; i <= last; i += kStep) {
       math::keep_branches();
-      body(i, Whole{}, totals...);
+      body(i, All{}, totals...);
       if constexpr (kVectors == 2) {
         body(i + kWidth, Second{}, totals...);
       }
@@ -177,8 +184,8 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
   if constexpr (kHasTail) {
     for (; i < end; i += kWidth) {
       math::keep_branches();
-      body(i, Some{std::min(end - i, kWidth)}, totals...);
-      if constexpr (kVectors == 1) {
+      body(i, Few{Some{std::min(end - i, kWidth)}}, totals...);
+      if constexpr (kVectors < 2) {
         break;
       }
     }
@@ -189,28 +196,33 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
 // Calls `body(first, lanes, totals...)` for each vector of an innermost loop. A short body is
 // faster with 2 `kVectors` in each turn.
 template <typename Real, int kVectors = 1, typename Body, typename... Totals>
-C10_ALWAYS_INLINE void for_lanes(int64_t size, bool is_dense, const Body& body, Totals&... totals) {
+C10_ALWAYS_INLINE void for_lanes(Span span, bool is_dense, const Body& body, Totals&... totals) {
   if (C10_LIKELY(is_dense)) {
-    std::tie(totals...) = in_dense_steps<Real, kVectors, true>(0, size, body, totals...);
+    std::tie(totals...) =
+        in_dense_steps<Real, kVectors, true>(span.begin, span.end, body, totals...);
     return;
   }
   std::tuple<Totals...> copies(totals...);
-  std::apply([size, near = body](Totals&... own) { in_any_steps<Real>(0, size, near, own...); },
+  std::apply([span, near = body](
+                 Totals&... own) { in_any_steps<Real>(span.begin, span.end, near, own...); },
              copies);
   std::tie(totals...) = copies;
 }
 
 // The same for a row that may be long enough for several threads.
 template <typename Real, int kVectors = 1, typename Body, typename... Totals>
-C10_ALWAYS_INLINE void for_lanes(const Threads& threads, int64_t size, int64_t work, bool is_dense,
+C10_ALWAYS_INLINE void for_lanes(const Threads& threads, Span span, int64_t work, bool is_dense,
                                  const Body& body, Totals&... totals) {
-  if (C10_LIKELY(is_dense && size < 2 * kLeastWork / work)) {
-    std::tie(totals...) = in_dense_steps<Real, kVectors, true>(0, size, body, totals...);
+  if (C10_LIKELY(is_dense && span.size() < 2 * kLeastWork / work)) {
+    std::tie(totals...) =
+        in_dense_steps<Real, kVectors, true>(span.begin, span.end, body, totals...);
     return;
   }
-  const auto piece = [body, is_dense](int64_t begin, int64_t end, Totals&... own) {
+  const auto piece = [body, is_dense, span](int64_t from, int64_t to, Totals&... own) {
+    const int64_t begin = span.begin + from, end = span.begin + to;
     const int64_t middle = is_dense ? end - (end - begin) % kBlock<Real> : begin;
-    std::tie(own...) = in_dense_steps<Real, 1, false>(begin, middle, Body(body), own...);
+    std::tie(own...) =
+        in_dense_steps<Real, std::min(kVectors, 1), false>(begin, middle, Body(body), own...);
     if (middle > begin && middle < end) {
       (own.carry(), ...);
     }
@@ -219,10 +231,24 @@ C10_ALWAYS_INLINE void for_lanes(const Threads& threads, int64_t size, int64_t w
   std::tuple<Totals...> copies(totals...);
   std::apply(
       [&](Totals&... each) {
-        Pieces<Totals...>::run(threads, {size, work, kBlock<Real>}, piece, each...);
+        Pieces<Totals...>::run(threads, {span.size(), work, kBlock<Real>}, piece, each...);
       },
       copies);
   std::tie(totals...) = copies;
+}
+
+// False if that takes more than to move bytes, or is worth several threads.
+template <typename Source, typename Target>
+C10_ALWAYS_INLINE bool copy_line(Span span, const Source& source, const Target& target) {
+  const bool is_medium = span.size() >= 64 && span.size() < kLeastWork;
+  const int64_t bytes = source.stride;  // 0 if it is absent
+  const bool are_alike = source.dtype == target.dtype && bytes == target.stride && bytes > 0;
+  if (!(is_medium && are_alike && are_dense(source, target))) {
+    return false;
+  }
+  std::memmove(target.first + span.begin * bytes, source.first + span.begin * bytes,
+               span.size() * bytes);
+  return true;
 }
 
 [[noreturn]] __attribute__((noinline)) inline void refuse_index(int64_t index, int64_t size,

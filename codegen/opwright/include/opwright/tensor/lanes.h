@@ -1,10 +1,12 @@
-// The values of a tensor formula on the CPU: vectors of floats, and of as many int64s.
+// The vectors of a tensor formula on the CPU, and the lanes of them that a loop works on.
 #pragma once
 
 #include <opwright/casts.h>
 #include <opwright/vector_casts.h>
 #include <opwright/vector_math.h>
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 namespace opwright::tensor {
@@ -26,6 +28,8 @@ inline constexpr int kLanes = Floats<Real>::size();
 struct Whole {};
 // All of them, in the second vector of a turn that takes two.
 struct Second : Whole {};
+// All of them, where the elements of a line may lie apart.
+struct Spaced : Whole {};
 struct Some {
   int64_t count;
 };
@@ -91,133 +95,28 @@ C10_ALWAYS_INLINE V folded(V x, const Join& join) {
 }
 
 template <typename Real>
-struct Longs {
-  using value_type = int64_t;
-  static constexpr int kParts = sizeof(int64_t) / sizeof(Real);
-  using Part = Native<int64_t, kLanes<Real> / kParts>;
-
-  Part parts[kParts];
-
-  Longs() = default;
-  C10_ALWAYS_INLINE explicit Longs(int64_t value) {
-    for (Part& part : parts) {
-      part = Part{} + value;
-    }
-  }
-
-  // `first`, `first + 1` and so on.
-  C10_ALWAYS_INLINE static Longs from(int64_t first) {
-    static constexpr int64_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return Longs(first) + load(kSteps);
-  }
-
-  C10_ALWAYS_INLINE static Longs truncated(Floats<Real> x) {
-    Real lanes[kLanes<Real>];
-    x.store(lanes);
-    return load(lanes);
-  }
-
-  template <typename T>
-  C10_ALWAYS_INLINE static Longs load(const T* source) {
-    int64_t lanes[kLanes<Real>];
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      lanes[lane] = static_cast<int64_t>(source[lane]);
-    }
-    return same_bits<Longs>(lanes);
-  }
-
-  template <typename T>
-  C10_ALWAYS_INLINE void store(T* target) const {
-    int64_t lanes[kLanes<Real>];
-    std::memcpy(lanes, parts, sizeof(lanes));
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      target[lane] = static_cast<T>(lanes[lane]);
-    }
-  }
-
-  C10_ALWAYS_INLINE int64_t operator[](int lane) const {
-    return parts[lane / (kLanes<Real> / kParts)][lane % (kLanes<Real> / kParts)];
-  }
-
-  template <typename Function>
-  C10_ALWAYS_INLINE static Longs by_part(const Longs& x, const Longs& y, const Function& function) {
-    Longs result;
-    for (int part = 0; part < kParts; ++part) {
-      result.parts[part] = function(x.parts[part], y.parts[part]);
-    }
-    return result;
-  }
-
-  template <typename Function>
-  C10_ALWAYS_INLINE static Longs by_lane(const Longs& x, const Longs& y, const Function& function) {
-    int64_t left[kLanes<Real>], right[kLanes<Real>];
-    x.store(left);
-    y.store(right);
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      left[lane] = function(left[lane], right[lane]);
-    }
-    return load(left);
-  }
-
-  // These lanes, which have all bits set or none, as a condition.
-  C10_ALWAYS_INLINE Floats<Real> as_condition() const {
-    using Words = Native<Real, kLanes<Real>>;
-    if constexpr (kParts == 1) {
-      return same_bits<Floats<Real>>(parts[0]);
-    } else {
-      return same_bits<Floats<Real>>(shuffled<EverySecond<0>>(Words(parts[0]), Words(parts[1])));
-    }
-  }
-
-  C10_ALWAYS_INLINE static Longs of_condition(Floats<Real> condition) {
-    const auto words = same_bits<Native<Real, kLanes<Real>>>(condition);
-    Longs result;
-    result.parts[0] = Part(kParts == 1 ? words : shuffled<Interleaved<0>>(words, words));
-    if constexpr (kParts == 2) {
-      result.parts[1] = Part(shuffled<Interleaved<1>>(words, words));
-    }
-    return result;
-  }
-
-  // What math.h asks of a vector.
-  C10_ALWAYS_INLINE static Longs blendv(const Longs& x, const Longs& y, Floats<Real> takes_y) {
-    return x ^ ((x ^ y) & of_condition(takes_y));
-  }
-  C10_ALWAYS_INLINE Longs neg() const { return Longs(0) - *this; }
-  C10_ALWAYS_INLINE Longs abs() const { return blendv(*this, neg(), *this < Longs(0)); }
-  C10_ALWAYS_INLINE Longs operator~() const { return *this ^ Longs(-1); }
-  Longs pow(const Longs& exponent) const { return by_lane(*this, exponent, math::pow<int64_t>); }
-
-#define OPWRIGHT_BY_PART(symbol, Result, finish)                                    \
-  friend C10_ALWAYS_INLINE Result operator symbol(const Longs& x, const Longs& y) { \
-    return by_part(x, y, [](Part a, Part b) { return Part(a symbol b); }) finish;   \
-  }
-  OPWRIGHT_BY_PART(+, Longs, )
-  OPWRIGHT_BY_PART(-, Longs, )
-  OPWRIGHT_BY_PART(*, Longs, )
-  OPWRIGHT_BY_PART(&, Longs, )
-  OPWRIGHT_BY_PART(|, Longs, )
-  OPWRIGHT_BY_PART(^, Longs, )
-  OPWRIGHT_BY_PART(==, Floats<Real>, .as_condition())
-  OPWRIGHT_BY_PART(!=, Floats<Real>, .as_condition())
-  OPWRIGHT_BY_PART(<, Floats<Real>, .as_condition())
-  OPWRIGHT_BY_PART(<=, Floats<Real>, .as_condition())
-  OPWRIGHT_BY_PART(>, Floats<Real>, .as_condition())
-  OPWRIGHT_BY_PART(>=, Floats<Real>, .as_condition())
-#undef OPWRIGHT_BY_PART
-};
-
-template <typename Real>
-C10_ALWAYS_INLINE Floats<Real> to_floats(const Longs<Real>& x) {
-  Real lanes[kLanes<Real>];
-  x.store(lanes);
-  return Floats<Real>::loadu(lanes);
-}
-
-template <typename Real>
 C10_ALWAYS_INLINE Floats<Real> lane_numbers() {
   static constexpr Real kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return Floats<Real>::loadu(kNumbers);
+}
+
+// The condition that holds in the lanes below this number, or else in the others.
+template <typename Real, bool kIsBelow = true>
+C10_ALWAYS_INLINE Floats<Real> lanes_before(int64_t number) {
+  static constexpr auto kWords = [] {
+    std::array<int32_t, 2 * sizeof(Floats<Real>) / 4> words{};
+    for (size_t word = 0; word < words.size(); ++word) {
+      words[word] = -((word < words.size() / 2) == kIsBelow);
+    }
+    return words;
+  }();
+  const int64_t skipped = kLanes<Real> - std::clamp<int64_t>(number, 0, kLanes<Real>);
+  return Floats<Real>::loadu(kWords.data() + skipped * sizeof(Real) / 4);
+}
+
+template <typename Real>
+C10_ALWAYS_INLINE Floats<Real> lanes_from(int64_t number) {
+  return lanes_before<Real, false>(number);
 }
 
 // One lane of a vector, which stands for one element of an array.
@@ -235,31 +134,19 @@ C10_ALWAYS_INLINE Floats<Real> active(Only only) {
   return lane_numbers<Real>() == Floats<Real>(static_cast<Real>(only.lane));
 }
 
+template <typename V>
+struct RealOf {
+  using type = typename V::value_type;
+};
+
 // `x`, with `filler` in the lanes that are not in use.
-template <template <typename> typename V, typename Real, typename Lanes>
-C10_ALWAYS_INLINE V<Real> padded(const V<Real>& x, Lanes lanes,
-                                 typename V<Real>::value_type filler) {
+template <typename V, typename Lanes>
+C10_ALWAYS_INLINE V padded(const V& x, Lanes lanes, typename V::value_type filler) {
   if constexpr (std::is_base_of_v<Whole, Lanes>) {
     return x;
   } else {
-    return V<Real>::blendv(V<Real>(filler), x, active<Real>(lanes));
+    return V::blendv(V(filler), x, active<typename RealOf<V>::type>(lanes));
   }
 }
 
 }  // namespace opwright::tensor
-
-namespace opwright::math {
-
-#define OPWRIGHT_BY_LANE(name)                                                                  \
-  template <typename Real>                                                                      \
-  C10_ALWAYS_INLINE tensor::Longs<Real> name(tensor::Longs<Real> x, tensor::Longs<Real> y) {    \
-    return tensor::Longs<Real>::by_lane(x, y, [](int64_t a, int64_t b) { return name(a, b); }); \
-  }
-OPWRIGHT_BY_LANE(floor_divide)
-OPWRIGHT_BY_LANE(fmod)
-OPWRIGHT_BY_LANE(remainder)
-OPWRIGHT_BY_LANE(shift_left)
-OPWRIGHT_BY_LANE(shift_right)
-#undef OPWRIGHT_BY_LANE
-
-}  // namespace opwright::math

@@ -1,4 +1,4 @@
-// The sums of a scatter, which is the gradient of `take`. Each has its error `gap` elements on.
+// The two ways to do a scatter, which is the gradient of `take`.
 #pragma once
 
 #include <opwright/tensor/compensated.h>
@@ -6,13 +6,51 @@
 
 namespace opwright::tensor {
 
+// Sorts the terms by their positions, so that each position can then sum its own. `_Groups` in
+// compiler/forms/gather.py says what it leaves in its memory.
+template <typename Real>
+class Grouping {
+ public:
+  Grouping(int64_t* memory, int64_t size, int64_t terms)
+      : starts_(memory), positions_(memory + size + 1 + terms), size_(size) {}
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(Lanes lanes, const Longs<Real>& position) {
+    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+      positions_[count_++] = position[lane];
+    }
+  }
+
+  void carry() {}
+
+  __attribute__((noinline)) void finish() const {
+    std::fill_n(starts_, size_ + 1, 0);
+    for (int64_t term = 0; term < count_; ++term) {
+      ++starts_[positions_[term]];
+    }
+    for (int64_t position = 0, end = size_ + 1; position <= size_; ++position) {
+      starts_[position] = end += starts_[position];
+    }
+    for (int64_t term = count_; term-- > 0;) {
+      starts_[--starts_[positions_[term]]] = term;
+    }
+  }
+
+ private:
+  int64_t* starts_;
+  int64_t* positions_;
+  int64_t size_, count_ = 0;
+};
+
+// Or else each term is added in memory. Each sum has its error `gap` elements on.
 template <typename Real>
 struct SumLine : Line<Real, Real> {
   int64_t gap;
 
   template <typename Lanes>
   C10_ALWAYS_INLINE void add(int64_t i, Lanes lanes, const Floats<Real>& value) const {
-    const Line<Real, Real> errors{this->first + gap * sizeof(Real), this->axis, this->is_dense};
+    Line<Real, Real> errors = *this;
+    errors.first += gap * sizeof(Real);
     Floats<Real> sum = this->load(i, lanes), lost = errors.load(i, lanes);
     add_compensated(sum, lost, value);
     this->store(i, lanes, sum);

@@ -1,0 +1,192 @@
+"""The ways to nest a formula's loops. None depends on the order of the op's arguments."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, pairwise
+
+from opwright.axes.model import ELLIPSIS
+from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.reductions import Reduction
+from opwright.compiler.ir.expr import Expr, leaf_names, postorder
+from opwright.compiler.ir.primitive import Role, axes_with
+from opwright.compiler.kernel import FormulaKernel, Tuning
+from opwright.compiler.passes.lower import Program
+
+_OTHER_LANES = 2
+# A short axis is unrolled for up to 4 positions, and for exactly 8. Each may cost so much.
+_UNROLLED = {(1, 4): 120, (8, 8): 60}
+
+
+@dataclass(frozen=True)
+class Nesting:
+    #: All axes, the outermost first.
+    order: tuple[str, ...]
+    #: The axes that get no loop, since the code is repeated for each of so many positions.
+    counts: Mapping[str, int]
+    #: The one of those that is unrolled only here, and its least size. The positions that it lacks
+    #: repeat its last one.
+    short: str = ""
+    least: int = 0
+    #: Whether loops are tiled, and bounded by masks. A GPU's are not.
+    is_tuned: bool = False
+
+    @property
+    def lane(self) -> str:
+        """The axis that vectors run along, in the steps that have it."""
+        return next((axis for axis in reversed(self.order) if axis not in self.counts), "")
+
+    def may_lack(self, axis: str, position: int) -> bool:
+        return axis == self.short and position >= self.least
+
+    def interlaced(self, axes: Sequence[str], lane: str) -> int:
+        """Return the size of a last axis after the lane, if shuffles can sort its positions out."""
+        count = self.counts.get(axes[-1], 0) if (*axes[-2:-1],) == (lane,) else 0
+        return count if count in (2, 4, 8) and not self.may_lack(axes[-1], count - 1) else 0
+
+    def rank(self, axis: str) -> tuple[int, str]:
+        """An axis that the compiler has made, such as "n hits", comes right after `n`."""
+        own, _, rest = axis.partition(" ")
+        return self.order.index(own), rest
+
+    def ordered(self, axes: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(set(axes), key=self.rank))
+
+    def loops(self, axes: Iterable[str]) -> tuple[str, ...]:
+        return self.ordered(axis for axis in axes if axis not in self.counts)
+
+
+def _patterns(program: Program) -> list[tuple[str, ...]]:
+    frame, read = program.typer.frame, leaf_names(program.outputs, INPUT)
+    return [*(axes for name, axes in frame.inputs.items() if name in read), *frame.outputs.values()]
+
+
+def _takes(program: Program) -> list[Expr]:
+    return [node for node in postorder(program.outputs) if node.op in (TAKE, SCATTER_ADD)]
+
+
+def _indexed(program: Program) -> set[str]:
+    return {node.over[0] for node in _takes(program)}
+
+
+def _precedences(program: Program, *, finds_lane: bool) -> Counter[tuple[str, str]]:
+    """Return how much it matters that the first axis of each pair lies outside the second."""
+    weights, frame = Counter[tuple[str, str]](), program.typer.frame
+    # An index walks a tensor along the axes of that index.
+    walks = {(node.over[0], axis) for node in _takes(program) for axis in node.args[1].axes}
+    for pattern in ([a for a in each if a not in frame.counts] for each in _patterns(program)):
+        weight = 4 ** len(pattern) * len(frame.order)
+        for outer, inner in combinations(pattern, 2):
+            weights[outer, inner] += weight
+            weights.update({(by, inner): weight for axis, by in walks if axis == outer})
+            weights.update({(outer, by): weight for axis, by in walks if axis == inner})
+        for last in pattern[-1:] * finds_lane:
+            weights.update({(a, last): len(pattern) for a in frame.order if a not in pattern})
+    return weights
+
+
+def _order(program: Program, inner: Sequence[str] = ()) -> list[str]:
+    """Return the axes other than `inner`, as they lie in contiguous tensors."""
+    frame, weights = program.typer.frame, _precedences(program, finds_lane=not inner)
+    kept = {axis for axes in frame.outputs.values() for axis in axes}
+    waiting, order = set(frame.order) - set(inner), list[str]()
+
+    def objections(axis: str) -> tuple[int, bool, bool, str]:
+        against = sum(weights[other, axis] for other in waiting - {axis})
+        return against, axis != ELLIPSIS, axis not in kept, axis
+
+    while waiting:
+        order.append(min(waiting, key=objections))
+        waiting.remove(order[-1])
+    return order
+
+
+def plain_nesting(program: Program) -> Nesting:
+    return Nesting(tuple(_order(program)), program.typer.frame.counts)
+
+
+def _reductions(program: Program) -> list[Expr]:
+    return [node for node in postorder(program.outputs) if isinstance(node.op, Reduction)]
+
+
+def joinable_axes(program: Program, nesting: Nesting) -> dict[str, str]:
+    """Map each axis that nothing tells apart from the next one to that one.
+
+    Where their dims are adjacent in memory, the inner loop can do the work of both.
+    """
+    frame, nodes = program.typer.frame, postorder(program.outputs)
+    patterns = [*frame.inputs.values(), *frame.outputs.values()]
+    groups = [*patterns, *(node.over for node in _reductions(program))]
+    placed = (node.over for node in nodes if axes_with(Role.INDEXED, node))
+    free = set(frame.order).difference(nesting.counts, *placed) - {ELLIPSIS}
+    return {
+        outer: inner
+        for outer, inner in pairwise(frame.order)
+        if {outer, inner} <= free
+        and all((outer in each) == (inner in each) for each in groups)
+        and all((outer, inner) in pairwise(each) for each in patterns if outer in each)
+    }
+
+
+def row_axes(program: Program) -> set[str]:
+    """Return the axes whose sizes must not decide on a nesting, since that may change a row's bits.
+
+    Those that lie last in an input are part of a row, as far as its memory goes.
+    """
+    frame, found = program.typer.frame, set[str]()
+    for axes, root in zip(frame.outputs.values(), program.outputs, strict=True):
+        found |= set(axes).difference(*(axes_with(Role.REDUCED, n) for n in postorder([root])))
+    last = {axes[-1] for axes in frame.inputs.values() if len(axes) > 1}
+    joins = joinable_axes(program, Nesting(frame.order, frame.counts))
+    for outer, inner in reversed(joins.items()):
+        last |= {outer} if inner in last else set()
+    return found - last
+
+
+def lane_group(program: Program, nesting: Nesting, lane: str) -> tuple[str, ...]:
+    """Return the axes that may join the lane, and then the lane itself."""
+    group = [lane] * bool(lane)
+    for outer, inner in reversed(joinable_axes(program, nesting).items()):
+        group[:0] = [outer] * ([inner] == group[:1])
+    return tuple(group)
+
+
+def _along(program: Program, nesting: Nesting, lane: str) -> Nesting:
+    """The axes that join the lane run outside any that is reduced, so that the sums stay narrow."""
+    group = lane_group(program, nesting, lane)
+    order = _order(program, group)
+    reduced = {a for node in _reductions(program) if lane not in node.over for a in node.over}
+    at = min((at for at, axis in enumerate(order) if axis in reduced), default=len(order))
+    return replace(nesting, order=(*order[:at], *group[:-1], *order[at:], lane), is_tuned=True)
+
+
+def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
+    """Yield the nestings in which the terms of a short reduction never leave the registers."""
+    nodes = postorder(program.outputs)
+    alone = {node.over[0] for node in _reductions(program) if len(node.over) == 1}
+    axes = usual.loops(alone - _indexed(program) - {ELLIPSIS})
+    if not axes or len(usual.loops(usual.order)) < 2:
+        return
+    axis = max(axes, key=lambda each: (each != usual.lane, usual.rank(each)))
+    cost = sum(node.op.cost for node in nodes if axis in node.axes)
+    for least, count in (sizes for sizes, most in _UNROLLED.items() if cost <= most):
+        nesting = replace(usual, counts={**usual.counts, axis: count}, short=axis, least=least)
+        yield _along(program, nesting, nesting.lane)
+
+
+def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
+    """Return those among which a call picks, by its strides. The usual one is first."""
+    program = kernel.programs[max(kernel.programs)]
+    if kernel.tuning is Tuning.NONE:
+        return [Nesting(kernel.frame.order, kernel.frame.counts)]
+    plain = plain_nesting(program)
+    if device != "cpu" or not plain.lane:
+        return [plain]
+    usual = _along(program, plain, plain.lane)
+    if kernel.tuning is Tuning.ONE:
+        return [usual]
+    wide = {axis for axes in _patterns(program) if len(axes) > 1 for axis in axes}
+    others = wide - _indexed(program) - joinable_axes(program, plain).keys() - {plain.lane}
+    lanes = plain.loops(others)[::-1][:_OTHER_LANES]
+    return [usual, *(_along(program, plain, lane) for lane in lanes), *_unrolled(program, plain)]

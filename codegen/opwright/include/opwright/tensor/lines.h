@@ -1,0 +1,297 @@
+// The elements of a tensor along the axis that a loop's vectors run along.
+#pragma once
+
+#include <opwright/tensor/elements.h>
+
+#include <array>
+
+#define OPWRIGHT_STEP __attribute__((always_inline))
+
+namespace opwright::tensor {
+
+// The offset of a position along a `...` whose dims do not join.
+__attribute__((noinline, pure)) inline int64_t offset_in_dims(const Axis& axis, int64_t position) {
+  int64_t offset = 0;
+  for (const Dim* dim = axis.dims; dim != axis.dims + axis.num_dims - 1; ++dim) {
+    offset += position % dim->size * dim->stride;
+    position /= dim->size;
+  }
+  return offset + position * axis.dims[axis.num_dims - 1].stride;
+}
+
+template <typename Line>
+struct Shifted;
+
+// Its elements have the type T, or one of `Others`. The same branch is then taken in every turn,
+// which costs next to nothing.
+template <typename Real, typename T, typename... Others>
+struct Line {
+  using As = Elements<Real, T>;
+  using Value = typename As::Value;
+  using Lane = typename As::Lane;
+  static constexpr int64_t kWidth = kLanes<Real>;
+
+  char* first;
+  const Axis* axis;
+  int64_t stride;
+  c10::ScalarType dtype;
+  bool is_dense;
+
+  C10_ALWAYS_INLINE bool is_plain() const { return is_dense || !(axis->convert || axis->dims); }
+
+  C10_ALWAYS_INLINE Shifted<Line> shifted(int64_t offset, int64_t size) const {
+    return {*this, offset, size, is_dense};
+  }
+
+  C10_ALWAYS_INLINE void prefetch(int64_t i) const { __builtin_prefetch(address(i)); }
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Whole) const { math::look_ahead(address(i)); }
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Spaced) const {
+    math::look_ahead(first + i * stride);
+  }
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Second) const {
+    if constexpr (kWidth * sizeof(T) >= 64) {  // or else the first has asked for this line
+      math::look_ahead(address(i));
+    }
+  }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Whole) const {
+    return typed<Others...>([=](auto* data) OPWRIGHT_STEP { return As::load(data + i); });
+  }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Spaced) const {
+    constexpr auto kEach = std::make_integer_sequence<int, kWidth>();
+    return is_dense ? load(i, Whole{}) : As::load_spaced(first + i * stride, stride, kEach);
+  }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
+    return typed<Others...>([=](auto* data)
+                                OPWRIGHT_STEP { return As::load_some(data + i, lanes.count); });
+  }
+
+  C10_ALWAYS_INLINE Value load(int64_t i, Scattered lanes) const {
+    if (C10_LIKELY(is_dense && (sizeof...(Others) == 0 || dtype == kDType<T>))) {
+      return As::load_some(reinterpret_cast<T*>(first) + i, lanes.count);
+    }
+    Lane values[kWidth];
+    transfer<As::read>(first, *axis, values, i, lanes.count);
+    return As::load(values);
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Whole, const V& value) const {
+    typed<Others...>([&](auto* data) OPWRIGHT_STEP { As::store(data + i, value); });
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Spaced, const V& value) const {
+    is_dense ? store(i, Whole{}, value) : As::store_spaced(first + i * stride, stride, value);
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Some lanes, const V& value) const {
+    typed<Others...>([&](auto* data)
+                         OPWRIGHT_STEP { As::store_some(data + i, lanes.count, value); });
+  }
+
+  template <typename V>
+  C10_ALWAYS_INLINE void store(int64_t i, Scattered lanes, const V& value) const {
+    if (C10_LIKELY(is_dense && (sizeof...(Others) == 0 || dtype == kDType<T>))) {
+      return As::store_some(reinterpret_cast<T*>(first) + i, lanes.count, value);
+    }
+    Lane values[kWidth];
+    As::store(values, value);
+    transfer<As::write>(first, *axis, values, i, lanes.count);
+  }
+
+ private:
+  // For a dense line.
+  C10_ALWAYS_INLINE const char* address(int64_t i) const {
+    return first + i * (sizeof...(Others) ? stride : sizeof(T));
+  }
+
+  // Calls `use` with a pointer of the type that the elements have.
+  template <typename Next = T, typename... Rest, typename Use>
+  C10_ALWAYS_INLINE auto typed(const Use& use) const {
+    if constexpr (!std::is_same_v<Next, T>) {
+      if (dtype == kDType<Next>) {
+        return use(reinterpret_cast<Next*>(first));
+      }
+    }
+    if constexpr (sizeof...(Rest) > 0) {
+      return typed<Rest...>(use);
+    } else {
+      return use(reinterpret_cast<T*>(first));
+    }
+  }
+
+  template <void (*kMove)(Lane*, const Axis&, char*, int64_t)>
+  __attribute__((noinline)) static void transfer(char* first, const Axis& axis, Lane* values,
+                                                 int64_t i, int64_t count) {
+    for (int64_t lane = count; lane < kLanes<Real>; ++lane) {
+      values[lane] = 0;
+    }
+    if (axis.dims == nullptr) {
+      return kMove(values, axis, first + i * axis.stride, count);
+    }
+    for (int64_t lane = 0; lane < count; ++lane) {
+      kMove(values + lane, axis, first + offset_in_dims(axis, i + lane), 1);
+    }
+  }
+};
+
+// A line that is read at a distance from the loop's position. Beyond its ends, it repeats them.
+template <typename Line>
+struct Shifted {
+  using Value = typename Line::Value;
+
+  Line line;
+  int64_t offset, size;
+  bool is_dense;
+
+  C10_ALWAYS_INLINE bool is_plain() const { return line.is_plain(); }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Lanes lanes) const {
+    line.look_ahead(i + offset, lanes);
+  }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE Value load(int64_t i, Lanes lanes) const {
+    if (const int64_t at = i + offset; C10_LIKELY(at >= 0 && at <= size - Line::kWidth)) {
+      return line.load(at, lanes);
+    }
+    typename Line::Lane values[Line::kWidth];
+    read_near_an_end(values, line.first, *line.axis, i + offset, size);
+    return Line::As::load(values);
+  }
+
+ private:
+  __attribute__((noinline)) static void read_near_an_end(typename Line::Lane* values, char* first,
+                                                         const Axis& axis, int64_t at,
+                                                         int64_t size) {
+    for (int lane = 0; lane < Line::kWidth; ++lane) {
+      const int64_t own = std::max<int64_t>(std::min(at + lane, size - 1), 0);
+      values[lane] =
+          Line::As::one(axis, first + (axis.dims ? offset_in_dims(axis, own) : own * axis.stride));
+    }
+  }
+};
+
+// Lines whose elements take turns, as in a dim `d*pair`. `kCount` is a power of two.
+template <typename Line, int kCount>
+struct Interlaced {
+  using Value = typename Line::Value;
+  static constexpr int64_t kWidth = Line::kWidth;
+
+  // The first of the lines. The axis after its own is the one that counts them.
+  Line line;
+  bool is_dense;
+
+  C10_ALWAYS_INLINE bool is_plain() const { return is_dense; }
+
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, Whole) const {
+    const Line all = whole();
+    for (int part = 0; part < kCount; part += 2) {
+      all.look_ahead(kCount * i + part * kWidth, Whole{});
+      all.look_ahead(kCount * i + (part + 1) * kWidth, Second{});
+    }
+  }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE std::array<Value, kCount> load(int64_t i, Lanes lanes) const {
+    std::array<Value, kCount> parts;
+#pragma GCC unroll 8
+    for (int part = 0; part < kCount; ++part) {
+      if constexpr (std::is_same_v<Lanes, Scattered>) {
+        parts[part] = nth(part).load(i, lanes);
+      } else if constexpr (std::is_same_v<Lanes, Some>) {
+        const Some own = share(lanes, part);
+        parts[part] = own.count > 0 ? whole().load(kCount * i + part * kWidth, own) : Value(0);
+      } else {
+        parts[part] = whole().load(kCount * i + part * kWidth, Whole{});
+      }
+    }
+    return std::is_same_v<Lanes, Scattered> ? parts : dealt<true>(parts);
+  }
+
+  template <typename Lanes, typename V, typename... Later>
+  C10_ALWAYS_INLINE void store(int64_t i, Lanes lanes, const V& value,
+                               const Later&... later) const {
+    using Own = std::conditional_t<(std::is_same_v<V, Later> && ...), V, Value>;
+    const std::array<Own, kCount> given{Own(value), Own(later)...};
+    const auto parts = std::is_same_v<Lanes, Scattered> ? given : dealt<false>(given);
+#pragma GCC unroll 8
+    for (int part = 0; part < kCount; ++part) {
+      if constexpr (std::is_same_v<Lanes, Scattered>) {
+        nth(part).store(i, lanes, parts[part]);
+      } else if constexpr (!std::is_same_v<Lanes, Some>) {
+        whole().store(kCount * i + part * kWidth, Whole{}, parts[part]);
+      } else if (const Some own = share(lanes, part); own.count > 0) {
+        whole().store(kCount * i + part * kWidth, own, parts[part]);
+      }
+    }
+  }
+
+ private:
+  C10_ALWAYS_INLINE Line nth(int part) const {
+    return {line.first + part * line.axis[1].stride, line.axis, line.stride, line.dtype,
+            line.is_dense};
+  }
+
+  // All the elements in the order of memory, if they are dense.
+  C10_ALWAYS_INLINE Line whole() const {
+    return {line.first, line.axis, line.stride / kCount, line.dtype, true};
+  }
+
+  C10_ALWAYS_INLINE static Some share(Some lanes, int part) {
+    return {std::min(kCount * lanes.count - part * kWidth, kWidth)};
+  }
+
+  template <typename Order, typename V>
+  C10_ALWAYS_INLINE static V mixed(const V& a, const V& b) {
+    using Bits = Native<typename V::value_type, kWidth>;
+    return same_bits<V>(shuffled<Order>(same_bits<Bits>(a), same_bits<Bits>(b)));
+  }
+
+  // Deals the vectors of memory out to the lines, or collects them again.
+  template <bool kIsLoad, int kRounds = kCount / 2, typename V>
+  C10_ALWAYS_INLINE static std::array<V, kCount> dealt(const std::array<V, kCount>& parts) {
+    if constexpr (kRounds == 0) {
+      return parts;
+    } else {
+      std::array<V, kCount> next;
+#pragma GCC unroll 4
+      for (int i = 0; i < kCount / 2; ++i) {
+        if constexpr (kIsLoad) {
+          next[i] = mixed<EverySecond<0>>(parts[2 * i], parts[2 * i + 1]);
+          next[kCount / 2 + i] = mixed<EverySecond<1>>(parts[2 * i], parts[2 * i + 1]);
+        } else {
+          next[2 * i] = mixed<Interleaved<0>>(parts[i], parts[kCount / 2 + i]);
+          next[2 * i + 1] = mixed<Interleaved<1>>(parts[i], parts[kCount / 2 + i]);
+        }
+      }
+      return dealt<kIsLoad, kRounds / 2>(next);
+    }
+  }
+};
+
+template <typename... Lines>
+C10_ALWAYS_INLINE bool are_dense(const Lines&... lines) {
+  return (true & ... & lines.is_dense);
+}
+
+// Whether a loop with `Spaced` lanes can take them.
+template <typename... Lines>
+C10_ALWAYS_INLINE bool are_plain(const Lines&... lines) {
+  return (true && ... && lines.is_plain());
+}
+
+// For the lines that come from main memory. It would only slow a loop down for the others.
+template <typename Lanes, typename... Lines>
+C10_ALWAYS_INLINE void look_ahead(int64_t i, Lanes lanes, const Lines&... lines) {
+  if constexpr (std::is_base_of_v<Whole, Lanes>) {
+    (lines.look_ahead(i, lanes), ...);
+  }
+}
+
+}  // namespace opwright::tensor

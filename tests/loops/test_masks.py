@@ -1,0 +1,35 @@
+"""A mask on `index` shortens a loop, and changes nothing else."""
+
+import pytest
+import torch
+
+from support.first_tries import PLAIN
+
+pytestmark = pytest.mark.xdist_group("tries")
+
+
+def test_what_a_mask_hides_is_never_walked(tries):
+    endless = torch.ones(2, 1).expand(2, 2**50)
+    assert tries.live_sum(endless, torch.tensor([100, 0])).tolist() == [2.0**49, 2.0**49]
+
+
+@pytest.mark.parametrize("length", [-(2**63), -1, 0, 1, 39, 40, 41, 2**63 - 1])
+def test_a_length_may_be_any_number(tries, length):
+    x, lengths = torch.randn(3, 40), torch.full([3], length)
+    torch.testing.assert_close(tries.live_sum(x, lengths), PLAIN["live_sum"](x, lengths))
+
+
+@pytest.mark.parametrize("poisoned", ["key", "value"])
+def test_a_hidden_nan_counts_exactly_where_the_formula_reads_it(tries, poisoned):
+    given = {"query": torch.randn(3, 16), "key": torch.randn(3, 50, 16)}
+    given |= {"value": torch.randn(3, 50, 24), "length": torch.tensor([20, 45, 0])}
+    given[poisoned][:, 40, 3] = torch.nan
+    torch.testing.assert_close(tries.attend(**given), PLAIN["attend"](**given), equal_nan=True)
+
+
+def test_a_shifted_load_stays_inside_its_row(tries):
+    x = torch.full([4, 60], torch.nan)
+    x[:, 10:50] = torch.randn(4, 40)
+    taps = torch.randn(4, 12)
+    expected = PLAIN["convolve"](x[:, 10:50], taps)
+    torch.testing.assert_close(tries.convolve(x[:, 10:50], taps), expected)

@@ -1,0 +1,115 @@
+"""Formulas whose loops the compiler must tile, bound or turn, each with its meaning in torch."""
+
+import torch
+from torch.nn import functional
+
+from support.projects import entry
+
+
+def tensor_op(name, args, axes, expr, *, listed="", output="Tensor(out)", backward=True):
+    keys = ["infer_meta :", f'  axes : "{axes}"', *[f"  dtypes : {{{listed}}}"] * bool(listed)]
+    more = "\n".join([*keys, *["backward : auto"] * backward])
+    return entry(expr, args, name=name, output=output, dtypes="float32", more=more)
+
+
+ENTRIES = {
+    "layer_norm": (
+        "Tensor x, Tensor weight",
+        "... n, n -> ... n",
+        "d = x - mean(x, over=n)\nout = d * rsqrt(mean(d * d, over=n) + 1e-5) * weight",
+    ),
+    "channel_softmax": ("Tensor x", "b c h w -> b c h w", "exp(x - logsumexp(x, over=c))"),
+    "matmul": ("Tensor x, Tensor w", "m k, k n -> m n", "sum(x * w, over=k)"),
+    "combine": (
+        "Tensor y, Tensor slot, Tensor prob",
+        "m d, t k, t k -> t d",
+        "sum(take(y, slot, over=m) * prob, over=k)",
+    ),
+    "convolve": (
+        "Tensor x, Tensor taps",
+        "c t, c w -> c t",
+        "sum(where(index(t) >= index(w), take(x, index(t) - index(w), over=t), 0) * taps, over=w)",
+    ),
+    "window_softmax": (
+        "Tensor x, int width",
+        "q s -> q s",
+        "z = where((index(s) <= index(q)) & (index(s) - index(q) > -width), x, -inf)\n"
+        "out = exp(z - logsumexp(z, over=s))",
+    ),
+    "attend": (
+        "Tensor query, Tensor key, Tensor value, Tensor length",
+        "b d, b s d, b s e, b -> b e",
+        "z = where(index(s) < length, sum(query * key, over=d), -inf)\n"
+        "out = sum(exp(z - logsumexp(z, over=s)) * value, over=s)",
+    ),
+    "live_sum": (
+        "Tensor x, Tensor length",
+        "b s, b -> b",
+        "sum(where(index(s) < length, x, 0.5), over=s)",
+    ),
+}
+LISTED = {"combine": "slot : int64", "attend": "length : int64", "live_sum": "length : int64"}
+NIBBLES = "stack(" + "".join(f"w >> {shift}, " for shift in range(0, 32, 4)) + "over=nibble) & 15"
+
+SPEC = "".join(
+    [
+        *(tensor_op(name, *own, listed=LISTED.get(name, "")) for name, own in ENTRIES.items()),
+        tensor_op(
+            "from_fp8",
+            "Tensor w, Tensor scale",
+            "n k, n -> n k",
+            "w * scale",
+            listed="w : [float8_e4m3fn, float8_e5m2, bfloat16]",
+            backward=False,
+        ),
+        tensor_op(
+            "from_words",
+            "Tensor w, Tensor scale",
+            "n k, n k*nibble -> n k*nibble",
+            f"(({NIBBLES}) - 8) * scale",
+            listed="w : int32",
+            backward=False,
+        ),
+        tensor_op(
+            "integers",
+            "Tensor a, Tensor b, Tensor c",
+            "n, n, n -> n, n, n, n",
+            "small = (a << 4 | a >> 4) * b - (a & b) + b // 3 + b % 7\n"
+            "large = c * b + (c << (a & 31)) - abs(c)\n"
+            "shifted = (c >> (a - 100)) + (c >> b * b * b)\n"
+            "rounded = c * c + a",
+            listed="a : uint8, b : [int8, int16], c : int32, small : int64, large : int64, "
+            "shifted : int64, rounded : float32",
+            output="Tensor(small), Tensor(large), Tensor(shifted), Tensor(rounded)",
+            backward=False,
+        ),
+    ]
+)
+
+
+def _convolve(x, taps):
+    padded = functional.pad(x, (taps.shape[1] - 1, 0))
+    return (padded.unfold(1, taps.shape[1], 1) * taps.flip(1)[:, None]).sum(2)
+
+
+def _window_softmax(x, width):
+    distance = torch.arange(len(x))[:, None] - torch.arange(x.shape[1])
+    return x.masked_fill((distance < 0) | (distance >= width), -torch.inf).softmax(1)
+
+
+def _attend(query, key, value, length):
+    is_dead = torch.arange(key.shape[1]) >= length[:, None]
+    weights = (query[:, None] * key).sum(2).masked_fill(is_dead, -torch.inf).softmax(1)
+    return (weights[..., None] * value).sum(1)
+
+
+PLAIN = {
+    "layer_norm": lambda x, weight: functional.layer_norm(x, weight.shape, weight),
+    "channel_softmax": lambda x: x.softmax(1),
+    "matmul": torch.matmul,
+    "combine": lambda y, slot, prob: (y[slot] * prob[..., None]).sum(1),
+    "convolve": _convolve,
+    "window_softmax": _window_softmax,
+    "attend": _attend,
+    "live_sum": lambda x, n: torch.where(torch.arange(x.shape[1]) < n[:, None], x, 0.5).sum(1),
+}
