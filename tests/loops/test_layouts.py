@@ -43,10 +43,12 @@ def cases():
     def integers(low, high, *sizes):
         return torch.randint(low, high, sizes, generator=generator)
 
-    for rows, n in [(1, 5), (700, 3), (700, 4), (67, 6), (1100, 37), (9, 1030)]:
+    for rows, n in [(1, 5), (700, 3), (700, 4), (701, 8), (67, 6), (1100, 37), (9, 1030)]:
         yield "layer_norm", [make(rows, n), make(n)]
     for shape in [(2, 3, 5, 7), (2, 40, 30, 11), (3, 300, 1, 70), (1, 37, 3, 1)]:
         yield "channel_softmax", [make(*shape)]
+    for shape, groups in [((2, 12, 5, 7), 4), ((1, 70, 9, 30), 35), ((3, 64, 1, 3), 1)]:
+        yield "group_norm", [make(*shape) + 3, make(shape[1]), groups]
     for m, k, n in [(33, 100, 1), (5, 3, 200), (70, 300, 600), (130, 1100, 67), (4, 0, 9)]:
         yield "matmul", [make(m, k), make(k, n)]
     for m, d, t, k in [(50, 70, 30, 2), (3, 2100, 200, 9), (400, 1, 20, 8), (5, 9, 0, 2)]:
@@ -84,6 +86,8 @@ def test_values_and_gradients_in_every_layout(tries, name, arguments):
         ("layer_norm", [(63, 3), (3,)], [0, 1], "...", "n"),
         ("channel_softmax", [(3, 63, 9, 9)], [0, 1, 2, 3], "w", ""),
         ("channel_softmax", [(3, 63, 9, 9)], [0, 2, 3, 1], "c", ""),
+        ("group_norm", [(3, 63, 9, 9), (63,)], [0, 2, 3, 1], "c", ""),
+        ("layer_norm", [(63, 8), (8,)], [0, 1], "...", "n"),
         ("matmul", [(63, 100), (100, 1)], [0, 1], "k", ""),
         ("matmul", [(63, 100), (100, 1)], [1, 0], "m", ""),
         ("convolve", [(63, 100), (63, 4)], [0, 1], "t", "w"),
@@ -104,7 +108,7 @@ def test_the_vectors_run_along_memory(tries, monkeypatch, name, shapes, order, l
 
 
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]])
-@pytest.mark.parametrize("n", [3, 4, 6, 50, 1500])
+@pytest.mark.parametrize("n", [3, 4, 6, 8, 50, 1500])
 def test_a_rows_bits_depend_on_no_other_row_and_no_thread(tries, order, n):
     x, grad = (laid_out(torch.randn(2500, n), order) for _ in range(2))
     weight, column, threads = torch.randn(n), torch.randn(n, 1), torch.get_num_threads()
@@ -144,5 +148,5 @@ def test_a_nesting_is_compiled_at_its_first_use(tries, monkeypatch):
     loaded, load = [], native._load
     monkeypatch.setattr(native, "_load", lambda r, *more: loaded.append(r.title) or load(r, *more))
     for _ in range(2):
-        tries.from_words(torch.ones(30, 1, dtype=torch.int32), torch.ones(30, 8))
-    assert loaded == ["tries::from_words in loop order 1 for cpu"]
+        tries.row_sum(torch.ones(30, 40).T)
+    assert loaded == ["tries::row_sum in loop order 1 for cpu"]

@@ -19,6 +19,12 @@ ENTRIES = {
         "d = x - mean(x, over=n)\nout = d * rsqrt(mean(d * d, over=n) + 1e-5) * weight",
     ),
     "channel_softmax": ("Tensor x", "b c h w -> b c h w", "exp(x - logsumexp(x, over=c))"),
+    "group_norm": (
+        "Tensor x, Tensor weight, int g = 21",
+        "b g*c h w, g*c -> b g*c h w",
+        "d = x - mean(x, over=(c, h, w))\n"
+        "out = d * rsqrt(mean(d * d, over=(c, h, w)) + 1e-5) * weight",
+    ),
     "matmul": ("Tensor x, Tensor w", "m k, k n -> m n", "sum(x * w, over=k)"),
     "combine": (
         "Tensor y, Tensor slot, Tensor prob",
@@ -54,6 +60,7 @@ NIBBLES = "stack(" + "".join(f"w >> {shift}, " for shift in range(0, 32, 4)) + "
 SPEC = "".join(
     [
         *(tensor_op(name, *own, listed=LISTED.get(name, "")) for name, own in ENTRIES.items()),
+        tensor_op("row_sum", "Tensor x", "m n -> m", "sum(x, over=n)", backward=False),
         tensor_op(
             "from_fp8",
             "Tensor w, Tensor scale",
@@ -106,6 +113,7 @@ def _attend(query, key, value, length):
 PLAIN = {
     "layer_norm": lambda x, weight: functional.layer_norm(x, weight.shape, weight),
     "channel_softmax": lambda x: x.softmax(1),
+    "group_norm": lambda x, weight, g: functional.group_norm(x.contiguous(), g, weight),
     "matmul": torch.matmul,
     "combine": lambda y, slot, prob: (y[slot] * prob[..., None]).sum(1),
     "convolve": _convolve,

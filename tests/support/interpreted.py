@@ -32,6 +32,26 @@ def rounded(value, dtype):
     return torch.tensor(value, dtype=torch.float64).to(getattr(torch, dtype)).item()
 
 
+def _with_one_axis(planner, frame, sizes, arguments, wanted):
+    """Run loops that walk the two factors of a dim as one axis."""
+    factors = planner.schedule.nesting.factors
+    sizes = {**sizes, factors.whole: sizes[factors.outer] * sizes[factors.inner]}
+
+    def keys(axes):
+        return dict(zip(positions(axes, sizes), positions(factors.merged(axes), sizes), strict=True))
+
+    given = {
+        name: {whole: arguments[name][at] for at, whole in keys(axes).items()}
+        for name, axes in frame.inputs.items()
+        if arguments[name]
+    }
+    found = interpret(planner, Operands(sizes, arguments | given, wanted, rounded))
+    return {
+        name: {at: found[name][whole] for at, whole in keys(frame.outputs[name]).items()}
+        for name in wanted
+    }
+
+
 class Interpreted:
     """`planner` is that of a device. With `rng`, each op gets one of its nestings for the CPU."""
 
@@ -52,6 +72,8 @@ class Interpreted:
         nesting = planner.schedule.nesting
         if sizes.get(nesting.short, 0) < nesting.least:  # no call would pick it
             planner = self._planner(schedule_of(op.formula, Kind.FLOATING), has_mask=True)
+        if planner.schedule.nesting.factors:
+            return _with_one_axis(planner, op.formula.frame, sizes, arguments, wanted)
         return interpret(planner, Operands(sizes, arguments, wanted, rounded))
 
 

@@ -67,6 +67,9 @@ class Nesting:
     #: An axis that has no loop, and the least and the largest size that it may then have.
     short: str = ""
     sizes: tuple[int, int] = (0, 0)
+    #: Whether `lanes` are the factors of one dim. The kernel then gets them as one axis, whose size
+    #: comes after the others.
+    is_merged: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -55,6 +55,7 @@ std::shared_ptr<const Plan> Planner::plan(Arguments arguments, c10::ScalarType d
   for (size_t position = 0; has_key && position < arguments.size(); ++position) {
     has_key = ignored_.has(position) || describe(key, arguments[position]);
     if (const at::Tensor* tensor = reads_strides_ ? tensor_in(arguments[position]) : nullptr) {
+      append(key, tensor->is_cpu());
       has_key = has_key && describe(key, tensor->sym_strides());
     }
   }

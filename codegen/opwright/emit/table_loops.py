@@ -42,10 +42,11 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
     entries = [
         table.Nesting(
             source_path(op, "cpu", number),
-            lane_group(kernel.programs[top], each, each.lane),
-            dict(sorted(_lines(schedule_of(kernel, top, each)))),
+            tuple(each.factors or lane_group(kernel.programs[top], each, each.lane)),
+            {n: a.rpartition("*")[2] for n, a in sorted(_lines(schedule_of(kernel, top, each)))},
             each.short,
             (each.least, each.counts.get(each.short, 0)),
+            is_merged=bool(each.factors),
         )
         for number, each in enumerate(nestings)
     ]

@@ -21,10 +21,12 @@ class Frame:
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The axes that are stacked or unstacked, with their sizes. They get no loop.
     counts: Mapping[str, int] = field(default_factory=dict)
-    #: How the axes of each tensor are grouped into dims. Only the parser needs it.
+    #: How the axes of each tensor are grouped into dims.
     dims: Mapping[str, Dims] = field(default_factory=dict)
     #: False for an elementwise formula, whose integers keep their dtype and which may be complex.
     has_axes: bool = True
+    #: Axes that no tensor need have.
+    unplaced: tuple[str, ...] = ()
 
     @classmethod
     def elementwise(cls, inputs: Iterable[str], outputs: Iterable[str]) -> "Frame":
@@ -35,7 +37,7 @@ class Frame:
     @cached_property
     def order(self) -> tuple[str, ...]:
         """All axes, in the order in which loops nest: that of the tensor with the most axes."""
-        patterns = [*self.inputs.values(), *self.outputs.values()]
+        patterns = [*self.inputs.values(), *self.outputs.values(), self.unplaced]
         order: list[str] = []
         for pattern in sorted(patterns, key=len, reverse=True):
             for position, axis in enumerate(pattern):

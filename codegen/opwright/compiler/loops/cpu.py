@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.leaves import INPUT, constant, index
+from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.invariants import row_values, shared_lines
@@ -74,17 +75,15 @@ class CpuPlanner(Planner):
         return self.schedule.kept.get(loop, {})
 
     def _threads(self, loop: Loop, path: Path) -> Threads | None:
-        private = []
+        private, joinable = [], self.schedule.joinable  # such a loop usually has one turn
         for step in loop.steps:
-            if not isinstance(step, Reduce) or len(start := self.schedule.start_of(step)) > len(
-                path
-            ):
+            if not isinstance(step, Reduce) or len(self.schedule.start_of(step)) > len(path):
                 continue
-            columns = self.schedule.columns_of(step)
+            start, columns = self.schedule.start_of(step), self.schedule.columns_of(step)
             if step.is_serial:
                 if loop.axis not in columns:
                     return None
-            elif not columns or start == path:
+            elif not columns or all(each.axis in joinable for each in path[len(start) :]):
                 private.append(step)
             elif not loop.is_innermost:
                 return None
@@ -143,7 +142,7 @@ class CpuPlanner(Planner):
         return is_store and is_load and not self._shared.get(loop)
 
     def _edge(self, test: Expr, lane: str) -> Bound | None:
-        bound = self.schedule.masks.bound(test, True)
+        bound = self.schedule.elements.masks.bound(test, True)
         return bound if bound and bound.axis == lane else None
 
     def _shifts(self, loop: Loop) -> dict[Expr, tuple[str, Expr]]:
@@ -151,14 +150,27 @@ class CpuPlanner(Planner):
         found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
         return {load: (at[0], typed(fn.TO_LONG(at[1]))) for load, at in found.items() if at}
 
+    def _next_taken(self, loop: Loop, row: Loop) -> Iterator[Expr]:
+        """Yield the lines that an index picks in the next turn. They may lie anywhere in memory."""
+        elements = self.schedule.elements
+        for load in (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT):
+            parts = postorder(load.args[1:])
+            sources = [each for each in parts if is_source(each) and row.axis in each.axes]
+            is_line = all(loop.axis not in each.axes for each in parts)
+            if sources and is_line and all(each.op is INPUT for each in sources):
+                later = elements.clamped(fn.ADD(index(row.axis), constant(1)), row.axis)
+                yield elements.at(load, row.axis, later)
+
     def _prefetch(self, loop: Loop, path: Path) -> Prefetch:
         own = self._uncached(loop, path)
         if not path:
             return Prefetch(own)
         row = path[-1]
+        if taken := tuple(self._next_taken(loop, row)):
+            return Prefetch(own - {each.args[0].name for each in taken}, taken=taken)
         if self._is_in_tile(loop, path) and row.axis not in self.schedule.tiles:
             loads = (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT)
-            tiled = [
+            tiled: list[Expr | Store] = [
                 *(each for each in loads if row.axis in each.axes and not each.over),
                 *(step for step in loop.steps if isinstance(step, Store)),
             ]
@@ -201,10 +213,8 @@ class CpuPlanner(Planner):
         nodes = [] if is_usually_one_turn else row_values(self.schedule, loop)
         if lines := {node: Line("of_rows", loop.axis) for node in nodes}:
             work = Threads({(): cost_of(postorder(nodes))}, ()) if threads and not path else None
-            yield from (
-                *lines.values(),
-                If(When(), (Pass(loop.axis, {}, keeps=lines, threads=work),)),
-            )
+            yield from lines.values()
+            yield If(When(), (Pass(loop.axis, {}, keeps=lines, threads=work),))
         yield For(loop.axis, self._body(loop.body, (*path, loop)), threads, loop.bounds, lines)
 
     def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:

@@ -82,6 +82,8 @@ class Prefetch:
     next_loads: tuple[Expr, ...] = ()
     next_stores: tuple[Store, ...] = ()
     row: str = ""
+    #: Loads whose positions are those of the next turn already.
+    taken: tuple[Expr, ...] = ()
     #: In a tile, the loads and stores that have a line for each turn along `row`.
     tiled: tuple[Expr | Store, ...] = ()
 

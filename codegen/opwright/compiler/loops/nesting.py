@@ -12,6 +12,7 @@ from opwright.compiler.forms.reductions import Reduction
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
+from opwright.compiler.passes.factors import Factors, mergeable, with_one_axis
 from opwright.compiler.passes.lower import Program
 
 _OTHER_LANES = 2
@@ -29,6 +30,8 @@ class Nesting:
     #: repeat its last one.
     short: str = ""
     least: int = 0
+    #: The factors of a dim that it walks as one axis.
+    factors: Factors | None = None
     #: Whether loops are tiled, and bounded by masks. A GPU's are not.
     is_tuned: bool = False
 
@@ -36,6 +39,9 @@ class Nesting:
     def lane(self) -> str:
         """The axis that vectors run along, in the steps that have it."""
         return next((axis for axis in reversed(self.order) if axis not in self.counts), "")
+
+    def kernel_for(self, kernel: FormulaKernel) -> FormulaKernel:
+        return with_one_axis(kernel, self.factors) if self.factors else kernel
 
     def may_lack(self, axis: str, position: int) -> bool:
         return axis == self.short and position >= self.least
@@ -161,6 +167,11 @@ def _along(program: Program, nesting: Nesting, lane: str) -> Nesting:
     return replace(nesting, order=(*order[:at], *group[:-1], *order[at:], lane), is_tuned=True)
 
 
+def _along_dim(kernel: FormulaKernel, factors: Factors) -> Nesting:
+    program = with_one_axis(kernel, factors).programs[max(kernel.programs)]
+    return _along(program, replace(plain_nesting(program), factors=factors), factors.whole)
+
+
 def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     """Yield the nestings in which the terms of a short reduction never leave the registers."""
     nodes = postorder(program.outputs)
@@ -188,5 +199,7 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
         return [usual]
     wide = {axis for axes in _patterns(program) if len(axes) > 1 for axis in axes}
     others = wide - _indexed(program) - joinable_axes(program, plain).keys() - {plain.lane}
-    lanes = plain.loops(others)[::-1][:_OTHER_LANES]
-    return [usual, *(_along(program, plain, lane) for lane in lanes), *_unrolled(program, plain)]
+    merged = {each.inner: each for each in mergeable(kernel)}
+    lanes = plain.loops(others - {each.outer for each in merged.values()})[::-1][:_OTHER_LANES]
+    turned = (_along_dim(kernel, merged[a]) if a in merged else _along(program, plain, a) for a in lanes)
+    return [usual, *turned, *_unrolled(program, plain)]

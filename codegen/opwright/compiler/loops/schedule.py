@@ -117,7 +117,7 @@ class Schedule:
         elements = Elements(program, nesting, most_copies)
         tiling = Tiling(steps_of(program, elements, checks_indices=checks_indices), nesting)
         self.steps, self.tiles = tiling.steps, tiling.tiles
-        self.names, self.extents, self.masks = elements.names, elements.extents, elements.masks
+        self.elements, self.names, self.extents = elements, elements.names, elements.extents
         self._results = [each for step in self.steps for each in _results(step, elements)]
         self.joinable = joinable_axes(program, nesting)
         self.producers = {step.node: step for step in self.steps if isinstance(step, Reduce)}
@@ -320,4 +320,4 @@ def schedule_of(kernel: FormulaKernel, kind: Kind, nesting: Nesting | None = Non
     """A derived kernel leaves its indices unchecked, since its forward has checked them."""
     is_written = bool(kernel.formulas[kind].text)
     nesting = nesting or nestings_of(kernel, "cpu")[0]
-    return Schedule(kernel.programs[kind], nesting, checks_indices=is_written)
+    return Schedule(nesting.kernel_for(kernel).programs[kind], nesting, checks_indices=is_written)

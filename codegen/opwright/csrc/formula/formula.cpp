@@ -202,7 +202,7 @@ void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
                {exact.promotion, call.device, call.outputs, call.dense, plan});
   } else if (call.plan) {
     const Kernel& kernel =
-        kernel_of(op, call.promotion, call.device.is_cpu() ? call.plan->placed.nesting : 0);
+        kernel_of(op, call.promotion, call.plan->placed.nesting);
     (kernel.run ? run_on_cpu : run_on_device)(op, arguments, call, kernel);
   } else {
     run_elementwise(op, arguments, call);

@@ -126,6 +126,13 @@ class StepWriter:
             each for each in wanted.next_stores if self._memory(each).axes[-1] == block.lane
         ):
             self._fetch(step, wanted.row, "")
+        for load in wanted.taken:
+            self._outer.bind(each for each in load.args[1:] if not each.uniform)
+            memory = self._memory(load)
+            if memory.axes[-1] == block.lane:
+                text = f"{memory.name}.line({block.positions(memory, self._outer.placed(load), 'kAlong')})"
+                line = self._outer.define("auto", f"next_{memory.name}", text)
+                block.lines.append(f"{line}.prefetch({block.loops[block.lane]});")
         for access in wanted.tiled:
             tile = block.loops[tile_of(block.lane or "")]
             self._fetch(access, wanted.row, f"{tile}.rows_ahead", f"{tile}.lanes_ahead")

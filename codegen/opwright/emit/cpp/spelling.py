@@ -58,7 +58,7 @@ class Namer:
 
 
 def axis_word(axis: str) -> str:
-    word = axis.replace(ELLIPSIS, "rest").replace(" ", "_")
+    word = axis.replace(ELLIPSIS, "rest").replace(" ", "_").replace("*", "_")
     return f"axis{word}" if word[0].isdigit() else word
 
 

@@ -116,11 +116,12 @@ def _real(program: Program, device: str) -> str:
 def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     kernel = op.formula
     assert kernel and op.infer_meta
-    frame = kernel.frame
-    schedule, program, namer = schedule_of(kernel, kind, nesting), kernel.programs[kind], Namer()
+    schedule, namer = schedule_of(kernel, kind, nesting), Namer()
+    program, frame = schedule.program, schedule.frame
     types, patterns = _operand_types(program, frame), {**frame.outputs, **frame.inputs}
     operands = {name: namer.fresh(name) for name in types}
-    sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in frame.order}
+    axes = (*kernel.frame.order, *([nesting.factors.whole] if nesting.factors else []))
+    sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in axes}
     uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
     wants = {name: namer.fresh(f"wants_{name}") for name in frame.outputs if op.output_mask}
     planner = _TARGETS[device][0](schedule, has_mask=bool(wants))

@@ -32,6 +32,16 @@ class Place(NamedTuple):
     rest_dims: int
 
 
+class Loops(NamedTuple):
+    """What the CPU's kernel gets. A device has one nesting, which is like the first."""
+
+    nesting: int
+    sizes: list[int]
+    #: For each output and then each input: its axes, and the one that a copy may make dense, or -1.
+    places: list[list[Place]]
+    lines: list[int]
+
+
 def _is_in_order(shape: Sequence[int], strides: Sequence[int], dims: Sequence[int]) -> bool:
     """Whether a tensor has no gaps, and its `dims` lie in this order, the slowest first."""
     steps = ((dim, prod(shape[each] for each in dims[at + 1 :])) for at, dim in enumerate(dims))
@@ -110,12 +120,18 @@ class NestingPicker:
 
     def pick(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
-    ) -> tuple[int, list[int]]:
-        """Return the nesting, and for each operand the axis that a copy may make dense, or -1."""
-        nestings, lines = self._kernel.nestings, list[int]()
-        number = self._fastest(arguments, sizes, places) if len(nestings) > 1 else 0
-        for (name, axes), own in zip(self._operands, places, strict=True):
-            axis = nestings[number].lines.get(name, "") if nestings else ""
-            is_split = self._is_interlaced(axes, axis) and own[-1].dim != own[-2].dim
-            lines.append(axes.index(axis) if axis in axes and not is_split else -1)
-        return number, lines
+    ) -> Loops:
+        nestings = self._kernel.nestings or [Nesting("", (), {})]
+        is_on_cpu = all(getattr(each, "is_cpu", True) for each in arguments)
+        number = self._fastest(arguments, sizes, places) if is_on_cpu and nestings[1:] else 0
+        nesting, loops = nestings[number], Loops(number, [*sizes.values()], [], [])
+        loops.sizes.extend([prod(sizes[axis] for axis in nesting.lanes)] * nesting.is_merged)
+        for (name, axes), given in zip(self._operands, places, strict=True):
+            own = dict(zip(axes, given, strict=True))
+            if nesting.is_merged and (inner := nesting.lanes[1]) in own:
+                own[inner] = own[inner]._replace(size=own.pop(nesting.lanes[0]).size * own[inner].size)
+            axis = nesting.lines.get(name, "")
+            is_split = self._is_interlaced(axes, axis) and given[-1].dim != given[-2].dim
+            loops.places.append([*own.values()])
+            loops.lines.append([*own].index(axis) if axis in own and not is_split else -1)
+        return loops

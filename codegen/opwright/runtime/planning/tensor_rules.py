@@ -93,8 +93,8 @@ class TensorRule(ShapeRule):
         places = [[*_places(items, bound.shape(items), sizes)] for items in bound.outputs]
         for name, items in bound.inputs.items():
             places.append([*_places(items, getattr(bound.arguments[name], "shape", None), sizes)])
-        loops = self._picker.pick(arguments, sizes, places)
-        return Placed([*sizes.values()], bound.leading, places, self.tails(bound), *loops)
+        nesting, own_sizes, own_places, lines = self._picker.pick(arguments, sizes, places)
+        return Placed(own_sizes, bound.leading, own_places, self.tails(bound), nesting, lines)
 
     def tails(self, bound: BoundAxes) -> list[tuple[int, int, int]]:
         shapes, starts = self._shapes, map(bound.front, bound.outputs)

@@ -134,6 +134,7 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta | None, Frame]:
             **{name: (others[name],) for name in outputs},
         },
         op.formula.frame.counts,
+        {name: pattern.dims for name, pattern in {**inputs, **outputs}.items()},
     )
     own = Axes(tuple(inputs.values()), tuple(outputs.values()))
     return InferMeta(own, sizes=op.infer_meta.sizes, tails=gradient_tails(op, backward)), frame

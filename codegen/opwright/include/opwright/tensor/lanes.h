@@ -79,6 +79,21 @@ struct Interleaved {
   static constexpr int source(int lane, int n) { return kHalf * n / 2 + lane / 2 + lane % 2 * n; }
 };
 
+// The same order within each half of the vectors.
+template <typename Order>
+struct InHalves {
+  static constexpr int source(int lane, int n) {
+    const int half = n / 2, own = Order::source(lane % half, half);
+    return own % half + own / half * n + lane / half * half;
+  }
+};
+
+// One half of each vector.
+template <int kHalf>
+struct Halves {
+  static constexpr int source(int lane, int n) { return lane + (kHalf + lane / (n / 2)) * n / 2; }
+};
+
 template <int kDistance>
 struct Swapped {
   static constexpr int source(int lane, int) { return lane ^ kDistance; }

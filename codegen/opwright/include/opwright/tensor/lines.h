@@ -253,24 +253,37 @@ struct Interlaced {
     return same_bits<V>(shuffled<Order>(same_bits<Bits>(a), same_bits<Bits>(b)));
   }
 
-  // Deals the vectors of memory out to the lines, or collects them again.
-  template <bool kIsLoad, int kRounds = kCount / 2, typename V>
-  C10_ALWAYS_INLINE static std::array<V, kCount> dealt(const std::array<V, kCount>& parts) {
-    if constexpr (kRounds == 0) {
-      return parts;
-    } else {
-      std::array<V, kCount> next;
+  // Shuffles neighbours into the two halves of the array, or else the reverse.
+  template <bool kParts, typename First, typename Other, int kRounds = 1, typename V>
+  C10_ALWAYS_INLINE static std::array<V, kCount> round(const std::array<V, kCount>& given) {
+    std::array<V, kCount> next;
 #pragma GCC unroll 4
-      for (int i = 0; i < kCount / 2; ++i) {
-        if constexpr (kIsLoad) {
-          next[i] = mixed<EverySecond<0>>(parts[2 * i], parts[2 * i + 1]);
-          next[kCount / 2 + i] = mixed<EverySecond<1>>(parts[2 * i], parts[2 * i + 1]);
-        } else {
-          next[2 * i] = mixed<Interleaved<0>>(parts[i], parts[kCount / 2 + i]);
-          next[2 * i + 1] = mixed<Interleaved<1>>(parts[i], parts[kCount / 2 + i]);
-        }
-      }
-      return dealt<kIsLoad, kRounds / 2>(next);
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int near[] = {2 * i, 2 * i + 1}, far[] = {i, kCount / 2 + i};
+      const int *from = kParts ? near : far, *to = kParts ? far : near;
+      next[to[0]] = mixed<First>(given[from[0]], given[from[1]]);
+      next[to[1]] = mixed<Other>(given[from[0]], given[from[1]]);
+    }
+    if constexpr (kRounds > 1) {
+      return round<kParts, First, Other, kRounds / 2>(next);
+    }
+    return next;
+  }
+
+  // Deals the vectors of memory out to the lines, or collects them again. With AVX2, a shuffle
+  // across the halves of a vector is slow, so one round does all of that.
+  template <bool kIsLoad, typename V>
+  C10_ALWAYS_INLINE static std::array<V, kCount> dealt(const std::array<V, kCount>& parts) {
+    using First = std::conditional_t<kIsLoad, EverySecond<0>, Interleaved<0>>;
+    using Other = std::conditional_t<kIsLoad, EverySecond<1>, Interleaved<1>>;
+    if constexpr (sizeof(V) != 32) {
+      return round<kIsLoad, First, Other, kCount / 2>(parts);
+    } else if constexpr (kIsLoad) {
+      return round<true, InHalves<First>, InHalves<Other>, kCount / 2>(
+          round<false, Halves<0>, Halves<1>>(parts));
+    } else {
+      return round<true, Halves<0>, Halves<1>>(
+          round<false, InHalves<First>, InHalves<Other>, kCount / 2>(parts));
     }
   }
 };
