@@ -62,8 +62,10 @@ class Nesting:
     source: str
     #: The axis that vectors run along, after those that may share its loop.
     lanes: tuple[str, ...]
-    #: For each tensor that is walked whole, the axis along which it should be dense.
+    #: For each tensor that vectors run along, the axis along which it should be dense.
     lines: Mapping[str, str]
+    #: For those of them of which an index takes only a part, the axes of that part.
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: An axis that has no loop, and the least and the largest size that it may then have.
     short: str = ""
     sizes: tuple[int, int] = (0, 0)

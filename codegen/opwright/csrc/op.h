@@ -79,7 +79,7 @@ struct Formula {
 using Callback = std::function<Stack(Arguments)>;
 
 // As many as compiler/loops/nesting.py makes for a tensor formula.
-inline constexpr size_t kMostNestings = 5;
+inline constexpr size_t kMostNestings = 6;
 
 struct DeviceKernels {
   c10::DeviceType device;

@@ -5,24 +5,44 @@ from dataclasses import replace
 
 from opwright.base import op_table as table
 from opwright.base.names import python_name
+from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.loops.cpu import shift_of
-from opwright.compiler.loops.nesting import lane_group, nestings_of, row_axes
+from opwright.compiler.loops.nesting import Nesting, lane_group, nestings_of, row_axes
 from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
 from opwright.compiler.loops.steps import Store
 from opwright.emit.cpp.kernel_lists import source_path
 from opwright.spec.model import Op
 
 
-def _lines(schedule: Schedule) -> Iterator[tuple[str, str]]:
-    """Yield each tensor that a pass walks along, with the axis, unless it may skip most."""
+def _lines(schedule: Schedule) -> Iterator[tuple[str, str, frozenset[str]]]:
+    """Yield each tensor that a pass walks along: the axis, and those of the index into it if any."""
     for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
-        yield from ((step.output, loop.axis) for step in loop.steps if isinstance(step, Store))
-        for load in (each for step in loop.steps for each in step.loads if not step.bounds):
-            source, shift = load.args[0], shift_of(load, loop.axis)
-            is_whole = all(each.uniform for each in load.args[1:]) and loop.axis in load.axes
-            if source.op is INPUT and (shift or is_whole):
-                yield source.name, shift[0] if shift else loop.axis
+        stores = (step for step in loop.steps if isinstance(step, Store))
+        yield from ((step.output, loop.axis, frozenset()) for step in stores)
+        for load in (each for each in loop.varying if each.op is LOAD and each.args[0].op is INPUT):
+            by = frozenset[str]().union(*(each.axes for each in load.args[1:]))
+            if shift := shift_of(load, loop.axis):
+                yield load.args[0].name, shift[0], frozenset()
+            elif not by.isdisjoint(schedule.extents):  # the terms of a scatter, each read once
+                yield load.args[0].name, loop.axis, frozenset()
+            elif loop.axis not in by:
+                yield load.args[0].name, loop.axis, load.axes if by else by
+
+
+def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
+    assert op.formula
+    schedule = schedule_of(op.formula, max(op.formula.programs), nesting)
+    lines = sorted(_lines(schedule), key=lambda each: (*each[:2], sorted(each[2])))
+    return table.Nesting(
+        source_path(op, "cpu", number),
+        tuple(nesting.factors or lane_group(schedule.program, nesting, nesting.lane)),
+        {name: axis.rpartition("*")[2] for name, axis, _ in lines},
+        {name: nesting.ordered(axes) for name, _, axes in lines if axes and not nesting.factors},
+        nesting.short,
+        (nesting.least, nesting.counts.get(nesting.short, 0)),
+        is_merged=bool(nesting.factors),
+    )
 
 
 def _layouts(op: Op) -> Iterator[str]:
@@ -39,17 +59,7 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
     assert op.formula
     kernel, top = op.formula, max(op.formula.programs)
     nestings = nestings_of(kernel, "cpu") if "cpu" in kernel.dtypes else []
-    entries = [
-        table.Nesting(
-            source_path(op, "cpu", number),
-            tuple(each.factors or lane_group(kernel.programs[top], each, each.lane)),
-            {n: a.rpartition("*")[2] for n, a in sorted(_lines(schedule_of(kernel, top, each)))},
-            each.short,
-            (each.least, each.counts.get(each.short, 0)),
-            is_merged=bool(each.factors),
-        )
-        for number, each in enumerate(nestings)
-    ]
+    entries = [_entry(op, number, each) for number, each in enumerate(nestings)]
     every = [*nestings, *nestings_of(kernel, "cuda")] if op.inplace else []
     schedules = [schedule_of(kernel, kind, each) for kind in kernel.programs for each in every]
     overwrites = (

@@ -151,7 +151,7 @@ class _ScatterAdd(_Indexing, Accumulating):
             along = axis if axis in lines else loops.nesting.ordered(lines)[-1]
             sign, offset = lines[along]
             source = loops.typed(fn.SUBTRACT(*(index(axis), offset)[::sign]))
-            term = loops.at(value, along, loops.clamped(source, along))
+            term = loops.at(value, along, loops.clamped(source, along), source)
             term = fn.WHERE(_is_within(source, constant(0), size(along)), term, ZERO)
             return loops.accumulated(SUM, loops.typed(term), [a for a in summed if a != along])
         position, kept = loops.clamped(position, axis), value.axes.difference(summed)
@@ -198,7 +198,11 @@ class _Groups(Accumulating):
             number = fn.FLOOR_DIVIDE(number, size(each))
         value = loops.at(value, over[0], loops.typed(number))
         is_own = _is_within(index(hit), start, end)
-        return loops.load(SUM(fn.WHERE(is_own, value, ZERO), over=[hit]))
+        total = loops.load(SUM(fn.WHERE(is_own, value, ZERO), over=[hit]))
+        # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
+        lane = loops.nesting.loops(total.axes)[-1]
+        length = fn.WHERE(fn.LESS(start, end), size(lane), constant(0))
+        return fn.WHERE(fn.LESS(index(lane), length), total, ZERO)
 
     def start(self, kind: Kind) -> Any:
         return ()

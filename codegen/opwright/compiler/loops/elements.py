@@ -10,17 +10,24 @@ from math import inf
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, size
+from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, index, size
 from opwright.compiler.forms.reductions import Reducer, Reduction, is_source
 from opwright.compiler.forms.stack import STACK
-from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.expr import Expr, postorder, substitute
 from opwright.compiler.loops.masks import Masks
 from opwright.compiler.loops.nesting import Nesting
+from opwright.compiler.passes.affine import affine_in
 from opwright.compiler.passes.lower import Program
 
 
 class TooLargeError(Exception):
     """Each `take` of a computed value copies that value's graph, so a chain of them may explode."""
+
+
+def _is_mask(node: Expr, axis: str) -> bool:
+    if node.op not in fn.COMPARISONS or any(map(is_source, postorder([node]))):
+        return False
+    return all(affine_in(each, axis) for each in node.args if axis in each.axes)
 
 
 class Elements:
@@ -81,10 +88,11 @@ class Elements:
                 found = [self.at(each, axis, self.fixed(axis, position)) for each in found]
             yield dict(zip(fixed, positions, strict=True)), found
 
-    def at(self, root: Expr, axis: str, position: Expr) -> Expr:
+    def at(self, root: Expr, axis: str, position: Expr, unclamped: Expr | None = None) -> Expr:
         """Return `root` at one position along `axis`.
 
-        A reduction is read there, unless the axis has no loop. It is then made anew.
+        A reduction is read there, unless the axis has no loop. It is then made anew. A mask on the
+        axis may test the position `unclamped`, so that it can still bound a loop.
         """
         is_fixed = axis in self.counts
 
@@ -101,6 +109,8 @@ class Elements:
             args = [new.get(arg, arg) for arg in node.args]
             if node.op is INDEX:
                 moved = position
+            elif unclamped and _is_mask(node, axis):
+                moved = substitute(node, {index(axis): unclamped})
             elif node.op is STACK and node.over == (axis,):
                 moved = args[int(position.value.real)]
             elif node.op is LOAD and axis in args[0].axes and axis not in node.over:

@@ -15,7 +15,7 @@ from opwright.compiler.kernel import FormulaKernel, Tuning
 from opwright.compiler.passes.factors import Factors, mergeable, with_one_axis
 from opwright.compiler.passes.lower import Program
 
-_OTHER_LANES = 2
+_OTHER_LANES = 3
 # A short axis is unrolled for up to 4 positions, and for exactly 8. Each may cost so much.
 _UNROLLED = {(1, 4): 120, (8, 8): 60}
 
@@ -176,7 +176,9 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     """Yield the nestings in which the terms of a short reduction never leave the registers."""
     nodes = postorder(program.outputs)
     alone = {node.over[0] for node in _reductions(program) if len(node.over) == 1}
-    axes = usual.loops(alone - _indexed(program) - {ELLIPSIS})
+    windows = (set(n.over[1:]) - {n.over[0]} for n in _takes(program) if n.over[0] in n.over[1:])
+    alone = alone.union(*(each for each in windows if len(each) == 1))
+    axes = usual.loops(alone - _indexed(program) - row_axes(program) - {ELLIPSIS})
     if not axes or len(usual.loops(usual.order)) < 2:
         return
     axis = max(axes, key=lambda each: (each != usual.lane, usual.rank(each)))

@@ -16,6 +16,8 @@ constexpr int64_t kOneRow = 16384;
 // In a smaller call, a copy costs more than it saves.
 constexpr int64_t kLeastCopied = 2048;
 constexpr int64_t kNearBytes = 64;
+// An expanded tensor may stand for more elements than any memory holds.
+constexpr int64_t kMostRepeated = 1 << 24;
 
 // A kernel reads any tensor as it lies, but is faster on adjacent elements of its own dtype. So a
 // small one that it reads again and again, such as a weight, is worth a copy.
@@ -91,6 +93,9 @@ std::optional<at::Tensor> CpuOperands::room_for_lines(const at::Tensor& tensor, 
         strides[dim] = std::exchange(step, step * sizes[dim]);
       }
     }
+  }
+  if (axis.stride == 0 && step > kMostRepeated) {
+    return std::nullopt;
   }
   rest_.resize(rest_before_);
   axes_.resize(axes_.size() - places.size());

@@ -132,6 +132,8 @@ class NestingPicker:
                 own[inner] = own[inner]._replace(size=own.pop(nesting.lanes[0]).size * own[inner].size)
             axis = nesting.lines.get(name, "")
             is_split = self._is_interlaced(axes, axis) and given[-1].dim != given[-2].dim
+            part = prod(sizes[each] for each in nesting.parts.get(name, axes))
+            is_worth_a_copy = not is_split and 4 * part >= prod(each.size for each in given)
             loops.places.append([*own.values()])
-            loops.lines.append([*own].index(axis) if axis in own and not is_split else -1)
+            loops.lines.append([*own].index(axis) if axis in own and is_worth_a_copy else -1)
         return loops

@@ -28,7 +28,7 @@ class Tiles {
   // For the axis that vectors run along, below loops that have so many `rows` in all.
   static Tiles of_lanes(int64_t size, int64_t rows, bool is_read_again) {
     if (rows > (is_read_again ? 256 : 16)) {  // it outgrows the cache anyway, so long runs are best
-      return is_read_again ? Tiles(size, 512, 64, 2, 0) : Tiles(size, 2048, 64, 1, 0);
+      return is_read_again ? Tiles(size, 1024, 64, 1, 0) : Tiles(size, 2048, 64, 1, 0);
     }
     Tiles tiles(size, std::clamp<int64_t>(kCached / 2 / std::max<int64_t>(rows, 1), 128, 1024), 64);
     tiles.lanes_ahead_ = tiles.count > 1 ? tiles.width : 1024;
@@ -41,7 +41,7 @@ class Tiles {
   }
 
   // For the rows of a product's sums, which meet each line of its other side in the cache.
-  static Tiles of_rows(int64_t size) { return {size, 8, 1}; }
+  static Tiles of_rows(int64_t size) { return {size, 4, 1}; }
 
   Tile operator[](int64_t tile) const {
     return {{tile * width, std::min(size_, (tile + 1) * width)}, rows_ahead_, lanes_ahead_};
