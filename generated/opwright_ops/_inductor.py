@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opwright.runtime.inductor import Tracing, TracingAxes
+from opwright.runtime.inductor import Loss, Tracing, TracingAxes
 
 
 # ops.yaml: `_exact_scale`
@@ -1135,3 +1135,122 @@ UNFUSED: list[tuple[str, str]] = [
     ("where_grad", "complex"),
     ("where", "complex"),
 ]
+
+#: Where Inductor's CPU loops are slower than the kernel. A call may keep its kernel for that.
+LOSSES: dict[tuple[str, str], list[Loss]] = {
+    ("bias_activation", "floating"): [
+        Loss(0.375, ("...",), outputs=(0,)),
+    ],
+    ("cos_double_grad", "floating"): [
+        Loss(0.75, ("...",), outputs=(0,)),
+        Loss(0.75, ("...",), outputs=(1,)),
+    ],
+    ("cos_grad", "floating"): [
+        Loss(0.75, ("...",), outputs=(0,)),
+    ],
+    ("cos", "floating"): [
+        Loss(0.75, ("...",), outputs=(0,)),
+    ],
+    ("elementwise_pow_double_grad", "floating"): [
+        Loss(18, ("...",), outputs=(0, 1, 2)),
+        Loss(8, ("...",), outputs=(0,)),
+    ],
+    ("elementwise_pow_grad", "floating"): [
+        Loss(8, ("...",), outputs=(0,)),
+        Loss(10, ("...",), outputs=(1,)),
+    ],
+    ("elementwise_pow", "floating"): [
+        Loss(8, ("...",), outputs=(0,)),
+    ],
+    ("exp", "floating"): [
+        Loss(1.25, ("...",), outputs=(0,)),
+    ],
+    ("gate_double_grad", "floating"): [
+        Loss(2.5, ("...",), outputs=(0, 1, 2)),
+    ],
+    ("gate_grad", "floating"): [
+        Loss(2.5, ("...",), outputs=(0, 1)),
+    ],
+    ("gate", "floating"): [
+        Loss(2.5, ("...",), outputs=(0,)),
+    ],
+    ("gate_halves_double_grad", "floating"): [
+        Loss(2.5, ("...", "d"), outputs=(0, 1)),
+    ],
+    ("gate_halves_grad", "floating"): [
+        Loss(2.5, ("...", "d"), outputs=(0,)),
+    ],
+    ("gate_halves", "floating"): [
+        Loss(2.5, ("...", "d"), outputs=(0,)),
+    ],
+    ("gelu_double_grad", "floating"): [
+        Loss(1.875, ("...",), outputs=(0, 1)),
+        Loss(0.375, ("...",), outputs=(1,)),
+    ],
+    ("gelu_grad", "floating"): [
+        Loss(2.25, ("...",), outputs=(0,)),
+    ],
+    ("gelu", "floating"): [
+        Loss(1.625, ("...",), outputs=(0,)),
+    ],
+    ("normalise_rows_grad", "floating"): [
+        Loss(2, ("...", "n"), outputs=(0,)),
+        Loss(8, ("...", "n"), outputs=(0,), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(1,), reduced=("...",)),
+        Loss(4, ("...", "n"), outputs=(2,), reduced=("...",)),
+    ],
+    ("normalise_rows", "floating"): [
+        Loss(2, ("...", "n"), outputs=(0, 1, 2)),
+        Loss(4, ("...", "n"), outputs=(0, 1, 2), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(0, 2), reduced=("n",)),
+    ],
+    ("rms_norm_grad", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0,), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(1,), reduced=("...",)),
+    ],
+    ("rms_norm", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0, 1), reduced=("n",)),
+    ],
+    ("rotate_halves", "floating"): [
+        Loss(32, ("...", "d", "pair", "seq"), outputs=(0,)),
+    ],
+    ("rotate_pairs", "floating"): [
+        Loss(4, ("...", "d", "h", "pair", "seq"), outputs=(0,)),
+        Loss(8, ("...", "d", "h", "seq"), outputs=(0,)),
+        Loss(32, ("...", "d", "pair", "seq"), outputs=(0,)),
+        Loss(16, ("...", "d", "seq"), outputs=(0,)),
+    ],
+    ("silu_double_grad", "floating"): [
+        Loss(2.5, ("...",), outputs=(0, 1)),
+    ],
+    ("silu_grad", "floating"): [
+        Loss(2.5, ("...",), outputs=(0,)),
+    ],
+    ("silu", "floating"): [
+        Loss(2.5, ("...",), outputs=(0,)),
+    ],
+    ("sin_double_grad", "floating"): [
+        Loss(0.75, ("...",), outputs=(0,)),
+        Loss(0.75, ("...",), outputs=(1,)),
+    ],
+    ("sin_grad", "floating"): [
+        Loss(0.75, ("...",), outputs=(0,)),
+    ],
+    ("sin", "floating"): [
+        Loss(0.75, ("...",), outputs=(0,)),
+    ],
+    ("softmax_columns_grad", "floating"): [
+        Loss(4, ("...", "column", "n"), outputs=(0,), reduced=("n",)),
+    ],
+    ("softmax_columns", "floating"): [
+        Loss(3, ("...", "column", "n"), outputs=(0,)),
+        Loss(8, ("...", "column", "n"), outputs=(0,), reduced=("n",)),
+    ],
+    ("softmax_rows_grad", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0,), reduced=("n",)),
+    ],
+    ("softmax_rows", "floating"): [
+        Loss(3, ("...", "n"), outputs=(0,)),
+        Loss(8, ("...", "n"), outputs=(0,), reduced=("n",)),
+    ],
+}

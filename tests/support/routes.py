@@ -5,9 +5,11 @@ Each takes the function and example inputs, and returns a function from inputs t
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
+from opwright.runtime.inductor.losses import Extent
 from support.deployment import Calling
 
 
@@ -17,8 +19,14 @@ def _shapes(inputs, dynamic):
 
 
 def by_inductor(function, inputs, dynamic=None):
+    """It fuses a formula even where the kernel would be faster."""
     compiled = torch.compile(function, fullgraph=True, dynamic=bool(dynamic))
-    return lambda *given: list(compiled(*given))
+
+    @mock.patch.object(Extent, "loses_by_fusing", lambda *_: False)
+    def run(*given):
+        return list(compiled(*given))
+
+    return run
 
 
 def on_onnxruntime(exported, *inputs, **options):

@@ -8,6 +8,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, INPUT, MATCHES, PRESENT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
 from opwright.compiler.ir.primitive import Primitive
+from opwright.compiler.passes.fusing import Loss, fusing_losses
 from opwright.compiler.passes.indices import used_indices
 from opwright.compiler.passes.integers import ADAPTERS
 from opwright.compiler.passes.lower import Program
@@ -42,6 +43,7 @@ class TracedView:
     parameters: str
     body: tuple[str, ...]
     is_fused: bool
+    losses: tuple[str, ...]
 
 
 def _is_fused(program: Program) -> bool:
@@ -51,6 +53,12 @@ def _is_fused(program: Program) -> bool:
         node.op in _UNSAFE or (kind_of(node) == Kind.INTEGER and node.op in _UNSAFE_FOR_INTEGERS)
         for node in program.varying
     )
+
+
+def _loss(loss: Loss) -> str:
+    reduced = f", reduced={python_literal(loss.reduced)}" if loss.reduced else ""
+    outputs = python_literal(loss.outputs)
+    return f"Loss({loss.weight:g}, {python_literal(loss.axes)}, outputs={outputs}{reduced})"
 
 
 class _TorchStatements(Statements):
@@ -261,7 +269,8 @@ class _Function:
             f"{self._op.name}_{label}",
             ", ".join(self._parameters()),
             (*self._opening(), *checks, *block.lines, f"return [{results}]"),
-            _is_fused(program),
+            is_fused := _is_fused(program),
+            tuple(map(_loss, fusing_losses(program))) if is_fused else (),
         )
 
 

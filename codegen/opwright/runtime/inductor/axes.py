@@ -21,7 +21,7 @@ from opwright.shapes.symbolic import known
 #: The axis in front of all others, in the op that `vmap` calls.
 BATCH = "<batch>"
 # On the CPU, Inductor adds thousands of terms one by one. A sum of more than this is in float64.
-_MOST_TERMS = 2**15
+MOST_TERMS = 2**15
 # torch's other reductions take one dim.
 _ALONG_SEVERAL = frozenset({"sum", "mean", "amax", "amin", "any", "all"})
 
@@ -92,7 +92,7 @@ class TracingAxes(Tracing):
         """Whether a sum along these axes may have too many terms for float32."""
         if not self._is_tuned:
             return False
-        is_short = prod(self._sizes[axis] for axis in axes) <= _MOST_TERMS
+        is_short = prod(self._sizes[axis] for axis in axes) <= MOST_TERMS
         return not (known if self.use is Use.FUSED else always_holds)(is_short)
 
     def stored(self, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.building import native
 from opwright.runtime.calling.attributes import is_huge
 from opwright.runtime.inductor.axes import BATCH, TracingAxes
+from opwright.runtime.inductor.losses import Extent
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.planning.tensor_rules import TensorRule, axis_sizes
@@ -209,6 +210,8 @@ class TorchForm:
         device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
         variant, form = kernel.variants[_kind(dtype)], self._function(_kind(dtype), use)
         on = Tracing(dtype, device, dtypes, in_double=variant.in_double, use=use)
+        is_weighed = use is Use.FUSED and device.type == "cpu"
+        losses = self._module["LOSSES"].get((self._name, _kind(dtype))) if is_weighed else None
         if self._rule:
             bound = self._bound(self._rule, arguments)
             sizes = axis_sizes(bound, kernel.axes or ())
@@ -216,7 +219,12 @@ class TorchForm:
                 sizes = {BATCH: next(iter(tensors.values())).shape[0], **sizes}
             if use is Use.FUSED and any(known(size == 0) for size in sizes.values()):
                 raise UntraceableError
+            read = {name: x for name, x in tensors.items() if name in variant.reads}
+            if losses and Extent.along_axes(bound, sizes, read, results).loses_by_fusing(losses):
+                raise UntraceableError
             on = TracingAxes(on, sizes, bound.leading, self._entry.label)
+        elif losses and Extent.elementwise(results).loses_by_fusing(losses):
+            raise UntraceableError
         operands = list(map(partial(_operand, on, kernel, variant), names, arguments))
         if not (self._rule and isinstance(on, TracingAxes)):
             return _elementwise(form, on, operands, results, list(tensors.values()))
@@ -230,7 +238,7 @@ class TorchForm:
         return [None if like is None else _laid_out(on, x, like) for x, like in pairs]
 
     def __call__(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any] | None:
-        """Return None if only the kernel can compute this call."""
+        """Return None if the kernel must compute this call, or is faster than fusing it."""
         if use is Use.FUSED and any(
             isinstance(each, torch.SymFloat | torch.SymBool | complex) for each in arguments
         ):

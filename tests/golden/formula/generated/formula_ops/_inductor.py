@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opwright.runtime.inductor import Tracing, TracingAxes
+from opwright.runtime.inductor import Loss, Tracing, TracingAxes
 
 
 # ops.yaml: `shrink`
@@ -29,3 +29,7 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
 #: Those for which `torch.compile` calls the kernel.
 UNFUSED: list[tuple[str, str]] = [
 ]
+
+#: Where Inductor's CPU loops are slower than the kernel. A call may keep its kernel for that.
+LOSSES: dict[tuple[str, str], list[Loss]] = {
+}

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opwright.runtime.inductor import Tracing, TracingAxes
+from opwright.runtime.inductor import Loss, Tracing, TracingAxes
 
 
 # ops.yaml: derived from `rms_norm`
@@ -105,3 +105,30 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
 #: Those for which `torch.compile` calls the kernel.
 UNFUSED: list[tuple[str, str]] = [
 ]
+
+#: Where Inductor's CPU loops are slower than the kernel. A call may keep its kernel for that.
+LOSSES: dict[tuple[str, str], list[Loss]] = {
+    ("rms_norm_double_grad", "floating"): [
+        Loss(8, ("...", "n"), outputs=(0, 1, 2), reduced=("n",)),
+        Loss(12, ("...", "n"), outputs=(0,), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(1,), reduced=("...",)),
+    ],
+    ("rms_norm_grad", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0, 1), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(0,), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(1,), reduced=("...",)),
+    ],
+    ("rms_norm", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0,), reduced=("n",)),
+    ],
+    ("_stage1_rms_norm", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0,), reduced=("n",)),
+    ],
+    ("_stage1_rms_norm_grad", "floating"): [
+        Loss(4, ("...", "n"), outputs=(0,), reduced=("n",)),
+        Loss(4, ("...", "n"), outputs=(1,), reduced=("n",)),
+    ],
+    ("_stage2_rms_norm_grad", "floating"): [
+        Loss(4, ("...", "n"), outputs=(1,), reduced=("...",)),
+    ],
+}

@@ -10,8 +10,8 @@ import torch as _torch
 
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
-    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Op, ProjectLayout,
-    Ref, Requirement, Shapes, Source, Variant,
+    Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Nesting, Op,
+    ProjectLayout, Ref, Requirement, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -58,6 +58,23 @@ OPS = (
                 Attribute("eps"),
             ),
             axes=("...", "n"),
+            layouts=("x", "weight", "out_grad"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rms_norm_double_grad.cpp",
+                    lanes=("n",),
+                    lines={
+                        "out_grad": "n",
+                        "out_grad_grad": "n",
+                        "weight": "n",
+                        "weight_grad": "n",
+                        "weight_grad_grad": "n",
+                        "x": "n",
+                        "x_grad": "n",
+                        "x_grad_grad": "n",
+                    },
+                ),
+            ),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "out_grad", "x_grad_grad", "weight_grad_grad", "eps"),
@@ -99,6 +116,40 @@ OPS = (
             cost=30,
             attributes=(Attribute("eps"),),
             axes=("...", "n"),
+            layouts=("x", "weight"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.cpp",
+                    lanes=("n",),
+                    lines={
+                        "out_grad": "n",
+                        "weight": "n",
+                        "weight_grad": "n",
+                        "x": "n",
+                        "x_grad": "n",
+                    },
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.1.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "x": "...", "x_grad": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.2.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "x": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm_grad.3.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "x": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "out_grad", "eps"),
@@ -147,6 +198,34 @@ OPS = (
             cost=15,
             attributes=(Attribute("eps"),),
             axes=("...", "n"),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/rms_norm.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "weight": "n", "x": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm.1.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm.2.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/rms_norm.3.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "eps"),
@@ -190,6 +269,13 @@ OPS = (
             cost=5,
             attributes=(Attribute("n_size"),),
             axes=("...", "n"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/_stage1_rms_norm.cpp",
+                    lanes=("n",),
+                    lines={"x": "n"},
+                ),
+            ),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "eps", "n_size"),
@@ -222,6 +308,14 @@ OPS = (
             cost=13,
             attributes=(Attribute("eps"),),
             axes=("...", "n"),
+            layouts=("x",),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/_stage2_rms_norm.cpp",
+                    lanes=("n",),
+                    lines={"out": "n", "weight": "n", "x": "n"},
+                ),
+            ),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "eps", "sum", "n_size"),
@@ -260,6 +354,13 @@ OPS = (
             cost=8,
             attributes=(Attribute("n_size"),),
             axes=("...", "n"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/_stage1_rms_norm_grad.cpp",
+                    lanes=("n",),
+                    lines={"out_grad": "n", "weight": "n", "x": "n"},
+                ),
+            ),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "out_grad", "eps", "n_size"),
@@ -298,6 +399,20 @@ OPS = (
             cost=26,
             attributes=(Attribute("eps"), Attribute("n_size")),
             axes=("...", "n"),
+            layouts=("x", "weight"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/_stage2_rms_norm_grad.cpp",
+                    lanes=("n",),
+                    lines={
+                        "out_grad": "n",
+                        "weight": "n",
+                        "weight_grad": "n",
+                        "x": "n",
+                        "x_grad": "n",
+                    },
+                ),
+            ),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "out_grad", "eps", "sum", "sum2", "n_size"),

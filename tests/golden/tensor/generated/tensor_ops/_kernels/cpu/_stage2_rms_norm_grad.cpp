@@ -49,44 +49,79 @@ struct FloatingFormula {
   }
 
   void run(const Threads& threads) const {
-    Temporary<Real, Real, 1> weight_grad_sum_memory(n_size);
-    const auto weight_grad_sum = weight_grad_sum_memory.view();
-    Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad ? 1 : 0, n_size});
-    for_each_row(threads, rest_size, n_size * 12, [=, *this](int64_t rest, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
-      const Float scale = math::rsqrt(sum.at(rest) + Float(eps));
-      const Float t = Float(-0.5) * sum2.at(rest) * (scale * scale * scale) / Float(uniform);
-      const auto out_grad_line = out_grad.line(rest, kAlong);
-      const auto x_line = x.line(rest, kAlong);
-      const auto weight_line = weight.line(kAlong);
-      const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
-      const auto x_grad_line = x_grad.line(rest, kAlong);
-      for_lanes<Real, 2>(threads, n_size, 12, are_dense(out_grad_line, x_line, weight_line, x_grad_line),
-                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
-        const Float out_grad_value = out_grad_line.load(n, lanes);
-        const Float x_value = x_line.load(n, lanes);
-        const Float weight_value = weight_line.load(n, lanes);
-        const Float t2 = t * x_value;
-        if (wants_weight_grad) {
-          weight_grad_sum_line.add(n, lanes, out_grad_value * (x_value * scale));
-        }
-        if (wants_x_grad) {
-          x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
-        }
-        look_ahead(n, lanes, out_grad_line, x_line, x_grad_line);
-      });
-      weight_grad_sum_so_far.count(n_size);
-    }, weight_grad_sum_so_far);
-    weight_grad_sum_so_far.finish(weight_grad_sum.address(0));
-    if (wants_weight_grad) {
-      const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
-      const auto weight_grad_line = weight_grad.line(kAlong);
-      for_lanes<Real, 2>(threads, n_size, 2, are_dense(weight_grad_sum_line, weight_grad_line),
-                         [=](int64_t n, auto lanes) OPWRIGHT_STEP {
-        const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
-        weight_grad_line.store(n, lanes, weight_grad_sum_value);
-        look_ahead(n, lanes, weight_grad_line);
-      });
-    }
+    const Tiles n_tiles = Tiles::of_lanes(n_size, rest_size, false);
+    for_each_row(threads, n_tiles.count, rest_size * n_tiles.width * 12 + n_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
+      const Tile n_tile = n_tiles[tile];
+      Temporary<Real, Real, 1> weight_grad_sum_memory(n_tile.size());
+      const auto weight_grad_sum = weight_grad_sum_memory.view().from(0, n_tile.begin);
+      Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad ? 1 : 0, n_tile.size(), n_tile.begin});
+      Temporary<Real, Real, 1> shared_memory(n_tile.size());
+      const auto shared = shared_memory.view().from(0, n_tile.begin);
+      {
+        const auto weight_line = weight.line(kAlong);
+        const auto shared_line = shared.line(kAlong);
+        for_lanes<Real>(n_tile, are_dense(weight_line, shared_line),
+                        [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          const Float weight_value = weight_line.load(n, lanes);
+          shared_line.store(n, lanes, weight_value);
+        });
+      }
+      Temporary<Real, Real, 1> of_rows_memory(rest_size);
+      const auto of_rows = of_rows_memory.view();
+      {
+        const auto sum2_line = sum2.line(kAlong);
+        const auto sum_line = sum.line(kAlong);
+        const auto of_rows_line = of_rows.line(kAlong);
+        for_lanes<Real>(rest_size, are_dense(sum2_line, sum_line, of_rows_line),
+                        [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          const Float sum2_value = sum2_line.load(rest, lanes);
+          const Float sum_value = sum_line.load(rest, lanes);
+          const Float scale = math::rsqrt(sum_value + Float(eps));
+          const Float t = Float(-0.5) * sum2_value * (scale * scale * scale) / Float(uniform);
+          of_rows_line.store(rest, lanes, t);
+        });
+      }
+      for_each(threads, rest_size, n_tile.size() * 12, [=](int64_t rest, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
+        const Float t = of_rows.at(rest);
+        const Float scale = math::rsqrt(sum.at(rest) + Float(eps));
+        const auto shared_line = shared.line(kAlong);
+        const auto out_grad_line = out_grad.line(rest, kAlong);
+        const auto x_line = x.line(rest, kAlong);
+        const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
+        const auto x_grad_line = x_grad.line(rest, kAlong);
+        const auto next_out_grad = out_grad.line(rest + n_tile.rows_ahead, kAlong);
+        const auto next_x = x.line(rest + n_tile.rows_ahead, kAlong);
+        const auto next_x_grad = x_grad.line(rest + n_tile.rows_ahead, kAlong);
+        for_lanes<Real, 2>(n_tile, are_dense(shared_line, out_grad_line, x_line, x_grad_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          const Float weight_value = shared_line.load(n, lanes);
+          const Float out_grad_value = out_grad_line.load(n, lanes);
+          const Float x_value = x_line.load(n, lanes);
+          const Float t2 = t * x_value;
+          if (wants_weight_grad) {
+            weight_grad_sum_line.add(n, lanes, out_grad_value * (x_value * scale));
+          }
+          if (wants_x_grad) {
+            x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
+          }
+          next_out_grad.prefetch(n + n_tile.lanes_ahead);
+          next_x.prefetch(n + n_tile.lanes_ahead);
+          next_x_grad.prefetch(n + n_tile.lanes_ahead);
+        });
+        weight_grad_sum_so_far.count(n_tile.size());
+      }, weight_grad_sum_so_far);
+      weight_grad_sum_so_far.finish(weight_grad_sum.address(n_tile.begin));
+      if (wants_weight_grad) {
+        const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
+        const auto weight_grad_line = weight_grad.line(kAlong);
+        for_lanes<Real, 2>(n_tile, are_dense(weight_grad_sum_line, weight_grad_line),
+                           [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
+          weight_grad_line.store(n, lanes, weight_grad_sum_value);
+          look_ahead(n, lanes, weight_grad_line);
+        });
+      }
+    });
   }
 };
 
