@@ -133,8 +133,8 @@ def add_complex(on: Tracing, x: Tensor, y: Tensor) -> list[Tensor]:
 # model_ops.yaml: `bias_activation`
 def bias_activation_floating(on: Tracing, x: Tensor, bias: Tensor, gelu: bool) -> list[Tensor]:
     biased = x + bias
-    t = on.erf(biased * on.floating(on.of_numbers(torch.sqrt, 0.5)))
-    return [(0.5 * biased * (1.0 + t)) if gelu else torch.relu(biased), biased]
+    t = (1.0 + on.erf(biased * on.floating(on.of_numbers(torch.sqrt, 0.5))))
+    return [(0.5 * biased * t) if gelu else torch.relu(biased), biased]
 
 
 # ops.yaml: `bitwise_and`

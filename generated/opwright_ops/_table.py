@@ -348,7 +348,7 @@ OPS = (
                 ),
             },
             variants={"floating": Variant(("floating", "floating"), reads=("x", "bias"))},
-            cost=17,
+            cost=16,
             attributes=(Attribute("gelu"),),
         ),
     ),

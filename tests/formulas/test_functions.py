@@ -1,6 +1,7 @@
 """Each function of the formula language against torch's, in value and in derivative."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.autograd import gradcheck, gradgradcheck
 import opwright
 from opwright.compiler.forms.functions import FUNCTIONS
 from opwright.compiler.ir.expr import Kind
+from support.floats import EDGES, assert_same_bits, assert_within_ulps, spread_floats
 from support.nested import decomposed, tensors_in
 from support.projects import entry, write_project
 from support.tensors import FLOATS, INTEGERS, SPECIAL, assert_same, gradients, leaf
@@ -123,6 +125,69 @@ def test_our_own_vector_functions_are_right_to_a_few_ulps(function_of, name, ulp
     assert ((ours(x, x, x) - expected).abs() <= ulps * spacing).all()
     if shown := {"tanh": 2, "erf": 7}.get(name):
         assert ((decomposed(ours, x, x, x) - expected).abs() <= shown * spacing).all()
+
+
+#: The largest error of each function in float32 on the CPU, in ulps.
+ULPS = {
+    **dict.fromkeys(("exp2", "pow"), 1),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh"), 2),
+    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 3),
+    **dict.fromkeys(("asin", "acos", "atan", "atan2", "erf", "softplus", "logsigmoid"), 3),
+    **dict.fromkeys(("tan", "erfc"), 4),
+    "fmod": 0,
+    "remainder": 0.5,
+}
+
+
+def arguments_for(name):
+    """Every pair of edge cases, and then pairs that are spread over all floats."""
+    x = torch.cat([spread_floats(), torch.arange(1, 2**14) * 41 * (math.pi / 2)])
+    y = x[torch.randperm(len(x))]
+    if name == "pow":  # the results then spread over all floats too
+        y = (torch.rand_like(x) * 304 - 152) / x.abs().log2()
+        y = torch.where(x < 0, y.round(), y)
+    elif name in ("fmod", "remainder"):  # half of the quotients are whole, or nearly so
+        quotients = (torch.rand_like(x) * 26).exp2()
+        y = x / torch.where(torch.rand_like(x) < 0.5, quotients.round(), -quotients)
+    edges = torch.cartesian_prod(EDGES, EDGES)
+    return torch.cat([edges[:, 0], x]), torch.cat([edges[:, 1], y])
+
+
+@pytest.mark.parametrize("name", ULPS)
+def test_errors_over_all_floats(function_of, name):
+    with torch.device("cpu"):
+        x, y = arguments_for(name)
+        ours, order = function_of(name, Kind.FLOATING), torch.randperm(len(x))
+        found, exact = ours(x, y, y), reference(name)(x.double(), y.double())
+        if name == "logsigmoid":  # where it underflows it is 0 - 0, as torch's is in float32
+            exact = torch.where(exact.float() == 0, reference(name)(x), exact)
+        assert_within_ulps(found, exact, ULPS[name])
+        assert_same_bits(ours(x[order], y[order], y), found[order])  # whatever its neighbours are
+
+
+@pytest.mark.parametrize("name", ["sinh", "cosh", "fmod"])
+def test_doubles_beside_lanes_that_take_the_slow_way(function_of, name):
+    with torch.device("cpu"):
+        x = [0.3, 5, -7, 700, -710.4, 1, 710.47, 711, 2, 2**52 + 1, -1e300, 3] * 3
+        x, y = torch.tensor([x, [0.1, -3] * 18], dtype=torch.float64)
+        # torch's vector versions overflow early, and it does not use them for one element.
+        expected = torch.stack([reference(name)(*pair) for pair in zip(x, y, strict=True)])
+        assert_same(function_of(name, Kind.FLOATING)(x, y, y), expected, rtol=1e-15, atol=0)
+
+
+def test_results_that_a_float_can_hold_are_exact(function_of):
+    def ours(name, x, y=0):
+        return function_of(name, Kind.FLOATING)(x.float(), torch.as_tensor(y).float(), 0).double()
+
+    with torch.device("cpu"):
+        twos, tens = torch.arange(-149.0, 128).double(), torch.arange(11.0).double()
+        assert torch.equal(ours("exp2", twos), 2**twos)
+        assert torch.equal(ours("log2", 2**twos), twos)
+        assert torch.equal(ours("log10", 10**tens), tens)
+        x, y = torch.cartesian_prod(torch.arange(-15.0, 16), torch.arange(7.0)).double().T
+        assert torch.equal(ours("pow", x, y), x**y)
+        assert ours("cos", tens * 1e-5).eq(1).all()
+        assert ours("erfc", tens * 0).eq(1).all()
 
 
 def test_digits_are_kept_under_inductor(function_of):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.ir.expr import Expr, postorder
@@ -29,8 +30,17 @@ _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 _LONGEST_INLINE = 56
 
 
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What decides whether a node gets a variable, and its name."""
+
+    roots: Sequence[Expr]
+    names: Mapping[Expr, str]
+    uses: Counter[Expr]
+
+
 class Statements(ABC):
-    """`given` spells the nodes that they start from, and `fresh` names a temporary."""
+    """`given` spells the nodes that need no computing, and `fresh` names a temporary."""
 
     def __init__(
         self, typer: Typer, given: Callable[[Expr], str | None], fresh: Callable[[str], str]
@@ -57,14 +67,26 @@ class Statements(ABC):
         """Return an expression for each root, which may need `lines` to come first."""
         nodes = postorder(roots, self._is_known)
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
-        for node in nodes:
-            text = self._text[node] = self._spell(node)
-            stands_alone = node in names or len(text) > _LONGEST_INLINE
-            if uses[node] > 1 or (stands_alone and node not in roots):
-                name = self._text[node] = self._fresh(names.get(node, "t"))
-                self._outer_symbol.pop(node, None)
-                self.lines.append(self._declare(node, name, text))
+        self._write(nodes, Layout(roots, names, uses))
         return [self._text[root] for root in roots]
+
+    def _write(self, nodes: Sequence[Expr], layout: Layout) -> None:
+        for node in nodes:
+            self._write_node(node, layout, self._declare)
+
+    def _write_node(
+        self, node: Expr, layout: Layout, declare: Callable[[Expr, str, str], str]
+    ) -> None:
+        text = self._text[node] = self._spell(node)
+        stands_alone = node in layout.names or len(text) > _LONGEST_INLINE
+        if layout.uses[node] > 1 or (stands_alone and node not in layout.roots):
+            self.lines.append(declare(node, self._name(node, layout), text))
+
+    def _name(self, node: Expr, layout: Layout) -> str:
+        """Give `node` a variable, which stands for it from now on."""
+        self._text[node] = self._fresh(layout.names.get(node, "t"))
+        self._outer_symbol.pop(node, None)
+        return self._text[node]
 
     def _bracketed(self, node: Expr, text: str, above: int = 2) -> str:
         """Return `text`, in brackets unless its operator binds more tightly than `above`."""

@@ -30,7 +30,7 @@ struct FloatingFormula {
   OPWRIGHT_INLINE void apply(Float x, Float bias, Float& out, Float& biased) const {
     if (gelu) {
       const Float biased2 = x + bias;
-      out = Float(0.5) * biased2 * (Float(1.0) + math::erf(biased2 * Float(uniform)));
+      out = Float(0.5) * biased2 * math::one_plus_erf(biased2 * Float(uniform));
       biased = biased2;
     } else {
       const Float biased3 = x + bias;

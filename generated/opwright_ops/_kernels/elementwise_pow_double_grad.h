@@ -18,39 +18,53 @@ struct FloatingFormula {
 
   bool has_y_grad_grad;
   bool has_x_grad_grad;
+  static constexpr bool kCanSkip = true;
 
   explicit FloatingFormula(const Number* attributes) {
     has_y_grad_grad = bool(number_as<bool>(attributes[1]));
     has_x_grad_grad = bool(number_as<bool>(attributes[0]));
   }
 
-  template <typename Float, typename Bool>
-  OPWRIGHT_INLINE void apply(Float x, Float y, Float out_grad, Float x_grad_grad, Float y_grad_grad, Float& x_grad, Float& y_grad, Float& out_grad_grad) const {
-    const Bool t = x == Float(0.0);
-    const Bool t2 = Bool(t & (y >= Float(0.0)));
-    const Bool t3 = Bool(math::mask<Bool>(has_y_grad_grad) & math::logical_not(t2));
-    const Bool t4 = y != Float(0.0);
-    const Bool t5 = Bool(t3 & t4);
-    const Bool t6 = Bool(math::mask<Bool>(has_x_grad_grad) & t4);
-    const Float t7 = y - Float(1.0);
-    const Bool t8 = Bool(t6 & (t7 != Float(0.0)));
-    const Float t9 = y_grad_grad * out_grad;
-    const Float t10 = math::pow(x, y);
-    const Float t11 = math::log(x);
-    const Float t12 = t9 * t11;
-    const Float t13 = math::pow(x, t7);
-    const Float t14 = y * t13;
-    const Float t15 = math::where(t3, t9 * t10 / x, Float(-0.0)) + math::where(t5, t12 * t14, Float(-0.0));
-    const Float t16 = x_grad_grad * out_grad;
-    const Float t17 = t16 * y;
-    const Float t18 = math::where(t8, t17 * (t7 * math::pow(x, t7 - Float(1.0))), Float(-0.0));
-    const Float t19 = math::where(t2, Float(0.0), t10 * t11);
-    const Float t20 = math::where(Bool(t & (t7 >= Float(0.0))), Float(0.0), t13 * t11);
-    const Float t21 = math::where(t3, t12 * t19, Float(-0.0)) + math::where(t6, t16 * t13 + t17 * t20, Float(-0.0));
-    const Float t22 = math::where(math::mask<Bool>(has_y_grad_grad), y_grad_grad * t19, Float(-0.0));
-    x_grad = math::where(Bool(Bool(t3 | t5) | t8), t15 + t18, Float(0.0));
-    y_grad = math::where(Bool(t3 | t6), t21, Float(0.0));
-    out_grad_grad = math::where(Bool(math::mask<Bool>(has_y_grad_grad) | t6), t22 + math::where(t6, x_grad_grad * t14, Float(-0.0)), Float(0.0));
+  template <typename Float, typename Bool, typename AnyLane = math::EveryBranch>
+  OPWRIGHT_INLINE void apply(Float x, Float y, Float out_grad, Float x_grad_grad, Float y_grad_grad, Float& x_grad, Float& y_grad, Float& out_grad_grad, AnyLane any_lane = {}) const {
+    const Bool t = y != Float(0.0);
+    const Float t2 = y - Float(1.0);
+    Float t3(0);
+    if (any_lane(t)) {
+      t3 = math::pow(x, t2);
+    }
+    const Bool t4 = x == Float(0.0);
+    const Bool t5 = Bool(t4 & (y >= Float(0.0)));
+    const Float t6 = math::log(x);
+    Float t7(0);
+    Float t8(0);
+    if (any_lane(math::logical_not(t5))) {
+      t7 = math::pow(x, y);
+      t8 = t7 * t6;
+    }
+    const Bool t9 = Bool(math::mask<Bool>(has_y_grad_grad) & math::logical_not(t5));
+    const Bool t10 = Bool(t9 & t);
+    const Bool t11 = Bool(math::mask<Bool>(has_x_grad_grad) & t);
+    const Bool t12 = t2 != Float(0.0);
+    const Bool t13 = Bool(t11 & t12);
+    const Bool t14 = Bool(Bool(t9 | t10) | t13);
+    const Float t15 = x_grad_grad * out_grad;
+    const Float t16 = t15 * y;
+    Float t17(0);
+    if (any_lane(Bool(t14 & t12 & t))) {
+      t17 = t16 * (t2 * math::pow(x, t2 - Float(1.0)));
+    }
+    const Float t18 = y_grad_grad * out_grad;
+    const Float t19 = t18 * t6;
+    const Float t20 = y * t3;
+    const Float t21 = math::where(t9, t18 * t7 / x, Float(-0.0)) + math::where(t10, t19 * t20, Float(-0.0));
+    const Float t22 = math::where(t5, Float(0.0), t8);
+    const Float t23 = math::where(Bool(t4 & (t2 >= Float(0.0))), Float(0.0), t3 * t6);
+    const Float t24 = math::where(t9, t19 * t22, Float(-0.0)) + math::where(t11, t15 * t3 + t16 * t23, Float(-0.0));
+    const Float t25 = math::where(math::mask<Bool>(has_y_grad_grad), y_grad_grad * t22, Float(-0.0));
+    x_grad = math::where(t14, t21 + math::where(t13, t17, Float(-0.0)), Float(0.0));
+    y_grad = math::where(Bool(t9 | t11), t24, Float(0.0));
+    out_grad_grad = math::where(Bool(math::mask<Bool>(has_y_grad_grad) | t11), t25 + math::where(t11, x_grad_grad * t20, Float(-0.0)), Float(0.0));
   }
 };
 

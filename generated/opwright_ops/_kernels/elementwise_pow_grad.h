@@ -16,13 +16,25 @@ struct FloatingFormula {
   using Outputs = Types<T, T>;
   static constexpr bool kVectorisable = true;
 
-  explicit FloatingFormula(const Number*) {}
+  static constexpr bool kCanSkip = true;
 
-  template <typename Float, typename Bool>
-  OPWRIGHT_INLINE void apply(Float x, Float y, Float out_grad, Float& x_grad, Float& y_grad) const {
-    const Float t = math::where(Bool((x == Float(0.0)) & (y >= Float(0.0))), Float(0.0), math::pow(x, y) * math::log(x));
-    x_grad = math::where(y != Float(0.0), out_grad * (y * math::pow(x, y - Float(1.0))), Float(0.0));
-    y_grad = out_grad * t;
+  explicit FloatingFormula(const Number* attributes) {
+  }
+
+  template <typename Float, typename Bool, typename AnyLane = math::EveryBranch>
+  OPWRIGHT_INLINE void apply(Float x, Float y, Float out_grad, Float& x_grad, Float& y_grad, AnyLane any_lane = {}) const {
+    const Bool t = y != Float(0.0);
+    Float t2(0);
+    if (any_lane(t)) {
+      t2 = out_grad * (y * math::pow(x, y - Float(1.0)));
+    }
+    const Bool t3 = Bool((x == Float(0.0)) & (y >= Float(0.0)));
+    Float t4(0);
+    if (any_lane(math::logical_not(t3))) {
+      t4 = math::pow(x, y) * math::log(x);
+    }
+    x_grad = math::where(t, t2, Float(0.0));
+    y_grad = out_grad * math::where(t3, Float(0.0), t4);
   }
 };
 

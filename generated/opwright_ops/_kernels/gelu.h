@@ -35,8 +35,7 @@ struct FloatingFormula {
       const Float fitted = math::tanh(Float(uniform) * (x + Float(0.044715) * (x * x * x)));
       out = Float(0.5) * x * (Float(1.0) + fitted);
     } else {
-      const Float exact = math::erf(x * Float(uniform2));
-      out = Float(0.5) * x * (Float(1.0) + exact);
+      out = Float(0.5) * x * math::one_plus_erf(x * Float(uniform2));
     }
   }
 };

@@ -58,7 +58,7 @@ struct FloatingFormula {
       const Float t24 = t17 * out_grad * Float(1.1283791670955126) * t19 + t23 + t23;
       const Float t25 = t20 * t19 * Float(1.1283791670955126);
       x_grad = t24 * Float(uniform2) + t25 * out_grad * Float(0.5);
-      out_grad_grad = t17 * (Float(1.0) + math::erf(t18)) + t25 * t21;
+      out_grad_grad = t17 * math::one_plus_erf(t18) + t25 * t21;
     }
   }
 };

@@ -38,7 +38,7 @@ struct FloatingFormula {
     } else {
       const Float t6 = x * Float(uniform2);
       const Float t7 = out_grad * (Float(0.5) * x) * Float(1.1283791670955126) * math::exp(math::negative(t6 * t6));
-      x_grad = t7 * Float(uniform2) + out_grad * (Float(1.0) + math::erf(t6)) * Float(0.5);
+      x_grad = t7 * Float(uniform2) + out_grad * math::one_plus_erf(t6) * Float(0.5);
     }
   }
 };

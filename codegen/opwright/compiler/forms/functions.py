@@ -40,6 +40,11 @@ class _Where(Pointwise):
         return [used, AND(used, node.args[0]), AND(used, NOT(node.args[0]))]
 
 
+class _OnePlusErf(Pointwise):
+    def to_torch(self, node: Expr, args: list[str]) -> str:
+        return f"(1.0 + {ERF.to_torch(node, args)})"
+
+
 class _Detach(Pointwise):
     def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
         return args[0]
@@ -259,6 +264,11 @@ CONJ = _part("conj", "conj(g)", operator.methodcaller("conjugate"), "x")
 FUNCTIONS = {each.name: each for each in list(globals().values()) if isinstance(each, Pointwise)}
 ALIASES = {"max": MAXIMUM, "min": MINIMUM, "clip": CLAMP, "neg": NEGATIVE, "sgn": SIGN}
 BY_NAME = FUNCTIONS | ALIASES
+
+# passes/simplify.py makes this of `1 + erf(x)`, as in gelu. It costs the CPU less than `erf` alone.
+ONE_PLUS_ERF = _OnePlusErf(
+    "one_plus_erf", ERF.gradients, lambda x: 1 + math.erf(x), least=_FLOATING, cost=ERF.cost
+)
 
 # Only the typer makes these. passes/integers.py explains the last four.
 TO_INTEGER = Pointwise("to_integer", _ONE, int, least=_INTEGER)

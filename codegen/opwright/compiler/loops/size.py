@@ -22,6 +22,8 @@ _SECONDS_A_UNIT, _SECONDS_A_SQUARED_UNIT = 2.5e-3, 1.05e-6
 _MOST_SECONDS = 28
 # Several times what the largest kernel that is accepted needs.
 _MOST_COPIES = 60_000
+# Two loops of this size, in each of four dtypes, take two thirds of `_MOST_SECONDS`.
+_SHORT = 700
 
 #: The functions whose code for vectors of floats is longer than a call of a library's.
 _INLINED: dict[Primitive, int] = {
@@ -37,13 +39,15 @@ _INLINED: dict[Primitive, int] = {
     fn.MINIMUM: 6,
     fn.SIGN: 6,
     fn.RELU: 3,
-    **dict.fromkeys((fn.SINH, fn.COSH, fn.ASINH, fn.ACOSH), 8),
+    **dict.fromkeys((fn.ASINH, fn.ACOSH), 8),
+    fn.ONE_PLUS_ERF: 8,
     **dict.fromkeys((fn.WHERE, *fn.COMPARISONS), 2),
 }
+# The functions of include/opwright/x86/ count as calls too, which they are in a large loop.
 _LIBRARY_CALL = 3
 #: What is long for every class of dtypes. A load at an index reads each lane by itself.
 _LONG = {CAST: 25, LOAD: 3}
-_INDEXED_LOAD, _INTEGER_POWER = 60, 7
+_INDEXED_LOAD, _INTEGER_POWER, _UNIFORM_POWER = 60, 7, 12
 _SECONDS_A_LOOP = 0.1
 
 
@@ -54,6 +58,8 @@ def _node_size(node: Expr, kind: Kind) -> int:
         return _INDEXED_LOAD
     if node.op is fn.POW and kind == Kind.INTEGER:
         return _INTEGER_POWER
+    if node.op is fn.POW and kind == Kind.FLOATING and node.args[1].uniform:
+        return _UNIFORM_POWER
     inlined = _INLINED.get(node.op) if kind == Kind.FLOATING else None
     return inlined or _LONG.get(node.op) or (_LIBRARY_CALL if node.op.cost > 3 else 1)
 
@@ -70,6 +76,11 @@ def _branched_size(body: Body, kind: Kind) -> int:
 
 def _seconds_for(size: int) -> float:
     return size * _SECONDS_A_UNIT + size * size * _SECONDS_A_SQUARED_UNIT
+
+
+def is_short(program: Program) -> bool:
+    """Whether an elementwise kernel can afford two loops: with tests of the lanes, and without."""
+    return _branched_size(branched(program.outputs, program.typer), program.typer.kind) <= _SHORT
 
 
 def _seconds(program: Program) -> float:

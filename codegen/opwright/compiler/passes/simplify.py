@@ -12,8 +12,9 @@ _FOLDED = frozenset(
     {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE, fn.EQUAL, fn.NOT_EQUAL, fn.LESS, fn.GREATER}
     | set(fn.TO_KIND.values())
 )
+_ONE = constant(1.0)
 _IDENTITIES: dict[Primitive, tuple[Expr, ...]] = {
-    fn.MULTIPLY: (constant(1), constant(1.0)),
+    fn.MULTIPLY: (constant(1), _ONE),
     fn.ADD: (constant(0), NOTHING),
 }
 
@@ -58,6 +59,10 @@ def simplify(node: Expr, kind: Kind) -> Expr:
         for one, other in (args, args[::-1]):
             if other.op is fn.NEGATIVE:
                 return fn.SUBTRACT(one, *other.args)
+            if other.op is fn.ERF and one is _ONE and not node.uniform:
+                return fn.ONE_PLUS_ERF(*other.args)
+    if op is fn.ONE_PLUS_ERF and node.uniform:  # a branch has left only attributes in it
+        return fn.ADD(_ONE, fn.ERF(*args))
     return _simplify_logic(node) if kind == Kind.BOOL else node
 
 

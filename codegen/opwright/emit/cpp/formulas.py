@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind
+from opwright.compiler.loops.size import is_short
 from opwright.compiler.passes.branches import Body, Branch, branched
 from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import KernelGroup, kernel_groups, namespace
@@ -35,6 +36,7 @@ class FunctorView:
     vectorisable: str
     members: tuple[str, ...]
     setup: tuple[str, ...]
+    type_parameters: str
     parameters: str
     body: tuple[str, ...]
 
@@ -65,6 +67,7 @@ class _Functor:
         self._inputs = {each.name: self._namer.fresh(each.name) for each in op.tensors}
         self._outputs = [self._namer.fresh(output.name) for output in op.outputs]
         self._uniforms = Uniforms(op, program, self._namer, ELEMENT_TYPES, {})
+        self._may_skip, self._skips = is_short(program), False
 
     def _straight_line(self, outputs: tuple[Expr, ...]) -> list[str]:
         def given(node: Expr) -> str | None:
@@ -73,7 +76,9 @@ class _Functor:
             return self._uniforms.operand(node) if node.uniform else None
 
         block = CppStatements(self._typer, ELEMENT_TYPES, given, self._namer, self._uniforms.dtypes)
+        block.may_skip = self._may_skip
         results = block.compute(outputs, self._program.names)
+        self._skips |= block.skips
         stores = (f"{name} = {text};" for name, text in zip(self._outputs, results, strict=True))
         return [*block.lines, *stores]
 
@@ -109,6 +114,12 @@ class _Functor:
             *(f"{ELEMENT_TYPES[kind]} {self._inputs[name]}" for name, kind in inputs.items()),
             *(f"{type_}& {name}" for name, type_ in zip(self._outputs, results, strict=True)),
         ]
+        members = list(self._uniforms.declarations())
+        type_parameters = "typename Float, typename Bool"
+        if self._skips:
+            members.append("static constexpr bool kCanSkip = true;")
+            type_parameters += ", typename AnyLane = math::EveryBranch"
+            parameters.append("AnyLane any_lane = {}")
         words = ["accumulate" * (name in kernel.unpromoted) for name in inputs]
         kinds = {*map(typer.kind_of, program.varying), *program.output_kinds}
         aliases = _ALIASES[typer.kind] | ({"Real": "double"} if program.needs_double else {})
@@ -119,8 +130,9 @@ class _Functor:
             ", ".join(map(self._stored_type, inputs.values(), words)),
             ", ".join(map(self._stored_type, program.output_kinds, program.stored)),
             literal(typer.kind == Kind.FLOATING and Kind.INTEGER not in kinds),
-            tuple(self._uniforms.declarations()),
+            tuple(members),
             tuple(self._uniforms.setup()),
+            type_parameters,
             ", ".join(parameters),
             body,
         )

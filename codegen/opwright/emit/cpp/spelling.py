@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opwright.axes.model import ELLIPSIS
 from opwright.base.names import unused_name
@@ -10,9 +11,10 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.functions import CONVERSIONS
 from opwright.compiler.ir.dtypes import DTYPES
-from opwright.compiler.ir.expr import Expr, Kind, Number
+from opwright.compiler.ir.expr import Expr, Kind, Number, postorder
+from opwright.compiler.passes.branches import DearBranch, dear_branches, lane_tests
 from opwright.compiler.passes.types import Typer
-from opwright.emit.statements import INFIX, Statements
+from opwright.emit.statements import INFIX, Layout, Statements
 
 _KEYWORDS_AND_MACROS = """
     alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class
@@ -26,9 +28,9 @@ _KEYWORDS_AND_MACROS = """
     using virtual void volatile while xor xor_eq
 """
 _OWN_NAMES = """
-    add_one apply are_dense are_plain attributes call check_index copy_line device for_all_lanes
-    for_each for_each_row for_lanes grid lanes lanes_before lanes_from launch_stage look_ahead math
-    number_as padded rounded row run stage std team tensor threads to_floats
+    add_one any_lane apply are_dense are_plain attributes call check_index copy_line device
+    for_all_lanes for_each for_each_row for_lanes grid lanes lanes_before lanes_from launch_stage
+    look_ahead math number_as padded rounded row run stage std team tensor threads to_floats
 """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.
@@ -91,13 +93,59 @@ class CppStatements(Statements):
         super().__init__(typer, given, namer.fresh)
         self._types = types
         self._dtypes = dtypes
+        #: Whether the scope has the parameter `any_lane` of vector_skips.h, and whether it uses it.
+        self.may_skip = self.skips = False
 
     def _type(self, node: Expr) -> str:
         is_long = self._typer.is_long(node) and not node.uniform
         return "int64_t" if is_long else self._types[self._typer.kind_of(node)]
 
-    def _declare(self, node: Expr, name: str, text: str) -> str:
+    def _constant(self, node: Expr, name: str, text: str) -> str:
         return f"const {self._type(node)} {name} = {text};"
+
+    def _declare(self, node: Expr, name: str, text: str) -> str:
+        return self._constant(node, name, text)
+
+    def _write(self, nodes: Sequence[Expr], layout: Layout) -> None:
+        tests = lane_tests(nodes, layout.roots, self._typer) if self.may_skip else {}
+        if not (branches := dear_branches(tests)):
+            return super()._write(nodes, layout)
+        # These may be wrong in the lanes that do not need them, so no later statement may use them.
+        partial = {node for node in nodes if tests[node]}
+
+        def write(roots: Iterable[Expr]) -> None:
+            for node in postorder(roots, self._is_known):
+                self._write_node(node, layout, self._constant if node in partial else self._declare)
+
+        layout.uses.update(condition for each in branches for condition, _ in each.tests)
+        for branch in branches:
+            inside = set(branch.nodes)
+            write(condition for condition, _ in branch.tests)
+            write(arg for node in branch.nodes for arg in node.args if arg not in inside)
+            self._write_branch(branch, layout)
+        write(layout.roots)
+        for node in partial:
+            del self._text[node]
+        return None
+
+    def _write_branch(self, branch: DearBranch, layout: Layout) -> None:
+        """Write an `if` that skips it. Its results are then zeros, which no lane selects."""
+        own_uses = Counter(arg for node in branch.nodes for arg in node.args)
+        before, self.lines = self.lines, []
+        for node in branch.nodes:
+            if layout.uses[node] == own_uses[node]:
+                self._write_node(node, layout, self._constant)
+                continue
+            text, name = self._spell(node), self._name(node, layout)
+            before.append(f"{self._type(node)} {name}(0);")
+            self.lines.append(f"{name} = {text};")
+        tests = [
+            self._text[condition] if holds else f"math::logical_not({self._text[condition]})"
+            for condition, holds in branch.tests
+        ]
+        lanes = tests[0] if len(tests) == 1 else f"Bool({' & '.join(tests)})"
+        inside = (f"  {line}" for line in self.lines)
+        self.lines, self.skips = [*before, f"if (any_lane({lanes})) {{", *inside, "}"], True
 
     def _conversion(self, node: Expr, value: str) -> str:
         op, type_, given = node.op, self._type(node), self._typer.kind_of(node.args[0])
@@ -149,6 +197,8 @@ class CppStatements(Statements):
             return f"{type_}({symbol}{self._bracketed(node.args[0], args[0])})"
         if op in CONVERSIONS:
             return self._conversion(node, args[0])
+        if op is fn.POW and kind == Kind.FLOATING and node.args[1].uniform and not node.uniform:
+            return f"math::pow({args[0]}, math::uniform({args[1]}))"
         if node.uniform and op is fn.WHERE:
             return "({} ? {} : {})".format(*args)
         return f"{'Integer' if self._typer.is_number(node) else 'math'}::{op}({', '.join(args)})"

@@ -7,7 +7,9 @@
 #include <opwright/math.h>
 #include <opwright/vector_casts.h>
 #include <opwright/vector_math.h>
+#include <opwright/vector_skips.h>
 
+#include <algorithm>
 #include <cstring>
 #include <tuple>
 #include <utility>
@@ -45,9 +47,9 @@ struct ScalarLanes {
     *target = cast<T>(value);
   }
 
-  template <typename Formula, typename... Operands>
-  OPWRIGHT_INLINE static void apply(const Formula& formula, Operands&&... operands) {
-    formula.template apply<Float, Bool>(operands...);
+  template <typename Function, typename... Operands>
+  OPWRIGHT_INLINE static void apply(const Function& function, Operands&&... operands) {
+    function(operands...);
   }
 };
 
@@ -55,6 +57,7 @@ struct ScalarLanes {
 template <typename Real>
 struct VectorLanes {
   using Float = at::vec::Vectorized<Real>;
+  using Bool = Float;
   struct Pair {
     Float low, high;
   };
@@ -118,11 +121,11 @@ struct VectorLanes {
     }
   }
 
-  template <typename Formula, typename... Operands>
-  OPWRIGHT_INLINE static void apply(const Formula& formula, Operands&&... operands) {
+  template <typename Function, typename... Operands>
+  OPWRIGHT_INLINE static void apply(const Function& function, Operands&&... operands) {
     math::keep_branches();
-    formula.template apply<Float, Float>(operands.low...);
-    formula.template apply<Float, Float>(operands.high...);
+    function(operands.low...);
+    function(operands.high...);
   }
 };
 
@@ -145,7 +148,7 @@ struct Loop<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
   static constexpr size_t kSizes[] = {sizeof(Out)..., sizeof(In)...};
   static constexpr size_t kFirstInput = sizeof...(Out), kOperands = std::size(kSizes);
 
-  // The columns are a multiple of the lanes' width. This is the only copy of the formula's code.
+  // The columns are a multiple of the lanes' width. Only this function has the formula's code.
   __attribute__((noinline, noclone)) static void run_whole(const Operands& operands, Block block) {
     // Local copies, so that the compiler knows that no store changes them.
     const Formula formula(operands.attributes);
@@ -155,23 +158,42 @@ struct Loop<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     const bool is_read[] = {(data[kFirstInput + I] && !repeats[I])...};
     // Less is likely to be in the cache already, where asking for it again only takes time.
     const bool is_large = block.rows * block.columns * kSizes[0] >= (1 << 20);
+    [[maybe_unused]] math::Stretch stretch;
     while (true) {
       const std::tuple<const In*...> sources{reinterpret_cast<const In*>(data[kFirstInput + I])...};
       ((repeats[I] ? void(std::get<I>(fixed) = Lanes::repeat(std::get<I>(sources))) : void()), ...);
-      for (int64_t start = 0; start < block.columns; start += Lanes::kWidth) {
-        if (is_large) {
-          ((is_read[I] ? Lanes::look_ahead(std::get<I>(sources) + start) : void()), ...);
-          ((data[O] ? Lanes::look_ahead(reinterpret_cast<Out*>(data[O]) + start) : void()), ...);
+      const auto steps = [&](int64_t start, int64_t end,
+                             auto... any_lane) __attribute__((always_inline)) {
+        const auto apply = [&](auto&... values) __attribute__((always_inline)) {
+          formula.template apply<typename Lanes::Float, typename Lanes::Bool>(values...,
+                                                                              any_lane...);
+        };
+        for (; start < end; start += Lanes::kWidth) {
+          if (is_large) {
+            ((is_read[I] ? Lanes::look_ahead(std::get<I>(sources) + start) : void()), ...);
+            ((data[O] ? Lanes::look_ahead(reinterpret_cast<Out*>(data[O]) + start) : void()), ...);
+          }
+          const std::tuple<Step<In>...> inputs{(C10_LIKELY(is_read[I])
+                                                    ? Lanes::load(std::get<I>(sources) + start)
+                                                    : std::get<I>(fixed))...};
+          std::tuple<Step<Out>...> results;
+          Lanes::apply(apply, std::get<I>(inputs)..., std::get<O>(results)...);
+          ((sizeof...(O) == 1 || C10_LIKELY(data[O] != nullptr)
+                ? Lanes::store(reinterpret_cast<Out*>(data[O]) + start, std::get<O>(results))
+                : void()),
+           ...);
         }
-        const std::tuple<Step<In>...> inputs{(C10_LIKELY(is_read[I])
-                                                  ? Lanes::load(std::get<I>(sources) + start)
-                                                  : std::get<I>(fixed))...};
-        std::tuple<Step<Out>...> results;
-        Lanes::apply(formula, std::get<I>(inputs)..., std::get<O>(results)...);
-        ((sizeof...(O) == 1 || C10_LIKELY(data[O] != nullptr)
-              ? Lanes::store(reinterpret_cast<Out*>(data[O]) + start, std::get<O>(results))
-              : void()),
-         ...);
+      };
+      if constexpr (!math::kCanSkip<Formula>) {
+        steps(0, block.columns);
+      } else if constexpr (Lanes::kWidth == 1) {
+        steps(0, block.columns, math::Skipper{stretch.skips});
+      } else {
+        for (int64_t start = 0, end; start < block.columns; start = end) {
+          end = std::min(block.columns, start + stretch.left);
+          stretch.has_tests ? steps(start, end, math::Skipper{stretch.skips}) : steps(start, end);
+          stretch.advance(end - start, Lanes::kHalf);
+        }
       }
       if (--block.rows == 0) {
         return;

@@ -33,13 +33,21 @@ OPWRIGHT_INLINE Bool logical_not(Bool x) {
   return x == Bool(0);
 }
 
+// The `any_lane` of a formula that skips no branch, as on a GPU. vector_skips.h has the other one.
+struct EveryBranch {
+  template <typename Bool>
+  OPWRIGHT_INLINE bool operator()(const Bool&) const {
+    return true;
+  }
+};
+
 // The same truth value in every lane.
 template <typename Bool>
 OPWRIGHT_INLINE Bool mask(bool value) {
   return Bool(value) != Bool(0);
 }
 
-// Functions that at::vec and <cmath> both have
+// Functions that at::vec and <cmath> both have. x86/functions.h replaces most of them for floats.
 
 #define OPWRIGHT_UNARY(name)      \
   template <typename T>           \
@@ -96,8 +104,6 @@ OPWRIGHT_BINARY(hypot)
 
 OPWRIGHT_BY_LANE(acosh)
 OPWRIGHT_BY_LANE(asinh)
-OPWRIGHT_BY_LANE(cosh)
-OPWRIGHT_BY_LANE(sinh)
 
 // vector_exp.h and vector_math.h have faster versions of these.
 #define OPWRIGHT_OWN(name)                \
@@ -112,8 +118,10 @@ OPWRIGHT_BY_LANE(sinh)
     }                                     \
   }
 
+OPWRIGHT_OWN(cosh)
 OPWRIGHT_OWN(erf)
 OPWRIGHT_OWN(exp)
+OPWRIGHT_OWN(sinh)
 OPWRIGHT_OWN(tanh)
 
 #undef OPWRIGHT_UNARY
@@ -226,6 +234,17 @@ OPWRIGHT_INLINE T sigmoid(T x) {
 }
 
 template <typename T>
+OPWRIGHT_INLINE T one_plus_erf(T x) {
+  return T(1) + math::erf(x);
+}
+
+// Marks an exponent that attributes alone decide. x86/functions.h makes use of that.
+template <typename T>
+OPWRIGHT_INLINE T uniform(T x) {
+  return x;
+}
+
+template <typename T>
 OPWRIGHT_INLINE T pow(T base, T exponent) {
   if constexpr (kIsVector<T>) {
     return base.pow(exponent);
@@ -258,17 +277,13 @@ OPWRIGHT_INLINE bool is_safe_divisor(T y) {
   return std::is_unsigned_v<T> || y != T(-1);  // the lowest integer over -1 traps
 }
 
+template <typename V>
+C10_ALWAYS_INLINE V vector_fmod(V x, V y);
+
 template <typename T>
 OPWRIGHT_INLINE T fmod(T x, T y) {
   if constexpr (kIsVector<T>) {
-    // at::vec's version is undefined for large quotients.
-    typename T::value_type left[T::size()], right[T::size()];
-    x.store(left);
-    y.store(right);
-    for (int lane = 0; lane < T::size(); ++lane) {
-      left[lane] = std::fmod(left[lane], right[lane]);
-    }
-    return T::loadu(left);
+    return vector_fmod(x, y);
   } else if constexpr (std::is_integral_v<T>) {
     return is_safe_divisor(y) ? T(x % y) : T(0);
   } else {

@@ -30,6 +30,20 @@ C10_ALWAYS_INLINE Vector<Real> clamp(Vector<Real> x, Vector<Real> low, Vector<Re
   return math::minimum(math::maximum(x, low), high);
 }
 
+C10_ALWAYS_INLINE bool any_lane(bool condition) { return condition; }
+
+template <typename Real>
+C10_ALWAYS_INLINE bool any_lane(Vector<Real> condition) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_movepi32_mask(same_bits<__m512i>(condition)) != 0;
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_movemask_ps(same_bits<__m256>(condition)) != 0;
+#else
+  const Vector<Real> none(0);
+  return std::memcmp(&condition, &none, sizeof(none)) != 0;
+#endif
+}
+
 #if defined(CPU_CAPABILITY_AVX512)
 // A blend would first have to turn the condition into a mask.
 template <typename Real>

@@ -1,9 +1,13 @@
-// log, tanh, erf and sigmoid for at::vec, inline. Its own call a library, and its erf has no
-// correct digit near 0. The polynomials are minimax fits over the ranges that they serve.
+// Functions for at::vec on every processor; x86/ has more. Its own call a library, and its erf has
+// no correct digit near 0. The polynomials are minimax fits over the ranges that they serve.
 #pragma once
 
 #include <opwright/vector_choices.h>
 #include <opwright/vector_exp.h>
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#include <opwright/x86/functions.h>
+#endif
 
 namespace opwright::math {
 
@@ -98,6 +102,49 @@ C10_ALWAYS_INLINE V vector_tanh(V x) {
     const V far = V(1.0f) - V(2.0f) / (moderate_exp2(size * V(2.88539008f)) + V(1.0f));
     return V::blendv(near, far, size >= V(0.625f)) | (x & V(-0.0f));
   }
+}
+
+// at::vec's sinh and cosh overflow where exp does, so the lanes beyond that go through <cmath>.
+template <typename V, typename Real>
+__attribute__((noinline)) V with_large_lanes(V x, V usual, Real (*function)(Real)) {
+  const V is_large = x.abs() > V(sizeof(Real) == 4 ? 88 : 709);
+  return any_lane(is_large) ? V::blendv(usual, x.map(function), is_large) : usual;
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V vector_sinh(V x) {
+  return with_large_lanes<V, typename V::value_type>(x, x.sinh(), std::sinh);
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V vector_cosh(V x) {
+  return with_large_lanes<V, typename V::value_type>(x, x.cosh(), std::cosh);
+}
+
+template <typename V>
+__attribute__((noinline)) V fmod_by_lane(V x, V y) {
+  auto left = lanes_of(x);
+  const auto right = lanes_of(y);
+  for (int lane = 0; lane < V::size(); ++lane) {
+    left[lane] = std::fmod(left[lane], right[lane]);
+  }
+  return same_bits<V>(left);
+}
+
+// Exact. at::vec's version is undefined for large quotients.
+template <typename V>
+C10_ALWAYS_INLINE V vector_fmod(V x, V y) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  using Limits = std::numeric_limits<typename V::value_type>;
+  const V size = x.abs(), divisor = y.abs(), quotient = (size / divisor).trunc();
+  // A quotient that keeps its last digit is right or one too high, and leaves an exact rest.
+  if (C10_LIKELY(!any_lane((quotient >= V(2 / Limits::epsilon())) & (divisor > V(0))))) {
+    const V rest =
+        at::vec::fmadd(quotient, at::vec::clamp_max(divisor, V(Limits::max())).neg(), size);
+    return (rest + (divisor & (rest < V(0)))) | (x & V(-0.0));
+  }
+#endif
+  return fmod_by_lane(x, y);
 }
 
 }  // namespace opwright::math
