@@ -12,6 +12,7 @@ from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import CONSTANT, INDEX, INPUT
 from opwright.compiler.ir.expr import Expr, Kind
 from opwright.compiler.ir.frame import Frame
+from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import When
 from opwright.compiler.loops.planner import Planner
@@ -99,6 +100,7 @@ class Block(CppStatements):
         self.known = dict(known)
         self.loops = loops
         self.lane = lane
+        self.may_skip = bool(lane) and isinstance(context.planner, CpuPlanner)
 
     def inner(self, axis: str = "", *, is_lane: bool = False) -> "Block":
         """A scope inside this one, which is a loop if it has an `axis`."""

@@ -46,8 +46,11 @@ class CpuWriter(NestWriter):
             span = block.span(loop.axis, loop.bounds)
             block.lines.append(f"if (!copy_line({span}, {', '.join(writer.touched)}))")
         block.lines.append(f"{function}({extent}, {test}({', '.join(writer.touched)}),")
-        lambda_ = f"{'':{len(function)}} [=]({', '.join(parameters)}) OPWRIGHT_STEP {{"
-        block.enclose(lambda_, inner, f"{', '.join(['}', *(each.name for each in totals)])});")
+        opening, closing = "[=](", "}"
+        if inner.skips:
+            opening, closing = "math::skippable([=](auto any_lane, ", "})"
+        lambda_ = f"{'':{len(function)}} {opening}{', '.join(parameters)}) OPWRIGHT_STEP {{"
+        block.enclose(lambda_, inner, f"{', '.join([closing, *(each.name for each in totals)])});")
         block.lines += (f"{e.name}.carry();" for e in totals if len(e.start) < len(block.loops))
         size = block.size(loop.axis)
         block.lines += (f"{e.name}.count({size});" for e in own if e.columns and not e.is_scatter)

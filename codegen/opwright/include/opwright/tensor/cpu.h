@@ -7,6 +7,7 @@
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/scatter.h>
 #include <opwright/tensor/spans.h>
+#include <opwright/vector_skips.h>
 
 #include <memory>
 #include <stdexcept>
@@ -167,8 +168,21 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
   constexpr int64_t kWidth = kLanes<Real>, kStep = std::max(kVectors, 1) * kWidth;
   using All = std::conditional_t<kVectors == kSpaced, Spaced, Whole>;
   using Few = std::conditional_t<kVectors == kSpaced, Scattered, Some>;
+  [[maybe_unused]] int64_t begin = i, next_test = i;
   while (true) {
-    const int64_t stop = sizeof...(Totals) ? std::min(i + kBlock<Real>, end) : end;
+    constexpr bool kHasBlocks = sizeof...(Totals) > 0 || math::kCanSkip<Body>;
+    const int64_t stop = kHasBlocks ? std::min(i + kBlock<Real>, end) : end;
+    if constexpr (math::kCanSkip<Body>) {
+      // It tests lanes until that skips nothing, and tries again once it has come twice as far.
+      for (; i >= next_test && i <= stop - kStep; i += kStep) {
+        math::keep_branches();
+        bool skips = body.skips(i, All{}, totals...);
+        if constexpr (kVectors == 2) {
+          skips &= body.skips(i + kWidth, Second{}, totals...);
+        }
+        next_test = skips ? next_test : std::max(stop, 2 * i - begin + kBlock<Real>);
+      }
+    }
     for (const int64_t last = stop - kStep; i <= last; i += kStep) {
       math::keep_branches();
       body(i, All{}, totals...);
