@@ -7,6 +7,7 @@ with the nestings of the CPU and the loops of a GPU.
 import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,12 +15,17 @@ import torch
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.loops.interpreter import Operands, interpret
+from opwright.compiler.loops.nesting import nestings_of
+from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.shards import Leaves
 from opwright.project import open_project
 from opwright.spec.link.auto import derive_backward
+from opwright.spec.link.saved_reductions import with_readers
 from opwright.spec.link.stages import Stager
+from opwright.spec.model import Library
 from opwright.testing.evaluator.formulas import evaluate
-from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree
+from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree, rounded
 from support.projects import write_project
 from support.random_formulas import FORMS, PARTS, RandomFormula, Term
 
@@ -87,6 +93,23 @@ class Case:
             found = ranks.run(op, staging, {each.name: each for each in stager.ops}, arguments)
             assert_agree(found, expected)
 
+    def _check_reader(self, backward, tensors, results, gradients):
+        """The forward saves its reductions in one nesting, and the reader takes them in another."""
+        op = with_readers(Library((backward.op, replace(self._op, backward=backward)))).ops[1]
+        if not (reader := op.backward.reader):
+            return
+        frame, sizes = backward.op.formula.frame, self._sizes
+        arguments = dict.fromkeys(frame.inputs) | self._attributes
+        arguments |= self._arrays(tensors, frame.inputs)
+        nesting = self.rng.choice([each for each in nestings_of(op.formula, "cpu") if each.saves])
+        planner = CpuPlanner(schedule_of(op.formula, Kind.FLOATING, nesting), has_mask=False)
+        found = interpret(planner, Operands(sizes, arguments, reader.reductions, rounded))
+        assert_agree(found, self._arrays(results, self._frame.outputs))
+        arguments |= {name: found[name] for name in reader.reductions}
+        expected = self._arrays(gradients, frame.outputs)
+        loops = Interpreted(CpuPlanner, self.rng)
+        assert_agree(loops.run(reader.op, sizes, arguments, expected), expected)
+
     def check(self):
         results = self._oracle()
         self._check(self._op, self._tensors, results)
@@ -107,8 +130,9 @@ class Case:
             for output, gradient in zip(backward.op.outputs, backward.gradients, strict=True)
             if (name := self._op.arguments[gradient.input].name) in self._tensors
         }
-        gradients = torch.autograd.grad(total, list(inputs.values()))
-        self._check(backward.op, tensors, dict(zip(inputs, gradients, strict=True)))
+        found = torch.autograd.grad(total, list(inputs.values()))
+        self._check(backward.op, tensors, gradients := dict(zip(inputs, found, strict=True)))
+        self._check_reader(backward, tensors, results, gradients)
 
 
 @pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 import opwright
+from opwright.base.names import reader_name
 from opwright.runtime import library
 from opwright.runtime.building.sources import SourceReader
 from support.projects import ROOT, entry
@@ -35,6 +36,8 @@ def emulating(headers=None):
     real_read = SourceReader.read
 
     def cuda_as_cpu(reader, op):
+        if op.name.startswith(reader_name("")):
+            return {}  # a CUDA kernel saves no reductions, so nothing may call this op
         if not (cuda := (sources := real_read(reader, op)).get("cuda")):
             return sources
         unit = f"{op.name}_on_host.cpp"

@@ -38,6 +38,11 @@ def exact_name(name: str) -> str:
     return f"_exact_{name}"
 
 
+def reader_name(name: str) -> str:
+    """The name of the twin of a backward op that reads the reductions that its forward saved."""
+    return f"_reading_{name}"
+
+
 def writing_name(name: str) -> str:
     """The name of the op that `torch.compile` traces in place of a hand-written in-place form."""
     return f"_writing_{name}"

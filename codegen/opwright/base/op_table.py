@@ -72,6 +72,18 @@ class Nesting:
     #: Whether `lanes` are the factors of one dim. The kernel then gets them as one axis, whose size
     #: comes after the others.
     is_merged: bool = False
+    #: Whether the kernel takes the outputs of `Formula.saved`, after its other operands.
+    saves: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """A reduction that a tensor formula's CPU kernel can store for its backward."""
+
+    axes: tuple[str, ...]
+    over: tuple[str, ...]
+    #: A dtype, or "accumulate".
+    dtype: str
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -95,6 +107,7 @@ class Formula:
     #: The usual one is first. The sizes of `rows` take no part in the choice.
     nestings: tuple[Nesting, ...] = ()
     rows: tuple[str, ...] = ()
+    saved: tuple[Saved, ...] = ()
     #: Whether every tensor has one more dim in front. The runtime makes such ops for vmap.
     batched: bool = False
 
@@ -250,6 +263,9 @@ class Backward:
     separable: bool = False
     #: Whether it was derived in part from backward entries, and so may not be the formula's slope.
     follows_entries: bool = False
+    #: The twin of `op` that also takes `Formula.saved`, and the inputs whose gradients read those.
+    reader: str = ""
+    reader_serves: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -265,7 +281,7 @@ class Op:
     deferred_schemas: tuple[str, ...] = ()
 
     is_backward: bool = False
-    #: Whether only rare calls run it: a part of a tensor formula on DTensors, or an exact form.
+    #: Whether only the runtime calls it: a stage on DTensors, an exact form, or a reader.
     is_stage: bool = False
     #: The last argument, if it is an int whose bit `i` says that output `i` is wanted.
     output_mask: str | None = None

@@ -10,6 +10,7 @@ from opwright.emit.reference import backward_of, formula_lines
 from opwright.emit.schemas import schemas
 from opwright.emit.spmd import shardings, summary
 from opwright.project import Project
+from opwright.spec.link.saved_reductions import with_readers
 from opwright.spec.link.selection import require_known
 from opwright.spec.model import Op
 from opwright.spmd.registration import FromFormula, RuleBook, Sharding
@@ -47,7 +48,7 @@ def _rule_function(project: Project, reference: str) -> Callable[..., Any]:
 def explain(
     project: Project, name: str, call: CallOnMesh | None, itemsize: int, *, with_ir: bool = False
 ) -> str:
-    library = project.read()[0]
+    library = with_readers(project.read()[0])
     ops = {each: op for op in library.ops for each in op.names}
     require_known([name], ops, "an op")
     rules = shardings(library)

@@ -73,8 +73,12 @@ def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
             if origin.of in ("input", "output") and each.name in needed
         ]
         yield f"saves     {', '.join(saved) or 'nothing'}"
+        if reader := backward.reader:
+            yield f"{'':<9} and on the CPU, for long rows: {', '.join(reader.reductions)}"
         if backward.op.formula and backward.op.formula.has_axes:
             yield from ("", *_kernel(backward.op, itemsize))
+        if reader:
+            yield from ("", *_kernel(reader.op, itemsize))
 
 
 def _compiler_steps(op: Op, kernel: FormulaKernel) -> Iterator[tuple[str, Iterator[str]]]:

@@ -40,6 +40,8 @@ class FormulaKernel:
     unpromoted: frozenset[str] = frozenset()
     coverings: tuple[Covering, ...] = ()
     tuning: Tuning = Tuning.SEVERAL
+    #: The same with the outputs of `Frame.saved`. Where a nesting saves, this is what is compiled.
+    saving: "FormulaKernel | None" = None
     #: Gives its formulas with the rules of the backward entries of the ops that they call. That
     #: must wait until all entries are read, since a backward entry may call its callers.
     with_rules: Callable[[tuple[str, ...]], Mapping[Kind, Formula]] | None = field(

@@ -139,6 +139,9 @@ Placed read_placed(py::handle given) {
   }
   placed.nesting = given.attr("nesting").cast<size_t>();
   placed.lines = given.attr("lines").cast<std::vector<int64_t>>();
+  for (const py::handle meta : given.attr("saved")) {
+    placed.saved.push_back({read_sizes(meta.attr("shape")), read_dtype(meta.attr("dtype"))});
+  }
   return placed;
 }
 

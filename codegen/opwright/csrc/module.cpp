@@ -45,12 +45,15 @@ void define_schema(const std::string& text, const py::dict& defaults, bool uncap
 }
 
 Op* define(py::handle entry, py::handle binding, const Op* backward, const Op* batched,
-           const Op* item, const Op* exact) {
+           const Op* item, const Op* exact, const Op* reader) {
   Op* op = read_op(entry, binding, backward).release();
   op->batched = op->formula && op->formula->batched ? op : batched;
   op->item = item;
   if (op->formula) {
     op->formula->exact = exact;
+  }
+  if (op->backward) {
+    op->backward->reader = reader;
   }
   install(*op);
   return op;

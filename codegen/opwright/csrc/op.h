@@ -127,7 +127,12 @@ struct Backward {
   bool separable;
   Positions taken;                  // the outputs whose gradients it takes
   Positions covered = constant_in;  // the inputs whose gradients it gives, or knows to be zero
+  const Op* reader = nullptr;       // the twin of `op` that also takes the saved reductions
+  Positions reader_serves;          // the inputs whose gradients read those
 };
+
+// What the CPU kernel of a tensor formula saves for the reader of its backward.
+using Reductions = c10::SmallVector<at::Tensor, 2>;
 
 struct Overload {
   c10::OperatorHandle handle;

@@ -181,7 +181,8 @@ Backward read_backward(const c10::FunctionSchema& forward, py::handle entry, con
   Backward backward{.op = &op,
                     .node_name = entry.attr("node").cast<std::string>(),
                     .constant_in = read_positions(forward, entry.attr("constant_in")),
-                    .separable = entry.attr("separable").cast<bool>()};
+                    .separable = entry.attr("separable").cast<bool>(),
+                    .reader_serves = read_positions(forward, entry.attr("reader_serves"))};
   for (const py::handle source : entry.attr("sources")) {
     const c10::TypePtr& type = op.schema().arguments().at(backward.sources.size()).real_type();
     const py::object which = source.attr("which");

@@ -14,6 +14,7 @@ from opwright.emit.table import table_view
 from opwright.emit.templates import render
 from opwright.emit.wrappers import wrappers_view
 from opwright.spec.link.exact_forms import mixed_calls
+from opwright.spec.link.saved_reductions import with_readers
 from opwright.spec.model import Library, Op
 
 
@@ -49,17 +50,19 @@ def render_package(
     stages = tuple(op for _, ops in staged.values() for op in ops)
     mixed = mixed_calls([*library.ops, *stages])
     exact = tuple(each.exact for each in mixed.values() if each.exact)
-    compiled = Library((*exact, *library.ops, *stages))
-    table = table_view(library, stages, mixed, root, build, bool(modules))
+    saving = with_readers(library)
+    table = table_view(saving, stages, mixed, root, build, bool(modules))
     files = {
         "__init__.py": render("wrappers.py", wrappers_view(library, package, namespace)),
         "_table.py": render("table.py", table),
         "_spmd.py": render("spmd.py", spmd_view(library, staged)),
-        "_inductor.py": render("inductor.py", inductor_view(compiled)),
+        "_inductor.py": render(
+            "inductor.py", inductor_view(Library((*exact, *library.ops, *stages)))
+        ),
         "legacy.py": render("legacy.py", legacy_view(library, package)),
         "py.typed": "",
         **{f"{name}.py": render("module.py", name) for name in modules},
     }
-    for op in compiled.ops:
+    for op in (*exact, *saving.ops, *saving.readers, *stages):
         files.update(_kernel_files(op))
     return dict(sorted(files.items()))

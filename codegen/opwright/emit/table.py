@@ -80,7 +80,8 @@ def _passed_through(backward: Backward, position: int) -> int | None:
 
 def _backward(op: Op, backward: Backward) -> table.Backward:
     saved = {*backward.taken("input"), *backward.taken("output")}
-    gradients = []
+    gradients, reader = [], backward.reader
+    served = {op.arguments[index].name for index in reader.serves} if reader else set()
     for position, gradient in enumerate(backward.gradients):
         name = python_name(op.arguments[gradient.input].name)
         same_as = _passed_through(backward, position)
@@ -94,6 +95,8 @@ def _backward(op: Op, backward: Backward) -> table.Backward:
         constant_in=_arguments(op, {op.arguments[index].name for index in backward.constant_in}),
         separable=bool(backward.op.derived_from),
         follows_entries=backward.follows_entries,
+        reader=reader.op.name if reader else "",
+        reader_serves=_arguments(op, served),
     )
 
 
@@ -272,6 +275,7 @@ def table_view(
     ops = {op.name: op for op in library.ops}
     entries = (
         *(_entry(each.exact, ops, mixed, is_stage=True) for each in mixed.values() if each.exact),
+        *(_entry(op, ops, mixed, is_stage=True) for op in library.readers),
         *(_entry(op, ops, mixed) for op in library.ops),
         *(_entry(op, ops, mixed, is_stage=True) for op in stages),
     )

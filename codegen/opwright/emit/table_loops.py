@@ -16,10 +16,10 @@ from opwright.spec.model import Op
 
 
 def _lines(schedule: Schedule) -> Iterator[tuple[str, str, frozenset[str]]]:
-    """Yield each tensor that a pass walks along: the axis, and those of the index into it if any."""
+    """Yield each tensor that a pass walks along: the axis, and those of any index into it."""
     for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
-        stores = (step for step in loop.steps if isinstance(step, Store))
-        yield from ((step.output, loop.axis, frozenset()) for step in stores)
+        written = {step.output for step in loop.steps if isinstance(step, Store)}
+        yield from ((name, loop.axis, frozenset()) for name in written - {*schedule.frame.saved})
         for load in (each for each in loop.varying if each.op is LOAD and each.args[0].op is INPUT):
             by = frozenset[str]().union(*(each.axes for each in load.args[1:]))
             if shift := shift_of(load, loop.axis):
@@ -42,6 +42,7 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
         nesting.short,
         (nesting.least, nesting.counts.get(nesting.short, 0)),
         is_merged=bool(nesting.factors),
+        saves=bool(op.formula.saving) and nesting.saves,
     )
 
 
@@ -53,6 +54,13 @@ def _layouts(op: Op) -> Iterator[str]:
     for name, pattern in zip(frame.outputs, axes.outputs, strict=True):
         models = [*frame.dtypes.get(name, ()), *patterns]
         yield python_name(next((each for each in models if patterns.get(each) == pattern), ""))
+
+
+def _saved(op: Op) -> Iterator[table.Saved]:
+    if op.formula and op.formula.saving and op.backward and op.backward.reader:
+        frame = op.formula.saving.frame
+        for name, node in op.backward.reader.reductions.items():
+            yield table.Saved(frame.outputs[name], node.over, *frame.dtypes[name])
 
 
 def with_loops(formula: table.Formula, op: Op) -> table.Formula:
@@ -75,5 +83,6 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
         overwrites=tuple(overwrites),
         layouts=layouts * any(layouts),
         nestings=tuple(entries),
+        saved=tuple(_saved(op)),
         rows=kernel.frame.ordered(row_axes(kernel.programs[top])) * (len(entries) > 1),
     )

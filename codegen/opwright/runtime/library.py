@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from opwright.base.names import batched_name, deferred_name, exact_name
+from opwright.base.names import batched_name, deferred_name, exact_name, reader_name
 from opwright.base.op_table import Formula, HandWritten, Op, ProjectLayout
 from opwright.jit import prebuilt
 from opwright.runtime.adapters.compiler_internals import (
@@ -107,7 +107,7 @@ def _twin(op: Op, kernel: Formula) -> Op:
         deferrable=(),
         deferred_schemas=(),
         flops="",
-        backward=op.backward and replace(op.backward, op=batched_name(op.backward.op)),
+        backward=op.backward and replace(op.backward, op=batched_name(op.backward.op), reader=""),
     )
 
 
@@ -129,6 +129,7 @@ def _labels(namespace: str, ops: Sequence[Op]) -> dict[str, str]:
     called = {op.name: schema_name(op.schemas[-1 if op.mutates else 0]) for op in ops}
     called |= {op.item: called[op.name] for op in ops if op.item}
     called |= {exact_name(name): own for name, own in called.items()}
+    called |= {reader_name(name): own for name, own in called.items()}
     called |= {batched_name(name): own for name, own in called.items()}
     return {name: f"{namespace}::{own}" for name, own in called.items()}
 

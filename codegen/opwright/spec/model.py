@@ -9,6 +9,7 @@ from opwright.base import legacy_table
 from opwright.base.names import python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
 from opwright.compiler.ir.dtypes import DType
+from opwright.compiler.ir.expr import Expr
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel
 from opwright.diagnostics import Span, Text
@@ -180,6 +181,16 @@ class Gradient:
 
 
 @dataclass(frozen=True, slots=True)
+class Reader:
+    """The twin of a backward op that takes reductions of the forward, after the same arguments."""
+
+    op: "Op"
+    reductions: Mapping[str, Expr]
+    #: The inputs whose gradients read them.
+    serves: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Backward:
     """Ties an op to the op that computes its gradients."""
 
@@ -190,6 +201,7 @@ class Backward:
     constant_in: frozenset[int]
     #: Whether it was derived, but in part from the backward entries of the ops that are called.
     follows_entries: bool = False
+    reader: Reader | None = None
 
     @property
     def sources(self) -> list[tuple[Argument, Origin]]:
@@ -396,6 +408,10 @@ class Library:
     mappings: tuple[tuple[Op, legacy_table.Mapping], ...] = ()
     #: The op of each legacy type that an exclude list leaves with no mapping.
     unmapped: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def readers(self) -> list[Op]:
+        return [op.backward.reader.op for op in self.ops if op.backward and op.backward.reader]
 
 
 def elementwise_frame(op: Op) -> Frame:

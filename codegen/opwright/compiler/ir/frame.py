@@ -27,6 +27,8 @@ class Frame:
     has_axes: bool = True
     #: Axes that no tensor need have.
     unplaced: tuple[str, ...] = ()
+    #: The last outputs, which only a call that records a gradient wants.
+    saved: tuple[str, ...] = ()
 
     @classmethod
     def elementwise(cls, inputs: Iterable[str], outputs: Iterable[str]) -> "Frame":

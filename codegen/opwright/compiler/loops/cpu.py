@@ -130,7 +130,8 @@ class CpuPlanner(Planner):
             return ()
         after = around.loops[around.loops.index(loop) + 1 :][:1]
         alike = (each for each in after if each.axis == loop.axis and each.is_innermost)
-        return tuple(step for each in alike for step in each.steps if isinstance(step, Store))
+        stores = (step for each in alike for step in each.steps if isinstance(step, Store))
+        return tuple(step for step in stores if not self.schedule.saves(step))
 
     def _is_in_tile(self, loop: Loop, path: Path) -> bool:
         return any(each.axis == tile_of(loop.axis) for each in path)

@@ -40,7 +40,14 @@ class Nesting:
         """The axis that vectors run along, in the steps that have it."""
         return next((axis for axis in reversed(self.order) if axis not in self.counts), "")
 
+    @property
+    def saves(self) -> bool:
+        """Whether it can store reductions for the backward. Short rows would not gain by that."""
+        return self.is_tuned and not (self.short or self.factors)
+
     def kernel_for(self, kernel: FormulaKernel) -> FormulaKernel:
+        if kernel.saving and self.saves:
+            return kernel.saving
         return with_one_axis(kernel, self.factors) if self.factors else kernel
 
     def may_lack(self, axis: str, position: int) -> bool:

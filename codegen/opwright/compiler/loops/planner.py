@@ -18,7 +18,7 @@ class Planner(ABC):
 
     def __init__(self, schedule: Schedule, *, has_mask: bool) -> None:
         self.schedule = schedule
-        self._masked = tuple(schedule.frame.outputs) if has_mask else ()
+        self._masked = tuple(schedule.frame.outputs) if has_mask else schedule.frame.saved
 
     @abstractmethod
     def plan(self) -> Body:
@@ -42,8 +42,8 @@ class Planner(ABC):
 
     def when(self, part: Step | Loop, path: Path) -> When:
         serves = self.schedule.serves[part]
-        around = self.schedule.serves[path[-1]] if path else set(self._masked)
-        is_asked = "" not in serves and serves != around
+        around = self.schedule.serves[path[-1]] if path else set(self.schedule.frame.outputs)
+        is_asked = serves.issubset(self._masked) and serves != around
         outputs = tuple(name for name in self._masked if is_asked and name in serves)
         return When(outputs, self.options(part, path))
 

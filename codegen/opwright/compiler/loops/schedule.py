@@ -132,11 +132,13 @@ class Schedule:
         """Steps share a loop only if this is the same for them.
 
         Indices are checked before anything is written, and a scatter holds up no other's threads.
+        What is saved for the backward has a pass of its own, which most calls skip.
         """
         axis = step.domain[depth]
         scatters = isinstance(step, Reduce) and step.is_serial and axis not in step.kept
         is_first = isinstance(step, Check) and not self._reads(step)
-        return axis, is_first, scatters, frozenset(step.bounds_on(axis))
+        saves = self.saves(step) and axis == self.nesting.lane
+        return axis, is_first, scatters, saves, frozenset(step.bounds_on(axis))
 
     def _sharing(self, seed: Step, waiting: Sequence[Step], depth: int) -> list[Step]:
         axis, joined = seed.domain[depth], list[Step]()
@@ -153,10 +155,15 @@ class Schedule:
                 joined.append(step)
         return joined
 
+    def saves(self, step: Step) -> bool:
+        return isinstance(step, Store) and step.output in self.frame.saved
+
     def _arrange(self, steps: Sequence[Step], depth: int) -> tuple[Step | Loop, ...]:
         waiting, body = list(steps), list[Step | Loop]()
         while waiting:
             ready = [s for s in waiting if not any(p in waiting for _, p in self._reads(s))]
+            # What is saved for the backward comes last, so that it keeps no two passes apart.
+            ready = [step for step in ready if not self.saves(step)] or ready
             if done := [step for step in ready if len(step.domain) == depth]:
                 body += sorted(done, key=lambda step: not isinstance(step, Check))
             else:

@@ -14,6 +14,7 @@ struct Prepared {
   // Whether every tensor, 0-d CPU inputs apart, has the outputs' shape and strides, and no gaps.
   bool dense = false;
   std::shared_ptr<const Plan> plan = nullptr;  // null for an elementwise formula
+  Reductions* reductions = nullptr;            // if set, it gets those that the plan saves
 };
 
 // Checks the arguments, and finds memory for the outputs.

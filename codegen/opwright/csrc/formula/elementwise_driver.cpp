@@ -159,7 +159,7 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<
   std::map<std::tuple<const Kernel*, c10::DeviceType, c10::DeviceIndex>, std::vector<Launch>>
       shared;
   for (size_t i = 0; i < calls.size(); ++i) {
-    const auto& [promotion, device, outputs, dense, plan] = calls[i];
+    const auto& [promotion, device, outputs, dense, plan, reductions] = calls[i];
     if (promotion.needs_exact_form || !has_work(calls[i])) {
       execute(op, arguments[i], calls[i], /*in_place=*/false);  // any targets are the outputs
       continue;

@@ -13,21 +13,6 @@ bool has_only(c10::DispatchKeySet keys, c10::DispatchKeySet allowed) {
   return (keys - allowed).highestFunctionalityKey() == c10::DispatchKey::Undefined;
 }
 
-bool needs_only_backend(Arguments values) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kPlain{Key::Dense, Key::AutogradFunctionality, Key::ADInplaceOrView,
-                                       Key::AutocastCPU, Key::AutocastCUDA};
-  bool holds = true;
-  for (const c10::IValue& value : values) {
-    for_each_tensor(value, [&](const at::Tensor& tensor) {
-      holds &= has_only(tensor.key_set(), kPlain) && (tensor.is_cpu() || tensor.is_cuda()) &&
-               !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
-               !tensor._fw_grad(/*level=*/0).defined();
-    });
-  }
-  return holds;
-}
-
 // Whether a kernel may write to `buffer` while it reads its arguments.
 bool is_safe(const Op& op, Arguments arguments, const at::Tensor& buffer) {
   bool safe = buffer.numel() > 0 && holds_its_elements(*buffer.unsafeGetTensorImpl());
@@ -49,10 +34,31 @@ bool is_safe(const Op& op, Arguments arguments, const at::Tensor& buffer) {
 
 }  // namespace
 
+bool has_plain_keys(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kPlain{Key::Dense, Key::AutogradFunctionality, Key::ADInplaceOrView,
+                                       Key::AutocastCPU, Key::AutocastCUDA};
+  return has_only(tensor.key_set(), kPlain) && (tensor.is_cpu() || tensor.is_cuda());
+}
+
+bool has_modes() {
+  return !has_only(c10::impl::tls_local_dispatch_key_set().included_, c10::default_included_set);
+}
+
+bool needs_only_backend(Arguments values) {
+  bool holds = !has_modes();
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      holds = holds && has_plain_keys(tensor) &&
+              !(tensor.requires_grad() && c10::GradMode::is_enabled()) &&
+              !tensor._fw_grad(/*level=*/0).defined();
+    });
+  }
+  return holds;
+}
+
 bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stack buffers) {
-  const c10::DispatchKeySet modes = c10::impl::tls_local_dispatch_key_set().included_;
-  if (op.is_composite() || op.item || !has_only(modes, c10::default_included_set) ||
-      !needs_only_backend(stack) || !needs_only_backend(buffers)) {
+  if (op.is_composite() || op.item || !needs_only_backend(stack) || !needs_only_backend(buffers)) {
     return false;
   }
   RECORD_FUNCTION(op.name, Arguments(stack));

@@ -6,6 +6,15 @@
 
 namespace opwright {
 
+// Whether it is a dense tensor with memory, and no wrapper or subclass that the dispatcher sees.
+bool has_plain_keys(const at::Tensor& tensor);
+
+// Whether a dispatch mode, a tracer or a transform must see each call on this thread.
+bool has_modes();
+
+// Whether a call on these values would reach its backend's kernel with nothing to record.
+bool needs_only_backend(Arguments values);
+
 // Runs the op with `buffers` on offer, which has a tensor or None for each output. A result is
 // either its buffer, or still to be copied there. False if it has done nothing, since more of the
 // dispatcher than a backend must see this call.

@@ -2,8 +2,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include "tensors/buffers.h"
 #include "tensors/overlap.h"
 #include "transforms/autograd.h"
+#include "transforms/saved_reductions.h"
 
 namespace opwright {
 namespace {
@@ -97,7 +99,14 @@ void record(const Call& call, Arguments duals = {}) {
   Edges edges(call);
   const auto node = make_node<BackwardNode>(call.op, std::move(edges.inputs),
                                             std::move(edges.edges), call.arguments(), nullptr);
-  run_below_autograd(call);
+  if (!may_save_reductions(call)) {
+    run_below_autograd(call);
+  } else if (has_modes()) {
+    node->save_reductions(placeholders_for_reductions(call));
+    run_below_autograd(call);
+  } else {
+    node->save_reductions(run_saving_reductions(call));
+  }
   attach_results(call, node);
   if (!duals.empty()) {
     attach_tangents(call.op, duals, call.results());

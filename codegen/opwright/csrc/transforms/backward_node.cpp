@@ -2,6 +2,8 @@
 
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
+#include "transforms/saved_reductions.h"
+
 namespace opwright {
 
 namespace compiled = torch::dynamo::autograd;
@@ -75,6 +77,14 @@ BackwardNode::BackwardNode(const Op& op, Inputs inputs, autograd::edge_list&& ed
   }
 }
 
+void BackwardNode::save_reductions(const Reductions& reductions) {
+  has_placeholders_ = are_placeholders(reductions);
+  reductions_.reserve(reductions.size());
+  for (const at::Tensor& each : reductions) {
+    reductions_.emplace_back(each, /*is_output=*/false);
+  }
+}
+
 void BackwardNode::save_outputs(Arguments results, bool in_place) {
   recording_.first_grads.push_back(0);
   for (const c10::IValue& result : results) {
@@ -100,6 +110,7 @@ void BackwardNode::release_variables() {
       saved.tensor->reset_data();
     }
   }
+  reductions_.clear();
 }
 
 c10::SmallVector<bool, 8> BackwardNode::wanted_edges() const {
@@ -119,9 +130,18 @@ Stack BackwardNode::unpack() {
   return values;
 }
 
+// Empty unless both the forward and any repetition of it by a checkpoint have computed them.
+Reductions BackwardNode::unpack_reductions() const {
+  Reductions reductions;
+  for (size_t i = 0; !has_placeholders_ && i < reductions_.size(); ++i) {
+    reductions.push_back(reductions_[i].unpack());
+  }
+  return are_placeholders(reductions) ? Reductions() : reductions;
+}
+
 variable_list BackwardNode::apply(variable_list&& grads) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  return differentiate(recording_, grads, wanted_edges(), unpack(), this);
+  return differentiate(recording_, grads, wanted_edges(), unpack(), this, unpack_reductions());
 }
 
 void BackwardNode::compiled_args(compiled::CompiledNodeArgs& args) const {

@@ -50,16 +50,20 @@ struct Recording {
 
 // The gradient for each edge. The engine then sums it to the input's shape and casts it.
 // `values` has what was saved for each slot. With the `node`, it may do that sum itself.
+// With `reductions`, it calls the reader in place of the backward op, if nothing watches the call.
 autograd::variable_list differentiate(const Recording& recording,
                                       const autograd::variable_list& grads,
                                       c10::ArrayRef<bool> wanted_edges, Stack values,
-                                      const autograd::Node* node = nullptr);
+                                      const autograd::Node* node = nullptr,
+                                      const Reductions& reductions = {});
 
 class BackwardNode final : public autograd::Node {
  public:
   // Saves the inputs that the gradients in `edges` need. `target` is about to be overwritten.
   BackwardNode(const Op& op, Inputs inputs, autograd::edge_list&& edges, Arguments arguments,
                const at::Tensor* target);
+
+  void save_reductions(const Reductions& reductions);
 
   // Call it once the results point at this node.
   void save_outputs(Arguments results, bool in_place);
@@ -86,10 +90,13 @@ class BackwardNode final : public autograd::Node {
 
   c10::SmallVector<bool, 8> wanted_edges() const;
   Stack unpack();
+  Reductions unpack_reductions() const;
 
   Recording recording_;
   Positions needed_;          // the arguments of the backward op whose values matter
   std::vector<Saved> saved_;  // one for each slot
+  std::vector<autograd::SavedVariable> reductions_;
+  bool has_placeholders_ = false;
 };
 
 }  // namespace opwright

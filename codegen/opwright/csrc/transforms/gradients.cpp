@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "attributes.h"
+#include "tensors/buffers.h"
 #include "transforms/autograd.h"
 
 namespace opwright {
@@ -150,7 +151,7 @@ bool run_summing_for(const autograd::Node& node, const Recording& recording, Pos
 
 variable_list differentiate(const Recording& recording, const variable_list& grads,
                             c10::ArrayRef<bool> wanted_edges, Stack values,
-                            const autograd::Node* node) {
+                            const autograd::Node* node, const Reductions& reductions) {
   const Op& op = *recording.op;
   const Backward& backward = *op.backward;
   variable_list edges(recording.inputs.size());
@@ -176,12 +177,16 @@ variable_list differentiate(const Recording& recording, const variable_list& gra
   if (computed.bits != 0) {
     stack = backward_arguments(recording, grads, *some_grad, std::move(values));
     check_saved_tangents(op, stack);
+    const bool reads = !reductions.empty() && needs_only_backend(stack);
+    if (reads) {
+      stack.insert(stack.end(), reductions.begin(), reductions.end());
+    }
     if (backward.op->output_mask) {
       const bool may_skip = backward.separable || !at::GradMode::is_enabled();
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
     if (!node || !run_summing_for(*node, recording, computed, *some_grad, stack)) {
-      backward.op->call(stack);
+      (reads ? backward.reader : backward.op)->call(stack);
     }
   }
 

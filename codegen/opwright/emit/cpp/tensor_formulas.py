@@ -83,12 +83,12 @@ def _other_types(name: str, program: Program) -> list[str]:
 
 
 def _operand_types(program: Program, frame: Frame) -> dict[str, str]:
-    """The outputs, and then the inputs."""
+    """The outputs, then the inputs, and then what is saved for the backward."""
     results = zip(frame.outputs, program.stored, program.output_kinds, strict=True)
     types = {name: _stored_type(word, kind, program, frame) for name, word, kind in results}
     for name in frame.inputs:
         types[name] = _stored_type(name, program.typer.tensor_kind(name), program, frame)
-    return types
+    return dict(sorted(types.items(), key=lambda pair: pair[0] in frame.saved))
 
 
 def _joins(context: Context) -> Iterator[str]:
@@ -96,11 +96,13 @@ def _joins(context: Context) -> Iterator[str]:
     patterns = {**context.frame.outputs, **context.frame.inputs}
     for outer, inner in context.schedule.joinable.items():
         sizes = context.sizes[outer], context.sizes[inner]
-        tests = " &&\n    ".join(
-            f"{context.operands[name]}.continues({axes.index(outer)}, {', '.join(sizes)})"
+        own = {
+            name: f"{context.operands[name]}.continues({axes.index(outer)}, {', '.join(sizes)})"
             for name, axes in patterns.items()
             if outer in axes
-        )
+        }
+        own |= {n: f"(!{context.wants[n]} || {own[n]})" for n in context.frame.saved if n in own}
+        tests = " &&\n    ".join(own.values())
         yield from f"if ({tests}) {{".splitlines()
         yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
 
@@ -123,8 +125,9 @@ def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     axes = (*kernel.frame.order, *([nesting.factors.whole] if nesting.factors else []))
     sizes = {axis: namer.fresh(f"{axis_word(axis)}_size") for axis in axes}
     uniforms = Uniforms(op, program, namer, LANE_TYPES, sizes)
-    wants = {name: namer.fresh(f"wants_{name}") for name in frame.outputs if op.output_mask}
-    planner = _TARGETS[device][0](schedule, has_mask=bool(wants))
+    skippable = frame.outputs if op.output_mask else frame.saved
+    wants = {name: namer.fresh(f"wants_{name}") for name in skippable}
+    planner = _TARGETS[device][0](schedule, has_mask=bool(op.output_mask))
     extents = {axis: uniforms.member(size) for axis, size in schedule.extents.items()}
     own = [each.name for each in kernel.dtypes[device] if each.kind == kind]
     roots = (root for step in schedule.steps for root in step.roots) if device == "cpu" else ()

@@ -80,6 +80,9 @@ class NestingPicker:
         dims = [*range(len(shape))]
         is_channels_last = len(dims) in (4, 5) and _is_in_order(shape, strides, [0, *dims[2:], 1])
         is_followed = not self._kernel.batched and (self._is_backward or is_channels_last)
+        # An output has no model that is broadcast to it, or that stands for an unsaved tensor.
+        rank = max((each.dim + abs(each.rest_dims) for each in places), default=0)
+        is_followed &= rank == len(dims) and any(strides)
         if _is_in_order(shape, strides, dims) or (operand < self._outputs and not is_followed):
             return None
         return [_stride(each, shape, strides) for each in places]

@@ -5,16 +5,22 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+import torch
+
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
-from opwright.base.op_table import Formula, Op
+from opwright.base.op_table import Formula, Op, Saved
 from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
 from opwright.runtime.planning.nestings import NestingPicker, Place
 from opwright.runtime.planning.requirements import Facts
 from opwright.runtime.planning.shape_rules import BoundPlan, ShapeRule
-from opwright.shapes.plan import Input, Meta, Shape, ShapeError, same_shape
+from opwright.shapes.plan import Input, Meta, Shape, ShapeError, accumulator, same_shape
 from opwright.shapes.symbolic import expect
+
+# The bytes of the saved reductions, as a share of those of their terms. A shorter row is still in
+# the L1 cache when the backward walks it again, which costs less than another tensor does.
+_MOST_SAVED = 1 / 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +28,7 @@ class Placed:
     #: Of each axis, in the kernel's order, and of the dims that `...` stands for.
     sizes: Sequence[int]
     rest: Shape
-    #: For each axis of each output, and then of each input.
+    #: For each axis of each output, then of each input, and then of each reduction it can save.
     operands: Sequence[Sequence[Place]]
     #: For each output with a tail: its number, where the tail starts, and the position of the
     #: argument that it comes from, or else -1.
@@ -30,6 +36,8 @@ class Placed:
     #: The nesting of the CPU's loops, and for each operand the axis that should be dense, or -1.
     nesting: int
     lines: Sequence[int]
+    #: The reductions that a call which records a gradient saves: all of them, or none.
+    saved: Sequence[Meta] = ()
 
 
 def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
@@ -50,11 +58,30 @@ def _places(items: Decided, shape: Shape | None, sizes: Mapping[str, int]) -> It
         dim += 1 if isinstance(item, Size) else rest_dims
 
 
+def _with_saved(
+    placed: Placed, saved: Sequence[Saved], sizes: Mapping[str, int], dtype: str
+) -> Placed:
+    """Add the operands of the reductions. Only a row's length decides whether they are saved."""
+    metas, places, share = list[Meta](), list(placed.operands), 0.0
+    for each in saved:
+        shape = [size for a in each.axes for size in (placed.rest if a == ELLIPSIS else [sizes[a]])]
+        items = tuple(axis if axis == ELLIPSIS else Size((axis,)) for axis in each.axes)
+        places.append([*_places(items, tuple(shape), sizes)])
+        own = accumulator(dtype) if each.dtype == "accumulate" else each.dtype
+        metas.append(Meta(tuple(shape), own))
+        row_bytes = prod(sizes[axis] for axis in each.over) * getattr(torch, dtype).itemsize
+        share += getattr(torch, own).itemsize / max(row_bytes, 1)
+    lines = [*placed.lines, *[-1] * len(saved)]
+    return replace(
+        placed, operands=places, lines=lines, saved=metas if share <= _MOST_SAVED else ()
+    )
+
+
 class TensorRule(ShapeRule):
     def __init__(self, label: str, op: Op, overload: Any, modules: PythonModules) -> None:
         assert isinstance(op.kernel, Formula)
         super().__init__(label, op, overload, modules)
-        self._order = op.kernel.axes or ()
+        self._kernel, self._order = op.kernel, op.kernel.axes or ()
         self._picker = NestingPicker(op, self._names, self._tensors)
         self._is_batched = op.kernel.batched
         self._is_backward = op.is_backward
@@ -86,7 +113,7 @@ class TensorRule(ShapeRule):
         for requirement in self._shapes.requirements:
             facts.check(requirement)
 
-    def _placed(self, bound: BoundAxes, arguments: Sequence[Any]) -> Placed | None:
+    def _placed(self, bound: BoundAxes, arguments: Sequence[Any], dtype: str) -> Placed | None:
         sizes = axis_sizes(bound, self._order)
         if not all(type(each) is int for each in (*sizes.values(), *bound.leading)):
             return None
@@ -94,7 +121,10 @@ class TensorRule(ShapeRule):
         for name, items in bound.inputs.items():
             places.append([*_places(items, getattr(bound.arguments[name], "shape", None), sizes)])
         nesting, own_sizes, own_places, lines = self._picker.pick(arguments, sizes, places)
-        return Placed(own_sizes, bound.leading, own_places, self.tails(bound), nesting, lines)
+        placed = Placed(own_sizes, bound.leading, own_places, self.tails(bound), nesting, lines)
+        if self._kernel.saved and self._kernel.nestings[nesting].saves:
+            return _with_saved(placed, self._kernel.saved, sizes, dtype)
+        return placed
 
     def tails(self, bound: BoundAxes) -> list[tuple[int, int, int]]:
         shapes, starts = self._shapes, map(bound.front, bound.outputs)
@@ -122,5 +152,5 @@ class TensorRule(ShapeRule):
             metas = [Meta(batch + x.shape, dtype) for x in plan.outputs if isinstance(x, Meta)]
             plan = replace(plan, outputs=metas, leading={})
         return replace(
-            self._bind(plan, named, dtype, dynamic), placed=self._placed(bound, arguments)
+            self._bind(plan, named, dtype, dynamic), placed=self._placed(bound, arguments, dtype)
         )

@@ -114,7 +114,8 @@ class LoadedOps:
         backward = self.entries.get(op.backward.op) if op.backward else None
         item = self.entries[op.item] if op.item else None
         exact = self.entries.get(op.kernel.exact) if isinstance(op.kernel, Formula) else None
-        related = backward, self.entries.get(batched_name(op.name)), item, exact
+        reader = self.entries.get(op.backward.reader) if op.backward else None
+        related = backward, self.entries.get(batched_name(op.name)), item, exact, reader
         handle = runtime.define(op, binding, *(each and each.handle for each in related))
         entry = self.entries[op.name] = LoadedOp(
             op, label, handle, binding.invoke, runtime.targets(handle)

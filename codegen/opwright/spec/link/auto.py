@@ -6,6 +6,7 @@ from dataclasses import replace
 from opwright.axes.model import Axes
 from opwright.base.names import unused_name
 from opwright.base.types import TENSOR
+from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import (
     ATTRIBUTE,
     INPUT,
@@ -17,7 +18,7 @@ from opwright.compiler.forms.leaves import (
     tensor,
 )
 from opwright.compiler.forms.reductions import SOFTMAX
-from opwright.compiler.ir.expr import Expr, Kind, leaf_names, substitute
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder, substitute
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel, Tuning, build_kernel
 from opwright.compiler.loops.size import check_compile_time
@@ -84,15 +85,57 @@ def _gradients(
     return {kind: differentiate(program, seeds) for kind, program in programs.items()}
 
 
-def _saved_outputs(op: Op, kernel: FormulaKernel) -> dict[int, Expr]:
-    """The results that are read, not computed again: as in torch, those of a softmax."""
-    program = kernel.programs[max(kernel.programs)]
+def _softmaxes(program: Program) -> list[int]:
+    pairs = enumerate(zip(program.outputs, program.stored, strict=True))
+    return [at for at, (node, word) in pairs if node.op is SOFTMAX and word in ("", "accumulate")]
+
+
+def _is_stored_as_in_torch(program: Program, index: int) -> bool:
+    """Whether storing an output rounds it no more than torch's own ops would."""
+    node, word, frame = program.outputs[index], program.stored[index], program.typer.frame
+    if node.op is CAST:
+        return word == (node.text or node.name)
+    is_promoted = leaf_names([node], INPUT).isdisjoint(frame.dtypes)
+    return not program.needs_double and (word == "accumulate" or (is_promoted and not word))
+
+
+def _replaces_its_operands(program: Program, index: int, gradients: Sequence[Expr]) -> bool:
+    """Whether an output that feeds another, as the sum of an add-and-norm does, saves bytes.
+
+    It must spare the backward two tensors of its own size. No gradient may read it and spare none.
+    """
+    node = program.outputs[index]
+    if not any(node in each.args for each in postorder(program.outputs)):
+        return False
+
+    def spared(roots: Sequence[Expr]) -> int:
+        parts = set(postorder(roots)) - set(postorder(roots, lambda each: each is node))
+        whole = (each.name for each in parts if each.op is INPUT and each.axes >= node.axes)
+        return sum(program.typer.tensor_kind(name) == Kind.FLOATING for name in whole)
+
+    return spared(gradients) >= 2 and all(
+        spared([each]) for each in gradients if node in postorder([each])
+    )
+
+
+def _saved_outputs(
+    op: Op, kernel: FormulaKernel, gradients: Mapping[Kind, Mapping[str, Expr]]
+) -> dict[int, Expr]:
+    """Return the outputs that the backward reads, and does not compute again."""
+    program = kernel.programs[kind := max(kernel.programs)]
+    chosen = _softmaxes(program)
+    if kernel.has_axes and kind == Kind.FLOATING and not op.is_backward:
+        chosen += (
+            index
+            for index in range(len(op.declared_outputs))
+            if program.output_kinds[index] == kind and _is_stored_as_in_torch(program, index)
+            if _replaces_its_operands(program, index, [*gradients[kind].values()])
+        )
     return {
         index: tensor(output.name, axes)
         for index, output in enumerate(op.outputs)
-        if program.outputs[index].op is SOFTMAX
         for axes in [kernel.frame.outputs[output.name]]
-        if program.outputs[index].axes == set(axes) and program.stored[index] in ("", "accumulate")
+        if index in chosen and program.outputs[index].axes == set(axes)
     }
 
 
@@ -183,7 +226,8 @@ def derive_backward(op: Op, span: Span) -> Backward:
         message = f"`{op.name}` has no floating-point or complex result to differentiate"
         raise MistakeError("bad-backward", message, span, "remove `backward`")
     programs = _programs(kernel)
-    by_kind, saved = _gradients(op, programs, grads), _saved_outputs(op, kernel)
+    by_kind = _gradients(op, programs, grads)
+    saved = _saved_outputs(op, kernel, by_kind)
     varying, formulas = _differentiated(op, kernel, by_kind), {}
     inputs = known_gradients(op, varying, by_kind.values(), span) if kernel.with_rules else varying
     for kind, found in by_kind.items():
