@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import islice
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
@@ -25,7 +26,7 @@ from opwright.compiler.loops.nest import (
 )
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
-from opwright.compiler.loops.steps import Reduce, Store
+from opwright.compiler.loops.steps import Reduce, Step, Store
 from opwright.compiler.loops.tiles import tile_of
 from opwright.compiler.passes.affine import affine_in
 
@@ -33,6 +34,8 @@ from opwright.compiler.passes.affine import affine_in
 _LONG_TURN = 10
 # In a turn that costs no more, the counting and the jump of the loop take a large share.
 _SHORT_TURN = 16
+# A turn that costs more gains too little by a second copy, for the time that it takes to compile.
+_COPIED_TURN = 64
 
 
 def _work(loop: Loop) -> Work:
@@ -146,6 +149,38 @@ class CpuPlanner(Planner):
         bound = self.schedule.elements.masks.bound(test, True)
         return bound if bound and bound.axis == lane else None
 
+    def _points(self, loop: Loop) -> Iterator[tuple[Expr, Expr]]:
+        for test in (node for node in loop.varying if node.op is fn.EQUAL):
+            for moving, fixed in (test.args, test.args[::-1]):
+                if moving is index(loop.axis) and loop.axis not in fixed.axes:
+                    yield test, fixed
+
+    def _lighter(self, loop: Loop, path: Path) -> When | None:
+        """Return the call that turns off a dear function, and the optional sums beside it.
+
+        Even where they are skipped, they take registers and branches from the rest of a turn.
+        """
+        inside, assumed = (*path, loop), dict[Expr, bool]()
+        dear = [n for n in loop.varying if n.op.cost >= _LONG_TURN and self.options(n, inside)]
+        if not dear or cost_of(loop.varying) > _COPIED_TURN:
+            return None
+        parts: list[Expr | Step] = [dear[0], *(s for s in loop.steps if isinstance(s, Reduce))]
+        for part in parts:
+            # The gradient of an output is optional too, but is usually there.
+            options = (e for e in self.options(part, inside) if not e[0].name.endswith("_grad"))
+            for test, holds in islice(options, 1):
+                assumed.setdefault(test, not holds)
+        if not assumed:
+            return None
+        tests = {node.args[0]: None for node in loop.varying if node.op is fn.WHERE}
+        assumed |= {
+            t: not assumed[t.args[0]] for t in tests if t.op is fn.NOT and t.args[0] in assumed
+        }
+        stores = (self.when(step, inside) for step in loop.steps if isinstance(step, Store))
+        outputs = {name for when in stores for name in when.outputs}
+        # Of several gradients, a call often wants only some.
+        return When(tuple(outputs) if len(outputs) == 1 else (), tuple(assumed.items()))
+
     def _shifts(self, loop: Loop) -> dict[Expr, tuple[str, Expr]]:
         typed = self.schedule.program.typer.lower
         found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
@@ -194,6 +229,8 @@ class CpuPlanner(Planner):
             bounds=loop.bounds,
             is_copy=bool(path) and self._is_copy(loop),
             edges={n: edge for n in loop.varying if (edge := self._edge(n, loop.axis))},
+            points=dict(self._points(loop)),
+            lighter=self._lighter(loop, path),
             shifts=self._shifts(loop),
         )
 

@@ -111,6 +111,10 @@ class Pass:
     is_copy: bool = False
     #: The tests that hold on one side of a position along the axis, and nowhere else.
     edges: Mapping[Expr, Bound] = field(default_factory=dict)
+    #: The tests that hold at one position only, as for a label, with that position.
+    points: Mapping[Expr, Expr] = field(default_factory=dict)
+    #: It is compiled once more for the calls that want all these outputs, and have these options.
+    lighter: When | None = None
     #: The loads that read adjacent elements at a distance from the loop: along which axis, how far.
     shifts: Mapping[Expr, tuple[str, Expr]] = field(default_factory=dict)
 

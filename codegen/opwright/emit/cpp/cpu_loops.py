@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from opwright.compiler.loops.nest import For, Pass, Threads
+from opwright.compiler.loops.nest import For, Pass, Threads, When
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.nests import NestWriter
@@ -31,6 +31,15 @@ class CpuWriter(NestWriter):
         span = block.span(loop.axis, loop.bounds)
         return f"threads, {span}, {self._work(loop.threads, block.size)}" if loop.threads else span
 
+    def _twice(self, lines: list[str], lighter: When) -> list[str]:
+        """In the first copy, constants hide the members that it assumes, so their tests fold."""
+        flags = {self._context.wants[name]: True for name in lighter.outputs}
+        flags |= {self._context.uniforms.member(test): holds for test, holds in lighter.options}
+        test = " && ".join(name if holds else f"!{name}" for name, holds in flags.items())
+        constants = [f"  constexpr bool {name} = {literal(each)};" for name, each in flags.items()]
+        inside = [f"  {line}" for line in lines]
+        return [f"if ({test}) {{", *constants, *inside, "} else {", *inside, "}"]
+
     def _pass(self, loop: Pass, block: Block) -> None:
         extent = self._extent(loop, block)
         inner, writer = self._turn(loop, block)
@@ -42,6 +51,7 @@ class CpuWriter(NestWriter):
         vectors = "kSpaced" if writer.is_spaced else loop.unroll
         function = "for_lanes<Real>" if vectors == 1 else f"for_lanes<Real, {vectors}>"
         test = "are_plain" if writer.is_spaced else "are_dense"
+        first = len(block.lines)
         if loop.is_copy:
             span = block.span(loop.axis, loop.bounds)
             block.lines.append(f"if (!copy_line({span}, {', '.join(writer.touched)}))")
@@ -51,6 +61,8 @@ class CpuWriter(NestWriter):
             opening, closing = "math::skippable([=](auto any_lane, ", "})"
         lambda_ = f"{'':{len(function)}} {opening}{', '.join(parameters)}) OPWRIGHT_STEP {{"
         block.enclose(lambda_, inner, f"{', '.join([closing, *(each.name for each in totals)])});")
+        if loop.lighter:
+            block.lines[first:] = self._twice(block.lines[first:], loop.lighter)
         block.lines += (f"{e.name}.carry();" for e in totals if len(e.start) < len(block.loops))
         size = block.size(loop.axis)
         block.lines += (f"{e.name}.count({size});" for e in own if e.columns and not e.is_scatter)

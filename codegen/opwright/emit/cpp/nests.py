@@ -66,7 +66,11 @@ class NestWriter(ABC):
 
     def _turn(self, loop: Pass, block: Block) -> tuple[Block, StepWriter]:
         limits = {test: block.number(edge.limit) for test, edge in loop.edges.items()}
+        points = {test: block.number(position) for test, position in loop.points.items()}
         inner = block.inner(loop.axis, is_lane=True)
+        for test, position in points.items():
+            lane = f"{position} - {inner.loops[loop.axis]}"
+            inner.known[test] = f"Bool(lanes_from<Real>({lane}) & lanes_before<Real>({lane} + 1))"
         for test, edge in loop.edges.items():
             side = "lanes_before" if edge.is_upper else "lanes_from"
             inner.known[test] = f"{side}<Real>({limits[test]} - {inner.loops[loop.axis]})"
