@@ -1139,7 +1139,7 @@ UNFUSED: list[tuple[str, str]] = [
 #: Where Inductor's CPU loops are slower than the kernel. A call may keep its kernel for that.
 LOSSES: dict[tuple[str, str], list[Loss]] = {
     ("bias_activation", "floating"): [
-        Loss(0.375, ("...",), outputs=(0,)),
+        Loss(1.25, ("...",), outputs=(0,)),
     ],
     ("cos_double_grad", "floating"): [
         Loss(0.75, ("...",), outputs=(0,)),

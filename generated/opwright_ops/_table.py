@@ -11,7 +11,7 @@ import torch as _torch
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
     Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Nesting, Op,
-    ProjectLayout, Ref, Requirement, Shapes, Source, Variant,
+    ProjectLayout, Ref, Requirement, Saved, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -2950,7 +2950,8 @@ OPS = (
                 Nesting(
                     "_kernels/cpu/rotate_halves.cpp",
                     lanes=("d",),
-                    lines={"out": "d", "position_ids": "seq", "x": "d"},
+                    lines={"cos": "d", "out": "d", "position_ids": "seq", "sin": "d", "x": "d"},
+                    parts={"cos": ("...", "seq", "d"), "sin": ("...", "seq", "d")},
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_halves.1.cpp",
@@ -2961,6 +2962,11 @@ OPS = (
                     "_kernels/cpu/rotate_halves.2.cpp",
                     lanes=("seq",),
                     lines={"out": "seq", "position_ids": "seq", "x": "seq"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rotate_halves.3.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "position_ids": "...", "x": "..."},
                 ),
             ),
             rows=("...", "h", "pair"),
@@ -3006,7 +3012,8 @@ OPS = (
                 Nesting(
                     "_kernels/cpu/rotate_pairs.cpp",
                     lanes=("d",),
-                    lines={"out": "d", "position_ids": "seq", "x": "d"},
+                    lines={"cos": "d", "out": "d", "position_ids": "seq", "sin": "d", "x": "d"},
+                    parts={"cos": ("...", "seq", "d"), "sin": ("...", "seq", "d")},
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_pairs.1.cpp",
@@ -3017,6 +3024,11 @@ OPS = (
                     "_kernels/cpu/rotate_pairs.2.cpp",
                     lanes=("seq",),
                     lines={"out": "seq", "position_ids": "seq", "x": "seq"},
+                ),
+                Nesting(
+                    "_kernels/cpu/rotate_pairs.3.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "position_ids": "...", "x": "..."},
                 ),
             ),
             rows=("...", "h", "d"),

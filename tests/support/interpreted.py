@@ -38,7 +38,9 @@ def _with_one_axis(planner, frame, sizes, arguments, wanted):
     sizes = {**sizes, factors.whole: sizes[factors.outer] * sizes[factors.inner]}
 
     def keys(axes):
-        return dict(zip(positions(axes, sizes), positions(factors.merged(axes), sizes), strict=True))
+        return dict(
+            zip(positions(axes, sizes), positions(factors.merged(axes), sizes), strict=True)
+        )
 
     given = {
         name: {whole: arguments[name][at] for at, whole in keys(axes).items()}

@@ -72,6 +72,8 @@ class Nesting:
     #: Whether `lanes` are the factors of one dim. The kernel then gets them as one axis, whose size
     #: comes after the others.
     is_merged: bool = False
+    #: Whether the formula's `overwrites` hold for it too.
+    may_overwrite: bool = True
     #: Whether the kernel takes the outputs of `Formula.saved`, after its other operands.
     saves: bool = False
 

@@ -108,7 +108,7 @@ def _generate(options: Namespace) -> int:
     *PROJECT,
     parser.DEVICE,
     *selection("ops", "dtypes"),
-    switch("--no-stages", "skip what only DTensors need"),
+    switch("--no-stages", "skip what only DTensors, unusual layouts or long rows need"),
 )
 def _build(options: Namespace) -> None:
     project = _project(options)

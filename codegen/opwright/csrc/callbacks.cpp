@@ -137,6 +137,7 @@ Placed read_placed(py::handle given) {
     const auto [output, start, source] = tail.cast<std::array<int64_t, 3>>();
     placed.tails.push_back({output, start, source});
   }
+  placed.may_overwrite = given.attr("may_overwrite").cast<bool>();
   placed.nesting = given.attr("nesting").cast<size_t>();
   placed.lines = given.attr("lines").cast<std::vector<int64_t>>();
   for (const py::handle meta : given.attr("saved")) {

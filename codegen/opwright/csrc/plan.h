@@ -39,6 +39,7 @@ struct Placed {
   std::vector<Tail> tails;
   size_t nesting = 0;
   std::vector<int64_t> lines;
+  bool may_overwrite = true;
   std::vector<Meta> saved;
 };
 

@@ -46,6 +46,19 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
     )
 
 
+def _overwrites(op: Op, *nestings: Nesting) -> set[int]:
+    """Return the outputs that all these nestings can write straight to their targets."""
+    assert op.formula
+    kinds = op.formula.programs if op.inplace else ()
+    schedules = [schedule_of(op.formula, kind, each) for kind in kinds for each in nestings]
+    return {
+        index
+        for index, output in enumerate(op.outputs)
+        if output.name in op.inplace
+        and all(each.may_overwrite(output.name, op.inplace[output.name]) for each in schedules)
+    }
+
+
 def _layouts(op: Op) -> Iterator[str]:
     """A gradient is like its own tensor, and any other output like the first with the same dims."""
     assert op.formula and op.infer_meta and op.infer_meta.axes
@@ -67,20 +80,16 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
     assert op.formula
     kernel, top = op.formula, max(op.formula.programs)
     nestings = nestings_of(kernel, "cpu") if "cpu" in kernel.dtypes else []
-    entries = [_entry(op, number, each) for number, each in enumerate(nestings)]
-    every = [*nestings, *nestings_of(kernel, "cuda")] if op.inplace else []
-    schedules = [schedule_of(kernel, kind, each) for kind in kernel.programs for each in every]
-    overwrites = (
-        index
-        for index, output in enumerate(op.outputs)
-        if output.name in op.inplace
-        and all(each.may_overwrite(output.name, op.inplace[output.name]) for each in schedules)
-    )
+    overwrites = _overwrites(op, *nestings_of(kernel, "cuda"), *nestings[:1])
+    entries = [
+        replace(_entry(op, number, each), may_overwrite=overwrites <= _overwrites(op, each))
+        for number, each in enumerate(nestings)
+    ]
     layouts = tuple(_layouts(op))
     return replace(
         formula,
         axes=kernel.frame.order,
-        overwrites=tuple(overwrites),
+        overwrites=tuple(sorted(overwrites)),
         layouts=layouts * any(layouts),
         nestings=tuple(entries),
         saved=tuple(_saved(op)),

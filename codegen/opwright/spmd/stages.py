@@ -7,7 +7,7 @@ from opwright.axes.shards import Fact, Merge
 from opwright.spmd.specs import MeshDims
 
 #: The all-reduce for each kind of merge. A minimum travels as the maximum of its negation.
-_REDUCTIONS = {"max": "max", "min": "max", "product": "product"}
+_REDUCTIONS = {"sum": "sum", "mean": "sum", "max": "max", "min": "max", "product": "product"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class RowValue:
 
     @property
     def reduction(self) -> str:
-        return _REDUCTIONS.get(self.merge, "sum")
+        return _REDUCTIONS[self.merge]
 
     @property
     def group(self) -> tuple[str, bool]:

@@ -210,5 +210,7 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     others = wide - _indexed(program) - joinable_axes(program, plain).keys() - {plain.lane}
     merged = {each.inner: each for each in mergeable(kernel)}
     lanes = plain.loops(others - {each.outer for each in merged.values()})[::-1][:_OTHER_LANES]
-    turned = (_along_dim(kernel, merged[a]) if a in merged else _along(program, plain, a) for a in lanes)
+    turned = (
+        _along_dim(kernel, merged[a]) if a in merged else _along(program, plain, a) for a in lanes
+    )
     return [usual, *turned, *_unrolled(program, plain)]

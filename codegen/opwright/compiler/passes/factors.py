@@ -34,7 +34,11 @@ class Factors(NamedTuple):
 def _may_merge(node: Expr, factors: Factors) -> bool:
     if node.op in (INPUT, INDEX) or {*factors}.isdisjoint(node.over):
         return True
-    return isinstance(node.op, Reducer) and factors.inner in node.over and {*factors} <= node.args[0].axes
+    return (
+        isinstance(node.op, Reducer)
+        and factors.inner in node.over
+        and {*factors} <= node.args[0].axes
+    )
 
 
 def mergeable(kernel: FormulaKernel) -> Iterator[Factors]:
@@ -43,7 +47,11 @@ def mergeable(kernel: FormulaKernel) -> Iterator[Factors]:
     nodes = postorder(root for each in kernel.programs.values() for root in each.outputs)
     dims = {dim for each in frame.dims.values() for dim in each[:-1] if len(dim) == 2}
     for factors in (Factors(*dim) for dim in sorted(dims) if frame.counts.keys().isdisjoint(dim)):
-        tensors = (name for name, axes in {**frame.inputs, **frame.outputs}.items() if factors.inner in axes)
+        tensors = (
+            name
+            for name, axes in {**frame.inputs, **frame.outputs}.items()
+            if factors.inner in axes
+        )
         if (
             all(factors in frame.dims.get(name, ()) for name in tensors)
             and all(_may_merge(node, factors) for node in nodes)
@@ -75,7 +83,9 @@ def _rewritten(program: Program, factors: Factors, typer: Typer) -> Program:
             position = fn.ADD(fn.MULTIPLY(index(outer), size(inner)), index(inner))
             new[node] = node.op(TAKE(parts, position, over=[whole]), over=[inner])
     pairs = zip(program.outputs, typer.frame.outputs.values(), strict=True)
-    outputs = (typer.lower(spread(new[root]) if whole in axes else new[root]) for root, axes in pairs)
+    outputs = (
+        typer.lower(spread(new[root]) if whole in axes else new[root]) for root, axes in pairs
+    )
     names = {typer.lower(new[node]): name for node, name in program.names.items() if node in new}
     return Program(tuple(outputs), typer, names, program.stored)
 

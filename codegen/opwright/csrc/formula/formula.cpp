@@ -181,7 +181,7 @@ bool takes_target(const Op& op, Arguments arguments, const Tensors& tensors, con
   if (call.plan) {
     // An exact form has loops of its own, which may read the target again.
     return call.device.is_meta() ||
-           (writes_directly(op, output, arguments, dtype) &&
+           (writes_directly(op, output, arguments, dtype) && call.plan->placed.may_overwrite &&
             !lends_its_tail(op, call.plan->placed, output) && !call.promotion.needs_exact_form);
   }
   const at::Tensor& target = arguments[*op.targets[output]].toTensor();
@@ -201,8 +201,7 @@ void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
     run_driver(exact.op, exact.arguments,
                {exact.promotion, call.device, call.outputs, call.dense, plan});
   } else if (call.plan) {
-    const Kernel& kernel =
-        kernel_of(op, call.promotion, call.plan->placed.nesting);
+    const Kernel& kernel = kernel_of(op, call.promotion, call.plan->placed.nesting);
     (kernel.run ? run_on_cpu : run_on_device)(op, arguments, call, kernel);
   } else {
     run_elementwise(op, arguments, call);

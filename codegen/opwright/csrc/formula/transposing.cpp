@@ -13,11 +13,11 @@
 namespace opwright {
 namespace {
 
-// The side of a square that is turned in the cache.
-constexpr int64_t kSide = 64;
+// The side of a square that is turned in the cache. A narrow tensor has longer pieces of its area.
+constexpr int64_t kSide = 64, kArea = kSide * kSide;
 
 // Part of a matrix, whose rows are dense.
-struct Square {
+struct Piece {
   char* first;
   int64_t stride;
   char* row(int64_t number) const { return first + number * stride; }
@@ -55,10 +55,8 @@ struct Turning {
     }
   }
 
-  // The source has `rows` of `columns`. Each side is walked row by row, since lines of memory that
-  // are a power of two apart push each other out of the cache.
-  static void copy(Square target, Square source, int64_t rows, int64_t columns) {
-    alignas(64) T buffer[kSide][kSide];
+  // The source has `rows` of `columns`.
+  static void turn(Piece target, Piece source, int64_t rows, int64_t columns) {
     const int64_t whole_rows = rows - rows % kCount, whole_columns = columns - columns % kCount;
     for (int64_t row = 0; row < whole_rows; row += kCount) {
       for (int64_t column = 0; column < whole_columns; column += kCount) {
@@ -67,25 +65,47 @@ struct Turning {
         for (int i = 0; i < kCount; ++i) {
           std::memcpy(&block[i], source.row(row + i) + column * sizeof(T), sizeof(Vector));
         }
-        __builtin_prefetch(source.row(row + column / kCount % kCount) +
-                           (kSide + column) * sizeof(T));
+        const char* const in_turn = source.row(row + column / kCount % kCount);
+        __builtin_prefetch(in_turn + (columns + column) * sizeof(T));
         block = turned(block);
 #pragma GCC unroll 16
         for (int i = 0; i < kCount; ++i) {
-          std::memcpy(&buffer[column + i][row], &block[i], sizeof(Vector));
+          std::memcpy(target.row(column + i) + row * sizeof(T), &block[i], sizeof(Vector));
         }
       }
     }
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = row < whole_rows ? whole_columns : 0; column < columns; ++column) {
-        std::memcpy(&buffer[column][row], source.row(row) + column * sizeof(T), sizeof(T));
+    const auto move = [=](int64_t row, int64_t column) {
+      std::memcpy(target.row(column) + row * sizeof(T), source.row(row) + column * sizeof(T),
+                  sizeof(T));
+    };
+    for (int64_t column = whole_columns; column < columns; ++column) {
+#pragma GCC unroll 4
+      for (int64_t row = 0; row < whole_rows; ++row) {
+        move(row, column);
       }
     }
+    for (int64_t row = whole_rows; row < rows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t column = 0; column < columns; ++column) {
+        move(row, column);
+      }
+    }
+  }
+
+  // Many lines of memory that lie a power of two apart push each other out of the cache. A target
+  // with such rows is written one row after another.
+  static void copy(Piece target, Piece source, int64_t rows, int64_t columns) {
+    if (target.stride <= 512 || columns <= 8) {
+      return turn(target, source, rows, columns);
+    }
+    alignas(64) char buffer[kArea * sizeof(T)];
+    const Piece near{buffer, rows * static_cast<int64_t>(sizeof(T))};
+    turn(near, source, rows, columns);
     for (int64_t column = 0; column < columns; ++column) {
-      for (size_t ahead = 0; ahead < sizeof(buffer[0]); ahead += 64) {
+      for (int64_t ahead = 0; ahead < near.stride; ahead += 64) {
         __builtin_prefetch(target.row(column + 8) + ahead, 1);
       }
-      std::memcpy(target.row(column), buffer[column], rows * sizeof(T));
+      std::memcpy(target.row(column), near.row(column), near.stride);
     }
   }
 };
@@ -109,10 +129,13 @@ void copy_across(const at::Tensor& target, const at::Tensor& source) {
                     : bytes == 2 ? Turning<int16_t>::copy
                     : bytes == 4 ? Turning<int32_t>::copy
                                  : Turning<int64_t>::copy;
-  // A task is one square. Those that follow each other continue the rows of the source.
+  // A task is one piece. Those that follow each other continue the rows of the source.
   at::DimVector dims{static_cast<int64_t>(dense)};
   int64_t tasks = 1;
-  const auto step_of = [&](size_t dim) { return dim == 0 || dim == dense ? kSide : 1; };
+  const auto step_of = [&](size_t dim) {
+    const int64_t across = std::min(kSide, sizes[dim == 0 ? dense : 0]);
+    return dim == 0 || dim == dense ? kArea / across / kSide * kSide : 1;
+  };
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     dims.append(dim != dense, dim);
     tasks *= at::divup(sizes[dim], step_of(dim));
@@ -120,8 +143,8 @@ void copy_across(const at::Tensor& target, const at::Tensor& source) {
   const int64_t threads = source.numel() > at::internal::GRAIN_SIZE ? at::get_num_threads() : 1;
   share_tasks(tasks, threads, [&](int64_t first, int64_t end) {
     for (int64_t task = first; task < end; ++task) {
-      Square written{static_cast<char*>(both.data_ptr(0)), to[dense]};
-      Square read{static_cast<char*>(both.data_ptr(1)), from[0]};
+      Piece written{static_cast<char*>(both.data_ptr(0)), to[dense]};
+      Piece read{static_cast<char*>(both.data_ptr(1)), from[0]};
       int64_t rest = task, rows = 0, columns = 0;
       for (const size_t dim : dims) {
         const int64_t count = at::divup(sizes[dim], step_of(dim)), at = rest % count * step_of(dim);
@@ -129,7 +152,7 @@ void copy_across(const at::Tensor& target, const at::Tensor& source) {
         written.first += at * to[dim];
         read.first += at * from[dim];
         if (step_of(dim) > 1) {
-          (dim == 0 ? rows : columns) = std::min(kSide, sizes[dim] - at);
+          (dim == 0 ? rows : columns) = std::min(step_of(dim), sizes[dim] - at);
         }
       }
       copy(written, read, rows, columns);

@@ -40,7 +40,7 @@ struct Slot {
 };
 
 // What a backward pass knows of the forward call, apart from saved values.
-struct Recording {
+struct RecordedCall {
   const Op* op;
   Inputs inputs;
   c10::SmallVector<uint32_t, 4> first_grads;  // where each output's gradients start, and the end
@@ -51,7 +51,7 @@ struct Recording {
 // The gradient for each edge. The engine then sums it to the input's shape and casts it.
 // `values` has what was saved for each slot. With the `node`, it may do that sum itself.
 // With `reductions`, it calls the reader in place of the backward op, if nothing watches the call.
-autograd::variable_list differentiate(const Recording& recording,
+autograd::variable_list differentiate(const RecordedCall& recording,
                                       const autograd::variable_list& grads,
                                       c10::ArrayRef<bool> wanted_edges, Stack values,
                                       const autograd::Node* node = nullptr,
@@ -92,7 +92,7 @@ class BackwardNode final : public autograd::Node {
   Stack unpack();
   Reductions unpack_reductions() const;
 
-  Recording recording_;
+  RecordedCall recording_;
   Positions needed_;          // the arguments of the backward op whose values matter
   std::vector<Saved> saved_;  // one for each slot
   std::vector<autograd::SavedVariable> reductions_;

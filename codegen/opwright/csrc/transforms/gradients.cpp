@@ -15,7 +15,7 @@ namespace {
 using autograd::variable_list;
 
 // A wanted gradient that the backward entry leaves out must not pass for a zero.
-void check_complete(const Recording& recording, const variable_list& grads, Positions wanted) {
+void check_complete(const RecordedCall& recording, const variable_list& grads, Positions wanted) {
   const Op& op = *recording.op;
   const Backward& backward = *op.backward;
   for (const size_t position : op.operands) {
@@ -49,7 +49,7 @@ at::Tensor stand_in(const at::Tensor& grad, c10::ScalarType dtype, const c10::IV
   return sizes.isNone() ? one : one.expand_symint(sizes.toSymIntVector());
 }
 
-c10::IValue fill(const Recording& recording, const Slot& slot, const variable_list& grads,
+c10::IValue fill(const RecordedCall& recording, const Slot& slot, const variable_list& grads,
                  const at::Tensor& some_grad, c10::IValue value) {
   const Op& backward_op = *recording.op->backward->op;
   const Source& source = recording.op->backward->sources[slot.argument];
@@ -77,7 +77,7 @@ c10::IValue fill(const Recording& recording, const Slot& slot, const variable_li
   return value;
 }
 
-Stack backward_arguments(const Recording& recording, const variable_list& grads,
+Stack backward_arguments(const RecordedCall& recording, const variable_list& grads,
                          const at::Tensor& some_grad, Stack values) {
   const std::vector<Source>& sources = recording.op->backward->sources;
   Stack stack;
@@ -121,7 +121,7 @@ at::Tensor summed_in_order(at::Tensor gradient, const autograd::Edge& next) {
 }
 
 // False if the backward op is still to be called.
-bool run_summing_for(const autograd::Node& node, const Recording& recording, Positions computed,
+bool run_summing_for(const autograd::Node& node, const RecordedCall& recording, Positions computed,
                      const at::Tensor& some_grad, Stack& stack) {
   const Backward& backward = *recording.op->backward;
   if (!recording.op->is_elementwise() || !backward.op->is_elementwise() ||
@@ -149,7 +149,7 @@ bool run_summing_for(const autograd::Node& node, const Recording& recording, Pos
 
 }  // namespace
 
-variable_list differentiate(const Recording& recording, const variable_list& grads,
+variable_list differentiate(const RecordedCall& recording, const variable_list& grads,
                             c10::ArrayRef<bool> wanted_edges, Stack values,
                             const autograd::Node* node, const Reductions& reductions) {
   const Op& op = *recording.op;

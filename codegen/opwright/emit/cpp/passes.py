@@ -130,7 +130,8 @@ class StepWriter:
             self._outer.bind(each for each in load.args[1:] if not each.uniform)
             memory = self._memory(load)
             if memory.axes[-1] == block.lane:
-                text = f"{memory.name}.line({block.positions(memory, self._outer.placed(load), 'kAlong')})"
+                places = block.positions(memory, self._outer.placed(load), "kAlong")
+                text = f"{memory.name}.line({places})"
                 line = self._outer.define("auto", f"next_{memory.name}", text)
                 block.lines.append(f"{line}.prefetch({block.loops[block.lane]});")
         for access in wanted.tiled:

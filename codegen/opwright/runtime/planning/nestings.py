@@ -132,7 +132,8 @@ class NestingPicker:
         for (name, axes), given in zip(self._operands, places, strict=True):
             own = dict(zip(axes, given, strict=True))
             if nesting.is_merged and (inner := nesting.lanes[1]) in own:
-                own[inner] = own[inner]._replace(size=own.pop(nesting.lanes[0]).size * own[inner].size)
+                size = own.pop(nesting.lanes[0]).size * own[inner].size
+                own[inner] = own[inner]._replace(size=size)
             axis = nesting.lines.get(name, "")
             is_split = self._is_interlaced(axes, axis) and given[-1].dim != given[-2].dim
             part = prod(sizes[each] for each in nesting.parts.get(name, axes))

@@ -36,6 +36,7 @@ class Placed:
     #: The nesting of the CPU's loops, and for each operand the axis that should be dense, or -1.
     nesting: int
     lines: Sequence[int]
+    may_overwrite: bool
     #: The reductions that a call which records a gradient saves: all of them, or none.
     saved: Sequence[Meta] = ()
 
@@ -121,7 +122,9 @@ class TensorRule(ShapeRule):
         for name, items in bound.inputs.items():
             places.append([*_places(items, getattr(bound.arguments[name], "shape", None), sizes)])
         nesting, own_sizes, own_places, lines = self._picker.pick(arguments, sizes, places)
-        placed = Placed(own_sizes, bound.leading, own_places, self.tails(bound), nesting, lines)
+        may_overwrite = not nesting or self._kernel.nestings[nesting].may_overwrite
+        tails = self.tails(bound)
+        placed = Placed(own_sizes, bound.leading, own_places, tails, nesting, lines, may_overwrite)
         if self._kernel.saved and self._kernel.nestings[nesting].saves:
             return _with_saved(placed, self._kernel.saved, sizes, dtype)
         return placed

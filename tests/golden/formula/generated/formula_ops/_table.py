@@ -11,7 +11,7 @@ import torch as _torch
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
     Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Nesting, Op,
-    ProjectLayout, Ref, Requirement, Shapes, Source, Variant,
+    ProjectLayout, Ref, Requirement, Saved, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 

@@ -11,7 +11,7 @@ import torch as _torch
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
     Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Nesting, Op,
-    ProjectLayout, Ref, Requirement, Shapes, Source, Variant,
+    ProjectLayout, Ref, Requirement, Saved, Shapes, Source, Variant,
 )
 from opwright.runtime.library import register
 
@@ -20,6 +20,74 @@ __all__ = ["OPS", "PROJECT", "register"]
 PROJECT = None
 
 OPS = (
+    # ops.yaml: derived from `rms_norm`
+    Op(
+        "_reading_rms_norm_grad",
+        schemas=(
+            "_reading_rms_norm_grad(Tensor x, Tensor weight, Tensor out_grad, float eps, Tensor saved_mean, int output_mask=-1) -> (Tensor, Tensor)",
+        ),
+        is_backward=True,
+        is_stage=True,
+        output_mask="output_mask",
+        kernel=Formula(
+            devices={
+                "cpu": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cpu/_reading_rms_norm_grad.cpp",
+                ),
+            },
+            variants={
+                "floating": Variant(
+                    ("floating", "floating"),
+                    reads=("x", "weight", "out_grad", "saved_mean"),
+                    dtypes=("x", "weight"),
+                ),
+            },
+            unpromoted=("weight", "saved_mean"),
+            cost=28,
+            attributes=(Attribute("eps"),),
+            axes=("...", "n"),
+            layouts=("x", "weight"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/_reading_rms_norm_grad.cpp",
+                    lanes=("n",),
+                    lines={
+                        "out_grad": "n",
+                        "weight": "n",
+                        "weight_grad": "n",
+                        "x": "n",
+                        "x_grad": "n",
+                    },
+                ),
+                Nesting(
+                    "_kernels/cpu/_reading_rms_norm_grad.1.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "saved_mean": "...", "x": "...", "x_grad": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/_reading_rms_norm_grad.2.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "saved_mean": "...", "x": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/_reading_rms_norm_grad.3.cpp",
+                    lanes=("...",),
+                    lines={"out_grad": "...", "saved_mean": "...", "x": "...", "x_grad": "..."},
+                    short="n",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...",),
+        ),
+        shapes=Shapes(
+            arguments=("x", "weight", "out_grad", "eps", "saved_mean"),
+            outputs=("x_grad", "weight_grad"),
+            axes="... n, n, ... n, ... -> ... n, n",
+        ),
+    ),
     # ops.yaml: derived from `rms_norm`
     Op(
         "rms_norm_double_grad",
@@ -204,11 +272,13 @@ OPS = (
                     "_kernels/cpu/rms_norm.cpp",
                     lanes=("n",),
                     lines={"out": "n", "weight": "n", "x": "n"},
+                    saves=True,
                 ),
                 Nesting(
                     "_kernels/cpu/rms_norm.1.cpp",
                     lanes=("...",),
                     lines={"out": "...", "x": "..."},
+                    saves=True,
                 ),
                 Nesting(
                     "_kernels/cpu/rms_norm.2.cpp",
@@ -226,6 +296,7 @@ OPS = (
                 ),
             ),
             rows=("...",),
+            saved=(Saved(("...",), over=("n",), dtype="accumulate"),),
         ),
         shapes=Shapes(
             arguments=("x", "weight", "eps"),
@@ -244,6 +315,8 @@ OPS = (
             ),
             gradients=(Gradient("x", needs=("x", "weight")), Gradient("weight", needs=("x",))),
             separable=True,
+            reader="_reading_rms_norm_grad",
+            reader_serves=("x", "weight"),
         ),
     ),
     # ops.yaml: derived from `rms_norm`

@@ -17,28 +17,32 @@ struct FloatingFormula {
   using Float = Floats<Real>;
   using Bool = Bools<Real>;
   using Long = Longs<Real>;
-  using Operands = Types<T, T, Real>;
+  using Operands = Types<T, T, Real, Compute<T>>;
 
   Tensor<Real, T, 2, 0> out;  // ... n
   Tensor<Real, T, 2, 0> x;  // ... n
   Tensor<Real, Real, 1> weight;  // n
+  Tensor<Real, Compute<T>, 1, 0> saved_mean;  // ...
   int64_t rest_size;
   int64_t n_size;
+  bool wants_saved_mean;
   Real eps;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
         x(call.operands[1]),
         weight(call.operands[2]),
+        saved_mean(call.operands[3]),
         rest_size(call.sizes[0]),
-        n_size(call.sizes[1]) {
+        n_size(call.sizes[1]),
+        wants_saved_mean(saved_mean.is_wanted()) {
     const Number* const attributes = call.attributes;
     eps = Real(number_as<double>(attributes[0]));
   }
 
   void run(const Threads& threads) const {
     const Tiles rest_tiles = Tiles::of_lanes(rest_size, n_size, true);
-    for_each_row(threads, rest_tiles.count, n_size * rest_tiles.width * 19, [=, *this](int64_t tile) OPWRIGHT_STEP {
+    for_each_row(threads, rest_tiles.count, n_size * rest_tiles.width * 19 + rest_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
       const Tile rest_tile = rest_tiles[tile];
       Temporary<Real, Real, 1> mean_memory(rest_tile.size());
       const auto mean = mean_memory.view().from(0, rest_tile.begin);
@@ -84,6 +88,16 @@ struct FloatingFormula {
           next_out.prefetch(rest + rest_tile.lanes_ahead);
         });
       });
+      if (wants_saved_mean) {
+        const auto mean_line = mean.line(kAlong);
+        const auto saved_mean_line = saved_mean.line(kAlong);
+        for_lanes<Real, 2>(rest_tile, are_dense(mean_line, saved_mean_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          const Float mean_value = mean_line.load(rest, lanes);
+          saved_mean_line.store(rest, lanes, mean_value);
+          look_ahead(rest, lanes, saved_mean_line);
+        });
+      }
     });
   }
 };

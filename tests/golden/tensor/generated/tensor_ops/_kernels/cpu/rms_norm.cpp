@@ -17,21 +17,25 @@ struct FloatingFormula {
   using Float = Floats<Real>;
   using Bool = Bools<Real>;
   using Long = Longs<Real>;
-  using Operands = Types<T, T, Real>;
+  using Operands = Types<T, T, Real, Compute<T>>;
 
   Tensor<Real, T, 2, 0> out;  // ... n
   Tensor<Real, T, 2, 0> x;  // ... n
   Tensor<Real, Real, 1> weight;  // n
+  Tensor<Real, Compute<T>, 1, 0> saved_mean;  // ...
   int64_t rest_size;
   int64_t n_size;
+  bool wants_saved_mean;
   Real eps;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
         x(call.operands[1]),
         weight(call.operands[2]),
+        saved_mean(call.operands[3]),
         rest_size(call.sizes[0]),
-        n_size(call.sizes[1]) {
+        n_size(call.sizes[1]),
+        wants_saved_mean(saved_mean.is_wanted()) {
     const Number* const attributes = call.attributes;
     eps = Real(number_as<double>(attributes[0]));
   }
@@ -61,6 +65,9 @@ struct FloatingFormula {
           out_line.store(n, lanes, x_value * scale * weight_value);
           look_ahead(n, lanes, out_line);
         });
+      }
+      if (wants_saved_mean) {
+        saved_mean.set(mean, rest);
       }
     });
   }
