@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from support.first_tries import PLAIN
+from support.first_tries import PLAIN, SPEC
+from support.projects import run_cli, write_project
 
 pytestmark = pytest.mark.xdist_group("tries")
 
@@ -33,3 +34,12 @@ def test_a_shifted_load_stays_inside_its_row(tries):
     taps = torch.randn(4, 12)
     expected = PLAIN["convolve"](x[:, 10:50], taps)
     torch.testing.assert_close(tries.convolve(x[:, 10:50], taps), expected)
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_explain_shows_tiles_bounds_and_sorts(capsys, tmp_path, name):
+    expected = {"matmul": "for each n tile", "combine": "groups over t k", "attend": ", before %"}
+    arguments = "explain", name, write_project(tmp_path, SPEC), "--package=tries"
+    runs = [run_cli(capsys, *arguments, *flags) for flags in ([], ["--ir"])]
+    assert [status for status, _, _ in runs] == [0, 0]
+    assert expected.get(name, f"kernel    {name}_grad") in runs[0][1] + runs[1][1]

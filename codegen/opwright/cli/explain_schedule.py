@@ -9,6 +9,7 @@ from opwright.compiler.ir.expr import Kind
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store
 from opwright.compiler.loops.traffic import bytes_moved
@@ -21,7 +22,7 @@ from opwright.spmd.stages import AllReduce, RunStage, Staging, steps_of
 def _result(schedule: Schedule, step: Reduce) -> str:
     node = step.node
     name = schedule.names.get(LOAD(node, over=()))
-    text = f"{step.op.word} over {' '.join(schedule.frame.ordered(node.over[step.is_scatter :]))}"
+    text = f"{step.op.word} over {' '.join(schedule.nesting.ordered(node.over[step.is_serial :]))}"
     return f"{name} ({text})" if name else text
 
 
@@ -92,10 +93,9 @@ def _compiler_steps(op: Op, kernel: FormulaKernel) -> Iterator[tuple[str, Iterat
     )
     for device, planner in {"cpu": CpuPlanner, "cuda": CudaPlanner}.items():
         if kernel.has_axes and device in kernel.dtypes:
-            yield (
-                f"as loops for {device}",
-                loop_lines(planner(schedule_of(kernel, kind), has_mask=bool(op.output_mask))),
-            )
+            schedule = schedule_of(kernel, kind, nestings_of(kernel, device)[0])
+            lines = loop_lines(planner(schedule, has_mask=bool(op.output_mask)))
+            yield f"as loops for {device}", lines
 
 
 def ir_lines(op: Op) -> Iterator[str]:

@@ -12,7 +12,7 @@ from opwright.compiler.forms.reductions import Reduction
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
-from opwright.compiler.passes.factors import Factors, mergeable, with_one_axis
+from opwright.compiler.loops.factors import Factors, mergeable, with_one_axis
 from opwright.compiler.passes.lower import Program
 
 _OTHER_LANES = 3

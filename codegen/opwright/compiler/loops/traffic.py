@@ -28,10 +28,12 @@ def _held(schedule: Schedule, step: Reduce, itemsize: int) -> Iterator[_Moved]:
 
 def _moved(schedule: Schedule, steps: Sequence[Step], itemsize: int) -> Iterator[_Moved]:
     frame, loads = schedule.frame, dict[Expr, list[Expr]]()
+    # A store that a mask has cut into pieces counts once.
+    whole = {step.output: step for step in schedule.steps if isinstance(step, Store)}
     for step in steps:
         for load in step.loads:
             loads.setdefault(load.args[0], []).append(load)
-        if isinstance(step, Store):
+        if isinstance(step, Store) and step is whole[step.output]:
             word = schedule.program.stored[list(frame.outputs).index(step.output)]
             yield frame.outputs[step.output], _element_bytes(schedule, word, itemsize)
         elif isinstance(step, Reduce):
@@ -41,7 +43,7 @@ def _moved(schedule: Schedule, steps: Sequence[Step], itemsize: int) -> Iterator
             yield from _held(schedule, schedule.producers[source], itemsize)
             continue
         is_whole = any(frame.counts.keys() >= set(load.over) for load in own)
-        for axes in [source.over] if is_whole else [frame.ordered(e.axes) for e in set(own)]:
+        for axes in [source.over] if is_whole else [(*each.axes,) for each in set(own)]:
             yield axes, _element_bytes(schedule, source.name, itemsize)
 
 
@@ -50,5 +52,5 @@ def bytes_moved(schedule: Schedule, itemsize: int) -> dict[tuple[str, ...], int]
     total = Counter[tuple[str, ...]]()
     for stage in schedule.body:
         for axes, count in _moved(schedule, steps_in(stage), itemsize):
-            total[schedule.frame.ordered(axes)] += count
+            total[schedule.nesting.ordered(axes)] += count
     return dict(sorted(total.items(), key=lambda pair: (-len(pair[0]), pair[0])))

@@ -13,8 +13,8 @@ from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.nesting import Nesting, nestings_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.loops.widths import dtype_range, fits_32_bits, narrow_nodes
 from opwright.compiler.passes.lower import Program
-from opwright.compiler.passes.widths import dtype_range, fits_32_bits, narrow_nodes
 from opwright.emit.cpp.blocks import LANE_TYPES, Context
 from opwright.emit.cpp.cpu_loops import CpuWriter
 from opwright.emit.cpp.cuda_loops import CudaWriter
