@@ -43,3 +43,9 @@ def test_explain_shows_tiles_bounds_and_sorts(capsys, tmp_path, name):
     runs = [run_cli(capsys, *arguments, *flags) for flags in ([], ["--ir"])]
     assert [status for status, _, _ in runs] == [0, 0]
     assert expected.get(name, f"kernel    {name}_grad") in runs[0][1] + runs[1][1]
+
+
+def test_a_masked_mean_over_axes_that_share_a_loop(tries):
+    x = torch.randn(12, 5, 30)
+    expected = (x - x.amax(0)).mean((1, 2)) * (torch.arange(12) < 7)
+    torch.testing.assert_close(tries.live_means(x, 7), expected)

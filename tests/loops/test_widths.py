@@ -47,3 +47,8 @@ def test_integers_at_the_ends_of_their_dtypes(tries, dtype):
         torch.tensor([c * c + a for a, _, c in triples]).float().tolist(),
     ]
     assert [each.tolist() for each in found] == expected
+
+
+def test_a_plain_copy_of_every_second_element(tries):
+    x = torch.randn(7, 400)
+    assert torch.equal(tries.evens(x), x[:, ::2])

@@ -60,6 +60,20 @@ NIBBLES = "stack(" + "".join(f"w >> {shift}, " for shift in range(0, 32, 4)) + "
 SPEC = "".join(
     [
         *(tensor_op(name, *own, listed=LISTED.get(name, "")) for name, own in ENTRIES.items()),
+        tensor_op(
+            "live_means",
+            "Tensor x, int live",
+            "c h w -> c",
+            "mean(where(index(c) < live, x - max(x, over=c), 0), over=(h, w))",
+            backward=False,
+        ),
+        tensor_op(
+            "evens",
+            "Tensor x",
+            "m n*pair -> m n",
+            "even, odd = unstack(x, over=pair)\nout = even",
+            backward=False,
+        ),
         tensor_op("row_sum", "Tensor x", "m n -> m", "sum(x, over=n)", backward=False),
         tensor_op(
             "from_fp8",

@@ -1,4 +1,4 @@
-"""Plans the loops for a CPU: which get threads, and what they keep and prefetch."""
+"""Plans the loops for a CPU: which get threads, and what they keep."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -6,9 +6,7 @@ from itertools import islice
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INPUT, constant, index
-from opwright.compiler.forms.reductions import is_source
-from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.forms.leaves import INPUT, index
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.invariants import row_values, shared_lines
 from opwright.compiler.loops.masks import Bound
@@ -18,21 +16,18 @@ from opwright.compiler.loops.nest import (
     If,
     Line,
     Pass,
-    Prefetch,
     Statement,
     Threads,
     When,
     Work,
 )
 from opwright.compiler.loops.planner import Planner
+from opwright.compiler.loops.prefetching import LONG_TURN, Prefetching, is_in_tile
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
 from opwright.compiler.loops.steps import Reduce, Step, Store
-from opwright.compiler.loops.tiles import tile_of
 from opwright.compiler.passes.affine import affine_in
 
-# In additions. A turn that costs more hides the wait for a line of memory.
-_LONG_TURN = 10
-# In a turn that costs no more, the counting and the jump of the loop take a large share.
+# In additions. In a turn that costs no more, the counting and the jump take a large share.
 _SHORT_TURN = 16
 # A turn that costs more gains too little by a second copy, for the time that it takes to compile.
 _COPIED_TURN = 64
@@ -95,55 +90,12 @@ class CpuPlanner(Planner):
     def _depth(self, path: Path) -> int:
         return sum(loop.axis not in self.schedule.joinable for loop in path)
 
-    def _is_wide(self, store: Store) -> bool:
-        """Whether it keeps the memory busy. A quantiser's single bytes do not."""
-        words = self.schedule.frame.words(store.output)
-        return any(each not in DTYPES or DTYPES[each].itemsize > 1 for each in words)
-
-    def _uncached(self, loop: Loop, path: Path) -> frozenset[str]:
-        """Return the tensors that this pass writes, or of which it is the first to read a row."""
-        passes = path[-1].loops if path else [loop]
-        # An option or an unwanted output may skip a pass.
-        earlier = [each for each in passes[: passes.index(loop)] if not self.when(each, path)]
-        older = {node for each in earlier for node in each.varying}
-        outer = {each.axis for each in path}
-        new = (node for node in loop.varying if node.op is LOAD and node not in older)
-        read = (
-            node.args[0].name for node in new if node.args[0].op is INPUT and outer <= node.axes
-        )
-        return frozenset([*read, *(step.output for step in loop.steps if isinstance(step, Store))])
-
-    def _next_loads(self, loop: Loop, around: Loop) -> tuple[Expr, ...]:
-        """Return the loads that were new in the pass before this one."""
-        passes = around.loops
-        is_busy = any(isinstance(step, Store) and self._is_wide(step) for step in loop.steps)
-        if is_busy or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
-            return ()
-        older = {node for each in passes[: number - 1] for node in each.varying}
-        return tuple(
-            node
-            for node in passes[number - 1].varying
-            if node.op is LOAD and node.args[0].op is INPUT and not node.over
-            if node not in older and around.axis in node.axes
-        )
-
-    def _next_stores(self, loop: Loop, around: Loop) -> tuple[Store, ...]:
-        """Return what the next pass writes, if this one computes for long and writes nothing."""
-        if cost_of(loop.varying) <= _LONG_TURN or any(isinstance(s, Store) for s in loop.steps):
-            return ()
-        after = around.loops[around.loops.index(loop) + 1 :][:1]
-        alike = (each for each in after if each.axis == loop.axis and each.is_innermost)
-        stores = (step for each in alike for step in each.steps if isinstance(step, Store))
-        return tuple(step for step in stores if not self.schedule.saves(step))
-
-    def _is_in_tile(self, loop: Loop, path: Path) -> bool:
-        return any(each.axis == tile_of(loop.axis) for each in path)
-
     def _is_copy(self, loop: Loop) -> bool:
         (step, *others), nodes = loop.steps, loop.varying
         is_store = isinstance(step, Store) and not (others or step.positions[0])
         is_load = len(nodes) == 1 and nodes[0].op is LOAD and nodes[0].args[0].op is INPUT
-        return is_store and is_load and not self._shared.get(loop)
+        is_line = is_load and nodes[0].args[0].axes.isdisjoint(self.schedule.nesting.counts)
+        return is_store and is_line and not self._shared.get(loop)
 
     def _edge(self, test: Expr, lane: str) -> Bound | None:
         bound = self.schedule.elements.masks.bound(test, True)
@@ -161,7 +113,7 @@ class CpuPlanner(Planner):
         Even where they are skipped, they take registers and branches from the rest of a turn.
         """
         inside, assumed = (*path, loop), dict[Expr, bool]()
-        dear = [n for n in loop.varying if n.op.cost >= _LONG_TURN and self.options(n, inside)]
+        dear = [n for n in loop.varying if n.op.cost >= LONG_TURN and self.options(n, inside)]
         if not dear or cost_of(loop.varying) > _COPIED_TURN:
             return None
         parts: list[Expr | Step] = [dear[0], *(s for s in loop.steps if isinstance(s, Reduce))]
@@ -186,45 +138,17 @@ class CpuPlanner(Planner):
         found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
         return {load: (at[0], typed(fn.TO_LONG(at[1]))) for load, at in found.items() if at}
 
-    def _next_taken(self, loop: Loop, row: Loop) -> Iterator[Expr]:
-        """Yield the lines that an index picks in the next turn. They may lie anywhere in memory."""
-        elements = self.schedule.elements
-        for load in (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT):
-            parts = postorder(load.args[1:])
-            sources = [each for each in parts if is_source(each) and row.axis in each.axes]
-            is_line = all(loop.axis not in each.axes for each in parts)
-            if sources and is_line and all(each.op is INPUT for each in sources):
-                later = elements.clamped(fn.ADD(index(row.axis), constant(1)), row.axis)
-                yield elements.at(load, row.axis, later)
-
-    def _prefetch(self, loop: Loop, path: Path) -> Prefetch:
-        own = self._uncached(loop, path)
-        if not path:
-            return Prefetch(own)
-        row = path[-1]
-        if taken := tuple(self._next_taken(loop, row)):
-            return Prefetch(own - {each.args[0].name for each in taken}, taken=taken)
-        if self._is_in_tile(loop, path) and row.axis not in self.schedule.tiles:
-            loads = (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT)
-            tiled: list[Expr | Store] = [
-                *(each for each in loads if row.axis in each.axes and not each.over),
-                *(step for step in loop.steps if isinstance(step, Store)),
-            ]
-            names = {e.output if isinstance(e, Store) else e.args[0].name for e in tiled}
-            return Prefetch(own - names, row=row.axis, tiled=tuple(tiled))
-        return Prefetch(own, self._next_loads(loop, row), self._next_stores(loop, row), row.axis)
-
     def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]:
         reads = {node: self._kept[by][node] for node, by in self._kept_for(loop).items()}
         # A loop further in has enough of them around it to keep the threads busy.
-        has_threads = self._depth(path) < 2 and not self._is_in_tile(loop, path)
+        has_threads = self._depth(path) < 2 and not is_in_tile(loop, path)
         yield Pass(
             loop.axis,
             self._steps(loop, path),
             reads | self._shared.get(loop, {}),
             self._kept.get(loop, {}),
             self._threads(loop, path) if has_threads else None,
-            self._prefetch(loop, path),
+            Prefetching(self).of(loop, path),
             unroll=2 if _work(loop)[()] <= _SHORT_TURN else 1,
             bounds=loop.bounds,
             is_copy=bool(path) and self._is_copy(loop),

@@ -140,7 +140,11 @@ class Elements:
         innermost: set[str] = set()
         while loops and loops[-1] in over:
             innermost.add(loops.pop())
-        for group in filter(None, (innermost, over - innermost)):
-            pieces = self.masks.reduced(op, value, group) if isinstance(op, Reducer) else None
-            value = pieces or self.load(op(value, over=group))
+        groups = [each for each in (innermost, over - innermost) if each]
+        for group in groups:
+            # Pieces of a mean divide by true sizes, but a loop may take over the turns of the next.
+            if isinstance(op, Reducer) and not (op.averages and len(groups) > 1):
+                value = self.masks.reduced(op, value, group) or self.load(op(value, over=group))
+            else:
+                value = self.load(op(value, over=group))
         return value

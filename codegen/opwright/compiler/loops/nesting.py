@@ -59,7 +59,7 @@ class Nesting:
         return count if count in (2, 4, 8) and not self.may_lack(axes[-1], count - 1) else 0
 
     def rank(self, axis: str) -> tuple[int, str]:
-        """An axis that the compiler has made, such as "n hits", comes right after `n`."""
+        """An axis that the compiler has made, such as "n hit t", comes right after `n`."""
         own, _, rest = axis.partition(" ")
         return self.order.index(own), rest
 

@@ -1,0 +1,98 @@
+"""Decides what each pass of a CPU kernel asks the memory for, ahead of its use."""
+
+from collections.abc import Iterator
+
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.leaves import INPUT, constant, index
+from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.loops.nest import Prefetch
+from opwright.compiler.loops.planner import Planner
+from opwright.compiler.loops.schedule import Loop, Path, cost_of
+from opwright.compiler.loops.steps import Store
+from opwright.compiler.loops.tiles import tile_of
+
+# In additions. A turn that costs more hides the wait for a line of memory.
+LONG_TURN = 10
+
+
+def is_in_tile(loop: Loop, path: Path) -> bool:
+    return any(each.axis == tile_of(loop.axis) for each in path)
+
+
+class Prefetching:
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._schedule = planner, planner.schedule
+
+    def _is_wide(self, store: Store) -> bool:
+        """Whether it keeps the memory busy. A quantiser's single bytes do not."""
+        words = self._schedule.frame.words(store.output)
+        return any(each not in DTYPES or DTYPES[each].itemsize > 1 for each in words)
+
+    def _uncached(self, loop: Loop, path: Path) -> frozenset[str]:
+        """Return the tensors that this pass writes, or of which it is the first to read a row."""
+        passes = path[-1].loops if path else [loop]
+        # An option or an unwanted output may skip a pass.
+        earlier = [
+            each for each in passes[: passes.index(loop)] if not self._planner.when(each, path)
+        ]
+        older = {node for each in earlier for node in each.varying}
+        outer = {each.axis for each in path}
+        new = (node for node in loop.varying if node.op is LOAD and node not in older)
+        read = (
+            node.args[0].name for node in new if node.args[0].op is INPUT and outer <= node.axes
+        )
+        return frozenset([*read, *(step.output for step in loop.steps if isinstance(step, Store))])
+
+    def _next_loads(self, loop: Loop, around: Loop) -> tuple[Expr, ...]:
+        """Return the loads that were new in the pass before this one."""
+        passes = around.loops
+        is_busy = any(isinstance(step, Store) and self._is_wide(step) for step in loop.steps)
+        if is_busy or not (number := passes.index(loop)) or passes[number - 1].axis != loop.axis:
+            return ()
+        older = {node for each in passes[: number - 1] for node in each.varying}
+        return tuple(
+            node
+            for node in passes[number - 1].varying
+            if node.op is LOAD and node.args[0].op is INPUT and not node.over
+            if node not in older and around.axis in node.axes
+        )
+
+    def _next_stores(self, loop: Loop, around: Loop) -> tuple[Store, ...]:
+        """Return what the next pass writes, if this one computes for long and writes nothing."""
+        if cost_of(loop.varying) <= LONG_TURN or any(isinstance(s, Store) for s in loop.steps):
+            return ()
+        after = around.loops[around.loops.index(loop) + 1 :][:1]
+        alike = (each for each in after if each.axis == loop.axis and each.is_innermost)
+        stores = (step for each in alike for step in each.steps if isinstance(step, Store))
+        return tuple(step for step in stores if not self._schedule.saves(step))
+
+    def _next_taken(self, loop: Loop, row: Loop) -> Iterator[Expr]:
+        """Yield the lines that an index picks in the next turn. They may lie anywhere in memory."""
+        elements = self._schedule.elements
+        for load in (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT):
+            parts = postorder(load.args[1:])
+            sources = [each for each in parts if is_source(each) and row.axis in each.axes]
+            is_line = all(loop.axis not in each.axes for each in parts)
+            if sources and is_line and all(each.op is INPUT for each in sources):
+                later = elements.clamped(fn.ADD(index(row.axis), constant(1)), row.axis)
+                yield elements.at(load, row.axis, later)
+
+    def of(self, loop: Loop, path: Path) -> Prefetch:
+        own = self._uncached(loop, path)
+        if not path:
+            return Prefetch(own)
+        row = path[-1]
+        if taken := tuple(self._next_taken(loop, row)):
+            return Prefetch(own - {each.args[0].name for each in taken}, taken=taken)
+        if is_in_tile(loop, path) and row.axis not in self._schedule.tiles:
+            loads = (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT)
+            tiled: list[Expr | Store] = [
+                *(each for each in loads if row.axis in each.axes and not each.over),
+                *(step for step in loop.steps if isinstance(step, Store)),
+            ]
+            names = {e.output if isinstance(e, Store) else e.args[0].name for e in tiled}
+            return Prefetch(own - names, row=row.axis, tiled=tuple(tiled))
+        return Prefetch(own, self._next_loads(loop, row), self._next_stores(loop, row), row.axis)
