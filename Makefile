@@ -27,7 +27,7 @@ demo: $(ENVIRONMENT)
 
 # Kernels that are built together share the cost of their headers.
 test: $(ENVIRONMENT)
-	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
+	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build --no-stages
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" $(ARGS)
 
 # With the slow tests.

@@ -98,4 +98,5 @@ def test_no_temporary_is_as_large_as_an_input(tensor_ops):
     sizes = allocations(
         lambda: torch.autograd.grad(tensor_ops.layer_norm(*arguments), arguments, cotangent)
     )
-    assert [each for each in sizes if each > 1024] == [512 * 1024] * 2
+    saved_for_each_row = [512 * 4] * 2
+    assert [each for each in sizes if each > 1024] == [512 * 1024, *saved_for_each_row, 512 * 1024]

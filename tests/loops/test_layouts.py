@@ -10,7 +10,7 @@ from opwright.runtime.building import native
 from opwright.runtime.planning.nestings import NestingPicker
 from support.first_tries import PLAIN
 
-pytestmark = pytest.mark.xdist_group("tries")
+pytestmark = [pytest.mark.xdist_group("tries"), pytest.mark.slow]
 
 
 def laid_out(x, order):
@@ -97,9 +97,9 @@ def test_the_vectors_run_along_memory(tries, monkeypatch, name, shapes, order, l
     picked, pick = [], NestingPicker.pick
 
     def recorded(picker, *call):
-        number, lines = pick(picker, *call)
-        picked.append(picker._kernel.nestings[number])
-        return number, lines
+        loops = pick(picker, *call)
+        picked.append(picker._kernel.nestings[loops.nesting])
+        return loops
 
     monkeypatch.setattr(NestingPicker, "pick", recorded)
     first, *others = map(torch.ones, shapes)

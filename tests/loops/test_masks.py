@@ -6,7 +6,7 @@ import torch
 from support.first_tries import PLAIN, SPEC
 from support.projects import run_cli, write_project
 
-pytestmark = pytest.mark.xdist_group("tries")
+pytestmark = [pytest.mark.xdist_group("tries"), pytest.mark.slow]
 
 
 def test_what_a_mask_hides_is_never_walked(tries):

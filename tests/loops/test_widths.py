@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-pytestmark = pytest.mark.xdist_group("tries")
+pytestmark = [pytest.mark.xdist_group("tries"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16])

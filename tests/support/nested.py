@@ -1,9 +1,12 @@
 """Functions whose arguments and results hold lists and absent tensors."""
 
+from unittest import mock
+
 import torch
 from torch.utils._pytree import tree_leaves
 
 from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.inductor.losses import Extent
 from opwright.runtime.registry.loaded import table_entry
 from support.tensors import assert_same
 
@@ -12,6 +15,7 @@ def tensors_in(values):
     return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
+@mock.patch.object(Extent, "loses_by_fusing", lambda *_: False)  # even where a kernel is faster
 def decomposed(function, *inputs, wholly=True):
     """Its results, from the graph that Inductor gets. With `wholly`, that has no op of ours."""
     from torch._inductor.compile_fx import select_decomp_table

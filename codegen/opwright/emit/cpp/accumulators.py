@@ -28,6 +28,8 @@ class Accumulator:
         owner = f"{output}_" if output and not others and len(context.frame.outputs) > 1 else ""
         self._word = schedule.names.get(self._result, owner + step.op.word)
         self.name = ""
+        #: For the terms that a scatter has sorted to one position, the axis that counts them.
+        self._group = next((axis for axis in node.over if axis in schedule.extents), "")
 
     def _product(self, axes: tuple[str, ...]) -> str:
         return " * ".join(self._context.sizes[axis] for axis in axes) or "1"
@@ -60,7 +62,7 @@ class Accumulator:
             block.lines.append(f"{f'if ({wanted}) ' * bool(wanted)}{memory}.clear();")
 
     def _type(self) -> str:
-        if self._node.op is CENTRE and self.columns:
+        if self.columns and (self._node.op is CENTRE or self._group):
             return "ExactSum<Real>"
         kind_of = self._context.schedule.program.typer.kind_of
         return self._step.op.accumulators[kind_of(self._node.args[0])]
@@ -75,6 +77,9 @@ class Accumulator:
             arguments = f"{memory}.address(0), {size}, {self._product(self._node.over[1:])}"
             block.lines.append(f"{self._type()} {self.name}({arguments});")
         elif self.columns:
+            if self._group:  # the sum of an empty group is never read
+                span = block.span(self._group, self._step.bounds_on(self._group))
+                wanted = " && ".join(filter(None, (wanted and f"({wanted})", f"{span}.size()")))
             parts = *self._extent(wanted, block.size), block.start(self.columns[-1])
             extent = ", ".join(parts).removesuffix(", 0")
             block.lines.append(f"Columns<{self._type()}> {self.name}({{{extent}}});")

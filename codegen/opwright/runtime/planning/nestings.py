@@ -85,7 +85,8 @@ class NestingPicker:
         is_followed &= rank == len(dims) and any(strides)
         if _is_in_order(shape, strides, dims) or (operand < self._outputs and not is_followed):
             return None
-        return [_stride(each, shape, strides) for each in places]
+        # One with gaps along every dim goes through a copy, which can lie in any order.
+        return [_stride(each, shape, strides) for each in places] if 1 in strides else None
 
     def _is_interlaced(self, axes: Sequence[str], axis: str) -> bool:
         return axes[-2:-1] == (axis,) and axes[-1] in self._fixed
