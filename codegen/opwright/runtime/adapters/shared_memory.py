@@ -8,7 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -21,6 +21,23 @@ from opwright.runtime.adapters.torch_internals import is_plain
 
 #: For each storage with inputs that may overlap, the position and the offset of each of them.
 Overlaps = list[list[tuple[int, int]]]
+
+
+@dataclass(frozen=True, slots=True)
+class TracedGraph:
+    """The real `arguments` of a graph, and the fake values of its inputs, outputs and all nodes."""
+
+    arguments: Sequence[Any]
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+    values: Sequence[Any]
+    #: The first arguments of its in-place calls, some of which count no version.
+    written: Sequence[Any]
+
+
+#: Each sees a graph before it is compiled. It may return a function to call in place of the
+#: compiled graph, which gets that graph and then the arguments.
+graph_checks: set[Callable[[TracedGraph], Callable[..., Any] | None]] = set()
 
 _namespaces: set[str] = set()
 _being_compiled: ContextVar[Overlaps | None] = ContextVar("being_compiled", default=None)
@@ -95,16 +112,49 @@ def _guard_overlaps(output: Any, module: Any) -> Overlaps:
     return found
 
 
+def _is_in_place(node: Any) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    if getattr(node.target, "__module__", None) == "_operator":
+        return name == "setitem" or (name[0] == "i" and hasattr(Tensor, f"__{name[1:]}__"))
+    return name.endswith("_") and not name.endswith(("__", "requires_grad_"))
+
+
+def _traced(output: Any, module: Any) -> TracedGraph:
+    def fakes(nodes: Any) -> list[Any]:
+        return [getattr(node, "meta", {}).get("example_value") for node in nodes]
+
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    nodes = [node for graph in graphs for node in graph.nodes]
+    written: list[Any] = []
+    torch.fx.map_arg([node.args[:1] for node in nodes if _is_in_place(node)], written.append)
+    return TracedGraph(
+        output.example_inputs(),
+        fakes(module.graph.find_nodes(op="placeholder")),
+        fakes(module.graph.find_nodes(op="output")[0].args[0]),
+        fakes(nodes),
+        fakes(written),
+    )
+
+
+def _run_through(runner: Callable[..., Any], compiled: Any) -> Callable[..., Any]:
+    """Dynamo wants a function with a name, which a `partial` lacks."""
+    return lambda *arguments: runner(compiled, *arguments)
+
+
 def _guard_each_graph() -> None:
     graph: Any = sys.modules["torch._dynamo.output_graph"].OutputGraph
     compile_graph = graph.call_user_compiler
 
     def compile_guarded(output: Any, module: Any, *others: Any) -> Any:
+        runners = [check(_traced(output, module)) for check in graph_checks]
         token = _being_compiled.set(_guard_overlaps(output, module))
         try:
-            return compile_graph(output, module, *others)
+            compiled = compile_graph(output, module, *others)
         finally:
             _being_compiled.reset(token)
+        for runner in filter(None, runners):
+            compiled = _run_through(runner, compiled)
+        return compiled
 
     graph.call_user_compiler = compile_guarded
     # The disk cache knows the layout of each input, but not which of them share a storage.

@@ -1,12 +1,15 @@
 """The private APIs of DTensor that Opwright calls. They are the same from torch 2.11 to 2.14."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._guards import _TLS
 from torch._prims_common import make_contiguous_strides_for
+from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as Layout
@@ -17,6 +20,8 @@ from opwright.runtime.adapters.torch_internals import argument_names, with_defau
 
 __all__ = ["Layout"]
 
+LOCAL_SLOT: Any = vars(DTensor)["_local_tensor"]
+
 
 def layout_of(tensor: DTensor) -> Layout:
     return tensor._spec
@@ -24,6 +29,11 @@ def layout_of(tensor: DTensor) -> Layout:
 
 def local_of(tensor: DTensor) -> Tensor:
     return tensor._local_tensor
+
+
+def stored_local(tensor: Tensor) -> Tensor:
+    """Return this rank's part of any tensor. A gathered view does not bring it up to date first."""
+    return LOCAL_SLOT.__get__(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def meta_of(layout: Layout) -> TensorMeta:
@@ -34,6 +44,42 @@ def meta_of(layout: Layout) -> TensorMeta:
 def memory_of(local: Tensor) -> int:
     """Return a number that is the same for all views of one storage, fake ones included."""
     return int(local.untyped_storage()._cdata)
+
+
+def local_memory(value: object) -> int | None:
+    """Return `memory_of` this rank's part, or None if the value is no dense tensor."""
+    if not isinstance(value, Tensor):
+        return None
+    with as_plain_tensors():
+        local = stored_local(value)
+        return memory_of(local) if torch._C._has_storage(local) else None
+
+
+def as_plain_tensors() -> AbstractContextManager[object]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def has_values(local: Tensor) -> bool:
+    return not (local.is_meta or is_fake(local))
+
+
+def count_writes(tensor: Tensor) -> tuple[int, int]:
+    """Return the version, and the writes to the storage that a compiler has traced."""
+    with as_plain_tensors():
+        local, traced = stored_local(tensor), 0
+        if isinstance(local, FunctionalTensor):
+            traced = torch._functionalize_mutation_counter(local.elem)
+        return 0 if tensor.is_inference() else tensor._version, traced
+
+
+def written_by(operator: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    if operator.namespace == "c10d" and operator._opname.endswith("_"):  # its schema does not say
+        return [arguments[0]]
+    return [
+        arguments[index] if index < len(arguments) else keywords.get(each.name)
+        for index, each in enumerate(operator._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
 
 
 def make_layout(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Layout:

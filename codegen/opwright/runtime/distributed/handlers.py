@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from functools import partial
 
 from opwright.base.names import batched_name
-from opwright.runtime.adapters import torch_internals
+from opwright.runtime.adapters import shared_memory, torch_internals
 from opwright.runtime.building import native
-from opwright.runtime.distributed import adapter
+from opwright.runtime.distributed import adapter, compiled_views, gathered
 from opwright.runtime.distributed.dispatch import DistributedOp
 from opwright.runtime.distributed.formulas import DistributedFormula
 from opwright.runtime.distributed.lists import DistributedLists
@@ -53,6 +53,8 @@ def _register_lists(loaded: LoadedOps, entry: LoadedOp, is_elementwise: bool) ->
 
 
 def register_rules(loaded: LoadedOps, lines: Mapping[str, Sharding]) -> None:
+    gathered.guard_from_local()
+    shared_memory.graph_checks.add(compiled_views.checked_runner)
     lines = {**{batched_name(name): Replicated() for name in loaded.entries}, **lines}
     book = RuleBook(lines, lambda reference: loaded.modules.lazy(reference)())
     for entry in (each for each in loaded.entries.values() if not each.op.is_stage):
