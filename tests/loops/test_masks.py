@@ -9,6 +9,7 @@ from support.projects import run_cli, write_project
 pytestmark = [pytest.mark.xdist_group("tries"), pytest.mark.slow]
 
 
+@pytest.mark.timeout(300, method="thread")  # no signal stops a kernel
 def test_what_a_mask_hides_is_never_walked(tries):
     endless = torch.ones(2, 1).expand(2, 2**50)
     assert tries.live_sum(endless, torch.tensor([100, 0])).tolist() == [2.0**49, 2.0**49]

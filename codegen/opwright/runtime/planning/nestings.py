@@ -105,8 +105,9 @@ class NestingPicker:
             for position, axis in enumerate(axes):
                 step = prod(long[each] for each in axes[position + 1 :])
                 dense = step if self._is_interlaced(axes, axis) else 1
-                is_single = long[axis] == 1 and axis != ELLIPSIS
-                if (stride := strides[position] if strides else step) != dense and not is_single:
+                stride = strides[position] if strides else step
+                is_single = (long[axis] == 1 or stride == 0) and axis != ELLIPSIS
+                if stride != dense and not is_single:
                     spaced[name, axis] = elements, step if stride == step else -1
 
         def time(nesting: Nesting) -> float:
