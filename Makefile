@@ -34,8 +34,9 @@ test: $(ENVIRONMENT)
 test-ci: MARKS := not long
 test-ci: test
 
-# With the long tests too, and a random formula for each form of the language.
+# With the long tests too, a random formula for each form of the language, and all nestings of loops.
 test-all: MARKS :=
+test-all: export ALL_NESTINGS = 1
 test-all: export SWEEP_FORMULAS ?= 13
 test-all: test
 

@@ -1,5 +1,7 @@
 import os
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,6 +28,23 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that the op tests run on")
     parser.addoption("--llama", help="a model to check the example on, in place of a tiny one")
     parser.addoption("--update-golden", action="store_true", help="rewrite tests/golden")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _few_nestings():
+    """Each nesting of a tensor formula's loops is one more compilation. So only the libraries that
+    test them get more than the usual one, unless `ALL_NESTINGS` is set."""
+    from opwright.runtime.planning.tensor_rules import TensorRule
+
+    make = TensorRule.__init__
+
+    def with_few(rule, label, op, *more):
+        if not (os.environ.get("ALL_NESTINGS") or label.startswith(("tries::", "random_tensors"))):
+            op = replace(op, kernel=replace(op.kernel, nestings=op.kernel.nestings[:1]))
+        make(rule, label, op, *more)
+
+    with mock.patch.object(TensorRule, "__init__", with_few):
+        yield
 
 
 @pytest.fixture(scope="session")
