@@ -10,11 +10,11 @@ from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Primitive
-from opwright.compiler.passes.integers import UNBOUNDED, Range, range_of
+from opwright.compiler.passes.integers import MODULAR, UNBOUNDED, Range, range_of
 from opwright.compiler.passes.types import Typer
 
-# The low bits of their results depend only on the low bits of their arguments.
-_MODULAR = fn.BITWISE | {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE, fn.WHERE, fn.TO_LONG, CAST}
+# Their arguments need not fit, if the result does.
+_ANY_ARGUMENTS = MODULAR | {fn.WHERE, fn.TO_LONG, CAST, LOAD}
 
 
 def dtype_range(name: str) -> Range:
@@ -93,7 +93,7 @@ def narrow_nodes(roots: Iterable[Expr], typer: Typer, own_dtypes: Iterable[str])
             ranges[node] = _RULES[node.op](*given) if node.op in _RULES else range_of(node, ranges)
         # The count of a right shift may have any width.
         args = node.args[: 1 if node.op is fn.SHIFT_RIGHT else None]
-        needed = [node] if node.op in _MODULAR or node.op is LOAD else [node, *args]
+        needed = [node] if node.op in _ANY_ARGUMENTS else [node, *args]
         needed = [
             each for each in needed if typer.kind_of(each) == Kind.INTEGER and not node.uniform
         ]

@@ -35,7 +35,7 @@ WHOLE_ARITHMETIC = frozenset(
 )
 
 # The low bits of their results depend only on the low bits of their arguments.
-_MODULAR = fn.BITWISE | {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE}
+MODULAR = fn.BITWISE | {fn.ADD, fn.SUBTRACT, fn.MULTIPLY, fn.NEGATIVE}
 _KEEP_WIDTH = frozenset({fn.AND, fn.OR, fn.XOR, fn.SHIFT_RIGHT, TAKE, UNSTACK})
 _CAN_RAISE = frozenset(
     {fn.FLOOR_DIVIDE, fn.REMAINDER, fn.POW, fn.SHIFT_LEFT, fn.SHIFT_RIGHT, fn.FITS, *ADAPTERS}
@@ -78,7 +78,7 @@ def beside_narrow(op: Pointwise, args: Sequence[Expr], number: Expr) -> Expr:
         return op(*(value if arg is number else arg for arg in args))
 
     fits, wrapped, fitted = fn.FITS(number), fn.WRAPPED(number), fn.FITTED(number)
-    if op in _MODULAR:
+    if op in MODULAR:
         return given(wrapped)
     if op is fn.CLAMP:
         return expand("minimum(maximum(x, y), z)", args)
@@ -114,7 +114,7 @@ def read_exactly(outputs: Sequence[Expr]) -> set[str]:
     """Return the tensors of which more than the low bits matter. A number for one must fit."""
     exact = {node for node in outputs if node.op is INPUT}
     for node in reversed(postorder(outputs)):
-        if node in exact or node.op not in _MODULAR:
+        if node in exact or node.op not in MODULAR:
             exact.update(node.args)
     return {node.name for node in exact if node.op is INPUT}
 
