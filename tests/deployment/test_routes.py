@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from support.hard_values import assert_within_ulps, hard_pairs, hard_values
 from support.nested import decomposed
@@ -96,6 +97,67 @@ def test_dynamic_sizes_are_not_frozen(hard, route):
     run = route(function, [torch.ones(3, 4)], dynamic=[[0, 1]])
     for x in (torch.ones(3, 4), torch.ones(5, 16), torch.ones(2, 7)):
         assert_within_ulps(run(x), function(x))
+
+
+def assert_fails_where_the_kernel_does(run, function, right, wrong):
+    for inputs in right:
+        assert_within_ulps(run(*inputs), function(*inputs))
+    for inputs in wrong:
+        with pytest.raises((RuntimeError, OverflowError)):
+            function(*inputs)
+        assert_run_fails(run, *inputs)
+
+
+def assert_run_fails(run, *inputs):
+    with pytest.raises(
+        (InvalidArgument, RuntimeError),
+        match=r"out of data bounds|depends on a dynamic size|do not fit its",
+    ):
+        run(*inputs)
+
+
+@pytest.mark.parametrize("route", EXPORTS)
+def test_an_integer_from_a_dynamic_size_must_fit(hard, route):
+    def function(x, y, z):
+        return (
+            hard.at_least(x, x.shape[0]),
+            hard.larger(x, y.shape[0]),
+            hard.times_a_remainder(z, 9),
+        )
+
+    def inputs(first=3, second=4, third=5):
+        return torch.ones(first, dtype=torch.uint8), torch.ones(second), torch.ones(third)
+
+    run = route(function, inputs(), dynamic=[[0]] * 3)
+    right, wrong = [inputs(), inputs(255, 255, 127)], [inputs(first=256), inputs(second=256)]
+    assert_fails_where_the_kernel_does(run, function, right, wrong)
+    assert_run_fails(run, *inputs(third=130))
+
+
+@pytest.mark.parametrize("route", EXPORTS)
+def test_an_export_checks_each_require(hard, route):
+    def function(x, weight):
+        return [hard.demanding(x, weight, x.shape[0], x.shape[0] ** 0.5)]
+
+    def inputs(rows, n):
+        return torch.ones(rows, n), torch.ones(n, 2)
+
+    run = route(function, inputs(4, 3), dynamic=[[0, 1], [0]])
+    right = [inputs(4, 3), inputs(12, 6), inputs(2, 10)]
+    wrong = [inputs(4, 9), inputs(4, 6), inputs(14, 3)]
+    assert_fails_where_the_kernel_does(run, function, right, wrong)
+
+
+def test_onnx_checks_the_shapes_of_a_call(hard, ops):
+    """ONNX's own operators would broadcast a weight of one element."""
+    for op in (hard.rms_norm, ops.rms_norm):
+
+        def function(x, weight, op=op):
+            return [op(x, weight)]
+
+        run = by_onnx(function, [torch.rand(3, 4), torch.rand(4)], dynamic=[[1], [0]])
+        right = [(torch.rand(3, 7), torch.rand(7)), (torch.rand(3, 1), torch.rand(1))]
+        assert_fails_where_the_kernel_does(run, function, right, [(right[0][0], torch.rand(1))])
 
 
 def test_onnx_refuses_to_freeze_a_float_of_a_dynamic_size(hard):

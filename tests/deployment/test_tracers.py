@@ -95,6 +95,15 @@ def test_a_read_that_overlaps_a_write_only_at_a_later_call(hard, ops, name):
         assert_same(ours, theirs)
 
 
+def test_compiled_writes_must_not_overlap_across_storages(hard):
+    compiled = torch.compile(hard.bump, backend="aot_eager", fullgraph=True)
+    array = torch.zeros(2, 4).numpy()
+    compiled(torch.from_numpy(array[:, :2]), torch.from_numpy(array[:, 2:]))
+    with pytest.raises(RuntimeError, match="has its own storage"):
+        compiled(torch.from_numpy(array[:, :2]), torch.from_numpy(array[:, 1:3]))
+    assert array.tolist() == [[1, 1, 10, 10]] * 2
+
+
 def test_inputs_that_lie_apart_in_one_storage_are_not_compiled_again(hard):
     from torch._dynamo.testing import CompileCounterWithBackend
 

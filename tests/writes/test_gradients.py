@@ -85,11 +85,26 @@ OTHERS = """
       mutates : running
       kernel : {expr : "out = x * running\\nrunning += detach(x)", dtypes : [float64]}
       backward : auto
+
+    - op : formula_observe
+      args : (Tensor x, Tensor running)
+      mutates : running
+      kernel : {expr : running += detach(x), dtypes : [float64]}
+
+    - op : python_observe
+      args : (Tensor x, Tensor running)
+      mutates : running
+      state : running
+      kernel : {python : kernels:observe}
 """
 KERNELS = """
 def residual(x, residual):
     residual += x
     return x * 2
+
+
+def observe(x, running):
+    running += x
 
 
 def centre(x, running):
@@ -229,6 +244,21 @@ def test_state_that_is_passed_detached_gets_no_history(library, kind, backend):
     for count in (1, 2):
         assert_same(torch.autograd.grad(step(x, state).sum(), x)[0], zeros(2, 3) + 2)
         assert_same(state, count * x.detach())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_torch_func_reads_the_state_of_an_op_with_no_backward_as_a_constant(library, kind):
+    def total(x):
+        getattr(library, f"{kind}_observe")(x, running := torch.zeros_like(x))
+        return (x * running).sum()
+
+    assert_same(torch.func.grad(total)(zeros(3) + 5), zeros(3) + 5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_declared_state_that_requires_a_gradient_is_told_to_be_detached(library, kind):
+    with pytest.raises(RuntimeError, match=r"It is state, .* pass `running.detach\(\)`.$"):
+        getattr(library, f"{kind}_tracked")(leaf(2, 3), leaf(3))
 
 
 @pytest.mark.parametrize("backend", [None, pytest.param("inductor", marks=pytest.mark.slow)])

@@ -11,3 +11,14 @@ def expect(condition: Any) -> bool:
 def known(condition: Any) -> bool:
     """False where the answer depends on data."""
     return condition if isinstance(condition, bool) else bool(condition.node.guard_or_false("", 0))
+
+
+def depends_on_data(condition: Any) -> bool:
+    return hasattr(condition, "node") and not condition.node.has_hint()
+
+
+def either(condition: Any, first: Any, second: Any) -> Any:
+    """Return `first if condition else second` for a SymBool, without deciding it."""
+    if any("float" in type(each).__name__.lower() for each in (first, second)):
+        first, second = first * 1.0, second * 1.0
+    return condition.__sym_ite__(first, second)

@@ -122,15 +122,17 @@ class Layout {
   at::SymDimVector strides_;
 };
 
-void check_overlap(const at::Tensor& target, const Tensors& inputs,
+void check_overlap(const Op& op, const at::Tensor& target, const Tensors& inputs,
                    c10::ArrayRef<at::Tensor> earlier_outputs) {
   at::assert_no_internal_overlap(target);
   for (const at::Tensor* input : inputs) {
-    at::assert_no_partial_overlap(target, *input);
+    if (!input->is_same(target) && !has_same_elements(target, *input)) {
+      check_apart(op, target, *input);
+    }
   }
   for (const at::Tensor& output : earlier_outputs) {
     if (output.defined()) {
-      at::assert_no_overlap(target, output);
+      check_apart(op, target, output);
     }
   }
 }
@@ -148,7 +150,7 @@ bool writes_directly(const Op& op, size_t output, Arguments arguments, c10::Scal
       direct = false;
     }
     if (other && op.written.has(position)) {
-      at::assert_no_overlap(target, *other);
+      check_apart(op, target, *other);
     }
   }
   return direct;
@@ -188,7 +190,7 @@ bool takes_target(const Op& op, Arguments arguments, const Tensors& tensors, con
   TORCH_CHECK(target.device() == call.device, op.name, " in place: cannot write a result on ",
               call.device, " to a tensor on ", target.device());
   if (!call.device.is_meta()) {
-    check_overlap(target, tensors, call.outputs);
+    check_overlap(op, target, tensors, call.outputs);
   }
   return true;
 }

@@ -54,8 +54,8 @@ Stack direct_targets(const Op& op, const Plan& plan, Arguments given, Arguments 
     bool direct = takes_as_output(op, output, *target) && target->scalar_type() == meta.dtype;
     for (const size_t position : op.operands) {
       for_each_tensor(arguments[position], [&](const at::Tensor& other) {
-        direct &= position == *op.targets[output] || !other.is_alias_of(*target) ||
-                  !overlap(other, *target);
+        direct &=
+            position == *op.targets[output] || op.unread.has(position) || !overlap(other, *target);
       });
     }
     if (direct) {

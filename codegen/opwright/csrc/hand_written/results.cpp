@@ -36,6 +36,22 @@ at::Tensor fit(const Op& op, size_t output, const Meta& meta, c10::Device device
   return result;
 }
 
+// Two storages hold the same memory after a trip through NumPy or DLPack. `is_alias_of` and `data`
+// would raise for a tensor from `withhold_values`.
+bool storages_meet(const at::Tensor& a, const at::Tensor& b) {
+  c10::StorageImpl *first = a.storage().unsafeGetStorageImpl(),
+                   *second = b.storage().unsafeGetStorageImpl();
+  if (first == second || !has_own_memory(*a.unsafeGetTensorImpl()) ||
+      !has_own_memory(*b.unsafeGetTensorImpl())) {
+    return first == second;
+  }
+  const auto start = [](c10::StorageImpl* storage) {
+    return reinterpret_cast<uintptr_t>(storage->_mutable_data_ptr_no_checks().get());
+  };
+  return start(first) < start(second) + second->nbytes() &&
+         start(second) < start(first) + first->nbytes();
+}
+
 }  // namespace
 
 bool shares_memory(const at::Tensor& tensor, Arguments values) {
@@ -43,12 +59,10 @@ bool shares_memory(const at::Tensor& tensor, Arguments values) {
   if (!tensor.has_storage()) {
     return tensor.layout() == at::kStrided;
   }
-  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
   bool found = false;
   for (const c10::IValue& value : values) {
     for_each_tensor(value, [&](const at::Tensor& other) {
-      // `is_alias_of` would ask for the data of a tensor from `withhold_values`.
-      found |= other.has_storage() && other.storage().unsafeGetStorageImpl() == storage;
+      found |= other.has_storage() && storages_meet(tensor, other);
     });
   }
   return found;

@@ -122,10 +122,19 @@ bool overlap(const at::Tensor& a, const at::Tensor& b) {
   return reaches(terms, second.begin - first.begin, steps_left);
 }
 
-bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
-  return a.const_data_ptr() == b.const_data_ptr() && a.scalar_type() == b.scalar_type() &&
+void check_apart(const Op& op, const at::Tensor& target, const at::Tensor& other) {
+  TORCH_CHECK(!overlap(target, other), op.name, " in place: some elements of the written tensor ",
+              "and of another argument refer to a single memory location. Clone one of the two.");
+}
+
+bool has_same_elements(const at::Tensor& a, const at::Tensor& b) {
+  return a.const_data_ptr() == b.const_data_ptr() && a.element_size() == b.element_size() &&
          a.sizes() == b.sizes() &&
          (a.strides() == b.strides() || (a.is_contiguous() && b.is_contiguous()));
+}
+
+bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && has_same_elements(a, b);
 }
 
 bool repeats_elements(const at::Tensor& tensor) {

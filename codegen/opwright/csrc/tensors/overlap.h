@@ -6,8 +6,11 @@
 
 namespace opwright {
 
-// All three take tensors with memory of their own. `overlap` also takes two traced views of one.
+// These take tensors with memory of their own, and compare addresses, since two storages may hold
+// the same memory. `overlap` also takes two traced views of one storage.
 bool overlap(const at::Tensor& a, const at::Tensor& b);
+void check_apart(const Op& op, const at::Tensor& target, const at::Tensor& other);
+bool has_same_elements(const at::Tensor& a, const at::Tensor& b);  // perhaps in another dtype
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 bool repeats_elements(const at::Tensor& tensor);
 

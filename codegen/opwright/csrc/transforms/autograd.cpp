@@ -92,6 +92,14 @@ void record_without_backward(const Call& call) {
       Edges(call).edges);
   run_below_autograd(call);
   attach_results(call, node);
+  // State has no gradient, so a backward pass through its new value needs no backward op.
+  const Op& op = call.op;
+  for (size_t output = op.num_declared; !call.in_place() && output < op.num_outputs(); ++output) {
+    if (op.intermediates.has(output)) {
+      replace_tensors(torch::jit::peek(call.stack, output, op.num_outputs()),
+                      [](const at::Tensor& result) { return result.detach(); });
+    }
+  }
 }
 
 // `duals` has the arguments if the results need tangents, which autograd must save with them.

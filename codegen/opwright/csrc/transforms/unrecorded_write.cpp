@@ -49,6 +49,11 @@ bool has_unrecorded_write(const at::Tensor& tensor) {
 
 std::string state_hint(const Op& op, size_t position) {
   const std::string& name = op.argument_name(position);
+  for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
+    if (op.targets[output] == position && op.intermediates.has(output)) {
+      return c10::str("It is state, which has no gradient, so pass `", name, ".detach()`.");
+    }
+  }
   return c10::str("If it is state that needs no gradient, such as a running mean, pass `", name,
                   ".detach()`",
                   op.formula || op.item ? ", or compute it from `detach(...)` in the formula."

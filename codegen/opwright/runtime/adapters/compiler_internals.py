@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,10 @@ def refuse_frozen_float(subject: str, value: Any) -> None:
     if any(is_changing(each) for each in values):
         raise RuntimeError(
             f"{subject} depends on a dynamic size, but the export would hold the value that it "
-            "has in the example. Make that size static, or pass the number in a `Tensor` argument."
+            "has in the example. An op cannot take a changing `float` if it is an `invoke` with no "
+            "backward, has side effects, or needs the value for its shapes, or if the call is on "
+            "DTensors or under `torch.func`. Make that size static, or pass the number in a "
+            "`Tensor` argument."
         )
 
 
@@ -233,6 +236,50 @@ def unknown_sizes() -> Callable[..., Any]:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return partial(torch._library.fake_impl.allocate_size, ShapeEnv())
+
+
+class NewSymbols:
+    """Symbolic numbers of no trace. Each comes with a function that gives its real value."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._env = ShapeEnv()
+        self.values: dict[Any, Callable[[], Any]] = {}
+
+    def _added(self, number: Any, value: Callable[[], Any]) -> Any:
+        self.values[number.node.expr] = cache(value)
+        return number
+
+    def size(self, value: Callable[[], Any]) -> Any:
+        return self._added(torch._library.fake_impl.allocate_size(self._env), value)
+
+    def integer(self, value: Callable[[], Any]) -> Any:
+        return self._added(self._env.create_unbacked_symint(), value)
+
+    def real(self, value: Callable[[], Any]) -> Any:
+        return self._added(self._env.create_unbacked_symfloat(), value)
+
+    def assumptions(self, functions: Mapping[str, Callable[..., Any]]) -> list[Any]:
+        """Compute what has been assumed of them. `functions` goes by sympy's class names."""
+
+        def value(term: Any) -> Any:
+            if term.is_Symbol:
+                return self.values[term]()
+            if not term.args:
+                return (int if term.is_Integer else float if term.is_number else bool)(term)
+            if type(term).__name__ not in functions:
+                raise NotImplementedError(f"no graph can compute {term}")
+            return functions[type(term).__name__](*map(value, term.args))
+
+        assumed = self._env.deferred_runtime_asserts.values()
+        return [value(each.expr) for group in assumed for each in group]
+
+
+def is_undecided(error: Exception) -> bool:
+    """Whether it says that code needed the value of one of the `NewSymbols`."""
+    undecided = torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode
+    return isinstance(error, undecided | NotImplementedError)
 
 
 def _call_as_it_is(overload: Any) -> None:

@@ -54,8 +54,33 @@ def _may_overlap(layouts: Sequence[tuple[Any, Any, int]]) -> bool:
     return bool(guards.compute_overlapping_tensors([base.as_strided(*each) for each in layouts]))
 
 
-def _overlaps(written: Collection[int], *inputs: Tensor) -> Overlaps:
-    """Compiled code runs this at each call."""
+def _may_meet(a: Tensor, b: Tensor) -> bool:
+    """For two tensors whose storages overlap. `a` may start behind `b`."""
+    gap, rest = divmod(b.data_ptr() - a.data_ptr(), a.element_size())
+    layouts = (a.shape, a.stride(), max(-gap, 0)), (b.shape, b.stride(), max(gap, 0))
+    return bool(rest) or a.element_size() != b.element_size() or _may_overlap(layouts)
+
+
+def _overlap_across_storages(written: Collection[int], inputs: Sequence[Tensor]) -> bool:
+    """As two results of `from_numpy` or `from_dlpack` may. Such a storage cannot be resized."""
+    storages = list(map(Tensor.untyped_storage, inputs))
+    if all(map(torch.UntypedStorage.resizable, storages)):
+        return False
+    unfinished: list[tuple[int, int]] = []
+    for start, at in sorted((each.data_ptr(), at) for at, each in enumerate(storages)):
+        unfinished = [(end, other) for end, other in unfinished if end > start]
+        for _, other in unfinished:
+            is_suspect = storages[at] is not storages[other] and (at in written or other in written)
+            if is_suspect and _may_meet(inputs[at], inputs[other]):
+                return True
+        unfinished.append((start + storages[at].nbytes(), at))
+    return False
+
+
+def _overlaps(written: Collection[int], *inputs: Tensor) -> Overlaps | None:
+    """Compiled code runs this at each call. None is for overlaps that no graph can express."""
+    if _overlap_across_storages(written, inputs):
+        return None
     if len(set(map(_storage_id, inputs))) == len(inputs):
         return []
     by_storage: dict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -106,7 +131,12 @@ def _guard_overlaps(output: Any, module: Any) -> Overlaps:
         return []
     examples = (x.example._local_tensor if _is_sharded(x) else x.example for x in inputs)
     names = (f"{x.source.name}._local_tensor" if _is_sharded(x) else x.source.name for x in inputs)
-    found = _overlaps(written, *examples)
+    if (found := _overlaps(written, *examples)) is None:
+        raise RuntimeError(
+            "a compiled function cannot write to a tensor that overlaps another input in memory "
+            "but has its own storage, as after `from_numpy` or `from_dlpack`. Clone one of the "
+            "two, or take both as views of one tensor."
+        )
     code = f"overlaps({', '.join(names)}) == {found}"
     install_guard(ShapeEnvSource().make_guard(partial(_add_guard, code, written)))
     return found

@@ -58,6 +58,8 @@ def _operand(on: Tracing, kernel: Formula, variant: Variant, name: str, value: A
     if dtype.is_complex:
         return on.complex(value)
     if not dtype.is_floating_point:
+        if name in variant.exact and isinstance(value, Deferred):
+            value = on.fitted(value)
         return on.integer(on.known(value) if name in variant.exact else value)
     if _is_integer(value) and (name in kernel.integers or kernel.axes is not None):
         return on.floating(value)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.inductor import arithmetic
+from opwright.runtime.inductor.failing import failing_if
 
 
 class UntraceableError(Exception):
@@ -45,8 +46,23 @@ def deferred(value: Any) -> Any:
     return Deferred(_as_tensor(value)) if is_symbolic else value
 
 
+def _within_64_bits(value: Any) -> Any:
+    if not isinstance(value, Deferred) or value.near is None:
+        return value
+    is_whole = value.near == value.near.floor()
+    is_exact = is_whole & ((value.near - value.tensor.double()).abs() < 2.0**62)
+    message = "an integer that depends on a dynamic size needs more than 64 bits"
+    return Deferred(failing_if(~is_exact, message, value.tensor))
+
+
 def computed(function: Callable[..., Tensor], *values: Any) -> Any:
     """The result is deferred too, unless one of the values is a tensor of the formula."""
+    return _of_low_bits(
+        function, *(values if _has_floats(values) else map(_within_64_bits, values))
+    )
+
+
+def _of_low_bits(function: Callable[..., Tensor], *values: Any) -> Any:
     if any(isinstance(each, Tensor) for each in values):
         return function(*map(_as_tensor, values))
     return Deferred(function(*map(_as_float if _has_floats(values) else _as_tensor, values)))
@@ -59,7 +75,7 @@ def _growing(
 
     def method(*values: Any) -> Any:
         if _has_floats(values) or any(isinstance(each, Tensor) for each in values):
-            return computed(of_floats, *values)
+            return _of_low_bits(of_floats, *values)
         low_bits = (of_integers or of_floats)(*map(_as_tensor, values))
         return Deferred(low_bits, of_floats(*map(_as_float, values)))
 
@@ -68,7 +84,7 @@ def _growing(
 
 def _comparing(function: Callable[..., Tensor]) -> Any:
     def method(*values: Any) -> Any:
-        exact = computed(function, *values)
+        exact = _of_low_bits(function, *values)
         if _has_floats(values) or isinstance(exact, Tensor):
             return exact
         left, right = map(_as_float, values)
@@ -79,6 +95,11 @@ def _comparing(function: Callable[..., Tensor]) -> Any:
 
 def _plain(function: Callable[..., Tensor]) -> Any:
     return lambda *values: computed(function, *values)
+
+
+def _masked(*values: Any) -> Any:
+    has_mask = any(isinstance(each, int) and 0 <= each < 2**63 for each in values)
+    return (_of_low_bits if has_mask else computed)(operator.and_, *values)
 
 
 def _both_ways(method: Callable[..., Any]) -> tuple[Any, Any]:
@@ -109,7 +130,7 @@ class Deferred:
     __floordiv__, __rfloordiv__ = _both_ways(_plain(arithmetic.floor_divide))
     __mod__, __rmod__ = _both_ways(_plain(arithmetic.remainder))
     __rshift__, __rrshift__ = _both_ways(_plain(arithmetic.shift_right))
-    __and__, __rand__ = _both_ways(_plain(operator.and_))
+    __and__, __rand__ = _both_ways(_masked)
     __or__, __ror__ = _both_ways(_plain(operator.or_))
     __xor__, __rxor__ = _both_ways(_plain(operator.xor))
     __invert__ = _plain(operator.invert)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.inductor import arithmetic
+from opwright.runtime.inductor.failing import failing_if
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError, chosen, computed, deferred
 from opwright.shapes.symbolic import known
 
@@ -239,8 +240,14 @@ class Tracing:
         return limits.min <= operator.index(number) <= limits.max
 
     def fitted(self, number: Any, dtype: torch.dtype | None = None) -> Any:
+        dtype = dtype or self._int
+        if isinstance(number, Deferred):
+            if dtype == torch.int64 and number.near is None:
+                return number
+            message = f"an integer that depends on a dynamic size does not fit {dtype}"
+            return Deferred(failing_if(~self.fits(number, dtype).tensor, message, number.tensor))
         is_size = isinstance(number, torch.SymInt) and dtype == torch.int64
-        if not (is_size or isinstance(number, Deferred) or self.fits(number, dtype)):
+        if not (is_size or self.fits(number, dtype)):
             raise UntraceableError
         return number
 

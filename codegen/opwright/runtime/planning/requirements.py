@@ -11,7 +11,7 @@ from opwright.base.op_table import Requirement
 from opwright.base.operators import OPERATORS
 from opwright.runtime.adapters import torch_internals
 from opwright.shapes.plan import ArgumentError, Input, Shape, broadcast, same_shape
-from opwright.shapes.symbolic import expect
+from opwright.shapes.symbolic import depends_on_data, either, expect, known
 
 # torch computes the other functions, under the same names.
 _OPERATORS = OPERATORS | {"bitwise_not": operator.invert, "not": torch.sym_not}
@@ -22,8 +22,8 @@ def _applied(function: str, numbers: Sequence[Any]) -> Any:
     are_integers = all(isinstance(each, int | torch.SymInt) for each in numbers)
     if function == "pow" and are_integers and 0 <= numbers[1] <= _LARGEST_EXACT_EXPONENT:
         return numbers[0] ** int(numbers[1])
-    divides_by_zero = function in ("divide", "floor_divide", "remainder") and numbers[1] == 0
-    if function in _OPERATORS and not divides_by_zero:
+    divides = function in ("divide", "floor_divide", "remainder")
+    if function in _OPERATORS and not (divides and known(numbers[1] == 0)):
         return _OPERATORS[function](*numbers)
     with torch_internals.outside_tracing():
         tensors = (torch.tensor(float(n), dtype=torch.float64, device="cpu") for n in numbers)
@@ -49,6 +49,15 @@ class Facts:
         own = self._broadcast(tensors)
         return own is None or same_shape(own, self._broadcast([*tensors, *others]) or ())
 
+    def _chosen(self, test: Any, taken: Any, other: Any) -> Any:
+        test = test != 0 if isinstance(test, torch.SymInt | torch.SymFloat) else test
+        if not depends_on_data(test):
+            return self.value(taken if test else other)
+        branches = self.value(taken), self.value(other)
+        if all(isinstance(each, bool | torch.SymBool) for each in branches):
+            return (test & branches[0]) | (torch.sym_not(test) & branches[1])
+        return either(test, *branches)
+
     def value(self, term: Any) -> Any:
         match term:
             case "attribute", name:
@@ -66,7 +75,7 @@ class Facts:
             case "covers", tensors, others:
                 return self._covers(tensors, others)
             case "where", test, taken, other:
-                return self.value(taken if self.value(test) else other)
+                return self._chosen(self.value(test), taken, other)
             case function, *args:
                 return _applied(function, list(map(self.value, args)))
         return term

@@ -185,6 +185,10 @@ class ShapeRule:
         names = self._shapes.arguments
         return dict(zip(names, map(_described, names, arguments), strict=False))
 
+    def check_sizes(self, arguments: Sequence[Any]) -> None:
+        dynamic = DynamicSizes(self._label, self._overload, arguments, is_fake=False)
+        self._plan(arguments, self.described(arguments), "float32", dynamic)
+
     def __call__(self, arguments: Sequence[Any], dtype: torch.dtype, is_fake: bool) -> BoundPlan:
         dynamic = DynamicSizes(self._label, self._overload, arguments, is_fake)
         try:

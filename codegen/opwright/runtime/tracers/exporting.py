@@ -14,13 +14,14 @@ from torch import Tensor
 
 from opwright.base.op_table import Formula, HandWritten
 from opwright.runtime.adapters import compiler_internals, torch_internals
-from opwright.runtime.calling.values import map_tensors
+from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.inductor.decompositions import in_torch
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
 from opwright.runtime.registry.copying import listed, positions_of, returned, write_by_copies
 from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
 from opwright.runtime.tracers.onnx_forms import exact_in_onnx
+from opwright.runtime.tracers.size_checks import size_check
 
 
 def _as_promised(promised: Tensor, value: Tensor) -> Tensor:
@@ -77,13 +78,20 @@ class _Exported:
         if self._op.item and _is_standalone():
             return self._by_position(arguments)
         if not torch.onnx.is_in_onnx_export():
+            if isinstance(kernel, Formula) and compiler_internals.is_packaging():
+                size_check(self._loaded, self._entry, arguments)(tensors_in(arguments)[:1])
             return NotImplemented  # Inductor has a table of its own for the formulas
+        with exact_in_onnx():
+            checked = size_check(self._loaded, self._entry, arguments)
         if isinstance(kernel, Formula):
+            form = TorchForm(self._loaded, self._entry)
             with compiler_internals.as_it_is(overload), exact_in_onnx():
-                return in_torch(TorchForm(self._loaded, self._entry), Use.ONNX, overload, *given)
+                return checked(in_torch(form, Use.ONNX, overload, *given))
         assert isinstance(kernel, HandWritten)
         function = self._entry.invoke or self._loaded.modules.lazy(kernel.reference)()
-        return self._through(function, overload, arguments)
+        results = self._through(function, overload, arguments)
+        with exact_in_onnx():
+            return checked(results)
 
     def _reduces_into_several(self) -> bool:
         kernel = self._loaded.entries[self._op.item or self._op.name].op.kernel
