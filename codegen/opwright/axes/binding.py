@@ -1,10 +1,11 @@
 """Matches the tensors of a call with named axes. Shapes, vmap and sharding read the result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Decided, Size
+from opwright.axes.sizes import Sizes, derived_sizes, equations, names_in, size_text, size_value
 from opwright.shapes.plan import (
     Input,
     Meta,
@@ -26,8 +27,8 @@ def _is_integer(value: object) -> bool:
 class BoundAxes:
     """The axes of one call: each branch is chosen, and each factor has a size.
 
-    `arguments` has an Input for each tensor, and the value of each attribute. `fixed` has the sizes
-    that a formula gives.
+    `arguments` has an Input for each tensor, and the value of each attribute. `stated` has the
+    sizes that the spec or its formula gives.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class BoundAxes:
         axes: Axes,
         tensors: Sequence[str],
         arguments: Mapping[str, Any],
-        fixed: Mapping[str, int],
+        stated: Sizes,
     ) -> None:
         self.arguments = arguments
         patterns = zip(tensors, axes.inputs, strict=False)
@@ -43,9 +44,8 @@ class BoundAxes:
         self.outputs = [pattern.decided(arguments) for pattern in axes.outputs]
         self.sizes = {name: value for name, value in arguments.items() if _is_integer(value)}
         self._origins: dict[str, object] = dict.fromkeys(self.sizes, "the attributes")
-        for name, size in fixed.items():
-            check_axis(name, (size, "the formula"), (self.sizes.get(name, size), "the attributes"))
-            self.sizes[name], self._origins[name] = size, "the formula"
+        self._stated, self._unsolved = stated, equations(stated)
+        self._solve()
         self._dims: list[tuple[Size, int, Input]] = []
         self._tails: dict[str, tuple[int, object]] = {}
         self._ellipses: list[tuple[Shape, Input]] = []
@@ -61,11 +61,31 @@ class BoundAxes:
             dim = min(self._dims, key=lambda each: self._turn(each[0]))
             self._dims = [other for other in self._dims if other is not dim]
             self._bind(*dim)
+            self._solve()
         #: The dims that `...` stands for.
         self.leading = broadcast(self._ellipses)
         for dims, tensor in self._ellipses:
             if tensor.name in exact and not same_shape(dims, self.leading):
                 raise ShapeError(f"`...` is {list(self.leading)}, but {list(dims)} in {tensor}")
+
+    def _solve(self) -> None:
+        """Apply each stated size whose names all have their values by now."""
+        while ready := [each for each in self._unsolved if self.sizes.keys() >= names_in(each[1])]:
+            self._unsolved.remove(ready[0])
+            axis, term = ready[0]
+            size = size_value(axis, term, self.sizes)
+            origin = "the spec" if isinstance(term, int) else f"the spec, as `{size_text(term)}`"
+            if axis in self.sizes:
+                check_axis(axis, (size, origin), (self.sizes[axis], self._origins[axis]))
+            else:
+                self.sizes[axis], self._origins[axis] = size, origin
+
+    def fill_absent(self, axes: Iterable[str]) -> None:
+        """Give size 1 to each of these axes that only absent tensors have."""
+        lacking = [axis for axis in axes if axis != ELLIPSIS and axis not in self.sizes]
+        self.sizes.update((axis, 1) for axis in lacking if axis not in self._stated)
+        self.sizes = derived_sizes(self._stated, self.sizes)
+        self.sizes.update((axis, 1) for axis in lacking if axis not in self.sizes)
 
     def _match(self, tensor: Input, items: Decided) -> None:
         sizes = [item for item in items if isinstance(item, Size)]

@@ -5,7 +5,7 @@ Arguments go by their names in the schema. A kind is "bool", "integer", "floatin
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from opwright.base.build_options import BuildOptions
 
@@ -221,8 +221,8 @@ class Shapes:
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The length of each output that is a list.
     counts: Mapping[str, object] = field(default_factory=dict)
-    #: The sizes that a formula gives to axes, and the axes that must not be empty.
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    #: The stated sizes of axes, as axes/sizes.py has them, and the axes that must not be empty.
+    sizes: Mapping[str, Any] = field(default_factory=dict)
     filled: tuple[str, ...] = ()
     #: The axes whose sizes depend on values.
     dynamic: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from opwright.axes.sizes import equations, size_text
 from opwright.cli.explain_call import CallOnMesh
 from opwright.cli.explain_schedule import ir_lines, schedule_lines, sharded_lines
 from opwright.emit.reference import backward_of, formula_lines
@@ -20,6 +21,8 @@ def _description(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
     yield from (f"schema    {schema}" for schema in schemas(op))
     kernel = op.kernel_owner.hand_written
     yield from (f"formula   {line}" for line in formula_lines(op))
+    sizes = rule.sizes if (rule := op.kernel_owner.infer_meta) else {}
+    yield from (f"size      {axis} = {size_text(term)}" for axis, term in equations(sizes))
     if op.invoke:
         yield f"invokes   {op.invoke.target.value}"
     for device, dtypes in op.kernel_owner.kernel.dtypes.items():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from opwright.axes.model import ELLIPSIS
+from opwright.axes.sizes import sized_names
 from opwright.base.types import Family
 from opwright.compiler.forms.leaves import INPUT, tensor
 from opwright.compiler.forms.linearity import linear_sets
@@ -121,8 +122,10 @@ def _own(op: Op, is_backward_of: bool) -> Sharding | None:
         return _elementwise(op, op.formula)
     if (rule := op.infer_meta) and rule.axes and (rule.split or not is_backward_of):
         names = tuple(argument.name for argument in op.arguments)
-        keys = rule.sum_over, rule.replicate, rule.addends, rule.split, rule.multipliers
-        return FromAxes(str(rule.axes), names, *keys)
+        # A size that the spec states, or derives from an axis, would be wrong for a part.
+        whole = (*rule.replicate, *sorted(sized_names(rule.sizes).difference(rule.replicate)))
+        keys = rule.sum_over, whole, rule.addends, rule.split, rule.multipliers
+        return FromAxes(str(rule.axes), names, *keys, tuple(rule.sizes.items()))
     return Invoked() if op.invoke and op.invoke.is_library_op else None
 
 

@@ -22,3 +22,14 @@ def either(condition: Any, first: Any, second: Any) -> Any:
     if any("float" in type(each).__name__.lower() for each in (first, second)):
         first, second = first * 1.0, second * 1.0
     return condition.__sym_ite__(first, second)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    """`min`, which does not decide which of two symbolic sizes is smaller."""
+    a, b = (b, a) if isinstance(a, int) else (a, b)
+    return min(a, b) if isinstance(a, int) else a.__sym_min__(b)
+
+
+def larger(a: Any, b: Any) -> Any:
+    a, b = (b, a) if isinstance(a, int) else (a, b)
+    return max(a, b) if isinstance(a, int) else a.__sym_max__(b)

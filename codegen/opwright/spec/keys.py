@@ -101,6 +101,7 @@ KERNEL = {
 }
 INFER_META = {
     "axes": Key("text", "Named axes, such as `... m k, k n -> ... m n`."),
+    "sizes": Key(Pairs("text"), "An axis's size: a number, or arithmetic such as `t // stride`."),
     "func": Key("text", "A built-in shape rule, or `module:function`."),
     "param": Key("any", "What `func` gets, in place of all arguments."),
     "dtypes": Key(Pairs("names"), "The dtypes that an input may have, or that an output gets."),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from opwright.axes.model import Axes
+from opwright.axes.sizes import Sizes
 from opwright.base import legacy_table
 from opwright.base.names import python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
@@ -133,8 +134,8 @@ class InferMeta:
     multipliers: tuple[str, ...] = ()
     #: For `axes`, the length of each output that is a list.
     counts: Mapping[str, Operand] = field(default_factory=dict)
-    #: The sizes that a formula gives to axes, and the axes of which it needs an element.
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    #: The sizes that the spec or a formula gives to axes, and the axes that must not be empty.
+    sizes: Sizes = field(default_factory=dict)
     filled: tuple[str, ...] = ()
     #: The axes whose sizes depend on values.
     dynamic: tuple[str, ...] = ()

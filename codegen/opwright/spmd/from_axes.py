@@ -8,6 +8,7 @@ from typing import Any
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import ELLIPSIS, Decided, Pattern, Size
+from opwright.axes.sizes import Sizes, Term
 from opwright.axes.syntax import parse_axes
 from opwright.shapes.plan import Input
 from opwright.spmd.rule import Dims, Layout, Rule, numbered
@@ -26,6 +27,10 @@ class FromAxes:
     addends: tuple[str, ...] = ()
     split: tuple[str, ...] = ()
     multipliers: tuple[str, ...] = ()
+    sizes: tuple[tuple[str, Term], ...] = ()
+
+    def bind(self, arguments: Mapping[str, Any], tensors: Sequence[str]) -> BoundAxes:
+        return bind(self.axes, self.arguments, arguments, tensors, dict(self.sizes))
 
 
 def _described(name: str, value: Any) -> Any:
@@ -39,7 +44,7 @@ def bind(
     names: Sequence[str],
     arguments: Mapping[str, Any],
     tensors: Sequence[str],
-    sizes: Mapping[str, int],
+    sizes: Sizes,
 ) -> BoundAxes:
     """`names` are the spec's names for the keys of `arguments`, of which `tensors` are some."""
     own = dict(zip(arguments, names, strict=False))

@@ -7,8 +7,9 @@ from math import prod
 from typing import Any
 
 from opwright.axes.binding import BoundAxes
-from opwright.axes.model import ELLIPSIS, axis_names
+from opwright.axes.model import axis_names
 from opwright.axes.shards import Fact
+from opwright.axes.sizes import Term
 from opwright.axes.syntax import parse_axes
 from opwright.spmd.call import Call
 from opwright.spmd.from_axes import NamedDims, axis_of, bind
@@ -30,8 +31,8 @@ class FromFormula:
     arguments: tuple[str, ...]
     #: The first that fits a call serves it. For each dtype class, the first has no stages.
     stagings: tuple[Staging, ...]
-    #: The sizes that the formula gives to axes.
-    sizes: tuple[tuple[str, int], ...] = ()
+    #: The sizes that the spec or the formula gives to axes.
+    sizes: tuple[tuple[str, Term], ...] = ()
     #: Tensors of which only the shape is used.
     unread: tuple[str, ...] = ()
     #: Whether it reads positions along `...`. They are in one run only if the first dim is split.
@@ -41,8 +42,7 @@ class FromFormula:
 
     def bind(self, arguments: Mapping[str, Any], tensors: Sequence[str]) -> BoundAxes:
         bound = bind(self.axes, self.arguments, arguments, tensors, dict(self.sizes))
-        for axis in set(axis_names(parse_axes(self.axes).inputs)) - {ELLIPSIS}:
-            bound.sizes.setdefault(axis, 1)  # only absent tensors have it
+        bound.fill_absent(axis_names(parse_axes(self.axes).inputs))
         return bound
 
     def rule(self, bound: BoundAxes) -> Rule:

@@ -6,7 +6,7 @@ from typing import Any
 
 from opwright.spmd.call import Call
 from opwright.spmd.engine import propagate
-from opwright.spmd.from_axes import FromAxes, axis_of, bind, doubts
+from opwright.spmd.from_axes import FromAxes, axis_of, doubts
 from opwright.spmd.from_formula import FromFormula, Split, cheapest_split
 from opwright.spmd.registration import GradientOf, RuleBook
 from opwright.spmd.rule import dims_in, offers_of
@@ -31,7 +31,7 @@ def _advice(
     """Yield why the op runs on the whole of these `axes`, and what its spec should say."""
     match book.lines[op]:
         case FromAxes() as line:
-            for axis, hint in doubts(line, bind(line.axes, line.arguments, arguments, tensors, {})):
+            for axis, hint in doubts(line, line.bind(arguments, tensors)):
                 if axis in axes:
                     yield (
                         f"runs on the whole axis `{axis}`, as its spec does not say that a "

@@ -8,7 +8,7 @@ from typing import Any
 
 from opwright.spmd.builtins import RULES
 from opwright.spmd.elementwise import pointwise
-from opwright.spmd.from_axes import FromAxes, axes_rule, bind
+from opwright.spmd.from_axes import FromAxes, axes_rule
 from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.gradients import Takes, gradient_rule
 from opwright.spmd.rule import Rule, Shard
@@ -147,7 +147,7 @@ class RuleBook:
                     raise TypeError(f"`{name}` must return an opwright.spmd.Rule, not {found!r}")
                 return found
             case FromAxes() as line:
-                bound = bind(line.axes, line.arguments, arguments, tensors, {})
+                bound = line.bind(arguments, tensors)
                 return axes_rule(line, bound, trusting=trusting)
             case FromFormula() as line:
                 return line.rule(line.bind(arguments, tensors))

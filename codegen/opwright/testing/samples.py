@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Size
+from opwright.axes.sizes import derived_sizes, equations
 from opwright.base.types import Family
 from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
+from opwright.shapes.plan import ShapeError
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.testing.evaluator.functions import kind_of
 from opwright.testing.evaluator.text import literals_in, taken_axes
@@ -122,7 +124,8 @@ class Sampler:
         self._items = [i for p in (self._axes.inputs if self._axes else ()) for i in p.walk()]
         self._library = library
         self._listed = op.infer_meta.dtypes if op.infer_meta else {}
-        self._fixed = op.infer_meta.sizes if op.infer_meta else {}
+        self._sizes = op.infer_meta.sizes if op.infer_meta else {}
+        self._fixed = {axis: size for axis, size in equations(self._sizes) if isinstance(size, int)}
         self._taken = set(taken_axes(op, library, kind_of(dtype)) if op.formula else ())
 
     def make(
@@ -252,7 +255,11 @@ class Sampler:
         for index, (sizes, leading) in enumerate(every):
             known = {name: sizes[at % len(sizes)] for at, name in enumerate(names)}
             known |= {name: value for name, value in variant.items() if type(value) is int}
-            known |= self._fixed
+            free = {name: size for name, size in known.items() if name not in self._sizes}
+            try:
+                known |= derived_sizes(self._sizes, free)
+            except ShapeError:  # a size is negative
+                continue
             dots = leading if names else (*leading, sizes[0])
             known[ELLIPSIS] = prod(dots)
             yield [_shape(items, known, dots) for items in (first, *others)], known

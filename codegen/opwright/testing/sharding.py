@@ -11,7 +11,7 @@ from opwright.axes.binding import BoundAxes
 from opwright.base.names import python_name
 from opwright.spec.model import Op
 from opwright.spmd.engine import propagate
-from opwright.spmd.from_axes import FromAxes, bind, declarations, doubts
+from opwright.spmd.from_axes import FromAxes, declarations, doubts
 from opwright.spmd.registration import GradientOf, Named, RuleBook
 from opwright.spmd.specs import Plan, TensorSpec, specs_in
 from opwright.spmd.traffic import placements
@@ -121,7 +121,7 @@ def _advice(subject: Subject, line: FromAxes) -> Iterator[str]:
     bindings: dict[str, BoundAxes] = {}
     for sample in subject.samples:
         specs, names = _by_schema(subject.op, next(_arrangements(sample, subject.dtype)))
-        bound = bind(line.axes, line.arguments, specs, names, {})
+        bound = line.bind(specs, names)
         bindings = dict.fromkeys((axis for axis, _ in doubts(line, bound)), bound) | bindings
     for axis, bound in sorted(bindings.items()):
         trials = {each: _holds(subject, each) for each in declarations(line, bound, axis)}

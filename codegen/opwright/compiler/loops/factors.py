@@ -95,7 +95,8 @@ def with_one_axis(kernel: FormulaKernel, factors: Factors) -> FormulaKernel:
         return {name: factors.merged(axes) for name, axes in patterns.items()}
 
     old = kernel.frame
-    frame = replace(old, inputs=merged(old.inputs), outputs=merged(old.outputs), unplaced=factors)
+    unplaced = (*old.unplaced, *factors)
+    frame = replace(old, inputs=merged(old.inputs), outputs=merged(old.outputs), unplaced=unplaced)
     programs = {
         kind: _rewritten(each, factors, Typer(kind, kernel.attributes, frame, each.typer.masks))
         for kind, each in kernel.programs.items()

@@ -33,7 +33,8 @@ def looks_like_dim(value: Expr, second: Expr, scope: Scope) -> bool:
     if second.op is ATTRIBUTE and scope.attributes[second.name] in (Kind.INTEGER, None):
         default = scope.defaults.get(second.name)
         is_last = type(default) is int and default == -1
-        return is_last or second.name in scope.axes or bool(_DIM_NAME.fullmatch(second.name))
+        is_axis = second.name in {*scope.axes}.difference(scope.frame.unplaced).union(value.axes)
+        return is_last or is_axis or bool(_DIM_NAME.fullmatch(second.name))
     if (dim := _integer(second)) is None:
         return second.uniform and any(map(_DIM_NAME.fullmatch, leaf_names([second], ATTRIBUTE)))
     rank = max(len(value.axes), _USUAL_RANK)

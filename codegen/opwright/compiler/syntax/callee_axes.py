@@ -13,6 +13,12 @@ from opwright.diagnostics import MistakeError, Span
 AxisMap = Mapping[str, tuple[str, ...]]
 
 
+class UndeclaredAxisError(MistakeError):
+    """A callee works along an axis that none of its tensors has, and that the caller lacks."""
+
+    axis: str
+
+
 def named_axes(node: Expr) -> tuple[str, ...]:
     """Return the axes that the call of this node names."""
     if node.op is SIZE:
@@ -128,6 +134,22 @@ class AxisBinder:
             message = f"`{self._name}` works along `...`, which here omits `{omitted[0]}`"
             raise self._mistake(message, hint)
 
+    def _check_unplaced(self, axis: str, meant: Sequence[str]) -> None:
+        for argument, value in self._tensors.items():
+            if shared := sorted(value.axes.intersection(meant)):
+                message = (
+                    f"`{self._name}` has an axis `{axis}` of its own, "
+                    f"but the value for `{argument}` has `{shared[0]}` already"
+                )
+                hint = f"state another under `infer_meta.sizes`, and pass `axes=dict({axis}=...)`"
+                raise self._mistake(message, hint)
+        if not set(meant).issubset(self._caller.order):
+            message = f"`{self._name}` works along the axis `{axis}`, which this op lacks"
+            hint = f"give `{axis}` a size under this op's `infer_meta.sizes`"
+            error = UndeclaredAxisError("formula-axes", message, self._span, hint)
+            error.axis = axis
+            raise error
+
     def _check_exists(self, axis: str) -> None:
         if axis not in self._caller.order:
             hint = f"name `{axis}` in this op's `infer_meta.axes`"
@@ -151,6 +173,8 @@ class AxisBinder:
                 if owners.setdefault(each, axis) != axis:
                     message = f"`{owners[each]}` and `{axis}` would both stand for `{each}`"
                     raise self._mistake(message, "give each its own axis under `axes=`")
+            if axis in self._callee.unplaced:
+                self._check_unplaced(axis, meant)
             if axis == ELLIPSIS and axis not in renamed:
                 self._check_rest(renamed)
             if axis not in renamed:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
+from opwright.axes.sizes import Sizes, Term, add_size, equations
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.table import FORMS
@@ -24,16 +25,20 @@ class NeedsAxesError(MistakeError):
 class FixedSizes:
     """The sizes that a formula gives to axes."""
 
-    def __init__(self) -> None:
-        self.sizes: dict[str, int] = {}
+    def __init__(self, stated: Sizes | None = None) -> None:
+        self.sizes: dict[str, Term] = dict(stated or {})
         self.counts: dict[str, int] = {}
 
-    def fix(self, axis: str, count: int, span: Span, *, is_stacked: bool) -> None:
-        if self.sizes.setdefault(axis, count) != count:
-            message = f"this gives `{axis}` the size {count}, but it has {self.sizes[axis]} already"
-            raise MistakeError("formula-axes", message, span, "use another axis, or as many values")
-        if is_stacked:
-            self.counts[axis] = count
+    def fix(self, axis: str, size: Term, span: Span, *, is_stacked: bool) -> None:
+        """Two different numbers are a mistake. Any other two sizes must agree in each call."""
+        for each, old in equations(self.sizes) if isinstance(size, int) else ():
+            if each == axis and isinstance(old, int) and old != size:
+                message = f"this gives `{axis}` the size {size}, but it has {old} already"
+                hint = "use another axis, or as many values"
+                raise MistakeError("formula-axes", message, span, hint)
+        add_size(self.sizes, axis, size)
+        if is_stacked and isinstance(size, int):
+            self.counts[axis] = size
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
+from opwright.axes.model import ELLIPSIS
+from opwright.axes.sizes import Term, equations, names_in, substituted
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms import leaves
@@ -12,6 +14,7 @@ from opwright.compiler.forms.rules import RESULT, RULED, SEED, placeholder
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, interned, postorder
+from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.syntax.callee_axes import AxisBinder, AxisMap, named_axes
 from opwright.compiler.syntax.form_calls import FixedSizes, NeedsAxesError
 from opwright.compiler.syntax.scope import Callee, Scope
@@ -19,6 +22,15 @@ from opwright.diagnostics import MistakeError, Span, suggest
 
 _MOST_NODES = 20_000
 _ARGUMENTS = (leaves.INPUT, leaves.ATTRIBUTE)
+_SIZE_SYMBOLS: dict[Primitive, str] = {
+    fn.ADD: "+",
+    fn.SUBTRACT: "-",
+    fn.MULTIPLY: "*",
+    fn.FLOOR_DIVIDE: "//",
+    fn.REMAINDER: "%",
+    fn.MINIMUM: "min",
+    fn.MAXIMUM: "max",
+}
 _CONVERTED_BY = {Kind.BOOL: fn.BOOL, Kind.FLOATING: fn.FLOAT}
 
 
@@ -65,6 +77,10 @@ class Inliner:
         #: Each axis that the callee names, with the form that names it.
         self.uses = {(axis, node.op) for node in self._nodes for axis in named_axes(node)}
         self.named_axes = {axis for axis, _ in self.uses}
+        #: The callee's sizes that hold for an axis of the caller.
+        self._sizes = [each for each in equations(self._formula.sizes) if self._is_shared(each[0])]
+        sources = (self._resolved(term) for _, term in self._sizes)
+        self.uses |= {(n, leaves.SIZE) for n in names_in(*sources) if not self._is_attribute(n)}
         self.binder = None
         if self.frame.has_axes and caller.has_axes:
             self.binder = AxisBinder(self.name, self.frame, caller.frame, self.tensors, span)
@@ -111,6 +127,44 @@ class Inliner:
     def _axes(self, *axes: str) -> tuple[str, ...]:
         return tuple(each for axis in axes for each in self.renamed.get(axis, (axis,)))
 
+    def _is_attribute(self, name: str) -> bool:
+        return self._scope.attributes.get(name) == Kind.INTEGER
+
+    def _is_shared(self, axis: str) -> bool:
+        """Whether the callee names this axis, or one of the caller's tensors has it."""
+        placed = set(self.caller.axes).difference(self.caller.frame.unplaced)
+        is_own = axis not in self.frame.order or axis in self.frame.unplaced
+        is_carried = not is_own and not placed.isdisjoint(self._axes(axis))
+        return axis in self.named_axes or is_carried
+
+    def _resolved(self, term: Term) -> Term:
+        """Replace each name that the callee has only for the sake of its sizes."""
+        sizes, axes = self._formula.sizes, self.frame.order
+        return substituted(
+            term, lambda n: self._resolved(sizes[n]) if n in sizes and n not in axes else n
+        )
+
+    def _as_size(self, value: Passed, name: str) -> Term:
+        """Return `value`, which is passed for the callee's `name`, in the caller's names."""
+        if isinstance(value, Expr):
+            if value.op is leaves.CONSTANT and type(value.value) is int:
+                return value.value
+            is_int = self.caller.attributes.get(value.name) == Kind.INTEGER
+            if value.op is leaves.ATTRIBUTE and is_int and value.name not in self.caller.optional:
+                return value.name
+            if value.op is leaves.SIZE and value.name != ELLIPSIS:
+                return int(value.name) if value.name.isdigit() else value.name
+            if value.op in _SIZE_SYMBOLS:
+                left, right = (self._as_size(each, name) for each in value.args)
+                return _SIZE_SYMBOLS[value.op], left, right
+        hint = "compute it from integers, `int` attributes and the sizes of named axes"
+        raise self._mistake(f"`{self.name}` needs `{name}` for the size of an axis", hint, name)
+
+    def _own_size(self, name: str) -> Term:
+        if self._is_attribute(name):
+            return self._as_size(self.arguments[name], name)
+        return self._as_size(reduce(fn.MULTIPLY, map(leaves.size, self._axes(name))), name)
+
     def _sized_axis(self, axis: str) -> str | None:
         """Return the caller's name for an axis whose size the callee gives, if it has that axis."""
         own, *others = self._axes(axis) or (None,)
@@ -120,10 +174,11 @@ class Inliner:
 
     def _fix_sizes(self, fixed: FixedSizes) -> None:
         """An axis is the caller's, so an attribute that gives its size must agree with that."""
-        for axis, count in self._formula.sizes.items():
+        for axis, term in self._sizes:
             if own := self._sized_axis(axis):
-                fixed.fix(own, count, self.span, is_stacked=axis in self._formula.counts)
-        for axis in sorted(self._scope.axes):
+                size = substituted(self._resolved(term), self._own_size)
+                fixed.fix(own, size, self.span, is_stacked=term == self._formula.counts.get(axis))
+        for axis in filter(self._is_shared, sorted(self._scope.axes)):
             value = self.arguments.get(axis)
             if self._scope.attributes.get(axis) != Kind.INTEGER or not isinstance(value, Expr):
                 continue
@@ -135,6 +190,8 @@ class Inliner:
                     message = f"both this op and the default of `{self.name}` give `{own}` a size"
                     raise self._mistake(message, f"pass `{axis}={own}`, or a number")
                 fixed.fix(own, value.value, self.span, is_stacked=False)
+            elif axis in self.frame.unplaced and not is_own:
+                fixed.fix(own, self._as_size(value, axis), self.span, is_stacked=False)
             elif not is_own:
                 message = (
                     f"`{axis}` is the size of an axis, which `{self.name}` shares with this op"

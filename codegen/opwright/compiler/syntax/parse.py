@@ -78,7 +78,7 @@ class _Parser:
         self._sources: dict[str, tuple[Snippet, ast.expr]] = {}
         self.assigned: dict[str, Expr] = {}
         self.spans: dict[Expr, Span] = {}
-        self.fixed = FixedSizes()
+        self.fixed = FixedSizes(scope.sizes)
         self.requirements: list[Requirement] = []
         self.inlined: list[Inlined] = []
         self.builtin_calls: list[Text] = []

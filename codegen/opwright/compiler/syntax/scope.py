@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from opwright.axes.sizes import Sizes
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms.rules import plain_nodes
 from opwright.compiler.ir.expr import Expr, Kind, Number
@@ -23,9 +24,9 @@ class Formula:
     spans: Mapping[Expr, Span] = field(default_factory=dict)
     #: The names that the author gave to temporaries.
     names: Mapping[Expr, str] = field(default_factory=dict)
-    #: The sizes that it fixes: by a count in `stack` or `unstack`, and by a number in a call.
+    #: The counts in `stack` and `unstack`. `sizes` has those, the spec's, and those of its calls.
     counts: Mapping[str, int] = field(default_factory=dict)
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    sizes: Sizes = field(default_factory=dict)
     requirements: Sequence[Requirement] = ()
     #: The outputs whose last values a later line reads by name.
     reread: frozenset[str] = frozenset()
@@ -93,6 +94,8 @@ class Scope:
     find: Callable[[Text], Callee | None] = lambda _: None
     #: The names that `find` knows.
     siblings: Sequence[str] = ()
+    #: What `infer_meta.sizes` states.
+    sizes: Sizes = field(default_factory=dict)
 
     @property
     def outputs(self) -> Sequence[str]:

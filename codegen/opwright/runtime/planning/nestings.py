@@ -61,7 +61,8 @@ class NestingPicker:
 
     def __init__(self, op: Op, names: Sequence[str], inputs: Sequence[str]) -> None:
         assert isinstance(op.kernel, Formula) and op.shapes and op.shapes.axes
-        self._kernel, self._is_backward, self._fixed = op.kernel, op.is_backward, op.shapes.sizes
+        self._kernel, self._is_backward = op.kernel, op.is_backward
+        self._fixed = {axis for axis, size in op.shapes.sizes.items() if isinstance(size, int)}
         axes, outputs = parse_axes(op.shapes.axes), op.shapes.outputs
         patterns = zip((*outputs, *inputs), (*axes.outputs, *axes.inputs), strict=False)
         #: For each operand: its name, and its axes.

@@ -92,11 +92,9 @@ class TensorRule(ShapeRule):
         assert self._axes
         bound = BoundAxes(self._axes, self._tensors, named, self._shapes.sizes)
         needed = () if self._is_backward else axis_names(self._axes.outputs[: self._declared])
-        for axis in axis_names((*self._axes.inputs, *self._axes.outputs)):
-            if axis != ELLIPSIS and axis not in bound.sizes:
-                if axis in needed:
-                    raise ShapeError(f"no tensor that was given has the axis `{axis}`")
-                bound.sizes[axis] = 1
+        for axis in (each for each in needed if each != ELLIPSIS and each not in bound.sizes):
+            raise ShapeError(f"no tensor that was given has the axis `{axis}`")
+        bound.fill_absent(axis_names(self._axes.patterns))
         for axis, size in axis_sizes(bound, self._order).items():
             if not expect(size >= 0):
                 raise ShapeError(f"axis `{axis}` cannot have size {size}")

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from opwright.axes.sizes import sized_names
 from opwright.base.conditions import parse_condition
 from opwright.base.op_table import Device, Formula, HandWritten, Op, Requirement
 from opwright.base.types import TENSOR
@@ -145,10 +146,11 @@ class Binder:
         if isinstance(op.kernel, Formula):
             names = op.shapes.arguments if op.shapes else ()
             tested = _tested(op.shapes.requirements, list(types)) if op.shapes else []
+            sizes = sized_names(op.shapes.sizes if op.shapes else {}).union(op.kernel.axes or ())
             unplanned = [
                 position
                 for position, (name, type_) in enumerate(zip(names, types.values(), strict=False))
-                if type_ != TENSOR and name not in (op.kernel.axes or ()) and position not in tested
+                if type_ != TENSOR and name not in sizes and position not in tested
             ]
             return bound(None, plan, unplanned=unplanned)
         call = op.kernel.invoke

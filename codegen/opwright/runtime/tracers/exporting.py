@@ -25,9 +25,13 @@ from opwright.runtime.tracers.size_checks import size_check
 
 
 def _as_promised(promised: Tensor, value: Tensor) -> Tensor:
-    return (
-        value.to(promised.dtype).expand(promised.shape).clone(memory_format=torch.contiguous_format)
-    )
+    """A dynamic size that is read from `promised` would keep the op itself in the program."""
+    own = [1] * (promised.dim() - value.dim()) + list(value.shape)
+    shape = [
+        wanted if isinstance(size, int) else -1
+        for size, wanted in zip(own, promised.shape, strict=False)
+    ]
+    return value.to(promised.dtype).expand(shape).clone(memory_format=torch.contiguous_format)
 
 
 def _behind_a_call(x: Tensor) -> Tensor:

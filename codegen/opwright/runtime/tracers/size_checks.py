@@ -7,12 +7,14 @@ known, and each assumption that it makes about them becomes a test in the graph.
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opwright.axes.sizes import SAME, Sizes, parts_of, size_text
 from opwright.base.op_table import Formula
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.adapters.compiler_internals import NewSymbols, is_undecided
@@ -86,6 +88,18 @@ def _with_new_symbols(symbols: NewSymbols, value: Any, is_deferrable: bool = Fal
     return _with_new_sizes(symbols, value)
 
 
+def _exact_quotients(sizes: Sizes) -> Sizes:
+    """ONNX rounds a quotient of sizes towards zero, so a negative one must have no remainder."""
+    parts = (part for term in sizes.values() for part in parts_of(term))
+    found = dict(sizes)
+    for part in parts if torch.onnx.is_in_onnx_export() else ():
+        if isinstance(part, tuple) and part[0] == "//":
+            rest, sign = ("%", part[1], part[2]), ("*", part[1], part[2])
+            is_inexact = ("min", ("max", ("-", 0, sign), 0), ("*", rest, rest))
+            found[size_text(part)] = (SAME, 0, is_inexact)
+    return found
+
+
 def _assumptions(loaded: LoadedOps, entry: LoadedOp, arguments: Sequence[Any]) -> list[Deferred]:
     op, symbols, names = entry.op, NewSymbols(), torch_internals.argument_names(entry.first)
     pairs = zip(names, arguments, strict=True)
@@ -97,7 +111,8 @@ def _assumptions(loaded: LoadedOps, entry: LoadedOp, arguments: Sequence[Any]) -
         # A user's own shape function may branch on a size.
         if op.shapes and ":" not in (op.shapes.func or ""):
             rule = TensorRule if isinstance(op.kernel, Formula) else ShapeRule
-            rule(entry.label, op, entry.first, loaded.modules).check_sizes(given)
+            own = replace(op, shapes=replace(op.shapes, sizes=_exact_quotients(op.shapes.sizes)))
+            rule(entry.label, own, entry.first, loaded.modules).check_sizes(given)
     return symbols.assumptions(_FUNCTIONS)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from opwright.axes.model import Axes
+from opwright.axes.sizes import sized_names
 from opwright.base.names import unused_name
 from opwright.base.types import TENSOR
 from opwright.compiler.forms.cast import CAST
@@ -178,6 +179,7 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta | None, Frame]:
         },
         op.formula.frame.counts,
         {name: pattern.dims for name, pattern in {**inputs, **outputs}.items()},
+        unplaced=op.formula.frame.unplaced,
     )
     own = Axes(tuple(inputs.values()), tuple(outputs.values()))
     return InferMeta(own, sizes=op.infer_meta.sizes, tails=gradient_tails(op, backward)), frame
@@ -240,7 +242,8 @@ def derive_backward(op: Op, span: Span) -> Backward:
     roots = tuple(root for formula in formulas.values() for root in formula.outputs)
     used = leaf_names(roots, ATTRIBUTE, MATCHES, PRESENT)
     # An attribute may give the size of an axis.
-    used.update(kernel.attributes.keys() & kernel.frame.order)
+    sized = sized_names(op.infer_meta.sizes if op.infer_meta else {})
+    used.update(kernel.attributes.keys() & sized.union(kernel.frame.order))
     extra = [
         *((Argument(leaf.name, TENSOR, span), Origin("output", i)) for i, leaf in saved.items()),
         *((grad, Origin("output_grad", index)) for index, grad in grads.items()),

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Size, Test
+from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Size, Test, axis_names
+from opwright.axes.sizes import Term, add_size, equations, names_in, substituted
 from opwright.axes.syntax import AxesError
 from opwright.diagnostics import MistakeError
 from opwright.spec.model import Backward, InferMeta, Op, Reference
 from opwright.spec.read.infer_meta import check_axes, list_counts
+from opwright.spec.syntax.sizes import size_attributes
 
 
 def counterparts(op: Op, backward: Backward) -> dict[str, str]:
@@ -58,6 +60,19 @@ def _dtypes(op: Op, backward: Backward) -> dict[str, tuple[str, ...]]:
     return dtypes
 
 
+def _inherited_sizes(op: Op, backward: Backward, axes: Axes) -> dict[str, Term]:
+    """Return those of the forward's sizes that follow from the arguments of the backward op."""
+    passed = backward.passed_inputs(op)
+    attributes = {name: passed[name] for name in size_attributes(op) if name in passed}
+    stated = equations(op.infer_meta.sizes if op.infer_meta else {})
+    known, sizes = {*axis_names(axes.inputs), *attributes}, dict[str, Term]()
+    for axis, term in stated * len(stated):
+        if known >= names_in(term):
+            add_size(sizes, axis, substituted(term, lambda name: attributes.get(name, name)))
+            known.add(axis)
+    return sizes
+
+
 def _from_axes(
     op: Op, backward: Backward, patterns: Mapping[str, Pattern], may_be_none: bool = True
 ) -> InferMeta | None:
@@ -76,7 +91,7 @@ def _from_axes(
     try:
         inputs = tuple(dims(tensor.name) for tensor in entry.tensors)
         axes = Axes(inputs, tuple(gradient(output.name) for output in entry.outputs))
-        check_axes(axes, entry, sizes := op.infer_meta.sizes if op.infer_meta else {})
+        check_axes(axes, entry, sizes := _inherited_sizes(op, backward, axes))
         dtypes, tails = _dtypes(op, backward), gradient_tails(op, backward)
         return InferMeta(axes, counts=list_counts(entry), dtypes=dtypes, sizes=sizes, tails=tails)
     except (KeyError, AxesError, MistakeError):  # it lacks an argument that the shapes depend on

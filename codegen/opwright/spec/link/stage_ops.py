@@ -53,6 +53,7 @@ class StageMaker:
             {each.name: each.pattern.axes for each in gives},
             listed,
             whole.frame.counts,
+            unplaced=whole.frame.unplaced,
         )
         attributes, dtypes = {**whole.attributes, **self.facts}, whole.dtypes_of({self.kind})
         formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from opwright.axes.model import ELLIPSIS, Size
+from opwright.axes.sizes import sized_names
 from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names
@@ -24,7 +25,7 @@ class Stager:
         """`names` has those of the library's ops, and gains the new ones."""
         assert op.formula and op.infer_meta and op.infer_meta.axes
         self._op, self._kernel, self._frame = op, op.formula, op.formula.frame
-        self._axes, self._sizes = op.infer_meta.axes, op.infer_meta.sizes
+        self._axes, self._sizes = op.infer_meta.axes, sized_names(op.infer_meta.sizes)
         self._kind, self._program = kind, op.formula.programs[kind]
         self._leaves, self._names = leaves, names
         self._indices = [] if op.derived_from else used_indices(self._program)

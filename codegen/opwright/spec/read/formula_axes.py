@@ -1,9 +1,9 @@
 """Reads the `infer_meta` of a tensor formula, and checks it against what the formula needs."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from opwright.axes.model import ABSENT, Axes, Conditional, Size
+from opwright.axes.model import ABSENT, Axes, Conditional, Size, axis_names
+from opwright.axes.sizes import Sizes, add_size, equations, names_in
 from opwright.axes.syntax import AxesError
 from opwright.compiler.checks.emptiness import filled_axes
 from opwright.compiler.ir.frame import Frame
@@ -13,6 +13,7 @@ from opwright.spec.model import InferMeta, Op
 from opwright.spec.read.infer_meta import axes_of, check_axes, located_in, read_tensor_dtypes
 from opwright.spec.read.writes import with_buffer_tails
 from opwright.spec.syntax.fields import Fields
+from opwright.spec.syntax.sizes import read_sizes, size_attributes
 
 
 def _check_plain(axes: Axes) -> None:
@@ -47,11 +48,14 @@ def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
         tails = _tails(axes, op)
     dtypes = read_tensor_dtypes(section, op)
     new = {output: (name,) for output, name in op.inplace.items() if op.mutates and name in dtypes}
-    return InferMeta(axes=axes, dtypes=dtypes | new, tails=tails)
+    sizes = read_sizes(section, op, axis_names(axes.patterns))
+    return InferMeta(axes=axes, dtypes=dtypes | new, sizes=sizes, tails=tails)
 
 
 def frame_of(op: Op, rule: InferMeta) -> Frame:
+    """Its unplaced axes are all that the formula may name, of which it will use only some."""
     assert rule.axes
+    declared = dict.fromkeys([*size_attributes(op), *rule.sizes])
     inputs = dict(zip(op.tensors_by_name, rule.axes.inputs, strict=False))
     outputs = dict(zip(op.outputs_by_name, rule.axes.outputs, strict=True))
     return Frame(
@@ -59,20 +63,28 @@ def frame_of(op: Op, rule: InferMeta) -> Frame:
         {name: pattern.axes for name, pattern in outputs.items()},
         rule.dtypes,
         dims={name: pattern.dims for name, pattern in (inputs | outputs).items()},
+        unplaced=tuple(axis for axis in declared if axis not in axis_names(rule.axes.patterns)),
     )
 
 
-def _check_sizes_follow(axes: Axes, op: Op, fixed: Mapping[str, int]) -> None:
-    known = {*fixed, *(each.name for each in op.arguments if each.type.is_integer)}
+def _check_sizes_follow(axes: Axes, op: Op, sizes: Sizes) -> None:
+    known = {each.name for each in op.arguments if each.type.is_integer}
     dims = [item for pattern in axes.inputs for item in pattern.items if isinstance(item, Size)]
-    while solved := [each for each in dims if len(set(each.names) - known) == 1 and not each.tail]:
-        known.update(*(each.names for each in solved))
+    while (
+        solved := {
+            *(axis for axis, term in equations(sizes) if known >= names_in(term)),
+            *(n for d in dims if len(set(d.names) - known) == 1 and not d.tail for n in d.names),
+        }
+        - known
+    ):
+        known |= solved
     outputs = [item for pattern in axes.outputs for item in pattern.items if isinstance(item, Size)]
     for dim in dims + outputs:
         if unknown := [name for name in dim.names if name not in known]:
             name = unknown[-1]
             hint = (
                 f"add an attribute such as `int {name}`, give another input a dim `{name}`, "
+                f"state it, as in `sizes : {{{name} : 2}}`, "
                 f"or fix it by a count, as in `a, b = unstack(x, over={name})`"
             )
             listed = " or ".join(f"`{each}`" for each in unknown)
@@ -84,7 +96,8 @@ def with_needs_of(kernel: FormulaKernel, rule: InferMeta, op: Op, text: Text | N
     assert rule.axes
     sizes = dict(rule.sizes)
     for formula in kernel.formulas.values():
-        sizes.update(formula.sizes)
+        for axis, term in equations(formula.sizes):
+            add_size(sizes, axis, term)
     if text:
         with located_in(text):
             _check_sizes_follow(rule.axes, op, sizes)

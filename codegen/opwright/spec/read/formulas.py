@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import cache
 from math import prod
 
+from opwright.axes.sizes import equations
 from opwright.compiler.checks.requirements import index_coverings
 from opwright.compiler.ir.dtypes import DEVICES
-from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.expr import Kind, postorder
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel, build_kernel
 from opwright.compiler.loops.size import check_compile_time
 from opwright.compiler.passes.types import Typer
+from opwright.compiler.syntax.callee_axes import UndeclaredAxisError, named_axes
 from opwright.compiler.syntax.form_calls import FixedSizes
 from opwright.compiler.syntax.parse import parse_formula
 from opwright.compiler.syntax.scope import Formula, Scope
@@ -19,7 +21,7 @@ from opwright.diagnostics import MistakeError, Span
 from opwright.spec.keys import EXPR_CASES
 from opwright.spec.model import Op
 from opwright.spec.read import formula_checks
-from opwright.spec.read.callees import Callees, has_entry, scope_of
+from opwright.spec.read.callees import Callees, has_entry
 from opwright.spec.read.dtype_lists import read_dtypes
 from opwright.spec.read.siblings import Siblings
 from opwright.spec.syntax.fields import Fields
@@ -73,8 +75,8 @@ def _read_formulas(
 def _with_counts(frame: Frame, formulas: Mapping[Kind, Formula], span: Span) -> Frame:
     fixed = FixedSizes()
     for formula in formulas.values():
-        for axis, count in formula.sizes.items():
-            fixed.fix(axis, count, span, is_stacked=axis in formula.counts)
+        for axis, size in equations(formula.sizes):
+            fixed.fix(axis, size, span, is_stacked=size == formula.counts.get(axis))
     if prod(fixed.counts.values()) > _MOST_PARTS:
         message = (
             f"the stacked axes of this formula have more than {_MOST_PARTS} positions together"
@@ -83,22 +85,39 @@ def _with_counts(frame: Frame, formulas: Mapping[Kind, Formula], span: Span) -> 
     return replace(frame, counts=fixed.counts)
 
 
+def _with_axes_of_callees(
+    section: Fields, scope: Scope, siblings: Siblings
+) -> tuple[Scope, Mapping[Kind, Formula], bool]:
+    """An axis that no tensor of a callee has, such as a window, becomes one of the caller's."""
+    try:
+        return scope, *_read_formulas(section, scope, siblings)
+    except UndeclaredAxisError as error:
+        frame = replace(scope.frame, unplaced=(*scope.frame.unplaced, error.axis))
+    return _with_axes_of_callees(section, replace(scope, frame=frame), siblings)
+
+
+def _with_used_axes(frame: Frame, formulas: Mapping[Kind, Formula]) -> Frame:
+    roots = [root for each in formulas.values() for root in each.outputs]
+    roots += (line.condition for each in formulas.values() for line in each.requirements)
+    used = {axis for node in postorder(roots) for axis in named_axes(node)}
+    return replace(frame, unplaced=tuple(axis for axis in frame.unplaced if axis in used))
+
+
 def read_formula_kernel(
-    section: Fields, op: Op, frame: Frame, summed: frozenset[str], siblings: Siblings
+    section: Fields, op: Op, scope: Scope, siblings: Siblings
 ) -> FormulaKernel | None:
-    """None if there is a mistake, which has been reported. `summed` is as a `Scope` has it."""
+    """None if there is a mistake, which has been reported."""
     node, reporter = section.nodes["expr"], section.reporter
     errors_before = reporter.error_count
     with reporter.attempt():
         listed = read_dtypes(section, DEVICES)
         dtypes = listed if isinstance(listed, dict) else dict.fromkeys(DEVICES, listed)
     _check_signature(op, node.span)
-    scope = replace(scope_of(op, frame), summed=summed)
-    formulas, calls_entries = _read_formulas(section, scope, siblings)
+    scope, formulas, calls_entries = _with_axes_of_callees(section, scope, siblings)
     if reporter.error_count > errors_before or not op.outputs:  # `mutates` may have failed
         return None
 
-    frame = _with_counts(frame, formulas, node.span)
+    frame = _with_counts(_with_used_axes(scope.frame, formulas), formulas, node.span)
     for dtype in (dtype for listed in dtypes.values() for dtype in listed):
         if dtype.kind not in formulas:
             hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"
@@ -112,7 +131,9 @@ def read_formula_kernel(
 
     @cache
     def with_rules(expanding: tuple[str, ...]) -> Mapping[Kind, Formula]:
-        return _read_formulas(section, scope, siblings, expanding)[0]
+        # A backward entry may name only those axes to which the forward has given sizes.
+        own = replace(scope, frame=replace(scope.frame, unplaced=frame.unplaced))
+        return _read_formulas(section, own, siblings, expanding)[0]
 
     coverings = (each for formula in formulas.values() for each in index_coverings(formula.outputs))
     return replace(

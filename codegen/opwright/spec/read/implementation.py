@@ -10,6 +10,7 @@ from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec import keys
 from opwright.spec.link.backward_shapes import axes_for_formula, broadcasts_by_position
 from opwright.spec.model import Backward, HandWritten, InferMeta, Op, elementwise_frame
+from opwright.spec.read.callees import scope_of
 from opwright.spec.read.choices import with_forward_choices, with_implied_choices
 from opwright.spec.read.definitions import Sources
 from opwright.spec.read.dtype_lists import read_dtypes
@@ -22,6 +23,7 @@ from opwright.spec.read.siblings import Siblings, linked
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
 from opwright.spec.syntax.fields import Fields
+from opwright.spec.syntax.sizes import check_sizes_are_used
 
 _HAND_WRITTEN = ("func", "launcher", "python", "python_in_place", "replay", "strided")
 _WHAT_A_KERNEL_TAKES = ("sum_over", "replicate", "split", "multipliers", "dynamic")
@@ -102,7 +104,8 @@ class ImplementationReader:
         summed: frozenset[str] = frozenset(),
     ) -> Op:
         frame = frame_of(op, rule) if rule else elementwise_frame(op)
-        kernel = read_formula_kernel(section, op, frame, summed, self._siblings)
+        scope = replace(scope_of(op, frame), summed=summed, sizes=rule.sizes if rule else {})
+        kernel = read_formula_kernel(section, op, scope, self._siblings)
         if kernel is None:
             return op
         self._check_unbuffered_are_unread(kernel)
@@ -167,12 +170,15 @@ class ImplementationReader:
         if self._has_formula:
             # A formula implies its shapes, so a `func` beside it is only a remark.
             self._refuse_beside("expr", section.keys, *_WHAT_A_KERNEL_TAKES)
-            if "dtypes" in section and "axes" not in section:
-                message, hint = "`dtypes` needs `axes`", 'add them, as in `axes : "... -> ..."`'
-                self._reporter.error("conflicting-keys", message, section.keys["dtypes"].span, hint)
+            for key in ("dtypes", "sizes"):
+                if key in section and "axes" not in section:
+                    message, hint = f"`{key}` needs `axes`", 'add them, as in `axes : "... -> ..."`'
+                    self._reporter.error("conflicting-keys", message, section.keys[key].span, hint)
             read_param(section.nodes.get("param"), op)
             if func := section.text("func"):
                 check_func_exists(func, self._sources)
+            if "axes" in section:
+                check_sizes_are_used(section, op)
             return op
         found = read_infer_meta(section, op, self._sources)
         has_rule = self._is_doubtful or not section.keys.keys().isdisjoint({"axes", "func"})
@@ -182,7 +188,10 @@ class ImplementationReader:
             report_missing_infer_meta(op, self._reporter)
         # A CUDA graph would keep the sizes of the call that it recorded.
         capturable = op.capturable and not (found and found.dynamic)
-        return replace(op, infer_meta=found, capturable=capturable)
+        op = replace(op, infer_meta=found, capturable=capturable)
+        with self._reporter.attempt():
+            check_sizes_are_used(section, op)
+        return op
 
 
 def report_missing_infer_meta(op: Op, reporter: Reporter) -> None:

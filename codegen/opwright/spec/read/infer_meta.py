@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Size, Test, axis_names
+from opwright.axes.sizes import Sizes
 from opwright.axes.syntax import AxesError, parse_axes
 from opwright.base.types import TENSOR, Family, Type
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
@@ -14,6 +15,7 @@ from opwright.spec.read.definitions import Sources
 from opwright.spec.read.dtype_lists import expand_dtype
 from opwright.spec.syntax.calls import check_operands, parse_operand, read_param, type_of
 from opwright.spec.syntax.fields import Fields, as_text
+from opwright.spec.syntax.sizes import read_sizes
 
 ACCUMULATE = "accumulate"
 
@@ -78,7 +80,7 @@ def _sized_axes(axes: Axes, op: Op) -> set[str]:
 
 
 def check_axes(axes: Axes, op: Op, fixed: Iterable[str] = ()) -> None:
-    """Raise AxesError unless they fit the op's signature. A formula gives the `fixed` sizes."""
+    """Raise AxesError unless they fit the op's signature. The axes in `fixed` have sizes."""
     bound = _sized_axes(axes, op).union(fixed)
     for pattern, part in zip(axes.inputs, op.tensors, strict=False):
         _check_pattern(pattern, op, bound, part.optional)
@@ -103,8 +105,8 @@ def list_counts(op: Op) -> dict[str, Operand]:
     }
 
 
-def _dynamic_axes(section: Fields, axes: Axes, op: Op) -> tuple[str, ...]:
-    unsized = set(axis_names(axes.outputs)) - _sized_axes(axes, op) - {ELLIPSIS}
+def _dynamic_axes(section: Fields, axes: Axes, op: Op, sizes: Sizes) -> tuple[str, ...]:
+    unsized = set(axis_names(axes.outputs)) - _sized_axes(axes, op) - {ELLIPSIS, *sizes}
     dynamic = section.among("dynamic", unsized, "an axis that only outputs have")
     for item in (item for pattern in axes.outputs for item in pattern.walk()):
         if isinstance(item, Size) and len(item.factors) > 1 and set(item.names) & set(dynamic):
@@ -116,12 +118,14 @@ def _dynamic_axes(section: Fields, axes: Axes, op: Op) -> tuple[str, ...]:
 def _read_axes(section: Fields, op: Op) -> InferMeta:
     text = as_text(section.nodes["axes"], "axes")
     with located_in(text):
-        dynamic = _dynamic_axes(section, axes := axes_of(text, op), op)
+        axes = axes_of(text, op)
+        sizes = read_sizes(section, op, axis_names(axes.inputs))
+        dynamic = _dynamic_axes(section, axes, op, sizes)
         for pattern in axes.patterns:
             if any(isinstance(item, Size) and item.tail for item in pattern.walk()):
                 hint = "give the dim one name, or use `infer_meta.func`"
                 raise AxesError("only the dim of a formula may have a tail", hint, pattern.where)
-        check_axes(axes, op, dynamic)
+        check_axes(axes, op, (*dynamic, *sizes))
     every = set(axis_names(axes.inputs))
     kept = every.intersection(*(axis_names([each]) for each in axes.outputs))
     for key, opposite in (("split", "replicate"), ("multipliers", "addends")):
@@ -138,6 +142,7 @@ def _read_axes(section: Fields, op: Op) -> InferMeta:
         addends=section.among("addends", tensors, "a tensor argument of this op"),
         multipliers=section.among("multipliers", tensors, "a tensor argument of this op"),
         counts=list_counts(op),
+        sizes=sizes,
         dynamic=dynamic,
     )
 
@@ -206,6 +211,7 @@ def read_infer_meta(section: Fields, op: Op, sources: Sources) -> InferMeta | No
         ("replicate", "axes"),
         ("split", "axes"),
         ("dynamic", "axes"),
+        ("sizes", "axes"),
         ("addends", "sum_over"),
         ("multipliers", "sum_over"),
         ("dtypes", "func" if "func" in values else "axes"),

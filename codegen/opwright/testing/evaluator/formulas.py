@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.axes.model import ELLIPSIS
+from opwright.axes.model import ELLIPSIS, Pattern, Size
 from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op
@@ -316,15 +316,17 @@ def _unselected(op: Op, given: Sequence[torch.dtype]) -> torch.dtype:
 def _space(op: Op, arguments: Mapping[str, Any]) -> Space | None:
     if op.is_elementwise:
         return None
-    assert op.infer_meta and op.infer_meta.axes
+    assert op.formula and op.infer_meta and op.infer_meta.axes
     axes = op.infer_meta.axes
     pairs = zip(axes.inputs, (arguments[each.name] for each in op.tensors), strict=False)
     counts = {each.name: arguments[each.name] for each in op.arguments if each.type.is_integer}
     counts = {name: count for name, count in counts.items() if count is not None}
+    unplaced = (Pattern((Size((axis,)),)) for axis in op.formula.frame.unplaced)
     return Space(
-        [*axes.inputs, *axes.outputs],
+        [*axes.inputs, *axes.outputs, *unplaced],
         [(pattern, x) for pattern, x in pairs if x is not None],
-        {**counts, **op.infer_meta.sizes},
+        counts,
+        op.infer_meta.sizes,
     )
 
 

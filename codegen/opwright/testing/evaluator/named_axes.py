@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Pattern, Size
+from opwright.axes.sizes import Sizes, derived_sizes
 from opwright.testing.evaluator.functions import as_tensor
 from opwright.testing.tensors import is_inexact
 
@@ -53,13 +54,14 @@ def any_invalid(values: Iterable[Value]) -> Tensor | None:
     return reduce(torch.logical_or, masks) if masks else None
 
 
-def _solve(dims: Sequence[tuple[Size, int]], known: dict[str, int]) -> None:
-    """Add to `known` the size of each axis that the dims decide."""
+def _solve(dims: Sequence[tuple[Size, int]], known: dict[str, int], stated: Sizes) -> None:
+    """Add to `known` the size of each axis that the dims and the `stated` sizes decide."""
 
     def product(item: Size) -> int:
         return prod(known.get(f, 1) if isinstance(f, str) else f for f in item.factors)
 
-    for _ in dims:
+    for _ in range(len(dims) + 1):
+        known.update(derived_sizes(stated, known))
         for item, size in dims:
             unknown = [name for name in item.names if name not in known]
             if len(unknown) == 1 and product(item):
@@ -77,11 +79,12 @@ class Space:
         patterns: Sequence[Pattern],
         given: Sequence[tuple[Pattern, Tensor]],
         fixed: Mapping[str, int],
+        stated: Sizes,
     ) -> None:
         parts = [self._split(pattern, x.shape) for pattern, x in given]
         self._leading = tuple(torch.broadcast_shapes(*(rest for _, rest in parts)))
         known = {**fixed, ELLIPSIS: prod(self._leading)}
-        _solve([dim for dims, _ in parts for dim in dims if not dim[0].tail], known)
+        _solve([dim for dims, _ in parts for dim in dims if not dim[0].tail], known, stated)
         self._order = list(dict.fromkeys([ELLIPSIS, *(a for each in patterns for a in each.axes)]))
         self.sizes = {a: int(a) if a.isdigit() else known.get(a, 1) for a in self._order}
 
