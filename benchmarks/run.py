@@ -23,6 +23,7 @@ from llm import llm_bandwidth, llm_chain, llm_loss, llm_model, llm_ops, llm_toke
 from measure import Row
 from pages import LEVEL_FIELD, huge_pages
 from parallel_loss import parallel_loss
+from products import products
 from sharded import sharded
 from single_ops import bandwidth, calls, single
 from tensor_formulas import tensor_formulas
@@ -33,7 +34,7 @@ GROUPS = {
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels),
         *(decoding, llm_ops, llm_tokens, llm_bandwidth, llm_chain, llm_loss, llm_model, huge_pages),
-        *(first_try, argument_orders, random_formulas, kernelbench),
+        *(first_try, argument_orders, random_formulas, kernelbench, products),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }

@@ -1,7 +1,7 @@
 """Random formulas on the interpreter, against an evaluator of their text. Nothing is compiled.
 
-Each is checked in its values and its gradients, whole and on two ranks. The formulas take turns
-with the nestings of the CPU and the loops of a GPU.
+Each is checked in its values and its gradients, whole, in blocks and on two ranks. The
+formulas take turns with the nestings of the CPU and the loops of a GPU.
 """
 
 import math
@@ -25,15 +25,18 @@ from opwright.spec.link.saved_reductions import with_readers
 from opwright.spec.link.stages import Stager
 from opwright.spec.model import Library
 from opwright.testing.evaluator.formulas import evaluate
+from support.in_blocks import InBlocks
 from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree, rounded
+from support.products import tiny_blocks
 from support.projects import write_project
 from support.random_formulas import FORMS, PARTS, RandomFormula, Term
+from support.random_products import RandomProducts
 
 SEED = os.environ.get("SWEEP_SEED", "0")
-FORMULAS, BATCH = 2000, 50
+FORMULAS, BATCH, WITH_DOT = 2000, 50, int(os.environ.get("SWEEP_PRODUCTS", "130"))
 
 
-class WithProducts(RandomFormula):
+class WithProd(RandomFormula):
     def _reduced(self, term, axes):
         if self.rng.random() < 0.85:
             return super()._reduced(term, axes)
@@ -86,6 +89,12 @@ class Case:
             self._interpreted.run(op, sizes, arguments, wanted), {n: expected[n] for n in wanted}
         )
 
+        if op.formula.has_products:
+            with tiny_blocks(self.rng.choice([16, 64, 256])):
+                blocks = InBlocks(self._interpreted, op, sizes, arguments, wanted)
+            if blocks.plan:
+                assert_agree(blocks.run(), {name: expected[name] for name in wanted})
+
         stager = Stager(op, Kind.FLOATING, Leaves({*op.passable, *frame.outputs}), set())
         if axes := stager.splittable_axes():
             staging = stager.staging({axis := self.rng.choice(axes)})
@@ -96,6 +105,9 @@ class Case:
     def _check_reader(self, backward, tensors, results, gradients):
         """The forward saves its reductions in one nesting, and the reader takes them in another."""
         op = with_readers(Library((backward.op, replace(self._op, backward=backward)))).ops[1]
+        if op.formula.has_products:
+            self._check_saver(op, tensors, results, gradients)
+            return
         if not (reader := op.backward.reader):
             return
         frame, sizes = backward.op.formula.frame, self._sizes
@@ -109,6 +121,23 @@ class Case:
         expected = self._arrays(gradients, frame.outputs)
         loops = Interpreted(CpuPlanner, self.rng)
         assert_agree(loops.run(reader.op, sizes, arguments, expected), expected)
+
+    def _check_saver(self, op, tensors, results, gradients):
+        saver, reader, frame = op.backward.saver, op.backward.reader, op.backward.op.formula.frame
+        if saver is None:
+            return
+        arguments = dict.fromkeys(frame.inputs) | self._attributes
+        arguments |= self._arrays(tensors, frame.inputs)
+        wanted = [*results, *(reader.reductions if reader else gradients)]
+        with tiny_blocks(64):
+            blocks = InBlocks(self._interpreted, saver, self._sizes, arguments, wanted)
+        assert_agree(found := blocks.run(), self._arrays(results, self._frame.outputs))
+        expected = self._arrays(gradients, frame.outputs)
+        if reader:
+            found = self._interpreted.run(reader.op, self._sizes, arguments | found, expected)
+        elif seed := arguments[next(iter(op.backward.taken("output_grad")))]:
+            found = {n: {at: x * seed[()] for at, x in found[n].items()} for n in expected}
+        assert_agree(found, expected)
 
     def check(self):
         results = self._oracle()
@@ -135,10 +164,7 @@ class Case:
         self._check_reader(backward, tensors, results, gradients)
 
 
-@pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))
-def test_random_formulas_agree_with_the_oracle(first, tmp_path):
-    numbers = range(first, first + BATCH)
-    formulas = {n: WithProducts(f"{SEED} interpreted {n}", FORMS[n % len(FORMS)]) for n in numbers}
+def check_all(formulas, tmp_path):
     entries = {f"f{n}": formula.entry(f"f{n}", "float64") for n, formula in formulas.items()}
     ops = open_project(write_project(tmp_path, "".join(entries.values()))).read()[0].ops
     by_name = {op.name: op for op in ops}
@@ -148,3 +174,16 @@ def test_random_formulas_agree_with_the_oracle(first, tmp_path):
         except Exception:
             print(entries[f"f{number}"])
             raise
+
+
+@pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))
+def test_random_formulas_agree_with_the_oracle(first, tmp_path):
+    numbers = range(first, first + BATCH)
+    formulas = {n: WithProd(f"{SEED} interpreted {n}", FORMS[n % len(FORMS)]) for n in numbers}
+    check_all(formulas, tmp_path)
+
+
+@pytest.mark.parametrize("first", range(0, WITH_DOT, len(FORMS)))
+def test_random_products_agree_with_the_oracle(first, tmp_path):
+    numbers = range(first, first + len(FORMS))
+    check_all({n: RandomProducts(f"{SEED} products {n}", n) for n in numbers}, tmp_path)

@@ -36,7 +36,7 @@ def emulating(headers=None):
     real_read = SourceReader.read
 
     def cuda_as_cpu(reader, op):
-        if op.name.startswith(reader_name("")):
+        if op.name.startswith(reader_name("")) and "cuda" not in op.kernel.devices:
             return {}  # a CUDA kernel saves no reductions, so nothing may call this op
         if not (cuda := (sources := real_read(reader, op)).get("cuda")):
             return sources

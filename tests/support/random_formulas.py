@@ -56,10 +56,10 @@ def spelled(patterns):
 class RandomFormula:
     """A pattern is a list of dims, and a dim is a tuple of axes."""
 
-    def __init__(self, seed, first_form):
+    def __init__(self, seed, first_form, axes=(1, 2, 2, 3)):
         self.rng = rng = random.Random(seed)
         self.first_form = first_form
-        self.named = list("abc"[: rng.choice([1, 2, 2, 3])])
+        self.named = list("abcd"[: rng.choice(axes)])
         self.parts = {"halves": 2, "pairs": 2, "thirds": 3}.get(first_form, 0)
         self.axes = [*[REST] * (rng.random() < 0.7), *self.named, *[PARTS] * bool(self.parts)]
         #: The axes whose size is an attribute, and those that must have an element to take.

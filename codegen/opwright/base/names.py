@@ -43,6 +43,11 @@ def reader_name(name: str) -> str:
     return f"_reading_{name}"
 
 
+def saver_name(name: str) -> str:
+    """The name of the twin of a formula that also gives what its backward would compute again."""
+    return f"_saving_{name}"
+
+
 def writing_name(name: str) -> str:
     """The name of the op that `torch.compile` traces in place of a hand-written in-place form."""
     return f"_writing_{name}"

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
+from opwright.base.block_table import Blocks, Product
 from opwright.base.build_options import BuildOptions
 
 
@@ -28,6 +29,9 @@ class Variant:
     dtypes: tuple[str, ...] = ()
     #: Whether it computes in float64 whatever the operands are.
     in_double: bool = False
+    #: The steps between its matrix products, if it has any.
+    blocks: Blocks | None = None
+    products: tuple[Product, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,6 +272,8 @@ class Backward:
     #: The twin of `op` that also takes `Formula.saved`, and the inputs whose gradients read those.
     reader: str = ""
     reader_serves: tuple[str, ...] = ()
+    #: The twin of the forward that also gives the products for the reader, or else the gradients.
+    saver: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -283,7 +289,7 @@ class Op:
     deferred_schemas: tuple[str, ...] = ()
 
     is_backward: bool = False
-    #: Whether only the runtime calls it: a stage on DTensors, an exact form, or a reader.
+    #: Whether only the runtime calls it: a stage on DTensors, a step of a block, or a twin.
     is_stage: bool = False
     #: The last argument, if it is an int whose bit `i` says that output `i` is wanted.
     output_mask: str | None = None
@@ -295,6 +301,8 @@ class Op:
     item: str = ""
 
     autocast: Literal["off", "lower", "float32", "widest"] = "off"
+    #: The tensors that keep their dtypes under "lower", since they may have no 16-bit one.
+    uncast: tuple[str, ...] = ()
     side_effects: bool = False
     uncapturable: bool = False
     #: What it does over the ring that its `ring_id` names.
@@ -306,6 +314,14 @@ class Op:
     kernel: Formula | HandWritten
     shapes: Shapes | None = None
     backward: Backward | None = None
+
+    @property
+    def steps(self) -> list[str]:
+        """The private ops that its blocks run."""
+        variants = self.kernel.variants.values() if isinstance(self.kernel, Formula) else ()
+        return [
+            step.op for each in variants if each.blocks for step in each.blocks.steps if step.op
+        ]
 
 
 @dataclass(frozen=True, slots=True)

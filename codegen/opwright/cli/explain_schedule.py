@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from itertools import count
 
+from opwright.cli.explain_blocks import block_lines
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.expr import Kind
@@ -14,6 +15,7 @@ from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store
 from opwright.compiler.loops.traffic import bytes_moved
 from opwright.compiler.printer import graph_lines, loop_lines
+from opwright.spec.link.block_ops import blocked_formulas
 from opwright.spec.model import Op
 from opwright.spmd.from_formula import FromFormula
 from opwright.spmd.stages import AllReduce, RunStage, Staging, steps_of
@@ -49,6 +51,9 @@ def _lines(schedule: Schedule, part: Step | Loop, passes: Iterator[int]) -> Iter
 
 def _kernel(op: Op, itemsize: int) -> Iterator[str]:
     assert op.formula
+    if blocked := blocked_formulas([op]).get(op.name):
+        yield from block_lines(op.name, blocked.by_kind[max(blocked.by_kind)])
+        return
     schedule = schedule_of(op.formula, max(op.formula.programs))
     yield f"kernel    {op.name}"
     for number, stage in enumerate(schedule.body, 1):
@@ -75,7 +80,10 @@ def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
         ]
         yield f"saves     {', '.join(saved) or 'nothing'}"
         if reader := backward.reader:
-            yield f"{'':<9} and on the CPU, for long rows: {', '.join(reader.reductions)}"
+            when = "in an eager call" if backward.saver else "on the CPU, for long rows"
+            yield f"{'':<9} and {when}: {', '.join(reader.reductions)}"
+        elif backward.saver:
+            yield f"{'':<9} and in an eager call, the gradients, which the forward computes"
         if backward.op.formula and backward.op.formula.has_axes:
             yield from ("", *_kernel(backward.op, itemsize))
         if reader:

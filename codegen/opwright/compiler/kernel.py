@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from opwright.compiler.checks.requirements import Covering
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.contract import is_matrix_product
 from opwright.compiler.ir.dtypes import DTYPES, DType
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -24,6 +25,8 @@ class Tuning(Enum):
     ONE = auto()
     #: It keeps the frame's order. Another kernel must compute some values to the same bits.
     NONE = auto()
+    #: It makes none, since the formula runs only in blocks.
+    BLOCKS = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,15 @@ class FormulaKernel:
 
     def names(self, *leaf_ops: Primitive) -> set[str]:
         return {node.name for node in self.nodes(*leaf_ops)} - {""}
+
+    @property
+    def has_products(self) -> bool:
+        return any(map(is_matrix_product, postorder(self.lowered)))
+
+    @property
+    def lowered(self) -> list[Expr]:
+        """The outputs for every dtype class."""
+        return [root for program in self.programs.values() for root in program.outputs]
 
     @property
     def differentiable_programs(self) -> dict[Kind, Program]:

@@ -143,6 +143,9 @@ Placed read_placed(py::handle given) {
   for (const py::handle meta : given.attr("saved")) {
     placed.saved.push_back({read_sizes(meta.attr("shape")), read_dtype(meta.attr("dtype"))});
   }
+  if (const py::object blocks = given.attr("blocks"); !blocks.is_none()) {
+    placed.blocks = read_block_plan(blocks);
+  }
   return placed;
 }
 

@@ -19,6 +19,17 @@ pybind11::object dtype_object(c10::ScalarType dtype);
 // It takes a torch.dtype, or the name of one.
 c10::ScalarType read_dtype(pybind11::handle dtype);
 
+// `names` are in the order of the enum.
+template <typename Enum>
+Enum read_enum(pybind11::handle name, std::initializer_list<std::string_view> names) {
+  const auto text = name.cast<std::string>();
+  const auto found = std::find(names.begin(), names.end(), text);
+  TORCH_CHECK_VALUE(found != names.end(), "unknown name in an op table: ", text);
+  return static_cast<Enum>(found - names.begin());
+}
+
+BlockPlan read_block_plan(pybind11::handle given);
+
 // `read(context..., item)` for each of the items.
 template <typename Read, typename... Context>
 auto read_each(const Read& read, pybind11::handle items, const Context&... context) {

@@ -45,7 +45,7 @@ void define_schema(const std::string& text, const py::dict& defaults, bool uncap
 }
 
 Op* define(py::handle entry, py::handle binding, const Op* backward, const Op* batched,
-           const Op* item, const Op* exact, const Op* reader) {
+           const Op* item, const Op* exact, const Op* reader, const Op* saver) {
   Op* op = read_op(entry, binding, backward).release();
   op->batched = op->formula && op->formula->batched ? op : batched;
   op->item = item;
@@ -54,6 +54,7 @@ Op* define(py::handle entry, py::handle binding, const Op* backward, const Op* b
   }
   if (op->backward) {
     op->backward->reader = reader;
+    op->backward->saver = saver;
   }
   install(*op);
   return op;

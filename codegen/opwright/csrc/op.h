@@ -129,9 +129,10 @@ struct Backward {
   Positions covered = constant_in;  // the inputs whose gradients it gives, or knows to be zero
   const Op* reader = nullptr;       // the twin of `op` that also takes the saved reductions
   Positions reader_serves;          // the inputs whose gradients read those
+  const Op* saver = nullptr;        // see transforms/saved_products.h
 };
 
-// What the CPU kernel of a tensor formula saves for the reader of its backward.
+// What a tensor formula saves for the reader of its backward, or else its gradients.
 using Reductions = c10::SmallVector<at::Tensor, 2>;
 
 struct Overload {
@@ -165,6 +166,7 @@ struct Op {
   bool is_backward = false;
   bool has_side_effects = false;
   Autocast autocast = Autocast::Off;
+  Positions uncast;
   std::optional<Backward> backward;
 
   // With no `formula`, `item` or `invoke`, it is hand-written.

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "products/plan.h"
 #include "values.h"
 
 namespace opwright {
@@ -41,6 +42,7 @@ struct Placed {
   std::vector<int64_t> lines;
   bool may_overwrite = true;
   std::vector<Meta> saved;
+  std::optional<BlockPlan> blocks;
 };
 
 class Recording;

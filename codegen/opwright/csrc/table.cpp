@@ -8,14 +8,6 @@ namespace py = pybind11;
 namespace opwright {
 namespace {
 
-template <typename Enum>
-Enum read_enum(py::handle name, std::initializer_list<std::string_view> names) {
-  const auto text = name.cast<std::string>();
-  const auto found = std::find(names.begin(), names.end(), text);
-  TORCH_CHECK_VALUE(found != names.end(), "unknown name in an op table: ", text);
-  return static_cast<Enum>(found - names.begin());
-}
-
 Kind read_kind(py::handle name) {
   return read_enum<Kind>(name, {"bool", "integer", "floating", "complex"});
 }
@@ -216,6 +208,7 @@ std::unique_ptr<Op> read_op(py::handle entry, py::handle binding, const Op* back
   op->views = read_positions(schema, entry.attr("views"));
   op->is_backward = entry.attr("is_backward").cast<bool>();
   op->autocast = read_enum<Autocast>(entry.attr("autocast"), {"off", "lower", "float32", "widest"});
+  op->uncast = read_positions(schema, entry.attr("uncast"));
   if (const py::object mask = entry.attr("output_mask"); !mask.is_none()) {
     op->output_mask = position_in(schema, mask);
   }

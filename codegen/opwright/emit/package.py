@@ -10,9 +10,10 @@ from opwright.emit.cpp.tensor_formulas import tensor_source_views
 from opwright.emit.inductor import inductor_view
 from opwright.emit.legacy import legacy_view
 from opwright.emit.spmd import spmd_view, staged_formulas
-from opwright.emit.table import table_view
+from opwright.emit.table import Derived, table_view
 from opwright.emit.templates import render
 from opwright.emit.wrappers import wrappers_view
+from opwright.spec.link.block_ops import blocked_formulas
 from opwright.spec.link.exact_forms import mixed_calls
 from opwright.spec.link.saved_reductions import with_readers
 from opwright.spec.model import Library, Op
@@ -51,7 +52,9 @@ def render_package(
     mixed = mixed_calls([*library.ops, *stages])
     exact = tuple(each.exact for each in mixed.values() if each.exact)
     saving = with_readers(library)
-    table = table_view(saving, stages, mixed, root, build, bool(modules))
+    blocked = blocked_formulas([*saving.ops, *saving.twins, *stages])
+    steps = tuple(op for each in blocked.values() for op in each.ops)
+    table = table_view(saving, stages, Derived(mixed, blocked), root, build, bool(modules))
     files = {
         "__init__.py": render("wrappers.py", wrappers_view(library, package, namespace)),
         "_table.py": render("table.py", table),
@@ -63,6 +66,6 @@ def render_package(
         "py.typed": "",
         **{f"{name}.py": render("module.py", name) for name in modules},
     }
-    for op in (*exact, *saving.ops, *saving.readers, *stages):
+    for op in (*exact, *saving.ops, *saving.twins, *stages, *steps):
         files.update(_kernel_files(op))
     return dict(sorted(files.items()))

@@ -1,16 +1,18 @@
 """The view of a package's `_table.py`, which tells the runtime about each op."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from opwright.base import op_table as table
+from opwright.base.block_table import Product
 from opwright.base.build_options import BuildOptions
 from opwright.base.names import python_name
 from opwright.compatibility import FORMAT
+from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.leaves import INPUT
-from opwright.compiler.ir.expr import Kind, leaf_names
+from opwright.compiler.ir.expr import Kind, leaf_names, postorder
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.passes.integers import read_exactly
 from opwright.compiler.passes.lower import Program
@@ -23,6 +25,7 @@ from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
 from opwright.emit.spmd import takes_batch
 from opwright.emit.table_loops import with_loops
 from opwright.emit.text import origin
+from opwright.spec.link.block_ops import Blocked
 from opwright.spec.link.exact_forms import MixedCalls
 from opwright.spec.model import (
     Argument,
@@ -44,6 +47,14 @@ class TableView:
     project: str
     #: For each op, where it comes from and the Python that builds its entry.
     entries: tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Derived:
+    """What some formulas need beside their kernels, by their names."""
+
+    mixed: Mapping[str, MixedCalls]
+    blocked: Mapping[str, Blocked]
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
@@ -97,6 +108,7 @@ def _backward(op: Op, backward: Backward) -> table.Backward:
         follows_entries=backward.follows_entries,
         reader=reader.op.name if reader else "",
         reader_serves=_arguments(op, served),
+        saver=backward.saver.name if backward.saver else "",
     )
 
 
@@ -114,7 +126,14 @@ def _devices(op: Op) -> dict[str, table.Device]:
     }
 
 
-def _variant(op: Op, program: Program) -> table.Variant:
+def _products(program: Program) -> Iterator[Product]:
+    cones = [set(postorder([root])) for root in program.outputs]
+    for node in (each for each in postorder(program.outputs) if each.op is DOT):
+        outputs = tuple(at for at, cone in enumerate(cones) if node in cone)
+        yield Product(program.typer.frame.ordered(node.axes.union(node.over)), outputs)
+
+
+def _variant(op: Op, program: Program, blocked: Blocked | None) -> table.Variant:
     compared = {
         arg.name
         for node in program.varying
@@ -132,15 +151,18 @@ def _variant(op: Op, program: Program) -> table.Variant:
         exact=_arguments(op, exact - program.typer.masks),
         dtypes=_names(program.stored) if any(program.stored) else (),
         in_double=program.needs_double,
+        blocks=blocked.by_kind.get(program.typer.kind) if blocked else None,
+        products=tuple(_products(program)),
     )
 
 
-def _formula(op: Op, kernel: FormulaKernel, mixed: MixedCalls | None) -> table.Formula:
+def _formula(op: Op, kernel: FormulaKernel, derived: Derived) -> table.Formula:
     programs = kernel.programs.values()
+    mixed, blocked = derived.mixed.get(op.name), derived.blocked.get(op.name)
     costs = (sum(node.op.cost for node in each.varying if node.args) for each in programs)
     formula = table.Formula(
         devices=_devices(op),
-        variants={kind.label: _variant(op, program) for kind, program in kernel.programs.items()},
+        variants={each.typer.kind.label: _variant(op, each, blocked) for each in programs},
         promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
         unpromoted=_arguments(op, kernel.unpromoted),
         cost=max(1, *costs),
@@ -215,8 +237,18 @@ def _shapes(op: Op, rule: InferMeta) -> table.Shapes:
     )
 
 
+def _uncast(op: Op) -> tuple[str, ...]:
+    if not (op.formula and op.autocast == "lower"):
+        return ()
+    words = op.formula.frame.words
+    listed = (
+        name for name in op.tensors_by_name if words(name).isdisjoint({"", "float16", "bfloat16"})
+    )
+    return _arguments(op, set(listed))
+
+
 def _entry(
-    op: Op, ops: Mapping[str, Op], mixed: Mapping[str, MixedCalls], *, is_stage: bool = False
+    op: Op, ops: Mapping[str, Op], derived: Derived, *, is_stage: bool = False
 ) -> tuple[str, str]:
     deferred = set() if is_stage else deferrable(op)
     entry = table.Op(
@@ -233,12 +265,13 @@ def _entry(
         mutates=_names(op.mutates),
         item=op.item.name if op.item else "",
         autocast=cast(Any, op.autocast),
+        uncast=_uncast(op),
         side_effects=op.has_side_effects,
         uncapturable=not op.capturable,
         collective=cast(Any, op.collective),
         flops=op.flops or "",
         requirements=tuple(call_requirements(op)),
-        kernel=_formula(op, op.kernel, mixed.get(op.name))
+        kernel=_formula(op, op.kernel, derived)
         if isinstance(op.kernel, FormulaKernel)
         else _hand_written(op, op.kernel, ops),
         shapes=_shapes(op, op.infer_meta) if op.infer_meta else None,
@@ -267,16 +300,17 @@ def _project(
 def table_view(
     library: Library,
     stages: Iterable[Op],
-    mixed: Mapping[str, MixedCalls],
+    derived: Derived,
     root: str,
     build: Mapping[str, BuildOptions],
     has_modules: bool,
 ) -> TableView:
     ops = {op.name: op for op in library.ops}
+    steps = (op for each in derived.blocked.values() for op in each.ops)
+    exact = (each.exact for each in derived.mixed.values() if each.exact)
     entries = (
-        *(_entry(each.exact, ops, mixed, is_stage=True) for each in mixed.values() if each.exact),
-        *(_entry(op, ops, mixed, is_stage=True) for op in library.readers),
-        *(_entry(op, ops, mixed) for op in library.ops),
-        *(_entry(op, ops, mixed, is_stage=True) for op in stages),
+        *(_entry(op, ops, derived, is_stage=True) for op in (*steps, *exact, *library.twins)),
+        *(_entry(op, ops, derived) for op in library.ops),
+        *(_entry(op, ops, derived, is_stage=True) for op in stages),
     )
     return TableView(FORMAT, spell(_project(library, root, build, has_modules), ""), entries)

@@ -11,7 +11,7 @@ from opwright.compiler.loops.cpu import shift_of
 from opwright.compiler.loops.nesting import Nesting, lane_group, nestings_of, row_axes
 from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
 from opwright.compiler.loops.steps import Store
-from opwright.emit.cpp.kernel_lists import source_path
+from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.spec.model import Op
 
 
@@ -79,7 +79,7 @@ def _saved(op: Op) -> Iterator[table.Saved]:
 def with_loops(formula: table.Formula, op: Op) -> table.Formula:
     assert op.formula
     kernel, top = op.formula, max(op.formula.programs)
-    nestings = nestings_of(kernel, "cpu") if "cpu" in kernel.dtypes else []
+    nestings = nestings_of(kernel, "cpu") if "cpu" in compiled_devices(op) else []
     overwrites = _overwrites(op, *nestings_of(kernel, "cuda"), *nestings[:1])
     entries = [
         replace(_entry(op, number, each), may_overwrite=overwrites <= _overwrites(op, each))

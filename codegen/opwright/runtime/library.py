@@ -107,7 +107,8 @@ def _twin(op: Op, kernel: Formula) -> Op:
         deferrable=(),
         deferred_schemas=(),
         flops="",
-        backward=op.backward and replace(op.backward, op=batched_name(op.backward.op), reader=""),
+        backward=op.backward
+        and replace(op.backward, op=batched_name(op.backward.op), reader="", saver=""),
     )
 
 
@@ -130,6 +131,8 @@ def _labels(namespace: str, ops: Sequence[Op]) -> dict[str, str]:
     called |= {op.item: called[op.name] for op in ops if op.item}
     called |= {exact_name(name): own for name, own in called.items()}
     called |= {reader_name(name): own for name, own in called.items()}
+    called |= {op.backward.saver: called[op.name] for op in ops if op.backward}
+    called |= {step: called[op.name] for op in ops for step in op.steps}
     called |= {batched_name(name): own for name, own in called.items()}
     return {name: f"{namespace}::{own}" for name, own in called.items()}
 
@@ -147,8 +150,9 @@ def _define(
     digests: dict[str, str] = {}
     current: list[Overload] = []
     for op, sources, digest in zip(ops, kernels, own, strict=True):
-        below = digests.get(op.backward.op if op.backward else op.item, "")
-        digests[op.name] = _digest(digest, whole if _runs_python(op) else "", below)
+        called = [op.backward.op if op.backward else op.item, *op.steps]
+        below = (digests.get(name, "") for name in called)
+        digests[op.name] = _digest(digest, whole if _runs_python(op) else "", *below)
         # A live graph must keep its old backward, so a changed one is a new overload.
         identity = digests[op.name] if op.name in backward_ops else op.schemas[0]
         overloads = [

@@ -203,6 +203,8 @@ class Backward:
     #: Whether it was derived, but in part from the backward entries of the ops that are called.
     follows_entries: bool = False
     reader: Reader | None = None
+    #: See link/saved_products.py.
+    saver: "Op | None" = None
 
     @property
     def sources(self) -> list[tuple[Argument, Origin]]:
@@ -411,8 +413,11 @@ class Library:
     unmapped: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def readers(self) -> list[Op]:
-        return [op.backward.reader.op for op in self.ops if op.backward and op.backward.reader]
+    def twins(self) -> list[Op]:
+        """The readers and the savers."""
+        backwards = [op.backward for op in self.ops if op.backward]
+        readers = [each.reader.op for each in backwards if each.reader]
+        return readers + [each.saver for each in backwards if each.saver]
 
 
 def elementwise_frame(op: Op) -> Frame:

@@ -1,6 +1,7 @@
 """The forms that name axes or dtypes, by the names under which formulas call them."""
 
 from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INDEX, SIZE
 from opwright.compiler.forms.reductions import REDUCTIONS
@@ -9,5 +10,5 @@ from opwright.compiler.ir.primitive import Primitive
 
 FORMS: dict[str, Primitive] = {
     each.usage.partition("(")[0].split()[-1]: each
-    for each in (*REDUCTIONS, INDEX, SIZE, TAKE, STACK, UNSTACK, CAST)
+    for each in (*REDUCTIONS, DOT, INDEX, SIZE, TAKE, STACK, UNSTACK, CAST)
 }

@@ -7,6 +7,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Primitive
@@ -57,6 +58,7 @@ def _ends(pick: Callable[..., float], x: Range, y: Range) -> Range:
 
 
 _RULES: Mapping[Primitive, Callable[..., Range]] = {
+    STACK: _hull,
     fn.AND: _and,
     fn.OR: _bits,
     fn.XOR: _bits,
@@ -71,26 +73,34 @@ _RULES: Mapping[Primitive, Callable[..., Range]] = {
 }
 
 
-def narrow_nodes(roots: Iterable[Expr], typer: Typer, own_dtypes: Iterable[str]) -> set[Expr]:
-    """Return the nodes that work in 32 bits. The kernel is compiled for each of `own_dtypes`."""
-    ranges, narrow, own = dict[Expr, Range](), set[Expr](), list(own_dtypes)
+def integer_ranges(
+    roots: Iterable[Expr], typer: Typer, own_dtypes: Iterable[str]
+) -> dict[Expr, Range]:
+    """Bound each integer and bool. The kernel is compiled for each of `own_dtypes`."""
+    ranges, own = dict[Expr, Range](), list(own_dtypes)
 
     def stored_as(word: str) -> Range:
         words = typer.frame.words(word)
         return _hull(*(dtype_range(name) for each in words for name in ([each] if each else own)))
 
     for node in postorder(roots):
-        if node.op is INPUT:
-            continue
         if (kind := typer.kind_of(node)) == Kind.BOOL:
             ranges[node] = (0, 1)
-        elif kind == Kind.INTEGER and node.op in (LOAD, CAST):
-            is_result = node.op is LOAD and node.args[0].op is not INPUT
-            word = node.args[0].name if node.op is LOAD else node.text or node.name
-            ranges[node] = UNBOUNDED if is_result else stored_as(word)
+        elif kind == Kind.INTEGER and node.op in (INPUT, CAST):
+            ranges[node] = stored_as(node.text or node.name)
+        elif kind == Kind.INTEGER and node.op is LOAD:
+            ranges[node] = ranges[node.args[0]] if node.args[0].op is INPUT else UNBOUNDED
         elif kind == Kind.INTEGER:
             given = [ranges.get(arg, UNBOUNDED) for arg in node.args]
             ranges[node] = _RULES[node.op](*given) if node.op in _RULES else range_of(node, ranges)
+    return ranges
+
+
+def narrow_nodes(roots: Iterable[Expr], typer: Typer, own_dtypes: Iterable[str]) -> set[Expr]:
+    """Return the nodes that work in 32 bits."""
+    nodes, narrow = postorder(roots), set[Expr]()
+    ranges = integer_ranges(nodes, typer, own_dtypes)
+    for node in (each for each in nodes if each.op is not INPUT):
         # The count of a right shift may have any width.
         args = node.args[: 1 if node.op is fn.SHIFT_RIGHT else None]
         needed = [node] if node.op in _ANY_ARGUMENTS else [node, *args]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST, cast
+from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import INDEX, INPUT
 from opwright.compiler.forms.reductions import Accumulating
 from opwright.compiler.ir.dtypes import DTYPES
@@ -81,7 +82,9 @@ def _has_own_dtype(root: Expr, frame: Frame) -> bool:
     for node in postorder([root]):
         if node.op is INPUT:
             narrow[node] = frame.words(node.name) == {""}
-        elif node.op in (INDEX, CAST) or (isinstance(node.op, Accumulating) and node.op.widens):
+        elif node.op in (INDEX, CAST, DOT) or (
+            isinstance(node.op, Accumulating) and node.op.widens
+        ):
             narrow[node] = False
         else:
             known = [narrow[each] for each in value_args(node) if narrow[each] is not None]

@@ -4,7 +4,7 @@ Where a sharded axis is reduced, the rank computes its part, and the rest of the
 merged parts as if they were one more input.
 """
 
-from collections.abc import Container, Iterable, Mapping, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import reduce
 
@@ -23,10 +23,13 @@ from opwright.compiler.forms.leaves import (
     tensor,
 )
 from opwright.compiler.forms.linearity import linear_group
-from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.forms.reductions import AMAX, AMIN, Reduction
+from opwright.compiler.ir.expr import Expr, Kind, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.passes.lower import Program
-from opwright.compiler.passes.partial_sums import partial_sums
+from opwright.compiler.passes.partial_sums import Pending, partial_sums
+from opwright.compiler.passes.ties import tied_values
+from opwright.compiler.passes.types import Typer
 
 _ZEROS = {Kind.BOOL: FALSE, Kind.INTEGER: constant(0), Kind.FLOATING: ZERO}
 
@@ -55,9 +58,9 @@ class Leaves:
             wanted = f"{name}_"
         return name
 
-    def name_of(self, part: Part) -> str:
+    def name_of(self, part: Part, wanted: str) -> str:
         known = (name for name, each in self.parts.items() if each == part)
-        self.parts[name := next(known, "") or self._fresh(part.merge, self.parts)] = part
+        self.parts[name := next(known, "") or self._fresh(wanted, self.parts)] = part
         return name
 
     def fact(self, fact: Fact, axis: str) -> Expr:
@@ -86,13 +89,34 @@ class Shards:
     ) -> None:
         self._frame, self.kind_of = program.typer.frame, program.typer.kind_of
         self.sharded, self._leaves = sharded, leaves
-        self._terms, self._merged = partial_sums(roots, program.typer, sharded)
+        self._terms, self._merged = self._sums(roots, program.typer)
         self.local: dict[Expr, Expr] = {}
+        compared = self._compared([*roots])
         for node in postorder(roots):
             new = self._node(node, [self.local[arg] for arg in node.args])
             if node in self._merged:
                 new = self.merged(new, self.kind_of(node), "sum", self._terms[node])
+            if node in compared and new.args:
+                new = self._stored(new, self.kind_of(node))
             self.local[node] = new
+
+    def _tied(self, roots: Sequence[Expr]) -> set[Expr]:
+        """Return the values that one kernel finds the extreme of, and another tests against it."""
+        extremes = (node for node in postorder(roots) if node.op in (AMAX, AMIN))
+        return tied_values(roots, [n for n in extremes if not self.sharded.isdisjoint(n.over)])
+
+    def _compared(self, roots: Sequence[Expr]) -> set[Expr]:
+        """Return those of them that both must read, since each might add up in its own order."""
+        sums = dependents(postorder(roots), lambda node: isinstance(node.op, Reduction))
+        return self._tied(roots) & sums
+
+    def _stored(self, local: Expr, kind: Kind) -> Expr:
+        return self.merged(local, kind, "max", ())
+
+    def _sums(
+        self, roots: Mapping[Expr, Set[str] | None], typer: Typer
+    ) -> tuple[Pending, set[Expr]]:
+        return partial_sums(roots, typer, self.sharded)
 
     def partial(self, node: Expr) -> frozenset[str]:
         """Return the axes whose shards each hold a term of `node`."""
@@ -100,7 +124,7 @@ class Shards:
 
     def merged(self, local: Expr, kind: Kind, merge: Merge, over: Iterable[str]) -> Expr:
         """Return a leaf for `local` as the ranks along the sharded axes of `over` merge it."""
-        name = self._leaves.name_of(Part(local, kind, merge, frozenset(over) & self.sharded))
+        name = self._leaves.name_of(Part(local, kind, merge, frozenset(over) & self.sharded), merge)
         return tensor(name, self._frame.ordered(local.axes))
 
     def size(self, axis: str) -> Expr:

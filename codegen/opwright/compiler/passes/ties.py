@@ -20,13 +20,16 @@ def _tests_of(extreme: Expr, nodes: Sequence[Expr]) -> list[Expr]:
     ]
 
 
-def tied_values(outputs: Sequence[Expr]) -> set[Expr]:
+def tied_values(outputs: Sequence[Expr], among: Sequence[Expr] | None = None) -> set[Expr]:
     """Return the values that reach both a maximum or minimum, and a test against it.
 
     In `v == max(v, over=n)`, that is `v`. If each use computed it anew, no element might be equal.
+    Only the extremes `among` count, if that is given.
     """
     nodes, found = postorder(outputs), set[Expr]()
-    for extreme in (node for node in nodes if node.op in (AMAX, AMIN)):
+    for extreme in (
+        node for node in (nodes if among is None else among) if node.op in (AMAX, AMIN)
+    ):
         if tests := _tests_of(extreme, nodes):
             sources = set(postorder([extreme]))
             users = postorder(tests, sources.__contains__)

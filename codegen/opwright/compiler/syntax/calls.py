@@ -7,6 +7,7 @@ from functools import reduce
 
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import TRUE
 from opwright.compiler.forms.table import FORMS
 from opwright.compiler.ir.expr import Expr
@@ -62,6 +63,9 @@ class Calls:
         """Return None unless `node` calls an op of the library."""
         prefix, name = called_name(self.snippet, node.func) or (BUILTIN, "")
         is_built_in = name in fn.BY_NAME or name in FORMS
+        # Libraries had their own `dot` first, and only the built-in one takes `over=`.
+        if name == DOT.name and name in self.snippet.scope.siblings:
+            is_built_in = any(each.arg == "over" for each in node.keywords)
         if prefix == BUILTIN or (is_built_in and not prefix):
             return None
         found = self.snippet.scope.find(Text(name, self.snippet.span(node.func)))

@@ -59,8 +59,8 @@ class FormCall:
     def misuse(self, message: str, node: Node | None = None) -> MistakeError:
         """Return a mistake whose hint shows how the form is written."""
         given = hints.operands(self.node)
-        if ", i," in FORMS[self.name].usage:
-            del given[1:2]  # an index, not a dim
+        if any(each in FORMS[self.name].usage for each in (", i,", "a, b, over={n}")):
+            del given[1:2]  # an index or an operand, not a dim
         hint = hints.form_hint(self.snippet, self.name, given)
         return self.mistake("formula-syntax", message, node or self.node, hint)
 
@@ -133,14 +133,16 @@ class FormCall:
 
     def value_along(self, axes: Sequence[str]) -> Expr:
         """Return the first argument, which must have the `axes` that `over` gave."""
-        value = self.value(0)
+        self.check_has(value := self.value(0), axes)
+        return value
+
+    def check_has(self, value: Expr, axes: Sequence[str]) -> None:
         for axis, node in zip(axes, self._axis_nodes(), strict=True):
             if axis not in value.axes:
                 has = ", ".join(each for each in self.scope.axes if each in value.axes)
                 hint = f"it has the axes: {has}" if has else "it has no axis"
                 message = f"this value does not have the axis `{axis}`"
                 raise self.mistake("formula-axes", message, node, hint)
-        return value
 
     def fix_count(self, axis: str, count: int) -> None:
         (node,) = self._axis_nodes()

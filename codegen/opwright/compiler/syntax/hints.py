@@ -24,7 +24,6 @@ _BIASED = "for the biased one of a norm, divide by `size(n)`"
 _SPELT_OUT = {
     "cbrt": "copysign(abs(v) ** (1 / 3), v)",
     "celu": "where(v > 0, v, alpha * expm1(v / alpha))",
-    "dot": "sum(a * b, over=k)",
     "elu": "where(v > 0, v, alpha * expm1(v))",
     "exp10": "10.0 ** v",
     "fmax": "where(isnan(a) | (b > a), b, a)",
@@ -54,6 +53,7 @@ _SPELT_OUT = {
     "tanhshrink": "v - tanh(v)",
     "xlogy": "where(a == 0, 0, a * log(b))",
 }
+_PRODUCTS = ("addmm", "bmm", "einsum", "inner", "linear", "matmul", "mm", "mv", "tensordot")
 _RANDOM = (
     *("bernoulli", "dropout", "multinomial", "normal", "rand", "rand_like", "randint", "randn"),
     *("randn_like", "random", "rrelu", "uniform"),
@@ -69,7 +69,9 @@ LACKING = {
     "var": f"write `{_VARIANCE}`; {_BIASED}",
     "std": f"write `sqrt({_VARIANCE})`; {_BIASED}",
     "norm": "write `sqrt(sum(v * v, over=n))`, or in general `sum(abs(v) ** p, over=n) ** (1 / p)`",
-    "matmul": "write `sum(a * b, over=k)`, where `k` is the axis that the two share",
+    **dict.fromkeys(
+        _PRODUCTS, "write `dot(a, b, over=k)`, where `k` is the axis that the two share"
+    ),
     "masked_fill": "write `where(mask, value, v)`",
     "int": "write `cast(v, int64)`",
     **{

@@ -10,6 +10,7 @@ from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms import leaves
 from opwright.compiler.forms.cast import CAST, cast
+from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.rules import RESULT, RULED, SEED, placeholder
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.dtypes import DTYPES
@@ -243,7 +244,7 @@ class Inliner:
         if node.op is STACK and any(axes[0] in arg.axes for arg in args):
             message = f"`{self.name}` stacks along `{axes[0]}`, which an argument has"
             raise self._mistake(message, "rename one of the two axes, or pass `axes=`")
-        if not axes:
+        if not axes and node.op is not DOT:
             return args[0]
         return interned(node.op, tuple(args), value=node.value, over=tuple(sorted(axes)))
 

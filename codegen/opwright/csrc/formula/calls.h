@@ -30,10 +30,17 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<
 // The output itself is then the first part, expanded. On a device, all offsets must fit in 31 bits.
 using Sums = c10::ArrayRef<at::Tensor>;
 
-// The drivers: one for an elementwise formula, and two for a tensor formula.
+// The drivers: one for an elementwise formula, two for a tensor formula, and one for its products.
 void run_elementwise(const Op& op, Arguments arguments, const Prepared& call, Sums sums = {});
 void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
 void run_on_device(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
+void run_in_blocks(const Op& op, Arguments arguments, const Prepared& call);
+
+// Integers among the floats need the formula's own kernels. See mixed.h.
+inline bool runs_in_blocks(const Prepared& call) {
+  return call.plan && call.plan->placed.blocks && !call.promotion.needs_exact_form &&
+         !call.promotion.has_wide_integers;
+}
 
 // Whether the kernel has anything to do. A tensor formula's always has, as it may check indices.
 inline bool has_work(const Prepared& call) {

@@ -35,10 +35,10 @@ void run_with_autocast(const Call& call) {
       }
     });
   }
-  for (c10::IValue& value : stack) {
+  for (size_t position = 0; position < stack.size(); ++position) {
     // It leaves float64, integers and other devices alone, and casts a weight once a region.
-    replace_tensors(value, [&, device = device](const at::Tensor& tensor) {
-      return at::autocast::cached_cast(dtype, tensor, device);
+    replace_tensors(stack[position], [&, device = device](const at::Tensor& tensor) {
+      return op.uncast.has(position) ? tensor : at::autocast::cached_cast(dtype, tensor, device);
     });
   }
   call.handle.callBoxed(stack);

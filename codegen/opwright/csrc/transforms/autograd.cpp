@@ -5,6 +5,7 @@
 #include "tensors/buffers.h"
 #include "tensors/overlap.h"
 #include "transforms/autograd.h"
+#include "transforms/saved_products.h"
 #include "transforms/saved_reductions.h"
 
 namespace opwright {
@@ -107,7 +108,9 @@ void record(const Call& call, Arguments duals = {}) {
   Edges edges(call);
   const auto node = make_node<BackwardNode>(call.op, std::move(edges.inputs),
                                             std::move(edges.edges), call.arguments(), nullptr);
-  if (!may_save_reductions(call)) {
+  if (may_save_products(call)) {
+    node->save_reductions(run_saving_products(call));
+  } else if (!may_save_reductions(call)) {
     run_below_autograd(call);
   } else if (has_modes()) {
     node->save_reductions(placeholders_for_reductions(call));

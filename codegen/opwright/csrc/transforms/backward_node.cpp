@@ -141,7 +141,11 @@ Reductions BackwardNode::unpack_reductions() const {
 
 variable_list BackwardNode::apply(variable_list&& grads) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  return differentiate(recording_, grads, wanted_edges(), unpack(), this, unpack_reductions());
+  const Reductions reductions = unpack_reductions();
+  if (!recording_.op->backward->reader) {
+    reductions_.clear();  // they are gradients, which the first backward hands over
+  }
+  return differentiate(recording_, grads, wanted_edges(), unpack(), this, reductions);
 }
 
 void BackwardNode::compiled_args(compiled::CompiledNodeArgs& args) const {

@@ -8,6 +8,7 @@
 #include "attributes.h"
 #include "tensors/buffers.h"
 #include "transforms/autograd.h"
+#include "transforms/saved_products.h"
 
 namespace opwright {
 namespace {
@@ -177,7 +178,8 @@ variable_list differentiate(const RecordedCall& recording, const variable_list& 
   if (computed.bits != 0) {
     stack = backward_arguments(recording, grads, *some_grad, std::move(values));
     check_saved_tangents(op, stack);
-    const bool reads = !reductions.empty() && needs_only_backend(stack);
+    const bool is_plain = !reductions.empty() && needs_only_backend(stack);
+    const bool reads = is_plain && backward.reader;
     if (reads) {
       stack.insert(stack.end(), reductions.begin(), reductions.end());
     }
@@ -185,7 +187,10 @@ variable_list differentiate(const RecordedCall& recording, const variable_list& 
       const bool may_skip = backward.separable || !at::GradMode::is_enabled();
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
-    if (!node || !run_summing_for(*node, recording, computed, *some_grad, stack)) {
+    const bool is_done =
+        (is_plain && !reads && scale_early_gradients(reductions, computed, *some_grad, stack)) ||
+        (node && run_summing_for(*node, recording, computed, *some_grad, stack));
+    if (!is_done) {
       (reads ? backward.reader : backward.op)->call(stack);
     }
   }

@@ -13,7 +13,7 @@ namespace opwright {
 bool may_save_reductions(const Call& call) {
   const Op& op = call.op;
   const Arguments arguments = call.arguments();
-  if (op.backward->reader == nullptr || has_deferred(op, arguments)) {
+  if (op.backward->reader == nullptr || op.backward->saver || has_deferred(op, arguments)) {
     return false;
   }
   bool is_read = false;
@@ -61,7 +61,7 @@ Reductions placeholders_for_reductions(const Call& call) {
 }
 
 bool are_placeholders(const Reductions& reductions) {
-  return !reductions.empty() && reductions.front().storage_offset() != 0;
+  return !reductions.empty() && reductions[0].defined() && reductions[0].storage_offset() != 0;
 }
 
 }  // namespace opwright

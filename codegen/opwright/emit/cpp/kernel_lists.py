@@ -6,6 +6,7 @@ from itertools import groupby
 
 from opwright.base.conditions import parse_condition
 from opwright.compiler.ir.dtypes import DType
+from opwright.compiler.kernel import Tuning
 from opwright.spec.model import Op
 
 _SUFFIXES = {"cpu": ".cpp", "cuda": ".cu"}
@@ -29,6 +30,8 @@ def source_path(op: Op, device: str, nesting: int = 0) -> str:
 
 
 def compiled_devices(op: Op) -> list[str]:
+    if op.formula and op.formula.tuning is Tuning.BLOCKS:
+        return []
     return list(op.hand_written.files if op.hand_written else op.kernel.dtypes)
 
 

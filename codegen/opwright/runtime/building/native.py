@@ -24,7 +24,7 @@ _MODULE = "opwright_runtime"
 # torch's headers take half the time, so the sources that need the heavy ones share a unit.
 _HEAVY_SOURCES = """transforms/autograd transforms/backward_node transforms/forward_mode
     transforms/gradients transforms/inplace transforms/unrecorded_write callbacks entry_points
-    module table"""
+    module products/reading table"""
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
 _Loaded = TypeVar("_Loaded")

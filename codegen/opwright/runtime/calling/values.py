@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -18,3 +19,10 @@ def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
         items = [map_tensors(function, *each) for each in zip(value, *others, strict=True)]
         return items if isinstance(value, list) else tuple(items)
     return function(value, *others) if isinstance(value, Tensor) else value
+
+
+def kind_of(dtype: torch.dtype) -> str:
+    """Return the class of a dtype, as the op table names it."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return "complex" if dtype.is_complex else "floating"
+    return "bool" if dtype == torch.bool else "integer"

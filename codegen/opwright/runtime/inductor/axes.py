@@ -45,6 +45,10 @@ class TracingAxes(Tracing):
             while x.dim() < len(shape):
                 x = x.unsqueeze(len(self._batch))
             x = x.expand(shape)
+        return self._spread(x, axes)
+
+    def _spread(self, x: Tensor, axes: Sequence[str]) -> Tensor:
+        """`x` has the elements along `axes`, in that order."""
         split = x.reshape([self._sizes[axis] for axis in axes])
         moved = split.permute([axes.index(axis) for axis in self._order if axis in axes])
         return moved[tuple(slice(None) if axis in axes else None for axis in self._order)]
@@ -94,6 +98,22 @@ class TracingAxes(Tracing):
             return False
         is_short = prod(self._sizes[axis] for axis in axes) <= MOST_TERMS
         return not (known if self.use is Use.FUSED else always_holds)(is_short)
+
+    def dot(self, a: Tensor, b: Tensor, batch: str, rows: str, columns: str, terms: str) -> Tensor:
+        """Each text has some axes. Only `a` has the rows, and only `b` the columns."""
+        groups = [[*self._batch, *batch.split()], rows.split(), columns.split(), terms.split()]
+        if not (rows and columns and a.is_floating_point()):
+            return self.reduce("sum", a * b, *groups[3])
+
+        def matrices(x: Tensor, *which: int) -> Tensor:
+            axes = [axis for at in which for axis in groups[at]]
+            dims = [*map(self._order.index, dict.fromkeys([*axes, *self._order]))]
+            sizes = (prod(self._sizes[axis] for axis in groups[at]) for at in which)
+            return self._along(x, axes).permute(dims).reshape(*sizes)
+
+        kept = [axis for group in groups[:3] for axis in group]
+        result = torch.bmm(matrices(a, 0, 1, 3), matrices(b, 0, 3, 2))
+        return self._spread(result, kept)
 
     def stored(self, x: Tensor) -> Tensor:
         """Otherwise Inductor computes it again in each loop, where the last bits may differ."""

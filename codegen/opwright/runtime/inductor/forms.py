@@ -1,7 +1,6 @@
 """Computes a formula by torch's own ops, from the functions in a package's `_inductor.py`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cmp_to_key, partial
 from typing import Any
 
@@ -16,13 +15,13 @@ from opwright.base.types import Family
 from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.building import native
 from opwright.runtime.calling.attributes import is_huge
+from opwright.runtime.calling.values import kind_of
 from opwright.runtime.inductor.axes import BATCH, TracingAxes
 from opwright.runtime.inductor.losses import Extent
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.planning.tensor_rules import TensorRule, axis_sizes
 from opwright.runtime.registry.loaded import LoadedOp, LoadedOps
-from opwright.shapes.plan import Input
 from opwright.shapes.symbolic import known
 
 Form = Callable[..., list[Tensor]]
@@ -33,17 +32,11 @@ _FUSED_DTYPES = (
 )
 
 
-def _kind(dtype: torch.dtype) -> str:
-    if dtype.is_floating_point or dtype.is_complex:
-        return "complex" if dtype.is_complex else "floating"
-    return "bool" if dtype == torch.bool else "integer"
-
-
 def _is_integer(value: Any) -> bool:
     """Whether an int64 holds it, as csrc/formula/mixed.cpp asks too."""
     value = value.tensor if isinstance(value, Deferred) else value
     if isinstance(value, Tensor):
-        return _kind(value.dtype) in ("bool", "integer") and value.dtype != torch.uint64
+        return kind_of(value.dtype) in ("bool", "integer") and value.dtype != torch.uint64
     return isinstance(value, int | torch.SymInt) and not is_huge(value)
 
 
@@ -174,14 +167,6 @@ class TorchForm:
         tested = (name for each in op.requirements for name in each.arguments)
         return any(name in op.deferrable and isinstance(named[name], Tensor) for name in tested)
 
-    def _bound(self, rule: TensorRule, arguments: Sequence[Any]) -> BoundAxes:
-        """For the op that `vmap` calls, these are the axes of one sample."""
-        named = dict(rule.described(arguments))
-        for name, value in named.items():
-            if self._kernel.batched and isinstance(value, Input):
-                named[name] = replace(value, shape=value.shape[1:])
-        return rule.bind(named)
-
     def _traced(self, arguments: Sequence[Any], results: list[Any], use: Use) -> list[Any]:
         if use is Use.FUSED and self._checks_deferred(arguments):
             raise UntraceableError
@@ -192,7 +177,7 @@ class TorchForm:
         dtype = native.runtime().kernel_dtype(self._entry.handle, *plain, *mask)
         named = dict(zip(self._names, arguments, strict=True))
         integers = {name: named[name] for name in self._kernel.integers if _is_integer(named[name])}
-        is_inexact = _kind(dtype) in ("floating", "complex")
+        is_inexact = kind_of(dtype) in ("floating", "complex")
         if not (is_inexact and any(integers.keys() >= set(s) for s in self._kernel.exact_sets)):
             return self._in_dtype(dtype, arguments, results, use)
         if not self._exact:
@@ -210,12 +195,12 @@ class TorchForm:
             raise UntraceableError
         devices = [each.device for each in tensors.values()]
         device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
-        variant, form = kernel.variants[_kind(dtype)], self._function(_kind(dtype), use)
+        variant, form = kernel.variants[kind_of(dtype)], self._function(kind_of(dtype), use)
         on = Tracing(dtype, device, dtypes, in_double=variant.in_double, use=use)
         is_weighed = use is Use.FUSED and device.type == "cpu"
-        losses = self._module["LOSSES"].get((self._name, _kind(dtype))) if is_weighed else None
+        losses = self._module["LOSSES"].get((self._name, kind_of(dtype))) if is_weighed else None
         if self._rule:
-            bound = self._bound(self._rule, arguments)
+            bound = self._rule.bind_sample(arguments)
             sizes = axis_sizes(bound, kernel.axes or ())
             if kernel.batched:
                 sizes = {BATCH: next(iter(tensors.values())).shape[0], **sizes}

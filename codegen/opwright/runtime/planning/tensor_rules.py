@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from opwright.axes.binding import BoundAxes
-from opwright.axes.model import ELLIPSIS, Decided, Size, axis_names
+from opwright.axes.model import ELLIPSIS, Decided, Pattern, Size, axis_names
 from opwright.base.op_table import Formula, Op, Saved
 from opwright.runtime.calling.python_modules import PythonModules
+from opwright.runtime.calling.values import kind_of
+from opwright.runtime.planning.blocks import BlockPlan, Call, plan_blocks
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
 from opwright.runtime.planning.nestings import NestingPicker, Place
 from opwright.runtime.planning.requirements import Facts
@@ -39,6 +41,8 @@ class Placed:
     may_overwrite: bool
     #: The reductions that a call which records a gradient saves: all of them, or none.
     saved: Sequence[Meta] = ()
+    #: If it is set, the call runs in blocks, and not by its own kernel.
+    blocks: BlockPlan | None = None
 
 
 def axis_sizes(bound: BoundAxes, axes: Sequence[str]) -> dict[str, int]:
@@ -79,13 +83,23 @@ def _with_saved(
 
 
 class TensorRule(ShapeRule):
-    def __init__(self, label: str, op: Op, overload: Any, modules: PythonModules) -> None:
+    """`handles` has the C++ runtime's entry for each op. Only a rule that plans calls needs it."""
+
+    def __init__(
+        self,
+        label: str,
+        op: Op,
+        overload: Any,
+        modules: PythonModules,
+        handles: Mapping[str, object] | None = None,
+    ) -> None:
         assert isinstance(op.kernel, Formula)
         super().__init__(label, op, overload, modules)
         self._kernel, self._order = op.kernel, op.kernel.axes or ()
         self._picker = NestingPicker(op, self._names, self._tensors)
         self._is_batched = op.kernel.batched
         self._is_backward = op.is_backward
+        self._has_mask, self._handles = bool(op.output_mask), handles or {}
 
     def bind(self, named: Mapping[str, Any]) -> BoundAxes:
         """Every axis gets a size. One that only absent tensors have is 1."""
@@ -101,6 +115,14 @@ class TensorRule(ShapeRule):
             if axis in self._shapes.filled and not expect(size > 0):
                 raise ShapeError(f"axis `{axis}` is empty, and so has no largest or smallest value")
         return bound
+
+    def bind_sample(self, arguments: Sequence[Any]) -> BoundAxes:
+        """For the op that `vmap` calls, these are the axes of one sample."""
+        named = self.described(arguments)
+        for name, value in named.items():
+            if self._is_batched and isinstance(value, Input):
+                named[name] = replace(value, shape=value.shape[1:])
+        return self.bind(named)
 
     def _check_requirements(self, bound: BoundAxes) -> None:
         names = dict(zip(self._shapes.arguments, self._names, strict=False))
@@ -119,6 +141,11 @@ class TensorRule(ShapeRule):
         places = [[*_places(items, bound.shape(items), sizes)] for items in bound.outputs]
         for name, items in bound.inputs.items():
             places.append([*_places(items, getattr(bound.arguments[name], "shape", None), sizes)])
+        if blocks := self._blocks(bound, arguments, sizes, dtype):
+            tails, lines = self.tails(bound), [-1] * len(places)
+            return Placed(
+                [*sizes.values()], bound.leading, places, tails, 0, lines, False, (), blocks
+            )
         nesting, own_sizes, own_places, lines = self._picker.pick(arguments, sizes, places)
         may_overwrite = not nesting or self._kernel.nestings[nesting].may_overwrite
         tails = self.tails(bound)
@@ -126,6 +153,25 @@ class TensorRule(ShapeRule):
         if self._kernel.saved and self._kernel.nestings[nesting].saves:
             return _with_saved(placed, self._kernel.saved, sizes, dtype)
         return placed
+
+    def _blocks(
+        self, bound: BoundAxes, arguments: Sequence[Any], sizes: Mapping[str, int], dtype: str
+    ) -> BlockPlan | None:
+        variant = self._kernel.variants.get(kind_of(getattr(torch, dtype)))
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        if not (variant and variant.blocks) or any(each.is_meta for each in tensors):
+            return None
+        outputs, mask = self._shapes.outputs, arguments[-1] if self._has_mask else -1
+        operands = {**dict(zip(outputs, bound.outputs, strict=True)), **bound.inputs}
+        call = Call(
+            {name: Pattern(items).axes for name, items in operands.items()},
+            [name for at, name in enumerate(outputs) if mask >> at & 1],
+            bound.arguments,
+            sizes,
+            dtype,
+            all(each.is_cpu for each in tensors),
+        )
+        return plan_blocks(variant.blocks, call, self._handles)
 
     def tails(self, bound: BoundAxes) -> list[tuple[int, int, int]]:
         shapes, starts = self._shapes, map(bound.front, bound.outputs)

@@ -62,7 +62,9 @@ def registered_dtypes(device: Device) -> list[torch.dtype]:
     ]
 
 
-def _planner(label: str, op: Op, first: Any, modules: PythonModules) -> Function:
+def _planner(
+    label: str, op: Op, first: Any, modules: PythonModules, handles: Mapping[str, object]
+) -> Function:
     """The shape rules are imported at the first plan, which keeps a start short."""
 
     @cache
@@ -70,8 +72,9 @@ def _planner(label: str, op: Op, first: Any, modules: PythonModules) -> Function
         from opwright.runtime.planning.shape_rules import ShapeRule
         from opwright.runtime.planning.tensor_rules import TensorRule
 
-        rule = ShapeRule if isinstance(op.kernel, HandWritten) else TensorRule
-        return rule(label, op, first, modules)
+        if isinstance(op.kernel, HandWritten):
+            return ShapeRule(label, op, first, modules)
+        return TensorRule(label, op, first, modules, handles)
 
     return lambda *call: made()(*call)  # noqa: PLW0108
 
@@ -101,6 +104,8 @@ class Binder:
     ops: Mapping[str, Function]
     #: Makes the `Derivatives` of the op of this name.
     derivatives: Callable[[str], Any]
+    #: The C++ runtime's entry for each op.
+    handles: Mapping[str, object]
 
     def _python_kernel(
         self, label: str, kernels: Formula | HandWritten, name: str, names: list[str]
@@ -131,7 +136,7 @@ class Binder:
             )
             for device, own in op.kernel.devices.items()
         ]
-        plan = _planner(label, op, first, self.modules) if op.shapes else None
+        plan = _planner(label, op, first, self.modules, self.handles) if op.shapes else None
         derivatives = cache(partial(self.derivatives, op.name))
         bound = partial(
             Binding,

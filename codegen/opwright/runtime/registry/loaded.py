@@ -101,7 +101,8 @@ class LoadedOps:
         self.modules = modules
         #: The functions of hand-written legacy mappings, once one has been used.
         self.hooks: dict[str, Callable[..., Any]] = {}
-        self._binder = Binder(modules, self.eager, partial(derivatives, self))
+        self._handles: dict[str, object] = {}
+        self._binder = Binder(modules, self.eager, partial(derivatives, self), self._handles)
 
     def add(
         self, op: Op, label: str, overloads: Sequence[Overload], sources: Mapping[str, KernelSource]
@@ -115,8 +116,10 @@ class LoadedOps:
         item = self.entries[op.item] if op.item else None
         exact = self.entries.get(op.kernel.exact) if isinstance(op.kernel, Formula) else None
         reader = self.entries.get(op.backward.reader) if op.backward else None
-        related = backward, self.entries.get(batched_name(op.name)), item, exact, reader
+        saver = self.entries.get(op.backward.saver) if op.backward else None
+        related = backward, self.entries.get(batched_name(op.name)), item, exact, reader, saver
         handle = runtime.define(op, binding, *(each and each.handle for each in related))
+        self._handles[op.name] = handle
         entry = self.entries[op.name] = LoadedOp(
             op, label, handle, binding.invoke, runtime.targets(handle)
         )

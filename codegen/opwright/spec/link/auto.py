@@ -8,6 +8,7 @@ from opwright.axes.sizes import sized_names
 from opwright.base.names import unused_name
 from opwright.base.types import TENSOR
 from opwright.compiler.forms.cast import CAST
+from opwright.compiler.forms.contract import after_products
 from opwright.compiler.forms.leaves import (
     ATTRIBUTE,
     INPUT,
@@ -131,6 +132,13 @@ def _saved_outputs(
             for index in range(len(op.declared_outputs))
             if program.output_kinds[index] == kind and _is_stored_as_in_torch(program, index)
             if _replaces_its_operands(program, index, [*gradients[kind].values()])
+        )
+        products = after_products(program.outputs)
+        chosen += (
+            index
+            for index, output in enumerate(op.declared_outputs)
+            if output.name in op.intermediates and program.outputs[index] in products
+            if program.output_kinds[index] == kind
         )
     return {
         index: tensor(output.name, axes)

@@ -24,6 +24,7 @@ from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.lower import Program
 from opwright.compiler.passes.types import Typer
 from opwright.compiler.passes.usage import Demand, demands_of
+from opwright.spec.link.saved_products import with_saver
 from opwright.spec.link.stage_ops import pattern_of
 from opwright.spec.model import Argument, Backward, Library, Op, Reader
 from opwright.spec.syntax.signature import MAX_ARGUMENTS
@@ -170,13 +171,15 @@ def _with_reader(op: Op, backward: Backward, op_names: Container[str]) -> Op:
 
 
 def with_readers(library: Library) -> Library:
-    """Return the library with a reader for each derived backward that gains by one."""
+    """Return the library with the twins by which a derived backward can do less."""
     ops, names = {op.name: op for op in library.ops}, {n for op in library.ops for n in op.names}
     for op in library.ops:
         if not (op.formula and op.is_tensor_formula and op.backward) or op.is_backward:
             continue
         below = ops[op.backward.op.name]  # as a selection has narrowed it
         is_of_floats = op.formula.programs.keys() == {Kind.FLOATING}
-        if below.derived_from and is_of_floats and "cpu" in op.formula.dtypes:
+        if below.derived_from and is_of_floats and op.formula.has_products:
+            ops[op.name] = with_saver(op, replace(op.backward, op=below), names)
+        elif below.derived_from and is_of_floats and "cpu" in op.formula.dtypes:
             ops[op.name] = _with_reader(op, replace(op.backward, op=below), names)
     return replace(library, ops=tuple(ops.values()))

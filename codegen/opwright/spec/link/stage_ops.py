@@ -1,6 +1,6 @@
 """Makes a private op of one stage of a tensor formula."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opwright.axes.model import ELLIPSIS, Axes, Pattern, Size
@@ -9,6 +9,7 @@ from opwright.compiler.forms.reductions import AMAX, AMIN
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel, Tuning, build_kernel
+from opwright.compiler.passes.lower import Program
 from opwright.compiler.syntax.scope import Formula
 from opwright.spec.model import Argument, InferMeta, Op, Output
 
@@ -23,10 +24,31 @@ class Stored:
     word: str | None
 
 
-def pattern_of(axes: Sequence[str]) -> Pattern:
-    """Return a dim for each axis."""
-    sizes = (Size((int(axis) if axis.isdigit() else axis,)) for axis in axes if axis != ELLIPSIS)
-    return Pattern((*[ELLIPSIS] * (ELLIPSIS in axes), *sizes))
+def pattern_of(axes: Sequence[str], *, keeps_order: bool = False) -> Pattern:
+    """Return a dim for each axis. `...` comes first, unless it `keeps_order`."""
+    ordered = axes if keeps_order else sorted(axes, key=lambda axis: axis != ELLIPSIS)
+    return Pattern(
+        tuple(a if a == ELLIPSIS else Size((int(a) if a.isdigit() else a,)) for a in ordered)
+    )
+
+
+def word_for(kind: Kind, program: Program) -> str:
+    """Return the dtype in which a value of `program` passes from one kernel to the next."""
+    floats = "accumulate" if program.typer.kind == Kind.FLOATING else "float32"
+    word = {Kind.BOOL: "bool", Kind.INTEGER: "int64"}.get(kind)
+    return word or ("float64" if program.needs_double else floats)
+
+
+def final_outputs(op: Op, program: Program, values: Iterable[Expr]) -> Iterator[Stored]:
+    """Yield the op's own outputs, with these values."""
+    assert op.infer_meta and op.infer_meta.axes
+    results = zip(values, op.infer_meta.axes.outputs, program.stored, strict=True)
+    for output, kind, (value, pattern, word) in zip(
+        op.outputs, program.output_kinds, results, strict=True
+    ):
+        yield Stored(
+            output.name, value, pattern, word or ("" if kind == program.typer.kind else None)
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,12 +7,15 @@ from itertools import count
 from opwright.axes.model import ELLIPSIS, Size
 from opwright.axes.sizes import sized_names
 from opwright.base.names import LONGEST_NAME, unused_name
+from opwright.compiler.forms.contract import after_products
 from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT, SIZE
+from opwright.compiler.forms.reductions import AMAX, AMIN
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names
 from opwright.compiler.ir.primitive import Role
 from opwright.compiler.passes.indices import used_indices
-from opwright.compiler.passes.shards import Leaves, Shards, axes_in_role
-from opwright.spec.link.stage_ops import StageMaker, Stored, pattern_of
+from opwright.compiler.passes.shards import Leaves, Part, Shards, axes_in_role
+from opwright.compiler.passes.ties import tied_values
+from opwright.spec.link.stage_ops import StageMaker, Stored, final_outputs, pattern_of, word_for
 from opwright.spec.model import Op
 from opwright.spec.syntax.signature import MAX_ARGUMENTS
 from opwright.spmd.stages import IndexCheck, Result, RowValue, Stage, Staging
@@ -57,23 +60,31 @@ class Stager:
         local = self._shards(axes, Leaves(self._frame.inputs)).local
         return self._required.isdisjoint(axes) and all(local[root] is root for root in self._roots)
 
-    def _merges(self, axis: str) -> bool:
+    def _merged(self, axis: str) -> list[Part]:
         self._shards({axis}, leaves := Leaves(self._frame.inputs))
-        return bool(leaves.parts)
+        return [*leaves.parts.values()]
+
+    def _stores_a_product(self, axis: str) -> bool:
+        """Whether a stage would hand on a product that may be larger than all the op's tensors."""
+        tensors = [*self._frame.inputs.values(), *self._frame.outputs.values()]
+        return any(
+            after_products([part.local]) and not any(map(part.local.axes.issubset, tensors))
+            for part in self._merged(axis)
+        )
+
+    def _tied_to_products(self) -> set[str]:
+        """Each stage has its own blocks, and so would not find the same bits for a tie."""
+        outputs = self._program.outputs
+        extremes = (node for node in after_products(outputs) if node.op in (AMAX, AMIN))
+        return {axis for node in extremes if tied_values(outputs, [node]) for axis in node.over}
 
     def _stored(self, name: str, value: Expr, kind: Kind) -> Stored:
-        word = {Kind.BOOL: "bool", Kind.INTEGER: "int64"}.get(kind)
-        floats = "accumulate" if self._kind == Kind.FLOATING else "float32"
-        word = word or ("float64" if self._program.needs_double else floats)
-        return Stored(name, value, pattern_of(self._frame.ordered(value.axes)), word)
+        pattern = pattern_of(self._frame.ordered(value.axes))
+        return Stored(name, value, pattern, word_for(kind, self._program))
 
     def _finals(self, shards: Shards) -> Iterator[Stored]:
-        program = self._program
-        for output, value, word, pattern in zip(
-            self._op.outputs, program.outputs, program.stored, self._axes.outputs, strict=True
-        ):
-            usual = "" if program.typer.kind_of(value) == self._kind else None
-            yield Stored(output.name, shards.local[value], pattern, word or usual)
+        values = map(shards.local.__getitem__, self._program.outputs)
+        yield from final_outputs(self._op, self._program, values)
         taken = {*self._op.passable, *self._op.outputs_by_name}
         for used in self._indices:
             pattern = pattern_of(self._frame.ordered(used.is_wrong.axes | used.position.axes))
@@ -148,21 +159,25 @@ class Stager:
     def splittable_axes(self) -> list[str]:
         dims = (item for each in self._axes.patterns for item in each.items)
         fast = {axis for dim in dims if isinstance(dim, Size) for axis in dim.fast_axes}
-        whole = fast.union(self._sizes, axes_in_role(Role.WHOLE, self._roots))
+        whole = fast.union(
+            self._sizes, axes_in_role(Role.WHOLE, self._roots), self._tied_to_products()
+        )
         # A `Scalar` of an axis's name is its size if it is an integer, but is read as a number.
         whole |= {name for name, kind in self._kernel.attributes.items() if kind is None}
         given = {axis for axes in self._frame.inputs.values() for axis in axes}
         return [axis for axis in self._frame.ordered(given - whole) if not axis.isdigit()]
 
     def stagings(self, *, with_stages: bool) -> Iterator[Staging]:
-        """Yield the op's own kernel, then one with no all-reduce, and then one for all axes."""
+        """Yield the op's own kernel, one with no all-reduce, one that hands on no large product,
+        and then one for all axes."""
         axes, plain = self.splittable_axes(), set[str]()
         for axis in axes:
             plain |= {axis} if self._is_unchanged(plain | {axis}) else set()
         tiers = [plain]
         # A selection may have left this class no dtype.
         if with_stages and any(dtype.kind == self._kind for dtype in self._op.all_dtypes):
-            tiers += plain.union(axis for axis in axes if not self._merges(axis)), set(axes)
+            tiers.append(plain.union(axis for axis in axes if not self._merged(axis)))
+            tiers += {axis for axis in axes if not self._stores_a_product(axis)}, set(axes)
         yield from filter(None, map(self.staging, dict.fromkeys(map(frozenset, tiers))))
 
     @property

@@ -49,6 +49,12 @@ def _check_default_order(arguments: Sequence[Argument]) -> None:
             raise MistakeError("bad-default", message, argument.span, hint, related)
 
 
+def _is_like_matmul(op: Op) -> bool:
+    """Whether it has a matrix product, writes to no argument, and has kernels for both halves."""
+    has_halves = {"float16", "bfloat16"} <= {each.name for each in op.all_dtypes}
+    return bool(op.formula and op.formula.has_products) and has_halves and not op.inplace
+
+
 class EntryReader:
     """Reads the entry whose name is under `name_key`, which is "op" or "backward_op"."""
 
@@ -115,6 +121,8 @@ class EntryReader:
         for step in (how.kernel, how.infer_meta):
             with attempt():
                 op = step(op)
+        if "autocast" not in self._entry and _is_like_matmul(op):
+            op = replace(op, autocast="lower")
         return replace(with_state(op), traits=read_paddle_keys(self._entry, op))
 
     def _steps(self) -> Iterator[Callable[[Op], Op]]:

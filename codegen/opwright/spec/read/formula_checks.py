@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from itertools import product
 
+from opwright.compiler.checks.slow_products import slow_products
 from opwright.compiler.checks.unrounded import unrounded_outputs
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import PRESENT
+from opwright.compiler.forms.reductions import MEAN
 from opwright.compiler.ir.dtypes import GROUPS
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
 from opwright.compiler.ir.frame import Frame
@@ -107,3 +109,18 @@ def warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
     for span in sorted(spans, key=lambda span: span.start):
         message = "`~` of a bool is read as `not` here, where Python would give -1 or -2"
         reporter.warning("formula-type", message, span, "write `not`")
+
+
+def warn_of_slow_products(kernel: FormulaKernel, reporter: Reporter) -> None:
+    found = {
+        formula.spans[node]: node
+        for formula in kernel.formulas.values()
+        for node in slow_products(formula.outputs)
+        if node in formula.spans
+    }
+    for span, node in found.items():
+        axes = node.over[0] if len(node.over) == 1 else f"({', '.join(node.over)})"
+        scale = ", and divide by the size" * (node.op is MEAN)
+        hint = f"write `dot(a, b, over={axes})`{scale}, if its last bits may vary with the sizes"
+        message = "this is a matrix product, which `dot` computes several times as fast"
+        reporter.warning("slow-product", message, span, hint)

@@ -128,6 +128,7 @@ def read_formula_kernel(
     formula_checks.check_rounded_outputs(op, kernel)
     check_compile_time(kernel, "this formula", node.span)
     formula_checks.warn_of_inverted_flags(kernel, reporter)
+    formula_checks.warn_of_slow_products(kernel, reporter)
 
     @cache
     def with_rules(expanding: tuple[str, ...]) -> Mapping[Kind, Formula]:

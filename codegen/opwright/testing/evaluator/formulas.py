@@ -279,6 +279,8 @@ class _Walker:
         axes = call.axes(*text.axes_over(node))
         if name == "take":
             return space.take(given[0], given[1], *axes)
+        if name == "dot":
+            return space.dot(given[0], given[1], axes)
         if name == "stack":
             return space.stack(given, *axes)
         return space.reduce(name, given[0], axes) if axes else given[0]

@@ -141,6 +141,23 @@ class Space:
         dtype = torch.int64 if name.startswith("arg") else None
         return Value(reduced(name, value.data), invalid, dtype)
 
+    def dot(self, a: Value, b: Value, axes: Sequence[str]) -> Value:
+        """By `einsum`, so that the terms need no memory."""
+        x, y = self._along(a.data, ()), self._along(b.data, ())
+        dtype = torch.result_type(x, y)
+        x, y = (
+            self._along(each, axes).to(dtype if is_inexact(dtype) else torch.int64)
+            for each in (x, y)
+        )
+        dims = [*range(x.dim())]
+        total = torch.einsum(x, dims, y, dims, [d for d in dims if self._order[d] not in axes])
+        for dim in sorted(map(self._order.index, axes)):
+            total = total.unsqueeze(dim)
+        masks = (
+            self.reduce("any", Value(v.invalid), axes) for v in (a, b) if v.invalid is not None
+        )
+        return Value(total, any_invalid(Value(0, each.data) for each in masks))
+
     def take(self, value: Value, position: Value, axis: str) -> Value:
         dim, at = self._order.index(axis), self._along(position.data, ()).long()
         outside = (at < 0) | (at >= self.sizes[axis])

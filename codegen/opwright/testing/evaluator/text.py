@@ -42,7 +42,8 @@ def name_of(node: ast.expr) -> str:
 def called_by(node: ast.Call) -> tuple[str, bool]:
     """Return the name of the function, and whether it is built in."""
     prefix, _, name = name_of(node.func).rpartition(".")
-    return name, prefix == "builtin" or (not prefix and name in _BUILT_IN)
+    is_known = name in _BUILT_IN or (name == "dot" and "over" in keywords_of(node))
+    return name, prefix == "builtin" or (not prefix and is_known)
 
 
 def names_in(node: ast.expr) -> list[str]:

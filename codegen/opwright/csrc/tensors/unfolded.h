@@ -1,0 +1,58 @@
+#pragma once
+
+#include "plan.h"
+
+namespace opwright {
+
+// A tensor seen with a dim for the batch of vmap, for each named axis, and for each dim of `...`.
+class Unfolded {
+ public:
+  Unfolded(const at::Tensor& tensor, c10::ArrayRef<Placed::Axis> axes, c10::IntArrayRef rest,
+           bool batched) {
+    add(batched ? tensor.size(0) : 1, batched ? tensor.stride(0) : 0);
+    for (const Placed::Axis& axis : axes) {
+      const int64_t dim = axis.dim + batched;
+      starts_.push_back(sizes.size());
+      if (axis.rest_dims < 0) {
+        add(axis.size, tensor.stride(dim) * axis.step);
+        continue;
+      }
+      int64_t own = axis.rest_dims - static_cast<int64_t>(rest.size());
+      for (const int64_t size : rest) {
+        add(size, own < 0 || tensor.size(dim + own) == 1 ? 0 : tensor.stride(dim + own));
+        ++own;
+      }
+    }
+    starts_.push_back(sizes.size());
+  }
+
+  // Nothing if no one stride serves all the dims of this axis.
+  std::optional<int64_t> stride_of(size_t axis) const {
+    int64_t stride = 1, count = 1;
+    for (size_t dim = starts_[axis + 1]; dim-- > starts_[axis]; count *= sizes[dim]) {
+      if (sizes[dim] > 1 && count == 1) {
+        stride = strides[dim];
+      } else if (sizes[dim] > 1 && strides[dim] != stride * count) {
+        return std::nullopt;
+      }
+    }
+    return stride;
+  }
+
+  bool has_single_strides() const {
+    const auto axes = c10::irange(starts_.size() - 1);
+    return std::all_of(axes.begin(), axes.end(), [&](size_t axis) { return stride_of(axis); });
+  }
+
+  at::DimVector sizes, strides;
+
+ private:
+  void add(int64_t size, int64_t stride) {
+    sizes.push_back(size);
+    strides.push_back(stride);
+  }
+
+  c10::SmallVector<size_t, 8> starts_;
+};
+
+}  // namespace opwright

@@ -1,0 +1,175 @@
+"""Turns the cut of a formula with matrix products into steps, with a private op for each kernel."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from opwright.axes.model import Axes
+from opwright.base.block_table import Blocks, Step, Value
+from opwright.base.names import LONGEST_NAME, unused_name
+from opwright.compiler.blocks.cut import Cut, blas_products, cut
+from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
+from opwright.compiler.kernel import FormulaKernel, Tuning
+from opwright.compiler.loops.nesting import nestings_of
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.passes.indices import used_indices
+from opwright.diagnostics import MistakeError
+from opwright.spec.link.stage_ops import StageMaker, Stored, final_outputs, pattern_of, word_for
+from opwright.spec.model import InferMeta, Op
+from opwright.spec.syntax.signature import MAX_ARGUMENTS
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    by_kind: Mapping[Kind, Blocks]
+    #: Those that its steps run.
+    ops: Sequence[Op]
+
+
+def _span(value: Expr) -> frozenset[str]:
+    return frozenset[str]().union(*(n.axes.union(n.over) for n in postorder([value])))
+
+
+def _with_a_dim_for_each_axis(op: Op) -> Op:
+    assert op.formula
+    frame = op.formula.frame
+    inputs = tuple(pattern_of(axes, keeps_order=True) for axes in frame.inputs.values())
+    return replace(op, infer_meta=InferMeta(Axes(inputs, ()), sizes=frame.counts))
+
+
+class _Steps:
+    """`names` has those of the library's ops, and gains the new ones."""
+
+    def __init__(self, op: Op, kind: Kind, found: Cut, names: set[str]) -> None:
+        assert op.formula
+        self._op, self._kind, self._cut, self._names = op, kind, found, names
+        self._program, self._frame = op.formula.programs[kind], op.formula.frame
+        self._taken = {*op.passable, *op.outputs_by_name, *found.leaves.parts, *found.leaves.facts}
+        self._stored: dict[str, Stored] = {}
+        self._depths: dict[str, int] = {}
+        self.values: dict[str, Value] = {}
+        self.ops: list[Op] = []
+
+        roots = [*found.outputs, *found.checks, *(p.local for p in found.leaves.parts.values())]
+        leaves = {node.name: node for node in postorder(roots) if node.op is INPUT}
+        for name, part in found.leaves.parts.items():
+            word = word_for(part.kind, self._program)
+            self._add(name, part.local, leaves[name].over, word)
+            over = self._frame.ordered(part.over)
+            self.values[name] = replace(self.values[name], over=over, merge=part.merge)
+        self.checks = tuple(self._fresh("check") for _ in found.checks)
+        for name, check in zip(self.checks, found.checks, strict=True):
+            self._add(name, check, self._frame.ordered(check.axes), "int64")
+        for output in final_outputs(op, self._program, found.outputs):
+            self._add(output.name, output.value, output.pattern.axes, output.word)
+
+    def _fresh(self, wanted: str) -> str:
+        self._taken.add(name := unused_name(wanted, self._taken))
+        return name
+
+    def _add(self, name: str, value: Expr, axes: Sequence[str], word: str | None) -> None:
+        needs = tuple(node.name for node in postorder([value]) if node.op is INPUT)
+        self._stored[name] = Stored(name, value, pattern_of(axes, keeps_order=True), word)
+        self.values[name] = Value(tuple(axes), word or "", needs)
+        self._depths[name] = max((self._depths.get(each, -1) + 1 for each in needs), default=0)
+
+    def _kernel(self, gives: Sequence[str], axes: tuple[str, ...]) -> Step:
+        op, stored = self._op, [self._stored[name] for name in gives]
+        needs = {name for each in gives for name in self.values[each].needs}
+        takes = [each for name, each in self._stored.items() if name in needs]
+        given = (self._frame.inputs[each.name] for each in op.tensors if not each.optional)
+        known = {axis for each in given for axis in each}
+        sized = tuple(a for a in self._frame.order if a not in known and not a.isdigit())
+        models = [
+            Stored(self._fresh("sized"), stored[0].value, pattern_of([a]), None) for a in sized
+        ]
+        read = leaf_names((each.value for each in stored), ATTRIBUTE)
+        facts = {name: fact for name, fact in self._cut.leaves.facts.items() if name in read}
+        numbered = (f"_block{number}_{op.name}" for number in count(1))
+        self._names.add(name := next(each for each in numbered if each not in self._names))
+        size = len(op.arguments) + len(takes) + len(models) + len(facts) + len(gives)
+        if size > MAX_ARGUMENTS or len(name) > LONGEST_NAME:
+            message = "the steps between these products would pass the limits of an op"
+            hint = "split the formula over several ops, or shorten the op's name"
+            raise MistakeError("limit", message, op.span, hint)
+        kinds = dict.fromkeys(facts, Kind.INTEGER)
+        maker = StageMaker(_with_a_dim_for_each_axis(op), self._kind, kinds, self._cut.names)
+        made = maker.stage(name, [*takes, *models], stored)
+        assert made.formula
+        kernel = replace(made.formula, tuning=Tuning.ONE)
+        if gives[0] in self.checks:  # only a formula that has a text checks its indices
+            written = replace(kernel.formulas[self._kind], text="The check of an index.")
+            kernel = replace(kernel, formulas={self._kind: written})
+        self.ops.append(replace(made, kernel=kernel))
+        names = tuple(each.name for each in takes)
+        reuses = tuple(self._reused(kernel, gives, names, axes))
+        return Step("kernel", names, (*gives,), axes, name, sized, (*facts.values(),), reuses)
+
+    def _reused(
+        self, kernel: FormulaKernel, gives: Sequence[str], takes: Sequence[str], axes: Sequence[str]
+    ) -> Iterator[tuple[str, str]]:
+        """Pair each result with an operand that it may overwrite, and that no other step reads."""
+        read = {
+            need for name, each in self.values.items() if name not in gives for need in each.needs
+        }
+        free = [name for name in takes if name not in read and {*self.values[name].axes} == {*axes}]
+        nestings = (each for device in kernel.dtypes for each in nestings_of(kernel, device))
+        schedules = [schedule_of(kernel, self._kind, each) for each in nestings if free]
+        for name in gives:
+            for old in (each for each in free if each in self.values[name].needs):
+                if all(each.may_overwrite(name, old) for each in schedules):
+                    free.remove(old)
+                    yield name, old
+                    break
+
+    def steps(self) -> Iterator[Step]:
+        """Values share a kernel if they are ready together and run along the same axes."""
+        groups: dict[tuple[int, bool, str, tuple[str, ...], str], list[str]] = {}
+        for name, stored in self._stored.items():
+            is_copy = stored.value.op is INPUT and stored.value.name in self._cut.leaves.parts
+            kind = "product" if name in self._cut.products else "copy" if is_copy else "kernel"
+            axes = self._frame.ordered(_span(stored.value).union(stored.pattern.axes))
+            key = self._depths[name], name not in self.checks, kind, axes, name * (kind != "kernel")
+            groups.setdefault(key, []).append(name)
+        for (_, _, kind, axes, _), gives in sorted(groups.items()):
+            value = self._stored[gives[0]].value
+            if kind == "kernel":
+                yield self._kernel(gives, axes)
+            elif kind == "product":
+                yield Step("product", tuple(each.name for each in value.args), (*gives,), axes)
+            else:
+                yield Step("copy", (value.name,), (*gives,), axes)
+
+
+def _blocked(op: Op, written: Op | None, names: set[str]) -> Blocked:
+    """`written` is the op whose indices it must check, if there is one."""
+    assert op.formula
+    by_kind, ops = dict[Kind, Blocks](), list[Op]()
+    for kind, program in op.formula.programs.items():
+        dtypes = [each.name for each in op.all_dtypes if each.kind == kind]
+        if not (dtypes and (products := blas_products(program, dtypes))):
+            continue
+        indices = (
+            used_indices(written.formula.programs[kind]) if written and written.formula else []
+        )
+        attributes = dict.fromkeys(op.passable.keys() - op.tensors_by_name.keys())
+        found = cut(program, products, indices, {**attributes, **op.formula.attributes})
+        made = _Steps(op, kind, found, names)
+        by_kind[kind] = Blocks(
+            found.axes, made.values, (*made.steps(),), made.checks, found.triangle
+        )
+        ops += made.ops
+    return Blocked(by_kind, ops)
+
+
+def blocked_formulas(ops: Sequence[Op]) -> dict[str, Blocked]:
+    """Return the steps of each op that has a matrix product, by its name."""
+    names = {name for op in ops for name in op.names}
+    forwards = {op.backward.saver.name: op for op in ops if op.backward and op.backward.saver}
+    found = {
+        op.name: _blocked(op, forwards.get(op.name) if op.derived_from else op, names)
+        for op in ops
+        if op.formula and op.formula.has_products
+    }
+    return {name: each for name, each in found.items() if each.by_kind}
