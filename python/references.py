@@ -12,10 +12,6 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     return left @ (y.mT if transpose_y and y.dim() > 1 else y)
 
 
-def matvec(x: Tensor, matrix: Tensor) -> Tensor:
-    return x @ matrix.T
-
-
 def gemm_epilogue(
     x: Tensor, y: Tensor, bias: Tensor, trans_x: bool, trans_y: bool, activation: str
 ) -> tuple[Tensor, Tensor | None]:

@@ -33,13 +33,10 @@
   output : Tensor(out)
   infer_meta :
     axes : "... k, n k -> ... n"
-    sum_over : k
-    split : ..., n
   kernel :
-    func : matvec
+    expr : dot(x, matrix, over=k)
     dtypes :
       cpu : [float32, bfloat16]
-  reference : references:matvec
 
 - op : fused_gemm_epilogue
   doc : |

@@ -501,6 +501,11 @@ def gelu_floating(on: Tracing, x: Tensor, approximate: bool) -> list[Tensor]:
     return [0.5 * x * (1.0 + (fitted if approximate else exact))]
 
 
+# model_ops.yaml: `matvec`
+def matvec_floating(on: TracingAxes, x: Tensor, matrix: Tensor) -> list[Tensor]:
+    return [on.dot(x, matrix, "", "...", "n", "k")]
+
+
 # ops.yaml: derived from `multiply`
 def multiply_double_grad_floating(on: Tracing, x: Tensor, y: Tensor, out_grad: Tensor, x_grad_grad: Tensor | None, y_grad_grad: Tensor | None) -> list[Tensor]:
     has_y_grad_grad = y_grad_grad is not None
@@ -1023,6 +1028,7 @@ FORMULAS: dict[tuple[str, str], Callable[..., list[Tensor]]] = {
     ("gelu_double_grad", "floating"): gelu_double_grad_floating,
     ("gelu_grad", "floating"): gelu_grad_floating,
     ("gelu", "floating"): gelu_floating,
+    ("matvec", "floating"): matvec_floating,
     ("multiply_double_grad", "floating"): multiply_double_grad_floating,
     ("multiply_double_grad", "complex"): multiply_double_grad_complex,
     ("multiply_grad", "floating"): multiply_grad_floating,
@@ -1112,6 +1118,7 @@ UNFUSED: list[tuple[str, str]] = [
     ("exp_double_grad", "complex"),
     ("exp_grad", "complex"),
     ("exp", "complex"),
+    ("matvec", "floating"),
     ("multiply_double_grad", "complex"),
     ("multiply_grad", "complex"),
     ("multiply", "complex"),

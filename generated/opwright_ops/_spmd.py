@@ -66,7 +66,11 @@ RULES: dict[str, Sharding] = {
     "layer_norm_grad": GradientOf("layer_norm", passed=(0, 1, 2, 6, 7), tensors=(0, 1, 2), takes=(("input", 0), ("input", 1), ("input", 2), ("output", 1), ("output", 2), ("output_grad", 0)), gives=(0, 1, 2)),
     "matmul": Named("MatmulInferSpmd"),
     "matmul_grad": GradientOf("matmul", passed=(0, 1, 3, 4), tensors=(0, 1), takes=(("input", 0), ("input", 1), ("output_grad", 0)), gives=(0, 1)),
-    "matvec": FromAxes("... k, n k -> ... n", arguments=("x", "matrix"), sum_over=("k",), split=("...", "n")),
+    "matvec": FromFormula(
+        "... k, n k -> ... n",
+        arguments=("x", "matrix"),
+        stagings=(Staging("floating", axes=("...", "n", "k"), results=(Result(partial=("k",)),)),),
+    ),
     "max": Named("ReductionMaxInferSpmdDynamic"),
     "mean": Named("ReductionMeanInferSpmdDynamic"),
     "mp_allreduce_sum": LocalOnly(),

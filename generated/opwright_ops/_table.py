@@ -2075,18 +2075,75 @@ OPS = (
     Op(
         "matvec",
         schemas=("matvec(Tensor x, Tensor matrix) -> Tensor",),
-        kernel=HandWritten(
-            devices={
-                "cpu": Device(
-                    ("bfloat16", "float32"),
-                    source="_kernels/cpu/matvec.cpp",
-                    file="kernels/cpu/matvec.cpp",
+        kernel=Formula(
+            devices={"cpu": Device(("bfloat16", "float32"), source="_kernels/cpu/matvec.cpp")},
+            variants={
+                "floating": Variant(
+                    ("floating",),
+                    reads=("x", "matrix"),
+                    blocks=Blocks(
+                        ("...", "n", "k"),
+                        values={
+                            "dot": Value(
+                                ("...", "n"),
+                                dtype="accumulate",
+                                needs=("x", "matrix"),
+                                over=("k",),
+                            ),
+                            "out": Value(("...", "n"), dtype="", needs=("dot",)),
+                        },
+                        steps=(
+                            Step(
+                                "product",
+                                takes=("x", "matrix"),
+                                gives=("dot",),
+                                axes=("...", "n", "k"),
+                            ),
+                            Step(
+                                "copy",
+                                takes=("dot",),
+                                gives=("out",),
+                                axes=("...", "n"),
+                            ),
+                        ),
+                    ),
+                    products=(Product(("...", "n", "k"), outputs=(0,)),),
                 ),
             },
-            promoted=("x", "matrix"),
-            function="matvec",
-            takes_batch=True,
-            reference="references:matvec",
+            promotes_to={"bool": "integer"},
+            axes=("...", "n", "k"),
+            nestings=(
+                Nesting(
+                    "_kernels/cpu/matvec.cpp",
+                    lanes=("k",),
+                    lines={"matrix": "k", "x": "k"},
+                ),
+                Nesting(
+                    "_kernels/cpu/matvec.1.cpp",
+                    lanes=("n",),
+                    lines={"matrix": "n", "out": "n"},
+                ),
+                Nesting(
+                    "_kernels/cpu/matvec.2.cpp",
+                    lanes=("...",),
+                    lines={"out": "...", "x": "..."},
+                ),
+                Nesting(
+                    "_kernels/cpu/matvec.3.cpp",
+                    lanes=("n",),
+                    lines={"matrix": "n", "out": "n"},
+                    short="k",
+                    sizes=(1, 4),
+                ),
+                Nesting(
+                    "_kernels/cpu/matvec.4.cpp",
+                    lanes=("n",),
+                    lines={"matrix": "n", "out": "n"},
+                    short="k",
+                    sizes=(8, 8),
+                ),
+            ),
+            rows=("...", "n"),
         ),
         shapes=Shapes(arguments=("x", "matrix"), outputs=("out",), axes="... k, n k -> ... n"),
     ),

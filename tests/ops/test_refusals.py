@@ -15,7 +15,7 @@ CALLS = {
     "in_place": lambda ops, x, w: ops.multiply_(x * 1, w),
     "tensor_formula": lambda ops, x, w: ops.rms_norm(x, w),
     "replayed": lambda ops, x, w: ops.layer_norm(x, w),
-    "c++": lambda ops, x, w: torch.ops.opwright_ops.matvec(w, x),
+    "product": lambda ops, x, w: torch.ops.opwright_ops.matvec(w, x),
     "python": lambda ops, x, w: ops.matmul(x, w),
     "list": lambda ops, x, w: ops.concat([x[0], w]),
     "vmap": lambda ops, x, w: torch.vmap(ops.multiply, (0, None))(x, w),
@@ -33,6 +33,13 @@ def test_freed_storage(ops, name, size):
     shrink(w, size)
     with pytest.raises(RuntimeError, match=f"was freed or shrunk. It has {size} bytes.* needs 64"):
         CALLS[name](ops, x, w)
+
+
+@pytest.mark.parametrize("size", [0, 60])
+def test_freed_storage_never_reaches_a_kernel_in_cpp(by_hand, size):
+    shrink(x := torch.ones(8, dtype=torch.float64, device="cpu"), size)
+    with pytest.raises(RuntimeError, match=f"was freed or shrunk. It has {size} bytes.* needs 64"):
+        by_hand.running_sum(x)
 
 
 @pytest.mark.parametrize("name", ["formula", "tensor_formula", "replayed", "python"])

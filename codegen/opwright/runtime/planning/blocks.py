@@ -1,6 +1,6 @@
 """Plans a call with matrix products as loops over blocks. csrc/products/ runs the plan."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
@@ -82,6 +82,8 @@ class Call:
     sizes: Mapping[str, int]
     dtype: str
     is_on_cpu: bool
+    #: The inputs that have no gaps, and whose last dim is the fastest.
+    contiguous: Container[str] = ()
 
 
 class _Planner:
@@ -129,17 +131,19 @@ class _Planner:
         is_alike = {*value.axes} == {*target.axes} and self._dtype(source) == self._dtype(output)
         return is_alike and value.merge != "mean"
 
-    def _has_few_rows(self, product: Step) -> bool:
-        """Whether it would spend its time on preparing an operand that is hardly reused."""
-        _, rows, columns, _ = self.work.shape(product)
-        larger = product.takes[rows < columns]
-        is_ready = larger not in self._blocks.values and (
-            not self._call.is_on_cpu or self._dtype(larger) == self._dtype(*product.gives)
-        )
-        is_first = self.work.ancestors[product.gives[0]].isdisjoint(
-            each.gives[0] for each in self.work.products
-        )
-        return min(rows, columns) <= FEW_ROWS and is_first and not is_ready
+    def _is_bound_by_memory(self, product: Step) -> bool:
+        """Whether it has so few rows that the formula's own loops are faster than a BLAS."""
+        call, (_, rows, columns, _) = self._call, self.work.shape(product)
+        larger, earlier = product.takes[rows < columns], self.work.ancestors[product.gives[0]]
+        if any(each.gives[0] in earlier for each in self.work.products):
+            return False
+        converts = call.is_on_cpu and self._dtype(larger) != self._dtype(*product.gives)
+        if converts or larger in self._blocks.values:
+            return min(rows, columns) <= FEW_ROWS
+        # The CPU's BLAS reads such a matrix at a fraction of the speed of memory.
+        terms = self.work.groups(product)[-1]
+        is_along_terms = larger in call.contiguous and self.work.axes[larger][-1] in terms
+        return call.is_on_cpu and is_along_terms and min(rows, columns) <= FEW_ROWS // 2
 
     def gains(self) -> bool:
         """Whether blocks serve this call better than the formula's own loops."""
@@ -149,7 +153,7 @@ class _Planner:
         integers = (each for each in work.products if self._dtype(*each.gives) == "int64")
         if any(work.shape(each)[-1] > _MOST_INTEGER_TERMS for each in integers):
             return False
-        return all(work.sizes.values()) and not all(map(self._has_few_rows, work.products))
+        return all(work.sizes.values()) and not all(map(self._is_bound_by_memory, work.products))
 
     def _bits(self, axes: Iterable[str]) -> int:
         return sum(1 << self._numbers[axis] for axis in set(axes))

@@ -158,8 +158,9 @@ class TensorRule(ShapeRule):
         self, bound: BoundAxes, arguments: Sequence[Any], sizes: Mapping[str, int], dtype: str
     ) -> BlockPlan | None:
         variant = self._kernel.variants.get(kind_of(getattr(torch, dtype)))
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-        if not (variant and variant.blocks) or any(each.is_meta for each in tensors):
+        named = zip(self._shapes.arguments, arguments, strict=False)
+        tensors = {name: each for name, each in named if isinstance(each, torch.Tensor)}
+        if not (variant and variant.blocks) or any(each.is_meta for each in tensors.values()):
             return None
         outputs, mask = self._shapes.outputs, arguments[-1] if self._has_mask else -1
         operands = {**dict(zip(outputs, bound.outputs, strict=True)), **bound.inputs}
@@ -169,7 +170,8 @@ class TensorRule(ShapeRule):
             bound.arguments,
             sizes,
             dtype,
-            all(each.is_cpu for each in tensors),
+            all(each.is_cpu for each in tensors.values()),
+            {name for name, each in tensors.items() if each.is_contiguous()},
         )
         return plan_blocks(variant.blocks, call, self._handles)
 
