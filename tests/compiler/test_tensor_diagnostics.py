@@ -39,7 +39,7 @@ def formula(expr, axes=ROW, args="Tensor x", **options):
         (formula("«(x * 2).to(x.dtype)"), "formula-syntax", "cast(v, x.dtype)"),
         (formula("«torch.rsqrt(x)"), "formula-syntax", "write `rsqrt(x)`"),
         (formula("«x.var(-1)"), "formula-syntax", "(size(n) - 1)"),
-        (formula("«x @ x"), "formula-syntax", "sum(a * b, over=k)"),
+        (formula("«x @ x"), "formula-syntax", "dot(a, b, over=k)"),
         (formula("«gelu(x, approximate='tanh')"), "formula-syntax", "0.044715"),
         (formula("«clamp(x, min=1)"), "formula-syntax", "maximum(v, low)"),
         (formula("«exp(x, 2)"), "formula-syntax", "what the other arguments did"),
