@@ -8,7 +8,7 @@ require_runtime(__name__.partition(".")[0], FORMAT)  # an older one may lack the
 
 import torch as _torch
 
-from opwright.base.block_table import Blocks, Product, Step, Triangle, Value
+from opwright.base.block_table import Blocks, InLoops, Product, Step, Triangle, Value
 from opwright.base.build_options import BuildOptions
 from opwright.base.op_table import (
     Attribute, Backward, Device, Formula, Gradient, HandWritten, Invoke, Nesting, Op,

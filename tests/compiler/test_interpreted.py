@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
@@ -90,7 +91,7 @@ class Case:
         )
 
         if op.formula.has_products:
-            with tiny_blocks(self.rng.choice([16, 64, 256])):
+            with tiny_blocks(self.rng.choice([16, 64, 256]), few_rows=self.rng.choice([0, 0, 2])):
                 blocks = InBlocks(self._interpreted, op, sizes, arguments, wanted)
             if blocks.plan:
                 assert_agree(blocks.run(), {name: expected[name] for name in wanted})
@@ -135,8 +136,10 @@ class Case:
         expected = self._arrays(gradients, frame.outputs)
         if reader:
             found = self._interpreted.run(reader.op, self._sizes, arguments | found, expected)
-        elif seed := arguments[next(iter(op.backward.taken("output_grad")))]:
-            found = {n: {at: x * seed[()] for at, x in found[n].items()} for n in expected}
+        else:
+            read = op.backward.op.formula.names(INPUT) & op.backward.taken("output_grad").keys()
+            seed = (arguments[read.pop()] or {(): 0.0})[()]
+            found = {n: {at: x * seed for at, x in found[n].items()} for n in expected}
         assert_agree(found, expected)
 
     def check(self):

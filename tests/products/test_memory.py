@@ -56,6 +56,26 @@ def test_a_retained_graph_gives_each_backward_its_own_gradients(products):
     assert_same(found, [tuple(each * n for each in expected) for n in (3, 1, 0.5)])
 
 
+def test_a_detached_output_beside_the_loss_costs_no_product(products):
+    given = loss_arguments()[:2]
+
+    def ours(*given):
+        largest, loss = products.logged_loss(*given)
+        return 5 * largest + 2 * loss
+
+    expected = gradients(lambda x, w: 2 * (x @ w.T).logsumexp(1).square().mean(), given)
+    assert_same(gradients(ours, given), expected)
+    assert multiplications(lambda: gradients(ours, given)) == 3 * 512 * 2048 * 8
+
+
+def test_a_few_rows_need_no_blas(products):
+    given = leaf(2, 64), leaf(300, 64), leaf(300, 64), leaf(64, 300)
+    given = [each.detach().cpu() for each in given]
+    assert multiplications(lambda: products.mlp(*given)) == 0
+    assert multiplications(lambda: products.linear(*given[:2])) == 0
+    assert_same(products.mlp(*given), plain.mlp(*given))
+
+
 def test_gradients_that_were_computed_ahead_notice_a_write(products):
     hidden, weight, label = loss_arguments()
     loss = products.mean_loss(own := hidden.clone(), weight, label)

@@ -15,11 +15,11 @@ FOLDER = ROOT / "tests" / "fixtures" / "products"
 
 
 @contextmanager
-def tiny_blocks(scratch=600):
+def tiny_blocks(scratch=600, few_rows=0):
     """Lets small tensors take the way of large ones, in blocks of about so many bytes."""
     limits = replace(block_sizes.CPU, least=0, most=scratch, step=0)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(blocks, LEAST_WORK=0, FEW_ROWS=0))
+        stack.enter_context(mock.patch.multiple(blocks, LEAST_WORK=0, FEW_ROWS=few_rows))
         stack.enter_context(mock.patch.multiple(block_sizes, CPU=limits, GPU=limits, _SMALL=0))
         yield
 

@@ -40,6 +40,14 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
+class InLoops:
+    """A kernel that can take the place of a product's step, and what the product then needs."""
+
+    step: Step
+    needs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Triangle:
     """Only the positions `column <= row + offset + the sum of factor * size` matter."""
 
@@ -59,6 +67,8 @@ class Blocks:
     #: The values that are computed only to check an index.
     checks: tuple[str, ...] = ()
     triangle: Triangle | None = None
+    #: For a product with so few rows that memory decides its time.
+    in_loops: tuple[InLoops, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

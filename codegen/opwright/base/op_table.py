@@ -319,9 +319,9 @@ class Op:
     def steps(self) -> list[str]:
         """The private ops that its blocks run."""
         variants = self.kernel.variants.values() if isinstance(self.kernel, Formula) else ()
-        return [
-            step.op for each in variants if each.blocks for step in each.blocks.steps if step.op
-        ]
+        blocks = [each.blocks for each in variants if each.blocks]
+        steps = (s for each in blocks for s in (*each.steps, *(x.step for x in each.in_loops)))
+        return [step.op for step in steps if step.op]
 
 
 @dataclass(frozen=True, slots=True)

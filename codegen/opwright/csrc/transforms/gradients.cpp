@@ -188,7 +188,7 @@ variable_list differentiate(const RecordedCall& recording, const variable_list& 
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
     const bool is_done =
-        (is_plain && !reads && scale_early_gradients(reductions, computed, *some_grad, stack)) ||
+        (is_plain && !reads && scale_early_gradients(backward, reductions, computed, stack)) ||
         (node && run_summing_for(*node, recording, computed, *some_grad, stack));
     if (!is_done) {
       (reads ? backward.reader : backward.op)->call(stack);

@@ -72,10 +72,17 @@ Reductions run_saving_products(const Call& call) {
   return {};
 }
 
-bool scale_early_gradients(const Reductions& early, Positions wanted, const at::Tensor& grad,
+bool scale_early_gradients(const Backward& backward, const Reductions& early, Positions wanted,
                            Stack& stack) {
+  at::Tensor grad;  // the backward op reads only this one, though it may take others
+  for (size_t i = 0; i < backward.sources.size(); ++i) {
+    const bool is_seed = backward.sources[i].of == Source::Of::OutputGrad;
+    if (is_seed && !backward.op->unread.has(i) && tensor_in(stack[i])) {
+      grad = stack[i].toTensor();
+    }
+  }
   for (const size_t i : wanted) {
-    if (!early[i].defined()) {
+    if (!grad.defined() || !early[i].defined()) {
       return false;
     }
   }

@@ -12,9 +12,9 @@ bool may_save_products(const Call& call);
 // Runs the op, with no further dispatch. The result is empty if the call is too small to gain.
 Reductions run_saving_products(const Call& call);
 
-// Puts the gradients that were computed ahead into `stack`, scaled in place by `grad`. Returns
-// false, and leaves it alone, if one of `wanted` is not among them.
-bool scale_early_gradients(const Reductions& early, Positions wanted, const at::Tensor& grad,
+// Replaces the arguments of the backward op in `stack` by its results: the gradients that were
+// computed ahead, scaled in place. Returns false, and does nothing, if one of `wanted` is missing.
+bool scale_early_gradients(const Backward& backward, const Reductions& early, Positions wanted,
                            Stack& stack);
 
 }  // namespace opwright

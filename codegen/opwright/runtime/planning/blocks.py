@@ -1,7 +1,7 @@
 """Plans a call with matrix products as loops over blocks. csrc/products/ runs the plan."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -132,11 +132,9 @@ class _Planner:
         return is_alike and value.merge != "mean"
 
     def _is_bound_by_memory(self, product: Step) -> bool:
-        """Whether it has so few rows that the formula's own loops are faster than a BLAS."""
+        """Whether it has so few rows that generated loops are faster than a BLAS."""
         call, (_, rows, columns, _) = self._call, self.work.shape(product)
-        larger, earlier = product.takes[rows < columns], self.work.ancestors[product.gives[0]]
-        if any(each.gives[0] in earlier for each in self.work.products):
-            return False
+        larger = product.takes[rows < columns]
         converts = call.is_on_cpu and self._dtype(larger) != self._dtype(*product.gives)
         if converts or larger in self._blocks.values:
             return min(rows, columns) <= FEW_ROWS
@@ -153,7 +151,17 @@ class _Planner:
         integers = (each for each in work.products if self._dtype(*each.gives) == "int64")
         if any(work.shape(each)[-1] > _MOST_INTEGER_TERMS for each in integers):
             return False
-        return all(work.sizes.values()) and not all(map(self._is_bound_by_memory, work.products))
+        is_few = not self._blocks.in_loops and all(map(self._is_bound_by_memory, work.products))
+        return all(work.sizes.values()) and not is_few
+
+    def with_few_rows_in_loops(self) -> Blocks:
+        blocks, values = self._blocks, dict(self._blocks.values)
+        few = {each.gives for each in self.work.products if self._is_bound_by_memory(each)}
+        chosen = {each.step.gives: each for each in blocks.in_loops if each.step.gives in few}
+        for (name,), each in chosen.items():
+            values[name] = replace(values[name], needs=each.needs)
+        steps = tuple(chosen[s.gives].step if s.gives in chosen else s for s in blocks.steps)
+        return replace(blocks, values=values, steps=steps)
 
     def _bits(self, axes: Iterable[str]) -> int:
         return sum(1 << self._numbers[axis] for axis in set(axes))
@@ -206,9 +214,8 @@ class _Planner:
         work, call, triangle = self.work, self._call, self._blocks.triangle
         passes, block = choose_blocks(work, block_sizes.CPU if call.is_on_cpu else block_sizes.GPU)
         slots = {name: Slot(self._numbered(axes)) for name, axes in call.operands.items()}
-        for name in (
-            each for each in work.itemsizes if each not in {*work.outputs, *passes.reuses}
-        ):
+        elsewhere = work.outputs.union(passes.reuses)
+        for name in (each for each in work.itemsizes if each not in elsewhere):
             # A mean of equal terms must be exact, whatever weights its blocks get.
             is_mean = name in passes.merged and self._blocks.values[name].merge == "mean"
             dtype = "float64" if is_mean else self._dtype(name)
@@ -236,4 +243,4 @@ class _Planner:
 def plan_blocks(blocks: Blocks, call: Call, ops: Mapping[str, object]) -> BlockPlan | None:
     """`ops` has the C++ runtime's entry for each op. None leaves the call to its own kernel."""
     planner = _Planner(blocks, call, ops)
-    return planner.plan() if planner.gains() else None
+    return _Planner(planner.with_few_rows_in_loops(), call, ops).plan() if planner.gains() else None

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from opwright.axes.model import Axes
-from opwright.base.block_table import Blocks, Step, Value
+from opwright.base.block_table import Blocks, InLoops, Step, Value
 from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.compiler.blocks.cut import Cut, blas_products, cut
+from opwright.compiler.forms.contract import after_products
 from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT
-from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
+from opwright.compiler.forms.reductions import Reduction
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder, substitute
 from opwright.compiler.kernel import FormulaKernel, Tuning
 from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import schedule_of
@@ -29,6 +31,10 @@ class Blocked:
 
 def _span(value: Expr) -> frozenset[str]:
     return frozenset[str]().union(*(n.axes.union(n.over) for n in postorder([value])))
+
+
+def _needs(value: Expr) -> tuple[str, ...]:
+    return tuple(node.name for node in postorder([value]) if node.op is INPUT)
 
 
 def _with_a_dim_for_each_axis(op: Op) -> Op:
@@ -69,42 +75,56 @@ class _Steps:
         return name
 
     def _add(self, name: str, value: Expr, axes: Sequence[str], word: str | None) -> None:
-        needs = tuple(node.name for node in postorder([value]) if node.op is INPUT)
+        needs = _needs(value)
         self._stored[name] = Stored(name, value, pattern_of(axes, keeps_order=True), word)
         self.values[name] = Value(tuple(axes), word or "", needs)
         self._depths[name] = max((self._depths.get(each, -1) + 1 for each in needs), default=0)
 
-    def _kernel(self, gives: Sequence[str], axes: tuple[str, ...]) -> Step:
-        op, stored = self._op, [self._stored[name] for name in gives]
-        needs = {name for each in gives for name in self.values[each].needs}
-        takes = [each for name, each in self._stored.items() if name in needs]
+    def _kernel(self, gives: Sequence[Stored], axes: tuple[str, ...], tuning: Tuning) -> Step:
+        op, values = self._op, [each.value for each in gives]
+        takes = [each for name, each in self._stored.items() if name in leaf_names(values, INPUT)]
         given = (self._frame.inputs[each.name] for each in op.tensors if not each.optional)
         known = {axis for each in given for axis in each}
         sized = tuple(a for a in self._frame.order if a not in known and not a.isdigit())
-        models = [
-            Stored(self._fresh("sized"), stored[0].value, pattern_of([a]), None) for a in sized
-        ]
-        read = leaf_names((each.value for each in stored), ATTRIBUTE)
+        models = [Stored(self._fresh("sized"), values[0], pattern_of([a]), None) for a in sized]
+        read = leaf_names(values, ATTRIBUTE)
         facts = {name: fact for name, fact in self._cut.leaves.facts.items() if name in read}
-        numbered = (f"_block{number}_{op.name}" for number in count(1))
-        self._names.add(name := next(each for each in numbered if each not in self._names))
-        size = len(op.arguments) + len(takes) + len(models) + len(facts) + len(gives)
-        if size > MAX_ARGUMENTS or len(name) > LONGEST_NAME:
-            message = "the steps between these products would pass the limits of an op"
-            hint = "split the formula over several ops, or shorten the op's name"
-            raise MistakeError("limit", message, op.span, hint)
+        name = self._op_name(len(op.arguments) + len(takes) + len(models) + len(facts) + len(gives))
         kinds = dict.fromkeys(facts, Kind.INTEGER)
         maker = StageMaker(_with_a_dim_for_each_axis(op), self._kind, kinds, self._cut.names)
-        made = maker.stage(name, [*takes, *models], stored)
+        made = maker.stage(name, [*takes, *models], gives)
         assert made.formula
-        kernel = replace(made.formula, tuning=Tuning.ONE)
-        if gives[0] in self.checks:  # only a formula that has a text checks its indices
+        kernel = replace(made.formula, tuning=tuning)
+        if gives[0].name in self.checks:  # only a formula that has a text checks its indices
             written = replace(kernel.formulas[self._kind], text="The check of an index.")
             kernel = replace(kernel, formulas={self._kind: written})
         self.ops.append(replace(made, kernel=kernel))
-        names = tuple(each.name for each in takes)
-        reuses = tuple(self._reused(kernel, gives, names, axes))
-        return Step("kernel", names, (*gives,), axes, name, sized, (*facts.values(),), reuses)
+        old, new = (tuple(each.name for each in side) for side in (takes, gives))
+        reuses = tuple(self._reused(kernel, new, old, axes))
+        return Step("kernel", old, new, axes, name, sized, (*facts.values(),), reuses)
+
+    def _op_name(self, arguments: int) -> str:
+        numbered = (f"_block{number}_{self._op.name}" for number in count(1))
+        self._names.add(name := next(each for each in numbered if each not in self._names))
+        if arguments > MAX_ARGUMENTS or len(name) > LONGEST_NAME:
+            message = "the steps between these products would pass the limits of an op"
+            hint = "split the formula over several ops, or shorten the op's name"
+            raise MistakeError("limit", message, self._op.span, hint)
+        return name
+
+    def in_loops(self, product: Step) -> InLoops:
+        """An operand that is only unpacked from the op's tensors then needs no memory."""
+        stored, parts = self._stored[product.gives[0]], self._cut.leaves.parts
+        unpacked = {
+            leaf: parts[leaf.name].local
+            for leaf in stored.value.args
+            if leaf.name in parts and self._depths[leaf.name] == 0
+            if not any(isinstance(n.op, Reduction) for n in postorder([parts[leaf.name].local]))
+            if not parts[leaf.name].over
+        }
+        value = substitute(stored.value, unpacked)
+        step = self._kernel([replace(stored, value=value)], product.axes, Tuning.SEVERAL)
+        return InLoops(replace(step, reuses=()), _needs(value))
 
     def _reused(
         self, kernel: FormulaKernel, gives: Sequence[str], takes: Sequence[str], axes: Sequence[str]
@@ -135,29 +155,31 @@ class _Steps:
         for (_, _, kind, axes, _), gives in sorted(groups.items()):
             value = self._stored[gives[0]].value
             if kind == "kernel":
-                yield self._kernel(gives, axes)
+                yield self._kernel([self._stored[name] for name in gives], axes, Tuning.ONE)
             elif kind == "product":
                 yield Step("product", tuple(each.name for each in value.args), (*gives,), axes)
             else:
                 yield Step("copy", (value.name,), (*gives,), axes)
 
 
-def _blocked(op: Op, written: Op | None, names: set[str]) -> Blocked:
-    """`written` is the op whose indices it must check, if there is one."""
+def _blocked(op: Op, written: FormulaKernel | None, names: set[str]) -> Blocked:
+    """`written` is the formula whose indices it must check, if there is one."""
     assert op.formula
     by_kind, ops = dict[Kind, Blocks](), list[Op]()
     for kind, program in op.formula.programs.items():
         dtypes = [each.name for each in op.all_dtypes if each.kind == kind]
         if not (dtypes and (products := blas_products(program, dtypes))):
             continue
-        indices = (
-            used_indices(written.formula.programs[kind]) if written and written.formula else []
-        )
+        indices = used_indices(written.programs[kind]) if written else []
         attributes = dict.fromkeys(op.passable.keys() - op.tensors_by_name.keys())
         found = cut(program, products, indices, {**attributes, **op.formula.attributes})
         made = _Steps(op, kind, found, names)
+        steps = (*made.steps(),)
+        # The op's own kernel serves a few rows, unless one product must wait for another.
+        is_chain = any(after_products(each.args) for each in products) and not op.is_backward
+        loops = [made.in_loops(each) for each in steps if is_chain and each.kind == "product"]
         by_kind[kind] = Blocks(
-            found.axes, made.values, (*made.steps(),), made.checks, found.triangle
+            found.axes, made.values, steps, made.checks, found.triangle, (*loops,)
         )
         ops += made.ops
     return Blocked(by_kind, ops)
@@ -166,9 +188,11 @@ def _blocked(op: Op, written: Op | None, names: set[str]) -> Blocked:
 def blocked_formulas(ops: Sequence[Op]) -> dict[str, Blocked]:
     """Return the steps of each op that has a matrix product, by its name."""
     names = {name for op in ops for name in op.names}
-    forwards = {op.backward.saver.name: op for op in ops if op.backward and op.backward.saver}
+    forwards = {
+        op.backward.saver.name: op.formula for op in ops if op.backward and op.backward.saver
+    }
     found = {
-        op.name: _blocked(op, forwards.get(op.name) if op.derived_from else op, names)
+        op.name: _blocked(op, forwards.get(op.name) if op.derived_from else op.formula, names)
         for op in ops
         if op.formula and op.formula.has_products
     }

@@ -31,22 +31,19 @@ def _saver(op: Op, name: str, more: Sequence[Stored], tails: Mapping[str, str]) 
 
 def _early_gradients(op: Op, backward: Backward) -> list[Stored]:
     """Return the gradients for a seed of 1, or none unless the backward would only scale them."""
-    below, seeds = backward.op, list(backward.taken("output_grad"))
+    below = backward.op
     assert op.formula and below.formula and below.infer_meta and below.infer_meta.axes
     program, frame = op.formula.programs[Kind.FLOATING], below.formula.frame
+    roots = below.formula.programs[Kind.FLOATING].outputs
+    seeds = [name for name in backward.taken("output_grad") if name in leaf_names(roots, INPUT)]
     if len(seeds) != 1 or frame.inputs[seeds[0]] or backward.follows_entries:
         return []
     known = {tensor(seeds[0]): constant(1.0), present(seeds[0]): TRUE}
     for name, at in backward.taken("output").items():
         known[tensor(name, frame.inputs[name])] = program.outputs[at]
-    roots = below.formula.programs[Kind.FLOATING].outputs
     word = word_for(Kind.FLOATING, program)
-    return [
-        Stored(output.name, substitute(root, known), pattern, word)
-        for output, root, pattern in zip(
-            below.outputs, roots, below.infer_meta.axes.outputs, strict=True
-        )
-    ]
+    outputs = zip(below.outputs_by_name, roots, below.infer_meta.axes.outputs, strict=True)
+    return [Stored(name, substitute(root, known), axes, word) for name, root, axes in outputs]
 
 
 def _small_products(op: Op, below: Op) -> dict[Expr, Expr]:
@@ -89,13 +86,12 @@ def with_saver(op: Op, backward: Backward, op_names: Container[str]) -> Op:
     """Return `op` itself if it has nothing to save."""
     below = backward.op
     assert op.formula and below.infer_meta
-    saver, reader = (
-        unused_name(n, op_names) for n in (saver_name(op.name), reader_name(below.name))
-    )
+    saver = unused_name(saver_name(op.name), op_names)
+    reader = unused_name(reader_name(below.name), op_names)
     early = _early_gradients(op, backward)
     leaves = {} if early else _small_products(op, below)
     size = len(below.passable) + len(below.outputs) + len(op.outputs) + len(leaves)
-    if not (early or leaves) or size > MAX_ARGUMENTS or len(reader) + 10 > LONGEST_NAME:
+    if not (early or leaves) or size > MAX_ARGUMENTS or len(f"_block99_{reader}") > LONGEST_NAME:
         return op
     if early:
         made = _saver(op, saver, early, below.infer_meta.tails)
