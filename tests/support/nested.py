@@ -10,12 +10,15 @@ from opwright.runtime.inductor.losses import Extent
 from opwright.runtime.registry.loaded import table_entry
 from support.tensors import assert_same
 
+#: Inside a function with this decorator, Inductor gets a formula even where its kernel is faster.
+always_fusing = mock.patch.object(Extent, "loses_by_fusing", lambda *_: False)
+
 
 def tensors_in(values):
     return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
-@mock.patch.object(Extent, "loses_by_fusing", lambda *_: False)  # even where a kernel is faster
+@always_fusing
 def decomposed(function, *inputs, wholly=True):
     """Its results, from the graph that Inductor gets. With `wholly`, that has no op of ours."""
     from torch._inductor.compile_fx import select_decomp_table

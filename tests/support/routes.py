@@ -5,12 +5,11 @@ Each takes the function and example inputs, and returns a function from inputs t
 
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
 
-from opwright.runtime.inductor.losses import Extent
 from support.deployment import Calling
+from support.nested import always_fusing
 
 
 def _shapes(inputs, dynamic):
@@ -19,10 +18,9 @@ def _shapes(inputs, dynamic):
 
 
 def by_inductor(function, inputs, dynamic=None):
-    """It fuses a formula even where the kernel would be faster."""
     compiled = torch.compile(function, fullgraph=True, dynamic=bool(dynamic))
 
-    @mock.patch.object(Extent, "loses_by_fusing", lambda *_: False)
+    @always_fusing
     def run(*given):
         return list(compiled(*given))
 
