@@ -8,7 +8,6 @@
 #include "formula/binding.h"
 #include "formula/calls.h"
 #include "formula/grid.h"
-#include "formula/mixed.h"
 
 namespace opwright {
 namespace {

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty_strided.h>
 
 #include "formula/calls.h"
-#include "formula/mixed.h"
 #include "formula/staging.h"
 #include "tensors/buffers.h"
 #include "tensors/layout.h"

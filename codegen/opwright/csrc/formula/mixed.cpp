@@ -1,7 +1,7 @@
-#include "formula/mixed.h"
-
+// Calls in which a kernel for floats would round integer operands.
 #include <ATen/OpMathType.h>
 
+#include "formula/promotion.h"
 #include "kernels.h"
 
 namespace opwright {

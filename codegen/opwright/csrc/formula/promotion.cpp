@@ -3,7 +3,6 @@
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
 
-#include "formula/mixed.h"
 #include "kernels.h"
 
 namespace opwright {

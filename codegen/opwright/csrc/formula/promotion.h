@@ -9,7 +9,7 @@ struct Promotion {
   c10::ScalarType dtype;  // selects the kernel
   const DeviceKernels& kernels;
   const Variant& variant;
-  // See mixed.h.
+  // For calls in which a kernel for floats would round integers. passes/mixed.py explains them.
   bool needs_exact_form = false;
   bool has_wide_integers = false;
 
@@ -26,5 +26,20 @@ c10::ScalarType common_dtype(const Op& op, Arguments arguments);
 
 // Raises if `device` has no kernel for these operands. The meta device stands for any other.
 Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device);
+
+// Sets `needs_exact_form` or `has_wide_integers`, if the call has such operands.
+void find_integers(const Op& op, Arguments arguments, Promotion& promotion);
+
+// The same call of the op's exact form.
+struct ExactCall {
+  ExactCall(const Op& original, const Promotion& chosen, Arguments given);
+
+  const Op& op;
+  Promotion promotion;
+  Stack arguments;
+};
+
+// The kernel that the call runs. A half one would round wide integers, so it is then a wider one.
+const Kernel& kernel_of(const Op& op, const Promotion& promotion, size_t nesting = 0);
 
 }  // namespace opwright
