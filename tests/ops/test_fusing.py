@@ -29,6 +29,7 @@ FORMULAS = {
     "softmax": ("x", "... n -> ... n", "exp(x - logsumexp(x, over=n))", ""),
     "groups": ("x w", "b g*c p, g -> b g", "sum(x, over=(c, p)) * w", ""),
     "experts": ("x w", "t e d, t e -> t d", "sum(x * w, over=e)", ""),
+    "weighted": ("x a b", "t d, t, t -> t d", "x * exp(a) + x * x * exp(b)", ""),
     "elu": ("x", "", "where(x > 0, x, expm1(x))", ""),
     "cube": ("x", "", "x * x * x", ""),
 }
@@ -72,6 +73,7 @@ LOSING = {
     "live_sum": lambda n: [floats(n, n)],
     "pairs": lambda n: [floats(n, n)],
     "softmax": lambda n: [floats(n, n)],
+    "weighted": lambda n: [floats(n, n), floats(n), floats(n)],
     "elu": lambda n: [floats(n, n)],
 }
 

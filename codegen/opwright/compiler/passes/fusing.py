@@ -12,6 +12,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
 from opwright.compiler.forms.leaves import INDEX
+from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, CENTRE, SOFTMAX, Reduction
 from opwright.compiler.forms.stack import STACK, UNSTACK
 from opwright.compiler.ir.expr import Expr, Kind, postorder
@@ -69,6 +70,16 @@ def _visited(node: Expr) -> frozenset[str]:
     return node.axes
 
 
+def _loop_axes(program: Program) -> dict[Expr, frozenset[str]]:
+    """Inductor computes a pointwise value in the loops of its readers, unless it is an output."""
+    found = {node: _visited(node) for node in program.varying}
+    for node in reversed(program.varying):
+        for arg in node.args if isinstance(node.op, Pointwise) else ():
+            if arg in found and isinstance(arg.op, Pointwise) and arg not in program.outputs:
+                found[arg] = max(found[arg], found[node], key=len)
+    return found
+
+
 def _position_tests(program: Program) -> set[Expr]:
     """Return the conditions that compare an `index` with a bound."""
     positions, tests = set[Expr](), set[Expr]()
@@ -108,8 +119,8 @@ def fusing_losses(program: Program) -> list[Loss]:
     demands, tests = demands_of(program.outputs), _position_tests(program)
     needed_by = [set(postorder([output])) for output in program.outputs]
     weights = defaultdict[tuple[tuple[str, ...], tuple[int, ...], tuple[str, ...]], float](float)
-    for node in program.varying:
-        axes = tuple(sorted(_visited(node)))
+    for node, inlined in _loop_axes(program).items():
+        axes = tuple(sorted(inlined if node.op in _WEIGHTS else _visited(node)))
         outputs = tuple(at for at, needed in enumerate(needed_by) if node in needed)
         share = 0.5 if demands[node] else 1  # the attributes of a call may rule it out
         weights[axes, outputs, ()] += share * _weight(node, program, tests)
