@@ -57,6 +57,8 @@ class Case:
     #: One call of torch that does it all, which is a further eager peer.
     builtin: Function | None = None
     target: float = 0.9
+    #: Whether Inductor is a peer for both passes too.
+    has_compiled_backward: bool = True
 
     @property
     def label(self) -> str:
@@ -145,7 +147,9 @@ def _rows_of_pass(
 ) -> Iterator[Row]:
     inputs, grads = case.operands(device, which)
     ours = [compiled(op) if mode == COMPILED else op for mode in modes]
-    peers = {"eager": case.plain, "Inductor": compiled(case.plain)}
+    peers = {"eager": case.plain}
+    if which == FORWARD or case.has_compiled_backward:
+        peers["Inductor"] = compiled(case.plain)
     if case.builtin:
         peers["torch's own op"] = case.builtin
     verify(ours, case.plain, inputs, grads)

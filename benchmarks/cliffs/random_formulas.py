@@ -93,6 +93,8 @@ def random_case(seed: int, number: int) -> Case:
         ],
         dtype,
         target=0.7,
+        # In torch 2.13, Inductor's scatter to a transposed tensor can crash the process.
+        has_compiled_backward=family != "gather" or [*layouts[0].order] == [*sizes],
     )
 
 

@@ -51,6 +51,12 @@ def cases():
         yield "group_norm", [make(*shape) + 3, make(shape[1]), groups]
     for m, k, n in [(33, 100, 1), (5, 3, 200), (70, 300, 600), (130, 1100, 67), (4, 0, 9)]:
         yield "matmul", [make(m, k), make(k, n)]
+    for a, b, c in [(5, 4, 700), (1, 70, 3), (40, 3, 30), (0, 2, 9)]:
+        yield "pool", [make(a, b, c), make(b, c)]
+    for m, n, t in [(300, 8, 8), (3, 1000, 77), (90, 30, 3)]:
+        yield "shuffle", [make(m, n), integers(0, n, t)]
+    for v, h, d, t in [(20, 3, 8, 30), (9, 40, 11, 4)]:
+        yield "lookup", [make(v, h, d), integers(0, v, t)]
     for m, d, t, k in [(50, 70, 30, 2), (3, 2100, 200, 9), (400, 1, 20, 8), (5, 9, 0, 2)]:
         yield "combine", [make(m, d), integers(0, m, t, k), make(t, k)]
     for c, t, w in [(40, 75, 4), (3, 1500, 11), (70, 3, 5), (2, 16, 1)]:

@@ -26,6 +26,9 @@ ENTRIES = {
         "out = d * rsqrt(mean(d * d, over=(c, h, w)) + 1e-5) * weight",
     ),
     "matmul": ("Tensor x, Tensor w", "m k, k n -> m n", "sum(x * w, over=k)"),
+    "pool": ("Tensor x, Tensor score", "a b c, b c -> a c", "sum(x * sigmoid(score), over=b)"),
+    "shuffle": ("Tensor x, Tensor place", "m n, t -> m t", "take(x, place, over=n)"),
+    "lookup": ("Tensor table, Tensor ids", "v h d, t -> t h d", "take(table, ids, over=v)"),
     "combine": (
         "Tensor y, Tensor slot, Tensor prob",
         "m d, t k, t k -> t d",
@@ -55,6 +58,7 @@ ENTRIES = {
     ),
 }
 LISTED = {"combine": "slot : int64", "attend": "length : int64", "live_sum": "length : int64"}
+LISTED |= {"shuffle": "place : int64", "lookup": "ids : int64"}
 NIBBLES = "stack(" + "".join(f"w >> {shift}, " for shift in range(0, 32, 4)) + "over=nibble) & 15"
 
 SPEC = "".join(
@@ -90,6 +94,14 @@ SPEC = "".join(
             f"(({NIBBLES}) - 8) * scale",
             listed="w : int32",
             backward=False,
+        ),
+        entry(
+            "sum(x * (stack(w & 15, w >> 4, over=pair) * scale + zero), over=(g, k, pair))",
+            "Tensor x, Tensor w, Tensor scale, Tensor zero",
+            name="packed",
+            dtypes="float32, bfloat16",
+            more='infer_meta :\n  axes : "... g*k*pair, n g*k, n g, n g -> ... n"\n'
+            "  dtypes : {w : uint8}",
         ),
         tensor_op(
             "integers",
@@ -129,6 +141,9 @@ PLAIN = {
     "channel_softmax": lambda x: x.softmax(1),
     "group_norm": lambda x, weight, g: functional.group_norm(x.contiguous(), g, weight),
     "matmul": torch.matmul,
+    "pool": lambda x, score: (x * score.sigmoid()).sum(1),
+    "shuffle": lambda x, place: x[:, place],
+    "lookup": lambda table, ids: table[ids],
     "combine": lambda y, slot, prob: (y[slot] * prob[..., None]).sum(1),
     "convolve": _convolve,
     "window_softmax": _window_softmax,

@@ -80,6 +80,10 @@ class Nesting:
     may_overwrite: bool = True
     #: Whether the kernel takes the outputs of `Formula.saved`, after its other operands.
     saves: bool = False
+    #: The tensors of `lines` whose elements it can take from a few bytes apart, with no copy.
+    spaced: tuple[str, ...] = ()
+    #: How many positions of these axes a turn takes. Nestings that differ only here agree in bits.
+    bundles: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

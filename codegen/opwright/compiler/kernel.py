@@ -1,8 +1,9 @@
 """Decides, for each dtype class, whether a formula gets a kernel or promotes its operands."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 from opwright.compiler.checks.requirements import Covering
 from opwright.compiler.forms import functions as fn
@@ -50,6 +51,8 @@ class FormulaKernel:
     with_rules: Callable[[tuple[str, ...]], Mapping[Kind, Formula]] | None = field(
         default=None, compare=False
     )
+    #: Those that loops/schedule.py has built, since the table and the C++ need the same ones.
+    schedules: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def has_axes(self) -> bool:

@@ -128,7 +128,7 @@ class _Loops:
                 case Let(values):
                     yield from self._computed(values, known)
                 case Line():
-                    yield f"allocate {name(statement)} [{statement.axis}]"
+                    yield f"allocate {name(statement)} [{' '.join(statement.axes)}]"
                 case Allocate(step):
                     if axes := schedule.held_axes(step):
                         yield f"allocate {name(step.node)} [{' '.join(axes)}]"

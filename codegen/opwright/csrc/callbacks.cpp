@@ -140,6 +140,7 @@ Placed read_placed(py::handle given) {
   placed.may_overwrite = given.attr("may_overwrite").cast<bool>();
   placed.nesting = given.attr("nesting").cast<size_t>();
   placed.lines = given.attr("lines").cast<std::vector<int64_t>>();
+  placed.spaced = given.attr("spaced").cast<std::vector<bool>>();
   for (const py::handle meta : given.attr("saved")) {
     placed.saved.push_back({read_sizes(meta.attr("shape")), read_dtype(meta.attr("dtype"))});
   }

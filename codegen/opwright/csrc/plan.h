@@ -40,6 +40,7 @@ struct Placed {
   std::vector<Tail> tails;
   size_t nesting = 0;
   std::vector<int64_t> lines;
+  std::vector<bool> spaced;
   bool may_overwrite = true;
   std::vector<Meta> saved;
   std::optional<BlockPlan> blocks;

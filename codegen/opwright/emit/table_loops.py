@@ -5,44 +5,28 @@ from dataclasses import replace
 
 from opwright.base import op_table as table
 from opwright.base.names import python_name
-from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INPUT
-from opwright.compiler.loops.cpu import shift_of
 from opwright.compiler.loops.nesting import Nesting, lane_group, nestings_of, row_axes
-from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
-from opwright.compiler.loops.steps import Store
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.loops.traffic import walks_of
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.spec.model import Op
-
-
-def _lines(schedule: Schedule) -> Iterator[tuple[str, str, frozenset[str]]]:
-    """Yield each tensor that a pass walks along: the axis, and those of any index into it."""
-    for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
-        written = {step.output for step in loop.steps if isinstance(step, Store)}
-        yield from ((name, loop.axis, frozenset()) for name in written - {*schedule.frame.saved})
-        for load in (each for each in loop.varying if each.op is LOAD and each.args[0].op is INPUT):
-            by = frozenset[str]().union(*(each.axes for each in load.args[1:]))
-            if shift := shift_of(load, loop.axis):
-                yield load.args[0].name, shift[0], frozenset()
-            elif not by.isdisjoint(schedule.extents):  # the terms of a scatter, each read once
-                yield load.args[0].name, loop.axis, frozenset()
-            elif loop.axis not in by:
-                yield load.args[0].name, loop.axis, load.axes if by else by
 
 
 def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
     assert op.formula
     schedule = schedule_of(op.formula, max(op.formula.programs), nesting)
-    lines = sorted(_lines(schedule), key=lambda each: (*each[:2], sorted(each[2])))
+    walks = walks_of(schedule)
     return table.Nesting(
         source_path(op, "cpu", number),
         tuple(nesting.factors or lane_group(schedule.program, nesting, nesting.lane)),
-        {name: axis.rpartition("*")[2] for name, axis, _ in lines},
-        {name: nesting.ordered(axes) for name, _, axes in lines if axes and not nesting.factors},
+        {name: walk.axis.rpartition("*")[2] for name, walk in walks.items()},
+        {name: walk.part for name, walk in walks.items() if walk.part and not nesting.factors},
         nesting.short,
         (nesting.least, nesting.counts.get(nesting.short, 0)),
         is_merged=bool(nesting.factors),
         saves=bool(op.formula.saving) and nesting.saves,
+        spaced=tuple(name for name, walk in walks.items() if walk.is_spaced),
+        bundles={axis: nesting.counts[axis] for axis in nesting.bundles},
     )
 
 

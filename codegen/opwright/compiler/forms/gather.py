@@ -200,9 +200,9 @@ class _Groups(Accumulating):
         is_own = _is_within(index(hit), start, end)
         total = loops.load(SUM(fn.WHERE(is_own, value, ZERO), over=[hit]))
         # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
-        lane = loops.nesting.loops(total.axes)[-1]
-        length = fn.WHERE(fn.LESS(start, end), size(lane), constant(0))
-        return fn.WHERE(fn.LESS(index(lane), length), total, ZERO)
+        line = loops.first_joined(loops.nesting.loops(total.axes)[-1])
+        length = fn.WHERE(fn.LESS(start, end), size(line), constant(0))
+        return fn.WHERE(fn.LESS(index(line), length), total, ZERO)
 
     def start(self, kind: Kind) -> Any:
         return ()

@@ -13,7 +13,7 @@ from opwright.axes.shards import Merge
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import INPUT, ZERO, constant, size
 from opwright.compiler.forms.pointwise import Pointwise
-from opwright.compiler.ir.expr import Expr, Kind, interned
+from opwright.compiler.ir.expr import Expr, Kind, interned, postorder
 from opwright.compiler.ir.primitive import Groups, Primitive, Role, traced
 
 if TYPE_CHECKING:
@@ -59,6 +59,11 @@ def used_inside(node: Expr, used: Expr) -> Expr:
 def is_source(node: Expr) -> bool:
     """Whether a loop reads its elements from memory or from an accumulator."""
     return node.op is INPUT or isinstance(node.op, Accumulating)
+
+
+def parts_along(roots: Iterable[Expr], axis: str) -> list[Expr]:
+    """Return the nodes that a loop along `axis` computes anew in each turn."""
+    return postorder(roots, lambda node: is_source(node) or axis not in node.axes)
 
 
 def count(axes: Iterable[str], size_of: Callable[[str], Expr] = size) -> Expr:

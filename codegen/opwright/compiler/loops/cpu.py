@@ -1,19 +1,21 @@
 """Plans the loops for a CPU: which get threads, and what they keep."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT, index
+from opwright.compiler.forms.reductions import is_source, parts_along
 from opwright.compiler.ir.expr import Expr, postorder
-from opwright.compiler.loops.invariants import row_values, shared_lines
+from opwright.compiler.loops.invariants import row_values, shared_values
 from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import (
     Body,
     For,
     If,
+    Let,
     Line,
     Pass,
     Statement,
@@ -25,7 +27,7 @@ from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.prefetching import LONG_TURN, Prefetching, is_in_tile
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
 from opwright.compiler.loops.steps import Reduce, Step, Store
-from opwright.compiler.passes.affine import affine_in
+from opwright.compiler.loops.traffic import shift_of
 
 # In additions. In a turn that costs no more, the counting and the jump take a large share.
 _SHORT_TURN = 16
@@ -43,18 +45,6 @@ def _work(loop: Loop) -> Work:
     return total
 
 
-def shift_of(load: Expr, lane: str) -> tuple[str, Expr] | None:
-    """If a load reads at the lane's position plus an offset, return the axis and that offset."""
-    moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
-    if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
-        return None
-    axis, position = moving[0]
-    if position.op is not fn.MAXIMUM or position.args[0].op is not fn.MINIMUM:
-        return None  # or else `Elements.clamped` has made it
-    line = affine_in(position.args[0].args[0], lane)
-    return (axis, line.offset) if line and line.sign > 0 else None
-
-
 class CpuPlanner(Planner):
     skips = True
 
@@ -64,9 +54,10 @@ class CpuPlanner(Planner):
         self._kept: dict[Loop, dict[Expr, Line]] = {}
         self._shared: dict[Loop, dict[Expr, Line]] = {}
         for node, by in (pair for kept in schedule.kept.values() for pair in kept.items()):
-            self._kept.setdefault(by, {}).setdefault(node, Line("kept", by.axis))
+            self._kept.setdefault(by, {}).setdefault(node, Line("kept", (by.axis,)))
 
     def plan(self) -> Body:
+        self._shared.clear()
         return self._body(self.schedule.body, ())
 
     def _kept_for(self, loop: Loop) -> Mapping[Expr, Loop]:
@@ -78,6 +69,8 @@ class CpuPlanner(Planner):
             if not isinstance(step, Reduce) or len(self.schedule.start_of(step)) > len(path):
                 continue
             start, columns = self.schedule.start_of(step), self.schedule.columns_of(step)
+            if self.schedule.nesting.bundles:  # its sums must stay in registers
+                return None
             if step.is_serial:
                 if loop.axis not in columns:
                     return None
@@ -148,7 +141,7 @@ class CpuPlanner(Planner):
             reads | self._shared.get(loop, {}),
             self._kept.get(loop, {}),
             self._threads(loop, path) if has_threads else None,
-            Prefetching(self).of(loop, path),
+            Prefetching(self, self._shared.get(loop, {})).of(loop, path),
             unroll=2 if _work(loop)[()] <= _SHORT_TURN else 1,
             bounds=loop.bounds,
             is_copy=bool(path) and self._is_copy(loop),
@@ -158,22 +151,43 @@ class CpuPlanner(Planner):
             shifts=self._shifts(loop),
         )
 
-    def _share_lines(self, loop: Loop, path: Path) -> Iterator[Statement]:
-        """Fill a buffer with each line that this pass would compute again in every outer turn."""
-        nodes = shared_lines(self.schedule, path[-1], loop)
-        if lines := self._shared.setdefault(loop, {n: Line("shared", loop.axis) for n in nodes}):
-            yield from lines.values()
-            yield If(self.when(loop, path), (Pass(loop.axis, {}, keeps=lines),))
+    def _filled(self, lines: Mapping[Expr, Line], axes: Sequence[str], path: Path) -> Body:
+        """Return the loops that compute these values at each position of `axes`."""
+        *outer, lane = axes
+        parts = parts_along(lines, lane)
+        given = (arg for part in parts for arg in part.args if not (arg.uniform or is_source(arg)))
+        fixed = Let(tuple(dict.fromkeys(each for each in given if lane not in each.axes)))
+        threads = None if path else Threads({tuple(axes[1:]): cost_of(parts)}, ())
+        body: Body = fixed, Pass(lane, {}, keeps=lines, threads=None if outer else threads)
+        for axis in reversed(outer):
+            body = (For(axis, body, threads if axis == axes[0] else None),)
+        return body
+
+    def _share(self, loop: Loop, path: Path) -> Iterator[Statement]:
+        """Fill a buffer with each value that a pass would compute again in every turn of `loop`."""
+        is_inner = bool(self._depth(path)) and loop.axis not in self.schedule.joinable
+        for inner in dict.fromkeys(self.schedule.paths[step][-1] for step in loop.steps):
+            loops = (*self.schedule.paths[inner], inner)[len(path) :]
+            if not inner.is_innermost or any(each.bounds for each in loops[1:]):
+                continue
+            shared, tables = self._shared.setdefault(inner, {}), dict[tuple[str, ...], list[Expr]]()
+            for node in shared_values(self.schedule, loops, shared, is_inner=is_inner):
+                axes = tuple(each.axis for each in loops if each.axis in node.axes)
+                shared[node] = Line("shared", axes)
+                tables.setdefault(axes, []).append(node)
+            for axes, nodes in tables.items():
+                lines = {node: shared[node] for node in nodes}
+                yield from lines.values()
+                yield If(self.when(inner, (*path, loop)), self._filled(lines, axes, path))
 
     def _outer(self, loop: Loop, path: Path) -> Iterator[Statement]:
         is_joinable = loop.axis in self.schedule.joinable
-        if self._depth(path) and not is_joinable and loop.axis not in self.schedule.tiles:
-            for inner in (each for each in loop.loops if each.is_innermost and not each.bounds):
-                yield from self._share_lines(inner, (*path, loop))
+        if loop.axis not in self.schedule.tiles:
+            yield from self._share(loop, path)
         is_usually_one_turn = bool(path) and is_joinable
         threads = None if is_usually_one_turn else self._threads(loop, path)
         nodes = [] if is_usually_one_turn else row_values(self.schedule, loop)
-        if lines := {node: Line("of_rows", loop.axis) for node in nodes}:
+        if lines := {node: Line("of_rows", (loop.axis,)) for node in nodes}:
             work = Threads({(): cost_of(postorder(nodes))}, ()) if threads and not path else None
             yield from lines.values()
             yield If(When(), (Pass(loop.axis, {}, keeps=lines, threads=work),))

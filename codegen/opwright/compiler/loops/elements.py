@@ -15,7 +15,7 @@ from opwright.compiler.forms.reductions import Reducer, Reduction, is_source
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, postorder, substitute
 from opwright.compiler.loops.masks import Masks
-from opwright.compiler.loops.nesting import Nesting
+from opwright.compiler.loops.nesting import Nesting, bundle_of, lane_group
 from opwright.compiler.passes.affine import affine_in
 from opwright.compiler.passes.lower import Program
 
@@ -39,7 +39,11 @@ class Elements:
         self.nesting, self.counts, self.masks = nesting, nesting.counts, Masks(self)
         #: The size of each axis that a form has made for itself.
         self.extents: dict[str, Expr] = {}
-        self._written_names = program.names
+        for axis in nesting.bundles:
+            last = fn.ADD(size(axis), constant(self.counts[axis] - 1))
+            count = fn.FLOOR_DIVIDE(last, constant(self.counts[axis]))
+            self.extents[bundle_of(axis)] = self.typed(count)
+        self._program = program
         self._new: dict[Expr, Expr] = {}
         #: The names that the author gave to the new nodes.
         self.names: dict[Expr, str] = {}
@@ -49,8 +53,8 @@ class Elements:
             new = self._new[node] = self.typed(
                 node.op.lower(node, [self._new[a] for a in node.args], self)
             )
-            if node in self._written_names and new.args:
-                self.names.setdefault(new, self._written_names[node])
+            if node in self._program.names and new.args:
+                self.names.setdefault(new, self._program.names[node])
         return self._new[root]
 
     def renamed(self, old: Expr, new: Expr) -> Expr:
@@ -63,10 +67,17 @@ class Elements:
     def size(self, axis: str) -> Expr:
         return self.extents.get(axis) or size(axis)
 
+    def first_joined(self, axis: str) -> str:
+        """Return the outermost of the axes that may join this one. Only its loop never grows."""
+        return lane_group(self._program, self.nesting, axis)[0]
+
     def fixed(self, axis: str, position: int) -> Expr:
         """Return a position along an axis that has no loop."""
-        may_lack = self.nesting.may_lack(axis, position)
-        return self.clamped(constant(position), axis) if may_lack else constant(position)
+        place = constant(position)
+        if axis in self.nesting.bundles:
+            first = fn.MULTIPLY(index(bundle_of(axis)), constant(self.counts[axis]))
+            place = self.typed(fn.ADD(first, place) if position else first)
+        return self.clamped(place, axis) if self.nesting.may_lack(axis, position) else place
 
     def exists(self, axes: Sequence[str]) -> list[Expr]:
         """Return, for each of `parts` along these axes, whether it is no mere repetition."""

@@ -31,6 +31,7 @@ from opwright.compiler.loops.nest import (
     Pass,
     When,
 )
+from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store
@@ -148,7 +149,10 @@ class _Interpreter:
     def _do(self, step: Step, values: list[Any], place: _Place) -> None:
         if isinstance(step, Store):
             axes = self._schedule.frame.outputs[step.output]
-            for fixed, value in zip(step.positions, values, strict=True):
+            nesting = self._schedule.nesting
+            first = {a: place.positions.get(bundle_of(a), 0) * n for a, n in nesting.counts.items()}
+            for own, value in zip(step.positions, values, strict=True):
+                fixed = {axis: first[axis] + at for axis, at in own.items()}
                 if all(at < self._sizes[axis] for axis, at in fixed.items()):
                     self.outputs[step.output][place.inner(**fixed).along(axes)] = value
         elif isinstance(step, Check):
@@ -170,20 +174,20 @@ class _Interpreter:
                 self._do(step, values[step], place)
 
     def _turn(self, loop: For | Pass, place: _Place) -> None:
-        here = place.along((loop.axis,))
+        here = place.positions[loop.axis]
         for node, line in loop.reads.items():
-            place.known[node] = self._buffers[line].get(here, math.nan)
+            place.known[node] = self._buffers[line].get(place.along(line.axes), math.nan)
         if isinstance(loop, For):
             return self.run(loop.body, place)
         for test, edge in loop.edges.items():
-            place.known[test] = (here[0] < self._value(edge.limit, place)) == edge.is_upper
+            place.known[test] = (here < self._value(edge.limit, place)) == edge.is_upper
         for load, (axis, offset) in loop.shifts.items():
-            at = max(0, min(here[0] + self._value(offset, place), self._sizes[axis] - 1))
+            at = max(0, min(here + self._value(offset, place), self._sizes[axis] - 1))
             pairs = zip(load.over, load.args[1:], strict=True)
             placed = [at if own == axis else self._value(each, place) for own, each in pairs]
             place.known.setdefault(load, self._load(load, placed, place))
         for node, line in loop.keeps.items():
-            self._buffers[line][here] = self._value(node, place)
+            self._buffers[line][place.along(line.axes)] = self._value(node, place)
         return self._steps(loop.steps, place)
 
     def _loop(self, loop: For | Pass, place: _Place) -> None:

@@ -1,10 +1,13 @@
 """Finds the values that are cheaper to compute for a whole line, before the loop that uses them."""
 
+from collections.abc import Container
+
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
-from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.forms.reductions import is_source, parts_along
 from opwright.compiler.ir.expr import Expr, Kind, postorder
-from opwright.compiler.loops.schedule import Loop, Schedule, cost_of, parts_along
+from opwright.compiler.loops.schedule import WORTH_KEEPING, Loop, Path, Schedule, cost_of
+from opwright.compiler.loops.steps import Reduce
 
 # In additions. Below this, reading a value from a buffer saves nothing.
 _WORTH_SHARING, _WORTH_A_PASS = 4, 20
@@ -12,7 +15,7 @@ _WORTH_SHARING, _WORTH_A_PASS = 4, 20
 
 def _is_dear(schedule: Schedule, node: Expr, lane: str) -> bool:
     """A tensor that may have several dtypes is dear too, and so is one that must be shuffled."""
-    parts = parts_along(node, lane)
+    parts = parts_along([node], lane)
     tensors = [each.args[0] for each in parts if each.op is LOAD and each.args[0].op is INPUT]
     converts = any(len(schedule.frame.words(each.name)) > 1 for each in tensors)
     is_shuffled = any(schedule.nesting.interlaced(each.over, lane) > 2 for each in tensors)
@@ -36,7 +39,7 @@ def row_values(schedule: Schedule, rows: Loop) -> list[Expr]:
     def stops(node: Expr) -> bool:
         if node in plain and node.op is not INPUT and not schedule.demand(node):
             is_float = schedule.program.typer.kind_of(node) == Kind.FLOATING
-            is_dear = cost_of(parts_along(node, rows.axis)) >= _WORTH_A_PASS
+            is_dear = cost_of(parts_along([node], rows.axis)) >= _WORTH_A_PASS
             found.extend([node] * (is_float and is_dear))
             return is_float
         return is_source(node)
@@ -45,17 +48,40 @@ def row_values(schedule: Schedule, rows: Loop) -> list[Expr]:
     return found if not rows.bounds and all(each.is_innermost for each in rows.loops) else []
 
 
-def shared_lines(schedule: Schedule, around: Loop, inner: Loop) -> list[Expr]:
-    """Return the values along `inner` that all turns `around` it share, as heads share angles."""
-    found: list[Expr] = []
+def _is_worth_a_table(schedule: Schedule, node: Expr, loops: Path) -> bool:
+    """The table must be one line, or no larger than a tensor."""
+    own = node.axes.intersection(each.axis for each in loops)
+    fits = len(own) == 1 or any(own.issubset(axes) for axes in schedule.frame.inputs.values())
+    return fits and any(e.op.cost >= WORTH_KEEPING for e in parts_along([node], loops[-1].axis))
+
+
+def shared_values(
+    schedule: Schedule, loops: Path, known: Container[Expr], *, is_inner: bool
+) -> list[Expr]:
+    """Return the values of the last of `loops` that all turns of the first share.
+
+    So heads share the angles of a rotation, and a batch shares the weights of a pooling. Cheap
+    values count only if the first loop `is_inner`, as an outermost one often has a single turn.
+    """
+    around, inner, found = loops[0], loops[-1], list[Expr]()
+    unfinished = {step.node for step in around.steps if isinstance(step, Reduce)}
 
     def stops(node: Expr) -> bool:
-        if is_source(node) or inner.axis not in node.axes or node in schedule.kept[inner]:
+        if is_source(node) or inner.axis not in node.axes:
+            return True
+        if node in known or node in schedule.kept[inner]:
             return True
         if around.axis in node.axes or schedule.program.typer.kind_of(node) != Kind.FLOATING:
             return False
-        found.extend([node] * _is_dear(schedule, node, inner.axis))
-        return True
+        is_worthwhile = (
+            _is_dear(schedule, node, inner.axis)
+            if is_inner and len(loops) == 2
+            else _is_worth_a_table(schedule, node, loops)
+        )
+        if is_worthwhile and unfinished.isdisjoint(postorder([node])):
+            found.append(node)
+            return True
+        return False
 
     postorder((value for step in inner.steps for value in step.values), stops)
     return list(dict.fromkeys(found))

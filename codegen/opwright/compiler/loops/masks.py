@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import CONSTANT, INPUT, TRUE, constant
-from opwright.compiler.forms.reductions import MEAN, SUM, Reducer, count, is_source
+from opwright.compiler.forms.reductions import MEAN, SUM, Reducer, count, is_source, parts_along
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.passes.affine import NO_OFFSET, affine_in
@@ -62,7 +62,7 @@ def _cost(roots: Sequence[Expr], axis: str) -> int:
             return node.op.cost
         return _TENSOR_COST if node.args[0].op is INPUT else _RESULT_COST
 
-    return sum(map(own, postorder(roots, lambda n: is_source(n) or axis not in n.axes)))
+    return sum(map(own, parts_along(roots, axis)))
 
 
 class Masks:

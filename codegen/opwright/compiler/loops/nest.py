@@ -31,10 +31,10 @@ class Let:
 
 @dataclass(frozen=True, eq=False)
 class Line:
-    """Makes a buffer that holds a value at each position of one axis."""
+    """Makes a buffer that holds a value at each position of these axes."""
 
     purpose: str
-    axis: str
+    axes: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations, pairwise
+from dataclasses import dataclass, field, replace
+from itertools import chain, combinations, pairwise
 
 from opwright.axes.model import ELLIPSIS
+from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
 from opwright.compiler.forms.leaves import INPUT
-from opwright.compiler.forms.reductions import Reduction
+from opwright.compiler.forms.reductions import SUM, Reduction
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
@@ -18,6 +19,13 @@ from opwright.compiler.passes.lower import Program
 _OTHER_LANES = 3
 # A short axis is unrolled for up to 4 positions, and for exactly 8. Each may cost so much.
 _UNROLLED = {(1, 4): 120, (8, 8): 60}
+# The rows of each side of a product that meet in registers, and how much their terms may cost.
+_BUNDLES, _BUNDLED_COST = ((1, 4), (4, 2), (4, 1)), 40
+
+
+def bundle_of(axis: str) -> str:
+    """Return the axis along which the bundles of `axis` are counted."""
+    return f"{axis} bundle"
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Nesting:
     #: All axes, the outermost first.
     order: tuple[str, ...]
     #: The axes that get no loop, since the code is repeated for each of so many positions.
-    counts: Mapping[str, int]
+    counts: Mapping[str, int] = field(hash=False)
     #: The one of those that is unrolled only here, and its least size. The positions that it lacks
     #: repeat its last one.
     short: str = ""
@@ -34,6 +42,9 @@ class Nesting:
     factors: Factors | None = None
     #: Whether loops are tiled, and bounded by masks. A GPU's are not.
     is_tuned: bool = False
+    #: Those of `counts` that may have any size. A loop takes a bundle of their positions in each
+    #: turn, and the last bundle repeats the last position.
+    bundles: tuple[str, ...] = ()
 
     @property
     def lane(self) -> str:
@@ -51,7 +62,9 @@ class Nesting:
         return with_one_axis(kernel, self.factors) if self.factors else kernel
 
     def may_lack(self, axis: str, position: int) -> bool:
-        return axis == self.short and position >= self.least
+        return (
+            position > 0 if axis in self.bundles else axis == self.short and position >= self.least
+        )
 
     def interlaced(self, axes: Sequence[str], lane: str) -> int:
         """Return the size of a last axis after the lane, if shuffles can sort its positions out."""
@@ -195,6 +208,30 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
         yield _along(program, nesting, nesting.lane)
 
 
+def _bundled(program: Program, nesting: Nesting) -> list[Nesting]:
+    """Let a product of lines share each load among several sums, if that is all a formula does.
+
+    These nestings add the same terms in the same order, so the number of rows may pick one.
+    """
+    nodes, reductions = postorder(program.outputs), _reductions(program)
+    if [node.op for node in reductions] not in ([SUM], [DOT]):
+        return [nesting]
+    (product,) = reductions
+    sides = [n for n in postorder([product]) if n.op is INPUT and nesting.lane in n.axes]
+    free = nesting.loops(axis for each in sides for axis in product.axes - each.axes)[-2:]
+    is_plain = (
+        nesting.lane in product.over
+        and len(free) == 2
+        and not any(each.axes >= {*free} for each in sides)
+        and nesting.rank(free[1]) < min(map(nesting.rank, nesting.loops(product.over)))
+        and not any(nesting.loops(axes_with(Role.INDEXED, node)) for node in nodes)
+        and sum(node.op.cost for node in nodes if node.axes) <= _BUNDLED_COST
+    )
+    bundles = ({a: n for a, n in zip(free, each, strict=True) if n > 1} for each in _BUNDLES)
+    found = (replace(nesting, counts={**nesting.counts, **own}, bundles=(*own,)) for own in bundles)
+    return list(found) if is_plain else [nesting]
+
+
 def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     """Return those among which a call picks, by its strides. The usual one is first."""
     program = kernel.programs[max(kernel.programs)]
@@ -211,6 +248,9 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     merged = {each.inner: each for each in mergeable(kernel)}
     lanes = plain.loops(others - {each.outer for each in merged.values()})[::-1][:_OTHER_LANES]
     turned = (
-        _along_dim(kernel, merged[a]) if a in merged else _along(program, plain, a) for a in lanes
+        [_along_dim(kernel, merged[a])]
+        if a in merged
+        else _bundled(program, _along(program, plain, a))
+        for a in lanes
     )
-    return [usual, *turned, *_unrolled(program, plain)]
+    return [*_bundled(program, usual), *chain(*turned), *_unrolled(program, plain)]

@@ -1,6 +1,6 @@
 """Decides what each pass of a CPU kernel asks the memory for, ahead of its use."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
@@ -23,8 +23,10 @@ def is_in_tile(loop: Loop, path: Path) -> bool:
 
 
 class Prefetching:
-    def __init__(self, planner: Planner) -> None:
-        self._planner, self._schedule = planner, planner.schedule
+    """The pass takes its `shared` values from a buffer, and so does not read what they are from."""
+
+    def __init__(self, planner: Planner, shared: Container[Expr]) -> None:
+        self._planner, self._schedule, self._shared = planner, planner.schedule, shared
 
     def _is_wide(self, store: Store) -> bool:
         """Whether it keeps the memory busy. A quantiser's single bytes do not."""
@@ -88,7 +90,11 @@ class Prefetching:
         if taken := tuple(self._next_taken(loop, row)):
             return Prefetch(own - {each.args[0].name for each in taken}, taken=taken)
         if is_in_tile(loop, path) and row.axis not in self._schedule.tiles:
-            loads = (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT)
+            values = (value for step in loop.steps for value in step.values)
+            read = set(postorder(values, lambda each: is_source(each) or each in self._shared))
+            loads = (
+                n for n in loop.varying if n in read and n.op is LOAD and n.args[0].op is INPUT
+            )
             tiled: list[Expr | Store] = [
                 *(each for each in loads if row.axis in each.axes and not each.over),
                 *(step for step in loop.steps if isinstance(step, Store)),

@@ -4,7 +4,7 @@ Loops nest as a `Nesting` says. A loop at the top is a *stage*, and the loops in
 are that row's *passes*. Two steps share a loop unless one reads a result that needs all its turns.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product, takewhile
@@ -12,7 +12,7 @@ from math import inf
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import ZERO
-from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.forms.reductions import is_source, parts_along
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.loops.elements import Elements
@@ -24,7 +24,7 @@ from opwright.compiler.passes.lower import Program
 from opwright.compiler.passes.usage import demands_of
 
 # A value that costs this many additions is kept from one pass to the next, and not computed again.
-_WORTH_KEEPING = 10
+WORTH_KEEPING = 10
 
 #: The options of a call without which a part can be skipped.
 Options = frozenset[tuple[Expr, bool]]
@@ -70,11 +70,6 @@ def steps_in(part: Step | Loop) -> list[Step]:
 
 def cost_of(nodes: Sequence[Expr]) -> int:
     return sum(node.op.cost for node in nodes)
-
-
-def parts_along(node: Expr, axis: str) -> list[Expr]:
-    """What a loop along `axis` computes for `node`, with the values that it starts from."""
-    return postorder([node], lambda each: is_source(each) or axis not in each.axes)
 
 
 def _places(body: Sequence[Step | Loop], path: Path) -> Iterator[tuple[Step | Loop, Path]]:
@@ -299,9 +294,9 @@ class Schedule:
 
     def _is_expensive(self, node: Expr, axis: str) -> bool:
         """A part that only some options use does not count, or the other calls would pay too."""
-        parts = parts_along(node, axis)
+        parts = parts_along([node], axis)
         dearest = max(p.op.cost for p in parts if self.demand(p) <= self.demand(node))
-        return self.program.typer.kind_of(node) == Kind.FLOATING and dearest >= _WORTH_KEEPING
+        return self.program.typer.kind_of(node) == Kind.FLOATING and dearest >= WORTH_KEEPING
 
     def may_overwrite(self, output: str, argument: str) -> bool:
         """Whether the output can go straight to the memory of a tensor that is still being read."""
@@ -325,6 +320,9 @@ class Schedule:
 
 def schedule_of(kernel: FormulaKernel, kind: Kind, nesting: Nesting | None = None) -> Schedule:
     """A derived kernel leaves its indices unchecked, since its forward has checked them."""
-    is_written = bool(kernel.formulas[kind].text)
     nesting = nesting or nestings_of(kernel, "cpu")[0]
-    return Schedule(nesting.kernel_for(kernel).programs[kind], nesting, checks_indices=is_written)
+    known: dict[Hashable, Schedule] = kernel.schedules
+    if (kind, nesting) not in known:
+        program, is_written = nesting.kernel_for(kernel).programs[kind], kernel.formulas[kind].text
+        known[kind, nesting] = Schedule(program, nesting, checks_indices=bool(is_written))
+    return known[kind, nesting]

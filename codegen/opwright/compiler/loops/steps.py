@@ -9,6 +9,7 @@ from opwright.compiler.forms.reductions import Accumulating, is_source
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.elements import Elements
 from opwright.compiler.loops.masks import Bound, is_bounded_in
+from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.passes.indices import UsedIndex, used_indices
 from opwright.compiler.passes.lower import Program
 
@@ -41,7 +42,7 @@ class Step:
 @dataclass(frozen=True, eq=False)
 class Store(Step):
     output: str
-    #: For each value, its position along the axes that have no loop.
+    #: For each value, its position along the axes that have no loop, or within their bundles.
     positions: tuple[Mapping[str, int], ...]
 
 
@@ -81,7 +82,8 @@ def _stores(program: Program, elements: Elements) -> Iterator[Step]:
         program.typer.frame.outputs.items(), program.outputs, strict=True
     ):
         parts = list(elements.unrolled([elements.of(value)], axes))
-        domain, positions = elements.nesting.loops(axes), tuple(at for at, _ in parts)
+        bundles = (bundle_of(axis) for axis in axes if axis in elements.nesting.bundles)
+        domain, positions = elements.nesting.loops([*axes, *bundles]), tuple(at for at, _ in parts)
         for tests, values in elements.masks.pieces([each for _, (each,) in parts]):
             yield Store(domain, tuple(values), name, positions, bounds=elements.masks.bounds(tests))
 

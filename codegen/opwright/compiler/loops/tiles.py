@@ -100,11 +100,16 @@ class Tiling:
         if not (free and isinstance(step, Reduce)):
             return
         readers = self._readers(step.node)
+        is_along_terms = step.domain[-1] not in step.kept
+        # Another product that the same store reads may have cut it already.
+        cut = self.tiles.keys() - step.kept if is_along_terms else set()
         is_last = all(
-            isinstance(each, Store) and {*each.domain} == step.kept and not any(e.over for e in own)
+            isinstance(each, Store)
+            and {*each.domain} - cut == step.kept
+            and not any(load.over for load in own)
             for each, own in readers.items()
         )
-        if is_last and step.domain[-1] not in step.kept:
+        if is_last and is_along_terms:
             self._cut(
                 Tile(free[-1], self._nesting.ordered(step.node.over)), [step, *readers], free[0]
             )

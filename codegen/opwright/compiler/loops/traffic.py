@@ -1,13 +1,17 @@
-"""What a schedule reads from main memory and writes to it. A row's later passes hit the cache."""
+"""How a schedule moves its tensors: how many bytes, and along which axis its vectors walk."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr
-from opwright.compiler.loops.schedule import Schedule, steps_in
+from opwright.compiler.loops.schedule import Loop, Schedule, steps_in
 from opwright.compiler.loops.steps import Reduce, Step, Store
+from opwright.compiler.passes.affine import affine_in
 
 _ACCUMULATOR_BYTES = 4
 
@@ -42,15 +46,67 @@ def _moved(schedule: Schedule, steps: Sequence[Step], itemsize: int) -> Iterator
         if source.op is not INPUT:
             yield from _held(schedule, schedule.producers[source], itemsize)
             continue
-        is_whole = any(frame.counts.keys() >= set(load.over) for load in own)
+        is_whole = any(schedule.nesting.counts.keys() >= set(load.over) for load in own)
         for axes in [source.over] if is_whole else [(*each.axes,) for each in set(own)]:
             yield axes, _element_bytes(schedule, source.name, itemsize)
 
 
 def bytes_moved(schedule: Schedule, itemsize: int) -> dict[tuple[str, ...], int]:
-    """For each set of axes, the bytes for each of its elements. The largest set comes first."""
+    """For each set of axes, the bytes for each of its elements. The largest set comes first.
+
+    A row's later passes hit the cache, and do not count.
+    """
     total = Counter[tuple[str, ...]]()
     for stage in schedule.body:
         for axes, count in _moved(schedule, steps_in(stage), itemsize):
             total[schedule.nesting.ordered(axes)] += count
     return dict(sorted(total.items(), key=lambda pair: (-len(pair[0]), pair[0])))
+
+
+class Walk(NamedTuple):
+    """The lines of a tensor that the CPU's vectors run along, which a copy can make dense."""
+
+    axis: str
+    #: If an index takes only a part of the tensor, the axes of that part.
+    part: tuple[str, ...] = ()
+    #: Whether the loops take elements that lie apart, since no copy would serve them as well.
+    is_spaced: bool = False
+
+
+def shift_of(load: Expr, lane: str) -> tuple[str, Expr] | None:
+    """If a load reads at the lane's position plus an offset, return the axis and that offset."""
+    moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
+    if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
+        return None
+    axis, position = moving[0]
+    if position.op is not fn.MAXIMUM or position.args[0].op is not fn.MINIMUM:
+        return None  # or else `Elements.clamped` has made it
+    line = affine_in(position.args[0].args[0], lane)
+    return (axis, line.offset) if line and line.sign > 0 else None
+
+
+def _walks(schedule: Schedule) -> Iterator[tuple[str, Walk]]:
+    for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
+        written = {step.output for step in loop.steps if isinstance(step, Store)}
+        yield from ((name, Walk(loop.axis)) for name in written - {*schedule.frame.saved})
+        for load in (each for each in loop.varying if each.op is LOAD and each.args[0].op is INPUT):
+            name = load.args[0].name
+            by = frozenset[str]().union(*(each.axes for each in load.args[1:]))
+            if shift := shift_of(load, loop.axis):
+                yield name, Walk(shift[0])
+            elif not by.isdisjoint(schedule.extents):  # the terms of a scatter, each read once
+                yield name, Walk(loop.axis)
+            elif loop.axis not in by:
+                yield name, Walk(loop.axis, schedule.nesting.ordered(load.axes if by else by))
+
+
+def walks_of(schedule: Schedule) -> dict[str, Walk]:
+    patterns, found = {**schedule.frame.outputs, **schedule.frame.inputs}, dict[str, Walk]()
+    unrolled = {*schedule.frame.counts, schedule.nesting.short}
+    for name, walk in sorted(_walks(schedule)):
+        after = patterns[name][patterns[name].index(walk.axis) + 1 :]
+        is_unrolled = bool(after) and unrolled.issuperset(after)
+        earlier = found.get(name, walk)
+        is_spaced = is_unrolled or bool(walk.part) or earlier.is_spaced or earlier.axis != walk.axis
+        found[name] = walk._replace(is_spaced=is_spaced)
+    return found

@@ -76,11 +76,11 @@ std::optional<at::Tensor> CpuOperands::room_for_lines(const at::Tensor& tensor, 
   const std::vector<Placed::Axis>& places = placed_.operands[operands_.size() - 1];
   const Axis& axis = operands_.back().axes[line];
   const Placed::Axis& placed = places[line];
-  // A loop along any but the last axis takes elements that lie apart, and a few bytes do no harm.
-  const bool is_last = line + 1 == static_cast<int64_t>(places.size());
-  const bool is_near = !is_last && axis.stride <= kNearBytes && tensor.numel() > largest / 4;
+  const bool is_near = axis.stride <= kNearBytes && tensor.numel() > largest / 4;
   const bool is_dense = axis.stride == placed.step * tensor.element_size();
-  if (!axis.dims && (is_dense || is_near || (!is_last && axis.stride == 0))) {
+  const bool is_last = line + 1 == static_cast<int64_t>(places.size());
+  const bool is_spaced = !is_last && placed_.spaced[operands_.size() - 1];
+  if (!axis.dims && (is_dense || (is_spaced && (is_near || axis.stride == 0)))) {
     return std::nullopt;
   }
   const int64_t first = placed.dim + batched_, end = first + std::abs(placed.rest_dims);

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 
+from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.reductions import CENTRE
-from opwright.compiler.ir.expr import Kind
+from opwright.compiler.ir.expr import Expr, Kind
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context
+
+
+def _addends(term: Expr) -> list[Expr]:
+    return [each for arg in term.args for each in _addends(arg)] if term.op is fn.ADD else [term]
 
 
 class Accumulator:
@@ -28,6 +33,7 @@ class Accumulator:
         owner = f"{output}_" if output and not others and len(context.frame.outputs) > 1 else ""
         self._word = schedule.names.get(self._result, owner + step.op.word)
         self.name = ""
+        self._is_bundled = bool(schedule.nesting.bundles) and self._kind == Kind.FLOATING
         #: For the terms that a scatter has sorted to one position, the axis that counts them.
         self._group = next((axis for axis in node.over if axis in schedule.extents), "")
 
@@ -61,7 +67,16 @@ class Accumulator:
         if self.is_scatter:
             block.lines.append(f"{f'if ({wanted}) ' * bool(wanted)}{memory}.clear();")
 
+    def terms(self) -> list[Expr]:
+        """Return what `add` takes: the term, or the pairs of factors whose products it sums."""
+        term = self._step.values[0]
+        addends = _addends(term)
+        is_fused = self._is_bundled and all(each.op is fn.MULTIPLY for each in addends)
+        return [factor for each in addends for factor in each.args] if is_fused else [term]
+
     def _type(self) -> str:
+        if self._is_bundled:
+            return "SumOfProducts<Real>"
         if self.columns and (self._node.op is CENTRE or self._group):
             return "ExactSum<Real>"
         kind_of = self._context.schedule.program.typer.kind_of

@@ -46,6 +46,8 @@ class Context:
     wants: Mapping[str, str]
     #: The nodes that work on integers of 32 bits.
     narrow: Set[Expr] = frozenset()
+    #: The C++ names of the tensors whose lines the runtime makes dense.
+    dense: Set[str] = frozenset()
     #: The results of reductions that are held in memory.
     buffers: dict[Expr, Memory] = field(default_factory=dict)
 
@@ -239,6 +241,16 @@ class Block(CppStatements):
         self._text |= given
         return text
 
+    def _fused(self, node: Expr) -> str:
+        """A bundled product fuses a factor such as `code * scale + zero`, as it does its terms."""
+        if not (self.context.schedule.nesting.bundles and self.lane in node.axes):
+            return ""
+        for product, other in (node.args, node.args[::-1]):
+            parts = [self._text.get(each, "") for each in (*product.args, other)]
+            if product.op is fn.MULTIPLY and product.axes == node.axes and all(parts):
+                return f"at::vec::fmadd({', '.join(parts)})"
+        return ""
+
     def _computed(self, node: Expr) -> str:
         op, args, kind = node.op, [self._text[arg] for arg in node.args], self._typer.kind_of(node)
         if op is INDEX:
@@ -251,6 +263,8 @@ class Block(CppStatements):
             return f"to_floats({args[0]})"
         if op in fn.DIVISIONS and kind == Kind.INTEGER and self.lane in node.args[1].axes:
             return f"math::{op}({args[0]}, padded({args[1]}, lanes, 1))"  # a spare lane may hold 0
+        if op is fn.ADD and kind == Kind.FLOATING and (fused := self._fused(node)):
+            return fused
         is_dear = kind == Kind.FLOATING and op.cost > 2 and bool(self.lane)
         if is_dear and self.context.guard(node):
             text = self.context.if_used(node, super()._spell(node))

@@ -63,8 +63,13 @@ class CpuWriter(NestWriter):
         block.enclose(lambda_, inner, f"{', '.join([closing, *(each.name for each in totals)])});")
         if loop.lighter:
             block.lines[first:] = self._twice(block.lines[first:], loop.lighter)
-        block.lines += (f"{e.name}.carry();" for e in totals if len(e.start) < len(block.loops))
         size = block.size(loop.axis)
+        carries = [f"{e.name}.carry();" for e in totals if len(e.start) < len(block.loops)]
+        if carries and self._schedule.nesting.bundles:  # as for the groups of quantised weights
+            *_, (axis, line) = block.loops.items()
+            test = f"ends_block<Real>({line}, {block.size(axis)}, {size})"
+            carries = [f"if ({test}) {{", *(f"  {each}" for each in carries), "}"]
+        block.lines += carries
         block.lines += (f"{e.name}.count({size});" for e in own if e.columns and not e.is_scatter)
 
     def _tiles(self, loop: For, block: Block) -> tuple[str, Block, str]:

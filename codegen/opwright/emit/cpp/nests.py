@@ -69,8 +69,7 @@ class NestWriter(ABC):
         points = {test: block.number(position) for test, position in loop.points.items()}
         inner = block.inner(loop.axis, is_lane=True)
         for test, position in points.items():
-            lane = f"{position} - {inner.loops[loop.axis]}"
-            inner.known[test] = f"Bool(lanes_from<Real>({lane}) & lanes_before<Real>({lane} + 1))"
+            inner.known[test] = f"only_lane<Real>({position} - {inner.loops[loop.axis]})"
         for test, edge in loop.edges.items():
             side = "lanes_before" if edge.is_upper else "lanes_from"
             inner.known[test] = f"{side}<Real>({limits[test]} - {inner.loops[loop.axis]})"
@@ -87,9 +86,9 @@ class NestWriter(ABC):
             match statement:
                 case Let(values):
                     block.bind(values)
-                case Line():
-                    type_, axes = "Temporary<Real, Real, 1>", (statement.axis,)
-                    _, self._lines[statement] = block.buffer(type_, statement.purpose, axes)
+                case Line(purpose, axes):
+                    type_ = f"Temporary<Real, Real, {len(axes)}>"
+                    _, self._lines[statement] = block.buffer(type_, purpose, axes)
                 case Allocate(step, when):
                     self._accumulators[step].allocate(block, test(when))
                 case Begin(step, when):

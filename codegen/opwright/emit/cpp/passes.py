@@ -10,6 +10,7 @@ from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.nest import Prefetch, When
+from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.loops.steps import Check, Reduce, Step, Store
 from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.accumulators import Accumulator
@@ -53,7 +54,7 @@ class StepWriter:
 
     def line(self, memory: Memory, given: Mapping[str, str], together: int = 0) -> str:
         own = Memory(memory.name, memory.axes[:-1]) if together else memory
-        self.is_spaced |= own.axes[-1] != self._block.lane
+        self.is_spaced |= own.axes[-1] != self._block.lane and own.name not in self._context.dense
         function = {0: "line", 2: "pairs"}.get(together, f"template pairs<{together}>")
         return self._named(
             memory, f"{memory.name}.{function}({self._block.positions(own, given, 'kAlong')})"
@@ -63,7 +64,7 @@ class StepWriter:
         (axis, offset), block = self._shifts[load], self._block
         pairs = zip(load.over, load.args[1:], strict=True)
         given = {own: "kAlong" if own == axis else block.position(each) for own, each in pairs}
-        self.is_spaced |= memory.axes[-1] != axis
+        self.is_spaced |= memory.axes[-1] != axis and memory.name not in self._context.dense
         distance = f"{self._outer.number(offset)}, {self._context.sizes[axis]}"
         text = f"{memory.name}.line({block.positions(memory, given)}).shifted({distance})"
         return self._named(memory, text)
@@ -113,7 +114,7 @@ class StepWriter:
         text = f"{memory.name}.line({block.positions(memory, given, 'kAlong')})"
         line = self._outer.define("auto", f"next_{memory.name}", text)
         place = " + ".join(filter(None, (block.loops[block.lane or ""], lanes_ahead)))
-        block.lines.append(f"{line}.prefetch({place});")
+        block.lines.append(f"{line}.prefetch({place}, lanes);")
 
     def prefetch(self, wanted: Prefetch) -> None:
         """Ask for what this pass will soon reach, and for what later ones read and write."""
@@ -133,7 +134,7 @@ class StepWriter:
                 places = block.positions(memory, self._outer.placed(load), "kAlong")
                 text = f"{memory.name}.line({places})"
                 line = self._outer.define("auto", f"next_{memory.name}", text)
-                block.lines.append(f"{line}.prefetch({block.loops[block.lane]});")
+                block.lines.append(f"{line}.prefetch({self._at_lanes()});")
         for access in wanted.tiled:
             tile = block.loops[tile_of(block.lane or "")]
             self._fetch(access, wanted.row, f"{tile}.rows_ahead", f"{tile}.lanes_ahead")
@@ -149,27 +150,32 @@ class StepWriter:
         is_short = self._context.frame.words(stored) in ({"int8"}, {"uint8"}, {"int16"})
         return inner.args[0] if inner.op is fn.TRUNCATED and is_short else inner
 
+    def _unrolled_position(self, axis: str, at: int) -> str:
+        nesting, turn = self._context.schedule.nesting, self._block.loops.get(bundle_of(axis))
+        return f"{turn} * {nesting.counts[axis]} + {at}" if turn else str(at)
+
     def _store(self, step: Store, texts: Sequence[str]) -> Iterator[str]:
         block, memory, nesting = self._block, self._memory(step), self._context.schedule.nesting
         kind = self._context.schedule.program.typer.kind_of(step.values[0])
         together = self._interlaced(memory, kind) if block.lane else 0
         for first in range(0, len(texts), together or 1):
-            given = {axis: str(at) for axis, at in step.positions[first].items()}
+            own = step.positions[first]
+            given = {axis: self._unrolled_position(axis, at) for axis, at in own.items()}
             values = ", ".join(texts[first : first + (together or 1)])
             if block.lane:
                 text = f"{self.line(memory, given, together)}.store({self._at_lanes()}, {values});"
             else:
                 arguments = filter(None, (values, block.positions(memory, given)))
                 text = f"{memory.name}.set({', '.join(arguments)});"
-            at = step.positions[first].get(nesting.short, -1)
-            may_lack = nesting.may_lack(nesting.short, at)
-            yield f"if ({self._context.sizes[nesting.short]} > {at}) {text}" if may_lack else text
+            doubtful = (axis for axis, at in own.items() if nesting.may_lack(axis, at))
+            test = " && ".join(f"{self._context.sizes[axis]} > {given[axis]}" for axis in doubtful)
+            yield f"if ({test}) {text}" if test else text
 
     def _statements(self, step: Step, texts: Sequence[str]) -> list[str]:
         block = self._block
         if isinstance(step, Store):
             return list(self._store(step, texts))
-        texts = list(map(block.in_width, step.values, texts))
+        texts = list(map(block.in_width, self._values(step), texts))
         if isinstance(step, Check):
             words = ", ".join(map(string_literal, (step.index.subject, step.index.axis)))
             size, lanes = self._context.sizes[step.index.axis], "lanes" if block.lane else "kFirst"
@@ -178,12 +184,12 @@ class StepWriter:
         target = accumulator.target(self._outer, block) if block.lane else ""
         if target and isinstance(step, Reduce) and step.is_scatter:
             self.touched[target] = self._context.buffers[step.node]
-        return [accumulator.add(block, texts[0], target)]
+        return [accumulator.add(block, ", ".join(texts), target)]
 
     def _values(self, step: Step) -> list[Expr]:
         if isinstance(step, Store):
             return [self._unrounded(value, step) for value in step.values]
-        return list(step.values[:1] if isinstance(step, Reduce) else step.values)
+        return self._accumulators[step].terms() if isinstance(step, Reduce) else list(step.values)
 
     def write(
         self, steps: Mapping[Step, When], reads: Mapping[Expr, Memory], keeps: Mapping[Expr, Memory]

@@ -29,8 +29,9 @@ _KEYWORDS_AND_MACROS = """
 """
 _OWN_NAMES = """
     add_one any_lane apply are_dense are_plain attributes call check_index copy_line device
-    for_all_lanes for_each for_each_row for_lanes grid lanes lanes_before lanes_from launch_stage
-    look_ahead math number_as padded rounded row run stage std team tensor threads to_floats
+    ends_block for_all_lanes for_each for_each_row for_lanes grid lanes lanes_before lanes_from
+    launch_stage look_ahead math number_as only_lane padded rounded row run stage std team tensor
+    threads to_floats
 """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.

@@ -13,6 +13,7 @@ from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.nesting import Nesting, nestings_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.loops.traffic import walks_of
 from opwright.compiler.loops.widths import dtype_range, fits_32_bits, narrow_nodes
 from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.blocks import LANE_TYPES, Context
@@ -132,7 +133,8 @@ def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     own = [each.name for each in kernel.dtypes[device] if each.kind == kind]
     roots = (root for step in schedule.steps for root in step.roots) if device == "cpu" else ()
     narrow = narrow_nodes(roots, program.typer, own)
-    context = Context(planner, uniforms, operands, sizes | extents, types, wants, narrow)
+    dense = {operands[name] for name, walk in walks_of(schedule).items() if not walk.is_spaced}
+    context = Context(planner, uniforms, operands, sizes | extents, types, wants, narrow, dense)
     writer = _TARGETS[device][1](context, namer)
     functions = writer.functions()
 

@@ -19,6 +19,8 @@ _LOOP, _SPACED, _SHUFFLED = 24, 2, 0.5
 # For each element: what a sum saves by staying in a register, and the least saving that is worth
 # another compilation.
 _UNROLLED, _WORTHWHILE = 0.5, 0.25
+# To load and convert a factor, as a multiple of the time to add a product.
+_LOAD = 2
 
 
 class Place(NamedTuple):
@@ -40,6 +42,8 @@ class Loops(NamedTuple):
     #: For each output and then each input: its axes, and the one that a copy may make dense, or -1.
     places: list[list[Place]]
     lines: list[int]
+    #: Whether the kernel is fast on such a line if its elements lie a few bytes apart.
+    spaced: list[bool]
 
 
 def _is_in_order(shape: Sequence[int], strides: Sequence[int], dims: Sequence[int]) -> bool:
@@ -54,6 +58,15 @@ def _stride(place: Place, shape: Sequence[int], strides: Sequence[int]) -> int:
         return strides[place.dim] * place.step
     dims = range(place.dim, place.dim + place.rest_dims)
     return [0, *(strides[dim] for dim in (*dims, *(d for d in dims if shape[d] > 1)))][-1]
+
+
+def _bundled_time(bundles: Mapping[str, int], sizes: Mapping[str, int]) -> float:
+    """For one term of a product. A bundle shares its loads, but its spare positions are wasted."""
+    waste = prod(
+        -(-max(sizes[axis], 1) // n) * n / max(sizes[axis], 1) for axis, n in bundles.items()
+    )
+    loads = sum(1 / count for count in [*bundles.values(), 1][:2])
+    return waste * (1 + _LOAD * loads)
 
 
 class NestingPicker:
@@ -122,7 +135,14 @@ class NestingPicker:
             return most * loops + sum(moves)
 
         times = list(map(time, self._kernel.nestings))
-        return times.index(min(times)) if min(times) < times[0] - most * _WORTHWHILE else 0
+        fastest = times.index(min(times)) if min(times) < times[0] - most * _WORTHWHILE else 0
+        nestings = self._kernel.nestings
+        if not nestings[fastest].bundles:
+            return fastest
+        alike = (
+            n for n, e in enumerate(nestings) if e.bundles and e.lanes == nestings[fastest].lanes
+        )
+        return min(alike, key=lambda number: _bundled_time(nestings[number].bundles, sizes))
 
     def pick(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
@@ -130,7 +150,7 @@ class NestingPicker:
         nestings = self._kernel.nestings or [Nesting("", (), {})]
         is_on_cpu = all(getattr(each, "is_cpu", True) for each in arguments)
         number = self._fastest(arguments, sizes, places) if is_on_cpu and nestings[1:] else 0
-        nesting, loops = nestings[number], Loops(number, [*sizes.values()], [], [])
+        nesting, loops = nestings[number], Loops(number, [*sizes.values()], [], [], [])
         loops.sizes.extend([prod(sizes[axis] for axis in nesting.lanes)] * nesting.is_merged)
         for (name, axes), given in zip(self._operands, places, strict=True):
             own = dict(zip(axes, given, strict=True))
@@ -143,4 +163,5 @@ class NestingPicker:
             is_worth_a_copy = not is_split and 4 * part >= prod(each.size for each in given)
             loops.places.append([*own.values()])
             loops.lines.append([*own].index(axis) if axis in own and is_worth_a_copy else -1)
+            loops.spaced.append(name in nesting.spaced)
         return loops

@@ -38,6 +38,8 @@ class Placed:
     #: The nesting of the CPU's loops, and for each operand the axis that should be dense, or -1.
     nesting: int
     lines: Sequence[int]
+    #: For each of those axes, whether the kernel takes elements that lie a few bytes apart.
+    spaced: Sequence[bool]
     may_overwrite: bool
     #: The reductions that a call which records a gradient saves: all of them, or none.
     saved: Sequence[Meta] = ()
@@ -76,7 +78,7 @@ def _with_saved(
         metas.append(Meta(tuple(shape), own))
         row_bytes = prod(sizes[axis] for axis in each.over) * getattr(torch, dtype).itemsize
         share += getattr(torch, own).itemsize / max(row_bytes, 1)
-    lines = [*placed.lines, *[-1] * len(saved)]
+    lines = [*placed.lines, *[-1] * len(saved)]  # so nothing asks whether they are `spaced`
     return replace(
         placed, operands=places, lines=lines, saved=metas if share <= _MOST_SAVED else ()
     )
@@ -144,12 +146,14 @@ class TensorRule(ShapeRule):
         if blocks := self._blocks(bound, arguments, sizes, dtype):
             tails, lines = self.tails(bound), [-1] * len(places)
             return Placed(
-                [*sizes.values()], bound.leading, places, tails, 0, lines, False, (), blocks
+                [*sizes.values()], bound.leading, places, tails, 0, lines, (), False, (), blocks
             )
-        nesting, own_sizes, own_places, lines = self._picker.pick(arguments, sizes, places)
+        nesting, own_sizes, own_places, lines, spaced = self._picker.pick(arguments, sizes, places)
         may_overwrite = not nesting or self._kernel.nestings[nesting].may_overwrite
         tails = self.tails(bound)
-        placed = Placed(own_sizes, bound.leading, own_places, tails, nesting, lines, may_overwrite)
+        placed = Placed(
+            own_sizes, bound.leading, own_places, tails, nesting, lines, spaced, may_overwrite
+        )
         if self._kernel.saved and self._kernel.nestings[nesting].saves:
             return _with_saved(placed, self._kernel.saved, sizes, dtype)
         return placed

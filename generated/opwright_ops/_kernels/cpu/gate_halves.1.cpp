@@ -38,8 +38,8 @@ struct FloatingFormula {
       const auto x_line = x.line(kAlong, 0, d);
       const auto x_line2 = x.line(kAlong, 1, d);
       const auto out_line = out.line(kAlong, d);
-      for_lanes<Real, kSpaced>(threads, rest_size, 15, are_plain(x_line, x_line2, out_line),
-                               [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, rest_size, 15, are_dense(x_line, x_line2, out_line),
+                         [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
         const Float first = x_line.load(rest, lanes);
         const Float second = x_line2.load(rest, lanes);
         out_line.store(rest, lanes, first * math::sigmoid(first) * second);

@@ -40,8 +40,8 @@ struct FloatingFormula {
       const auto x_line2 = x.line(kAlong, 0, d);
       const auto x_grad_line = x_grad.line(kAlong, 0, d);
       const auto x_grad_line2 = x_grad.line(kAlong, 1, d);
-      for_lanes<Real, kSpaced>(threads, rest_size, 23, are_plain(out_grad_line, x_line, x_line2, x_grad_line, x_grad_line2),
-                               [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real>(threads, rest_size, 23, are_dense(out_grad_line, x_line, x_line2, x_grad_line, x_grad_line2),
+                      [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
         const Float out_grad_value = out_grad_line.load(rest, lanes);
         const Float second = x_line.load(rest, lanes);
         const Float first = x_line2.load(rest, lanes);

@@ -24,6 +24,10 @@ struct FloatingFormula {
   int64_t rest_size;
   int64_t n_size;
   int64_t k_size;
+  int64_t uniform;
+  int64_t uniform2;
+  int64_t uniform3;
+  int64_t uniform4;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -32,43 +36,73 @@ struct FloatingFormula {
         rest_size(call.sizes[0]),
         n_size(call.sizes[1]),
         k_size(call.sizes[2]) {
+    uniform = int64_t(Integer::floor_divide(Integer(rest_size) + Integer(3), Integer(4)));
+    uniform2 = int64_t(Integer::floor_divide(Integer(n_size) + Integer(1), Integer(2)));
+    uniform3 = int64_t(math::fitted<int64_t>(Integer(n_size) - Integer(1)));
+    uniform4 = int64_t(math::fitted<int64_t>(Integer(rest_size) - Integer(1)));
   }
 
   void run(const Threads& threads) const {
-    const Tiles n_tiles = Tiles::of_lanes(n_size, k_size, true);
-    for_each_row(threads, n_tiles.count, k_size * rest_size * n_tiles.width * 3 + rest_size * n_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_tile = n_tiles[tile];
-      const Tiles rest_tiles = Tiles::of_rows(rest_size);
-      for_each(threads, rest_tiles.count, k_size * rest_tiles.width * n_tile.size() * 3 + rest_tiles.width * n_tile.size() * 2, [=](int64_t tile2) OPWRIGHT_STEP {
-        const Tile rest_tile = rest_tiles[tile2];
-        Temporary<Real, Real, 2> out_memory(rest_tile.size(), n_tile.size());
-        const auto out2 = out_memory.view().from(0, rest_tile.begin).from(1, n_tile.begin);
-        Columns<Sum<Real>> out_so_far({rest_tile.size(), n_tile.size(), n_tile.begin});
-        for_each(threads, k_size, rest_tile.size() * n_tile.size() * 3, [=](int64_t k, auto& out_so_far) OPWRIGHT_STEP {
-          const Span rest_span = rest_tile;
-          for (int64_t rest = rest_span.begin; rest < rest_span.end; ++rest) {
-            const Float x_value = x.at(rest, k);
-            const auto matrix_line = matrix.line(kAlong, k);
-            const auto out_line = out_so_far.row(rest - rest_tile.begin);
-            for_lanes<Real, kSpaced>(n_tile, are_plain(matrix_line),
-                                     [=](int64_t n, auto lanes) OPWRIGHT_STEP {
-              const Float matrix_value = matrix_line.load(n, lanes);
-              out_line.add(n, lanes, x_value * matrix_value);
-            });
-            out_so_far.count(n_tile.size());
+    const Tiles n_bundle_tiles = Tiles::of_rows(uniform2, k_size);
+    for_each_row(threads, n_bundle_tiles.count, uniform * n_bundle_tiles.width * k_size * 22, [=, *this](int64_t tile) OPWRIGHT_STEP {
+      const Tile n_bundle_tile = n_bundle_tiles[tile];
+      for_each(threads, uniform, n_bundle_tile.size() * k_size * 22, [=](int64_t rest_bundle) OPWRIGHT_STEP {
+        const Long t = Long(Long(rest_bundle) * Long(4));
+        const Long t2 = math::maximum(math::minimum(Long(t + Long(1)), Long(uniform4)), Long(0));
+        const Long t3 = math::maximum(math::minimum(Long(t + Long(2)), Long(uniform4)), Long(0));
+        const Long t4 = math::maximum(math::minimum(Long(t + Long(3)), Long(uniform4)), Long(0));
+        for_each(threads, n_bundle_tile, k_size * 22, [=](int64_t n_bundle) OPWRIGHT_STEP {
+          SumOfProducts<Real> out_so_far;
+          SumOfProducts<Real> out_so_far2;
+          SumOfProducts<Real> out_so_far3;
+          SumOfProducts<Real> out_so_far4;
+          SumOfProducts<Real> out_so_far5;
+          SumOfProducts<Real> out_so_far6;
+          SumOfProducts<Real> out_so_far7;
+          SumOfProducts<Real> out_so_far8;
+          const Long t5 = Long(Long(n_bundle) * Long(2));
+          const Long t6 = math::maximum(math::minimum(Long(t5 + Long(1)), Long(uniform3)), Long(0));
+          {
+            const auto x_line = x.line(t, kAlong);
+            const auto matrix_line = matrix.line(t5, kAlong);
+            const auto matrix_line2 = matrix.line(t6, kAlong);
+            const auto x_line2 = x.line(t2, kAlong);
+            const auto x_line3 = x.line(t3, kAlong);
+            const auto x_line4 = x.line(t4, kAlong);
+            for_lanes<Real>(k_size, are_dense(x_line, matrix_line, matrix_line2, x_line2, x_line3, x_line4),
+                            [=](int64_t k, auto lanes, auto& out_so_far, auto& out_so_far2, auto& out_so_far3, auto& out_so_far4, auto& out_so_far5, auto& out_so_far6, auto& out_so_far7, auto& out_so_far8) OPWRIGHT_STEP {
+              const Float x_value = x_line.load(k, lanes);
+              const Float matrix_value = matrix_line.load(k, lanes);
+              const Float matrix_value2 = matrix_line2.load(k, lanes);
+              const Float x_value2 = x_line2.load(k, lanes);
+              const Float x_value3 = x_line3.load(k, lanes);
+              const Float x_value4 = x_line4.load(k, lanes);
+              out_so_far.add(lanes, x_value, matrix_value);
+              out_so_far2.add(lanes, x_value, matrix_value2);
+              out_so_far3.add(lanes, x_value2, matrix_value);
+              out_so_far4.add(lanes, x_value2, matrix_value2);
+              out_so_far5.add(lanes, x_value3, matrix_value);
+              out_so_far6.add(lanes, x_value3, matrix_value2);
+              out_so_far7.add(lanes, x_value4, matrix_value);
+              out_so_far8.add(lanes, x_value4, matrix_value2);
+            }, out_so_far, out_so_far2, out_so_far3, out_so_far4, out_so_far5, out_so_far6, out_so_far7, out_so_far8);
           }
-        }, out_so_far);
-        out_so_far.finish(out2.address(rest_tile.begin, n_tile.begin));
-        for_each(threads, rest_tile, n_tile.size() * 2, [=](int64_t rest) OPWRIGHT_STEP {
-          const auto out2_line = out2.line(rest, kAlong);
-          const auto out_line = out.line(rest, kAlong);
-          const auto next_out = out.line(rest + n_tile.rows_ahead, kAlong);
-          for_lanes<Real, 2>(n_tile, are_dense(out2_line, out_line),
-                             [=](int64_t n, auto lanes) OPWRIGHT_STEP {
-            const Float out3 = out2_line.load(n, lanes);
-            out_line.store(n, lanes, out3);
-            next_out.prefetch(n + n_tile.lanes_ahead);
-          });
+          const Float out2 = out_so_far.total();
+          const Float out3 = out_so_far2.total();
+          const Float out4 = out_so_far3.total();
+          const Float out5 = out_so_far4.total();
+          const Float out6 = out_so_far5.total();
+          const Float out7 = out_so_far6.total();
+          const Float out8 = out_so_far7.total();
+          const Float out9 = out_so_far8.total();
+          out.set(out2, rest_bundle * 4 + 0, n_bundle * 2 + 0);
+          if (n_size > n_bundle * 2 + 1) out.set(out3, rest_bundle * 4 + 0, n_bundle * 2 + 1);
+          if (rest_size > rest_bundle * 4 + 1) out.set(out4, rest_bundle * 4 + 1, n_bundle * 2 + 0);
+          if (rest_size > rest_bundle * 4 + 1 && n_size > n_bundle * 2 + 1) out.set(out5, rest_bundle * 4 + 1, n_bundle * 2 + 1);
+          if (rest_size > rest_bundle * 4 + 2) out.set(out6, rest_bundle * 4 + 2, n_bundle * 2 + 0);
+          if (rest_size > rest_bundle * 4 + 2 && n_size > n_bundle * 2 + 1) out.set(out7, rest_bundle * 4 + 2, n_bundle * 2 + 1);
+          if (rest_size > rest_bundle * 4 + 3) out.set(out8, rest_bundle * 4 + 3, n_bundle * 2 + 0);
+          if (rest_size > rest_bundle * 4 + 3 && n_size > n_bundle * 2 + 1) out.set(out9, rest_bundle * 4 + 3, n_bundle * 2 + 1);
         });
       });
     });

@@ -24,6 +24,8 @@ struct FloatingFormula {
   int64_t rest_size;
   int64_t n_size;
   int64_t k_size;
+  int64_t uniform;
+  int64_t uniform2;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -32,43 +34,51 @@ struct FloatingFormula {
         rest_size(call.sizes[0]),
         n_size(call.sizes[1]),
         k_size(call.sizes[2]) {
+    uniform = int64_t(Integer::floor_divide(Integer(rest_size) + Integer(3), Integer(4)));
+    uniform2 = int64_t(math::fitted<int64_t>(Integer(rest_size) - Integer(1)));
   }
 
   void run(const Threads& threads) const {
-    const Tiles rest_tiles = Tiles::of_lanes(rest_size, k_size, true);
-    for_each_row(threads, rest_tiles.count, k_size * n_size * rest_tiles.width * 3 + n_size * rest_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile rest_tile = rest_tiles[tile];
-      const Tiles n_tiles = Tiles::of_rows(n_size);
-      for_each(threads, n_tiles.count, k_size * n_tiles.width * rest_tile.size() * 3 + n_tiles.width * rest_tile.size() * 2, [=](int64_t tile2) OPWRIGHT_STEP {
-        const Tile n_tile = n_tiles[tile2];
-        Temporary<Real, Real, 2> out_memory(n_tile.size(), rest_tile.size());
-        const auto out2 = out_memory.view().from(0, n_tile.begin).from(1, rest_tile.begin);
-        Columns<Sum<Real>> out_so_far({n_tile.size(), rest_tile.size(), rest_tile.begin});
-        for_each(threads, k_size, n_tile.size() * rest_tile.size() * 3, [=](int64_t k, auto& out_so_far) OPWRIGHT_STEP {
-          const Span n_span = n_tile;
-          for (int64_t n = n_span.begin; n < n_span.end; ++n) {
-            const Float matrix_value = matrix.at(n, k);
-            const auto x_line = x.line(kAlong, k);
-            const auto out_line = out_so_far.row(n - n_tile.begin);
-            for_lanes<Real, kSpaced>(rest_tile, are_plain(x_line),
-                                     [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
-              const Float x_value = x_line.load(rest, lanes);
-              out_line.add(rest, lanes, x_value * matrix_value);
-            });
-            out_so_far.count(rest_tile.size());
+    const Tiles n_tiles = Tiles::of_rows(n_size, k_size);
+    for_each_row(threads, n_tiles.count, uniform * n_tiles.width * k_size * 13, [=, *this](int64_t tile) OPWRIGHT_STEP {
+      const Tile n_tile = n_tiles[tile];
+      for_each(threads, uniform, n_tile.size() * k_size * 13, [=](int64_t rest_bundle) OPWRIGHT_STEP {
+        const Long t = Long(Long(rest_bundle) * Long(4));
+        const Long t2 = math::maximum(math::minimum(Long(t + Long(1)), Long(uniform2)), Long(0));
+        const Long t3 = math::maximum(math::minimum(Long(t + Long(2)), Long(uniform2)), Long(0));
+        const Long t4 = math::maximum(math::minimum(Long(t + Long(3)), Long(uniform2)), Long(0));
+        for_each(threads, n_tile, k_size * 13, [=](int64_t n) OPWRIGHT_STEP {
+          SumOfProducts<Real> out_so_far;
+          SumOfProducts<Real> out_so_far2;
+          SumOfProducts<Real> out_so_far3;
+          SumOfProducts<Real> out_so_far4;
+          {
+            const auto x_line = x.line(t, kAlong);
+            const auto matrix_line = matrix.line(n, kAlong);
+            const auto x_line2 = x.line(t2, kAlong);
+            const auto x_line3 = x.line(t3, kAlong);
+            const auto x_line4 = x.line(t4, kAlong);
+            for_lanes<Real, 2>(k_size, are_dense(x_line, matrix_line, x_line2, x_line3, x_line4),
+                               [=](int64_t k, auto lanes, auto& out_so_far, auto& out_so_far2, auto& out_so_far3, auto& out_so_far4) OPWRIGHT_STEP {
+              const Float x_value = x_line.load(k, lanes);
+              const Float matrix_value = matrix_line.load(k, lanes);
+              const Float x_value2 = x_line2.load(k, lanes);
+              const Float x_value3 = x_line3.load(k, lanes);
+              const Float x_value4 = x_line4.load(k, lanes);
+              out_so_far.add(lanes, x_value, matrix_value);
+              out_so_far2.add(lanes, x_value2, matrix_value);
+              out_so_far3.add(lanes, x_value3, matrix_value);
+              out_so_far4.add(lanes, x_value4, matrix_value);
+            }, out_so_far, out_so_far2, out_so_far3, out_so_far4);
           }
-        }, out_so_far);
-        out_so_far.finish(out2.address(n_tile.begin, rest_tile.begin));
-        for_each(threads, n_tile, rest_tile.size() * 2, [=](int64_t n) OPWRIGHT_STEP {
-          const auto out2_line = out2.line(n, kAlong);
-          const auto out_line = out.line(kAlong, n);
-          const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(out2_line, out_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
-            const Float out3 = out2_line.load(rest, lanes);
-            out_line.store(rest, lanes, out3);
-            next_out.prefetch(rest + rest_tile.lanes_ahead);
-          });
+          const Float out2 = out_so_far.total();
+          const Float out3 = out_so_far2.total();
+          const Float out4 = out_so_far3.total();
+          const Float out5 = out_so_far4.total();
+          out.set(out2, rest_bundle * 4 + 0, n);
+          if (rest_size > rest_bundle * 4 + 1) out.set(out3, rest_bundle * 4 + 1, n);
+          if (rest_size > rest_bundle * 4 + 2) out.set(out4, rest_bundle * 4 + 2, n);
+          if (rest_size > rest_bundle * 4 + 3) out.set(out5, rest_bundle * 4 + 3, n);
         });
       });
     });

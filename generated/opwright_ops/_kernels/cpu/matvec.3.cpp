@@ -24,12 +24,6 @@ struct FloatingFormula {
   int64_t rest_size;
   int64_t n_size;
   int64_t k_size;
-  int64_t uniform;
-  bool uniform2;
-  int64_t uniform3;
-  bool uniform4;
-  int64_t uniform5;
-  bool uniform6;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -38,40 +32,44 @@ struct FloatingFormula {
         rest_size(call.sizes[0]),
         n_size(call.sizes[1]),
         k_size(call.sizes[2]) {
-    const Integer t = Integer(k_size) - Integer(1);
-    const Integer t2 = (t < Integer(1) ? t : Integer(1));
-    const Integer t3 = (t < Integer(2) ? t : Integer(2));
-    const Integer t4 = (t < Integer(3) ? t : Integer(3));
-    uniform = int64_t(math::fitted<int64_t>((Integer(0) > t2 ? Integer(0) : t2)));
-    uniform2 = bool(Integer(1) < Integer(k_size));
-    uniform3 = int64_t(math::fitted<int64_t>((Integer(0) > t3 ? Integer(0) : t3)));
-    uniform4 = bool(Integer(2) < Integer(k_size));
-    uniform5 = int64_t(math::fitted<int64_t>((Integer(0) > t4 ? Integer(0) : t4)));
-    uniform6 = bool(Integer(3) < Integer(k_size));
   }
 
   void run(const Threads& threads) const {
-    for_each_row(threads, rest_size, n_size * 15, [=, *this](int64_t rest) OPWRIGHT_STEP {
-      const Float x_value = x.at(rest, 0);
-      const Float x_value2 = x.at(rest, uniform);
-      const Float x_value3 = x.at(rest, uniform3);
-      const Float x_value4 = x.at(rest, uniform5);
-      const auto matrix_line = matrix.line(kAlong, 0);
-      const auto matrix_line2 = matrix.line(kAlong, uniform);
-      const auto matrix_line3 = matrix.line(kAlong, uniform3);
-      const auto matrix_line4 = matrix.line(kAlong, uniform5);
-      const auto out_line = out.line(rest, kAlong);
-      for_lanes<Real, kSpaced>(threads, n_size, 15, are_plain(matrix_line, matrix_line2, matrix_line3, matrix_line4, out_line),
+    const Tiles n_tiles = Tiles::of_lanes(n_size, k_size, true);
+    for_each_row(threads, n_tiles.count, k_size * rest_size * n_tiles.width * 3 + rest_size * n_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
+      const Tile n_tile = n_tiles[tile];
+      const Tiles rest_tiles = Tiles::of_rows(rest_size);
+      for_each(threads, rest_tiles.count, k_size * rest_tiles.width * n_tile.size() * 3 + rest_tiles.width * n_tile.size() * 2, [=](int64_t tile2) OPWRIGHT_STEP {
+        const Tile rest_tile = rest_tiles[tile2];
+        Temporary<Real, Real, 2> out_memory(rest_tile.size(), n_tile.size());
+        const auto out2 = out_memory.view().from(0, rest_tile.begin).from(1, n_tile.begin);
+        Columns<Sum<Real>> out_so_far({rest_tile.size(), n_tile.size(), n_tile.begin});
+        for_each(threads, k_size, rest_tile.size() * n_tile.size() * 3, [=](int64_t k, auto& out_so_far) OPWRIGHT_STEP {
+          const Span rest_span = rest_tile;
+          for (int64_t rest = rest_span.begin; rest < rest_span.end; ++rest) {
+            const Float x_value = x.at(rest, k);
+            const auto matrix_line = matrix.line(kAlong, k);
+            const auto out_line = out_so_far.row(rest - rest_tile.begin);
+            for_lanes<Real, 2>(n_tile, are_dense(matrix_line),
                                [=](int64_t n, auto lanes) OPWRIGHT_STEP {
-        const Float matrix_value = matrix_line.load(n, lanes);
-        const Float matrix_value2 = (uniform2 ? matrix_line2.load(n, lanes) : Float(0));
-        const Float matrix_value3 = (uniform4 ? matrix_line3.load(n, lanes) : Float(0));
-        const Float matrix_value4 = (uniform6 ? matrix_line4.load(n, lanes) : Float(0));
-        const Float t = x_value * matrix_value;
-        const Float t2 = (uniform2 ? t + x_value2 * matrix_value2 : t);
-        const Float t3 = (uniform4 ? t2 + x_value3 * matrix_value3 : t2);
-        out_line.store(n, lanes, (uniform6 ? t3 + x_value4 * matrix_value4 : t3));
-        look_ahead(n, lanes, out_line);
+              const Float matrix_value = matrix_line.load(n, lanes);
+              out_line.add(n, lanes, x_value * matrix_value);
+            });
+            out_so_far.count(n_tile.size());
+          }
+        }, out_so_far);
+        out_so_far.finish(out2.address(rest_tile.begin, n_tile.begin));
+        for_each(threads, rest_tile, n_tile.size() * 2, [=](int64_t rest) OPWRIGHT_STEP {
+          const auto out2_line = out2.line(rest, kAlong);
+          const auto out_line = out.line(rest, kAlong);
+          const auto next_out = out.line(rest + n_tile.rows_ahead, kAlong);
+          for_lanes<Real, 2>(n_tile, are_dense(out2_line, out_line),
+                             [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+            const Float out3 = out2_line.load(n, lanes);
+            out_line.store(n, lanes, out3);
+            next_out.prefetch(n + n_tile.lanes_ahead, lanes);
+          });
+        });
       });
     });
   }

@@ -35,25 +35,41 @@ struct FloatingFormula {
   }
 
   void run(const Threads& threads) const {
-    for_each_row(threads, rest_size, n_size * 24, [=, *this](int64_t rest) OPWRIGHT_STEP {
-      const Float x_value = x.at(rest, 0);
-      const Float x_value2 = x.at(rest, 1);
-      const Float x_value3 = x.at(rest, 2);
-      const Float x_value4 = x.at(rest, 3);
-      const Float x_value5 = x.at(rest, 4);
-      const Float x_value6 = x.at(rest, 5);
-      const Float x_value7 = x.at(rest, 6);
-      const Float x_value8 = x.at(rest, 7);
-      const auto matrix_line = matrix.template pairs<8>(kAlong);
-      const auto out_line = out.line(rest, kAlong);
-      for_lanes<Real>(threads, n_size, 24, are_dense(matrix_line, out_line),
-                      [=](int64_t n, auto lanes) OPWRIGHT_STEP {
-        const auto matrix_parts = matrix_line.load(n, lanes);
-        const Float t = x_value * matrix_parts[0] + x_value2 * matrix_parts[1] + x_value3 * matrix_parts[2];
-        const Float t2 = t + x_value4 * matrix_parts[3] + x_value5 * matrix_parts[4];
-        const Float t3 = t2 + x_value6 * matrix_parts[5] + x_value7 * matrix_parts[6];
-        out_line.store(n, lanes, t3 + x_value8 * matrix_parts[7]);
-        look_ahead(n, lanes, out_line);
+    const Tiles rest_tiles = Tiles::of_lanes(rest_size, k_size, true);
+    for_each_row(threads, rest_tiles.count, k_size * n_size * rest_tiles.width * 3 + n_size * rest_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
+      const Tile rest_tile = rest_tiles[tile];
+      const Tiles n_tiles = Tiles::of_rows(n_size);
+      for_each(threads, n_tiles.count, k_size * n_tiles.width * rest_tile.size() * 3 + n_tiles.width * rest_tile.size() * 2, [=](int64_t tile2) OPWRIGHT_STEP {
+        const Tile n_tile = n_tiles[tile2];
+        Temporary<Real, Real, 2> out_memory(n_tile.size(), rest_tile.size());
+        const auto out2 = out_memory.view().from(0, n_tile.begin).from(1, rest_tile.begin);
+        Columns<Sum<Real>> out_so_far({n_tile.size(), rest_tile.size(), rest_tile.begin});
+        for_each(threads, k_size, n_tile.size() * rest_tile.size() * 3, [=](int64_t k, auto& out_so_far) OPWRIGHT_STEP {
+          const Span n_span = n_tile;
+          for (int64_t n = n_span.begin; n < n_span.end; ++n) {
+            const Float matrix_value = matrix.at(n, k);
+            const auto x_line = x.line(kAlong, k);
+            const auto out_line = out_so_far.row(n - n_tile.begin);
+            for_lanes<Real, 2>(rest_tile, are_dense(x_line),
+                               [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+              const Float x_value = x_line.load(rest, lanes);
+              out_line.add(rest, lanes, x_value * matrix_value);
+            });
+            out_so_far.count(rest_tile.size());
+          }
+        }, out_so_far);
+        out_so_far.finish(out2.address(n_tile.begin, rest_tile.begin));
+        for_each(threads, n_tile, rest_tile.size() * 2, [=](int64_t n) OPWRIGHT_STEP {
+          const auto out2_line = out2.line(n, kAlong);
+          const auto out_line = out.line(kAlong, n);
+          const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
+          for_lanes<Real, 2>(rest_tile, are_dense(out2_line, out_line),
+                             [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+            const Float out3 = out2_line.load(rest, lanes);
+            out_line.store(rest, lanes, out3);
+            next_out.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          });
+        });
       });
     });
   }

@@ -24,6 +24,8 @@ struct FloatingFormula {
   int64_t rest_size;
   int64_t n_size;
   int64_t k_size;
+  int64_t uniform;
+  int64_t uniform2;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -32,27 +34,51 @@ struct FloatingFormula {
         rest_size(call.sizes[0]),
         n_size(call.sizes[1]),
         k_size(call.sizes[2]) {
+    uniform = int64_t(Integer::floor_divide(Integer(n_size) + Integer(3), Integer(4)));
+    uniform2 = int64_t(math::fitted<int64_t>(Integer(n_size) - Integer(1)));
   }
 
   void run(const Threads& threads) const {
-    const Tiles n_tiles = Tiles::of_rows(n_size, k_size);
-    for_each_row(threads, n_tiles.count, rest_size * n_tiles.width * k_size * 4, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_tile = n_tiles[tile];
-      for_each(threads, rest_size, n_tile.size() * k_size * 4, [=](int64_t rest) OPWRIGHT_STEP {
-        for_each(threads, n_tile, k_size * 4, [=](int64_t n) OPWRIGHT_STEP {
-          Sum<Real> out_so_far;
+    const Tiles n_bundle_tiles = Tiles::of_rows(uniform, k_size);
+    for_each_row(threads, n_bundle_tiles.count, rest_size * n_bundle_tiles.width * k_size * 13, [=, *this](int64_t tile) OPWRIGHT_STEP {
+      const Tile n_bundle_tile = n_bundle_tiles[tile];
+      for_each(threads, rest_size, n_bundle_tile.size() * k_size * 13, [=](int64_t rest) OPWRIGHT_STEP {
+        for_each(threads, n_bundle_tile, k_size * 13, [=](int64_t n_bundle) OPWRIGHT_STEP {
+          SumOfProducts<Real> out_so_far;
+          SumOfProducts<Real> out_so_far2;
+          SumOfProducts<Real> out_so_far3;
+          SumOfProducts<Real> out_so_far4;
+          const Long t = Long(Long(n_bundle) * Long(4));
+          const Long t2 = math::maximum(math::minimum(Long(t + Long(1)), Long(uniform2)), Long(0));
+          const Long t3 = math::maximum(math::minimum(Long(t + Long(2)), Long(uniform2)), Long(0));
+          const Long t4 = math::maximum(math::minimum(Long(t + Long(3)), Long(uniform2)), Long(0));
           {
             const auto x_line = x.line(rest, kAlong);
-            const auto matrix_line = matrix.line(n, kAlong);
-            for_lanes<Real, 2>(k_size, are_dense(x_line, matrix_line),
-                               [=](int64_t k, auto lanes, auto& out_so_far) OPWRIGHT_STEP {
+            const auto matrix_line = matrix.line(t, kAlong);
+            const auto matrix_line2 = matrix.line(t2, kAlong);
+            const auto matrix_line3 = matrix.line(t3, kAlong);
+            const auto matrix_line4 = matrix.line(t4, kAlong);
+            for_lanes<Real, 2>(k_size, are_dense(x_line, matrix_line, matrix_line2, matrix_line3, matrix_line4),
+                               [=](int64_t k, auto lanes, auto& out_so_far, auto& out_so_far2, auto& out_so_far3, auto& out_so_far4) OPWRIGHT_STEP {
               const Float x_value = x_line.load(k, lanes);
               const Float matrix_value = matrix_line.load(k, lanes);
-              out_so_far.add(lanes, x_value * matrix_value);
-            }, out_so_far);
+              const Float matrix_value2 = matrix_line2.load(k, lanes);
+              const Float matrix_value3 = matrix_line3.load(k, lanes);
+              const Float matrix_value4 = matrix_line4.load(k, lanes);
+              out_so_far.add(lanes, x_value, matrix_value);
+              out_so_far2.add(lanes, x_value, matrix_value2);
+              out_so_far3.add(lanes, x_value, matrix_value3);
+              out_so_far4.add(lanes, x_value, matrix_value4);
+            }, out_so_far, out_so_far2, out_so_far3, out_so_far4);
           }
           const Float out2 = out_so_far.total();
-          out.set(out2, rest, n);
+          const Float out3 = out_so_far2.total();
+          const Float out4 = out_so_far3.total();
+          const Float out5 = out_so_far4.total();
+          out.set(out2, rest, n_bundle * 4 + 0);
+          if (n_size > n_bundle * 4 + 1) out.set(out3, rest, n_bundle * 4 + 1);
+          if (n_size > n_bundle * 4 + 2) out.set(out4, rest, n_bundle * 4 + 2);
+          if (n_size > n_bundle * 4 + 3) out.set(out5, rest, n_bundle * 4 + 3);
         });
       });
     });

@@ -60,11 +60,11 @@ struct FloatingFormula {
         const auto x_line = x.line(kAlong, n);
         const auto centre_line = centre_so_far.row(0);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(x_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(x_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           centre_line.add(rest, lanes, x_value);
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
         centre_so_far.count(rest_tile.size());
       }, centre_so_far);
@@ -87,13 +87,13 @@ struct FloatingFormula {
         const auto centre2_line = centre2.line(kAlong);
         const auto variance_line = variance_so_far.row(0);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(x_line, centre2_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(x_line, centre2_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           const Float centre3 = centre2_line.load(rest, lanes);
           const Float t = x_value - centre3;
           variance_line.add(rest, lanes, t * t);
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
         variance_so_far.count(rest_tile.size());
       }, variance_so_far);
@@ -129,16 +129,16 @@ struct FloatingFormula {
         const auto out_line = out.line(kAlong, n);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
         const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(shared_line, x_line, centre2_line, out_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real>(rest_tile, are_dense(shared_line, x_line, centre2_line, out_line),
+                        [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float t = shared_line.load(rest, lanes);
           const Float x_value = x_line.load(rest, lanes);
           const Float centre3 = centre2_line.load(rest, lanes);
           const Float unit = (x_value - centre3) * t;
           const Float scaled = (lacks_scale ? unit : unit * scale_value);
           out_line.store(rest, lanes, (lacks_bias ? scaled : scaled + bias_value));
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
-          next_out.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          next_out.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
       });
     });

@@ -72,7 +72,7 @@ struct FloatingFormula {
           const Float x_value = x_line.load(n, lanes);
           const Float t = x_value - centre2;
           variance_so_far.add(lanes, t * t);
-          next_x.prefetch(n);
+          next_x.prefetch(n, lanes);
         }, variance_so_far);
       }
       const Float variance2 = variance_so_far.total(n_size);

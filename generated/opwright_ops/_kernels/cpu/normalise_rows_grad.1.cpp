@@ -62,21 +62,32 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     if (wants_scale_grad || wants_bias_grad) {
+      Temporary<Real, Real, 1> shared_memory(rest_size);
+      const auto shared = shared_memory.view();
+      {
+        const auto variance_line = variance.line(kAlong);
+        const auto shared_line = shared.line(kAlong);
+        for_lanes<Real>(threads, rest_size, 12, are_dense(variance_line, shared_line),
+                        [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          const Float variance_value = variance_line.load(rest, lanes);
+          const Float inverse = math::rsqrt(variance_value + Float(epsilon));
+          shared_line.store(rest, lanes, inverse);
+        });
+      }
       for_each_row(threads, n_size, rest_size * 20, [=, *this](int64_t n) OPWRIGHT_STEP {
         Sum<Real> scale_grad_so_far;
         Sum<Real> bias_grad_so_far;
         {
+          const auto shared_line = shared.line(kAlong);
           const auto out_grad_line = out_grad.line(kAlong, n);
           const auto x_line = x.line(kAlong, n);
           const auto centre_line = centre.line(kAlong);
-          const auto variance_line = variance.line(kAlong);
-          for_lanes<Real, kSpaced>(threads, rest_size, 20, are_plain(out_grad_line, x_line, centre_line, variance_line),
-                                   [=](int64_t rest, auto lanes, auto& scale_grad_so_far, auto& bias_grad_so_far) OPWRIGHT_STEP {
+          for_lanes<Real>(threads, rest_size, 20, are_dense(shared_line, out_grad_line, x_line, centre_line),
+                          [=](int64_t rest, auto lanes, auto& scale_grad_so_far, auto& bias_grad_so_far) OPWRIGHT_STEP {
+            const Float inverse = shared_line.load(rest, lanes);
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
             const Float centre_value = centre_line.load(rest, lanes);
-            const Float variance_value = variance_line.load(rest, lanes);
-            const Float inverse = math::rsqrt(variance_value + Float(epsilon));
             const Float unit = (x_value - centre_value) * inverse;
             scale_grad_so_far.add(lanes, out_grad_value * unit);
             bias_grad_so_far.add(lanes, out_grad_value);
@@ -125,8 +136,8 @@ struct FloatingFormula {
           const auto x_grad_mean_line2 = x_grad_mean_so_far2.row(0);
           const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(shared_line, out_grad_line, x_line, centre_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(rest_tile, are_dense(shared_line, out_grad_line, x_line, centre_line),
+                          [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float inverse = shared_line.load(rest, lanes);
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
@@ -135,8 +146,8 @@ struct FloatingFormula {
             const Float unit = (x_value - centre_value) * inverse;
             x_grad_mean_line.add(rest, lanes, grad);
             x_grad_mean_line2.add(rest, lanes, grad * unit);
-            next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-            next_x.prefetch(rest + rest_tile.lanes_ahead);
+            next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
           });
           x_grad_mean_so_far.count(rest_tile.size());
           x_grad_mean_so_far2.count(rest_tile.size());
@@ -167,8 +178,8 @@ struct FloatingFormula {
           const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x_grad = x_grad.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(shared2_line, out_grad_line, x_grad_mean_line, x_line, centre_line, x_grad_mean2_line, x_grad_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(rest_tile, are_dense(shared2_line, out_grad_line, x_grad_mean_line, x_line, centre_line, x_grad_mean2_line, x_grad_line),
+                          [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float inverse = shared2_line.load(rest, lanes);
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_grad_mean_value = x_grad_mean_line.load(rest, lanes);
@@ -178,9 +189,9 @@ struct FloatingFormula {
             const Float grad = (lacks_scale ? out_grad_value : out_grad_value * scale_value);
             const Float unit = (x_value - centre_value) * inverse;
             x_grad_line.store(rest, lanes, (grad - x_grad_mean_value - unit * x_grad_mean2_value) * inverse);
-            next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-            next_x.prefetch(rest + rest_tile.lanes_ahead);
-            next_x_grad.prefetch(rest + rest_tile.lanes_ahead);
+            next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
           });
         });
       });

@@ -52,8 +52,8 @@ struct FloatingFormula {
           const auto out_grad_line = out_grad.line(kAlong, n);
           const auto x_line = x.line(kAlong, n);
           const auto inv_var_line = inv_var.line(kAlong);
-          for_lanes<Real, kSpaced>(threads, rest_size, 6, are_plain(out_grad_line, x_line, inv_var_line),
-                                   [=](int64_t rest, auto lanes, auto& scale_grad_so_far) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(threads, rest_size, 6, are_dense(out_grad_line, x_line, inv_var_line),
+                             [=](int64_t rest, auto lanes, auto& scale_grad_so_far) OPWRIGHT_STEP {
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
             const Float inv_var_value = inv_var_line.load(rest, lanes);
@@ -81,15 +81,15 @@ struct FloatingFormula {
           const auto x_grad_mean_line = x_grad_mean_so_far.row(0);
           const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(out_grad_line, x_line, inv_var_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(rest_tile, are_dense(out_grad_line, x_line, inv_var_line),
+                             [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
             const Float inv_var_value = inv_var_line.load(rest, lanes);
             const Float unit = x_value * inv_var_value;
             x_grad_mean_line.add(rest, lanes, out_grad_value * unit * scale_value);
-            next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-            next_x.prefetch(rest + rest_tile.lanes_ahead);
+            next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
           });
           x_grad_mean_so_far.count(rest_tile.size());
         }, x_grad_mean_so_far);
@@ -104,17 +104,17 @@ struct FloatingFormula {
           const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x_grad = x_grad.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(out_grad_line, x_line, inv_var_line, x_grad_mean_line, x_grad_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(rest_tile, are_dense(out_grad_line, x_line, inv_var_line, x_grad_mean_line, x_grad_line),
+                             [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
             const Float inv_var_value = inv_var_line.load(rest, lanes);
             const Float x_grad_mean_value = x_grad_mean_line.load(rest, lanes);
             const Float unit = x_value * inv_var_value;
             x_grad_line.store(rest, lanes, (out_grad_value * scale_value - unit * x_grad_mean_value) * inv_var_value);
-            next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-            next_x.prefetch(rest + rest_tile.lanes_ahead);
-            next_x_grad.prefetch(rest + rest_tile.lanes_ahead);
+            next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
           });
         });
       });

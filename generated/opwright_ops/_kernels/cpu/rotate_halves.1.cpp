@@ -87,8 +87,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(rest, seq, kAlong, 1, d);
           const auto out_line = out.line(rest, seq, kAlong, 0, d);
           const auto out_line2 = out.line(rest, seq, kAlong, 1, d);
-          for_lanes<Real, kSpaced>(h_size, are_plain(x_line, x_line2, out_line, out_line2),
-                                   [=](int64_t h, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(h_size, are_dense(x_line, x_line2, out_line, out_line2),
+                             [=](int64_t h, auto lanes) OPWRIGHT_STEP {
             const Float a = x_line.load(h, lanes);
             const Float b = x_line2.load(h, lanes);
             out_line.store(h, lanes, a * cos_a + b * from_b);

@@ -79,8 +79,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(rest, kAlong, h, 1, d);
           const auto out_line = out.line(rest, kAlong, h, 0, d);
           const auto out_line2 = out.line(rest, kAlong, h, 1, d);
-          for_lanes<Real, kSpaced>(seq_size, are_plain(x_line, position_ids_line, x_line2, out_line, out_line2),
-                                   [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(seq_size, are_dense(x_line, position_ids_line, x_line2, out_line, out_line2),
+                          [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
             const Float a = x_line.load(seq, lanes);
             const Long position_ids_value = position_ids_line.load(seq, lanes);
             const Long position = (lacks_position_ids ? Long::from(seq) : position_ids_value);

@@ -62,8 +62,8 @@ struct FloatingFormula {
     for_each_row(threads, seq_size, rest_size * 7, [=, *this](int64_t seq) OPWRIGHT_STEP {
       const Long seq_index = Long(seq);
       const auto position_ids_line = position_ids.line(kAlong, seq);
-      for_lanes<Real, kSpaced>(threads, rest_size, 7, are_plain(position_ids_line),
-                               [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, rest_size, 7, are_dense(position_ids_line),
+                         [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
         const Long position_ids_value = position_ids_line.load(rest, lanes);
         const Long position = (lacks_position_ids ? seq_index : position_ids_value);
         const Bool t = Bool((position < Long(0)) | (position >= Long(uniform)));
@@ -81,8 +81,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(kAlong, seq, h, 1, d);
           const auto out_line = out.line(kAlong, seq, h, 0, d);
           const auto out_line2 = out.line(kAlong, seq, h, 1, d);
-          for_lanes<Real, kSpaced>(rest_size, are_plain(x_line, position_ids_line, x_line2, out_line, out_line2),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(rest_size, are_dense(x_line, position_ids_line, x_line2, out_line, out_line2),
+                          [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float a = x_line.load(rest, lanes);
             const Long position_ids_value = position_ids_line.load(rest, lanes);
             const Long position = (lacks_position_ids ? seq_index : position_ids_value);

@@ -81,8 +81,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(rest, seq, kAlong, d, 1);
           const auto out_line = out.line(rest, seq, kAlong, d, 0);
           const auto out_line2 = out.line(rest, seq, kAlong, d, 1);
-          for_lanes<Real, kSpaced>(h_size, are_plain(x_line, x_line2, out_line, out_line2),
-                                   [=](int64_t h, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(h_size, are_dense(x_line, x_line2, out_line, out_line2),
+                             [=](int64_t h, auto lanes) OPWRIGHT_STEP {
             const Float x_value = x_line.load(h, lanes);
             const Float x_value2 = x_line2.load(h, lanes);
             out_line.store(h, lanes, x_value * cos_value + x_value2 * t5);

@@ -74,8 +74,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(rest, kAlong, h, d, 1);
           const auto out_line = out.line(rest, kAlong, h, d, 0);
           const auto out_line2 = out.line(rest, kAlong, h, d, 1);
-          for_lanes<Real, kSpaced>(seq_size, are_plain(x_line, position_ids_line, x_line2, out_line, out_line2),
-                                   [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(seq_size, are_dense(x_line, position_ids_line, x_line2, out_line, out_line2),
+                          [=](int64_t seq, auto lanes) OPWRIGHT_STEP {
             const Float x_value = x_line.load(seq, lanes);
             const Long position_ids_value = position_ids_line.load(seq, lanes);
             const Long t = (lacks_position_ids ? Long::from(seq) : position_ids_value);

@@ -57,8 +57,8 @@ struct FloatingFormula {
     for_each_row(threads, seq_size, rest_size * 7, [=, *this](int64_t seq) OPWRIGHT_STEP {
       const Long seq_index = Long(seq);
       const auto position_ids_line = position_ids.line(kAlong, seq);
-      for_lanes<Real, kSpaced>(threads, rest_size, 7, are_plain(position_ids_line),
-                               [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+      for_lanes<Real, 2>(threads, rest_size, 7, are_dense(position_ids_line),
+                         [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
         const Long position_ids_value = position_ids_line.load(rest, lanes);
         const Long t = (lacks_position_ids ? seq_index : position_ids_value);
         const Bool t2 = Bool((t < Long(0)) | (t >= Long(uniform)));
@@ -76,8 +76,8 @@ struct FloatingFormula {
           const auto x_line2 = x.line(kAlong, seq, h, d, 1);
           const auto out_line = out.line(kAlong, seq, h, d, 0);
           const auto out_line2 = out.line(kAlong, seq, h, d, 1);
-          for_lanes<Real, kSpaced>(rest_size, are_plain(x_line, position_ids_line, x_line2, out_line, out_line2),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(rest_size, are_dense(x_line, position_ids_line, x_line2, out_line, out_line2),
+                          [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float x_value = x_line.load(rest, lanes);
             const Long position_ids_value = position_ids_line.load(rest, lanes);
             const Long t = math::minimum((lacks_position_ids ? seq_index : position_ids_value), Long(uniform2));

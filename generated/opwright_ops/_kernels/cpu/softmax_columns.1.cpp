@@ -38,8 +38,8 @@ struct FloatingFormula {
         Peak<Real, Float> max_so_far;
         {
           const auto x_line = x.line(rest, kAlong, column);
-          for_lanes<Real, kSpaced>(n_size, are_plain(x_line),
-                                   [=](int64_t n, auto lanes, auto& max_so_far) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(n_size, are_dense(x_line),
+                             [=](int64_t n, auto lanes, auto& max_so_far) OPWRIGHT_STEP {
             const Float x_value = x_line.load(n, lanes);
             max_so_far.add(lanes, x_value);
             look_ahead(n, lanes, x_line);
@@ -53,13 +53,13 @@ struct FloatingFormula {
           const auto x_line = x.line(rest, kAlong, column);
           const auto kept_line = kept.line(kAlong);
           const auto next_x = x.line(rest, kAlong, column + 1);
-          for_lanes<Real, kSpaced>(n_size, are_plain(x_line, kept_line),
-                                   [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(n_size, are_dense(x_line, kept_line),
+                             [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
             const Float x_value = x_line.load(n, lanes);
             const Float t = math::exp(x_value - max);
             kept_line.store(n, lanes, t);
             sum_so_far.add(lanes, t);
-            next_x.prefetch(n);
+            next_x.prefetch(n, lanes);
           }, sum_so_far);
         }
         const Float sum = sum_so_far.total();
@@ -67,8 +67,8 @@ struct FloatingFormula {
         {
           const auto kept_line = kept.line(kAlong);
           const auto out_line = out.line(rest, kAlong, column);
-          for_lanes<Real, kSpaced>(n_size, are_plain(kept_line, out_line),
-                                   [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(n_size, are_dense(kept_line, out_line),
+                             [=](int64_t n, auto lanes) OPWRIGHT_STEP {
             const Float t2 = kept_line.load(n, lanes);
             out_line.store(n, lanes, t2 * t);
             look_ahead(n, lanes, out_line);

@@ -40,8 +40,8 @@ struct FloatingFormula {
       for (int64_t column = 0; column < column_size; ++column) {
         const auto x_line = x.line(kAlong, n, column);
         const auto max_line = max_so_far.row(column);
-        for_lanes<Real, kSpaced>(rest_size, are_plain(x_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_size, are_dense(x_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           max_line.add(rest, lanes, x_value);
           look_ahead(rest, lanes, x_line);
@@ -58,8 +58,8 @@ struct FloatingFormula {
         const auto x_line = x.line(kAlong, n, column);
         const auto max_line = max.line(column, kAlong);
         const auto sum_line = sum_so_far.row(column);
-        for_lanes<Real, kSpaced>(rest_size, are_plain(x_line, max_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_size, are_dense(x_line, max_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           const Float max_value = max_line.load(rest, lanes);
           sum_line.add(rest, lanes, math::exp(x_value - max_value));
@@ -75,8 +75,8 @@ struct FloatingFormula {
         const auto max_line = max.line(column, kAlong);
         const auto sum_line = sum.line(column, kAlong);
         const auto out_line = out.line(kAlong, n, column);
-        for_lanes<Real, kSpaced>(rest_size, are_plain(x_line, max_line, sum_line, out_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real>(rest_size, are_dense(x_line, max_line, sum_line, out_line),
+                        [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           const Float max_value = max_line.load(rest, lanes);
           const Float sum_value = sum_line.load(rest, lanes);

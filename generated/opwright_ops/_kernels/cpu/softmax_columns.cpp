@@ -48,7 +48,7 @@ struct FloatingFormula {
                              [=](int64_t column, auto lanes) OPWRIGHT_STEP {
             const Float x_value = x_line.load(column, lanes);
             max_line.add(column, lanes, x_value);
-            next_x.prefetch(column + column_tile.lanes_ahead);
+            next_x.prefetch(column + column_tile.lanes_ahead, lanes);
           });
           max_so_far.count(column_tile.size());
         }, max_so_far);
@@ -66,7 +66,7 @@ struct FloatingFormula {
             const Float x_value = x_line.load(column, lanes);
             const Float max_value = max_line.load(column, lanes);
             sum_line.add(column, lanes, math::exp(x_value - max_value));
-            next_x.prefetch(column + column_tile.lanes_ahead);
+            next_x.prefetch(column + column_tile.lanes_ahead, lanes);
           });
           sum_so_far.count(column_tile.size());
         }, sum_so_far);
@@ -96,8 +96,8 @@ struct FloatingFormula {
             const Float x_value = x_line.load(column, lanes);
             const Float max_value = max_line.load(column, lanes);
             out_line.store(column, lanes, math::exp(x_value - max_value) * t);
-            next_x.prefetch(column + column_tile.lanes_ahead);
-            next_out.prefetch(column + column_tile.lanes_ahead);
+            next_x.prefetch(column + column_tile.lanes_ahead, lanes);
+            next_out.prefetch(column + column_tile.lanes_ahead, lanes);
           });
         });
       });

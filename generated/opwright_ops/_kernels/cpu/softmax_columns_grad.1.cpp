@@ -41,8 +41,8 @@ struct FloatingFormula {
         {
           const auto out_line = out.line(rest, kAlong, column);
           const auto out_grad_line = out_grad.line(rest, kAlong, column);
-          for_lanes<Real, kSpaced>(n_size, are_plain(out_line, out_grad_line),
-                                   [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(n_size, are_dense(out_line, out_grad_line),
+                             [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
             const Float out_value = out_line.load(n, lanes);
             const Float out_grad_value = out_grad_line.load(n, lanes);
             sum_so_far.add(lanes, out_value * out_grad_value);
@@ -54,8 +54,8 @@ struct FloatingFormula {
           const auto out_line = out.line(rest, kAlong, column);
           const auto out_grad_line = out_grad.line(rest, kAlong, column);
           const auto x_grad_line = x_grad.line(rest, kAlong, column);
-          for_lanes<Real, kSpaced>(n_size, are_plain(out_line, out_grad_line, x_grad_line),
-                                   [=](int64_t n, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(n_size, are_dense(out_line, out_grad_line, x_grad_line),
+                             [=](int64_t n, auto lanes) OPWRIGHT_STEP {
             const Float out_value = out_line.load(n, lanes);
             const Float out_grad_value = out_grad_line.load(n, lanes);
             x_grad_line.store(n, lanes, out_value * (out_grad_value - sum));

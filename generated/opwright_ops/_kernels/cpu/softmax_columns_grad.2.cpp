@@ -43,8 +43,8 @@ struct FloatingFormula {
         const auto out_line = out.line(kAlong, n, column);
         const auto out_grad_line = out_grad.line(kAlong, n, column);
         const auto sum_line = sum_so_far.row(column);
-        for_lanes<Real, kSpaced>(rest_size, are_plain(out_line, out_grad_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_size, are_dense(out_line, out_grad_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
           const Float out_grad_value = out_grad_line.load(rest, lanes);
           sum_line.add(rest, lanes, out_value * out_grad_value);
@@ -60,8 +60,8 @@ struct FloatingFormula {
         const auto out_grad_line = out_grad.line(kAlong, n, column);
         const auto sum_line = sum.line(column, kAlong);
         const auto x_grad_line = x_grad.line(kAlong, n, column);
-        for_lanes<Real, kSpaced>(rest_size, are_plain(out_line, out_grad_line, sum_line, x_grad_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
           const Float out_grad_value = out_grad_line.load(rest, lanes);
           const Float sum_value = sum_line.load(rest, lanes);

@@ -53,8 +53,8 @@ struct FloatingFormula {
             const Float out_value = out_line.load(column, lanes);
             const Float out_grad_value = out_grad_line.load(column, lanes);
             sum_line.add(column, lanes, out_value * out_grad_value);
-            next_out.prefetch(column + column_tile.lanes_ahead);
-            next_out_grad.prefetch(column + column_tile.lanes_ahead);
+            next_out.prefetch(column + column_tile.lanes_ahead, lanes);
+            next_out_grad.prefetch(column + column_tile.lanes_ahead, lanes);
           });
           sum_so_far.count(column_tile.size());
         }, sum_so_far);
@@ -73,9 +73,9 @@ struct FloatingFormula {
             const Float out_grad_value = out_grad_line.load(column, lanes);
             const Float sum_value = sum_line.load(column, lanes);
             x_grad_line.store(column, lanes, out_value * (out_grad_value - sum_value));
-            next_out.prefetch(column + column_tile.lanes_ahead);
-            next_out_grad.prefetch(column + column_tile.lanes_ahead);
-            next_x_grad.prefetch(column + column_tile.lanes_ahead);
+            next_out.prefetch(column + column_tile.lanes_ahead, lanes);
+            next_out_grad.prefetch(column + column_tile.lanes_ahead, lanes);
+            next_x_grad.prefetch(column + column_tile.lanes_ahead, lanes);
           });
         });
       });

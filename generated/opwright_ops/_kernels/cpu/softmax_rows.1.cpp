@@ -42,11 +42,11 @@ struct FloatingFormula {
         const auto x_line = x.line(kAlong, n);
         const auto max_line = max_so_far.row(0);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(x_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(x_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           max_line.add(rest, lanes, x_value);
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
         max_so_far.count(rest_tile.size());
       }, max_so_far);
@@ -59,12 +59,12 @@ struct FloatingFormula {
         const auto max_line = max.line(kAlong);
         const auto sum_line = sum_so_far.row(0);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(x_line, max_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(x_line, max_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           const Float max_value = max_line.load(rest, lanes);
           sum_line.add(rest, lanes, math::exp(x_value - max_value));
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
         sum_so_far.count(rest_tile.size());
       }, sum_so_far);
@@ -88,14 +88,14 @@ struct FloatingFormula {
         const auto out_line = out.line(kAlong, n);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
         const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(shared_line, x_line, max_line, out_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real>(rest_tile, are_dense(shared_line, x_line, max_line, out_line),
+                        [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float t = shared_line.load(rest, lanes);
           const Float x_value = x_line.load(rest, lanes);
           const Float max_value = max_line.load(rest, lanes);
           out_line.store(rest, lanes, math::exp(x_value - max_value) * t);
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
-          next_out.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          next_out.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
       });
     });

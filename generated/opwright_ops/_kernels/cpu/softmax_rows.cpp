@@ -58,8 +58,8 @@ struct FloatingFormula {
           const Float t = math::exp(x_value - max);
           kept_line.store(n, lanes, t);
           sum_so_far.add(lanes, t);
-          next_x.prefetch(n);
-          next_out.prefetch(n);
+          next_x.prefetch(n, lanes);
+          next_out.prefetch(n, lanes);
         }, sum_so_far);
       }
       const Float sum = sum_so_far.total();

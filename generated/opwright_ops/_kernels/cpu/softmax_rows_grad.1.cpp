@@ -45,13 +45,13 @@ struct FloatingFormula {
         const auto sum_line = sum_so_far.row(0);
         const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
         const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(out_line, out_grad_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(out_line, out_grad_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
           const Float out_grad_value = out_grad_line.load(rest, lanes);
           sum_line.add(rest, lanes, out_value * out_grad_value);
-          next_out.prefetch(rest + rest_tile.lanes_ahead);
-          next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
+          next_out.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
         sum_so_far.count(rest_tile.size());
       }, sum_so_far);
@@ -64,15 +64,15 @@ struct FloatingFormula {
         const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
         const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
         const auto next_x_grad = x_grad.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(out_line, out_grad_line, sum_line, x_grad_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
           const Float out_grad_value = out_grad_line.load(rest, lanes);
           const Float sum_value = sum_line.load(rest, lanes);
           x_grad_line.store(rest, lanes, out_value * (out_grad_value - sum_value));
-          next_out.prefetch(rest + rest_tile.lanes_ahead);
-          next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-          next_x_grad.prefetch(rest + rest_tile.lanes_ahead);
+          next_out.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          next_x_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
       });
     });

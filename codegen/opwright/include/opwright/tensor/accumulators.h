@@ -68,7 +68,14 @@ struct ExactSum<float> : InRegisters {
     const Native<float, kHalf> halves[] = {
         __builtin_convertvector(low / static_cast<double>(count), Native<float, kHalf>),
         __builtin_convertvector(high / static_cast<double>(count), Native<float, kHalf>)};
+    // Through memory, the load of both halves would stall.
+#if defined(CPU_CAPABILITY_AVX512)
+    return _mm512_insertf32x8(_mm512_castps256_ps512(halves[0]), halves[1], 1);
+#elif defined(CPU_CAPABILITY_AVX2)
+    return _mm256_set_m128(halves[1], halves[0]);
+#else
     return same_bits<Value>(halves);
+#endif
   }
 };
 
@@ -154,6 +161,42 @@ struct Sum : InRegisters {
     const Terms all =
         folded(same_bits<Terms>(recent + other), [](Terms a, Terms b) { return a + b; });
     return count == 1 ? same_bits<Value>(all) : Value(all[0] / static_cast<Real>(count));
+  }
+};
+
+// One of the sums that a bundle of a matrix product holds side by side, so it takes one register.
+template <typename Real>
+struct SumOfProducts : InRegisters {
+  using InRegisters::InRegisters;
+  using Value = Floats<Real>;
+
+  Value recent = Value(0);
+  ExactSum<Real> earlier;
+
+  // It takes pairs of factors, or else one whole term.
+  template <typename Lanes, typename... Factors>
+  C10_ALWAYS_INLINE void add(Lanes lanes, const Factors&... factors) {
+    const Value next = plus(recent, factors...);
+    if constexpr (std::is_base_of_v<Whole, Lanes>) {
+      recent = next;
+    } else {
+      recent = Value::blendv(recent, next, active<Real>(lanes));
+    }
+  }
+
+  C10_ALWAYS_INLINE void carry() { earlier.add(Whole{}, std::exchange(recent, Value(0))); }
+
+  C10_ALWAYS_INLINE Value total() {
+    carry();
+    return earlier.total();
+  }
+
+ private:
+  C10_ALWAYS_INLINE static Value plus(Value sum) { return sum; }
+  C10_ALWAYS_INLINE static Value plus(Value sum, Value term) { return sum + term; }
+  template <typename... Others>
+  C10_ALWAYS_INLINE static Value plus(Value sum, Value x, Value y, const Others&... others) {
+    return plus(at::vec::fmadd(x, y, sum), others...);
   }
 };
 

@@ -18,9 +18,12 @@ class Columns {
   struct Row {
     Accumulator* vectors;
 
+    // `column` starts a vector. Counting in bytes saves a turn the shifts of a division.
     template <typename Lanes, typename... Terms>
     C10_ALWAYS_INLINE void add(int64_t column, Lanes lanes, const Terms&... terms) const {
-      vectors[column / kWidth].add(lanes, terms...);
+      static_assert(sizeof(Accumulator) % kWidth == 0);
+      char* const place = reinterpret_cast<char*>(vectors) + column * (sizeof(*vectors) / kWidth);
+      reinterpret_cast<Accumulator*>(place)->add(lanes, terms...);
     }
   };
 
@@ -44,7 +47,8 @@ class Columns {
 
   template <typename... Terms>
   C10_ALWAYS_INLINE void add_one(int64_t row_number, int64_t column, const Terms&... terms) {
-    row(row_number).add(column, Only{static_cast<int64_t>(column % kWidth)}, terms...);
+    const int64_t lane = column % kWidth;
+    row(row_number).add(column - lane, Only{lane}, terms...);
   }
 
   // It is told how many terms the last loop has added.

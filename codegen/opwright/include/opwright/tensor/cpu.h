@@ -144,6 +144,12 @@ C10_ALWAYS_INLINE void for_each(const Threads& threads, Span span, int64_t work,
 template <typename Real>
 inline constexpr int64_t kBlock = 32 * kLanes<Real>;
 
+// Whether to carry after one of so many `lines`. Short ones share a block.
+template <typename Real>
+C10_ALWAYS_INLINE bool ends_block(int64_t line, int64_t lines, int64_t length) {
+  return line + 1 == lines || uint64_t((line + 1) * length) % kBlock<Real> < uint64_t(length);
+}
+
 // For any strides and dtypes. It is a function of its own, since its calls would make the other
 // loops spill their registers.
 template <typename Real, typename Body, typename... Totals>

@@ -4,7 +4,20 @@
 #include <opwright/tensor/abi.h>
 #include <opwright/tensor/integers.h>
 
+#define OPWRIGHT_STEP __attribute__((always_inline))
+
 namespace opwright::tensor {
+
+// Reads from 1 to 8 bytes, in pieces that may overlap. The other bytes of the word are zeros.
+C10_ALWAYS_INLINE uint64_t load_bytes(const char* source, int64_t count) {
+  const auto piece = [source](auto bits, int64_t at) OPWRIGHT_STEP {
+    std::memcpy(&bits, source + at, sizeof(bits));
+    return uint64_t{bits} << 8 * at;
+  };
+  return count >= 4   ? piece(uint32_t{}, 0) | piece(uint32_t{}, count - 4)
+         : count >= 2 ? piece(uint16_t{}, 0) | piece(uint16_t{}, count - 2)
+                      : piece(uint8_t{}, 0);
+}
 
 // Copies the first `count` of `kCount` elements, and touches no memory beyond them. A load gets
 // zeros for the others.
@@ -25,13 +38,26 @@ C10_ALWAYS_INLINE void copy_some(T* target, const T* source, int64_t count) {
     }
   }
 #elif defined(CPU_CAPABILITY_AVX2)
-  if constexpr (kBytes == 32 && sizeof(T) >= 4 && kIsLoad) {
-    const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T)),
-                                            _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-    return _mm256_storeu_ps(reinterpret_cast<float*>(target),
-                            _mm256_maskload_ps(reinterpret_cast<const float*>(source), mask));
+  if constexpr (kBytes % 32 == 0 && sizeof(T) >= 4 && kIsLoad) {
+    for (int word = 0; word < kBytes / 4; word += 8) {
+      const __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32(count * sizeof(T) / 4 - word),
+                                              _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+      _mm256_storeu_ps(reinterpret_cast<float*>(target) + word,
+                       _mm256_maskload_ps(reinterpret_cast<const float*>(source) + word, mask));
+    }
+    return;
   }
 #endif
+  // These stay in registers. A load of what was just stored in parts would stall.
+  if constexpr (kIsLoad && (kBytes == 8 || kBytes == 16) &&
+                __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
+    const auto first = reinterpret_cast<const char*>(source);
+    const int64_t bytes = count * sizeof(T);
+    const Native<uint64_t, 2> words{load_bytes(first, std::min<int64_t>(bytes, 8)),
+                                    kBytes > 8 && bytes > 8 ? load_bytes(first + 8, bytes - 8) : 0};
+    std::memcpy(static_cast<void*>(target), &words, kBytes);
+    return;
+  }
   if (count == kCount) {
     std::memcpy(static_cast<void*>(target), source, kBytes);
     return;
@@ -93,17 +119,26 @@ struct Elements {
     copy_some<kLanes<Real>, false>(target, elements, count);
   }
 
-  // It builds the vector in a register. A load of what was just stored in parts would stall.
-  template <int... kLane>
-  C10_ALWAYS_INLINE static Value load_spaced(const char* first, int64_t stride,
-                                             std::integer_sequence<int, kLane...>) {
+  // Each lane comes from `place(lane)`. The vector is built in a register, and converted once.
+  template <typename Place, int... kLane>
+  C10_ALWAYS_INLINE static Value load_each(const Place& place,
+                                           std::integer_sequence<int, kLane...>) {
     using Bits =
         std::conditional_t<sizeof(T) == 1, int8_t,
                            std::conditional_t<sizeof(T) == 2, int16_t,
                                               std::conditional_t<sizeof(T) == 4, float, double>>>;
     const Native<Bits, kLanes<Real>> bits{
-        same_bits<Bits>(*reinterpret_cast<const T*>(first + kLane * stride))...};
+        same_bits<Bits>(*reinterpret_cast<const T*>(place(kLane)))...};
     return load(same_bits<std::array<T, kLanes<Real>>>(bits).data());
+  }
+
+  template <typename Place>
+  C10_ALWAYS_INLINE static Value load_each(const Place& place) {
+    return load_each(place, std::make_integer_sequence<int, kLanes<Real>>());
+  }
+
+  C10_ALWAYS_INLINE static Value load_spaced(const char* first, int64_t stride) {
+    return load_each([=](int lane) OPWRIGHT_STEP { return first + lane * stride; });
   }
 
   template <typename V>

@@ -218,6 +218,16 @@ OPWRIGHT_BY_LANE(remainder)
 #undef OPWRIGHT_BY_LANE
 
 template <typename Real, typename Int, typename V = tensor::Integers<Real, Int>>
+C10_ALWAYS_INLINE V minimum(tensor::Integers<Real, Int> x, tensor::Integers<Real, Int> y) {
+  return V::by_part(x, y, [](auto a, auto b) { return a < b ? a : b; });
+}
+
+template <typename Real, typename Int, typename V = tensor::Integers<Real, Int>>
+C10_ALWAYS_INLINE V maximum(tensor::Integers<Real, Int> x, tensor::Integers<Real, Int> y) {
+  return V::by_part(x, y, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+template <typename Real, typename Int, typename V = tensor::Integers<Real, Int>>
 C10_ALWAYS_INLINE V shift_left(tensor::Integers<Real, Int> x, tensor::Integers<Real, Int> count) {
   using Part = typename V::Part;
   constexpr int kTop = 8 * sizeof(Int) - 1;

@@ -134,6 +134,18 @@ C10_ALWAYS_INLINE Floats<Real> lanes_from(int64_t number) {
   return lanes_before<Real, false>(number);
 }
 
+// The condition that holds in the lane of this number, if there is one.
+template <typename Real>
+C10_ALWAYS_INLINE Floats<Real> only_lane(int64_t number) {
+  using Word = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+  static constexpr auto kWords = [] {
+    std::array<Word, 2 * kLanes<Real>> words{};
+    words[kLanes<Real>] = -1;
+    return words;
+  }();
+  return Floats<Real>::loadu(&kWords[kLanes<Real> - std::min<uint64_t>(number, kLanes<Real>)]);
+}
+
 // One lane of a vector, which stands for one element of an array.
 struct Only {
   int64_t lane;

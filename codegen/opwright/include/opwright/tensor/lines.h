@@ -5,8 +5,6 @@
 
 #include <array>
 
-#define OPWRIGHT_STEP __attribute__((always_inline))
-
 namespace opwright::tensor {
 
 // The offset of a position along a `...` whose dims do not join.
@@ -43,13 +41,19 @@ struct Line {
     return {*this, offset, size, is_dense};
   }
 
-  C10_ALWAYS_INLINE void prefetch(int64_t i) const { __builtin_prefetch(address(i)); }
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void prefetch(int64_t i, Lanes) const {
+    if constexpr (kStartsLine<Lanes>) {
+      __builtin_prefetch(address(i));
+    }
+  }
+
   C10_ALWAYS_INLINE void look_ahead(int64_t i, Whole) const { math::look_ahead(address(i)); }
   C10_ALWAYS_INLINE void look_ahead(int64_t i, Spaced) const {
     math::look_ahead(first + i * stride);
   }
   C10_ALWAYS_INLINE void look_ahead(int64_t i, Second) const {
-    if constexpr (kWidth * sizeof(T) >= 64) {  // or else the first has asked for this line
+    if constexpr (kStartsLine<Second>) {
       math::look_ahead(address(i));
     }
   }
@@ -59,8 +63,7 @@ struct Line {
   }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Spaced) const {
-    constexpr auto kEach = std::make_integer_sequence<int, kWidth>();
-    return is_dense ? load(i, Whole{}) : As::load_spaced(first + i * stride, stride, kEach);
+    return is_dense ? load(i, Whole{}) : As::load_spaced(first + i * stride, stride);
   }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
@@ -72,9 +75,7 @@ struct Line {
     if (C10_LIKELY(is_dense && (sizeof...(Others) == 0 || dtype == kDType<T>))) {
       return As::load_some(reinterpret_cast<T*>(first) + i, lanes.count);
     }
-    Lane values[kWidth];
-    transfer<As::read>(first, *axis, values, i, lanes.count);
-    return As::load(values);
+    return read(first, *axis, i, lanes.count);
   }
 
   template <typename V>
@@ -104,6 +105,10 @@ struct Line {
   }
 
  private:
+  // Two vectors may share a line of the cache, which only the first then asks for.
+  template <typename Lanes>
+  static constexpr bool kStartsLine = !std::is_same_v<Lanes, Second> || kWidth * sizeof(T) >= 64;
+
   // For a dense line.
   C10_ALWAYS_INLINE const char* address(int64_t i) const {
     return first + i * (sizeof...(Others) ? stride : sizeof(T));
@@ -122,6 +127,16 @@ struct Line {
     } else {
       return use(reinterpret_cast<T*>(first));
     }
+  }
+
+  __attribute__((noinline)) static Value read(char* first, const Axis& axis, int64_t i,
+                                              int64_t count) {
+    if (count == kWidth && !(axis.convert || axis.dims)) {
+      return As::load_spaced(first + i * axis.stride, axis.stride);
+    }
+    Lane values[kWidth];
+    transfer<As::read>(first, axis, values, i, count);
+    return As::load(values);
   }
 
   template <void (*kMove)(Lane*, const Axis&, char*, int64_t)>
@@ -183,9 +198,12 @@ struct Interlaced {
   using Value = typename Line::Value;
   static constexpr int64_t kWidth = Line::kWidth;
 
+  // Beside `is_dense`, g++ would store the two flags apart and load them together, which stalls.
+  bool takes_turns;
   // The first of the lines. The axis after its own is the one that counts them.
   Line line;
-  bool is_dense;
+  // Eight lines need so many shuffles that it costs nothing to ask whether each is dense by itself.
+  bool is_dense = takes_turns || (kCount == 8 && line.is_dense);
 
   C10_ALWAYS_INLINE bool is_plain() const { return is_dense; }
 
@@ -199,11 +217,17 @@ struct Interlaced {
 
   template <typename Lanes>
   C10_ALWAYS_INLINE std::array<Value, kCount> load(int64_t i, Lanes lanes) const {
+    if constexpr (kCount == 2 && std::is_same_v<Line, tensor::Line<float, c10::BFloat16>> &&
+                  std::is_base_of_v<Whole, Lanes> && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
+      Native<uint32_t, kWidth> pairs;  // a bfloat16 is half a float, so this needs no shuffle
+      std::memcpy(&pairs, line.first + 4 * i, sizeof(pairs));
+      return {same_bits<Value>(pairs << 16), same_bits<Value>(pairs & 0xffff0000)};
+    }
     std::array<Value, kCount> parts;
 #pragma GCC unroll 8
     for (int part = 0; part < kCount; ++part) {
-      if constexpr (std::is_same_v<Lanes, Scattered>) {
-        parts[part] = nth(part).load(i, lanes);
+      if (are_apart(lanes)) {
+        parts[part] = nth(part).load(i, alone(lanes));
       } else if constexpr (std::is_same_v<Lanes, Some>) {
         const Some own = share(lanes, part);
         parts[part] = own.count > 0 ? whole().load(kCount * i + part * kWidth, own) : Value(0);
@@ -211,7 +235,7 @@ struct Interlaced {
         parts[part] = whole().load(kCount * i + part * kWidth, Whole{});
       }
     }
-    return std::is_same_v<Lanes, Scattered> ? parts : dealt<true>(parts);
+    return are_apart(lanes) ? parts : dealt<true>(parts);
   }
 
   template <typename Lanes, typename V, typename... Later>
@@ -219,11 +243,11 @@ struct Interlaced {
                                const Later&... later) const {
     using Own = std::conditional_t<(std::is_same_v<V, Later> && ...), V, Value>;
     const std::array<Own, kCount> given{Own(value), Own(later)...};
-    const auto parts = std::is_same_v<Lanes, Scattered> ? given : dealt<false>(given);
+    const auto parts = are_apart(lanes) ? given : dealt<false>(given);
 #pragma GCC unroll 8
     for (int part = 0; part < kCount; ++part) {
-      if constexpr (std::is_same_v<Lanes, Scattered>) {
-        nth(part).store(i, lanes, parts[part]);
+      if (are_apart(lanes)) {
+        nth(part).store(i, alone(lanes), parts[part]);
       } else if constexpr (!std::is_same_v<Lanes, Some>) {
         whole().store(kCount * i + part * kWidth, Whole{}, parts[part]);
       } else if (const Some own = share(lanes, part); own.count > 0) {
@@ -233,6 +257,17 @@ struct Interlaced {
   }
 
  private:
+  template <typename Lanes>
+  C10_ALWAYS_INLINE bool are_apart(Lanes) const {
+    return std::is_same_v<Lanes, Scattered> || (kCount == 8 && !takes_turns);
+  }
+
+  // The lanes for one line. In a loop with `Spaced` lanes, these lines are dense all the same.
+  template <typename Lanes>
+  C10_ALWAYS_INLINE static auto alone(Lanes lanes) {
+    return std::conditional_t<std::is_base_of_v<Whole, Lanes>, Whole, Lanes>(lanes);
+  }
+
   C10_ALWAYS_INLINE Line nth(int part) const {
     return {line.first + part * line.axis[1].stride, line.axis, line.stride, line.dtype,
             line.is_dense};

@@ -63,8 +63,8 @@ class Tensor {
   C10_ALWAYS_INLINE Interlaced<OwnLine, kCount> pairs(const At&... at) const {
     const int64_t bytes = strides_[kAxes - 1] ? strides_[kAxes - 1] : sizeof(T);  // 0 if absent
     const bool is_joined = kRest != kAxes - 2 || is_joined_;
-    return {line(at..., 0),
-            is_dense_[kAxes - 1] && strides_[kAxes - 2] == kCount * bytes && is_joined};
+    return {is_dense_[kAxes - 1] && strides_[kAxes - 2] == kCount * bytes && is_joined,
+            line(at..., 0)};
   }
 
   // One element, in all lanes.
@@ -93,6 +93,12 @@ class Tensor {
 
   template <typename Lanes, typename... At>
   C10_ALWAYS_INLINE Value gather(Lanes lanes, const At&... at) const {
+    if constexpr (!std::is_same_v<Lanes, Scattered>) {
+      if (C10_LIKELY(!axes_->convert)) {
+        return As::load_each([&](int lane)
+                                 OPWRIGHT_STEP { return find(lane, in_use(at, lanes)...); });
+      }
+    }
     Lane values[kLanes<Real>] = {};
 #pragma GCC unroll 1
     for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
@@ -114,6 +120,16 @@ class Tensor {
   template <typename Int>
   C10_ALWAYS_INLINE static int64_t in_lane(const Integers<Real, Int>& at, int lane) {
     return at[lane];
+  }
+
+  // The spare lanes read position 0.
+  template <typename At, typename Lanes>
+  C10_ALWAYS_INLINE static At in_use(const At& at, Lanes lanes) {
+    if constexpr (std::is_integral_v<At>) {
+      return at;
+    } else {
+      return padded(at, lanes, 0);
+    }
   }
 
   template <typename... At>

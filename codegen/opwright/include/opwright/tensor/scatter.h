@@ -75,7 +75,11 @@ struct Sums : Tensor<Real, Real, kAxes> {
 #pragma GCC unroll 1
     for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
       Real* const sum = reinterpret_cast<Real*>(this->find(lane, at...));
-      add_compensated(sum[0], sum[gap], values[lane]);
+      // As vectors, since scalars would branch on whether a sum is still zero.
+      Floats<Real> total(sum[0]), lost(sum[gap]);
+      add_compensated(total, lost, Floats<Real>(values[lane]));
+      sum[0] = first_of(total);
+      sum[gap] = first_of(lost);
     }
   }
 };

@@ -28,7 +28,8 @@ class Tiles {
   // For the axis that vectors run along, below loops that have so many `rows` in all.
   static Tiles of_lanes(int64_t size, int64_t rows, bool is_read_again) {
     if (rows > (is_read_again ? 256 : 16)) {  // it outgrows the cache anyway, so long runs are best
-      return is_read_again ? Tiles(size, 1024, 64, 1, 0) : Tiles(size, 2048, 64, 1, 0);
+      const int64_t rows_ahead = std::clamp<int64_t>(512 / std::max<int64_t>(size, 1), 1, 16);
+      return {size, is_read_again ? 1024 : 2048, 64, rows_ahead};
     }
     Tiles tiles(size, std::clamp<int64_t>(kCached / 2 / std::max<int64_t>(rows, 1), 128, 1024), 64);
     tiles.lanes_ahead_ = tiles.count > 1 ? tiles.width : 1024;

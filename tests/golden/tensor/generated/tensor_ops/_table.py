@@ -72,6 +72,7 @@ OPS = (
                     lines={"out_grad": "...", "saved_mean": "...", "x": "...", "x_grad": "..."},
                     short="n",
                     sizes=(1, 4),
+                    spaced=("out_grad", "x", "x_grad"),
                 ),
                 Nesting(
                     "_kernels/cpu/_reading_rms_norm_grad.3.cpp",
@@ -79,6 +80,7 @@ OPS = (
                     lines={"out_grad": "...", "saved_mean": "...", "x": "...", "x_grad": "..."},
                     short="n",
                     sizes=(8, 8),
+                    spaced=("out_grad", "x", "x_grad"),
                 ),
             ),
             rows=("...",),
@@ -209,6 +211,7 @@ OPS = (
                     lines={"out_grad": "...", "x": "...", "x_grad": "..."},
                     short="n",
                     sizes=(1, 4),
+                    spaced=("out_grad", "x", "x_grad"),
                 ),
                 Nesting(
                     "_kernels/cpu/rms_norm_grad.3.cpp",
@@ -216,6 +219,7 @@ OPS = (
                     lines={"out_grad": "...", "x": "...", "x_grad": "..."},
                     short="n",
                     sizes=(8, 8),
+                    spaced=("out_grad", "x", "x_grad"),
                 ),
             ),
             rows=("...",),
@@ -287,6 +291,7 @@ OPS = (
                     lines={"out": "...", "x": "..."},
                     short="n",
                     sizes=(1, 4),
+                    spaced=("out", "x"),
                 ),
                 Nesting(
                     "_kernels/cpu/rms_norm.3.cpp",
@@ -294,6 +299,7 @@ OPS = (
                     lines={"out": "...", "x": "..."},
                     short="n",
                     sizes=(8, 8),
+                    spaced=("out", "x"),
                 ),
             ),
             rows=("...",),

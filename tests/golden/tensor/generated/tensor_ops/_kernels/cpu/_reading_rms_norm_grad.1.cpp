@@ -48,18 +48,30 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     if (wants_weight_grad) {
+      Temporary<Real, Real, 1> shared_memory(rest_size);
+      const auto shared = shared_memory.view();
+      {
+        const auto saved_mean_line = saved_mean.line(kAlong);
+        const auto shared_line = shared.line(kAlong);
+        for_lanes<Real>(threads, rest_size, 12, are_dense(saved_mean_line, shared_line),
+                        [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          const Float saved_mean_value = saved_mean_line.load(rest, lanes);
+          const Float t = math::rsqrt(saved_mean_value + Float(eps));
+          shared_line.store(rest, lanes, t);
+        });
+      }
       for_each_row(threads, n_size, rest_size * 17, [=, *this](int64_t n) OPWRIGHT_STEP {
         Sum<Real> weight_grad_sum_so_far;
         {
+          const auto shared_line = shared.line(kAlong);
           const auto out_grad_line = out_grad.line(kAlong, n);
           const auto x_line = x.line(kAlong, n);
-          const auto saved_mean_line = saved_mean.line(kAlong);
-          for_lanes<Real, kSpaced>(threads, rest_size, 17, are_plain(out_grad_line, x_line, saved_mean_line),
-                                   [=](int64_t rest, auto lanes, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
+          for_lanes<Real>(threads, rest_size, 17, are_dense(shared_line, out_grad_line, x_line),
+                          [=](int64_t rest, auto lanes, auto& weight_grad_sum_so_far) OPWRIGHT_STEP {
+            const Float t = shared_line.load(rest, lanes);
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
-            const Float saved_mean_value = saved_mean_line.load(rest, lanes);
-            weight_grad_sum_so_far.add(lanes, out_grad_value * (x_value * math::rsqrt(saved_mean_value + Float(eps))));
+            weight_grad_sum_so_far.add(lanes, out_grad_value * (x_value * t));
             look_ahead(rest, lanes, out_grad_line, x_line);
           }, weight_grad_sum_so_far);
         }
@@ -81,13 +93,13 @@ struct FloatingFormula {
           const auto x_grad_sum_line = x_grad_sum_so_far.row(0);
           const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(out_grad_line, x_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real, 2>(rest_tile, are_dense(out_grad_line, x_line),
+                             [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
             x_grad_sum_line.add(rest, lanes, out_grad_value * weight_value * x_value);
-            next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-            next_x.prefetch(rest + rest_tile.lanes_ahead);
+            next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
           });
           x_grad_sum_so_far.count(rest_tile.size());
         }, x_grad_sum_so_far);
@@ -121,17 +133,17 @@ struct FloatingFormula {
           const auto next_out_grad = out_grad.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
           const auto next_x_grad = x_grad.line(kAlong, n + rest_tile.rows_ahead);
-          for_lanes<Real, kSpaced>(rest_tile, are_plain(shared_line, shared2_line, out_grad_line, x_line, x_grad_line),
-                                   [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+          for_lanes<Real>(rest_tile, are_dense(shared_line, shared2_line, out_grad_line, x_line, x_grad_line),
+                          [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
             const Float t = shared_line.load(rest, lanes);
             const Float t2 = shared2_line.load(rest, lanes);
             const Float out_grad_value = out_grad_line.load(rest, lanes);
             const Float x_value = x_line.load(rest, lanes);
             const Float t3 = t2 * x_value;
             x_grad_line.store(rest, lanes, out_grad_value * weight_value * t + t3 + t3);
-            next_out_grad.prefetch(rest + rest_tile.lanes_ahead);
-            next_x.prefetch(rest + rest_tile.lanes_ahead);
-            next_x_grad.prefetch(rest + rest_tile.lanes_ahead);
+            next_out_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
+            next_x_grad.prefetch(rest + rest_tile.lanes_ahead, lanes);
           });
         });
       });

@@ -104,9 +104,9 @@ struct FloatingFormula {
           if (wants_x_grad) {
             x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
           }
-          next_out_grad.prefetch(n + n_tile.lanes_ahead);
-          next_x.prefetch(n + n_tile.lanes_ahead);
-          next_x_grad.prefetch(n + n_tile.lanes_ahead);
+          next_out_grad.prefetch(n + n_tile.lanes_ahead, lanes);
+          next_x.prefetch(n + n_tile.lanes_ahead, lanes);
+          next_x_grad.prefetch(n + n_tile.lanes_ahead, lanes);
         });
         weight_grad_sum_so_far.count(n_tile.size());
       }, weight_grad_sum_so_far);

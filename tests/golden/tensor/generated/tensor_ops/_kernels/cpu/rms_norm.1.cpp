@@ -51,11 +51,11 @@ struct FloatingFormula {
         const auto x_line = x.line(kAlong, n);
         const auto mean_line = mean_so_far.row(0);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(x_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(x_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           mean_line.add(rest, lanes, x_value * x_value);
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
         mean_so_far.count(rest_tile.size());
       }, mean_so_far);
@@ -79,13 +79,13 @@ struct FloatingFormula {
         const auto out_line = out.line(kAlong, n);
         const auto next_x = x.line(kAlong, n + rest_tile.rows_ahead);
         const auto next_out = out.line(kAlong, n + rest_tile.rows_ahead);
-        for_lanes<Real, kSpaced>(rest_tile, are_plain(shared_line, x_line, out_line),
-                                 [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
+        for_lanes<Real, 2>(rest_tile, are_dense(shared_line, x_line, out_line),
+                           [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float scale = shared_line.load(rest, lanes);
           const Float x_value = x_line.load(rest, lanes);
           out_line.store(rest, lanes, x_value * scale * weight_value);
-          next_x.prefetch(rest + rest_tile.lanes_ahead);
-          next_out.prefetch(rest + rest_tile.lanes_ahead);
+          next_x.prefetch(rest + rest_tile.lanes_ahead, lanes);
+          next_out.prefetch(rest + rest_tile.lanes_ahead, lanes);
         });
       });
       if (wants_saved_mean) {

@@ -104,8 +104,8 @@ struct FloatingFormula {
             x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
           }
           look_ahead(n, lanes, x_line, out_grad_line, x_grad_grad_line);
-          next_x_grad.prefetch(n);
-          next_out_grad_grad.prefetch(n);
+          next_x_grad.prefetch(n, lanes);
+          next_out_grad_grad.prefetch(n, lanes);
         }, mean_so_far, x_grad_sum_so_far, sum_so_far, x_grad_sum_so_far2, x_grad_sum_so_far3);
       }
       const Float mean = mean_so_far.total(n_size);
