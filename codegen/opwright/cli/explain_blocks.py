@@ -7,7 +7,7 @@ from opwright.base.block_table import Blocks, Step
 
 def _described(blocks: Blocks, name: str) -> str:
     value = blocks.values[name]
-    merged = f" ({value.merge} over {' '.join(value.over)})" if value.over else ""
+    merged = f" ({value.merge} across blocks of {' '.join(value.over)})" if value.over else ""
     return f"{name} [{' '.join(value.axes)}]{merged}"
 
 
@@ -17,7 +17,7 @@ def _step(blocks: Blocks, step: Step) -> str:
     if step.kind == "product":
         return f"product of {' and '.join(step.takes)} gives {gives}"
     if step.gives[0] in blocks.checks:
-        return f"kernel checks the indices, from {', '.join(needs)}"
+        return "kernel checks an index"
     return f"{step.kind} of {', '.join(needs) or 'no tensor'} gives {gives}"
 
 

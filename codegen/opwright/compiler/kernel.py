@@ -7,7 +7,7 @@ from typing import Any
 
 from opwright.compiler.checks.requirements import Covering
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.contract import is_matrix_product
+from opwright.compiler.forms.contract import after_products, is_matrix_product
 from opwright.compiler.ir.dtypes import DTYPES, DType
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -76,12 +76,13 @@ class FormulaKernel:
 
     @property
     def has_products(self) -> bool:
-        return any(map(is_matrix_product, postorder(self.lowered)))
+        return any(after_products(each.outputs) for each in self.programs.values())
 
     @property
-    def lowered(self) -> list[Expr]:
-        """The outputs for every dtype class."""
-        return [root for program in self.programs.values() for root in program.outputs]
+    def chains_products(self) -> bool:
+        """Whether a matrix product reads another. Only a tiny call then runs this kernel itself."""
+        nodes = postorder(root for each in self.programs.values() for root in each.outputs)
+        return any(after_products(each.args) for each in filter(is_matrix_product, nodes))
 
     @property
     def differentiable_programs(self) -> dict[Kind, Program]:

@@ -122,12 +122,13 @@ class FormCall:
             if each.arg != "over":
                 raise self.misuse(f"`{name}` has no `{each.arg or '**'}`", each)
         if count is not None and len(node.args) > count:
-            raise self.misuse("an axis stands after `over=`", node.args[count])
+            message = f"`{name}` takes {count} value(s), and an axis stands after `over=`"
+            raise self.misuse(message, node.args[count])
         if not node.keywords or len(node.args) < (count or 1):
             raise self.misuse(f"`{name}` needs {'more arguments' if node.keywords else '`over=`'}")
         axes, several = list(map(self._axis, self._axis_nodes())), FORMS[name].takes_several
         if len(set(axes)) != len(axes) or not axes or (len(axes) > 1 and not several):
-            wanted = "different axes" if several else "one axis"
+            wanted = "one or more different axes" if several else "one axis"
             raise self.misuse(f"`{name}` takes {wanted}", node.keywords[0].value)
         return axes
 

@@ -271,7 +271,8 @@ def derive_backward(op: Op, span: Span) -> Backward:
     if not frame.has_axes:
         cast = {g.name for i, g in grads.items() if any(p.stored[i] for p in programs.values())}
         derived = replace(derived, unpromoted=kernel.unpromoted | cast)
-    derived = replace(derived, tuning=Tuning.ONE if op.is_backward else Tuning.SEVERAL)
+    is_seldom_run = op.is_backward or derived.has_products
+    derived = replace(derived, tuning=Tuning.ONE if is_seldom_run else Tuning.SEVERAL)
     check_compile_time(derived, f"the derived `{_name(op)}`", span)
 
     # A condition that is dropped must still look like one, so masks are always kept.

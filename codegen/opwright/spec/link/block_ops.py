@@ -8,7 +8,6 @@ from opwright.axes.model import Axes
 from opwright.base.block_table import Blocks, InLoops, Step, Value
 from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.compiler.blocks.cut import Cut, blas_products, cut
-from opwright.compiler.forms.contract import after_products
 from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT
 from opwright.compiler.forms.reductions import Reduction
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder, substitute
@@ -80,7 +79,7 @@ class _Steps:
         self.values[name] = Value(tuple(axes), word or "", needs)
         self._depths[name] = max((self._depths.get(each, -1) + 1 for each in needs), default=0)
 
-    def _kernel(self, gives: Sequence[Stored], axes: tuple[str, ...], tuning: Tuning) -> Step:
+    def _kernel(self, gives: Sequence[Stored], axes: tuple[str, ...]) -> Step:
         op, values = self._op, [each.value for each in gives]
         takes = [each for name, each in self._stored.items() if name in leaf_names(values, INPUT)]
         given = (self._frame.inputs[each.name] for each in op.tensors if not each.optional)
@@ -94,7 +93,7 @@ class _Steps:
         maker = StageMaker(_with_a_dim_for_each_axis(op), self._kind, kinds, self._cut.names)
         made = maker.stage(name, [*takes, *models], gives)
         assert made.formula
-        kernel = replace(made.formula, tuning=tuning)
+        kernel = replace(made.formula, tuning=Tuning.ONE)
         if gives[0].name in self.checks:  # only a formula that has a text checks its indices
             written = replace(kernel.formulas[self._kind], text="The check of an index.")
             kernel = replace(kernel, formulas={self._kind: written})
@@ -123,7 +122,7 @@ class _Steps:
             if not parts[leaf.name].over
         }
         value = substitute(stored.value, unpacked)
-        step = self._kernel([replace(stored, value=value)], product.axes, Tuning.SEVERAL)
+        step = self._kernel([replace(stored, value=value)], product.axes)
         return InLoops(replace(step, reuses=()), _needs(value))
 
     def _reused(
@@ -155,7 +154,7 @@ class _Steps:
         for (_, _, kind, axes, _), gives in sorted(groups.items()):
             value = self._stored[gives[0]].value
             if kind == "kernel":
-                yield self._kernel([self._stored[name] for name in gives], axes, Tuning.ONE)
+                yield self._kernel([self._stored[name] for name in gives], axes)
             elif kind == "product":
                 yield Step("product", tuple(each.name for each in value.args), (*gives,), axes)
             else:
@@ -176,7 +175,7 @@ def _blocked(op: Op, written: FormulaKernel | None, names: set[str]) -> Blocked:
         made = _Steps(op, kind, found, names)
         steps = (*made.steps(),)
         # The op's own kernel serves a few rows, unless one product must wait for another.
-        is_chain = any(after_products(each.args) for each in products) and not op.is_backward
+        is_chain = op.formula.chains_products and not op.is_backward
         loops = [made.in_loops(each) for each in steps if is_chain and each.kind == "product"]
         by_kind[kind] = Blocks(
             found.axes, made.values, steps, made.checks, found.triangle, (*loops,)

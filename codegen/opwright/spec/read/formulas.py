@@ -10,7 +10,7 @@ from opwright.compiler.checks.requirements import index_coverings
 from opwright.compiler.ir.dtypes import DEVICES
 from opwright.compiler.ir.expr import Kind, postorder
 from opwright.compiler.ir.frame import Frame
-from opwright.compiler.kernel import FormulaKernel, build_kernel
+from opwright.compiler.kernel import FormulaKernel, Tuning, build_kernel
 from opwright.compiler.loops.size import check_compile_time
 from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.callee_axes import UndeclaredAxisError, named_axes
@@ -139,6 +139,7 @@ def read_formula_kernel(
     coverings = (each for formula in formulas.values() for each in index_coverings(formula.outputs))
     return replace(
         kernel,
+        tuning=Tuning.ONE if kernel.chains_products else kernel.tuning,
         coverings=tuple(dict.fromkeys(coverings)),
         with_rules=with_rules if calls_entries else None,
     )
