@@ -120,7 +120,7 @@ CASES = {
     "int4_linear": (int4_linear, lambda: (leaf(10, 24), _packed(9, 12), leaf(9, 3), leaf(9, 3))),
     "contrastive_loss": (contrastive_loss, lambda: (leaf(21, 4), leaf(21, 4))),
     "strided_conv": (
-        lambda x, weight, stride: functional.conv1d(x, weight, stride=stride),
+        lambda x, weight, stride: functional.conv1d(x, weight, stride=stride, padding=1),
         lambda: (leaf(2, 3, 30), leaf(7, 3, 4), 2),
     ),
     "nearest": (nearest, lambda: (leaf(21, 4), leaf(18, 4))),

@@ -191,6 +191,8 @@ class RandomFormula:
         at = self.rng.choice(["index({}) - 1", "index({}) + 2", "index({}) // 2", "5 - index({})"])
         at = Term(at.format(other), frozenset([other]))
         taken = self._taken(self._along(axis, depth), at, axis)
+        if len(taken.text) % 2:
+            return Term(f"{taken.text[:-1]}, fill=0.25)", taken.axes)
         return joined(f"where(({{0}} >= 0) & ({{0}} < size({axis})), {{1}}, 0.25)", at, taken)
 
     def _where_best(self, axis):

@@ -65,13 +65,16 @@ class _Take(_Indexing):
     name, usage = "take", "take({v}, i, over={n})"
 
     def parse(self, call: FormCall) -> Expr:
-        value, position = call.value_along(axes := call.over(2)), call.value(1)
+        value, position = call.value_along(axes := call.over(2, "fill")), call.value(1)
+        taken = call.blame(self(value, position, over=axes), 1)  # only the index can be ill-typed
+        if fill := call.option("fill"):
+            return fn.WHERE(_is_within(position, constant(0), size(*axes)), taken, fill)
         if position.op is fn.NEGATIVE and position.args[0].op is CONSTANT:
             hint = f"to count from the end, write `size({axes[0]}) - 1`"
             raise call.mistake(
                 "formula-axes", "an index cannot be negative", call.node.args[1], hint
             )
-        return call.blame(self(value, position, over=axes), 1)  # only the index can be ill-typed
+        return taken
 
     def vjp(self, node: Expr, condition: Expr, gradient: Expr, adjoints: Adjoints) -> None:
         (value, position), (axis,) = node.args, node.over

@@ -111,25 +111,32 @@ class FormCall:
             raise self.misuse(f"`{self.name}` takes one axis")
         return self._axis(self.node.args[0])
 
+    def _keyword(self, name: str) -> ast.expr | None:
+        return next((each.value for each in self.node.keywords if each.arg == name), None)
+
+    def option(self, name: str) -> Expr | None:
+        return self.parse(given) if (given := self._keyword(name)) else None
+
     def _axis_nodes(self) -> list[ast.expr]:
-        given = self.node.keywords[0].value
+        given = self._keyword("over")
+        assert given
         return given.elts if isinstance(given, ast.Tuple | ast.List) else [given]
 
-    def over(self, count: int | None) -> list[str]:
+    def over(self, count: int | None, *options: str) -> list[str]:
         """Return the axes after `over=`. `count` is that of the other arguments, if it is fixed."""
-        name, node = self.name, self.node
+        name, node, over = self.name, self.node, self._keyword("over")
         for each in node.keywords:
-            if each.arg != "over":
+            if each.arg not in ("over", *options):
                 raise self.misuse(f"`{name}` has no `{each.arg or '**'}`", each)
         if count is not None and len(node.args) > count:
             message = f"`{name}` takes {count} value(s), and an axis stands after `over=`"
             raise self.misuse(message, node.args[count])
-        if not node.keywords or len(node.args) < (count or 1):
-            raise self.misuse(f"`{name}` needs {'more arguments' if node.keywords else '`over=`'}")
+        if not over or len(node.args) < (count or 1):
+            raise self.misuse(f"`{name}` needs {'more arguments' if over else '`over=`'}")
         axes, several = list(map(self._axis, self._axis_nodes())), FORMS[name].takes_several
         if len(set(axes)) != len(axes) or not axes or (len(axes) > 1 and not several):
             wanted = "one or more different axes" if several else "one axis"
-            raise self.misuse(f"`{name}` takes {wanted}", node.keywords[0].value)
+            raise self.misuse(f"`{name}` takes {wanted}", over)
         return axes
 
     def value_along(self, axes: Sequence[str]) -> Expr:

@@ -277,6 +277,16 @@ class _Walker:
             return call.function(ALIASES.get(name, name), *given)
         assert space
         axes = call.axes(*text.axes_over(node))
+        if fill := text.keywords_of(node).get("fill"):
+            position, size = given[1], Value(space.count(axes))
+            tests = (
+                call.function("less", position, Value(0)),
+                call.function("greater_equal", position, size),
+            )
+            taken = space.take(given[0], position, *axes)
+            return call.function(
+                "where", call.function("bitwise_or", *tests), self._value(fill), taken
+            )
         if name == "take":
             return space.take(given[0], given[1], *axes)
         if name == "dot":

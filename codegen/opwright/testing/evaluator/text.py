@@ -69,7 +69,7 @@ def is_requirement(statement: ast.stmt, library: Mapping[str, Op]) -> bool:
 
 
 def axes_over(node: ast.Call) -> list[str]:
-    return names_in(node.keywords[0].value)
+    return names_in(keywords_of(node)["over"])
 
 
 def callee_of(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
