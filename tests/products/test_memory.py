@@ -38,6 +38,11 @@ def test_the_logits_are_never_whole(products, name, is_compiled):
     assert_same(gradients(op, given), gradients(getattr(plain, name), given))
 
 
+def test_a_single_pair_of_long_sequences_is_cut_along_its_tokens(products):
+    given = [each.cpu() for each in (leaf(2, 256, 8), leaf(2048, 8), torch.randint(2048, (2, 256)))]
+    assert max(allocations(lambda: gradients(products.preference_loss, given))) <= 512 * 2048 * 4
+
+
 @pytest.mark.parametrize(("name", "count"), [("mean_loss", 3), ("token_loss", 4)])
 def test_a_single_number_has_its_gradients_computed_ahead(products, name, count):
     op, (hidden, weight, label) = getattr(products, name), loss_arguments()
@@ -121,6 +126,9 @@ def test_flops_count_only_the_wanted_gradients(products):
         [x.detach(), weight.detach(), bias],
     ):
         assert flops(products.linear, *given) == flops(torch.nn.functional.linear, *given)
+    for name in ("linear_gelu", "mean_loss", "saving_mlp"):
+        reference, arguments = plain.CASES[name]
+        assert flops(getattr(products, name), *arguments()) == flops(reference, *arguments())
 
 
 def test_a_loss_in_bfloat16_is_as_accurate_as_torch_s(products):

@@ -5,6 +5,7 @@ import torch
 
 from opwright.runtime.building.ahead import build_kernels
 from opwright.runtime.library import kernel_sources
+from support.deployment import Calling
 from support.nested import results_and_gradients, tensors_in
 from support.on_host import load_emulated
 from support.products import CASES, FOLDER, leaf
@@ -37,6 +38,16 @@ def test_autocast_treats_it_as_a_matmul(products, device):
     exact = torch.nn.functional.linear(*(each.bfloat16().double() for each in given))
     assert_same(out, exact.bfloat16())
     assert {each.dtype for each in torch.autograd.grad(out.sum(), given)} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_integers_are_a_matrix_product_in_onnx(products):
+    given = [torch.randint(-128, 128, each, dtype=torch.int8) for each in [(9, 30), (30, 11)]]
+    program = torch.onnx.export(Calling(products.integer_product), (*given,), verbose=False)
+    assert "MatMul" in {node.op_type for node in program.model_proto.graph.node}
+    assert_same(
+        by_onnx(products.integer_product, given)(*given)[0], products.integer_product(*given)
+    )
 
 
 def _several(products):

@@ -45,6 +45,11 @@ def mean_loss(hidden, weight, label):
     return token_loss(hidden, weight, label).sum() / (label != -100).sum()
 
 
+def preference_loss(hidden, weight, label):
+    chosen, rejected = token_loss(hidden, weight, label).sum(1).chunk(2)
+    return -functional.logsigmoid(0.1 * (rejected - chosen)).mean()
+
+
 def mlp(x, gate, up, down):
     return functional.linear(
         functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down
@@ -105,6 +110,10 @@ def _packed(*shape):
 CASES = {
     "token_loss": (token_loss, _loss_arguments),
     "mean_loss": (mean_loss, _loss_arguments),
+    "preference_loss": (
+        preference_loss,
+        lambda: (leaf(4, 7, 5), leaf(19, 5), torch.randint(19, (4, 7))),
+    ),
     "linear": (functional.linear, _layer_arguments),
     "linear_gelu": (lambda *given: functional.gelu(functional.linear(*given)), _layer_arguments),
     "mlp": (mlp, _mlp_arguments),

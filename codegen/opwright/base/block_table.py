@@ -78,3 +78,5 @@ class Product:
     axes: tuple[str, ...]
     #: The outputs that need it.
     outputs: tuple[int, ...]
+    #: Those of its operands that may be None.
+    optional: tuple[str, ...] = ()

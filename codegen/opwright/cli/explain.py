@@ -29,6 +29,8 @@ def _description(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
         source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
         listed = "any dtype" if kernel and kernel.takes_any_dtype else ", ".join(map(str, dtypes))
         yield f"{device:<9} {source}{listed}"
+    if op.autocast != "off":
+        yield f"autocast  {op.autocast}"
     yield f"backward  {backward_of(op)}"
     yield f"sharding  {summary(rules[op.forms[0].torch_name])}"
 

@@ -54,7 +54,10 @@ def render_package(
     saving = with_readers(library)
     blocked = blocked_formulas([*saving.ops, *saving.twins, *stages])
     steps = tuple(op for each in blocked.values() for op in each.ops)
-    table = table_view(saving, stages, Derived(mixed, blocked), root, build, bool(modules))
+    forwards = {op.backward.op.name: op for op in saving.ops if op.backward and op.backward.saver}
+    table = table_view(
+        saving, stages, Derived(mixed, blocked, forwards), root, build, bool(modules)
+    )
     files = {
         "__init__.py": render("wrappers.py", wrappers_view(library, package, namespace)),
         "_table.py": render("table.py", table),

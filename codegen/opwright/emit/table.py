@@ -1,24 +1,23 @@
 """The view of a package's `_table.py`, which tells the runtime about each op."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from opwright.base import op_table as table
-from opwright.base.block_table import Product
 from opwright.base.build_options import BuildOptions
 from opwright.base.names import python_name
 from opwright.compatibility import FORMAT
-from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.leaves import INPUT
-from opwright.compiler.ir.expr import Kind, leaf_names, postorder
+from opwright.compiler.ir.expr import Kind, leaf_names
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.passes.integers import read_exactly
 from opwright.compiler.passes.lower import Program
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.emit.cpp.uniforms import attributes_of
 from opwright.emit.deferring import deferrable
+from opwright.emit.flops import counted_products
 from opwright.emit.records import spell
 from opwright.emit.requirements import call_requirements, shape_requirements
 from opwright.emit.schemas import deferred_schemas, schemas, unspelt_defaults
@@ -55,6 +54,8 @@ class Derived:
 
     mixed: Mapping[str, MixedCalls]
     blocked: Mapping[str, Blocked]
+    #: For a backward op, the forward that has a saver.
+    forwards: Mapping[str, Op]
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
@@ -126,14 +127,8 @@ def _devices(op: Op) -> dict[str, table.Device]:
     }
 
 
-def _products(program: Program) -> Iterator[Product]:
-    cones = [set(postorder([root])) for root in program.outputs]
-    for node in (each for each in postorder(program.outputs) if each.op is DOT):
-        outputs = tuple(at for at, cone in enumerate(cones) if node in cone)
-        yield Product(program.typer.frame.ordered(node.axes.union(node.over)), outputs)
-
-
-def _variant(op: Op, program: Program, blocked: Blocked | None) -> table.Variant:
+def _variant(op: Op, program: Program, derived: Derived) -> table.Variant:
+    blocked = derived.blocked.get(op.name)
     compared = {
         arg.name
         for node in program.varying
@@ -152,17 +147,17 @@ def _variant(op: Op, program: Program, blocked: Blocked | None) -> table.Variant
         dtypes=_names(program.stored) if any(program.stored) else (),
         in_double=program.needs_double,
         blocks=blocked.by_kind.get(program.typer.kind) if blocked else None,
-        products=tuple(_products(program)),
+        products=tuple(counted_products(op, program, derived.forwards.get(op.name))),
     )
 
 
 def _formula(op: Op, kernel: FormulaKernel, derived: Derived) -> table.Formula:
     programs = kernel.programs.values()
-    mixed, blocked = derived.mixed.get(op.name), derived.blocked.get(op.name)
+    mixed = derived.mixed.get(op.name)
     costs = (sum(node.op.cost for node in each.varying if node.args) for each in programs)
     formula = table.Formula(
         devices=_devices(op),
-        variants={each.typer.kind.label: _variant(op, each, blocked) for each in programs},
+        variants={each.typer.kind.label: _variant(op, each, derived) for each in programs},
         promotes_to={low.label: high.label for low, high in kernel.promotes_to.items()},
         unpromoted=_arguments(op, kernel.unpromoted),
         cost=max(1, *costs),

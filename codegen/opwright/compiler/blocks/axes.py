@@ -3,33 +3,36 @@
 from collections.abc import Iterable, Sequence, Set
 
 from opwright.compiler.forms.contract import after_products, is_matrix_product
+from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SOFTMAX
 from opwright.compiler.ir.expr import Expr, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 
 
 def _revisited(roots: Sequence[Expr]) -> set[str]:
-    """Return the axes along which a product is reduced, and then walked again, as in a softmax."""
+    """Return the axes along which a whole product is reduced and walked again, as in a softmax."""
     nodes, found = postorder(roots), set[str]()
+    shapes = [node.axes for node in nodes if is_matrix_product(node)]
     for node in (each for each in after_products(roots) if not is_matrix_product(each)):
         reduced = axes_with(Role.REDUCED, node) - found
         if node.op in (SOFTMAX, ARGMAX, ARGMIN):
             found |= reduced
-        elif reduced:
+        elif reduced and any(each <= node.axes | reduced for each in shapes):
             later = dependents(nodes, {node}.__contains__)
             found |= {axis for each in later for axis in reduced & each.axes}
     return found
 
 
 def block_axes(roots: Sequence[Expr], order: Iterable[str], whole: Set[str]) -> list[str]:
-    """Return the axes that cost no second pass over a product, in `order`, and none of `whole`.
+    """Return, in `order`, the axes that the kernels lose little by, and none of `whole`.
 
     If that leaves a product with no free axis, as a softmax along both does, it gets one anyway.
     """
     nodes = postorder(roots)
     fixed = {axis for node in nodes for axis in axes_with(Role.WHOLE, node)}
     allowed = [a for a in order if a not in whole and a not in fixed and not a.isdigit()]
-    chosen = set(allowed) - _revisited(roots)
+    taken = {node.over[0] for node in nodes if node.op in (TAKE, SCATTER_ADD)}
+    chosen = set(allowed) - _revisited(roots) - taken
     for node in filter(is_matrix_product, nodes):
         free = node.args[0].axes ^ node.args[1].axes
         if chosen.isdisjoint(free):

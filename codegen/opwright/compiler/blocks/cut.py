@@ -6,6 +6,7 @@ say what one block computes, and how the blocks merge their results.
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import chain
 
 from opwright.axes.shards import Merge
 from opwright.base.block_table import Triangle
@@ -90,13 +91,18 @@ class _Blocks(Shards):
         """A part lies as a tensor with its axes does, which makes a copy between them fast.
 
         Any other starts with a product's batch, and ends with what a kernel's loops walk whole.
+        The axes that a product takes for one dim stay together.
         """
         tensors = [*self._frame.outputs.values(), *self._frame.inputs.values()]
+        sides = [each.axes for node in self._products for each in node.args]
         batch = {a for n in self._products for a in n.axes & n.args[0].axes & n.args[1].axes}
-        own = sorted(
-            self._frame.ordered(axes), key=lambda a: (a not in self.sharded, a not in batch)
+        groups: dict[tuple[bool, ...], list[str]] = {}
+        for axis in self._frame.ordered(axes):
+            groups.setdefault(tuple(axis in each for each in sides), []).append(axis)
+        ranked = sorted(
+            groups.values(), key=lambda g: (self.sharded.isdisjoint(g), g[0] not in batch)
         )
-        return next((each for each in tensors if {*each} == axes), tuple(own))
+        return next((each for each in tensors if {*each} == axes), tuple(chain(*ranked)))
 
     _stored = _part
 

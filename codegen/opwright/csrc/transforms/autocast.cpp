@@ -1,4 +1,5 @@
 // Casts an op's floating-point arguments inside a torch.autocast region.
+#include "kernels.h"
 #include "op.h"
 
 // From ATen/autocast_mode.h, which would add seconds to the runtime's build.
@@ -35,7 +36,9 @@ void run_with_autocast(const Call& call) {
       }
     });
   }
-  for (size_t position = 0; position < stack.size(); ++position) {
+  const bool has_kernel =
+      !op.formula || op.autocast != Autocast::Lower || find_kernels(op, device, dtype);
+  for (size_t position = 0; has_kernel && position < stack.size(); ++position) {
     // It leaves float64, integers and other devices alone, and casts a weight once a region.
     replace_tensors(stack[position], [&, device = device](const at::Tensor& tensor) {
       return op.uncast.has(position) ? tensor : at::autocast::cached_cast(dtype, tensor, device);

@@ -102,7 +102,8 @@ class TracingAxes(Tracing):
     def dot(self, a: Tensor, b: Tensor, batch: str, rows: str, columns: str, terms: str) -> Tensor:
         """Each text has some axes. Only `a` has the rows, and only `b` the columns."""
         groups = [[*self._batch, *batch.split()], rows.split(), columns.split(), terms.split()]
-        if not (rows and columns and a.is_floating_point()):
+        has_matmul = a.is_floating_point() or a.is_cpu or self.use is Use.ONNX
+        if not (rows and columns and has_matmul):
             return self.reduce("sum", a * b, *groups[3])
 
         def matrices(x: Tensor, *which: int) -> Tensor:

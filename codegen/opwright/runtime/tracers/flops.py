@@ -31,10 +31,11 @@ def _products(loaded: LoadedOps, entry: LoadedOp, overload: Any) -> Function:
     def count(*given: Any, out_val: object = None) -> Any:
         arguments = torch_internals.with_defaults(overload, given)
         rule = TensorRule(entry.label, op, entry.first, loaded.modules)
-        sizes = axis_sizes(rule.bind_sample(arguments), kernel.axes or ())
+        sizes = axis_sizes(bound := rule.bind_sample(arguments), kernel.axes or ())
         samples = tensors_in(arguments)[0].shape[0] if kernel.batched else 1
         mask = arguments[-1] if op.output_mask else -1
-        wanted = (each for each in products if any(mask >> at & 1 for at in each.outputs))
+        given = (each for each in products if all(map(bound.arguments.get, each.optional)))
+        wanted = (each for each in given if any(mask >> at & 1 for at in each.outputs))
         return 2 * samples * sum(prod(sizes[axis] for axis in each.axes) for each in wanted)
 
     return count

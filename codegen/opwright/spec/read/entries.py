@@ -50,9 +50,8 @@ def _check_default_order(arguments: Sequence[Argument]) -> None:
 
 
 def _is_like_matmul(op: Op) -> bool:
-    """Whether it has a matrix product, writes to no argument, and has kernels for both halves."""
-    has_halves = {"float16", "bfloat16"} <= {each.name for each in op.all_dtypes}
-    return bool(op.formula and op.formula.has_products) and has_halves and not op.inplace
+    has_half = not {"float16", "bfloat16"}.isdisjoint(each.name for each in op.all_dtypes)
+    return bool(op.formula and op.formula.has_products) and has_half and not op.mutates
 
 
 class EntryReader:
