@@ -2075,6 +2075,7 @@ OPS = (
     Op(
         "matvec",
         schemas=("matvec(Tensor x, Tensor matrix) -> Tensor",),
+        autocast="lower",
         kernel=Formula(
             devices={"cpu": Device(("bfloat16", "float32"), source="_kernels/cpu/matvec.cpp")},
             variants={

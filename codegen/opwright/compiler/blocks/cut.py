@@ -99,9 +99,12 @@ class _Blocks(Shards):
         groups: dict[tuple[bool, ...], list[str]] = {}
         for axis in self._frame.ordered(axes):
             groups.setdefault(tuple(axis in each for each in sides), []).append(axis)
-        ranked = sorted(
-            groups.values(), key=lambda g: (self.sharded.isdisjoint(g), g[0] not in batch)
-        )
+
+        def rank(group: list[str]) -> tuple[bool, bool, int]:
+            last = self._frame.order.index(group[-1])
+            return self.sharded.isdisjoint(group), group[0] not in batch, last
+
+        ranked = sorted(groups.values(), key=rank)
         return next((each for each in tensors if {*each} == axes), tuple(chain(*ranked)))
 
     _stored = _part
