@@ -108,6 +108,16 @@ def test_a_product_is_saved_if_it_is_an_output_or_no_larger(products, name, coun
     )
 
 
+def test_heads_that_are_transposed_or_shared_are_not_copied(products):
+    query = leaf(3, 64, 5, 32).transpose(1, 2).cpu()
+    key, value = leaf(3, 1, 600, 32).cpu(), leaf(3, 600, 5, 32).transpose(1, 2).cpu()
+    with torch.no_grad():
+        sizes = allocations(lambda: products.sigmoid_attention(query, key, value))
+    assert max(sizes) < value.nbytes
+    pair = products.sigmoid_attention, plain.sigmoid_attention
+    assert_same(*(gradients(each, [query, key, value]) for each in pair))
+
+
 def test_a_causal_mask_spares_the_hidden_blocks(products):
     given = [leaf(1024, 4) for _ in range(3)]
     assert multiplications(lambda: products.sigmoid_attention(*given)) <= 0.7 * 2 * 1024 * 1024 * 4

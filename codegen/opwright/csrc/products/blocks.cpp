@@ -51,7 +51,7 @@ class Blocks {
         plan_(*placed_.blocks),
         sizes_(placed_.sizes.data(), plan_.block.size()),
         starts_(sizes_.size(), 0),
-        extents_(sizes_),
+        extents_(plan_.block.begin(), plan_.block.end()),
         slots_(plan_.slots.size()) {
     size_t slot = 0;
     for (const at::Tensor& output : call.outputs) {
@@ -64,9 +64,6 @@ class Blocks {
 
   void run() {
     for (const BlockPlan::Pass& pass : plan_.passes) {
-      for (const int64_t axis : pass.loops) {
-        extents_[axis] = plan_.block[axis];
-      }
       c10::SmallVector<int64_t, 16> last_blocks;
       for (const Run& step : pass.runs) {
         last_blocks.append(step.gives.size(), -1);
@@ -82,7 +79,6 @@ class Blocks {
           slots_[slot] = {};
         }
       }
-      extents_.assign(sizes_.begin(), sizes_.end());
     }
     for (const auto& [output, written] : copies_back_) {
       output.copy_(written);
@@ -94,9 +90,10 @@ class Blocks {
     at::Tensor tensor;
     int64_t offset = 0;
     at::DimVector strides;  // along each axis, if it is whole
+    std::optional<Unfolded> operand;
   };
 
-  // Each axis gets one stride. If the dims of `...` have none, the tensor goes through a copy.
+  // Within a block, each axis has one stride. If `...` has none, the tensor goes through a copy.
   void add_operand(size_t slot, const at::Tensor* given, int64_t sample, bool is_output) {
     if (given == nullptr) {
       return;
@@ -105,7 +102,7 @@ class Blocks {
     Unfolded layout(*given, placed_.operands[slot], placed_.rest, batched);
     Memory& memory = slots_[slot];
     memory = {*given, given->storage_offset() + sample * layout.strides[0]};
-    if (!layout.has_single_strides()) {
+    if (!layout.has_single_strides(plan_.run)) {
       layout.sizes[0] = 1;
       const at::Tensor view = given->as_strided(layout.sizes, layout.strides, memory.offset);
       memory = {at::empty(layout.sizes, view.options())};
@@ -119,16 +116,18 @@ class Blocks {
     memory.strides.resize(sizes_.size(), 0);
     const BlockPlan::Axes& axes = plan_.slots[slot].axes;
     for (size_t i = 0; i < axes.size(); ++i) {
-      memory.strides[axes[i]] = *layout.stride_of(i);
+      memory.strides[axes[i]] = *layout.stride_of(i, plan_.run);
     }
+    memory.operand = std::move(layout);
   }
 
   // Moves to the next block. False once all loops are back at their starts.
   bool advance(c10::IntArrayRef loops) {
     for (auto axis = loops.rbegin(); axis != loops.rend(); ++axis) {
       int64_t& start = starts_[*axis];
-      start = start + plan_.block[*axis] < sizes_[*axis] ? start + plan_.block[*axis] : 0;
-      extents_[*axis] = std::min(plan_.block[*axis], sizes_[*axis] - start);
+      const int64_t run = *axis == plan_.rest ? std::min(plan_.run, sizes_[*axis]) : sizes_[*axis];
+      start = (start + extents_[*axis]) % sizes_[*axis];
+      extents_[*axis] = std::min(plan_.block[*axis], run - start % run);
       const uint64_t bit = uint64_t{1} << *axis;
       started_.bits = start ? started_.bits | bit : started_.bits & ~bit;
       if (start) {
@@ -167,8 +166,10 @@ class Blocks {
       return found;
     }
     found.strides = memory.strides;
-    for (size_t axis = 0; axis < found.strides.size(); ++axis) {
-      found.offset += starts_[axis] * found.strides[axis];
+    for (size_t i = 0; i < planned.axes.size(); ++i) {
+      const int64_t start = starts_[planned.axes[i]];
+      found.offset += memory.operand ? memory.operand->offset_of(i, start)
+                                     : start * found.strides[planned.axes[i]];
     }
     return found;
   }
@@ -187,8 +188,8 @@ class Blocks {
     if (!result || (started_.bits & ~result->along.bits)) {
       return false;
     }
-    if (last < 0 && result->over.bits && result->merge <= Merge::Mean) {
-      region(result->use.slot).view(result->use.axes, sizes_).zero_();
+    if (result->over.bits && !(started_.bits & result->over.bits) && result->merge <= Merge::Mean) {
+      region(result->use.slot).view(result->use.axes, extents_).zero_();
     }
     int64_t number = 0;
     for (const size_t axis : result->own) {

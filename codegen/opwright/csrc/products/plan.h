@@ -51,6 +51,8 @@ struct BlockPlan {
   std::vector<Pass> passes;
   std::optional<std::array<int64_t, 3>> triangle;
   std::vector<std::pair<size_t, int64_t>> sized;
+  int64_t rest;
+  int64_t run;
 };
 
 }  // namespace opwright

@@ -53,9 +53,12 @@ BlockPlan::Pass read_pass(py::handle given) {
 
 BlockPlan read_block_plan(py::handle given) {
   return {given.attr("block").cast<std::vector<int64_t>>(),
-          read_each(read_slot, given.attr("slots")), read_each(read_pass, given.attr("passes")),
+          read_each(read_slot, given.attr("slots")),
+          read_each(read_pass, given.attr("passes")),
           given.attr("triangle").cast<std::optional<std::array<int64_t, 3>>>(),
-          given.attr("sized").cast<std::vector<std::pair<size_t, int64_t>>>()};
+          given.attr("sized").cast<std::vector<std::pair<size_t, int64_t>>>(),
+          given.attr("rest").cast<int64_t>(),
+          given.attr("run").cast<int64_t>()};
 }
 
 }  // namespace opwright

@@ -26,10 +26,11 @@ class Unfolded {
     starts_.push_back(sizes.size());
   }
 
-  // Nothing if no one stride serves all the dims of this axis.
-  std::optional<int64_t> stride_of(size_t axis) const {
+  // Nothing if no one stride serves all the dims of this axis, or else each `run` of its positions.
+  std::optional<int64_t> stride_of(size_t axis, int64_t run = INT64_MAX) const {
     int64_t stride = 1, count = 1;
-    for (size_t dim = starts_[axis + 1]; dim-- > starts_[axis]; count *= sizes[dim]) {
+    for (size_t dim = starts_[axis + 1]; count < run && dim-- > starts_[axis];
+         count *= sizes[dim]) {
       if (sizes[dim] > 1 && count == 1) {
         stride = strides[dim];
       } else if (sizes[dim] > 1 && strides[dim] != stride * count) {
@@ -39,9 +40,17 @@ class Unfolded {
     return stride;
   }
 
-  bool has_single_strides() const {
+  int64_t offset_of(size_t axis, int64_t position) const {
+    int64_t offset = 0;
+    for (size_t dim = starts_[axis + 1]; dim-- > starts_[axis]; position /= sizes[dim]) {
+      offset += position % sizes[dim] * strides[dim];
+    }
+    return offset;
+  }
+
+  bool has_single_strides(int64_t run = INT64_MAX) const {
     const auto axes = c10::irange(starts_.size() - 1);
-    return std::all_of(axes.begin(), axes.end(), [&](size_t axis) { return stride_of(axis); });
+    return std::all_of(axes.begin(), axes.end(), [&](size_t axis) { return stride_of(axis, run); });
   }
 
   at::DimVector sizes, strides;

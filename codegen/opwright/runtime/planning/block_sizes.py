@@ -180,8 +180,8 @@ def _halved(size: int, block: int) -> int:
 
 
 class _Search:
-    def __init__(self, work: Work, limits: Limits) -> None:
-        self._work, self._limits = work, limits
+    def __init__(self, work: Work, limits: Limits, most: Mapping[str, int]) -> None:
+        self._work, self._limits, self._most = work, limits, most
         output = max(work.count(work.axes[name]) for name in work.outputs)
         counts = {
             name: work.count(work.axes[name]) for each in work.products for name in each.gives
@@ -205,30 +205,39 @@ class _Search:
     def _shrinking(self, passes: Passes) -> Iterator[dict[str, int]]:
         """Halve a block at a time, where that costs least, until the scratch fits in the caches."""
         sizes, enough = self._work.sizes, min(self._budget, self._limits.cached)
-        block = {axis: _halved(sizes[axis], sizes[axis]) for axis in passes.axes}
+        block = {a: self._most.get(a) or _halved(sizes[a], sizes[a]) for a in passes.axes}
         yield block
         while (scratch := passes.scratch(block)) > enough:
-            options = ({**block, a: _halved(sizes[a], n)} for a, n in block.items() if n > 1)
+            options = (
+                {**block, a: _halved(self._most.get(a, sizes[a]), n)}
+                for a, n in block.items()
+                if n > 1
+            )
             gains = [each for each in options if passes.scratch(each) < 0.9 * scratch]
             if not gains:
                 return
             yield (block := min(gains, key=lambda x: passes.time(x, self._limits, is_cached=False)))
 
-    def best(self) -> tuple[Passes, dict[str, int]]:
-        work = self._work
-        options = [(whole := Passes(work, ()), dict[str, int]())]
-        if whole.scratch({}) > min(self._budget, self._limits.cached):
-            temporary = {
-                a for name in work.itemsizes.keys() - work.outputs for a in work.axes[name]
-            }
-            axes = [a for a in work.blocks.axes if a in temporary and work.sizes[a] > 1]
+    def _axes(self) -> Iterator[tuple[str, ...]]:
+        work, always = self._work, (*self._most,)
+        yield always
+        if Passes(work, ()).scratch({}) > min(self._budget, self._limits.cached):
+            used = {a for name in work.itemsizes.keys() - work.outputs for a in work.axes[name]}
+            axes = [a for a in work.blocks.axes if a in used - {*always} and work.sizes[a] > 1]
             for chosen in (c for n in range(_MOST_AXES) for c in combinations(axes, n + 1)):
-                for order in dict.fromkeys([chosen, chosen[::-1]]):
-                    passes = Passes(work, order)
-                    options += ((passes, block) for block in self._shrinking(passes))
+                yield from dict.fromkeys([always + chosen, always + chosen[::-1]])
+
+    def best(self) -> tuple[Passes, dict[str, int]]:
+        every = (Passes(self._work, axes) for axes in self._axes())
+        options = ((passes, block) for passes in every for block in self._shrinking(passes))
         return min(options, key=lambda option: self._rank(*option))
 
 
-def choose_blocks(work: Work, limits: Limits) -> tuple[Passes, dict[str, int]]:
-    """Return the passes, and the size of a block along each of their axes, the outermost first."""
-    return _Search(work, limits).best()
+def choose_blocks(
+    work: Work, limits: Limits, most: Mapping[str, int]
+) -> tuple[Passes, dict[str, int]]:
+    """Return the passes, and the size of a block along each of their axes, the outermost first.
+
+    `most` has the largest size for the axes that must have blocks.
+    """
+    return _Search(work, limits, most).best()

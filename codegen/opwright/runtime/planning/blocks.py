@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opwright.axes.model import ELLIPSIS
 from opwright.base.block_table import Blocks, Step
 from opwright.runtime.planning import block_sizes
 from opwright.runtime.planning.block_sizes import Passes, Work, choose_blocks
@@ -70,6 +71,9 @@ class BlockPlan:
     triangle: tuple[int, int, int] | None
     #: The position of each attribute that is the size of an axis, and that axis.
     sized: Sequence[tuple[int, int]]
+    #: The number of the axis `...` or -1. No block of it crosses a multiple of `run`.
+    rest: int
+    run: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +88,8 @@ class Call:
     is_on_cpu: bool
     #: The inputs that have no gaps, and whose last dim is the fastest.
     contiguous: Container[str] = ()
+    #: How many positions of `...` lie at one stride in every input, if not all do.
+    run: int | None = None
 
 
 class _Planner:
@@ -210,9 +216,20 @@ class _Planner:
         groups = (group for each in self.work.products for group in self.work.groups(each))
         return len(axes) > 1 and not any({*axes[-2:]} <= group for group in groups)
 
+    def _run(self) -> int | None:
+        """Blocks follow the runs of `...` if that is a batch of large products, and so spare a copy."""
+        work, run = self.work, self._call.run
+        along = [each for each in work.products if ELLIPSIS in each.axes]
+        if not (run and along and ELLIPSIS in self._blocks.axes):
+            return None
+        is_batch = all(ELLIPSIS in work.groups(each)[0] for each in along)
+        terms = sum(prod(work.shape(each, {ELLIPSIS: run})) for each in along)
+        return run if is_batch and terms >= 64 * LEAST_WORK else None
+
     def plan(self) -> BlockPlan:
         work, call, triangle = self.work, self._call, self._blocks.triangle
-        passes, block = choose_blocks(work, block_sizes.CPU if call.is_on_cpu else block_sizes.GPU)
+        limits, run = block_sizes.CPU if call.is_on_cpu else block_sizes.GPU, self._run()
+        passes, block = choose_blocks(work, limits, {ELLIPSIS: run} if run else {})
         slots = {name: Slot(self._numbered(axes)) for name, axes in call.operands.items()}
         elsewhere = work.outputs.union(passes.reuses)
         for name in (each for each in work.itemsizes if each not in elsewhere):
@@ -237,7 +254,8 @@ class _Planner:
             for position, (name, value) in enumerate(call.arguments.items())
             if name in block and type(value) is int
         ]
-        return BlockPlan(sizes, [*slots.values()], loops, trim, sized)
+        rest = self._numbers.get(ELLIPSIS, -1)
+        return BlockPlan(sizes, [*slots.values()], loops, trim, sized, rest, run or 2**63 - 1)
 
 
 def plan_blocks(blocks: Blocks, call: Call, ops: Mapping[str, object]) -> BlockPlan | None:

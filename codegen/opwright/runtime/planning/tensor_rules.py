@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -63,6 +64,21 @@ def _places(items: Decided, shape: Shape | None, sizes: Mapping[str, int]) -> It
         else:
             yield Place(sizes[ELLIPSIS], dim, 1, rest_dims)
         dim += 1 if isinstance(item, Size) else rest_dims
+
+
+def _run(x: torch.Tensor, bound: BoundAxes, name: str) -> int | None:
+    """Return how many positions of `...` lie at one stride in a tensor, unless all of them do."""
+    items, count, first = bound.inputs[name], 1, 0
+    if items[:1] != (ELLIPSIS,):
+        return None
+    end = x.dim() - len(items) + 1
+    own = [x.stride(end - 1 - at) * (n > 1) for at, n in enumerate(bound.own_leading[name][::-1])]
+    for size, stride in zip_longest(reversed(bound.leading), own, fillvalue=0):
+        first = stride if count == 1 else first
+        if size > 1 and stride != first * count:
+            return count
+        count *= size
+    return None
 
 
 def _with_saved(
@@ -176,6 +192,7 @@ class TensorRule(ShapeRule):
             dtype,
             all(each.is_cpu for each in tensors.values()),
             {name for name, each in tensors.items() if each.is_contiguous()},
+            min(filter(None, (_run(x, bound, name) for name, x in tensors.items())), default=None),
         )
         return plan_blocks(variant.blocks, call, self._handles)
 
