@@ -157,7 +157,7 @@ def test_a_loss_in_bfloat16_is_as_accurate_as_torch_s(products):
 
 
 def test_a_large_operand_is_converted_in_tiles(products):
-    x, weight = torch.randn(9, 2100).bfloat16(), torch.randn(1500, 2100).bfloat16()
+    x, weight = torch.randn(17, 2100).bfloat16(), torch.randn(1500, 2100).bfloat16()
     x, weight = x.cpu(), weight.cpu()
     assert max(allocations(lambda: products.linear(x, weight))) < weight.numel() * 2
     assert_same(products.linear(x, weight), (x.double() @ weight.double().T).bfloat16())

@@ -16,7 +16,7 @@ from opwright.shapes.plan import Input, accumulator
 # With fewer multiplications than this, the formula's own loops finish before a BLAS has started.
 LEAST_WORK = 1 << 14
 # Up to this many rows, memory decides, and those loops unpack a weight once for all of them.
-FEW_ROWS = 8
+FEW_ROWS = 16
 # float64 keeps a sum of this many integers exact, since compiler/blocks/cut.py limits their size.
 _MOST_INTEGER_TERMS = 1 << 23
 
@@ -142,12 +142,13 @@ class _Planner:
         call, (_, rows, columns, _) = self._call, self.work.shape(product)
         larger = product.takes[rows < columns]
         converts = call.is_on_cpu and self._dtype(larger) != self._dtype(*product.gives)
-        if converts or larger in self._blocks.values:
-            return min(rows, columns) <= FEW_ROWS
         # The CPU's BLAS reads such a matrix at a fraction of the speed of memory.
         terms = self.work.groups(product)[-1]
-        is_along_terms = larger in call.contiguous and self.work.axes[larger][-1] in terms
-        return call.is_on_cpu and is_along_terms and min(rows, columns) <= FEW_ROWS // 2
+        is_slow = (
+            call.is_on_cpu and larger in call.contiguous and self.work.axes[larger][-1] in terms
+        )
+        is_unpacked = larger in self._blocks.values
+        return min(rows, columns) <= FEW_ROWS and (converts or is_unpacked or is_slow)
 
     def gains(self) -> bool:
         """Whether blocks serve this call better than the formula's own loops."""
@@ -217,7 +218,7 @@ class _Planner:
         return len(axes) > 1 and not any({*axes[-2:]} <= group for group in groups)
 
     def _run(self) -> int | None:
-        """Blocks follow the runs of `...` if that is a batch of large products, and so spare a copy."""
+        """Blocks follow the runs of `...` if that is a batch of large products, to spare a copy."""
         work, run = self.work, self._call.run
         along = [each for each in work.products if ELLIPSIS in each.axes]
         if not (run and along and ELLIPSIS in self._blocks.axes):

@@ -34,8 +34,8 @@ def _products(loaded: LoadedOps, entry: LoadedOp, overload: Any) -> Function:
         sizes = axis_sizes(bound := rule.bind_sample(arguments), kernel.axes or ())
         samples = tensors_in(arguments)[0].shape[0] if kernel.batched else 1
         mask = arguments[-1] if op.output_mask else -1
-        given = (each for each in products if all(map(bound.arguments.get, each.optional)))
-        wanted = (each for each in given if any(mask >> at & 1 for at in each.outputs))
+        present = (each for each in products if all(map(bound.arguments.get, each.optional)))
+        wanted = (each for each in present if any(mask >> at & 1 for at in each.outputs))
         return 2 * samples * sum(prod(sizes[axis] for axis in each.axes) for each in wanted)
 
     return count
