@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cliffs.cases import BOTH, FORWARD, Case, Maker, load_ops, read_entries, run_passes
-from measure import Row, Work, gained_bytes, in_turns, is_chosen, peak_bytes
+from measure import Row, Work, in_turns, is_chosen, peak_bytes
 from passes import Function, compiled
 
 _ENTRIES = read_entries("products.yaml")
@@ -106,7 +106,8 @@ def _speeds(
 
 
 def _memory(case: str, work: Work, device: str, most: float) -> Row:
-    peak = gained_bytes(work) if device == "cpu" else peak_bytes(work, device)
+    """Count tensors and scratch. The level field's heap may not reuse what a forward has freed."""
+    peak = peak_bytes(work, device)
     return Row("peak memory", case, "its budget", "cost", 1, [peak], [most], "B")
 
 

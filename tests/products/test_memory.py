@@ -101,10 +101,10 @@ def test_a_checkpoint_repeats_no_gradient(products):
 
 @pytest.mark.parametrize(("name", "count"), [("linear_gelu", 3), ("mlp", 11), ("saving_mlp", 9)])
 def test_a_product_is_saved_if_it_is_an_output_or_no_larger(products, name, count):
-    x, wide = leaf(64, 16), [leaf(48, 16), leaf(48, 16), leaf(16, 48)]
+    x, wide = leaf(64, 24), [leaf(48, 24), leaf(48, 24), leaf(24, 48)]
     given = [x, wide[0], leaf(48)] if name == "linear_gelu" else [x, *wide]
     assert (
-        multiplications(lambda: gradients(getattr(products, name), given)) == count * 64 * 16 * 48
+        multiplications(lambda: gradients(getattr(products, name), given)) == count * 64 * 24 * 48
     )
 
 
@@ -154,6 +154,12 @@ def test_a_loss_in_bfloat16_is_as_accurate_as_torch_s(products):
     for exact, ours, theirs in zip(results(plain.mean_loss, *wide), *found, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - exact).norm() <= (theirs - exact).norm()
+
+
+def test_a_very_long_result_is_computed_in_parts(products):
+    x, weight = leaf(256, 256), leaf(4500, 256)
+    pair = products.linear, torch.nn.functional.linear
+    assert_same(*((f(x, weight), *gradients(f, [x, weight])) for f in pair))
 
 
 def test_a_large_operand_is_converted_in_tiles(products):

@@ -9,6 +9,7 @@ namespace {
 
 // An operand of another dtype is converted in tiles of this many elements, which stay in a cache.
 constexpr int64_t kMostConverted = 1 << 20;
+constexpr int64_t kLongestSide = 4096;
 
 // The axes that become one dim of a matrix, the slowest first.
 using Group = at::DimVector;
@@ -77,40 +78,56 @@ void call_blas(const at::Tensor& a, const at::Tensor& b, at::Tensor c, bool adds
   } else if (dtypes.factors != dtypes.sum && !adds && c.is_contiguous()) {
     is_batch ? at::bmm_out(c, a, b, dtypes.sum) : at::mm_out(c, a, b, dtypes.sum);
   } else {
-    at::DimVector sizes(c.sizes());
-    const at::Tensor part = at::empty(sizes, c.options().dtype(dtypes.sum));
+    const at::Tensor part = at::empty(c.sizes(), c.options().dtype(dtypes.sum));
     call_blas(a, b, part, /*adds=*/false, dtypes);
     adds ? c.add_(part.to(c.scalar_type())) : c.copy_(part);
   }
 }
 
-void multiply_in_tiles(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, bool adds,
-                       Dtypes dtypes) {
-  // The longest dim of a large operand that must be converted: the batch, rows, columns or terms.
-  enum Dim { Batch, Rows, Columns, Terms } longest = Batch;
-  int64_t size = 1;
-  const auto consider = [&](const at::Tensor& x, std::array<Dim, 3> dims) {
-    if (x.is_cpu() && x.scalar_type() != dtypes.factors && x.numel() > kMostConverted) {
-      for (int64_t back = 1; back <= x.dim(); ++back) {
-        if (x.size(-back) > size) {
-          longest = dims[3 - back], size = x.size(-back);
-        }
+enum Side { kBatch, kRows, kColumns, kTerms };
+
+// The dim along which the CPU should halve a product and its size, which is 1 if there is none.
+std::pair<Side, int64_t> dim_to_halve(const at::Tensor& a, const at::Tensor& b, Dtypes dtypes) {
+  std::pair<Side, int64_t> longest{kBatch, 1};
+  const auto consider = [&](const at::Tensor& x, std::array<Side, 3> dims) {
+    const bool is_large = x.scalar_type() != dtypes.factors && x.numel() > kMostConverted;
+    for (int64_t back = 1; is_large && back <= x.dim(); ++back) {
+      if (x.size(-back) > longest.second) {
+        longest = {dims[3 - back], x.size(-back)};
       }
     }
   };
-  consider(a, {Batch, Rows, Terms});
-  consider(b, {Batch, Terms, Columns});
+  consider(a, {kBatch, kRows, kTerms});
+  consider(b, {kBatch, kTerms, kColumns});
+  // MKL is about a tenth faster on the parts of a very long result than on the whole.
+  const int64_t rows = a.size(-2), columns = b.size(-1), terms = a.size(-1);
+  const auto is_middling = [](int64_t size) { return size >= 256 && size <= 1024; };
+  if (std::max(rows, columns) > kLongestSide && is_middling(std::min(rows, columns)) &&
+      is_middling(terms)) {
+    return {rows > columns ? kRows : kColumns, std::max(rows, columns)};
+  }
+  return longest;
+}
+
+void multiply_in_tiles(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, bool adds,
+                       Dtypes dtypes) {
+  Side longest = kBatch;
+  int64_t size = 1;
+  if (a.is_cpu()) {
+    std::tie(longest, size) = dim_to_halve(a, b, dtypes);
+  }
   if (size == 1) {
     return call_blas(a.to(dtypes.factors), b.to(dtypes.factors), c, adds, dtypes);
   }
   const int64_t half = size >= 128 ? (size / 2 + 63) / 64 * 64 : size / 2;
   for (const int64_t start : {int64_t{0}, half}) {
-    const auto part = [&](const at::Tensor& x, std::array<Dim, 3> dims) {
+    const auto part = [&](const at::Tensor& x, std::array<Side, 3> dims) {
       const int64_t at = std::find(dims.begin(), dims.end(), longest) - dims.begin();
       return at == 3 ? x : x.narrow(at - 3, start, start ? size - half : half);
     };
-    multiply_in_tiles(part(a, {Batch, Rows, Terms}), part(b, {Batch, Terms, Columns}),
-                      part(c, {Batch, Rows, Columns}), adds || (longest == Terms && start), dtypes);
+    multiply_in_tiles(part(a, {kBatch, kRows, kTerms}), part(b, {kBatch, kTerms, kColumns}),
+                      part(c, {kBatch, kRows, kColumns}), adds || (longest == kTerms && start),
+                      dtypes);
   }
 }
 

@@ -142,13 +142,13 @@ class _Planner:
         call, (_, rows, columns, _) = self._call, self.work.shape(product)
         larger = product.takes[rows < columns]
         converts = call.is_on_cpu and self._dtype(larger) != self._dtype(*product.gives)
+        value = self._blocks.values.get(larger)
+        is_unpacked = value is not None and self._blocks.values.keys().isdisjoint(value.needs)
         # The CPU's BLAS reads such a matrix at a fraction of the speed of memory.
-        terms = self.work.groups(product)[-1]
-        is_slow = (
-            call.is_on_cpu and larger in call.contiguous and self.work.axes[larger][-1] in terms
-        )
-        is_unpacked = larger in self._blocks.values
-        return min(rows, columns) <= FEW_ROWS and (converts or is_unpacked or is_slow)
+        is_slow = call.is_on_cpu and larger in call.contiguous
+        is_along_terms = self.work.axes[larger][-1] in self.work.groups(product)[-1]
+        gains = converts or (is_along_terms and (is_unpacked or is_slow))
+        return gains and min(rows, columns) <= FEW_ROWS
 
     def gains(self) -> bool:
         """Whether blocks serve this call better than the formula's own loops."""
