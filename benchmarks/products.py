@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from cliffs.cases import BOTH, FORWARD, Case, Maker, load_ops, read_entries, run_passes
+from cliffs.packed_weights import packed_weights
 from measure import Row, Work, in_turns, is_chosen, peak_bytes
 from passes import Function, compiled
 
 _ENTRIES = read_entries("products.yaml")
-_MB, _CAP, _GROUP = 2**20, 30, 128
+_MB, _CAP = 2**20, 30
 _TOKENS, _WIDTH, _CLASSES = 2048, 576, 49152
 #: The rounds for a call that takes seconds.
 _FEW = 3
@@ -166,28 +167,6 @@ def _layer(
             yield _memory(name, ours, device, 64 * _MB)
 
 
-def _quantised(rows: int, device: str) -> Iterator[Row]:
-    make, (n, k) = Maker(device, torch.bfloat16), (11008, 4096)
-    x = make(rows, k)
-    if device == "cpu" and is_chosen(case := f"int8_linear, {rows} row(s)"):
-        given = x, make.integers(128, n, k, dtype=torch.int8) - 64, make(n)
-        ours = partial(_op("int8_linear", "bfloat16", device, FORWARD), *given)
-        peer = partial(torch._weight_int8pack_mm, *given)
-        _verify([ours()], [peer()])
-        yield from _speeds(case, ours, {"torch's own op": peer}, {"torch's own op": 0.95})
-    if device == "cpu" and is_chosen(case := f"int4_linear, {rows} row(s)"):
-        codes, scale = make.integers(16, n, k, dtype=torch.int32), make(n, k // _GROUP)
-        packed = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
-        ours = partial(
-            _op("int4_linear", "bfloat16", device, FORWARD), x, packed, scale, -8 * scale
-        )
-        theirs = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
-        factors = torch.stack([scale.T, torch.zeros_like(scale.T)], -1)
-        peer = partial(torch._weight_int4pack_mm_for_cpu, x, theirs, _GROUP, factors)
-        _verify([ours()], [peer()])
-        yield from _speeds(case, ours, {"torch's own op": peer}, {"torch's own op": 0.95})
-
-
 def _plain(rows: int, width: int, device: str) -> Iterator[Row]:
     if is_chosen(case := f"product, {rows} x {width} x {width}"):
         make = Maker(device, torch.float32)
@@ -213,8 +192,7 @@ def products(device: str) -> Iterator[Row]:
     yield from _layer("linear_gelu", _linear_gelu, layer, {faster: 0.95}, device)
     yield from _layer("gated_mlp", _mlp, _mlp_inputs(make), {faster: 0.8}, device)
     yield from _layer("saving_mlp", _mlp, _mlp_inputs(make), {faster: 0.95}, device)
-    for rows in (1, 8):
-        yield from _quantised(rows, device)
+    yield from packed_weights(device)
     for rows in (1, 8, 64, 2048):
         for width in (1024, 4096):
             yield from _plain(rows, width, device)

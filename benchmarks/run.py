@@ -11,7 +11,6 @@ from chart import chart
 from cliffs.argument_orders import argument_orders
 from cliffs.first_try import first_try
 from cliffs.kernelbench import kernelbench
-from cliffs.packed_weights import packed_weights
 from cliffs.random_formulas import random_formulas
 from collectives import collectives
 from decoding import decoding
@@ -35,7 +34,7 @@ GROUPS = {
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels),
         *(decoding, llm_ops, llm_tokens, llm_bandwidth, llm_chain, llm_loss, llm_model, huge_pages),
-        *(first_try, argument_orders, random_formulas, kernelbench, products, packed_weights),
+        *(first_try, argument_orders, random_formulas, kernelbench, products),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }

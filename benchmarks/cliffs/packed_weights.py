@@ -1,4 +1,4 @@
-"""A few rows times int8 or int4 weights, as a `sum`, beside torch's own kernels for them."""
+"""A few rows times int8 or int4 weights, beside torch's own kernels for them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 from cliffs.cases import FORWARD, Case, Maker, load_ops, read_entries, verify
 from measure import Row, in_turns, is_chosen
 
-_OPS = read_entries("first_try.yaml")
+_OPS = read_entries("products.yaml")
 _OUTPUTS, _INPUTS, _GROUP = 11008, 4096, 128
 
 #: From the arguments of our op, the same call of torch's kernel. The weights are packed ahead.
@@ -51,7 +51,7 @@ def _cases(rows: int) -> Iterator[tuple[Case, _Peer]]:
 
     for name, op, plain, make, peer in (
         ("int8", "int8_linear", int8, _int8, _torch_int8),
-        ("int4", "grouped_int4_linear", _plain_int4, _int4, _torch_int4),
+        ("int4", "int4_linear", _plain_int4, _int4, _torch_int4),
     ):
         title = f"{rows} row(s) times {name}"
         yield Case(title, _OPS[op], plain, partial(make, rows), "bfloat16", target=0.95), peer
@@ -66,4 +66,4 @@ def packed_weights(device: str) -> Iterator[Row]:
             )
             verify([op], case.plain, inputs, [])
             ours, theirs = in_turns(partial(op, *inputs), peer(*inputs))
-            yield Row("packed", case.label, "torch's own op", "speed", case.target, ours, theirs)
+            yield Row("products", case.label, "torch's own op", "speed", case.target, ours, theirs)

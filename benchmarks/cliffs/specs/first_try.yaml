@@ -130,16 +130,6 @@
     expr : sum(x * ((stack(w & 15, w >> 4, over=pair) - 8) * scale), over=(g, k, pair))
   backward : auto
 
-- op : grouped_int4_linear
-  args : (Tensor x, Tensor w, Tensor scale, Tensor zero)
-  output : Tensor(out)
-  infer_meta :
-    axes : "... g*k*pair, n g*k, n g, n g -> ... n"
-    dtypes : {w : uint8}
-  kernel :
-    expr : sum(x * (stack(w & 15, w >> 4, over=pair) * scale + zero), over=(g, k, pair))
-  backward : auto
-
 # Dequantising
 
 - op : from_fp8

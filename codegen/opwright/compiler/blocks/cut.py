@@ -16,7 +16,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.contract import DOT, is_matrix_product
 from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INPUT, SIZE, constant, index, tensor
-from opwright.compiler.forms.reductions import ARGMAX, ARGMIN
+from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SUM
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.loops.widths import integer_ranges
@@ -137,7 +137,8 @@ class _Blocks(Shards):
 
 def _check(used: UsedIndex, local: Mapping[Expr, Expr]) -> Expr:
     taken = TAKE(index(used.axis), local[used.position], over=[used.axis])
-    return fn.WHERE(local[used.is_wrong], taken, constant(0))
+    each = fn.WHERE(local[used.is_wrong], taken, constant(0))
+    return SUM(each, over=each.axes) if each.axes else each  # so that it takes no memory
 
 
 def cut(

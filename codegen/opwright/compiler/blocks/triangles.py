@@ -15,14 +15,8 @@ from opwright.compiler.forms.leaves import CONSTANT, INDEX, SIZE, constant
 from opwright.compiler.forms.reductions import AMAX, ANY, PEAK, SOFTMAX, SUM
 from opwright.compiler.ir.expr import Expr, Number, postorder
 from opwright.compiler.ir.primitive import Primitive
+from opwright.compiler.passes.affine import SIDES
 
-#: For `a op b`: whether it holds for a small `a`, and whether `a == b` is on that side.
-_SIDES: dict[Primitive, tuple[bool, bool]] = {
-    fn.LESS: (True, False),
-    fn.LESS_EQUAL: (True, True),
-    fn.GREATER: (False, True),
-    fn.GREATER_EQUAL: (False, False),
-}
 #: The terms that a reduction can do without.
 _IDENTITIES: dict[Primitive, Number] = {
     **dict.fromkeys((SUM, DOT, ANY), 0),
@@ -47,7 +41,7 @@ def _add_linear(node: Expr, sign: int, total: Linear) -> bool:
 
 def _readings(test: Expr) -> Iterator[tuple[Triangle, bool]]:
     """Yield each triangle that `test` bounds, with the value that it has outside."""
-    (is_less, is_inclusive), terms = _SIDES[test.op], Linear()
+    (is_less, is_inclusive), terms = SIDES[test.op], Linear()
     if not (_add_linear(test.args[0], 1, terms) and _add_linear(test.args[1], -1, terms)):
         return
     indices = {each.over[0]: factor for each, factor in terms.items() if each.op is INDEX}
@@ -99,7 +93,7 @@ def _hides(roots: Sequence[Expr], triangle: Triangle, test: Expr, outside: bool)
 
 
 def triangle_of(roots: Sequence[Expr], order: Sequence[str]) -> Triangle | None:
-    tests = (node for node in postorder(roots) if node.op in _SIDES and len(node.axes) == 2)
+    tests = (node for node in postorder(roots) if node.op in SIDES and len(node.axes) == 2)
     found = (
         triangle
         for test in tests

@@ -16,8 +16,7 @@ from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import CONSTANT, INPUT, TRUE, constant
 from opwright.compiler.forms.reductions import MEAN, SUM, Reducer, count, is_source, parts_along
 from opwright.compiler.ir.expr import Expr, Kind, postorder
-from opwright.compiler.ir.primitive import Primitive
-from opwright.compiler.passes.affine import NO_OFFSET, affine_in
+from opwright.compiler.passes.affine import NO_OFFSET, SIDES, affine_in
 from opwright.compiler.syntax.parse import expand
 
 if TYPE_CHECKING:
@@ -26,13 +25,6 @@ if TYPE_CHECKING:
 _MOST_CUTS = 2
 # In additions. A result that nobody reads need not be computed either.
 _TENSOR_COST, _RESULT_COST = 3, 20
-#: For `a op b`: whether it holds for a small `a`, and whether `a == b` is on that side.
-_SIDES: dict[Primitive, tuple[bool, bool]] = {
-    fn.LESS: (True, False),
-    fn.LESS_EQUAL: (True, True),
-    fn.GREATER: (False, True),
-    fn.GREATER_EQUAL: (False, False),
-}
 # `x - y` where that lies between -1 and `z`, even if it would overflow.
 _DIFFERENCE = "where(x < y, -1, where(x - y < 0, z, minimum(x - y, z)))"
 
@@ -72,10 +64,10 @@ class Masks:
     def bound(self, test: Expr, holds: bool) -> Bound | None:
         """Return the bound that the test puts on the innermost of its axes."""
         loops = self._loops
-        axes = loops.nesting.loops(test.axes) if test.op in _SIDES else ()
+        axes = loops.nesting.loops(test.axes) if test.op in SIDES else ()
         if not (loops.nesting.is_tuned and axes) or loops.kind_of(test.args[0]) != Kind.INTEGER:
             return None
-        axis, (is_upper, is_inclusive) = axes[-1], _SIDES[test.op]
+        axis, (is_upper, is_inclusive) = axes[-1], SIDES[test.op]
         moving, fixed = test.args
         if is_turned := axis not in moving.axes:
             moving, fixed = fixed, moving

@@ -5,8 +5,16 @@ from typing import NamedTuple
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import INDEX, constant
 from opwright.compiler.ir.expr import Expr
+from opwright.compiler.ir.primitive import Primitive
 
 NO_OFFSET = constant(0)
+#: For `a op b`: whether it holds for a small `a`, and whether `a == b` is on that side.
+SIDES: dict[Primitive, tuple[bool, bool]] = {
+    fn.LESS: (True, False),
+    fn.LESS_EQUAL: (True, True),
+    fn.GREATER: (False, True),
+    fn.GREATER_EQUAL: (False, False),
+}
 
 
 class Affine(NamedTuple):

@@ -65,7 +65,8 @@ class _Steps:
             self.values[name] = replace(self.values[name], over=over, merge=part.merge)
         self.checks = tuple(self._fresh("check") for _ in found.checks)
         for name, check in zip(self.checks, found.checks, strict=True):
-            self._add(name, check, self._frame.ordered(check.axes), "int64")
+            self._add(name, check, (), "int64")
+            self.values[name] = replace(self.values[name], over=self._frame.ordered(check.over))
         for output in final_outputs(op, self._program, found.outputs):
             self._add(output.name, output.value, output.pattern.axes, output.word)
 
