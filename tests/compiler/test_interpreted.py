@@ -186,6 +186,7 @@ def test_random_formulas_agree_with_the_oracle(first, tmp_path):
     check_all(formulas, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, WITH_DOT, len(FORMS)))
 def test_random_products_agree_with_the_oracle(first, tmp_path):
     numbers = range(first, first + len(FORMS))

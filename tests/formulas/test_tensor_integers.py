@@ -100,6 +100,7 @@ def test_integers_stay_exact_in_a_tensor_that_may_hold_floats(library):
 
 
 @pytest.mark.usefixtures("library")
+@pytest.mark.slow
 def test_opwright_test_passes_them(capsys, folder, device):
     status, printed, _ = run_cli(
         capsys, "test", folder, "--package=tensor_integers", f"--devices={device}"

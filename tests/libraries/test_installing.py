@@ -83,6 +83,7 @@ def test_an_installed_opwright_works(ops, request, repository, tmp_path, source)
     assert "tensor(1.) <class" in environment.run(f"python -c '{imports}; {code}'")
 
 
+@pytest.mark.slow
 def test_the_starters_own_tests_pass(user, tmp_path):
     user.run("opwright init . --package demo_ops; make generate", tmp_path)
     printed = user.run(
@@ -123,6 +124,7 @@ def test_the_build_hook(builder, user, tmp_path, backend):
 @pytest.mark.parametrize(
     "backend", ["hatchling", pytest.param("setuptools", marks=pytest.mark.long)]
 )
+@pytest.mark.slow
 def test_a_prebuilt_wheel_needs_no_compiler(builder, user, tmp_path, backend):
     user.run(f"opwright init demo --backend {backend}", tmp_path)
     assert "must be installed" in builder.run("opwright wheel demo --prebuilt", tmp_path, status=1)

@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examp
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
+        pytest.param("README.md", marks=pytest.mark.slow),
         "docs/porting.md",
         pytest.param("docs/deployment.md", marks=pytest.mark.slow),
         pytest.param("docs/tutorial.md", marks=pytest.mark.long),

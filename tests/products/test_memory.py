@@ -9,7 +9,11 @@ from support import products as plain
 from support.products import labels, leaf
 from support.tensors import allocations, assert_same
 
-pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("products")]
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.xdist_group("products"),
+    pytest.mark.slow,
+]
 
 
 def gradients(function, given):

@@ -12,7 +12,11 @@ from support.products import CASES, FOLDER, leaf
 from support.routes import by_inductor, by_onnx, by_package
 from support.tensors import assert_same
 
-pytestmark = [pytest.mark.usefixtures("in_tiny_blocks"), pytest.mark.xdist_group("products")]
+pytestmark = [
+    pytest.mark.usefixtures("in_tiny_blocks"),
+    pytest.mark.xdist_group("products"),
+    pytest.mark.slow,
+]
 
 
 @pytest.mark.parametrize("dims", [(0, None, 0), (None, 0, None)])
@@ -40,7 +44,6 @@ def test_autocast_treats_it_as_a_matmul(products, device):
     assert {each.dtype for each in torch.autograd.grad(out.sum(), given)} == {torch.float32}
 
 
-@pytest.mark.slow
 def test_integers_are_a_matrix_product_in_onnx(products):
     given = [torch.randint(-128, 128, each, dtype=torch.int8) for each in [(9, 30), (30, 11)]]
     program = torch.onnx.export(Calling(products.integer_product), (*given,), verbose=False)
@@ -58,7 +61,6 @@ def _several(products):
     return function
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "route", [by_inductor, by_onnx, pytest.param(by_package, marks=pytest.mark.long)]
 )
@@ -82,7 +84,6 @@ def emulated():
     return library
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_cuda_kernels_between_the_host_s_products(emulated, name):
     reference, arguments = CASES[name]

@@ -46,6 +46,7 @@ def test_each_gradient_alone(products, name):
         assert_agrees(getattr(products, name), reference, own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mean_loss", "linear_gelu", "saving_mlp", "sigmoid_attention"])
 def test_second_derivatives(products, name):
     reference, arguments = CASES[name]

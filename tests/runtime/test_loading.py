@@ -76,6 +76,7 @@ def test_a_changed_signature_gets_a_new_overload(tmp_path):
     assert (retained(x), library.f(x, 2), torch.ops.resigned.f(x, 2)) == (9, 6, 6)
 
 
+@pytest.mark.slow
 def test_compiled_code_follows_an_edited_backward(tmp_path):
     code = f"""
         import opwright, torch

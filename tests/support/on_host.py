@@ -56,8 +56,9 @@ def emulating(headers=None):
 def load_emulated(folder, package, headers=None):
     with emulating(headers):
         loaded = opwright.load(folder, package=package)
-    sources = library.kernel_sources(package, "cpu")
+    sources = library.kernel_sources(package, "cuda")
     assert (formulas := [source for source in sources if source.is_formula])
+    assert all(source.device == "cpu" for source in formulas)
     assert all("/cuda/" in source.files[source.units[0]] for source in formulas)
     return loaded
 
