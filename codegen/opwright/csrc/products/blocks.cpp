@@ -184,12 +184,9 @@ class Blocks {
 
   // Whether this block must compute it. A loop that it does not depend on leaves it as it is.
   // `last` is the number of the block that it was last computed for, or -1.
-  bool is_due(const std::optional<Result>& result, int64_t& last) {
+  bool is_due(const std::optional<Result>& result, int64_t& last) const {
     if (!result || (started_.bits & ~result->along.bits)) {
       return false;
-    }
-    if (result->over.bits && !(started_.bits & result->over.bits) && result->merge <= Merge::Mean) {
-      region(result->use.slot).view(result->use.axes, extents_).zero_();
     }
     int64_t number = 0;
     for (const size_t axis : result->own) {
@@ -198,17 +195,31 @@ class Blocks {
     return std::exchange(last, number) != number;
   }
 
-  void merge(const Result& result, at::Tensor total, const at::Tensor& part) const {
+  // Whether this block adds to what earlier ones have left. The first block overwrites it, unless
+  // it is trimmed: the columns that it skips must then start at zero.
+  bool adds(const Result& result) {
+    if (started_.bits & result.over.bits) {
+      return true;
+    }
+    const bool needs_zeros = result.over.bits && (result.merge == Merge::Mean ||
+                                                  (plan_.triangle && result.merge == Merge::Sum));
+    if (needs_zeros) {
+      region(result.use.slot).view(result.use.axes, extents_).zero_();
+    }
+    return needs_zeros;
+  }
+
+  void merge(const Result& result, at::Tensor total, const at::Tensor& part) {
     double share = 1;
     for (const size_t axis : result.over) {
       share *= static_cast<double>(extents_[axis]) / static_cast<double>(sizes_[axis]);
     }
-    if (result.merge == Merge::Sum) {
+    if (!adds(result)) {
+      total.copy_(part);
+    } else if (result.merge == Merge::Sum) {
       total.add_(part);
     } else if (result.merge == Merge::Mean) {
       total.add_(part, share);
-    } else if (!(started_.bits & result.over.bits)) {
-      total.copy_(part);
     } else if (result.merge == Merge::Product) {
       total.mul_(part);
     } else {
@@ -267,9 +278,10 @@ class Blocks {
     const Region left = region(step.takes[0]->slot), right = region(step.takes[1]->slot),
                  target = region(result.use.slot);
     TORCH_INTERNAL_ASSERT(target.base->scalar_type() == result.dtype);
+    const bool is_added = adds(result);
     if (left.base->defined() && right.base->defined()) {
-      multiply(left, right, target, extents, result.over.bits != 0, call_.promotion.dtype);
-    } else if (result.over.bits == 0) {
+      multiply(left, right, target, extents, is_added, call_.promotion.dtype);
+    } else if (!is_added) {
       target.view(result.use.axes, extents).zero_();  // an absent tensor reads as zero
     }
   }
