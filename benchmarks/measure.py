@@ -1,4 +1,4 @@
-"""Times a function beside its peers, in turns, so that all meet the same machine."""
+"""The rows of a benchmark, and what measures them. `opwright bench` has the timers."""
 
 import ctypes
 import json
@@ -7,21 +7,19 @@ import re
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-Work = Callable[[], object]
-
-_MOST_ROUNDS, _FEWEST_ROUNDS = 75, 7
-_SECONDS_A_TURN, _SECONDS_IN_ALL = 0.004, 0.6
-_FILLER_BYTES, _FILLS = 2**30, 4
+from opwright.tools.timing import Work as Work
+from opwright.tools.timing import in_turns as in_turns
+from opwright.tools.timing import kernels_in_turns as kernels_in_turns
+from opwright.tools.timing import peak_bytes as peak_bytes
+from opwright.tools.timing import seconds_text
 
 
 @dataclass(frozen=True)
@@ -54,10 +52,7 @@ class Row:
 
     def _amount(self, values: Sequence[float]) -> str:
         value = statistics.median(values)
-        if self.unit == "B":
-            return f"{value / 2**20:.1f} MB"
-        scale, unit = (1e6, "us") if value < 1e-3 else (1e3, "ms") if value < 1 else (1, "s")
-        return f"{value * scale:.3g} {unit}"
+        return f"{value / 2**20:.1f} MB" if self.unit == "B" else seconds_text(value)
 
     def __str__(self) -> str:
         ratios, name = self.ratios, ", ".join(filter(None, (self.title, self.case)))
@@ -79,50 +74,6 @@ def mean_speed(title: str, rows: Sequence[Row], target: float) -> Row:
     ours = statistics.geometric_mean(statistics.median(row.ours) for row in rows)
     peer = ours * statistics.geometric_mean(row.ratio for row in rows)
     return Row(f"{title}, geometric mean", "", rows[0].peer_name, "speed", target, [ours], [peer])
-
-
-def _seconds(work: Work, calls: int) -> float:
-    """On a GPU, until the last kernel has ended. For a small tensor, that is the call's cost."""
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else int
-    wait()
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    wait()
-    return (time.perf_counter() - start) / calls
-
-
-def _kernel_seconds(work: Work, filler: torch.Tensor) -> float:
-    """Writing `filler` empties the cache, and keeps the GPU busy until all kernels are queued."""
-    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(_FILLS):
-        filler.zero_()
-    first.record()
-    work()
-    last.record()
-    last.synchronize()
-    return float(first.elapsed_time(last)) / 1e3
-
-
-def kernels_in_turns(*works: Work) -> list[list[float]]:
-    """On a GPU, the seconds of each one's kernels from a cold cache, without those of its call."""
-    if not torch.cuda.is_initialized():
-        return in_turns(*works)
-    filler = torch.empty(_FILLER_BYTES, dtype=torch.uint8, device="cuda")
-    rounds = [[_kernel_seconds(work, filler) for work in works] for _ in range(_MOST_ROUNDS // 2)]
-    return [list(times[2:]) for times in zip(*rounds, strict=True)]  # the first ones compile
-
-
-def in_turns(*works: Work, calls: int = 0, rounds: int = 0) -> list[list[float]]:
-    """For each, the seconds of one call in every round. The order turns from round to round."""
-    first = [min(_seconds(work, 1) for _ in range(2)) for work in works]
-    counts = [calls or max(1, int(_SECONDS_A_TURN / seconds)) for seconds in first]
-    affordable = int(_SECONDS_IN_ALL / sum(max(seconds, _SECONDS_A_TURN) for seconds in first))
-    times: list[list[float]] = [[] for _ in works]
-    for number in range(rounds or min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)):
-        for index in ((number + step) % len(works) for step in range(len(works))):
-            times[index].append(_seconds(works[index], counts[index]))
-    return times
 
 
 @contextmanager
@@ -148,21 +99,6 @@ def gained_bytes(work: Work) -> int:
     before = _resident_bytes("VmRSS")
     work()
     return _resident_bytes("VmHWM") - before
-
-
-def peak_bytes(work: Work, device: str) -> int:
-    """The most memory that tensors made by `work` hold at one time."""
-    if device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        work()
-    recorded: Any = profile.profiler
-    events = sorted(recorded.kineto_results.events(), key=lambda event: event.start_ns())
-    return int(max(accumulate(event.nbytes() for event in events)))
 
 
 def on_two_ranks(file: str, device: str) -> Any:

@@ -6,13 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from measure import Row
-
-#: malloc keeps the memory that is freed, so neither side pays to fault it in again.
-LEVEL_FIELD = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**36),
-    "OPWRIGHT_HUGE_PAGES": "0",
-}
+from opwright.tools.level_field import LEVEL_FIELD as LEVEL_FIELD
 
 _TIMING = """
 import timeit, torch, opwright_ops

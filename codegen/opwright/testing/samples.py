@@ -65,12 +65,13 @@ _LONG_ROW, _MOST_ELEMENTS = ((4099, 2, 3, 2), (2,)), 2**17
 _NUMBERS = {Kind.BOOL: (True, False), Kind.INTEGER: (2, 3)}
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
+    """Return a value of a spec as a caller would pass it."""
     if isinstance(value, Symbol):
         return value.name and (
             getattr(torch, value.name) if value.is_dtype else torch.device(value.name)
         )
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
+    return list(map(plain_value, value)) if isinstance(value, tuple) else value
 
 
 def enlarged(number: float) -> float | None:
@@ -142,7 +143,7 @@ class Sampler:
     def written(self, function: Callable[..., Any]) -> Iterator[Sample]:
         names = [each.name for each in self._op.arguments]
         defaults = {
-            each.name: _plain(each.default)
+            each.name: plain_value(each.default)
             for each in self._op.arguments
             if each.optional or each.default is not None
         }
@@ -155,11 +156,11 @@ class Sampler:
 
     def _values(self, argument: Argument) -> list[Any]:
         """Return the values to try for an attribute, the usual one first."""
-        op, family, default = self._op, argument.type.single, _plain(argument.default)
+        op, family, default = self._op, argument.type.single, plain_value(argument.default)
         usual = [default] if argument.default is not None or argument.optional else []
         usual += [None] * (argument.optional and default is not None)
         if argument.name in op.testing.domains:
-            return list(map(_plain, op.testing.domains[argument.name]))
+            return list(map(plain_value, op.testing.domains[argument.name]))
         tests = [each.test for each in self._items if isinstance(each, Conditional)]
         others: list[Any] = [each.value for each in tests if each.argument == argument.name]
         if argument.choices:
@@ -238,14 +239,16 @@ class Sampler:
         high = max(limit - 1, self._shortest) if self._op.testing.reference else limit - 1
         return min(self._shortest, high), high
 
-    def _tensor(self, name: str, shape: Sequence[int], sized: Sized, turn: int) -> Tensor:
-        dtype = self._dtype_of(name, turn)
+    def _tensor(
+        self, name: str, shape: Sequence[int], sized: Sized, turn: int, dtype: Any = None
+    ) -> Tensor:
+        dtype = dtype or self._dtype_of(name, turn)
         is_placed = bool(self._taken or name in self._lengths) and name in self._listed
         usual: Bounds = self._bounds
         if (dtype != self._dtype or is_placed) and not is_inexact(dtype) and dtype != torch.bool:
             low, high = self._index_bounds(name, sized)
             usual = low, min(high, torch.iinfo(dtype).max - 1)
-        least, most = _plain(self._op.testing.domains.get(name, usual))
+        least, most = plain_value(self._op.testing.domains.get(name, usual))
         return self.make(*shape, low=least, high=most, dtype=dtype)
 
     def _shapes_from(self, axes: Axes, variant: Sample, every: Sequence[Any]) -> Iterator[Sized]:
@@ -291,6 +294,12 @@ class Sampler:
             most = 2 if number and (self._axes or self._op.formula) and not tests_sizes else None
             for turn, sized in enumerate(islice(every, most)):
                 yield self._filled(variant, sized, turn)
+
+    def tensor(
+        self, name: str, shape: Sequence[int], sized: Sized, dtype: torch.dtype | None
+    ) -> Tensor:
+        """Make one argument of a call whose shapes are known. None stands for its usual dtype."""
+        return self._tensor(name, shape, sized, 0, dtype)
 
     def long_rows(self) -> Iterator[Sample]:
         usual = next(self._variants())

@@ -17,8 +17,9 @@ from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op
 from opwright.testing.evaluator import text
 from opwright.testing.evaluator.entries import Entry, declared_entry
-from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, apply, as_tensor, kind_of
+from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
+from opwright.testing.evaluator.observer import Observer
 from opwright.testing.tensors import accumulator, is_inexact, widest
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -90,6 +91,7 @@ class _Call:
     renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: The backward entries that are being evaluated, since one may call its own forward.
     entries: tuple[str, ...] = ()
+    observer: Observer = field(default_factory=Observer)
 
     def axes(self, *names: str) -> list[str]:
         return [axis for name in names for axis in self.renamed.get(name, [name])]
@@ -119,7 +121,7 @@ class _Call:
         operands = [self.nudged(each) if may_jump else each.data for each in given]
         if self.widens and name not in _KEEP_WIDTH:
             operands = [x.long() if _is_integral(x) else x for x in operands]
-        data = apply(name, operands)
+        data = self.observer.apply(name, operands)
         invalid = any_invalid(given)
         if name == "where" and invalid is not None:
             condition, taken, other = given
@@ -163,6 +165,7 @@ class _Walker:
                 target = statement.targets[0]
                 targets = text.names_in(target)
             self._names.update(zip(targets, self._several(value, len(targets)), strict=True))
+            self._call.observer.assigned(statement, {name: self._names[name] for name in targets})
         return [
             self._call.cast(self._names[name], self._dtype(listed[output][0]))
             if output in listed
@@ -217,6 +220,9 @@ class _Walker:
         return results if len(results) == count else [results[at] for at in callee.visible_outputs]
 
     def _value(self, node: ast.expr) -> Value:
+        return self._call.observer.computed(node, self._computed(node))
+
+    def _computed(self, node: ast.expr) -> Value:
         function = self._call.function
         match node:
             case ast.Constant(value=value):
@@ -375,6 +381,7 @@ def evaluate(
     *,
     like: Mapping[str, Any] | None = None,
     nudge: int = 0,
+    observer: Observer | None = None,
 ) -> Evaluated:
     """Compute in the dtypes of `arguments`, which may be wider copies of those of `like`.
 
@@ -397,6 +404,9 @@ def evaluate(
     given_dtypes = (tensors[name].dtype for name in promoted)
     zero = torch.zeros((), dtype=max(given_dtypes, key=kind_of, default=dtype))
     call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge, bool(space))
+    if observer:
+        observer.start(kind, space)
+        call = replace(call, observer=observer)
 
     axes = op.infer_meta.axes if op.infer_meta else None
     given = {name: call.absent if x is None else Value(x) for name, x in arguments.items()}
