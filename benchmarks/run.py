@@ -15,6 +15,7 @@ from cliffs.random_formulas import random_formulas
 from collectives import collectives
 from decoding import decoding
 from edits import building, edits, starting
+from forms.group import forms
 from formulas import chain, fused
 from generating import generating
 from gpu_kernels import kernels
@@ -34,7 +35,7 @@ GROUPS = {
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels),
         *(decoding, llm_ops, llm_tokens, llm_bandwidth, llm_chain, llm_loss, llm_model, huge_pages),
-        *(first_try, argument_orders, random_formulas, kernelbench, products),
+        *(first_try, argument_orders, random_formulas, kernelbench, products, forms),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )
 }

@@ -12,3 +12,8 @@ FORMS: dict[str, Primitive] = {
     each.usage.partition("(")[0].split()[-1]: each
     for each in (*REDUCTIONS, DOT, INDEX, SIZE, TAKE, STACK, UNSTACK, CAST)
 }
+#: A library's op keeps the name of any other form, except in a call that has `over=`.
+FIRST_FORMS = frozenset(
+    {"sum", "mean", "logsumexp", "any", "all", "argmax", "argmin", "max", "min"}
+    | {"index", "size", "take", "stack", "unstack", "cast"}
+)

@@ -50,6 +50,8 @@ class Primitive(ABC):
     usage = ""
     #: Whether several axes may stand where its usage has one.
     takes_several = False
+    #: Whether the order of the axes in `over` means something.
+    has_ordered_axes = False
 
     def __repr__(self) -> str:
         return self.name

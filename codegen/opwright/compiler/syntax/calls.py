@@ -7,9 +7,8 @@ from functools import reduce
 
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import TRUE
-from opwright.compiler.forms.table import FORMS
+from opwright.compiler.forms.table import FIRST_FORMS, FORMS
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.passes.usage import demands_of, shared_demand
 from opwright.compiler.syntax.callee_axes import AxisMap
@@ -63,8 +62,7 @@ class Calls:
         """Return None unless `node` calls an op of the library."""
         prefix, name = called_name(self.snippet, node.func) or (BUILTIN, "")
         is_built_in = name in fn.BY_NAME or name in FORMS
-        # Libraries had their own `dot` first, and only the built-in one takes `over=`.
-        if name == DOT.name and name in self.snippet.scope.siblings:
+        if name in FORMS.keys() - FIRST_FORMS and name in self.snippet.scope.siblings:
             is_built_in = any(each.arg == "over" for each in node.keywords)
         if prefix == BUILTIN or (is_built_in and not prefix):
             return None

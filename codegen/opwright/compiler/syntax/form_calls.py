@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from opwright.axes.model import ELLIPSIS
 from opwright.axes.sizes import Sizes, Term, add_size, equations
+from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.table import FORMS
@@ -52,6 +53,10 @@ class FormCall:
     fixed: FixedSizes
     spans: dict[Expr, Span]
     parse: Callable[[ast.expr], Expr]
+    requirements: list[Requirement]
+
+    def require(self, condition: Expr, message: str) -> None:
+        self.requirements.append(Requirement(condition, message, self.snippet.span(self.node)))
 
     def mistake(self, code: str, message: str, node: Node, hint: str | Suggestion) -> MistakeError:
         return self.snippet.mistake(code, message, node, hint)
@@ -116,6 +121,11 @@ class FormCall:
 
     def option(self, name: str) -> Expr | None:
         return self.parse(given) if (given := self._keyword(name)) else None
+
+    def axis_after(self, keyword: str) -> str:
+        if not (given := self._keyword(keyword)):
+            raise self.misuse(f"`{self.name}` needs `{keyword}=`")
+        return self._axis(given)
 
     def _axis_nodes(self) -> list[ast.expr]:
         given = self._keyword("over")

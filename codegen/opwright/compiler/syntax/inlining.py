@@ -246,7 +246,8 @@ class Inliner:
             raise self._mistake(message, "rename one of the two axes, or pass `axes=`")
         if not axes and node.op is not DOT:
             return args[0]
-        return interned(node.op, tuple(args), value=node.value, over=tuple(sorted(axes)))
+        over = axes if node.op.has_ordered_axes else tuple(sorted(axes))
+        return interned(node.op, tuple(args), value=node.value, over=over)
 
     def _of_inner_call(self, node: Expr, args: list[Expr]) -> Expr:
         """Each use of the callee has its own copy of the rules of the calls in it."""

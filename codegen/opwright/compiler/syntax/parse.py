@@ -195,7 +195,10 @@ class _Parser:
 
     def _form_call(self, name: str, node: ast.Call, depth: int) -> FormCall:
         value = partial(self._expression, depth=depth)
-        return FormCall(name, node, self._snippet, self._scope, self.fixed, self.spans, value)
+        snippet, scope = self._snippet, self._scope
+        return FormCall(
+            name, node, snippet, scope, self.fixed, self.spans, value, self.requirements
+        )
 
     def _expression(self, node: ast.expr, depth: int) -> Expr:
         if depth > MAX_DEPTH:

@@ -189,13 +189,16 @@ class _Walker:
     def _several(self, node: ast.expr, count: int) -> list[Value]:
         if isinstance(node, ast.Tuple):
             return list(map(self._value, node.elts))
-        if isinstance(node, ast.Call) and text.called_by(node) == ("unstack", True):
+        if not isinstance(node, ast.Call):
+            return [self._value(node)]
+        if callee := text.callee_of(node, self._call.library):
+            return self._other_formula(callee, node, count)
+        name = text.called_by(node, self._call.library)[0]
+        if name == "unstack":
             assert self._call.space
             axes = self._call.axes(*text.axes_over(node))
             return self._call.space.unstack(self._value(node.args[0]), *axes)
-        if isinstance(node, ast.Call) and (callee := text.callee_of(node, self._call.library)):
-            return self._other_formula(callee, node, count)
-        return [self._value(node)]
+        return [self._built_in(name, node)]
 
     def _other_formula(self, callee: Op, node: ast.Call, count: int) -> list[Value]:
         given = {
@@ -243,8 +246,6 @@ class _Walker:
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 tests = map(self._compare, ops, pairwise([left, *rest]))
                 return reduce(lambda a, b: function("bitwise_and", a, b), tests)
-            case ast.Call() if (called := text.called_by(node))[1] and called[0] != "unstack":
-                return self._built_in(called[0], node)
             case ast.Call():
                 return self._several(node, 1)[0]
         raise SyntaxError(f"`{ast.unparse(node)}` is no formula")

@@ -14,6 +14,11 @@ from opwright.spec.model import Op
 from opwright.testing.evaluator.functions import ALIASES, FUNCTIONS
 from opwright.testing.evaluator.named_axes import REDUCTIONS
 
+#: An op of the library may have one of these names. Then only a call with `over=` is built in.
+_YIELDING = {
+    *("prod", "dot", "put", "topk", "uniform", "normal", "bitcast"),
+    *("scan", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
+}
 _BUILT_IN = {*FUNCTIONS, *ALIASES, *REDUCTIONS, "cast", "index", "size", "take", "stack", "unstack"}
 _SYNTAX = {"and", "or", "not", "if", "else", "is", "None", "True", "False"}
 # A name that is a keyword of Python gets this suffix while it is parsed.
@@ -39,10 +44,12 @@ def name_of(node: ast.expr) -> str:
     return ELLIPSIS if isinstance(node, ast.Constant) else ast.unparse(node).removesuffix(_ESCAPE)
 
 
-def called_by(node: ast.Call) -> tuple[str, bool]:
+def called_by(node: ast.Call, library: Mapping[str, Op]) -> tuple[str, bool]:
     """Return the name of the function, and whether it is built in."""
     prefix, _, name = name_of(node.func).rpartition(".")
-    is_known = name in _BUILT_IN or (name == "dot" and "over" in keywords_of(node))
+    is_known = name in _BUILT_IN
+    if name in _YIELDING:
+        is_known = name not in library or "over" in keywords_of(node)
     return name, prefix == "builtin" or (not prefix and is_known)
 
 
@@ -73,9 +80,9 @@ def axes_over(node: ast.Call) -> list[str]:
 
 
 def callee_of(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
-    if not isinstance(node, ast.Call) or called_by(node)[1]:
+    if not isinstance(node, ast.Call) or called_by(node, library)[1]:
         return None
-    callee = library.get(called_by(node)[0])
+    callee = library.get(called_by(node, library)[0])
     return callee if callee and callee.formula else None
 
 
@@ -97,6 +104,6 @@ def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
         if isinstance(node, ast.Call) and (callee := callee_of(node, library)):
             renamed = renaming_in(callee, node)
             found += [renamed.get(axis, [axis])[0] for axis in taken_axes(callee, library, kind)]
-        elif isinstance(node, ast.Call) and called_by(node)[0] == "take":
+        elif isinstance(node, ast.Call) and called_by(node, library)[0] == "take":
             found += axes_over(node)
     return found
