@@ -1,0 +1,1 @@
+"""The benchmark group `forms`: scatters, scans, selection, random numbers and bits."""

@@ -1,0 +1,15 @@
+"""Ops that teams write by hand, beside the best plain torch."""
+
+from collections.abc import Callable, Iterator
+
+from cliffs.cases import with_mean
+from measure import Row
+
+#: Each gives the rows of one family of forms. Only those with the title "forms" count in the mean.
+_FAMILIES: list[Callable[[str], Iterator[Row]]] = []
+
+
+def forms(device: str) -> Iterator[Row]:
+    rows = [row for family in _FAMILIES for row in family(device)]
+    yield from with_mean("forms", (row for row in rows if row.title == "forms"), 2)
+    yield from (row for row in rows if row.title != "forms")
