@@ -2534,6 +2534,12 @@ OPS = (
                     sizes=(8, 8),
                     spaced=("out", "x"),
                 ),
+                Nesting(
+                    "_kernels/cpu/normalise_rows.4.cpp",
+                    lanes=("n",),
+                    lines={"bias": "n", "out": "n", "scale": "n", "x": "n"},
+                    long=("n",),
+                ),
             ),
             rows=("...",),
         ),

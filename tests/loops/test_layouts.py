@@ -47,11 +47,16 @@ def cases():
         yield "layer_norm", [make(rows, n), make(n)]
     for shape in [(2, 3, 5, 7), (2, 40, 30, 11), (3, 300, 1, 70), (1, 37, 3, 1)]:
         yield "channel_softmax", [make(*shape)]
-    for shape, groups in [((2, 12, 5, 7), 4), ((1, 70, 9, 30), 35), ((3, 64, 1, 3), 1)]:
+    for shape, groups in [
+        ((2, 12, 5, 7), 4),
+        ((1, 70, 9, 30), 35),
+        ((3, 64, 1, 3), 1),
+        ((1, 3, 110, 101), 1),
+    ]:
         yield "group_norm", [make(*shape) + 3, make(shape[1]), groups]
     for m, k, n in [(33, 100, 1), (5, 3, 200), (70, 300, 600), (130, 1100, 67), (4, 0, 9)]:
         yield "matmul", [make(m, k), make(k, n)]
-    for a, b, c in [(5, 4, 700), (1, 70, 3), (40, 3, 30), (0, 2, 9)]:
+    for a, b, c in [(5, 4, 700), (1, 70, 3), (40, 3, 30), (0, 2, 9), (3, 900, 70)]:
         yield "pool", [make(a, b, c), make(b, c)]
     for m, n, t in [(300, 8, 8), (3, 1000, 77), (90, 30, 3)]:
         yield "shuffle", [make(m, n), integers(0, n, t)]

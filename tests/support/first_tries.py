@@ -6,10 +6,12 @@ from torch.nn import functional
 from support.projects import entry
 
 
-def tensor_op(name, args, axes, expr, *, listed="", output="Tensor(out)", backward=True):
+def tensor_op(
+    name, args, axes, expr, *, listed="", output="Tensor(out)", backward=True, dtypes="float32"
+):
     keys = ["infer_meta :", f'  axes : "{axes}"', *[f"  dtypes : {{{listed}}}"] * bool(listed)]
     more = "\n".join([*keys, *["backward : auto"] * backward])
-    return entry(expr, args, name=name, output=output, dtypes="float32", more=more)
+    return entry(expr, args, name=name, output=output, dtypes=dtypes, more=more)
 
 
 ENTRIES = {
@@ -64,6 +66,14 @@ NIBBLES = "stack(" + "".join(f"w >> {shift}, " for shift in range(0, 32, 4)) + "
 SPEC = "".join(
     [
         *(tensor_op(name, *own, listed=LISTED.get(name, "")) for name, own in ENTRIES.items()),
+        tensor_op(
+            "standardise",
+            "Tensor x",
+            "n -> n",
+            "d = x - mean(x, over=n)\nout = d * rsqrt(sum(d**2, over=n) / size(n) + 1e-5)",
+            backward=False,
+            dtypes="float32, float64",
+        ),
         tensor_op(
             "live_means",
             "Tensor x, int live",

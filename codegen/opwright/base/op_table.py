@@ -84,6 +84,8 @@ class Nesting:
     spaced: tuple[str, ...] = ()
     #: How many positions of these axes a turn takes. Nestings that differ only here agree in bits.
     bundles: Mapping[str, int] = field(default_factory=dict)
+    #: It replaces the first nesting if a row along these axes outgrows the cache.
+    long: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,7 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
         saves=bool(op.formula.saving) and nesting.saves,
         spaced=tuple(name for name, walk in walks.items() if walk.is_spaced),
         bundles={axis: nesting.counts[axis] for axis in nesting.bundles},
+        long=nesting.long,
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
@@ -63,8 +63,17 @@ class CpuPlanner(Planner):
     def _kept_for(self, loop: Loop) -> Mapping[Expr, Loop]:
         return self.schedule.kept.get(loop, {})
 
+    def _splits_columns(self, step: Reduce, loop: Loop) -> bool:
+        """Whether each turn adds once to rows of its own, in the array of a reduction."""
+        *outer, last = self.schedule.paths[step]
+        inside = takewhile(lambda each: each.axis in step.kept, reversed(outer))
+        rows = [each for each in inside if each.axis not in self.schedule.joinable]
+        is_plain = last.is_innermost and last.axis in step.kept and not self.schedule.tiles
+        return is_plain and rows[-1:] == [loop]
+
     def _threads(self, loop: Loop, path: Path) -> Threads | None:
-        private, joinable = [], self.schedule.joinable  # such a loop usually has one turn
+        private, shared = list[Reduce](), list[Reduce]()
+        joinable = self.schedule.joinable  # such a loop usually has one turn
         for step in loop.steps:
             if not isinstance(step, Reduce) or len(self.schedule.start_of(step)) > len(path):
                 continue
@@ -76,9 +85,11 @@ class CpuPlanner(Planner):
                     return None
             elif not columns or all(each.axis in joinable for each in path[len(start) :]):
                 private.append(step)
+            elif self._splits_columns(step, loop):
+                shared.append(step)
             elif not loop.is_innermost:
                 return None
-        return Threads(_work(loop), tuple(private))
+        return Threads(_work(loop), tuple(private), tuple(shared))
 
     def _depth(self, path: Path) -> int:
         return sum(loop.axis not in self.schedule.joinable for loop in path)

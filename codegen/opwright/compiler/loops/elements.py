@@ -9,6 +9,7 @@ from itertools import product
 from math import inf
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.deviations import in_one_pass
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, index, size
 from opwright.compiler.forms.reductions import Reducer, Reduction, is_source
@@ -48,11 +49,15 @@ class Elements:
         #: The names that the author gave to the new nodes.
         self.names: dict[Expr, str] = {}
 
+    def _lowered(self, node: Expr) -> Expr:
+        if node.over == self.nesting.long and (found := in_one_pass(node)):
+            op, value = found
+            return self.load(op(self._new[value], over=node.over))
+        return node.op.lower(node, [self._new[arg] for arg in node.args], self)
+
     def of(self, root: Expr) -> Expr:
         for node in postorder([root], self._new.__contains__):
-            new = self._new[node] = self.typed(
-                node.op.lower(node, [self._new[a] for a in node.args], self)
-            )
+            new = self._new[node] = self.typed(self._lowered(node))
             if node in self._program.names and new.args:
                 self.names.setdefault(new, self._program.names[node])
         return self._new[root]

@@ -70,6 +70,8 @@ class Threads:
 
     work: Work
     private: tuple[Reduce, ...]
+    #: The reductions to whose arrays they all add, since each turn has columns of its own.
+    shared: tuple[Reduce, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +88,8 @@ class Prefetch:
     taken: tuple[Expr, ...] = ()
     #: In a tile, the loads and stores that have a line for each turn along `row`.
     tiled: tuple[Expr | Store, ...] = ()
+    #: Elsewhere, those whose lines a permuted tensor puts far apart along `row`.
+    apart: tuple[Expr | Store, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

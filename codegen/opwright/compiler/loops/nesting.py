@@ -7,6 +7,7 @@ from itertools import chain, combinations, pairwise
 
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms.contract import DOT
+from opwright.compiler.forms.deviations import spared_pass
 from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import SUM, Reduction
@@ -45,6 +46,8 @@ class Nesting:
     #: Those of `counts` that may have any size. A loop takes a bundle of their positions in each
     #: turn, and the last bundle repeats the last position.
     bundles: tuple[str, ...] = ()
+    #: The axes along which it finds a variance in the pass for the mean. That pays on long rows.
+    long: tuple[str, ...] = ()
 
     @property
     def lane(self) -> str:
@@ -232,6 +235,13 @@ def _bundled(program: Program, nesting: Nesting) -> list[Nesting]:
     return list(found) if is_plain else [nesting]
 
 
+def _for_long_rows(program: Program, usual: Nesting) -> list[Nesting]:
+    axes = spared_pass(program.outputs)
+    is_row = axes and {*usual.order[-len(axes) :]} == {*axes}
+    is_free = {*axes}.isdisjoint({*usual.counts, *row_axes(program)})
+    return [replace(usual, long=axes)] if is_row and is_free else []
+
+
 def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     """Return those among which a call picks, by its strides. The usual one is first."""
     program = kernel.programs[max(kernel.programs)]
@@ -253,4 +263,5 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
         else _bundled(program, _along(program, plain, a))
         for a in lanes
     )
-    return [*_bundled(program, usual), *chain(*turned), *_unrolled(program, plain)]
+    by_size = *_unrolled(program, plain), *_for_long_rows(program, usual)
+    return [*_bundled(program, usual), *chain(*turned), *by_size]

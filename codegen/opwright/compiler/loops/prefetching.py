@@ -9,6 +9,7 @@ from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.nest import Prefetch
+from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Loop, Path, cost_of
 from opwright.compiler.loops.steps import Store
@@ -82,12 +83,31 @@ class Prefetching:
                 later = elements.clamped(fn.ADD(index(row.axis), constant(1)), row.axis)
                 yield elements.at(load, row.axis, later)
 
+    def _next_bundle(self, loop: Loop, row: Loop) -> Iterator[Expr]:
+        """Yield the lines of a matrix that meet a single row in the next turn."""
+        elements, bundles = self._schedule.elements, self._schedule.nesting.bundles
+        if [row.axis] == [*map(bundle_of, bundles)]:
+            later = elements.typed(fn.ADD(index(row.axis), constant(1)))
+            loads = (n for n in loop.varying if n.op is LOAD and row.axis in n.axes)
+            yield from (elements.at(load, row.axis, later) for load in loads)
+
+    def _apart(self, loop: Loop, row: Loop, own: Container[str]) -> Iterator[Expr | Store]:
+        """Yield each access to a tensor with a third axis, which may lie between two lines."""
+        accesses: dict[str, Expr | Store] = {
+            **{n.args[0].name: n for n in loop.varying if n.op is LOAD and not n.over},
+            **{s.output: s for s in loop.steps if isinstance(s, Store) and not s.positions[0]},
+        }
+        frame = self._schedule.frame
+        for name, axes in {**frame.inputs, **frame.outputs}.items():
+            if name in accesses and name in own and {loop.axis, row.axis} < {*axes}:
+                yield accesses[name]
+
     def of(self, loop: Loop, path: Path) -> Prefetch:
         own = self._uncached(loop, path)
         if not path:
             return Prefetch(own)
         row = path[-1]
-        if taken := tuple(self._next_taken(loop, row)):
+        if taken := (*self._next_taken(loop, row), *self._next_bundle(loop, row)):
             return Prefetch(own - {each.args[0].name for each in taken}, taken=taken)
         if is_in_tile(loop, path) and row.axis not in self._schedule.tiles:
             values = (value for step in loop.steps for value in step.values)
@@ -101,4 +121,6 @@ class Prefetching:
             ]
             names = {e.output if isinstance(e, Store) else e.args[0].name for e in tiled}
             return Prefetch(own - names, row=row.axis, tiled=tuple(tiled))
-        return Prefetch(own, self._next_loads(loop, row), self._next_stores(loop, row), row.axis)
+        loads_ahead, stores_ahead = self._next_loads(loop, row), self._next_stores(loop, row)
+        apart = tuple(self._apart(loop, row, own))
+        return Prefetch(own, loads_ahead, stores_ahead, row.axis, apart=apart)

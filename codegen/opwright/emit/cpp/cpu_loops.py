@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from opwright.compiler.loops.nest import For, Pass, Threads, When
+from opwright.compiler.loops.nesting import bundle_of
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.nests import NestWriter
@@ -13,6 +14,8 @@ class CpuWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
         steps = context.schedule.producers.values()
         super().__init__(context, namer, {step: Accumulator(context, step) for step in steps})
+        #: The arrays that threads add to side by side. Their terms are counted once all have ended.
+        self._shared: set[Accumulator] = set()
 
     def functions(self) -> list[str]:
         top, run = (Block(self._context, self._namer, {}, {}) for _ in range(2))
@@ -70,15 +73,17 @@ class CpuWriter(NestWriter):
             test = f"ends_block<Real>({line}, {block.size(axis)}, {size})"
             carries = [f"if ({test}) {{", *(f"  {each}" for each in carries), "}"]
         block.lines += carries
-        block.lines += (f"{e.name}.count({size});" for e in own if e.columns and not e.is_scatter)
+        arrays = (e for e in own if e.columns and not e.is_scatter and e not in self._shared)
+        block.lines += (f"{each.name}.count({size});" for each in arrays)
 
     def _tiles(self, loop: For, block: Block) -> tuple[str, Block, str]:
         """Return the extent of a loop over tiles, its scope, and the variable that counts them."""
         tile, sizes = self._schedule.tiles[loop.axis], self._context.sizes
-        given = ", ".join(
-            filter(None, (sizes[tile.axis], " * ".join(sizes[a] for a in tile.across)))
-        )
-        is_lane = tile.axis == self._schedule.nesting.lane
+        nesting = self._schedule.nesting
+        bundle = (str(nesting.counts[a]) for a in nesting.bundles if bundle_of(a) == tile.axis)
+        across = " * ".join([*(sizes[axis] for axis in tile.across), *bundle])
+        given = ", ".join(filter(None, (sizes[tile.axis], across)))
+        is_lane = tile.axis == nesting.lane
         made = (
             f"of_lanes({given}, {literal(tile.is_read_again)})" if is_lane else f"of_rows({given})"
         )
@@ -99,12 +104,19 @@ class CpuWriter(NestWriter):
             extent, inner = self._extent(loop, block), block.inner(loop.axis)
             turn = inner.loops[loop.axis]
         else:
-            return super()._for(loop, block)
+            super()._for(loop, block)
+            return
         assert loop.threads
+        shared = [self._accumulators[step] for step in loop.threads.shared]
+        self._shared.update(shared)
         self._inside(loop, inner)
         names = [self._accumulators[step].name for step in loop.threads.private]
         parameters = ", ".join([f"int64_t {turn}", *(f"auto& {n}" for n in names)])
         # With its own copy of the members, a row need not read them again after each store.
         function, captures = ("for_each", "=") if block.loops else ("for_each_row", "=, *this")
+        captures += "".join(f", &{each.name}" for each in shared)
         opening = f"{function}({extent}, [{captures}]({parameters}) OPWRIGHT_STEP {{"
-        return block.enclose(opening, inner, f"{', '.join(['}', *names])});")
+        block.enclose(opening, inner, f"{', '.join(['}', *names])});")
+        for each in shared:
+            axes = each.columns[each.columns.index(loop.axis) :]
+            block.lines.append(f"{each.name}.count({' * '.join(map(block.size, axes))});")

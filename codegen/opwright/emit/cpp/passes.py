@@ -135,6 +135,10 @@ class StepWriter:
                 text = f"{memory.name}.line({places})"
                 line = self._outer.define("auto", f"next_{memory.name}", text)
                 block.lines.append(f"{line}.prefetch({self._at_lanes()});")
+        for memory in map(self._memory, wanted.apart):
+            call = f"fetch_later_line<{memory.axes.index(wanted.row)}>"
+            arguments = f"{block.size(block.lane or '')}, {block.positions(memory, {}, 'kAlong')}"
+            self._outer.lines.append(f"{memory.name}.template {call}({arguments});")
         for access in wanted.tiled:
             tile = block.loops[tile_of(block.lane or "")]
             self._fetch(access, wanted.row, f"{tile}.rows_ahead", f"{tile}.lanes_ahead")

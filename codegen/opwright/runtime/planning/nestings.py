@@ -12,7 +12,7 @@ from opwright.axes.model import ELLIPSIS
 from opwright.axes.syntax import parse_axes
 from opwright.base.op_table import Formula, Nesting, Op
 
-_MANY_ROWS = 4096
+_MANY_ROWS, _LONG_ROW = 4096, 2**15
 # Times, as multiples of that for one adjacent element: to start and to end a loop, and to move an
 # element that lies apart from its neighbours, by itself or by shuffles.
 _LOOP, _SPACED, _SHUFFLED = 24, 2, 0.5
@@ -137,6 +137,8 @@ class NestingPicker:
         times = list(map(time, self._kernel.nestings))
         fastest = times.index(min(times)) if min(times) < times[0] - most * _WORTHWHILE else 0
         nestings = self._kernel.nestings
+        if fastest == 0 and prod(sizes[axis] for axis in nestings[-1].long) >= _LONG_ROW:
+            return len(nestings) - 1
         if not nestings[fastest].bundles:
             return fastest
         alike = (

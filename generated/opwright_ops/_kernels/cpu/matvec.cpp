@@ -39,7 +39,7 @@ struct FloatingFormula {
   }
 
   void run(const Threads& threads) const {
-    const Tiles n_bundle_tiles = Tiles::of_rows(uniform, k_size);
+    const Tiles n_bundle_tiles = Tiles::of_rows(uniform, k_size * 4);
     for_each_row(threads, n_bundle_tiles.count, rest_size * n_bundle_tiles.width * k_size * 13, [=, *this](int64_t tile) OPWRIGHT_STEP {
       const Tile n_bundle_tile = n_bundle_tiles[tile];
       for_each(threads, rest_size, n_bundle_tile.size() * k_size * 13, [=](int64_t rest) OPWRIGHT_STEP {
@@ -58,6 +58,14 @@ struct FloatingFormula {
             const auto matrix_line2 = matrix.line(t2, kAlong);
             const auto matrix_line3 = matrix.line(t3, kAlong);
             const auto matrix_line4 = matrix.line(t4, kAlong);
+            const Long t5 = Long(Long(Long(n_bundle) + Long(1)) * Long(4));
+            const auto next_matrix = matrix.line(t5, kAlong);
+            const Long t6 = math::maximum(math::minimum(Long(t5 + Long(1)), Long(uniform2)), Long(0));
+            const auto next_matrix2 = matrix.line(t6, kAlong);
+            const Long t7 = math::maximum(math::minimum(Long(t5 + Long(2)), Long(uniform2)), Long(0));
+            const auto next_matrix3 = matrix.line(t7, kAlong);
+            const Long t8 = math::maximum(math::minimum(Long(t5 + Long(3)), Long(uniform2)), Long(0));
+            const auto next_matrix4 = matrix.line(t8, kAlong);
             for_lanes<Real, 2>(k_size, are_dense(x_line, matrix_line, matrix_line2, matrix_line3, matrix_line4),
                                [=](int64_t k, auto lanes, auto& out_so_far, auto& out_so_far2, auto& out_so_far3, auto& out_so_far4) OPWRIGHT_STEP {
               const Float x_value = x_line.load(k, lanes);
@@ -69,6 +77,10 @@ struct FloatingFormula {
               out_so_far2.add(lanes, x_value, matrix_value2);
               out_so_far3.add(lanes, x_value, matrix_value3);
               out_so_far4.add(lanes, x_value, matrix_value4);
+              next_matrix.prefetch(k, lanes);
+              next_matrix2.prefetch(k, lanes);
+              next_matrix3.prefetch(k, lanes);
+              next_matrix4.prefetch(k, lanes);
             }, out_so_far, out_so_far2, out_so_far3, out_so_far4);
           }
           const Float out2 = out_so_far.total();

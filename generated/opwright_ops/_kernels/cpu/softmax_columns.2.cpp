@@ -37,27 +37,29 @@ struct FloatingFormula {
     const auto max = max_memory.view();
     Columns<Peak<Real, Float>> max_so_far({column_size, rest_size});
     for_each_row(threads, n_size, column_size * rest_size * 2, [=, *this](int64_t n, auto& max_so_far) OPWRIGHT_STEP {
-      for (int64_t column = 0; column < column_size; ++column) {
+      for_each(threads, column_size, rest_size * 2, [=, &max_so_far](int64_t column) OPWRIGHT_STEP {
         const auto x_line = x.line(kAlong, n, column);
         const auto max_line = max_so_far.row(column);
+        x.template fetch_later_line<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(x_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           max_line.add(rest, lanes, x_value);
           look_ahead(rest, lanes, x_line);
         });
-        max_so_far.count(rest_size);
-      }
+      });
+      max_so_far.count(column_size * rest_size);
     }, max_so_far);
     max_so_far.finish(max.address(0, 0));
     Temporary<Real, Real, 2> sum_memory(column_size, rest_size);
     const auto sum = sum_memory.view();
     Columns<Sum<Real>> sum_so_far({column_size, rest_size});
     for_each_row(threads, n_size, column_size * rest_size * 14, [=, *this](int64_t n, auto& sum_so_far) OPWRIGHT_STEP {
-      for (int64_t column = 0; column < column_size; ++column) {
+      for_each(threads, column_size, rest_size * 14, [=, &sum_so_far](int64_t column) OPWRIGHT_STEP {
         const auto x_line = x.line(kAlong, n, column);
         const auto max_line = max.line(column, kAlong);
         const auto sum_line = sum_so_far.row(column);
+        x.template fetch_later_line<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(x_line, max_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
@@ -65,8 +67,8 @@ struct FloatingFormula {
           sum_line.add(rest, lanes, math::exp(x_value - max_value));
           look_ahead(rest, lanes, x_line);
         });
-        sum_so_far.count(rest_size);
-      }
+      });
+      sum_so_far.count(column_size * rest_size);
     }, sum_so_far);
     sum_so_far.finish(sum.address(0, 0));
     for_each_row(threads, n_size, column_size * rest_size * 19, [=, *this](int64_t n) OPWRIGHT_STEP {
@@ -75,6 +77,8 @@ struct FloatingFormula {
         const auto max_line = max.line(column, kAlong);
         const auto sum_line = sum.line(column, kAlong);
         const auto out_line = out.line(kAlong, n, column);
+        x.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        out.template fetch_later_line<2>(rest_size, kAlong, n, column);
         for_lanes<Real>(rest_size, are_dense(x_line, max_line, sum_line, out_line),
                         [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);

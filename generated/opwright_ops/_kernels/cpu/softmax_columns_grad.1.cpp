@@ -41,6 +41,8 @@ struct FloatingFormula {
         {
           const auto out_line = out.line(rest, kAlong, column);
           const auto out_grad_line = out_grad.line(rest, kAlong, column);
+          out.template fetch_later_line<2>(n_size, rest, kAlong, column);
+          out_grad.template fetch_later_line<2>(n_size, rest, kAlong, column);
           for_lanes<Real, 2>(n_size, are_dense(out_line, out_grad_line),
                              [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
             const Float out_value = out_line.load(n, lanes);
@@ -54,6 +56,7 @@ struct FloatingFormula {
           const auto out_line = out.line(rest, kAlong, column);
           const auto out_grad_line = out_grad.line(rest, kAlong, column);
           const auto x_grad_line = x_grad.line(rest, kAlong, column);
+          x_grad.template fetch_later_line<2>(n_size, rest, kAlong, column);
           for_lanes<Real, 2>(n_size, are_dense(out_line, out_grad_line, x_grad_line),
                              [=](int64_t n, auto lanes) OPWRIGHT_STEP {
             const Float out_value = out_line.load(n, lanes);

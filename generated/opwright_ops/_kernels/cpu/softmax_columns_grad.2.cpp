@@ -39,10 +39,12 @@ struct FloatingFormula {
     const auto sum = sum_memory.view();
     Columns<Sum<Real>> sum_so_far({column_size, rest_size});
     for_each_row(threads, n_size, column_size * rest_size * 4, [=, *this](int64_t n, auto& sum_so_far) OPWRIGHT_STEP {
-      for (int64_t column = 0; column < column_size; ++column) {
+      for_each(threads, column_size, rest_size * 4, [=, &sum_so_far](int64_t column) OPWRIGHT_STEP {
         const auto out_line = out.line(kAlong, n, column);
         const auto out_grad_line = out_grad.line(kAlong, n, column);
         const auto sum_line = sum_so_far.row(column);
+        out.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        out_grad.template fetch_later_line<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(out_line, out_grad_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
@@ -50,8 +52,8 @@ struct FloatingFormula {
           sum_line.add(rest, lanes, out_value * out_grad_value);
           look_ahead(rest, lanes, out_line, out_grad_line);
         });
-        sum_so_far.count(rest_size);
-      }
+      });
+      sum_so_far.count(column_size * rest_size);
     }, sum_so_far);
     sum_so_far.finish(sum.address(0, 0));
     for_each_row(threads, n_size, column_size * rest_size * 6, [=, *this](int64_t n) OPWRIGHT_STEP {
@@ -60,6 +62,9 @@ struct FloatingFormula {
         const auto out_grad_line = out_grad.line(kAlong, n, column);
         const auto sum_line = sum.line(column, kAlong);
         const auto x_grad_line = x_grad.line(kAlong, n, column);
+        out.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        out_grad.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        x_grad.template fetch_later_line<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);

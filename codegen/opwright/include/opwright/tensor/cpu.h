@@ -5,6 +5,7 @@
 #pragma once
 
 #include <opwright/tensor/columns.h>
+#include <opwright/tensor/deviations.h>
 #include <opwright/tensor/scatter.h>
 #include <opwright/tensor/spans.h>
 #include <opwright/vector_skips.h>
@@ -108,15 +109,29 @@ struct Pieces<> {
   }
 };
 
+// A copy of an accumulator can stay in registers from one turn to the next.
+template <typename Total>
+using Held = std::conditional_t<std::is_base_of_v<InRegisters, Total>, Total, Total&>;
+
+template <typename Total>
+C10_ALWAYS_INLINE void put_back(Total& total, const Total& held) {
+  if constexpr (std::is_base_of_v<InRegisters, Total>) {
+    total = held;
+  }
+}
+
 template <typename Body, typename... Totals>
 C10_ALWAYS_INLINE void for_turns(const Threads& threads, int64_t first, Range range,
                                  const Body& body, Totals&... totals) {
   const auto piece = [body, first](int64_t begin, int64_t end, Totals&... own)
                          __attribute__((noinline)) {
                            const Body near = body;  // no store can change a local copy
-                           for (int64_t turn = first + begin; turn < first + end; ++turn) {
-                             near(turn, own...);
-                           }
+                           [&](Held<Totals>... held) OPWRIGHT_STEP {
+                             for (int64_t turn = first + begin; turn < first + end; ++turn) {
+                               near(turn, held...);
+                             }
+                             (put_back(own, held), ...);
+                           }(own...);
                          };
   const bool has_columns = (false || ... || (totals.extent().rows > 0));
   if (!has_columns && static_cast<double>(range.turns) * range.work < 2 * kLeastWork) {
@@ -202,12 +217,14 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
     (totals.carry(), ...);
   }
   if constexpr (kHasTail) {
-    for (; i < end; i += kWidth) {
+    if (kVectors == 2 && i <= end - kWidth) {
       math::keep_branches();
-      body(i, Few{Some{std::min(end - i, kWidth)}}, totals...);
-      if constexpr (kVectors < 2) {
-        break;
-      }
+      body(i, All{}, totals...);
+      i += kWidth;
+    }
+    if (i < end) {
+      math::keep_branches();
+      body(i, Few{Some{end - i}}, totals...);
     }
   }
   return {totals...};

@@ -339,6 +339,8 @@ template <typename Lanes, typename... Lines>
 C10_ALWAYS_INLINE void look_ahead(int64_t i, Lanes lanes, const Lines&... lines) {
   if constexpr (std::is_base_of_v<Whole, Lanes>) {
     (lines.look_ahead(i, lanes), ...);
+  } else if constexpr (std::is_same_v<Lanes, Some>) {  // a short row has no other lanes
+    (lines.look_ahead(i, Whole{}), ...);
   }
 }
 

@@ -58,6 +58,20 @@ class Tensor {
     return {find(0, at...), axes_ + kAxis, strides_[kAxis], axes_->dtype, is_dense_[kAxis]};
   }
 
+  // Short lines that lie far apart along the axis `kRow` defeat every other prefetcher. So this
+  // asks for the one that a loop along that axis will reach in a few turns.
+  template <int kRow, typename... At>
+  C10_ALWAYS_INLINE void fetch_later_line(int64_t length, const At&... at) const {
+    const int64_t bytes = length * sizeof(T);
+    if (C10_UNLIKELY(strides_[kRow] >= 1024 && bytes <= 512)) {
+      const char* const first = find(0, at...) + 8 * strides_[kRow];
+      for (int64_t byte = 0; byte < bytes; byte += 64) {
+        __builtin_prefetch(first + byte);
+      }
+      __builtin_prefetch(first + bytes - 1);
+    }
+  }
+
   // `at` lacks the last axis, which has `kCount` positions.
   template <int kCount = 2, typename... At>
   C10_ALWAYS_INLINE Interlaced<OwnLine, kCount> pairs(const At&... at) const {
