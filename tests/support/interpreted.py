@@ -15,6 +15,7 @@ from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.interpreter import Operands, interpret
 from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import schedule_of
+from opwright.runtime.distributed.merging import carries
 from opwright.spmd.stages import AllReduce, steps_of
 
 MERGES = {"max": ieee.maximum, "min": ieee.minimum, "product": operator.mul}
@@ -77,6 +78,15 @@ class Interpreted:
         if planner.schedule.nesting.factors:
             return _with_one_axis(planner, op.formula.frame, sizes, arguments, wanted)
         return interpret(planner, Operands(sizes, arguments, wanted, rounded))
+
+
+def _carries(values, ranks, rank):
+    keys, gathered = [sorted(ranks[0][value.name]) for value in values], []
+    for value, own in zip(values, keys, strict=True):
+        parts = [[each[value.name][at] for at in own] for each in ranks]
+        gathered.append(torch.tensor(parts, dtype=torch.float64 if value.is_float else torch.int64))
+    found = zip(values, keys, carries(values, gathered, rank), strict=True)
+    return {value.name: dict(zip(own, x.tolist(), strict=True)) for value, own, x in found}
 
 
 class TwoRanks:
@@ -142,6 +152,9 @@ class TwoRanks:
         ]
         results = [] if staging.stages else self._on_each(op, ranks, frame.outputs)
         for step in steps_of(staging, {self._axis: (0,)}, -1, ()):
+            if isinstance(step, AllReduce) and step.reduction == "carry":
+                ranks = [each | _carries(step.values, ranks, at) for at, each in enumerate(ranks)]
+                continue
             if isinstance(step, AllReduce):
                 for value in step.values:
                     merged = self._merged(value, [each[value.name] for each in ranks])

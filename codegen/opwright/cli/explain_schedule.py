@@ -12,7 +12,7 @@ from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store
+from opwright.compiler.loops.steps import Check, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.traffic import bytes_moved
 from opwright.compiler.printer import graph_lines, loop_lines
 from opwright.spec.link.block_ops import blocked_formulas
@@ -33,7 +33,8 @@ def _work(schedule: Schedule, steps: Sequence[Step]) -> str:
     parts = {
         "reads": list(dict.fromkeys(each.name for each in sources if each.op is INPUT)),
         "checks": list(dict.fromkeys(s.index.subject for s in steps if isinstance(s, Check))),
-        "adds to": [_result(schedule, step) for step in steps if isinstance(step, Reduce)],
+        "advances": [_result(schedule, step) for step in scans_among(steps)],
+        "adds to": [_result(schedule, s) for s in steps if isinstance(s, Reduce) and not s.is_scan],
         "writes": [step.output for step in steps if isinstance(step, Store)],
     }
     return "; ".join(f"{verb} {', '.join(names)}" for verb, names in parts.items() if names)
@@ -130,6 +131,6 @@ def sharded_lines(name: str, line: FromFormula, known: Collection[str] = ()) -> 
         for step in steps_of(staging, sharding, -1, known):
             if isinstance(step, AllReduce):
                 names, axis = ", ".join(v.name for v in step.values), staging.axes[step.mesh_dim]
-                yield f"{'':<9}   all-reduce of {names}, if {axis} is sharded"
+                yield f"{'':<9}   {step.collective} of {names}, if {axis} is sharded"
             else:
                 yield f"{'':<9} {stage_line(staging, step)}"

@@ -6,6 +6,7 @@ from typing import assert_never
 
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, INPUT
 from opwright.compiler.forms.reductions import is_source
+from opwright.compiler.forms.scan import Running
 from opwright.compiler.forms.stack import UNSTACK
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.ir.frame import Frame
@@ -25,7 +26,7 @@ from opwright.compiler.loops.nest import (
 )
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
-from opwright.compiler.loops.steps import Reduce, Step, Store
+from opwright.compiler.loops.steps import Reduce, Step, Store, scans_among
 from opwright.compiler.passes.types import Typer
 
 
@@ -54,6 +55,7 @@ class _Names:
         ]
         parts += [f"over={' '.join(node.over)}"] * bool(node.over)
         parts += [f"at={node.value}"] * (node.op is UNSTACK)
+        parts += ["reverse"] if isinstance(node.op, Running) and node.value else []
         return f"{self.of(node)} = {node.op}({', '.join(parts)})"
 
 
@@ -84,6 +86,10 @@ class _Loops:
         return " and ".join(tests)
 
     def _steps(self, steps: Mapping[Step, When], known: set[Expr]) -> Iterator[str]:
+        for scan in (scans := scans_among(steps)):
+            yield from self._computed(scan.values, known)
+            yield self._names.definition(scan.node)
+        steps = {step: when for step, when in steps.items() if step not in scans}
         yield from self._computed((each for step in steps for each in step.values), known)
         yield from self._computed(
             (test for each in steps.values() for test, _ in each.options), known
@@ -111,6 +117,7 @@ class _Loops:
                 f"{'before' if b.is_upper else 'from'} {self._names.of(b.limit)}"
                 for b in loop.bounds
             ),
+            *filter(None, [loop.direction]),
             *["in vectors"] * is_pass,
             *["on threads"] * bool(loop.threads),
         ]

@@ -124,7 +124,7 @@ class Split:
         is_wide = 8 in self._call.itemsizes[:1] or any(
             value.merge == "mean" or not value.is_float for value in step.values
         )
-        return Step("all-reduce", step.mesh_dim, held), 8 if is_wide else 4
+        return Step(step.collective, step.mesh_dim, held), 8 if is_wide else 4
 
     def bytes_sent(self) -> float:
         call = self._call
@@ -171,8 +171,10 @@ def _splits(line: FromFormula, call: Call) -> Iterator[Split]:
         counts = {name: prod(call.mesh[dim] for dim in at) for name, at in sharding.items()}
         if any(name in whole or dims.divides.get(name, 0) % n for name, n in counts.items()):
             continue
-        axes = _by_axis(sharding, call.mesh).keys()
-        if staging := next((each for each in stagings if axes <= set(each.axes)), None):
+        axes = _by_axis(sharding, call.mesh)
+        staging = next((each for each in stagings if axes.keys() <= set(each.axes)), None)
+        # A carry passes along one mesh dim.
+        if staging and all(len(axes.get(v.over[0], ())) < 2 for v in staging.values if v.side):
             yield Split(line, call, dims, sharding, staging)
 
 

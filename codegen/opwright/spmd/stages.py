@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from opwright.axes.shards import Fact, Merge
+from opwright.axes.shards import Fact, Merge, Side
 from opwright.spmd.specs import MeshDims
 
 #: The all-reduce for each kind of merge. A minimum travels as the maximum of its negation.
@@ -21,10 +21,11 @@ class RowValue:
     #: The earlier values that it is computed from.
     needs: tuple[str, ...] = ()
     is_float: bool = True
+    side: Side = ""
 
     @property
     def reduction(self) -> str:
-        return _REDUCTIONS[self.merge]
+        return "carry" if self.side else _REDUCTIONS[self.merge]
 
     @property
     def group(self) -> tuple[str, bool]:
@@ -91,6 +92,10 @@ class AllReduce:
     @property
     def reduction(self) -> str:
         return self.values[0].reduction
+
+    @property
+    def collective(self) -> str:
+        return "all-gather" if self.reduction == "carry" else "all-reduce"
 
 
 def _unknown(staging: Staging, wanted: Collection[str], known: Collection[str]) -> set[str]:

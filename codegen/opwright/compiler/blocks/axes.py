@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 from opwright.compiler.forms.contract import after_products, is_matrix_product
 from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SOFTMAX
+from opwright.compiler.forms.scan import scans_in
 from opwright.compiler.ir.expr import Expr, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 
@@ -30,6 +31,7 @@ def block_axes(roots: Sequence[Expr], order: Iterable[str], whole: Set[str]) -> 
     """
     nodes = postorder(roots)
     fixed = {axis for node in nodes for axis in axes_with(Role.WHOLE, node)}
+    fixed.update(node.over[0] for node in scans_in(roots))  # blocks pass on no carry
     allowed = [a for a in order if a not in whole and a not in fixed and not a.isdigit()]
     taken = {node.over[0] for node in nodes if node.op in (TAKE, SCATTER_ADD)}
     chosen = set(allowed) - _revisited(roots) - taken

@@ -72,6 +72,8 @@ class CpuPlanner(Planner):
         return is_plain and rows[-1:] == [loop]
 
     def _threads(self, loop: Loop, path: Path) -> Threads | None:
+        if loop.direction:
+            return None
         private, shared = list[Reduce](), list[Reduce]()
         joinable = self.schedule.joinable  # such a loop usually has one turn
         for step in loop.steps:
@@ -80,7 +82,7 @@ class CpuPlanner(Planner):
             start, columns = self.schedule.start_of(step), self.schedule.columns_of(step)
             if self.schedule.nesting.bundles:  # its sums must stay in registers
                 return None
-            if step.is_serial:
+            if step.is_serial or step.is_scan:
                 if loop.axis not in columns:
                     return None
             elif not columns or all(each.axis in joinable for each in path[len(start) :]):
@@ -160,6 +162,7 @@ class CpuPlanner(Planner):
             points=dict(self._points(loop)),
             lighter=self._lighter(loop, path),
             shifts=self._shifts(loop),
+            direction=loop.direction,
         )
 
     def _filled(self, lines: Mapping[Expr, Line], axes: Sequence[str], path: Path) -> Body:
@@ -202,7 +205,8 @@ class CpuPlanner(Planner):
             work = Threads({(): cost_of(postorder(nodes))}, ()) if threads and not path else None
             yield from lines.values()
             yield If(When(), (Pass(loop.axis, {}, keeps=lines, threads=work),))
-        yield For(loop.axis, self._body(loop.body, (*path, loop)), threads, loop.bounds, lines)
+        body = self._body(loop.body, (*path, loop))
+        yield For(loop.axis, body, threads, loop.bounds, lines, loop.direction)
 
     def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:
         yield from self._kept.get(loop, {}).values()

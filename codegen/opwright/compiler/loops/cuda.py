@@ -7,7 +7,7 @@ from opwright.compiler.ir.expr import Expr
 from opwright.compiler.loops import nest
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
-from opwright.compiler.loops.steps import Reduce, Step
+from opwright.compiler.loops.steps import Reduce, Step, scans_among
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ def _rows(schedule: Schedule, stage: Step | Loop, reductions: list[Reduce]) -> P
     while len(body) == 1 and isinstance(loop := body[0], Loop) and not loop.is_innermost:
         for step in reductions:
             depth = len(schedule.start_of(step))
-            if depth <= len(rows) and (depth or step.is_scatter):
+            if depth <= len(rows) and (depth or step.is_scatter or step.is_scan):
                 return tuple(rows)
         rows.append(loop)
         body = list(loop.body)
@@ -54,7 +54,7 @@ def _is_tiled(schedule: Schedule, steps: list[Step]) -> bool:
 def _reduces_in_tiles(schedule: Schedule, step: Reduce, lane: str) -> bool:
     if step.is_scatter:
         return lane in step.kept and not schedule.homes[step]
-    return lane in step.kept or not step.kept
+    return lane in step.kept or not (step.kept or step.is_scan)
 
 
 def _owned(schedule: Schedule, steps: list[Step]) -> Expr | None:
@@ -69,7 +69,7 @@ def _grid_of(schedule: Schedule, stage: Step | Loop) -> Grid:
     steps = steps_in(stage)
     reductions = [step for step in steps if isinstance(step, Reduce)]
     rows, is_tiled = _rows(schedule, stage, reductions), _is_tiled(schedule, steps)
-    shared = tuple(s for s in reductions if not (s.is_scatter or schedule.start_of(s)))
+    shared = tuple(s for s in reductions if not (s.is_scatter or s.is_scan or schedule.start_of(s)))
     summed = frozenset(loop.axis for loop in rows if any(loop.axis not in s.kept for s in shared))
     owned = _owned(schedule, steps) if is_tiled else None
     return Grid(stage, rows, shared, summed, is_tiled, owned)
@@ -101,7 +101,8 @@ class CudaPlanner(Planner):
     def row(self, grid: Grid) -> nest.Body:
         """Return what a team does for one row. The launch begins and ends `grid.shared`."""
         if not grid.rows:
-            return tuple(self._run(grid.stage, ()))
+            scans = (s for s in scans_among(steps_in(grid.stage)) if not self.schedule.start_of(s))
+            return *(nest.Begin(step, nest.When()) for step in scans), *self._run(grid.stage, ())
         return self._body(grid.rows[-1].body, grid.rows)
 
     def _body(self, parts: Sequence[Step | Loop], path: Path) -> nest.Body:
@@ -110,7 +111,8 @@ class CudaPlanner(Planner):
         return tuple(fenced)[1:]
 
     def _outer(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
-        yield nest.For(loop.axis, self._body(loop.body, (*path, loop)))
+        yield nest.For(loop.axis, self._body(loop.body, (*path, loop)), direction=loop.direction)
 
     def _innermost(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
-        yield nest.Pass(loop.axis, self._steps(loop, path), owned=self._owned[loop.steps[0]])
+        steps, owned = self._steps(loop, path), self._owned[loop.steps[0]]
+        yield nest.Pass(loop.axis, steps, owned=owned, direction=loop.direction)

@@ -6,7 +6,7 @@ finished: memory that was not written reads as NaN or zero.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, assert_never
@@ -14,6 +14,7 @@ from typing import Any, assert_never
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
+from opwright.compiler.forms.scan import CUMSUM
 from opwright.compiler.ir import ieee
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind
@@ -34,7 +35,7 @@ from opwright.compiler.loops.nest import (
 from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store
+from opwright.compiler.loops.steps import Check, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.tiles import tile_of
 from opwright.compiler.passes.evaluate import evaluated
 
@@ -136,6 +137,8 @@ class _Interpreter:
 
     def _finish(self, step: Reduce, place: _Place) -> None:
         node, states, columns = step.node, place.states.pop(step), self._columns[step]
+        if step.is_scan:
+            return
         if node.op is GROUPS:
             numbers = GROUPS.laid_out(states[()], self._sizes[node.name])
             self._buffers[node] = {(at,): each for at, each in enumerate(numbers)}
@@ -167,7 +170,17 @@ class _Interpreter:
             position = place.positions[step.node.over[-1]]
             states[column] = step.op.step(states[column], values[0], position)
 
+    def _advance(self, steps: Iterable[Step], place: _Place) -> None:
+        for step in scans_among(steps):
+            states, column = place.states[step], place.along(self._columns[step])
+            before, terms = states[column], [self._value(each, place) for each in step.values]
+            after = step.op.step(before, terms, 0)
+            states[column] = after = ieee.wrapped(after) if type(after) is int else after
+            results = self._buffers.setdefault(step.node, {})
+            results[place.along(self._held[step.node])] = after if step.op is CUMSUM else before
+
     def _steps(self, steps: Mapping[Step, When], place: _Place) -> None:
+        steps = {step: when for step, when in steps.items() if not scans_among([step])}
         values = {step: [self._value(each, place) for each in step.values] for step in steps}
         for step, when in steps.items():
             if self._holds(when, place):
@@ -186,6 +199,7 @@ class _Interpreter:
             pairs = zip(load.over, load.args[1:], strict=True)
             placed = [at if own == axis else self._value(each, place) for own, each in pairs]
             place.known.setdefault(load, self._load(load, placed, place))
+        self._advance(loop.steps, place)
         for node, line in loop.keeps.items():
             self._buffers[line][place.along(line.axes)] = self._value(node, place)
         return self._steps(loop.steps, place)
@@ -197,6 +211,7 @@ class _Interpreter:
             limit = self._value(bound.limit, place)
             start, stop = (0, limit) if bound.is_upper else (limit, whole.stop)
             whole = range(max(start, whole.start), min(stop, whole.stop))
+        whole = whole[::-1] if loop.direction == "backward" else whole
         private = loop.threads.private if loop.threads else ()
         middle = len(whole) // 2 if loop.threads else len(whole)
         later = {step: self._states(step) for step in private}
@@ -223,6 +238,7 @@ class _Interpreter:
                 case Finish(step):
                     self._finish(step, place)
                 case Do(step, when):
+                    self._advance([step], place)
                     self._steps({step: when}, place)
                 case Pass() | For():
                     self._loop(statement, place)

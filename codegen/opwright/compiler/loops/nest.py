@@ -121,6 +121,8 @@ class Pass:
     lighter: When | None = None
     #: The loads that read adjacent elements at a distance from the loop: along which axis, how far.
     shifts: Mapping[Expr, tuple[str, Expr]] = field(default_factory=dict)
+    #: "forward" or "backward", if a scan runs along it.
+    direction: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,7 @@ class For:
     bounds: tuple[Bound, ...] = ()
     #: The values that each turn takes from a buffer.
     reads: Mapping[Expr, Line] = field(default_factory=dict)
+    direction: str = ""
 
 
 @dataclass(frozen=True, slots=True)

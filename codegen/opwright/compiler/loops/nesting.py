@@ -11,6 +11,7 @@ from opwright.compiler.forms.deviations import spared_pass
 from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import SUM, Reduction
+from opwright.compiler.forms.scan import scans_in
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
@@ -131,8 +132,25 @@ def _order(program: Program, inner: Sequence[str] = ()) -> list[str]:
     return order
 
 
+def _wide_scans(program: Program) -> list[Expr]:
+    """Return the scans that have more states than any tensor has elements, as Mamba's does."""
+    counts, patterns = program.typer.frame.counts, _patterns(program)
+    return [
+        node
+        for node in scans_in(program.outputs)
+        if node.over[0] not in counts
+        and not any(map(node.axes.difference(counts).issubset, patterns))
+    ]
+
+
+def _with_scans_inside(program: Program, order: Sequence[str]) -> list[str]:
+    """A wide scan runs inside its other axes, so that a kernel stores at most one row of states."""
+    scanned = {node.over[0] for node in _wide_scans(program)}
+    return sorted(order, key=scanned.__contains__)
+
+
 def plain_nesting(program: Program) -> Nesting:
-    return Nesting(tuple(_order(program)), program.typer.frame.counts)
+    return Nesting(tuple(_with_scans_inside(program, _order(program))), program.typer.frame.counts)
 
 
 def _reductions(program: Program) -> list[Expr]:
@@ -187,7 +205,8 @@ def _along(program: Program, nesting: Nesting, lane: str) -> Nesting:
     order = _order(program, group)
     reduced = {a for node in _reductions(program) if lane not in node.over for a in node.over}
     at = min((at for at, axis in enumerate(order) if axis in reduced), default=len(order))
-    return replace(nesting, order=(*order[:at], *group[:-1], *order[at:], lane), is_tuned=True)
+    outer = _with_scans_inside(program, [*order[:at], *group[:-1], *order[at:]])
+    return replace(nesting, order=(*outer, lane), is_tuned=True)
 
 
 def _along_dim(kernel: FormulaKernel, factors: Factors) -> Nesting:
@@ -201,6 +220,7 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     alone = {node.over[0] for node in _reductions(program) if len(node.over) == 1}
     windows = (set(n.over[1:]) - {n.over[0]} for n in _takes(program) if n.over[0] in n.over[1:])
     alone = alone.union(*(each for each in windows if len(each) == 1))
+    alone -= {node.over[0] for node in scans_in(nodes)}
     axes = usual.loops(alone - _indexed(program) - row_axes(program) - {ELLIPSIS})
     if not axes or len(usual.loops(usual.order)) < 2:
         return

@@ -49,6 +49,8 @@ class Planner(ABC):
 
     def _step_when(self, step: Step, path: Path) -> When:
         """A register may as well take terms that nobody wants, unless an option leaves them out."""
+        if isinstance(step, Reduce) and step.is_scan:
+            return When()  # the rest of its turn reads it
         is_register = isinstance(step, Reduce) and self.schedule.is_in_register(step)
         return When() if is_register and not self.options(step) else self.when(step, path)
 

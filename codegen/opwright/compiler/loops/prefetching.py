@@ -103,6 +103,8 @@ class Prefetching:
                 yield accesses[name]
 
     def of(self, loop: Loop, path: Path) -> Prefetch:
+        if "backward" in (each.direction for each in (*path, loop)):
+            return Prefetch()
         own = self._uncached(loop, path)
         if not path:
             return Prefetch(own)

@@ -18,7 +18,15 @@ from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.loops.elements import Elements
 from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nesting import Nesting, joinable_axes, nestings_of
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store, steps_of
+from opwright.compiler.loops.steps import (
+    Check,
+    Reduce,
+    Step,
+    Store,
+    direction_of,
+    scans_among,
+    steps_of,
+)
 from opwright.compiler.loops.tiles import Tiling
 from opwright.compiler.passes.lower import Program
 from opwright.compiler.passes.usage import demands_of
@@ -52,6 +60,12 @@ class Loop:
     @property
     def is_innermost(self) -> bool:
         return not self.loops
+
+    @property
+    def direction(self) -> str:
+        """Whether the scans along it run "forward" or "backward". With none, it is empty."""
+        found = (direction_of(step, self.axis) for step in scans_among(self.steps))
+        return max(found, default="")
 
     @cached_property
     def varying(self) -> list[Expr]:
@@ -96,7 +110,9 @@ def _results(step: Step, elements: Elements) -> Iterator[Expr]:
 
 
 def _two_passes(first: Step | Loop, second: Step | Loop) -> tuple[Loop, Loop] | None:
-    """Both, if they are innermost loops along one axis."""
+    """Return both, if they are innermost loops along one axis that have no scan."""
+    if scans_among([*steps_in(first), *steps_in(second)]):
+        return None
     if isinstance(first, Loop) and isinstance(second, Loop) and first.axis == second.axis:
         return (first, second) if first.is_innermost and second.is_innermost else None
     return None
@@ -141,8 +157,11 @@ class Schedule:
             if (
                 len(step.domain) > depth
                 and self._fusion_key(step, depth) == self._fusion_key(seed, depth)
+                and len({direction_of(each, axis) for each in (step, *joined)} - {""}) <= 1
                 and all(
-                    producer in joined and axis in producer.kept and axis not in load.over
+                    producer in joined
+                    and (axis in producer.kept or producer.is_scan)
+                    and axis not in load.over
                     for load, producer in self._reads(step)
                     if producer in waiting
                 )
@@ -218,7 +237,10 @@ class Schedule:
     @cached_property
     def homes(self) -> Mapping[Reduce, Path]:
         """Where each result is held: the innermost place that all its readers are in."""
-        homes = {step: self.start_of(step) for step in self.producers.values()}
+        homes = {
+            step: self.paths[step] if step.is_scan else self.start_of(step)
+            for step in self.producers.values()
+        }
         for step in self.steps:
             for _, producer in self._reads(step):
                 homes[producer] = _common(homes[producer], self.paths[step])

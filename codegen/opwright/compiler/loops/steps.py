@@ -1,11 +1,12 @@
 """The things that a kernel's loops do: store an output, add to a reduction, or check an index."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opwright.compiler.forms.gather import GROUPS, LOAD, SCATTER_ADD
-from opwright.compiler.forms.reductions import Accumulating, is_source
+from opwright.compiler.forms.reductions import Accumulating, Reducer, is_source
+from opwright.compiler.forms.scan import Running
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.elements import Elements
 from opwright.compiler.loops.masks import Bound, is_bounded_in
@@ -63,6 +64,11 @@ class Reduce(Step):
     def is_serial(self) -> bool:
         """Whether its terms decide where they go, so that threads cannot share them."""
         return self.node.op in (SCATTER_ADD, GROUPS)
+
+    @property
+    def is_scan(self) -> bool:
+        """Whether each of its turns gives a result, which the same turn may read."""
+        return isinstance(self.node.op, Running)
 
     @cached_property
     def kept(self) -> frozenset[str]:
@@ -132,6 +138,20 @@ def steps_of(program: Program, elements: Elements, *, checks_indices: bool) -> l
     nodes = postorder(root for step in ends for root in step.roots)
     steps = [*(_reduce(node, elements) for node in nodes if is_source(node) and node.args), *ends]
     for at in reversed(range(len(steps)) if any(step.bounds for step in steps) else ()):
-        if isinstance(step := steps[at], Reduce) and not step.is_serial:
+        if isinstance(step := steps[at], Reduce) and not (step.is_serial or step.is_scan):
             steps[at] = _where_read(step, steps[:at], steps[at:])
     return steps
+
+
+def scans_among(steps: Iterable[Step]) -> list[Reduce]:
+    return [step for step in steps if isinstance(step, Reduce) and step.is_scan]
+
+
+def direction_of(step: Step, axis: str) -> str:
+    """Return how a step needs the loop along `axis` to run, or "" if any way will do."""
+    if not isinstance(step, Reduce):
+        return "" if type(step) in (Store, Check) else "with no scan"
+    if step.is_scan:
+        return "" if axis in step.kept else "backward" if step.node.value else "forward"
+    is_inside = axis in step.kept and axis != step.domain[-1] and not step.is_serial
+    return "" if is_inside or isinstance(step.op, Reducer) else "with no scan"

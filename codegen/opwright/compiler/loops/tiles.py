@@ -26,7 +26,7 @@ def tile_of(axis: str) -> str:
 
 def _free_axes(step: Step) -> frozenset[str]:
     """For a product of tensors, as in a matrix product, return the axes that only one side has."""
-    if not isinstance(step, Reduce) or step.is_serial:
+    if not isinstance(step, Reduce) or step.is_serial or step.is_scan:
         return frozenset()
     sides = [each for each in step.loads if not each.axes.isdisjoint(step.node.over)]
     if any(each.axes >= step.kept or each.args[0].op is not INPUT for each in sides):

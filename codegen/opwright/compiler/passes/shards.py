@@ -5,10 +5,10 @@ merged parts as if they were one more input.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
-from opwright.axes.shards import Fact, Merge
+from opwright.axes.shards import Fact, Merge, Side
 from opwright.base.names import unused_name
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import (
@@ -24,6 +24,7 @@ from opwright.compiler.forms.leaves import (
 )
 from opwright.compiler.forms.linearity import linear_group
 from opwright.compiler.forms.reductions import AMAX, AMIN, Reduction
+from opwright.compiler.forms.scan import Running
 from opwright.compiler.ir.expr import Expr, Kind, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.passes.lower import Program
@@ -42,6 +43,9 @@ class Part:
     kind: Kind
     merge: Merge
     over: frozenset[str]
+    side: Side = ""
+    #: For the factor of a scan, the state that it is computed and sent with.
+    partner: Expr | None = None
 
 
 class Leaves:
@@ -107,7 +111,7 @@ class Shards:
 
     def _compared(self, roots: Sequence[Expr]) -> set[Expr]:
         """Return those of them that both must read, since each might add up in its own order."""
-        sums = dependents(postorder(roots), lambda node: isinstance(node.op, Reduction))
+        sums = dependents(postorder(roots), lambda node: isinstance(node.op, Reduction | Running))
         return self._tied(roots) & sums
 
     def _stored(self, local: Expr, kind: Kind) -> Expr:
@@ -126,6 +130,14 @@ class Shards:
         """Return a leaf for `local` as the ranks along the sharded axes of `over` merge it."""
         name = self._leaves.name_of(Part(local, kind, merge, frozenset(over) & self.sharded), merge)
         return tensor(name, self._frame.ordered(local.axes))
+
+    def carried(self, node: Expr, total: Expr, merge: Merge, factor: Expr | None) -> Expr:
+        """Return a leaf for the state with which the scan `node` enters this rank's shard."""
+        side: Side = "higher" if node.value else "lower"
+        part = Part(total, self.kind_of(node), merge, frozenset(node.over), side)
+        if factor:
+            self._leaves.name_of(replace(part, local=factor, merge="factor", partner=total), "factor")
+        return tensor(self._leaves.name_of(part, "carry"), self._frame.ordered(total.axes))
 
     def size(self, axis: str) -> Expr:
         """Return that of the whole axis. `size` itself gives that of this rank's shard."""

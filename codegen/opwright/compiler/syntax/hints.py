@@ -59,8 +59,8 @@ _RANDOM = (
     *("randn_like", "random", "rrelu", "uniform"),
 )
 _HAND_WRITTEN = (
-    *("argsort", "bitcast", "cummax", "cummin", "cumprod", "cumsum", "digamma", "erfcx", "erfinv"),
-    *("frexp", "gamma", "lgamma", "logcumsumexp", "median", "scan", "sort", "topk"),
+    *("argsort", "bitcast", "digamma", "erfcx", "erfinv"),
+    *("frexp", "gamma", "lgamma", "median", "sort", "topk"),
 )
 #: For the functions of torch that a formula lacks. The nearest name would mean something else.
 LACKING = {

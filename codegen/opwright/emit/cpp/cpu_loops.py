@@ -7,13 +7,15 @@ from opwright.compiler.loops.nesting import bundle_of
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.scans import ScanState
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
 
 
 class CpuWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
         steps = context.schedule.producers.values()
-        super().__init__(context, namer, {step: Accumulator(context, step) for step in steps})
+        own = {s: (ScanState if s.is_scan else Accumulator)(context, s) for s in steps}
+        super().__init__(context, namer, dict(own.items()))
         #: The arrays that threads add to side by side. Their terms are counted once all have ended.
         self._shared: set[Accumulator] = set()
 
@@ -53,6 +55,8 @@ class CpuWriter(NestWriter):
         parameters += (f"auto& {each.name}" for each in totals)
         vectors = "kSpaced" if writer.is_spaced else loop.unroll
         function = "for_lanes<Real>" if vectors == 1 else f"for_lanes<Real, {vectors}>"
+        if loop.direction == "backward":
+            function = f"for_lanes_backward<Real, {vectors}>"
         test = "are_plain" if writer.is_spaced else "are_dense"
         first = len(block.lines)
         if loop.is_copy:
@@ -73,7 +77,8 @@ class CpuWriter(NestWriter):
             test = f"ends_block<Real>({line}, {block.size(axis)}, {size})"
             carries = [f"if ({test}) {{", *(f"  {each}" for each in carries), "}"]
         block.lines += carries
-        arrays = (e for e in own if e.columns and not e.is_scatter and e not in self._shared)
+        sums = (each for each in own if not (each.is_scatter or isinstance(each, ScanState)))
+        arrays = (each for each in sums if each.columns and each not in self._shared)
         block.lines += (f"{each.name}.count({size});" for each in arrays)
 
     def _tiles(self, loop: For, block: Block) -> tuple[str, Block, str]:

@@ -22,6 +22,9 @@ class CudaAccumulator(Accumulator):
         is_short = self.is_shared and self.columns and super()._type() == "Sum<Real>"
         return "ShortSum<Real>" if is_short else super()._type()
 
+    def _partials_type(self) -> str:
+        return f"Partials<{self._type()}>"
+
     def members(self, namer: Namer) -> Iterator[str]:
         if self._held or not self.home:
             self._buffer = namer.fresh(f"{self._word}_memory" if self.home else self._word)
@@ -29,7 +32,7 @@ class CudaAccumulator(Accumulator):
             yield f"{self._buffer_type(self._held)} {self._buffer};"
         if self.is_shared or (self.columns and not self.is_scatter):
             self._partials = namer.fresh(f"{self._word}_parts")
-            yield f"Partials<{self._type()}> {self._partials};"
+            yield f"{self._partials_type()} {self._partials};"
 
     @property
     def partial_elements(self) -> list[str]:

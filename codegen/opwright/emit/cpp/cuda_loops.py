@@ -10,6 +10,7 @@ from opwright.compiler.loops.steps import Reduce, Step
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
 from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.scans import CudaScanState
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
 
 # The teams among which a scatter's positions are dealt out.
@@ -19,7 +20,10 @@ _OWNERS = 128
 class CudaWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
         steps = context.schedule.producers.values()
-        self._own: dict[Step, CudaAccumulator] = {s: CudaAccumulator(context, s) for s in steps}
+        self._own: dict[Step, CudaAccumulator] = {
+            step: (CudaScanState if step.is_scan else CudaAccumulator)(context, step)
+            for step in steps
+        }
         super().__init__(context, namer, self._own)
         self.members = [line for each in self._own.values() for line in each.members(namer)]
         assert isinstance(context.planner, CudaPlanner)
@@ -103,6 +107,9 @@ class CudaWriter(NestWriter):
         if isinstance(first, Reduce) and first.is_scatter and loop.axis not in first.kept:
             opening = f"for_all_lanes<Real>({size},"
         else:
-            opening = f"for_lanes<Real>({size}, are_dense({', '.join(writer.touched)}),"
+            function = "for_lanes<Real>"
+            if loop.direction:
+                function = f"for_lanes_in_step<Real, {literal(loop.direction == 'backward')}>"
+            opening = f"{function}({size}, are_dense({', '.join(writer.touched)}),"
         lambda_ = f"[&](int64_t {inner.loops[loop.axis]}, auto lanes) {{"
         return block.enclose(f"{opening} {lambda_}", inner, "});")

@@ -62,7 +62,10 @@ class NestWriter(ABC):
             first, end = f"{span}.begin", f"{span}.end"
         inner = self._inside(loop, block.inner(loop.axis))
         turn = inner.loops[loop.axis]
-        block.enclose(f"for (int64_t {turn} = {first}; {turn} < {end}; ++{turn}) {{", inner)
+        counting = f"{first}; {turn} < {end}; ++{turn}"
+        if loop.direction == "backward":
+            counting = f"{end} - 1; {turn} >= {first}; --{turn}"
+        block.enclose(f"for (int64_t {turn} = {counting}) {{", inner)
 
     def _turn(self, loop: Pass, block: Block) -> tuple[Block, StepWriter]:
         limits = {test: block.number(edge.limit) for test, edge in loop.edges.items()}

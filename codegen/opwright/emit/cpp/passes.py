@@ -11,10 +11,11 @@ from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.nest import Prefetch, When
 from opwright.compiler.loops.nesting import bundle_of
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store
+from opwright.compiler.loops.steps import Check, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Memory
+from opwright.emit.cpp.scans import ScanState
 from opwright.emit.cpp.spelling import string_literal
 
 
@@ -195,6 +196,27 @@ class StepWriter:
             return [self._unrounded(value, step) for value in step.values]
         return self._accumulators[step].terms() if isinstance(step, Reduce) else list(step.values)
 
+    def _load_for(self, roots: Sequence[Expr]) -> None:
+        nodes = postorder(roots, lambda node: node in self._block.known or is_source(node))
+        self._loads([node for node in nodes if node.op is LOAD])
+
+    def _advance(self, step: Reduce, roots: Sequence[Expr]) -> None:
+        """Take a step of a scan, and store its value if another loop reads that."""
+        block, state = self._block, self._accumulators[step]
+        assert isinstance(state, ScanState)
+        self._load_for(step.values)
+        others = postorder(roots, lambda node: is_source(node) or node in step.nodes)
+        shared = {*roots, *(arg for node in others for arg in node.args)}
+        block.bind(node for node in step.nodes if node in shared)
+        terms = list(map(block.in_width, step.values, block.values(step.values)))
+        value = state.advance(self._outer, block, terms)
+        if not (memory := self._context.buffers.get(step.node)):
+            return
+        if block.lane:
+            block.lines.append(f"{self.line(memory, {})}.store({self._at_lanes()}, {value});")
+        else:
+            block.lines.append(f"{memory.name}.set({value}, {block.positions(memory, {})});")
+
     def write(
         self, steps: Mapping[Step, When], reads: Mapping[Expr, Memory], keeps: Mapping[Expr, Memory]
     ) -> None:
@@ -204,9 +226,10 @@ class StepWriter:
             text = f"{self.line(memory, {})}.load({self._at_lanes()})"
             guarded = self._context.if_used(node, text)
             block.known[node] = block.define("Float", block.name_for(node), guarded)
-        roots = [*(value for step in steps for value in step.values), *keeps]
-        nodes = postorder(roots, lambda node: node in block.known or is_source(node))
-        self._loads([node for node in nodes if node.op is LOAD])
+        for scan in (scans := scans_among(steps)):
+            self._advance(scan, [*(v for s in steps if s is not scan for v in s.values), *keeps])
+        steps = {step: when for step, when in steps.items() if step not in scans}
+        self._load_for([*(value for step in steps for value in step.values), *keeps])
         scatters = (step for step in steps if isinstance(step, Reduce) and step.is_scatter)
         block.bind([*keeps, *(s.values[1] for s in scatters if not s.values[1].uniform)])
         for node, memory in keeps.items():

@@ -29,7 +29,8 @@ _KEYWORDS_AND_MACROS = """
 """
 _OWN_NAMES = """
     add_one any_lane apply are_dense are_plain attributes call check_index copy_line device
-    ends_block for_all_lanes for_each for_each_row for_lanes grid lanes lanes_before lanes_from
+    ends_block for_all_lanes for_each for_each_row for_lanes for_lanes_backward
+    for_lanes_in_step grid lanes lanes_before lanes_from
     launch_stage look_ahead math number_as only_lane padded rounded row run stage std team tensor
     threads to_floats
 """

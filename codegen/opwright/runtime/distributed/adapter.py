@@ -112,6 +112,13 @@ def all_reduce(local: Tensor, reduction: str, mesh: DeviceMesh, dim: int) -> Ten
     return result
 
 
+def all_gather(local: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    name, collectives = mesh.get_group(dim).group_name, torch.ops._c10d_functional
+    whole = collectives.all_gather_into_tensor(local, mesh.size(dim), name)
+    result: Tensor = collectives.wait_tensor(whole)
+    return result
+
+
 def plain_tensors_are_replicated() -> bool:
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
 

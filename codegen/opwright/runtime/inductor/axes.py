@@ -13,6 +13,7 @@ from torch import Tensor
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
 from opwright.runtime.adapters.compiler_internals import always_holds
 from opwright.runtime.inductor.numbers import UntraceableError
+from opwright.runtime.inductor.scans import running
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.own_ops.index_check import checked
 from opwright.runtime.own_ops.stored_value import stored
@@ -127,6 +128,12 @@ class TracingAxes(Tracing):
     def share(self, x: Tensor, *axes: str) -> Tensor:
         power = self.exp(self._along(x, axes))
         return power / self.reduce("sum", power, *axes)
+
+    def running(self, form: str, axis: str, *terms: Tensor, reverse: bool) -> Tensor:
+        if self.use is Use.FUSED:
+            raise UntraceableError  # the kernel takes one pass, and stores no states
+        terms = tuple(self._along(each, [axis]) for each in terms)
+        return running(form, terms, self.index(axis), self._order.index(axis), reverse=reverse)
 
     def unstack(self, x: Tensor, axis: str, position: int) -> Tensor:
         return self._along(x, [axis]).narrow(self._order.index(axis), position, 1)

@@ -78,9 +78,10 @@ class Stager:
         extremes = (node for node in after_products(outputs) if node.op in (AMAX, AMIN))
         return {axis for node in extremes if tied_values(outputs, [node]) for axis in node.over}
 
-    def _stored(self, name: str, value: Expr, kind: Kind) -> Stored:
-        pattern = pattern_of(self._frame.ordered(value.axes))
-        return Stored(name, value, pattern, word_for(kind, self._program))
+    def _stored(self, name: str) -> Stored:
+        part = self._leaves.parts[name]
+        pattern = pattern_of(self._frame.ordered((part.partner or part.local).axes))
+        return Stored(name, part.local, pattern, word_for(part.kind, self._program))
 
     def _finals(self, shards: Shards) -> Iterator[Stored]:
         values = map(shards.local.__getitem__, self._program.outputs)
@@ -96,32 +97,35 @@ class Stager:
                 yield Stored(name, shards.local[value], pattern, word)
 
     def _needs(self, *values: Expr) -> tuple[str, ...]:
-        read = leaf_names(values, INPUT)
-        return tuple(name for name in self._leaves.parts if name in read)
+        read, parts = leaf_names(values, INPUT), self._leaves.parts
+        states = {parts[name].local for name in read & parts.keys()}
+        return tuple(name for name in parts if name in read or parts[name].partner in states)
+
+    def _needs_of(self, name: str) -> tuple[str, ...]:
+        part = self._leaves.parts[name]
+        return self._needs(part.partner or part.local)
 
     def _levels(self, finals: Sequence[Stored]) -> list[list[str]]:
         """Return the names of the merged values, by the first stage that can compute them."""
         parts, depths = self._leaves.parts, dict[str, int]()
         used = set(self._needs(*(each.value for each in finals)))
         for name in reversed(parts):
-            used.update(self._needs(parts[name].local) if name in used else ())
+            used.update(self._needs_of(name) if name in used else ())
         for name in filter(used.__contains__, parts):
-            depths[name] = max((depths[n] + 1 for n in self._needs(parts[name].local)), default=0)
+            depths[name] = max((depths[n] + 1 for n in self._needs_of(name)), default=0)
         return [[n for n in depths if depths[n] == at] for at in sorted(set(depths.values()))]
 
     def _row_value(self, stored: Stored) -> RowValue:
         part = self._leaves.parts[stored.name]
-        over, needs = self._frame.ordered(part.over), self._needs(part.local)
+        over, needs = self._frame.ordered(part.over), self._needs_of(stored.name)
         is_float = part.kind == Kind.FLOATING
-        return RowValue(stored.name, stored.pattern.axes, part.merge, over, needs, is_float)
+        axes = stored.pattern.axes
+        return RowValue(stored.name, axes, part.merge, over, needs, is_float, part.side)
 
     def _with_stages(self, staging: Staging, shards: Shards) -> Staging | None:
         """None if a stage would pass the limits of an op."""
-        finals, parts = list(self._finals(shards)), self._leaves.parts
-        levels = [
-            [self._stored(name, parts[name].local, parts[name].kind) for name in level]
-            for level in self._levels(finals)
-        ]
+        finals = list(self._finals(shards))
+        levels = [list(map(self._stored, level)) for level in self._levels(finals)]
         stored = [each for level in (*levels, finals) for each in level]
         read = leaf_names(tuple(each.value for each in stored), ATTRIBUTE)
         facts = {name: fact for name, fact in self._leaves.facts.items() if name in read}

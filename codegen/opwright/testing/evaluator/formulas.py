@@ -20,6 +20,7 @@ from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
 from opwright.testing.evaluator.observer import Observer
+from opwright.testing.evaluator.scans import RUNNING
 from opwright.testing.tensors import accumulator, is_inexact, widest
 
 _OPERATORS: dict[type[ast.AST], str] = {
@@ -294,6 +295,10 @@ class _Walker:
             return call.function(
                 "where", call.function("bitwise_or", *tests), self._value(fill), taken
             )
+        if name in RUNNING:
+            options = {key: self._value(x) for key, x in text.keywords_of(node).items() if key != "over"}
+            given += [options.get("start", Value(0))] if name == "scan" else []
+            return space.running(name, given, *axes, reverse=bool(options.get("reverse", Value(0)).data))
         if name == "take":
             return space.take(given[0], given[1], *axes)
         if name == "dot":

@@ -12,6 +12,7 @@ from torch import Tensor
 from opwright.axes.model import ELLIPSIS, Pattern, Size
 from opwright.axes.sizes import Sizes, derived_sizes
 from opwright.testing.evaluator.functions import as_tensor
+from opwright.testing.evaluator.scans import running
 from opwright.testing.tensors import is_inexact
 
 
@@ -140,6 +141,12 @@ class Space:
         invalid = None if value.invalid is None else reduced("any", value.invalid)
         dtype = torch.int64 if name.startswith("arg") else None
         return Value(reduced(name, value.data), invalid, dtype)
+
+    def running(self, name: str, values: Sequence[Value], axis: str, *, reverse: bool) -> Value:
+        """One index that is out of range spoils all positions along the axis."""
+        terms, invalid = [self._along(each.data, [axis]) for each in values], any_invalid(values)
+        invalid = None if invalid is None else self.reduce("any", Value(invalid), [axis]).data
+        return Value(running(name, terms, self._order.index(axis), reverse=reverse), invalid)
 
     def dot(self, a: Value, b: Value, axes: Sequence[str]) -> Value:
         """By `einsum`, so that the terms need no memory."""

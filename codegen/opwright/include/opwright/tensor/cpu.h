@@ -6,6 +6,7 @@
 
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/deviations.h>
+#include <opwright/tensor/scans.h>
 #include <opwright/tensor/scatter.h>
 #include <opwright/tensor/spans.h>
 #include <opwright/vector_skips.h>
@@ -272,6 +273,46 @@ C10_ALWAYS_INLINE void for_lanes(const Threads& threads, Span span, int64_t work
       },
       copies);
   std::tie(totals...) = copies;
+}
+
+template <typename Real, typename All, typename Few, typename Body, typename... Totals>
+C10_ALWAYS_INLINE std::tuple<Totals...> in_steps_backward(int64_t size, Few few, const Body& body,
+                                                          Totals... totals) {
+  int64_t i = size - few.count;
+  if (few.count > 0) {
+    body(i, few, totals...);
+  }
+  while (i > 0) {
+    for (const int64_t stop = (i - 1) / kBlock<Real> * kBlock<Real>; i > stop;) {
+      math::keep_branches();
+      i -= kLanes<Real>;
+      if constexpr (std::is_same_v<All, Scattered>) {
+        body(i, Scattered{{kLanes<Real>}}, totals...);
+      } else {
+        body(i, All{}, totals...);
+      }
+    }
+    if (i > 0) {
+      (totals.carry(), ...);
+    }
+  }
+  return {totals...};
+}
+
+// As `for_lanes`, from the last vector to the first.
+template <typename Real, int kVectors, typename Body, typename... Totals>
+C10_ALWAYS_INLINE void for_lanes_backward(int64_t size, bool is_dense, const Body& body,
+                                          Totals&... totals) {
+  using All = std::conditional_t<kVectors == kSpaced, Spaced, Whole>;
+  using Few = std::conditional_t<kVectors == kSpaced, Scattered, Some>;
+  const Some tail{size % kLanes<Real>};
+  if (C10_LIKELY(is_dense)) {
+    std::tie(totals...) = in_steps_backward<Real, All>(size, Few{tail}, body, totals...);
+    return;
+  }
+  std::tie(totals...) = [size, tail, near = body](Totals... own) __attribute__((noinline)) {
+    return in_steps_backward<Real, Scattered>(size, Scattered{tail}, near, own...);
+  }(totals...);
 }
 
 // False if that takes more than to move bytes, or is worth several threads.

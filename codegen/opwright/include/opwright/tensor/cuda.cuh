@@ -2,6 +2,7 @@
 #pragma once
 
 #include <opwright/tensor/cuda/columns.cuh>
+#include <opwright/tensor/cuda/scans.cuh>
 #include <opwright/tensor/cuda/scatter.cuh>
 
 #include <cstdio>

@@ -19,7 +19,10 @@ struct Columns {
     Accumulator* first;
 
     template <typename Lanes, typename... Terms>
-    OPWRIGHT_DEVICE void add(int64_t column, Lanes, const Terms&... terms) const {
+    OPWRIGHT_DEVICE void add(int64_t column, Lanes lanes, const Terms&... terms) const {
+      if (!lanes.has(0)) {  // in a loop with a scan, a thread may be beyond the end of the row
+        return;
+      }
       auto pack = Aligned<Accumulator, kWidth>::read(first + column);
       OPWRIGHT_UNROLL
       for (int lane = 0; lane < kWidth; ++lane) {
