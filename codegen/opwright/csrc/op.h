@@ -34,6 +34,7 @@ struct Stated {
   std::optional<c10::ScalarType> dtype;
   std::optional<size_t> like;  // the position of a tensor
   bool accumulates = false;
+  std::optional<size_t> chosen_by = {};  // the position of a DataType attribute
 };
 
 // How a formula behaves for one dtype class.
@@ -49,7 +50,7 @@ struct Variant {
 
 // One of the numbers that a formula's kernel gets.
 struct Attribute {
-  enum class Reads { Value, Given, Matches, Dtype };
+  enum class Reads { Value, Given, Matches, Dtype, Choice };
   size_t position;
   Reads reads;
   std::string text;
@@ -62,7 +63,8 @@ struct Formula {
   std::array<std::optional<Kind>, 4> promotes_to;
   std::vector<Attribute> attributes;
   Positions scalars;  // the attributes that take part in promotion
-  Positions models;   // the tensors to whose dtypes it casts
+  Positions models;   // the tensors to whose dtypes it casts, or whose bits it reads
+  Positions choices;  // the DataType attributes to which it rounds a value that it computes with
   int64_t cost = 1;
   Positions unpromoted;
   bool has_axes = false;

@@ -118,6 +118,10 @@ Stated read_stated(const c10::FunctionSchema& schema, py::handle word) {
   if (position && holds_tensors(schema.arguments()[*position])) {
     return {std::nullopt, *position};
   }
+  if (position &&
+      required_type(schema.arguments()[*position]).kind() == c10::ScalarTypeType::Kind) {
+    return {.chosen_by = *position};
+  }
   if (text.empty() || text == "accumulate") {
     return {std::nullopt, std::nullopt, !text.empty()};
   }
@@ -126,7 +130,8 @@ Stated read_stated(const c10::FunctionSchema& schema, py::handle word) {
 
 Attribute read_attribute(const c10::FunctionSchema& schema, py::handle entry) {
   return {position_in(schema, entry.attr("name")),
-          read_enum<Attribute::Reads>(entry.attr("reads"), {"value", "given", "matches", "dtype"}),
+          read_enum<Attribute::Reads>(entry.attr("reads"),
+                                      {"value", "given", "matches", "dtype", "choice"}),
           entry.attr("text").cast<std::string>()};
 }
 
@@ -162,6 +167,8 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
     const c10::TypeKind type = required_type(schema.arguments()[position]).kind();
     if (reads == Attribute::Reads::Dtype) {
       formula.models.add(position);
+    } else if (reads == Attribute::Reads::Choice) {
+      formula.choices.add(position);
     } else if (reads == Attribute::Reads::Value && type == c10::TypeKind::NumberType) {
       formula.scalars.add(position);
     }

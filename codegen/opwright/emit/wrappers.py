@@ -127,7 +127,7 @@ def plain_signature(op: Op, form: Form) -> str:
 
 def _formula_paragraphs(op: Op, kernel: FormulaKernel) -> list[str]:
     whole = "For each element"
-    if op.infer_meta and (axes := op.infer_meta.axes):
+    if (rule := (op.unpacked or op).infer_meta) and (axes := rule.axes):
         written = replace(axes, outputs=axes.outputs[: len(op.declared_outputs)])
         whole = f"With the axes ``{str(written).rstrip()}``"
     labels: dict[str, list[str]] = {}

@@ -26,6 +26,7 @@ from opwright.base.types import TENSOR
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.building import native
 from opwright.runtime.calling.values import map_tensors, tensors_in
+from opwright.runtime.inductor.bits import PACKED
 from opwright.runtime.inductor.forms import TorchForm
 from opwright.runtime.inductor.tracing import Use
 from opwright.runtime.own_ops.gradient_check import refuse_if
@@ -40,7 +41,7 @@ class _NoRuleError(Exception):
 
 
 def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
+    return (x.is_floating_point() and x.dtype != PACKED) or x.is_complex()
 
 
 def _primal(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The model of an op library. It is checked before anything is generated from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from opwright.axes.model import Axes
@@ -252,6 +252,8 @@ class Op:
     item: "Op | None" = None
     #: For that op, its entry as written.
     over_lists: "Op | None" = None
+    #: For a formula with packed tensors, its entry as written, whose axes count values.
+    unpacked: "Op | None" = None
     no_need_buffer: frozenset[str] = frozenset()
     forward: Forward | None = None
     #: The `backward :` key as written, and what it resolves to.
@@ -351,6 +353,10 @@ class Op:
         return tuple(argument for argument in self.arguments if argument.is_tensor)
 
     @property
+    def data_types(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.arguments if each.type.single is Family.DTYPE)
+
+    @property
     def tensors_by_name(self) -> dict[str, Argument]:
         return {tensor.name: tensor for tensor in self.tensors}
 
@@ -421,4 +427,5 @@ class Library:
 
 
 def elementwise_frame(op: Op) -> Frame:
-    return Frame.elementwise((each.name for each in op.tensors), (each.name for each in op.outputs))
+    frame = Frame.elementwise(op.tensors_by_name, op.outputs_by_name)
+    return replace(frame, data_types=op.data_types)

@@ -19,6 +19,7 @@ from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
 from opwright.shapes.plan import ShapeError
 from opwright.spec.model import Argument, Op, Symbol
+from opwright.testing.evaluator.bits import FLOAT4, with_bytes
 from opwright.testing.evaluator.functions import kind_of
 from opwright.testing.evaluator.text import literals_in, taken_axes
 from opwright.testing.plan import UntestedError
@@ -138,6 +139,8 @@ class Sampler:
     ) -> Tensor:
         """Make a tensor for a `samples` function. By default it has the dtype under test."""
         bounds = self._bounds[0] if low is None else low, self._bounds[1] if high is None else high
+        if dtype == FLOAT4:
+            dtype, bounds = torch.uint8, (0, 255)
         return random(shape, dtype or self._dtype, *bounds).to(self._device)
 
     def written(self, function: Callable[..., Any]) -> Iterator[Sample]:
@@ -152,7 +155,7 @@ class Sampler:
             named = dict(zip(names, given, strict=False)) if is_row else given
             if not isinstance(named, Mapping) or {**defaults, **named}.keys() != set(names):
                 raise OpwrightError(f"a sample must be a tuple or a dict of ({', '.join(names)})")
-            yield {name: {**defaults, **named}[name] for name in names}
+            yield {name: with_bytes({**defaults, **named}[name]) for name in names}
 
     def _values(self, argument: Argument) -> list[Any]:
         """Return the values to try for an attribute, the usual one first."""
@@ -184,6 +187,8 @@ class Sampler:
             others += [0] * bool(self._taken and default is not None and default < 0)
         elif family.is_number:
             others.append(enlarged(default or 0) or 0.75 * (default or 1))
+        elif family is Family.DTYPE and op.formula:
+            others = [self._dtype, torch.float16]
         elif family.is_symbol and not usual:
             others = [self._dtype if family is Family.DTYPE else torch.device(self._device)]
         if not (usual or others):

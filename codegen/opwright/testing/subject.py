@@ -22,7 +22,7 @@ from opwright.shapes.plan import ArgumentError
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing.cases import Case, named_tensors
-from opwright.testing.evaluator import formulas
+from opwright.testing.evaluator import bits, formulas
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import DOMAINS, Bounds, Domain, Sample, Sampler
 from opwright.testing.tensors import assert_close, assert_shapes, copy_of, is_inexact, widest
@@ -94,7 +94,9 @@ class Subject:
         op = op or self.op
         function = self.loaded.eager[op.forms[in_place].torch_name]
         _reseed(seed, self.device)
-        results = function(*sample.values(), *[-1] * bool(op.output_mask))
+        results = bits.with_bytes(
+            function(*bits.as_declared(op, sample), *[-1] * bool(op.output_mask))
+        )
         count = len(op.declared_outputs if in_place else op.outputs)
         found = list(results) if count > 1 else [results] * count
         if in_place:
@@ -143,14 +145,15 @@ class Subject:
         op = self.op
         function, state = self.loaded.modules.lazy(name)(), torch.get_rng_state()
         try:
-            results = function(*given.values())
+            results = function(*bits.as_declared(op, given))
         except RuntimeError:  # many of torch's functions take only int64 indices
             narrow = [n for n, x in given.items() if n not in op.mutates and tensors_in(x)]
             longs = given | {n: map_tensors(_as_long, given[n]) for n in narrow}
             if self.dtype == torch.int32 or all(map(is_, tensors_of(longs), tensors_of(given))):
                 raise
             torch.set_rng_state(state)
-            results = function(*longs.values())
+            results = function(*bits.as_declared(op, longs))
+        results = bits.with_bytes(results)
         is_one = len(op.outputs) == 1 or not isinstance(results, tuple | list)
         found = [results] if is_one else list(results)
         if results is None and not op.declared_outputs:

@@ -8,7 +8,7 @@ from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import REDUCTIONS, Reducer
 from opwright.compiler.forms.stack import STACK, UNSTACK
-from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, GROUPS
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.passes.integers import ROUNDINGS, WHOLE_ARITHMETIC
 from opwright.compiler.passes.types import Typer
@@ -51,9 +51,13 @@ def unrounded_outputs(formula: Formula, typer: Typer) -> Iterator[tuple[str, Exp
         words = typer.frame.words(name)
         if name not in formula.reread and (value not in divisors or value.uniform):
             continue
-        narrow = sorted(words.intersection(GROUPS["float8"]))
+        narrow = sorted(words & {*GROUPS["float8"], FLOAT4})
         if narrow and not _is_rounded_to(value, words, typer):
-            yield name, value, narrow[0]
+            yield (
+                name,
+                value,
+                typer.frame.choice_of(typer.frame.dtypes.get(name, [""])[0]) or narrow[0],
+            )
         is_integer = all(each in DTYPES and DTYPES[each].kind == Kind.INTEGER for each in words)
         if is_integer and not _is_whole(value, typer):
             yield name, value, min(words)

@@ -1,4 +1,4 @@
-"""`cast(v, dtype)`. Its `text` is the dtype, or its `name` the tensor whose dtype is meant."""
+"""`cast(v, dtype)`. Its `text` is the dtype, or its `name` a tensor or a `DataType` attribute."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from opwright.base.names import python_name
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.dtypes import DTYPES, FLOAT4
 from opwright.compiler.ir.expr import Expr, Kind, interned
 from opwright.compiler.ir.primitive import Elementwise, Groups, RefusedError, traced
 
@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from opwright.compiler.syntax.form_calls import FormCall
 
 
-class _Cast(Elementwise):
+def torch_dtype(node: Expr) -> str:
+    like = (python_name(node.name),) if node.name else ()
+    return f"torch.{node.text}" if node.text else traced("dtype_of", like)
+
+
+class Rounding(Elementwise):
+    """Its result is a value of the dtype that its `text` or its `name` gives."""
+
+
+class _Cast(Rounding):
     name, cost, usage = "cast", 2, "cast({v}, dtype)"
 
     def parse(self, call: FormCall) -> Expr:
@@ -34,7 +43,8 @@ class _Cast(Elementwise):
             return typer.call(fn.BOOL, [value])
         if kind < typer.kind_of(value):
             value = typer.record(fn.TRUNCATED(value), kind)
-        is_done = value.op is self and (value.name, value.text) == (node.name, node.text)
+        is_same = (value.name, value.text) == (node.name, node.text)
+        is_done = is_same and isinstance(value.op, Rounding)
         return value if is_done else typer.record(node.with_args([typer.widen(value, kind)]), kind)
 
     def vjp(self, node: Expr, condition: Expr, gradient: Expr, adjoints: Adjoints) -> None:
@@ -44,14 +54,14 @@ class _Cast(Elementwise):
         return ()
 
     def to_torch(self, node: Expr, args: list[str]) -> str:
-        like = (python_name(node.name),) if node.name else ()
-        dtype = f"torch.{node.text}" if node.text else traced("dtype_of", like)
-        return traced("cast", *args, dtype)
+        if node.text == FLOAT4:
+            return traced("cast_float4", *args)
+        return traced("cast", *args, torch_dtype(node))
 
 
 CAST = _Cast()
 
 
 def cast(value: Expr, *, dtype: str = "", like: str = "") -> Expr:
-    """Round `value` to `dtype`, or to that of the tensor `like`, or else to the kernel's."""
+    """Round `value` to `dtype`, or to the one that `like` gives, or else to the kernel's."""
     return interned(CAST, (value,), name=like, text=dtype)

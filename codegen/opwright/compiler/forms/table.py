@@ -1,5 +1,6 @@
 """The forms that name axes or dtypes, by the names under which formulas call them."""
 
+from opwright.compiler.forms.bits import BITS_OF
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.gather import TAKE
@@ -11,7 +12,7 @@ from opwright.compiler.ir.primitive import Primitive
 
 FORMS: dict[str, Primitive] = {
     each.usage.partition("(")[0].split()[-1]: each
-    for each in (*REDUCTIONS, *SCANS, DOT, INDEX, SIZE, TAKE, STACK, UNSTACK, CAST)
+    for each in (*REDUCTIONS, *SCANS, DOT, INDEX, SIZE, TAKE, STACK, UNSTACK, CAST, BITS_OF)
 }
 #: A library's op keeps the name of any other form, except in a call that has `over=`.
 FIRST_FORMS = frozenset(

@@ -35,7 +35,16 @@ _ALL = (
     DType("complex128", Kind.COMPLEX, "c10::complex<double>", 16),
     DType("bcomplex32", Kind.COMPLEX, "c10::complex<c10::BFloat16>", 4, condition="torch >= 2.14"),
 )
-DTYPES = {each.name: each for each in _ALL}
+#: Those that a kernel may be compiled for, and that a `DataType` may name.
+PLAIN_DTYPES = {each.name: each for each in _ALL}
+
+#: A formula sees the values of a packed tensor, until spec/link/packing.py shows it the bytes.
+FLOAT4, PACKED_FLOAT4 = "float4_e2m1fn", "float4_e2m1fn_x2"
+DTYPES = {
+    **PLAIN_DTYPES,
+    FLOAT4: DType(FLOAT4, Kind.FLOATING, "math::Float4", 1),
+    PACKED_FLOAT4: DType(PACKED_FLOAT4, Kind.INTEGER, "uint8_t", 1),
+}
 
 #: Names that stand for several dtypes, or for one under another of torch's names.
 GROUPS = {

@@ -10,6 +10,8 @@ from opwright.compiler.ir.expr import Kind
 
 #: The axes in each dim of a tensor.
 Dims = tuple[tuple[str, ...], ...]
+#: Of the dtypes that a `DataType` attribute may name, a kernel moves these directly.
+_USUAL_CHOICES = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Frame:
     #: The axes of each tensor argument and of each output, the slowest first.
     inputs: Mapping[str, tuple[str, ...]]
     outputs: Mapping[str, tuple[str, ...]]
-    #: What `infer_meta.dtypes` lists: dtypes, other tensors, or "accumulate".
+    #: What `infer_meta.dtypes` lists: dtypes, other tensors, `DataType`s, or "accumulate".
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The axes that are stacked or unstacked, with their sizes. They get no loop.
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -29,6 +31,8 @@ class Frame:
     unplaced: tuple[str, ...] = ()
     #: The last outputs, which only a call that records a gradient wants.
     saved: tuple[str, ...] = ()
+    #: The `DataType` attributes.
+    data_types: frozenset[str] = frozenset()
 
     @classmethod
     def elementwise(cls, inputs: Iterable[str], outputs: Iterable[str]) -> "Frame":
@@ -53,10 +57,14 @@ class Frame:
     def ordered(self, axes: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(set(axes), key=self.order.index))
 
+    def choice_of(self, word: str) -> str:
+        """Return `word` if it is a `DataType` attribute, and else ""."""
+        return word if word in self.data_types else ""
+
     def words(self, word: str, seen: tuple[str, ...] = ()) -> set[str]:
         """Return the dtypes that a word of `dtypes` stands for. "" is the kernel's own."""
         if word not in self.inputs and word not in self.outputs:
-            return {word}
+            return set(_USUAL_CHOICES) if self.choice_of(word) else {word}
         if word in seen or word not in self.dtypes:
             return {""}
         return {each for listed in self.dtypes[word] for each in self.words(listed, (*seen, word))}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, assert_never
 
+from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
@@ -53,6 +54,8 @@ class Operands:
     wanted: Container[str]
     #: Rounds a number to the dtype of that name.
     rounded: Callable[[Any, str], Any]
+    #: Gives the bits that a float has in that dtype, or the float that has an integer's low bits.
+    viewed: Callable[[Any, str], Any] = BITS_OF.never
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,8 +102,12 @@ class _Interpreter:
             return self._load(node, args, place)
         if node.op is INDEX:
             return place.positions[node.over[0]]
-        if node.op is CAST:
-            (word,) = self._schedule.frame.words(node.name or node.text)
+        if node.op in (CAST, BITS_OF, FROM_BITS):
+            frame = self._schedule.frame
+            chosen = frame.choice_of(node.name) and self._operands.arguments[node.name]
+            (word,) = [chosen] if chosen else frame.words(node.name or node.text)
+            if node.op is not CAST:
+                return self._operands.viewed(args[0], word if word in DTYPES else "float64")
             return self._operands.rounded(args[0], word) if word in DTYPES else args[0]
         leaves = self._operands.sizes if node.op is SIZE else self._operands.arguments
         value = evaluated(node, args, leaves)

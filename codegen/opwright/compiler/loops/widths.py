@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.bits import BITS_OF
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
@@ -88,6 +89,9 @@ def integer_ranges(
             ranges[node] = (0, 1)
         elif kind == Kind.INTEGER and node.op in (INPUT, CAST):
             ranges[node] = stored_as(node.text or node.name)
+        elif node.op is BITS_OF:
+            bits = int(node.value.real)
+            ranges[node] = dtype_range(f"int{bits}") if bits > 16 else (0, 2**bits - 1)
         elif kind == Kind.INTEGER and node.op is LOAD:
             ranges[node] = ranges[node.args[0]] if node.args[0].op is INPUT else UNBOUNDED
         elif kind == Kind.INTEGER:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import INDEX, INPUT
 from opwright.compiler.forms.reductions import Accumulating
-from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.dtypes import DTYPES, FLOAT4
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import RefusedError
@@ -28,12 +29,12 @@ class Program:
     outputs: tuple[Expr, ...]
     typer: Typer
     names: Mapping[Expr, str]
-    #: For each output a dtype, a tensor whose dtype it has, "accumulate", or "" for the usual one.
+    #: For each output a dtype, a tensor or a `DataType` that gives it, "accumulate", or "".
     stored: tuple[str, ...]
 
     @property
     def casts(self) -> list[Expr]:
-        return [node for node in postorder(self.outputs) if node.op is CAST]
+        return [node for node in postorder(self.outputs) if node.op in (CAST, BITS_OF, FROM_BITS)]
 
     @property
     def needs_double(self) -> bool:
@@ -42,7 +43,7 @@ class Program:
         A tensor that may hold either floats or wide integers is read as floats, and needs it too.
         """
         frame, kind = self.typer.frame, self.typer.kind
-        return any(node.text == "float64" for node in self.casts) or any(
+        return any(node.text == "float64" or node.value == 64 for node in self.casts) or any(
             words == ("float64",)
             or (frame.kind_of(name, kind) == Kind.FLOATING and frame.words(name) & _WIDE_INTEGERS)
             for name, words in frame.dtypes.items()
@@ -95,13 +96,19 @@ def _has_own_dtype(root: Expr, frame: Frame) -> bool:
 def _output(written: Expr, name: str, typer: Typer) -> tuple[Expr, str]:
     """Return its value, and the word for its dtype."""
     value, frame = typer.lower(written), typer.frame
+    own = written.name if written.op is CAST else ""
+    if choice := frame.choice_of(frame.dtypes.get(name, [own])[0]):
+        # Storing it converts it, so the caller may choose any dtype, and an integer stays exact.
+        value = typer.lower(written.args[0]) if own == choice else value
+        is_exact = typer.kind_of(value) < Kind.FLOATING
+        return typer.lower(cast(value, dtype="int64")) if is_exact else value, choice
     if name in frame.dtypes:
         (word,) = frame.dtypes[name]
         if frame.kind_of(word, typer.kind) != typer.kind_of(value):
             like = word if word in frame.inputs else ""
             value = typer.lower(cast(value, dtype=word * (word in DTYPES), like=like))
         return value, word
-    if written.op is CAST:
+    if written.op is CAST and FLOAT4 not in frame.words(written.text or written.name):
         return value, written.text or written.name
     is_integer = typer.kind_of(value) == typer.kind == Kind.INTEGER
     is_long = frame.has_axes and is_integer and not _has_own_dtype(written, frame)

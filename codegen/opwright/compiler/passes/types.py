@@ -3,6 +3,7 @@
 from collections.abc import Set
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.bits import BITS_OF
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.leaves import CONSTANT, INPUT, constant
 from opwright.compiler.forms.pointwise import Pointwise
@@ -130,7 +131,8 @@ class Typer:
             raise RefusedError("a formula with axes cannot compute with complex numbers")
         if kind <= Kind.INTEGER:
             self._ranges[node] = (0, 1) if kind == Kind.BOOL else range_of(node, self._ranges)
-        is_counted = node.op in (fn.TO_LONG, fn.TRUNCATED) or not self._longs.isdisjoint(node.args)
+        is_counted = node.op in (fn.TO_LONG, fn.TRUNCATED, BITS_OF)
+        is_counted |= not self._longs.isdisjoint(node.args)
         is_counted |= self.frame.has_axes and not node.uniform
         is_counted |= node.op is INPUT and node.name in self.frame.dtypes
         if kind == Kind.INTEGER and is_counted and node.op not in (fn.WRAPPED, fn.FITTED):

@@ -13,9 +13,9 @@ from opwright.compiler.ir.expr import Expr
 from opwright.compiler.passes.usage import demands_of, shared_demand
 from opwright.compiler.syntax.callee_axes import AxisMap
 from opwright.compiler.syntax.entry_rules import EntryRules
-from opwright.compiler.syntax.form_calls import FixedSizes, NeedsAxesError
+from opwright.compiler.syntax.form_calls import FixedSizes, NeedsAxesError, read_dtype
 from opwright.compiler.syntax.hints import ADD_AXES
-from opwright.compiler.syntax.inlining import Inliner, Passed
+from opwright.compiler.syntax.inlining import Inliner, Passed, PassedDtype
 from opwright.compiler.syntax.scope import Callee
 from opwright.compiler.syntax.snippet import Snippet
 from opwright.diagnostics import Text, suggest
@@ -122,6 +122,11 @@ class Calls:
             given[key] = each.value
         return given
 
+    def _passed(self, callee: Callee, name: str, node: ast.expr) -> Passed:
+        if name in callee.scope.data_types and ast.unparse(node) != "None":
+            return PassedDtype(*read_dtype(self.snippet, node))
+        return self.parse(node)
+
     def inline(self, callee: Callee, node: ast.Call) -> Inlined:
         given = self._given(callee, node)
         options = {key: given.pop(key) for key in given.keys() - callee.scope.arguments.keys()}
@@ -129,7 +134,7 @@ class Calls:
             hint = "write `backward=auto` to differentiate its formula, and not use its entry"
             raise self.snippet.mistake("formula-call", "this must be `auto`", how, hint)
         renamed = self._renamed(options["axes"], callee) if "axes" in options else {}
-        passed = {key: (self.parse(each), self.snippet.span(each)) for key, each in given.items()}
+        passed = {k: (self._passed(callee, k, x), self.snippet.span(x)) for k, x in given.items()}
         inliner = Inliner(callee, self.snippet.scope, passed, renamed, self.snippet.span(node))
         inliner.check_axes()
         results = inliner.results(self.fixed)

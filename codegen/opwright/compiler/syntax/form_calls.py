@@ -10,7 +10,7 @@ from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.table import FORMS
-from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, GROUPS, PACKED_FLOAT4, PLAIN_DTYPES
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.syntax import hints
 from opwright.compiler.syntax.ambiguities import looks_like_dim
@@ -170,19 +170,28 @@ class FormCall:
         self.fixed.fix(axis, count, self.snippet.span(node), is_stacked=True)
 
     def dtype(self, position: int) -> tuple[str, str]:
-        """Return the dtype that an argument names, or else the tensor whose dtype it stands for."""
-        word = ""
-        match node := self.node.args[position]:
-            case ast.Attribute(value=ast.Name() as owner, attr="dtype"):
-                leaf = self.scope.arguments.get(name := self.snippet.name(owner))
-                if leaf and leaf.op is INPUT:
-                    return "", name
-                hint = "`.dtype` is that of a tensor argument"
-                raise self.mistake("formula-type", f"`{name}` has no dtype", owner, hint)
-            case ast.Name(id=word) | ast.Attribute(value=ast.Name(id="torch"), attr=word):
-                pass
-        names = GROUPS.get(word, (word,))
-        if len(names) > 1 or names[0] not in DTYPES:
-            nearest = suggest(word, DTYPES, "or write `x.dtype`")
-            raise self.mistake("unknown-dtype", "this is not a dtype", node, nearest)
-        return names[0], ""
+        return read_dtype(self.snippet, self.node.args[position])
+
+
+def read_dtype(snippet: Snippet, node: ast.expr) -> tuple[str, str]:
+    """Return the dtype that `node` names, or else the tensor or the attribute that gives it."""
+    word, scope = "", snippet.scope
+    match node:
+        case ast.Attribute(value=ast.Name() as owner, attr="dtype"):
+            leaf = scope.arguments.get(name := snippet.name(owner))
+            if leaf and leaf.op is INPUT:
+                return "", name
+            hint = "`.dtype` is that of a tensor argument"
+            raise snippet.mistake("formula-type", f"`{name}` has no dtype", owner, hint)
+        case ast.Name() if snippet.name(node) in scope.data_types:
+            return "", snippet.name(node)
+        case ast.Name(id=word) | ast.Attribute(value=ast.Name(id="torch"), attr=word):
+            pass
+    if word == PACKED_FLOAT4:
+        raise snippet.mistake("unknown-dtype", "one value cannot be a pair", node, hints.PACK)
+    names = GROUPS.get(word, (word,))
+    if len(names) > 1 or names[0] not in DTYPES:
+        known = [*PLAIN_DTYPES, FLOAT4, *scope.data_types]
+        nearest = suggest(word, known, "or write `x.dtype`, or add a `DataType` argument")
+        raise snippet.mistake("unknown-dtype", "this is not a dtype", node, nearest)
+    return names[0], ""

@@ -4,9 +4,10 @@ import ast
 from collections.abc import Sequence
 
 from opwright.axes.model import ELLIPSIS
+from opwright.compiler.checks.exponents import EXACT_EXPONENTS
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.table import FORMS
-from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, GROUPS, PACKED_FLOAT4
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.syntax.snippet import Snippet
 
@@ -18,6 +19,7 @@ _TORCH_NAMES = {
     "cat": "stack",
     **dict.fromkeys(("to", "type", "type_as"), "cast"),
     **dict.fromkeys(("chunk", "split", "unbind"), "unstack"),
+    **dict.fromkeys(("bit_cast", "bitcast_convert_type", "reinterpret_cast"), "bitcast"),
 }
 _VARIANCE = "sum((v - mean(v, over=n)) ** 2, over=n) / (size(n) - 1)"
 _BIASED = "for the biased one of a norm, divide by `size(n)`"
@@ -59,8 +61,8 @@ _RANDOM = (
     *("randn_like", "random", "rrelu", "uniform"),
 )
 _HAND_WRITTEN = (
-    *("argsort", "bitcast", "digamma", "erfcx", "erfinv"),
-    *("frexp", "gamma", "lgamma", "median", "sort", "topk"),
+    *("argsort", "digamma", "erfcx", "erfinv"),
+    *("gamma", "lgamma", "median", "sort", "topk"),
 )
 #: For the functions of torch that a formula lacks. The nearest name would mean something else.
 LACKING = {
@@ -72,6 +74,7 @@ LACKING = {
     **dict.fromkeys(
         _PRODUCTS, "write `dot(a, b, over=k)`, where `k` is the axis that the two share"
     ),
+    "frexp": f"for the exponent of a positive `v`, write `{EXACT_EXPONENTS['floor']} + 1`",
     "masked_fill": "write `where(mask, value, v)`",
     "int": "write `cast(v, int64)`",
     **{
@@ -92,6 +95,7 @@ _OPTIONS = {
     "softplus": "write `softplus(v)`, or with a `beta`, `softplus(beta * v) / beta`",
 }
 ADD_AXES = 'name the axes under `infer_meta`, as in `axes : "... n -> ... n"`'
+PACK = f"write `cast(v, {FLOAT4})`, and list the output as {PACKED_FLOAT4} in `infer_meta.dtypes`"
 NAME_THE_FACTOR = "give that factor a name in `axes`, as in `half*d`, and unstack it"
 
 
@@ -151,7 +155,7 @@ def form_hint(
     operand = next(iter(given), None)
     value = snippet.name(operand) if isinstance(operand, ast.Name) else "v"
     if not snippet.scope.has_axes:
-        rest = f", and {ADD_AXES}" * (name != "cast")
+        rest = f", and {ADD_AXES}" * (not name.endswith("cast"))
         return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
     axes = tuple(a for a in _axes_of(snippet, operand) if not parsed or a in parsed.axes)
     meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)
@@ -167,6 +171,20 @@ def form_hint(
 def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str | None:
     name = _TORCH_NAMES.get(method, method)
     match name, given:
+        case "cast" | "view", [_, ast.Attribute(attr=word)] if word == PACKED_FLOAT4:
+            return PACK
+        case "view", [value, ast.Attribute(attr=word) | ast.Name(id=word) as dtype] if word in (
+            *DTYPES,
+            *GROUPS,
+            "dtype",
+        ):
+            own = snippet.name(value) if isinstance(value, ast.Name) else "v"
+            is_exact = snippet.scope.arguments.get(own)
+            target = snippet.source(dtype).removeprefix("torch.")
+            rest = "" if is_exact else f", where `{own}` is a tensor or a `cast`"
+            return f"write `bitcast({own}, {target})`{rest}"
+        case "cast", [_, ast.Name() as dtype] if snippet.name(dtype) in snippet.scope.data_types:
+            return f"write `cast(v, {snippet.name(dtype)})`"
         case "cast", [_, ast.Name() as like] if method == "type_as":
             return f"write `cast(v, {snippet.name(like)}.dtype)`"
         case "cast", [_, ast.Attribute(value=ast.Name() as owner, attr=word)]:
@@ -189,7 +207,7 @@ def refuse_torch_form(snippet: Snippet, node: ast.expr) -> None:
             is_module = ast.unparse(owner).partition(".")[0] in ("torch", "F", "np", "math")
             hint = _for_method(snippet, method, [owner] * (not is_module) + operands(node))
             message = f"a formula has functions, and no {'modules' if is_module else 'methods'}"
-            is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - {"cast"}
+            is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - {"cast", "bitcast"}
             message += ", and this one is elementwise" * (is_form and not snippet.scope.has_axes)
         case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=dim):
             message, hint = "a value has no shape", form_hint(snippet, "size", [owner, dim])

@@ -9,13 +9,14 @@ from opwright.axes.sizes import Term, equations, names_in, substituted
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms import leaves
+from opwright.compiler.forms.bits import BITS_OF, FROM_BITS, checked_width, dtype_of
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.rules import RESULT, RULED, SEED, placeholder
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, interned, postorder
-from opwright.compiler.ir.primitive import Primitive
+from opwright.compiler.ir.primitive import Primitive, RefusedError
 from opwright.compiler.syntax.callee_axes import AxisBinder, AxisMap, named_axes
 from opwright.compiler.syntax.form_calls import FixedSizes, NeedsAxesError
 from opwright.compiler.syntax.scope import Callee, Scope
@@ -42,8 +43,16 @@ class OwnString:
     name: str
 
 
+@dataclass(frozen=True, slots=True)
+class PassedDtype:
+    """A dtype, or else the `name` of the caller's tensor or attribute that gives it."""
+
+    text: str
+    name: str = ""
+
+
 #: What a call passes for one argument.
-Passed = Expr | str | OwnString | None
+Passed = Expr | str | OwnString | PassedDtype | None
 
 
 class Inliner:
@@ -95,7 +104,9 @@ class Inliner:
         if name not in self._passed:
             if (default := scope.defaults.get(name)) is not None:
                 return default if isinstance(default, str) else leaves.constant(default)
-            if name in scope.optional or not (leaf or name in scope.strings):
+            if scope.data_types.get(name):
+                return PassedDtype(scope.data_types[name])
+            if name in scope.optional or not (leaf or name in {*scope.strings, *scope.data_types}):
                 return None
             hint = f"it takes ({', '.join(scope.arguments)})"
             raise self._mistake(f"`{self.name}` needs `{name}`", hint)
@@ -104,6 +115,8 @@ class Inliner:
             return None
         if name in scope.strings:
             fits, wanted = isinstance(value, str | OwnString), "a string"
+        elif name in scope.data_types:
+            fits, wanted = isinstance(value, PassedDtype), "a dtype"
         elif name in scope.attributes:
             fits, wanted = isinstance(value, Expr) and value.uniform, "a number"
         else:
@@ -207,7 +220,9 @@ class Inliner:
                 return leaves.matches(value.name, node.text)
             return leaves.constant(value == node.text)
         if node.op is leaves.PRESENT:
-            if isinstance(value, OwnString) or (isinstance(value, Expr) and value.op in _ARGUMENTS):
+            is_named = isinstance(value, PassedDtype) and value.name in self.caller.data_types
+            is_named |= isinstance(value, Expr) and value.op in _ARGUMENTS
+            if isinstance(value, OwnString) or (is_named and isinstance(value, Expr | PassedDtype)):
                 is_optional = value.name in self.caller.optional
                 return leaves.present(value.name) if is_optional else leaves.TRUE
             return leaves.FALSE if value is None else leaves.TRUE
@@ -221,9 +236,23 @@ class Inliner:
     def _cast_like(self, value: Expr, argument: str) -> Expr:
         """A value that was computed on the way has the kernel's dtype, as it would in torch."""
         model = self.arguments[argument]
-        if isinstance(model, Expr) and model.op in (leaves.INPUT, CAST):
+        is_typed = isinstance(model, Expr) and model.op in (leaves.INPUT, CAST)
+        if isinstance(model, PassedDtype) or (is_typed and isinstance(model, Expr)):
             return cast(value, dtype=model.text, like=model.name)
         return cast(value)
+
+    def _with_bits_like(self, node: Expr, value: Expr) -> Expr:
+        """For a part of a `bitcast` that takes its dtype from one of the callee's tensors."""
+        model = self.arguments[node.name]
+        try:
+            text, name = dtype = dtype_of(
+                model if isinstance(model, Expr) else value, self.caller.frame
+            )
+            checked_width(dtype, ("", ""), int(node.value.real))
+        except RefusedError as refusal:
+            message = f"`{self.name}` reads the bits of `{node.name}`, and {refusal}"
+            raise self._mistake(message, refusal.hint, node.name) from None
+        return interned(node.op, (value,), name, node.value, text)
 
     def _stored(self, value: Expr, output: str) -> Expr:
         """`value` with the axes and the dtype of that output."""
@@ -234,6 +263,8 @@ class Inliner:
         for axis in sorted(lacking):
             value = fn.WHERE(fn.GREATER_EQUAL(leaves.index(axis), leaves.constant(0)), value, value)
         words = self.frame.dtypes.get(output, ())
+        if words and words[0] in self._scope.data_types:
+            return self._cast_like(value, words[0])
         return cast(value, dtype=words[0]) if words and words[0] in DTYPES else value
 
     def _along(self, node: Expr, args: list[Expr]) -> Expr:
@@ -264,6 +295,8 @@ class Inliner:
             return self._of_inner_call(node, args)
         if node.op is CAST and node.name:
             return self._cast_like(args[0], node.name)
+        if node.op in (BITS_OF, FROM_BITS) and node.name:
+            return self._with_bits_like(node, args[0])
         return node.with_args(args) if args else self._leaf(node)
 
     def results(self, fixed: FixedSizes) -> list[Expr]:

@@ -264,6 +264,7 @@ class _Parser:
                 return leaf
             hint = "formulas read tensors, and attributes that are numbers or bools"
             hint = f'test it, as in `{name} == "text"`' if name in self._scope.strings else hint
+            hint = f"write `cast(v, {name})`" if name in self._scope.data_types else hint
             raise self._mistake("formula-type", f"a formula cannot read `{name}`", node, hint)
         if name in CONSTANTS:
             return constant(CONSTANTS[name])

@@ -96,6 +96,8 @@ class Scope:
     siblings: Sequence[str] = ()
     #: What `infer_meta.sizes` states.
     sizes: Sizes = field(default_factory=dict)
+    #: The `DataType` attributes, each with its default or "".
+    data_types: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def outputs(self) -> Sequence[str]:

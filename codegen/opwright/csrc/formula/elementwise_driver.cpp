@@ -132,6 +132,8 @@ c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
       numbers.push_back(number_in(value));
     } else if (reads == Attribute::Reads::Dtype) {
       numbers.push_back({0, 0, static_cast<int64_t>(dtype_like(value, dtype))});
+    } else if (reads == Attribute::Reads::Choice) {
+      numbers.push_back({0, 0, static_cast<int64_t>(dtype_chosen(value, dtype))});
     } else if (reads == Attribute::Reads::Matches) {
       numbers.push_back({0, 0, is_given(value) && value.toStringView() == text});
     } else {

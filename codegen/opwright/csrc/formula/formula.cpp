@@ -215,9 +215,15 @@ void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
 
 Prepared prepare(const Op& op, Arguments arguments, bool in_place, Arguments buffers) {
   const Tensors tensors = tensor_operands(op, arguments);
-  for (const at::Tensor* tensor : tensors) {
-    TORCH_CHECK_NOT_IMPLEMENTED(is_supported(tensor->scalar_type()), op.name,
-                                ": formulas cannot read ", tensor->scalar_type(), " tensors");
+  for (const size_t position : op.operands) {
+    if (const at::Tensor* tensor = tensor_in(arguments[position])) {
+      const c10::ScalarType dtype = tensor->scalar_type();
+      const bool is_packed = dtype == at::kFloat4_e2m1fn_x2;
+      TORCH_CHECK_NOT_IMPLEMENTED(is_supported(dtype) || (is_packed && op.formula->has_axes &&
+                                                          op.formula->unpromoted.has(position)),
+                                  op.name, ": formulas cannot read ", dtype, " tensors",
+                                  is_packed ? ", unless `infer_meta.dtypes` lists them so" : "");
+    }
   }
   const c10::Device device = common_device(op, tensors);
   Prepared call{promote(op, arguments, device.type()), device};

@@ -7,10 +7,17 @@
 
 namespace opwright {
 
-// Calls `add(tensor, is_output)` for each output, and then for each input. The tensor is null if
-// it is absent, unwanted or unread.
+// Calls `take(tensor, is_output)` for each output, and then for each input. The tensor is null if
+// it is absent, unwanted or unread. A kernel takes packed 4-bit floats as bytes.
 template <typename Add>
-void for_each_operand(const Op& op, Arguments arguments, const Prepared& call, const Add& add) {
+void for_each_operand(const Op& op, Arguments arguments, const Prepared& call, const Add& take) {
+  const auto add = [&](const at::Tensor* tensor, bool is_output) {
+    if (C10_UNLIKELY(tensor && tensor->scalar_type() == at::kFloat4_e2m1fn_x2)) {
+      const at::Tensor bytes = tensor->view(at::kByte);
+      return take(&bytes, is_output);
+    }
+    take(tensor, is_output);
+  };
   for (const at::Tensor& output : call.outputs) {
     add(output.defined() ? &output : nullptr, true);
   }

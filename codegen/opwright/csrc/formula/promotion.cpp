@@ -3,6 +3,7 @@
 #include <ATen/native/TypeProperties.h>
 #include <c10/core/DefaultDtype.h>
 
+#include "formula/staging.h"
 #include "kernels.h"
 
 namespace opwright {
@@ -70,6 +71,46 @@ c10::ScalarType with_room(const Op& op, Arguments arguments, const Variant& vari
   return dtype;
 }
 
+// Whether the formula goes on with a value that it has cast to float64, as the caller chose.
+bool chooses_double(const Op& op, Arguments arguments) {
+  bool is_double = false;
+  for (const size_t position : op.formula->choices) {
+    const c10::ScalarType chosen = dtype_chosen(arguments[position], at::kFloat);
+    TORCH_CHECK(c10::isFloatingType(chosen) && is_supported(chosen), op.name,
+                ": the formula computes with a value that it casts to `",
+                op.argument_name(position),
+                "`, so that must be a float of 8 bits or more, but it is ", dtype_name(chosen));
+    is_double |= chosen == at::kDouble;
+  }
+  return is_double;
+}
+
+// For the tensors to whose dtypes the formula casts, or whose bits it reads. The `text` of the
+// latter is the number of bits.
+void check_models(const Op& op, Arguments arguments, c10::ScalarType dtype) {
+  for (const auto& [position, reads, text] : op.formula->attributes) {
+    if (reads != Attribute::Reads::Dtype) {
+      continue;
+    }
+    const c10::ScalarType model = dtype_like(arguments[position], dtype);
+    const std::string& name = op.argument_name(position);
+    const bool fits = op.formula->unpromoted.has(position) || kind_of(model) == kind_of(dtype);
+    if (text.empty()) {
+      TORCH_CHECK(fits, op.name, ": the formula casts to the dtype of `", name, "`, which is ",
+                  dtype_name(model), ", in a kernel for ", dtype_name(dtype),
+                  ". Convert it first.");
+    } else if (!arguments[position].isNone()) {
+      TORCH_CHECK(tensor_in(arguments[position]), op.name, ": `bitcast` reads the bits of `", name,
+                  "`, so that must be a tensor");
+      TORCH_CHECK(fits, op.name, ": `bitcast` reads the bits of `", name, "`, but its ",
+                  dtype_name(model), " would be converted to ", dtype_name(dtype),
+                  ". List that dtype under `kernel.dtypes` or `infer_meta.dtypes`.");
+      TORCH_CHECK(8 * c10::elementSize(model) == std::stoul(text), op.name, ": `bitcast` reads ",
+                  text, " bits of `", name, "`, but its dtype is ", dtype_name(model));
+    }
+  }
+}
+
 }  // namespace
 
 c10::ScalarType Promotion::output_dtype(size_t output, Arguments arguments) const {
@@ -77,6 +118,12 @@ c10::ScalarType Promotion::output_dtype(size_t output, Arguments arguments) cons
     const Stated& stated = variant.dtypes[output];
     if (stated.like) {
       return dtype_like(arguments[*stated.like], dtype);
+    }
+    if (stated.chosen_by) {
+      const c10::ScalarType chosen = dtype_chosen(arguments[*stated.chosen_by], dtype);
+      TORCH_CHECK_NOT_IMPLEMENTED(is_supported(chosen), "a `DataType` of a formula cannot be ",
+                                  dtype_name(chosen));
+      return chosen;
     }
     if (stated.dtype || stated.accumulates) {
       const bool is_narrow = c10::isFloatingType(dtype) && c10::elementSize(dtype) < 4;
@@ -131,6 +178,11 @@ Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
     }
     dtype = dtype_of(*higher, dtype);
   }
+  if (formula.choices.bits != 0 && chooses_double(op, arguments) && c10::isFloatingType(dtype)) {
+    if (!(kernels = find_kernels(op, device, dtype = at::kDouble))) {
+      refuse_dtype(op, device, dtype, dtype);
+    }
+  }
   const Variant& variant = formula.variants[static_cast<size_t>(kind_of(dtype))].value();
   if (variant.masks.bits != 0) {
     check_masks(op, arguments, variant);
@@ -139,11 +191,8 @@ Promotion promote(const Op& op, Arguments arguments, c10::DeviceType device) {
     dtype = with_room(op, arguments, variant, device, dtype);
     kernels = find_kernels(op, device, dtype);
   }
-  for (const size_t position : formula.models) {
-    const c10::ScalarType model = dtype_like(arguments[position], dtype);
-    TORCH_CHECK(formula.unpromoted.has(position) || kind_of(model) == kind_of(dtype), op.name,
-                ": the formula casts to the dtype of `", op.argument_name(position), "`, which is ",
-                dtype_name(model), ", in a kernel for ", dtype_name(dtype), ". Convert it first.");
+  if (formula.models.bits != 0) {
+    check_models(op, arguments, dtype);
   }
   Promotion promotion{dtype, *kernels, variant};
   if (!formula.integers.empty() && kind_of(dtype) >= Kind::Floating) {

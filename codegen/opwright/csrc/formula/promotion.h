@@ -21,6 +21,11 @@ inline c10::ScalarType dtype_like(const c10::IValue& value, c10::ScalarType kern
   return tensor_in(value) ? value.toTensor().scalar_type() : kernel;
 }
 
+// What a DataType attribute means. None stands for the dtype of the `kernel`.
+inline c10::ScalarType dtype_chosen(const c10::IValue& value, c10::ScalarType kernel) {
+  return value.isNone() ? kernel : value.toScalarType();
+}
+
 // torch.result_type of the operands, and of the Scalar attributes that the formula reads.
 c10::ScalarType common_dtype(const Op& op, Arguments arguments);
 

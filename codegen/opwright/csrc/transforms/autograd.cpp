@@ -13,6 +13,11 @@ namespace {
 
 using NodePointer = decltype(autograd::Edge::function);
 
+// torch takes a byte with two 4-bit floats for one float, which it cannot compute with.
+bool has_gradients(c10::ScalarType dtype) {
+  return autograd::isDifferentiableType(dtype) && dtype != at::kFloat4_e2m1fn_x2;
+}
+
 void run_below_autograd(const Call& call) {
   if (call.op.is_composite()) {
     const at::AutoDispatchBelowAutograd below;
@@ -62,7 +67,7 @@ void attach_results(const Call& call, const NodePointer& node) {
   for (const c10::IValue& value : call.results()) {
     for (const c10::IValue& item : items_in(value)) {
       const at::Tensor* result = tensor_in(item);
-      if (result && autograd::isDifferentiableType(result->scalar_type())) {
+      if (result && has_gradients(result->scalar_type())) {
         autograd::set_history(*result, node);
       } else {
         node->add_input_metadata(autograd::Node::undefined_input());
@@ -138,7 +143,7 @@ void record_in_place(const Call& call) {
   // A node that overwrites a view must have one differentiable output.
   const at::Tensor* only =
       op.num_outputs() == 1 ? tensor_in(call.arguments()[*op.targets[0]]) : nullptr;
-  if (!op.backward || !only || !autograd::isDifferentiableType(only->scalar_type())) {
+  if (!op.backward || !only || !has_gradients(only->scalar_type())) {
     return run_and_copy_back(call);
   }
   const at::Tensor target = *only;
@@ -157,7 +162,7 @@ void record_writing(const Call& call) {
   for (size_t output = op.num_declared; output < op.num_outputs(); ++output) {
     for_each_tensor(call.arguments()[*op.targets[output]], [&](const at::Tensor& target) {
       // State, such as a running mean, has an intermediate for its output.
-      if (!op.intermediates.has(output) && autograd::isDifferentiableType(target.scalar_type())) {
+      if (!op.intermediates.has(output) && has_gradients(target.scalar_type())) {
         autograd::check_inplace(target, /*requires_grad=*/true);
         marked.emplace_back(*op.targets[output], target);
       }

@@ -40,6 +40,9 @@ at::Tensor stand_in(const at::Tensor& grad, c10::ScalarType dtype, const c10::IV
   if (sizes.isNone() && grad.scalar_type() == dtype) {
     return grad.requires_grad() ? grad.detach() : grad;
   }
+  if (dtype == at::kFloat4_e2m1fn_x2) {  // torch cannot fill one
+    return stand_in(grad, at::kByte, sizes).view(dtype);
+  }
   const bool has_nan = c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1;
   const double value = has_nan && !sizes.isNone() ? NAN : 0;
   const auto options = grad.options().dtype(dtype);

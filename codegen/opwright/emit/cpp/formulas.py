@@ -98,7 +98,8 @@ class _Functor:
             return "int64_t"
         if word in DTYPES and kind == Kind.FLOATING:
             return f"Narrowed<Real, {DTYPES[word].cpp}>"
-        is_wide = kind == Kind.FLOATING and (self._program.needs_double or word == "accumulate")
+        is_unknown = word == "accumulate" or self._typer.frame.choice_of(word)
+        is_wide = kind == Kind.FLOATING and (self._program.needs_double or is_unknown)
         return "T" if kind == self._typer.kind and not is_wide else MEMBER_TYPES[kind]
 
     def view(self, formula: str) -> FunctorView:

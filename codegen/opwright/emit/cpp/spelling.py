@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from opwright.axes.model import ELLIPSIS
 from opwright.base.names import unused_name
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.functions import CONVERSIONS
-from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, PLAIN_DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, Number, postorder
 from opwright.compiler.passes.branches import DearBranch, dear_branches, lane_tests
 from opwright.compiler.passes.types import Typer
@@ -161,6 +162,10 @@ class CppStatements(Statements):
         return f"{type_}({value})" if is_cast else f"math::{op}<Int>({value})"
 
     def _cast(self, node: Expr, value: str) -> str:
+        if node.text == FLOAT4:
+            return f"math::round_to_float4({value})"
+        if self._typer.frame.choice_of(node.name):
+            return f"math::round_as_chosen<T>({value}, {self._dtypes[node.name]})"
         verb = "wrap" if self._typer.kind_of(node) == Kind.INTEGER else "round"
         words = (
             self._typer.frame.words(node.name) if self._typer.frame.has_axes and node.name else {""}
@@ -172,11 +177,25 @@ class CppStatements(Statements):
             )
         return f"math::{verb}_to<{DTYPES[only].cpp if only else 'T'}>({value})"
 
+    def _bits(self, node: Expr, value: str) -> str:
+        """A tensor that gives the dtype has a float of that width, since the call checks that."""
+        floats = (each for each in PLAIN_DTYPES.values() if each.kind == Kind.FLOATING)
+        fitting = [each for each in floats if 8 * each.itemsize == node.value]
+        *others, last = [DTYPES[node.text]] if node.text else fitting
+        call = f"math::{node.op}<{{}}{', Real' * (node.op is FROM_BITS)}>"
+        tests = (
+            f"{self._dtypes[node.name]} == kDType<{each.cpp}> ? {call.format(each.cpp)}({value}) : "
+            for each in others
+        )
+        return f"{self._type(node)}({''.join(tests)}{call.format(last.cpp)}({value}))"
+
     def _spell(self, node: Expr) -> str:
         op, type_, kind = node.op, self._type(node), self._typer.kind_of(node)
         args = [self._text[arg] for arg in node.args]
         if op is CAST:
             return self._cast(node, args[0])
+        if op in (BITS_OF, FROM_BITS):
+            return self._bits(node, args[0])
         if op is fn.DETACH:
             return self._bracketed(node.args[0], args[0])
         if (

@@ -78,6 +78,7 @@ def _other_types(name: str, program: Program) -> list[str]:
     stored = dict(zip(frame.outputs, program.stored, strict=True))
     words = sorted(frame.words(stored.get(name, name)))
     kinds = {DTYPES[each].kind if each in DTYPES else own for each in words}
+    kinds |= {k for n, k in zip(stored, program.output_kinds, strict=True) if n == name}
     if not (1 < len(words) <= _MOST_TYPES and len(kinds) == 1):
         return []
     return [DTYPES[each].cpp if each in DTYPES else "Compute<T>" if each else "T" for each in words]

@@ -6,9 +6,11 @@ from typing import Any
 from opwright.base.names import python_name
 from opwright.base.op_table import Attribute
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, MATCHES, PRESENT, SIZE, constant
 from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.passes.integers import ADAPTERS
 from opwright.compiler.passes.lower import Program
@@ -25,17 +27,22 @@ _READS: dict[Primitive, Any] = {
 }
 
 
-def _attribute(leaf: Expr) -> Attribute:
-    text = leaf.text if leaf.op is MATCHES else ""
-    return Attribute(python_name(leaf.name), _READS[leaf.op], text)
+def _attribute(leaf: Expr, frame: Frame) -> Attribute:
+    name = python_name(leaf.name)
+    if leaf.op is CAST and frame.choice_of(leaf.name):
+        return Attribute(name, "choice")
+    if leaf.op in (BITS_OF, FROM_BITS):
+        return Attribute(name, "dtype", str(leaf.value))
+    return Attribute(name, _READS[leaf.op], leaf.text if leaf.op is MATCHES else "")
 
 
 def attributes_of(op: Op) -> tuple[Attribute, ...]:
     """Return what the runtime passes the op's kernel, in the order of the arguments."""
     assert op.formula
     # A listed dtype adds a cast of its own.
-    casts = (node for each in op.formula.programs.values() for node in each.casts if node.name)
-    found = set(map(_attribute, (*op.formula.nodes(ATTRIBUTE, PRESENT, MATCHES), *casts)))
+    casts = (node for each in op.formula.programs.values() for node in each.casts)
+    written = op.formula.nodes(ATTRIBUTE, PRESENT, MATCHES, BITS_OF, FROM_BITS)
+    found = {_attribute(node, op.formula.frame) for node in (*written, *casts) if node.name}
     names = [python_name(each.name) for each in op.arguments]
     return tuple(sorted(found, key=lambda each: (names.index(each.name), each.reads, each.text)))
 
@@ -126,7 +133,7 @@ class Uniforms:
         if node.args:
             return None
         read = "Integer" if kind == Kind.INTEGER else f"number_as<{UNIFORM_TYPES[kind]}>"
-        return f"{read}(attributes[{self._passed.index(_attribute(node))}])"
+        return f"{read}(attributes[{self._passed.index(_attribute(node, self._typer.frame))}])"
 
     def setup(self) -> Iterator[str]:
         block = CppStatements(self._typer, UNIFORM_TYPES, self._leaf, self._namer.scope(), {})
@@ -135,5 +142,5 @@ class Uniforms:
         for (node, name), value in zip(self._members.items(), values, strict=True):
             yield f"{name} = {self._member_type(node)}({value});"
         for name, node in self._casts.items():
-            position = self._passed.index(_attribute(node))
+            position = self._passed.index(_attribute(node, self._typer.frame))
             yield f"{self.dtypes[name]} = c10::ScalarType(attributes[{position}].integer);"

@@ -2,7 +2,7 @@
 // type.
 #pragma once
 
-#include <opwright/math.h>
+#include <opwright/bits.h>
 
 namespace opwright::math {
 
@@ -31,6 +31,25 @@ OPWRIGHT_INLINE T round_like(T x, c10::ScalarType dtype) {
          : dtype == c10::ScalarType::Half   ? round_to<c10::Half>(x)
          : dtype == c10::ScalarType::Float  ? round_to<float>(x)
                                             : x;
+}
+
+template <typename T>
+C10_HOST_DEVICE __attribute__((noinline)) T round_to_float8(T x, c10::ScalarType dtype) {
+  using S = c10::ScalarType;
+  return dtype == S::Float8_e4m3fn     ? round_to<c10::Float8_e4m3fn>(x)
+         : dtype == S::Float8_e5m2     ? round_to<c10::Float8_e5m2>(x)
+         : dtype == S::Float8_e4m3fnuz ? round_to<c10::Float8_e4m3fnuz>(x)
+         : dtype == S::Float8_e5m2fnuz ? round_to<c10::Float8_e5m2fnuz>(x)
+                                       : round_to<c10::Float8_e8m0fnu>(x);
+}
+
+// For a `DataType` attribute, which may name any float.
+template <typename Usual, typename T>
+OPWRIGHT_INLINE T round_as_chosen(T x, c10::ScalarType dtype) {
+  using S = c10::ScalarType;
+  const bool is_wide =
+      dtype == S::BFloat16 || dtype == S::Half || dtype == S::Float || dtype == S::Double;
+  return is_wide ? round_like<Usual>(x, dtype) : round_to_float8(x, dtype);
 }
 
 // The low bits of an int64. `sign` is the highest of them, or 0 for an unsigned dtype.

@@ -3,7 +3,7 @@
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
-#include <opwright/dtypes.h>
+#include <opwright/bits.h>
 
 #include <array>
 #include <cstring>
@@ -18,14 +18,6 @@ struct NativeOf {
 // The compiler's own vector, which has the operators of any element type.
 template <typename T, int kCount>
 using Native = typename NativeOf<T, kCount>::type;
-
-template <typename To, typename From>
-C10_ALWAYS_INLINE To same_bits(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  std::memcpy(static_cast<void*>(&to), &from, sizeof(To));
-  return to;
-}
 
 // Call it in each loop over vectors. g++ 12 may turn `flag ? a * b : c` in such a loop into an
 // AVX-512 instruction whose mask is the flag itself, so that only the first lane is right. It
@@ -131,6 +123,30 @@ struct Float8 {
     const Ints shifter =
         power + (power >> kDropped) + ((kDropped << 23) - (kLeastNormal >> kDropped));
     store_low_bits(target, Ints(Reals(size) + Reals(shifter)) | (bits >> 24 & 0x80));
+    return true;
+  }
+};
+
+// float8_e8m0fnu, which is the exponent of a float. Its least value is a denormal.
+template <typename V>
+struct Float8<V, c10::Float8_e8m0fnu> {
+  static constexpr bool kApplies = std::is_same_v<typename V::value_type, float>;
+  static constexpr int32_t kHalf = 1 << 22;
+  using Ints = Native<int32_t, V::size()>;
+
+  C10_ALWAYS_INLINE static V load(const c10::Float8_e8m0fnu* source) {
+    int32_t codes[V::size()];
+    for (int lane = 0; lane < V::size(); ++lane) {
+      codes[lane] = source[lane].x;
+    }
+    const Ints code = same_bits<Ints>(codes);
+    return same_bits<V>(code << 23 | (((code == 0) | (code == 255)) & kHalf));
+  }
+
+  C10_ALWAYS_INLINE static bool store(c10::Float8_e8m0fnu* target, V x) {
+    const Ints given = same_bits<Ints>(x) & 0x7fffffff, most = Ints{} + 0x7f800000;
+    const Ints size = given < most ? given : most;
+    store_low_bits(target, size > kHalf ? (size + kHalf) >> 23 : Ints{});
     return true;
   }
 };

@@ -17,6 +17,7 @@ from opwright.runtime.building import native
 from opwright.runtime.calling.attributes import is_huge
 from opwright.runtime.calling.values import kind_of
 from opwright.runtime.inductor.axes import BATCH, TracingAxes
+from opwright.runtime.inductor.bits import PACKED
 from opwright.runtime.inductor.losses import Extent
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError
 from opwright.runtime.inductor.tracing import Tracing, Use
@@ -45,6 +46,8 @@ def _operand(on: Tracing, kernel: Formula, variant: Variant, name: str, value: A
     value = on.unfrozen(value)
     if value is None or name not in variant.reads:
         return value
+    if getattr(value, "dtype", None) == PACKED:
+        value = on.viewed(value, torch.uint8)
     dtype = getattr(value, "dtype", torch.int64) if name in kernel.unpromoted else on.dtype_of()
     if name in variant.masks or dtype == torch.bool:
         return on.mask(value)
@@ -69,6 +72,9 @@ def _lies_as(result: Tensor, expected: Tensor) -> bool:
 
 def _laid_out(on: Tracing, values: Tensor, expected: Tensor) -> Tensor:
     """A copy with the dtype of `expected`, and its order of dims. A later view may rely on that."""
+
+    if expected.dtype == PACKED:
+        return on.viewed(_laid_out(on, values, expected.view(torch.uint8)), PACKED)
 
     def ordering(a: int, b: int) -> int:
         return -known(expected.stride(a) > expected.stride(b))
@@ -190,7 +196,8 @@ class TorchForm:
     ) -> list[Any]:
         kernel, names = self._kernel, self._names
         tensors = {n: x for n, x in zip(names, arguments, strict=True) if isinstance(x, Tensor)}
-        dtypes = {name: each.dtype for name, each in tensors.items()}
+        dtypes = {n: x for n, x in zip(names, arguments, strict=True) if isinstance(x, torch.dtype)}
+        dtypes |= {name: each.dtype for name, each in tensors.items()}
         if use is Use.FUSED and not {dtype, *dtypes.values()}.issubset(_FUSED_DTYPES):
             raise UntraceableError
         devices = [each.device for each in tensors.values()]

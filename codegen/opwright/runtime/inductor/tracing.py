@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.adapters import torch_internals
-from opwright.runtime.inductor import arithmetic
+from opwright.runtime.inductor import arithmetic, bits
 from opwright.runtime.inductor.failing import failing_if
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError, chosen, computed, deferred
 from opwright.shapes.symbolic import known
@@ -75,7 +75,7 @@ class Use(Enum):
 class Tracing:
     """One call of a formula, for a kernel of `dtype` on `device`.
 
-    `dtypes` has that of each tensor argument, as it was given.
+    `dtypes` has that of each tensor argument, as it was given, and each `DataType` attribute.
     """
 
     def __init__(
@@ -165,6 +165,35 @@ class Tracing:
         return torch.where(
             (rounded > narrow.max) | (size * 0.5 > narrow.max), math.inf, rounded
         ).copysign(x)
+
+    def cast_float4(self, x: Tensor) -> Tensor:
+        rounded = bits.nearest_float4(self._unfused(x).detach())
+        if self.use is not Use.PLAIN or torch.compiler.is_exporting():
+            return rounded
+        return rounded - torch.where(x.isfinite(), x.detach() - x, 0)  # which keeps a -0.0
+
+    def _unfused(self, x: Tensor) -> Tensor:
+        if self.use is Use.FUSED:
+            raise UntraceableError  # Inductor's loops over bits are slower than the kernel
+        return x
+
+    def viewed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.use is Use.ONNX:
+            what = "tensors of float4_e2m1fn_x2" if bits.PACKED in (x.dtype, dtype) else "`bitcast`"
+            raise NotImplementedError(f"a formula with {what} cannot be exported to ONNX")
+        return self._unfused(x).detach().view(dtype)
+
+    def bits_of(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.long(self.viewed(x.to(dtype), bits.INTEGERS[dtype.itemsize]))
+
+    def from_bits(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.floating(self.viewed(x.to(bits.INTEGERS[dtype.itemsize]), dtype))
+
+    def bits_of_float4(self, x: Tensor) -> Tensor:
+        return bits.float4_code(x.detach())
+
+    def from_bits_float4(self, x: Tensor) -> Tensor:
+        return bits.float4_value(x, self._float)
 
     # What attributes and sizes alone decide. Whatever raises here is left to the kernel.
 

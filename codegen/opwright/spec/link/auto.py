@@ -188,6 +188,7 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta | None, Frame]:
         op.formula.frame.counts,
         {name: pattern.dims for name, pattern in {**inputs, **outputs}.items()},
         unplaced=op.formula.frame.unplaced,
+        data_types=op.data_types,
     )
     own = Axes(tuple(inputs.values()), tuple(outputs.values()))
     return InferMeta(own, sizes=op.infer_meta.sizes, tails=gradient_tails(op, backward)), frame
@@ -249,6 +250,7 @@ def derive_backward(op: Op, span: Span) -> Backward:
 
     roots = tuple(root for formula in formulas.values() for root in formula.outputs)
     used = leaf_names(roots, ATTRIBUTE, MATCHES, PRESENT)
+    used.update(op.data_types)
     # An attribute may give the size of an axis.
     sized = sized_names(op.infer_meta.sizes if op.infer_meta else {})
     used.update(kernel.attributes.keys() & sized.union(kernel.frame.order))

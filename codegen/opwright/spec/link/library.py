@@ -17,6 +17,7 @@ from opwright.spec.link.auto import derive_backward
 from opwright.spec.link.backward import link
 from opwright.spec.link.backward_shapes import with_implied_shapes
 from opwright.spec.link.invokes import resolve_invoke
+from opwright.spec.link.packing import with_packed_tensors
 from opwright.spec.link.unsaved import with_needs_of_next_order, with_unsaved
 from opwright.spec.model import Backward, Op
 from opwright.spec.read.implementation import report_missing_infer_meta
@@ -203,7 +204,7 @@ def _with_free_private_names(entries: Mapping[str, Op]) -> dict[str, Op]:
 
 def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
     """Forward ops by name, each after the backward ops that it leads to."""
-    entries = {name: with_item(op) for name, op in entries.items()}
+    entries = {name: with_item(with_packed_tensors(op, reporter)) for name, op in entries.items()}
     entries = _with_free_private_names(entries)
     if reporter.allow_missing:
         _skip_mismatched(entries, flaws, reporter)

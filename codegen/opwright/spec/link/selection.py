@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from opwright.compiler.ir.dtypes import DTYPES, GROUPS
+from opwright.compiler.ir.dtypes import GROUPS, PLAIN_DTYPES
 from opwright.diagnostics import suggest
 from opwright.errors import OpwrightError
 from opwright.spec.keys import PYTHON_DEVICES
@@ -34,7 +34,7 @@ class Selection:
         return require_known(self.devices or PYTHON_DEVICES, PYTHON_DEVICES, "a device")
 
     def dtype_names(self) -> list[str]:
-        names = require_known(self.dtypes or DTYPES, [*DTYPES, *GROUPS], "a dtype")
+        names = require_known(self.dtypes or PLAIN_DTYPES, [*PLAIN_DTYPES, *GROUPS], "a dtype")
         return [each for name in names for each in GROUPS.get(name, (name,))]
 
     def _needed(self, library: Library) -> set[str]:

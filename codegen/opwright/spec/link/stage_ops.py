@@ -76,6 +76,7 @@ class StageMaker:
             listed,
             whole.frame.counts,
             unplaced=whole.frame.unplaced,
+            data_types=whole.frame.data_types,
         )
         attributes, dtypes = {**whole.attributes, **self.facts}, whole.dtypes_of({self.kind})
         formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)

@@ -15,7 +15,7 @@ from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.scope import Callee, Entry, Formula, Scope, Source
 from opwright.diagnostics import MistakeError, Text
 from opwright.spec.link.backward_shapes import counterparts
-from opwright.spec.model import Argument, Backward, Op, Operand, Reference
+from opwright.spec.model import Argument, Backward, Op, Operand, Reference, Symbol
 from opwright.spec.read.siblings import Siblings, linked
 
 # The kind of a Scalar is that of its value.
@@ -44,6 +44,11 @@ def scope_of(op: Op, frame: Frame) -> Scope:
         {a.name: a.default for a in op.arguments if isinstance(a.default, int | float | str)},
         op.mutates,
         {each.name: each.choices for each in op.arguments if each.choices},
+        data_types={
+            each.name: (isinstance(each.default, Symbol) and each.default.name) or ""
+            for each in op.arguments
+            if each.name in op.data_types
+        },
     )
 
 

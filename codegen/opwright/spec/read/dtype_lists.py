@@ -5,7 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from opwright.base.conditions import ConditionError, parse_condition
-from opwright.compiler.ir.dtypes import DEFAULT_DTYPES, DTYPES, GROUPS, DType
+from opwright.compiler.ir.dtypes import (
+    DEFAULT_DTYPES,
+    DTYPES,
+    GROUPS,
+    PACKED_FLOAT4,
+    PLAIN_DTYPES,
+    DType,
+)
 from opwright.diagnostics import MistakeError, Text, gathering, suggest
 from opwright.spec.keys import DEVICE_DTYPES
 from opwright.spec.syntax.fields import Fields, as_texts
@@ -19,8 +26,11 @@ _CONDITIONAL = re.compile(r"(\w+)\s+if\b\s*(.*)", re.DOTALL)
 
 def expand_dtype(word: Text, others: Sequence[str] = ()) -> tuple[str, ...]:
     """The dtypes that a name stands for. `others` are more names to suggest."""
+    if word.value in DTYPES.keys() - PLAIN_DTYPES.keys():
+        hint = f"a formula with `axes` may list a tensor as {PACKED_FLOAT4} in `infer_meta.dtypes`"
+        raise MistakeError("unknown-dtype", f"`{word.value}` cannot stand here", word.span, hint)
     if word.value not in DTYPES and word.value not in GROUPS:
-        hint = suggest(word.value, [*DTYPES, *GROUPS, *others])
+        hint = suggest(word.value, [*PLAIN_DTYPES, *GROUPS, *others])
         raise MistakeError("unknown-dtype", f"`{word.value}` is not a dtype", word.span, hint)
     return GROUPS.get(word.value, (word.value,))
 

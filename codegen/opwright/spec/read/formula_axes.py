@@ -6,6 +6,7 @@ from opwright.axes.model import ABSENT, Axes, Conditional, Size, axis_names
 from opwright.axes.sizes import Sizes, add_size, equations, names_in
 from opwright.axes.syntax import AxesError
 from opwright.compiler.checks.emptiness import filled_axes
+from opwright.compiler.ir.dtypes import FLOAT4, PACKED_FLOAT4
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel
 from opwright.diagnostics import Text
@@ -46,7 +47,7 @@ def read_formula_axes(text: Text, section: Fields, op: Op) -> InferMeta:
     with located_in(text):
         _check_plain(axes := axes_of(text, op))
         tails = _tails(axes, op)
-    dtypes = read_tensor_dtypes(section, op)
+    dtypes = read_tensor_dtypes(section, op, of_formula=True)
     new = {output: (name,) for output, name in op.inplace.items() if op.mutates and name in dtypes}
     sizes = read_sizes(section, op, axis_names(axes.patterns))
     return InferMeta(axes=axes, dtypes=dtypes | new, sizes=sizes, tails=tails)
@@ -61,9 +62,10 @@ def frame_of(op: Op, rule: InferMeta) -> Frame:
     return Frame(
         {name: pattern.axes for name, pattern in inputs.items()},
         {name: pattern.axes for name, pattern in outputs.items()},
-        rule.dtypes,
+        {n: (FLOAT4,) if each == (PACKED_FLOAT4,) else each for n, each in rule.dtypes.items()},
         dims={name: pattern.dims for name, pattern in (inputs | outputs).items()},
         unplaced=tuple(axis for axis in declared if axis not in axis_names(rule.axes.patterns)),
+        data_types=op.data_types,
     )
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Collection
 from itertools import product
 
+from opwright.compiler.checks.exponents import EXACT_EXPONENTS, inexact_exponents
 from opwright.compiler.checks.slow_products import slow_products
 from opwright.compiler.checks.unrounded import unrounded_outputs
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.leaves import PRESENT
 from opwright.compiler.forms.reductions import MEAN
-from opwright.compiler.ir.dtypes import GROUPS
+from opwright.compiler.ir.dtypes import DTYPES, GROUPS
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import RefusedError
@@ -24,12 +26,31 @@ _LARGEST_CONDITION = 1000
 
 def check_cast_models(kernel: FormulaKernel, span: Span) -> None:
     """A kernel is compiled for one class of dtypes, and can choose only among the usual ones."""
-    for name in sorted(kernel.names(CAST)) if kernel.has_axes else ():
+    names = kernel.names(CAST).intersection(kernel.frame.inputs)
+    for name in sorted(names) if kernel.has_axes else ():
         words = kernel.frame.words(name)
         kinds = {kernel.frame.kind_of(word, Kind.FLOATING) for word in words}
         if len(kinds) > 1 or (len(words) > 1 and not words.isdisjoint(GROUPS["float8"])):
             message = f"`{name}.dtype` may be of too different dtypes to cast to"
             hint = f"list only integers, only 16- to 64-bit floats, or one dtype for `{name}`"
+            raise MistakeError("formula-type", message, span, hint)
+
+
+def check_bitcasts(kernel: FormulaKernel, span: Span) -> None:
+    """A call checks the width of a tensor's dtype, but one of those that it may have must fit."""
+    own = {each.name for listed in kernel.dtypes.values() for each in listed}
+    meanings = {"": own, "accumulate": {"float32", "float64"}}
+    for node in (each for each in kernel.nodes(BITS_OF, FROM_BITS) if each.name):
+        words = kernel.frame.words(node.name)
+        if len({kernel.frame.kind_of(word, Kind.FLOATING) for word in words}) > 1:
+            message = f"`bitcast` cannot read `{node.name}`, which may hold integers or floats"
+            raise MistakeError("formula-type", message, span, "list only one of the two for it")
+        dtypes = sorted({name for word in words for name in meanings.get(word, [word])})
+        if all(8 * DTYPES[each].itemsize != node.value for each in dtypes):
+            message = (
+                f"`bitcast` needs {node.value} bits, but `{node.name}` is {' or '.join(dtypes)}"
+            )
+            hint = "list a dtype of that width under `kernel.dtypes` or `infer_meta.dtypes`"
             raise MistakeError("formula-type", message, span, hint)
 
 
@@ -109,6 +130,19 @@ def warn_of_inverted_flags(kernel: FormulaKernel, reporter: Reporter) -> None:
     for span in sorted(spans, key=lambda span: span.start):
         message = "`~` of a bool is read as `not` here, where Python would give -1 or -2"
         reporter.warning("formula-type", message, span, "write `not`")
+
+
+def warn_of_inexact_exponents(kernel: FormulaKernel, reporter: Reporter) -> None:
+    found = {
+        formula.spans[node]: node.op.name
+        for formula in kernel.formulas.values()
+        for node in inexact_exponents(formula.outputs)
+        if node in formula.spans
+    }
+    for span, name in found.items():
+        message = "`log2` is rounded, so this is off by one beside a power of two, as at 255.99998"
+        hint = f"read the exponent of a positive `v` from its bits: `{EXACT_EXPONENTS[name]}`"
+        reporter.warning("inexact-exponent", message, span, hint)
 
 
 def warn_of_slow_products(kernel: FormulaKernel, reporter: Reporter) -> None:

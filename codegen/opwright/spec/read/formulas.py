@@ -6,6 +6,7 @@ from functools import cache
 from math import prod
 
 from opwright.axes.sizes import equations
+from opwright.base.types import Family
 from opwright.compiler.checks.requirements import index_coverings
 from opwright.compiler.ir.dtypes import DEVICES
 from opwright.compiler.ir.expr import Kind, postorder
@@ -32,9 +33,9 @@ _MOST_PARTS = 64
 
 def _check_signature(op: Op, span: Span) -> None:
     for part in op.arguments:
-        if part.type.family.is_symbol:
+        if part.type.family is Family.DEVICE:
             message = f"an op with a formula cannot have a `{part.type}`"
-            hint = "formulas get their dtype and device from their tensors"
+            hint = "formulas get their device from their tensors"
             raise MistakeError("formula-type", message, part.span, hint)
     if not any(not each.optional for each in op.tensors):
         hint = "give the op a `Tensor` argument that is not optional"
@@ -124,11 +125,13 @@ def read_formula_kernel(
             raise MistakeError("formula-type", f"no formula covers {dtype.name}", node.span, hint)
     kernel = build_kernel(formulas, scope.attributes, dtypes, frame)
     formula_checks.check_cast_models(kernel, node.span)
+    formula_checks.check_bitcasts(kernel, node.span)
     formula_checks.check_requirements(kernel)
     formula_checks.check_rounded_outputs(op, kernel)
     check_compile_time(kernel, "this formula", node.span)
     formula_checks.warn_of_inverted_flags(kernel, reporter)
     formula_checks.warn_of_slow_products(kernel, reporter)
+    formula_checks.warn_of_inexact_exponents(kernel, reporter)
 
     @cache
     def with_rules(expanding: tuple[str, ...]) -> Mapping[Kind, Formula]:

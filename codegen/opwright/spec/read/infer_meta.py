@@ -8,6 +8,7 @@ from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Pattern, Si
 from opwright.axes.sizes import Sizes
 from opwright.axes.syntax import AxesError, parse_axes
 from opwright.base.types import TENSOR, Family, Type
+from opwright.compiler.ir.dtypes import PACKED_FLOAT4
 from opwright.diagnostics import MistakeError, Reporter, Text, suggest
 from opwright.shapes.builtins import BUILTINS
 from opwright.spec.model import InferMeta, Op, Operand, Output
@@ -182,15 +183,29 @@ def _fits_builtin(name: Text, param: Sequence[Operand], op: Op, reporter: Report
     return False
 
 
-def read_tensor_dtypes(section: Fields, op: Op) -> dict[str, tuple[str, ...]]:
+def _check_in_formula(word: Text, name: str, op: Op, count: int) -> None:
+    """`word` is one of `count` that are listed for the tensor `name`."""
+    if word.value == PACKED_FLOAT4 and count > 1:
+        message = f"a tensor of {PACKED_FLOAT4} has another shape, so it can have no other dtype"
+        raise MistakeError("unknown-dtype", message, word.span, "write an op for each")
+    if name in op.passable and word.value in op.data_types:
+        message = "in a formula, a `DataType` can give the dtype only of an output"
+        raise MistakeError("unknown-dtype", message, word.span, f"list the dtypes of `{name}`")
+
+
+def read_tensor_dtypes(
+    section: Fields, op: Op, *, of_formula: bool = False
+) -> dict[str, tuple[str, ...]]:
     outputs = [output.name for output in op.declared_outputs]
     names = [*(tensor.name for tensor in op.tensors), *outputs]
     models = [a.name for a in op.arguments if a.type == TENSOR or a.type.family is Family.DTYPE]
-    models.append(ACCUMULATE)
+    models += [ACCUMULATE, PACKED_FLOAT4] if of_formula else [ACCUMULATE]
     dtypes, given = {}, section.pairs("dtypes", names, "`infer_meta.dtypes`")
     for name in filter(names.__contains__, given.keys):
         found: list[str] = []
-        for word in given.texts(name):
+        for word in (words := given.texts(name)):
+            if of_formula:
+                _check_in_formula(word, name, op, len(words))
             found += [word.value] if word.value in models else expand_dtype(word, models)
         if not found or (name in outputs and len(found) > 1):
             message, span = "this is not one dtype", given.nodes[name].span

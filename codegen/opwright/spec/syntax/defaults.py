@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opwright.base.types import Family, Type
-from opwright.compiler.ir.dtypes import DTYPES
+from opwright.compiler.ir.dtypes import PLAIN_DTYPES
 from opwright.diagnostics import MistakeError, Text
 from opwright.spec.model import Symbol, Value
 from opwright.spec.syntax.yaml_tree import List, Node
@@ -31,7 +31,7 @@ _CPP_ONLY = re.compile(rf"{_STRING}|(?P<suffix>(?<=[\d.])(?:[fF]|[uU]?[lL]{{1,2}
 _STD_STRING = re.compile(r"std::string\((.*)\)", re.DOTALL)
 _STD_VECTOR = re.compile(r"std::vector<[\w:]+>(?:\(\)|(\{.*\}))", re.DOTALL)
 _SYMBOLS = {
-    **{f"DataType::{name.upper()}": Symbol("DataType", name) for name in DTYPES},
+    **{f"DataType::{name.upper()}": Symbol("DataType", name) for name in PLAIN_DTYPES},
     "DataType::UNDEFINED": Symbol("DataType", None),
     "CPUPlace()": Symbol("Place", "cpu"),
     "GPUPlace()": Symbol("Place", "cuda"),

@@ -14,8 +14,8 @@ from torch import Tensor
 from opwright.axes.model import ELLIPSIS, Pattern, Size
 from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
-from opwright.spec.model import Argument, Op
-from opwright.testing.evaluator import text
+from opwright.spec.model import Argument, Op, Symbol
+from opwright.testing.evaluator import bits, text
 from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
@@ -114,8 +114,14 @@ class _Call:
             return Value(x.detach().to(dtype), value.invalid, dtype)
         # Rounding behind autograd's back leaves the gradient exact.
         result = x.to(widest(dtype)).clone()
-        result.detach().copy_(x.detach().to(dtype))
+        own = x.detach()
+        result.detach().copy_(bits.nearest_float4(own) if dtype == bits.FLOAT4 else own.to(dtype))
         return Value(result, value.invalid, dtype)
+
+    def bitcast(self, value: Value, dtype: torch.dtype) -> Value:
+        x = as_tensor(value.data).detach()
+        x = x.to(value.dtype or value.taken_from or x.dtype).view(dtype)
+        return Value(x.double() if is_inexact(dtype) else x, value.invalid, dtype)
 
     def function(self, name: str, *given: Value) -> Value:
         may_jump = self.space is not None and name in ROUNDINGS
@@ -131,6 +137,11 @@ class _Call:
         return Value(data, invalid)
 
     def attribute(self, argument: Argument, value: Value) -> Value:
+        if argument.type.single is Family.DTYPE:
+            given = value.data.name if isinstance(value.data, Symbol) else value.data
+            chosen = getattr(torch, given) if isinstance(given, str) else given
+            is_given = isinstance(chosen, torch.dtype)
+            return Value(0, dtype=chosen if is_given else self.dtype, is_absent=not is_given)
         if value.is_absent and not argument.is_tensor:
             return Value(0, is_absent=True)
         is_whole = type(value.data) in (bool, int)
@@ -187,6 +198,15 @@ class _Walker:
         named: torch.dtype = getattr(torch, word)
         return named
 
+    def _named_dtype(self, node: ast.expr) -> torch.dtype:
+        if isinstance(node, ast.Attribute) and node.attr == "dtype":
+            return self._dtype(text.name_of(node.value))
+        word = text.name_of(node).removeprefix("torch.")
+        if word in self._op.data_types:
+            return self._dtype(word)
+        named: torch.dtype = bits.FLOAT4 if word == "float4_e2m1fn" else getattr(torch, word)
+        return named
+
     def _several(self, node: ast.expr, count: int) -> list[Value]:
         if isinstance(node, ast.Tuple):
             return list(map(self._value, node.elts))
@@ -206,10 +226,11 @@ class _Walker:
             each.name: self._call.absent if each.default is None else Value(each.default)
             for each in callee.arguments
         }
-        given.update(zip(list(given), map(self._value, node.args), strict=False))
-        keywords = text.keywords_of(node)
-        options = keywords.keys() - set(callee.passable)
-        given.update((key, self._value(x)) for key, x in keywords.items() if key not in options)
+        written = dict(zip(given, node.args, strict=False)) | text.keywords_of(node)
+        options = written.keys() - set(callee.passable)
+        for key, x in (pair for pair in written.items() if pair[0] not in options):
+            is_dtype = key in callee.data_types and ast.unparse(x) != "None"
+            given[key] = Value(self._named_dtype(x)) if is_dtype else self._value(x)
         operands = [given[each.name] for each in callee.tensors if each.name not in _listed(callee)]
         kinds = [kind_of(each.data) for each in operands if not each.is_absent]
         kind = max(kinds, default=self._call.kind)
@@ -268,14 +289,9 @@ class _Walker:
 
     def _built_in(self, name: str, node: ast.Call) -> Value:
         call, space = self._call, self._call.space
-        if name == "cast":
-            match node.args[1]:
-                case ast.Attribute(value=model, attr="dtype"):
-                    dtype = self._dtype(text.name_of(model))
-                case named:
-                    word = text.name_of(named)
-                    dtype = self._dtype(word) if word == "accumulate" else getattr(torch, word)
-            return call.cast(self._value(node.args[0]), dtype)
+        if name in ("cast", "bitcast"):
+            convert = call.cast if name == "cast" else call.bitcast
+            return convert(self._value(node.args[0]), self._named_dtype(node.args[1]))
         if name in ("index", "size"):
             assert space
             axes = call.axes(text.name_of(node.args[0]))
@@ -355,7 +371,7 @@ def _space(op: Op, arguments: Mapping[str, Any]) -> Space | None:
 
 
 def _output_dtype(value: Value, call: _Call) -> torch.dtype | None:
-    if value.dtype and not value.is_argument:
+    if value.dtype not in (None, bits.FLOAT4) and not value.is_argument:
         return value.dtype
     kind = kind_of(value.data)
     if call.space is None or not isinstance(value.data, Tensor):
@@ -394,6 +410,15 @@ def evaluate(
     Casts follow the dtypes of `like`. A `nudge` of 1 or -1 rounds up or down each computed value
     that is so near a boundary that a right kernel might land on either side.
     """
+    if op.unpacked:
+        names, given = bits.packed_names(op), dict(arguments)
+        own = {name: x for name, x in given.items() if name in names and x is not None}
+        given |= {name: bits.unpacked(x) for name, x in own.items()}
+        like = {**(like or arguments), **dict.fromkeys(own, torch.empty(0, dtype=bits.FLOAT4))}
+        found = evaluate(op.unpacked, given, library, like=like, nudge=nudge, observer=observer)
+        for at in (at for at, name in enumerate(op.outputs_by_name) if name in names):
+            found.outputs[at], found.dtypes[at] = bits.packed(found.outputs[at]), torch.uint8
+        return found
     kernel = op.formula
     assert kernel
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
@@ -407,6 +432,9 @@ def evaluate(
         kind = kernel.promotes_to[kind]
     if kind == Kind.FLOATING > kind_of(dtype):
         dtype = torch.get_default_dtype()
+    chosen = [arguments.get(each.name) for each in kernel.programs[kind].casts]
+    if kind == Kind.FLOATING and any(each is torch.float64 for each in chosen):
+        dtype = torch.float64
     given_dtypes = (tensors[name].dtype for name in promoted)
     zero = torch.zeros((), dtype=max(given_dtypes, key=kind_of, default=dtype))
     call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge, bool(space))

@@ -44,6 +44,8 @@ class Value:
     dtype: torch.dtype | None = None
     is_argument: bool = False
     is_absent: bool = False
+    #: The dtype of the value that it was taken from, in which `bitcast` reads it.
+    taken_from: torch.dtype | None = None
 
     @property
     def mask(self) -> Tensor:
@@ -178,7 +180,8 @@ class Space:
             sizes[dim] = -1
             return x.expand(sizes).gather(dim, index.expand(sizes))
 
-        return Value(taken(value.data), outside | position.mask | taken(value.mask))
+        invalid = outside | position.mask | taken(value.mask)
+        return Value(taken(value.data), invalid, taken_from=value.dtype or value.taken_from)
 
     def unstack(self, value: Value, axis: str) -> list[Value]:
         return [self.take(value, Value(at), axis) for at in range(self.sizes[axis])]

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <opwright/tensor/abi.h>
-#include <opwright/tensor/integers.h>
+#include <opwright/tensor/bits.h>
 
 #define OPWRIGHT_STEP __attribute__((always_inline))
 

@@ -5,6 +5,7 @@
 
 #include <opwright/tensor/abi.h>
 #include <opwright/cuda_access.cuh>
+#include <opwright/tensor/cuda/bits.cuh>
 #include <opwright/tensor/cuda/teams.cuh>
 
 namespace opwright::tensor {
