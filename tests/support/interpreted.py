@@ -109,9 +109,8 @@ class TwoRanks:
     def _fact(self, fact, axis, rank):
         is_sharded = axis == self._axis
         start = self._ranges[rank].start * is_sharded
-        return {"start": start, "size": self._sizes[axis], "is_first": not (is_sharded and rank)}[
-            fact
-        ]
+        facts = {"start": start, "size": self._sizes[axis], "is_first": not (is_sharded and rank)}
+        return (facts | {"run": 1, "gap": 0, "inner_run": 1, "inner_gap": 0})[fact]
 
     def _merged(self, value, parts):
         if value.merge == "mean":

@@ -7,4 +7,7 @@ Merge = Literal["sum", "mean", "product", "max", "min", "factor", "state"]
 #: For the carry of a scan, a rank merges only the parts of the ranks on this side of it.
 Side = Literal["", "lower", "higher"]
 #: What a rank is told of its shard. "size" is that of the whole axis.
-Fact = Literal["start", "size", "is_first"]
+Fact = Literal["start", "size", "is_first", "run", "gap", "inner_run", "inner_gap"]
+#: A shard of a later dim of `...` has runs of positions, and a gap after each. Here are the two
+#: facts for each such dim.
+RUNS: tuple[tuple[Fact, Fact], ...] = (("run", "gap"), ("inner_run", "inner_gap"))

@@ -11,10 +11,13 @@ _NAMESPACE_ATTRIBUTES = frozenset({"name", "_dir"})
 #: A name becomes that of a file, which has 255 bytes for it and for the suffixes of a build.
 LONGEST_NAME = 240
 
+#: The last argument of a keyed op.
+KEY = "_random_key"
+
 #: Names that a generated package uses for itself.
 RESERVED = frozenset(
     {"_compiling", "_eager", "_python", "_results", "_spmd", "_table", "_torch", "_traced"}
-    | {"annotations", "legacy"}
+    | {"annotations", "legacy", KEY}
 )
 
 
@@ -36,6 +39,11 @@ def batched_name(name: str) -> str:
 def exact_name(name: str) -> str:
     """The name of the op that runs a formula whose float kernel would round integer operands."""
     return f"_exact_{name}"
+
+
+def keyed_name(name: str) -> str:
+    """The name of the op that runs a formula with random numbers, and takes their key."""
+    return f"_keyed_{name}"
 
 
 def reader_name(name: str) -> str:

@@ -305,6 +305,8 @@ class Op:
     mutates: tuple[str, ...] = ()
     #: For a formula over lists, the op that it applies to each position.
     item: str = ""
+    #: For a formula that draws random numbers, the op that takes their key after the same arguments.
+    keyed: str = ""
 
     autocast: Literal["off", "lower", "float32", "widest"] = "off"
     #: The tensors that keep their dtypes under "lower", since they may have no 16-bit one.

@@ -25,7 +25,7 @@ def _shaping(op: Op) -> set[str]:
 
 
 def _own(op: Op) -> set[str]:
-    is_composite = op.views or (op.invoke and not op.backward)
+    is_composite = op.views or op.keyed or (op.invoke and not op.backward)
     has_device = any(each.type.family is Family.DEVICE for each in op.arguments)
     has_tensor = any(not each.type.is_list for each in op.kernel_owner.tensors)
     if is_composite or has_device or op.has_side_effects or not (has_tensor and op.is_runnable):

@@ -7,6 +7,7 @@ from opwright.base.names import python_name, unused_name
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.contract import after_products
 from opwright.compiler.forms.leaves import ATTRIBUTE, CONSTANT, INPUT, MATCHES, PRESENT, SIZE
+from opwright.compiler.forms.random import draws
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
 from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.passes.fusing import Loss, fusing_losses
@@ -50,6 +51,8 @@ class TracedView:
 def _is_fused(program: Program) -> bool:
     if after_products(program.outputs):
         return False  # Inductor would store each product whole
+    if draws(program.outputs):
+        return False  # it would compute a whole block for each number, in int64
     kind_of = program.typer.kind_of
     has_complex = any(kind_of(node) == Kind.COMPLEX for node in postorder(program.outputs))
     return not (has_complex or program.typer.kind == Kind.COMPLEX) and not any(

@@ -63,7 +63,7 @@ def _blocks(op: Op) -> Iterator[str]:
     yield code_block("\n".join(signatures), "python")
     if op.doc:
         yield paragraphs(op.doc)
-    if op.formula or op.item:
+    if op.kernel_owner.formula:
         yield code_block("\n".join(formula_lines(op)))
 
 

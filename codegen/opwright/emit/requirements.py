@@ -65,7 +65,7 @@ def _of_formula(
 
 def call_requirements(op: Op) -> Iterator[op_table.Requirement]:
     """Yield each requirement that needs no axes. A derived op trusts its forward."""
-    owner = op.kernel_owner
+    owner = op.item or op
     for each in owner.arguments if not op.derived_from else ():
         if each.choices:
             name = python_name(each.name)

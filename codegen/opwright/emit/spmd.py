@@ -110,6 +110,8 @@ def _gradient_of(op: Op, backward: Backward) -> Sharding:
 
 
 def _own(op: Op, is_backward_of: bool) -> Sharding | None:
+    if op.keyed:
+        return Invoked()
     if op.item:
         return OverLists(op.item.forms[0].torch_name)
     if op.spmd_rule == REPLICATED or (op.infer_meta and op.infer_meta.dynamic):

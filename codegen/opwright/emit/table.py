@@ -211,7 +211,7 @@ def _hand_written(op: Op, kernel: HandWritten, ops: Mapping[str, Op]) -> table.H
         strided_outputs=_indices(op, kernel.strided),
         unread=_arguments(op, kernel.unread),
         takes_batch=takes_batch(op, ops),
-        reference="" if op.item or op.invoke else op.testing.reference or "",
+        reference="" if op.item or op.keyed or op.invoke else op.testing.reference or "",
     )
 
 
@@ -259,6 +259,7 @@ def _entry(
         views=_indices(op, op.views),
         mutates=_names(op.mutates),
         item=op.item.name if op.item else "",
+        keyed=op.keyed.name if op.keyed else "",
         autocast=cast(Any, op.autocast),
         uncast=_uncast(op),
         side_effects=op.has_side_effects,

@@ -128,7 +128,8 @@ def plain_signature(op: Op, form: Form) -> str:
 def _formula_paragraphs(op: Op, kernel: FormulaKernel) -> list[str]:
     whole = "For each element"
     if (rule := (op.unpacked or op).infer_meta) and (axes := rule.axes):
-        written = replace(axes, outputs=axes.outputs[: len(op.declared_outputs)])
+        inputs = axes.inputs[:-1] if op.takes_key else axes.inputs
+        written = replace(axes, inputs=inputs, outputs=axes.outputs[: len(op.declared_outputs)])
         whole = f"With the axes ``{str(written).rstrip()}``"
     labels: dict[str, list[str]] = {}
     for kind in kernel.programs:
@@ -162,7 +163,7 @@ def _doc(op: Op, form: Form) -> str:
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
     own = op.kernel_owner
     formulas = _formula_paragraphs(own, own.formula) if own.formula else []
-    lists = ["The formula holds for each position of the lists."] * bool(op.item)
+    lists = ["The formula holds for each position of the lists."] * bool(own.over_lists)
     paragraphs = [op.doc or summary, *formulas, *lists, _dtype_paragraph(own)]
     if form.in_place:
         paragraphs.append(f"It overwrites {targets}.")

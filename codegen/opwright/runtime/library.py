@@ -128,6 +128,7 @@ def _with_twins(ops: Sequence[Op], kernels: Sequence[Sources]) -> Iterator[tuple
 def _labels(namespace: str, ops: Sequence[Op]) -> dict[str, str]:
     """Return each op's name in messages. One that only serves another has that other's name."""
     called = {op.name: schema_name(op.schemas[-1 if op.mutates else 0]) for op in ops}
+    called |= {op.keyed: called[op.name] for op in ops if op.keyed}
     called |= {op.item: called[op.name] for op in ops if op.item}
     called |= {exact_name(name): own for name, own in called.items()}
     called |= {reader_name(name): own for name, own in called.items()}
@@ -150,7 +151,7 @@ def _define(
     digests: dict[str, str] = {}
     current: list[Overload] = []
     for op, sources, digest in zip(ops, kernels, own, strict=True):
-        called = [op.backward.op if op.backward else op.item, *op.steps]
+        called = [op.backward.op if op.backward else op.item or op.keyed, *op.steps]
         below = (digests.get(name, "") for name in called)
         digests[op.name] = _digest(digest, whole if _runs_python(op) else "", *below)
         # A live graph must keep its old backward, so a changed one is a new overload.

@@ -7,7 +7,7 @@ from typing import Literal
 from opwright.axes.model import Axes
 from opwright.axes.sizes import Sizes
 from opwright.base import legacy_table
-from opwright.base.names import python_name, torch_name, unused_name, writing_name
+from opwright.base.names import KEY, python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
 from opwright.compiler.ir.dtypes import DType
 from opwright.compiler.ir.expr import Expr
@@ -252,6 +252,8 @@ class Op:
     item: "Op | None" = None
     #: For that op, its entry as written.
     over_lists: "Op | None" = None
+    #: For a formula that draws random numbers, the private op that takes their key too.
+    keyed: "Op | None" = None
     #: For a formula with packed tensors, its entry as written, whose axes count values.
     unpacked: "Op | None" = None
     no_need_buffer: frozenset[str] = frozenset()
@@ -304,12 +306,20 @@ class Op:
 
     @property
     def kernel_owner(self) -> "Op":
-        """The op whose kernel runs: for a formula over lists, its item op."""
-        return self.item or self
+        """The op whose kernel runs: this one, its keyed op, or the item op of either."""
+        return self.keyed.kernel_owner if self.keyed else self.item or self
+
+    @property
+    def takes_key(self) -> bool:
+        return bool(self.arguments) and self.arguments[-1].name == KEY
+
+    @property
+    def declared_arguments(self) -> tuple[Argument, ...]:
+        return self.arguments[:-1] if self.takes_key else self.arguments
 
     @property
     def is_runnable(self) -> bool:
-        return bool(self.kernel.dtypes or self.invoke or self.item)
+        return bool(self.kernel.dtypes or self.invoke or self.item or self.keyed)
 
     @property
     def needs_infer_meta(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from opwright.axes.binding import BoundAxes
 from opwright.axes.model import axis_names
-from opwright.axes.shards import Fact
+from opwright.axes.shards import RUNS, Fact
 from opwright.axes.sizes import Term
 from opwright.axes.syntax import parse_axes
 from opwright.spmd.call import Call
@@ -106,7 +106,15 @@ class Split:
         if fact == "is_first":
             return not any(place[dim] for dim in self._by_axis.get(axis, ()))
         ranges = self._ranges([axis], place)
-        return ranges[0][0] * prod(size for _, size in ranges[1:]) if ranges else 0
+        whole = [self._dims.sizes[name] for name in self._dims.of([axis])]
+        found, runs = {"start": 0, "run": 1, "inner_run": 1}, iter(RUNS)
+        for dim, (start, size) in enumerate(ranges):
+            found["start"] += start * (stride := prod(whole[dim + 1 :]))
+            if dim and 0 < size < whole[dim] and fact != "start":
+                run, gap = next(runs)
+                found[run] = max(1, prod(each for _, each in ranges[dim:]))
+                found[gap] = (whole[dim] - size) * stride
+        return found.get(fact, 0)
 
     def share(self, value: RowValue, place: Sequence[int]) -> float:
         """Return the fraction of the terms of a mean that the rank at `place` has."""
@@ -173,8 +181,12 @@ def _splits(line: FromFormula, call: Call) -> Iterator[Split]:
             continue
         axes = _by_axis(sharding, call.mesh)
         staging = next((each for each in stagings if axes.keys() <= set(each.axes)), None)
-        # A carry passes along one mesh dim.
-        if staging and all(len(axes.get(v.over[0], ())) < 2 for v in staging.values if v.side):
+        if not staging:
+            continue
+        # A carry passes along one mesh dim, and a kernel can be told of only so many runs.
+        carries = all(len(axes.get(v.over[0], ())) < 2 for v in staging.values if v.side)
+        has_room = len(sharding.keys() & dims.leading[1:]) <= len(RUNS)
+        if carries and (has_room or all(fact != "gap" for fact, _ in staging.facts)):
             yield Split(line, call, dims, sharding, staging)
 
 

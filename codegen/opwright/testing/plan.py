@@ -69,6 +69,7 @@ def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
 def checks_of(library: Library, selection: Selection) -> list[Check]:
     """A backward op is tested through its forward, unless it is selected by name."""
     ops = selection.op_names(library)
+    ops += [op.keyed.name for op in library.ops if op.keyed and op.name in ops]
     ops += [op.item.name for op in library.ops if op.item and op.name in ops]
     devices, dtypes, lines = selection.device_names(), selection.dtype_names(), shardings(library)
     checks: list[Check] = []

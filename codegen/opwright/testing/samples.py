@@ -11,6 +11,7 @@ from torch import Tensor
 
 from opwright.axes.model import ABSENT, ELLIPSIS, Axes, Conditional, Size
 from opwright.axes.sizes import derived_sizes, equations
+from opwright.base.names import KEY
 from opwright.base.types import Family
 from opwright.compiler.forms.functions import COMPARISONS
 from opwright.compiler.forms.gather import TAKE
@@ -116,6 +117,13 @@ def _requires_sizes(op: Op) -> bool:
     return any(node.op is SIZE for node in postorder(conditions))
 
 
+def with_key(sample: Sample, device: str) -> Sample:
+    """Add the key that an op draws for these arguments, from torch's generator."""
+    key = torch.randint(2**62, (), device=device)
+    count = max((len(x) for x in sample.values() if isinstance(x, list) and x), default=None)
+    return {**sample, KEY: key if count is None else [key + at for at in range(count)]}
+
+
 class Sampler:
     def __init__(
         self, op: Op, library: Mapping[str, Op], device: str, dtype: torch.dtype, domain: Domain
@@ -144,7 +152,7 @@ class Sampler:
         return random(shape, dtype or self._dtype, *bounds).to(self._device)
 
     def written(self, function: Callable[..., Any]) -> Iterator[Sample]:
-        names = [each.name for each in self._op.arguments]
+        names = [each.name for each in self._op.declared_arguments]
         defaults = {
             each.name: plain_value(each.default)
             for each in self._op.arguments
@@ -155,7 +163,8 @@ class Sampler:
             named = dict(zip(names, given, strict=False)) if is_row else given
             if not isinstance(named, Mapping) or {**defaults, **named}.keys() != set(names):
                 raise OpwrightError(f"a sample must be a tuple or a dict of ({', '.join(names)})")
-            yield {name: with_bytes({**defaults, **named}[name]) for name in names}
+            sample = {name: with_bytes({**defaults, **named}[name]) for name in names}
+            yield with_key(sample, self._device) if self._op.takes_key else sample
 
     def _values(self, argument: Argument) -> list[Any]:
         """Return the values to try for an attribute, the usual one first."""

@@ -140,7 +140,7 @@ class Session:
             lacks = isinstance(error, NotImplementedError) and "implemented for '" in str(error)
             if lacks and (kernel := subject.op.hand_written) and kernel.takes_any_dtype:
                 return Result("untested", "its launcher does not take this dtype")
-            if lacks and (subject.op.formula or subject.op.invoke or subject.op.item):
+            if lacks and (subject.op.kernel_owner.formula or subject.op.invoke):
                 why = "torch lacks a kernel that the check needs for this dtype"
                 return Result("untested", why)
             return self._failure(check, subject, error)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.base.names import KEY
 from opwright.compiler.ir.expr import Kind
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.planning.dynamic_sizes import DynamicSizeError
@@ -24,7 +25,7 @@ from opwright.spmd.registration import RuleBook
 from opwright.testing.cases import Case, named_tensors
 from opwright.testing.evaluator import bits, formulas
 from opwright.testing.plan import MismatchError, UntestedError
-from opwright.testing.samples import DOMAINS, Bounds, Domain, Sample, Sampler
+from opwright.testing.samples import DOMAINS, Bounds, Domain, Sample, Sampler, with_key
 from opwright.testing.tensors import assert_close, assert_shapes, copy_of, is_inexact, widest
 
 #: What torch, or a shape rule, raises for arguments that it does not take.
@@ -112,16 +113,18 @@ class Subject:
 
     @property
     def has_reference(self) -> bool:
-        return bool(self.op.testing.reference or self.op.formula or self.op.item)
+        return bool(self.op.testing.reference or self.op.kernel_owner.formula)
 
     @property
     def has_shape_rule(self) -> bool:
         return self.op.infer_meta != InferMeta()
 
     @cached_property
-    def _item(self) -> "Subject":
-        assert self.op.item
-        return replace(self, op=self.library[self.op.item.name], case=None, domain=Domain())
+    def _inner(self) -> "Subject":
+        """That of its keyed op, or of its item op."""
+        inner = self.op.keyed or self.op.item
+        assert inner
+        return replace(self, op=self.library[inner.name], case=None, domain=Domain())
 
     @property
     def formula_is_reference(self) -> bool:
@@ -164,7 +167,7 @@ class Subject:
         """The item op has checks of its own, so it serves as the reference for the lists."""
         lists = {name for name, value in sample.items() if isinstance(value, list)}
         rows = [
-            self._item.call({n: value[at] if n in lists else value for n, value in sample.items()})
+            self._inner.call({n: x[at] if n in lists else x for n, x in sample.items()})
             for at in range(min(len(sample[name]) for name in lists))
         ]
         return _without_absent(self.op, sample, list(map(list, zip(*rows, strict=True))))
@@ -177,6 +180,9 @@ class Subject:
         if name := self.op.testing.reference:
             _reseed(seed, "cpu")
             return self._written_reference(name, given)
+        if self.op.keyed:  # which has checks of its own
+            _reseed(seed, self.device)
+            return self._inner.call(with_key(mapped(torch.clone, sample), self.device))
         if self.op.item:
             return self._by_position(sample)
         if not self.op.formula:
@@ -319,7 +325,7 @@ class Subject:
     def _listed_samples(self) -> Iterator[Sample]:
         """Join the item op's samples in twos, of different shapes if those go together."""
         lists = {each.name for each in self.op.arguments if each.type.is_sequence}
-        for first, second in pairwise([*self._item.samples, self._item.samples[0]]):
+        for first, second in pairwise([*self._inner.samples, self._inner.samples[0]]):
             pairs = (
                 {
                     name: [value, map_tensors(torch.clone, other[name])]
@@ -334,6 +340,8 @@ class Subject:
     @cached_property
     def samples(self) -> list[Sample]:
         """The smallest samples come first, so that a failure is shown on few numbers."""
+        if self.op.keyed:
+            return [{n: x for n, x in each.items() if n != KEY} for each in self._inner.samples]
         if name := self.op.testing.samples:
             torch.manual_seed(0)
             sampler = Sampler(self.op, self.library, self.device, self.dtype, Domain())

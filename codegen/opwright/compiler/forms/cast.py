@@ -29,10 +29,10 @@ class _Cast(Rounding):
     name, cost, usage = "cast", 2, "cast({v}, dtype)"
 
     def parse(self, call: FormCall) -> Expr:
-        if len(call.node.args) != 2 or call.node.keywords:
+        if len(call.node.args) != 2:
             raise call.misuse("`cast` takes a value and a dtype")
         value, (dtype, like) = call.value(0), call.dtype(1)
-        return cast(value, dtype=dtype, like=like)
+        return call.with_rounding(cast(value, dtype=dtype, like=like))
 
     def infer(self, node: Expr, args: list[Expr], typer: Typer) -> Expr:
         (value,), own = args, DTYPES[node.text].kind if node.text else typer.kind

@@ -16,6 +16,7 @@ from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.forms.scan import CUMSUM
+from opwright.compiler.forms.random import ROUNDED_AT_RANDOM
 from opwright.compiler.ir import ieee
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind
@@ -102,10 +103,12 @@ class _Interpreter:
             return self._load(node, args, place)
         if node.op is INDEX:
             return place.positions[node.over[0]]
-        if node.op in (CAST, BITS_OF, FROM_BITS):
+        if node.op in (CAST, BITS_OF, FROM_BITS, ROUNDED_AT_RANDOM):
             frame = self._schedule.frame
             chosen = frame.choice_of(node.name) and self._operands.arguments[node.name]
             (word,) = [chosen] if chosen else frame.words(node.name or node.text)
+            if node.op is ROUNDED_AT_RANDOM:
+                return ROUNDED_AT_RANDOM.evaluate(args[0], args[1], word)
             if node.op is not CAST:
                 return self._operands.viewed(args[0], word if word in DTYPES else "float64")
             return self._operands.rounded(args[0], word) if word in DTYPES else args[0]

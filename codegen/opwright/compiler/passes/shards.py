@@ -8,7 +8,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from opwright.axes.shards import Fact, Merge, Side
+from opwright.axes.model import ELLIPSIS
+from opwright.axes.shards import RUNS, Fact, Merge, Side
 from opwright.base.names import unused_name
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import (
@@ -23,6 +24,7 @@ from opwright.compiler.forms.leaves import (
     tensor,
 )
 from opwright.compiler.forms.linearity import linear_group
+from opwright.compiler.forms.random import SKIPPED
 from opwright.compiler.forms.reductions import AMAX, AMIN, Reduction
 from opwright.compiler.forms.scan import Running
 from opwright.compiler.ir.expr import Expr, Kind, dependents, postorder
@@ -81,7 +83,7 @@ def axes_in_role(role: Role, roots: Iterable[Expr]) -> set[str]:
 class Shards:
     """The rewritten formula is right if any of the axes `sharded` are sharded, and no others.
 
-    `roots` is as `partial_sums` takes it.
+    `roots` is as `partial_sums` takes it. If it `has_gaps`, any dim of `...` may be sharded.
     """
 
     def __init__(
@@ -90,7 +92,10 @@ class Shards:
         roots: Mapping[Expr, Set[str] | None],
         sharded: Set[str],
         leaves: Leaves,
+        *,
+        has_gaps: bool = False,
     ) -> None:
+        self._has_gaps = has_gaps
         self._frame, self.kind_of = program.typer.frame, program.typer.kind_of
         self.sharded, self._leaves = sharded, leaves
         self._terms, self._merged = self._sums(roots, program.typer)
@@ -144,7 +149,10 @@ class Shards:
         return self._leaves.fact("size", axis) if axis in self.sharded else size(axis)
 
     def whole_position(self, own: Expr, axis: str) -> Expr:
-        return fn.ADD(own, self._leaves.fact("start", axis))
+        whole = fn.ADD(own, self._leaves.fact("start", axis))
+        for facts in RUNS if self._has_gaps and axis == ELLIPSIS else ():
+            whole = fn.ADD(whole, SKIPPED(own, *(self._leaves.fact(each, axis) for each in facts)))
+        return whole
 
     def own_position(self, whole: Expr, axis: str) -> tuple[Expr, Expr]:
         """Return a position within this rank's shard, and whether the shard has that position."""

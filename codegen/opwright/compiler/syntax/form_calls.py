@@ -9,6 +9,7 @@ from opwright.axes.sizes import Sizes, Term, add_size, equations
 from opwright.compiler.checks.requirements import Requirement
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.pointwise import Pointwise
+from opwright.compiler.forms.random import with_rounding
 from opwright.compiler.forms.table import FORMS
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, GROUPS, PACKED_FLOAT4, PLAIN_DTYPES
 from opwright.compiler.ir.expr import Expr
@@ -141,7 +142,7 @@ class FormCall:
         if count is not None and len(node.args) > count:
             message = f"`{name}` takes {count} value(s), and an axis stands after `over=`"
             raise self.misuse(message, node.args[count])
-        if not over or len(node.args) < (count or 1):
+        if not over or len(node.args) < (1 if count is None else count):
             raise self.misuse(f"`{name}` needs {'more arguments' if over else '`over=`'}")
         axes, several = list(map(self._axis, self._axis_nodes())), FORMS[name].takes_several
         if len(set(axes)) != len(axes) or not axes or (len(axes) > 1 and not several):
@@ -168,6 +169,9 @@ class FormCall:
             message, hint = "`...` has no fixed size", "name a factor of a dim, as in `half*d`"
             raise self.mistake("formula-axes", message, node, hint)
         self.fixed.fix(axis, count, self.snippet.span(node), is_stacked=True)
+
+    def with_rounding(self, nearest: Expr) -> Expr:
+        return with_rounding(nearest, self)
 
     def dtype(self, position: int) -> tuple[str, str]:
         return read_dtype(self.snippet, self.node.args[position])

@@ -56,10 +56,18 @@ _SPELT_OUT = {
     "xlogy": "where(a == 0, 0, a * log(b))",
 }
 _PRODUCTS = ("addmm", "bmm", "einsum", "inner", "linear", "matmul", "mm", "mv", "tensordot")
-_RANDOM = (
-    *("bernoulli", "dropout", "multinomial", "normal", "rand", "rand_like", "randint", "randn"),
-    *("randn_like", "random", "rrelu", "uniform"),
-)
+_RANDOM = {
+    **dict.fromkeys(("rand", "rand_like", "random", "uniform_"), "uniform()"),
+    **dict.fromkeys(("randn", "randn_like", "normal_"), "normal()"),
+    **dict.fromkeys(("bernoulli", "bernoulli_"), "uniform() < p"),
+    **dict.fromkeys(("dropout", "dropout_"), "where(uniform() >= p, v / (1 - p), 0)"),
+    **dict.fromkeys(("randint", "randint_like"), "low + cast(uniform() * (high - low), int64)"),
+    **dict.fromkeys(("exponential", "exponential_"), "-log(1 - uniform())"),
+    "gumbel": "-log(-log(uniform()))",
+    "multinomial": "argmax(log(v) - log(-log(uniform())), over=n)",
+    "rrelu": "where(v >= 0, v, v * (lower + (upper - lower) * uniform()))",
+}
+_NAME_THE_DRAWS = "in a tensor formula, name the axes too, as in `{}(over=(..., n))`"
 _HAND_WRITTEN = (
     *("argsort", "digamma", "erfcx", "erfinv"),
     *("gamma", "lgamma", "median", "sort", "topk"),
@@ -82,7 +90,10 @@ LACKING = {
         for name, own in _TORCH_NAMES.items()
     },
     **{name: f"write `{text}`" for name, text in _SPELT_OUT.items()},
-    **dict.fromkeys(_RANDOM, "a formula draws no random numbers; pass them in as a tensor"),
+    **{
+        name: f"write `{text}`; {_NAME_THE_DRAWS.format('normal' if 'normal' in text else 'uniform')}"
+        for name, text in _RANDOM.items()
+    },
     **dict.fromkeys(_HAND_WRITTEN, "an op that needs it takes a hand-written kernel"),
     "require": "`require(...)` gives no value, and stands on a line of its own",
 }
@@ -94,6 +105,7 @@ _OPTIONS = {
     "round": "write `round(v)`, or for two decimals `round(v * 100) / 100`",
     "softplus": "write `softplus(v)`, or with a `beta`, `softplus(beta * v) / beta`",
 }
+_NEED_NO_AXES = {"cast", "bitcast", "uniform", "normal"}
 ADD_AXES = 'name the axes under `infer_meta`, as in `axes : "... n -> ... n"`'
 PACK = f"write `cast(v, {FLOAT4})`, and list the output as {PACKED_FLOAT4} in `infer_meta.dtypes`"
 NAME_THE_FACTOR = "give that factor a name in `axes`, as in `half*d`, and unstack it"
@@ -192,6 +204,8 @@ def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str
             return f"write `cast(v, {dtype})`"
         case "max" | "min", [_, other] if not _is_number(other):
             return function_hint(name, 2)
+    if name in ("uniform", "normal"):
+        return LACKING[f"{name}_"]
     if name in FORMS:
         return form_hint(snippet, name, given)
     if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
@@ -207,7 +221,7 @@ def refuse_torch_form(snippet: Snippet, node: ast.expr) -> None:
             is_module = ast.unparse(owner).partition(".")[0] in ("torch", "F", "np", "math")
             hint = _for_method(snippet, method, [owner] * (not is_module) + operands(node))
             message = f"a formula has functions, and no {'modules' if is_module else 'methods'}"
-            is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - {"cast", "bitcast"}
+            is_form = _TORCH_NAMES.get(method, method) in FORMS.keys() - _NEED_NO_AXES
             message += ", and this one is elementwise" * (is_form and not snippet.scope.has_axes)
         case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=dim):
             message, hint = "a value has no shape", form_hint(snippet, "size", [owner, dim])

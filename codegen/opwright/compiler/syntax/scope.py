@@ -6,6 +6,7 @@ from typing import Literal
 
 from opwright.axes.sizes import Sizes
 from opwright.compiler.checks.requirements import Requirement
+from opwright.compiler.forms.random import Places
 from opwright.compiler.forms.rules import plain_nodes
 from opwright.compiler.ir.expr import Expr, Kind, Number
 from opwright.compiler.ir.frame import Frame
@@ -32,6 +33,8 @@ class Formula:
     reread: frozenset[str] = frozenset()
     #: The calls of built-in functions whose names the library's ops have too.
     builtin_calls: Sequence[Text] = ()
+    #: How many places in it draw random numbers.
+    places: int = 0
 
     def without_rules(self) -> "Formula":
         new = plain_nodes([*self.outputs, *self.names])
@@ -98,6 +101,8 @@ class Scope:
     sizes: Sizes = field(default_factory=dict)
     #: The `DataType` attributes, each with its default or "".
     data_types: Mapping[str, str] = field(default_factory=dict)
+    #: Each parse needs its own.
+    places: Places = field(default_factory=Places)
 
     @property
     def outputs(self) -> Sequence[str]:

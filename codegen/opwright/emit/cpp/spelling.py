@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opwright.axes.model import ELLIPSIS
 from opwright.base.names import unused_name
+from opwright.base.random import GRIDS
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.functions import CONVERSIONS
+from opwright.compiler.forms.random import ROUNDED_AT_RANDOM
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, PLAIN_DTYPES
 from opwright.compiler.ir.expr import Expr, Kind, Number, postorder
 from opwright.compiler.passes.branches import DearBranch, dear_branches, lane_tests
@@ -177,6 +179,12 @@ class CppStatements(Statements):
             )
         return f"math::{verb}_to<{DTYPES[only].cpp if only else 'T'}>({value})"
 
+    def _grid(self, node: Expr) -> str:
+        if grid := GRIDS.get(node.text):
+            return f"{{{2**grid.bits}, {literal(grid.least_normal)}, {literal(grid.largest)}}}"
+        dtype = f"kDType<{DTYPES[node.text].cpp if node.text else 'T'}>"
+        return f"math::grid_of({self._dtypes[node.name] if node.name else dtype})"
+
     def _bits(self, node: Expr, value: str) -> str:
         """A tensor that gives the dtype has a float of that width, since the call checks that."""
         floats = (each for each in PLAIN_DTYPES.values() if each.kind == Kind.FLOATING)
@@ -196,6 +204,8 @@ class CppStatements(Statements):
             return self._cast(node, args[0])
         if op in (BITS_OF, FROM_BITS):
             return self._bits(node, args[0])
+        if op is ROUNDED_AT_RANDOM:
+            return f"math::{op}({', '.join(args)}, {self._grid(node)})"
         if op is fn.DETACH:
             return self._bracketed(node.args[0], args[0])
         if (

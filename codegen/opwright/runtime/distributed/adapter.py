@@ -119,6 +119,13 @@ def all_gather(local: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
     return result
 
 
+def broadcast(local: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    """Return what the first rank along that dim has."""
+    name, collectives = mesh.get_group(dim).group_name, torch.ops._c10d_functional
+    result: Tensor = collectives.wait_tensor(collectives.broadcast(local, 0, name))
+    return result
+
+
 def plain_tensors_are_replicated() -> bool:
     return bool(DTensor._op_dispatcher._allow_implicit_replication)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.adapters import torch_internals
-from opwright.runtime.inductor import arithmetic, bits
+from opwright.runtime.inductor import arithmetic, random, bits
 from opwright.runtime.inductor.failing import failing_if
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError, chosen, computed, deferred
 from opwright.shapes.symbolic import known
@@ -194,6 +194,11 @@ class Tracing:
 
     def from_bits_float4(self, x: Tensor) -> Tensor:
         return bits.float4_value(x, self._float)
+
+    def random_uniform(self, key: Tensor, stream: Tensor, position: Tensor) -> Tensor:
+        return random.random_uniform(key, stream, position, self._float)
+
+    rounded_at_random = staticmethod(random.rounded_at_random)
 
     # What attributes and sizes alone decide. Whatever raises here is left to the kernel.
 

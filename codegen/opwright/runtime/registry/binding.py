@@ -123,8 +123,9 @@ class Binder:
         overloads: Sequence[tuple[str, str]],
         first: Any,
         sources: Mapping[str, KernelSource],
+        invoke: Function | None = None,
     ) -> Binding:
-        """`first` is the first overload, as `torch.ops` has it."""
+        """`first` is the first overload, as `torch.ops` has it. `invoke` calls its keyed op."""
         types = torch_internals.argument_types(first)
         devices = [
             DeviceKernels(
@@ -158,9 +159,9 @@ class Binder:
                 if type_ != TENSOR and name not in sizes and position not in tested
             ]
             return bound(None, plan, unplanned=unplanned)
-        call = op.kernel.invoke
-        invoke = invoker(label, op, list(types), self.ops, self.modules) if call else None
-        if not (plan or call or op.views or op.item):
+        if op.kernel.invoke:
+            invoke = invoker(label, op, list(types), self.ops, self.modules)
+        if not (plan or invoke or op.views or op.item):
             plan = partial(_refuse_to_plan, label)
         asks_ring = bool(op.collective and op.shapes and ":" in (op.shapes.func or ""))
         in_place = self._python_kernel(label, op.kernel, op.kernel.python_in_place, list(types))

@@ -13,6 +13,7 @@ from opwright.runtime.adapters import compiler_internals, torch_internals
 from opwright.runtime.building import native
 from opwright.runtime.building.sources import KernelSource
 from opwright.runtime.calling.buffers import Buffered
+from opwright.runtime.calling.keys import Drawing
 from opwright.runtime.calling.overloads import general_calls
 from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.registry.binding import Binder
@@ -111,7 +112,9 @@ class LoadedOps:
         runtime, namespace = native.runtime(), self._namespace
         first = namespace.resolve(overloads[0])
         names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
-        binding = self._binder.bind(op, label, names, first, sources)
+        keyed = list(self.entries[op.keyed].forms) if op.keyed else []
+        draw = Drawing.of(first, self.eager[keyed[bool(op.mutates)]]).invoke if keyed else None
+        binding = self._binder.bind(op, label, names, first, sources, draw)
         backward = self.entries.get(op.backward.op) if op.backward else None
         item = self.entries[op.item] if op.item else None
         exact = self.entries.get(op.kernel.exact) if isinstance(op.kernel, Formula) else None
@@ -138,6 +141,9 @@ class LoadedOps:
                 qualified, form, entry.deferred.get(name), takes_nested=entry.is_composite
             )
             self.eager[name] = runtime.entry_point(handle, qualified, general)
+        for name, inner in zip(entry.forms, keyed, strict=False):
+            for functions in (self.eager, self.traced):
+                functions[name] = Drawing.of(first, functions[inner], functions[name]).call
         if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
             _allow_for_randomness(entry)
         if not op.mutates:

@@ -101,7 +101,7 @@ def link(op: Op | None, entry: Op, reporter: Reporter) -> Backward | None:
     assert forward
     if op:
         with reporter.attempt():
-            _check_positions(forward.op, forward.arguments, op.arguments)
+            _check_positions(forward.op, forward.arguments, op.declared_arguments)
         with reporter.attempt():
             _check_positions(forward.op, forward.outputs, op.declared_outputs)
     # After a mistake in `forward`, a name that it lacks or a type that it has may be that one.

@@ -10,6 +10,7 @@ from opwright.base.names import (
     batched_name,
     buffered_name,
     deferred_name,
+    keyed_name,
     unused_name,
 )
 from opwright.diagnostics import Hint, MistakeError, Reporter, Text, suggest
@@ -17,6 +18,7 @@ from opwright.spec.link.auto import derive_backward
 from opwright.spec.link.backward import link
 from opwright.spec.link.backward_shapes import with_implied_shapes
 from opwright.spec.link.invokes import resolve_invoke
+from opwright.spec.link.keyed import declared, renamed
 from opwright.spec.link.packing import with_packed_tensors
 from opwright.spec.link.unsaved import with_needs_of_next_order, with_unsaved
 from opwright.spec.model import Backward, Op
@@ -86,6 +88,17 @@ class _Linker:
         backward = replace(backward, op=self.with_backward(below, order + 1))
         return replace(op, backward=with_needs_of_next_order(backward))
 
+    def linked(self, op: Op) -> list[Op]:
+        """Return a forward op, after all the ops that it leads to."""
+        if op.keyed:
+            below = self.linked(op.keyed)
+            return [*below, replace(op, keyed=below[-1])]
+        if op.item:
+            item = self.with_backward(op.item)
+            return [*chain(item), replace(op, item=item)]
+        op = replace(op, number_sets=_number_sets(op)) if op.is_elementwise else op
+        return list(chain(self.with_backward(op)))
+
     def named_entry(self, name: Text) -> Op | None:
         entry = self._entries.get(name.value)
         if entry and entry.forward:
@@ -113,7 +126,7 @@ class _Linker:
             return None
         assert entry.forward
         written = entry.forward.op
-        if written.value != op.name:
+        if op.name != (keyed_name(written.value) if op.takes_key else written.value):
             message = f"this is the backward of `{op.name}`, but its `forward` is `{written.value}`"
             hint = f"write `{op.name}`, or give that op a backward entry of its own"
             self._reporter.missing("forward-mismatch", message, written.span, hint)
@@ -129,7 +142,7 @@ class _Linker:
     def _link(self, op: Op, entry: Op) -> Backward | None:
         assert entry.forward
         is_sure = self._flaws.signatures.isdisjoint({op.name, entry.name})
-        is_comparable = is_sure or len(op.arguments) == len(entry.forward.arguments)
+        is_comparable = is_sure or len(op.declared_arguments) == len(entry.forward.arguments)
         return link(op if is_comparable else None, entry, self._reporter)
 
     def check_unused(self, entry: Op) -> None:
@@ -202,9 +215,17 @@ def _with_free_private_names(entries: Mapping[str, Op]) -> dict[str, Op]:
     return renamed
 
 
+def _as_declared(op: Op, flaws: Flaws, reporter: Reporter) -> Op:
+    """Return the op that an entry declares, with the private ops that it needs inside."""
+    inner = with_item(with_packed_tensors(renamed(op), reporter))
+    for names in (flaws.names, flaws.signatures):
+        names.update([inner.name] if op.name in names else [])
+    return declared(op, inner) if op.takes_key else inner
+
+
 def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
     """Forward ops by name, each after the backward ops that it leads to."""
-    entries = {name: with_item(with_packed_tensors(op, reporter)) for name, op in entries.items()}
+    entries = {name: _as_declared(op, flaws, reporter) for name, op in entries.items()}
     entries = _with_free_private_names(entries)
     if reporter.allow_missing:
         _skip_mismatched(entries, flaws, reporter)
@@ -213,15 +234,8 @@ def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> lis
     linker = _Linker(entries, flaws, reporter)
     for backward_name in flaws.backward_names:
         linker.named_entry(backward_name)
-    ops: list[Op] = []
-    for name in sorted(entries):
-        op = entries[name]
-        if op.item:
-            item = linker.with_backward(op.item)
-            ops += [*chain(item), replace(op, item=item)]
-        elif not op.is_backward:
-            op = replace(op, number_sets=_number_sets(op)) if op.is_elementwise else op
-            ops += chain(linker.with_backward(op))
+    forwards = (entries[name] for name in sorted(entries) if not entries[name].is_backward)
+    ops = [op for each in forwards for op in linker.linked(each)]
     # A backward entry that no op leads to can still be called, and invoked.
     linked = {op.name for op in ops if not op.derived_from}
     for entry in entries.values():

@@ -46,7 +46,7 @@ class Selection:
                 found.add(op.name)
                 waiting += [op.backward.op.name] if op.backward else []
                 waiting += [op.invoke.target.value] if op.invoke and op.invoke.is_library_op else []
-                waiting += [op.item.name] if op.item else []
+                waiting += (each.name for each in (op.item, op.keyed) if each)
                 waiting += filter(ops.__contains__, op.hand_written.uses if op.hand_written else ())
         return found
 
@@ -63,7 +63,8 @@ class Selection:
             python = {device: name for device, name in kernel.python.items() if device in dtypes}
             takes_any = kernel.takes_any_dtype and not self.dtypes
             kernel = replace(kernel, files=files, python=python, takes_any_dtype=takes_any)
-        return replace(op, kernel=kernel, item=op.item and self._narrowed(op.item))
+        item, keyed = (each and self._narrowed(each) for each in (op.item, op.keyed))
+        return replace(op, kernel=kernel, item=item, keyed=keyed)
 
     def apply(self, library: Library) -> Library:
         if self == Selection():

@@ -59,14 +59,13 @@ def _differs_on_floats(op: Op, own: Program, built_in: Program, names: Sequence[
 
 def _is_rival(op: Op) -> bool:
     """Whether a call of the built-in function would also fit `op`, and mean something else."""
-    assert op.formula
     arity = (function := fn.BY_NAME[op.name]).arity
     passed, rest = op.arguments[:arity], op.arguments[arity:]
     if len(passed) < arity or len(op.visible_outputs) != 1 or op.mutates:
         return False
     if any(each.default is None and not each.optional for each in rest):
         return False
-    if not op.is_elementwise or any(node.text for node in op.formula.nodes(CAST)):
+    if not (op.formula and op.is_elementwise) or any(node.text for node in op.formula.nodes(CAST)):
         return True
     names = [each.name for each in passed]
     written = Formula((function(*map(tensor, names)),), op.span)
@@ -80,13 +79,13 @@ def _is_rival(op: Op) -> bool:
 
 def check_shadowed_calls(ops: Sequence[Op], reporter: Reporter) -> None:
     """An op and its own backward entries may call the function that the op is named after."""
-    named = [op for op in ops if op.formula and op.name in fn.BY_NAME]
+    named = [op for op in ops if (op.formula or op.keyed) and op.name in fn.BY_NAME]
     rivals = {op.name: op for op in named if _is_rival(op)}
     for op in ops:
         for formula in op.formula.formulas.values() if op.formula else ():
             for name in formula.builtin_calls:
                 rival = rivals.get(name.value)
-                if rival and all(op.name != each.name for each in chain(rival)):
+                if rival and all(op.name != each.name for each in chain(rival.keyed or rival)):
                     message = f"`{name.value}` is built in, but this library's op differs from it"
                     hint = (
                         f"write `{BUILTIN}.{name.value}(...)` for the built-in function, "

@@ -8,10 +8,11 @@ from opwright.axes.model import ELLIPSIS, Size
 from opwright.axes.sizes import sized_names
 from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.compiler.forms.contract import after_products
-from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT, SIZE
+from opwright.compiler.forms.leaves import ATTRIBUTE, INDEX, INPUT, SIZE
+from opwright.compiler.forms.random import draws
 from opwright.compiler.forms.reductions import AMAX, AMIN
-from opwright.compiler.ir.expr import Expr, Kind, leaf_names
-from opwright.compiler.ir.primitive import Role
+from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
+from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.passes.indices import used_indices
 from opwright.compiler.passes.shards import Leaves, Part, Shards, axes_in_role
 from opwright.compiler.passes.ties import tied_values
@@ -42,6 +43,11 @@ class Stager:
         # The op's own kernel would test a shard's size in the place of the whole one.
         conditions = tuple(each.condition for each in op.formula.formulas[kind].requirements)
         self._required = leaf_names(conditions, SIZE, ATTRIBUTE)
+        users = {n.op for n in postorder(self._roots) if ELLIPSIS in axes_with(Role.INDEXED, n)}
+        # A dropout must not cost a sharded sequence a gather.
+        self._has_gaps = users == {INDEX} and draws(self._roots)
+        #: Whether it reads positions along `...`, and needs those of a rank to be in one run.
+        self.counts_rows = bool(users) and not self._has_gaps
         self.ops: list[Op] = []
 
     def _can_be_partial(self, value: Expr, word: str) -> bool:
@@ -54,7 +60,7 @@ class Stager:
         return kind == Kind.FLOATING and not any(each.startswith("float8") for each in words)
 
     def _shards(self, axes: Set[str], leaves: Leaves) -> Shards:
-        return Shards(self._program, self._roots, axes, leaves)
+        return Shards(self._program, self._roots, axes, leaves, has_gaps=self._has_gaps)
 
     def _is_unchanged(self, axes: Set[str]) -> bool:
         local = self._shards(axes, Leaves(self._frame.inputs)).local
@@ -183,7 +189,3 @@ class Stager:
             tiers.append(plain.union(axis for axis in axes if not self._merged(axis)))
             tiers += {axis for axis in axes if not self._stores_a_product(axis)}, set(axes)
         yield from filter(None, map(self.staging, dict.fromkeys(map(frozenset, tiers))))
-
-    @property
-    def counts_rows(self) -> bool:
-        return ELLIPSIS in axes_in_role(Role.INDEXED, self._roots)

@@ -36,7 +36,7 @@ def _leaf(argument: Argument, frame: Frame) -> Expr | None:
 def scope_of(op: Op, frame: Frame) -> Scope:
     singles = {each.name: family for each in op.arguments if (family := each.type.single)}
     return Scope(
-        {each.name: _leaf(each, frame) for each in op.arguments},
+        {each.name: _leaf(each, frame) for each in op.declared_arguments},
         frozenset(each.name for each in op.arguments if each.optional),
         frame,
         {name: _ATTRIBUTE_KINDS.get(each) for name, each in singles.items() if each.is_number},
@@ -113,7 +113,7 @@ class Callees:
         """Return the op that a backward entry invokes, if that is a formula, or else the entry."""
         call = entry.invoke
         target = self._siblings.named(call.target.value) if call and call.is_library_op else None
-        if not (call and target and target.formula and not target.mutates):
+        if not (call and target and target.formula) or target.mutates or target.takes_key:
             return entry, dict(sources)
         given = dict(zip(target.passable, call.arguments, strict=False))
         given.update((name.value, operand) for name, operand in call.keywords)

@@ -8,6 +8,7 @@ from math import prod
 from opwright.axes.sizes import equations
 from opwright.base.types import Family
 from opwright.compiler.checks.requirements import index_coverings
+from opwright.compiler.forms.random import Places, frame_with_key
 from opwright.compiler.ir.dtypes import DEVICES
 from opwright.compiler.ir.expr import Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -54,8 +55,9 @@ def _read_formulas(
     def parse(key: str, kind: Kind) -> tuple[Formula, list[Op]]:
         typer = Typer(kind, scope.attributes, scope.frame)
         callees = Callees(siblings, typer, expanding)
-        own = replace(scope, find=callees.find, siblings=siblings.names)
-        return parse_formula(cases.texts(key), cases.nodes[key].span, own), callees.called
+        own = replace(scope, find=callees.find, siblings=siblings.names, places=Places())
+        formula = parse_formula(cases.texts(key), cases.nodes[key].span, own)
+        return replace(formula, places=own.places.count), callees.called
 
     label_of = {kind: kind.label if kind.label in keys else "default" for kind in Kind}
     formulas, calls_entries = dict[Kind, Formula](), False
@@ -119,6 +121,8 @@ def read_formula_kernel(
         return None
 
     frame = _with_counts(_with_used_axes(scope.frame, formulas), formulas, node.span)
+    if any(each.places for each in formulas.values()):
+        frame = frame_with_key(frame)
     for dtype in (dtype for listed in dtypes.values() for dtype in listed):
         if dtype.kind not in formulas:
             hint = f"add a `{dtype.kind.label}` or `default` case, or change `kernel.dtypes`"

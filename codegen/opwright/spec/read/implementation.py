@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from opwright.axes.model import axis_names
+from opwright.base.names import KEY
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.syntax.form_calls import NeedsAxesError
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec import keys
 from opwright.spec.link.backward_shapes import axes_for_formula, broadcasts_by_position
+from opwright.spec.link.keyed import taking_key
 from opwright.spec.model import Backward, HandWritten, InferMeta, Op, elementwise_frame
 from opwright.spec.read.callees import scope_of
 from opwright.spec.read.choices import with_forward_choices, with_implied_choices
@@ -112,7 +114,8 @@ class ImplementationReader:
         optional = {each.name for each in op.arguments if each.optional}
         check_optionals(op, kernel, optional - self._siblings.gradient_arguments(op))
         op = with_implied_choices(op, kernel, self._siblings.forward_of(op))
-        return replace(op, kernel=kernel, infer_meta=rule and with_needs_of(kernel, rule, op, text))
+        op = replace(op, kernel=kernel, infer_meta=rule and with_needs_of(kernel, rule, op, text))
+        return taking_key(op, section.nodes["expr"].span) if KEY in kernel.frame.inputs else op
 
     def _check_unbuffered_are_unread(self, kernel: FormulaKernel) -> None:
         for name in self._entry.texts("no_need_buffer"):

@@ -51,6 +51,11 @@ def read_spmd_rule(section: Fields, op: Op | None, sources: Sources) -> str | No
     if (name := section.text("spmd_rule")) is None:
         return None
     rule, known, reporter = name.value, [*RULES, REPLICATED, INVOKED], section.reporter
+    if op and op.takes_key and rule != REPLICATED:
+        if not rule.startswith(("Elementwise", "Where")):
+            message = "under a rule of its own, each rank would draw the same random numbers"
+            reporter.error("conflicting-keys", message, name.span, "remove `spmd_rule`")
+        return None
     if ":" in rule:
         return sources.python_function(name, len(op.passable) if op else None)
     if rule not in known:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from opwright.axes.model import ELLIPSIS, Pattern, Size
+from opwright.base.names import KEY
 from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op, Symbol
-from opwright.testing.evaluator import bits, text
+from opwright.testing.evaluator import bits, random, text
 from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
@@ -92,6 +93,7 @@ class _Call:
     renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: The backward entries that are being evaluated, since one may call its own forward.
     entries: tuple[str, ...] = ()
+    draws: random.Draws = field(default_factory=random.Draws)
     observer: Observer = field(default_factory=Observer)
 
     def axes(self, *names: str) -> list[str]:
@@ -239,6 +241,11 @@ class _Walker:
         own = text.renaming_in(callee, node)
         renamed = {**self._call.renamed, **{k: self._call.axes(*v) for k, v in own.items()}}
         call = replace(self._call, kind=kind, renamed=renamed)
+        if call.space and callee.takes_key:
+            passed = random.varying_axes(call.space, [each.data for each in given.values()])
+            rest = renamed[ELLIPSIS] if ELLIPSIS in own else passed
+            inner = call.draws.inside(node, call.draws.of(callee, call.library, kind), rest)
+            call = replace(call, draws=inner)
         results = _Walker(callee, call, given).outputs()
         if "backward" not in options and (entry := declared_entry(callee, call.library)):
             results = _with_entry(callee, entry, call, given, results)
@@ -287,8 +294,23 @@ class _Walker:
             return Value(is_in == isinstance(op, ast.In))
         return self._call.function(_OPERATORS[type(op)], left, self._value(right))
 
+    def _random(self, name: str, node: ast.Call) -> Value:
+        call, space, rest = self._call, self._call.space, self._call.draws.rest
+        assert space
+        if name in random.DRAWS:
+            named = text.axes_over(node) if node.keywords else [ELLIPSIS]
+            axes = rest if rest is not None and named else call.axes(*named)
+            return call.draws.drawn(name, node, space, axes)
+        value, dtype = self._value(node.args[0]), self._named_dtype(node.args[1])
+        x = as_tensor(call.nudged(value))
+        axes = random.varying_axes(space, [x]) if rest is None else rest
+        number = call.draws.drawn("uniform", node, space, axes).data
+        return call.cast(Value(random.rounded(x, number, dtype), value.invalid, None, True), dtype)
+
     def _built_in(self, name: str, node: ast.Call) -> Value:
         call, space = self._call, self._call.space
+        if name in random.DRAWS or random.is_stochastic(node):
+            return self._random(name, node)
         if name in ("cast", "bitcast"):
             convert = call.cast if name == "cast" else call.bitcast
             return convert(self._value(node.args[0]), self._named_dtype(node.args[1]))
@@ -438,6 +460,10 @@ def evaluate(
     given_dtypes = (tensors[name].dtype for name in promoted)
     zero = torch.zeros((), dtype=max(given_dtypes, key=kind_of, default=dtype))
     call = _Call(library, kind, dtype, zero, space := _space(op, arguments), nudge, bool(space))
+    if op.takes_key:
+        real = accumulator(zero.dtype) if is_inexact(zero.dtype) else torch.float64
+        draws = random.Draws(int(arguments[KEY]), kernel.frame.order, real)
+        call = replace(call, draws=draws.of(op, library, kind))
     if observer:
         observer.start(kind, space)
         call = replace(call, observer=observer)

@@ -83,6 +83,7 @@ def callee_of(node: ast.AST, library: Mapping[str, Op]) -> Op | None:
     if not isinstance(node, ast.Call) or called_by(node, library)[1]:
         return None
     callee = library.get(called_by(node, library)[0])
+    callee = callee and (callee.keyed or callee)
     return callee if callee and callee.formula else None
 
 

@@ -4,6 +4,7 @@
 // own, and they are merged in order. So no bit of a result depends on the number of threads.
 #pragma once
 
+#include <opwright/forms/random.h>
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/deviations.h>
 #include <opwright/tensor/scans.h>

@@ -1,6 +1,7 @@
 // Runs the stages of a tensor formula on a GPU, each as one kernel.
 #pragma once
 
+#include <opwright/forms/random.cuh>
 #include <opwright/tensor/cuda/columns.cuh>
 #include <opwright/tensor/cuda/scans.cuh>
 #include <opwright/tensor/cuda/scatter.cuh>
