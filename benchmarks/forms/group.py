@@ -7,7 +7,9 @@ from forms.random_numbers import random_numbers
 from measure import Row
 
 #: Each gives the rows of one family of forms. Only those with the title "forms" count in the mean.
-_FAMILIES: list[Callable[[str], Iterator[Row]]] = [random_numbers, ]
+_FAMILIES: list[Callable[[str], Iterator[Row]]] = [
+    random_numbers,
+]
 
 
 def forms(device: str) -> Iterator[Row]:

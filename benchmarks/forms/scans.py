@@ -100,7 +100,9 @@ def _recurrence_rows(name: str, device: str) -> Iterator[Row]:
         yield Row("forms", f"{case.label}, {which}", peer, "speed", 0.95, ours, best)
         if name == "selective_scan" and device == "cpu":
             held, states = [gained_bytes(runs[0])], [4 * _STATES * inputs[0].numel()]
-            yield Row("scan memory", f"{label}, {which}", "its states", "cost", 0.5, held, states, "B")
+            yield Row(
+                "scan memory", f"{label}, {which}", "its states", "cost", 0.5, held, states, "B"
+            )
 
 
 def _bandwidth_row(name: str, shape: Sequence[int], device: str) -> Iterator[Row]:

@@ -60,6 +60,8 @@ class Case:
         self._sizes = {axis: rng.choice([1, 2, 2, 3]) for axis in formula.axes} | {
             PARTS: formula.parts
         }
+        for shorter, longer in formula.selections * len(formula.selections):
+            self._sizes[shorter] = min(self._sizes[shorter], self._sizes[longer])
         self._attributes = {"alpha": rng.choice([0.25, -1.5]), "flag": rng.random() < 0.5}
         self._attributes |= {axis: self._sizes[axis] for axis in formula.attributes}
         self._tensors = {

@@ -5,13 +5,13 @@ import os
 import pytest
 import torch
 
+from compiler.test_interpreted import Case
 from opwright.base import random
 from opwright.base.names import KEY, keyed_name
 from opwright.compiler.forms.random import PHILOX
 from opwright.compiler.ir.expr import Kind, postorder
 from opwright.testing.evaluator import random as oracle
 from support.draws import FOLDER, DrawsInProducts, RandomDraws, entries
-from compiler.test_interpreted import Case
 from support.projects import assert_one_mistake, entry, problems, run_cli, write_project
 
 SEED = os.environ.get("SWEEP_SEED", "0")

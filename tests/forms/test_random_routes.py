@@ -34,7 +34,9 @@ def draws():
     return library()
 
 
-@pytest.mark.parametrize("backend", [pytest.param("aot_eager", marks=slow), pytest.param("inductor", marks=long)])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("aot_eager", marks=slow), pytest.param("inductor", marks=long)]
+)
 def test_compiled_calls_share_no_numbers_and_keep_their_masks(draws, backend):
     def function(x):
         return draws.dropout(x), draws.dropout(x), checkpoint(draws.dropout, x, use_reentrant=False)
@@ -83,7 +85,9 @@ def test_a_deployed_program_has_the_same_generator(draws, route):
     given = torch.randn(4, 37), torch.tensor(2**61 + 12345)
     *found, dropped = run(*given)
     assert_same(found, list(function(*given)[:-1]))
-    assert torch.equal(dropped, given[0] * 2 * (dropped != 0)) and 40 < dropped.count_nonzero() < 110
+    assert (
+        torch.equal(dropped, given[0] * 2 * (dropped != 0)) and 40 < dropped.count_nonzero() < 110
+    )
     assert not torch.equal(run(*given)[-1], dropped)
 
 
@@ -157,7 +161,9 @@ def test_compiled_random_formulas(tmp_path, load, number):
         given = list(map(_as_leaf, formula.arguments(rng, formula.sizes(rng)).values()))
         leaves = [each for each in tensors_in(given) if each.requires_grad]
         sides = []
-        for results in map(tensors_in, (seeded(ops.f, *given), by_oracle("f", *given, folder=folder))):
+        for results in map(
+            tensors_in, (seeded(ops.f, *given), by_oracle("f", *given, folder=folder))
+        ):
             total = sum(x.sin().sum() for x in (*results, *leaves))
             sides.append([*results, *torch.autograd.grad(total, leaves)])
         assert_same(*sides, rtol=1e-9, atol=1e-9)

@@ -122,6 +122,16 @@ class TwoRanks:
         merge = MERGES.get(value.merge, operator.add)
         return {at: reduce(merge, (part[at] for part in parts)) for at in parts[0]}
 
+    def _best(self, value, ranks):
+        name, along = value.ranked
+        dim, found = value.axes.index(along), {value.name: {}, name: {}}
+        for at in ranks[0][name]:
+            row = [(*at[:dim], n, *at[dim + 1 :]) for n in range(self._sizes[along])]
+            offers = [(own[name][each], own[value.name][each]) for own in ranks for each in row]
+            offers.sort(key=lambda offer: (-offer[0], offer[1]))
+            found[name][at], found[value.name][at] = offers[at[dim]]
+        return found
+
     def _joined(self, parts, axes, *, is_partial):
         if is_partial:
             return {at: sum(part[at] for part in parts) for at in parts[0]}
@@ -156,8 +166,13 @@ class TwoRanks:
                 continue
             if isinstance(step, AllReduce):
                 for value in step.values:
-                    merged = self._merged(value, [each[value.name] for each in ranks])
-                    ranks = [each | {value.name: merged} for each in ranks]
+                    parts = [each[value.name] for each in ranks]
+                    merged = (
+                        self._best(value, ranks)
+                        if value.ranked
+                        else {value.name: self._merged(value, parts)}
+                    )
+                    ranks = [each | merged for each in ranks]
                 continue
             stage = stage_ops[step.stage.op]
             facts = stage.arguments[len(stage.arguments) - len(staging.facts) :]

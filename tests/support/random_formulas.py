@@ -66,6 +66,8 @@ class RandomFormula:
         self.attributes, self.indexed = set(), set()
         #: For each tensor of integers, the axis that it indexes.
         self.indices = {}
+        #: Pairs of axes of which the first may not be the longer.
+        self.selections = []
         self.lines, self.temporaries = [], []
 
         own = [each for each in self.axes if rng.random() < 0.85]
@@ -283,6 +285,8 @@ class RandomFormula:
             sizes = {axis: rng.choice(SIZES) for axis in self.named}
             if math.prod([*rest, *sizes.values()]) <= MOST_ELEMENTS:
                 break
+        for shorter, longer in self.selections * len(self.selections):
+            sizes[shorter] = min(sizes[shorter], sizes[longer])
         free = [a for a in self.axes if a not in {PARTS, *self.attributes, *self.indexed}]
         if empty and free:
             if (axis := rng.choice(free)) == REST:

@@ -33,7 +33,9 @@ class RandomScans(RandomFormula):
         terms["gate"] = lambda: joined("(0.9 * tanh({}))", self.term(0))
         terms["start"] = lambda: self._within(self.term(0), {*self.axes} - {axis})
         used = {name: make() for name, make in terms.items() if f"{{{name}}}" in form}
-        how = f"over={axis}" + rng.choice(["", "", ", reverse=true", ", reverse=true", ", reverse=flag"])
+        how = f"over={axis}" + rng.choice(
+            ["", "", ", reverse=true", ", reverse=true", ", reverse=flag"]
+        )
         text = form.format(t=axis, how=how, **{name: each.text for name, each in used.items()})
         term = self._stored(Term(text, joined("", *used.values()).axes))
         return joined(rng.choice(BINARY[:3]), term, self.term(0)) if rng.random() < 0.3 else term
@@ -59,4 +61,6 @@ class ScansBesideProducts(RandomProducts):
         axis, self._number = self.rng.choice(sorted(term.axes)), self._number + 1
         forms = [each for each in RUNNING if not any(n in each for n in ("{x}", "{gate}"))]
         how = f"over={axis}" + self.rng.choice(["", ", reverse=true"])
-        return Term(forms[self._number % len(forms)].format(v=term.text, t=axis, how=how), term.axes)
+        return Term(
+            forms[self._number % len(forms)].format(v=term.text, t=axis, how=how), term.axes
+        )

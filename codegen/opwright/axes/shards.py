@@ -3,7 +3,7 @@
 from typing import Literal
 
 #: How the ranks merge their parts of a value. Of `scan`, a "state" comes right after its "factor".
-Merge = Literal["sum", "mean", "product", "max", "min", "factor", "state"]
+Merge = Literal["sum", "mean", "product", "max", "min", "best", "factor", "state"]
 #: For the carry of a scan, a rank merges only the parts of the ranks on this side of it.
 Side = Literal["", "lower", "higher"]
 #: What a rank is told of its shard. "size" is that of the whole axis.

@@ -114,6 +114,8 @@ class Formula:
     axes: tuple[str, ...] | None = None
     #: The outputs of a tensor formula that its kernel can write in place.
     overwrites: tuple[int, ...] = ()
+    #: Whether it writes only some positions of a target.
+    writes_positions: bool = False
     #: For each output, the argument whose layout it may follow, or "".
     layouts: tuple[str, ...] = ()
     #: The usual one is first. The sizes of `rows` take no part in the choice.

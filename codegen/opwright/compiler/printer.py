@@ -83,6 +83,7 @@ class _Loops:
     def _test(self, when: When) -> str:
         tests = [f"wants({' or '.join(when.outputs)})"] * bool(when.outputs)
         tests += ("not " * (not holds) + self._names.of(each) for each, holds in when.options)
+        tests += [" is not ".join(when.apart)] * bool(when.apart)
         return " and ".join(tests)
 
     def _steps(self, steps: Mapping[Step, When], known: set[Expr]) -> Iterator[str]:

@@ -100,11 +100,11 @@ bool has_unusual_target(const Op& op) {
 }
 
 // A formula is traced as a copy of its result, which Inductor fuses. But its CPU backend fails on a
-// reduction that overwrites two of its inputs.
+// reduction that overwrites two of its inputs, and a `put` must not cost a whole copy.
 bool is_fused_with_its_writes(const Op& op) {
   const auto written = std::count_if(op.targets.begin(), op.targets.end(),
                                      [](auto position) { return position.has_value(); });
-  return op.formula && (op.is_elementwise() || written < 2);
+  return op.formula && !op.formula->writes_positions && (op.is_elementwise() || written < 2);
 }
 
 // Whether torch traces a writing overload by itself, as `auto_functionalized`, which Inductor then

@@ -69,6 +69,7 @@ struct Formula {
   Positions unpromoted;
   bool has_axes = false;
   Positions overwrites;
+  bool writes_positions = false;
   std::vector<std::optional<size_t>> layouts;
   bool batched = false;
   std::vector<size_t> integers;

@@ -145,6 +145,7 @@ Formula read_formula(const c10::FunctionSchema& schema, py::handle entry) {
                   .unpromoted = read_positions(schema, entry.attr("unpromoted")),
                   .has_axes = !entry.attr("axes").is_none(),
                   .overwrites = read_positions(schema, entry.attr("overwrites")),
+                  .writes_positions = entry.attr("writes_positions").cast<bool>(),
                   .layouts = read_each(read_model, entry.attr("layouts"), schema),
                   .batched = entry.attr("batched").cast<bool>(),
                   .integers = read_each(position_in, entry.attr("integers"), schema),

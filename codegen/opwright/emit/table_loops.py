@@ -75,6 +75,7 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
         formula,
         axes=kernel.frame.order,
         overwrites=tuple(sorted(overwrites)),
+        writes_positions=op.writes_positions,
         layouts=layouts * any(layouts),
         nestings=tuple(entries),
         saved=tuple(_saved(op)),

@@ -9,6 +9,7 @@ from opwright.axes.sizes import Sizes
 from opwright.base import legacy_table
 from opwright.base.names import KEY, python_name, torch_name, unused_name, writing_name
 from opwright.base.types import Family, Type
+from opwright.compiler.forms.put import PUT
 from opwright.compiler.ir.dtypes import DType
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.ir.frame import Frame
@@ -375,10 +376,17 @@ class Op:
         return {output.name: output for output in self.outputs}
 
     @property
+    def writes_positions(self) -> bool:
+        """Whether a `put` writes in place. A copy of its result would cost far more."""
+        programs = self.formula.programs.values() if self.formula else ()
+        values = (pair for p in programs for pair in zip(self.outputs, p.outputs, strict=False))
+        return any(value.op is PUT and output.name in self.inplace for output, value in values)
+
+    @property
     def _gains_by_writing_form(self) -> bool:
         """Whether `torch.compile` can spare a copy by a form that returns no alias."""
         # Inductor's CPU backend fails on a fused reduction that overwrites two of its inputs.
-        is_unfused = self.is_tensor_formula and len(self.inplace) > 1
+        is_unfused = self.is_tensor_formula and (len(self.inplace) > 1 or self.writes_positions)
         has_kernel = self.item or is_unfused or (self.hand_written and self.kernel.dtypes)
         others = [each for each in self.outputs if each.name not in self.inplace]
         is_traceable = not any(each.optional or each.type.is_list for each in others)

@@ -22,10 +22,12 @@ class RowValue:
     needs: tuple[str, ...] = ()
     is_float: bool = True
     side: Side = ""
+    #: For the merge "best": the value that ranks its elements, and the axis along which it does.
+    ranked: tuple[str, ...] = ()
 
     @property
     def reduction(self) -> str:
-        return "carry" if self.side else _REDUCTIONS[self.merge]
+        return "carry" if self.side else _REDUCTIONS.get(self.merge, self.merge)
 
     @property
     def group(self) -> tuple[str, bool]:
@@ -95,7 +97,7 @@ class AllReduce:
 
     @property
     def collective(self) -> str:
-        return "all-gather" if self.reduction == "carry" else "all-reduce"
+        return "all-gather" if self.reduction in ("carry", "best") else "all-reduce"
 
 
 def _unknown(staging: Staging, wanted: Collection[str], known: Collection[str]) -> set[str]:

@@ -14,7 +14,7 @@ from opwright.axes.sizes import derived_sizes, equations
 from opwright.base.names import KEY
 from opwright.base.types import Family
 from opwright.compiler.forms.functions import COMPARISONS
-from opwright.compiler.forms.gather import TAKE
+from opwright.compiler.forms.gather import CHECKED, TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
@@ -102,7 +102,7 @@ def _lengths(op: Op) -> dict[str, set[str]]:
     """Map each tensor that the formula compares with a position to the axes of that position."""
     if not op.formula:
         return {}
-    indices = _tensors_under(node.args[1] for node in op.formula.nodes(TAKE))
+    indices = _tensors_under(node.args[1] for node in op.formula.nodes(TAKE, CHECKED))
     lengths: dict[str, set[str]] = {}
     for test in op.formula.nodes(*COMPARISONS):
         axes = {node.over[0] for node in postorder([test]) if node.op is INDEX}

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence, Set
 
 from opwright.compiler.forms.contract import after_products, is_matrix_product
-from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
+from opwright.compiler.forms.gather import SCATTERS, TAKE
+from opwright.compiler.forms.put import PUT
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SOFTMAX
 from opwright.compiler.forms.scan import scans_in
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 
@@ -32,8 +34,9 @@ def block_axes(roots: Sequence[Expr], order: Iterable[str], whole: Set[str]) -> 
     nodes = postorder(roots)
     fixed = {axis for node in nodes for axis in axes_with(Role.WHOLE, node)}
     fixed.update(node.over[0] for node in scans_in(roots))  # blocks pass on no carry
+    fixed.update(*(node.over for node in nodes if node.op is TOP))
     allowed = [a for a in order if a not in whole and a not in fixed and not a.isdigit()]
-    taken = {node.over[0] for node in nodes if node.op in (TAKE, SCATTER_ADD)}
+    taken = {node.over[0] for node in nodes if node.op in (TAKE, PUT, *SCATTERS)}
     chosen = set(allowed) - _revisited(roots) - taken
     for node in filter(is_matrix_product, nodes):
         free = node.args[0].axes ^ node.args[1].axes

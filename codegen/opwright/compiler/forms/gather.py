@@ -1,4 +1,4 @@
-"""`take`, its transpose, and the loads that loops are left with. Each indexes `over[0]`."""
+"""`take`, the scatters that undo it, and the loads that loops are left with. Each indexes `over[0]`."""
 
 from __future__ import annotations
 
@@ -12,13 +12,21 @@ from opwright.compiler.forms.leaves import (
     CONSTANT,
     FALSE,
     INPUT,
-    NOTHING,
+    TRUE,
     ZERO,
     constant,
     index,
     size,
 )
-from opwright.compiler.forms.reductions import SUM, Accumulating, count, used_inside
+from opwright.compiler.forms.reductions import (
+    AMAX,
+    AMIN,
+    SUM,
+    Accumulating,
+    Reducer,
+    count,
+    used_inside,
+)
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, Kind, interned
 from opwright.compiler.ir.primitive import Groups, Primitive, Role, traced
@@ -63,6 +71,7 @@ class _Indexing(Primitive):
 
 class _Take(_Indexing):
     name, usage = "take", "take({v}, i, over={n})"
+    positions = 1
 
     def parse(self, call: FormCall) -> Expr:
         value, position = call.value_along(axes := call.over(2, "fill")), call.value(1)
@@ -105,69 +114,140 @@ class _Take(_Indexing):
         return chosen
 
 
-class _ScatterAdd(_Indexing, Accumulating):
-    """Adds each element at its position along `over[0]`, and so sums along the rest of `over`."""
+class _Checked(_Indexing):
+    """The position of a scatter. Where its first argument holds, it must be in range."""
 
-    name, word = "put", "scatter"
-    accumulators = SUM.accumulators
+    name = "checked"
+    parse = vjp = on_shards = Primitive.never
+
+    def axes(self, args: Sequence[Expr], over: Sequence[str]) -> frozenset[str]:
+        return args[1].axes
+
+    def uses(self, node: Expr, used: Expr) -> list[Expr]:
+        return [used, fn.AND(used, node.args[0])]
+
+    def infer(self, node: Expr, args: list[Expr], typer: Typer) -> Expr:
+        return typer.record(node.with_args([args[0], typer.position(args[1])]), Kind.INTEGER)
+
+    def linear_in(self, node: Expr) -> Groups:
+        return ()
+
+    def axis_role(self, node: Expr, axis: str) -> Role:
+        return Role.CARRIED
+
+    def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
+        return args[1]
+
+    def to_torch(self, node: Expr, args: list[str]) -> str:
+        return traced("placed", args[1])
+
+
+def read_position(call: FormCall, position: Expr, axis: str, spread: Sequence[str]) -> Expr:
+    """Return where a call sends its terms along `axis`. The terms run along `spread`."""
+    # A tensor is known to be a mask by its place in a `where`.
+    counts = fn.WHERE(given, TRUE, FALSE) if (given := call.option("where")) else TRUE
+    for part, what in ((position, "the index"), (counts, "`where=`")):
+        if axis in part.axes.difference(spread):
+            message = f"{what} has the axis `{axis}`, along which `{call.name}` gives its results"
+            hint = "give it the axes of the terms, and test the results afterwards"
+            raise call.mistake("formula-axes", message, call.node, hint)
+    call.spans.setdefault(counts, span := call.snippet.span(call.node))
+    call.spans.setdefault(checked := CHECKED(counts, position, over=[axis]), span)
+    return checked
+
+
+class Scatter(_Indexing, Accumulating):
+    """Reduces the terms that have one position along `over[0]`. They run along the rest of `over`."""
+
+    word = "scatter"
+    makes_axis = True
     parse = Primitive.never
+
+    def __init__(self, name: str, reducer: Reducer) -> None:
+        self.name, self.reducer, self.accumulators = name, reducer, reducer.accumulators
+        self.nothing = reducer.nothing
 
     def axes(self, args: Sequence[Expr], over: Sequence[str]) -> frozenset[str]:
         return (args[0].axes | args[1].axes).difference(over[1:]) | {over[0]}
+
+    def uses(self, node: Expr, used: Expr) -> list[Expr]:
+        return [used_inside(node, used)] * 2
+
+    def linear_in(self, node: Expr) -> Groups:
+        return self.reducer.linear_in(node)
 
     def vjp(self, node: Expr, condition: Expr, gradient: Expr, adjoints: Adjoints) -> None:
         (value, position), (axis, *summed) = node.args, node.over
         condition, gradient = fn.split_condition({axis}, condition, gradient)
         taken = TAKE(gradient, position, over=[axis])
+        if self.reducer is not SUM:  # ties share it, as they do without positions
+            best = TAKE(node, position, over=[axis])
+            is_tie = fn.AND(position.args[0], fn.EQUAL(value, best))
+            ties = TAKE(
+                SCATTER_ADD(fn.FLOAT(is_tie), position, over=node.over), position, over=[axis]
+            )
+            condition = fn.AND(condition, fn.OR(is_tie, fn.ISNAN(best)))
+            taken = fn.MULTIPLY(fn.DIVIDE(taken, ties), is_tie)
         adjoints.add(value, condition, taken, value.axes | position.axes | {*summed})
 
     def axis_role(self, node: Expr, axis: str) -> Role:
-        role = self._role_of_indexed(node) if axis == node.over[0] else Role.CARRIED
-        return role | Role.REDUCED if axis in node.over[1:] else role
+        role = Role.REDUCED if axis in node.over[1:] else Role.CARRIED
+        if axis != node.over[0]:
+            return role
+        return role | Role.INDEXED | (Role.WHOLE if role else Role.CARRIED)
 
     def on_shards(self, node: Expr, args: list[Expr], rank: Shards) -> Expr:
-        if node.over[0] not in rank.sharded:
-            return node.with_args(args)
-        here, is_here = rank.own_position(args[1], node.over[0])
-        return node.with_args([fn.WHERE(is_here, args[0], rank.zero_like(node)), here])
+        (value, position), kind = args, rank.kind_of(node)
+        if node.over[0] in rank.sharded:
+            position, is_here = rank.own_position(position, node.over[0])
+            value = fn.WHERE(is_here, value, self.nothing(kind))
+        local = node.with_args([value, position])
+        if self.reducer is SUM or rank.sharded.isdisjoint(node.over[1:]):
+            return local
+        return rank.merged(local, kind, self.reducer.merge, node.over[1:])
 
     def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
-        (value, position), (axis, *summed) = args, node.over
+        (value, position), (axis, *summed), op = args, node.over, self.reducer
+        nothing = self.nothing(loops.kind_of(value))
         if axis in loops.counts:
             tests = (fn.EQUAL(position, constant(n)) for n in range(loops.counts[axis]))
-            parts = (loops.typed(fn.WHERE(test, value, ZERO)) for test in tests)
-            return STACK(*(SUM.lower(SUM(p, over=summed), [p], loops) for p in parts), over=[axis])
+            parts = (loops.typed(fn.WHERE(test, value, nothing)) for test in tests)
+            return STACK(*(op.lower(op(p, over=summed), [p], loops) for p in parts), over=[axis])
         looped = [each for each in summed if each not in loops.counts]
         pairs = zip(loops.unrolled([value, position], summed), loops.exists(summed), strict=True)
         parts = (
-            fn.WHERE(exists, self._in_loops(term, at, axis, looped, loops), NOTHING)
+            fn.WHERE(exists, self._in_loops(term, at, axis, looped, loops), nothing)
             for (_, (term, at)), exists in pairs
         )
-        return reduce(fn.ADD, parts)
+        return reduce(op.combine, parts)
 
     def _in_loops(
         self, value: Expr, position: Expr, axis: str, summed: Sequence[str], loops: Elements
     ) -> Expr:
         """Where it can, each position fetches its own terms, so that threads share no memory."""
+        op, kind = self.reducer, loops.kind_of(value)
         lines = {each: line for each in summed if (line := affine_in(position, each))}
         if lines and (axis in lines or axis not in summed):
             along = axis if axis in lines else loops.nesting.ordered(lines)[-1]
             sign, offset = lines[along]
             source = loops.typed(fn.SUBTRACT(*(index(axis), offset)[::sign]))
             term = loops.at(value, along, loops.clamped(source, along), source)
-            term = fn.WHERE(_is_within(source, constant(0), size(along)), term, ZERO)
-            return loops.accumulated(SUM, loops.typed(term), [a for a in summed if a != along])
+            term = fn.WHERE(_is_within(source, constant(0), size(along)), term, op.nothing(kind))
+            return loops.accumulated(op, loops.typed(term), [a for a in summed if a != along])
         position, kept = loops.clamped(position, axis), value.axes.difference(summed)
-        has_lines = loops.nesting.loops(kept | {axis})[-1] != axis
+        has_lines = kind == Kind.FLOATING and loops.nesting.loops(kept | {axis})[-1] != axis
         if loops.nesting.is_tuned and has_lines and summed and position.axes.issubset(summed):
-            return GROUPS.summed(value, position, axis, loops.nesting.ordered(summed), loops)
+            return GROUPS.reduced(op, value, position, axis, loops.nesting.ordered(summed), loops)
         return loops.load(self(value, position, over=(axis, *summed)))
 
+    def to_torch(self, node: Expr, args: list[str]) -> str:
+        return traced("scatter", (self.reducer.name,), *args, node.over)
+
     def start(self, kind: Kind) -> Any:
-        return 0.0
+        return self.reducer.start(kind)
 
     def step(self, state: Any, term: Any, position: int) -> Any:
-        return state + term
+        return self.reducer.step(state, term, position)
 
 
 class _Groups(Accumulating):
@@ -178,6 +258,7 @@ class _Groups(Accumulating):
     """
 
     name, word = "groups", "groups"
+    makes_axis = True
     accumulators = MappingProxyType({Kind.INTEGER: "Grouping<Real>"})
 
     def axes(self, args: Sequence[Expr], over: Sequence[str]) -> frozenset[str]:
@@ -186,10 +267,16 @@ class _Groups(Accumulating):
     def infer(self, node: Expr, args: list[Expr], typer: Typer) -> Expr:
         return typer.record(node.with_args(map(typer.position, args)), Kind.INTEGER)
 
-    def summed(
-        self, value: Expr, position: Expr, axis: str, over: Sequence[str], loops: Elements
+    def reduced(
+        self,
+        op: Reducer,
+        value: Expr,
+        position: Expr,
+        axis: str,
+        over: Sequence[str],
+        loops: Elements,
     ) -> Expr:
-        """Return the scatter of `value`, as a sum over the terms that each position gets."""
+        """Return the scatter of `value`, as a reduction of the terms that each position gets."""
         hit = " ".join([axis, "hit", *over])
         twice = fn.MULTIPLY(constant(2), count(over))  # the sort needs a second copy of the terms
         loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(size(axis), constant(1)), twice))
@@ -201,11 +288,12 @@ class _Groups(Accumulating):
             number = fn.FLOOR_DIVIDE(number, size(each))
         value = loops.at(value, over[0], loops.typed(number))
         is_own = _is_within(index(hit), start, end)
-        total = loops.load(SUM(fn.WHERE(is_own, value, ZERO), over=[hit]))
+        nothing = op.nothing(Kind.FLOATING)
+        total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
         # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
         line = loops.first_joined(loops.nesting.loops(total.axes)[-1])
         length = fn.WHERE(fn.LESS(start, end), size(line), constant(0))
-        return fn.WHERE(fn.LESS(index(line), length), total, ZERO)
+        return fn.WHERE(fn.LESS(index(line), length), total, nothing)
 
     def start(self, kind: Kind) -> Any:
         return ()
@@ -237,4 +325,7 @@ class _Load(_Indexing):
     parse = vjp = on_shards = lower = to_torch = Primitive.never  # only loops have loads
 
 
-TAKE, SCATTER_ADD, GROUPS, LOAD = _Take(), _ScatterAdd(), _Groups(), _Load()
+TAKE, CHECKED, GROUPS, LOAD = _Take(), _Checked(), _Groups(), _Load()
+SCATTER_ADD = Scatter("scatter_add", SUM)
+SCATTER_MAX, SCATTER_MIN = Scatter("scatter_max", AMAX), Scatter("scatter_min", AMIN)
+SCATTERS = SCATTER_ADD, SCATTER_MAX, SCATTER_MIN

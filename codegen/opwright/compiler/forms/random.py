@@ -178,7 +178,9 @@ def with_rounding(nearest: Expr, call: FormCall) -> Expr:
         case [*_, keyword]:
             message = '`cast` has one option, `rounding=`, which is "nearest" or "stochastic"'
             hint = 'write `cast(v, bfloat16, rounding="stochastic")`; to let an attribute decide, '
-            raise call.mistake("formula-syntax", message, keyword, hint + "choose between two casts")
+            raise call.mistake(
+                "formula-syntax", message, keyword, hint + "choose between two casts"
+            )
     if nearest.text and DTYPES[nearest.text].kind != Kind.FLOATING:
         message = f"stochastic rounding needs a dtype of floats, and not {nearest.text}"
         raise call.mistake("formula-type", message, call.node.args[1], _TO_INTEGER)

@@ -81,8 +81,8 @@ class Accumulating(Primitive):
     averages = False
     #: Whether it has no value for an empty axis.
     needs_a_term = False
-    #: Whether an integer result is an int64, whatever the terms are.
-    widens = False
+    #: Whether its results lie along `over[0]`, where the terms themselves decide on their places.
+    makes_axis = False
 
     @abstractmethod
     def start(self, kind: Kind) -> Any: ...
@@ -95,6 +95,10 @@ class Accumulating(Primitive):
 
     def finish(self, state: Any) -> Any:
         return state
+
+    def laid_out(self, state: Any, size: int) -> list[int]:
+        """Return the results of a form that `makes_axis`, and has them only at its end."""
+        raise NotImplementedError
 
 
 #: From a reduction's node, and the condition and the value of its gradient, those of its terms.
@@ -161,6 +165,10 @@ class Reducer(Reduction, Accumulating):
         if self is CENTRE:
             return traced("centre", *args, node.over)
         return traced("reduce", ((AMAX if self is PEAK else self).name,), *args, node.over)
+
+    def nothing(self, kind: Kind) -> Expr:
+        """Return a term that changes no result."""
+        return constant(self.start(kind))
 
     def start(self, kind: Kind) -> Any:
         as_integer = int(max(-(2**63), min(self.identity, 2**63 - 1)))

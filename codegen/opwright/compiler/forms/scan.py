@@ -225,7 +225,9 @@ class _Linear(Running):
         (factor, term), is_first = args, _is_first(node.over, reverse=bool(node.value))
         product = CUMPROD._total(node, [factor], rank)
         carry = rank.carried(node, self._total(node, args, rank), self._merge, product)
-        return fn.WHERE(is_first, carry, node.with_args(self._entered(carry, factor, term, is_first)))
+        return fn.WHERE(
+            is_first, carry, node.with_args(self._entered(carry, factor, term, is_first))
+        )
 
     def vjp(self, node: Expr, condition: Expr, gradient: Expr, adjoints: Adjoints) -> None:
         factor, term = node.args

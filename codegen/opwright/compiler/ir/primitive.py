@@ -52,6 +52,10 @@ class Primitive(ABC):
     takes_several = False
     #: Whether the order of the axes in `over` means something.
     has_ordered_axes = False
+    #: How many of its last arguments only say where the values go, or come from.
+    positions = 0
+    #: Whether an integer result is an int64, whatever the arguments are.
+    widens = False
 
     def __repr__(self) -> str:
         return self.name

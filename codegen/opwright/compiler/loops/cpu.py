@@ -72,7 +72,7 @@ class CpuPlanner(Planner):
         return is_plain and rows[-1:] == [loop]
 
     def _threads(self, loop: Loop, path: Path) -> Threads | None:
-        if loop.direction:
+        if loop.direction or any(loop.axis in step.ordered for step in loop.steps):
             return None
         private, shared = list[Reduce](), list[Reduce]()
         joinable = self.schedule.joinable  # such a loop usually has one turn

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.loops import nest
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
-from opwright.compiler.loops.steps import Reduce, Step, scans_among
+from opwright.compiler.loops.steps import Overwrite, Reduce, Step, scans_among
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,8 @@ class Grid:
 def _rows(schedule: Schedule, stage: Step | Loop, reductions: list[Reduce]) -> Path:
     rows, body = list[Loop](), [stage]
     while len(body) == 1 and isinstance(loop := body[0], Loop) and not loop.is_innermost:
+        if loop.bounds or any(loop.axis in step.ordered for step in loop.steps):
+            break
         for step in reductions:
             depth = len(schedule.start_of(step))
             if depth <= len(rows) and (depth or step.is_scatter or step.is_scan):
@@ -40,6 +43,8 @@ def _rows(schedule: Schedule, stage: Step | Loop, reductions: list[Reduce]) -> P
 
 def _is_tiled(schedule: Schedule, steps: list[Step]) -> bool:
     paths = [schedule.paths[step] for step in steps]
+    if any(isinstance(step, Overwrite) for step in steps):
+        return False
     if not all(path and path[-1].is_innermost for path in paths):
         return False
     lane, *others = {path[-1].axis for path in paths}
@@ -54,7 +59,7 @@ def _is_tiled(schedule: Schedule, steps: list[Step]) -> bool:
 def _reduces_in_tiles(schedule: Schedule, step: Reduce, lane: str) -> bool:
     if step.is_scatter:
         return lane in step.kept and not schedule.homes[step]
-    return lane in step.kept or not (step.kept or step.is_scan)
+    return lane in step.kept or not (step.kept or step.is_scan or step.is_serial)
 
 
 def _owned(schedule: Schedule, steps: list[Step]) -> Expr | None:
@@ -69,7 +74,7 @@ def _grid_of(schedule: Schedule, stage: Step | Loop) -> Grid:
     steps = steps_in(stage)
     reductions = [step for step in steps if isinstance(step, Reduce)]
     rows, is_tiled = _rows(schedule, stage, reductions), _is_tiled(schedule, steps)
-    shared = tuple(s for s in reductions if not (s.is_scatter or s.is_scan or schedule.start_of(s)))
+    shared = tuple(s for s in reductions if not (s.is_serial or s.is_scan or schedule.start_of(s)))
     summed = frozenset(loop.axis for loop in rows if any(loop.axis not in s.kept for s in shared))
     owned = _owned(schedule, steps) if is_tiled else None
     return Grid(stage, rows, shared, summed, is_tiled, owned)
@@ -102,7 +107,10 @@ class CudaPlanner(Planner):
         """Return what a team does for one row. The launch begins and ends `grid.shared`."""
         if not grid.rows:
             scans = (s for s in scans_among(steps_in(grid.stage)) if not self.schedule.start_of(s))
-            return *(nest.Begin(step, nest.When()) for step in scans), *self._run(grid.stage, ())
+            steps = (s for s in steps_in(grid.stage) if isinstance(s, Reduce) and s.op is TOP)
+            rankings = [step for step in steps if not self.schedule.start_of(step)]
+            begins = (nest.Begin(step, nest.When()) for step in (*scans, *rankings))
+            return *begins, *self._run(grid.stage, ()), *map(nest.Finish, rankings)
         return self._body(grid.rows[-1].body, grid.rows)
 
     def _body(self, parts: Sequence[Step | Loop], path: Path) -> nest.Body:
@@ -111,8 +119,9 @@ class CudaPlanner(Planner):
         return tuple(fenced)[1:]
 
     def _outer(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
-        yield nest.For(loop.axis, self._body(loop.body, (*path, loop)), direction=loop.direction)
+        body = self._body(loop.body, (*path, loop))
+        yield nest.For(loop.axis, body, bounds=loop.bounds, direction=loop.direction)
 
     def _innermost(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
         steps, owned = self._steps(loop, path), self._owned[loop.steps[0]]
-        yield nest.Pass(loop.axis, steps, owned=owned, direction=loop.direction)
+        yield nest.Pass(loop.axis, steps, owned=owned, bounds=loop.bounds, direction=loop.direction)

@@ -13,10 +13,10 @@ from typing import Any, assert_never
 
 from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST
-from opwright.compiler.forms.gather import GROUPS, LOAD
+from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
-from opwright.compiler.forms.scan import CUMSUM
 from opwright.compiler.forms.random import ROUNDED_AT_RANDOM
+from opwright.compiler.forms.scan import CUMSUM
 from opwright.compiler.ir import ieee
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, Kind
@@ -37,7 +37,7 @@ from opwright.compiler.loops.nest import (
 from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store, scans_among
+from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.tiles import tile_of
 from opwright.compiler.passes.evaluate import evaluated
 
@@ -143,15 +143,18 @@ class _Interpreter:
 
     def _allocate(self, step: Reduce, place: _Place) -> None:
         held = self._everywhere(self._held[step.node], place) if step.is_scatter else ()
-        self._buffers[step.node] = dict.fromkeys(held, 0.0)
+        self._buffers[step.node] = dict.fromkeys(held, step.op.start(self._kind_of(step.node)))
 
     def _finish(self, step: Reduce, place: _Place) -> None:
         node, states, columns = step.node, place.states.pop(step), self._columns[step]
         if step.is_scan:
             return
-        if node.op is GROUPS:
-            numbers = GROUPS.laid_out(states[()], self._sizes[node.name])
-            self._buffers[node] = {(at,): each for at, each in enumerate(numbers)}
+        if step.is_serial:
+            numbers = step.op.laid_out(states[()], self._sizes[node.name or node.over[0]])
+            for at, each in enumerate(numbers):
+                self._buffers[node][place.inner(**{node.over[0]: at}).along(self._held[node])] = (
+                    each
+                )
             return
         count = math.prod(self._sizes[axis] for axis in node.over)
         for column in self._everywhere(columns, place):
@@ -160,7 +163,12 @@ class _Interpreter:
             self._buffers[node][where] = ieee.divide(result, count) if step.op.averages else result
 
     def _do(self, step: Step, values: list[Any], place: _Place) -> None:
-        if isinstance(step, Store):
+        if isinstance(step, Overwrite):
+            at = place.inner(**step.positions[0], **{step.axis: values[1]})
+            if values[2]:
+                axes = self._schedule.frame.outputs[step.output]
+                self.outputs[step.output][at.along(axes)] = values[0]
+        elif isinstance(step, Store):
             axes = self._schedule.frame.outputs[step.output]
             nesting = self._schedule.nesting
             first = {a: place.positions.get(bundle_of(a), 0) * n for a, n in nesting.counts.items()}
@@ -173,7 +181,8 @@ class _Interpreter:
                 raise IndexError(f"{step.index.subject} has {values[1]}, which is out of range")
         elif isinstance(step, Reduce) and step.is_scatter:
             where = place.inner(**{step.node.over[0]: values[1]}).along(self._held[step.node])
-            self._buffers[step.node][where] += values[0]
+            results = self._buffers[step.node]
+            results[where] = step.op.step(results[where], values[0], 0)
         else:
             assert isinstance(step, Reduce)
             states, column = place.states[step], place.along(self._columns[step])

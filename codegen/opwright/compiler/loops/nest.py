@@ -17,9 +17,11 @@ class When:
 
     outputs: tuple[str, ...] = ()
     options: tuple[tuple[Expr, bool], ...] = ()
+    #: An output and an argument, which must not be the same memory.
+    apart: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.outputs or self.options)
+        return bool(self.outputs or self.options or self.apart)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,12 @@ from itertools import chain, combinations, pairwise
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.deviations import spared_pass
-from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
+from opwright.compiler.forms.gather import SCATTERS, TAKE
 from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.put import PUT
 from opwright.compiler.forms.reductions import SUM, Reduction
 from opwright.compiler.forms.scan import scans_in
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
@@ -93,11 +95,12 @@ def _patterns(program: Program) -> list[tuple[str, ...]]:
 
 
 def _takes(program: Program) -> list[Expr]:
-    return [node for node in postorder(program.outputs) if node.op in (TAKE, SCATTER_ADD)]
+    return [node for node in postorder(program.outputs) if node.op in (TAKE, *SCATTERS)]
 
 
 def _indexed(program: Program) -> set[str]:
-    return {node.over[0] for node in _takes(program)}
+    placed = (node.over for node in postorder(program.outputs) if node.op in (PUT, TOP))
+    return {node.over[0] for node in _takes(program)}.union(*placed)
 
 
 def _precedences(program: Program, *, finds_lane: bool) -> Counter[tuple[str, str]]:
@@ -221,6 +224,7 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     windows = (set(n.over[1:]) - {n.over[0]} for n in _takes(program) if n.over[0] in n.over[1:])
     alone = alone.union(*(each for each in windows if len(each) == 1))
     alone -= {node.over[0] for node in scans_in(nodes)}
+    alone = alone.difference(*(node.axes for node in nodes if node.op is PUT))
     axes = usual.loops(alone - _indexed(program) - row_axes(program) - {ELLIPSIS})
     if not axes or len(usual.loops(usual.order)) < 2:
         return

@@ -7,7 +7,7 @@ from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.nest import Allocate, Begin, Body, Do, Finish, If, Let, Statement, When
 from opwright.compiler.loops.schedule import ALWAYS, Loop, Path, Schedule, steps_in
-from opwright.compiler.loops.steps import Reduce, Step
+from opwright.compiler.loops.steps import Reduce, Step, Store
 
 
 class Planner(ABC):
@@ -45,7 +45,9 @@ class Planner(ABC):
         around = self.schedule.serves[path[-1]] if path else set(self.schedule.frame.outputs)
         is_asked = serves.issubset(self._masked) and serves != around
         outputs = tuple(name for name in self._masked if is_asked and name in serves)
-        return When(outputs, self.options(part, path))
+        first = steps_in(part)[0]
+        copy = first if isinstance(first, Store) and first.copies and not path else None
+        return When(outputs, self.options(part, path), (copy.output, copy.copies) if copy else ())
 
     def _step_when(self, step: Step, path: Path) -> When:
         """A register may as well take terms that nobody wants, unless an option leaves them out."""

@@ -13,6 +13,7 @@ from math import inf
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import ZERO
 from opwright.compiler.forms.reductions import is_source, parts_along
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.loops.elements import Elements
@@ -20,6 +21,7 @@ from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nesting import Nesting, joinable_axes, nestings_of
 from opwright.compiler.loops.steps import (
     Check,
+    Overwrite,
     Reduce,
     Step,
     Store,
@@ -143,13 +145,21 @@ class Schedule:
         """Steps share a loop only if this is the same for them.
 
         Indices are checked before anything is written, and a scatter holds up no other's threads.
-        What is saved for the backward has a pass of its own, which most calls skip.
+        What is saved for the backward has a pass of its own, which most calls skip. The steps of
+        a `put` and the row of a `topk` have their own loops too.
         """
         axis = step.domain[depth]
         scatters = isinstance(step, Reduce) and step.is_serial and axis not in step.kept
         is_first = isinstance(step, Check) and not self._reads(step)
         saves = self.saves(step) and axis == self.nesting.lane
-        return axis, is_first, scatters, saves, frozenset(step.bounds_on(axis))
+        alone: object = None
+        if isinstance(step, Overwrite):
+            alone = step.turn, step.domain, step.ordered, step.is_by_lines
+        elif isinstance(step, Store) and step.copies:
+            alone = step.output
+        elif isinstance(step, Reduce) and step.op is TOP and scatters:
+            alone = step.node
+        return axis, is_first, scatters, saves, alone, frozenset(step.bounds_on(axis))
 
     def _sharing(self, seed: Step, waiting: Sequence[Step], depth: int) -> list[Step]:
         axis, joined = seed.domain[depth], list[Step]()
@@ -176,6 +186,7 @@ class Schedule:
         waiting, body = list(steps), list[Step | Loop]()
         while waiting:
             ready = [s for s in waiting if not any(p in waiting for _, p in self._reads(s))]
+            ready = [step for step in ready if step.turn == min(each.turn for each in waiting)]
             # What is saved for the backward comes last, so that it keeps no two passes apart.
             ready = [step for step in ready if not self.saves(step)] or ready
             if done := [step for step in ready if len(step.domain) == depth]:
@@ -324,9 +335,14 @@ class Schedule:
         """Whether the output can go straight to the memory of a tensor that is still being read."""
         stores = [s for s in self.steps if isinstance(s, Store) and s.output == output]
         order = [each for each in self.paths if isinstance(each, Step)]
-        for store, step in product(stores, order):
+        for store, step in product((s for s in stores if s.copies != argument), order):
             around = self.paths[store]
             loads = [each for each in step.loads if each.args[0].name == argument]
+            if isinstance(store, Overwrite):  # it comes after the checks
+                is_done = order.index(step) < order.index(store) and step.turn < store.turn
+                if loads and not is_done:
+                    return False
+                continue
             # The other pieces of the store reach other elements.
             is_later = order.index(step) > order.index(store) and step not in stores
             # An innermost loop computes all its values before it stores any.

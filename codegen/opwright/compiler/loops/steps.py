@@ -4,13 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from opwright.compiler.forms.gather import GROUPS, LOAD, SCATTER_ADD
+from opwright.compiler.forms.gather import LOAD, SCATTERS
+from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import Accumulating, Reducer, is_source
 from opwright.compiler.forms.scan import Running
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.elements import Elements
 from opwright.compiler.loops.masks import Bound, is_bounded_in
 from opwright.compiler.loops.nesting import bundle_of
+from opwright.compiler.loops.overwrites import puts_on_top, writes_of
 from opwright.compiler.passes.indices import UsedIndex, used_indices
 from opwright.compiler.passes.lower import Program
 
@@ -22,6 +25,10 @@ class Step:
     values: tuple[Expr, ...]
     #: It is not done outside these.
     bounds: tuple[Bound, ...] = field(default=(), kw_only=True)
+    #: It waits for all steps with a lower number.
+    turn: int = field(default=0, kw_only=True)
+    #: The loops that must take their turns in order, since a later one overwrites an earlier one.
+    ordered: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     @property
     def roots(self) -> list[Expr]:
@@ -45,6 +52,17 @@ class Store(Step):
     output: str
     #: For each value, its position along the axes that have no loop, or within their bundles.
     positions: tuple[Mapping[str, int], ...]
+    #: The argument that it only copies, for a `put` to change. In place, it is skipped.
+    copies: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Overwrite(Store):
+    """Its values are what it stores, the position along `axis`, and 1 or 0 for whether it does."""
+
+    axis: str = field(kw_only=True)
+    #: Whether its innermost loop stores one line of memory, or else is skipped by its bounds.
+    is_by_lines: bool = field(kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +76,12 @@ class Reduce(Step):
 
     @property
     def is_scatter(self) -> bool:
-        return self.node.op is SCATTER_ADD
+        return self.node.op in SCATTERS
 
     @property
     def is_serial(self) -> bool:
         """Whether its terms decide where they go, so that threads cannot share them."""
-        return self.node.op in (SCATTER_ADD, GROUPS)
+        return self.op.makes_axis
 
     @property
     def is_scan(self) -> bool:
@@ -83,15 +101,27 @@ class Check(Step):
     index: UsedIndex
 
 
-def _stores(program: Program, elements: Elements) -> Iterator[Step]:
-    for (name, axes), value in zip(
-        program.typer.frame.outputs.items(), program.outputs, strict=True
-    ):
-        parts = list(elements.unrolled([elements.of(value)], axes))
-        bundles = (bundle_of(axis) for axis in axes if axis in elements.nesting.bundles)
-        domain, positions = elements.nesting.loops([*axes, *bundles]), tuple(at for at, _ in parts)
-        for tests, values in elements.masks.pieces([each for _, (each,) in parts]):
-            yield Store(domain, tuple(values), name, positions, bounds=elements.masks.bounds(tests))
+def _stores(name: str, axes: tuple[str, ...], value: Expr, elements: Elements) -> Iterator[Store]:
+    parts = list(elements.unrolled([elements.of(value)], axes))
+    bundles = (bundle_of(axis) for axis in axes if axis in elements.nesting.bundles)
+    domain, positions = elements.nesting.loops([*axes, *bundles]), tuple(at for at, _ in parts)
+    for tests, values in elements.masks.pieces([each for _, (each,) in parts]):
+        yield Store(domain, tuple(values), name, positions, bounds=elements.masks.bounds(tests))
+
+
+def _results(program: Program, elements: Elements) -> Iterator[Step]:
+    outputs = zip(program.typer.frame.outputs.items(), program.outputs, strict=True)
+    for (name, axes), value in outputs:
+        target, puts = puts_on_top(value, elements)
+        is_copy = bool(puts) and target.op is INPUT and target.over == axes
+        for store in _stores(name, axes, target, elements):
+            yield replace(store, copies=target.name) if is_copy else store
+        for turn, node in enumerate(puts, 1):
+            for each in writes_of(node, axes, elements):
+                yield Overwrite(
+                    each.domain, each.values, name, (each.fixed,), bounds=each.bounds, turn=turn,
+                    ordered=frozenset(node.over[1:]), axis=node.over[0], is_by_lines=each.is_by_lines,
+                )  # fmt: skip
 
 
 def _checks(program: Program, elements: Elements) -> Iterator[Step]:
@@ -103,8 +133,11 @@ def _checks(program: Program, elements: Elements) -> Iterator[Step]:
 
 
 def _reduce(node: Expr, elements: Elements) -> Reduce:
-    spread = node.over[node.op in (SCATTER_ADD, GROUPS) :]
+    assert isinstance(node.op, Accumulating)
+    spread = node.over[node.op.makes_axis :]
     domain = elements.nesting.ordered(set(spread).union(*(arg.axes for arg in node.args)))
+    if node.op is TOP:  # it holds one row at a time
+        domain = tuple(sorted(domain, key=spread.__contains__))
     term, bounds = elements.masks.peeled(node, domain)
     return Reduce(domain, (term, *node.args[1:]), node, bounds=bounds)
 
@@ -134,7 +167,7 @@ def _where_read(step: Reduce, earlier: list[Step], later: list[Step]) -> Reduce:
 
 def steps_of(program: Program, elements: Elements, *, checks_indices: bool) -> list[Step]:
     """Each one comes after the reductions that it reads."""
-    ends = [*(_checks(program, elements) if checks_indices else ()), *_stores(program, elements)]
+    ends = [*(_checks(program, elements) if checks_indices else ()), *_results(program, elements)]
     nodes = postorder(root for step in ends for root in step.roots)
     steps = [*(_reduce(node, elements) for node in nodes if is_source(node) and node.args), *ends]
     for at in reversed(range(len(steps)) if any(step.bounds for step in steps) else ()):

@@ -72,6 +72,7 @@ class Tiling:
         """A reduction that keeps the lane then adds to a short array."""
         lane = self._nesting.lane
         along = [s for s in self.steps if s.domain[-1:] == (lane,) and not isinstance(s, Check)]
+        along = [step for step in along if not step.turn]
         across = [s for s in along if isinstance(s, Reduce) and lane not in s.kept]
         keeping = [step for step in along if step not in across]
         columns = [step for step in keeping if isinstance(step, Reduce)]
@@ -104,7 +105,7 @@ class Tiling:
         # Another product that the same store reads may have cut it already.
         cut = self.tiles.keys() - step.kept if is_along_terms else set()
         is_last = all(
-            isinstance(each, Store)
+            type(each) is Store
             and {*each.domain} - cut == step.kept
             and not any(load.over for load in own)
             for each, own in readers.items()

@@ -34,12 +34,16 @@ def _moved(schedule: Schedule, steps: Sequence[Step], itemsize: int) -> Iterator
     frame, loads = schedule.frame, dict[Expr, list[Expr]]()
     # A store that a mask has cut into pieces counts once.
     whole = {step.output: step for step in schedule.steps if isinstance(step, Store)}
-    for step in steps:
+    for step in (each for each in steps if not (isinstance(each, Store) and each.copies)):
         for load in step.loads:
             loads.setdefault(load.args[0], []).append(load)
         if isinstance(step, Store) and step is whole[step.output]:
             word = schedule.program.stored[list(frame.outputs).index(step.output)]
-            yield frame.outputs[step.output], _element_bytes(schedule, word, itemsize)
+            placed = (*(a for a in step.domain if a not in schedule.extents), *step.positions[0])
+            yield (
+                placed if step.turn else frame.outputs[step.output],
+                _element_bytes(schedule, word, itemsize),
+            )
         elif isinstance(step, Reduce):
             yield from _held(schedule, step, itemsize)
     for source, own in loads.items():
@@ -87,7 +91,9 @@ def shift_of(load: Expr, lane: str) -> tuple[str, Expr] | None:
 
 def _walks(schedule: Schedule) -> Iterator[tuple[str, Walk]]:
     for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
-        written = {step.output for step in loop.steps if isinstance(step, Store)}
+        if any(isinstance(step, Store) and step.copies for step in loop.steps):
+            continue  # a copy of the target would cost more than a `put` does
+        written = {step.output for step in loop.steps if isinstance(step, Store) and not step.turn}
         yield from ((name, Walk(loop.axis)) for name in written - {*schedule.frame.saved})
         for load in (each for each in loop.varying if each.op is LOAD and each.args[0].op is INPUT):
             name = load.args[0].name

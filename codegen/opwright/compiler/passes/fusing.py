@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
-from opwright.compiler.forms.gather import SCATTER_ADD, TAKE
+from opwright.compiler.forms.gather import SCATTER_ADD, SCATTERS, TAKE
 from opwright.compiler.forms.leaves import INDEX
 from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, CENTRE, SOFTMAX, Reduction
@@ -65,7 +65,7 @@ class Loss:
 
 def _visited(node: Expr) -> frozenset[str]:
     """Return the axes of the loops that compute a node."""
-    if isinstance(node.op, Reduction) or node.op is SCATTER_ADD:
+    if isinstance(node.op, Reduction) or node.op in SCATTERS:
         return frozenset().union(*(arg.axes for arg in node.args))
     return node.axes
 

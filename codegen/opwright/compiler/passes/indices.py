@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.gather import TAKE
+from opwright.compiler.forms.gather import CHECKED, TAKE
 from opwright.compiler.forms.leaves import ATTRIBUTE, FALSE, INPUT, constant, size
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.passes.lower import Program
 from opwright.compiler.passes.usage import conditions_of_use
@@ -27,8 +28,12 @@ class UsedIndex:
 
 def used_indices(program: Program) -> list[UsedIndex]:
     typed, found = program.typer.lower, dict[tuple[Expr, str], Expr]()
-    for node, is_used in conditions_of_use(program.outputs, TAKE, typed):
-        key = node.args[1], node.over[0]
+    for node, is_used in conditions_of_use(program.outputs, (TAKE, CHECKED), typed):
+        position, axis = key = node.args[1], node.over[0]
+        if position.op in (CHECKED, TOP) and position.over[-1] == axis:
+            continue
+        if node.op is CHECKED:
+            is_used = fn.AND(is_used, node.args[0])
         found[key] = typed(fn.OR(found.get(key, FALSE), is_used))
     indices = []
     for (position, axis), is_used in reversed(found.items()):

@@ -44,8 +44,8 @@ UNBOUNDED: Range = (-math.inf, math.inf)
 
 
 def value_args(node: Expr) -> tuple[Expr, ...]:
-    """Return its arguments, without the condition of a `where` or the position of a `take`."""
-    return node.args[1:] if node.op is fn.WHERE else node.args[:1] if node.op is TAKE else node.args
+    """Return its arguments, without the condition of a `where` and without positions."""
+    return node.args[node.op is fn.WHERE : len(node.args) - node.op.positions]
 
 
 def fits_every_dtype(bounds: Range) -> bool:

@@ -8,7 +8,6 @@ from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import INDEX, INPUT
-from opwright.compiler.forms.reductions import Accumulating
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -83,9 +82,7 @@ def _has_own_dtype(root: Expr, frame: Frame) -> bool:
     for node in postorder([root]):
         if node.op is INPUT:
             narrow[node] = frame.words(node.name) == {""}
-        elif node.op in (INDEX, CAST, DOT) or (
-            isinstance(node.op, Accumulating) and node.op.widens
-        ):
+        elif node.op in (INDEX, CAST, DOT) or node.op.widens:
             narrow[node] = False
         else:
             known = [narrow[each] for each in value_args(node) if narrow[each] is not None]

@@ -25,13 +25,13 @@ from opwright.compiler.forms.leaves import (
 )
 from opwright.compiler.forms.linearity import linear_group
 from opwright.compiler.forms.random import SKIPPED
-from opwright.compiler.forms.reductions import AMAX, AMIN, Reduction
+from opwright.compiler.forms.reductions import Reduction
 from opwright.compiler.forms.scan import Running
 from opwright.compiler.ir.expr import Expr, Kind, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.passes.lower import Program
 from opwright.compiler.passes.partial_sums import Pending, partial_sums
-from opwright.compiler.passes.ties import tied_values
+from opwright.compiler.passes.ties import EXTREMES, tied_values
 from opwright.compiler.passes.types import Typer
 
 _ZEROS = {Kind.BOOL: FALSE, Kind.INTEGER: constant(0), Kind.FLOATING: ZERO}
@@ -48,6 +48,8 @@ class Part:
     side: Side = ""
     #: For the factor of a scan, the state that it is computed and sent with.
     partner: Expr | None = None
+    #: For the merge "best": the part that ranks the elements, and the axis along which it does.
+    ranked: tuple[str, ...] = ()
 
 
 class Leaves:
@@ -111,7 +113,7 @@ class Shards:
 
     def _tied(self, roots: Sequence[Expr]) -> set[Expr]:
         """Return the values that one kernel finds the extreme of, and another tests against it."""
-        extremes = (node for node in postorder(roots) if node.op in (AMAX, AMIN))
+        extremes = (node for node in postorder(roots) if node.op in EXTREMES)
         return tied_values(roots, [n for n in extremes if not self.sharded.isdisjoint(n.over)])
 
     def _compared(self, roots: Sequence[Expr]) -> set[Expr]:
@@ -141,8 +143,16 @@ class Shards:
         side: Side = "higher" if node.value else "lower"
         part = Part(total, self.kind_of(node), merge, frozenset(node.over), side)
         if factor:
-            self._leaves.name_of(replace(part, local=factor, merge="factor", partner=total), "factor")
+            self._leaves.name_of(
+                replace(part, local=factor, merge="factor", partner=total), "factor"
+            )
         return tensor(self._leaves.name_of(part, "carry"), self._frame.ordered(total.axes))
+
+    def best_of(self, offer: Expr, score: Expr, kind: Kind, along: str, axis: str) -> Expr:
+        """Return a leaf for the offers with the highest scores, of all the ranks along `axis`."""
+        ranked = self._stored(score, kind).name, along
+        part = Part(offer, Kind.INTEGER, "best", frozenset([axis]), ranked=ranked)
+        return tensor(self._leaves.name_of(part, "best"), self._frame.ordered(offer.axes))
 
     def size(self, axis: str) -> Expr:
         """Return that of the whole axis. `size` itself gives that of this rank's shard."""

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import SCATTER_MAX, SCATTER_MIN
 from opwright.compiler.forms.reductions import AMAX, AMIN
 from opwright.compiler.ir.expr import Expr, dependents, postorder
+
+EXTREMES = AMAX, AMIN, SCATTER_MAX, SCATTER_MIN
 
 
 def _tests_of(extreme: Expr, nodes: Sequence[Expr]) -> list[Expr]:
@@ -27,9 +30,7 @@ def tied_values(outputs: Sequence[Expr], among: Sequence[Expr] | None = None) ->
     Only the extremes `among` count, if that is given.
     """
     nodes, found = postorder(outputs), set[Expr]()
-    for extreme in (
-        node for node in (nodes if among is None else among) if node.op in (AMAX, AMIN)
-    ):
+    for extreme in (node for node in (nodes if among is None else among) if node.op in EXTREMES):
         if tests := _tests_of(extreme, nodes):
             sources = set(postorder([extreme]))
             users = postorder(tests, sources.__contains__)

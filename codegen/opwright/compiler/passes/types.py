@@ -66,6 +66,9 @@ class Typer:
     def is_long(self, lowered: Expr) -> bool:
         return lowered in self._longs
 
+    def width_of(self, lowered: Expr) -> Expr | None:
+        return width_of(lowered, self.frame)
+
     def lower(self, root: Expr) -> Expr:
         for node in postorder([root], self._lowered.__contains__):
             self._lowered[node] = node.op.infer(node, [self._lowered[a] for a in node.args], self)
@@ -211,7 +214,7 @@ class Typer:
         if op is fn.DETACH and self._kinds[args[0]] < Kind.FLOATING:
             return args[0]
         kind = self._common_kind(op, args)
-        if op is fn.NOT and kind == Kind.INTEGER and (model := width_of(args[0], self.frame)):
+        if op is fn.NOT and kind == Kind.INTEGER and (model := self.width_of(args[0])):
             return self.lower(cast(fn.XOR(*args, constant(-1)), dtype=model.text, like=model.name))
         are_numbers, result = all(arg.uniform for arg in args), min(kind, op.gives)
         definition = op.definitions.get(kind)

@@ -30,18 +30,18 @@ def _propagated(
 
 
 def conditions_of_use(
-    roots: Sequence[Expr], op: Primitive, typed: Callable[[Expr], Expr]
+    roots: Sequence[Expr], ops: Container[Primitive], typed: Callable[[Expr], Expr]
 ) -> Iterator[tuple[Expr, Expr]]:
-    """Yield each node of `op`, from the last, with the exact condition under which it is used."""
+    """Yield each node of `ops`, from the last, with the exact condition under which it is used."""
     nodes = postorder(roots)
-    wanted = dependents(nodes, lambda node: node.op is op)
+    wanted = dependents(nodes, lambda node: node.op in ops)
 
     def through(node: Expr, used: Expr) -> Iterator[Expr | None]:
         pairs = zip(node.args, node.op.uses(node, used), strict=True)
         return (typed(use) if arg in wanted else None for arg, use in pairs)
 
     found = _propagated(dict.fromkeys(roots, TRUE), nodes, through, lambda a, b: typed(fn.OR(a, b)))
-    return ((node, found[node]) for node in reversed(nodes) if node.op is op)
+    return ((node, found[node]) for node in reversed(nodes) if node.op in ops)
 
 
 def _implied(condition: Expr, holds: bool) -> Iterator[tuple[Expr, bool]]:

@@ -56,6 +56,9 @@ _SPELT_OUT = {
     "xlogy": "where(a == 0, 0, a * log(b))",
 }
 _PRODUCTS = ("addmm", "bmm", "einsum", "inner", "linear", "matmul", "mm", "mv", "tensordot")
+_SCATTERS = ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "segment_reduce")
+_WRITE_PUT = "write `put(target, v, i, over=s)`"
+_WRITE_SORT = "write `best, position = topk(v, over=n, into=n)`"
 _RANDOM = {
     **dict.fromkeys(("rand", "rand_like", "random", "uniform_"), "uniform()"),
     **dict.fromkeys(("randn", "randn_like", "normal_"), "normal()"),
@@ -68,10 +71,7 @@ _RANDOM = {
     "rrelu": "where(v >= 0, v, v * (lower + (upper - lower) * uniform()))",
 }
 _NAME_THE_DRAWS = "in a tensor formula, name the axes too, as in `{}(over=(..., n))`"
-_HAND_WRITTEN = (
-    *("argsort", "digamma", "erfcx", "erfinv"),
-    *("gamma", "lgamma", "median", "sort", "topk"),
-)
+_HAND_WRITTEN = "digamma", "erfcx", "erfinv", "gamma", "lgamma"
 #: For the functions of torch that a formula lacks. The nearest name would mean something else.
 LACKING = {
     "softmax": "write `exp(v - logsumexp(v, over=n))`",
@@ -83,6 +83,12 @@ LACKING = {
         _PRODUCTS, "write `dot(a, b, over=k)`, where `k` is the axis that the two share"
     ),
     "frexp": f"for the exponent of a positive `v`, write `{EXACT_EXPONENTS['floor']} + 1`",
+    **dict.fromkeys(_SCATTERS, "write `sum(v, over=t, by=i, into=n)`, or `mean`, `max` or `min`"),
+    **dict.fromkeys(("index_copy", "index_put", "index_fill", "scatter"), _WRITE_PUT),
+    **dict.fromkeys(("sort", "argsort", "msort"), f"{_WRITE_SORT}; to ascend, negate `v`"),
+    **dict.fromkeys(("median", "kthvalue"), f"{_WRITE_SORT}, and `take` one of `best`"),
+    "bincount": "write `sum(1, over=t, by=i, into=n)`",
+    "one_hot": "write `i == index(n)`, or to add up such rows, `sum(1, over=t, by=i, into=n)`",
     "masked_fill": "write `where(mask, value, v)`",
     "int": "write `cast(v, int64)`",
     **{
@@ -210,7 +216,30 @@ def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str
         return form_hint(snippet, name, given)
     if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
         return f"write `cast(v, {dtypes[0]})`"
-    return function_hint(method, len(given)) if method in fn.BY_NAME else LACKING.get(method)
+    return (
+        function_hint(method, len(given))
+        if method in fn.BY_NAME
+        else LACKING.get(method.rstrip("_"))
+    )
+
+
+def assignment_hint(snippet: Snippet, statement: ast.stmt) -> str:
+    """For a line that is no plain assignment, such as `cache[slot] = key`."""
+    match statement:
+        case (
+            ast.Assign(targets=[ast.Subscript(value=ast.Name() as target, slice=at)], value=value)
+            | ast.AugAssign(target=ast.Subscript(value=ast.Name() as target, slice=at), value=value)
+        ):
+            name, axes = snippet.name(target), _axes_of(snippet, target)
+            items = at.elts if isinstance(at, ast.Tuple) else [at]
+            dim = next((n for n, each in enumerate(items) if isinstance(each, ast.Name)), None)
+            axis = "s" if dim is None else _axis_at(axes, dim) or _axis_at(axes, dim - len(items))
+            index, given = "i" if dim is None else snippet.source(items[dim]), snippet.source(value)
+            new = f"put({name}, {given}, {index}, over={axis or 's'})"
+            if isinstance(statement, ast.AugAssign):
+                new = f"{name} + sum({given}, over=t, by={index}, into={axis or 's'})"
+            return f"write `{name} = {new}`, and list `{name}` under `mutates`"
+    return "write `name = formula`; only the last line may be a bare formula"
 
 
 def refuse_torch_form(snippet: Snippet, node: ast.expr) -> None:

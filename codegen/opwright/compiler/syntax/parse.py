@@ -11,13 +11,21 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import INPUT, constant, matches, present, tensor
 from opwright.compiler.forms.pointwise import Pointwise
 from opwright.compiler.forms.reductions import SUM
+from opwright.compiler.forms.segments import BY_POSITION
 from opwright.compiler.forms.stack import UNSTACK
 from opwright.compiler.forms.table import FORMS
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, Number, postorder, substitute
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.syntax.calls import Calls, Inlined, called_name, requirements_of
 from opwright.compiler.syntax.form_calls import FixedSizes, FormCall
-from opwright.compiler.syntax.hints import LACKING, NAME_THE_FACTOR, integer_hint, refuse_torch_form
+from opwright.compiler.syntax.hints import (
+    LACKING,
+    NAME_THE_FACTOR,
+    assignment_hint,
+    integer_hint,
+    refuse_torch_form,
+)
 from opwright.compiler.syntax.inlining import OwnString, Passed
 from opwright.compiler.syntax.scope import Callee, Formula, Scope
 from opwright.compiler.syntax.snippet import Snippet
@@ -114,7 +122,7 @@ class _Parser:
                 case ast.Expr(value=value) if is_last and statement is statements[-1]:
                     self._assign(self._scope.declared, value, is_result=True)
                 case _:
-                    hint = "write `name = formula`; only the last line may be a bare formula"
+                    hint = assignment_hint(self._snippet, statement)
                     raise self._mistake("formula-syntax", "expected an assignment", statement, hint)
 
     def _check_write(self, statement: ast.stmt) -> None:
@@ -156,8 +164,9 @@ class _Parser:
             if callee := self._calls(1).callee(node):
                 results = self._inline(callee, node, 1)
                 return results if len(results) == count else [results[i] for i in callee.visible]
-            if (called := called_name(self._snippet, node.func)) and called[1] == UNSTACK.name:
-                return UNSTACK.parse_parts(self._form_call(UNSTACK.name, node, 1), count)
+            _, name = called_name(self._snippet, node.func) or ("", "")
+            if form := {UNSTACK.name: UNSTACK, "topk": TOP}.get(name):
+                return form.parse_parts(self._form_call(name, node, 1), count)
         return [self._expression(node, 0)]
 
     def _assign(self, names: Sequence[str], node: ast.expr, *, is_result: bool = False) -> None:
@@ -339,6 +348,8 @@ class _Parser:
                 message = f"`{written}` gives {len(callee.visible)} values"
                 raise self._mistake("formula-call", message, node, f"write `a, b = {written}(...)`")
             return self._inline(callee, node, depth)[callee.visible[0]]
+        if written in BY_POSITION and any(each.arg in ("by", "into") for each in node.keywords):
+            return BY_POSITION[written].parse(self._form_call(written, node, depth))
         is_function = written in fn.BY_NAME
         if written in FORMS and (not is_function or node.keywords or len(node.args) == 1):
             return FORMS[written].parse(self._form_call(written, node, depth))

@@ -3,12 +3,18 @@
 from collections.abc import Callable
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.gather import GROUPS, LOAD
-from opwright.compiler.forms.reductions import CENTRE
+from opwright.compiler.forms.gather import GROUPS, LOAD, SCATTER_ADD, SCATTER_MAX, SCATTER_MIN
+from opwright.compiler.forms.reductions import CENTRE, SUM
 from opwright.compiler.ir.expr import Expr, Kind
-from opwright.compiler.ir.primitive import Role, axes_with
+from opwright.compiler.ir.primitive import Primitive, Role, axes_with
 from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context
+
+_RULES: dict[Primitive, str] = {
+    SCATTER_ADD: "Adding",
+    SCATTER_MAX: "Largest",
+    SCATTER_MIN: "Smallest",
+}
 
 
 def _addends(term: Expr) -> list[Expr]:
@@ -26,6 +32,7 @@ class Accumulator:
         self._kind = schedule.program.typer.kind_of(node)
         self.start, self.home = schedule.start_of(step), schedule.homes[step]
         self.is_scatter, self.is_in_register = step.is_scatter, schedule.is_in_register(step)
+        self._is_compensated = node.op is SCATTER_ADD and self._kind == Kind.FLOATING
         #: The axes of its array.
         self.columns = schedule.columns_of(step)
         self._result = LOAD(node, over=())
@@ -41,9 +48,11 @@ class Accumulator:
         return " * ".join(self._context.sizes[axis] for axis in axes) or "1"
 
     def _buffer_type(self, axes: tuple[str, ...]) -> str:
-        if self.is_scatter:
+        if self._is_compensated:
             return f"Scatter<Real, {len(axes)}>"
         element = "Real" if self._kind == Kind.FLOATING else "int64_t"
+        if self.is_scatter:
+            return f"Picked<Real, {element}, {_RULES[self._node.op]}, {len(axes)}>"
         return f"Temporary<Real, {element}, {len(axes)}>"
 
     def _extent(self, wanted: str, size: Callable[[str], str]) -> tuple[str, str]:
@@ -77,7 +86,7 @@ class Accumulator:
     def _type(self) -> str:
         if self._is_bundled:
             return "SumOfProducts<Real>"
-        if self.columns and (self._node.op is CENTRE or self._group):
+        if self.columns and (self._node.op is CENTRE or (self._group and self._node.op is SUM)):
             return "ExactSum<Real>"
         kind_of = self._context.schedule.program.typer.kind_of
         return self._step.op.accumulators[kind_of(self._node.args[0])]
@@ -116,7 +125,8 @@ class Accumulator:
         """Return what the innermost loop `inner` adds to. A line of memory is found before it."""
         if self.is_scatter:
             memory = self._context.buffers[self._node]
-            if inner.lane not in self._step.kept or inner.lane in self._node.args[1].axes:
+            is_line = inner.lane in self._step.kept - self._node.args[1].axes
+            if not (is_line and self._is_compensated):
                 return ""
             places = inner.positions(memory, self._position(outer), "kAlong")
             return outer.define("auto", f"{memory.name}_line", f"{memory.name}.line({places})")
@@ -134,7 +144,7 @@ class Accumulator:
             places = block.positions(
                 memory, self._position(block), block.index(lane) if lane else ""
             )
-            return f"{memory.name}.scatter_add({'lanes' if lane else 'kFirst'}, {value}, {places});"
+            return f"{memory.name}.scatter({'lanes' if lane else 'kFirst'}, {value}, {places});"
         is_placed = not self._step.is_serial and axes_with(Role.INDEXED, node)
         terms = f"{value}, {block.index(node.over[0])}" if is_placed else value
         if lane:

@@ -63,6 +63,8 @@ class Context:
         """Return "" if it always holds."""
         wanted = " || ".join(self.wants[name] for name in when.outputs)
         tests = ["!" * (not holds) + self.uniforms.member(each) for each, holds in when.options]
+        if when.apart:
+            tests.append("!{}.is_at({})".format(*(self.operands[name] for name in when.apart)))
         wanted = f"({wanted})" if tests and len(when.outputs) > 1 else wanted
         return " && ".join(filter(None, [wanted, *tests]))
 

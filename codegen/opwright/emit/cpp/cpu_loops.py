@@ -2,19 +2,26 @@
 
 from collections.abc import Callable
 
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.loops.nest import For, Pass, Threads, When
 from opwright.compiler.loops.nesting import bundle_of
+from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.rankings import Ranking
 from opwright.emit.cpp.scans import ScanState
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
+
+
+def _writer_of(step: Reduce) -> type[Accumulator]:
+    return ScanState if step.is_scan else Ranking if step.op is TOP else Accumulator
 
 
 class CpuWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
         steps = context.schedule.producers.values()
-        own = {s: (ScanState if s.is_scan else Accumulator)(context, s) for s in steps}
+        own = {s: _writer_of(s)(context, s) for s in steps}
         super().__init__(context, namer, dict(own.items()))
         #: The arrays that threads add to side by side. Their terms are counted once all have ended.
         self._shared: set[Accumulator] = set()

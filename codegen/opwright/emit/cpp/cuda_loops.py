@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.loops.cuda import CudaPlanner, Grid
 from opwright.compiler.loops.nest import Pass
 from opwright.compiler.loops.schedule import steps_in
-from opwright.compiler.loops.steps import Reduce, Step
+from opwright.compiler.loops.steps import Overwrite, Reduce, Step
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
 from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.rankings import CudaRanking
 from opwright.emit.cpp.scans import CudaScanState
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
 
@@ -17,13 +19,20 @@ from opwright.emit.cpp.spelling import Namer, axis_word, literal
 _OWNERS = 128
 
 
+def _writer_of(step: Reduce) -> type[CudaAccumulator]:
+    return CudaScanState if step.is_scan else CudaRanking if step.op is TOP else CudaAccumulator
+
+
+def _lanes_may_meet(step: Step, lane: str) -> bool:
+    if isinstance(step, Overwrite):
+        return not step.is_by_lines
+    return isinstance(step, Reduce) and step.is_scatter and lane not in step.kept
+
+
 class CudaWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
         steps = context.schedule.producers.values()
-        self._own: dict[Step, CudaAccumulator] = {
-            step: (CudaScanState if step.is_scan else CudaAccumulator)(context, step)
-            for step in steps
-        }
+        self._own: dict[Step, CudaAccumulator] = {s: _writer_of(s)(context, s) for s in steps}
         super().__init__(context, namer, self._own)
         self.members = [line for each in self._own.values() for line in each.members(namer)]
         assert isinstance(context.planner, CudaPlanner)
@@ -102,9 +111,9 @@ class CudaWriter(NestWriter):
             self._pass(replace(loop, owned=None), guarded := block.inner())
             test = f"{block.known[loop.owned]}[0] % {_OWNERS} == {self._owner}"
             return block.enclose(f"if ({test}) {{", guarded)
-        (inner, writer), size = self._turn(loop, block), self._context.sizes[loop.axis]
-        first = next(iter(loop.steps))
-        if isinstance(first, Reduce) and first.is_scatter and loop.axis not in first.kept:
+        size = block.span(loop.axis, loop.bounds) + ".end" * bool(loop.bounds)
+        inner, writer = self._turn(loop, block)
+        if _lanes_may_meet(next(iter(loop.steps)), loop.axis):
             opening = f"for_all_lanes<Real>({size},"
         else:
             function = "for_lanes<Real>"

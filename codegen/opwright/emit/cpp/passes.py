@@ -11,7 +11,7 @@ from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.nest import Prefetch, When
 from opwright.compiler.loops.nesting import bundle_of
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store, scans_among
+from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Memory
@@ -176,8 +176,20 @@ class StepWriter:
             test = " && ".join(f"{self._context.sizes[axis]} > {given[axis]}" for axis in doubtful)
             yield f"if ({test}) {text}" if test else text
 
+    def _overwrite(self, step: Overwrite, texts: Sequence[str]) -> str:
+        block, memory, (_, position, counts) = self._block, self._memory(step), step.values
+        given = {axis: str(at) for axis, at in step.positions[0].items()}
+        given[step.axis] = block.position(position)
+        if step.is_by_lines:
+            return f"{self.line(memory, given)}.store({self._at_lanes()}, {texts[0]});"
+        lanes, lane = ("lanes", block.index(block.lane)) if block.lane else ("kFirst", "")
+        places = block.in_width(counts, texts[1]), block.positions(memory, given, lane)
+        return f"put<Real>({lanes}, {memory.name}, {texts[0]}, {', '.join(places)});"
+
     def _statements(self, step: Step, texts: Sequence[str]) -> list[str]:
         block = self._block
+        if isinstance(step, Overwrite):
+            return [self._overwrite(step, texts)]
         if isinstance(step, Store):
             return list(self._store(step, texts))
         texts = list(map(block.in_width, self._values(step), texts))
@@ -192,6 +204,9 @@ class StepWriter:
         return [accumulator.add(block, ", ".join(texts), target)]
 
     def _values(self, step: Step) -> list[Expr]:
+        if isinstance(step, Overwrite):
+            value, _, counts = step.values
+            return [self._unrounded(value, step), *[counts] * (not step.is_by_lines)]
         if isinstance(step, Store):
             return [self._unrounded(value, step) for value in step.values]
         return self._accumulators[step].terms() if isinstance(step, Reduce) else list(step.values)
@@ -230,7 +245,9 @@ class StepWriter:
             self._advance(scan, [*(v for s in steps if s is not scan for v in s.values), *keeps])
         steps = {step: when for step, when in steps.items() if step not in scans}
         self._load_for([*(value for step in steps for value in step.values), *keeps])
-        scatters = (step for step in steps if isinstance(step, Reduce) and step.is_scatter)
+        scatters = (
+            step for step in steps if step.turn or (isinstance(step, Reduce) and step.is_scatter)
+        )
         block.bind([*keeps, *(s.values[1] for s in scatters if not s.values[1].uniform)])
         for node, memory in keeps.items():
             store = f"{self.line(memory, {})}.store({self._at_lanes()}, {block.known[node]});"

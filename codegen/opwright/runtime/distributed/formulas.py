@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.distributed.dispatch import DistributedOp
-from opwright.runtime.distributed.merging import merged, weighted
+from opwright.runtime.distributed.merging import merge_best, merged, weighted
 from opwright.runtime.distributed.spreads import Spread, SpreadPlanner
 from opwright.runtime.own_ops.index_check import check_now
 from opwright.spmd.call import Forward
@@ -58,6 +58,9 @@ class DistributedFormula(DistributedOp):
         facts = [split.fact(*each, place) for each in staging.facts]
         count = len(staging.results)
         for step in split.steps:
+            if isinstance(step, AllReduce) and step.reduction == "best":
+                merge_best(step, values, spread.mesh)
+                continue
             if isinstance(step, AllReduce):
                 names = [value.name for value in step.values]
                 parts = merged(step, [values[name] for name in names], spread.mesh)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from opwright.axes.model import ELLIPSIS
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.extremes import extreme_keys, from_extreme_keys
 from opwright.spmd.stages import AllReduce, RowValue
@@ -68,3 +69,21 @@ def merged(step: AllReduce, parts: Sequence[Tensor], mesh: DeviceMesh) -> list[T
     if are_extremes:
         pieces = list(map(from_extreme_keys, pieces, merges, [each.dtype for each in parts]))
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
+
+
+def merge_best(step: AllReduce, values: dict[str, Tensor], mesh: DeviceMesh) -> None:
+    """Replace each rank's positions, and their scores, by the best of all the ranks'."""
+    for value in step.values:
+        name, along = value.ranked
+        own, scores = values[value.name], values[name]
+        # A float64 holds any other float, and has the width of a position.
+        wide = scores.double() if scores.is_floating_point() else scores.long()
+        pairs = adapter.all_gather(torch.stack([own, wide.view(torch.int64)]), mesh, step.mesh_dim)
+        dim = value.axes.index(along)
+        dim -= len(value.axes) if ELLIPSIS in value.axes[:dim] else 0
+        offers = torch.cat(pairs.unflatten(0, (-1, 2)).unbind(), dim + (dim >= 0))
+        positions, order = offers[0].sort(dim)
+        ranked = offers[1].view(wide.dtype).gather(dim, order)
+        best = ranked.argsort(dim=dim, descending=True, stable=True).narrow(dim, 0, own.size(dim))
+        values[value.name] = positions.gather(dim, best)
+        values[name] = ranked.gather(dim, best).to(scores.dtype)

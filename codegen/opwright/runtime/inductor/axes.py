@@ -13,6 +13,7 @@ from torch import Tensor
 from opwright.axes.model import ELLIPSIS, Decided, Pattern
 from opwright.runtime.adapters.compiler_internals import always_holds
 from opwright.runtime.inductor.numbers import UntraceableError
+from opwright.runtime.inductor.positions import extremes_by, overwritten, ranked
 from opwright.runtime.inductor.scans import running
 from opwright.runtime.inductor.tracing import Tracing, Use
 from opwright.runtime.own_ops.index_check import checked
@@ -166,8 +167,18 @@ class TracingAxes(Tracing):
         shape = list(torch.broadcast_shapes(x.narrow(dim, 0, 1).shape, position.shape))
         return x.expand([*shape[:dim], -1, *shape[dim + 1 :]]).gather(dim, position.expand(shape))
 
-    def put(self, x: Tensor, position: Tensor, axis: str, *spread: str) -> Tensor:
+    def placed(self, position: Tensor) -> Tensor:
+        if self.use is Use.FUSED:
+            raise UntraceableError  # Inductor's scatters add in no fixed order
+        return position
+
+    def scatter(
+        self, function: str, x: Tensor, position: Tensor, axis: str, *spread: str
+    ) -> Tensor:
         x, position = torch.broadcast_tensors(self._along(x, spread), self._clamped(position, axis))
+        if function != "sum":
+            dims, size = tuple(map(self._order.index, spread)), self._sizes[axis]
+            return extremes_by(function, x, position, dims, self._order.index(axis), size)
         places, shape = [], []
         for each, size in zip(self._order, x.shape, strict=True):
             is_kept = each not in spread and not known(size == 1)
@@ -178,3 +189,15 @@ class TracingAxes(Tracing):
         # torch adds the terms one by one, and one position may get millions of them.
         terms = x.double() if x.is_floating_point() else x
         return terms.new_zeros(shape).index_put(tuple(places), terms, accumulate=True).to(x.dtype)
+
+    def put(
+        self, target: Tensor, x: Tensor, position: Tensor, counts: Tensor, axis: str, *spread: str
+    ) -> Tensor:
+        parts = self._along(x, spread), self._clamped(self.placed(position), axis), counts
+        dims = tuple(map(self._order.index, spread))
+        return overwritten(self._along(target, [axis]), parts, dims, self._order.index(axis))
+
+    def top(self, x: Tensor, into: str, axis: str) -> Tensor:
+        whole, dim = self._along(self.placed(x), [axis]), self._order.index(axis)
+        best = ranked(whole, dim, self._sizes[into], is_onnx=self.use is Use.ONNX)
+        return best.transpose(dim, self._order.index(into))

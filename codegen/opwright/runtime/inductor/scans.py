@@ -53,5 +53,7 @@ def running(form: str, terms: _Run, positions: Tensor, dim: int, *, reverse: boo
     dtype = terms[0].dtype
     terms = tuple(each.double() if each.is_floating_point() else each for each in terms)
     terms = tuple(each.flip(dim) for each in terms) if reverse else terms
-    found = terms[0].cumsum(dim) if form == "cumsum" else _states_before(form, terms, positions, dim)
+    found = (
+        terms[0].cumsum(dim) if form == "cumsum" else _states_before(form, terms, positions, dim)
+    )
     return (found.flip(dim) if reverse else found).to(dtype)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.adapters import torch_internals
-from opwright.runtime.inductor import arithmetic, random, bits
+from opwright.runtime.inductor import arithmetic, bits, random
 from opwright.runtime.inductor.failing import failing_if
 from opwright.runtime.inductor.numbers import Deferred, UntraceableError, chosen, computed, deferred
 from opwright.shapes.symbolic import known

@@ -14,7 +14,7 @@ from opwright.base.names import LONGEST_NAME, reader_name, unused_name
 from opwright.base.types import TENSOR
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
-from opwright.compiler.forms.gather import SCATTER_ADD
+from opwright.compiler.forms.gather import SCATTERS
 from opwright.compiler.forms.leaves import INPUT, TRUE, ZERO, tensor
 from opwright.compiler.forms.reductions import AMAX, AMIN, SOFTMAX, SUM, Reducer
 from opwright.compiler.forms.scan import Running
@@ -65,7 +65,7 @@ def _candidates(op: Op, backward: Backward, gradients: Sequence[Expr]) -> dict[E
     unsure = {node for node in read if node.op is not CAST}
     computed, used, found = _demands(outputs), _demands(gradients), dict[Expr, Expr]()
     for node in postorder(outputs):
-        if not unsure.isdisjoint(node.args) or node.op is SCATTER_ADD or isinstance(node.op, Running):
+        if not unsure.isdisjoint(node.args) or node.op in SCATTERS or isinstance(node.op, Running):
             unsure.add(node)
         # An extreme has the same bits in any order. It is not saved, since ties are tested on it.
         elif isinstance(node.op, Reducer) and node.op not in (AMAX, AMIN):

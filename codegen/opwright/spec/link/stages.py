@@ -10,12 +10,11 @@ from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.compiler.forms.contract import after_products
 from opwright.compiler.forms.leaves import ATTRIBUTE, INDEX, INPUT, SIZE
 from opwright.compiler.forms.random import draws
-from opwright.compiler.forms.reductions import AMAX, AMIN
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.passes.indices import used_indices
 from opwright.compiler.passes.shards import Leaves, Part, Shards, axes_in_role
-from opwright.compiler.passes.ties import tied_values
+from opwright.compiler.passes.ties import EXTREMES, tied_values
 from opwright.spec.link.stage_ops import StageMaker, Stored, final_outputs, pattern_of, word_for
 from opwright.spec.model import Op
 from opwright.spec.syntax.signature import MAX_ARGUMENTS
@@ -81,7 +80,7 @@ class Stager:
     def _tied_to_products(self) -> set[str]:
         """Each stage has its own blocks, and so would not find the same bits for a tie."""
         outputs = self._program.outputs
-        extremes = (node for node in after_products(outputs) if node.op in (AMAX, AMIN))
+        extremes = (node for node in after_products(outputs) if node.op in EXTREMES)
         return {axis for node in extremes if tied_values(outputs, [node]) for axis in node.over}
 
     def _stored(self, name: str) -> Stored:
@@ -109,7 +108,7 @@ class Stager:
 
     def _needs_of(self, name: str) -> tuple[str, ...]:
         part = self._leaves.parts[name]
-        return self._needs(part.partner or part.local)
+        return *self._needs(part.partner or part.local), *part.ranked[:1]
 
     def _levels(self, finals: Sequence[Stored]) -> list[list[str]]:
         """Return the names of the merged values, by the first stage that can compute them."""
@@ -126,7 +125,9 @@ class Stager:
         over, needs = self._frame.ordered(part.over), self._needs_of(stored.name)
         is_float = part.kind == Kind.FLOATING
         axes = stored.pattern.axes
-        return RowValue(stored.name, axes, part.merge, over, needs, is_float, part.side)
+        return RowValue(
+            stored.name, axes, part.merge, over, needs, is_float, part.side, part.ranked
+        )
 
     def _with_stages(self, staging: Staging, shards: Shards) -> Staging | None:
         """None if a stage would pass the limits of an op."""

@@ -16,7 +16,7 @@ from opwright.base.names import KEY
 from opwright.base.types import Family
 from opwright.compiler.ir.expr import Kind
 from opwright.spec.model import Argument, Op, Symbol
-from opwright.testing.evaluator import bits, random, text
+from opwright.testing.evaluator import bits, positions, random, text
 from opwright.testing.evaluator.entries import Entry, declared_entry
 from opwright.testing.evaluator.functions import ALIASES, ROUNDINGS, as_tensor, kind_of
 from opwright.testing.evaluator.named_axes import Space, Value, any_invalid
@@ -217,6 +217,11 @@ class _Walker:
         if callee := text.callee_of(node, self._call.library):
             return self._other_formula(callee, node, count)
         name = text.called_by(node, self._call.library)[0]
+        if name == "topk":
+            assert self._call.space
+            axes = self._call.axes(text.name_of(text.keywords_of(node)["into"]))
+            axes += self._call.axes(*text.axes_over(node))
+            return positions.topk(self._call.space, self._value(node.args[0]), *axes)
         if name == "unstack":
             assert self._call.space
             axes = self._call.axes(*text.axes_over(node))
@@ -307,6 +312,20 @@ class _Walker:
         number = call.draws.drawn("uniform", node, space, axes).data
         return call.cast(Value(random.rounded(x, number, dtype), value.invalid, None, True), dtype)
 
+    def _placed(self, name: str, node: ast.Call, given: list[Value], axes: list[str]) -> Value:
+        call, keywords = self._call, text.keywords_of(node)
+        assert call.space and self._op.formula
+        options = {key: self._value(x) for key, x in keywords.items() if key in ("by", "where")}
+        if name != "put":
+            into = call.axes(text.name_of(keywords["into"]))
+            return positions.by_position(call.space, name, given[0], options, [*into, *axes])
+        patterns = self._op.formula.frame.inputs
+        named = (
+            text.name_of(each) for each in ast.walk(node.args[2]) if isinstance(each, ast.Name)
+        )
+        orders = [call.axes(*patterns[each]) for each in named if each in patterns]
+        return positions.put(call.space, given, options, axes[0], orders)
+
     def _built_in(self, name: str, node: ast.Call) -> Value:
         call, space = self._call, self._call.space
         if name in random.DRAWS or random.is_stochastic(node):
@@ -323,6 +342,8 @@ class _Walker:
             return call.function(ALIASES.get(name, name), *given)
         assert space
         axes = call.axes(*text.axes_over(node))
+        if name == "put" or "by" in text.keywords_of(node):
+            return self._placed(name, node, given, axes)
         if fill := text.keywords_of(node).get("fill"):
             position, size = given[1], Value(space.count(axes))
             tests = (
@@ -334,9 +355,13 @@ class _Walker:
                 "where", call.function("bitwise_or", *tests), self._value(fill), taken
             )
         if name in RUNNING:
-            options = {key: self._value(x) for key, x in text.keywords_of(node).items() if key != "over"}
+            options = {
+                key: self._value(x) for key, x in text.keywords_of(node).items() if key != "over"
+            }
             given += [options.get("start", Value(0))] if name == "scan" else []
-            return space.running(name, given, *axes, reverse=bool(options.get("reverse", Value(0)).data))
+            return space.running(
+                name, given, *axes, reverse=bool(options.get("reverse", Value(0)).data)
+            )
         if name == "take":
             return space.take(given[0], given[1], *axes)
         if name == "dot":

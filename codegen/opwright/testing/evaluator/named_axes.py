@@ -108,7 +108,7 @@ class Space:
         )
         return [size for each in dims for size in each]
 
-    def _along(self, data: Any, axes: Iterable[str]) -> Tensor:
+    def along(self, data: Any, axes: Iterable[str]) -> Tensor:
         """Return it with a dim for every axis, and at full size along these."""
         x, wanted = as_tensor(data), set(axes)
         x = x if x.dim() else x.reshape([1] * len(self._order))
@@ -124,10 +124,18 @@ class Space:
     def gathered(self, data: Any, pattern: Pattern, is_gradient: bool) -> Tensor:
         """The reverse of `spread`. A gradient is summed along the axes that its input lacks."""
         lacking = [dim for dim, axis in enumerate(self._order) if axis not in pattern.axes]
-        data = self._along(data, ()).sum(lacking, True) if is_gradient and lacking else data
+        data = self.along(data, ()).sum(lacking, True) if is_gradient and lacking else data
         kept = [axis for axis in self._order if axis in pattern.axes]
-        x = self._along(data, kept).reshape([self.sizes[axis] for axis in kept])
+        x = self.along(data, kept).reshape([self.sizes[axis] for axis in kept])
         return x.permute([kept.index(axis) for axis in pattern.axes]).reshape(self._shape(pattern))
+
+    def dim(self, axis: str) -> int:
+        return self._order.index(axis)
+
+    def axes_of(self, data: Any) -> list[str]:
+        """Return those along which it has other than one element."""
+        sizes = self.along(data, ()).shape
+        return [axis for axis, size in zip(self._order, sizes, strict=True) if size != 1]
 
     def count(self, axes: Iterable[str]) -> int:
         return prod(self.sizes[axis] for axis in axes)
@@ -138,7 +146,7 @@ class Space:
 
     def reduce(self, name: str, value: Value, axes: Sequence[str]) -> Value:
         def reduced(name: str, data: Any) -> Tensor:
-            return REDUCTIONS[name](self._along(data, axes), list(map(self._order.index, axes)))
+            return REDUCTIONS[name](self.along(data, axes), list(map(self._order.index, axes)))
 
         invalid = None if value.invalid is None else reduced("any", value.invalid)
         dtype = torch.int64 if name.startswith("arg") else None
@@ -146,16 +154,16 @@ class Space:
 
     def running(self, name: str, values: Sequence[Value], axis: str, *, reverse: bool) -> Value:
         """One index that is out of range spoils all positions along the axis."""
-        terms, invalid = [self._along(each.data, [axis]) for each in values], any_invalid(values)
+        terms, invalid = [self.along(each.data, [axis]) for each in values], any_invalid(values)
         invalid = None if invalid is None else self.reduce("any", Value(invalid), [axis]).data
         return Value(running(name, terms, self._order.index(axis), reverse=reverse), invalid)
 
     def dot(self, a: Value, b: Value, axes: Sequence[str]) -> Value:
         """By `einsum`, so that the terms need no memory."""
-        x, y = self._along(a.data, ()), self._along(b.data, ())
+        x, y = self.along(a.data, ()), self.along(b.data, ())
         dtype = torch.result_type(x, y)
         x, y = (
-            self._along(each, axes).to(dtype if is_inexact(dtype) else torch.int64)
+            self.along(each, axes).to(dtype if is_inexact(dtype) else torch.int64)
             for each in (x, y)
         )
         dims = [*range(x.dim())]
@@ -168,12 +176,12 @@ class Space:
         return Value(total, any_invalid(Value(0, each.data) for each in masks))
 
     def take(self, value: Value, position: Value, axis: str) -> Value:
-        dim, at = self._order.index(axis), self._along(position.data, ()).long()
+        dim, at = self._order.index(axis), self.along(position.data, ()).long()
         outside = (at < 0) | (at >= self.sizes[axis])
 
         def taken(data: Any) -> Tensor:
             # An index that is out of range reads a zero, which follows the last element.
-            x = self._along(data, [axis])
+            x = self.along(data, [axis])
             x = torch.cat([x, x.new_zeros([*x.shape[:dim], 1, *x.shape[dim + 1 :]])], dim)
             index = at.masked_fill(outside, self.sizes[axis])
             sizes = [j if i == 1 else i for i, j in zip(x.shape, at.shape, strict=True)]
@@ -188,7 +196,7 @@ class Space:
 
     def stack(self, values: Sequence[Value], axis: str) -> Value:
         def joined(parts: Iterable[Any]) -> Tensor:
-            full = torch.broadcast_tensors(*(self._along(each, ()) for each in parts))
+            full = torch.broadcast_tensors(*(self.along(each, ()) for each in parts))
             return torch.cat(full, self._order.index(axis))
 
         return Value(joined(each.data for each in values), joined(each.mask for each in values))

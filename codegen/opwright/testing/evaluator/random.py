@@ -65,7 +65,9 @@ def _values_of(dtype: torch.dtype) -> Tensor:
     """Return the finite values of a narrow dtype that are not negative, in ascending order."""
     if dtype == bits.FLOAT4:
         return torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
-    codes = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    codes = torch.arange(256**dtype.itemsize).to(
+        torch.uint8 if dtype.itemsize == 1 else torch.int16
+    )
     values = codes.view(dtype).double()
     return torch.cat([values[values.isfinite()].abs(), values.new_zeros(1)]).unique()
 

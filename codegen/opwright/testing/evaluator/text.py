@@ -105,6 +105,8 @@ def taken_axes(op: Op, library: Mapping[str, Op], kind: Kind) -> list[str]:
         if isinstance(node, ast.Call) and (callee := callee_of(node, library)):
             renamed = renaming_in(callee, node)
             found += [renamed.get(axis, [axis])[0] for axis in taken_axes(callee, library, kind)]
-        elif isinstance(node, ast.Call) and called_by(node, library)[0] == "take":
+        elif isinstance(node, ast.Call) and called_by(node, library)[0] in ("take", "put"):
             found += axes_over(node)
+        elif isinstance(node, ast.Call) and "by" in (keywords := keywords_of(node)):
+            found += names_in(keywords["into"])
     return found

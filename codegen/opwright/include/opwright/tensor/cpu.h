@@ -6,6 +6,8 @@
 
 #include <opwright/forms/random.h>
 #include <opwright/tensor/columns.h>
+#include <opwright/tensor/positions.h>
+#include <opwright/tensor/ranking.h>
 #include <opwright/tensor/deviations.h>
 #include <opwright/tensor/scans.h>
 #include <opwright/tensor/scatter.h>

@@ -3,6 +3,8 @@
 
 #include <opwright/forms/random.cuh>
 #include <opwright/tensor/cuda/columns.cuh>
+#include <opwright/tensor/cuda/positions.cuh>
+#include <opwright/tensor/cuda/ranking.cuh>
 #include <opwright/tensor/cuda/scans.cuh>
 #include <opwright/tensor/cuda/scatter.cuh>
 

@@ -33,6 +33,13 @@ class Tensor {
 
   bool is_wanted() const { return data_ != nullptr; }
 
+  // Whether it is an output that is written in place of this argument.
+  template <typename Argument>
+  bool is_at(const Argument& argument) const {
+    return static_cast<const void*>(data_) == argument.origin();
+  }
+  const void* origin() const { return data_; }
+
   // The same memory, with its positions along one axis counted from `first`.
   C10_ALWAYS_INLINE Tensor from(int axis, int64_t first) const {
     Tensor moved = *this;

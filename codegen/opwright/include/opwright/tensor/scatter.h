@@ -68,7 +68,7 @@ struct Sums : Tensor<Real, Real, kAxes> {
   }
 
   template <typename Lanes, typename... At>
-  C10_ALWAYS_INLINE void scatter_add(Lanes lanes, const Floats<Real>& value,
+  C10_ALWAYS_INLINE void scatter(Lanes lanes, const Floats<Real>& value,
                                      const At&... at) const {
     Real values[kLanes<Real>];
     value.store(values);

@@ -132,6 +132,13 @@ class Tensor {
 
   bool is_wanted() const { return data_ != nullptr; }
 
+  // Whether it is an output that is written in place of this argument.
+  template <typename Argument>
+  bool is_at(const Argument& argument) const {
+    return static_cast<const void*>(data_) == argument.origin();
+  }
+  const void* origin() const { return data_; }
+
   // Whether the line along the axis after `axis` runs on into that of the next position.
   bool continues(int axis, int64_t /*outer_size*/, int64_t inner_size) const {
     return strides_[axis] == inner_size * strides_[axis + 1];

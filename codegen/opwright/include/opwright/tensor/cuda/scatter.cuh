@@ -46,7 +46,7 @@ struct Scatter : Temporary<Real, Real, kAxes, /*kHasErrors=*/true> {
   }
 
   template <typename Lanes, typename... At>
-  OPWRIGHT_DEVICE void scatter_add(Lanes lanes, const Floats<Real>& value, const At&... at) const {
+  OPWRIGHT_DEVICE void scatter(Lanes lanes, const Floats<Real>& value, const At&... at) const {
     OPWRIGHT_UNROLL
     for (int lane = 0; lane < kLanes<Real>; ++lane) {
       Real* const sum = lanes.has(lane) ? this->find(lane, at...) : nullptr;
@@ -58,8 +58,8 @@ struct Scatter : Temporary<Real, Real, kAxes, /*kHasErrors=*/true> {
   }
 
   template <typename... At>
-  OPWRIGHT_DEVICE void scatter_add(First, const Floats<Real>& value, const At&... at) const {
-    scatter_add(Some{team::leads()}, value, at...);
+  OPWRIGHT_DEVICE void scatter(First, const Floats<Real>& value, const At&... at) const {
+    scatter(Some{team::leads()}, value, at...);
   }
 };
 

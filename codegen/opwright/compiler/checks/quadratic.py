@@ -1,0 +1,47 @@
+"""Finds the reductions that compare all pairs, where a form with positions would not."""
+
+from collections.abc import Iterator, Sequence
+
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.leaves import INDEX, INPUT
+from opwright.compiler.forms.reductions import AMAX, AMIN, ANY, LOGSUMEXP, MEAN, SUM, Reduction
+from opwright.compiler.ir.expr import Expr, leaf_names, postorder
+
+_WORDS = {SUM: "sum", MEAN: "sum", ANY: "sum", AMAX: "max", AMIN: "min", LOGSUMEXP: "logsumexp"}
+_ORDERINGS = fn.COMPARISONS - {fn.EQUAL, fn.NOT_EQUAL}
+
+
+def _scatter(node: Expr, fixed: Expr, moving: Expr) -> str | None:
+    """For terms that count where `fixed == moving`."""
+    is_position = fixed.op is INDEX and not fixed.axes & ({*node.over} | moving.axes)
+    if not (is_position and leaf_names([moving], INPUT) and moving.axes & {*node.over}):
+        return None
+    (into,), index = fixed.over, moving.name if moving.op is INPUT else "i"
+    over = node.over[0] if len(node.over) == 1 else f"({', '.join(node.over)})"
+    return (
+        f"write `{_WORDS[node.op]}(v, over={over}, by={index}, into={into})`, or to overwrite, "
+        f"`put(target, v, {index}, over={into})`; `where=` leaves out an index that is out of range"
+    )
+
+
+def _ranking(node: Expr, fixed: Expr, moving: Expr) -> str | None:
+    """For terms that count where one element of a tensor beats another."""
+    tensors, own = leaf_names([fixed], INPUT), fixed.axes - moving.axes
+    is_pair = moving.axes - fixed.axes == {*node.over} and len(own) == len(node.over) == 1
+    if not (node.op is SUM and is_pair and tensors and tensors == leaf_names([moving], INPUT)):
+        return None
+    return f"write `best, position = topk(v, over={min(own)}, into=k)`, which can also sort"
+
+
+def all_pairs(roots: Sequence[Expr]) -> Iterator[tuple[Expr, str]]:
+    """Yield each such reduction, with what to write in its place."""
+    for node in (each for each in postorder(roots) if each.op in _WORDS):
+        tests = postorder(node.args, lambda each: isinstance(each.op, Reduction))
+        hints = (
+            (_scatter if test.op is fn.EQUAL else _ranking)(node, *sides)
+            for test in tests
+            if test.op is fn.EQUAL or test.op in _ORDERINGS
+            for sides in (test.args, test.args[::-1])
+        )
+        if hint := next(filter(None, hints), None):
+            yield node, hint

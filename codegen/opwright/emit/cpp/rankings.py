@@ -1,0 +1,54 @@
+"""Writes the row of one `topk`: its memory, each turn that fills it, and the selection."""
+
+from collections.abc import Iterator
+
+from opwright.compiler.loops.steps import Reduce
+from opwright.emit.cpp.accumulators import Accumulator
+from opwright.emit.cpp.blocks import Block, Context
+from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
+from opwright.emit.cpp.spelling import Namer
+
+
+class Ranking(Accumulator):
+    _row_name = ""
+
+    @property
+    def _length(self) -> str:
+        return self._context.sizes[self._node.over[1]]
+
+    def begin(self, block: Block, wanted: str) -> None:
+        self._row_name, self.name = (block.namer.fresh(f"{self._word}_{w}") for w in ("row", "end"))
+        block.lines.append(f"const {self._type()}::Row {self._row_name}({self._length});")
+        block.lines.append(f"{self._type()} {self.name}{{&{self._row_name}}};")
+
+    def finish(self, block: Block) -> None:
+        memory, ranks = self._context.buffers[self._node], self._node.over[0]
+        line = f"{memory.name}.line({block.positions(memory, {ranks: 'kAlong'})})"
+        block.lines.append(f"{self._row_name}.finish({self._context.sizes[ranks]}, {line});")
+
+
+class CudaRanking(Ranking, CudaAccumulator):
+    """One team takes a whole row, so it has no parts to merge."""
+
+    def __init__(self, context: Context, step: Reduce) -> None:
+        super().__init__(context, step)
+        self.is_shared, self._rows = False, ""
+
+    def members(self, namer: Namer) -> Iterator[str]:
+        yield from super().members(namer)
+        self._rows = namer.fresh(f"{self._word}_rows")
+        yield f"{self._type()} {self._rows};"
+
+    @property
+    def scratch_elements(self) -> list[str]:
+        return [*super().scratch_elements, f"4 * {self._length}"]
+
+    def before_launch(self, wanted: str) -> Iterator[str]:
+        yield from super().before_launch(wanted)
+        yield f"{self._rows}.allocate(device, grid, {self._length});"
+
+    def begin(self, block: Block, wanted: str) -> None:
+        self._row_name = block.define("auto", f"{self._word}_row", f"{self._rows}.of_team()")
+
+    def add(self, block: Block, value: str, target: str) -> str:
+        return f"{self._row_name}.add({block.loops[self._node.over[1]]}, lanes, {value});"
