@@ -38,10 +38,11 @@ def _penalties(logits, token, frequency, presence):
 
 def _with_values(x, y, i, keep):
     out = x.clone()
-    for row, at in ((row, at + 1) for row in range(len(x)) for at in i[row].tolist()):
-        out[row, at : at + 1] = -1
-    for row, term in ((row, term) for row in range(len(x)) for term in keep.nonzero()[:, 0]):
-        out[row, i[row, term]] = y[row, term]
+    for row in range(len(x)):
+        for at in (i[row] + 1).tolist():
+            out[row, at : at + 1] = -1
+        for term in keep.nonzero()[:, 0]:
+            out[row, i[row, term]] = y[row, term]
     return out
 
 

@@ -45,7 +45,7 @@ class _Placing:
         return self._stored(Term(text, axes - {*over} | {into}))
 
     def put(self, depth):
-        rng, axis = self.rng, self.rng.choice([each for each in self.axes if each != REST])
+        axis = self.rng.choice([each for each in self.axes if each != REST])
         target = self._along(axis, depth)
         position = self._positions(axis, self._some(self.axes))
         axes = target.axes | position.axes

@@ -6,8 +6,14 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import INDEX, INPUT
 from opwright.compiler.forms.reductions import AMAX, AMIN, ANY, LOGSUMEXP, MEAN, SUM, Reduction
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
+from opwright.compiler.ir.primitive import Primitive
 
-_WORDS = {SUM: "sum", MEAN: "sum", ANY: "sum", AMAX: "max", AMIN: "min", LOGSUMEXP: "logsumexp"}
+_WORDS: dict[Primitive, str] = {
+    **dict.fromkeys((SUM, MEAN, ANY), "sum"),
+    AMAX: "max",
+    AMIN: "min",
+    LOGSUMEXP: "logsumexp",
+}
 _ORDERINGS = fn.COMPARISONS - {fn.EQUAL, fn.NOT_EQUAL}
 
 

@@ -6,7 +6,9 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.put import PUT
 from opwright.compiler.forms.reductions import REDUCTIONS, Reducer
+from opwright.compiler.forms.segments import BY_POSITION
 from opwright.compiler.forms.stack import STACK, UNSTACK
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, GROUPS
 from opwright.compiler.ir.expr import Expr, Kind, postorder
@@ -15,7 +17,8 @@ from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.scope import Formula
 
 _EXACT_REDUCERS = {each for each in REDUCTIONS if isinstance(each, Reducer) and not each.averages}
-_KEEP_WHOLE = {*WHOLE_ARITHMETIC, *_EXACT_REDUCERS, CAST, TAKE, STACK, UNSTACK}
+_PLACING = {PUT, *(BY_POSITION[word] for word in ("sum", "max", "min"))}
+_KEEP_WHOLE = {*WHOLE_ARITHMETIC, *_EXACT_REDUCERS, *_PLACING, CAST, TAKE, STACK, UNSTACK}
 
 
 def _is_whole(root: Expr, typer: Typer) -> bool:
@@ -33,8 +36,9 @@ def _is_whole(root: Expr, typer: Typer) -> bool:
 
 
 def _is_rounded_to(value: Expr, words: set[str], typer: Typer) -> bool:
-    if value.op is fn.WHERE:
-        return all(_is_rounded_to(branch, words, typer) for branch in value.args[1:])
+    if value.op in (fn.WHERE, PUT):
+        choices = value.args[:2] if value.op is PUT else value.args[1:]
+        return all(_is_rounded_to(each, words, typer) for each in choices)
     is_typed = value.op in (CAST, INPUT)
     return is_typed and typer.frame.words(value.text or value.name) == words
 

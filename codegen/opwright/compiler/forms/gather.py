@@ -1,4 +1,7 @@
-"""`take`, the scatters that undo it, and the loads that loops are left with. Each indexes `over[0]`."""
+"""`take`, the scatters that undo it, and the loads that loops are left with.
+
+Each of them indexes the axis `over[0]`.
+"""
 
 from __future__ import annotations
 
@@ -157,7 +160,7 @@ def read_position(call: FormCall, position: Expr, axis: str, spread: Sequence[st
 
 
 class Scatter(_Indexing, Accumulating):
-    """Reduces the terms that have one position along `over[0]`. They run along the rest of `over`."""
+    """Reduces the terms that share a position along `over[0]`. They run along the other axes."""
 
     word = "scatter"
     makes_axis = True

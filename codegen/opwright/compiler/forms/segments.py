@@ -1,4 +1,4 @@
-"""Reductions by position, as in `sum(v, over=t, by=i, into=n)`. The typer makes scatters of them."""
+"""Reductions by position, as in `sum(v, over=t, by=i, into=n)`. Typing makes them scatters."""
 
 from __future__ import annotations
 
@@ -117,13 +117,11 @@ class _ByPosition(Primitive):
     vjp = linear_in = on_shards = lower = to_torch = Primitive.never
 
 
-BY_POSITION: dict[str, Primitive] = {
-    word: _ByPosition(word, result)
-    for word, result in {
-        "sum": _sum,
-        "mean": _mean,
-        "logsumexp": _logsumexp,
-        "max": partial(_extreme, SCATTER_MAX),
-        "min": partial(_extreme, SCATTER_MIN),
-    }.items()
+_RESULTS: dict[str, Callable[[_Terms], Expr]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "logsumexp": _logsumexp,
+    "max": partial(_extreme, SCATTER_MAX),
+    "min": partial(_extreme, SCATTER_MIN),
 }
+BY_POSITION = {word: _ByPosition(word, result) for word, result in _RESULTS.items()}

@@ -64,7 +64,7 @@ class _Top(Accumulating):
         return Role.REDUCED | Role.INDEXED if axis == node.over[1] else Role.CARRIED
 
     def on_shards(self, node: Expr, args: list[Expr], rank: Shards) -> Expr:
-        """Each rank offers its own best. What it lacks has the worst value and the last position."""
+        """Each rank offers its best. If it has too few, the rest lose to any other offer."""
         axis, kind = node.over[1], rank.kind_of(node.args[0])
         own = node.with_args(args)
         exists = fn.LESS(own, size(axis))

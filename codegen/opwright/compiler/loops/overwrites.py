@@ -58,9 +58,9 @@ def _is_owned(position: Expr, owner: str, domain: Sequence[str], elements: Eleme
 def writes_of(node: Expr, axes: Sequence[str], elements: Elements) -> Iterator[Write]:
     """`axes` are those of the output."""
     (axis, *consumed), parts = node.over, list(map(elements.of, node.args[1:]))
-    for fixed, (value, given, counts) in elements.unrolled(parts, axes):
+    for fixed, (value, given, wanted) in elements.unrolled(parts, axes):
         domain, position = _domain(node, axes, elements), elements.clamped(given, axis)
-        lane = domain[-1] if domain else ""
+        lane, counts = domain[-1] if domain else "", wanted
         is_by_lines = bool(lane) and lane not in {*consumed, *position.axes, *counts.axes}
         if is_by_lines and domain[0] in consumed:
             owner = " ".join([axis, "owner", *domain])

@@ -119,9 +119,16 @@ def _results(program: Program, elements: Elements) -> Iterator[Step]:
         for turn, node in enumerate(puts, 1):
             for each in writes_of(node, axes, elements):
                 yield Overwrite(
-                    each.domain, each.values, name, (each.fixed,), bounds=each.bounds, turn=turn,
-                    ordered=frozenset(node.over[1:]), axis=node.over[0], is_by_lines=each.is_by_lines,
-                )  # fmt: skip
+                    each.domain,
+                    each.values,
+                    name,
+                    (each.fixed,),
+                    bounds=each.bounds,
+                    turn=turn,
+                    ordered=frozenset(node.over[1:]),
+                    axis=node.over[0],
+                    is_by_lines=each.is_by_lines,
+                )
 
 
 def _checks(program: Program, elements: Elements) -> Iterator[Step]:

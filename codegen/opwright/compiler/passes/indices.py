@@ -32,9 +32,8 @@ def used_indices(program: Program) -> list[UsedIndex]:
         position, axis = key = node.args[1], node.over[0]
         if position.op in (CHECKED, TOP) and position.over[-1] == axis:
             continue
-        if node.op is CHECKED:
-            is_used = fn.AND(is_used, node.args[0])
-        found[key] = typed(fn.OR(found.get(key, FALSE), is_used))
+        counts = fn.AND(is_used, node.args[0]) if node.op is CHECKED else is_used
+        found[key] = typed(fn.OR(found.get(key, FALSE), counts))
     indices = []
     for (position, axis), is_used in reversed(found.items()):
         is_outside = fn.OR(fn.LESS(position, constant(0)), fn.GREATER_EQUAL(position, size(axis)))

@@ -165,7 +165,8 @@ class _Parser:
                 results = self._inline(callee, node, 1)
                 return results if len(results) == count else [results[i] for i in callee.visible]
             _, name = called_name(self._snippet, node.func) or ("", "")
-            if form := {UNSTACK.name: UNSTACK, "topk": TOP}.get(name):
+            if name in (UNSTACK.name, "topk"):
+                form = TOP if name == "topk" else UNSTACK
                 return form.parse_parts(self._form_call(name, node, 1), count)
         return [self._expression(node, 0)]
 

@@ -74,6 +74,8 @@ def literal(value: Number) -> str:
         return str(value).lower()
     if isinstance(value, complex):
         return f"c10::complex<double>({literal(value.real)}, {literal(value.imag)})"
+    if isinstance(value, int) and value == -(2**63):  # C++ would negate a number that is too large
+        return "INT64_MIN"
     if math.isfinite(value):
         return repr(value)
     return "math::kNaN" if math.isnan(value) else "-" * (value < 0) + "math::kInfinity"

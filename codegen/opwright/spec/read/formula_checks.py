@@ -4,6 +4,7 @@ from collections.abc import Collection
 from itertools import product
 
 from opwright.compiler.checks.exponents import EXACT_EXPONENTS, inexact_exponents
+from opwright.compiler.checks.quadratic import all_pairs
 from opwright.compiler.checks.slow_products import slow_products
 from opwright.compiler.checks.unrounded import unrounded_outputs
 from opwright.compiler.forms import functions as fn
@@ -158,3 +159,15 @@ def warn_of_slow_products(kernel: FormulaKernel, reporter: Reporter) -> None:
         hint = f"write `dot(a, b, over={axes})`{scale}, if its last bits may vary with the sizes"
         message = "this is a matrix product, which `dot` computes several times as fast"
         reporter.warning("slow-product", message, span, hint)
+
+
+def warn_of_all_pairs(kernel: FormulaKernel, reporter: Reporter) -> None:
+    found = {
+        formula.spans[node]: hint
+        for formula in kernel.formulas.values()
+        for node, hint in all_pairs(formula.outputs)
+        if node in formula.spans
+    }
+    for span, hint in found.items():
+        message = "this compares all pairs of positions, so its time grows with their product"
+        reporter.warning("formula-quadratic", message, span, hint)

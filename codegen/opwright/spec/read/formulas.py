@@ -135,6 +135,7 @@ def read_formula_kernel(
     check_compile_time(kernel, "this formula", node.span)
     formula_checks.warn_of_inverted_flags(kernel, reporter)
     formula_checks.warn_of_slow_products(kernel, reporter)
+    formula_checks.warn_of_all_pairs(kernel, reporter)
     formula_checks.warn_of_inexact_exponents(kernel, reporter)
 
     @cache
