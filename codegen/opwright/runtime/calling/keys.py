@@ -35,7 +35,7 @@ def _mesh(tensors: Sequence[Tensor]) -> Any:
     return None
 
 
-def _as_tensor(number: float, tensors: Sequence[Tensor]) -> Tensor:
+def number_as_tensor(number: float, tensors: Sequence[Tensor]) -> Tensor:
     """Return a 0-d tensor that promotes with `tensors` as the number would."""
     if isinstance(number, float) and any(x.dim() and x.is_floating_point() for x in tensors):
         return torch.full((), number, dtype=torch.float64, device=_device(tensors))
@@ -84,7 +84,7 @@ class Drawing:
         arguments, tensors = list(given), tensors_in(given)
         for at in self.singles:
             if isinstance(arguments[at], (int, float)):
-                arguments[at] = _as_tensor(arguments[at], tensors)
+                arguments[at] = number_as_tensor(arguments[at], tensors)
         return self.keyed(*arguments, self._key(arguments, tensors))
 
     def call(self, *given: Any) -> Any:

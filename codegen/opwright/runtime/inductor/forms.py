@@ -142,8 +142,11 @@ def _with_tail(on: Tracing, front: Tensor, source: Tensor | None, like: Tensor) 
 class TorchForm:
     """One formula op. `results` has a tensor like each of the op's, or None for one not wanted."""
 
-    def __init__(self, loaded: LoadedOps, entry: LoadedOp) -> None:
+    def __init__(
+        self, loaded: LoadedOps, entry: LoadedOp, axes: type[TracingAxes] = TracingAxes
+    ) -> None:
         assert isinstance(entry.op.kernel, Formula)
+        self._axes = axes
         self._entry, self._kernel, self._module = entry, entry.op.kernel, loaded.torch_forms()
         first = entry.first
         self._types = torch_internals.argument_types(first)
@@ -151,7 +154,7 @@ class TorchForm:
         self._name = entry.op.name.removeprefix(batched_name("") if self._kernel.batched else "")
         self._rule = entry.op.shapes and TensorRule(entry.label, entry.op, first, loaded.modules)
         exact = self._kernel.exact
-        self._exact = TorchForm(loaded, loaded.entries[exact]) if exact else None
+        self._exact = TorchForm(loaded, loaded.entries[exact], axes) if exact else None
 
     def _function(self, kind: str, use: Use) -> Form:
         key, module = (self._name, kind), self._module
@@ -216,7 +219,7 @@ class TorchForm:
             read = {name: x for name, x in tensors.items() if name in variant.reads}
             if losses and Extent.along_axes(bound, sizes, read, results).loses_by_fusing(losses):
                 raise UntraceableError
-            on = TracingAxes(on, sizes, bound.leading, self._entry.label)
+            on = self._axes(on, sizes, bound.leading, self._entry.label)
         elif losses and Extent.elementwise(results).loses_by_fusing(losses):
             raise UntraceableError
         operands = list(map(partial(_operand, on, kernel, variant), names, arguments))

@@ -112,7 +112,7 @@ class _Call:
         x = as_tensor(self.nudged(value))
         if not is_inexact(dtype):
             if x.is_floating_point() and dtype != torch.bool and not x.isfinite().all():
-                raise ValueError(f"no {dtype} stands for an infinity or a NaN")
+                self.observer.loses_nonfinite(dtype)
             return Value(x.detach().to(dtype), value.invalid, dtype)
         # Rounding behind autograd's back leaves the gradient exact.
         result = x.to(widest(dtype)).clone()

@@ -4,6 +4,8 @@ import ast
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from opwright.compiler.ir.expr import Kind
 from opwright.testing.evaluator.functions import apply
 from opwright.testing.evaluator.named_axes import Space, Value
@@ -17,6 +19,10 @@ class Observer:
 
     def apply(self, name: str, operands: Sequence[Any]) -> Any:
         return apply(name, operands)
+
+    def loses_nonfinite(self, dtype: torch.dtype) -> None:
+        """An infinity or a NaN is about to be cast to an integer. The result has no right value."""
+        raise ValueError(f"no {dtype} stands for an infinity or a NaN")
 
     def computed(self, node: ast.expr, value: Value) -> Value:
         return value
