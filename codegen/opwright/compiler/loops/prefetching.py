@@ -95,7 +95,7 @@ class Prefetching:
         """Yield each access to a tensor with a third axis, which may lie between two lines."""
         accesses: dict[str, Expr | Store] = {
             **{n.args[0].name: n for n in loop.varying if n.op is LOAD and not n.over},
-            **{s.output: s for s in loop.steps if isinstance(s, Store) and not s.positions[0]},
+            **{s.output: s for s in loop.steps if type(s) is Store and not s.positions[0]},
         }
         frame = self._schedule.frame
         for name, axes in {**frame.inputs, **frame.outputs}.items():

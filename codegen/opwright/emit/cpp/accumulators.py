@@ -11,7 +11,7 @@ from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context
 
 _RULES: dict[Primitive, str] = {
-    SCATTER_ADD: "Adding",
+    SCATTER_ADD: "Summing",
     SCATTER_MAX: "Largest",
     SCATTER_MIN: "Smallest",
 }

@@ -8,7 +8,7 @@
 
 namespace opwright::tensor {
 
-struct Adding {
+struct Summing {
   template <typename T>
   static constexpr T kStart = 0;
 
