@@ -229,6 +229,8 @@ class Scatter(_Indexing, Accumulating):
     ) -> Expr:
         """Where it can, each position fetches its own terms, so that threads share no memory."""
         op, kind = self.reducer, loops.kind_of(value)
+        if not summed:
+            return loops.typed(fn.WHERE(fn.EQUAL(index(axis), position), value, op.nothing(kind)))
         lines = {each: line for each in summed if (line := affine_in(position, each))}
         if lines and (axis in lines or axis not in summed):
             along = axis if axis in lines else loops.nesting.ordered(lines)[-1]
@@ -239,7 +241,7 @@ class Scatter(_Indexing, Accumulating):
             return loops.accumulated(op, loops.typed(term), [a for a in summed if a != along])
         position, kept = loops.clamped(position, axis), value.axes.difference(summed)
         has_lines = kind == Kind.FLOATING and loops.nesting.loops(kept | {axis})[-1] != axis
-        if loops.nesting.is_tuned and has_lines and summed and position.axes.issubset(summed):
+        if loops.nesting.is_tuned and has_lines and position.axes.issubset(summed):
             return GROUPS.reduced(op, value, position, axis, loops.nesting.ordered(summed), loops)
         return loops.load(self(value, position, over=(axis, *summed)))
 
