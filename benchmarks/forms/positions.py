@@ -64,19 +64,18 @@ _CASES = [
 
 
 def _cache_writes(device: str) -> Iterator[Row]:
-    case = Case("a write of 16 rows", _OPS["write_cache"], torch.index_copy, list)
+    case = Case("a write of 16 rows", _OPS["write_cache"], torch.index_copy, lambda _: [])
     if not is_chosen(case.label):
         return
     (write,) = load_ops([(case, [FORWARD])], device)
     for slots, title in ((1024, "forms"), (131072, "forms, with a large cache")):
         ours, theirs = (torch.zeros(slots, 8, 128, device=device) for _ in range(2))
-        key, slot = (
-            torch.randn(16, 8, 128, device=device),
-            torch.randperm(slots, device=device)[:16],
-        )
-        times = in_turns(partial(write, ours, key, slot), partial(theirs.index_copy_, 0, slot, key))
+        key = torch.randn(16, 8, 128, device=device)
+        slot = torch.randperm(slots, device=device)[:16]
+        runs = partial(write, ours, key, slot), partial(theirs.index_copy_, 0, slot, key)
+        own, peer = in_turns(*runs)
         assert torch.equal(ours, theirs)
-        yield Row(title, f"{case.label}, {slots} slots", "index_copy_", "speed", 1, *times)
+        yield Row(title, f"{case.label}, {slots} slots", "index_copy_", "speed", 1, own, peer)
 
 
 def positions(device: str) -> Iterator[Row]:

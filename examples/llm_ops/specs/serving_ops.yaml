@@ -269,16 +269,15 @@
   infer_meta :
     axes : "s h d, s h d, t h d, t h d, t ->"
     dtypes :
-      key_cache : [key, float8_e4m3fn]
+      key : [key_cache, float16, bfloat16, float32, float64]
+      value : key
       value_cache : key_cache
       slot : int64
-    split : h, d
-    replicate : s
   kernel :
-    func : write_cache
-    python : {cuda : cache:write}
-    strided : key_cache, value_cache
-    data_type : key
-  reference : cache:write
-  test :
-    samples : cache:samples
+    expr : |
+      is_fp8 = cast(1000, key_cache.dtype) == 448  # a cast saturates
+      k = where(is_fp8, key / key_scale, key)
+      v = where(is_fp8, value / value_scale, value)
+      key_cache = put(key_cache, k, slot, over=s, where=slot >= 0)
+      value_cache = put(value_cache, v, slot, over=s, where=slot >= 0)
+    dtypes : [floating, float8_e4m3fn]

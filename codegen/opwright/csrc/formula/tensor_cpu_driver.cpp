@@ -52,9 +52,11 @@ void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const K
   for (const at::Tensor& output : call.outputs) {
     largest = std::max(largest, output.defined() ? output.numel() : 0);
   }
+  // A `put` walks only a part of its target, which is then worth no copy.
+  const int64_t walked = op.formula->writes_positions ? 0 : largest;
   CpuOperands operands(op, call, kernel);
   for_each_operand(op, arguments, call, [&](const at::Tensor* tensor, bool is_output) {
-    is_output ? operands.add_output(tensor, largest) : operands.add_input(tensor, largest);
+    is_output ? operands.add_output(tensor, walked) : operands.add_input(tensor, walked);
   });
   add_reductions(operands, call, call.outputs.size() + op.operands.size());
   const auto attributes = attributes_of(op, arguments, call.promotion.dtype);
