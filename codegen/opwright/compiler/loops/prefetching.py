@@ -23,6 +23,11 @@ def is_in_tile(loop: Loop, path: Path) -> bool:
     return any(each.axis == tile_of(loop.axis) for each in path)
 
 
+def _stores(loop: Loop) -> list[Store]:
+    """Return those that walk their outputs in order, which a `put` does not."""
+    return [step for step in loop.steps if type(step) is Store]
+
+
 class Prefetching:
     """The pass takes its `shared` values from a buffer, and so does not read what they are from."""
 
@@ -47,7 +52,7 @@ class Prefetching:
         read = (
             node.args[0].name for node in new if node.args[0].op is INPUT and outer <= node.axes
         )
-        return frozenset([*read, *(step.output for step in loop.steps if isinstance(step, Store))])
+        return frozenset([*read, *(step.output for step in _stores(loop))])
 
     def _next_loads(self, loop: Loop, around: Loop) -> tuple[Expr, ...]:
         """Return the loads that were new in the pass before this one."""
@@ -69,7 +74,7 @@ class Prefetching:
             return ()
         after = around.loops[around.loops.index(loop) + 1 :][:1]
         alike = (each for each in after if each.axis == loop.axis and each.is_innermost)
-        stores = (step for each in alike for step in each.steps if isinstance(step, Store))
+        stores = (step for each in alike for step in _stores(each))
         return tuple(step for step in stores if not self._schedule.saves(step))
 
     def _next_taken(self, loop: Loop, row: Loop) -> Iterator[Expr]:
@@ -95,7 +100,7 @@ class Prefetching:
         """Yield each access to a tensor with a third axis, which may lie between two lines."""
         accesses: dict[str, Expr | Store] = {
             **{n.args[0].name: n for n in loop.varying if n.op is LOAD and not n.over},
-            **{s.output: s for s in loop.steps if type(s) is Store and not s.positions[0]},
+            **{s.output: s for s in _stores(loop) if not s.positions[0]},
         }
         frame = self._schedule.frame
         for name, axes in {**frame.inputs, **frame.outputs}.items():
@@ -119,7 +124,7 @@ class Prefetching:
             )
             tiled: list[Expr | Store] = [
                 *(each for each in loads if row.axis in each.axes and not each.over),
-                *(step for step in loop.steps if isinstance(step, Store)),
+                *_stores(loop),
             ]
             names = {e.output if isinstance(e, Store) else e.args[0].name for e in tiled}
             return Prefetch(own - names, row=row.axis, tiled=tuple(tiled))
