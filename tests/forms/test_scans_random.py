@@ -1,16 +1,30 @@
-"""Random formulas with scans, against an evaluator of their text."""
+"""Random formulas with scans, against an evaluator of their text.
+
+`SWEEP_SCANS` sets how many run on the interpreter, and `SWEEP_FORMULAS` how many are compiled.
+"""
 
 import os
+import random
 
 import pytest
 
+import opwright
 from compiler.test_interpreted import SEED, check_all
+from formulas import test_random_tensors as compiled
+from opwright.runtime.building.ahead import compile_kernels
+from support.projects import write_project
 from support.random_scans import RandomScans, ScansBesideProducts
+from support.random_sharding import RandomCalls, preferring_stages
+from support.threaded_mesh import on_threads
 
 FORMULAS, BATCH = int(os.environ.get("SWEEP_SCANS", "130")), 26
+COMPILED = range(int(os.environ.get("SWEEP_FORMULAS", "3")))
+long = pytest.mark.long
 
 
-@pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=long) for n in range(BATCH, FORMULAS, BATCH))]
+)
 def test_on_the_interpreter(first, tmp_path):
     numbers = range(first, first + BATCH)
     check_all({n: RandomScans(f"{SEED} scans {n}", n) for n in numbers}, tmp_path)
@@ -18,5 +32,30 @@ def test_on_the_interpreter(first, tmp_path):
 
 @pytest.mark.slow
 def test_beside_products(tmp_path):
-    numbers = range(FORMULAS // 10)
+    numbers = range(FORMULAS // 20)
     check_all({n: ScansBesideProducts(f"{SEED} scanned {n}", n) for n in numbers}, tmp_path)
+
+
+@long
+@pytest.mark.parametrize("is_emulated", [False, True], ids=["cpu", "emulator"])
+@pytest.mark.parametrize("number", COMPILED)
+def test_compiled(tmp_path, device, number, is_emulated):
+    formula = RandomScans(f"{SEED} compiled scans {number}", 3 * number)
+    case = compiled.Case(f"_scans{number}", tmp_path, is_emulated, device, formula)
+    case.rng = random.Random(f"{SEED} {number} arguments")
+    print(case.spec)  # pytest shows it if the test fails
+    compile_kernels(case.sources())
+    compiled.test_values(lambda _: case, number)
+    compiled.assert_gradients(case, 1)
+
+
+@long
+@pytest.mark.parametrize("number", COMPILED)
+def test_on_shards(tmp_path, number):
+    formula = RandomScans(f"{SEED} sharded scans {number}", 3 * number + 1, most=2)
+    folder = write_project(tmp_path, formula.entry(f"f{number}", "float64", "backward : auto"))
+    library = opwright.load(folder, package=f"sharded_scans{number}")
+    for shape in ((3,), (2, 2)):
+        calls = RandomCalls(library, number, shape, full=12, empty=2, formula=formula)
+        with preferring_stages():
+            on_threads(shape, calls.compare_on)

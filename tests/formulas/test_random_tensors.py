@@ -34,9 +34,9 @@ CALLS, EMPTY_CALLS = 12, 3
 class Case:
     """One formula, in a library of its own so that a refusal of its spec fails no other."""
 
-    def __init__(self, number, folder, is_emulated, device):
+    def __init__(self, number, folder, is_emulated, device, formula=None):
         self._device = device
-        self.formula = RandomFormula(f"{SEED} {number}", FORMS[number % len(FORMS)])
+        self.formula = formula or RandomFormula(f"{SEED} {number}", FORMS[number % len(FORMS)])
         # Kernels that are compiled together need different names.
         self._double, self._single = f"double{number}", f"single{number}"
         self.spec = self.formula.entry(self._double, "float64", "backward : auto")

@@ -51,10 +51,10 @@ def _anywhere(x, count, rng):
 class RandomCalls:
     """Calls of one formula, with what they give on one device. The last few have an empty axis."""
 
-    def __init__(self, library, number, seed, full, empty):
+    def __init__(self, library, number, seed, full, empty, formula=None):
         self._function = getattr(library, f"f{number}")
         self._number, self._full, self._calls = number, full, []
-        formula, rng = formula_of(number), random.Random(f"{SEED} {number} {seed}")
+        formula, rng = formula or formula_of(number), random.Random(f"{SEED} {number} {seed}")
         self._entry = formula.entry("f", "float64")
         for at in range(full + empty):
             given = formula.arguments(rng, formula.sizes(rng, empty=at >= full))

@@ -58,7 +58,7 @@ class Running(Accumulating):
         return frozenset(over).union(*(each.axes for each in args))
 
     def parse(self, call: FormCall) -> Expr:
-        over, term = call.over(1, "reverse"), call.value(0)
+        over, term = _over(call, 1, "reverse"), call.value(0)
         if not term.uniform:
             call.check_has(term, over)
         return _as_directed(call, lambda back: self.after_each(term, over=over, reverse=back))
@@ -102,6 +102,17 @@ class Running(Accumulating):
     def start(self, kind: Kind) -> Any:
         as_integer = int(max(-(2**63), min(self._identity, 2**63 - 1)))
         return self._identity if kind == Kind.FLOATING else as_integer
+
+
+def _over(call: FormCall, count: int, *options: str) -> list[str]:
+    """Return the axis. Beside `over=`, an unknown keyword cannot be meant as a dim."""
+    given = {each.arg: each for each in call.node.keywords}
+    for name, keyword in given.items() if "over" in given else ():
+        if name not in ("over", *options):
+            hint = f"beside `over=`, it takes only {' and '.join(f'`{each}=`' for each in options)}"
+            message = f"`{call.name}` has no `{name or '**'}`"
+            raise call.mistake("formula-syntax", message, keyword, hint)
+    return call.over(count, *options)
 
 
 def _as_directed(call: FormCall, build: Callable[[bool], Expr]) -> Expr:
@@ -198,7 +209,7 @@ class _Linear(Running):
         return term[0] * state + term[1]
 
     def parse(self, call: FormCall) -> Expr:
-        over = call.over(2, "start", "reverse")
+        over = _over(call, 2, "start", "reverse")
         factor, term, start = call.value(0), call.value(1), call.option("start")
         if not (factor.uniform and term.uniform):
             call.check_has(fn.MULTIPLY(factor, term), over)

@@ -89,6 +89,8 @@ LACKING = {
     **dict.fromkeys(("median", "kthvalue"), f"{_WRITE_SORT}, and `take` one of `best`"),
     "bincount": "write `sum(1, over=t, by=i, into=n)`",
     "one_hot": "write `i == index(n)`, or to add up such rows, `sum(1, over=t, by=i, into=n)`",
+    **dict.fromkeys(("associative_scan", "lfilter"), "write `scan(a, b, over=t)`"),
+    "flip": "write `take(v, size(n) - 1 - index(n), over=n)`, or give a scan `reverse=true`",
     "masked_fill": "write `where(mask, value, v)`",
     "int": "write `cast(v, int64)`",
     **{
@@ -187,7 +189,7 @@ def form_hint(
 
 
 def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str | None:
-    name = _TORCH_NAMES.get(method, method)
+    name = _TORCH_NAMES.get(method, method.rstrip("_") if method.startswith("cum") else method)
     match name, given:
         case "cast" | "view", [_, ast.Attribute(attr=word)] if word == PACKED_FLOAT4:
             return PACK
@@ -242,9 +244,22 @@ def assignment_hint(snippet: Snippet, statement: ast.stmt) -> str:
     return "write `name = formula`; only the last line may be a bare formula"
 
 
+def refuse_running_positions(snippet: Snippet, call: ast.Call) -> None:
+    """Raise if `call` is a `cummax` or a `cummin`, of which the formula expects two results."""
+    name = ast.unparse(call.func).rpartition(".")[2]
+    if name in ("cummax", "cummin"):
+        hint = (
+            f"write `best = {name}(v, over=n)`, "
+            "and for torch's positions `cummax(where(v == best, index(n), 0), over=n)`"
+        )
+        raise snippet.mistake("formula-syntax", f"`{name}` gives only the values", call, hint)
+
+
 def refuse_torch_form(snippet: Snippet, node: ast.expr) -> None:
     """Raise for `x.mean(-1)`, `torch.sum(x)`, `x[..., :d]` and `x @ w`."""
     message, hint = "", None
+    if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.value, ast.Call):
+        refuse_running_positions(snippet, node.value)
     match node:
         case ast.Call(func=ast.Attribute(value=owner, attr=method)):
             is_module = ast.unparse(owner).partition(".")[0] in ("torch", "F", "np", "math")

@@ -24,6 +24,7 @@ from opwright.compiler.syntax.hints import (
     NAME_THE_FACTOR,
     assignment_hint,
     integer_hint,
+    refuse_running_positions,
     refuse_torch_form,
 )
 from opwright.compiler.syntax.inlining import OwnString, Passed
@@ -168,6 +169,7 @@ class _Parser:
             if name in (UNSTACK.name, "topk"):
                 form = TOP if name == "topk" else UNSTACK
                 return form.parse_parts(self._form_call(name, node, 1), count)
+            refuse_running_positions(self._snippet, node)
         return [self._expression(node, 0)]
 
     def _assign(self, names: Sequence[str], node: ast.expr, *, is_result: bool = False) -> None:

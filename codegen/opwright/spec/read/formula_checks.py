@@ -151,7 +151,7 @@ def warn_of_slow_products(kernel: FormulaKernel, reporter: Reporter) -> None:
         formula.spans[node]: node
         for formula in kernel.formulas.values()
         for node in slow_products(formula.outputs)
-        if node in formula.spans
+        if node in formula.spans and node not in dict(all_pairs([node]))
     }
     for span, node in found.items():
         axes = node.over[0] if len(node.over) == 1 else f"({', '.join(node.over)})"
