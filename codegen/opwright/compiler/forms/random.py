@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from opwright.compiler.passes.types import Typer
     from opwright.compiler.syntax.form_calls import FormCall
 
+STOCHASTIC_CAST = 'cast(v, bfloat16, rounding="stochastic")'
 _TO_INTEGER = "to round to an integer at random, write `floor(v + uniform())`"
 
 
@@ -85,19 +86,23 @@ class Draw(Elementwise):
 
     def _axes(self, call: FormCall) -> Sequence[str]:
         node, axes = call.node, call.scope.axes
-        whole = f"over=({', '.join(axes)})" if len(axes) > 1 else f"over={axes[0]}" if axes else ""
-        own = f"{self.name}({whole})"
+        has_named_axes = any(axis != ELLIPSIS for axis in axes)
+        every = f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes)
+        usual = f"{self.name}(over={every})" if has_named_axes else f"{self.name}()"
         if node.args or any(each.arg != "over" for each in node.keywords):
-            moved = f"low + (high - low) * {own}" if self is UNIFORM else f"mean + std * {own}"
+            start = "low + (high - low)" if self is UNIFORM else "mean + std"
             message = f"`{self.name}` takes no argument but `over=`"
-            raise call.mistake("formula-syntax", message, node, f"write `{own}`, or `{moved}`")
-        if not node.keywords and call.scope.has_axes:
+            hint = f"write `{usual}`, or `{start} * {usual}`"
+            raise call.mistake("formula-syntax", message, node, hint)
+        if has_named_axes and not node.keywords:
             message = f"`{self.name}` needs `over=`, with the axes along which its numbers differ"
-            raise call.mistake("formula-axes", message, node, f"write `{own}`")
-        over = ast.unparse(node.keywords[0].value) if node.keywords else ELLIPSIS
+            raise call.mistake("formula-axes", message, node, f"write `{usual}`")
+        if not node.keywords:
+            return axes if call.scope.has_axes else [ELLIPSIS]
+        over = ast.unparse(node.keywords[0].value).strip("()[],")
         if over == ELLIPSIS and not call.scope.has_axes:
             return [ELLIPSIS]
-        return [] if over in ("()", "[]") else call.over(0)
+        return call.over(0) if over else []
 
     def parse(self, call: FormCall) -> Expr:
         return self(call.scope.places.take(), self._axes(call))
@@ -151,7 +156,7 @@ ROUNDED_AT_RANDOM = _RoundedAtRandom()
 
 
 class _Stochastic(Elementwise):
-    """Its arguments are a `cast` and a uniform number, which decides how that is to round."""
+    """Its arguments are the usual `cast` and a uniform number. The typer replaces it."""
 
     name = "stochastic"
     parse = vjp = linear_in = lower = to_torch = Primitive.never
@@ -169,7 +174,7 @@ _STOCHASTIC = _Stochastic()
 
 
 def with_rounding(nearest: Expr, call: FormCall) -> Expr:
-    """Return the `cast` that `call` asks for with `rounding=`, given the usual one."""
+    """Apply the option `rounding=` of `call` to `nearest`, which is the usual `cast`."""
     match call.node.keywords:
         case [] | [ast.keyword(arg="rounding", value=ast.Constant(value="nearest"))]:
             return nearest
@@ -177,10 +182,8 @@ def with_rounding(nearest: Expr, call: FormCall) -> Expr:
             pass
         case [*_, keyword]:
             message = '`cast` has one option, `rounding=`, which is "nearest" or "stochastic"'
-            hint = 'write `cast(v, bfloat16, rounding="stochastic")`; to let an attribute decide, '
-            raise call.mistake(
-                "formula-syntax", message, keyword, hint + "choose between two casts"
-            )
+            hint = f"write `{STOCHASTIC_CAST}`; to let an attribute decide, use two casts and `if`"
+            raise call.mistake("formula-syntax", message, keyword, hint)
     if nearest.text and DTYPES[nearest.text].kind != Kind.FLOATING:
         message = f"stochastic rounding needs a dtype of floats, and not {nearest.text}"
         raise call.mistake("formula-type", message, call.node.args[1], _TO_INTEGER)

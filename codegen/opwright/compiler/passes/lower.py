@@ -8,6 +8,7 @@ from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import INDEX, INPUT
+from opwright.compiler.forms.random import ROUNDED_AT_RANDOM
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -96,7 +97,8 @@ def _output(written: Expr, name: str, typer: Typer) -> tuple[Expr, str]:
     own = written.name if written.op is CAST else ""
     if choice := frame.choice_of(frame.dtypes.get(name, [own])[0]):
         # Storing it converts it, so the caller may choose any dtype, and an integer stays exact.
-        value = typer.lower(written.args[0]) if own == choice else value
+        if own == choice and typer.lower(written.args[0]).op is not ROUNDED_AT_RANDOM:
+            value = typer.lower(written.args[0])
         is_exact = typer.kind_of(value) < Kind.FLOATING
         return typer.lower(cast(value, dtype="int64")) if is_exact else value, choice
     if name in frame.dtypes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from opwright.base.names import KEY
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.bits import BITS_OF
 from opwright.compiler.forms.cast import CAST, cast
@@ -131,7 +132,8 @@ class Typer:
     def record(self, node: Expr, kind: Kind) -> Expr:
         self._kinds[node], self._lowered[node] = kind, node
         if kind == Kind.COMPLEX and self.frame.has_axes:
-            raise RefusedError("a formula with axes cannot compute with complex numbers")
+            cause = "random numbers" if KEY in self.frame.inputs else "axes"
+            raise RefusedError(f"a formula with {cause} cannot compute with complex numbers")
         if kind <= Kind.INTEGER:
             self._ranges[node] = (0, 1) if kind == Kind.BOOL else range_of(node, self._ranges)
         is_counted = node.op in (fn.TO_LONG, fn.TRUNCATED, BITS_OF)

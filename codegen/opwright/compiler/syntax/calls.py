@@ -63,7 +63,8 @@ class Calls:
         prefix, name = called_name(self.snippet, node.func) or (BUILTIN, "")
         is_built_in = name in fn.BY_NAME or name in FORMS
         if name in FORMS.keys() - FIRST_FORMS and name in self.snippet.scope.siblings:
-            is_built_in = any(each.arg == "over" for each in node.keywords)
+            is_bare = not (node.args or node.keywords)  # an op takes at least a tensor
+            is_built_in = is_bare or any(each.arg == "over" for each in node.keywords)
         if prefix == BUILTIN or (is_built_in and not prefix):
             return None
         found = self.snippet.scope.find(Text(name, self.snippet.span(node.func)))

@@ -130,11 +130,12 @@ def register_replacements(loaded: LoadedOps) -> None:
         op, exported = entry.op, _Exported(loaded, entry)
         has_way = op.item or isinstance(op.kernel, Formula) or entry.invoke or op.kernel.reference
         is_replaced = has_way and not (entry.is_composite or op.collective or op.side_effects)
+        around = _exact_if_for_onnx if entry.is_composite and not op.views else None
+        for form in entry.forms:
+            for overload in entry.overloads(form):
+                is_wrapped = op.keyed or form == entry.name
+                compiler_internals.around_composite(overload, around if is_wrapped else None)
         for overload in entry.overloads(entry.name):
-            is_invoked = entry.is_composite and not op.views
-            compiler_internals.around_composite(
-                overload, _exact_if_for_onnx if is_invoked else None
-            )
             compiler_internals.trace_as(
                 overload, partial(exported.functional, overload) if is_replaced else None
             )

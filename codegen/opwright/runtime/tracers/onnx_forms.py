@@ -284,7 +284,14 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) 
     return (total / _like(math.prod(x.shape[at] for at in dims), total)).to(dtype or x.dtype)
 
 
+def _random_integers(high: int, shape: Sequence[int], generator: None, **options: Any) -> Tensor:
+    """The exporter scales one float32, which would give the key of a call only 24 random bits."""
+    a, b, c = (torch.randint(2**21, shape, **options) for _ in range(3))
+    return ((a * 2**21 + b) * 2**21 + c) % high
+
+
 _OTHERS: dict[Any, Callable[..., Any]] = {
+    aten.randint.generator: _random_integers,
     aten.scalar_tensor.default: partial(_filled, ()),
     aten.full.default: _filled,
     **dict.fromkeys((aten._to_copy.default, aten.to.dtype, aten.to.device), _converted),

@@ -14,7 +14,7 @@ from opwright.spec.model import Op
 from opwright.testing.evaluator.functions import ALIASES, FUNCTIONS
 from opwright.testing.evaluator.named_axes import REDUCTIONS
 
-#: An op of the library may have one of these names. Then only a call with `over=` is built in.
+#: An op of the library may have one of these names. Then a built-in call has `over=`, or is bare.
 _YIELDING = {
     *("prod", "dot", "put", "topk", "uniform", "normal", "bitcast"),
     *("scan", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
@@ -49,7 +49,8 @@ def called_by(node: ast.Call, library: Mapping[str, Op]) -> tuple[str, bool]:
     prefix, _, name = name_of(node.func).rpartition(".")
     is_known = name in _BUILT_IN
     if name in _YIELDING:
-        is_known = name not in library or "over" in keywords_of(node)
+        is_bare = not (node.args or node.keywords)
+        is_known = name not in library or is_bare or "over" in keywords_of(node)
     return name, prefix == "builtin" or (not prefix and is_known)
 
 
