@@ -18,7 +18,7 @@ class Ranking(Accumulator):
 
     def begin(self, block: Block, wanted: str) -> None:
         self._row_name, self.name = (block.namer.fresh(f"{self._word}_{w}") for w in ("row", "end"))
-        block.lines.append(f"const {self._type()}::Row {self._row_name}({self._length});")
+        block.lines.append(f"const typename {self._type()}::Row {self._row_name}({self._length});")
         block.lines.append(f"{self._type()} {self.name}{{&{self._row_name}}};")
 
     def finish(self, block: Block) -> None:

@@ -13,8 +13,9 @@ struct PickedView : Tensor<Real, T, kAxes> {
   C10_ALWAYS_INLINE void scatter(Lanes lanes, const V& value, const At&... at) const {
     T terms[kLanes<Real>];
     value.store(terms);
+    const int count = count_of<Real>(lanes);
 #pragma GCC unroll 1
-    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+    for (int lane = 0; lane < count; ++lane) {
       T& result = *reinterpret_cast<T*>(this->find(lane, at...));
       result = Rule::with(result, terms[lane]);
     }
@@ -45,8 +46,9 @@ C10_ALWAYS_INLINE void put(Lanes lanes, const Target& target, const V& value,
                            const Longs<Real>& counts, const At&... at) {
   typename V::value_type values[kLanes<Real>];
   value.store(values);
+  const int count = count_of<Real>(lanes);
 #pragma GCC unroll 1
-  for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+  for (int lane = 0; lane < count; ++lane) {
     if (counts[lane]) {
       target.set(V(values[lane]), position_in(at, lane)...);
     }

@@ -68,12 +68,12 @@ struct Sums : Tensor<Real, Real, kAxes> {
   }
 
   template <typename Lanes, typename... At>
-  C10_ALWAYS_INLINE void scatter(Lanes lanes, const Floats<Real>& value,
-                                     const At&... at) const {
+  C10_ALWAYS_INLINE void scatter(Lanes lanes, const Floats<Real>& value, const At&... at) const {
     Real values[kLanes<Real>];
     value.store(values);
+    const int count = count_of<Real>(lanes);
 #pragma GCC unroll 1
-    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+    for (int lane = 0; lane < count; ++lane) {
       Real* const sum = reinterpret_cast<Real*>(this->find(lane, at...));
       // As vectors, since scalars would branch on whether a sum is still zero.
       Floats<Real> total(sum[0]), lost(sum[gap]);
