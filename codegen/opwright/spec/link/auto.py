@@ -20,6 +20,7 @@ from opwright.compiler.forms.leaves import (
     tensor,
 )
 from opwright.compiler.forms.reductions import SOFTMAX
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder, substitute
 from opwright.compiler.ir.frame import Frame
 from opwright.compiler.kernel import FormulaKernel, Tuning, build_kernel
@@ -92,6 +93,12 @@ def _softmaxes(program: Program) -> list[int]:
     return [at for at, (node, word) in pairs if node.op is SOFTMAX and word in ("", "accumulate")]
 
 
+def _selections(program: Program) -> list[int]:
+    """Return the outputs that hold the positions of a `topk`."""
+    pairs = enumerate(zip(program.outputs, program.stored, strict=True))
+    return [at for at, (node, word) in pairs if node.op is TOP and word in ("", "int32", "int64")]
+
+
 def _is_stored_as_in_torch(program: Program, index: int) -> bool:
     """Whether storing an output rounds it no more than torch's own ops would."""
     node, word, frame = program.outputs[index], program.stored[index], program.typer.frame
@@ -133,6 +140,7 @@ def _saved_outputs(
             if program.output_kinds[index] == kind and _is_stored_as_in_torch(program, index)
             if _replaces_its_operands(program, index, [*gradients[kind].values()])
         )
+        chosen += _selections(program)
         products = after_products(program.outputs)
         chosen += (
             index
@@ -169,11 +177,11 @@ def _shapes(op: Op, backward: Backward) -> tuple[InferMeta | None, Frame]:
     like = forward_patterns(op) or {}
     entry, others = backward.op, counterparts(op, backward)
     program = op.formula.programs[kind := max(op.formula.programs)]
-    # The gradient of a float must not promote a kernel of integers.
-    floats = ("float32" if own > max(kind, Kind.INTEGER) else "" for own in program.output_kinds)
+    # An output of another kind than the kernel's, and its gradient, must not promote it.
+    usual = {Kind.INTEGER: "int64"} if kind == Kind.FLOATING else {Kind.FLOATING: "float32"}
     words = [
-        (each, word or other)
-        for each, word, other in zip(op.outputs, program.stored, floats, strict=True)
+        (each, word or usual.get(own, ""))
+        for each, word, own in zip(op.outputs, program.stored, program.output_kinds, strict=True)
     ]
     listed = {**op.formula.frame.dtypes, **{each.name: (word,) for each, word in words if word}}
     inputs = {each.name: like[others[each.name]] for each in entry.tensors}
