@@ -12,7 +12,7 @@ from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import Loop, Schedule, schedule_of
-from opwright.compiler.loops.steps import Check, Reduce, Step, Store, scans_among
+from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.traffic import bytes_moved
 from opwright.compiler.printer import graph_lines, loop_lines
 from opwright.spec.link.block_ops import blocked_formulas
@@ -35,7 +35,9 @@ def _work(schedule: Schedule, steps: Sequence[Step]) -> str:
         "checks": list(dict.fromkeys(s.index.subject for s in steps if isinstance(s, Check))),
         "advances": [_result(schedule, step) for step in scans_among(steps)],
         "adds to": [_result(schedule, s) for s in steps if isinstance(s, Reduce) and not s.is_scan],
-        "writes": [step.output for step in steps if isinstance(step, Store)],
+        "writes": [s.output for s in steps if type(s) is Store and not s.copies],
+        "unless in place, copies to": [s.output for s in steps if type(s) is Store and s.copies],
+        "puts into": [step.output for step in steps if isinstance(step, Overwrite)],
     }
     return "; ".join(f"{verb} {', '.join(names)}" for verb, names in parts.items() if names)
 
