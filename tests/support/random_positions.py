@@ -76,8 +76,8 @@ class _Placing:
 class RandomPositions(_Placing, RandomFormula):
     """Each other form takes its turn to follow one of these. Others may come before it."""
 
-    def __init__(self, seed, number):
-        self._left, self._number = 2, number
+    def __init__(self, seed, number, most=2):
+        self._left, self._number = most, number
         super().__init__(seed, FORMS[number % len(FORMS)], axes=(1, 2, 2, 3, 3))
 
     def term(self, depth):
