@@ -206,7 +206,7 @@ def test_exports_with_dynamic_sizes(ops, route):
 
     def arguments(rows):
         y = tied(rows, 5).detach()
-        y[2, 3] = math.nan
+        y[1, 3], y[2, 3] = math.inf, math.nan
         return leaf(6, 5).detach(), y, torch.randint(4, [rows])
 
     exported = route(function, arguments(7), [[], [0], [0]])
