@@ -74,7 +74,7 @@ class Case:
         inputs = list(self.make_inputs(Maker(device, getattr(torch, self.dtype))))
         if which == FORWARD:
             return inputs, []
-        grads = [torch.randn_like(each) for each in outputs(self.plain, inputs)]
+        grads = [*map(torch.randn_like, filter(_is_trained, outputs(self.plain, inputs)))]
         return [each.detach().requires_grad_(_is_trained(each)) for each in inputs], grads
 
 
@@ -107,7 +107,7 @@ def run_passes(
     if not grads:
         return list(results)
     trained = [each for each in inputs if each.requires_grad]
-    return [*results, *torch.autograd.grad(results, trained, grads)]
+    return [*results, *torch.autograd.grad([*filter(_is_trained, results)], trained, grads)]
 
 
 def verify(

@@ -36,10 +36,11 @@ def _router(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _top_p(logits: Tensor) -> Tensor:
-    best, token = logits.sort(descending=True)
-    p = best.softmax(-1)
-    is_cut = p.cumsum(-1) - p > 0.9
-    return logits.masked_fill(is_cut.scatter(1, token, is_cut), -torch.inf)
+    p = logits.softmax(-1)
+    best, token = p.sort(descending=True)
+    is_cut = best.cumsum(-1) - best > 0.9
+    kept = p.masked_fill(is_cut.scatter(1, token, is_cut), 0)
+    return kept / kept.sum(-1, keepdim=True)
 
 
 def _graph(width: int, make: Maker) -> list[Tensor]:

@@ -57,7 +57,8 @@
     axes : "b v -> b v"
   kernel :
     expr : |
-      best, token = topk(logits, over=v, into=v)
-      p = exp(best - logsumexp(best, over=v))
-      out = put(logits, -inf, token, over=v, where=cumsum(p, over=v) - p > 0.9)
+      p = exp(logits - logsumexp(logits, over=v))
+      best, token = topk(p, over=v, into=v)
+      kept = put(p, 0, token, over=v, where=cumsum(best, over=v) - best > 0.9)
+      out = kept / sum(kept, over=v)
   backward : auto
