@@ -10,13 +10,14 @@ from opwright.emit.cpp.spelling import Namer
 
 
 class Ranking(Accumulator):
-    _row_name = ""
+    _row_name = _wanted = ""
 
     @property
     def _length(self) -> str:
         return self._context.sizes[self._node.over[1]]
 
     def begin(self, block: Block, wanted: str) -> None:
+        self._wanted = wanted
         self._row_name, self.name = (block.namer.fresh(f"{self._word}_{w}") for w in ("row", "end"))
         block.lines.append(f"const typename {self._type()}::Row {self._row_name}({self._length});")
         block.lines.append(f"{self._type()} {self.name}{{&{self._row_name}}};")
@@ -24,7 +25,8 @@ class Ranking(Accumulator):
     def finish(self, block: Block) -> None:
         memory, ranks = self._context.buffers[self._node], self._node.over[0]
         line = f"{memory.name}.line({block.positions(memory, {ranks: 'kAlong'})})"
-        block.lines.append(f"{self._row_name}.finish({self._context.sizes[ranks]}, {line});")
+        test = f"if ({self._wanted}) " * bool(self._wanted)  # or else the row was never filled
+        block.lines.append(f"{test}{self._row_name}.finish({self._context.sizes[ranks]}, {line});")
 
 
 class CudaRanking(Ranking, CudaAccumulator):
@@ -48,6 +50,7 @@ class CudaRanking(Ranking, CudaAccumulator):
         yield f"{self._rows}.allocate(device, grid, {self._length});"
 
     def begin(self, block: Block, wanted: str) -> None:
+        self._wanted = wanted
         self._row_name = block.define("auto", f"{self._word}_row", f"{self._rows}.of_team()")
 
     def add(self, block: Block, value: str, target: str) -> str:
