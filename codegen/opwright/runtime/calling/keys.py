@@ -16,8 +16,13 @@ from opwright.runtime.adapters import torch_internals
 from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import tensors_in
 
-# Inductor needs the range to fit an int64, and a list adds its positions to the key.
+# A list adds its positions to the key, and the sum must fit an int64.
 _KEYS = 2**62
+
+
+def draw_key(device: torch.device | str) -> Tensor:
+    """Inductor keeps the overload with a `generator`. It would give the other a seed of 32 bits."""
+    return torch.randint(_KEYS, (), generator=None, dtype=torch.int64, device=device)
 
 
 def _device(tensors: Sequence[Tensor]) -> torch.device:
@@ -66,7 +71,7 @@ class Drawing:
         return cls(keyed, whole, singles, lists)
 
     def _key(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
-        key = torch.randint(_KEYS, (), dtype=torch.int64, device=_device(tensors))
+        key = draw_key(_device(tensors))
         lists = [arguments[at] for at in self.lists if arguments[at]]
         count = max([0, *(len(each) for each in lists)])
         # The keyed op reports lists of different lengths.
