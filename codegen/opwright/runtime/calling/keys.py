@@ -13,6 +13,7 @@ from torch import Tensor
 
 from opwright.base.types import TENSOR, Family
 from opwright.runtime.adapters import torch_internals
+from opwright.runtime.adapters.compiler_internals import is_transformed
 from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import tensors_in
 
@@ -20,27 +21,31 @@ from opwright.runtime.calling.values import tensors_in
 _KEYS = 2**62
 
 
-def draw_key(device: torch.device | str) -> Tensor:
-    """Inductor keeps the overload with a `generator`. It would give the other a seed of 32 bits."""
-    return torch.randint(_KEYS, (), generator=None, dtype=torch.int64, device=device)
+def _draw_key(device: torch.device) -> Tensor:
+    if is_transformed():  # `vmap` cannot trace the other overload for a batch of any size
+        return torch.randint(_KEYS, (), device=device)
+    # Inductor keeps the overload with a `generator`. It gives the other a seed of only 32 bits.
+    return torch.randint(_KEYS, (), generator=None, device=device)
 
 
 def _device(tensors: Sequence[Tensor]) -> torch.device:
     """A 0-d tensor may be on the CPU beside those of another device."""
     for each in tensors:
-        if each.device.type != "cpu":
+        if not each.is_cpu:
             return each.device
     return torch.device("cpu")
 
 
 def _mesh(tensors: Sequence[Tensor]) -> Any:
+    if is_transformed() and not torch.compiler.is_dynamo_compiling():
+        tensors = [torch.func.debug_unwrap(each) for each in tensors]
     for each in tensors:
         if hasattr(each, "device_mesh"):
             return each.device_mesh
     return None
 
 
-def number_as_tensor(number: float, tensors: Sequence[Tensor]) -> Tensor:
+def _as_tensor(number: float, tensors: Sequence[Tensor]) -> Tensor:
     """Return a 0-d tensor that promotes with `tensors` as the number would."""
     if isinstance(number, float) and any(x.dim() and x.is_floating_point() for x in tensors):
         return torch.full((), number, dtype=torch.float64, device=_device(tensors))
@@ -49,8 +54,10 @@ def number_as_tensor(number: float, tensors: Sequence[Tensor]) -> Tensor:
     return torch.full((), number, dtype=dtype, device=_device(tensors))
 
 
-def _placed(keys: Sequence[Tensor], places: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    return [key.to(_device(tensors)) for key, tensors in zip(keys, places, strict=True)]
+def _of_first_rank(key: Tensor, meshes: Sequence[Any]) -> list[Tensor]:
+    from opwright.runtime.distributed.keys import shared_keys
+
+    return shared_keys(key, meshes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,33 +77,39 @@ class Drawing:
         lists = tuple(at for at, each in types if each.family is Family.TENSOR and each.is_list)
         return cls(keyed, whole, singles, lists)
 
-    def _key(self, arguments: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
-        key = draw_key(_device(tensors))
-        lists = [arguments[at] for at in self.lists if arguments[at]]
-        count = max([0, *(len(each) for each in lists)])
-        # The keyed op reports lists of different lengths.
-        places = [[x[at] for x in lists if at < len(x)] for at in range(count)]
-        if _mesh(tensors) is not None:
-            from opwright.runtime.distributed.keys import shared_keys
+    def _tensors(self, given: Sequence[Any]) -> list[Tensor]:
+        singles = [given[at] for at in self.singles if isinstance(given[at], Tensor)]
+        return singles + tensors_in([given[at] for at in self.lists]) if self.lists else singles
 
-            keys = shared_keys(key, [_mesh(x) for x in places] if self.lists else [_mesh(tensors)])
-            return keys if self.lists else keys[0]
-        if not self.lists:
-            return key
-        return _placed((key + torch.arange(count, device=key.device)).unbind(), places)
+    def _list_of_keys(self, key: Tensor, given: Sequence[Any], tensors: list[Tensor]) -> Any:
+        lists = [tensors_in(given[at]) for at in self.lists]
+        count = max([len(each) for each in lists])  # the keyed op reports a shorter list
+        places = ([x[at] for x in lists if at < len(x)] for at in range(count))
+        if _mesh(tensors) is not None:
+            return _of_first_rank(key, [_mesh(each) for each in places])
+        keys = (key + torch.arange(count, device=key.device)).unbind()
+        if len({each.device for each in tensors}) <= 1:
+            return keys
+        return [own.to(_device(each)) for own, each in zip(keys, places, strict=True)]
+
+    def _with_key(self, given: Sequence[Any], tensors: list[Tensor]) -> Any:
+        arguments, key = list(given), _draw_key(_device(tensors))
+        for at in self.singles if self.lists or len(tensors) < len(self.singles) else ():
+            if isinstance(given[at], (int, float)):
+                arguments[at] = _as_tensor(given[at], tensors)
+        if self.lists:
+            return self.keyed(*arguments, self._list_of_keys(key, given, tensors))
+        mesh = _mesh(tensors)
+        return self.keyed(*arguments, key if mesh is None else _of_first_rank(key, [mesh])[0])
 
     def invoke(self, *given: Any) -> Any:
-        arguments, tensors = list(given), tensors_in(given)
-        for at in self.singles:
-            if isinstance(arguments[at], (int, float)):
-                arguments[at] = number_as_tensor(arguments[at], tensors)
-        return self.keyed(*arguments, self._key(arguments, tensors))
+        return self._with_key(given, self._tensors(given))
 
     def call(self, *given: Any) -> Any:
         """An export keeps the op's own name, and Dynamo cannot follow a key to other ranks."""
         assert self.whole
-        tensors = tensors_in(given)
+        tensors = self._tensors(given)
         is_traced = torch.compiler.is_dynamo_compiling() and _mesh(tensors) is not None
         if is_traced or torch.compiler.is_exporting() or not tensors:
             return self.whole(*given)
-        return self.invoke(*given)
+        return self._with_key(given, tensors)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
 
+from opwright.runtime.adapters.compiler_internals import is_transformed
 from opwright.runtime.distributed import adapter
 
 
@@ -23,7 +24,8 @@ def shared_keys(key: Tensor, meshes: Sequence[DeviceMesh | None]) -> list[Tensor
     for position, mesh in enumerate(meshes):
         own = key if mesh is None else shared[mesh]
         own = own + position if position else own
-        if mesh is not None:
+        # A wrapper of `torch.func` cannot lie in a DTensor, but a 0-d tensor counts as replicated.
+        if mesh is not None and not is_transformed():
             own = adapter.wrap(own, adapter.make_layout(mesh, [Replicate()] * mesh.ndim, own))
         keys.append(own)
     return keys
