@@ -42,12 +42,14 @@ def test_the_generator_gives_the_published_words(counter, key, words):
     [
         ("x * «rand()", "", "unknown-function", "write `uniform()`"),
         ("x + «randn_like(x)", "", "unknown-function", "write `normal()`"),
-        ("«dropout(x, 0.1)", ROWS, "unknown-function", "`uniform(over=(..., n))`"),
+        ("«dropout(x, 0.1)", ROWS, "unknown-function", "where(uniform(over=(..., n)) >= p"),
         ("«F.dropout(x, 0.1)", "", "formula-syntax", "where(uniform() >= p, v / (1 - p), 0)"),
         ("«torch.rand_like(x)", "", "formula-syntax", "write `uniform()`"),
         ("«torch.bernoulli(x)", "", "formula-syntax", "write `uniform() < p`"),
         ("«torch.normal(x, 1)", "", "formula-syntax", "write `normal()`"),
-        ("«multinomial(x)", ROWS, "unknown-function", "argmax(log(v) - log(-log(uniform()))"),
+        ("«multinomial(x)", ROWS, "unknown-function", "log(-log(uniform(over=(..., n))))"),
+        ("«x.uniform_()", "", "formula-syntax", "write `uniform()`"),
+        ("«stochastic_round(x)", "", "unknown-function", 'rounding="stochastic"'),
         ("x * «uniform(0, 2)", "", "formula-syntax", "low + (high - low) * uniform()"),
         ("x + «normal(std=2)", ROWS, "formula-syntax", "mean + std * normal(over=(..., n))"),
         ("x * «uniform()", ROWS, "formula-axes", "write `uniform(over=(..., n))`"),
@@ -91,6 +93,12 @@ def test_older_meanings_of_the_names_stay(capsys, tmp_path):
     ops += entry("x / 2", name="normal") + entry("normal(x)")
     assert problems(capsys, write_project(tmp_path, ops)) == []
     assert sorted(entries(tmp_path)) == ["f", "g", "normal"]
+
+
+def test_an_op_may_have_the_name_of_the_form_that_it_calls(tmp_path):
+    ops = entry("x + normal()", name="normal") + entry("normal(x) * normal()")
+    kernel = entries(write_project(tmp_path, ops))[keyed_name("f")].formula
+    assert kernel.formulas[Kind.FLOATING].places == 2
 
 
 def test_each_place_and_each_inlined_call_has_a_stream_of_its_own(tmp_path):

@@ -84,17 +84,20 @@ class Draw(Elementwise):
     def __call__(self, place: int, over: Iterable[str]) -> Expr:
         return interned(self, (tensor(KEY),), value=place, over=tuple(sorted(over)))
 
+    def along_all(self, axes: Sequence[str]) -> str:
+        """Return the call that draws a number for each position along `axes`."""
+        if set(axes) <= {ELLIPSIS}:
+            return f"{self.name}()"
+        return f"{self.name}(over={axes[0] if len(axes) == 1 else '(' + ', '.join(axes) + ')'})"
+
     def _axes(self, call: FormCall) -> Sequence[str]:
-        node, axes = call.node, call.scope.axes
-        has_named_axes = any(axis != ELLIPSIS for axis in axes)
-        every = f"({', '.join(axes)})" if len(axes) > 1 else "".join(axes)
-        usual = f"{self.name}(over={every})" if has_named_axes else f"{self.name}()"
+        node, axes, usual = call.node, call.scope.axes, self.along_all(call.scope.axes)
         if node.args or any(each.arg != "over" for each in node.keywords):
             start = "low + (high - low)" if self is UNIFORM else "mean + std"
             message = f"`{self.name}` takes no argument but `over=`"
             hint = f"write `{usual}`, or `{start} * {usual}`"
             raise call.mistake("formula-syntax", message, node, hint)
-        if has_named_axes and not node.keywords:
+        if set(axes) - {ELLIPSIS} and not node.keywords:
             message = f"`{self.name}` needs `over=`, with the axes along which its numbers differ"
             raise call.mistake("formula-axes", message, node, f"write `{usual}`")
         if not node.keywords:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from opwright.base.names import KEY
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.bits import BITS_OF, FROM_BITS
 from opwright.compiler.forms.cast import CAST, cast
@@ -82,7 +83,7 @@ def _has_own_dtype(root: Expr, frame: Frame) -> bool:
     narrow: dict[Expr, bool | None] = {}
     for node in postorder([root]):
         if node.op is INPUT:
-            narrow[node] = frame.words(node.name) == {""}
+            narrow[node] = None if node.name == KEY else frame.words(node.name) == {""}
         elif node.op in (INDEX, CAST, DOT) or node.op.widens:
             narrow[node] = False
         else:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.checks.exponents import EXACT_EXPONENTS
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.random import NORMAL, STOCHASTIC_CAST, UNIFORM
 from opwright.compiler.forms.table import FORMS
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4, GROUPS, PACKED_FLOAT4
 from opwright.compiler.ir.expr import Expr
@@ -60,17 +61,19 @@ _SCATTERS = ("index_add", "index_reduce", "scatter_add", "scatter_reduce", "segm
 _WRITE_PUT = "write `put(target, v, i, over=s)`"
 _WRITE_SORT = "write `best, position = topk(v, over=n, into=n)`"
 _RANDOM = {
-    **dict.fromkeys(("rand", "rand_like", "random", "uniform_"), "uniform()"),
-    **dict.fromkeys(("randn", "randn_like", "normal_"), "normal()"),
-    **dict.fromkeys(("bernoulli", "bernoulli_"), "uniform() < p"),
-    **dict.fromkeys(("dropout", "dropout_"), "where(uniform() >= p, v / (1 - p), 0)"),
+    **dict.fromkeys(("rand", "rand_like", "random", "uniform"), "uniform()"),
+    **dict.fromkeys(("randn", "randn_like", "normal"), "normal()"),
     **dict.fromkeys(("randint", "randint_like"), "low + cast(uniform() * (high - low), int64)"),
-    **dict.fromkeys(("exponential", "exponential_"), "-log(1 - uniform())"),
+    "bernoulli": "uniform() < p",
+    "dropout": "where(uniform() >= p, v / (1 - p), 0)",
+    "exponential": "-log(1 - uniform())",
     "gumbel": "-log(-log(uniform()))",
+    "gumbel_softmax": "z = (v - log(-log(uniform()))) / tau`, and `exp(z - logsumexp(z, over=n))",
     "multinomial": "argmax(log(v) - log(-log(uniform())), over=n)",
+    "randperm": "_, order = topk(uniform(), over=n, into=n)",
     "rrelu": "where(v >= 0, v, v * (lower + (upper - lower) * uniform()))",
+    "stochastic_round": STOCHASTIC_CAST,
 }
-_NAME_THE_DRAWS = "in a tensor formula, name the axes too, as in `{}(over=(..., n))`"
 _HAND_WRITTEN = "digamma", "erfcx", "erfinv", "gamma", "lgamma"
 #: For the functions of torch that a formula lacks. The nearest name would mean something else.
 LACKING = {
@@ -97,11 +100,7 @@ LACKING = {
         name: f"write `{FORMS[own].usage.format(v='v', n='n')}`"
         for name, own in _TORCH_NAMES.items()
     },
-    **{name: f"write `{text}`" for name, text in _SPELT_OUT.items()},
-    **{
-        name: f"write `{text}`; {_NAME_THE_DRAWS.format('normal' if 'normal' in text else 'uniform')}"
-        for name, text in _RANDOM.items()
-    },
+    **{name: f"write `{text}`" for name, text in (_SPELT_OUT | _RANDOM).items()},
     **dict.fromkeys(_HAND_WRITTEN, "an op that needs it takes a hand-written kernel"),
     "require": "`require(...)` gives no value, and stands on a line of its own",
 }
@@ -124,6 +123,14 @@ def function_hint(written: str, given: int) -> str:
     name, arity = fn.BY_NAME[written].name, fn.BY_NAME[written].arity
     rest = ", and spell out what the other arguments did" * (given > arity)
     return _OPTIONS.get(name, f"write `{written}({', '.join('xyz'[:arity])})`{rest}")
+
+
+def lacking_hint(snippet: Snippet, name: str) -> str | None:
+    """For a function of torch that a formula lacks. A draw in the hint gets the op's own axes."""
+    hint = LACKING.get(name)
+    for draw in (UNIFORM, NORMAL):
+        hint = hint and hint.replace(f"{draw.name}()", draw.along_all(snippet.scope.axes))
+    return hint
 
 
 def integer_hint(value: int) -> str:
@@ -212,16 +219,14 @@ def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str
             return f"write `cast(v, {dtype})`"
         case "max" | "min", [_, other] if not _is_number(other):
             return function_hint(name, 2)
-    if name in ("uniform", "normal"):
-        return LACKING[f"{name}_"]
-    if name in FORMS:
+    if name in FORMS.keys() - _RANDOM.keys():
         return form_hint(snippet, name, given)
     if dtypes := GROUPS.get(method, [method] * (method in DTYPES)):
         return f"write `cast(v, {dtypes[0]})`"
     return (
         function_hint(method, len(given))
         if method in fn.BY_NAME
-        else LACKING.get(method.rstrip("_"))
+        else lacking_hint(snippet, method.rstrip("_"))
     )
 
 

@@ -20,10 +20,10 @@ from opwright.compiler.ir.frame import Frame
 from opwright.compiler.syntax.calls import Calls, Inlined, called_name, requirements_of
 from opwright.compiler.syntax.form_calls import FixedSizes, FormCall
 from opwright.compiler.syntax.hints import (
-    LACKING,
     NAME_THE_FACTOR,
     assignment_hint,
     integer_hint,
+    lacking_hint,
     refuse_running_positions,
     refuse_torch_form,
 )
@@ -359,7 +359,7 @@ class _Parser:
         if not is_function:
             message = f"`{written}` is not a function"
             known = [*fn.FUNCTIONS, *FORMS, *self._scope.siblings]
-            hint = LACKING.get(written) or suggest(written, known)
+            hint = lacking_hint(self._snippet, written) or suggest(written, known)
             return self._stand_in(self._mistake("unknown-function", message, node.func, hint))
         if not prefix and written in self._scope.siblings:
             self.builtin_calls.append(Text(written, self._snippet.span(node.func)))

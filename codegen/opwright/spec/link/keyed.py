@@ -34,11 +34,11 @@ def taking_key(op: Op, span: Span) -> Op:
     _check(op, span)
     patterns = ((Pattern((ELLIPSIS,)),) * len(parts) for parts in (op.tensors, op.outputs))
     rule = op.infer_meta or InferMeta(Axes(*patterns))
-    assert rule.axes and op.formula
+    assert rule.axes
     axes = Axes((*rule.axes.inputs[: len(op.tensors)], Pattern(())), rule.axes.outputs)
     return replace(
         _with_argument(op, TENSOR),
-        infer_meta=replace(rule, axes=axes, dtypes=op.formula.frame.dtypes),
+        infer_meta=replace(rule, axes=axes, dtypes={**rule.dtypes, KEY: ("int64",)}),
         over_lists=op.over_lists and _with_argument(op.over_lists, Type.of(Family.TENSOR, True)),
     )
 
@@ -56,7 +56,7 @@ def renamed(op: Op) -> Op:
 
 
 def declared(entry: Op, keyed: Op) -> Op:
-    """Return the op that `entry` declares. Its keyed op casts for autocast, and has its backward."""
+    """Return the op that `entry` declares. Autocast and the backward are its keyed op's."""
     entry = entry.over_lists or entry
     return replace(
         entry,
