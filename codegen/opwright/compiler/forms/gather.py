@@ -219,16 +219,16 @@ class Scatter(_Indexing, Accumulating):
         looped = [each for each in summed if each not in loops.counts]
         pairs = zip(loops.unrolled([value, position], summed), loops.exists(summed), strict=True)
         parts = (
-            fn.WHERE(exists, self._in_loops(term, at, axis, looped, loops), nothing)
+            fn.WHERE(exists, self._in_loops(node, term, at, looped, loops), nothing)
             for (_, (term, at)), exists in pairs
         )
         return reduce(op.combine, parts)
 
     def _in_loops(
-        self, value: Expr, position: Expr, axis: str, summed: Sequence[str], loops: Elements
+        self, node: Expr, value: Expr, position: Expr, summed: Sequence[str], loops: Elements
     ) -> Expr:
         """Where it can, each position fetches its own terms, so that threads share no memory."""
-        op, kind = self.reducer, loops.kind_of(value)
+        op, kind, axis = self.reducer, loops.kind_of(value), node.over[0]
         if not summed:
             return loops.typed(fn.WHERE(fn.EQUAL(index(axis), position), value, op.nothing(kind)))
         lines = {each: line for each in summed if (line := affine_in(position, each))}
@@ -242,7 +242,7 @@ class Scatter(_Indexing, Accumulating):
         position, kept = loops.clamped(position, axis), value.axes.difference(summed)
         has_lines = kind == Kind.FLOATING and loops.nesting.loops(kept | {axis})[-1] != axis
         if loops.nesting.is_tuned and has_lines and position.axes.issubset(summed):
-            return GROUPS.reduced(op, value, position, axis, loops.nesting.ordered(summed), loops)
+            return GROUPS.reduced(node, value, position, loops.nesting.ordered(summed), loops)
         return loops.load(self(value, position, over=(axis, *summed)))
 
     def to_torch(self, node: Expr, args: list[str]) -> str:
@@ -273,28 +273,28 @@ class _Groups(Accumulating):
         return typer.record(node.with_args(map(typer.position, args)), Kind.INTEGER)
 
     def reduced(
-        self,
-        op: Reducer,
-        value: Expr,
-        position: Expr,
-        axis: str,
-        over: Sequence[str],
-        loops: Elements,
+        self, node: Expr, value: Expr, position: Expr, over: Sequence[str], loops: Elements
     ) -> Expr:
-        """Return the scatter of `value`, as a reduction of the terms that each position gets."""
+        """Return the scatter `node`, as a reduction of the terms that each position gets."""
+        assert isinstance(node.op, Scatter)
+        op, axis = node.op.reducer, node.over[0]
         hit = " ".join([axis, "hit", *over])
         twice = fn.MULTIPLY(constant(2), count(over))  # the sort needs a second copy of the terms
         loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(size(axis), constant(1)), twice))
         groups = interned(self, (position,), name=axis, over=(hit, *over))
         places = index(axis), fn.ADD(index(axis), constant(1)), index(hit)
         start, end, number = (LOAD(groups, each, over=[hit]) for each in places)
-        for each in reversed(over[1:]):
-            value = loops.at(value, each, loops.typed(fn.REMAINDER(number, size(each))))
+        for each in reversed(over):
+            place = loops.typed(number if each == over[0] else fn.REMAINDER(number, size(each)))
+            value, position = (loops.at(part, each, place) for part in (value, position))
             number = fn.FLOOR_DIVIDE(number, size(each))
-        value = loops.at(value, over[0], loops.typed(number))
+        if position.axes:
+            value = loops.when_at(value, axis, position)
         is_own = _is_within(index(hit), start, end)
         nothing = op.nothing(Kind.FLOATING)
         total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
+        if loops.is_taken(node, axis):
+            return total
         # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
         line = loops.first_joined(loops.nesting.loops(total.axes)[-1])
         length = fn.WHERE(fn.LESS(start, end), size(line), constant(0))

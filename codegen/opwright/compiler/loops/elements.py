@@ -10,7 +10,7 @@ from math import inf
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.deviations import in_one_pass
-from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.gather import LOAD, TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, index, size
 from opwright.compiler.forms.reductions import Reducer, Reduction, is_source
 from opwright.compiler.forms.stack import STACK
@@ -135,6 +135,23 @@ class Elements:
                 moved = node.with_args(args)
             new[node] = self.renamed(node, moved)
         return new.get(root, root)
+
+    def when_at(self, root: Expr, axis: str, position: Expr) -> Expr:
+        """Undo `at`, for the turns of a loop along `axis` that are at `position`."""
+        new = {position: self.typed(index(axis))}
+        for node in postorder([root], lambda each: each is position or is_source(each)):
+            moved = node.with_args(new.get(arg, arg) for arg in node.args)
+            if node.op is LOAD:
+                places = dict(zip(node.over, moved.args[1:], strict=True))
+                places = {a: at for a, at in places.items() if (a, at) != (axis, new[position])}
+                moved = LOAD(node.args[0], *places.values(), over=tuple(places))
+            new[node] = self.renamed(node, moved)
+        return new.get(root, root)
+
+    def is_taken(self, node: Expr, axis: str) -> bool:
+        """Whether the formula reads `node` at positions along `axis`."""
+        takes = (n for n in postorder(self._program.outputs) if n.op is TAKE and axis in n.over)
+        return node in postorder(each.args[0] for each in takes)
 
     def clamped(self, position: Expr, axis: str) -> Expr:
         """An index that `where` leaves unused may be anything, but it is still read."""

@@ -1,13 +1,14 @@
 """Decides what each pass of a CPU kernel asks the memory for, ahead of its use."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.gather import GROUPS, LOAD
 from opwright.compiler.forms.leaves import INPUT, constant, index
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.loops.nest import Prefetch
 from opwright.compiler.loops.nesting import bundle_of
 from opwright.compiler.loops.planner import Planner
@@ -17,6 +18,8 @@ from opwright.compiler.loops.tiles import tile_of
 
 # In additions. A turn that costs more hides the wait for a line of memory.
 LONG_TURN = 10
+# The terms of a scatter are often short, so one turn hides too little of the wait.
+_TERMS_AHEAD = 8
 
 
 def is_in_tile(loop: Loop, path: Path) -> bool:
@@ -26,6 +29,11 @@ def is_in_tile(loop: Loop, path: Path) -> bool:
 def _stores(loop: Loop) -> list[Store]:
     """Return those that walk their outputs in order, which a `put` does not."""
     return [step for step in loop.steps if type(step) is Store]
+
+
+def _sources_of(values: Sequence[Expr]) -> set[Primitive]:
+    loads = (each for each in postorder(values, is_source) if each.op is LOAD)
+    return {each.args[0].op for each in loads}
 
 
 class Prefetching:
@@ -87,6 +95,10 @@ class Prefetching:
             if sources and is_line and all(each.op is INPUT for each in sources):
                 later = elements.clamped(fn.ADD(index(row.axis), constant(1)), row.axis)
                 yield elements.at(load, row.axis, later)
+            elif is_line and _sources_of(load.args[1:]) == {GROUPS}:
+                ahead = fn.ADD(index(row.axis), constant(_TERMS_AHEAD))
+                later = fn.MINIMUM(ahead, fn.SUBTRACT(elements.size(row.axis), constant(1)))
+                yield elements.at(load, row.axis, elements.typed(later))
 
     def _next_bundle(self, loop: Loop, row: Loop) -> Iterator[Expr]:
         """Yield the lines of a matrix that meet a single row in the next turn."""
