@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from cliffs.cases import with_mean
+from forms.bits import bits
 from forms.positions import positions
 from forms.random_numbers import random_numbers
 from measure import Row
@@ -11,6 +12,7 @@ from measure import Row
 _FAMILIES: list[Callable[[str], Iterator[Row]]] = [
     positions,
     random_numbers,
+    bits,
 ]
 
 

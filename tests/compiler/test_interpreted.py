@@ -16,7 +16,7 @@ from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
-from opwright.compiler.loops.interpreter import Operands, interpret
+from opwright.compiler.loops.interpreter import interpret
 from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.shards import Leaves
@@ -27,7 +27,7 @@ from opwright.spec.link.stages import Stager
 from opwright.spec.model import Library
 from opwright.testing.evaluator.formulas import evaluate
 from support.in_blocks import InBlocks
-from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree, rounded
+from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree, operands
 from support.products import tiny_blocks
 from support.projects import write_project
 from support.random_formulas import FORMS, PARTS, RandomFormula, Term
@@ -118,7 +118,7 @@ class Case:
         arguments |= self._arrays(tensors, frame.inputs)
         nesting = self.rng.choice([each for each in nestings_of(op.formula, "cpu") if each.saves])
         planner = CpuPlanner(schedule_of(op.formula, Kind.FLOATING, nesting), has_mask=False)
-        found = interpret(planner, Operands(sizes, arguments, reader.reductions, rounded))
+        found = interpret(planner, operands(sizes, arguments, reader.reductions))
         assert_agree(found, self._arrays(results, self._frame.outputs))
         arguments |= {name: found[name] for name in reader.reductions}
         expected = self._arrays(gradients, frame.outputs)

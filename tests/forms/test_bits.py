@@ -76,18 +76,18 @@ def test_bits_have_no_gradient(compiled):
     x = torch.tensor([0.7, 255.99999999999997, 256, 3e-9], dtype=torch.float64, requires_grad=True)
     power = 2.0 ** (x.detach().frexp().exponent - 1).double()
     assert_same(
-        results_and_gradients(compiled.mantissa, x),
-        results_and_gradients(lambda x: x * x / power, x),
+        results_and_gradients(compiled.mantissa, [x]),
+        results_and_gradients(lambda x: x * x / power, [x]),
     )
     assert_same(torch.func.jvp(compiled.mantissa, (x,), (x,))[1], 2 * x * x / power)
 
 
 def test_a_call_checks_the_width_and_the_kind(compiled):
-    with pytest.raises(RuntimeError, match="reads the bits of `x`, but its int16 would be conv"):
-        compiled.row_bits(
-            *(torch.ones(2, dtype=d) for d in (torch.int16, float4.E4M3, torch.uint8))
-        )
-    with pytest.raises(NotImplementedError, match="unless `infer_meta.dtypes` lists them"):
+    with pytest.raises(RuntimeError, match="reads 32 bits of `x`, but its dtype is float64"):
+        compiled.exponent(torch.ones(2, dtype=torch.float64))
+    with pytest.raises(RuntimeError, match="reads the bits of `x`, but its int32 would be conv"):
+        compiled.exponent(torch.ones(2, dtype=torch.int32))
+    with pytest.raises(NotImplementedError, match=r"unless `infer_meta\.dtypes` lists them"):
         compiled.nearest(random_packed(2))
 
 
@@ -106,7 +106,9 @@ def test_packing(ops, dtype):
         q, _ = ops.pack(given)
         assert q.dtype == PACKED and bytes_of(q) == bytes_of(float4.packed(given))
     assert bytes_of(ops.pack(torch.tensor([math.nan, -math.nan], dtype=dtype))[0]) == [[0x77]]
-    with pytest.raises(RuntimeError, match="has size 3 in `x` of shape .3., which is not a mult"):
+    with pytest.raises(
+        RuntimeError, match=r"has size 3 in `x` of shape \[3\], which is not a mult"
+    ):
         ops.pack(x[0, :3])
 
 
@@ -119,7 +121,7 @@ def test_the_gradient_passes_through_the_rounding(compiled):
     x = torch.randn(3, 38, dtype=torch.float64).mul(3).requires_grad_()
     assert not compiled.pack(x)[0].requires_grad
     error = lambda x: compiled.pack(x)[1]  # noqa: E731
-    assert_same(results_and_gradients(error, x), results_and_gradients(twin, x))
+    assert_same(results_and_gradients(error, [x]), results_and_gradients(twin, [x]))
     assert_same(torch.func.jvp(error, (x,), (x,)), torch.func.jvp(twin, (x,), (x,)))
     assert bytes_of(torch.vmap(compiled.pack)(x)[0]) == bytes_of(float4.packed(x))
 
@@ -161,8 +163,8 @@ def test_a_product_with_packed_weights(compiled, rows):
         return compiled.packed_linear(x, weight, scale, bias)
 
     with tiny_blocks():
-        found = results_and_gradients(ours, *given)
-    assert_same(found, results_and_gradients(twin, *given), rtol=1e-4, atol=1e-4)
+        found = results_and_gradients(ours, given)
+    assert_same(found, results_and_gradients(twin, given), rtol=1e-4, atol=1e-4)
     bias_only = ours(given[0].detach(), given[1].detach(), given[2]).sum()
     assert_same(torch.autograd.grad(bias_only, given[2])[0], torch.full([24], float(rows)))
 

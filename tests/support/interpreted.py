@@ -17,6 +17,7 @@ from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.runtime.distributed.merging import carries
 from opwright.spmd.stages import AllReduce, steps_of
+from support import float4
 
 MERGES = {"max": ieee.maximum, "min": ieee.minimum, "product": operator.mul}
 
@@ -30,7 +31,32 @@ def array_of(x, axes, sizes):
 
 
 def rounded(value, dtype):
-    return torch.tensor(value, dtype=torch.float64).to(getattr(torch, dtype)).item()
+    if dtype == "float4_e2m1fn":
+        return _from_bits(_bits_of(value, dtype), dtype)
+    own = torch.float64 if isinstance(value, float) else torch.int64
+    return torch.tensor(value, dtype=own).to(getattr(torch, dtype)).item()
+
+
+def _integers(dtype):
+    return getattr(torch, f"int{8 * getattr(torch, dtype).itemsize}")
+
+
+def _bits_of(value, dtype):
+    x = torch.tensor(value, dtype=torch.float64)
+    is_nibble = dtype == "float4_e2m1fn"
+    return (
+        float4.codes(x) if is_nibble else x.to(getattr(torch, dtype)).view(_integers(dtype))
+    ).item()
+
+
+def _from_bits(bits, dtype):
+    if dtype == "float4_e2m1fn":
+        return float4.values(torch.tensor(bits & 15)).item()
+    return torch.tensor(bits).to(_integers(dtype)).view(getattr(torch, dtype)).item()
+
+
+def operands(sizes, arguments, wanted):
+    return Operands(sizes, arguments, wanted, rounded, _bits_of, _from_bits)
 
 
 def _with_one_axis(planner, frame, sizes, arguments, wanted):
@@ -48,7 +74,7 @@ def _with_one_axis(planner, frame, sizes, arguments, wanted):
         for name, axes in frame.inputs.items()
         if arguments[name]
     }
-    found = interpret(planner, Operands(sizes, arguments | given, wanted, rounded))
+    found = interpret(planner, operands(sizes, arguments | given, wanted))
     return {
         name: {at: found[name][whole] for at, whole in keys(frame.outputs[name]).items()}
         for name in wanted
@@ -77,7 +103,7 @@ class Interpreted:
             planner = self._planner(schedule_of(op.formula, Kind.FLOATING), has_mask=True)
         if planner.schedule.nesting.factors:
             return _with_one_axis(planner, op.formula.frame, sizes, arguments, wanted)
-        return interpret(planner, Operands(sizes, arguments, wanted, rounded))
+        return interpret(planner, operands(sizes, arguments, wanted))
 
 
 def _carries(values, ranks, rank):

@@ -14,6 +14,9 @@ LONGEST_NAME = 240
 #: The last argument of a keyed op.
 KEY = "_random_key"
 
+#: What a formula with totals over its lists invokes.
+TOTALS = "opwright::totals"
+
 #: Names that a generated package uses for itself.
 RESERVED = frozenset(
     {"_compiling", "_eager", "_python", "_results", "_spmd", "_table", "_torch", "_traced"}

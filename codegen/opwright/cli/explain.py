@@ -23,7 +23,7 @@ def _description(op: Op, rules: Mapping[str, Sharding]) -> Iterator[str]:
     yield from (f"formula   {line}" for line in formula_lines(op))
     sizes = rule.sizes if (rule := op.kernel_owner.infer_meta) else {}
     yield from (f"size      {axis} = {size_text(term)}" for axis, term in equations(sizes))
-    if op.invoke:
+    if op.invoke and not op.uncut:
         yield f"invokes   {op.invoke.target.value}"
     for device, dtypes in op.kernel_owner.kernel.dtypes.items():
         source = f"{kernel.python.get(device) or kernel.files[device]}: " if kernel else ""
@@ -58,8 +58,10 @@ def explain(
     require_known([name], ops, "an op")
     rules = shardings(library)
     op = ops[name].kernel_owner
-    lines = [*_description(ops[name], rules), *schedule_lines(op, itemsize), *_on_shards(op, rules)]
-    lines += ir_lines(op) if with_ir else ()
+    lines, kernel = list(_description(ops[name], rules)), ops[name].hand_written
+    for part in [ops[x].kernel_owner for x in kernel.uses] if kernel and ops[name].uncut else [op]:
+        lines += [*schedule_lines(part, itemsize), *_on_shards(part, rules)]
+        lines += ir_lines(part) if with_ir else ()
     if call:
         book = RuleBook(rules, partial(_rule_function, project))
         in_place = any(form.in_place and form.torch_name == name for form in ops[name].forms)

@@ -36,7 +36,7 @@ _GROUPS = ("integer", "floating", "complex", "float8")
 
 
 def _cell(op: Op, device: str) -> str:
-    if op.invoke:
+    if op.invoke and not op.uncut:
         return "as it invokes"
     if op.hand_written and op.hand_written.takes_any_dtype and device in op.kernel.dtypes:
         return "as its launcher"
@@ -48,6 +48,8 @@ def _cell(op: Op, device: str) -> str:
 
 
 def backward_of(op: Op, spelt: Callable[[str], str] = str) -> str:
+    if op.uncut:
+        return "follows its parts" if op.uncut.backward_name else "none"
     below = " -> ".join(spelt(each.name) for each in list(chain(op.kernel_owner))[-2::-1])
     return below or ("follows what it invokes" if op.invoke else "none")
 
@@ -68,7 +70,7 @@ def _blocks(op: Op) -> Iterator[str]:
 
 
 def _op_view(op: Op, devices: Sequence[str], sharding: Sharding) -> OpView:
-    facts = [f"Invokes: `{op.invoke.target.value}`"] if op.invoke else []
+    facts = [f"Invokes: `{op.invoke.target.value}`"] if op.invoke and not op.uncut else []
     facts += f"Backward: {backward_of(op, inline)}", f"Sharding: {code_span(summary(sharding))}"
     if op.autocast != "off":
         facts.append(f"Autocast: {op.autocast}")

@@ -163,7 +163,9 @@ def _doc(op: Op, form: Form) -> str:
     summary = f"The backward of `{op.forward.op.value}`." if op.forward else f"The op `{op.name}`."
     own = op.kernel_owner
     formulas = _formula_paragraphs(own, own.formula) if own.formula else []
-    lists = ["The formula holds for each position of the lists."] * bool(own.over_lists)
+    lists = ["The formula holds for each position of the lists."] * bool(
+        own.over_lists and not op.uncut
+    )
     paragraphs = [op.doc or summary, *formulas, *lists, _dtype_paragraph(own)]
     if form.in_place:
         paragraphs.append(f"It overwrites {targets}.")

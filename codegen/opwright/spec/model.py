@@ -255,6 +255,8 @@ class Op:
     over_lists: "Op | None" = None
     #: For a formula that draws random numbers, the private op that takes their key too.
     keyed: "Op | None" = None
+    #: For a formula with totals over its lists, that of one position. Only its parts are compiled.
+    uncut: "Op | None" = None
     #: For a formula with packed tensors, its entry as written, whose axes count values.
     unpacked: "Op | None" = None
     no_need_buffer: frozenset[str] = frozenset()
@@ -308,7 +310,7 @@ class Op:
     @property
     def kernel_owner(self) -> "Op":
         """The op whose kernel runs: this one, its keyed op, or the item op of either."""
-        return self.keyed.kernel_owner if self.keyed else self.item or self
+        return self.keyed.kernel_owner if self.keyed else self.item or self.uncut or self
 
     @property
     def takes_key(self) -> bool:

@@ -55,7 +55,8 @@ def _names(op: Op, kind: Kind, sharding: Sharding | None) -> Iterator[str]:
     yield from ("shapes", "values", "inputs", "strided", "empty")
     if op.inplace:
         yield "writes" if op.mutates else "inplace"
-    if kind >= Kind.FLOATING and op.declared_outputs and (op.backward or op.invoke or op.views):
+    has_gradients = op.uncut.backward_name if op.uncut else op.backward or op.invoke or op.views
+    if kind >= Kind.FLOATING and op.declared_outputs and has_gradients:
         yield "gradients"
     if has_edges(op):
         yield "edges"
@@ -71,10 +72,15 @@ def checks_of(library: Library, selection: Selection) -> list[Check]:
     ops = selection.op_names(library)
     ops += [op.keyed.name for op in library.ops if op.keyed and op.name in ops]
     ops += [op.item.name for op in library.ops if op.item and op.name in ops]
+    # The parts of a formula with totals have no text, and are tested through it.
+    parts = {
+        name for op in library.ops if op.uncut and op.hand_written for name in op.hand_written.uses
+    }
+    parts |= {op.item.name for op in library.ops if op.item and op.name in parts}
     devices, dtypes, lines = selection.device_names(), selection.dtype_names(), shardings(library)
     checks: list[Check] = []
     for op in library.ops:
-        if op.name not in ops or (op.is_backward and not selection.ops):
+        if op.name not in ops or op.name in parts or (op.is_backward and not selection.ops):
             continue
         # An op that invokes another takes what that one does.
         kernels = op.kernel_owner.kernel.dtypes or dict.fromkeys(DEVICES, DEFAULT_DTYPES)

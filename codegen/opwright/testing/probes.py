@@ -173,7 +173,7 @@ def _candidates(subject: Subject) -> Iterator[Case]:
             yield from _edges(subject, sample)
             yield from _scaled(subject, sample)
             yield from _constant(subject, sample)
-    if not (op.testing.samples or op.item or op.keyed):
+    if not (op.testing.samples or op.item or op.keyed or op.uncut):
         for sample in subject.samples[-2:]:
             for name in (n for n in _indices(subject, sample) if n not in op.testing.domains):
                 yield from map(Case, _far_indices(subject, sample, name))

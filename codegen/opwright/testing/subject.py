@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice, pairwise, product
+from itertools import pairwise, product
 from math import inf
 from operator import is_
 from typing import Any
@@ -23,7 +23,7 @@ from opwright.shapes.plan import ArgumentError
 from opwright.spec.model import InferMeta, Op
 from opwright.spmd.registration import RuleBook
 from opwright.testing.cases import Case, named_tensors
-from opwright.testing.evaluator import bits, formulas
+from opwright.testing.evaluator import bits, formulas, totals
 from opwright.testing.plan import MismatchError, UntestedError
 from opwright.testing.samples import DOMAINS, Bounds, Domain, Sample, Sampler, with_key
 from opwright.testing.tensors import assert_close, assert_shapes, copy_of, is_inexact, widest
@@ -185,6 +185,9 @@ class Subject:
             return self._inner.call(with_key(mapped(torch.clone, sample), self.device))
         if self.op.item:
             return self._by_position(sample)
+        if self.op.uncut:
+            found = totals.evaluate_lists(self.op, given, self.library, sample)
+            return _without_absent(self.op, sample, found)
         if not self.op.formula:
             raise UntestedError("it has no `reference`")
         return self.evaluate(given, sample).outputs
@@ -302,9 +305,12 @@ class Subject:
         has_fitted = False
         for domain in self._domains():
             torch.manual_seed(0)
-            sampler = Sampler(self.op, self.library, self.device, self.dtype, domain)
+            sampler = Sampler(
+                self.op.uncut or self.op, self.library, self.device, self.dtype, domain
+            )
             made = list(sampler.implied())
             is_vouched = [self.has_shape_rule and not sampler.is_daring(each) for each in made]
+            made = list(self._joined(made)) if self.op.uncut else made
             pairs = zip(made, is_vouched, strict=True)
             fitting = [s for s, vouched in pairs if self.fits(s) and (vouched or self._takes(s))]
             has_fitted |= bool(fitting)
@@ -322,11 +328,11 @@ class Subject:
             )
         return best
 
-    def _listed_samples(self) -> Iterator[Sample]:
-        """Join the item op's samples in twos, of different shapes if those go together."""
+    def _joined(self, samples: Sequence[Sample]) -> Iterator[Sample]:
+        """Join samples of one position in twos, of different shapes if those go together."""
         lists = {each.name for each in self.op.arguments if each.type.is_sequence}
-        for first, second in pairwise([*self._inner.samples, self._inner.samples[0]]):
-            pairs = (
+        for first, second in pairwise([*samples, samples[0]]):
+            mixed, alike = (
                 {
                     name: [value, map_tensors(torch.clone, other[name])]
                     if name in lists and value is not None
@@ -335,7 +341,7 @@ class Subject:
                 }
                 for other in (second, first)
             )
-            yield from islice(filter(self.fits, pairs), 1)
+            yield mixed if self.fits(mixed) else alike
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -350,5 +356,6 @@ class Subject:
             if not (found := list(filter(self._meets_requirements, found))):
                 raise UntestedError(f"a `require` or `choices` refuses each sample of `{name}`")
         else:
-            found = list(self._listed_samples()) if self.op.item else self._implied_samples()
+            joined = self.op.item and list(filter(self.fits, self._joined(self._inner.samples)))
+            found = self._implied_samples() if joined is None else joined
         return sorted(found, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))

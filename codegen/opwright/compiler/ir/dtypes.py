@@ -38,7 +38,7 @@ _ALL = (
 #: Those that a kernel may be compiled for, and that a `DataType` may name.
 PLAIN_DTYPES = {each.name: each for each in _ALL}
 
-#: A formula sees the values of a packed tensor, until spec/link/packing.py shows it the bytes.
+#: A formula sees the values of a packed tensor, until link/rewrites/packing.py shows it the bytes.
 FLOAT4, PACKED_FLOAT4 = "float4_e2m1fn", "float4_e2m1fn_x2"
 DTYPES = {
     **PLAIN_DTYPES,

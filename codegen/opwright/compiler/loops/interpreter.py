@@ -55,8 +55,9 @@ class Operands:
     wanted: Container[str]
     #: Rounds a number to the dtype of that name.
     rounded: Callable[[Any, str], Any]
-    #: Gives the bits that a float has in that dtype, or the float that has an integer's low bits.
-    viewed: Callable[[Any, str], Any] = BITS_OF.never
+    #: Give the bits that a float has in that dtype, and the float that has an integer's low bits.
+    bits_of: Callable[[float, str], int] = BITS_OF.never
+    from_bits: Callable[[int, str], float] = FROM_BITS.never
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +111,8 @@ class _Interpreter:
             if node.op is ROUNDED_AT_RANDOM:
                 return ROUNDED_AT_RANDOM.evaluate(args[0], args[1], word)
             if node.op is not CAST:
-                return self._operands.viewed(args[0], word if word in DTYPES else "float64")
+                read = self._operands.bits_of if node.op is BITS_OF else self._operands.from_bits
+                return read(args[0], word if word in DTYPES else "float64")
             return self._operands.rounded(args[0], word) if word in DTYPES else args[0]
         leaves = self._operands.sizes if node.op is SIZE else self._operands.arguments
         value = evaluated(node, args, leaves)

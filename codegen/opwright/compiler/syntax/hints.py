@@ -183,6 +183,8 @@ def form_hint(
     value = snippet.name(operand) if isinstance(operand, ast.Name) else "v"
     if not snippet.scope.has_axes:
         rest = f", and {ADD_AXES}" * (not name.endswith("cast"))
+        if snippet.scope.lists and FORMS[name].takes_several and name != "dot":
+            rest += f"; for one number from all the tensors, `{name}({value}, over=list)`"
         return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
     axes = tuple(a for a in _axes_of(snippet, operand) if not parsed or a in parsed.axes)
     meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)

@@ -30,6 +30,7 @@ from opwright.compiler.syntax.hints import (
 from opwright.compiler.syntax.inlining import OwnString, Passed
 from opwright.compiler.syntax.scope import Callee, Formula, Scope
 from opwright.compiler.syntax.snippet import Snippet
+from opwright.compiler.syntax.totals import is_total, parse_total
 from opwright.diagnostics import MistakeError, Span, SpecFile, Text, gathering, suggest
 
 MAX_CHARACTERS = 20_000
@@ -351,6 +352,8 @@ class _Parser:
                 message = f"`{written}` gives {len(callee.visible)} values"
                 raise self._mistake("formula-call", message, node, f"write `a, b = {written}(...)`")
             return self._inline(callee, node, depth)[callee.visible[0]]
+        if written in FORMS and is_total(call := self._form_call(written, node, depth)):
+            return parse_total(call)
         if written in BY_POSITION and any(each.arg in ("by", "into") for each in node.keywords):
             return BY_POSITION[written].parse(self._form_call(written, node, depth))
         is_function = written in fn.BY_NAME

@@ -101,6 +101,8 @@ class Scope:
     sizes: Sizes = field(default_factory=dict)
     #: The `DataType` attributes, each with its default or "".
     data_types: Mapping[str, str] = field(default_factory=dict)
+    #: The arguments that are lists of tensors, of which the formula sees one position.
+    lists: frozenset[str] = frozenset()
     #: Each parse needs its own.
     places: Places = field(default_factory=Places)
 

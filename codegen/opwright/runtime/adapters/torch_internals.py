@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import update_wrapper
+from functools import cache, update_wrapper
 from typing import Any, TypeVar
 
 import torch
@@ -76,9 +76,22 @@ def count_results(overload: Any) -> int:
     return len(overload._schema.returns)
 
 
-def dtype_name(number: int) -> str:
+@cache
+def _dtype(number: int) -> torch.dtype:
     """A schema has the default of a dtype as its number in c10::ScalarType."""
-    return str(torch.ops.aten.empty.memory_format([0], dtype=number).dtype).removeprefix("torch.")
+    with _disable_current_modes():
+        dtype: torch.dtype = torch.ops.aten.empty.memory_format([0], dtype=number).dtype
+    return dtype
+
+
+def dtype_name(number: int) -> str:
+    return str(_dtype(number)).removeprefix("torch.")
+
+
+def _default(argument: Any) -> Any:
+    value = argument.default_value
+    is_dtype = type(value) is int and type_in_spec(argument.real_type) == Type.of(Family.DTYPE)
+    return _dtype(value) if is_dtype else value
 
 
 def schemas_in(namespace: str) -> list[Any]:
@@ -115,7 +128,7 @@ def outside_tracing() -> Iterator[None]:
 def with_defaults(overload: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """torch drops trailing arguments that equal their defaults."""
     dropped = overload._schema.arguments[len(arguments) :]
-    return (*arguments, *(each.default_value for each in dropped))
+    return (*arguments, *map(_default, dropped))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

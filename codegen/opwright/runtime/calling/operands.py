@@ -1,17 +1,19 @@
 """Picks what a table passes on from the arguments of a call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
 import torch
 
+from opwright.base.names import TOTALS
 from opwright.base.op_table import HandWritten, Invoke, Op, Ref
 from opwright.errors import OpwrightError
 from opwright.runtime.adapters import torch_internals
 from opwright.runtime.calling.messages import raising_as
 from opwright.runtime.calling.python_modules import Function, PythonModules
+from opwright.runtime.calling.totals import run_with_totals
 
 Picker = Callable[[Sequence[Any]], Any]
 
@@ -92,8 +94,11 @@ def invoker(
     """`ops` has the package's own, by the time of the first call."""
     assert isinstance(op.kernel, HandWritten) and op.kernel.invoke
     call = op.kernel.invoke
-    if "::" in call.target:
-        target: Callable[[], Function] = cache(lambda: _registered_op(label, call, op.mutates))
+    target: Callable[[], Function]
+    if call.target == TOTALS:
+        target = cache(lambda: partial(run_with_totals, ops))
+    elif "::" in call.target:
+        target = cache(lambda: _registered_op(label, call, op.mutates))
     else:
         target = modules.lazy(call.target) if ":" in call.target else lambda: ops[call.target]
     positional, keywords = pickers(call.arguments, names), pickers([*call.keywords.values()], names)
@@ -106,4 +111,4 @@ def invoker(
         kept = [results[index] for index in call.results]
         return kept[0] if len(kept) == 1 else kept
 
-    return raising_as(label, invoke, names_any="::" in call.target)
+    return raising_as(label, invoke, names_any="::" in call.target and call.target != TOTALS)

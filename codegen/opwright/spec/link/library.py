@@ -19,7 +19,8 @@ from opwright.spec.link.backward import link
 from opwright.spec.link.backward_shapes import with_implied_shapes
 from opwright.spec.link.invokes import resolve_invoke
 from opwright.spec.link.keyed import declared, renamed
-from opwright.spec.link.packing import with_packed_tensors
+from opwright.spec.link.rewrites.packing import with_packed_tensors
+from opwright.spec.link.rewrites.totals import cut_at_totals
 from opwright.spec.link.unsaved import with_needs_of_next_order, with_unsaved
 from opwright.spec.model import Backward, Op
 from opwright.spec.read.implementation import report_missing_infer_meta
@@ -215,17 +216,17 @@ def _with_free_private_names(entries: Mapping[str, Op]) -> dict[str, Op]:
     return renamed
 
 
-def _as_declared(op: Op, flaws: Flaws, reporter: Reporter) -> Op:
-    """Return the op that an entry declares, with the private ops that it needs inside."""
-    inner = with_item(with_packed_tensors(renamed(op), reporter))
+def _as_declared(op: Op, flaws: Flaws, reporter: Reporter) -> list[Op]:
+    """Return the op that an entry declares, with the private ops that it needs inside or behind."""
+    inner, *parts = map(with_item, cut_at_totals(with_packed_tensors(renamed(op), reporter)))
     for names in (flaws.names, flaws.signatures):
         names.update([inner.name] if op.name in names else [])
-    return declared(op, inner) if op.takes_key else inner
+    return [declared(op, inner) if op.takes_key else inner, *parts]
 
 
 def link_ops(entries: Mapping[str, Op], flaws: Flaws, reporter: Reporter) -> list[Op]:
     """Forward ops by name, each after the backward ops that it leads to."""
-    entries = {name: _as_declared(op, flaws, reporter) for name, op in entries.items()}
+    entries = {x.name: x for op in entries.values() for x in _as_declared(op, flaws, reporter)}
     entries = _with_free_private_names(entries)
     if reporter.allow_missing:
         _skip_mismatched(entries, flaws, reporter)

@@ -63,8 +63,8 @@ class Selection:
             python = {device: name for device, name in kernel.python.items() if device in dtypes}
             takes_any = kernel.takes_any_dtype and not self.dtypes
             kernel = replace(kernel, files=files, python=python, takes_any_dtype=takes_any)
-        item, keyed = (each and self._narrowed(each) for each in (op.item, op.keyed))
-        return replace(op, kernel=kernel, item=item, keyed=keyed)
+        item, keyed, uncut = (x and self._narrowed(x) for x in (op.item, op.keyed, op.uncut))
+        return replace(op, kernel=kernel, item=item, keyed=keyed, uncut=uncut)
 
     def apply(self, library: Library) -> Library:
         if self == Selection():

@@ -13,6 +13,7 @@ from opwright.compiler.ir.primitive import RefusedError
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.passes.types import Typer
 from opwright.compiler.syntax.scope import Callee, Entry, Formula, Scope, Source
+from opwright.compiler.syntax.totals import TOTAL
 from opwright.diagnostics import MistakeError, Text
 from opwright.spec.link.backward_shapes import counterparts
 from opwright.spec.model import Argument, Backward, Op, Operand, Reference, Symbol
@@ -49,6 +50,7 @@ def scope_of(op: Op, frame: Frame) -> Scope:
             for each in op.arguments
             if each.name in op.data_types
         },
+        lists=frozenset(a.name for a in (op.over_lists or op).tensors if a.type.is_list),
     )
 
 
@@ -163,5 +165,8 @@ class Callees:
             message = f"`{name.value}` writes to its arguments, so a formula cannot call it"
             hint = "move what both need into a formula with outputs"
             raise MistakeError("formula-call", message, name.span, hint)
+        if op.formula and op.formula.nodes(TOTAL):
+            message = f"`{name.value}` reduces over its lists, so a formula cannot call it"
+            raise MistakeError("formula-call", message, name.span, "write that total out here")
         self.called.append(op)
         return self._callee(op, self._expanding)

@@ -7,6 +7,7 @@ from opwright.base.names import KEY
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.kernel import FormulaKernel
 from opwright.compiler.syntax.form_calls import NeedsAxesError
+from opwright.compiler.syntax.totals import NeedsListAxesError
 from opwright.diagnostics import MistakeError, Reporter, Text
 from opwright.spec import keys
 from opwright.spec.link.backward_shapes import axes_for_formula, broadcasts_by_position
@@ -21,6 +22,7 @@ from opwright.spec.read.formula_checks import check_optionals
 from opwright.spec.read.formulas import read_formula_kernel
 from opwright.spec.read.hand_written import KernelReader, select_by_data_type
 from opwright.spec.read.infer_meta import check_func_exists, read_infer_meta
+from opwright.spec.read.lists import check_totals, implied_axes
 from opwright.spec.read.siblings import Siblings, linked
 from opwright.spec.read.spmd_rules import read_spmd_rule
 from opwright.spec.syntax.calls import check_operands, own_arguments, parse_call, read_param
@@ -80,6 +82,8 @@ class ImplementationReader:
             return self._beside_hand_written(section, op, forward, backward)
         try:
             return self._with_formula(section, op, None)
+        except NeedsListAxesError:
+            return self._with_formula(section, op, implied_axes(op.over_lists or op))
         except NeedsAxesError:
             if forward and not forward.is_runnable and self._reporter.error_count:
                 return op  # the axes were lost with the forward's mistake
@@ -111,6 +115,8 @@ class ImplementationReader:
         if kernel is None:
             return op
         self._check_unbuffered_are_unread(kernel)
+        if op.over_lists:
+            check_totals(op.over_lists, kernel)
         optional = {each.name for each in op.arguments if each.optional}
         check_optionals(op, kernel, optional - self._siblings.gradient_arguments(op))
         op = with_implied_choices(op, kernel, self._siblings.forward_of(op))

@@ -55,6 +55,7 @@ _CONSTANTS = {
     "false": False,
 }
 _KEEP_WIDTH = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "shift_right")
+_UNSIGNED = (torch.uint16, torch.uint32)
 #: How far a kernel may be from the exact value before it rounds that, in units of its epsilon.
 _SLACK = 8
 
@@ -130,6 +131,8 @@ class _Call:
         operands = [self.nudged(each) if may_jump else each.data for each in given]
         if self.widens and name not in _KEEP_WIDTH:
             operands = [x.long() if _is_integral(x) else x for x in operands]
+        elif name != "bitwise_not":  # torch computes little in the dtypes that unsigned bits have
+            operands = [x.long() if getattr(x, "dtype", 0) in _UNSIGNED else x for x in operands]
         data = self.observer.apply(name, operands)
         invalid = any_invalid(given)
         if name == "where" and invalid is not None:
@@ -342,6 +345,8 @@ class _Walker:
             return call.function(ALIASES.get(name, name), *given)
         assert space
         axes = call.axes(*text.axes_over(node))
+        if "list" in axes and "list" not in space.sizes:
+            return call.observer.total(node, given[0])
         if name == "put" or "by" in text.keywords_of(node):
             return self._placed(name, node, given, axes)
         if fill := text.keywords_of(node).get("fill"):

@@ -24,6 +24,10 @@ class Observer:
         """An infinity or a NaN is about to be cast to an integer. The result has no right value."""
         raise ValueError(f"no {dtype} stands for an infinity or a NaN")
 
+    def total(self, node: ast.Call, terms: Value) -> Value:
+        """For `over=list`, which needs the other positions. totals.py has the observer for that."""
+        raise NotImplementedError("one position of the lists gives no value for `over=list`")
+
     def computed(self, node: ast.expr, value: Value) -> Value:
         return value
 

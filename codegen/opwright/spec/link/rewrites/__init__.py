@@ -1,0 +1,1 @@
+"""Turns the entry of a formula into the ops that serve it, before they are linked."""
