@@ -85,6 +85,13 @@ _RECURRENCES: dict[str, tuple[str, Callable[..., Tensor], Callable[[Maker], Sequ
 }
 
 
+_BARE: dict[str, Function] = {
+    "sum": lambda x: x.cumsum(1),
+    "scan": _in_pairs,
+    "returns": lambda x: _in_pairs(torch.full_like(x, 0.9375), x.flip(1)).flip(1),
+}
+
+
 def _recurrence_rows(name: str, device: str) -> Iterator[Row]:
     label, maths, make_inputs = _RECURRENCES[name]
     case = Case(label, _OPS[name], partial(maths, _in_steps), make_inputs)
@@ -110,7 +117,7 @@ def _bandwidth_row(name: str, shape: Sequence[int], device: str) -> Iterator[Row
     count, label = _OPS[name]["args"].count("Tensor"), f"{name}, {'x'.join(map(str, shape))}"
     if not is_chosen(label):
         return
-    plain = _in_pairs if count == 2 else lambda x: x.cumsum(1)
+    plain = _BARE[name.partition("_")[0]]
     case = Case(label, _OPS[name], plain, lambda make: [make(*shape).tanh() for _ in range(count)])
     (op,), (inputs, _) = load_ops([(case, [FORWARD])], device), case.operands(device, FORWARD)
     verify([op], plain, inputs, [])
@@ -125,3 +132,5 @@ def scans(device: str) -> Iterator[Row]:
     for kind in ("sum", "scan"):
         yield from _bandwidth_row(f"{kind}_of_rows", (1024, 4096), device)
         yield from _bandwidth_row(f"{kind}_of_columns", (8, 1024, 512), device)
+        yield from _bandwidth_row(f"{kind}_of_columns", (1, 4096, 1024), device)
+    yield from _bandwidth_row("returns_of_rows", (1024, 4096), device)

@@ -70,3 +70,11 @@
     axes : "b t d, b t d -> b t d"
   kernel :
     expr : scan(a, x, over=t)
+
+- op : returns_of_rows
+  args : (Tensor x, float gamma = 0.9375)
+  output : Tensor(out)
+  infer_meta :
+    axes : "b t -> b t"
+  kernel :
+    expr : scan(gamma, x, over=t, reverse=true)

@@ -8,7 +8,7 @@ namespace opwright::tensor {
 
 // The lanes of a value as states. Those of floats fill two vectors.
 template <typename Real, typename V, typename Rule>
-struct Widened {
+struct AsStates {
   using Lane = typename V::value_type;
   using Number = typename Rule::template Number<Lane>;
   static constexpr int kParts = 8 / sizeof(Real), kWidth = kLanes<Real> / kParts;
@@ -81,7 +81,7 @@ struct StepBefore {
 
 template <typename Real, typename V, typename Rule>
 class Running {
-  using As = Widened<Real, V, Rule>;
+  using As = AsStates<Real, V, Rule>;
   using Lane = typename As::Lane;
   using Number = typename As::Number;
   static constexpr int kWidth = kLanes<Real>;
@@ -194,7 +194,7 @@ class Running {
 // A state for each of `rows` by `width` positions. Each row is padded to whole vectors.
 template <typename Real, typename V, typename Rule>
 class RunningColumns {
-  using As = Widened<Real, V, Rule>;
+  using As = AsStates<Real, V, Rule>;
   using Number = typename As::Number;
   using Part = typename As::Part;
 
