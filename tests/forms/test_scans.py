@@ -8,10 +8,6 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 import opwright
-from opwright.compiler.ir.expr import Kind
-from opwright.compiler.loops.nesting import nestings_of
-from opwright.compiler.loops.schedule import schedule_of
-from opwright.project import open_project
 from support import scans as plain
 from support.nested import assert_rounds_from_float64, results_and_gradients, tensors_in
 from support.on_host import load_emulated
@@ -152,18 +148,6 @@ def test_bits_do_not_depend_on_the_threads(ops):
     finally:
         torch.set_num_threads(before)
     assert_same(*found, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("device_type", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", ["selective_scan", "selective_scan_grad"])
-def test_states_that_are_reduced_at_once_are_never_whole(name, device_type):
-    (kernel,) = (op.formula for op in open_project(FOLDER).read()[0].ops if op.name == name)
-    for nesting in nestings_of(kernel, device_type):
-        schedule = schedule_of(kernel, Kind.FLOATING, nesting)
-        for step in schedule.producers.values():
-            held = {*schedule.held_axes(step)}
-            assert not held >= {"t", "d", "n"}
-            assert not (step.is_scan and held > {"t"} and not schedule.homes[step])
 
 
 @slow

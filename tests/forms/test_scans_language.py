@@ -1,7 +1,11 @@
-"""What `check` says of scans, and of their spellings in torch and as masked reductions."""
+"""What `check` says of scans and their other spellings, and what their loops store."""
 
 import pytest
 
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.loops.nesting import nestings_of
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.project import open_project
 from support.projects import assert_one_mistake, entry, problems, run_cli, write_project
 
 ARGS, ROWS = "Tensor x, Tensor y", 'infer_meta : {axes : "b t, b t -> b t"}'
@@ -71,3 +75,19 @@ def test_explain_shows_the_direction_of_a_loop(capsys, tmp_path):
     status, out, _ = run_cli(capsys, "explain", "f", tmp_path, "--ir")
     assert status == 0
     assert "advances" in out and "backward, in vectors" in out
+
+
+@pytest.mark.parametrize("product", ["sum(h * C, over=n)", "dot(h, C, over=n)"])
+@pytest.mark.parametrize(
+    "result", ["y", "y * rsqrt(mean(y * y, over=d))", "y / sum(C * cumsum(B, over=t), over=n)"]
+)
+def test_states_that_are_reduced_at_once_are_never_whole(tmp_path, product, result):
+    expr = f"h = scan(exp(u * A), u * B, over=t)\ny = {product}\n{result}"
+    more = 'infer_meta : {axes : "t d, d n, t n, t n -> t d"}\nbackward : auto'
+    write_project(tmp_path, entry(expr, "Tensor u, Tensor A, Tensor B, Tensor C", more=more))
+    ops = {op.name: op.formula for op in open_project(tmp_path).read()[0].ops}
+    for kernel in (ops["f"], ops["f_grad"]):
+        for nesting in (*nestings_of(kernel, "cpu"), *nestings_of(kernel, "cuda")):
+            schedule = schedule_of(kernel, Kind.FLOATING, nesting)
+            assert not nesting.short
+            assert all(len(schedule.held_axes(each)) < 3 for each in schedule.producers.values())

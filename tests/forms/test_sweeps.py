@@ -15,7 +15,7 @@ from formulas import test_random_tensors as compiled
 from opwright.runtime.building.ahead import compile_kernels
 from support.projects import write_project
 from support.random_positions import PositionsBesideProducts, RandomPositions
-from support.random_scans import RandomScans, ScansBesideProducts
+from support.random_scans import RandomScans, ScansBesidePositions, ScansBesideProducts, WideScans
 from support.random_sharding import RandomCalls, preferring_stages
 from support.threaded_mesh import on_threads
 
@@ -34,6 +34,12 @@ long = pytest.mark.long
 def test_on_the_interpreter(tmp_path, family, first):
     numbers = range(first, first + BATCH)
     check_all({n: FAMILIES[family](f"{SEED} {family} {n}", n) for n in numbers}, tmp_path)
+
+
+@long
+def test_wide_scans_and_scans_beside_positions(tmp_path, family):
+    formula = {"scans": WideScans, "positions": ScansBesidePositions}[family]
+    check_all({n: formula(f"{SEED} mixed {family} {n}", n) for n in range(FORMULAS // 4)}, tmp_path)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Random tensor formulas that have scans."""
 
 from support.random_formulas import BINARY, FORMS, RandomFormula, Term, joined
+from support.random_positions import RandomPositions
 from support.random_products import RandomProducts
 
 # Each stays near 1 however long its axis is. The product meets zeros, and the floor makes ties.
@@ -21,9 +22,9 @@ RUNNING = [
 class RandomScans(RandomFormula):
     """Each other form takes its turn to follow a scan. Others may come before one."""
 
-    def __init__(self, seed, number, most=3):
+    def __init__(self, seed, number, most=3, axes=(1, 2, 2, 3, 3)):
         self._left, self._number = most, number
-        super().__init__(seed, FORMS[number % len(FORMS)], axes=(1, 2, 2, 3, 3))
+        super().__init__(seed, FORMS[number % len(FORMS)], axes=axes)
 
     def running(self, depth):
         rng, self._left, self._number = self.rng, self._left - 1, self._number + 1
@@ -49,6 +50,36 @@ class RandomScans(RandomFormula):
         if self._left > 0 and not any("cum" in line or "scan" in line for line in self.lines):
             term = joined(BINARY[0], term, self._within(self.running(1), axes))
         super()._output(name, term, axes)
+
+
+class ScansBesidePositions(RandomPositions):
+    running = RandomScans.running
+
+    def __init__(self, seed, number):
+        super().__init__(seed, number, most=3)
+
+    def placed(self, depth):
+        return self.running(depth) if self._left % 2 else super().placed(depth)
+
+
+class WideScans(RandomScans):
+    """Neither input has all axes, so a scan of both has more states than any tensor holds."""
+
+    def __init__(self, seed, number, most=2):
+        super().__init__(seed, number, most, axes=(3,))
+
+    def _input(self, axes):
+        if hasattr(self, "inputs"):
+            return super()._input(axes)
+        self._lacking = "b" if getattr(self, "_lacking", "") else "a"
+        return super()._input({*self.axes} - {self._lacking})
+
+    def _along(self, axis, depth):
+        return joined("({} * {} + {})", *map(self._read, "xy"), self.term(depth - 1))
+
+    def _output(self, name, term, axes):
+        axes = axes - {self.rng.choice("ab")}
+        super()._output(name, joined("tanh({})", self._within(term, axes)), axes)
 
 
 class ScansBesideProducts(RandomProducts):

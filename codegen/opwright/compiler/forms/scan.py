@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 from opwright.axes.shards import Merge
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import CONSTANT, ZERO, constant, index, size
-from opwright.compiler.forms.reductions import SUM, Accumulating, used_inside
+from opwright.compiler.forms.reductions import SUM, Accumulating, Reduction, used_inside
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir import ieee
 from opwright.compiler.ir.expr import Expr, Kind, interned, postorder
+from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import Groups, Role, traced
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from opwright.compiler.passes.shards import Shards
     from opwright.compiler.passes.types import Typer
     from opwright.compiler.syntax.form_calls import FormCall
+
+#: The `text` of a node that computes the states of another again.
+_REPEATED = "repeated"
 
 
 class Running(Accumulating):
@@ -275,5 +279,49 @@ SCAN, LOGCUMSUMEXP = _Linear(), _LogSum("logcumsumexp", "logcumsumexp", -inf, "s
 SCANS = (CUMSUM, CUMPROD, CUMMAX, CUMMIN, SCAN, LOGCUMSUMEXP)
 
 
+def is_repeated(node: Expr) -> bool:
+    return isinstance(node.op, Running) and node.text == _REPEATED
+
+
 def scans_in(roots: Iterable[Expr]) -> list[Expr]:
     return [node for node in postorder(roots) if isinstance(node.op, Running)]
+
+
+def wide_scans(roots: Iterable[Expr], frame: Frame) -> list[Expr]:
+    """Return the scans that have more states than any tensor has elements, as Mamba's does."""
+    patterns = [*frame.inputs.values(), *frame.outputs.values()]
+    return [
+        node
+        for node in scans_in(roots)
+        if node.over[0] not in frame.counts
+        and not any(map(node.axes.difference(frame.counts).issubset, patterns))
+    ]
+
+
+def with_repeated_scans(roots: Sequence[Expr], frame: Frame) -> dict[Expr, Expr]:
+    """Give a second run of a wide scan to each reader that waits for more than the scan does.
+
+    The states would otherwise be stored until the reductions that it waits for are complete.
+    """
+    wide, new = set(wide_scans(roots, frame)), dict[Expr, Expr]()
+    kept = {axis for node in wide for axis in node.axes.difference(node.over, frame.counts)}
+    awaited: dict[Expr, frozenset[Expr]] = {}
+
+    def is_complete(node: Expr) -> bool:
+        return isinstance(node.op, Reduction | Accumulating) and not isinstance(node.op, Running)
+
+    def rebuilt(reader: Expr) -> Expr:
+        own = dict[Expr, Expr]()
+        for node in [*postorder(reader.args, is_complete), reader]:
+            args = tuple(own.get(arg) or new[arg] for arg in node.args)
+            text = _REPEATED if node in wide and awaited[reader] - awaited[node] else node.text
+            own[node] = interned(node.op, args, node.name, node.value, text, node.over)
+            new.setdefault(node, own[node])
+        return own[reader]
+
+    for node in postorder(roots):
+        reductions = (a for a in node.args if is_complete(a) and kept & {*a.over})
+        awaited[node] = frozenset(reductions).union(*(awaited[arg] for arg in node.args))
+        if is_complete(node) or node in roots:
+            new[node] = rebuilt(node)
+    return new

@@ -12,7 +12,7 @@ from opwright.compiler.forms.gather import SCATTERS, TAKE
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.put import PUT
 from opwright.compiler.forms.reductions import SUM, Reduction
-from opwright.compiler.forms.scan import scans_in
+from opwright.compiler.forms.scan import scans_in, wide_scans
 from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
@@ -135,20 +135,9 @@ def _order(program: Program, inner: Sequence[str] = ()) -> list[str]:
     return order
 
 
-def _wide_scans(program: Program) -> list[Expr]:
-    """Return the scans that have more states than any tensor has elements, as Mamba's does."""
-    counts, patterns = program.typer.frame.counts, _patterns(program)
-    return [
-        node
-        for node in scans_in(program.outputs)
-        if node.over[0] not in counts
-        and not any(map(node.axes.difference(counts).issubset, patterns))
-    ]
-
-
 def _with_scans_inside(program: Program, order: Sequence[str]) -> list[str]:
     """A wide scan runs inside its other axes, so that a kernel stores at most one row of states."""
-    scanned = {node.over[0] for node in _wide_scans(program)}
+    scanned = {node.over[0] for node in wide_scans(program.outputs, program.typer.frame)}
     return sorted(order, key=scanned.__contains__)
 
 
@@ -224,6 +213,7 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     windows = (set(n.over[1:]) - {n.over[0]} for n in _takes(program) if n.over[0] in n.over[1:])
     alone = alone.union(*(each for each in windows if len(each) == 1))
     alone -= {node.over[0] for node in scans_in(nodes)}
+    alone = alone.difference(*(node.axes for node in wide_scans(nodes, program.typer.frame)))
     alone = alone.difference(*(node.axes for node in nodes if node.op is PUT))
     axes = usual.loops(alone - _indexed(program) - row_axes(program) - {ELLIPSIS})
     if not axes or len(usual.loops(usual.order)) < 2:

@@ -141,6 +141,12 @@ class Schedule:
         found = ((load, self.producers.get(load.args[0])) for load in step.loads)
         return [(load, producer) for load, producer in found if producer]
 
+    def _awaited(self, step: Step) -> list[tuple[tuple[str, ...], Reduce]]:
+        """Return the reductions that it waits for, each with the axes that it reads anywhere."""
+        unread = step.after if isinstance(step, Reduce) else ()
+        read = ((load.over, producer) for load, producer in self._reads(step))
+        return [*read, *(((), self.producers[node]) for node in unread)]
+
     def _fusion_key(self, step: Step, depth: int) -> object:
         """Steps share a loop only if this is the same for them.
 
@@ -171,8 +177,8 @@ class Schedule:
                 and all(
                     producer in joined
                     and (axis in producer.kept or producer.is_scan)
-                    and axis not in load.over
-                    for load, producer in self._reads(step)
+                    and axis not in indexed
+                    for indexed, producer in self._awaited(step)
                     if producer in waiting
                 )
             ):
@@ -185,7 +191,7 @@ class Schedule:
     def _arrange(self, steps: Sequence[Step], depth: int) -> tuple[Step | Loop, ...]:
         waiting, body = list(steps), list[Step | Loop]()
         while waiting:
-            ready = [s for s in waiting if not any(p in waiting for _, p in self._reads(s))]
+            ready = [s for s in waiting if not any(p in waiting for _, p in self._awaited(s))]
             ready = [step for step in ready if step.turn == min(each.turn for each in waiting)]
             # What is saved for the backward comes last, so that it keeps no two passes apart.
             ready = [step for step in ready if not self.saves(step)] or ready

@@ -1,15 +1,15 @@
 """The things that a kernel's loops do: store an output, add to a reduction, or check an index."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opwright.compiler.forms.gather import LOAD, SCATTERS
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import Accumulating, Reducer, is_source
-from opwright.compiler.forms.scan import Running
+from opwright.compiler.forms.scan import Running, is_repeated
 from opwright.compiler.forms.topk import TOP
-from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.expr import Expr, dependents, postorder
 from opwright.compiler.loops.elements import Elements
 from opwright.compiler.loops.masks import Bound, is_bounded_in
 from opwright.compiler.loops.nesting import bundle_of
@@ -68,6 +68,8 @@ class Overwrite(Store):
 @dataclass(frozen=True, eq=False)
 class Reduce(Step):
     node: Expr
+    #: The reductions that it does not read, but must wait for as if it did.
+    after: frozenset[Expr] = field(default=frozenset(), kw_only=True)
 
     @property
     def op(self) -> Accumulating:
@@ -172,11 +174,28 @@ def _where_read(step: Reduce, earlier: list[Step], later: list[Step]) -> Reduce:
     return replace(step, bounds=(*dict.fromkeys([*shared, *step.bounds]),)) if shared else step
 
 
+def _postponed(reductions: Sequence[Reduce], ends: Sequence[Step]) -> list[Reduce]:
+    """Let a repeated scan wait for what all its readers wait for, so that it runs beside them."""
+    late = dependents(postorder(s.node for s in reductions), is_repeated)
+    early = [step for step in reductions if step.node not in late]
+    complete, later = {step.node for step in early if not step.is_scan}, list[Reduce]()
+    for step in reversed([each for each in reductions if each.node in late]):
+        awaited = (
+            {*postorder(each.roots), *(each.after if isinstance(each, Reduce) else ())}
+            for each in (*later, *ends)
+            if any(load.args[0] is step.node for load in each.loads)
+        )
+        after = complete.intersection(*awaited) if is_repeated(step.node) else ()
+        later.insert(0, replace(step, after=frozenset(after)))
+    return [*early, *later]
+
+
 def steps_of(program: Program, elements: Elements, *, checks_indices: bool) -> list[Step]:
     """Each one comes after the reductions that it reads."""
     ends = [*(_checks(program, elements) if checks_indices else ()), *_results(program, elements)]
     nodes = postorder(root for step in ends for root in step.roots)
-    steps = [*(_reduce(node, elements) for node in nodes if is_source(node) and node.args), *ends]
+    reductions = [_reduce(node, elements) for node in nodes if is_source(node) and node.args]
+    steps = [*_postponed(reductions, ends), *ends]
     for at in reversed(range(len(steps)) if any(step.bounds for step in steps) else ()):
         if isinstance(step := steps[at], Reduce) and not (step.is_serial or step.is_scan):
             steps[at] = _where_read(step, steps[:at], steps[at:])

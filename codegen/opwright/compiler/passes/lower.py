@@ -10,6 +10,7 @@ from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.leaves import INDEX, INPUT
 from opwright.compiler.forms.random import ROUNDED_AT_RANDOM
+from opwright.compiler.forms.scan import wide_scans, with_repeated_scans
 from opwright.compiler.ir.dtypes import DTYPES, FLOAT4
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.frame import Frame
@@ -141,4 +142,6 @@ def lower(formula: Formula, kind: Kind, attributes: AttributeKinds, frame: Frame
     outputs, names = rewrite(guarded(outputs, filter(typer.is_number, postorder(outputs))))
     if frame.has_axes:
         outputs, names = rewrite(stable_forms(outputs))
+    if wide_scans(outputs, frame):
+        outputs, names = rewrite(with_repeated_scans(outputs, frame))
     return Program(tuple(outputs), typer, names, tuple(word for _, word in results))

@@ -20,12 +20,18 @@ def _extreme(reaches: Callable[[Tensor, Tensor], Tensor]) -> Callable[[_Run, _Ru
     return lambda x, y: (torch.where(reaches(y[0], x[0]) | (y[0] != y[0]), y[0], x[0]),)
 
 
+def _linear(earlier: _Run, later: _Run) -> _Run:
+    """The product of many factors may overflow while the state is still zero."""
+    factor = torch.where((earlier[1] == 0) & (later[0].abs() == math.inf), 0, later[0])
+    return earlier[0] * later[0], factor * earlier[1] + later[1]
+
+
 #: For each form: the first state, and how two adjacent runs join.
 _RULES: dict[str, tuple[float, Callable[[_Run, _Run], _Run]]] = {
     "cumprod": (1, lambda x, y: (x[0] * y[0],)),
     "cummax": (-math.inf, _extreme(torch.ge)),
     "cummin": (math.inf, _extreme(torch.le)),
-    "scan": (0, lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1])),
+    "scan": (0, _linear),
 }
 
 
@@ -33,6 +39,9 @@ def _states_before(form: str, runs: _Run, positions: Tensor, dim: int) -> Tensor
     """Each round joins each run with an earlier one of the same length."""
     first: Any
     (first, join), size = _RULES[form], runs[0].shape[dim]
+
+    if form == "scan":  # an infinite factor makes a NaN of the first state, as in the kernels
+        runs = runs[0], torch.where(positions == 0, runs[0] * 0 + runs[1], runs[1])
 
     def earlier(x: Tensor, distance: int) -> Tensor:
         return x.index_select(dim, (positions.reshape(-1) - distance).clamp(min=0))
