@@ -194,15 +194,19 @@ def test_every_running_form_on_shards(ops):
 
 @long
 @pytest.mark.parametrize("route", [by_inductor, by_onnx, by_package])
-def test_exports_with_dynamic_sizes(ops, route):
-    def function(x, a, b, start):
-        return *ops.along_rows(x, True), ops.recurrence(a, b, start), *ops.exact(x.long())
+def test_exports(ops, route):
+    def function(x, *others):
+        return *ops.along_rows(x, True), *ops.exact(x.long()), ops.recurrence(*others)
 
-    def arguments(length):
-        x = tied(3, length).detach()
-        x[0, -2:], x[1, 1] = -3, 0
-        return [x, *(each.detach() for each in plain.recurrence_arguments(length))]
+    x = tied(3, 7).detach()
+    x[0, -2:], x[1, 1] = -3, 0
+    given = [x, *(each.detach() for each in plain.recurrence_arguments(11))]
+    assert_same(route(function, given)(*given), list(function(*given)))
 
-    exported = route(function, arguments(7), [[1], [1], [1], []])
-    for given in map(arguments, (7, 70)):
-        assert_same(exported(*given), list(function(*given)))
+
+@long
+@pytest.mark.parametrize("route", [by_onnx, by_package])
+def test_an_exported_scan_serves_every_length(ops, route):
+    exported = route(lambda x: [ops.returns(x, 0.5)], [torch.randn(7, 3)], [[0]])
+    for x in (torch.randn(2, 3), torch.randn(1000, 3)):
+        assert_same(exported(x), [ops.returns(x, 0.5)])

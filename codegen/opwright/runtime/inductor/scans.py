@@ -1,8 +1,7 @@
-"""The nodes of compiler/forms/scan.py in torch's own ops, which lack most of them in ONNX."""
+"""The nodes of compiler/forms/scan.py in torch's own ops."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +13,10 @@ _MOST_ROUNDS = 32
 
 #: What a run of steps does to a state: one tensor, or for `scan` a factor and a term.
 _Run = tuple[Tensor, ...]
+_Join = Callable[[_Run, _Run], _Run]
 
 
-def _extreme(reaches: Callable[[Tensor, Tensor], Tensor]) -> Callable[[_Run, _Run], _Run]:
+def _extreme(reaches: Callable[[Tensor, Tensor], Tensor]) -> _Join:
     return lambda x, y: (torch.where(reaches(y[0], x[0]) | (y[0] != y[0]), y[0], x[0]),)
 
 
@@ -27,42 +27,52 @@ def _linear(earlier: _Run, later: _Run) -> _Run:
 
 
 #: For each form: the first state, and how two adjacent runs join.
-_RULES: dict[str, tuple[float, Callable[[_Run, _Run], _Run]]] = {
+_RULES: dict[str, tuple[float, _Join]] = {
     "cumprod": (1, lambda x, y: (x[0] * y[0],)),
     "cummax": (-math.inf, _extreme(torch.ge)),
     "cummin": (math.inf, _extreme(torch.le)),
     "scan": (0, _linear),
 }
+#: The forms that ATen has, but ONNX lacks.
+_IN_ATEN: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cumprod": torch.cumprod,
+    "cummax": lambda x, dim: x.cummax(dim)[0],
+    "cummin": lambda x, dim: x.cummin(dim)[0],
+}
 
 
-def _states_before(form: str, runs: _Run, positions: Tensor, dim: int) -> Tensor:
-    """Each round joins each run with an earlier one of the same length."""
-    first: Any
-    (first, join), size = _RULES[form], runs[0].shape[dim]
+def _shifted(x: Tensor, distance: int, positions: Tensor, dim: int) -> Tensor:
+    return x.index_select(dim, (positions.reshape(-1) - distance).clamp(min=0))
 
-    if form == "scan":  # an infinite factor makes a NaN of the first state, as in the kernels
+
+def _in_rounds(form: str, runs: _Run, positions: Tensor, dim: int) -> Tensor:
+    """Return the state after each step but the last. A round doubles the length of each run."""
+    if form == "scan":  # an infinite first factor makes a NaN, as in the kernels
         runs = runs[0], torch.where(positions == 0, runs[0] * 0 + runs[1], runs[1])
-
-    def earlier(x: Tensor, distance: int) -> Tensor:
-        return x.index_select(dim, (positions.reshape(-1) - distance).clamp(min=0))
-
     for distance in (2**number for number in range(_MOST_ROUNDS)):
-        if always_holds(size <= distance + 1):
+        if always_holds(runs[0].shape[dim] <= distance + 1):
             break
-        joined = join(tuple(earlier(each, distance) for each in runs), runs)
-        pairs = zip(joined, runs, strict=True)
+        earlier = tuple(_shifted(each, distance, positions, dim) for each in runs)
+        pairs = zip(_RULES[form][1](earlier, runs), runs, strict=True)
         runs = tuple(torch.where(positions >= distance, new, old) for new, old in pairs)
-    if not runs[-1].is_floating_point():
-        first = max(-(2**63), min(first, 2**63 - 1))
-    return torch.where(positions > 0, earlier(runs[-1], 1), first)
+    return runs[-1]
 
 
-def running(form: str, terms: _Run, positions: Tensor, dim: int, *, reverse: bool) -> Tensor:
+def running(
+    form: str, terms: _Run, positions: Tensor, dim: int, *, reverse: bool, uses_aten: bool
+) -> Tensor:
     """`positions` counts along `dim`. As in the kernels, a state of floats is a float64."""
     dtype = terms[0].dtype
     terms = tuple(each.double() if each.is_floating_point() else each for each in terms)
     terms = tuple(each.flip(dim) for each in terms) if reverse else terms
-    found = (
-        terms[0].cumsum(dim) if form == "cumsum" else _states_before(form, terms, positions, dim)
-    )
-    return (found.flip(dim) if reverse else found).to(dtype)
+    if form == "cumsum":
+        states = terms[0].cumsum(dim)
+    else:
+        if uses_aten and form in _IN_ATEN:
+            after = _IN_ATEN[form](terms[0], dim)
+        else:
+            after = _in_rounds(form, terms, positions, dim)
+        first = _RULES[form][0]
+        first = first if dtype.is_floating_point else max(-(2**63), min(first, 2**63 - 1))
+        states = torch.where(positions > 0, _shifted(after, 1, positions, dim), first)
+    return (states.flip(dim) if reverse else states).to(dtype)
