@@ -102,6 +102,8 @@ def test_values_and_gradients_in_every_layout(tries, name, arguments):
         ("matmul", [(63, 100), (100, 1)], [0, 1], "k", ""),
         ("matmul", [(63, 100), (100, 1)], [1, 0], "m", ""),
         ("convolve", [(63, 100), (63, 4)], [0, 1], "t", "w"),
+        ("layer_norm", [(63, 9), (9,)], [0, 1], "...", ""),
+        ("matmul", [(3, 2**20), (2**20, 1)], [1, 0], "m", ""),
     ],
 )
 def test_the_vectors_run_along_memory(tries, monkeypatch, name, shapes, order, lane, short):
@@ -119,7 +121,7 @@ def test_the_vectors_run_along_memory(tries, monkeypatch, name, shapes, order, l
 
 
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]])
-@pytest.mark.parametrize("n", [3, 4, 6, 8, 50, 1500])
+@pytest.mark.parametrize("n", [3, 4, 6, 8, 9, 50, 1500])
 def test_a_rows_bits_depend_on_no_other_row_and_no_thread(tries, order, n):
     x, grad = (laid_out(torch.randn(2500, n), order) for _ in range(2))
     weight, column, threads = torch.randn(n), torch.randn(n, 1), torch.get_num_threads()

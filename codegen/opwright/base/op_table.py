@@ -86,6 +86,8 @@ class Nesting:
     bundles: Mapping[str, int] = field(default_factory=dict)
     #: It replaces the first nesting if a row along these axes outgrows the cache.
     long: tuple[str, ...] = ()
+    #: The axes of the other loops, the outermost first, if there are several.
+    around: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

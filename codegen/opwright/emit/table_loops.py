@@ -16,6 +16,7 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
     assert op.formula
     schedule = schedule_of(op.formula, max(op.formula.programs), nesting)
     walks = walks_of(schedule)
+    around = nesting.loops(nesting.order)[:-1]
     return table.Nesting(
         source_path(op, "cpu", number),
         tuple(nesting.factors or lane_group(schedule.program, nesting, nesting.lane)),
@@ -28,6 +29,7 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
         spaced=tuple(name for name, walk in walks.items() if walk.is_spaced),
         bundles={axis: nesting.counts[axis] for axis in nesting.bundles},
         long=nesting.long,
+        around=around if len(around) > 1 else (),
     )
 
 
@@ -70,7 +72,7 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
         replace(_entry(op, number, each), may_overwrite=overwrites <= _overwrites(op, each))
         for number, each in enumerate(nestings)
     ]
-    layouts = tuple(_layouts(op))
+    layouts, rows = tuple(_layouts(op)), row_axes(kernel.programs[top], of_maps=False)
     return replace(
         formula,
         axes=kernel.frame.order,
@@ -79,5 +81,5 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
         layouts=layouts * any(layouts),
         nestings=tuple(entries),
         saved=tuple(_saved(op)),
-        rows=kernel.frame.ordered(row_axes(kernel.programs[top])) * (len(entries) > 1),
+        rows=kernel.frame.ordered(rows) * (len(entries) > 1),
     )

@@ -171,10 +171,14 @@ class CpuPlanner(Planner):
         parts = parts_along(lines, lane)
         given = (arg for part in parts for arg in part.args if not (arg.uniform or is_source(arg)))
         fixed = Let(tuple(dict.fromkeys(each for each in given if lane not in each.axes)))
-        threads = None if path else Threads({tuple(axes[1:]): cost_of(parts)}, ())
-        body: Body = fixed, Pass(lane, {}, keeps=lines, threads=None if outer else threads)
+        # Each loop has threads, since those around it may have joined it.
+        threads = [
+            None if path else Threads({tuple(axes[at + 1 :]): cost_of(parts)}, ())
+            for at in range(len(axes))
+        ]
+        body: Body = fixed, Pass(lane, {}, keeps=lines, threads=threads.pop())
         for axis in reversed(outer):
-            body = (For(axis, body, threads if axis == axes[0] else None),)
+            body = (For(axis, body, threads.pop()),)
         return body
 
     def _share(self, loop: Loop, path: Path) -> Iterator[Statement]:

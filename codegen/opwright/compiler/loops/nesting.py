@@ -11,7 +11,7 @@ from opwright.compiler.forms.deviations import spared_pass
 from opwright.compiler.forms.gather import SCATTERS, TAKE
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.put import PUT
-from opwright.compiler.forms.reductions import SUM, Reduction
+from opwright.compiler.forms.reductions import SUM, Accumulating, Reduction
 from opwright.compiler.forms.scan import scans_in, wide_scans
 from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr, leaf_names, postorder
@@ -168,14 +168,17 @@ def joinable_axes(program: Program, nesting: Nesting) -> dict[str, str]:
     }
 
 
-def row_axes(program: Program) -> set[str]:
+def row_axes(program: Program, *, of_maps: bool = True) -> set[str]:
     """Return the axes whose sizes must not decide on a nesting, since that may change a row's bits.
 
-    Those that lie last in an input are part of a row, as far as its memory goes.
+    Those that lie last in an input are part of a row, as far as its memory goes. An output that
+    accumulates nothing has the same bits in every nesting, and counts only with `of_maps`.
     """
     frame, found = program.typer.frame, set[str]()
     for axes, root in zip(frame.outputs.values(), program.outputs, strict=True):
-        found |= set(axes).difference(*(axes_with(Role.REDUCED, n) for n in postorder([root])))
+        nodes = postorder([root])
+        if of_maps or any(isinstance(node.op, Reduction | Accumulating) for node in nodes):
+            found |= set(axes).difference(*(axes_with(Role.REDUCED, node) for node in nodes))
     last = {axes[-1] for axes in frame.inputs.values() if len(axes) > 1}
     joins = joinable_axes(program, Nesting(frame.order, frame.counts))
     for outer, inner in reversed(joins.items()):

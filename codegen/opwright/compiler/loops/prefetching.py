@@ -114,9 +114,10 @@ class Prefetching:
             **{n.args[0].name: n for n in loop.varying if n.op is LOAD and not n.over},
             **{s.output: s for s in _stores(loop) if not s.positions[0]},
         }
-        frame = self._schedule.frame
+        frame, looped = self._schedule.frame, self._schedule.nesting.loops
         for name, axes in {**frame.inputs, **frame.outputs}.items():
-            if name in accesses and name in own and {loop.axis, row.axis} < {*axes}:
+            is_one_line = name in accesses and len(looped(axes)) == len(axes)
+            if is_one_line and name in own and {loop.axis, row.axis} < {*axes}:
                 yield accesses[name]
 
     def of(self, loop: Loop, path: Path) -> Prefetch:

@@ -3,8 +3,10 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "formula/grid.h"
@@ -129,15 +131,19 @@ void copy_across(const at::Tensor& target, const at::Tensor& source) {
                     : bytes == 2 ? Turning<int16_t>::copy
                     : bytes == 4 ? Turning<int32_t>::copy
                                  : Turning<int64_t>::copy;
-  // A task is one piece. Those that follow each other continue the rows of the source.
-  at::DimVector dims{static_cast<int64_t>(dense)};
-  int64_t tasks = 1;
   const auto step_of = [&](size_t dim) {
     const int64_t across = std::min(kSide, sizes[dim == 0 ? dense : 0]);
     return dim == 0 || dim == dense ? kArea / across / kSide * kSide : 1;
   };
-  for (size_t dim = 0; dim < sizes.size(); ++dim) {
-    dims.append(dim != dense, dim);
+  // A task is one piece. Those that follow each other continue the side with the shorter rows, or
+  // else the source, so that its lines of memory are used whole.
+  at::DimVector dims(sizes.size());
+  std::iota(dims.begin(), dims.end(), 0);
+  if (sizes[0] >= std::min(kSide, sizes[dense])) {
+    std::sort(dims.begin(), dims.end(), [&](int64_t a, int64_t b) { return from[a] < from[b]; });
+  }
+  int64_t tasks = 1;
+  for (const size_t dim : dims) {
     tasks *= at::divup(sizes[dim], step_of(dim));
   }
   const int64_t threads = source.numel() > at::internal::GRAIN_SIZE ? at::get_num_threads() : 1;

@@ -144,7 +144,10 @@ class Accumulator:
             places = block.positions(
                 memory, self._position(block), block.index(lane) if lane else ""
             )
-            return f"{memory.name}.scatter({'lanes' if lane else 'kFirst'}, {value}, {places});"
+            arguments = f"{'lanes' if lane else 'kFirst'}, {value}, {places}"
+            if self._is_compensated and self._context.schedule.nesting.is_tuned:
+                return f"{memory.name}.scatter_of({self._product(node.over[1:])}, {arguments});"
+            return f"{memory.name}.scatter({arguments});"
         is_placed = not self._step.is_serial and axes_with(Role.INDEXED, node)
         terms = f"{value}, {block.index(node.over[0])}" if is_placed else value
         if lane:

@@ -120,7 +120,15 @@ class StepWriter:
     def prefetch(self, wanted: Prefetch) -> None:
         """Ask for what this pass will soon reach, and for what later ones read and write."""
         block, names = self._block, {self._context.operands[each] for each in wanted.own}
-        if lines := [line for line, memory in self.touched.items() if memory.name in names]:
+        apart = dict.fromkeys(map(self._memory, wanted.apart))
+        lines = [
+            line for line, own in self.touched.items() if own.name in names and own not in apart
+        ]
+        for memory in apart:
+            arguments = f"{block.size(block.lane or '')}, {block.positions(memory, {}, 'kAlong')}"
+            text = f"{memory.name}.template lookout<{memory.axes.index(wanted.row)}>({arguments})"
+            lines.append(self._outer.define("auto", f"{memory.name}_lookout", text))
+        if lines:
             block.lines.append(f"look_ahead({self._at_lanes()}, {', '.join(lines)});")
         for load in wanted.next_loads:
             self._fetch(load, wanted.row, "1")
@@ -136,10 +144,6 @@ class StepWriter:
                 text = f"{memory.name}.line({places})"
                 line = self._outer.define("auto", f"next_{memory.name}", text)
                 block.lines.append(f"{line}.prefetch({self._at_lanes()});")
-        for memory in map(self._memory, wanted.apart):
-            call = f"fetch_later_line<{memory.axes.index(wanted.row)}>"
-            arguments = f"{block.size(block.lane or '')}, {block.positions(memory, {}, 'kAlong')}"
-            self._outer.lines.append(f"{memory.name}.template {call}({arguments});")
         for access in wanted.tiled:
             tile = block.loops[tile_of(block.lane or "")]
             self._fetch(access, wanted.row, f"{tile}.rows_ahead", f"{tile}.lanes_ahead")

@@ -1,21 +1,32 @@
 """Picks the nesting of a tensor formula's loops that suits the strides and sizes of a call.
 
 Nestings sum in different orders. So the number of rows must not count, or it would change a row's
-bits: every axis of rows is taken to be long.
+bits. The picker guesses that number from the length of a row.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from math import inf, prod
 from typing import Any, NamedTuple
+
+import torch
 
 from opwright.axes.model import ELLIPSIS
 from opwright.axes.syntax import parse_axes
 from opwright.base.op_table import Formula, Nesting, Op
 
-_MANY_ROWS, _LONG_ROW = 4096, 2**15
-# Times, as multiples of that for one adjacent element: to start and to end a loop, and to move an
-# element that lies apart from its neighbours, by itself or by shuffles.
-_LOOP, _SPACED, _SHUFFLED = 24, 2, 0.5
+_USUAL_ELEMENTS, _LONG_ROW = 2**21, 2**15
+# Rows that lie side by side in memory, as channels do, are taken to be at least so many.
+_DENSE_ROWS = 64
+_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+# Times, in units of about half a nanosecond, fitted to timings of every nesting on random layouts.
+# To start and to end a line; to end it in part of a vector; and to jump to one that lies far away.
+_LINE, _TAIL, _JUMP = 16, 8, 40
+# For each addition of the formula: what a line waits for its first result, and one wasted element.
+_LATENCY, _WASTED = 0.9, 0.1
+# The additions that a processor overlaps with those of the next vector. No line waits for more.
+_OVERLAPPED = 50
+# To move an element that lies apart from its neighbours, by itself or by shuffles.
+_SPACED, _SHUFFLED = 1.5, 0.5
 # For each element: what a sum saves by staying in a register, and the least saving that is worth
 # another compilation.
 _UNROLLED, _WORTHWHILE = 0.5, 0.25
@@ -46,6 +57,26 @@ class Loops(NamedTuple):
     spaced: list[bool]
 
 
+class _Layout(NamedTuple):
+    """How an operand lies in memory."""
+
+    elements: int
+    strides: dict[str, int]
+    #: The axes along which its elements lie apart. Each has its stride if a contiguous tensor has
+    #: the same one, or else -1.
+    apart: dict[str, int]
+
+    def continues(self, outer: str, inner: str, length: int) -> bool:
+        """Whether a line along `inner` runs on into that of the next position along `outer`."""
+        is_copied = inner in self.apart and inner == [*self.strides][-1]
+        return is_copied or self.strides[outer] == length * self.strides[inner]
+
+    def jumps(self, around: Sequence[str], lane: str) -> bool:
+        """Whether the lines of an outer loop lie between those that the next loop reaches."""
+        *others, far = [0, *(self.strides.get(axis, 0) for axis in around)]
+        return any(self.strides.get(lane, inf) < stride < far for stride in others)
+
+
 def _is_in_order(shape: Sequence[int], strides: Sequence[int], dims: Sequence[int]) -> bool:
     """Whether a tensor has no gaps, and its `dims` lie in this order, the slowest first."""
     steps = ((dim, prod(shape[each] for each in dims[at + 1 :])) for at, dim in enumerate(dims))
@@ -58,6 +89,13 @@ def _stride(place: Place, shape: Sequence[int], strides: Sequence[int]) -> int:
         return strides[place.dim] * place.step
     dims = range(place.dim, place.dim + place.rest_dims)
     return [0, *(strides[dim] for dim in (*dims, *(d for d in dims if shape[d] > 1)))][-1]
+
+
+def _with_usual_rows(sizes: Mapping[str, int], rows: Sequence[str]) -> dict[str, int]:
+    """Give the axes of rows the sizes that they would have in a call of the usual size."""
+    known = {axis: max(size, 1) for axis, size in sizes.items() if axis not in rows}
+    bits = (_USUAL_ELEMENTS // prod(known.values())).bit_length() // max(len(rows), 1)
+    return known | dict.fromkeys(rows, 2 ** min(max(bits, 2), 12))
 
 
 def _bundled_time(bundles: Mapping[str, int], sizes: Mapping[str, int]) -> float:
@@ -105,37 +143,70 @@ class NestingPicker:
     def _is_interlaced(self, axes: Sequence[str], axis: str) -> bool:
         return axes[-2:-1] == (axis,) and axes[-1] in self._fixed
 
-    def _fastest(
-        self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
-    ) -> int:
-        long = {a: _MANY_ROWS if a in self._kernel.rows else max(n, 1) for a, n in sizes.items()}
-        most, spaced = 1, dict[tuple[str, str], tuple[int, int]]()
+    def _layouts(
+        self, arguments: Sequence[Any], long: Mapping[str, int], places: Sequence[Sequence[Place]]
+    ) -> Iterator[tuple[str, _Layout]]:
         for at, ((name, axes), model) in enumerate(zip(self._operands, self._models, strict=True)):
             x = None if model is None else arguments[model]
             if x is None and at >= self._outputs:
                 continue
-            elements, strides = prod(long[a] for a in axes), self._strides(at, x, places[at])
-            most = max(most, elements)
-            for position, axis in enumerate(axes):
-                step = prod(long[each] for each in axes[position + 1 :])
-                dense = step if self._is_interlaced(axes, axis) else 1
-                stride = strides[position] if strides else step
-                is_single = (long[axis] == 1 or stride == 0) and axis != ELLIPSIS
-                if stride != dense and not is_single:
-                    spaced[name, axis] = elements, step if stride == step else -1
+            steps = [prod(long[each] for each in axes[n + 1 :]) for n in range(len(axes))]
+            strides = self._strides(at, x, places[at]) or steps
+            apart = {
+                axis: step if stride == step else -1
+                for axis, stride, step in zip(axes, strides, steps, strict=True)
+                if stride != (step if self._is_interlaced(axes, axis) else 1)
+                and (axis == ELLIPSIS or (long[axis] > 1 and stride != 0))
+            }
+            read = prod(long[a] for a in self._kernel.nestings[0].parts.get(name, axes))
+            yield name, _Layout(read, dict(zip(axes, strides, strict=True)), apart)
 
-        def time(nesting: Nesting) -> float:
-            least, largest = nesting.sizes
-            if nesting.short and not least <= sizes[nesting.short] <= largest:
-                return inf
-            loops = _LOOP / prod(long[a] for a in nesting.lanes) - _UNROLLED * bool(nesting.short)
-            apart = (spaced.get(each, (0, 0)) for each in nesting.lines.items())
-            # Shuffles serve lines whose elements take turns along an axis of a known size.
-            moves = (n * (_SHUFFLED if step == least == largest else _SPACED) for n, step in apart)
-            return most * loops + sum(moves)
+    def _line(
+        self, nesting: Nesting, long: Mapping[str, int], layouts: Collection[_Layout]
+    ) -> tuple[int, list[str]]:
+        """Return the length of a line, and the axes of the loops around it."""
+        *joining, lane = nesting.lanes
+        rows, length, joined = self._kernel.rows, long[lane], {lane}
+        along = [each for each in layouts if lane in each.strides]
+        for axis in reversed(joining):
+            is_asked = joined.isdisjoint(rows) and not nesting.is_merged
+            if is_asked and not all(each.continues(axis, lane, length) for each in along):
+                break
+            length, joined = length * long[axis], {*joined, axis}
+        return length, [axis for axis in nesting.around if axis not in joined]
 
-        times = list(map(time, self._kernel.nestings))
-        fastest = times.index(min(times)) if min(times) < times[0] - most * _WORTHWHILE else 0
+    def _time(
+        self, nesting: Nesting, long: Mapping[str, int], layouts: Mapping[str, _Layout]
+    ) -> float:
+        """Return the time for each element of the largest tensor."""
+        least, largest = nesting.sizes
+        if nesting.short and not least <= long[nesting.short] <= largest:
+            return inf
+        length, around = self._line(nesting, long, layouts.values())
+        spare, cost, moves = -length % _LANES, self._kernel.cost, 0.0
+        line = (
+            _LINE + _TAIL * bool(spare) + min(cost, _OVERLAPPED) * _LATENCY + cost * _WASTED * spare
+        )
+        for name, axis in nesting.lines.items():
+            if not (own := layouts.get(name)):
+                continue
+            if axis in own.apart:  # shuffles serve elements that take turns along a short axis
+                takes_turns = own.apart[axis] == least == largest
+                moves += own.elements * (_SHUFFLED if takes_turns else _SPACED)
+            elif own.jumps(around, axis):
+                moves += own.elements * _JUMP / length
+        most, lane = max(layouts.values(), key=lambda each: each.elements), nesting.lanes[-1]
+        if lane in self._kernel.rows and lane not in most.apart:
+            length = max(length, _DENSE_ROWS)
+        return line / length + moves / most.elements - _UNROLLED * bool(nesting.short)
+
+    def _fastest(
+        self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
+    ) -> int:
+        long = _with_usual_rows(sizes, self._kernel.rows)
+        layouts = dict(self._layouts(arguments, long, places))
+        times = [self._time(each, long, layouts) for each in self._kernel.nestings]
+        fastest = times.index(min(times)) if min(times) < times[0] - _WORTHWHILE else 0
         nestings = self._kernel.nestings
         if fastest == 0 and prod(sizes[axis] for axis in nestings[-1].long) >= _LONG_ROW:
             return len(nestings) - 1

@@ -45,7 +45,7 @@ struct Range {
     if (results == 0) {
       return std::clamp<int64_t>(std::min(shares(), units()), 1, 64);
     }
-    const double terms = static_cast<double>(turns) * std::max<int64_t>(1, work / results / 256);
+    const double terms = static_cast<double>(turns) * std::max<int64_t>(1, work / results / 64);
     int64_t count = 1;
     const double least =
         splits_inside ? 32 : 128;  // the loops around an inner one have threads too

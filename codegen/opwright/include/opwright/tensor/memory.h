@@ -65,18 +65,15 @@ class Tensor {
     return {find(0, at...), axes_ + kAxis, strides_[kAxis], axes_->dtype, is_dense_[kAxis]};
   }
 
-  // Short lines that lie far apart along the axis `kRow` defeat every other prefetcher. So this
-  // asks for the one that a loop along that axis will reach in a few turns.
+  // What a loop along this line looks ahead from. If short lines lie far apart along the axis
+  // `kRow`, it then asks for one that it will reach in a few turns along that axis.
   template <int kRow, typename... At>
-  C10_ALWAYS_INLINE void fetch_later_line(int64_t length, const At&... at) const {
-    const int64_t bytes = length * sizeof(T);
-    if (C10_UNLIKELY(strides_[kRow] >= 1024 && bytes <= 512)) {
-      const char* const first = find(0, at...) + 8 * strides_[kRow];
-      for (int64_t byte = 0; byte < bytes; byte += 64) {
-        __builtin_prefetch(first + byte);
-      }
-      __builtin_prefetch(first + bytes - 1);
-    }
+  C10_ALWAYS_INLINE OwnLine lookout(int64_t length, const At&... at) const {
+    const int64_t bytes = length * sizeof(T), stride = strides_[kRow];
+    const bool is_apart = stride >= 1024 && stride >= 2 * bytes && bytes < math::kLookAhead;
+    OwnLine moved = line(at...);
+    moved.first += is_apart ? (bytes <= 512 ? 8 : 2) * stride - math::kLookAhead : 0;
+    return moved;
   }
 
   // `at` lacks the last axis, which has `kCount` positions.

@@ -82,6 +82,20 @@ struct Sums : Tensor<Real, Real, kAxes> {
       sum[gap] = first_of(lost);
     }
   }
+
+  // For a scatter of so many `terms` in all. A few of them need no compensation.
+  template <typename Lanes, typename... At>
+  C10_ALWAYS_INLINE void scatter_of(int64_t terms, Lanes lanes, const Floats<Real>& value,
+                                    const At&... at) const {
+    if (terms > 32) {
+      return scatter(lanes, value, at...);
+    }
+    Real values[kLanes<Real>];
+    value.store(values);
+    for (int lane = 0; lane < count_of<Real>(lanes); ++lane) {
+      *reinterpret_cast<Real*>(this->find(lane, at...)) += values[lane];
+    }
+  }
 };
 
 template <typename Real, int kAxes>
