@@ -153,6 +153,9 @@ void register_kernels(const Op& op, const Registrar& registrar) {
          {Key::CompositeImplicitAutograd, Key::FuncTorchBatched, Key::Functionalize}) {
       registrar.add<run_composite>(key);
     }
+    if (op.autocast == Autocast::Off) {  // `vmap` must see a draw even if no argument is batched
+      registrar.add<run_composite>(Key::FuncTorchVmapMode);
+    }
     return;
   }
   register_backends(op, registrar);
