@@ -1682,7 +1682,6 @@ OPS = (
                     lines={"out_grad": "...", "x": "...", "x_grad": "..."},
                 ),
             ),
-            rows=("...", "half"),
         ),
         shapes=Shapes(
             arguments=("x", "out_grad"),
@@ -1733,7 +1732,6 @@ OPS = (
                     lines={"out": "...", "x": "..."},
                 ),
             ),
-            rows=("...",),
         ),
         shapes=Shapes(
             arguments=("x",),
@@ -2136,11 +2134,13 @@ OPS = (
                     "_kernels/cpu/matvec.3.cpp",
                     lanes=("n",),
                     lines={"matrix": "n", "out": "n"},
+                    around=("...", "k"),
                 ),
                 Nesting(
                     "_kernels/cpu/matvec.4.cpp",
                     lanes=("...",),
                     lines={"out": "...", "x": "..."},
+                    around=("n", "k"),
                 ),
                 Nesting(
                     "_kernels/cpu/matvec.5.cpp",
@@ -3041,24 +3041,27 @@ OPS = (
                     lines={"cos": "d", "out": "d", "position_ids": "seq", "sin": "d", "x": "d"},
                     parts={"cos": ("...", "seq", "d"), "sin": ("...", "seq", "d")},
                     spaced=("cos", "sin"),
+                    around=("...", "seq", "h", "positions"),
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_halves.1.cpp",
                     lanes=("h",),
                     lines={"out": "h", "position_ids": "seq", "x": "h"},
+                    around=("...", "seq", "positions", "d"),
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_halves.2.cpp",
                     lanes=("seq",),
                     lines={"out": "seq", "position_ids": "seq", "x": "seq"},
+                    around=("...", "h", "positions", "d"),
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_halves.3.cpp",
                     lanes=("...",),
                     lines={"out": "...", "position_ids": "...", "x": "..."},
+                    around=("seq", "h", "positions", "d"),
                 ),
             ),
-            rows=("...", "h", "pair"),
         ),
         shapes=Shapes(
             arguments=("x", "sin", "cos", "position_ids", "transposed"),
@@ -3104,24 +3107,27 @@ OPS = (
                     lines={"cos": "d", "out": "d", "position_ids": "seq", "sin": "d", "x": "d"},
                     parts={"cos": ("...", "seq", "d"), "sin": ("...", "seq", "d")},
                     spaced=("cos", "out", "sin", "x"),
+                    around=("...", "seq", "h", "positions"),
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_pairs.1.cpp",
                     lanes=("h",),
                     lines={"out": "h", "position_ids": "seq", "x": "h"},
+                    around=("...", "seq", "positions", "d"),
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_pairs.2.cpp",
                     lanes=("seq",),
                     lines={"out": "seq", "position_ids": "seq", "x": "seq"},
+                    around=("...", "h", "positions", "d"),
                 ),
                 Nesting(
                     "_kernels/cpu/rotate_pairs.3.cpp",
                     lanes=("...",),
                     lines={"out": "...", "position_ids": "...", "x": "..."},
+                    around=("seq", "h", "positions", "d"),
                 ),
             ),
-            rows=("...", "h", "d"),
         ),
         shapes=Shapes(
             arguments=("x", "sin", "cos", "position_ids", "transposed"),
@@ -3722,16 +3728,19 @@ OPS = (
                     "_kernels/cpu/softmax_columns_grad.cpp",
                     lanes=("column",),
                     lines={"out": "column", "out_grad": "column", "x_grad": "column"},
+                    around=("...", "n"),
                 ),
                 Nesting(
                     "_kernels/cpu/softmax_columns_grad.1.cpp",
                     lanes=("n",),
                     lines={"out": "n", "out_grad": "n", "x_grad": "n"},
+                    around=("...", "column"),
                 ),
                 Nesting(
                     "_kernels/cpu/softmax_columns_grad.2.cpp",
                     lanes=("...",),
                     lines={"out": "...", "out_grad": "...", "x_grad": "..."},
+                    around=("n", "column"),
                 ),
                 Nesting(
                     "_kernels/cpu/softmax_columns_grad.3.cpp",
@@ -3785,16 +3794,19 @@ OPS = (
                     "_kernels/cpu/softmax_columns.cpp",
                     lanes=("column",),
                     lines={"out": "column", "x": "column"},
+                    around=("...", "n"),
                 ),
                 Nesting(
                     "_kernels/cpu/softmax_columns.1.cpp",
                     lanes=("n",),
                     lines={"out": "n", "x": "n"},
+                    around=("...", "column"),
                 ),
                 Nesting(
                     "_kernels/cpu/softmax_columns.2.cpp",
                     lanes=("...",),
                     lines={"out": "...", "x": "..."},
+                    around=("n", "column"),
                 ),
                 Nesting(
                     "_kernels/cpu/softmax_columns.3.cpp",

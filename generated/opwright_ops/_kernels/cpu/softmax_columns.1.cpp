@@ -38,12 +38,12 @@ struct FloatingFormula {
         Peak<Real, Float> max_so_far;
         {
           const auto x_line = x.line(rest, kAlong, column);
-          x.template fetch_later_line<2>(n_size, rest, kAlong, column);
+          const auto x_lookout = x.template lookout<2>(n_size, rest, kAlong, column);
           for_lanes<Real, 2>(n_size, are_dense(x_line),
                              [=](int64_t n, auto lanes, auto& max_so_far) OPWRIGHT_STEP {
             const Float x_value = x_line.load(n, lanes);
             max_so_far.add(lanes, x_value);
-            look_ahead(n, lanes, x_line);
+            look_ahead(n, lanes, x_lookout);
           }, max_so_far);
         }
         const Float max = max_so_far.total();
@@ -68,12 +68,12 @@ struct FloatingFormula {
         {
           const auto kept_line = kept.line(kAlong);
           const auto out_line = out.line(rest, kAlong, column);
-          out.template fetch_later_line<2>(n_size, rest, kAlong, column);
+          const auto out_lookout = out.template lookout<2>(n_size, rest, kAlong, column);
           for_lanes<Real, 2>(n_size, are_dense(kept_line, out_line),
                              [=](int64_t n, auto lanes) OPWRIGHT_STEP {
             const Float t2 = kept_line.load(n, lanes);
             out_line.store(n, lanes, t2 * t);
-            look_ahead(n, lanes, out_line);
+            look_ahead(n, lanes, out_lookout);
           });
         }
       });

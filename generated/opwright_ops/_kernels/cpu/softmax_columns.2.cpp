@@ -40,12 +40,12 @@ struct FloatingFormula {
       for_each(threads, column_size, rest_size * 2, [=, &max_so_far](int64_t column) OPWRIGHT_STEP {
         const auto x_line = x.line(kAlong, n, column);
         const auto max_line = max_so_far.row(column);
-        x.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        const auto x_lookout = x.template lookout<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(x_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           max_line.add(rest, lanes, x_value);
-          look_ahead(rest, lanes, x_line);
+          look_ahead(rest, lanes, x_lookout);
         });
       });
       max_so_far.count(column_size * rest_size);
@@ -59,13 +59,13 @@ struct FloatingFormula {
         const auto x_line = x.line(kAlong, n, column);
         const auto max_line = max.line(column, kAlong);
         const auto sum_line = sum_so_far.row(column);
-        x.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        const auto x_lookout = x.template lookout<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(x_line, max_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           const Float max_value = max_line.load(rest, lanes);
           sum_line.add(rest, lanes, math::exp(x_value - max_value));
-          look_ahead(rest, lanes, x_line);
+          look_ahead(rest, lanes, x_lookout);
         });
       });
       sum_so_far.count(column_size * rest_size);
@@ -77,15 +77,15 @@ struct FloatingFormula {
         const auto max_line = max.line(column, kAlong);
         const auto sum_line = sum.line(column, kAlong);
         const auto out_line = out.line(kAlong, n, column);
-        x.template fetch_later_line<2>(rest_size, kAlong, n, column);
-        out.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        const auto x_lookout = x.template lookout<2>(rest_size, kAlong, n, column);
+        const auto out_lookout = out.template lookout<2>(rest_size, kAlong, n, column);
         for_lanes<Real>(rest_size, are_dense(x_line, max_line, sum_line, out_line),
                         [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float x_value = x_line.load(rest, lanes);
           const Float max_value = max_line.load(rest, lanes);
           const Float sum_value = sum_line.load(rest, lanes);
           out_line.store(rest, lanes, math::exp(x_value - max_value) * (Float(1.0) / sum_value));
-          look_ahead(rest, lanes, x_line, out_line);
+          look_ahead(rest, lanes, x_lookout, out_lookout);
         });
       });
     });

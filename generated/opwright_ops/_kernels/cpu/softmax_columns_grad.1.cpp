@@ -41,14 +41,14 @@ struct FloatingFormula {
         {
           const auto out_line = out.line(rest, kAlong, column);
           const auto out_grad_line = out_grad.line(rest, kAlong, column);
-          out.template fetch_later_line<2>(n_size, rest, kAlong, column);
-          out_grad.template fetch_later_line<2>(n_size, rest, kAlong, column);
+          const auto out_lookout = out.template lookout<2>(n_size, rest, kAlong, column);
+          const auto out_grad_lookout = out_grad.template lookout<2>(n_size, rest, kAlong, column);
           for_lanes<Real, 2>(n_size, are_dense(out_line, out_grad_line),
                              [=](int64_t n, auto lanes, auto& sum_so_far) OPWRIGHT_STEP {
             const Float out_value = out_line.load(n, lanes);
             const Float out_grad_value = out_grad_line.load(n, lanes);
             sum_so_far.add(lanes, out_value * out_grad_value);
-            look_ahead(n, lanes, out_line, out_grad_line);
+            look_ahead(n, lanes, out_lookout, out_grad_lookout);
           }, sum_so_far);
         }
         const Float sum = sum_so_far.total();
@@ -56,13 +56,13 @@ struct FloatingFormula {
           const auto out_line = out.line(rest, kAlong, column);
           const auto out_grad_line = out_grad.line(rest, kAlong, column);
           const auto x_grad_line = x_grad.line(rest, kAlong, column);
-          x_grad.template fetch_later_line<2>(n_size, rest, kAlong, column);
+          const auto x_grad_lookout = x_grad.template lookout<2>(n_size, rest, kAlong, column);
           for_lanes<Real, 2>(n_size, are_dense(out_line, out_grad_line, x_grad_line),
                              [=](int64_t n, auto lanes) OPWRIGHT_STEP {
             const Float out_value = out_line.load(n, lanes);
             const Float out_grad_value = out_grad_line.load(n, lanes);
             x_grad_line.store(n, lanes, out_value * (out_grad_value - sum));
-            look_ahead(n, lanes, x_grad_line);
+            look_ahead(n, lanes, x_grad_lookout);
           });
         }
       });

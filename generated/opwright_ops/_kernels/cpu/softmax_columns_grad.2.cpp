@@ -43,14 +43,14 @@ struct FloatingFormula {
         const auto out_line = out.line(kAlong, n, column);
         const auto out_grad_line = out_grad.line(kAlong, n, column);
         const auto sum_line = sum_so_far.row(column);
-        out.template fetch_later_line<2>(rest_size, kAlong, n, column);
-        out_grad.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        const auto out_lookout = out.template lookout<2>(rest_size, kAlong, n, column);
+        const auto out_grad_lookout = out_grad.template lookout<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(out_line, out_grad_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
           const Float out_grad_value = out_grad_line.load(rest, lanes);
           sum_line.add(rest, lanes, out_value * out_grad_value);
-          look_ahead(rest, lanes, out_line, out_grad_line);
+          look_ahead(rest, lanes, out_lookout, out_grad_lookout);
         });
       });
       sum_so_far.count(column_size * rest_size);
@@ -62,16 +62,16 @@ struct FloatingFormula {
         const auto out_grad_line = out_grad.line(kAlong, n, column);
         const auto sum_line = sum.line(column, kAlong);
         const auto x_grad_line = x_grad.line(kAlong, n, column);
-        out.template fetch_later_line<2>(rest_size, kAlong, n, column);
-        out_grad.template fetch_later_line<2>(rest_size, kAlong, n, column);
-        x_grad.template fetch_later_line<2>(rest_size, kAlong, n, column);
+        const auto out_lookout = out.template lookout<2>(rest_size, kAlong, n, column);
+        const auto out_grad_lookout = out_grad.template lookout<2>(rest_size, kAlong, n, column);
+        const auto x_grad_lookout = x_grad.template lookout<2>(rest_size, kAlong, n, column);
         for_lanes<Real, 2>(rest_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line),
                            [=](int64_t rest, auto lanes) OPWRIGHT_STEP {
           const Float out_value = out_line.load(rest, lanes);
           const Float out_grad_value = out_grad_line.load(rest, lanes);
           const Float sum_value = sum_line.load(rest, lanes);
           x_grad_line.store(rest, lanes, out_value * (out_grad_value - sum_value));
-          look_ahead(rest, lanes, out_line, out_grad_line, x_grad_line);
+          look_ahead(rest, lanes, out_lookout, out_grad_lookout, x_grad_lookout);
         });
       });
     });

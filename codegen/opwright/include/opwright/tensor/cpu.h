@@ -6,9 +6,9 @@
 
 #include <opwright/forms/random.h>
 #include <opwright/tensor/columns.h>
+#include <opwright/tensor/deviations.h>
 #include <opwright/tensor/positions.h>
 #include <opwright/tensor/ranking.h>
-#include <opwright/tensor/deviations.h>
 #include <opwright/tensor/scans.h>
 #include <opwright/tensor/scatter.h>
 #include <opwright/tensor/spans.h>
