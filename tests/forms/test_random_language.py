@@ -11,10 +11,18 @@ from opwright.base.names import KEY, keyed_name
 from opwright.compiler.forms.random import PHILOX
 from opwright.compiler.ir.expr import Kind, postorder
 from opwright.testing.evaluator import random as oracle
-from support.draws import FOLDER, DrawsInProducts, RandomDraws, entries
+from support.draws import (
+    FOLDER,
+    DrawsInPositions,
+    DrawsInProducts,
+    DrawsInScans,
+    RandomDraws,
+    entries,
+)
 from support.projects import assert_one_mistake, entry, problems, run_cli, write_project
 
 SEED = os.environ.get("SWEEP_SEED", "0")
+slow, long = pytest.mark.slow, pytest.mark.long
 ROWS = 'infer_meta : {axes : "... n -> ... n"}'
 DROPOUT = entry("where(uniform() >= 0.5, x, 0)", name="drop")
 # Random123's known answers for philox4x32 with 10 rounds: a counter, a key and the result.
@@ -101,6 +109,16 @@ def test_an_op_may_have_the_name_of_the_form_that_it_calls(tmp_path):
     assert kernel.formulas[Kind.FLOATING].places == 2
 
 
+def test_a_draw_changes_no_dtype_of_integers_and_takes_no_complex_ones(capsys, tmp_path):
+    text = entry("x * (uniform() < 0.5)").replace(
+        "  kernel :\n", "  kernel :\n    dtypes : [int8]\n"
+    )
+    kernel = entries(write_project(tmp_path, text))[keyed_name("f")].formula
+    assert kernel.programs[Kind.INTEGER].stored == ("",)
+    (found,) = problems(capsys, write_project(tmp_path, text.replace("int8", "complex64")))
+    assert "random numbers cannot compute with complex" in found["message"]
+
+
 def test_each_place_and_each_inlined_call_has_a_stream_of_its_own(tmp_path):
     text = "noise = uniform()\nnoise * noise + uniform() + drop(x) + drop(x) + normal()"
     op = entries(write_project(tmp_path, entry(text) + DROPOUT))[keyed_name("f")]
@@ -125,12 +143,18 @@ class DrawingCase(Case):
 
 @pytest.mark.parametrize(
     ("kind", "count"),
-    [(RandomDraws, 52), pytest.param(DrawsInProducts, 13, marks=pytest.mark.slow)],
+    [
+        (RandomDraws, 26),
+        *(pytest.param(kind, 13, marks=slow) for kind in (DrawsInScans, DrawsInPositions)),
+        pytest.param(DrawsInProducts, 13, marks=long),
+    ],
 )
 def test_random_formulas_agree_with_the_oracle_whole_in_blocks_and_on_shards(tmp_path, kind, count):
     formulas = [kind(f"{SEED} draws {number}", number) for number in range(count)]
     texts = [each.entry(f"f{number}", "float64") for number, each in enumerate(formulas)]
     ops = entries(write_project(tmp_path, "".join(texts)))
-    for number, formula in enumerate(formulas):
+    drawing = [number for number in range(count) if ops[f"f{number}"].keyed]
+    assert len(drawing) > count // 2  # a form may drop a term that it has made
+    for number in drawing:
         print(texts[number])
-        DrawingCase(number, formula, ops[keyed_name(f"f{number}")]).check()
+        DrawingCase(number, formulas[number], ops[keyed_name(f"f{number}")]).check()

@@ -2,12 +2,13 @@
 
 import random
 import threading
+from functools import partial
 from itertools import product
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from torch._inductor import config
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -20,7 +21,7 @@ from support.nested import tensors_in
 from support.on_host import load_emulated
 from support.projects import write_project
 from support.random_formulas import Operand
-from support.random_sharding import preferring_stages
+from support.random_sharding import RandomCalls, preferring_stages
 from support.routes import by_onnx, by_package
 from support.tensors import assert_same
 from support.threaded_mesh import on_threads, spread
@@ -46,15 +47,16 @@ def test_compiled_calls_share_no_numbers_and_keep_their_masks(draws, backend):
     results = [*seeded(compiled, x), *compiled(x)]
     assert len(torch.stack(results).unique(dim=0)) == 6
     assert_same(list(again := seeded(compiled, x)), results[:3])
+    assert_same(again[0], seeded(draws.dropout, x))
     total = again[0] + 2 * again[1] + 4 * again[2]
     assert torch.equal(torch.autograd.grad(total.sum(), x)[0], total)
 
 
 @long
 def test_a_compiled_step_takes_new_rates_and_writes_in_place(draws):
-    weights, expected = ([torch.ones(100, dtype=torch.bfloat16)] * 1 for _ in range(2))
+    weights, expected = ([torch.ones(100, dtype=torch.bfloat16)] for _ in range(2))
     grads, step = [torch.ones_like(weights[0])], torch.compile(draws.descend, fullgraph=True)
-    with config.patch(fallback_random=True), torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(recompile_limit=2):
         for rate in (0.001, 0.002, 0.003, 0.004):
             seeded(step, weights, grads, rate)
             seeded(draws.descend, expected, grads, rate)
@@ -89,6 +91,25 @@ def test_a_deployed_program_has_the_same_generator(draws, route):
         torch.equal(dropped, given[0] * 2 * (dropped != 0)) and 40 < dropped.count_nonzero() < 110
     )
     assert not torch.equal(run(*given)[-1], dropped)
+
+
+@slow
+def test_a_compiled_vmap_takes_a_batch_of_any_size(draws):
+    function = torch.vmap(draws.dropout, randomness="different")
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert len(compiled(torch.ones(4, 200)).unique(dim=0)) == 4
+
+
+@long
+def test_onnx_draws_a_key_for_an_op_that_writes(draws):
+    def function(x):
+        draws.descend(weights := [x.bfloat16(), x.bfloat16()], [x.bfloat16()] * 2)
+        return [each.float() for each in weights]
+
+    run = by_onnx(function, [x := torch.ones(5000)])
+    results = torch.stack([*run(x), *run(x)])
+    assert len(results.unique(dim=0)) == 4
+    assert_same(results.mean(1), torch.full([4], 0.999), rtol=0, atol=2e-4)
 
 
 def on_mesh(shape, function):
@@ -167,3 +188,24 @@ def test_compiled_random_formulas(tmp_path, load, number):
             total = sum(x.sin().sum() for x in (*results, *leaves))
             sides.append([*results, *torch.autograd.grad(total, leaves)])
         assert_same(*sides, rtol=1e-9, atol=1e-9)
+
+
+@long
+@pytest.mark.parametrize("number", [0, 6])
+def test_random_formulas_on_shards(tmp_path, number):
+    formula = RandomDraws(f"sharded draws {number}", number)
+    folder = write_project(tmp_path, formula.entry("f", "float64", "backward : auto"))
+    function = partial(seeded, opwright.load(folder, f"sharded_draws_{number}").f)
+    calls = RandomCalls(SimpleNamespace(f0=function), 0, number, full=12, empty=2, formula=formula)
+    with preferring_stages():
+        on_mesh((2, 2), calls.compare_on)
+
+
+@slow
+def test_the_ranks_share_their_key_under_torch_func(draws):
+    x = torch.ones(5, 40)
+
+    def rank(mesh):
+        return torch.func.vjp(draws.dropout, spread(x, mesh, [Shard(1)]))[0].full_tensor()
+
+    assert_same(on_mesh((2,), rank), [by_oracle("dropout", x)] * 2)

@@ -149,6 +149,18 @@ def test_stochastic_rounding_picks_a_neighbour_by_its_share(kernels):
 
 
 @slow
+def test_rounding_to_a_chosen_dtype_and_to_packed_floats(draws):
+    x = torch.randn(5, 38) * 3
+    for dtype in (torch.bfloat16, torch.float8_e5m2):
+        chosen, packed = seeded(draws.narrow_as_chosen, x, dtype)
+        expected = by_oracle("narrow_as_chosen", x, dtype)
+        assert chosen.dtype == dtype and torch.equal(chosen.double(), expected[0])
+        assert torch.equal(packed.view(torch.uint8), expected[1])
+    with pytest.raises(RuntimeError, match=r"must be a float.*int8"):
+        draws.narrow_as_chosen(x, torch.int8)
+
+
+@slow
 def test_each_position_of_a_list_is_a_place(draws):
     weights = [torch.ones(20_000, dtype=torch.bfloat16) for _ in range(3)]
     seeded(draws.descend, weights, [torch.ones_like(each) for each in weights])

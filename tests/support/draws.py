@@ -10,7 +10,9 @@ from opwright.project import open_project
 from opwright.testing.evaluator.formulas import evaluate
 from support.projects import ROOT
 from support.random_formulas import BINARY, FORMS, RandomFormula, Term, joined
+from support.random_positions import RandomPositions
 from support.random_products import RandomProducts
+from support.random_scans import RandomScans
 
 FOLDER = ROOT / "tests" / "fixtures" / "random"
 
@@ -69,4 +71,12 @@ class RandomDraws(_Drawing, RandomFormula):
 
 
 class DrawsInProducts(_Drawing, RandomProducts):
+    pass
+
+
+class DrawsInScans(_Drawing, RandomScans):
+    pass
+
+
+class DrawsInPositions(_Drawing, RandomPositions):
     pass

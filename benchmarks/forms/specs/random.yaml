@@ -16,7 +16,7 @@
       out = total * rsqrt(mean(total * total, over=n) + 1e-6) * weight
   backward : auto
 
-- op : round_stochastically
+- op : round_at_random
   args : (Tensor x)
   output : Tensor(out)
   kernel :
