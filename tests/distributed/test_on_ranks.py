@@ -10,7 +10,7 @@ from support.rank_group import RankGroup
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
-MODULES = "dtensors sizes_and_views formulas collectives layers fusion llama training dying"
+MODULES = "dtensors sizes_and_views formulas draws collectives layers fusion llama training dying"
 CHECKS = [("dtensors", sweep) for sweep in ("formulas", "in-place", "layers", "own-rules")]
 for module in MODULES.split():
     text = (ROOT / "tests" / "ranks" / f"{module}.py").read_text()
@@ -19,6 +19,7 @@ SLOW = {
     *("formulas", "layers", "tensor_formulas", "random_formulas", "fusing_in_inductor"),
     *("compile_and_inference_mode", "stages_under_compile_and_checkpointing"),
     "a_compiled_call_follows_the_whole_shape",
+    "a_mesh_draws_what_its_first_rank_would",
     "a_view_that_left_compiled_code_notices_writes",
     "compiled_code_that_writes_beside_a_view",
     "compiled_code_only_reads_the_local_tensor_of_a_view",

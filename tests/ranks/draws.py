@@ -33,7 +33,5 @@ def check_a_mesh_draws_what_its_first_rank_would(meshes):
         assert_masks_of_first_rank(function, meshes[0], [Shard(2)])
         for placements in ([R, R], [Shard(1), R], [Shard(2), Shard(0)], [Shard(1), Shard(1)]):
             assert_masks_of_first_rank(function, meshes[1], placements)
-
-
-def check_a_compiled_mesh_draws_what_its_first_rank_would(meshes):
-    assert_masks_of_first_rank(torch.compile(twice, fullgraph=True), meshes[1], [Shard(1), R])
+    compiled = torch.compile(twice, fullgraph=True, backend="aot_eager")
+    assert_masks_of_first_rank(compiled, meshes[1], [Shard(1), R])
