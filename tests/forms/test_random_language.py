@@ -17,6 +17,7 @@ from support.draws import (
     DrawsInProducts,
     DrawsInScans,
     RandomDraws,
+    by_oracle,
     entries,
 )
 from support.projects import assert_one_mistake, entry, problems, run_cli, write_project
@@ -125,6 +126,27 @@ def test_each_place_and_each_inlined_call_has_a_stream_of_its_own(tmp_path):
     nodes = postorder(op.formula.programs[Kind.FLOATING].outputs)
     streams = [node.args[1].args[0].value for node in nodes if node.op is PHILOX]
     assert sorted(streams) == [0, 2, 4, 6, 8, 9]
+
+
+@pytest.mark.parametrize("axes", ["... h n", "... h*n", "h n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x * uniform(over=(..., n))",
+        "drop(x) / max(x, over=n) * normal(over=...)",
+        'x * cast(max(x, over=n), float8_e5m2, rounding="stochastic")',
+    ],
+)
+def test_a_called_formula_draws_for_all_the_rows_that_it_gets(tmp_path, axes, text):
+    more = f'infer_meta : {{axes : "{axes} -> {axes}", sizes : {{n : 4}}}}'
+    ops = entry("inner(x)", more=more) + entry(text, name="inner", more=ROWS) + DROPOUT
+    folder, rows = write_project(tmp_path, ops), torch.rand(6, 4, dtype=torch.float64)
+    given = rows.view({"... h n": (2, 3, 4), "... h*n": (2, 12), "h n": (6, 4)}[axes])
+    assert torch.equal(
+        by_oracle("f", given, folder=folder).view(6, 4), by_oracle("inner", rows, folder=folder)
+    )
+    outputs = entries(folder)[keyed_name("f")].formula.programs[Kind.FLOATING].outputs
+    assert all("h" in node.axes for node in postorder(outputs) if node.op is PHILOX)
 
 
 def test_explain_shows_the_kernel_and_that_no_mask_is_saved(capsys):

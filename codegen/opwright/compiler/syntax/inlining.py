@@ -1,6 +1,6 @@
 """Puts another formula of the library in the place of its call."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -12,7 +12,7 @@ from opwright.compiler.forms import leaves
 from opwright.compiler.forms.bits import BITS_OF, FROM_BITS, checked_width, dtype_of
 from opwright.compiler.forms.cast import CAST, cast
 from opwright.compiler.forms.contract import DOT
-from opwright.compiler.forms.random import Draw
+from opwright.compiler.forms.random import NORMAL, UNIFORM, Draw
 from opwright.compiler.forms.rules import RESULT, RULED, SEED, placeholder
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.dtypes import DTYPES
@@ -86,11 +86,10 @@ class Inliner:
         self._nodes = postorder([*self._formula.outputs, *conditions])
         self._new: dict[Expr, Expr] = {}
         self._first_place = caller.places.take(self._formula.places)
-        # A callee with no named axis draws for each element that it gets, whatever their axes are.
-        self._draws_freely = self.frame.order == (ELLIPSIS,) and ELLIPSIS not in renamed
-        naming = (n for n in self._nodes if not (self._draws_freely and isinstance(n.op, Draw)))
         #: Each axis that the callee names, with the form that names it.
-        self.uses = {(axis, node.op) for node in naming for axis in named_axes(node)}
+        self.uses = {(axis, node.op) for node in self._nodes for axis in named_axes(node)}
+        if set(self.frame.order) <= {ELLIPSIS, *(axis for axis, _ in self.uses)}:
+            self.uses -= {(ELLIPSIS, UNIFORM), (ELLIPSIS, NORMAL)}  # it is clear what is left
         self.named_axes = {axis for axis, _ in self.uses}
         #: The callee's sizes that hold for an axis of the caller.
         self._sizes = [each for each in equations(self._formula.sizes) if self._is_shared(each[0])]
@@ -293,10 +292,13 @@ class Inliner:
         value = next(n.args[0] for n in self._nodes if n.op is RULED and n.name == node.name)
         return placeholder(node.op, site, self._new[value])
 
-    def _drawn_along(self, node: Expr) -> Iterable[str]:
-        if not (self._draws_freely and self.caller.has_axes and node.over):
-            return self._axes(*node.over)
-        return {axis for each in self.tensors.values() for axis in each.axes}
+    def _drawn_along(self, node: Expr) -> Iterator[str]:
+        """A draw's `...` covers all leading axes of the passed values, so none share numbers."""
+        for axis in node.over:
+            if axis == ELLIPSIS and axis not in self.renamed and self.binder:
+                yield from self.binder.leading_axes(self.renamed)
+            else:
+                yield from self._axes(axis)
 
     def _node(self, node: Expr, args: list[Expr]) -> Expr:
         if isinstance(node.op, Draw):

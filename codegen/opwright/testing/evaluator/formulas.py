@@ -249,9 +249,12 @@ class _Walker:
         own = text.renaming_in(callee, node)
         renamed = {**self._call.renamed, **{k: self._call.axes(*v) for k, v in own.items()}}
         call = replace(self._call, kind=kind, renamed=renamed)
-        if call.space and callee.takes_key:
-            passed = random.varying_axes(call.space, [each.data for each in given.values()])
-            rest = renamed[ELLIPSIS] if ELLIPSIS in own else passed
+        if call.space and callee.formula and callee.takes_key:
+            dims = callee.formula.frame.inputs
+            rows = [name for name in callee.tensors_by_name if ELLIPSIS in dims[name]]
+            named = call.axes(*(axis for name in rows for axis in dims[name] if axis != ELLIPSIS))
+            leading = random.leading_axes(call.space, [given[name].data for name in rows], named)
+            rest = renamed[ELLIPSIS] if ELLIPSIS in own else leading
             inner = call.draws.inside(node, call.draws.of(callee, call.library, kind), rest)
             call = replace(call, draws=inner)
         results = _Walker(callee, call, given).outputs()
@@ -307,11 +310,11 @@ class _Walker:
         assert space
         if name in random.DRAWS:
             named = text.axes_over(node) if node.keywords else [ELLIPSIS]
-            axes = rest if rest is not None and named else call.axes(*named)
+            axes = [a for each in named for a in (rest if each == ELLIPSIS else call.axes(each))]
             return call.draws.drawn(name, node, space, axes)
         value, dtype = self._value(node.args[0]), self._named_dtype(node.args[1])
         x = as_tensor(call.nudged(value))
-        axes = random.varying_axes(space, [x]) if rest is None else rest
+        axes = rest if call.draws.is_elementwise else random.varying_axes(space, [x])
         number = call.draws.drawn("uniform", node, space, axes).data
         return call.cast(Value(random.rounded(x, number, dtype), value.invalid, None, True), dtype)
 

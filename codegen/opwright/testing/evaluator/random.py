@@ -3,7 +3,7 @@
 import ast
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -105,18 +105,20 @@ class Draws:
     dtype: torch.dtype = torch.float64
     first: int = 0
     places: Sequence[ast.Call] = ()
-    #: If it is set, the formula names no axis, and its `...` stands for these.
-    rest: Sequence[str] | None = field(default=None)
+    #: The axes that `...` stands for in a draw.
+    rest: Sequence[str] = (ELLIPSIS,)
+    is_elementwise: bool = False
 
     def of(self, op: Op, library: Mapping[str, Op], kind: Kind) -> "Draws":
         assert op.formula
-        rest = [ELLIPSIS] if op.formula.frame.order == (ELLIPSIS,) else None
-        return replace(self, places=_places(op, library, kind) if op.takes_key else (), rest=rest)
+        frame = op.formula.frame
+        is_elementwise = {frame.order, *frame.outputs.values()} == {(ELLIPSIS,)}
+        return replace(self, places=_places(op, library, kind), is_elementwise=is_elementwise)
 
     def inside(self, call: ast.Call, callee: "Draws", rest: Sequence[str]) -> "Draws":
-        """Return those of a called formula. `rest` has the axes of what the call passes."""
+        """Return the places of the formula that `call` inlines."""
         first = self.first + self.places.index(call) if callee.places else 0
-        return replace(callee, first=first, rest=callee.rest and rest)
+        return replace(callee, first=first, rest=rest)
 
     def _uniform(self, space: Space, axes: Sequence[str], stream: int) -> Tensor:
         position = torch.zeros((), dtype=torch.int64)
@@ -140,3 +142,12 @@ def varying_axes(space: Space, values: Sequence[Any]) -> list[str]:
     """An axis of size 1 adds nothing to a position, so it does not matter which values have it."""
     shapes = [each.shape for each in values if isinstance(each, Tensor) and each.dim()]
     return [axis for at, axis in enumerate(space.sizes) if any(each[at] != 1 for each in shapes)]
+
+
+def leading_axes(space: Space, values: Sequence[Any], named: Sequence[str]) -> list[str]:
+    """Return the axes of the values that a call passes, without those that its callee has `named`.
+
+    If the caller lacks one of those names, `check` has made sure that only `...` is left.
+    """
+    passed, is_by_name = varying_axes(space, values), set(named) <= space.sizes.keys()
+    return [axis for axis in passed if axis == ELLIPSIS or (is_by_name and axis not in named)]
