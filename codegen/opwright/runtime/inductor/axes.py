@@ -134,8 +134,8 @@ class TracingAxes(Tracing):
         if self.use is Use.FUSED:
             raise UntraceableError  # the kernel takes one pass, and stores no states
         terms = tuple(self._along(each, [axis]) for each in terms)
-        dim, uses_aten = self._order.index(axis), self.use is Use.PACKAGED
-        return running(form, terms, self.index(axis), dim, reverse=reverse, uses_aten=uses_aten)
+        dim, is_packaged = self._order.index(axis), self.use is Use.PACKAGED
+        return running(form, terms, self.index(axis), dim, reverse=reverse, is_packaged=is_packaged)
 
     def unstack(self, x: Tensor, axis: str, position: int) -> Tensor:
         return self._along(x, [axis]).narrow(self._order.index(axis), position, 1)

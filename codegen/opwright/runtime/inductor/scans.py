@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.adapters.compiler_internals import always_holds
+from opwright.runtime.own_ops.stored_value import stored
 
 # A dynamic size with no stated maximum is taken to be at most 2**32.
 _MOST_ROUNDS = 32
@@ -45,7 +46,7 @@ def _shifted(x: Tensor, distance: int, positions: Tensor, dim: int) -> Tensor:
     return x.index_select(dim, (positions.reshape(-1) - distance).clamp(min=0))
 
 
-def _in_rounds(form: str, runs: _Run, positions: Tensor, dim: int) -> Tensor:
+def _in_rounds(form: str, runs: _Run, positions: Tensor, dim: int, *, is_packaged: bool) -> Tensor:
     """Return the state after each step but the last. A round doubles the length of each run."""
     if form == "scan":  # an infinite first factor makes a NaN, as in the kernels
         runs = runs[0], torch.where(positions == 0, runs[0] * 0 + runs[1], runs[1])
@@ -55,11 +56,13 @@ def _in_rounds(form: str, runs: _Run, positions: Tensor, dim: int) -> Tensor:
         earlier = tuple(_shifted(each, distance, positions, dim) for each in runs)
         pairs = zip(_RULES[form][1](earlier, runs), runs, strict=True)
         runs = tuple(torch.where(positions >= distance, new, old) for new, old in pairs)
+        if is_packaged:  # or Inductor would inline each round twice into the next
+            runs = tuple(map(stored, runs))
     return runs[-1]
 
 
 def running(
-    form: str, terms: _Run, positions: Tensor, dim: int, *, reverse: bool, uses_aten: bool
+    form: str, terms: _Run, positions: Tensor, dim: int, *, reverse: bool, is_packaged: bool
 ) -> Tensor:
     """`positions` counts along `dim`. As in the kernels, a state of floats is a float64."""
     dtype = terms[0].dtype
@@ -68,10 +71,10 @@ def running(
     if form == "cumsum":
         states = terms[0].cumsum(dim)
     else:
-        if uses_aten and form in _IN_ATEN:
+        if is_packaged and form in _IN_ATEN:
             after = _IN_ATEN[form](terms[0], dim)
         else:
-            after = _in_rounds(form, terms, positions, dim)
+            after = _in_rounds(form, terms, positions, dim, is_packaged=is_packaged)
         first = _RULES[form][0]
         first = first if dtype.is_floating_point else max(-(2**63), min(first, 2**63 - 1))
         states = torch.where(positions > 0, _shifted(after, 1, positions, dim), first)
