@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cliffs.cases import FORWARD, Case, load_ops, read_entries
+from cliffs.cases import FORWARD, Case, Maker, load_ops, read_entries
 from measure import Row, in_turns, is_chosen
 from passes import compiled
 
@@ -53,6 +53,10 @@ def _to_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     return _packed(blocks * (1 / scale.float())[..., None]), scale
 
 
+def _gradients(layers: int, make: Maker) -> list[Tensor]:
+    return [make(*shape) for shape in _LAYER * layers]
+
+
 def _norm_by_products(grads: list[Tensor]) -> Tensor:
     return torch.stack([torch.dot(each.view(-1), each.view(-1)) for each in grads]).sum().sqrt()
 
@@ -89,11 +93,8 @@ def _norms(device: str) -> Iterator[Row]:
         ("totals", "global_norm", "float32", 1),
         ("totals", "clip", "float32", 30),
     ):
-        shapes = _LAYER * layers
-        label = f"{name.replace('_', ' ')}, {len(shapes)} gradients"
-        case = Case(
-            label, _OPS[name], _norm_by_products, lambda m, s=shapes: [m(*x) for x in s], dtype
-        )
+        label = f"{name.replace('_', ' ')}, {len(_LAYER) * layers} gradients"
+        case = Case(label, _OPS[name], _norm_by_products, partial(_gradients, layers), dtype)
         if not is_chosen(case.label, FORWARD):
             continue
         (op,), (grads, _) = load_ops([(case, ())], device), case.operands(device, FORWARD)

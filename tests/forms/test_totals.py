@@ -125,7 +125,8 @@ def test_shards_on_several_meshes(ops):
         own = [spread(x, mesh, at) for x, at in zip(given, places, strict=False)]
         own.append(spread(given[3], mesh[mesh.mesh_dim_names[1]], [Shard(0)]))
         norm = ops.global_norm(own)
-        assert_same([norm, *(x.full_tensor() for x in torch.autograd.grad(norm, own))], expected)
+        grads = torch.autograd.grad(-0.5 * norm, own)  # the cotangent of `expected`
+        assert_same([norm, *(each.full_tensor() for each in grads)], expected)
         assert_same(ops.survey([each.detach() for each in own]), survey)
 
     on_threads((2, 2), on_rank)

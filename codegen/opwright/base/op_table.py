@@ -54,8 +54,8 @@ class Attribute:
     """One of the numbers that a formula's kernel gets, and the argument that it comes from."""
 
     name: str
-    #: Its value, whether it was given, whether it equals `text`, or its dtype.
-    reads: Literal["value", "given", "matches", "dtype"] = "value"
+    #: Its value, whether it was given, whether it equals `text`, its dtype, or the dtype it names.
+    reads: Literal["value", "given", "matches", "dtype", "choice"] = "value"
     text: str = ""
 
 

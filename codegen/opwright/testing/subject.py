@@ -355,7 +355,8 @@ class Subject:
                 raise UntestedError(f"`{name}` gives no sample for this dtype")
             if not (found := list(filter(self._meets_requirements, found))):
                 raise UntestedError(f"a `require` or `choices` refuses each sample of `{name}`")
+        elif self.op.item:
+            found = list(filter(self.fits, self._joined(self._inner.samples)))
         else:
-            joined = self.op.item and list(filter(self.fits, self._joined(self._inner.samples)))
-            found = self._implied_samples() if joined is None else joined
+            found = self._implied_samples()
         return sorted(found, key=lambda sample: sum(each.numel() for each in tensors_of(sample)))

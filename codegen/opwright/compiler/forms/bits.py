@@ -98,7 +98,9 @@ def dtype_of(value: Expr, frame: Frame) -> Named:
     while value.op in (TAKE, UNSTACK):
         value = value.args[0]
     if value.op not in (INPUT, CAST):
-        hint = "round it first, as in `bitcast(cast(v, float32), int32)`"
+        hint = (
+            "cast it first: `bitcast(cast(v, float32), int32)`, `bitcast(cast(i, int32), float32)`"
+        )
         raise RefusedError("a computed value has no dtype, so `bitcast` cannot read its bits", hint)
     return _known((value.text, value.name), frame)
 

@@ -22,6 +22,7 @@ _TORCH_NAMES = {
     **dict.fromkeys(("chunk", "split", "unbind"), "unstack"),
     **dict.fromkeys(("bit_cast", "bitcast_convert_type", "reinterpret_cast"), "bitcast"),
 }
+_DTYPE_WORDS = {*DTYPES, *GROUPS, "dtype"}
 _VARIANCE = "sum((v - mean(v, over=n)) ** 2, over=n) / (size(n) - 1)"
 _BIASED = "for the biased one of a norm, divide by `size(n)`"
 _SPELT_OUT = {
@@ -202,15 +203,10 @@ def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str
     match name, given:
         case "cast" | "view", [_, ast.Attribute(attr=word)] if word == PACKED_FLOAT4:
             return PACK
-        case "view", [value, ast.Attribute(attr=word) | ast.Name(id=word) as dtype] if word in (
-            *DTYPES,
-            *GROUPS,
-            "dtype",
-        ):
+        case "view", [value, ast.Attribute(attr=word) | ast.Name(id=word)] if word in _DTYPE_WORDS:
             own = snippet.name(value) if isinstance(value, ast.Name) else "v"
-            is_exact = snippet.scope.arguments.get(own)
-            target = snippet.source(dtype).removeprefix("torch.")
-            rest = "" if is_exact else f", where `{own}` is a tensor or a `cast`"
+            target = snippet.source(given[1]).removeprefix("torch.")
+            rest = f", where `{own}` is a tensor or a `cast`" * (own not in snippet.scope.arguments)
             return f"write `bitcast({own}, {target})`{rest}"
         case "cast", [_, ast.Name() as dtype] if snippet.name(dtype) in snippet.scope.data_types:
             return f"write `cast(v, {snippet.name(dtype)})`"

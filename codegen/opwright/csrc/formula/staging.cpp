@@ -165,9 +165,10 @@ Copy adder(c10::ScalarType dtype) {
                                    : nullptr;
 }
 
-// Conversions to T go by way of this type, which spares a loop for every pair of dtypes.
+// Conversions to T go by way of this type, which spares a loop for every pair of dtypes. On its way
+// to a bool, 0.5 must not become the integer 0.
 template <typename T>
-using Waypoint = std::conditional_t<kIsComplex<T>, c10::complex<double>,
+using Waypoint = std::conditional_t<kIsComplex<T> || std::is_same_v<T, bool>, c10::complex<double>,
                                     std::conditional_t<std::is_integral_v<T>, int64_t, Compute<T>>>;
 
 Copy plain_copy(size_t element_size) {

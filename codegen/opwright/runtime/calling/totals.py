@@ -93,7 +93,7 @@ def run_with_totals(
     totals: list[Tensor] = []
     for name, *merges in terms:
         found = _listed(ops[name](*arguments, *totals), len(merges))
-        totals += [_total(*how, each) for how, each in zip(merges, found, strict=True)]
+        totals += [_total(merge, kind, x) for (merge, kind), x in zip(merges, found, strict=True)]
     given = (
         _stand_in(arguments[at], totals[0]) if is_unread else arguments[at]
         for at, is_unread in passed

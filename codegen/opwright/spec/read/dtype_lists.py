@@ -30,8 +30,8 @@ def expand_dtype(word: Text, others: Sequence[str] = ()) -> tuple[str, ...]:
         hint = f"a formula with `axes` may list a tensor as {PACKED_FLOAT4} in `infer_meta.dtypes`"
         raise MistakeError("unknown-dtype", f"`{word.value}` cannot stand here", word.span, hint)
     if word.value not in DTYPES and word.value not in GROUPS:
-        hint = suggest(word.value, [*PLAIN_DTYPES, *GROUPS, *others])
-        raise MistakeError("unknown-dtype", f"`{word.value}` is not a dtype", word.span, hint)
+        nearest = suggest(word.value, [*PLAIN_DTYPES, *GROUPS, *others])
+        raise MistakeError("unknown-dtype", f"`{word.value}` is not a dtype", word.span, nearest)
     return GROUPS.get(word.value, (word.value,))
 
 

@@ -20,7 +20,7 @@ from opwright.compiler.kernel import build_kernel
 from opwright.compiler.syntax.scope import Formula
 from opwright.compiler.syntax.totals import TOTAL
 from opwright.diagnostics import Text
-from opwright.spec.model import Argument, HandWritten, InferMeta, Invocation, Op, Output
+from opwright.spec.model import Argument, HandWritten, InferMeta, Invocation, Op, Operand, Output
 from opwright.spec.read.spmd_rules import INVOKED
 from opwright.spec.read.writes import with_state
 from opwright.spec.syntax.calls import own_arguments
@@ -180,7 +180,7 @@ class _Cutter:
         merges = {self._names[p]: (n.text, self._kinds[p].label) for p, n in self._nodes.items()}
         taken = {each.name for each in self._single_arguments()}
         unread = {a.name for a in entry.tensors if a.type.is_list or self._patterns[a.name].axes}
-        plan = {
+        plan: dict[str, Operand] = {
             "terms": tuple((op.name, *map(merges.__getitem__, op.outputs_by_name)) for op in terms),
             "lists": lists.name if lists else "",
             "singles": singles.name if singles else "",
