@@ -7,18 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config
 
 from measure import in_turns
+from opwright.runtime.adapters.plain_graphs import by_inductor
 
 Function = Callable[..., Any]
 
 
 def compiled(function: Function) -> Function:
-    """By Inductor, for the very shapes and threads of its first call."""
-    torch.compiler.reset()
-    config.donated_buffer = False  # a backward is run many times on one forward
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    return by_inductor(function, fullgraph=True)
 
 
 def outputs(function: Function, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:

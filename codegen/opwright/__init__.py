@@ -1,13 +1,18 @@
 """Opwright: PyTorch operators from YAML."""
 
 import importlib
+from collections.abc import Callable
 from os import PathLike
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from opwright.errors import BuildError, LegacyError, OpwrightError, RingError, SpecError
 
-__all__ = ["BuildError", "LegacyError", "OpwrightError", "RingError", "SpecError", "load"]
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from opwright.tools.traces import Trace
+
+__all__ = ["BuildError", "LegacyError", "OpwrightError", "RingError", "SpecError", "load", "trace"]
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> ModuleType:
@@ -35,3 +40,15 @@ def load(
     from opwright.project.loaded import Request
 
     return Request(directory, package, specs, text, allow_missing).load()
+
+
+def trace(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Trace":
+    """Returns a mapping from each name that the formula of `op` assigns to its value in this call.
+
+    Printed, it shows axes, shapes and ranges, and points to the part of the spec that gives the
+    first value that is not finite. If an argument requires a gradient, it shows the backward too.
+    No argument is written to.
+    """
+    from opwright.tools.tracing import trace_call
+
+    return trace_call(op, args, kwargs)

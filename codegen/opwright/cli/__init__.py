@@ -12,6 +12,7 @@ from opwright.errors import OpwrightError, SpecError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = PARSER.parse_args(arguments)
+    options.words = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # specs may hold any character
     try:

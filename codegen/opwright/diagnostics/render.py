@@ -60,6 +60,11 @@ def _excerpt(span: Span, label: str | None, role: str, width: int, colour: bool)
     return [*lines, bar]
 
 
+def render_place(span: Span) -> str:
+    """Return the line of a span with its location, and marks under the span."""
+    return "\n".join(_excerpt(span, None, "error", len(str(span.line)), colour=False)[:4])
+
+
 def _block(diagnostic: Diagnostic, colour: bool) -> str:
     paint = partial(_paint, colour=colour)
     related, severity = diagnostic.related, diagnostic.severity

@@ -23,6 +23,7 @@ from types import ModuleType
 from opwright.diagnostics.render import render_full
 from opwright.errors import OpwrightError
 from opwright.project import Project, StrPath, check_package, open_project
+from opwright.project.imported import remember
 from opwright.project.loading import import_files
 from opwright.project.settings import Settings
 
@@ -65,6 +66,7 @@ class Request:
         if generated.warnings:
             warnings.warn("\n" + render_full(generated.warnings, brief=True), stacklevel=3)
         library = import_files(project.package, generated.files)
+        remember(library, generated.library)
         # With the count, a worker that has loaded this library before loads it again too.
         _loads[library.__name__] += 1
         facts = [os.getcwd(), _loads[library.__name__], *vars(self).values()]

@@ -62,7 +62,7 @@ def _assert_kinds(subject: Subject, results: Sequence[Any], expected: Sequence[A
             raise MismatchError(f"{name} is {result.dtype}, but the reference gives fractions")
 
 
-def _assert_values(subject: Subject) -> None:
+def assert_values(subject: Subject) -> None:
     assert subject.case
     sample = subject.case.sample
     expected, results = subject.reference(sample), subject.call(mapped(copy_of, sample))
@@ -100,7 +100,7 @@ def shapes(subject: Subject) -> None:
 
 def values(subject: Subject) -> None:
     for _ in _each(subject):
-        _assert_values(subject)
+        assert_values(subject)
     if subject.op.formula and not has_edges(subject.op):
         nonfinite.check(subject, each_setting(subject)[:1])
 
@@ -112,7 +112,7 @@ def edges(subject: Subject) -> None:
         subject.case, count = case, count + 1
         has_indices = any(x.dtype == torch.int64 for x in tensors_in(subject.on_meta(case.sample)))
         if not (case.has_ties and has_indices):
-            _assert_values(subject)
+            assert_values(subject)
         if not (gradients.wanted(subject, case.sample) and gradients.is_followed(subject)):
             continue
         check = gradients.assert_finite if case.has_ties else gradients.against_reference
@@ -160,7 +160,7 @@ def _assert_as_if_contiguous(
         failed = subject.case
         try:
             subject.case = Case(sample)
-            _assert_values(subject)
+            assert_values(subject)
             if found[1] and not gradients.is_followed(subject):
                 raise error
             gradients.against_reference(subject, layout)
@@ -206,7 +206,7 @@ def empty(subject: Subject) -> None:
     for sample in samples:
         subject.case = Case(sample)
         if subject.has_reference:
-            _assert_values(subject)
+            assert_values(subject)
         assert_shapes("against its shape rule", subject.call(sample), subject.on_meta(sample))
         gradients.Pass(subject)
 

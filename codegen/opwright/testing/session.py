@@ -13,6 +13,7 @@ import torch.distributed as dist
 from opwright.emit.spmd import shardings
 from opwright.errors import BuildError, OpwrightError
 from opwright.project import Project
+from opwright.project.imported import remember
 from opwright.project.loading import import_files
 from opwright.runtime.building.ahead import compile_kernels
 from opwright.runtime.library import kernel_sources
@@ -64,7 +65,7 @@ def _ring_of_one(is_needed: bool) -> Iterator[None]:
 class Session:
     def __init__(self, project: Project) -> None:
         generated = project.generate(project.root.resolve())
-        import_files(project.package, generated.files)
+        remember(import_files(project.package, generated.files), generated.library)
         self._project = project
         self._package, self._ops = project.package, {op.name: op for op in generated.library.ops}
         self._loaded = loaded = loaded_ops[project.package]
@@ -83,7 +84,7 @@ class Session:
             with suppress(BuildError):  # the op's own check reports it
                 compile_kernels([s for s in kernel_sources(self._package, device) if s.op in names])
 
-    def _subject(self, check: Check) -> Subject:
+    def subject(self, check: Check) -> Subject:
         op, key = self._ops[check.op], (check.op, check.device, check.dtype)
         if not _has_device(check.device):
             raise UntestedError(f"this machine has no {check.device} device")
@@ -125,7 +126,7 @@ class Session:
     def run(self, check: Check) -> Result:
         subject = None
         try:
-            subject = self._subject(check)
+            subject = self.subject(check)
             with warnings.catch_warnings(), _ring_of_one(bool(subject.op.collective)):
                 warnings.simplefilter("ignore")
                 is_second_call = check.name in ("strided", "inplace", "writes", "sharding")
