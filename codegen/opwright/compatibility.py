@@ -5,9 +5,11 @@ import re
 from opwright.errors import OpwrightError
 
 #: What a generated package relies on: the classes of its tables, and the headers of its kernels.
-#: It rises with each release that changes either. tests/generator/test_format.py notices a change.
+#: A change of either raises it, and the minor version with it. See tests/generator/test_format.py.
 FORMAT = 3
 
+#: The releases that the tests have run on. On any other, our patches of torch are probed first.
+TESTED_TORCH = ("2.11", "2.13", "2.14")
 _OLDEST_TORCH = (2, 11)
 
 

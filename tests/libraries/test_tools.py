@@ -112,7 +112,7 @@ def test_the_pre_commit_hooks_run(capsys, monkeypatch, tmp_path):
 
 
 def test_doctor(capsys, monkeypatch):
-    status, printed, _ = run_cli(capsys, "doctor")
+    status, printed, _ = run_cli(capsys, "doctor", "--no-probes")
     assert (status, f"torch            {torch.__version__}" in printed) == (0, True)
     monkeypatch.setenv("CXX", "no-such-compiler")
     status, printed, _ = run_cli(capsys, "doctor")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from opwright.base.locks import locked
 from opwright.jit import recipes
 from opwright.jit.precompiled import kernel_library
 from opwright.jit.recipes import Target
-from support.projects import TIMEOUT, run_cli
+from support.projects import ROOT, TIMEOUT, run_cli, run_python
 from support.tiny import answer, recipe
 
 
@@ -108,13 +109,49 @@ def test_listing_and_pruning(capsys, compiles):
     assert "removed 1 entries" in run_cli(capsys, "cache", "prune", "--days=0")[1]
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_progress_shows_on_a_terminal_only(compiles, monkeypatch, terminal):
-    class Stream(io.StringIO):
+def test_a_terminal_gets_one_passing_line(compiles, monkeypatch, caplog):
+    class Terminal(io.StringIO):
         def isatty(self):
-            return terminal
+            return True
 
-    monkeypatch.setattr(sys, "stderr", Stream())
+    monkeypatch.setattr(sys, "stderr", Terminal())
     answer()
-    shown = "\r\x1b[Kopwright: compiling a tiny library ...\r\x1b[K"
-    assert sys.stderr.getvalue() == shown * terminal
+    line = "opwright: compiling a tiny library: it is not in the cache yet ..."
+    assert (sys.stderr.getvalue(), caplog.messages) == (f"\r\x1b[K{line}\r\x1b[K", [])
+
+
+def test_the_log_says_why_a_library_is_compiled(compiles, monkeypatch, caplog):
+    answer()
+    answer()
+    answer("2")
+    kernel_library(recipe("3")).write_text("damaged")
+    kernel_library(recipe("3"))
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    answer()
+    assert [
+        each.partition("a tiny library: ")[2].partition(" (")[0] for each in caplog.messages
+    ] == [
+        "it is not in the cache yet",
+        *["the cache has it only for other sources or flags"] * 2,
+        "its entry in the cache is damaged",
+        "the cache does not have it for this torch, 2.99.0",
+    ]
+
+
+def test_a_pipe_is_told_why_a_prebuilt_library_does_not_serve(tmp_path):
+    code = f"""
+        import pathlib, torch
+        from opwright.jit import prebuilt
+        from opwright.jit.precompiled import kernel_library
+        from opwright.runtime.building import native
+        from support.tiny import recipe
+
+        folder = pathlib.Path({str(tmp_path)!r})
+        prebuilt.write(folder, [(recipe(), kernel_library(recipe()))])
+        prebuilt.offer(folder)
+        torch.__version__ = "2.99.0"
+        native._load(recipe(), str)
+    """
+    path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / "tests")])
+    errors = run_python(code, OPWRIGHT_CACHE_DIR=tmp_path / "cache", PYTHONPATH=path).stderr
+    assert re.search("compiling a tiny library. The prebuilt .* this process has 2.99.0", errors)

@@ -1,5 +1,6 @@
 """Each command, with its flags. Those that need torch import it themselves."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from opwright.spec.json_schema import schema_files
 from opwright.spec.link.selection import Selection
 from opwright.testing.command import report, run_checks
 from opwright.testing.plan import checks_of
+from opwright.tools.level_field import is_level, run_on_level_field
 
 
 def _project(options: Namespace) -> Project:
@@ -166,7 +168,13 @@ def _schema(options: Namespace) -> None:
         (options.folder / name).write_text(text, encoding="utf-8")
 
 
-command("doctor", "check the compilers, torch and the cache")(lambda _: doctor())
+@command(
+    "doctor",
+    "check the compilers, the cache, torch, and our patches of torch",
+    flag("--no-probes", "do not test the patches, which takes a minute", action="store_true"),
+)
+def _doctor(options: Namespace) -> int:
+    return doctor(with_probes=not options.no_probes)
 
 
 @command(
@@ -208,6 +216,36 @@ def _explain(options: Namespace) -> None:
     cluster = Cluster.read(options.cluster) if options.cluster else None
     call = options.mesh and CallOnMesh(options.mesh, options.arg, options.itemsize, cluster)
     print(explain(_project(options), options.op, call, options.itemsize, with_ir=options.ir))
+
+
+@command(
+    "bench",
+    "time an op beside eager torch and Inductor",
+    flag("op", metavar="OP"),
+    *PROJECT,
+    flag(
+        "--arg",
+        "an attribute, or a tensor such as x=512x4096:bfloat16; commas separate several sizes",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+    ),
+    parser.DEVICE,
+    flag("--plot", "also draw the sizes, as an SVG", metavar="FILE", type=Path),
+)
+def _bench(options: Namespace) -> int | None:
+    if not is_level():
+        return run_on_level_field(options.words)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs each start and stop
+
+    from opwright.tools import bench, bench_plot, bench_report
+
+    report = bench.bench(_project(options), options.op, options.arg, options.device)
+    print((bench_report.as_json if options.format == "json" else bench_report.as_text)(report))
+    if options.plot:
+        options.plot.write_text(bench_plot.plot(report), encoding="utf-8")
+        say(f"\nwrote an SVG to {options.plot}", options)
+    return None
 
 
 @command(

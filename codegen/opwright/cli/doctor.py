@@ -1,4 +1,4 @@
-"""`opwright doctor`: what this machine has of the tools that kernels need."""
+"""`opwright doctor`: the tools that kernels need, and whether our patches work on this torch."""
 
 import os
 import platform
@@ -53,12 +53,26 @@ def _findings() -> dict[str, tuple[Callable[[], str], bool]]:
         "ninja": (lambda: _version_of(toolchain.find_ninja()), True),
         "Python.h": (toolchain.find_python_header, True),
         "nvcc": (lambda: _version_of(str(cuda_toolkit.find_toolkit().nvcc), -2), has_gpu),
-        "GPU targets": (lambda: targets.cuda_target().name, has_gpu),
+        "GPU targets": (lambda: targets.cuda_target(targets.OLDEST_GPU).name, has_gpu),
     }
 
 
-def doctor() -> int:
-    """It fails if a kernel for a device of this machine could not be compiled."""
+def _report_patches() -> int:
+    """Run every probe, and return how many fail."""
+    from opwright.runtime.adapters.patches import PATCHES, is_tested_torch
+    from opwright.runtime.adapters.probing import probe_and_record
+
+    print(f"{'patches':<16} this torch is {'a' if is_tested_torch() else 'not a'} tested release")
+    faults = probe_and_record([each.name for each in PATCHES], again=True)
+    for patch in PATCHES:
+        fault = faults[patch.name]
+        state = f"PROBLEM: cannot {patch.purpose} ({fault})" if fault else "works"
+        print(f"  {patch.name.replace('_', ' '):<14} {state}")
+    return sum(map(bool, faults.values()))
+
+
+def doctor(*, with_probes: bool) -> int:
+    """It fails if a kernel for a device of this machine cannot be compiled, or a probe fails."""
     print(f"{'opwright':<16} {__version__}, on Python {platform.python_version()}")
     try:
         findings, problems = _findings(), 0
@@ -71,4 +85,6 @@ def doctor() -> int:
         except OpwrightError as error:
             problems += is_needed
             print(f"{name:<16} {'PROBLEM' if is_needed else 'not needed here'}: {error}")
+    if with_probes and not problems:
+        problems += _report_patches()
     return int(problems > 0)

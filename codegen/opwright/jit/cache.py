@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -85,8 +85,34 @@ def find_cached(recipe: Recipe) -> Path | None:
     return library if _is_intact(library := _entry(recipe) / recipe.output) else None
 
 
-def cached_library(recipe: Recipe, build: Build) -> Path:
-    """Return the library's path. `build` runs only if the cache lacks an intact copy."""
+def _why_missing(recipe: Recipe, entry: Path) -> str:
+    if entry.exists():
+        return "its entry in the cache is damaged"
+    hosts = []
+    for manifest in entry.parent.glob(f"{recipe.name}-*/{MANIFEST}"):
+        with suppress(OSError, ValueError, TypeError):
+            hosts.append(dict(json.loads(manifest.read_bytes())))
+    if not hosts:
+        return "it is not in the cache yet"
+    for name, here in asdict(Host.of(recipe)).items():
+        if not (hosts := [each for each in hosts if each.get(name) == here]):
+            return f"the cache does not have it for this {name.replace('_', ' ')}, {here}"
+    return "the cache has it only for other sources or flags"
+
+
+def _announced(recipe: Recipe, entry: Path, misfits: Sequence[str]) -> AbstractContextManager[None]:
+    if misfits:
+        return progress.showing(f"compiling {recipe.title}. {' '.join(misfits)}", stays=True)
+    return progress.showing(f"compiling {recipe.title}: {_why_missing(recipe, entry)}")
+
+
+def cached_library(
+    recipe: Recipe, build: Build, misfits: Sequence[str] = (), *, is_built: bool = False
+) -> Path:
+    """Return the library's path. `build` runs only if the cache lacks an intact copy.
+
+    `misfits` says why no prebuilt library serves. With `is_built`, `build` compiles nothing.
+    """
     entry = _entry(recipe)
     if _is_intact(library := entry / recipe.output):
         return library
@@ -95,7 +121,7 @@ def cached_library(recipe: Recipe, build: Build) -> Path:
             locations.made_cache_folder(locations.LIBRARIES)
             _acquire(stack, entry, recipe.title)
             if not _is_intact(library):
-                with progress.showing(f"compiling {recipe.title}"):
+                with nullcontext() if is_built else _announced(recipe, entry, misfits):
                     _publish(entry, recipe, *build(recipe))
     except OSError as error:
         raise BuildError(

@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,9 +11,12 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import torch
+
 from opwright.base.names import batched_name, deferred_name, exact_name, reader_name
 from opwright.base.op_table import Formula, HandWritten, Op, ProjectLayout
 from opwright.jit import prebuilt
+from opwright.runtime.adapters import patches
 from opwright.runtime.adapters.compiler_internals import (
     forget_compiled_code,
     tag_compile_caches,
@@ -26,6 +29,7 @@ from opwright.runtime.building.sources import KernelSource, SourceReader
 from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.distributed import rings  # noqa: F401 (`rings` defines an op)
 from opwright.runtime.own_ops import gradient_check, index_check  # noqa: F401 (they define ops)
+from opwright.runtime.registry import compiling
 from opwright.runtime.registry.loaded import LoadedOps, loaded_ops
 from opwright.runtime.registry.namespace import Namespace, Overload, schema_name
 
@@ -67,32 +71,54 @@ def _derivatives(loaded: LoadedOps, name: str) -> Any:
     return Derivatives(loaded, loaded.entries[name])
 
 
-def _distribute(package: str, loaded: LoadedOps, text: str) -> None:
-    from opwright.runtime.distributed.handlers import register_rules
+def _distribute(package: str, text: str, loaded: LoadedOps) -> None:
+    from opwright.runtime.distributed.rules import refuse_dtensors
 
-    if loaded is loaded_ops[package]:  # or a reload has replaced it
+    try:
+        from opwright.runtime.distributed.handlers import register_rules
+
         register_rules(loaded, _read_later(package, "_spmd.py", text)["RULES"])
+    except Exception as error:
+        refuse_dtensors(loaded, error)
 
 
-def _decompose(package: str, loaded: LoadedOps) -> None:
+def _decompose(loaded: LoadedOps) -> None:
     from opwright.runtime.inductor.decompositions import register_decompositions
 
-    if loaded is loaded_ops[package]:
-        register_decompositions(loaded)
+    register_decompositions(loaded)
 
 
-def _prepare_exports(package: str, loaded: LoadedOps) -> None:
+def _prepare_exports(loaded: LoadedOps) -> None:
     from opwright.runtime.tracers.exporting import register_replacements
 
-    if loaded is loaded_ops[package]:
-        register_replacements(loaded)
+    register_replacements(loaded)
 
 
-def _count_flops(package: str, loaded: LoadedOps) -> None:
+def _count_flops(loaded: LoadedOps) -> None:
     from opwright.runtime.tracers.flops import register_counts
 
-    if loaded is loaded_ops[package]:
-        register_counts(loaded)
+    register_counts(loaded)
+
+
+def _serve_later(package: str, loaded: LoadedOps, rules: str) -> None:
+    """Tell each of torch's subsystems about the ops, once a program imports it."""
+
+    def step(action: Callable[[LoadedOps], None], loss: str = "") -> Callable[[], None]:
+        def run() -> None:
+            if loaded is loaded_ops[package]:  # or a reload has replaced it
+                action(loaded)
+
+        return partial(patches.optionally, f"the ops of `{package}` {loss}", run) if loss else run
+
+    patches.when_doubted(step(compiling.require_patches))
+    distribute = partial(_distribute, package, rules)
+    when_imported("torch.distributed.tensor", step(distribute, "have no sharding rules"))
+    when_imported("torch.utils.flop_counter", step(_count_flops, "count no FLOPs"))
+    when_inductor_loads(step(_decompose, "are not fused"))
+    when_exporter_loads(step(_prepare_exports, "cannot be exported as torch's own ops"))
+    if torch.version.cuda:
+        loss = "may freeze a CPU operand in a CUDA graph"
+        when_inductor_loads(step(compiling.keep_cpu_operands_out_of_graphs, loss))
 
 
 def _twin(op: Op, kernel: Formula) -> Op:
@@ -214,10 +240,7 @@ def register(
         if _digests.get(package, digest) != digest:
             forget_compiled_code()  # and so would the code that is compiled already
         _digests[package] = digest
-    when_imported("torch.distributed.tensor", partial(_distribute, package, loaded, rules))
-    when_imported("torch.utils.flop_counter", partial(_count_flops, package, loaded))
-    when_inductor_loads(partial(_decompose, package, loaded))
-    when_exporter_loads(partial(_prepare_exports, package, loaded))
+    _serve_later(package, loaded, rules)
     eager = ModuleType(f"{package}._eager")  # Python finds a module's attributes fastest
     vars(eager).update(loaded.eager)
     return eager, SimpleNamespace(**loaded.traced)

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
+from opwright.runtime.adapters import patches
 from opwright.runtime.adapters.import_hook import when_imported
 
 # torch keeps the context of fake kernels in one global, which two threads would restore wrongly.
 _context_lock = threading.RLock()
 _replacements: dict[Any, Callable[..., Any] | None] = {}
-_checks: dict[Any, Callable[..., None]] = {}
+_checks: dict[Any, dict[str, Callable[..., None]]] = {}
 _unreplaced: ContextVar[Any] = ContextVar("unreplaced")
 _unmerged: set[Any] = set()
 _tags: dict[str, Callable[[], object]] = {}
@@ -48,7 +49,7 @@ def tag_compile_caches_by_rank() -> None:
     _tags["<rank>"] = lambda: torch.distributed.is_initialized() and torch.distributed.get_rank()
 
 
-when_imported("torch._inductor.codecache", _add_tags_to_keys)
+patches.CACHE_KEYS.apply_to("torch._inductor.codecache", _add_tags_to_keys)
 
 
 def forget_compiled_code() -> None:
@@ -133,7 +134,7 @@ def as_it_is(overload: Any) -> Iterator[None]:
 
 def _add_rule(overload: Any) -> None:
     def rule(mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        if check := _checks.get(overload):
+        for check in _checks.get(overload, {}).values():
             check(arguments, is_recorded=False)
         if (current := _replacements[overload]) and _unreplaced.get(None) is not overload:
             with mode:
@@ -154,22 +155,27 @@ def trace_as(overload: Any, function: Callable[..., Any] | None) -> None:
         _replacements[overload] = function
 
 
-def check_when_traced(overload: Any, check: Callable[..., None]) -> None:
+def check_when_traced(
+    overload: Any, check: Callable[..., None], *, name: str, writes: bool = True
+) -> None:
     """A compiler then shows `check` the arguments of each call, before it removes the writes.
 
-    A call that autograd records may get no further than that, so `check` also sees it there.
+    A write that autograd records may get no further than that, so `check` also sees it there.
+    It replaces an earlier check of this name.
     """
     key = torch._C.DispatchKey.Autograd
 
     def above_autograd(*arguments: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            _checks[overload](arguments, is_recorded=True)
+            for each in _checks[overload].values():
+                each(arguments, is_recorded=True)
         return overload._op_dk(key, *arguments, **keywords)
 
     _add_rule(overload)
-    _checks[overload] = check
-    has_autograd = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
-    _set_tracing_kernel(overload, key, above_autograd if has_autograd else None)
+    _checks.setdefault(overload, {})[name] = check
+    if writes:
+        has_autograd = torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key)
+        _set_tracing_kernel(overload, key, above_autograd if has_autograd else None)
 
 
 def _set_tracing_kernel(overload: Any, key: Any, kernel: Callable[..., Any] | None) -> None:
@@ -295,12 +301,16 @@ def set_decompositions(table: Mapping[Any, Callable[..., Any] | None]) -> None:
     """For Inductor. None removes one, and one that returns NotImplemented leaves that call."""
     from torch._inductor import decomposition
 
-    for overload, function in table.items():
-        decomposition.decompositions.pop(overload, None)
-        if function:
-            decomposition.decompositions[overload] = function
-            _call_as_it_is(overload)
-    decomposition.fast_random_decomps.cache_clear()  # it holds a copy
+    known, forget_copy = decomposition.decompositions, decomposition.fast_random_decomps.cache_clear
+    try:
+        for overload in table:
+            known.pop(overload, None)
+        for overload, function in table.items():
+            if function:
+                _call_as_it_is(overload)
+                known[overload] = function
+    finally:
+        forget_copy()
 
 
 def lower_as_store(overload: Any) -> None:
@@ -315,7 +325,7 @@ def lower_as_store(overload: Any) -> None:
 
         lowering.register_lowering(overload, type_promotion_kind=None)(store)
 
-    when_inductor_loads(register)
+    when_inductor_loads(partial(patches.optionally, f"Inductor cannot fuse {overload}", register))
 
 
 def _called_by(node: Any) -> Any:
@@ -328,15 +338,16 @@ def _guard_merging_of_calls() -> None:
     """torch merges equal calls, unless it finds their op in its list of random ones."""
     utilities: Any = sys.modules["torch._functorch.compile_utils"]
     target_of = utilities.get_aten_target
-    utilities.get_aten_target = lambda node: (
-        torch.ops.aten.rand if _called_by(node) in _unmerged else target_of(node)
+    utilities.get_aten_target = patches.EQUAL_CALLS.guarded(
+        lambda node: torch.ops.aten.rand if _called_by(node) in _unmerged else target_of(node),
+        target_of,
     )
 
 
 def never_merge(overload: Any) -> None:
     """Two calls with the same arguments then both run."""
     if not _unmerged:
-        when_imported("torch._functorch.compile_utils", _guard_merging_of_calls)
+        patches.EQUAL_CALLS.apply_to("torch._functorch.compile_utils", _guard_merging_of_calls)
     _unmerged.add(overload)
 
 
@@ -372,4 +383,4 @@ def keep_every_call(overload: Any, *, is_compiled: bool) -> None:
     torch.fx.node.has_side_effect(overload)
     if is_compiled:
         never_merge(overload)
-        when_inductor_loads(partial(_keep_in_order, overload))
+        patches.CALL_ORDER.apply_to("torch._inductor.lowering", partial(_keep_in_order, overload))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from opwright.runtime.adapters.compiler_internals import tag_compile_caches
-from opwright.runtime.adapters.import_hook import when_imported
+from opwright.runtime.adapters.patches import COPIES, OVERLAPS, SCATTERS, VIEWS
 from opwright.runtime.adapters.torch_internals import is_plain
 
 #: For each storage with inputs that may overlap, the position and the offset of each of them.
@@ -175,11 +175,17 @@ def _guard_each_graph() -> None:
     graph: Any = sys.modules["torch._dynamo.output_graph"].OutputGraph
     compile_graph = graph.call_user_compiler
 
-    def compile_guarded(output: Any, module: Any, *others: Any) -> Any:
+    def examine(output: Any, module: Any, *_: Any, **__: Any) -> tuple[list[Any], Overlaps]:
         runners = [check(_traced(output, module)) for check in graph_checks]
-        token = _being_compiled.set(_guard_overlaps(output, module))
+        return runners, _guard_overlaps(output, module)
+
+    def compile_guarded(*arguments: Any, **keywords: Any) -> Any:
+        runners, found = OVERLAPS.guarded(examine, lambda *_, **__: ([], []))(
+            *arguments, **keywords
+        )
+        token = _being_compiled.set(found)
         try:
-            compiled = compile_graph(output, module, *others)
+            compiled = compile_graph(*arguments, **keywords)
         finally:
             _being_compiled.reset(token)
         for runner in filter(None, runners):
@@ -246,9 +252,11 @@ def _keep_needed_copies() -> None:
     """
     post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
     are_alike = post_grad.same_meta
-    post_grad.same_meta = lambda a, b: (
-        are_alike(a, b) and not _keep_for_backward(a, b) and not _is_needed_by_a_write(a, b)
-    )
+
+    def may_drop(a: Any, b: Any) -> bool:
+        return are_alike(a, b) and not _keep_for_backward(a, b) and not _is_needed_by_a_write(a, b)
+
+    post_grad.same_meta = COPIES.guarded(may_drop, are_alike)
 
 
 def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:
@@ -265,9 +273,12 @@ def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:
 def _keep_scatters_off_their_sources() -> None:
     """Inductor would scatter in place even if the values or the indices lie in the target."""
     table = sys.modules["torch._inductor.fx_passes.reinplace"].inplaceable_ops
-    for op, row in table.items():
-        if row.mutated_arg == 0:
-            table[op] = replace(row, extra_check=partial(_may_scatter_in_place, row.extra_check))
+
+    def checked(row: Any) -> Any:
+        check = partial(_may_scatter_in_place, row.extra_check)
+        return replace(row, extra_check=SCATTERS.guarded(check, row.extra_check))
+
+    table.update({op: checked(row) for op, row in table.items() if row.mutated_arg == 0})
 
 
 def _read_views_before_writes() -> None:
@@ -277,21 +288,24 @@ def _read_views_before_writes() -> None:
     lowering: Any = sys.modules["torch._inductor.lowering"]
     overwrite = lowering.mutate_to
 
-    def store_and_overwrite(target: Any, value: Any, *others: Any, **keywords: Any) -> Any:
+    def store(target: Any, value: Any, *_: Any, **__: Any) -> None:
         is_view = isinstance(getattr(value, "data", None), BaseView)
         if is_view and value.get_read_names() & target.get_read_names():
             value.realize()
-        return overwrite(target, value, *others, **keywords)
+
+    def store_and_overwrite(*arguments: Any, **keywords: Any) -> Any:
+        VIEWS.guarded(store, lambda *_, **__: None)(*arguments, **keywords)
+        return overwrite(*arguments, **keywords)
 
     lowering.mutate_to = store_and_overwrite
 
 
 @cache
 def _patch_compilers() -> None:
-    when_imported("torch._dynamo.output_graph", _guard_each_graph)
-    when_imported("torch._inductor.lowering", _read_views_before_writes)
-    when_imported("torch._inductor.fx_passes.post_grad", _keep_needed_copies)
-    when_imported("torch._inductor.fx_passes.reinplace", _keep_scatters_off_their_sources)
+    OVERLAPS.apply_to("torch._dynamo.output_graph", _guard_each_graph)
+    VIEWS.apply_to("torch._inductor.lowering", _read_views_before_writes)
+    COPIES.apply_to("torch._inductor.fx_passes.post_grad", _keep_needed_copies)
+    SCATTERS.apply_to("torch._inductor.fx_passes.reinplace", _keep_scatters_off_their_sources)
 
 
 def protect_writes(namespace: str) -> None:

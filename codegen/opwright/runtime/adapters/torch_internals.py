@@ -57,6 +57,14 @@ def name_of(overload: Any) -> tuple[str, str]:
     return overload.namespace, overload.overloadpacket.__name__
 
 
+def qualified_name(op: object) -> tuple[str, str] | None:
+    """The same for an overload or a packet of them. None for anything else."""
+    packet = getattr(op, "overloadpacket", op)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return None
+    return packet._qualified_op_name.partition("::")[0], packet.__name__
+
+
 def positional_counts(overload: Any) -> tuple[int, list[str]]:
     """How many positional arguments it takes, and the names of its keyword-only inputs."""
     arguments = overload._schema.arguments
@@ -215,10 +223,10 @@ class Replacing(TorchDispatchMode):
         return func(*args, **(kwargs or {})) if results is NotImplemented else results
 
 
-def mark_as_random(overload: Any) -> None:
-    """A compiler then folds no call into a constant, and gives a repeated call the same draws."""
-    if torch.Tag.nondeterministic_seeded not in overload.tags:
-        overload._tags = [*overload.tags, torch.Tag.nondeterministic_seeded]
+def add_tag(overload: Any, tag: torch.Tag) -> None:
+    """Only Python sees it, and that is where torch's compilers look."""
+    if tag not in overload.tags:
+        overload._tags = [*overload.tags, tag]
 
 
 def privateuse1_name() -> str:

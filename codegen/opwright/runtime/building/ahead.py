@@ -26,10 +26,10 @@ def _compile_together(recipes: Sequence[Recipe]) -> None:
     title = f"{recipes[0].title} and {len(recipes) - 1} more"
     # After a failure each is compiled alone, and the message names the one at fault.
     with suppress(BuildError):
-        with progress.showing(f"compiling {title}"):
+        with progress.showing(f"compiling {title}: they are not in the cache"):
             built = compile_kernel(replace(recipes[0], title=title, files=files, units=(unit,)))
         for recipe in recipes:
-            cached_library(recipe, lambda _: built)
+            cached_library(recipe, lambda _: built, is_built=True)
 
 
 def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") -> list[Recipe]:

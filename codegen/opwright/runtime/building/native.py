@@ -47,7 +47,7 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     # Integers wrap and products round as in torch. A hand-written kernel makes its own choices.
     common = _COMMON_FLAGS if source.is_formula else ("-fvisibility=hidden", "-fno-math-errno")
     if source.device == "cuda":
-        target = targets.cuda_target()
+        target = targets.cuda_target(targets.OLDEST_GPU if source.is_formula else 0)
         own = "--fmad=false" if source.is_formula else "--extended-lambda"
         flags = (*(f"-Xcompiler={flag}" for flag in common), own)
     else:
@@ -87,7 +87,7 @@ def _load(
     """Load a library from a wheel that fits this machine, or else from the cache."""
     path, misfits = prebuilt.find(recipe)
     try:
-        path = path or cached_library(recipe, build)
+        path = path or cached_library(recipe, build, misfits)
     except BuildError as error:
         raise BuildError("\n".join([*misfits, str(error)])) from None
     try:
@@ -118,7 +118,7 @@ def runtime_recipe() -> Recipe:
     shared = {path: text for path, text in headers.items() if path.endswith(("abi.h", "dtypes.h"))}
     return Recipe(
         name="runtime",
-        title="the runtime, once for this version of torch",
+        title="the runtime, once for each build of torch",
         files={**shared, **sources, **units},
         units=tuple(units),
         flags=(

@@ -17,6 +17,7 @@ from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 
 from opwright.runtime.adapters.torch_internals import argument_names, with_defaults
+from opwright.runtime.distributed.rules import set_rule
 
 __all__ = ["Layout"]
 
@@ -161,10 +162,12 @@ def handle(overload: Any, run: Callable[[Sequence[Any]], Any]) -> None:
     """
     count = len(argument_names(overload))  # reading the schema takes microseconds
 
-    def handler(_: Any, arguments: Sequence[Any], keywords: Any) -> Any:
+    def rule(arguments: Sequence[Any]) -> Any:
         results = run(arguments if len(arguments) == count else with_defaults(overload, arguments))
         guard_whole_shapes()
         return results
 
-    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
-    handlers[overload] = handler
+    set_rule(overload, rule)
+    if torch.__version__ < "2.13":  # there DTensor's own dispatch also takes its subclasses
+        handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+        handlers[overload] = lambda _, arguments, keywords: rule(arguments)

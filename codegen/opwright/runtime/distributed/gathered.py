@@ -12,9 +12,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._api import _FromTorchTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opwright.runtime.adapters import patches
 from opwright.runtime.calling.values import map_tensors, tensors_in
 from opwright.runtime.distributed import adapter
 from opwright.runtime.distributed.baselines import Baseline, Copied, check_current
@@ -186,6 +186,7 @@ class GatheredView(DTensor, Copied):
 
     def __tensor_flatten__(self) -> Any:
         """Compiled code reads the local tensor with no call that could bring it up to date."""
+        patches.require("a view of a resharded DTensor", [patches.OVERLAPS])
         if self.link and self.link.original.is_inference():
             raise RuntimeError(
                 f"{self.link.label} had to reshard its input in inference mode, so a compiled "
@@ -214,13 +215,15 @@ class GatheredView(DTensor, Copied):
 
 def linked(label: str, original: DTensor, copy: DTensor) -> DTensor:
     """Make `copy`, and the views that are taken of it, follow `original`. `label` names the op."""
+    is_traced = not adapter.has_values(adapter.local_of(copy)) and torch.compiler.is_compiling()
+    patches.require(label, [patches.LOCAL_VIEWS, *([patches.OVERLAPS] if is_traced else [])])
     link = _Link(label, original, copy)
     return GatheredView.of(copy, link, [link.baseline])
 
 
-@cache
-def guard_from_local() -> None:
-    """Keep a read-only local tensor read-only in a DTensor, whose ops would bypass its checks."""
+def _wrap_from_local() -> None:
+    from torch.distributed.tensor._api import _FromTorchTensor
+
     function: Any = _FromTorchTensor
     wrap = function.forward
 
@@ -230,6 +233,12 @@ def guard_from_local() -> None:
         return GatheredView.of(wrap(context, local.as_plain(), *others), None, local.baselines)
 
     function.forward = staticmethod(forward)
+
+
+@cache
+def guard_from_local() -> None:
+    """Keep a read-only local tensor read-only in a DTensor, whose ops would bypass its checks."""
+    patches.LOCAL_VIEWS.attempt(_wrap_from_local)
 
 
 def _reshard_again(tensors: Sequence[object], always: bool) -> None:

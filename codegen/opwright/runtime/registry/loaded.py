@@ -6,6 +6,8 @@ from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
+import torch
+
 from opwright.base.names import batched_name, buffered_name, deferred_name
 from opwright.base.op_table import Formula, HandWritten, Op
 from opwright.base.types import TENSOR, Family
@@ -80,7 +82,8 @@ def _allow_for_randomness(entry: LoadedOp) -> None:
     for overload in (each for form in entry.forms for each in entry.overloads(form)):
         compiler_internals.never_merge(overload)
     for overload in () if entry.op.side_effects else entry.overloads(entry.name):
-        torch_internals.mark_as_random(overload)
+        # A compiler then folds no call into a constant, and gives a repeated call the same draws.
+        torch_internals.add_tag(overload, torch.Tag.nondeterministic_seeded)
 
 
 class LoadedOps:
@@ -160,7 +163,7 @@ class LoadedOps:
         has_list = any(types[at].is_list for at in written)
         for overload in entry.overloads(form) if has_list or len(written) > 1 else ():
             check = partial(check_writes, entry.label, written)
-            compiler_internals.check_when_traced(overload, check)
+            compiler_internals.check_when_traced(overload, check, name="overlaps")
         # TorchScript takes a write to a list for one to the list itself, and not to its tensors.
         for overload in entry.forms[form] if has_list else ():
             self._namespace.serve_jit_trace(

@@ -88,8 +88,10 @@ class Namespace:
         )
         suffix = f".{overload.defined}" * bool(overload.defined)
         text = f"{self.name}::{name}{suffix}{signature}"
-        defaults = {} if schema in op.deferred_schemas else dict(op.defaults)
-        native.runtime().define_schema(text, defaults, op.uncapturable)
+        # A deferred form reads its numbers on the host, so a CUDA graph would freeze them.
+        is_deferred = schema in op.deferred_schemas
+        defaults = {} if is_deferred else dict(op.defaults)
+        native.runtime().define_schema(text, defaults, op.uncapturable or is_deferred)
         handle = self._handles[overload] = torch_internals.new_overload(
             self.name, name, overload.defined
         )
