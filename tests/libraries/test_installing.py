@@ -6,10 +6,13 @@ import shutil
 import subprocess
 import tarfile
 import zipfile
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
+import opwright
 from support.environments import Environment
 from support.projects import ROOT, TIMEOUT
 
@@ -59,6 +62,18 @@ def names_in(wheel):
         return file.namelist()
 
 
+def accepts(wheel, package, version):
+    """Whether pip may install the wheel beside this version."""
+    (name,) = (each for each in names_in(wheel) if each.endswith("/METADATA"))
+    needs = metadata.PathDistribution(zipfile.Path(wheel, name).parent).requires or []
+    listed = [each for each in map(Requirement, needs) if each.name == package]
+    return all(version in each.specifier for each in listed)
+
+
+def test_opwrights_own_wheel_does_not_pin_itself(builder):
+    assert accepts(next(builder.bin.parent.glob("opwright-*.whl")), "opwright", "99")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_opwright_works(ops, request, repository, tmp_path, source):
@@ -106,7 +121,11 @@ def test_the_build_hook(builder, user, tmp_path, backend):
         assert any(name.endswith("kernels/cuda/center.cu") for name in file.getnames())
     builder.pip(f"wheel {sdist}", tmp_path)
     (wheel,) = tmp_path.glob("demo_ops-*-py3-none-any.whl")
-    assert "demo_ops/py.typed" in names_in(wheel)
+    assert {"demo_ops/py.typed", "demo_ops/_specs/ops.yaml"} <= set(names_in(wheel))
+    major, minor, _ = map(int, (version := opwright.__version__).split("."))
+    versions = [f"{major}.{minor - 1}.9", version, f"{major}.{minor}.99", f"{major}.{minor + 1}"]
+    assert [accepts(wheel, "opwright", each) for each in versions] == [False, True, True, False]
+    assert accepts(wheel, "torch", "2.99")
     user.pip(f"install {wheel}")
     assert f"{RESULT} {user.site}" in user.run(CALL)
 
@@ -135,6 +154,9 @@ def test_a_prebuilt_wheel_needs_no_compiler(builder, user, tmp_path, backend):
         "demo_ops-0.1.0.dist-info",
     }
     assert not any(name.endswith(".cu") for name in names_in(wheel))
+    for name, own in (("torch", metadata.version("torch")), ("opwright", opwright.__version__)):
+        assert accepts(wheel, name, own)
+        assert not accepts(wheel, name, ".".join([*own.split(".")[:2], "99"]))
     user.pip(f"install {wheel}")
     bare = {"PATH": user.bin, "CXX": "c++", "OPWRIGHT_CACHE_DIR": tmp_path / "cache"}
     assert RESULT in user.run(CALL, **bare)

@@ -8,6 +8,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 from hatchling.plugin import hookimpl
 
+from opwright.packaging.pins import pins
 from opwright.packaging.staging import files_under, reporting_errors, stage_editable, stage_wheel
 from opwright.project import open_project
 
@@ -24,6 +25,8 @@ class OpwrightHook(BuildHookInterface):  # type: ignore[type-arg]
         with reporting_errors():
             project = open_project(self.root)
             (stage_editable if is_editable else stage_wheel)(project, site)
+            if not is_editable and self.metadata.name != "opwright":
+                build_data["dependencies"].extend(pins(project))
         # Left to guess, hatchling takes `generated/` for a namespace package.
         selection, own = self.build_config, ("include", "only-include", "packages")
         if {*selection.target_config, *selection.build_config}.isdisjoint(own):

@@ -20,6 +20,24 @@ def _is_library() -> bool:
         return False
 
 
+def _pin_after_reading(distribution: Any) -> None:
+    """setuptools reads the project's own dependencies later, and they would replace ours."""
+    from opwright.packaging.pins import pins
+    from opwright.packaging.staging import reporting_errors
+    from opwright.project import open_project
+
+    read = distribution.parse_config_files
+
+    def read_and_pin(*arguments: Any, **keywords: Any) -> None:
+        read(*arguments, **keywords)
+        if {"sdist", "editable_wheel"}.isdisjoint(distribution.script_args or ()):
+            with reporting_errors():
+                needs = [*(distribution.install_requires or ()), *pins(open_project("."))]
+            distribution.install_requires = distribution.metadata.install_requires = needs
+
+    distribution.parse_config_files = read_and_pin
+
+
 def attach(distribution: Any) -> None:
     """setuptools calls this for every project, so the generator is imported only for ours."""
     if not _is_library():
@@ -34,6 +52,7 @@ def attach(distribution: Any) -> None:
     distribution.has_pure_modules = lambda: True
     if is_prebuilt:
         distribution.has_ext_modules = lambda: True
+    _pin_after_reading(distribution)
     steps = distribution.get_command_class("build").sub_commands
     if _COMMAND not in dict(steps):
         steps.append((_COMMAND, lambda _: _is_library()))

@@ -9,7 +9,9 @@ from pathlib import Path
 from opwright.base.cpp_sources import ProjectFiles
 from opwright.diagnostics.render import render_full
 from opwright.errors import OpwrightError
+from opwright.packaging.pins import NO_TORCH
 from opwright.project import Generated, Project
+from opwright.project.imported import SPECS_IN_WHEEL
 from opwright.project.writer import apply_changes, plan_changes
 from opwright.spec.model import Library
 
@@ -68,14 +70,15 @@ def stage_wheel(project: Project, site: Path) -> None:
     for path in hand_written_files(project, generated.library):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(project.root / path, folder / path)
+    for path in files_under(project.specs) or [project.specs]:  # `opwright.trace` reads them
+        inside = path.relative_to(project.specs) if project.specs.is_dir() else path.name
+        (target := folder / SPECS_IN_WHEEL / inside).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target)
     if project.settings.wheel.prebuilt:
         try:
             from opwright.packaging.prebuilding import prebuild
         except ModuleNotFoundError as error:
-            raise OpwrightError(
-                f"a prebuilt wheel is for one build of torch, which must be installed: {error}. "
-                "Run `opwright wheel --prebuilt`, or give pip `--no-build-isolation`."
-            ) from None
+            raise OpwrightError(f"{error}: {NO_TORCH}") from None
         prebuild(project, folder)
 
 
