@@ -5,6 +5,7 @@ PINNED_TORCH := 2.13.0
 CUDA_TORCH := 2.14.1
 TORCH ?= $(PINNED_TORCH)
 MARKS := not slow and not long
+CLANG ?= clang++
 
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 ifneq ($(origin PYTHON),command line)
@@ -18,7 +19,7 @@ CPP_SOURCES = $(shell find benchmarks codegen examples kernels templates tests -
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
 .PHONY: demo test test-ci test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
-.PHONY: test-cuda-code test-liger generate golden bench bench-gpu lint format clean
+.PHONY: test-cuda-code test-clang test-liger generate golden bench bench-gpu lint format clean
 
 # On the level field of docs/performance.md, where neither side pays for page faults.
 demo: $(ENVIRONMENT)
@@ -46,6 +47,15 @@ test-scalar: $(ENVIRONMENT)
 	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 -k "not cuda_on_host" \
 		tests/ops tests/formulas/test_tensor_*.py $(ARGS)
+
+# The cache's keys leave out the compiler, so clang needs a cache of its own.
+test-clang: export CXX = $(CLANG)
+test-clang: export OPWRIGHT_CACHE_DIR = $(CURDIR)/build/cache-clang
+test-clang: export TORCHINDUCTOR_CACHE_DIR = $(CURDIR)/build/inductor-clang
+test-clang: $(ENVIRONMENT)
+	$(PYTHON) -m opwright build --no-stages
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" -k "not cuda_on_host" \
+		tests/ops tests/kernels tests/formulas/test_tensor_*.py $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda -k "not cuda_on_host" \

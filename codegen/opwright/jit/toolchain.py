@@ -76,6 +76,13 @@ def _flags_for_this_compiler(recipe: Recipe) -> tuple[str, ...]:
     return (memory, closures, *scheduling)
 
 
+def _usable_flags(recipe: Recipe) -> tuple[str, ...]:
+    """torch loads g++'s OpenMP library on Linux. clang's code would need another one."""
+    links_its_own = any(re.match("-fopenmp|-li?omp", flag) for flag in recipe.link_flags)
+    has_threads = recipe.cuda or links_its_own or gcc_version()
+    return tuple(flag for flag in recipe.flags if has_threads or flag != "-fopenmp")
+
+
 def _compiler_output(log: str, folder: Path) -> str:
     lines = log.replace(f"{folder}/", "").splitlines()
     kept = [line for line in lines if " -isystem " not in line and not line.startswith("ninja: bu")]
@@ -139,7 +146,8 @@ def compile_library(recipe: Recipe, links: Mapping[str, Path] | None = None) -> 
             (folder / name).write_text(text, encoding="utf-8", errors="surrogateescape")
         for name, path in (links or {}).items():
             (folder / name).symlink_to(path.absolute())
-        flags = (*recipe.target.flags, *_flags_for_this_compiler(recipe), *recipe.flags)
+        flags = (*recipe.target.flags, *_flags_for_this_compiler(recipe))
+        flags += _usable_flags(recipe)
         torch_build.write_ninja_file(folder, recipe.units, flags, recipe.link_flags, toolkit)
         status, log = _run_ninja(ninja, folder / recipe.output, lock)
         if status != 0:
