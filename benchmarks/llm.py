@@ -29,11 +29,16 @@ Timings = Iterator[tuple[str, list[list[float]]]]
 
 
 @cache
-def _library(device: str) -> Any:
+def llm_library(device: str) -> Any:
+    """Each kernel compiles at its first call."""
     project = open_project(Path(__file__).parents[1] / "examples" / "llm_ops")
     generated = project.generate(project.root.resolve(), Selection((), (device,), _DTYPES))
-    library = import_files(project.package, generated.files)
-    build_all(project.package, device)
+    return import_files(project.package, generated.files)
+
+
+@cache
+def _library(device: str) -> Any:
+    build_all((library := llm_library(device)).__name__, device)
     return library
 
 
@@ -56,7 +61,7 @@ def _steps(quantised: Tensor) -> Tensor:
     return codes.sign() * (codes & 0x7F) if quantised.is_floating_point() else codes
 
 
-def _verify_writes(contest: Contest) -> None:
+def verify_writes(contest: Contest) -> None:
     ours, theirs = ([each.clone() for each in contest.inputs] for _ in range(2))
     contest.ours(*ours)
     contest.plain(*theirs)
@@ -72,7 +77,7 @@ def _verify_writes(contest: Contest) -> None:
 
 
 def _written(contest: Contest, *, with_inductor: bool) -> list[list[float]]:
-    _verify_writes(contest)
+    verify_writes(contest)
 
     def plain(*inputs: Tensor) -> None:
         contest.plain(*inputs)

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -28,6 +29,16 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device that the op tests run on")
     parser.addoption("--llama", help="a model to check the example on, in place of a tiny one")
     parser.addoption("--update-golden", action="store_true", help="rewrite tests/golden")
+    parser.addoption("--failures-at-once", action="store_true", help="print each one as it comes")
+
+
+def pytest_configure(config):
+    from support.gpu_runs import FailuresAtOnce, FreshContexts
+
+    if config.getoption("--failures-at-once") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
+    if config.getoption("--device") == "cuda":
+        config.pluginmanager.register(FreshContexts())
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -137,3 +148,12 @@ def on_device(device):
     else:
         with torch.device(device):
             yield
+
+
+@pytest.fixture
+def on_cpu(on_device):
+    """For calls that a GPU refuses by an assertion. gpu/assertions_check.py makes those there."""
+    import torch
+
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield

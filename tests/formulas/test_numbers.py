@@ -94,12 +94,13 @@ DRAWN = [*drawn(FLOAT_USES, "float64", 32, 4), *drawn(INTEGER_USES, "uint8, int3
 
 
 @pytest.fixture(scope="module")
-def op_of(tmp_path_factory):
+def op_of(tmp_path_factory, device):
     keys = [*WRITTEN, *((use.format(part), dtypes) for use, part, dtypes in DRAWN)]
     names = {key: f"f{index}" for index, key in enumerate(keys)}
     spec = "".join(entry(t, SIGNATURE, name=name, dtypes=d) for (t, d), name in names.items())
     library = opwright.load(write_project(tmp_path_factory.mktemp("numbers"), spec), "numeric")
-    build_all("numeric", "cpu")
+    for each in {device, "cpu"}:  # a GPU would refuse by an assertion, so refusals run on the CPU
+        build_all("numeric", each)
     return lambda *key: getattr(library, names[key])
 
 
@@ -116,7 +117,7 @@ def test_examples(op_of, text, dtype, x, attributes, expected):
             assert run(x, *attributes).item() == pytest.approx(expected, rel=1e-15, abs=0)
         elif run is op or attributes != (200, 200):  # a trace has Python's own integers
             with pytest.raises(RuntimeError, match=expected):
-                run(x, *attributes)
+                run(x.cpu(), *attributes)
 
 
 @pytest.mark.long
@@ -184,11 +185,13 @@ def test_a_formula_gives_what_python_does_or_says_why_not(
     op, x, expected = op_of(text, dtypes), torch.tensor([0, 1, 7, 200], dtype=dtype), None
     with suppress(ArithmeticError, TypeError, ValueError):
         expected = by_python(text, x, *attributes)
+    refusals = right_refusals(use, part, attributes, dtype) if expected else []
+    x = x.cpu() if refusals else x
     for run in (op, partial(traced, op)) if expected else ():
         try:
             found = run(x, *attributes).tolist()
         except RuntimeError as error:
-            if not any(each in str(error) for each in right_refusals(use, part, attributes, dtype)):
+            if not any(each in str(error) for each in refusals):
                 raise
         else:
             is_float = any(isinstance(each, float) for each in found)

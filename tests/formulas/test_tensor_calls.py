@@ -39,14 +39,14 @@ def test_refusals(tensor_ops, name, arguments, message):
         getattr(tensor_ops, name)(*arguments)
 
 
-def test_compiled_code_checks_an_index(tensor_ops):
+def test_compiled_code_checks_an_index(tensor_ops, on_cpu):
     compiled = torch.compile(tensor_ops.cross_entropy, fullgraph=True)
     assert compiled(ones(2, 3), torch.tensor([-100, 2]))[0] == 0
     with pytest.raises((RuntimeError, IndexError), match="`label` is 3"):
         compiled(ones(2, 3), torch.tensor([0, 3]))
 
 
-def test_a_bad_index_is_found_before_anything_is_written(tensor_ops):
+def test_a_bad_index_is_found_before_anything_is_written(tensor_ops, on_cpu):
     x = ones(3, 2, 4)
     with pytest.raises(IndexError, match="`position` is 9"):
         tensor_ops.rotate_(x, torch.tensor([0, 1, 9]), ones(2, 2), ones(2, 2))

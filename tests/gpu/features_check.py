@@ -112,6 +112,17 @@ def test_reduce_overhead(ops, block, device):
         assert_same(*(results_and_gradients(f, inputs) for f in (compiled, step)))
 
 
+def test_reduce_overhead_follows_numbers_on_the_host(tensor_ops, device):
+    def step(x, weight, eps, label):
+        return tensor_ops.cross_entropy(tensor_ops.rms_norm(x, weight, eps), label)
+
+    compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True)
+    for number in range(1, 6):
+        inputs = [*(x.detach() for x in block_inputs(device)), number / 2, torch.tensor(number)]
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(compiled(*inputs), step(*inputs))
+
+
 def test_a_triton_kernel(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")

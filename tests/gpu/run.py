@@ -1,47 +1,54 @@
-"""Runs all that needs a GPU, and writes one report. It installs nothing, and needs no network."""
+"""Runs all that needs a GPU, into one report and one log. It installs and downloads nothing."""
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-FEATURES = "tests/gpu/features_check.py"
+FEATURES, ASSERTIONS = "tests/gpu/features_check.py", "tests/gpu/assertions_check.py"
 LIBRARIES = {
     ".": "opwright_ops",
     "tests/fixtures/tensors": "tensor_ops",
     "benchmarks/library": "bench_ops",
 }
-PARTS = ("build", "features", "ops", "sanitizer", "bench")
-LAST_LINES = 150
+#: The most valuable come first. Each may take this share of the time that is left at its start.
+PARTS = {"build": 0.5, "features": 0.4, "bench": 0.5, "sanitizer": 0.4, "ops": 1}
+#: For a command that was interrupted to print its summary.
+GRACE_SECONDS = 5
+LAST_LINES = 60
 
 
 def commands_of(part, device):
-    """Those of one part. They run side by side."""
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--device={device}"]
+    """Return the commands of one part by their names. They run side by side."""
+    pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--failures-at-once"]
+    pytest.append(f"--device={device}")
     if part == "build":
         build = [sys.executable, "-m", "opwright", "build", "--no-stages", f"--device={device}"]
-        return [[*build, folder, f"--package={name}"] for folder, name in LIBRARIES.items()]
+        return {name: [*build, folder, f"--package={name}"] for folder, name in LIBRARIES.items()}
     if part == "features":
-        return [[*pytest, "-n4" if device == "cuda" else "-n0", FEATURES]]
-    if part == "ops":
-        emulated = "not cuda_on_host"
-        return [
-            [*pytest, "-nauto", "--maxprocesses=14", "-k", emulated, "tests/ops", "tests/formulas"]
-        ]
+        return {"tests": [*pytest, "-n6" if device == "cuda" else "-n0", FEATURES, ASSERTIONS]}
+    if part == "bench":
+        run = [sys.executable, "benchmarks/run.py", f"--device={device}"]
+        return {"rows": [*run, "--only", "kernels", "calls"]}
     if part == "sanitizer":
         subset = [*pytest, "-n0", FEATURES, "-k", "tensor_formulas or multiply or rms_norm"]
-        tools = ("memcheck", "racecheck", "synccheck")
-        return [[sanitizer(), f"--tool={tool}", "--error-exitcode=9", *subset] for tool in tools]
-    groups = ["calls", "kernels"]
-    return [[sys.executable, "benchmarks/run.py", f"--device={device}", "--only", *groups]]
+        return {
+            tool: [sanitizer(), f"--tool={tool}", "--error-exitcode=9", *subset]
+            for tool in ("memcheck", "racecheck", "synccheck")
+        }
+    workers, folders = ["-nauto", "--maxprocesses=14"], ["tests/formulas", "tests/ops"]
+    return {"tests": [*pytest, *workers, "-k", "not cuda_on_host", *folders]}
 
 
 def sanitizer():
@@ -49,64 +56,107 @@ def sanitizer():
     return shutil.which(name) or shutil.which(name, path="/usr/local/cuda/bin")
 
 
-def run_part(part, options, deadline):
-    """Return its outcome, and the files that have its output."""
-    if part == "sanitizer" and not (options.device == "cuda" and sanitizer()):
-        return "not run: it needs a GPU and compute-sanitizer", []
-    if time.monotonic() >= deadline:
-        return "not run: no time was left", []
+class Report:
+    """Both files are up to date at all times, since the machine may be taken away."""
+
+    def __init__(self, folder, title):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path, self._log = folder / "report.md", folder / "log.txt"
+        self._log.write_text("")
+        self._title, self._lock = title, threading.RLock()
+        self.outcomes, self._seconds, self._lines = {}, {}, {}
+
+    def add_line(self, name, line):
+        with self._lock, self._log.open("a") as log:
+            log.write(f"[{name}] {line}")
+            # The log has each test that passed, and the report only counts them.
+            if not re.search(r"^tests/\S+::.*(PASSED| $)|\] PASSED |^$", line):
+                self._lines.setdefault(name, []).append(line.rstrip("\n"))
+                self._write()
+
+    def set_outcome(self, name, outcome, seconds=0.0):
+        with self._lock:
+            self.outcomes[name], self._seconds[name] = outcome, seconds
+            self._write()
+
+    def _write(self):
+        text = [f"# {self._title}", "", "| Part | Outcome | Seconds |", "|---|---|---|"]
+        text += (f"| {n} | {each} | {self._seconds[n]:.0f} |" for n, each in self.outcomes.items())
+        for name, lines in self._lines.items():
+            shown = lines if name.startswith("bench") else lines[-LAST_LINES:]
+            text += ["", f"## {name}", "", "```text", *shown, "```"]
+        self.path.write_text("\n".join([*text, ""]))
+
+
+def signal_group(process, number):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, number)
+
+
+def run_command(name, command, seconds, report, **variables):
+    """At its deadline it is interrupted first, so that pytest says what it has found."""
+    start = time.monotonic()
+    report.set_outcome(name, "running")
+    process = subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=os.environ | {"PYTHONUNBUFFERED": "1", **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        start_new_session=True,
+    )
+    reader = threading.Thread(target=lambda: [report.add_line(name, x) for x in process.stdout])
+    reader.start()
+    try:
+        outcome = "failed" if process.wait(seconds) else "passed"
+    except subprocess.TimeoutExpired:
+        outcome = "stopped: its time was up"
+        signal_group(process, signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+    finally:
+        signal_group(process, signal.SIGKILL)
+    reader.join(GRACE_SECONDS)
+    report.set_outcome(name, outcome, time.monotonic() - start)
+    print(f"{name}: {outcome}", flush=True)
+
+
+def run_part(part, device, seconds, report):
+    if part == "sanitizer" and not (device == "cuda" and sanitizer()):
+        return report.set_outcome(part, "not run: it needs a GPU and compute-sanitizer")
+    if seconds <= 0:
+        return report.set_outcome(part, "not run: no time was left")
     # torch's allocator would hide a read past the end of a tensor.
     own = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if part == "sanitizer" else {}
-    commands = commands_of(part, options.device)
-    logs = [options.out / f"{part}{number}.log" for number in range(len(commands))]
-    processes = []
-    for command, log in zip(commands, logs, strict=True):
-        with log.open("w") as file:
-            settings = {"stdout": file, "stderr": file, "cwd": ROOT, "env": os.environ | own}
-            processes.append(subprocess.Popen(command, start_new_session=True, **settings))
-    try:
-        codes = [each.wait(max(deadline - time.monotonic(), 0)) for each in processes]
-    except subprocess.TimeoutExpired:
-        return "stopped: no time was left", logs
-    finally:
-        for process in processes:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return "failed" if any(codes) else "passed", logs
+    with ThreadPoolExecutor() as pool:
+        runs = [
+            pool.submit(run_command, f"{part}, {name}", command, seconds, report, **own)
+            for name, command in commands_of(part, device).items()
+        ]
+    return [each.result() for each in runs]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
-    parser.add_argument("--seconds", type=int, default=590, help="for all parts together")
+    parser.add_argument("--seconds", type=int, default=580, help="for all parts together")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU. Add `--device cpu` to rehearse without one.")
 
     os.environ.setdefault("OPWRIGHT_CACHE_DIR", str(ROOT / "build" / "cache"))
-    options.out.mkdir(parents=True, exist_ok=True)
     machine = torch.cuda.get_device_name() if options.device == "cuda" else "a rehearsal on the CPU"
-    table = [
-        f"# {machine}, torch {torch.__version__}",
-        "",
-        "| Part | Outcome | Seconds |",
-        "|---|---|---|",
-    ]
-    details, outcomes, deadline = [], [], time.monotonic() + options.seconds
-    for part in (each for each in PARTS if each in options.only):
-        start = time.monotonic()
-        outcome, logs = run_part(part, options, deadline)
-        outcomes.append(outcome)
-        table.append(f"| {part} | {outcome} | {time.monotonic() - start:.0f} |")
-        print(table[-1], flush=True)
-        for log in logs:
-            lines = log.read_text(errors="replace").splitlines()[-LAST_LINES:]
-            details += ["", f"## {log.name}", "", "```text", *lines, "```"]
-        (report := options.out / "report.md").write_text("\n".join([*table, *details, ""]))
-    print(f"The report is {report}")
-    return int(set(outcomes) != {"passed"})
+    report = Report(options.out, f"{machine}, torch {torch.__version__}")
+    parts = [each for each in PARTS if each in options.only]
+    deadline = time.monotonic() + options.seconds
+    for part in parts:
+        share = 1 if part == parts[-1] else PARTS[part]
+        run_part(part, options.device, share * (deadline - time.monotonic()), report)
+    print(f"The report is {report.path}")
+    return int(set(report.outcomes.values()) != {"passed"})
 
 
 if __name__ == "__main__":

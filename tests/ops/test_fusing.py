@@ -153,7 +153,7 @@ def test_a_kept_kernel_runs_between_fused_loops(library):
         assert_same(*(results_and_gradients(each, inputs) for each in (compiled, function)))
     assert counter.frame_count == 1
     with pytest.raises((IndexError, RuntimeError), match="`ids` is 50"):
-        compiled(first[0], torch.tensor([0, 50, 1]))
+        compiled(first[0].cpu(), torch.tensor([0, 50, 1], device="cpu"))  # a GPU would assert
 
 
 @pytest.mark.xdist_group("onnx")

@@ -2,7 +2,9 @@
 
 import os
 import platform
+import re
 import sys
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -11,6 +13,9 @@ from opwright.base.conditions import Version, parse_version, version_macro
 from opwright.errors import BuildError
 from opwright.jit import torch_build
 from opwright.jit.recipes import Target
+
+#: The kernels of formulas take `__grid_constant__` parameters, and synchronise parts of warps.
+OLDEST_GPU = 70
 
 # at::vec is scalar without both the macros and the instruction sets.
 _X86_FLAGS = {
@@ -59,7 +64,24 @@ def visible_architectures() -> str:
     return " ".join(f"sm_{major}{minor}" for major, minor in sorted(found))
 
 
-def cuda_target() -> Target:
+def _architecture(text: str) -> int:
+    """Return 90 for `sm_90a`, or for a flag that names it."""
+    return int(re.findall(r"(?:sm|compute)_(\d+)", text)[0])
+
+
+def _from_architecture(oldest: int, flags: Sequence[str]) -> tuple[str, ...]:
+    """Container images list old architectures too, which matters only if such a GPU is here."""
+    choices = flags, visible_architectures().split() or flags
+    if (newest := min(max(map(_architecture, each)) for each in choices)) < oldest:
+        raise BuildError(
+            f"the kernels of formulas need a GPU of sm_{oldest} or later, but the newest that is "
+            f"visible or in TORCH_CUDA_ARCH_LIST is sm_{newest}"
+        )
+    return tuple(flag for flag in flags if _architecture(flag) >= oldest)
+
+
+def cuda_target(oldest: int = 0) -> Target:
+    """`oldest` is the first architecture that the kernel can run on."""
     if torch.version.cuda is None:
         raise BuildError(
             f"CUDA kernels need a CUDA build of torch, and {torch.__version__} is not one. "
@@ -74,9 +96,9 @@ def cuda_target() -> Target:
             'as in TORCH_CUDA_ARCH_LIST="8.0;9.0"'
         )
     try:
-        flags = torch_build.cuda_architecture_flags()
+        flags = _from_architecture(oldest, torch_build.cuda_architecture_flags())
     except ValueError as error:
         raise BuildError(f"cannot use TORCH_CUDA_ARCH_LIST: {error}") from None
-    codes = sorted(flag.partition("code=")[2] for flag in flags)
+    codes = sorted(flag.rpartition("code=")[2] for flag in flags)
     # PTX comes with the newest visible GPU's code, and is no need of that GPU.
     return Target(" ".join([code for code in codes if code.startswith("sm_")] or codes), flags)
