@@ -43,6 +43,12 @@ def _results_first(step: Step) -> Step:
     return replace(step, domain=(*outer, step.domain[-1]))
 
 
+def _gathers_results(step: Step) -> bool:
+    """Such a store runs after the loops of those results, and so shares no tile with them."""
+    results = [each for each in step.loads if each.args[0].op is not INPUT]
+    return isinstance(step, Store) and bool(results) and all(each.over for each in results)
+
+
 class Tiling:
     """Finds the `tiles`, and adds their axes to the domains of the `steps`."""
 
@@ -72,7 +78,7 @@ class Tiling:
         """A reduction that keeps the lane then adds to a short array."""
         lane = self._nesting.lane
         along = [s for s in self.steps if s.domain[-1:] == (lane,) and not isinstance(s, Check)]
-        along = [step for step in along if not step.turn]
+        along = [step for step in along if not (step.turn or _gathers_results(step))]
         across = [s for s in along if isinstance(s, Reduce) and lane not in s.kept]
         keeping = [step for step in along if step not in across]
         columns = [step for step in keeping if isinstance(step, Reduce)]
