@@ -88,6 +88,8 @@ class Nesting:
     long: tuple[str, ...] = ()
     #: The axes of the other loops, the outermost first, if there are several.
     around: tuple[str, ...] = ()
+    #: How often it moves each element by itself, to or from a position that the data decides.
+    single_moves: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from opwright.base import op_table as table
 from opwright.base.names import python_name
 from opwright.compiler.loops.nesting import Nesting, lane_group, nestings_of, row_axes
 from opwright.compiler.loops.schedule import schedule_of
-from opwright.compiler.loops.traffic import walks_of
+from opwright.compiler.loops.traffic import single_moves, walks_of
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
 from opwright.spec.model import Op
 
@@ -30,6 +30,7 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
         bundles={axis: nesting.counts[axis] for axis in nesting.bundles},
         long=nesting.long,
         around=around if len(around) > 1 else (),
+        single_moves=single_moves(schedule),
     )
 
 

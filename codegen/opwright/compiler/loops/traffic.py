@@ -116,3 +116,16 @@ def walks_of(schedule: Schedule) -> dict[str, Walk]:
         is_spaced = is_unrolled or bool(walk.part) or earlier.is_spaced or earlier.axis != walk.axis
         found[name] = walk._replace(is_spaced=is_spaced)
     return found
+
+
+def single_moves(schedule: Schedule) -> int:
+    """Count the gathers for each element of the largest tensor. A scatter counts as three."""
+    patterns = [*schedule.frame.inputs.values(), *schedule.frame.outputs.values()]
+    rank, count = max(len(schedule.nesting.loops(each)) for each in patterns), 0
+    for loop, path in schedule.paths.items():
+        if isinstance(loop, Loop) and loop.is_innermost and len(path) + 1 >= rank > 1:
+            loads = (n for n in loop.varying if n.op is LOAD and not shift_of(n, loop.axis))
+            count += sum(any(loop.axis in at.axes for at in load.args[1:]) for load in loads)
+            scatters = (s for s in loop.steps if isinstance(s, Reduce) and s.is_scatter)
+            count += 3 * sum(loop.axis in step.values[1].axes for step in scatters)
+    return count

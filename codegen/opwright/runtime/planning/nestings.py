@@ -198,7 +198,8 @@ class NestingPicker:
         most, lane = max(layouts.values(), key=lambda each: each.elements), nesting.lanes[-1]
         if lane in self._kernel.rows and lane not in most.apart:
             length = max(length, _DENSE_ROWS)
-        return line / length + moves / most.elements - _UNROLLED * bool(nesting.short)
+        moves = moves / most.elements + _SPACED * nesting.single_moves
+        return line / length + moves - _UNROLLED * bool(nesting.short)
 
     def _fastest(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
