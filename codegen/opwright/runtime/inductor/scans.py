@@ -50,6 +50,8 @@ def _in_rounds(form: str, runs: _Run, positions: Tensor, dim: int, *, is_package
     """Return the state after each step but the last. A round doubles the length of each run."""
     if form == "scan":  # an infinite first factor makes a NaN, as in the kernels
         runs = runs[0], torch.where(positions == 0, runs[0] * 0 + runs[1], runs[1])
+    if is_packaged:  # Inductor never stores a value that reads no memory, as a fixed factor does
+        positions = positions.clamp(max=1).cumsum(dim)
     for distance in (2**number for number in range(_MOST_ROUNDS)):
         if always_holds(runs[0].shape[dim] <= distance + 1):
             break
