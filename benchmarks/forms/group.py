@@ -6,12 +6,14 @@ from cliffs.cases import with_mean
 from forms.bits import bits
 from forms.positions import positions
 from forms.random_numbers import random_numbers
+from forms.scans import scans
 from measure import Row
 
 #: Each gives the rows of one family of forms. Only those with the title "forms" count in the mean.
 _FAMILIES: list[Callable[[str], Iterator[Row]]] = [
     positions,
     random_numbers,
+    scans,
     bits,
 ]
 
