@@ -1,7 +1,7 @@
 """Merges the ranks' parts of the values that a formula's stages leave for each other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
@@ -14,7 +14,7 @@ from opwright.runtime.distributed.extremes import extreme_keys, from_extreme_key
 from opwright.spmd.stages import AllReduce, RowValue
 
 #: For each kind of carry: what the first rank gets, and how it takes in another rank's part.
-_CARRIES = {
+_CARRIES: dict[str, tuple[float, Callable[[Tensor, Tensor], Tensor]]] = {
     "sum": (0, torch.add),
     "product": (1, torch.mul),
     "factor": (1, torch.mul),
