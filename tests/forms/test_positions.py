@@ -65,6 +65,11 @@ def test_a_nan_reaches_only_its_own_position(kernels):
         assert_same(found[:, 0], torch.tensor([math.nan, 4], dtype=torch.float64))
 
 
+def test_a_segment_softmax_keeps_its_digits_far_from_zero(ops):
+    x, i = torch.tensor([0, 1, 5, 2], dtype=torch.float64), torch.tensor([1, 1, 0, 1])
+    assert_same(ops.segment_softmax(x + 2.0**45, i, 3), ops.segment_softmax(x, i, 3))
+
+
 def test_no_terms_and_no_positions(kernels):
     for terms, size in ((0, 3), (2, 0)):
         given = leaf(terms, 2).detach(), torch.full([terms], -1), size

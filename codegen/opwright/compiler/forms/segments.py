@@ -58,7 +58,18 @@ def _logsumexp(terms: _Terms) -> Expr:
     top = terms.scattered(SCATTER_MAX, value := fn.FLOAT(terms.value))
     shift = fn.DETACH(fn.WHERE(fn.ISINF(top), ZERO, top))
     total = terms.scattered(SCATTER_ADD, fn.EXP(fn.SUBTRACT(value, terms.at(shift))))
-    return fn.WHERE(fn.EQUAL(total, ZERO), constant(-inf), fn.ADD(shift, fn.LOG(total)))
+    return fn.ADD(shift, fn.WHERE(fn.EQUAL(total, ZERO), constant(-inf), fn.LOG(total)))
+
+
+def total_in_log_sum(node: Expr) -> Expr | None:
+    """If `node` is what `_logsumexp` gives, return its sum of powers."""
+    match [part.op for part in (node, *node.args)]:
+        case [fn.ADD, fn.DETACH, fn.WHERE]:
+            shift, (test, empty, log) = node.args[0].args[0], node.args[1].args
+            is_top = shift.op is fn.WHERE and shift.args[2].op is SCATTER_MAX
+            if is_top and log.op is fn.LOG and empty is constant(-inf):
+                return log.args[0] if test is fn.EQUAL(log.args[0], ZERO) else None
+    return None
 
 
 def _narrowed(value: Expr, typer: Typer) -> Callable[[Expr], Expr] | None:

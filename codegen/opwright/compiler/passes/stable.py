@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import TAKE
 from opwright.compiler.forms.leaves import ZERO, constant
 from opwright.compiler.forms.reductions import AMAX, CENTRE, LOGSUMEXP, MEAN, PEAK, SOFTMAX, SUM
+from opwright.compiler.forms.segments import total_in_log_sum
 from opwright.compiler.ir.expr import Expr, postorder
 
 
@@ -22,6 +24,10 @@ def _log_sum(value: Expr, over: Sequence[str]) -> tuple[Expr, Expr]:
     return shift, fn.LOG(SUM(fn.EXP(fn.SUBTRACT(value, shift)), over=over))
 
 
+def _taken(take: Expr, value: Expr) -> Expr:
+    return take.with_args([value, take.args[1]])
+
+
 def _softmax(node: Expr, new: dict[Expr, Expr]) -> Expr | None:
     """Recognise `exp(v - logsumexp(v))`, and `e / sum(e)` for an `e` that is an `exp`."""
     if node.op is fn.EXP and node.args[0].op is fn.SUBTRACT:
@@ -29,6 +35,9 @@ def _softmax(node: Expr, new: dict[Expr, Expr]) -> Expr | None:
         if total.op is LOGSUMEXP and total.args[0] is value:
             shifted = fn.SUBTRACT(new[value], _shift(new[value], total.over))
             return SOFTMAX(shifted, over=total.over)
+        if total.op is TAKE and (powers := total_in_log_sum(log_sum := new[total].args[0])):
+            shift, powers = (_taken(new[total], each) for each in (log_sum.args[0], powers))
+            return fn.DIVIDE(fn.EXP(fn.SUBTRACT(new[value], shift)), powers)
     if node.op is fn.DIVIDE and node.args[0].op is fn.EXP:
         power, total = node.args
         if total.op is SUM and total.args[0] is power:
@@ -54,6 +63,10 @@ def stable_forms(outputs: Sequence[Expr]) -> dict[Expr, Expr]:
         elif node.op is LOGSUMEXP:
             terms[node] = _log_sum(args[0], node.over)
             new[node] = fn.ADD(*terms[node])
+        elif node.op is TAKE and total_in_log_sum(args[0]):
+            new[node] = node.with_args(args)
+            shift, rest = (_taken(new[node], each) for each in args[0].args)
+            terms[node] = shift, rest
         elif node.op is fn.SUBTRACT and node.args[1] in terms:
             shift, rest = terms[node.args[1]]
             new[node] = fn.SUBTRACT(fn.SUBTRACT(args[0], shift), rest)
