@@ -27,6 +27,8 @@ PARTS = {"build": 0.5, "features": 0.4, "bench": 0.5, "sanitizer": 0.4, "ops": 1
 #: For a command that was interrupted to print its summary.
 GRACE_SECONDS = 5
 LAST_LINES = 60
+#: Each has a session of its own, so Ctrl-C does not reach it.
+_started = []
 
 
 def commands_of(part, device):
@@ -106,6 +108,7 @@ def run_command(name, command, seconds, report, **variables):
         errors="replace",
         start_new_session=True,
     )
+    _started.append(process)
     reader = threading.Thread(target=lambda: [report.add_line(name, x) for x in process.stdout])
     reader.start()
     try:
@@ -134,7 +137,12 @@ def run_part(part, device, seconds, report):
             pool.submit(run_command, f"{part}, {name}", command, seconds, report, **own)
             for name, command in commands_of(part, device).items()
         ]
-    return [each.result() for each in runs]
+        try:
+            return [each.result() for each in runs]
+        except KeyboardInterrupt:
+            for process in (each for each in _started if each.poll() is None):
+                signal_group(process, signal.SIGKILL)
+            raise
 
 
 def main():
