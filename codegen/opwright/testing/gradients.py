@@ -38,7 +38,7 @@ def wanted(subject: Subject, sample: Sample) -> list[str]:
     names = [each.name for each in op.tensors] if op.invoke or op.views else []
     if backward := op.kernel_owner.backward:
         indices = {each.input for each in backward.gradients} | backward.constant_in
-        names = [op.arguments[index].name for index in sorted(indices)]
+        names = [each.name for at, each in enumerate(op.arguments) if at in indices]
     found = {name: tensors_in(sample[name]) for name in names if name not in op.mutates}
     return [n for n, each in found.items() if each and all(has_gradients(x.dtype) for x in each)]
 

@@ -63,6 +63,9 @@ class Oracle:
         subject = self.subject
         if subject.formula_is_reference:
             return subject.evaluate(given, self.sample, self.nudge).outputs
+        if (subject.op.keyed or subject.op.takes_key) and not subject.op.testing.reference:
+            # The reference is an inner op, which would round a wider dtype otherwise, or refuse it.
+            given = mapped(lambda x, like: x.to(like.dtype), given, self.sample)
         with _Nudging(self.nudge * _slack(subject.dtype)) if self.nudge else nullcontext():
             return subject.reference(given, lambda x: x)
 

@@ -18,6 +18,7 @@ from opwright.compiler.forms.gather import CHECKED, TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT, SIZE
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.errors import OpwrightError
+from opwright.runtime.calling.values import tensors_in
 from opwright.shapes.plan import ShapeError
 from opwright.spec.model import Argument, Op, Symbol
 from opwright.testing.evaluator.bits import FLOAT4, with_bytes
@@ -120,8 +121,8 @@ def _requires_sizes(op: Op) -> bool:
 def with_key(sample: Sample, device: str) -> Sample:
     """Add the key that an op draws for these arguments, from torch's generator."""
     key = torch.randint(2**62, (), device=device)
-    count = max((len(x) for x in sample.values() if isinstance(x, list) and x), default=None)
-    return {**sample, KEY: key if count is None else [key + at for at in range(count)]}
+    count = max((len(tensors_in(x)) for x in sample.values() if isinstance(x, list)), default=0)
+    return {**sample, KEY: [key + at for at in range(count)] if count else key}
 
 
 class Sampler:

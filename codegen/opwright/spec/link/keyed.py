@@ -49,7 +49,8 @@ def renamed(op: Op) -> Op:
         return op
 
     def private(each: Op) -> Op:
-        testing = replace(each.testing, reference=None)
+        domains = {**each.testing.domains, KEY: (0, 2**62)}
+        testing = replace(each.testing, reference=None, domains=domains)
         return replace(each, name=keyed_name(op.name), public=False, testing=testing, flops=None)
 
     return replace(private(op), over_lists=op.over_lists and private(op.over_lists))
