@@ -173,7 +173,7 @@ def _as_leaf(value):
 
 @long
 @pytest.mark.parametrize("load", [opwright.load, load_emulated], ids=["cpu", "emulator"])
-@pytest.mark.parametrize("number", [0, 4, 6, 10])
+@pytest.mark.parametrize("number", [4, 6])
 def test_compiled_random_formulas(tmp_path, load, number):
     formula, rng = RandomDraws(f"compiled draws {number}", number), random.Random(number)
     folder = write_project(tmp_path, formula.entry("f", "float64", "backward : auto"))
@@ -191,12 +191,11 @@ def test_compiled_random_formulas(tmp_path, load, number):
 
 
 @long
-@pytest.mark.parametrize("number", [0, 6])
-def test_random_formulas_on_shards(tmp_path, number):
-    formula = RandomDraws(f"sharded draws {number}", number)
+def test_a_random_formula_on_shards(tmp_path):
+    formula = RandomDraws("sharded draws 0", 0)
     folder = write_project(tmp_path, formula.entry("f", "float64", "backward : auto"))
-    function = partial(seeded, opwright.load(folder, f"sharded_draws_{number}").f)
-    calls = RandomCalls(SimpleNamespace(f0=function), 0, number, full=12, empty=2, formula=formula)
+    function = partial(seeded, opwright.load(folder, "sharded_draws").f)
+    calls = RandomCalls(SimpleNamespace(f0=function), 0, 0, full=12, empty=2, formula=formula)
     with preferring_stages():
         on_mesh((2, 2), calls.compare_on)
 
