@@ -2,11 +2,14 @@
 
 import pytest
 
+from compiler.test_interpreted import check_all
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.nesting import nestings_of
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.project import open_project
+from opwright.spec.link.stages import Stager
 from support.projects import assert_one_mistake, entry, problems, run_cli, write_project
+from support.random_scans import RandomScans
 
 ARGS, ROWS = "Tensor x, Tensor y", 'infer_meta : {axes : "b t, b t -> b t"}'
 PAIRS = 'infer_meta : {axes : "b s, b t -> b t"}'
@@ -91,3 +94,9 @@ def test_states_that_are_reduced_at_once_are_never_whole(tmp_path, product, resu
             schedule = schedule_of(kernel, Kind.FLOATING, nesting)
             assert not nesting.short
             assert all(len(schedule.held_axes(each)) < 3 for each in schedule.producers.values())
+
+
+def test_a_call_may_leave_whole_the_axis_that_its_stages_could_shard(tmp_path, monkeypatch):
+    staging = Stager.staging
+    monkeypatch.setattr(Stager, "staging", lambda own, _: staging(own, {*own.splittable_axes()}))
+    check_all({n: RandomScans(f"whole {n}", n, most=1) for n in range(10)}, tmp_path)

@@ -139,14 +139,18 @@ class Shards:
         return tensor(name, self._frame.ordered(local.axes))
 
     def carried(self, node: Expr, total: Expr, merge: Merge, factor: Expr | None) -> Expr:
-        """Return a leaf for the state with which the scan `node` enters this rank's shard."""
+        """Return the state with which the scan `node` enters this rank's shard."""
+        assert isinstance(node.op, Running)
         side: Side = "higher" if node.value else "lower"
         part = Part(total, self.kind_of(node), merge, frozenset(node.over), side)
         if factor:
             self._leaves.name_of(
                 replace(part, local=factor, merge="factor", partner=total), "factor"
             )
-        return tensor(self._leaves.name_of(part, "carry"), self._frame.ordered(total.axes))
+        carry = tensor(self._leaves.name_of(part, "carry"), self._frame.ordered(total.axes))
+        # If a call leaves the axis whole, nothing is exchanged, and the leaf is the rank's total.
+        is_whole = fn.EQUAL(size(*node.over), self.size(*node.over))
+        return fn.WHERE(is_whole, constant(node.op.start(part.kind)), carry)
 
     def best_of(self, offer: Expr, score: Expr, kind: Kind, along: str, axis: str) -> Expr:
         """Return a leaf for the offers with the highest scores, of all the ranks along `axis`."""
