@@ -49,7 +49,7 @@ class Places:
 def _word(key: int, stream: int, position: int) -> float:
     block, word = divmod(position, 4)
     counter = (block & 0xFFFFFFFF, block >> 32, stream, 0)
-    return (philox(counter, key)[word] >> 8) / 2**24
+    return int(philox(counter, key)[word] >> 8) / 2**24
 
 
 class _Philox(Pointwise):

@@ -314,7 +314,7 @@ class _Walker:
             return call.draws.drawn(name, node, space, axes)
         value, dtype = self._value(node.args[0]), self._named_dtype(node.args[1])
         x = as_tensor(call.nudged(value))
-        axes = rest if call.draws.is_elementwise else random.varying_axes(space, [x])
+        axes = [*rest] if call.draws.is_elementwise else random.varying_axes(space, [x])
         number = call.draws.drawn("uniform", node, space, axes).data
         return call.cast(Value(random.rounded(x, number, dtype), value.invalid, None, True), dtype)
 

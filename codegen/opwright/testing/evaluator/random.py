@@ -69,7 +69,8 @@ def _values_of(dtype: torch.dtype) -> Tensor:
         torch.uint8 if dtype.itemsize == 1 else torch.int16
     )
     values = codes.view(dtype).double()
-    return torch.cat([values[values.isfinite()].abs(), values.new_zeros(1)]).unique()
+    finite = values[values.isfinite()].abs().tolist()
+    return torch.tensor(sorted({0.0, *finite}), dtype=torch.float64)
 
 
 def _neighbours(size: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
