@@ -56,7 +56,7 @@ def cases():
         yield "group_norm", [make(*shape) + 3, make(shape[1]), groups]
     for m, k, n in [(33, 100, 1), (5, 3, 200), (70, 300, 600), (130, 1100, 67), (4, 0, 9)]:
         yield "matmul", [make(m, k), make(k, n)]
-    for a, b, c in [(5, 4, 700), (1, 70, 3), (40, 3, 30), (0, 2, 9), (3, 900, 70)]:
+    for a, b, c in [(5, 4, 700), (1, 70, 3), (40, 3, 30), (0, 2, 9), (3, 900, 70), (2, 70, 8)]:
         yield "pool", [make(a, b, c), make(b, c)]
     for m, n, t in [(300, 8, 8), (3, 1000, 77), (90, 30, 3)]:
         yield "shuffle", [make(m, n), integers(0, n, t)]
@@ -102,6 +102,7 @@ def test_values_and_gradients_in_every_layout(tries, name, arguments):
         ("matmul", [(63, 100), (100, 1)], [0, 1], "k", ""),
         ("matmul", [(63, 100), (100, 1)], [1, 0], "m", ""),
         ("convolve", [(63, 100), (63, 4)], [0, 1], "t", "w"),
+        ("pool", [(3, 99, 8), (99, 8)], [0, 1, 2], "b", "c"),
         ("layer_norm", [(63, 9), (9,)], [0, 1], "...", ""),
         ("matmul", [(3, 2**20), (2**20, 1)], [1, 0], "m", ""),
     ],

@@ -209,8 +209,8 @@ def _along_dim(kernel: FormulaKernel, factors: Factors) -> Nesting:
     return _along(program, replace(plain_nesting(program), factors=factors), factors.whole)
 
 
-def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
-    """Yield the nestings in which the terms of a short reduction never leave the registers."""
+def _short_reduction(program: Program, usual: Nesting) -> list[str]:
+    """Return the axis of a reduction whose terms need never leave the registers, if it is short."""
     nodes = postorder(program.outputs)
     alone = {node.over[0] for node in _reductions(program) if len(node.over) == 1}
     windows = (set(n.over[1:]) - {n.over[0]} for n in _takes(program) if n.over[0] in n.over[1:])
@@ -219,13 +219,31 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     alone = alone.difference(*(node.axes for node in wide_scans(nodes, program.typer.frame)))
     alone = alone.difference(*(node.axes for node in nodes if node.op is PUT))
     axes = usual.loops(alone - _indexed(program) - row_axes(program) - {ELLIPSIS})
-    if not axes or len(usual.loops(usual.order)) < 2:
+    return sorted(axes, key=lambda each: (each != usual.lane, usual.rank(each)))[-1:]
+
+
+def _short_columns(program: Program, usual: Nesting) -> list[str]:
+    """Return the lane, if a formula only reduces the axis before it, as in `n xyz -> xyz`."""
+    frame, nodes, loops = program.typer.frame, postorder(program.outputs), usual.loops(usual.order)
+    reduced = {axis for node in _reductions(program) for axis in node.over}
+    is_plain = (
+        [axis in reduced for axis in loops[-2:]] == [True, False]
+        and (usual.lane != ELLIPSIS and loops in frame.inputs.values())
+        and all(reduced.isdisjoint(axes) for axes in frame.outputs.values())
+        and not (_indexed(program) or scans_in(nodes))
+    )
+    return [usual.lane] if is_plain else []
+
+
+def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
+    """Yield the nestings that repeat their code for each position of a short axis."""
+    if len(usual.loops(usual.order)) < 2:
         return
-    axis = max(axes, key=lambda each: (each != usual.lane, usual.rank(each)))
-    cost = sum(node.op.cost for node in nodes if axis in node.axes)
-    for least, count in (sizes for sizes, most in _UNROLLED.items() if cost <= most):
-        nesting = replace(usual, counts={**usual.counts, axis: count}, short=axis, least=least)
-        yield _along(program, nesting, nesting.lane)
+    for axis in (*_short_reduction(program, usual), *_short_columns(program, usual)):
+        cost = sum(node.op.cost for node in postorder(program.outputs) if axis in node.axes)
+        for least, count in (sizes for sizes, most in _UNROLLED.items() if cost <= most):
+            nesting = replace(usual, counts={**usual.counts, axis: count}, short=axis, least=least)
+            yield _along(program, nesting, nesting.lane)
 
 
 def _bundled(program: Program, nesting: Nesting) -> list[Nesting]:
