@@ -9,11 +9,13 @@ from opwright.compiler.forms.reductions import SUM, Reducer
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.ir.primitive import Primitive
 from opwright.compiler.loops.cpu import CpuPlanner
+from opwright.compiler.loops.interpreter import interpret
 from opwright.compiler.loops.nest import Finish, For, Threads
+from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.passes.shards import Leaves
 from opwright.project import open_project
 from opwright.spec.link.stages import Stager
-from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree
+from support.interpreted import Interpreted, TwoRanks, array_of, assert_agree, operands
 from support.projects import entry, run_cli, write_project
 
 RULES = (
@@ -67,6 +69,18 @@ def test_the_interpreter_shows_a_planted_fault(tmp_path, fault):
     op = op_of(tmp_path, "x - argmax(floor(x / 1000), over=m) - sum(x, over=m)", "m n -> m n")
     found = Interpreted(Planted).run(op, SIZES, {"x": array_of(X, "mn", SIZES)}, {"out"})
     assert (found["out"] == array_of(X - X.sum(0), "mn", SIZES)) == (fault is as_planned)
+
+
+@pytest.mark.parametrize(("term", "tables"), [("sin(tanh(log1p(x)))", 1), ("sin(x)", 0)])
+def test_a_dear_value_is_kept_between_passes_over_columns(tmp_path, term, tables):
+    op = op_of(tmp_path, f"v = {term}\nv - sum(v, over=m)", "b m n -> b m n")
+    planner = CpuPlanner(schedule_of(op.formula, Kind.FLOATING), has_mask=False)
+    kept = [node for each in planner.schedule.kept.values() for node in each]
+    assert len(kept) == tables
+    x, sizes = torch.stack([X, X + 1]).double() / 100, SIZES | {"b": 2}
+    v = x.log1p().tanh().sin() if tables else x.sin()
+    found = interpret(planner, operands(sizes, {"x": array_of(x, "bmn", sizes)}, {"out"}))
+    assert_agree(found, {"out": array_of(v - v.sum(1, keepdim=True), "bmn", sizes)})
 
 
 def test_a_sum_of_a_sharded_sum_along_the_same_axis(tmp_path):

@@ -53,8 +53,17 @@ class CpuPlanner(Planner):
         #: The buffers that each pass fills for later ones, and those that are filled for it.
         self._kept: dict[Loop, dict[Expr, Line]] = {}
         self._shared: dict[Loop, dict[Expr, Line]] = {}
-        for node, by in (pair for kept in schedule.kept.values() for pair in kept.items()):
-            self._kept.setdefault(by, {}).setdefault(node, Line("kept", (by.axis,)))
+        #: Those of the first kind again, by the loop before which they are made.
+        self._made: dict[Loop, list[Line]] = {}
+        spans: dict[tuple[Expr, Loop], Path] = {}
+        for reader, kept in schedule.kept.items():
+            for node, by in kept.items():
+                own = *schedule.own_loops(by, reader), by
+                spans[node, by] = max(own, spans.get((node, by), ()), key=len)
+        for (node, by), loops in spans.items():
+            line = Line("kept", tuple(each.axis for each in loops))
+            self._kept.setdefault(by, {})[node] = line
+            self._made.setdefault(loops[0], []).append(line)
 
     def plan(self) -> Body:
         self._shared.clear()
@@ -213,5 +222,5 @@ class CpuPlanner(Planner):
         yield For(loop.axis, body, threads, loop.bounds, lines, loop.direction)
 
     def _loop(self, loop: Loop, path: Path) -> Iterator[Statement]:
-        yield from self._kept.get(loop, {}).values()
+        yield from self._made.get(loop, ())
         yield from super()._loop(loop, path)

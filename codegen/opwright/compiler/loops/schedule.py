@@ -35,6 +35,8 @@ from opwright.compiler.passes.usage import demands_of
 
 # A value that costs this many additions is kept from one pass to the next, and not computed again.
 WORTH_KEEPING = 10
+# The same for many lines at once, which may outgrow the cache.
+_WORTH_A_TABLE = 28
 
 #: The options of a call without which a part can be skipped.
 Options = frozenset[tuple[Expr, bool]]
@@ -316,11 +318,12 @@ class Schedule:
             earlier = {
                 node: other
                 for other in reversed(passes[:number])
-                if (other.axis, self.paths[other]) == (loop.axis, self.paths[loop])
+                if self._are_alike(other, loop)
                 and self.serves[loop] <= self.serves[other]
                 and {*other.bounds} <= {*loop.bounds}
                 for node in computed[other]
                 if self.demand(other) <= self.demand(node)
+                and self._pays_across(node, other, loop, computed[other])
             }
 
             def stops(node: Expr, loop: Loop = loop, earlier: dict[Expr, Loop] = earlier) -> bool:
@@ -330,6 +333,31 @@ class Schedule:
 
             computed[loop] = postorder((v for step in loop.steps for v in step.values), stops)
         return kept
+
+    def own_loops(self, first: Loop, second: Loop) -> Path:
+        """Return the loops around the first pass that the second does not share."""
+        return self.paths[first][len(_common(self.paths[first], self.paths[second])) :]
+
+    def _are_alike(self, first: Loop, second: Loop) -> bool:
+        """Whether two passes visit the same positions, within one turn of the loops they share."""
+        if first.axis != second.axis or self.paths[first] == self.paths[second]:
+            return first.axis == second.axis
+        one, other = self.own_loops(first, second), self.own_loops(second, first)
+        axes = [each.axis for each in one]
+        return (
+            axes == [each.axis for each in other]
+            and one != self.paths[first]
+            and not any(each.bounds or each.direction for each in (*one, *other))
+            and any({*axes, first.axis}.issubset(own) for own in self.frame.inputs.values())
+        )
+
+    def _pays_across(self, node: Expr, by: Loop, reader: Loop, computed: Sequence[Expr]) -> bool:
+        """Whether a value is worth keeping for all the turns of the loops around its pass."""
+        if not (axes := {each.axis for each in self.own_loops(by, reader)}):
+            return True
+        parts = {*parts_along([node], by.axis)}.intersection(computed)
+        usual = [each for each in parts if self.demand(each) <= self.demand(node)]
+        return axes <= node.axes and cost_of(usual) >= _WORTH_A_TABLE
 
     def _is_expensive(self, node: Expr, axis: str) -> bool:
         """A part that only some options use does not count, or the other calls would pay too."""

@@ -68,8 +68,9 @@ class _Layout(NamedTuple):
 
     def continues(self, outer: str, inner: str, length: int) -> bool:
         """Whether a line along `inner` runs on into that of the next position along `outer`."""
-        is_copied = inner in self.apart and inner == [*self.strides][-1]
-        return is_copied or self.strides[outer] == length * self.strides[inner]
+        if inner in self.apart:  # a copy moves that axis to the end, and leaves the others in order
+            return inner == [*self.strides][-1]
+        return self.strides[outer] == length * self.strides[inner]
 
     def jumps(self, around: Sequence[str], lane: str) -> bool:
         """Whether the lines of an outer loop lie between those that the next loop reaches."""
@@ -184,9 +185,8 @@ class NestingPicker:
             return inf
         length, around = self._line(nesting, long, layouts.values())
         spare, cost, moves = -length % _LANES, self._kernel.cost, 0.0
-        line = (
-            _LINE + _TAIL * bool(spare) + min(cost, _OVERLAPPED) * _LATENCY + cost * _WASTED * spare
-        )
+        line = _LINE + min(cost, _OVERLAPPED) * _LATENCY
+        line += _TAIL + cost * _WASTED * spare if spare else 0
         for name, axis in nesting.lines.items():
             if not (own := layouts.get(name)):
                 continue
@@ -199,7 +199,9 @@ class NestingPicker:
         if lane in self._kernel.rows and lane not in most.apart:
             length = max(length, _DENSE_ROWS)
         moves = moves / most.elements + _SPACED * nesting.single_moves
-        return line / length + moves - _UNROLLED * bool(nesting.short)
+        if nesting.short:  # with one position, unrolling only adds the tests for the others
+            moves += _UNROLLED if long[nesting.short] == 1 else -_UNROLLED
+        return line / length + moves
 
     def _fastest(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
