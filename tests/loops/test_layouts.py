@@ -70,7 +70,7 @@ def cases():
         yield "window_softmax", [make(q, s), width]
     for s, d, e in [(300, 16, 24), (3, 70, 2), (40, 2, 70)]:
         yield "attend", [make(5, d), make(5, s, d), make(5, s, e), integers(1, s + 3, 5)]
-    for b, s in [(40, 100), (100, 5)]:
+    for b, s in [(40, 100), (100, 5), (1001, 4)]:
         yield "live_sum", [make(b, s), integers(-3, s + 3, b)]
 
 

@@ -23,6 +23,8 @@ from opwright.compiler.passes.lower import Program
 _OTHER_LANES = 3
 # A short axis is unrolled for up to 4 positions, and for exactly 8. Each may cost so much.
 _UNROLLED = {(1, 4): 120, (8, 8): 60}
+# A last axis that no output has is also unrolled for exactly 4, if its loads take most of the time.
+_UNROLLED_LAST = {**_UNROLLED, (4, 4): 8}
 # The rows of each side of a product that meet in registers, and how much their terms may cost.
 _BUNDLES, _BUNDLED_COST = ((1, 4), (4, 2), (4, 1)), 40
 
@@ -239,9 +241,11 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     """Yield the nestings that repeat their code for each position of a short axis."""
     if len(usual.loops(usual.order)) < 2:
         return
+    kept = {axis for axes in program.typer.frame.outputs.values() for axis in axes}
     for axis in (*_short_reduction(program, usual), *_short_columns(program, usual)):
         cost = sum(node.op.cost for node in postorder(program.outputs) if axis in node.axes)
-        for least, count in (sizes for sizes, most in _UNROLLED.items() if cost <= most):
+        limits = _UNROLLED_LAST if axis == usual.lane and axis not in kept else _UNROLLED
+        for least, count in (sizes for sizes, most in limits.items() if cost <= most):
             nesting = replace(usual, counts={**usual.counts, axis: count}, short=axis, least=least)
             yield _along(program, nesting, nesting.lane)
 

@@ -190,8 +190,11 @@ class NestingPicker:
         for name, axis in nesting.lines.items():
             if not (own := layouts.get(name)):
                 continue
-            if axis in own.apart:  # shuffles serve elements that take turns along a short axis
-                takes_turns = own.apart[axis] == least == largest
+            # Shuffles serve elements that take turns along a short axis. For 4, nothing else does.
+            takes_turns = own.apart.get(axis) == least == largest
+            if least == 4 and nesting.short in own.strides and not takes_turns:
+                return inf
+            if axis in own.apart:
                 moves += own.elements * (_SHUFFLED if takes_turns else _SPACED)
             elif own.jumps(around, axis):
                 moves += own.elements * _JUMP / length
