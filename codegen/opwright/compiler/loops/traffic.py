@@ -8,7 +8,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
-from opwright.compiler.ir.expr import Expr
+from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.schedule import Loop, Schedule, steps_in
 from opwright.compiler.loops.steps import Reduce, Step, Store
 from opwright.compiler.passes.affine import affine_in
@@ -119,13 +119,14 @@ def walks_of(schedule: Schedule) -> dict[str, Walk]:
 
 
 def single_moves(schedule: Schedule) -> int:
-    """Count the gathers for each element of the largest tensor. A scatter counts as three."""
+    """Count the gathers by data for each element of the largest tensor. A scatter is three."""
     patterns = [*schedule.frame.inputs.values(), *schedule.frame.outputs.values()]
     rank, count = max(len(schedule.nesting.loops(each)) for each in patterns), 0
     for loop, path in schedule.paths.items():
         if isinstance(loop, Loop) and loop.is_innermost and len(path) + 1 >= rank > 1:
             loads = (n for n in loop.varying if n.op is LOAD and not shift_of(n, loop.axis))
-            count += sum(any(loop.axis in at.axes for at in load.args[1:]) for load in loads)
+            reads = ([n for n in postorder(load.args[1:]) if n.op is LOAD] for load in loads)
+            count += sum(any(loop.axis in each.axes for each in own) for own in reads)
             scatters = (s for s in loop.steps if isinstance(s, Reduce) and s.is_scatter)
             count += 3 * sum(loop.axis in step.values[1].axes for step in scatters)
     return count

@@ -199,7 +199,8 @@ class NestingPicker:
             elif own.jumps(around, axis):
                 moves += own.elements * _JUMP / length
         most, lane = max(layouts.values(), key=lambda each: each.elements), nesting.lanes[-1]
-        if lane in self._kernel.rows and lane not in most.apart:
+        is_guessed = {*(nesting.lanes if nesting.is_merged else [lane])} & {*self._kernel.rows}
+        if is_guessed and lane not in most.apart:
             length = max(length, _DENSE_ROWS)
         moves = moves / most.elements + _SPACED * nesting.single_moves
         if nesting.short:  # with one position, unrolling only adds the tests for the others
