@@ -311,7 +311,7 @@ class Op:
     mutates: tuple[str, ...] = ()
     #: For a formula over lists, the op that it applies to each position.
     item: str = ""
-    #: For a formula that draws random numbers, the op that takes their key after the same arguments.
+    #: For a formula that draws random numbers, the op that also takes their key.
     keyed: str = ""
 
     autocast: Literal["off", "lower", "float32", "widest"] = "off"

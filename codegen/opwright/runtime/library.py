@@ -71,6 +71,12 @@ def _derivatives(loaded: LoadedOps, name: str) -> Any:
     return Derivatives(loaded, loaded.entries[name])
 
 
+def _share_keys(key: Any, meshes: Sequence[Any]) -> Any:
+    from opwright.runtime.distributed.moving import shared_keys
+
+    return shared_keys(key, meshes)
+
+
 def _distribute(package: str, text: str, loaded: LoadedOps) -> None:
     from opwright.runtime.distributed.rules import refuse_dtensors
 
@@ -231,7 +237,7 @@ def register(
         _kernels[package] = list(kernels)
         modules = PythonModules(package, reader.root / "python")
         torch_forms = partial(_read_later, package, "_inductor.py", formulas)
-        loaded = LoadedOps(_namespaces[key], modules, torch_forms, _derivatives)
+        loaded = LoadedOps(_namespaces[key], modules, torch_forms, _derivatives, _share_keys)
         whole = _define(_namespaces[key], loaded, ops, kernels)
         loaded_ops[package] = loaded
         digest = _digest(whole, *runtime, rules, formulas)

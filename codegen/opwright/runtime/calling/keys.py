@@ -54,28 +54,26 @@ def _as_tensor(number: float, tensors: Sequence[Tensor]) -> Tensor:
     return torch.full((), number, dtype=dtype, device=_device(tensors))
 
 
-def _of_first_rank(key: Tensor, meshes: Sequence[Any]) -> list[Tensor]:
-    from opwright.runtime.distributed.keys import shared_keys
-
-    return shared_keys(key, meshes)
-
-
 @dataclass(frozen=True, slots=True)
 class Drawing:
     """One form of the op. `keyed` is that of the keyed op, and `whole` enters the dispatcher."""
 
     keyed: Function
     whole: Function | None
+    #: From this rank's key and a mesh for each position, it gives the keys of their first ranks.
+    share: Function
     #: The positions of the arguments that are single tensors, and of those that are lists of them.
     singles: tuple[int, ...]
     lists: tuple[int, ...]
 
     @classmethod
-    def of(cls, overload: Any, keyed: Function, whole: Function | None = None) -> "Drawing":
+    def of(
+        cls, overload: Any, keyed: Function, whole: Function | None, share: Function
+    ) -> "Drawing":
         types = list(enumerate(torch_internals.argument_types(overload).values()))
         singles = tuple(at for at, each in types if each == TENSOR)
         lists = tuple(at for at, each in types if each.family is Family.TENSOR and each.is_list)
-        return cls(keyed, whole, singles, lists)
+        return cls(keyed, whole, share, singles, lists)
 
     def _tensors(self, given: Sequence[Any]) -> list[Tensor]:
         singles = [given[at] for at in self.singles if isinstance(given[at], Tensor)]
@@ -86,7 +84,7 @@ class Drawing:
         count = max([len(each) for each in lists])  # the keyed op reports a shorter list
         places = ([x[at] for x in lists if at < len(x)] for at in range(count))
         if _mesh(tensors) is not None:
-            return _of_first_rank(key, [_mesh(each) for each in places])
+            return self.share(key, [_mesh(each) for each in places])
         keys = (key + torch.arange(count, device=key.device)).unbind()
         if len({each.device for each in tensors}) <= 1:
             return keys
@@ -100,7 +98,7 @@ class Drawing:
         if self.lists:
             return self.keyed(*arguments, self._list_of_keys(key, given, tensors))
         mesh = _mesh(tensors)
-        return self.keyed(*arguments, key if mesh is None else _of_first_rank(key, [mesh])[0])
+        return self.keyed(*arguments, key if mesh is None else self.share(key, [mesh])[0])
 
     def invoke(self, *given: Any) -> Any:
         return self._with_key(given, self._tensors(given))

@@ -87,7 +87,10 @@ def _allow_for_randomness(entry: LoadedOp) -> None:
 
 
 class LoadedOps:
-    """`torch_forms` reads the package's `_inductor.py`, and `derivatives` serves forward mode."""
+    """`torch_forms` reads the package's `_inductor.py`, and `derivatives` serves forward mode.
+
+    `share_keys` gives the ranks of a mesh one key for their random numbers.
+    """
 
     def __init__(
         self,
@@ -95,8 +98,9 @@ class LoadedOps:
         modules: PythonModules,
         torch_forms: Callable[[], Mapping[str, Any]],
         derivatives: Callable[["LoadedOps", str], Any],
+        share_keys: Callable[..., Any],
     ) -> None:
-        self._namespace = namespace
+        self._namespace, self._share_keys = namespace, share_keys
         self.namespace = namespace.name
         self.torch_forms = cache(torch_forms)
         self.entries: dict[str, LoadedOp] = {}
@@ -116,7 +120,8 @@ class LoadedOps:
         first = namespace.resolve(overloads[0])
         names = [(f"{namespace.name}::{each.name}", each.defined) for each in overloads]
         keyed = list(self.entries[op.keyed].forms) if op.keyed else []
-        draw = Drawing.of(first, self.eager[keyed[bool(op.mutates)]]).invoke if keyed else None
+        drawing = partial(Drawing.of, first, share=self._share_keys)
+        draw = drawing(self.eager[keyed[bool(op.mutates)]], None).invoke if keyed else None
         binding = self._binder.bind(op, label, names, first, sources, draw)
         backward = self.entries.get(op.backward.op) if op.backward else None
         item = self.entries[op.item] if op.item else None
@@ -146,7 +151,7 @@ class LoadedOps:
             self.eager[name] = runtime.entry_point(handle, qualified, general)
         for name, inner in zip(entry.forms, keyed, strict=False):
             for functions in (self.eager, self.traced):
-                functions[name] = Drawing.of(first, functions[inner], functions[name]).call
+                functions[name] = drawing(functions[inner], functions[name]).call
         if isinstance(op.kernel, HandWritten) and not (op.item or entry.is_composite):
             _allow_for_randomness(entry)
         if not op.mutates:
