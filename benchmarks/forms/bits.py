@@ -90,7 +90,6 @@ def _norms(device: str) -> Iterator[Row]:
     for title, name, dtype, layers in (
         ("forms", "global_norm", "float32", 30),
         ("totals", "global_norm", "bfloat16", 30),
-        ("totals", "global_norm", "float32", 1),
         ("totals", "clip", "float32", 30),
     ):
         label = f"{name.replace('_', ' ')}, {len(_LAYER) * layers} gradients"

@@ -14,7 +14,7 @@ from support.float4 import PACKED, bytes_of, random_packed, unpacked
 from support.nested import results_and_gradients
 from support.on_host import load_emulated
 from support.products import tiny_blocks
-from support.projects import ROOT
+from support.projects import ROOT, run_cli
 from support.routes import by_inductor, by_onnx, by_package
 from support.tensors import assert_same
 from support.threaded_mesh import on_threads, spread
@@ -225,19 +225,27 @@ def test_packed_tensors_stay_sharded(compiled, placement):
     on_threads((2,), on_rank)
 
 
-def _everything(ops, x, q, scale):
-    own, error = ops.pack(x)
-    bits, negated = ops.halves(x.half())
-    wide = ops.unpack(q, scale, torch.float16)
-    return own.view(torch.uint8), error, bits, negated, wide, ops.nearest(x), *ops.rounded_sum(x)
+def _unpacked_forms(ops, x):
+    return *ops.halves(x.half()), ops.nearest(x), *ops.rounded_sum(x)
 
 
 @long
-@pytest.mark.parametrize("route", [by_inductor, by_package])
-def test_under_inductor(compiled, route):
+def test_under_inductor(compiled):
+    def function(x, q, scale):
+        own, error = compiled.pack(x)
+        wide = compiled.unpack(q, scale, torch.float16)
+        return own.view(torch.uint8), error, wide, *_unpacked_forms(compiled, x)
+
     given = [torch.randn(3, 40) * 3, random_packed(3, 20), torch.rand(3, 2)]
-    function = partial(_everything, compiled)
-    assert_same(route(function, given)(*given), list(function(*given)))
+    assert_same(by_inductor(function, given)(*given), list(function(*given)))
+
+
+@long
+def test_a_package_has_bits_and_refuses_packed_tensors_by_name(compiled):
+    x, function = torch.randn(3, 40) * 3, partial(_unpacked_forms, compiled)
+    assert_same(by_package(function, [x])(x), list(function(x)))
+    with pytest.raises(Exception, match="float4_e2m1fn_x2 cannot be exported to AOTInductor"):
+        by_package(compiled.pack, [x])
 
 
 @long
@@ -248,3 +256,10 @@ def test_onnx_rounds_to_4_bits_and_refuses_bits_by_name(compiled):
     for op, name in ((compiled.mantissa, "`bitcast`"), (compiled.pack, "float4_e2m1fn_x2")):
         with pytest.raises(Exception, match=f"{name} cannot be exported to ONNX"):
             torch.onnx.export(Calling(op), (x,), verbose=False)
+
+
+@long
+def test_it_passes_opwright_test(capsys):
+    ops = "halves,pack,unpack,turn_packed,scaled,rounded_sum,row_bits"
+    status, out, _ = run_cli(capsys, "test", FOLDER, "--ops", ops, "--devices", "cpu")
+    assert status == 0, out

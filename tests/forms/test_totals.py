@@ -62,7 +62,7 @@ def test_the_global_norm(ops):
 def test_clipping(ops, limit):
     norm, expected = clipped(given := tensors(), limit)
     assert_same([ops.clip(given, limit), *given], [norm, *expected])
-    with pytest.raises(RuntimeError, match="clip: the limit must be positive"):
+    with pytest.raises(RuntimeError, match="totals::clip: the limit must be positive"):
         ops.clip(given, 0.0)
 
 
@@ -154,7 +154,7 @@ def test_on_the_emulator():
 @long
 def test_it_passes_opwright_test(capsys):
     status, out, _ = run_cli(capsys, "test", FOLDER, "--devices", "cpu")
-    assert status == 0 and "untested" not in out.partition("\n\n")[0], out
+    assert status == 0 and "not tested" not in out, out
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from opwright.runtime.adapters.import_hook import when_imported
 from opwright.runtime.building import native
 from opwright.runtime.building.sources import KernelSource, SourceReader
 from opwright.runtime.calling.python_modules import PythonModules
+from opwright.runtime.calling.totals import parts_of
 from opwright.runtime.distributed import rings  # noqa: F401 (`rings` defines an op)
 from opwright.runtime.own_ops import gradient_check, index_check  # noqa: F401 (they define ops)
 from opwright.runtime.registry import compiling
@@ -161,6 +162,7 @@ def _labels(namespace: str, ops: Sequence[Op]) -> dict[str, str]:
     """Return each op's name in messages. One that only serves another has that other's name."""
     called = {op.name: schema_name(op.schemas[-1 if op.mutates else 0]) for op in ops}
     called |= {op.keyed: called[op.name] for op in ops if op.keyed}
+    called |= {part: called[op.name] for op in ops for part in parts_of(op)}
     called |= {op.item: called[op.name] for op in ops if op.item}
     called |= {exact_name(name): own for name, own in called.items()}
     called |= {reader_name(name): own for name, own in called.items()}

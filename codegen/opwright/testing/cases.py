@@ -12,6 +12,7 @@ from opwright.base.names import python_name
 from opwright.project import Project
 from opwright.runtime.calling.values import tensors_in
 from opwright.spec.model import Op
+from opwright.testing.evaluator.bits import FLOAT4, packed_names
 from opwright.testing.samples import Sample
 from opwright.testing.tensors import widest
 
@@ -110,6 +111,10 @@ def spelt(case: Case, op: Op, project: Project) -> str:
     """Return a program whose last line is the call."""
     form, spell = op.forms[1] if case.in_place else op.invoked_form, _Speller()
     lines = [f"{python_name(name)} = {spell(value)}" for name, value in case.sample.items()]
+    given = (
+        python_name(n) for n in sorted(packed_names(op)) if torch.is_tensor(case.sample.get(n))
+    )
+    lines += (f"{name} = {name}.view({FLOAT4})" for name in given)
     function = (
         f"_ops.{form.wrapper}"
         if form.wrapper

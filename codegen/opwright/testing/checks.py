@@ -13,6 +13,7 @@ from opwright.runtime.calling.values import tensors_in
 from opwright.spec.model import Op
 from opwright.testing import gradients, nonfinite
 from opwright.testing.cases import Case
+from opwright.testing.evaluator.bits import as_declared
 from opwright.testing.oracles import assert_answers
 from opwright.testing.plan import DifferenceError, MismatchError, UntestedError, has_edges
 from opwright.testing.probes import each_setting, probes
@@ -274,7 +275,7 @@ def opcheck(subject: Subject) -> None:
     subject.case = Case(sample)
     overload = subject.loaded.entries[op.name].forms[op.invoked_form.torch_name][0]
     results: Mapping[str, object] = torch.library.opcheck(
-        overload, tuple(sample.values()), raise_exception=False
+        overload, tuple(as_declared(op, sample)), raise_exception=False
     )
     failed = {name: each for name, each in results.items() if isinstance(each, Exception)}
     for name, error in failed.items():

@@ -35,7 +35,8 @@ def has_gradients(dtype: torch.dtype) -> bool:
 def wanted(subject: Subject, sample: Sample) -> list[str]:
     """Return the arguments that have a gradient."""
     op = subject.op
-    names = [each.name for each in op.tensors] if op.invoke or op.views else []
+    is_followed = op.uncut.backward_name if op.uncut else op.invoke or op.views
+    names = [each.name for each in op.tensors] if is_followed else []
     if backward := op.kernel_owner.backward:
         indices = {each.input for each in backward.gradients} | backward.constant_in
         names = [each.name for at, each in enumerate(op.arguments) if at in indices]

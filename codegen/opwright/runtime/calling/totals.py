@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opwright.base.names import TOTALS
+from opwright.base.op_table import HandWritten, Op
 from opwright.runtime.calling.python_modules import Function
 from opwright.runtime.calling.values import tensors_in
 
@@ -75,6 +77,17 @@ def _stand_in(value: Any, like: Tensor) -> Tensor | None:
 
 def _listed(results: Any, count: int) -> Sequence[Any]:
     return [results] if count == 1 else results or ()
+
+
+def parts_of(op: Op) -> list[str]:
+    """Return the private ops into which it is cut, if it has totals."""
+    call = op.kernel.invoke if isinstance(op.kernel, HandWritten) else None
+    if not (call and call.target == TOTALS):
+        return []
+    plan: Mapping[str, Any] = call.keywords
+    return list(
+        filter(None, [*(each[0] for each in plan["terms"]), plan["lists"], plan["singles"]])
+    )
 
 
 def run_with_totals(

@@ -178,9 +178,11 @@ class Tracing:
         return x
 
     def viewed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.use is Use.ONNX:
-            what = "tensors of float4_e2m1fn_x2" if bits.PACKED in (x.dtype, dtype) else "`bitcast`"
-            raise NotImplementedError(f"a formula with {what} cannot be exported to ONNX")
+        is_packed = bits.PACKED in (x.dtype, dtype)
+        if self.use is Use.ONNX or (is_packed and self.use is Use.PACKAGED):
+            what = "tensors of float4_e2m1fn_x2" if is_packed else "`bitcast`"
+            target = "ONNX" if self.use is Use.ONNX else "AOTInductor"
+            raise NotImplementedError(f"a formula with {what} cannot be exported to {target}")
         return self._unfused(x).detach().view(dtype)
 
     def bits_of(self, x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -51,13 +51,19 @@ def _name(op: Op) -> str:
     return f"{op.name}_grad"
 
 
+def _may_be_inexact(program: Program, output: int) -> bool:
+    """The caller may choose a dtype of floats for an integer."""
+    is_chosen = program.typer.frame.choice_of(program.stored[output])
+    return bool(is_chosen) or program.output_kinds[output] >= Kind.FLOATING
+
+
 def _output_grads(op: Op, kernel: FormulaKernel, span: Span) -> dict[int, Argument]:
     """An argument for the gradient of each output that can have one."""
     programs = kernel.differentiable_programs.values()
     indices = [
         index
         for index in range(len(op.outputs))
-        if any(program.output_kinds[index] >= Kind.FLOATING for program in programs)
+        if any(_may_be_inexact(program, index) for program in programs)
     ]
     taken, grads = {argument.name for argument in op.arguments}, {}
     taken.update(kernel.frame.outputs if kernel.has_axes else ())

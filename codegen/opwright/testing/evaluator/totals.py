@@ -18,14 +18,14 @@ from opwright.testing.evaluator.observer import Observer
 
 
 @dataclass
-class _Round(Observer):
+class _Position(Observer):
     """Collects the terms of each total, and goes on with the totals of the round before."""
 
     known: Mapping[ast.AST, Tensor]
-    terms: dict[ast.AST, list[Tensor]] = field(default_factory=dict)
+    terms: dict[ast.AST, Tensor] = field(default_factory=dict)
 
     def total(self, node: ast.Call, terms: Value) -> Value:
-        self.terms.setdefault(node, []).append(flat := as_tensor(terms.data).flatten())
+        flat = self.terms.setdefault(node, as_tensor(terms.data).flatten())
         return Value(self.known[node] if node in self.known else _reduced(node, [flat]))
 
 
@@ -54,11 +54,11 @@ def evaluate_lists(
     )
     # Each round settles one more level of nested totals.
     for _ in range(1 + sum(isinstance(node, ast.Name) and node.id == "list" for node in nodes)):
-        seen = _Round(known)
+        seen = [_Position(known) for _ in range(count)]
         rows = [
-            evaluate(op.uncut, at(arguments, i), library, like=at(like, i), observer=seen).outputs
-            for i in range(count)
+            evaluate(op.uncut, at(arguments, i), library, like=at(like, i), observer=each).outputs
+            for i, each in enumerate(seen)
         ]
-        known = {node: _reduced(node, terms) for node, terms in seen.terms.items()}
+        known = {node: _reduced(node, [x.terms[node] for x in seen]) for node in seen[0].terms}
     columns = zip(op.outputs, zip(*rows, strict=True), strict=True)
     return [list(values) if output.type.is_list else values[0] for output, values in columns]
