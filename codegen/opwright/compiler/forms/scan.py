@@ -40,7 +40,7 @@ class Running(Accumulating):
     is_inclusive = False
 
     def __init__(self, word: str, name: str, identity: float, merge: Merge, rule: str) -> None:
-        """`rule` is the type in include/opwright/tensor/recurrences.h that takes a step."""
+        """`rule` is the type in include/opwright/forms/recurrences.h that takes a step."""
         self.word, self.name, self._identity, self._merge = word, name, identity, merge
         self.usage = f"{word}({{v}}, over={{n}})"
         lanes = {Kind.INTEGER: "Long", Kind.FLOATING: "Float"}

@@ -208,8 +208,8 @@ def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str
             target = snippet.source(given[1]).removeprefix("torch.")
             rest = f", where `{own}` is a tensor or a `cast`" * (own not in snippet.scope.arguments)
             return f"write `bitcast({own}, {target})`{rest}"
-        case "cast", [_, ast.Name() as dtype] if snippet.name(dtype) in snippet.scope.data_types:
-            return f"write `cast(v, {snippet.name(dtype)})`"
+        case "cast", [_, ast.Name() as kind] if snippet.name(kind) in snippet.scope.data_types:
+            return f"write `cast(v, {snippet.name(kind)})`"
         case "cast", [_, ast.Name() as like] if method == "type_as":
             return f"write `cast(v, {snippet.name(like)}.dtype)`"
         case "cast", [_, ast.Attribute(value=ast.Name() as owner, attr=word)]:

@@ -4,12 +4,12 @@
 // own, and they are merged in order. So no bit of a result depends on the number of threads.
 #pragma once
 
+#include <opwright/forms/positions.h>
 #include <opwright/forms/random.h>
+#include <opwright/forms/ranking.h>
+#include <opwright/forms/scans.h>
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/deviations.h>
-#include <opwright/tensor/positions.h>
-#include <opwright/tensor/ranking.h>
-#include <opwright/tensor/scans.h>
 #include <opwright/tensor/scatter.h>
 #include <opwright/tensor/spans.h>
 #include <opwright/vector_skips.h>

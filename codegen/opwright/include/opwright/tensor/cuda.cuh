@@ -1,11 +1,11 @@
 // Runs the stages of a tensor formula on a GPU, each as one kernel.
 #pragma once
 
+#include <opwright/forms/positions.cuh>
 #include <opwright/forms/random.cuh>
+#include <opwright/forms/ranking.cuh>
+#include <opwright/forms/scans.cuh>
 #include <opwright/tensor/cuda/columns.cuh>
-#include <opwright/tensor/cuda/positions.cuh>
-#include <opwright/tensor/cuda/ranking.cuh>
-#include <opwright/tensor/cuda/scans.cuh>
 #include <opwright/tensor/cuda/scatter.cuh>
 
 #include <cstdio>

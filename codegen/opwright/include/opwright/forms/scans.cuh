@@ -1,7 +1,7 @@
 // The state of a scan on a GPU: one that a team shares, or one for each column of a row.
 #pragma once
 
-#include <opwright/tensor/recurrences.h>
+#include <opwright/forms/recurrences.h>
 #include <opwright/tensor/cuda/memory.cuh>
 
 namespace opwright::tensor {

@@ -1,8 +1,8 @@
 // The state of a scan on the CPU: one for a loop along its axis, or one for each column of a row.
 #pragma once
 
+#include <opwright/forms/recurrences.h>
 #include <opwright/tensor/accumulators.h>
-#include <opwright/tensor/recurrences.h>
 
 namespace opwright::tensor {
 
