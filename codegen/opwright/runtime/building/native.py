@@ -38,6 +38,13 @@ def _read_folder(folder: str) -> dict[str, str]:
     return {path.relative_to(_PACKAGE).as_posix(): path.read_text("utf-8") for path in paths}
 
 
+def _headers(source: KernelSource) -> dict[str, str]:
+    """A kernel is built again when one of these changes."""
+    is_cuda = source.device == "cuda" or any(name.endswith(".cu") for name in source.files)
+    headers = _read_folder("include").items()
+    return {path: text for path, text in headers if is_cuda or not path.endswith(".cuh")}
+
+
 def _extra_flags() -> tuple[str, ...]:
     """For the C++ compiler and the linker, in every build: a sanitizer, for example."""
     return tuple(shlex.split(os.environ.get("OPWRIGHT_CXXFLAGS", "")))
@@ -57,7 +64,7 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     return Recipe(
         name=f"{'launchers' if source.is_launcher else source.op[:64]}-{source.device}",
         title=f"{source.title} for {source.device}",
-        files={**_read_folder("include"), **source.files},
+        files={**_headers(source), **source.files},
         units=source.units,
         flags=("-O3", *flags, *targets.version_flags(), *source.flags),
         link_flags=(*source.link_flags, *_extra_flags()),
