@@ -73,7 +73,7 @@ void run_on_device(const Op& op, Arguments arguments, const Prepared& call, cons
     };
     kernel.run_on_device(
         {operands.of_sample(sample).data(), call.plan->placed.sizes.data(), attributes.data()},
-        {current_stream(call.device), allocate});
+        {current_stream(call.device), 1, allocate, {}});
   }
   operands.copy_back();
 }

@@ -48,6 +48,15 @@ struct Launch {
   uint64_t repeated = 0;  // for `launch_together`: a bit for each input that is one element
 };
 
+// What a device's kernel reads or writes as it lies. The runtime copies any other tensor.
+struct DeviceOperand {
+  uint64_t dtypes;  // a bit for each
+  // Whether its `...` may have two `dims`.
+  bool takes_dims = false;
+
+  bool takes(c10::ScalarType dtype) const { return (dtypes >> static_cast<int>(dtype)) & 1; }
+};
+
 // These are in tensor/abi.h.
 struct TensorCall;
 struct Device;
@@ -69,6 +78,8 @@ struct Kernel {
   // For a formula over lists. The launches are dense.
   void (*launch_together)(const Launch* launches, int64_t count, void* stream) = nullptr;
   const Launcher* launcher = nullptr;
+  // For a formula on a device. For an elementwise one, they hold in dense launches.
+  const DeviceOperand* device_operands = nullptr;
 };
 
 struct KernelList {

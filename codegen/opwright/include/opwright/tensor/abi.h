@@ -39,6 +39,7 @@ inline constexpr int64_t kMostDenseZeros = 1 << 19;
 struct Strided {
   char* data;  // null for an output that nobody wants
   const Axis* axes;
+  int64_t sample_stride = 0;  // in bytes, along the batch of `vmap`
 };
 
 struct Threads {
@@ -55,10 +56,21 @@ struct TensorCall {
   Threads threads;
 };
 
+// The positions of a scatter's terms, and room for them sorted: where the terms of each of `size`
+// positions start, where the last ones end, and then the numbers of the terms.
+struct Sorting {
+  int64_t *positions, *groups;
+  int64_t count, size;
+  int64_t positions_a_sample, groups_a_sample;
+};
+
 struct Device {
   void* stream;
+  // Of `vmap`. Each launch serves them all.
+  int64_t samples;
   // Memory with no values yet, which stays valid for all that the call puts on the stream.
   c10::function_ref<void*(int64_t bytes)> allocate;
+  c10::function_ref<void(const Sorting&)> sort;
 };
 
 }  // namespace opwright
