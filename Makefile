@@ -19,7 +19,7 @@ CPP_SOURCES = $(shell find benchmarks codegen examples kernels templates tests -
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
 .PHONY: demo test test-ci test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
-.PHONY: test-cuda-code test-clang test-liger generate golden bench bench-gpu lint format clean
+.PHONY: test-cuda-code test-clang test-liger generate golden bench bench-gpu bench-cuda-model lint format clean
 
 # On the level field of docs/performance.md, where neither side pays for page faults.
 demo: $(ENVIRONMENT)
@@ -109,6 +109,10 @@ bench: $(ENVIRONMENT)
 
 bench-gpu: $(ENVIRONMENT)
 	$(PYTHON) benchmarks/run.py --device cuda --only calls kernels $(ARGS)
+
+# It needs nvcc, and the disassembler that comes with a CUDA build of torch, but no GPU.
+bench-cuda-model: .venv-cuda/.installed
+	PYTHONPATH=$(PYTHONPATH):tests:tests/cuda KINETO_LOG_LEVEL=6 .venv-cuda/bin/python -m model $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(TOOLS)ruff check

@@ -101,7 +101,7 @@ REFUSED = [
     (quantiser("s = «max(x, over=n)\nx * (1 / s), s"), "formula-output", "unrounded"),
     (quantiser("scale = «max(x, over=n)\nq = x - scale", "scale : int8"), "formula-output", "int8"),
     # Hints
-    (entry("x * «rand()"), "unknown-function", "pass them in as a tensor"),
+    (entry("x * «rand()"), "unknown-function", "uniform()"),
     (entry("«ldexp(x, 2)"), "unknown-function", "v * exp2(k)"),
     (entry("«erfinv(x)"), "unknown-function", "hand-written"),
     (entry("x * «0x9E3779B97F4A7C15", dtypes="int64"), "formula-type", "`-0x61C8864680B583EB`"),

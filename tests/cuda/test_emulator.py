@@ -19,7 +19,7 @@ def test_the_real_headers_give_the_right_result(tmp_path):
 
 
 def test_a_missing_barrier_gives_a_wrong_result(tmp_path):
-    headers = planted("teams.cuh", "__syncthreads();\n    own = of_warp[0];", "own = of_warp[0];")
+    headers = planted("teams.cuh", "__syncthreads();\n    own = of_warp", "own = of_warp")
     op = load_emulated(write_project(tmp_path, ROW_SUM), "unguarded", headers).f
     assert not torch.equal(op(LONG_ROWS), EXPECTED)
 

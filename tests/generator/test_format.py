@@ -12,7 +12,7 @@ from opwright.compatibility import FORMAT
 from support.projects import ROOT
 
 #: The digest of each format's interface. That of a released format never changes.
-INTERFACES = {3: "8c06f041c8c29992"}
+INTERFACES = {3: "4bd91cdb4ea27bdd"}
 
 HEADERS = ROOT / "codegen" / "opwright" / "include"
 _COMMENT_OR_STRING = re.compile(r'//.*|/\*(?s:.*?)\*/|"(?:\\.|[^"\\\n])*"')

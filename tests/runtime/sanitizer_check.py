@@ -35,7 +35,7 @@ def test_a_read_past_the_end_is_caught_on_the_emulator(tmp_path):
         import sys, torch
         sys.path.append({str(ROOT / "tests")!r})
         from support.on_host import load_emulated, planted
-        headers = planted("teams.cuh", "first + kLanes<Real> <= size", "first < size")
+        headers = planted("loops.cuh", "first + kWidth <= span.end", "first < span.end")
         ops = load_emulated({str(write_project(tmp_path, ROW_SUM))!r}, "overread", headers)
         ops.f(torch.ones(5))
     """

@@ -7,7 +7,6 @@ from functools import cache
 import pytest
 
 import opwright
-from opwright.base.names import reader_name
 from opwright.runtime import library
 from opwright.runtime.building.sources import SourceReader
 from support.projects import ROOT, entry
@@ -31,20 +30,19 @@ def emulator_files():
 
 
 @contextmanager
-def emulating(headers=None):
-    """A library that is loaded inside gets emulated. `headers` take the place of Opwright's own."""
+def emulating(headers=None, edit=lambda source: source):
+    """A library that is loaded inside gets emulated. `headers` take the place of Opwright's own,
+    and `edit` may change each source."""
     real_read = SourceReader.read
 
     def cuda_as_cpu(reader, op):
-        if op.name.startswith(reader_name("")) and "cuda" not in op.kernel.devices:
-            return {}  # a CUDA kernel saves no reductions, so nothing may call this op
         if not (cuda := (sources := real_read(reader, op)).get("cuda")):
             return sources
         unit = f"{op.name}_on_host.cpp"
         files = {**cuda.files, **emulator_files(), **(headers or {})}
         files[unit] = f'#include "{cuda.units[0]}"\n'
         host = replace(cuda, device="cpu", units=(unit,), files=files)
-        host = replace(host, flags=(*cuda.flags, "-O1"))
+        host = edit(replace(host, flags=(*cuda.flags, "-O1")))
         others = (host,) * len(sources.get("cpu", cuda).others)
         return dict.fromkeys(("cpu", "cuda"), replace(host, others=others))
 

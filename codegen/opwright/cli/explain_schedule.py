@@ -83,7 +83,7 @@ def schedule_lines(op: Op, itemsize: int) -> Iterator[str]:
         ]
         yield f"saves     {', '.join(saved) or 'nothing'}"
         if reader := backward.reader:
-            when = "in an eager call" if backward.saver else "on the CPU, for long rows"
+            when = "in an eager call" if backward.saver else "in an eager call, for long rows"
             yield f"{'':<9} and {when}: {', '.join(reader.reductions)}"
         elif backward.saver:
             yield f"{'':<9} and in an eager call, the gradients, which the forward computes"

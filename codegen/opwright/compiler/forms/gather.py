@@ -240,8 +240,9 @@ class Scatter(_Indexing, Accumulating):
             term = fn.WHERE(_is_within(source, constant(0), size(along)), term, op.nothing(kind))
             return loops.accumulated(op, loops.typed(term), [a for a in summed if a != along])
         position, kept = loops.clamped(position, axis), value.axes.difference(summed)
-        has_lines = kind == Kind.FLOATING and loops.nesting.loops(kept | {axis})[-1] != axis
-        if loops.nesting.is_tuned and has_lines and position.axes.issubset(summed):
+        has_lines = loops.nesting.loops(kept | {axis})[-1] != axis
+        pays = loops.nesting.on_gpu or (loops.nesting.is_tuned and has_lines)
+        if kind == Kind.FLOATING and pays and position.axes.issubset(summed):
             return GROUPS.reduced(node, value, position, loops.nesting.ordered(summed), loops)
         return loops.load(self(value, position, over=(axis, *summed)))
 
@@ -293,7 +294,7 @@ class _Groups(Accumulating):
         is_own = _is_within(index(hit), start, end)
         nothing = op.nothing(Kind.FLOATING)
         total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
-        if loops.is_taken(node, axis):
+        if loops.nesting.on_gpu or loops.is_taken(node, axis):
             return total
         # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
         line = loops.first_joined(loops.nesting.loops(total.axes)[-1])

@@ -6,7 +6,7 @@ from itertools import islice, takewhile
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
-from opwright.compiler.forms.leaves import INPUT, index
+from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import is_source, parts_along
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.invariants import row_values, shared_values
@@ -46,8 +46,6 @@ def _work(loop: Loop) -> Work:
 
 
 class CpuPlanner(Planner):
-    skips = True
-
     def __init__(self, schedule: Schedule, *, has_mask: bool) -> None:
         super().__init__(schedule, has_mask=has_mask)
         #: The buffers that each pass fills for later ones, and those that are filled for it.
@@ -115,12 +113,6 @@ class CpuPlanner(Planner):
     def _edge(self, test: Expr, lane: str) -> Bound | None:
         bound = self.schedule.elements.masks.bound(test, True)
         return bound if bound and bound.axis == lane else None
-
-    def _points(self, loop: Loop) -> Iterator[tuple[Expr, Expr]]:
-        for test in (node for node in loop.varying if node.op is fn.EQUAL):
-            for moving, fixed in (test.args, test.args[::-1]):
-                if moving is index(loop.axis) and loop.axis not in fixed.axes:
-                    yield test, fixed
 
     def _lighter(self, loop: Loop, path: Path) -> When | None:
         """Return the call that turns off a dear function, and the optional sums beside it.

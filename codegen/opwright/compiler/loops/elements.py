@@ -12,7 +12,8 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.deviations import in_one_pass
 from opwright.compiler.forms.gather import LOAD, TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, index, size
-from opwright.compiler.forms.reductions import Reducer, Reduction, is_source
+from opwright.compiler.forms.powers import POWERS, exponent_in
+from opwright.compiler.forms.reductions import SUM, Reducer, Reduction, is_source
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, postorder, substitute
 from opwright.compiler.loops.masks import Masks
@@ -174,6 +175,10 @@ class Elements:
         while loops and loops[-1] in over:
             innermost.add(loops.pop())
         groups = [each for each in (innermost, over - innermost) if each]
+        if op is SUM and self.nesting.on_gpu and groups == [innermost]:
+            value = self.typed(value)
+            if exponent := exponent_in(value, innermost, self):
+                return self.load(POWERS(exponent, over=innermost))
         for group in groups:
             # Pieces of a mean divide by true sizes, but a loop may take over the turns of the next.
             if isinstance(op, Reducer) and not (op.averages and len(groups) > 1):

@@ -65,7 +65,9 @@ class Masks:
         """Return the bound that the test puts on the innermost of its axes."""
         loops = self._loops
         axes = loops.nesting.loops(test.axes) if test.op in SIDES else ()
-        if not (loops.nesting.is_tuned and axes) or loops.kind_of(test.args[0]) != Kind.INTEGER:
+        # A GPU cuts only the loops that the compiler has made.
+        may_cut = bool(axes) and (loops.nesting.is_tuned or axes[-1] in loops.extents)
+        if not may_cut or loops.kind_of(test.args[0]) != Kind.INTEGER:
             return None
         axis, (is_upper, is_inclusive) = axes[-1], SIDES[test.op]
         moving, fixed = test.args

@@ -110,8 +110,6 @@ class Pass:
     prefetch: Prefetch = Prefetch()
     #: How many vectors a turn takes.
     unroll: int = 1
-    #: On a GPU, a scatter's position: only the team that owns it runs the loop.
-    owned: Expr | None = None
     bounds: tuple[Bound, ...] = ()
     #: Whether its one step only stores what it loads.
     is_copy: bool = False
@@ -136,6 +134,8 @@ class For:
     #: The values that each turn takes from a buffer.
     reads: Mapping[Expr, Line] = field(default_factory=dict)
     direction: str = ""
+    #: A number that is positive in the turns that have work. A GPU tests many turns at once.
+    live: Expr | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,6 +53,9 @@ class Nesting:
     bundles: tuple[str, ...] = ()
     #: The axes along which it finds a variance in the pass for the mean. That pays on long rows.
     long: tuple[str, ...] = ()
+    on_gpu: bool = False
+    #: Whether another kernel must compute some of its values to the same bits.
+    is_pinned: bool = False
 
     @property
     def lane(self) -> str:
@@ -62,7 +65,7 @@ class Nesting:
     @property
     def saves(self) -> bool:
         """Whether it can store reductions for the backward. Short rows would not gain by that."""
-        return self.is_tuned and not (self.short or self.factors)
+        return (self.is_tuned or self.on_gpu) and not (self.short or self.factors or self.is_pinned)
 
     def kernel_for(self, kernel: FormulaKernel) -> FormulaKernel:
         if kernel.saving and self.saves:
@@ -284,11 +287,12 @@ def _for_long_rows(program: Program, usual: Nesting) -> list[Nesting]:
 def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     """Return those among which a call picks, by its strides. The usual one is first."""
     program = kernel.programs[max(kernel.programs)]
+    on_gpu = device != "cpu"
     if kernel.tuning is Tuning.NONE:
-        return [Nesting(kernel.frame.order, kernel.frame.counts)]
+        return [Nesting(kernel.frame.order, kernel.frame.counts, on_gpu=on_gpu, is_pinned=True)]
     plain = plain_nesting(program)
-    if device != "cpu" or not plain.lane:
-        return [plain]
+    if on_gpu or not plain.lane:
+        return [replace(plain, on_gpu=on_gpu)]
     usual = _along(program, plain, plain.lane)
     if kernel.tuning is Tuning.ONE:
         return [usual]

@@ -15,8 +15,8 @@ from opwright.compiler.ir.expr import Expr
 from opwright.compiler.loops.elements import Elements
 from opwright.compiler.loops.masks import Bound
 
-_CPU_OWNERS, _GPU_OWNERS = 16, 128
-# A CPU writes fewer elements than this on one thread.
+# The owners for fewer elements than `_LEAST_SHARED`, and for more.
+_CPU_OWNERS, _GPU_OWNERS = (1, 16), (128, 1024)
 _LEAST_SHARED = 2**17
 _NO_LIMIT = 2**62
 
@@ -49,8 +49,8 @@ def _domain(node: Expr, axes: Sequence[str], elements: Elements) -> list[str]:
 
 def _is_owned(position: Expr, owner: str, domain: Sequence[str], elements: Elements) -> Expr:
     is_large = fn.GREATER_EQUAL(count(domain), constant(_LEAST_SHARED))
-    on_cpu = fn.WHERE(is_large, constant(_CPU_OWNERS), constant(1))
-    owners = elements.typed(on_cpu if elements.nesting.is_tuned else constant(_GPU_OWNERS))
+    few, many = map(constant, _GPU_OWNERS if elements.nesting.on_gpu else _CPU_OWNERS)
+    owners = elements.typed(fn.WHERE(is_large, many, few))
     elements.extents[owner] = owners
     return fn.EQUAL(fn.AND(position, fn.SUBTRACT(owners, constant(1))), index(owner))
 

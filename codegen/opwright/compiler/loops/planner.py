@@ -3,18 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.leaves import index
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.nest import Allocate, Begin, Body, Do, Finish, If, Let, Statement, When
-from opwright.compiler.loops.schedule import ALWAYS, Loop, Path, Schedule, steps_in
+from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 
 class Planner(ABC):
     """With `has_mask`, a call may want only some of the outputs."""
-
-    #: Whether the kernel skips what the options of a call leave unused.
-    skips: bool
 
     def __init__(self, schedule: Schedule, *, has_mask: bool) -> None:
         self.schedule = schedule
@@ -36,7 +35,7 @@ class Planner(ABC):
 
     def options(self, part: Expr | Step | Loop, path: Path = ()) -> tuple[tuple[Expr, bool], ...]:
         """Return the options that `part` is used under, beyond what its loops have tested."""
-        demand = self.schedule.demand(part) if self.skips else ALWAYS
+        demand = self.schedule.demand(part)
         asked = demand - self.schedule.demand(path[-1]) if path and demand else demand
         return tuple(self.schedule.in_order(asked))
 
@@ -58,6 +57,12 @@ class Planner(ABC):
 
     def _steps(self, loop: Loop, path: Path) -> dict[Step, When]:
         return {step: self._step_when(step, (*path, loop)) for step in loop.steps}
+
+    def _points(self, loop: Loop) -> Iterator[tuple[Expr, Expr]]:
+        for test in (node for node in loop.varying if node.op is fn.EQUAL):
+            for moving, fixed in (test.args, test.args[::-1]):
+                if moving is index(loop.axis) and loop.axis not in fixed.axes:
+                    yield test, fixed
 
     def _hoisted(self, loop: Loop, path: Path) -> Let:
         """Return what is the same in all turns of the loop."""

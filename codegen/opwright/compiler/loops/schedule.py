@@ -145,9 +145,8 @@ class Schedule:
 
     def _awaited(self, step: Step) -> list[tuple[tuple[str, ...], Reduce]]:
         """Return the reductions that it waits for, each with the axes that it reads anywhere."""
-        unread = step.after if isinstance(step, Reduce) else ()
         read = ((load.over, producer) for load, producer in self._reads(step))
-        return [*read, *(((), self.producers[node]) for node in unread)]
+        return [*read, *(((), self.producers[node]) for node in step.after)]
 
     def _fusion_key(self, step: Step, depth: int) -> object:
         """Steps share a loop only if this is the same for them.
@@ -180,12 +179,24 @@ class Schedule:
                     producer in joined
                     and (axis in producer.kept or producer.is_scan)
                     and axis not in indexed
+                    and producer not in self._across_rows
                     for indexed, producer in self._awaited(step)
                     if producer in waiting
                 )
             ):
                 joined.append(step)
         return joined
+
+    @cached_property
+    def _across_rows(self) -> set[Reduce]:
+        """The sums of a norm's rows, such as a gradient for each sample. On a GPU their readers
+        wait for a later stage, since one team would otherwise take all those rows."""
+        if not self.nesting.on_gpu or self.nesting.is_pinned:
+            return set()
+        stored = {step.domain for step in self.steps if isinstance(step, Store)}
+        plain = [s for s in self.producers.values() if s.domain in stored and not s.is_serial]
+        normed = {s.domain for s in plain if s.domain[-1] not in s.kept and not s.is_scan}
+        return {s for s in plain if s.domain in normed and s.domain[-1] in s.kept and not s.is_scan}
 
     def saves(self, step: Step) -> bool:
         return isinstance(step, Store) and step.output in self.frame.saved

@@ -17,6 +17,9 @@ from opwright.compiler.loops.overwrites import puts_on_top, writes_of
 from opwright.compiler.passes.indices import UsedIndex, used_indices
 from opwright.compiler.passes.lower import Program
 
+# In additions. A later pass can compute so much again.
+_CHEAP_STORE = 10
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -29,6 +32,8 @@ class Step:
     turn: int = field(default=0, kw_only=True)
     #: The loops that must take their turns in order, since a later one overwrites an earlier one.
     ordered: frozenset[str] = field(default=frozenset(), kw_only=True)
+    #: The reductions that it does not read, but must wait for as if it did.
+    after: frozenset[Expr] = field(default=frozenset(), kw_only=True)
 
     @property
     def roots(self) -> list[Expr]:
@@ -68,8 +73,6 @@ class Overwrite(Store):
 @dataclass(frozen=True, eq=False)
 class Reduce(Step):
     node: Expr
-    #: The reductions that it does not read, but must wait for as if it did.
-    after: frozenset[Expr] = field(default=frozenset(), kw_only=True)
 
     @property
     def op(self) -> Accumulating:
@@ -181,7 +184,7 @@ def _postponed(reductions: Sequence[Reduce], ends: Sequence[Step]) -> list[Reduc
     complete, later = {step.node for step in early if not step.is_scan}, list[Reduce]()
     for step in reversed([each for each in reductions if each.node in late]):
         awaited = (
-            {*postorder(each.roots), *(each.after if isinstance(each, Reduce) else ())}
+            {*postorder(each.roots), *each.after}
             for each in (*later, *ends)
             if any(load.args[0] is step.node for load in each.loads)
         )
@@ -190,9 +193,28 @@ def _postponed(reductions: Sequence[Reduce], ends: Sequence[Step]) -> list[Reduc
     return [*early, *later]
 
 
+def _with_last_reader(step: Step, ends: Sequence[Step]) -> Step:
+    """Let a cheap store wait for the others that read its tensors, so that it can overwrite one."""
+
+    def sources(each: Step) -> set[Expr]:
+        return {load.args[0] for load in each.loads}
+
+    tensors = {n for n in sources(step) if n.op is INPUT and n.axes.issuperset(step.domain)}
+    if type(step) is not Store or step.copies or step.bounds or tensors != sources(step):
+        return step
+    if not tensors or sum(node.op.cost for node in step.nodes) > _CHEAP_STORE:
+        return step
+    alike = (e for e in ends if type(e) is Store and (e.domain, e.bounds) == (step.domain, ()))
+    others = (e for e in alike if tensors <= sources(e) and not any(n.over for n in e.loads))
+    awaited = {node for each in others for node in sources(each) if node.op is not INPUT}
+    return replace(step, after=frozenset(n for n in awaited if isinstance(n.op, Reducer)))
+
+
 def steps_of(program: Program, elements: Elements, *, checks_indices: bool) -> list[Step]:
     """Each one comes after the reductions that it reads."""
     ends = [*(_checks(program, elements) if checks_indices else ()), *_results(program, elements)]
+    if checks_indices:  # a derived kernel overwrites nothing
+        ends = [_with_last_reader(step, ends) for step in ends]
     nodes = postorder(root for step in ends for root in step.roots)
     reductions = [_reduce(node, elements) for node in nodes if is_source(node) and node.args]
     steps = [*_postponed(reductions, ends), *ends]

@@ -1,11 +1,10 @@
 """Rewrites the forms that lose digits as people write them: a log-sum, a softmax, a centring."""
 
-import math
 from collections.abc import Sequence
 
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import TAKE
-from opwright.compiler.forms.leaves import ZERO, constant
+from opwright.compiler.forms.powers import shift_for
 from opwright.compiler.forms.reductions import AMAX, CENTRE, LOGSUMEXP, MEAN, PEAK, SOFTMAX, SUM
 from opwright.compiler.forms.segments import total_in_log_sum
 from opwright.compiler.ir.expr import Expr, postorder
@@ -13,9 +12,7 @@ from opwright.compiler.ir.expr import Expr, postorder
 
 def _shift(value: Expr, over: Sequence[str]) -> Expr:
     """What is taken off before `exp`. The result does not depend on it, so it has no gradient."""
-    top = PEAK(value, over=over)
-    is_infinite = fn.EQUAL(fn.ABS(top), constant(math.inf))
-    return fn.DETACH(fn.WHERE(is_infinite, ZERO, top))
+    return fn.DETACH(shift_for(PEAK(value, over=over)))
 
 
 def _log_sum(value: Expr, over: Sequence[str]) -> tuple[Expr, Expr]:

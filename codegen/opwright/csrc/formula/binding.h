@@ -33,6 +33,7 @@ class Binding {
   Binding(const Op& op, Arguments arguments, const Prepared& call, Sums sums = {})
       : data_(call.outputs.size() + op.operands.size(), nullptr),
         numbers_(data_.size()),
+        dtypes_(data_.size(), c10::ScalarType::Undefined),
         sums_(sums),
         attributes_(attributes_of(op, arguments, call.promotion.dtype)) {
     const Promotion& promotion = call.promotion;
@@ -73,6 +74,18 @@ class Binding {
     });
   }
 
+  // Whether a device's kernel for dense operands takes their dtypes.
+  bool has_dense_dtypes(const Kernel& kernel) const {
+    return std::all_of(stored_.begin(), stored_.end(), [&](const Stored& stored) {
+      return kernel.device_operands[stored.operand].takes(stored.dtype);
+    });
+  }
+
+  Launch dense_launch(const Kernel& kernel, void* stream) const {
+    const c10::ScalarType* const mixed = needs_conversion(kernel) ? dtypes_.data() : nullptr;
+    return {operands(), mixed, first_output().numel(), true, 0, nullptr, nullptr, stream};
+  }
+
   at::TensorIterator iterator() const {
     at::TensorIteratorConfig config;
     config.check_all_same_dtype(false).resize_outputs(false).set_check_mem_overlap(false);
@@ -108,12 +121,14 @@ class Binding {
  private:
   void add_stored(size_t operand, const at::Tensor& tensor, const void* data, bool is_output) {
     data_[operand] = static_cast<char*>(const_cast<void*>(data));
+    dtypes_[operand] = tensor.scalar_type();
     stored_.push_back({operand, tensor.scalar_type(), is_output});
     tensors_.push_back(&tensor);
   }
 
   c10::SmallVector<char*, 8> data_;
   c10::SmallVector<Number, 8> numbers_;
+  c10::SmallVector<c10::ScalarType, 8> dtypes_;
   Sums sums_;
   c10::SmallVector<Number, 4> attributes_;
   c10::SmallVector<Stored, 8> stored_;

@@ -81,12 +81,12 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
   const c10::DeviceGuard guard(device);
   void* const stream = current_stream(device);
   std::optional<at::TensorIterator> iterator;
-  const bool converts = binding.needs_conversion(kernel);
+  const bool converts = !binding.has_dense_dtypes(kernel);
   if (converts || !dense) {
     iterator = binding.iterator();
   }
   if (!converts && binding.sums().empty() && (dense || iterator->is_contiguous())) {
-    kernel.launch({binding.operands(), nullptr, output.numel(), true, 0, nullptr, nullptr, stream});
+    kernel.launch(binding.dense_launch(kernel, stream));
   } else if (iterator->can_use_32bit_indexing()) {
     launch_piece(kernel, binding, *iterator, stream);
   } else {
@@ -101,8 +101,8 @@ void launch_on_device(const Kernel& kernel, const Binding& binding, bool dense) 
 // element.
 std::optional<Launch> shared_launch(const Kernel& kernel, const Binding& binding) {
   const at::Tensor& output = binding.first_output();
-  Launch launch{binding.operands(), nullptr, output.numel(), true, 0, nullptr, nullptr, nullptr};
-  bool fits = output.is_non_overlapping_and_dense() && !binding.needs_conversion(kernel);
+  Launch launch = binding.dense_launch(kernel, nullptr);
+  bool fits = output.is_non_overlapping_and_dense() && binding.has_dense_dtypes(kernel);
   for (size_t i = 0; i < binding.stored().size(); ++i) {
     const at::Tensor& tensor = *binding.tensors()[i];
     if (tensor.numel() < output.numel()) {
@@ -157,7 +157,7 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<
   std::deque<Binding> bindings;
   std::vector<CpuLoop> loops;
   std::vector<int64_t> starts{0};  // of each loop among the elements of all, and the end
-  std::map<std::tuple<const Kernel*, c10::DeviceType, c10::DeviceIndex>, std::vector<Launch>>
+  std::map<std::tuple<const Kernel*, c10::DeviceType, c10::DeviceIndex, bool>, std::vector<Launch>>
       shared;
   for (size_t i = 0; i < calls.size(); ++i) {
     const auto& [promotion, device, outputs, dense, plan, reductions] = calls[i];
@@ -171,13 +171,14 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<
       loops.emplace_back(kernel, binding, dense);
       starts.push_back(starts.back() + binding.first_output().numel());
     } else if (const std::optional<Launch> launch = shared_launch(kernel, binding)) {
-      shared[{&kernel, device.type(), device.index()}].push_back(*launch);
+      shared[{&kernel, device.type(), device.index(), launch->dtypes != nullptr}].push_back(
+          *launch);
     } else {
       launch_on_device(kernel, binding, dense);
     }
   }
   for (const auto& [key, launches] : shared) {
-    const auto [kernel, type, index] = key;
+    const auto [kernel, type, index, is_mixed] = key;
     const c10::DeviceGuard guard(c10::Device(type, index));
     kernel->launch_together(launches.data(), launches.size(), current_stream({type, index}));
   }

@@ -1,9 +1,11 @@
 // Describes the tensors of a call to the kernel of a tensor formula.
 #pragma once
 
+#include <ATen/ops/empty.h>
 #include <opwright/tensor/abi.h>
 
 #include "formula/calls.h"
+#include "tensors/memory.h"
 
 namespace opwright {
 
@@ -24,6 +26,25 @@ void for_each_operand(const Op& op, Arguments arguments, const Prepared& call, c
   for (const size_t position : op.operands) {
     add(call.promotion.variant.reads.has(position) ? tensor_in(arguments[position]) : nullptr,
         false);
+  }
+}
+
+// Calls `take(tensor)` for the reductions that a kernel can save, which are its last operands. The
+// tensor is null if the call does not want them.
+template <typename Add>
+void for_each_reduction(const Op& op, const Prepared& call, const Add& take) {
+  const Placed& placed = call.plan->placed;
+  const size_t first = call.outputs.size() + op.operands.size();
+  for (size_t i = 0; first + i < placed.operands.size(); ++i) {
+    const at::Tensor* tensor = nullptr;
+    if (call.reductions && i < placed.saved.size()) {
+      const c10::IntArrayRef sizes = C10_AS_INTARRAYREF_SLOW(placed.saved[i].sizes);
+      const c10::ScalarType dtype = placed.saved[i].dtype;
+      tensor = &call.reductions->emplace_back(
+          call.device.is_cpu() ? empty_on_cpu(sizes, dtype)
+                               : at::empty(sizes, at::device(call.device).dtype(dtype)));
+    }
+    take(tensor);
   }
 }
 

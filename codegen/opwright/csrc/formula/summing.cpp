@@ -103,10 +103,20 @@ bool has_last_dims(c10::IntArrayRef shape, c10::IntArrayRef sizes) {
   return std::equal(first, shape.end(), sizes.end() - (shape.end() - first));
 }
 
-// Each thread sums some rows of one column, and ATen adds up the few rows that this leaves.
+// Those that hold so many elements.
+c10::IntArrayRef last_dims(c10::IntArrayRef sizes, int64_t count) {
+  while (c10::multiply_integers(sizes) > count) {
+    sizes = sizes.slice(1);
+  }
+  return sizes;
+}
+
+// Each thread sums some rows of one column, and ATen adds up the few rows that this leaves. All the
+// sums have the columns of the widest, with which a narrower one then ends.
 Outputs sums_on_device(const Summing& call, const Kernel& kernel, const Tensors& tensors,
                        c10::Device device) {
   constexpr int64_t kEnoughPartials = 1 << 20, kMostTerms = 512, kMostBytes = INT32_MAX;
+  constexpr int64_t kTermsInASmallCall = 4;
   const int64_t numel = c10::multiply_integers(call.sizes);
   const auto is_near = [](const at::Tensor* each) {
     return each->storage().nbytes() <= kMostBytes;
@@ -117,20 +127,24 @@ Outputs sums_on_device(const Summing& call, const Kernel& kernel, const Tensors&
            has_last_dims(*call.shapes[i], call.sizes);
   };
   const auto numbers = c10::irange(call.op.num_outputs());
-  const auto first = std::find_if(numbers.begin(), numbers.end(), is_bias);
+  const auto width = [&](size_t i) { return is_bias(i) ? call.count(i) : 0; };
+  int64_t columns = 0;
+  for (const size_t i : numbers) {
+    columns = std::max(columns, width(i));
+  }
   const auto is_short = [&](size_t i) {
     return numel * c10::elementSize(call.dtype(i)) <= kMostBytes;
   };
-  if (first == numbers.end() || !std::all_of(tensors.begin(), tensors.end(), is_near) ||
+  if (columns == 0 || !std::all_of(tensors.begin(), tensors.end(), is_near) ||
       !std::all_of(numbers.begin(), numbers.end(), is_short)) {
     return {};
   }
-  const int64_t columns = call.count(*first), rows = numel / columns;
+  const int64_t rows = numel / columns;
   const int64_t pieces =
-      std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / kFewestTerms + 1);
+      std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / kTermsInASmallCall + 1);
   Outputs sums(call.op.num_outputs());
   for (const size_t i : numbers) {
-    if (is_bias(i) && call.count(i) == columns) {
+    if (is_bias(i)) {
       const c10::ScalarType dtype = at::toOpMathType(kernel.operand_dtypes[i]);
       sums[i] = at::empty({pieces, columns}, at::device(device).dtype(dtype));
     }
@@ -166,8 +180,9 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
   Outputs outputs(sums.size());
   for (const size_t i : c10::irange(sums.size())) {
     if (sums[i].defined()) {
-      outputs[i] = on_cpu ? expanded(sums[i], *shapes[i], call.sizes)
-                          : sums[i][0].view(*shapes[i]).expand(call.sizes);
+      outputs[i] = on_cpu
+                       ? expanded(sums[i], *shapes[i], call.sizes)
+                       : sums[i][0].view(last_dims(call.sizes, sums[i].size(1))).expand(call.sizes);
     } else if (shapes[i]) {
       outputs[i] =
           on_cpu ? empty_on_cpu(call.sizes, strides, call.dtype(i))
@@ -177,8 +192,9 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
   run_elementwise(op, stack, {promotion, device, outputs}, sums);
   for (const size_t i : c10::irange(sums.size())) {
     if (sums[i].defined()) {
-      outputs[i] = on_cpu ? total_of(sums[i], *shapes[i], call.dtype(i))
-                          : sums[i].sum(0).to(call.dtype(i)).view(*shapes[i]);
+      outputs[i] =
+          on_cpu ? total_of(sums[i], *shapes[i], call.dtype(i))
+                 : sums[i].view({-1, call.count(i)}).sum(0).to(call.dtype(i)).view(*shapes[i]);
     }
   }
   stack.assign(outputs.begin(), outputs.end());

@@ -4,7 +4,6 @@
 #include "formula/calls.h"
 #include "formula/grid.h"
 #include "formula/operands.h"
-#include "tensors/memory.h"
 
 namespace opwright {
 namespace {
@@ -29,19 +28,6 @@ void run_samples(const Kernel& kernel, const TensorOperands& operands, const Ten
   }
 }
 
-// They are the kernel's last operands, from `first` on. It skips those that are not wanted.
-void add_reductions(CpuOperands& operands, const Prepared& call, size_t first) {
-  const Placed& placed = call.plan->placed;
-  for (size_t i = 0; first + i < placed.operands.size(); ++i) {
-    const at::Tensor* tensor = nullptr;
-    if (call.reductions && i < placed.saved.size()) {
-      const auto& [sizes, dtype] = placed.saved[i];
-      tensor = &call.reductions->emplace_back(empty_on_cpu(C10_AS_INTARRAYREF_SLOW(sizes), dtype));
-    }
-    operands.add_output(tensor, /*largest=*/0);
-  }
-}
-
 }  // namespace
 
 void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel) {
@@ -58,7 +44,8 @@ void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const K
   for_each_operand(op, arguments, call, [&](const at::Tensor* tensor, bool is_output) {
     is_output ? operands.add_output(tensor, walked) : operands.add_input(tensor, walked);
   });
-  add_reductions(operands, call, call.outputs.size() + op.operands.size());
+  for_each_reduction(op, call,
+                     [&](const at::Tensor* tensor) { operands.add_output(tensor, /*largest=*/0); });
   const auto attributes = attributes_of(op, arguments, call.promotion.dtype);
   const TensorCall whole{operands.data(), call.plan->placed.sizes.data(), attributes.data(),
                          kThreads};

@@ -40,6 +40,36 @@ class Unfolded {
     return stride;
   }
 
+  struct Run {
+    int64_t size, stride;
+  };
+
+  // The dims of an axis, the fastest first, of which none continues the one before it.
+  c10::SmallVector<Run, 2> runs_of(size_t axis) const {
+    c10::SmallVector<Run, 2> runs{{1, 1}};
+    for (size_t dim = starts_[axis + 1]; dim-- > starts_[axis];) {
+      if (sizes[dim] <= 1) {
+        continue;
+      }
+      if (runs.back().size == 1) {
+        runs.back() = {sizes[dim], strides[dim]};
+      } else if (strides[dim] == runs.back().size * runs.back().stride) {
+        runs.back().size *= sizes[dim];
+      } else {
+        runs.push_back({sizes[dim], strides[dim]});
+      }
+    }
+    return runs;
+  }
+
+  size_t most_runs() const {
+    size_t most = 1;
+    for (const size_t axis : c10::irange(starts_.size() - 1)) {
+      most = std::max(most, runs_of(axis).size());
+    }
+    return most;
+  }
+
   int64_t offset_of(size_t axis, int64_t position) const {
     int64_t offset = 0;
     for (size_t dim = starts_[axis + 1]; dim-- > starts_[axis]; position /= sizes[dim]) {

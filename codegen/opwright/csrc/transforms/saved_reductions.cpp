@@ -2,11 +2,12 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/zeros.h>
 
 #include "attributes.h"
 #include "formula/calls.h"
 #include "tensors/buffers.h"
-#include "tensors/memory.h"
+#include "tensors/layout.h"
 
 namespace opwright {
 
@@ -19,7 +20,7 @@ bool may_save_reductions(const Call& call) {
   bool is_read = false;
   for (const size_t position : op.operands) {
     if (const at::Tensor* tensor = tensor_in(arguments[position])) {
-      if (!tensor->is_cpu() || !has_plain_keys(*tensor)) {
+      if (!has_plain_keys(*tensor)) {
         return false;
       }
       is_read |= op.backward->reader_serves.has(position) && tensor->requires_grad();
@@ -48,11 +49,14 @@ Reductions placeholders_for_reductions(const Call& call) {
   if (!at::SavedTensorDefaultHooks::get_hooks()) {
     return placeholders;
   }
-  const Promotion promotion = promote(call.op, call.arguments(), at::kCPU);
+  const c10::Device device = common_device(call.op, tensor_operands(call.op, call.arguments()));
+  const Promotion promotion = promote(call.op, call.arguments(), device.type());
   const auto plan = call.op.planner->plan(call.arguments(), promotion.dtype);
+  const c10::impl::ForceDispatchKeyGuard unseen(c10::default_included_set,
+                                                c10::default_excluded_set);
   for (const Meta& meta : plan->placed.saved) {
-    const at::Tensor& each = placeholders.emplace_back(empty_on_cpu({2}, meta.dtype));
-    std::memset(each.mutable_data_ptr(), 0, each.nbytes());
+    const at::Tensor& each =
+        placeholders.emplace_back(at::zeros({2}, at::device(device).dtype(meta.dtype)));
     each.unsafeGetTensorImpl()->set_sizes_and_strides(C10_AS_INTARRAYREF_SLOW(meta.sizes),
                                                       at::DimVector(meta.sizes.size(), 0),
                                                       /*storage_offset=*/1);

@@ -6,7 +6,7 @@
 
 namespace opwright {
 
-// Whether this call has only plain CPU tensors, and needs a gradient that reads saved reductions.
+// Whether this call has only plain tensors, and needs a gradient that reads saved reductions.
 bool may_save_reductions(const Call& call);
 
 // Runs the kernel, with no further dispatch. The result is empty if the rows are too short to gain.

@@ -258,7 +258,12 @@ class Block(CppStatements):
         if op is INDEX:
             return self.index(node.over[0])
         if op is fn.WHERE and node.args[0].uniform:  # the compiler can then skip the other side
-            return f"({self.context.uniforms.member(node.args[0])} ? {args[1]} : {args[2]})"
+            sides = args[1:]
+            if self.context.schedule.nesting.on_gpu and all(map(str.isidentifier, sides)):
+                sides = [
+                    f"{self.type_of(node)}({each})" for each in sides
+                ]  # or nvcc picks an address
+            return f"({self.context.uniforms.member(node.args[0])} ? {sides[0]} : {sides[1]})"
         if op is fn.TRUNCATED:
             return f"Long::truncated({args[0]})"
         if op is fn.TO_FLOATING and self._typer.kind_of(node.args[0]) == Kind.INTEGER:

@@ -1,26 +1,34 @@
-"""Prints a tensor formula's loops for a GPU: a device function and a launch for each stage."""
+"""Prints a tensor formula's loops for a GPU: a device function for each stage."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
+from opwright.compiler.forms.gather import GROUPS
 from opwright.compiler.forms.topk import TOP
-from opwright.compiler.loops.cuda import CudaPlanner, Grid
-from opwright.compiler.loops.nest import Pass
-from opwright.compiler.loops.schedule import steps_in
+from opwright.compiler.loops.cuda import CudaPlanner
+from opwright.compiler.loops.grids import Cut, Grid
+from opwright.compiler.loops.nest import Barrier, Do, For, If, Pass, Statement
+from opwright.compiler.loops.schedule import Loop
 from opwright.compiler.loops.steps import Overwrite, Reduce, Step
 from opwright.emit.cpp.blocks import Block, Context
-from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
+from opwright.emit.cpp.cuda_accumulators import (
+    CudaAccumulator,
+    CudaGrouping,
+    Place,
+    SharedAccumulator,
+)
+from opwright.emit.cpp.cuda_launches import LaunchWriter
 from opwright.emit.cpp.nests import NestWriter
 from opwright.emit.cpp.rankings import CudaRanking
 from opwright.emit.cpp.scans import CudaScanState
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
 
-# The teams among which a scatter's positions are dealt out.
-_OWNERS = 128
 
-
-def _writer_of(step: Reduce) -> type[CudaAccumulator]:
-    return CudaScanState if step.is_scan else CudaRanking if step.op is TOP else CudaAccumulator
+def _writer_of(step: Reduce, grid: Grid) -> type[CudaAccumulator]:
+    if step.is_scan:
+        return CudaScanState
+    if step.op in (TOP, GROUPS):
+        return CudaRanking if step.op is TOP else CudaGrouping
+    return SharedAccumulator if step in grid.shared else CudaAccumulator
 
 
 def _lanes_may_meet(step: Step, lane: str) -> bool:
@@ -29,96 +37,148 @@ def _lanes_may_meet(step: Step, lane: str) -> bool:
     return isinstance(step, Reduce) and step.is_scatter and lane not in step.kept
 
 
+def _divided(grid: Grid) -> tuple[str, ...]:
+    """Return the axes of the rows, but for the slowest of each number."""
+    return *grid.kept[not grid.shared :], *grid.summed[1:]
+
+
 class CudaWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
-        steps = context.schedule.producers.values()
-        self._own: dict[Step, CudaAccumulator] = {s: _writer_of(s)(context, s) for s in steps}
+        assert isinstance(planner := context.planner, CudaPlanner)
+        merged_later = frozenset(step for grid in planner.grids for step in grid.merges)
+        self._own: dict[Step, CudaAccumulator] = {}
+        for grid in planner.grids:
+            place = Place(grid, bool(planner.spread(grid)), merged_later)
+            for step in (*grid.reductions, *grid.sorts):
+                self._own[step] = _writer_of(step, grid)(context, step, place)
         super().__init__(context, namer, self._own)
-        self.members = [line for each in self._own.values() for line in each.members(namer)]
-        assert isinstance(context.planner, CudaPlanner)
-        self._planner = context.planner
-        self._owner = namer.fresh("owner")
+        axes = dict.fromkeys(axis for grid in planner.grids for axis in _divided(grid))
+        self._divisors = {axis: namer.fresh(f"{axis_word(axis)}_divisor") for axis in axes}
+        self.members = [f"Divisor {name};" for name in self._divisors.values()]
+        self.members += (line for each in self._own.values() for line in each.members(namer))
+        tensors = ", ".join(f"decltype({name})" for name in context.operands.values())
+        self.members.append(f"using Tensors = Types<{tensors}>;")
+        self._planner = planner
+        self._cut = Cut.NONE
 
     def functions(self) -> list[str]:
         top, run = (Block(self._context, self._namer.scope(), {}, {}) for _ in range(2))
         for number, grid in enumerate(self._planner.grids, 1):
-            opening = f"__device__ void stage(Stage<{number}>, const Grid& grid) const {{"
-            top.enclose(opening, self._stage(grid, top.inner()))
+            self._cut, stage = grid.cut, top.inner()
+            stage.enclose(
+                "for_each_task(grid, [&](Task task) {", self._task(grid, top.inner()), "});"
+            )
+            top.enclose(f"__device__ void stage(Stage<{number}>, const Grid& grid) const {{", stage)
             top.lines.append("")
-            condition = self._context.test(self._planner.when(grid.stage, ()))
-            launch = self._launch(grid, number, run.inner())
-            run.enclose(f"if ({condition}) {{" if condition else "{", launch)
-        top.enclose("void run(const Device& device) {", run)
+        launches = LaunchWriter(self._context, self._planner, self._own, self._divisors)
+        top.enclose("void run(const Device& device) {", launches.write(run))
         return top.lines
 
-    def _product(self, axes: Iterable[str]) -> str:
-        return " * ".join(self._context.sizes[axis] for axis in axes) or "1"
+    def _locate(self, block: Block, task: str, axes: Sequence[str], *, is_all: bool) -> None:
+        """Take the positions along these axes off the number of a task."""
+        for axis in reversed(axes):
+            is_last = is_all and axis == axes[0]
+            text = f"{task}.last()" if is_last else f"{task}.next({self._divisors[axis]})"
+            block.loops = {**block.loops, axis: block.define("int64_t", axis_word(axis), text)}
 
-    def _work(self, grid: Grid, own: Sequence[CudaAccumulator]) -> str:
-        kept = self._product(loop.axis for loop in grid.rows if loop.axis not in grid.summed)
-        paths = [self._schedule.paths[step] for step in steps_in(grid.stage)]
-        lanes = self._schedule.nesting.ordered(
-            p[-1].axis for p in paths if p and p[-1].is_innermost
-        )
-        widths = [self._context.sizes[axis] for axis in lanes] or ["1"]
-        fields = {
-            "kept_rows": f"{_OWNERS} * {kept}".removesuffix(" * 1") if grid.owned else kept,
-            "summed_rows": self._product(e.axis for e in grid.rows if e.axis in grid.summed),
-            "width": f"std::max({{{', '.join(widths)}}})" if len(widths) > 1 else widths[0],
-            "is_tiled": literal(grid.is_tiled),
-            "partials": " + ".join(term for each in own for term in each.partial_elements),
-            "scratch": " + ".join(term for each in own for term in each.scratch_elements),
-        }
-        return ", ".join(f".{name} = {value}" for name, value in fields.items() if value)
+    def _takes_terms(self, grid: Grid, step: Reduce, *more: str) -> str:
+        phase = f"grid.runs({grid.phase_of(step)})" * (grid.cut is Cut.PHASES)
+        wanted = self._context.test(self._planner.when(step, ()))
+        tests = f"({wanted})" if "||" in wanted and phase else wanted, phase, *more
+        return " && ".join(filter(None, tests))
 
-    def _launch(self, grid: Grid, number: int, block: Block) -> Block:
-        own = {step: self._own[step] for step in steps_in(grid.stage) if step in self._own}
-        block.lines.append(
-            f"const Grid grid({{{self._work(grid, [*own.values()])}}}, kLanes<Real>);"
-        )
-        for step, each in own.items():
-            when = self._planner.when(step, self._schedule.paths[step][:1])
-            block.lines += each.before_launch(self._context.test(when))
-        block.lines.append(f"launch_stage<{number}>(device, *this, grid);")
-        block.lines += (line for each in own.values() for line in each.after_launch())
+    def _task(self, grid: Grid, block: Block) -> Block:
+        if self._planner.spread(grid):
+            block.lines.append("const int64_t share = task.next(grid.shares);")
+        if grid.cut is not Cut.NONE and grid.lanes:
+            block.lines.append("const Tile tile = grid.next_tile(task);")
+        self._locate(block, "task", grid.kept, is_all=not grid.shared)
+        if not grid.shared:
+            return self._row(grid, block)
+        block.lines.append("const int64_t piece = task.last();")
+        for step in grid.shared:
+            self._own[step].begin(block, self._takes_terms(grid, step))
+        self._locate(row := block.inner(), "row", grid.summed, is_all=True)
+        block.enclose("for_each_row(grid, piece, [&](Task row) {", self._row(grid, row), "});")
+        for step in grid.shared:
+            assert isinstance(own := self._own[step], SharedAccumulator)
+            own.hand_in(
+                block, self._takes_terms(grid, step, "tile.number == 0" * own.is_of_first_tile)
+            )
         return block
 
-    def _stage(self, grid: Grid, block: Block) -> Block:
-        shared = [self._own[step] for step in grid.shared]
-        singles = [each for each in shared if not each.columns]
-        for each in singles:
-            each.begin(block, "")
-        row = block.inner()
-        if grid.owned:
-            row.lines.append(f"const int64_t {self._owner} = row.next_kept({_OWNERS});")
-        for loop in reversed(grid.rows):
-            kind = "summed" if loop.axis in grid.summed else "kept"
-            size = self._context.sizes[loop.axis]
-            name = row.define("int64_t", axis_word(loop.axis), f"row.next_{kind}({size})")
-            row.loops = {**row.loops, loop.axis: name}
-        for each in shared:
-            if each.columns:
-                each.begin(row, "")
-        self._body(self._planner.row(grid), row)
-        block.enclose("for_each_row(grid, [&](Row row) {", row, "});")
-        for each in singles:
-            each.hand_in(block)
+    def _guarded(self, block: Block, test: str, statement: Statement) -> None:
+        if isinstance(statement, Do):  # what follows may need the same values
+            block.bind(each for each in statement.step.values if not each.uniform)
+        if isinstance(statement, If):
+            own = self._context.test(statement.when)
+            test += f" && ({own})" if "||" in own else f" && {own}" * bool(own)
+        body = statement.body if isinstance(statement, If) else (statement,)
+        block.enclose(f"if ({test}) {{", self._body(body, block.inner()))
+
+    def _row(self, grid: Grid, block: Block) -> Block:
+        if grid.cut is Cut.PHASES:
+            return self._row_in_phases(grid, block)
+        has_shares = bool(self._planner.spread(grid)) and grid.shares_meet
+        for statement in self._planner.row(grid):
+            if has_shares and isinstance(statement, Barrier):
+                block.lines.append("team::barrier(grid.row_threads());")
+            elif has_shares and isinstance(statement, Do):
+                self._guarded(block, "share == 0", statement)
+            else:
+                self._body((statement,), block)
         return block
+
+    def _row_in_phases(self, grid: Grid, block: Block) -> Block:
+        passes, phase = [part for part in grid.parts if isinstance(part, Loop)], 0
+        for statement in self._planner.row(grid):
+            if isinstance(statement, Do):
+                self._guarded(block, f"grid.runs({phase}) && tile.number == 0", statement)
+            elif isinstance(statement, If | Pass):
+                self._guarded(block, f"grid.runs({phase})", statement)
+                for step in passes[phase].steps:
+                    if (own := self._own.get(step)) and own.is_split:
+                        own.merge_tiles(block, phase)
+                if passes[phase + 1 :] or grid.ends_without_pass:
+                    block.lines.append(f"if (grid.phase == {phase}) return;")
+                phase += 1
+            else:
+                self._body((statement,), block)
+        return block
+
+    def _for(self, loop: For, block: Block) -> None:
+        if not (loop.threads or loop.live):
+            return super()._for(loop, block)
+        size, inner = self._context.sizes[loop.axis], self._inside(loop, block.inner(loop.axis))
+        turn = inner.loops[loop.axis]
+        if not loop.live:
+            counting = f"{turn} = share; {turn} < {size}; {turn} += grid.shares.size"
+            block.lines.append("OPWRIGHT_ONE_COPY")
+            return block.enclose(f"for (int64_t {counting}) {{", inner)
+        test = block.inner(loop.axis)
+        test.lines.append(f"return {test.number(loop.live)} > 0;")
+        name = block.namer.fresh("has_work")
+        block.enclose(f"const auto {name} = [&](int64_t {turn}) {{", test, "};")
+        return block.enclose(f"for_each_where({size}, {name}, [&](int64_t {turn}) {{", inner, "});")
 
     def _pass(self, loop: Pass, block: Block) -> None:
-        if loop.owned:
-            block.bind([loop.owned])
-            self._pass(replace(loop, owned=None), guarded := block.inner())
-            test = f"{block.known[loop.owned]}[0] % {_OWNERS} == {self._owner}"
-            return block.enclose(f"if ({test}) {{", guarded)
-        size = block.span(loop.axis, loop.bounds) + ".end" * bool(loop.bounds)
+        span = block.span(loop.axis, loop.bounds)
+        span = span if self._cut is Cut.NONE else f"tile.before({span})"
         inner, writer = self._turn(loop, block)
-        if _lanes_may_meet(next(iter(loop.steps)), loop.axis):
-            opening = f"for_all_lanes<Real>({size},"
+        is_aligned = all(each.is_upper for each in loop.bounds)
+        density = f"are_dense({', '.join(writer.touched)})" if is_aligned else "Unaligned{}"
+        if any(_lanes_may_meet(step, loop.axis) for step in loop.steps):
+            opening = f"for_lanes_in_order({span},"
+        elif loop.direction:
+            end, is_reversed = (
+                span + ".end" * bool(loop.bounds),
+                literal(loop.direction == "backward"),
+            )
+            opening = f"for_lanes_in_step<Real, {is_reversed}>({end}, {density},"
+        elif self._cut in (Cut.PACKS, Cut.MERGE):
+            pack = f"own_pack<Real>({span})" if self._cut is Cut.PACKS else span
+            opening = f"for_pack<Real>({pack}, {density},"
         else:
-            function = "for_lanes<Real>"
-            if loop.direction:
-                function = f"for_lanes_in_step<Real, {literal(loop.direction == 'backward')}>"
-            opening = f"{function}({size}, are_dense({', '.join(writer.touched)}),"
-        lambda_ = f"[&](int64_t {inner.loops[loop.axis]}, auto lanes) {{"
-        return block.enclose(f"{opening} {lambda_}", inner, "});")
+            opening = f"for_lanes<Real>({span}, {density},"
+        lambda_ = f"[&](int64_t {inner.loops[loop.axis]}, auto lanes) OPWRIGHT_BODY {{"
+        block.enclose(f"{opening} {lambda_}", inner, "});")

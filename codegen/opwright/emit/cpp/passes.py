@@ -34,6 +34,8 @@ class StepWriter:
         self._context = block.context
         self._accumulators, self._shifts = accumulators, shifts
         self._lines: dict[str, str] = {}
+        #: For a load that only some outputs need, the test for whether the call wants one of them.
+        self._wanted: dict[Expr, str] = {}
         #: The lines that the loop reads or writes a vector at a time, and where each lies.
         self.touched: dict[str, Memory] = {}
         #: Whether the elements of one of them lie apart, even if its tensor is contiguous.
@@ -94,8 +96,11 @@ class StepWriter:
                 continue
             else:
                 text = f"{self.line(memory, block.placed(load))}.load({self._at_lanes()})"
-            if context.schedule.nesting.short and kind == Kind.FLOATING:
+            nesting = context.schedule.nesting
+            if (nesting.short or nesting.on_gpu) and kind == Kind.FLOATING:
                 text = context.if_used(load, text)
+            if wanted := self._wanted.get(load):
+                text = f"({wanted} ? {text} : {block.type_of(load)}(0))"
             text = block.loaded(load, text)
             block.known[load] = block.define(block.type_of(load), block.name_for(load), text)
 
@@ -236,11 +241,23 @@ class StepWriter:
         else:
             block.lines.append(f"{memory.name}.set({value}, {block.positions(memory, {})});")
 
+    def _find_wanted(self, steps: Mapping[Step, When]) -> None:
+        kind_of, whens = self._context.schedule.program.typer.kind_of, dict[Expr, list[When]]()
+        for step, when in steps.items():
+            for load in (each for each in step.loads if kind_of(each) == Kind.FLOATING):
+                whens.setdefault(load, []).append(when)
+        for load, own in whens.items():
+            outputs = dict.fromkeys(name for when in own for name in when.outputs)
+            if all(when.outputs for when in own):
+                self._wanted[load] = self._context.test(When(tuple(outputs)))
+
     def write(
         self, steps: Mapping[Step, When], reads: Mapping[Expr, Memory], keeps: Mapping[Expr, Memory]
     ) -> None:
         """It `reads` values that an earlier pass has kept, and `keeps` some for a later pass."""
         block = self._block
+        if self._context.schedule.nesting.on_gpu:
+            self._find_wanted(steps)
         for node, memory in reads.items():
             text = f"{self.line(memory, {})}.load({self._at_lanes()})"
             guarded = self._context.if_used(node, text)

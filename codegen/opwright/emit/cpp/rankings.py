@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.accumulators import Accumulator
-from opwright.emit.cpp.blocks import Block, Context
+from opwright.emit.cpp.blocks import Block
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
 from opwright.emit.cpp.spelling import Namer
 
@@ -32,9 +31,7 @@ class Ranking(Accumulator):
 class CudaRanking(Ranking, CudaAccumulator):
     """One team takes a whole row, so it has no parts to merge."""
 
-    def __init__(self, context: Context, step: Reduce) -> None:
-        super().__init__(context, step)
-        self.is_shared, self._rows = False, ""
+    _rows = ""
 
     def members(self, namer: Namer) -> Iterator[str]:
         yield from super().members(namer)
@@ -51,7 +48,7 @@ class CudaRanking(Ranking, CudaAccumulator):
 
     def begin(self, block: Block, wanted: str) -> None:
         self._wanted = wanted
-        self._row_name = block.define("auto", f"{self._word}_row", f"{self._rows}.of_team()")
+        self._row_name = block.define("auto", f"{self._word}_row", f"{self._rows}.of_team(grid)")
 
     def add(self, block: Block, value: str, target: str) -> str:
         return f"{self._row_name}.add({block.loops[self._node.over[1]]}, lanes, {value});"

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.accumulators import Accumulator
-from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context
+from opwright.emit.cpp.blocks import LANE_TYPES, Block
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
 from opwright.emit.cpp.spelling import literal
 
@@ -47,12 +46,8 @@ class ScanState(Accumulator):
 class CudaScanState(ScanState, CudaAccumulator):
     """One team takes all its steps, so it has no parts to merge."""
 
-    def __init__(self, context: Context, step: Reduce) -> None:
-        super().__init__(context, step)
-        self.is_shared = False
-
     def _partials_type(self) -> str:
-        return f"RunningColumns{self._parameters()}"
+        return f"RunningColumns{self._parameters()}" if self.columns else ""
 
     def before_launch(self, wanted: str) -> Iterator[str]:
         return super().before_launch("")

@@ -31,11 +31,11 @@ _KEYWORDS_AND_MACROS = """
     using virtual void volatile while xor xor_eq
 """
 _OWN_NAMES = """
-    add_one any_lane apply are_dense are_plain attributes call check_index copy_line device
-    ends_block for_all_lanes for_each for_each_row for_lanes for_lanes_backward
-    for_lanes_in_step grid lanes lanes_before lanes_from
-    launch_stage look_ahead math number_as only_lane padded rounded row run stage std team tensor
-    threads to_floats
+    add_one any_lane apply are_dense are_plain as_some attributes call check_index copy_line
+    device ends_block for_each for_each_row for_each_task for_each_where for_lanes for_lanes_backward
+    for_lanes_in_order for_lanes_in_step for_pack grid lanes lanes_before lanes_from launch_phases
+    launch_stages look_ahead math number_as only_lane own_pack padded piece rounded row run share
+    stage std task team tensor threads tile to_floats total_of
 """
 _RESERVED = frozenset({*_KEYWORDS_AND_MACROS.split(), *_OWN_NAMES.split()})
 # Names with capitals, and some families of system names, may be macros or types.

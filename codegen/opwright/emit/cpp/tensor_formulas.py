@@ -12,7 +12,8 @@ from opwright.compiler.loops.cpu import CpuPlanner
 from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.nesting import Nesting, nestings_of
 from opwright.compiler.loops.planner import Planner
-from opwright.compiler.loops.schedule import schedule_of
+from opwright.compiler.loops.schedule import Schedule, schedule_of
+from opwright.compiler.loops.steps import Store
 from opwright.compiler.loops.traffic import walks_of
 from opwright.compiler.loops.widths import dtype_range, fits_32_bits, narrow_nodes
 from opwright.compiler.passes.lower import Program
@@ -84,6 +85,21 @@ def _other_types(name: str, program: Program) -> list[str]:
     return [DTYPES[each].cpp if each in DTYPES else "Compute<T>" if each else "T" for each in words]
 
 
+def _device_types(name: str, program: Program) -> list[str]:
+    """If the caller chooses the dtype of an output, a GPU's kernel writes the usual floats."""
+    frame = program.typer.frame
+    results = zip(frame.outputs, program.stored, program.output_kinds, strict=True)
+    chosen = {own for own, word, kind in results if frame.choice_of(word) and kind == Kind.FLOATING}
+    return ["c10::BFloat16", "c10::Half"] if name in chosen else _other_types(name, program)
+
+
+def _walked_along_rest(schedule: Schedule) -> set[str]:
+    """Return the tensors that a pass along `...` reads or writes."""
+    steps = [step for step in schedule.steps if step.domain[-1:] == (ELLIPSIS,)]
+    stored = {step.output for step in steps if isinstance(step, Store)}
+    return stored | {load.args[0].name for step in steps for load in step.loads}
+
+
 def _operand_types(program: Program, frame: Frame) -> dict[str, str]:
     """The outputs, then the inputs, and then what is saved for the backward."""
     results = zip(frame.outputs, program.stored, program.output_kinds, strict=True)
@@ -109,12 +125,12 @@ def _joins(context: Context) -> Iterator[str]:
         yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
 
 
-def _real(program: Program, device: str) -> str:
+def _real(program: Program) -> str:
     """Return the type of its floats, which also decides how many lanes a vector has."""
     if program.typer.kind == Kind.FLOATING and not program.needs_double:
         return "Compute<T>"
     has_floats = Kind.FLOATING in map(program.typer.kind_of, postorder(program.outputs))
-    return "double" if has_floats or program.needs_double or device != "cpu" else "float"
+    return "double" if has_floats or program.needs_double else "float"
 
 
 def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
@@ -134,16 +150,20 @@ def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     own = [each.name for each in kernel.dtypes[device] if each.kind == kind]
     roots = (root for step in schedule.steps for root in step.roots) if device == "cpu" else ()
     narrow = narrow_nodes(roots, program.typer, own)
-    dense = {operands[name] for name, walk in walks_of(schedule).items() if not walk.is_spaced}
+    walks = walks_of(schedule) if device == "cpu" else {}
+    dense = {operands[name] for name, walk in walks.items() if not walk.is_spaced}
     context = Context(planner, uniforms, operands, sizes | extents, types, wants, narrow, dense)
     writer = _TARGETS[device][1](context, namer)
-    functions = writer.functions()
+    functions, along_rest = writer.functions(), _walked_along_rest(schedule)
 
     def declaration(name: str) -> str:
         axes = patterns[name]
-        others = _other_types(name, program) if len(axes) > 1 else []
         at = axes.index(ELLIPSIS) if ELLIPSIS in axes else -1
-        rest = ", ".join(["", str(at), *others]) * (device == "cpu" and bool(at >= 0 or others))
+        if device == "cpu":
+            others = _other_types(name, program) if len(axes) > 1 else []
+        else:
+            others, at = _device_types(name, program), -1 if name in along_rest else at
+        rest = ", ".join(["", str(at), *others]) * bool(at >= 0 or others)
         shape = f"  // {' '.join(axes)}" * bool(axes)
         return f"Tensor<Real, {types[name]}, {len(axes)}{rest}> {operands[name]};{shape}"
 
@@ -157,7 +177,7 @@ def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     return StagesView(
         functor_name(kind),
         tuple(map(comment, [str(op.infer_meta.axes), *kernel.formulas[kind].text.splitlines()])),
-        _real(program, device),
+        _real(program),
         ", ".join(types.values()),
         (
             *["using Int = Ints<Real>;", ""] * bool(narrow),

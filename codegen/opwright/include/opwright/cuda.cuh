@@ -1,10 +1,8 @@
-// Runs a formula on a GPU: one kernel for dense operands, one for dense rows, and one for all
-// others.
+// Runs a formula on a GPU: a kernel for dense operands, one for dense ones of mixed dtypes, one for
+// dense rows, and one for all others.
 #pragma once
 
-#include <opwright/math.h>
-#include <opwright/cuda_access.cuh>
-#include <opwright/cuda_launch.cuh>
+#include <opwright/cuda_mixed.cuh>
 
 #include <optional>
 #include <utility>
@@ -94,19 +92,26 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
 
   template <typename T>
   OPWRIGHT_INLINE static void store_pack(char* place, const Wide<T>& values) {
-    Packed<T> pack;
-    OPWRIGHT_UNROLL
-    for (int lane = 0; lane < kWidth; ++lane) {
-      pack.items[lane] = cast<T>(values.items[lane]);
+    if constexpr (std::is_same_v<T, Compute<T>>) {
+      values.write(place);
+    } else {
+      converted<T>(values.items).write(place);
     }
-    pack.write(place);
   }
 
   // Each thread takes kWidth adjacent elements, at a 64-bit offset.
   struct Dense {
+    static constexpr int kElements = kWidth;
+
     Arguments arguments;
     int64_t numel;
     bool aligned;
+
+    explicit Dense(const Launch& call)
+        : arguments(call.operands),
+          numel(call.numel),
+          aligned((starts_aligned(call, O) && ...) &&
+                  (starts_aligned(call, kFirstInput + I) && ...)) {}
 
     OPWRIGHT_INLINE void operator()(int64_t thread, uint64_t repeated = 0) const {
       const auto& data = arguments.data;
@@ -134,10 +139,58 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     }
   };
 
+  template <typename T>
+  using Several = Aligned<Compute<T>, kMixedWidth>;
+
+  // The same where an operand that the formula takes as float32 is stored as a narrower float.
+  struct Mixed {
+    static constexpr int kElements = kMixedWidth;
+
+    Arguments arguments;
+    int64_t numel;
+    bool aligned = true;
+    c10::ScalarType dtypes[kOperands];
+
+    explicit Mixed(const Launch& call) : arguments(call.operands), numel(call.numel) {
+      std::copy_n(call.dtypes, kOperands, dtypes);
+      for (int operand = 0; operand < kOperands; ++operand) {
+        aligned &=
+            (call.repeated >> operand) & 1 || Aligned<char, 16>::fits(arguments.data[operand]);
+      }
+    }
+
+    OPWRIGHT_INLINE void operator()(int64_t thread, uint64_t repeated = 0) const {
+      const int64_t start = thread * kElements;
+      if (start >= numel) {
+        return;
+      }
+      const Stretch own{start, numel - start, aligned && start + kElements <= numel};
+      PerInput<Several> inputs;
+      ((at<I>(inputs) =
+            read_mixed<In>(arguments.data[kFirstInput + I], dtypes[kFirstInput + I], own,
+                           (repeated >> (kFirstInput + I)) & 1, at<I>(arguments.numbers))),
+       ...);
+      PerOutput<Several> results;
+      OPWRIGHT_UNROLL
+      for (int lane = 0; lane < kElements; ++lane) {
+        arguments.formula.template apply<Real, bool>(at<I>(inputs).items[lane]...,
+                                                     at<O>(results).items[lane]...);
+      }
+      (write_mixed<Out>(arguments.data[O], dtypes[O], own, at<O>(results)), ...);
+    }
+  };
+
+  // Its spare lanes compute on zeros, for which an integer division has no result.
+  static constexpr bool kMixes = Formula::kVectorisable && ((std::is_same_v<Out, float> || ...) ||
+                                                            (std::is_same_v<In, float> || ...));
+  static constexpr DeviceOperand kTakes[] = {{kMixedDTypes<Out, kMixes>}...,
+                                             {kMixedDTypes<In, kMixes>}...};
+
   // As many dense calls as fit in the 4 KB of a launch's parameters. Each has whole blocks.
+  template <typename Body>
   struct Together {
     struct Part {
-      Dense dense;
+      Body dense;
       uint64_t repeated;
       int64_t first_thread;
     };
@@ -243,12 +296,6 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
            is_aligned(operand, reinterpret_cast<intptr_t>(call.operands.data[operand]));
   }
 
-  static Dense dense(const Launch& call) {
-    const bool aligned =
-        (starts_aligned(call, O) && ...) && (starts_aligned(call, kFirstInput + I) && ...);
-    return {Arguments(call.operands), call.numel, aligned};
-  }
-
   // If the kernel for rows applies, a bit for each operand that is repeated along them.
   static std::optional<uint64_t> repeated_in_rows(const Launch& call) {
     uint64_t repeated = 0;
@@ -277,9 +324,21 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
             static_cast<uint32_t>(call.numel / width), static_cast<uint32_t>(threads), call.summed};
   }
 
+  template <typename Use>
+  static void with_dense_body(const Launch& call, const Use& use) {
+    if constexpr (kMixes) {
+      if (call.dtypes) {
+        return use(Mixed(call));
+      }
+    }
+    use(Dense(call));
+  }
+
   static void run(const Launch& call) {
     if (call.dense) {
-      launch(dense(call), (call.numel + kWidth - 1) / kWidth, call.stream);
+      with_dense_body(call, [&](const auto& body) {
+        launch(body, (call.numel + body.kElements - 1) / body.kElements, call.stream);
+      });
     } else if (const std::optional<uint64_t> repeated = repeated_in_rows(call)) {
       const Rows body{walk(call, kWidth), *repeated};
       launch(body, body.threads, call.stream);
@@ -290,23 +349,30 @@ struct Launcher<Formula, Types<Out...>, Types<In...>, std::index_sequence<O...>,
     }
   }
 
+  // Either all the calls have mixed dtypes, or none has.
   static void run_together(const Launch* calls, int64_t count, void* stream) {
-    for (const Launch* const end = calls + count; calls != end;) {
-      Together body;
-      int64_t threads = 0;
-      for (; calls != end && body.count < Together::kMost; ++calls) {
-        body.parts[body.count++] = {dense(*calls), calls->repeated, threads};
-        threads += (calls->numel + kWidth * kBlockSize - 1) / (kWidth * kBlockSize) * kBlockSize;
+    with_dense_body(*calls, [&](const auto& first) {
+      using Body = std::decay_t<decltype(first)>;
+      constexpr int64_t kABlock = Body::kElements * kBlockSize;
+      for (const Launch* const end = calls + count; calls != end;) {
+        Together<Body> body;
+        int64_t threads = 0;
+        for (; calls != end && body.count < body.kMost; ++calls) {
+          body.parts[body.count++] = {Body(*calls), calls->repeated, threads};
+          threads += (calls->numel + kABlock - 1) / kABlock * kBlockSize;
+        }
+        launch(body, threads, stream);
       }
-      launch(body, threads, stream);
-    }
+    });
   }
 };
 
 template <typename Formula>
 constexpr Kernel kernel() {
-  return {kDType<typename Formula::Element>, Launcher<Formula>::kDTypes, nullptr,
-          &Launcher<Formula>::run, nullptr};
+  Kernel made{kDType<typename Formula::Element>, Launcher<Formula>::kDTypes, nullptr,
+              &Launcher<Formula>::run, nullptr};
+  made.device_operands = Launcher<Formula>::kTakes;
+  return made;
 }
 
 // For a formula over lists.

@@ -1,6 +1,7 @@
 // How a CUDA thread finds, loads and stores its elements.
 #pragma once
 
+#include <cuda_runtime.h>
 #include <opwright/dtypes.h>
 
 #include <algorithm>
@@ -34,7 +35,10 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Aligned {
 
  private:
   static constexpr size_t kBytes = sizeof(T) * kCount;
-  using Word = std::conditional_t<kBytes % 4 == 0, uint32_t, uint8_t>;
+  using Word = std::conditional_t<
+      kBytes % 16 == 0, uint4,
+      std::conditional_t<kBytes % 8 == 0, uint64_t,
+                         std::conditional_t<kBytes % 4 == 0, uint32_t, uint8_t>>>;
   struct __attribute__((aligned(kBytes < 16 ? kBytes : 16), may_alias)) Words {
     Word words[kBytes / sizeof(Word)];
   };
@@ -97,7 +101,7 @@ struct Strides {
   }
 };
 
-// Mixed dtypes are rare, so their switch stays out of line, away from the common case.
+// Other dtypes are rare here, so their switch stays out of line, away from the common case.
 
 template <typename T>
 C10_HOST_DEVICE __attribute__((noinline)) T load_converted(const char* source,

@@ -49,7 +49,8 @@ def ranked(x: Tensor, dim: int, count: int, *, is_onnx: bool) -> Tensor:
         return x.sort(dim=dim, descending=True, stable=True).indices.narrow(dim, 0, count)
     # ONNX's TopK gives a tie to the lower position, but has no place for a NaN.
     if x.is_floating_point():
-        # The exporter would round a plain number to float32.
-        largest = torch.tensor(torch.finfo(torch.float64).max, dtype=torch.float64, device=x.device)
+        # The exporter would round the largest double, as a plain number, to float32.
+        one = x.new_ones([], dtype=torch.float64)
+        largest = (one * 2.0 - 2.0**-52) * (one * 2.0**93) ** 11
         x = torch.where(x.isnan(), math.inf, x.double().minimum(largest))
     return x.topk(count, dim).indices

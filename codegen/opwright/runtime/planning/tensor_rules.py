@@ -170,7 +170,7 @@ class TensorRule(ShapeRule):
         placed = Placed(
             own_sizes, bound.leading, own_places, tails, nesting, lines, spaced, may_overwrite
         )
-        if self._kernel.saved and self._kernel.nestings[nesting].saves:
+        if self._kernel.saved and (not nesting or self._kernel.nestings[nesting].saves):
             return _with_saved(placed, self._kernel.saved, sizes, dtype)
         return placed
 

@@ -1,6 +1,6 @@
 """Lets a tensor formula's backward read the forward's reductions, such as a row's log-sum.
 
-The forward's CPU kernel gets an output for each, which only a call that records a gradient wants.
+The forward's kernel gets an output for each, which only a call that records a gradient wants.
 The backward gets a private twin, its *reader*, which takes them. The reader treats them as
 constants, so the backward itself still serves second orders and every transform.
 """
@@ -122,9 +122,7 @@ def _reader(op: Op, name: str, gradients: Sequence[Expr], saved: Sequence[Expr],
         },
     )
     formula = replace(old.formulas[Kind.FLOATING], outputs=tuple(gradients))
-    kernel = build_kernel(
-        {Kind.FLOATING: formula}, old.attributes, {"cpu": old.dtypes["cpu"]}, frame
-    )
+    kernel = build_kernel({Kind.FLOATING: formula}, old.attributes, old.dtypes, frame)
     inputs = (*op.infer_meta.axes.inputs, *(pattern_of(each.over) for each in saved))
     return replace(
         op,
@@ -181,6 +179,6 @@ def with_readers(library: Library) -> Library:
         is_of_floats = op.formula.programs.keys() == {Kind.FLOATING}
         if below.derived_from and is_of_floats and op.formula.has_products:
             ops[op.name] = with_saver(op, replace(op.backward, op=below), names)
-        elif below.derived_from and is_of_floats and "cpu" in op.formula.dtypes:
+        elif below.derived_from and is_of_floats:
             ops[op.name] = _with_reader(op, replace(op.backward, op=below), names)
     return replace(library, ops=tuple(ops.values()))

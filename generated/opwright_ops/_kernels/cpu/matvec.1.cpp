@@ -44,8 +44,8 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles n_bundle_tiles = Tiles::of_rows(uniform2, k_size * 2);
-    for_each_row(threads, n_bundle_tiles.count, uniform * n_bundle_tiles.width * k_size * 22, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_bundle_tile = n_bundle_tiles[tile];
+    for_each_row(threads, n_bundle_tiles.count, uniform * n_bundle_tiles.width * k_size * 22, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile n_bundle_tile = n_bundle_tiles[v_tile];
       for_each(threads, uniform, n_bundle_tile.size() * k_size * 22, [=](int64_t rest_bundle) OPWRIGHT_STEP {
         const Long t = Long(Long(rest_bundle) * Long(4));
         const Long t2 = math::maximum(math::minimum(Long(t + Long(1)), Long(uniform4)), Long(0));

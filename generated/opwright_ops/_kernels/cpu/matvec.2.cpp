@@ -40,8 +40,8 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles n_tiles = Tiles::of_rows(n_size, k_size);
-    for_each_row(threads, n_tiles.count, uniform * n_tiles.width * k_size * 13, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_tile = n_tiles[tile];
+    for_each_row(threads, n_tiles.count, uniform * n_tiles.width * k_size * 13, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile n_tile = n_tiles[v_tile];
       for_each(threads, uniform, n_tile.size() * k_size * 13, [=](int64_t rest_bundle) OPWRIGHT_STEP {
         const Long t = Long(Long(rest_bundle) * Long(4));
         const Long t2 = math::maximum(math::minimum(Long(t + Long(1)), Long(uniform2)), Long(0));

@@ -36,11 +36,11 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles n_tiles = Tiles::of_lanes(n_size, k_size, true);
-    for_each_row(threads, n_tiles.count, k_size * rest_size * n_tiles.width * 3 + rest_size * n_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_tile = n_tiles[tile];
+    for_each_row(threads, n_tiles.count, k_size * rest_size * n_tiles.width * 3 + rest_size * n_tiles.width * 2, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile n_tile = n_tiles[v_tile];
       const Tiles rest_tiles = Tiles::of_rows(rest_size);
-      for_each(threads, rest_tiles.count, k_size * rest_tiles.width * n_tile.size() * 3 + rest_tiles.width * n_tile.size() * 2, [=](int64_t tile2) OPWRIGHT_STEP {
-        const Tile rest_tile = rest_tiles[tile2];
+      for_each(threads, rest_tiles.count, k_size * rest_tiles.width * n_tile.size() * 3 + rest_tiles.width * n_tile.size() * 2, [=](int64_t v_tile2) OPWRIGHT_STEP {
+        const Tile rest_tile = rest_tiles[v_tile2];
         Temporary<Real, Real, 2> out_memory(rest_tile.size(), n_tile.size());
         const auto out2 = out_memory.view().from(0, rest_tile.begin).from(1, n_tile.begin);
         Columns<Sum<Real>> out_so_far({rest_tile.size(), n_tile.size(), n_tile.begin});

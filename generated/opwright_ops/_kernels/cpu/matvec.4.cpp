@@ -36,11 +36,11 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles rest_tiles = Tiles::of_lanes(rest_size, k_size, true);
-    for_each_row(threads, rest_tiles.count, k_size * n_size * rest_tiles.width * 3 + n_size * rest_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile rest_tile = rest_tiles[tile];
+    for_each_row(threads, rest_tiles.count, k_size * n_size * rest_tiles.width * 3 + n_size * rest_tiles.width * 2, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile rest_tile = rest_tiles[v_tile];
       const Tiles n_tiles = Tiles::of_rows(n_size);
-      for_each(threads, n_tiles.count, k_size * n_tiles.width * rest_tile.size() * 3 + n_tiles.width * rest_tile.size() * 2, [=](int64_t tile2) OPWRIGHT_STEP {
-        const Tile n_tile = n_tiles[tile2];
+      for_each(threads, n_tiles.count, k_size * n_tiles.width * rest_tile.size() * 3 + n_tiles.width * rest_tile.size() * 2, [=](int64_t v_tile2) OPWRIGHT_STEP {
+        const Tile n_tile = n_tiles[v_tile2];
         Temporary<Real, Real, 2> out_memory(n_tile.size(), rest_tile.size());
         const auto out2 = out_memory.view().from(0, n_tile.begin).from(1, rest_tile.begin);
         Columns<Sum<Real>> out_so_far({n_tile.size(), rest_tile.size(), rest_tile.begin});

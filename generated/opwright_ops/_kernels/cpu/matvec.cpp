@@ -40,8 +40,8 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles n_bundle_tiles = Tiles::of_rows(uniform, k_size * 4);
-    for_each_row(threads, n_bundle_tiles.count, rest_size * n_bundle_tiles.width * k_size * 13, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_bundle_tile = n_bundle_tiles[tile];
+    for_each_row(threads, n_bundle_tiles.count, rest_size * n_bundle_tiles.width * k_size * 13, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile n_bundle_tile = n_bundle_tiles[v_tile];
       for_each(threads, rest_size, n_bundle_tile.size() * k_size * 13, [=](int64_t rest) OPWRIGHT_STEP {
         for_each(threads, n_bundle_tile, k_size * 13, [=](int64_t n_bundle) OPWRIGHT_STEP {
           SumOfProducts<Real> out_so_far;

@@ -51,8 +51,8 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles rest_tiles = Tiles::of_lanes(rest_size, n_size, true);
-    for_each_row(threads, rest_tiles.count, n_size * rest_tiles.width * 28 + rest_tiles.width * 4, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile rest_tile = rest_tiles[tile];
+    for_each_row(threads, rest_tiles.count, n_size * rest_tiles.width * 28 + rest_tiles.width * 4, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile rest_tile = rest_tiles[v_tile];
       Temporary<Real, Real, 1> centre_memory(rest_tile.size());
       const auto centre2 = centre_memory.view().from(0, rest_tile.begin);
       Columns<ExactSum<Real>> centre_so_far({1, rest_tile.size(), rest_tile.begin});

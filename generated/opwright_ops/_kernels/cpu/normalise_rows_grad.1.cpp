@@ -106,8 +106,8 @@ struct FloatingFormula {
     }
     if (wants_x_grad) {
       const Tiles rest_tiles = Tiles::of_lanes(rest_size, n_size, true);
-      for_each_row(threads, rest_tiles.count, n_size * rest_tiles.width * 48, [=, *this](int64_t tile) OPWRIGHT_STEP {
-        const Tile rest_tile = rest_tiles[tile];
+      for_each_row(threads, rest_tiles.count, n_size * rest_tiles.width * 48, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+        const Tile rest_tile = rest_tiles[v_tile];
         Temporary<Real, Real, 1> x_grad_mean_memory(rest_tile.size());
         const auto x_grad_mean = x_grad_mean_memory.view().from(0, rest_tile.begin);
         Columns<ExactSum<Real>> x_grad_mean_so_far({1, rest_tile.size(), rest_tile.begin});

@@ -35,8 +35,8 @@ struct FloatingFormula {
   void run(const Threads& threads) const {
     for_each_row(threads, rest_size, n_size * column_size * 35, [=, *this](int64_t rest) OPWRIGHT_STEP {
       const Tiles column_tiles = Tiles::of_lanes(column_size, n_size, true);
-      for_each(threads, column_tiles.count, n_size * column_tiles.width * 35, [=](int64_t tile) OPWRIGHT_STEP {
-        const Tile column_tile = column_tiles[tile];
+      for_each(threads, column_tiles.count, n_size * column_tiles.width * 35, [=](int64_t v_tile) OPWRIGHT_STEP {
+        const Tile column_tile = column_tiles[v_tile];
         Temporary<Real, Real, 1> max_memory(column_tile.size());
         const auto max = max_memory.view().from(0, column_tile.begin);
         Columns<Peak<Real, Float>> max_so_far({1, column_tile.size(), column_tile.begin});

@@ -19,11 +19,12 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T>;
 
-  Tensor<Real, T, 2> out;  // ... d
-  Tensor<Real, T, 3> x;  // ... half d
+  Tensor<Real, T, 2, 0> out;  // ... d
+  Tensor<Real, T, 3, 0> x;  // ... half d
   int64_t rest_size;
   int64_t half_size;
   int64_t d_size;
+  using Tensors = Types<decltype(out), decltype(x)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -34,12 +35,13 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       const auto x_line = x.line(rest, 0, kAlong);
       const auto x_line2 = x.line(rest, 1, kAlong);
       const auto out_line = out.line(rest, kAlong);
-      for_lanes<Real>(d_size, are_dense(x_line, x_line2, out_line), [&](int64_t d, auto lanes) {
+      for_lanes<Real>(tile.before(d_size), are_dense(x_line, x_line2, out_line), [&](int64_t d, auto lanes) OPWRIGHT_BODY {
         const Float first = x_line.load(d, lanes);
         const Float second = x_line2.load(d, lanes);
         out_line.store(d, lanes, first * math::sigmoid(first) * second);
@@ -49,8 +51,8 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = d_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = d_size, .cut = Cut::kTiles}, kLanes<Real>);
+      launch_stages<1>(device, *this, grid);
     }
   }
 };

@@ -17,16 +17,17 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T, T, T, T>;
 
-  Tensor<Real, T, 3> x_grad;  // ... half d
-  Tensor<Real, T, 2> out_grad_grad;  // ... d
-  Tensor<Real, T, 3> x;  // ... half d
-  Tensor<Real, T, 2> out_grad;  // ... d
-  Tensor<Real, T, 3> x_grad_grad;  // ... half d
+  Tensor<Real, T, 3, 0> x_grad;  // ... half d
+  Tensor<Real, T, 2, 0> out_grad_grad;  // ... d
+  Tensor<Real, T, 3, 0> x;  // ... half d
+  Tensor<Real, T, 2, 0> out_grad;  // ... d
+  Tensor<Real, T, 3, 0> x_grad_grad;  // ... half d
   int64_t rest_size;
   int64_t half_size;
   int64_t d_size;
   bool wants_x_grad;
   bool wants_out_grad_grad;
+  using Tensors = Types<decltype(x_grad), decltype(out_grad_grad), decltype(x), decltype(out_grad), decltype(x_grad_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -42,8 +43,9 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       const auto x_grad_grad_line = x_grad_grad.line(rest, 1, kAlong);
       const auto out_grad_line = out_grad.line(rest, kAlong);
       const auto x_line = x.line(rest, 0, kAlong);
@@ -52,12 +54,12 @@ struct FloatingFormula {
       const auto x_grad_line = x_grad.line(rest, 0, kAlong);
       const auto x_grad_line2 = x_grad.line(rest, 1, kAlong);
       const auto out_grad_grad_line = out_grad_grad.line(rest, kAlong);
-      for_lanes<Real>(d_size, are_dense(x_grad_grad_line, out_grad_line, x_line, x_grad_grad_line2, x_line2, x_grad_line, x_grad_line2, out_grad_grad_line), [&](int64_t d, auto lanes) {
-        const Float x_grad_grad_value = x_grad_grad_line.load(d, lanes);
-        const Float out_grad_value = out_grad_line.load(d, lanes);
-        const Float first = x_line.load(d, lanes);
-        const Float x_grad_grad_value2 = x_grad_grad_line2.load(d, lanes);
-        const Float second = x_line2.load(d, lanes);
+      for_lanes<Real>(tile.before(d_size), are_dense(x_grad_grad_line, out_grad_line, x_line, x_grad_grad_line2, x_line2, x_grad_line, x_grad_line2, out_grad_grad_line), [&](int64_t d, auto lanes) OPWRIGHT_BODY {
+        const Float x_grad_grad_value = (wants_x_grad || wants_out_grad_grad ? x_grad_grad_line.load(d, lanes) : Float(0));
+        const Float out_grad_value = (wants_x_grad ? out_grad_line.load(d, lanes) : Float(0));
+        const Float first = (wants_x_grad || wants_out_grad_grad ? x_line.load(d, lanes) : Float(0));
+        const Float x_grad_grad_value2 = (wants_x_grad || wants_out_grad_grad ? x_grad_grad_line2.load(d, lanes) : Float(0));
+        const Float second = (wants_x_grad || wants_out_grad_grad ? x_line2.load(d, lanes) : Float(0));
         const Float t = x_grad_grad_value * out_grad_value;
         const Float t2 = math::sigmoid(first);
         const Float t3 = Float(1.0) - t2;
@@ -80,8 +82,8 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = d_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = d_size, .cut = Cut::kTiles}, kLanes<Real>);
+      launch_stages<1>(device, *this, grid);
     }
   }
 };

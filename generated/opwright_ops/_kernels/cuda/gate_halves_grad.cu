@@ -17,12 +17,13 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T, T>;
 
-  Tensor<Real, T, 3> x_grad;  // ... half d
-  Tensor<Real, T, 3> x;  // ... half d
-  Tensor<Real, T, 2> out_grad;  // ... d
+  Tensor<Real, T, 3, 0> x_grad;  // ... half d
+  Tensor<Real, T, 3, 0> x;  // ... half d
+  Tensor<Real, T, 2, 0> out_grad;  // ... d
   int64_t rest_size;
   int64_t half_size;
   int64_t d_size;
+  using Tensors = Types<decltype(x_grad), decltype(x), decltype(out_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -34,14 +35,15 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       const auto out_grad_line = out_grad.line(rest, kAlong);
       const auto x_line = x.line(rest, 1, kAlong);
       const auto x_line2 = x.line(rest, 0, kAlong);
       const auto x_grad_line = x_grad.line(rest, 0, kAlong);
       const auto x_grad_line2 = x_grad.line(rest, 1, kAlong);
-      for_lanes<Real>(d_size, are_dense(out_grad_line, x_line, x_line2, x_grad_line, x_grad_line2), [&](int64_t d, auto lanes) {
+      for_lanes<Real>(tile.before(d_size), are_dense(out_grad_line, x_line, x_line2, x_grad_line, x_grad_line2), [&](int64_t d, auto lanes) OPWRIGHT_BODY {
         const Float out_grad_value = out_grad_line.load(d, lanes);
         const Float second = x_line.load(d, lanes);
         const Float first = x_line2.load(d, lanes);
@@ -55,8 +57,8 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = d_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = d_size, .cut = Cut::kTiles}, kLanes<Real>);
+      launch_stages<1>(device, *this, grid);
     }
   }
 };

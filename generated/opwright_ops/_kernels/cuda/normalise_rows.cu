@@ -22,17 +22,22 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, Compute<T>, Compute<T>, T, Real, Real>;
 
-  Tensor<Real, T, 2> out;  // ... n
+  Tensor<Real, T, 2, 0> out;  // ... n
   Tensor<Real, Compute<T>, 1> centre;  // ...
   Tensor<Real, Compute<T>, 1> variance;  // ...
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> scale;  // n
-  Tensor<Real, Real, 1> bias;  // n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> scale;  // n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> bias;  // n
   int64_t rest_size;
   int64_t n_size;
   Real epsilon;
   bool lacks_scale;
   bool lacks_bias;
+  bool has_scale;
+  bool has_bias;
+  Partials<Real, Centre<Real>, 1> centre_parts;
+  Partials<Real, Sum<Real>, 1> variance_parts;
+  using Tensors = Types<decltype(out), decltype(centre), decltype(variance), decltype(x), decltype(scale), decltype(bias)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -47,46 +52,57 @@ struct FloatingFormula {
     epsilon = Real(number_as<double>(attributes[2]));
     lacks_scale = bool(math::logical_not(number_as<bool>(attributes[0])));
     lacks_bias = bool(math::logical_not(number_as<bool>(attributes[1])));
+    has_scale = bool(number_as<bool>(attributes[0]));
+    has_bias = bool(number_as<bool>(attributes[1]));
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Centre<Real> centre_so_far;
-      {
+      if (grid.runs(0)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           centre_so_far.add(lanes, x_value);
         });
       }
-      const Float centre2 = centre_so_far.total(n_size);
+      const auto centre_merged = centre_parts.of_row(centre_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float centre2 = total_of(centre_merged, n_size);
       team::barrier();
-      centre.set(centre2, rest);
+      if (grid.runs(1) && tile.number == 0) {
+        centre.set(centre2, rest);
+      }
       team::barrier();
       Sum<Real> variance_so_far;
-      {
+      if (grid.runs(1)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           const Float t = x_value - centre2;
           variance_so_far.add(lanes, t * t);
         });
       }
-      const Float variance2 = variance_so_far.total(n_size);
+      const auto variance_merged = variance_parts.of_row(variance_so_far, grid.phase - 1, tile.number, rest);
+      if (grid.phase == 1) return;
+      const Float variance2 = total_of(variance_merged, n_size);
       team::barrier();
-      variance.set(variance2, rest);
+      if (grid.runs(2) && tile.number == 0) {
+        variance.set(variance2, rest);
+      }
       team::barrier();
       const Float t = math::rsqrt(variance2 + Float(epsilon));
-      {
+      if (grid.runs(2)) {
         const auto x_line = x.line(rest, kAlong);
         const auto scale_line = scale.line(kAlong);
         const auto bias_line = bias.line(kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, scale_line, bias_line, out_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line, scale_line, bias_line, out_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
-          const Float scale_value = scale_line.load(n, lanes);
-          const Float bias_value = bias_line.load(n, lanes);
+          const Float scale_value = (has_scale ? scale_line.load(n, lanes) : Float(0));
+          const Float bias_value = (has_bias ? bias_line.load(n, lanes) : Float(0));
           const Float unit = (x_value - centre2) * t;
           const Float scaled = (lacks_scale ? unit : unit * scale_value);
           out_line.store(n, lanes, (lacks_bias ? scaled : scaled + bias_value));
@@ -97,8 +113,10 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) centre_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) variance_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, true, true}, grid);
     }
   }
 };

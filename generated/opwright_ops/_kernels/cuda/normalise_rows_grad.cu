@@ -23,15 +23,15 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, Real, Real, T, Real, Real, Compute<T>, Compute<T>, T>;
 
-  Tensor<Real, T, 2> x_grad;  // ... n
-  Tensor<Real, Real, 1> scale_grad;  // n
-  Tensor<Real, Real, 1> bias_grad;  // n
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> scale;  // n
-  Tensor<Real, Real, 1> bias;  // n
-  Tensor<Real, Compute<T>, 1> centre;  // ...
-  Tensor<Real, Compute<T>, 1> variance;  // ...
-  Tensor<Real, T, 2> out_grad;  // ... n
+  Tensor<Real, T, 2, 0> x_grad;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> scale_grad;  // n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> bias_grad;  // n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> scale;  // n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> bias;  // n
+  Tensor<Real, Compute<T>, 1, 0> centre;  // ...
+  Tensor<Real, Compute<T>, 1, 0> variance;  // ...
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
   int64_t rest_size;
   int64_t n_size;
   bool wants_x_grad;
@@ -39,10 +39,12 @@ struct FloatingFormula {
   bool wants_bias_grad;
   bool lacks_scale;
   Real epsilon;
-  Temporary<Real, Real, 1> scale_grad2;
-  Partials<ShortSum<Real>> scale_grad_parts;
-  Temporary<Real, Real, 1> bias_grad2;
-  Partials<ShortSum<Real>> bias_grad_parts;
+  bool has_scale;
+  Partials<Real, Centre<Real>, 1> x_grad_mean_parts;
+  Partials<Real, Sum<Real>, 1> x_grad_mean_parts2;
+  Partials<Real, ShortSum<Real>, 1, true> scale_grad_parts;
+  Partials<Real, ShortSum<Real>, 1, true> bias_grad_parts;
+  using Tensors = Types<decltype(x_grad), decltype(scale_grad), decltype(bias_grad), decltype(x), decltype(scale), decltype(bias), decltype(centre), decltype(variance), decltype(out_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -62,74 +64,85 @@ struct FloatingFormula {
     const Number* const attributes = call.attributes;
     lacks_scale = bool(math::logical_not(number_as<bool>(attributes[0])));
     epsilon = Real(number_as<double>(attributes[1]));
+    has_scale = bool(number_as<bool>(attributes[0]));
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_summed(rest_size);
-      const auto scale_grad_so_far = scale_grad_parts.of(row.piece);
-      const auto bias_grad_so_far = bias_grad_parts.of(row.piece);
-      Centre<Real> x_grad_mean_so_far;
-      Sum<Real> x_grad_mean_so_far2;
-      const Float centre_value = centre.at(rest);
-      const Float inverse = math::rsqrt(variance.at(rest) + Float(epsilon));
-      {
-        const auto out_grad_line = out_grad.line(rest, kAlong);
-        const auto scale_line = scale.line(kAlong);
-        const auto x_line = x.line(rest, kAlong);
-        const auto scale_grad_line = scale_grad_so_far.row(0);
-        const auto bias_grad_line = bias_grad_so_far.row(0);
-        for_lanes<Real>(n_size, are_dense(out_grad_line, scale_line, x_line), [&](int64_t n, auto lanes) {
-          const Float out_grad_value = out_grad_line.load(n, lanes);
-          const Float scale_value = scale_line.load(n, lanes);
-          const Float x_value = x_line.load(n, lanes);
-          const Float grad = (lacks_scale ? out_grad_value : out_grad_value * scale_value);
-          const Float unit = (x_value - centre_value) * inverse;
-          x_grad_mean_so_far.add(lanes, grad);
-          x_grad_mean_so_far2.add(lanes, grad * unit);
-          if (wants_scale_grad) {
-            scale_grad_line.add(n, lanes, out_grad_value * unit);
-          }
-          if (wants_bias_grad) {
-            bias_grad_line.add(n, lanes, out_grad_value);
-          }
-        });
-      }
-      const Float x_grad_mean = x_grad_mean_so_far.total(n_size);
-      const Float x_grad_mean2 = x_grad_mean_so_far2.total(n_size);
-      team::barrier();
-      if (wants_x_grad) {
-        const auto out_grad_line = out_grad.line(rest, kAlong);
-        const auto scale_line = scale.line(kAlong);
-        const auto x_line = x.line(rest, kAlong);
-        const auto x_grad_line = x_grad.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(out_grad_line, scale_line, x_line, x_grad_line), [&](int64_t n, auto lanes) {
-          const Float out_grad_value = out_grad_line.load(n, lanes);
-          const Float scale_value = scale_line.load(n, lanes);
-          const Float x_value = x_line.load(n, lanes);
-          const Float grad = (lacks_scale ? out_grad_value : out_grad_value * scale_value);
-          const Float unit = (x_value - centre_value) * inverse;
-          x_grad_line.store(n, lanes, (grad - x_grad_mean - unit * x_grad_mean2) * inverse);
-        });
-      }
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t piece = task.last();
+      const auto scale_grad_so_far = scale_grad_parts.columns(scale_grad_parts.address(piece, 0), wants_scale_grad && grid.runs(0) ? 1 : 0, tile.before(n_size));
+      const auto bias_grad_so_far = bias_grad_parts.columns(bias_grad_parts.address(piece, 0), wants_bias_grad && grid.runs(0) ? 1 : 0, tile.before(n_size));
+      for_each_row(grid, piece, [&](Task row) {
+        const int64_t rest = row.last();
+        Centre<Real> x_grad_mean_so_far;
+        Sum<Real> x_grad_mean_so_far2;
+        const Float centre_value = centre.at(rest);
+        const Float inverse = math::rsqrt(variance.at(rest) + Float(epsilon));
+        if (grid.runs(0)) {
+          const auto out_grad_line = out_grad.line(rest, kAlong);
+          const auto scale_line = scale.line(kAlong);
+          const auto x_line = x.line(rest, kAlong);
+          const auto scale_grad_line = scale_grad_so_far.row(0);
+          const auto bias_grad_line = bias_grad_so_far.row(0);
+          for_lanes<Real>(tile.before(n_size), are_dense(out_grad_line, scale_line, x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+            const Float out_grad_value = out_grad_line.load(n, lanes);
+            const Float scale_value = (has_scale ? scale_line.load(n, lanes) : Float(0));
+            const Float x_value = x_line.load(n, lanes);
+            const Float grad = (lacks_scale ? out_grad_value : out_grad_value * scale_value);
+            const Float unit = (x_value - centre_value) * inverse;
+            x_grad_mean_so_far.add(lanes, grad);
+            x_grad_mean_so_far2.add(lanes, grad * unit);
+            if (wants_scale_grad) {
+              scale_grad_line.add(n, lanes, out_grad_value * unit);
+            }
+            if (wants_bias_grad) {
+              bias_grad_line.add(n, lanes, out_grad_value);
+            }
+          });
+        }
+        const auto x_grad_mean_merged = x_grad_mean_parts.of_row(x_grad_mean_so_far, grid.phase, tile.number, rest);
+        const auto x_grad_mean_merged2 = x_grad_mean_parts2.of_row(x_grad_mean_so_far2, grid.phase, tile.number, rest);
+        if (grid.phase == 0) return;
+        const Float x_grad_mean = total_of(x_grad_mean_merged, n_size);
+        const Float x_grad_mean2 = total_of(x_grad_mean_merged2, n_size);
+        team::barrier();
+        if (grid.runs(1) && wants_x_grad) {
+          const auto out_grad_line = out_grad.line(rest, kAlong);
+          const auto scale_line = scale.line(kAlong);
+          const auto x_line = x.line(rest, kAlong);
+          const auto x_grad_line = x_grad.line(rest, kAlong);
+          for_lanes<Real>(tile.before(n_size), are_dense(out_grad_line, scale_line, x_line, x_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+            const Float out_grad_value = out_grad_line.load(n, lanes);
+            const Float scale_value = (has_scale ? scale_line.load(n, lanes) : Float(0));
+            const Float x_value = x_line.load(n, lanes);
+            const Float grad = (lacks_scale ? out_grad_value : out_grad_value * scale_value);
+            const Float unit = (x_value - centre_value) * inverse;
+            x_grad_line.store(n, lanes, (grad - x_grad_mean - unit * x_grad_mean2) * inverse);
+          });
+        }
+      });
+      if (wants_scale_grad && grid.runs(0)) scale_grad_so_far.hand_in(scale_grad_parts.address(piece, 0));
+      if (wants_bias_grad && grid.runs(0)) bias_grad_so_far.hand_in(bias_grad_parts.address(piece, 0));
     });
   }
 
   __device__ void stage(Stage<2>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
       if (wants_scale_grad || wants_bias_grad) {
-        const auto scale_grad2_line = scale_grad2.line(kAlong);
-        const auto bias_grad2_line = bias_grad2.line(kAlong);
+        const auto scale_grad_parts_line = scale_grad_parts.line(kAlong);
+        const auto bias_grad_parts_line = bias_grad_parts.line(kAlong);
         const auto scale_grad_line = scale_grad.line(kAlong);
         const auto bias_grad_line = bias_grad.line(kAlong);
-        for_lanes<Real>(n_size, are_dense(scale_grad2_line, bias_grad2_line, scale_grad_line, bias_grad_line), [&](int64_t n, auto lanes) {
-          const Float scale_grad3 = scale_grad2_line.load(n, lanes);
-          const Float bias_grad3 = bias_grad2_line.load(n, lanes);
+        for_pack<Real>(tile.before(n_size), are_dense(scale_grad_parts_line, bias_grad_parts_line, scale_grad_line, bias_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+          const Float scale_grad2 = (wants_scale_grad ? scale_grad_parts_line.load(n, lanes) : Float(0));
+          const Float bias_grad2 = (wants_bias_grad ? bias_grad_parts_line.load(n, lanes) : Float(0));
           if (wants_scale_grad) {
-            scale_grad_line.store(n, lanes, scale_grad3);
+            scale_grad_line.store(n, lanes, scale_grad2);
           }
           if (wants_bias_grad) {
-            bias_grad_line.store(n, lanes, bias_grad3);
+            bias_grad_line.store(n, lanes, bias_grad2);
           }
         });
       }
@@ -138,20 +151,18 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = 1, .summed_rows = rest_size, .width = n_size, .is_tiled = false, .partials = n_size + n_size}, kLanes<Real>);
-      scale_grad2.allocate(device, n_size);
-      scale_grad_parts.allocate(device, grid.pieces, wants_scale_grad ? 1 : 0, n_size);
-      scale_grad_parts.clear(device);
-      bias_grad2.allocate(device, n_size);
-      bias_grad_parts.allocate(device, grid.pieces, wants_bias_grad ? 1 : 0, n_size);
-      bias_grad_parts.clear(device);
-      launch_stage<1>(device, *this, grid);
-      scale_grad_parts.finish(device, scale_grad2.data());
-      bias_grad_parts.finish(device, bias_grad2.data());
+      Grid grid(device, {.summed_rows = rest_size, .width = n_size, .cut = Cut::kPhases, .partials = (wants_scale_grad ? n_size : 0) + (wants_bias_grad ? n_size : 0)}, kLanes<Real>);
+      if (grid.is_split) x_grad_mean_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) x_grad_mean_parts2.allocate(device, grid.tiles.size, 1, rest_size);
+      scale_grad_parts.allocate(device, wants_scale_grad ? grid.pieces : 0, 1, n_size);
+      if (wants_scale_grad) scale_grad_parts.reserve(grid);
+      bias_grad_parts.allocate(device, wants_bias_grad ? grid.pieces : 0, 1, n_size);
+      if (wants_bias_grad) bias_grad_parts.reserve(grid);
+      launch_phases<1>(device, *this, {true, wants_x_grad}, grid);
     }
     if (wants_scale_grad || wants_bias_grad) {
-      const Grid grid({.kept_rows = 1, .summed_rows = 1, .width = n_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<2>(device, *this, grid);
+      Grid grid(device, {.width = n_size, .cut = Cut::kMerge, .merged = std::max<int64_t>({scale_grad_parts.parts(), bias_grad_parts.parts()})}, kLanes<Real>);
+      launch_stages<2>(device, *this, grid);
     }
   }
 };

@@ -19,13 +19,15 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, Compute<T>, T, Real>;
 
-  Tensor<Real, T, 2> out;  // ... n
+  Tensor<Real, T, 2, 0> out;  // ... n
   Tensor<Real, Compute<T>, 1> inv_var;  // ...
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> scale;  // n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> scale;  // n
   int64_t rest_size;
   int64_t n_size;
   Real epsilon;
+  Partials<Real, Sum<Real>, 1> mean_parts;
+  using Tensors = Types<decltype(out), decltype(inv_var), decltype(x), decltype(scale)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -39,26 +41,31 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Sum<Real> mean_so_far;
-      {
+      if (grid.runs(0)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           mean_so_far.add(lanes, x_value * x_value);
         });
       }
-      const Float mean = mean_so_far.total(n_size);
-      team::barrier();
-      inv_var.set(math::rsqrt(mean + Float(epsilon)), rest);
+      const auto mean_merged = mean_parts.of_row(mean_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float mean = total_of(mean_merged, n_size);
       team::barrier();
       const Float inv_var2 = math::rsqrt(mean + Float(epsilon));
-      {
+      if (grid.runs(1) && tile.number == 0) {
+        inv_var.set(inv_var2, rest);
+      }
+      team::barrier();
+      if (grid.runs(1)) {
         const auto x_line = x.line(rest, kAlong);
         const auto scale_line = scale.line(kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, scale_line, out_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line, scale_line, out_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           const Float scale_value = scale_line.load(n, lanes);
           out_line.store(n, lanes, x_value * inv_var2 * scale_value);
@@ -69,8 +76,9 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) mean_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, true}, grid);
     }
   }
 };

@@ -18,11 +18,11 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T, Real, Real, int64_t>;
 
-  Tensor<Real, T, 5> out;  // ... seq h d pair
-  Tensor<Real, T, 5> x;  // ... seq h d pair
-  Tensor<Real, Real, 3> sin;  // positions d pair
-  Tensor<Real, Real, 3> cos;  // positions d pair
-  Tensor<Real, int64_t, 2> position_ids;  // ... seq
+  Tensor<Real, T, 5, 0> out;  // ... seq h d pair
+  Tensor<Real, T, 5, 0> x;  // ... seq h d pair
+  Tensor<Real, Real, 3, -1, T, Compute<T>> sin;  // positions d pair
+  Tensor<Real, Real, 3, -1, T, Compute<T>> cos;  // positions d pair
+  Tensor<Real, int64_t, 2, 0, int32_t, int64_t> position_ids;  // ... seq
   int64_t rest_size;
   int64_t seq_size;
   int64_t h_size;
@@ -33,6 +33,9 @@ struct FloatingFormula {
   int64_t uniform;
   int64_t uniform2;
   bool transposed;
+  Divisor seq_divisor;
+  Divisor h_divisor;
+  using Tensors = Types<decltype(out), decltype(x), decltype(sin), decltype(cos), decltype(position_ids)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -54,10 +57,11 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       const auto position_ids_line = position_ids.line(rest, kAlong);
-      for_lanes<Real>(seq_size, are_dense(position_ids_line), [&](int64_t seq, auto lanes) {
+      for_lanes<Real>(tile.before(seq_size), are_dense(position_ids_line), [&](int64_t seq, auto lanes) OPWRIGHT_BODY {
         const Long position_ids_value = position_ids_line.load(seq, lanes);
         const Long t = (lacks_position_ids ? Long::from(seq) : position_ids_value);
         const Bool t2 = Bool((t < Long(0)) | (t >= Long(uniform)));
@@ -68,17 +72,18 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<2>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t h = row.next_kept(h_size);
-      const int64_t seq = row.next_kept(seq_size);
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t h = task.next(h_divisor);
+      const int64_t seq = task.next(seq_divisor);
+      const int64_t rest = task.last();
       const Long t = (lacks_position_ids ? Long(seq) : position_ids.at(rest, seq));
       const Long t2 = math::maximum(math::minimum(t, Long(uniform2)), Long(0));
       const auto x_line = x.pairs(rest, seq, h, kAlong);
       const auto cos_line = cos.pairs(t2, kAlong);
       const auto sin_line = sin.pairs(t2, kAlong);
       const auto out_line = out.pairs(rest, seq, h, kAlong);
-      for_lanes<Real>(d_size, are_dense(x_line, cos_line, sin_line, out_line), [&](int64_t d, auto lanes) {
+      for_lanes<Real>(tile.before(d_size), are_dense(x_line, cos_line, sin_line, out_line), [&](int64_t d, auto lanes) OPWRIGHT_BODY {
         const auto x_parts = x_line.load(d, lanes);
         const auto cos_parts = cos_line.load(d, lanes);
         const auto sin_parts = sin_line.load(d, lanes);
@@ -89,13 +94,12 @@ struct FloatingFormula {
   }
 
   void run(const Device& device) {
+    seq_divisor = Divisor(seq_size);
+    h_divisor = Divisor(h_size);
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = seq_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
-    }
-    {
-      const Grid grid({.kept_rows = rest_size * seq_size * h_size, .summed_rows = 1, .width = d_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<2>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size * seq_size * h_size, .width = d_size, .cut = Cut::kTiles}, kLanes<Real>);
+      Grid other_grid(device, {.kept_rows = rest_size, .width = seq_size, .cut = Cut::kTiles, .team_size = grid.team_size}, kLanes<Real>);
+      launch_stages<2, 1>(device, *this, grid, other_grid);
     }
   }
 };

@@ -18,15 +18,12 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T>;
 
-  Tensor<Real, T, 3> out;  // ... n column
-  Tensor<Real, T, 3> x;  // ... n column
+  Tensor<Real, T, 3, 0> out;  // ... n column
+  Tensor<Real, T, 3, 0> x;  // ... n column
   int64_t rest_size;
   int64_t n_size;
   int64_t column_size;
-  Temporary<Real, Real, 1> max_memory;
-  Partials<Peak<Real, Float>> max_parts;
-  Temporary<Real, Real, 1> sum_memory;
-  Partials<Sum<Real>> sum_parts;
+  using Tensors = Types<decltype(out), decltype(x)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -37,44 +34,35 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
-      const auto max = max_memory.of_team();
-      const auto max_so_far = max_parts.of_team();
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
+      Lanewise<Peak<Real, Float>> max_so_far;
       for (int64_t n = 0; n < n_size; ++n) {
         const auto x_line = x.line(rest, n, kAlong);
-        const auto max_line = max_so_far.row(0);
-        for_lanes<Real>(column_size, are_dense(x_line), [&](int64_t column, auto lanes) {
+        for_pack<Real>(own_pack<Real>(tile.before(column_size)), are_dense(x_line), [&](int64_t column, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(column, lanes);
-          max_line.add(column, lanes, x_value);
+          max_so_far.add(lanes, x_value);
         });
       }
-      max_so_far.finish(max.address(0));
+      const Float max = max_so_far.total();
       team::barrier();
-      const auto sum = sum_memory.of_team();
-      const auto sum_so_far = sum_parts.of_team();
+      Lanewise<Sum<Real>> sum_so_far;
       for (int64_t n = 0; n < n_size; ++n) {
         const auto x_line = x.line(rest, n, kAlong);
-        const auto max_line = max.line(kAlong);
-        const auto sum_line = sum_so_far.row(0);
-        for_lanes<Real>(column_size, are_dense(x_line, max_line), [&](int64_t column, auto lanes) {
+        for_pack<Real>(own_pack<Real>(tile.before(column_size)), are_dense(x_line), [&](int64_t column, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(column, lanes);
-          const Float max_value = max_line.load(column, lanes);
-          sum_line.add(column, lanes, math::exp(x_value - max_value));
+          sum_so_far.add(lanes, math::exp(x_value - max));
         });
       }
-      sum_so_far.finish(sum.address(0));
+      const Float sum = sum_so_far.total();
       team::barrier();
       for (int64_t n = 0; n < n_size; ++n) {
         const auto x_line = x.line(rest, n, kAlong);
-        const auto max_line = max.line(kAlong);
-        const auto sum_line = sum.line(kAlong);
         const auto out_line = out.line(rest, n, kAlong);
-        for_lanes<Real>(column_size, are_dense(x_line, max_line, sum_line, out_line), [&](int64_t column, auto lanes) {
+        for_pack<Real>(own_pack<Real>(tile.before(column_size)), are_dense(x_line, out_line), [&](int64_t column, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(column, lanes);
-          const Float max_value = max_line.load(column, lanes);
-          const Float sum_value = sum_line.load(column, lanes);
-          out_line.store(column, lanes, math::exp(x_value - max_value) * (Float(1.0) / sum_value));
+          out_line.store(column, lanes, math::exp(x_value - max) * (Float(1.0) / sum));
         });
       }
     });
@@ -82,12 +70,8 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = column_size, .is_tiled = true, .scratch = column_size + column_size + column_size + column_size}, kLanes<Real>);
-      max_memory.allocate_for_teams(device, grid, column_size);
-      max_parts.allocate(device, grid.teams, 1, column_size);
-      sum_memory.allocate_for_teams(device, grid, column_size);
-      sum_parts.allocate(device, grid.teams, 1, column_size);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = column_size, .cut = Cut::kPacks, .has_loops = true}, kLanes<Real>);
+      launch_stages<1>(device, *this, grid);
     }
   }
 };

@@ -18,14 +18,13 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T, T>;
 
-  Tensor<Real, T, 3> x_grad;  // ... n column
-  Tensor<Real, T, 3> out;  // ... n column
-  Tensor<Real, T, 3> out_grad;  // ... n column
+  Tensor<Real, T, 3, 0> x_grad;  // ... n column
+  Tensor<Real, T, 3, 0> out;  // ... n column
+  Tensor<Real, T, 3, 0> out_grad;  // ... n column
   int64_t rest_size;
   int64_t n_size;
   int64_t column_size;
-  Temporary<Real, Real, 1> sum_memory;
-  Partials<Sum<Real>> sum_parts;
+  using Tensors = Types<decltype(x_grad), decltype(out), decltype(out_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -37,32 +36,29 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
-      const auto sum = sum_memory.of_team();
-      const auto sum_so_far = sum_parts.of_team();
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
+      Lanewise<Sum<Real>> sum_so_far;
       for (int64_t n = 0; n < n_size; ++n) {
         const auto out_line = out.line(rest, n, kAlong);
         const auto out_grad_line = out_grad.line(rest, n, kAlong);
-        const auto sum_line = sum_so_far.row(0);
-        for_lanes<Real>(column_size, are_dense(out_line, out_grad_line), [&](int64_t column, auto lanes) {
+        for_pack<Real>(own_pack<Real>(tile.before(column_size)), are_dense(out_line, out_grad_line), [&](int64_t column, auto lanes) OPWRIGHT_BODY {
           const Float out_value = out_line.load(column, lanes);
           const Float out_grad_value = out_grad_line.load(column, lanes);
-          sum_line.add(column, lanes, out_value * out_grad_value);
+          sum_so_far.add(lanes, out_value * out_grad_value);
         });
       }
-      sum_so_far.finish(sum.address(0));
+      const Float sum = sum_so_far.total();
       team::barrier();
       for (int64_t n = 0; n < n_size; ++n) {
         const auto out_line = out.line(rest, n, kAlong);
         const auto out_grad_line = out_grad.line(rest, n, kAlong);
-        const auto sum_line = sum.line(kAlong);
         const auto x_grad_line = x_grad.line(rest, n, kAlong);
-        for_lanes<Real>(column_size, are_dense(out_line, out_grad_line, sum_line, x_grad_line), [&](int64_t column, auto lanes) {
+        for_pack<Real>(own_pack<Real>(tile.before(column_size)), are_dense(out_line, out_grad_line, x_grad_line), [&](int64_t column, auto lanes) OPWRIGHT_BODY {
           const Float out_value = out_line.load(column, lanes);
           const Float out_grad_value = out_grad_line.load(column, lanes);
-          const Float sum_value = sum_line.load(column, lanes);
-          x_grad_line.store(column, lanes, out_value * (out_grad_value - sum_value));
+          x_grad_line.store(column, lanes, out_value * (out_grad_value - sum));
         });
       }
     });
@@ -70,10 +66,8 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = column_size, .is_tiled = true, .scratch = column_size + column_size}, kLanes<Real>);
-      sum_memory.allocate_for_teams(device, grid, column_size);
-      sum_parts.allocate(device, grid.teams, 1, column_size);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = column_size, .cut = Cut::kPacks, .has_loops = true}, kLanes<Real>);
+      launch_stages<1>(device, *this, grid);
     }
   }
 };

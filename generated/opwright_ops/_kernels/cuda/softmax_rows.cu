@@ -19,10 +19,13 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T>;
 
-  Tensor<Real, T, 2> out;  // ... n
-  Tensor<Real, T, 2> x;  // ... n
+  Tensor<Real, T, 2, 0> out;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
   int64_t rest_size;
   int64_t n_size;
+  Partials<Real, Peak<Real, Float>, 1> max_parts;
+  Partials<Real, Sum<Real>, 1> sum_parts;
+  using Tensors = Types<decltype(out), decltype(x)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -32,33 +35,38 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Peak<Real, Float> max_so_far;
-      {
+      if (grid.runs(0)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           max_so_far.add(lanes, x_value);
         });
       }
-      const Float max = max_so_far.total();
+      const auto max_merged = max_parts.of_row(max_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float max = total_of(max_merged);
       team::barrier();
       Sum<Real> sum_so_far;
-      {
+      if (grid.runs(1)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           sum_so_far.add(lanes, math::exp(x_value - max));
         });
       }
-      const Float sum = sum_so_far.total();
+      const auto sum_merged = sum_parts.of_row(sum_so_far, grid.phase - 1, tile.number, rest);
+      if (grid.phase == 1) return;
+      const Float sum = total_of(sum_merged);
       team::barrier();
       const Float t = Float(1.0) / sum;
-      {
+      if (grid.runs(2)) {
         const auto x_line = x.line(rest, kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, out_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line, out_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           out_line.store(n, lanes, math::exp(x_value - max) * t);
         });
@@ -68,8 +76,10 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) max_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, true, true}, grid);
     }
   }
 };

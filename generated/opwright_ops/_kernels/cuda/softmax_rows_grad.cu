@@ -18,11 +18,13 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T, T>;
 
-  Tensor<Real, T, 2> x_grad;  // ... n
-  Tensor<Real, T, 2> out;  // ... n
-  Tensor<Real, T, 2> out_grad;  // ... n
+  Tensor<Real, T, 2, 0> x_grad;  // ... n
+  Tensor<Real, T, 2, 0> out;  // ... n
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
   int64_t rest_size;
   int64_t n_size;
+  Partials<Real, Sum<Real>, 1> sum_parts;
+  using Tensors = Types<decltype(x_grad), decltype(out), decltype(out_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -33,25 +35,28 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Sum<Real> sum_so_far;
-      {
+      if (grid.runs(0)) {
         const auto out_line = out.line(rest, kAlong);
         const auto out_grad_line = out_grad.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(out_line, out_grad_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(out_line, out_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float out_value = out_line.load(n, lanes);
           const Float out_grad_value = out_grad_line.load(n, lanes);
           sum_so_far.add(lanes, out_value * out_grad_value);
         });
       }
-      const Float sum = sum_so_far.total();
+      const auto sum_merged = sum_parts.of_row(sum_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float sum = total_of(sum_merged);
       team::barrier();
-      {
+      if (grid.runs(1)) {
         const auto out_line = out.line(rest, kAlong);
         const auto out_grad_line = out_grad.line(rest, kAlong);
         const auto x_grad_line = x_grad.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(out_line, out_grad_line, x_grad_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(out_line, out_grad_line, x_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float out_value = out_line.load(n, lanes);
           const Float out_grad_value = out_grad_line.load(n, lanes);
           x_grad_line.store(n, lanes, out_value * (out_grad_value - sum));
@@ -62,8 +67,9 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, true}, grid);
     }
   }
 };

@@ -14,6 +14,7 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -24,11 +25,15 @@
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __shared__ static  // one block runs at a time
+#define __shared__ thread_local  // one block runs at a time
 
 struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+struct __attribute__((aligned(16), may_alias)) uint4 {
+  unsigned x, y, z, w;
 };
 
 inline dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -41,8 +46,13 @@ inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
   cudaStream_t stream;
 };
+
+namespace opwright::tensor::team {
+inline thread_local uint4 reserved_memory[(64 << 10) / sizeof(uint4)];
+}
 
 namespace emulator {
 
@@ -85,7 +95,7 @@ __attribute__((noipa, no_sanitize_address)) inline void switch_to(Fiber& to, Fib
 struct Thread : Fiber {
   enum class State { Ready, AtBlockBarrier, AtWarpBarrier, Done } state;
   unsigned mask;  // of the lanes that it waits for
-  unsigned offered;
+  uint64_t offered;
   std::unique_ptr<char[]> memory;
 };
 
@@ -94,6 +104,11 @@ inline Thread threads[kMostThreads];
 inline int current;
 inline std::function<void()> kernel;
 inline cudaError_t failure;
+inline constexpr size_t kUnaskedSharedBytes = 48 << 10;
+inline size_t shared_limit = kUnaskedSharedBytes;  // for the next launch
+// As on a GPU, an assertion fails every later launch of the process, in any library.
+__attribute__((visibility("default"))) inline bool has_asserted;
+inline constexpr cudaError_t kAssertion = "device-side assert triggered";
 
 inline void wait(Thread::State state, unsigned mask = 0) {
   Thread& thread = threads[current];
@@ -109,7 +124,8 @@ inline void run_kernels() {
     try {
       kernel();
     } catch (const std::exception&) {  // code for a device asserts where that for the host throws
-      failure = "a device-side assertion failed";
+      failure = kAssertion;
+      has_asserted = true;
     }
     wait(Thread::State::Done);
   }
@@ -180,7 +196,8 @@ inline cudaError_t run_grid(const cudaLaunchConfig_t& config) {
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   if (gridDim.x - 1 >= INT32_MAX || gridDim.y - 1 >= 65535 ||
-      blockDim.x * blockDim.y - 1 >= kMostThreads) {
+      blockDim.x * blockDim.y - 1 >= kMostThreads ||
+      config.dynamicSmemBytes > std::exchange(shared_limit, kUnaskedSharedBytes)) {
     return "invalid configuration argument";
   }
   const char* seed = std::getenv("EMULATOR_SEED");
@@ -188,15 +205,20 @@ inline cudaError_t run_grid(const cudaLaunchConfig_t& config) {
   std::vector<uint64_t> blocks(uint64_t{gridDim.x} * gridDim.y);
   std::iota(blocks.begin(), blocks.end(), 0);
   std::shuffle(blocks.begin(), blocks.end(), random);
-  failure = cudaSuccess;
+  failure = has_asserted ? kAssertion : cudaSuccess;
   for (size_t i = 0; i < blocks.size() && !failure; ++i) {
     blockIdx = dim3(blocks[i] % gridDim.x, blocks[i] / gridDim.x, 0);
+    std::memset(opwright::tensor::team::reserved_memory, 0xff, config.dynamicSmemBytes);
     run_block(random);
   }
   return failure;
 }
 
 }  // namespace emulator
+
+#ifdef EMULATOR_RECORDS
+#include "recording.h"
+#endif
 
 inline void __syncthreads() { emulator::wait(emulator::Thread::State::AtBlockBarrier); }
 inline void __syncwarp(unsigned mask) {
@@ -215,13 +237,48 @@ inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
   return taken;
 }
 
+// The lanes of `mask` that offer the same value as this one.
+inline unsigned __match_any_sync(unsigned mask, unsigned long long value) {
+  emulator::threads[emulator::current].offered = value;
+  __syncwarp(mask);
+  const emulator::Thread* const warp = &emulator::threads[emulator::current & -emulator::kWarp];
+  unsigned same = 0;
+  for (unsigned left = mask; left; left &= left - 1) {
+    same |= warp[__builtin_ctz(left)].offered == value ? left & -left : 0;
+  }
+  __syncwarp(mask);
+  return same;
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool holds) {
+  const unsigned same = __match_any_sync(mask, holds);
+  return holds ? same : mask & ~same;
+}
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+
 template <typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments...),
                                const Arguments&... arguments) {
   static_assert((0 + ... + sizeof(Arguments)) <= 4096, "a kernel's parameters must fit in 4 KB");
-  emulator::kernel = [&] { kernel(arguments...); };
+  const auto call = [&] { kernel(arguments...); };
+  emulator::kernel = std::ref(call);
+#ifdef EMULATOR_RECORDS
+  return emulator::hand_to_observer(*config, reinterpret_cast<void*>(kernel), arguments...);
+#endif
   return emulator::run_grid(*config);
 }
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel*, cudaFuncAttribute, size_t bytes) {
+  emulator::shared_limit = bytes;
+  return bytes > sizeof(opwright::tensor::team::reserved_memory) ? "invalid argument" : cudaSuccess;
+}
+
+inline cudaError_t cudaGetLastError() { return std::exchange(emulator::failure, cudaSuccess); }
 
 inline cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t) {
   std::memset(memory, value, bytes);

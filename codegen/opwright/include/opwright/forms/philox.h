@@ -36,7 +36,7 @@ OPWRIGHT_INLINE constexpr FloatGrid grid_of(c10::ScalarType dtype) {
 // of its exponent. What lies beyond the grid is left to the `cast` that follows.
 template <typename V>
 OPWRIGHT_INLINE V on_grid(V x, V binade, V number, FloatGrid grid) {
-  const V size = abs(x), power = maximum(binade, V(grid.least_normal));
+  const V size = math::abs(x), power = math::maximum(binade, V(grid.least_normal));
   const V steps = size / power * V(grid.steps), below = floor(steps);
   const V taken = below + where(number < steps - below, V(1), V(0));
   return where(size <= V(grid.largest), copysign(taken * V(1 / grid.steps) * power, x), x);

@@ -9,6 +9,8 @@ namespace opwright::tensor {
 
 template <typename T>
 struct Candidate {
+  static constexpr bool kCommutes = true;
+
   T value;
   int64_t position;  // negative for none
 
@@ -30,12 +32,12 @@ class Ranking {
  public:
   void allocate(const Device& device, const Grid& grid, int64_t size) {
     size_ = size;
-    row_ = static_cast<Candidate<T>*>(device.allocate(grid.teams * size * sizeof(*row_)));
+    memory_.allocate(device, grid, size);
   }
 
-  OPWRIGHT_DEVICE Ranking of_team() const {
+  OPWRIGHT_DEVICE Ranking of_team(const Grid& grid) const {
     Ranking own = *this;
-    own.row_ += team::number() * size_;
+    own.row_ = memory_.of_team(grid);
     return own;
   }
 
@@ -56,7 +58,8 @@ class Ranking {
     is_sorted ? sort() : select(count < size_ ? count : size_, line);
     for (int64_t rank = team::thread(); rank < count; rank += team::size()) {
       if (is_sorted || rank >= size_) {
-        line.first[rank * line.stride] = rank < size_ ? row_[rank].position : rank;
+        line.elements.write(line.first + rank * line.stride,
+                            rank < size_ ? row_[rank].position : rank);
       }
     }
     team::barrier();
@@ -78,7 +81,7 @@ class Ranking {
     Candidate<T> own = best_of_own();
     for (int64_t rank = 0; rank < count; ++rank) {
       if (team::merged(own).position == own.position) {
-        line.first[rank * line.stride] = own.position;
+        line.elements.write(line.first + rank * line.stride, own.position);
         row_[own.position].position = -1;
         own = best_of_own();
       }
@@ -103,6 +106,7 @@ class Ranking {
     }
   }
 
+  Scratch<Candidate<T>> memory_;
   Candidate<T>* row_;
   int64_t size_;
 };

@@ -144,23 +144,24 @@ class RunningColumns {
     }
   };
 
-  void allocate(const Device& device, int64_t teams, int64_t rows, int64_t width) {
+  void allocate(const Device& device, const Grid& grid, int64_t rows, int64_t width) {
     rows_ = rows;
     stride_ = (width + kWidth - 1) / kWidth * kWidth;
-    states_ = static_cast<Number*>(device.allocate(teams * rows_ * stride_ * sizeof(Number)));
+    memory_.allocate(device, grid, rows_ * stride_);
   }
 
   OPWRIGHT_DEVICE Row row(int64_t row) const { return {states_ + row * stride_}; }
 
   // They have taken no step yet.
-  OPWRIGHT_DEVICE RunningColumns of_team() const {
+  OPWRIGHT_DEVICE RunningColumns of_team(const Grid& grid, Span span) const {
     RunningColumns own = *this;
-    own.states_ += team::number() * rows_ * stride_;
+    own.states_ = memory_.of_team(grid);
     team::barrier();
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t pack = team::first_pack(); pack * kWidth < stride_; pack += team::pack_step()) {
+      for (int64_t first = span.begin + team::thread() * kWidth; first < span.end;
+           first += team::size() * kWidth) {
         for (int lane = 0; lane < kWidth; ++lane) {
-          own.row(row).states[pack * kWidth + lane] = Rule::template kStart<Number>;
+          own.row(row).states[first + lane] = Rule::template kStart<Number>;
         }
       }
     }
@@ -169,19 +170,20 @@ class RunningColumns {
   }
 
  private:
+  Scratch<Number> memory_;
   Number* states_;
   int64_t rows_, stride_;
 };
 
 // Calls `body(first, lanes)` for an innermost loop with a scan along it. All threads take each turn
 // together, so at the end of a row some have no lanes.
-template <typename Real, bool kIsReversed, typename Body>
-OPWRIGHT_DEVICE void for_lanes_in_step(int64_t size, bool is_dense, const Body& body) {
+template <typename Real, bool kIsReversed, bool kHasBytes, typename Body>
+OPWRIGHT_DEVICE void for_lanes_in_step(int64_t size, Density<kHasBytes> density, const Body& body) {
   const int64_t step = int64_t{team::size()} * kLanes<Real>, turns = (size + step - 1) / step;
   for (int64_t turn = 0; turn < turns; ++turn) {
     const int64_t start = (kIsReversed ? turns - 1 - turn : turn) * step;
     const int64_t first = start + team::thread() * kLanes<Real>;
-    if (is_dense && start + step <= size) {
+    if (density.of_packs && start + step <= size) {
       body(first, Whole{});
     } else {
       body(first, Some{size - first});

@@ -1,37 +1,16 @@
-// Runs the stages of a tensor formula on a GPU, each as one kernel.
+// Runs the stages of a tensor formula on a GPU.
 #pragma once
 
 #include <opwright/forms/positions.cuh>
 #include <opwright/forms/random.cuh>
 #include <opwright/forms/ranking.cuh>
 #include <opwright/forms/scans.cuh>
-#include <opwright/tensor/cuda/columns.cuh>
+#include <opwright/tensor/cuda/partials.cuh>
 #include <opwright/tensor/cuda/scatter.cuh>
 
 #include <cstdio>
 
 namespace opwright::tensor {
-
-template <int kNumber>
-struct Stage {};
-
-template <int kNumber, typename Formula>
-__global__ void __launch_bounds__(cuda::kBlockSize, 1)
-    run_stage(const __grid_constant__ Formula formula, const __grid_constant__ Grid grid) {
-  if (team::number() < grid.teams) {
-    formula.stage(Stage<kNumber>{}, grid);
-  }
-}
-
-template <int kNumber, typename Formula>
-void launch_stage(const Device& device, const Formula& formula, const Grid& grid) {
-  // Teams that are larger than a warp have a block to themselves, since they wait at its barrier.
-  const int together = grid.team_size > team::kWarp ? 1 : 4 * team::kWarp / grid.team_size;
-  if (const auto blocks = static_cast<unsigned>((grid.teams + together - 1) / together)) {
-    cuda::launch_kernel(run_stage<kNumber, Formula>, dim3(blocks, grid.tiles),
-                        dim3(grid.team_size, together), device.stream, formula, grid);
-  }
-}
 
 __device__ __attribute__((noinline)) inline void refuse_index(int64_t index, int64_t size,
                                                               const char* subject,
@@ -57,12 +36,19 @@ OPWRIGHT_DEVICE void check_index(Lanes lanes, const Pack<bool, kCount>& is_wrong
   }
 }
 
+template <typename... Tensors>
+const DeviceOperand* what_they_take(Types<Tensors...>) {
+  static constexpr DeviceOperand kEach[] = {Tensors::kTakes...};
+  return kEach;
+}
+
 template <typename Formula>
 Kernel kernel() {
   Kernel made{kDType<typename Formula::Element>, dtypes_of(typename Formula::Operands{})};
   made.run_on_device = [](const TensorCall& call, const Device& device) {
     Formula(call).run(device);
   };
+  made.device_operands = what_they_take(typename Formula::Tensors{});
   return made;
 }
 

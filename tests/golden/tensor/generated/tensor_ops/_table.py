@@ -36,6 +36,10 @@ OPS = (
                     ("float16", "bfloat16", "float32", "float64"),
                     source="_kernels/cpu/_reading_rms_norm_grad.cpp",
                 ),
+                "cuda": Device(
+                    ("float16", "bfloat16", "float32", "float64"),
+                    source="_kernels/cuda/_reading_rms_norm_grad.cu",
+                ),
             },
             variants={
                 "floating": Variant(

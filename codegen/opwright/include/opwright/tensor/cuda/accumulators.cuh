@@ -2,6 +2,7 @@
 //
 //   take(term)     takes one more term
 //   merge(later)   takes the terms of another
+//   merged(count)  gives the `part()`s of so many threads, merged
 //   result(count)  gives the result, or for a mean the result over `count`
 #pragma once
 
@@ -14,7 +15,11 @@ namespace opwright::tensor {
 // What an accumulator needs for a loop along the axis that it reduces.
 template <typename Self, typename Real>
 struct Reduction {
+  using Part = Self;
+
   static constexpr int kWidth = kLanes<Real>;
+  // Whether `merge` gives the same bits in either order.
+  static constexpr bool kCommutes = true;
 
   template <typename Lanes, typename... Terms>
   OPWRIGHT_DEVICE void add(Lanes lanes, const Terms&... terms) {
@@ -26,12 +31,22 @@ struct Reduction {
     }
   }
 
-  // Every thread of the team must call it.
-  OPWRIGHT_DEVICE auto total(int64_t count = 1) const {
-    const auto result = team::merged(*static_cast<const Self*>(this)).result(count);
-    return Pack<std::decay_t<decltype(result)>, kWidth>(result);
+  OPWRIGHT_DEVICE Self part() const { return *static_cast<const Self*>(this); }
+
+  // Each of those threads must call it.
+  OPWRIGHT_DEVICE Self merged(int threads = team::size()) const {
+    return team::merged(part(), threads);
   }
 };
+
+template <typename Real>
+OPWRIGHT_DEVICE Real sum_of_lanes(Floats<Real> terms) {
+  OPWRIGHT_UNROLL
+  for (int lane = kLanes<Real> - 1; lane > 0; --lane) {
+    terms.lanes[lane & (lane - 1)] += terms[lane];
+  }
+  return terms[0];
+}
 
 // For sums of few terms.
 template <typename Real>
@@ -54,6 +69,12 @@ struct ExactSum : Reduction<ExactSum<Real>, Real> {
     sum = next;
   }
 
+  // A tree of additions is exact for a whole pack of equal terms.
+  OPWRIGHT_DEVICE void add(Whole, const Floats<Real>& terms) { take(sum_of_lanes<Real>(terms)); }
+  OPWRIGHT_DEVICE void add(Some lanes, const Floats<Real>& terms) {
+    ExactSum::Reduction::add(lanes, terms);
+  }
+
   OPWRIGHT_DEVICE void merge(const ExactSum& later) {
     error += later.error;
     take(later.sum);
@@ -69,17 +90,22 @@ struct ExactSum : Reduction<ExactSum<Real>, Real> {
 template <typename Real>
 using Centre = ExactSum<Real>;
 
-// The terms of one pack are added as they are. Its error does not grow with its length.
+// Its error does not grow with its length, though packs and threads are added in plain trees.
 template <typename Real>
 struct Sum : ExactSum<Real> {
+  using Part = ShortSum<Real>;
+
   template <typename Lanes>
   OPWRIGHT_DEVICE void add(Lanes lanes, const Floats<Real>& terms) {
-    Floats<Real> sums = padded(terms, lanes, 0);
-    OPWRIGHT_UNROLL
-    for (int lane = kLanes<Real> - 1; lane > 0; --lane) {
-      sums.lanes[lane & (lane - 1)] += sums[lane];
-    }
-    this->take(sums[0]);
+    this->take(sum_of_lanes<Real>(padded(terms, lanes, 0)));
+  }
+
+  OPWRIGHT_DEVICE ShortSum<Real> part() const {
+    return {{}, this->error == this->error ? this->sum + this->error : this->sum};
+  }
+
+  OPWRIGHT_DEVICE ShortSum<Real> merged(int threads = team::size()) const {
+    return part().merged(threads);
   }
 };
 
@@ -117,9 +143,11 @@ OPWRIGHT_DEVICE bool beats(T a, T b) {
 
 template <typename Real, typename T, bool kIsMax>
 struct Extreme : Reduction<Extreme<Real, T, kIsMax>, Real> {
+  static constexpr bool kCommutes = false;  // zeros of both signs tie
+
   T best = kWorst<T, kIsMax>;
 
-  OPWRIGHT_DEVICE void take(T term) { best = beats<kIsMax>(term, best) ? term : best; }
+  OPWRIGHT_DEVICE void take(T term) { best = math::extreme<kIsMax>(term, best); }
   OPWRIGHT_DEVICE void merge(const Extreme& later) { take(later.best); }
   OPWRIGHT_DEVICE T result(int64_t) const { return best; }
 };
@@ -127,6 +155,8 @@ struct Extreme : Reduction<Extreme<Real, T, kIsMax>, Real> {
 // The first position of the extreme, or of a NaN.
 template <typename Real, typename T, bool kIsMax>
 struct PositionOf : Reduction<PositionOf<Real, T, kIsMax>, Real> {
+  static constexpr bool kCommutes = false;
+
   T best = kWorst<T, kIsMax>;
   int64_t position = 0;
 
@@ -141,16 +171,101 @@ struct PositionOf : Reduction<PositionOf<Real, T, kIsMax>, Real> {
   OPWRIGHT_DEVICE int64_t result(int64_t) const { return position; }
 };
 
+// A maximum that is only the shift in front of an `exp`. It overlooks a NaN.
+template <typename Real, typename V>
+struct Peak : Reduction<Peak<Real, V>, Real> {
+  Real best = kWorst<Real, true>;
+
+  // The largest of a pack is found first, since `Powers` needs the same.
+  template <typename Lanes>
+  OPWRIGHT_DEVICE void add(Lanes lanes, const Floats<Real>& given) {
+    Floats<Real> terms = padded(given, lanes, kWorst<Real, true>);
+    OPWRIGHT_UNROLL
+    for (int lane = 1; lane < kLanes<Real>; ++lane) {
+      terms.lanes[0] = fmax(terms[0], terms[lane]);
+    }
+    take(terms[0]);
+  }
+
+  OPWRIGHT_DEVICE void take(Real term) { best = fmax(best, term); }
+  OPWRIGHT_DEVICE void merge(const Peak& later) { take(later.best); }
+  OPWRIGHT_DEVICE Real result(int64_t) const { return best; }
+};
+
+// The sum of `exp(term - shift)`, where the shift is the largest term unless that is infinite. It
+// needs no pass for the shift, since it scales its sum whenever that rises.
+template <typename Real>
+struct Powers : Reduction<Powers<Real>, Real> {
+  Peak<Real, Floats<Real>> peak;
+  Sum<Real> sum;
+
+  template <typename Lanes>
+  OPWRIGHT_DEVICE void add(Lanes lanes, const Floats<Real>& terms) {
+    auto higher = peak;
+    higher.add(lanes, terms);
+    const Real shift = raise_to(higher.best);
+    sum.add(lanes, terms.made([&](int lane) { return power(terms[lane] - shift); }));
+  }
+
+  OPWRIGHT_DEVICE void take(Real term) {
+    const Real shift = raise_to(fmax(peak.best, term));
+    sum.take(power(term - shift));
+  }
+
+  OPWRIGHT_DEVICE void merge(Powers later) {
+    const Real top = fmax(peak.best, later.peak.best);
+    raise_to(top);
+    later.raise_to(top);
+    sum.merge(later.sum);
+  }
+
+  OPWRIGHT_DEVICE Powers merged(int threads = team::size()) const {
+    Powers all = *this;
+    all.raise_to(peak.merged(threads).best);
+    all.sum.sum = all.sum.merged(threads).sum;
+    all.sum.error = 0;
+    return all;
+  }
+
+  OPWRIGHT_DEVICE Real result(int64_t) const { return sum.part().sum; }
+
+  // The quick function loses digits only for a term that is too small to change the sum.
+  OPWRIGHT_DEVICE static Real power(Real exponent) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_same_v<Real, float>) {
+      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(exponent * 1.4426950408889634f));
+      return exponent;
+    }
+#endif
+    return math::exp(exponent);
+  }
+
+  // Returns the new shift.
+  OPWRIGHT_DEVICE Real raise_to(Real top) {
+    const Real shift = std::abs(top) == Real(math::kInfinity) ? 0 : top;
+    // Beside an infinite term, the factor may be infinite too, and must not meet a sum of 0.
+    const Real factor = top == Real(math::kInfinity) ? 1 : power(peak.best - shift);
+    sum.sum *= factor;
+    sum.error *= factor;
+    peak.best = top;
+    return shift;
+  }
+};
+
 template <typename Real, typename V>
 using Max = Extreme<Real, typename V::value_type, true>;
-template <typename Real, typename V>
-using Peak = Max<Real, V>;
 template <typename Real, typename V>
 using Min = Extreme<Real, typename V::value_type, false>;
 template <typename Real, typename V>
 using ArgMax = PositionOf<Real, typename V::value_type, true>;
 template <typename Real, typename V>
 using ArgMin = PositionOf<Real, typename V::value_type, false>;
+
+// The result of some merged accumulators, in all lanes. A mean is given its `divisor`.
+template <typename Part>
+OPWRIGHT_DEVICE auto total_of(const Part& all, int64_t divisor = 1) {
+  return Pack<decltype(all.result(divisor)), Part::kWidth>(all.result(divisor));
+}
 
 // Adds a value that is the same in all lanes and threads, once.
 template <typename Accumulator, typename... Terms>

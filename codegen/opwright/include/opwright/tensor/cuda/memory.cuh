@@ -1,132 +1,52 @@
-// How a tensor formula reads and writes memory on a GPU. The runtime gives each tensor the dtype
-// that the kernel declares, and one stride for each axis. An absent tensor has no data, and is
-// zero.
+// The tensors and the buffers of a tensor formula on a GPU.
 #pragma once
 
-#include <opwright/tensor/abi.h>
-#include <opwright/cuda_access.cuh>
-#include <opwright/tensor/cuda/bits.cuh>
-#include <opwright/tensor/cuda/teams.cuh>
+#include <opwright/tensor/cuda/lines.cuh>
 
 namespace opwright::tensor {
-
-using cuda::Aligned;
-
-// How elements of type T become the lanes of a value, and back.
-template <typename Real, typename T>
-struct Elements {
-  using Lane = std::conditional_t<std::is_same_v<T, bool>, bool,
-                                  std::conditional_t<std::is_integral_v<T>, int64_t, Real>>;
-  using Value = Pack<Lane, kLanes<Real>>;
-
-  template <typename From>
-  OPWRIGHT_DEVICE static T stored(From lane) {
-    // As in torch, a float becomes a short integer by way of a longer one.
-    constexpr bool kIsShort = std::is_same_v<Lane, int64_t> && sizeof(T) <= 2;
-    return cast<T>(static_cast<std::conditional_t<kIsShort, int64_t, From>>(lane));
-  }
-};
-
-// The elements of a tensor along one axis.
-template <typename Real, typename T>
-struct Line {
-  using As = Elements<Real, T>;
-  using Value = typename As::Value;
-  using Lane = typename As::Lane;
-  using Dense = Aligned<T, kLanes<Real>>;
-
-  T* first;
-  int64_t stride;
-  bool is_dense;
-
-  OPWRIGHT_DEVICE Value load(int64_t i, Whole) const {
-    const Dense dense = first ? Dense::read(first + i) : Dense{};
-    return Value::made([&](int lane) { return cast<Lane>(dense.items[lane]); });
-  }
-
-  OPWRIGHT_DEVICE Value load(int64_t i, Some lanes) const {
-    return Value::made([&](int lane) {
-      return first && lanes.has(lane) ? cast<Lane>(first[(i + lane) * stride]) : Lane(0);
-    });
-  }
-
-  template <typename V>
-  OPWRIGHT_DEVICE void store(int64_t i, Whole, const V& value) const {
-    Dense dense;
-    OPWRIGHT_UNROLL
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      dense.items[lane] = As::stored(value[lane]);
-    }
-    dense.write(first + i);
-  }
-
-  template <typename V>
-  OPWRIGHT_DEVICE void store(int64_t i, Some lanes, const V& value) const {
-    OPWRIGHT_UNROLL
-    for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      if (lanes.has(lane)) {
-        first[(i + lane) * stride] = As::stored(value[lane]);
-      }
-    }
-  }
-};
-
-// Two lines of floats whose elements alternate, as in a dim `d*pair`.
-template <typename Real, typename T>
-struct Pairs {
-  using Value = Floats<Real>;
-  static constexpr int kWidth = kLanes<Real>;
-
-  Line<Real, T> even, odd;
-  bool is_dense;
-
-  OPWRIGHT_DEVICE Pack<Value, 2> load(int64_t i, Whole all) const {
-    const Value low = even.load(2 * i, all), high = even.load(2 * i + kWidth, all);
-    return Pack<Value, 2>::made([&](int phase) {
-      return Value::made(
-          [&](int lane) { return (2 * lane < kWidth ? low : high)[2 * lane % kWidth + phase]; });
-    });
-  }
-
-  OPWRIGHT_DEVICE Pack<Value, 2> load(int64_t i, Some lanes) const {
-    return Pack<Value, 2>::made([&](int phase) { return (phase ? odd : even).load(i, lanes); });
-  }
-
-  OPWRIGHT_DEVICE void store(int64_t i, Whole all, const Value& a, const Value& b) const {
-    OPWRIGHT_UNROLL
-    for (int start = 0; start < 2 * kWidth; start += kWidth) {
-      const auto mixed = [&](int lane) { return (lane % 2 ? b : a)[(start + lane) / 2]; };
-      even.store(2 * i + start, all, Value::made(mixed));
-    }
-  }
-
-  OPWRIGHT_DEVICE void store(int64_t i, Some lanes, const Value& a, const Value& b) const {
-    even.store(i, lanes, a);
-    odd.store(i, lanes, b);
-  }
-};
-
-template <typename... Lines>
-OPWRIGHT_DEVICE bool are_dense(const Lines&... lines) {
-  return (true & ... & lines.is_dense);
-}
 
 // Among the positions in a tensor, it marks the axis that a line runs along.
 enum Along { kAlong };
 
+template <typename... At>
+OPWRIGHT_DEVICE constexpr int axis_along() {
+  constexpr bool kMarks[] = {std::is_same_v<At, Along>...};
+  int axis = 0;
+  while (!kMarks[axis]) {
+    ++axis;
+  }
+  return axis;
+}
+
+// A `...` with two dims, of which the slower does not continue the faster.
+struct Runs {
+  Divisor length;
+  int64_t jump = 0;  // the bytes that each run adds to the stride
+};
+
 // Its functions take a position for each axis: an int64, or a pack that has one for each lane.
-template <typename Real, typename T, int kAxes>
+// `kRest` is the place of a `...` that no line runs along.
+template <typename Real, typename T, int kAxes, int kRest = -1, typename... Others>
 class Tensor {
-  using As = Elements<Real, T>;
+  using As = Elements<Real, T, Others...>;
   using Value = typename As::Value;
   using Lane = typename As::Lane;
+  using Single = Line<Real, T, Others...>;
 
  public:
+  static constexpr DeviceOperand kTakes{cuda::kDTypeBits<T, Others...>, kRest >= 0};
+
   Tensor() = default;
 
-  explicit Tensor(Strided given) : data_(reinterpret_cast<T*>(given.data)) {
+  explicit Tensor(Strided given)
+      : data_(given.data), sample_stride_(given.sample_stride), elements_{given.axes[0].dtype} {
     for (int axis = 0; axis < kAxes; ++axis) {
-      strides_[axis] = given.axes[axis].stride / int64_t{sizeof(T)};
+      strides_[axis] = given.axes[axis].stride;
+    }
+    if constexpr (kRest >= 0) {
+      if (const Dim* dims = given.axes[kRest].dims) {
+        runs_ = {Divisor(dims[0].size), dims[1].stride - dims[0].size * dims[0].stride};
+      }
     }
   }
 
@@ -135,9 +55,9 @@ class Tensor {
   // Whether it is an output that is written in place of this argument.
   template <typename Argument>
   bool is_at(const Argument& argument) const {
-    return static_cast<const void*>(data_) == argument.origin();
+    return data_ == argument.origin();
   }
-  const void* origin() const { return data_; }
+  char* origin() const { return data_; }
 
   // Whether the line along the axis after `axis` runs on into that of the next position.
   bool continues(int axis, int64_t /*outer_size*/, int64_t inner_size) const {
@@ -145,72 +65,94 @@ class Tensor {
   }
 
   template <typename... At>
-  OPWRIGHT_DEVICE T* address(const At&... at) const {
-    return find(0, at...);
-  }
-
-  template <typename... At>
-  OPWRIGHT_DEVICE Line<Real, T> line(const At&... at) const {
-    T* const first = find(0, at...);
-    constexpr int kAxis = along<At...>();
-    const int64_t stride = strides_[kAxis];
-    return {first, stride, !data_ || (stride == 1 && Line<Real, T>::Dense::fits(first))};
+  OPWRIGHT_DEVICE Single line(const At&... at) const {
+    char* const first = find(0, at...);
+    const int64_t stride = strides_[axis_along<At...>()];
+    const bool is_dense = (stride == elements_.bytes()) & elements_.are_aligned(first);
+    return {first, stride, bool(is_dense | (stride == 0)), stride == 0, elements_};
   }
 
   // `at` lacks the last axis, which has two positions.
   template <typename... At>
-  OPWRIGHT_DEVICE Pairs<Real, T> pairs(const At&... at) const {
-    const Line<Real, T> even = line(at..., int64_t{0});
-    const bool alternates = even.stride == 2 && strides_[kAxes - 1] == 1;
+  OPWRIGHT_DEVICE Pairs<Single> pairs(const At&... at) const {
+    const Single even = line(at..., int64_t{0});
+    const int bytes = elements_.bytes();
+    const bool alternates = even.stride == 2 * bytes && strides_[kAxes - 1] == bytes;
     return {even, line(at..., int64_t{1}),
-            !data_ || (alternates && Line<Real, T>::Dense::fits(even.first))};
+            even.is_repeated || (alternates && elements_.are_aligned(even.first))};
   }
 
   // One element, in all lanes.
   template <typename... At>
   OPWRIGHT_DEVICE Value at(const At&... at) const {
-    return Value(data_ ? cast<Lane>(*find(0, at...)) : Lane(0));
+    return Value(data_ ? elements_.read(find(0, at...)) : Lane(0));
   }
 
   template <typename V, typename... At>
   OPWRIGHT_DEVICE void set(const V& value, const At&... at) const {
     if (team::leads()) {
-      *find(0, at...) = As::stored(value[0]);
+      elements_.write(find(0, at...), value[0]);
     }
   }
 
   template <typename Lanes, typename... At>
   OPWRIGHT_DEVICE Value gather(Lanes lanes, const At&... at) const {
     return Value::made([&](int lane) {
-      return data_ && lanes.has(lane) ? cast<Lane>(*find(lane, at...)) : Lane(0);
+      return data_ && lanes.has(lane) ? elements_.read(find(lane, at...)) : Lane(0);
     });
   }
 
- protected:
-  T* data_ = nullptr;
-  int64_t strides_[kAxes + (kAxes == 0)] = {};
-
-  template <typename... At>
-  OPWRIGHT_DEVICE static constexpr int along() {
-    constexpr bool kMarks[] = {std::is_same_v<At, Along>...};
-    int axis = 0;
-    while (!kMarks[axis]) {
-      ++axis;
+  // Calls `change(lane, place)` for each lane for which `counts(lane)` holds.
+  template <typename Lanes, typename Counts, typename Change, typename... At>
+  OPWRIGHT_DEVICE void for_places(Lanes lanes, const Counts& counts, const Change& change,
+                                  const At&... at) const {
+    if constexpr (std::is_same_v<Lanes, First>) {
+      for_places(Some{team::leads()}, counts, change, at...);
+    } else if constexpr (std::is_same_v<Lanes, InOrder>) {
+      char* const place = lanes.has(0) && counts(0) ? find(0, at...) : nullptr;
+      team::in_turn(place, [&] { change(0, place); });
+    } else {
+      OPWRIGHT_UNROLL
+      for (int lane = 0; lane < kLanes<Real>; ++lane) {
+        if (lanes.has(lane) && counts(lane)) {
+          change(lane, find(lane, at...));
+        }
+      }
     }
-    return axis;
   }
+
+  OPWRIGHT_DEVICE As elements() const { return elements_; }
+
+ protected:
+  struct OneRun {};
+
+  char* data_ = nullptr;
+  int64_t strides_[kAxes + (kAxes == 0)] = {};  // in bytes
+  int64_t sample_stride_ = 0;
+  As elements_;
+  std::conditional_t<(kRest >= 0), Runs, OneRun> runs_;
 
   OPWRIGHT_DEVICE static int64_t in_lane(int64_t position, int) { return position; }
   OPWRIGHT_DEVICE static int64_t in_lane(const Longs<Real>& at, int lane) { return at[lane]; }
 
   // The strides of an absent tensor are 0, so that its places are null too.
   template <typename... At>
-  OPWRIGHT_DEVICE T* find([[maybe_unused]] int lane, const At&... at) const {
+  OPWRIGHT_DEVICE char* find([[maybe_unused]] int lane, const At&... at) const {
     static_assert(sizeof...(At) == kAxes);
-    [[maybe_unused]] int axis = 0;
-    T* place = data_;
-    ((place += in_lane(at, lane) * strides_[axis++]), ...);
-    return place;
+    [[maybe_unused]] const int64_t positions[] = {in_lane(at, lane)..., 0};
+    int64_t offset = team::sample() * sample_stride_;
+    if constexpr (kAxes > 0) {
+      OPWRIGHT_UNROLL
+      for (int axis = 0; axis < kAxes; ++axis) {
+        offset += positions[axis] * strides_[axis];
+      }
+    }
+    if constexpr (kRest >= 0) {
+      if (C10_UNLIKELY(runs_.jump)) {
+        offset += runs_.length.quotient(positions[kRest]) * runs_.jump;
+      }
+    }
+    return data_ + offset;
   }
 };
 
@@ -229,34 +171,63 @@ class Temporary : public Tensor<Real, T, kAxes> {
   // For a result that lives no longer than a row. Each team has its own.
   template <typename... Sizes>
   void allocate_for_teams(const Device& device, const Grid& grid, Sizes... sizes) {
-    allocate_for(device, grid.teams, sizes...);
+    allocate_for(device, grid.slots, sizes...);
   }
 
-  T* data() const { return this->data_; }
+  T* data() const { return reinterpret_cast<T*>(this->data_); }
+  int64_t elements_a_sample() const { return this->sample_stride_ / sizeof(T); }
+
+  template <typename... At>
+  OPWRIGHT_DEVICE T* address(const At&... at) const {
+    return reinterpret_cast<T*>(this->find(0, at...));
+  }
 
   // It waits until no thread reads what the last row left.
-  OPWRIGHT_DEVICE Temporary of_team() const {
+  OPWRIGHT_DEVICE Temporary of_team(const Grid& grid) const {
     team::barrier();
     Temporary own = *this;
-    own.data_ += team::number() * count_;
+    own.data_ += grid.slot() * count_ * sizeof(T);
     return own;
   }
 
  protected:
+  OPWRIGHT_DEVICE T* first_of_sample() const {
+    return reinterpret_cast<T*>(this->data_ + team::sample() * this->sample_stride_);
+  }
+
   template <typename... Sizes>
-  void allocate_for(const Device& device, int64_t teams, Sizes... sizes) {
+  void allocate_for(const Device& device, int64_t slots, Sizes... sizes) {
     const int64_t listed[] = {sizes..., 0};
     count_ = 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
-      this->strides_[axis] = std::exchange(count_, count_ * std::max<int64_t>(listed[axis], 1));
+      this->strides_[axis] = count_ * sizeof(T);
+      count_ *= std::max<int64_t>(listed[axis], 1);
     }
-    // Whole packs, so that the errors of a scatter are aligned as its sums are.
-    gap_ = (teams * count_ + kLanes<Real> - 1) / kLanes<Real> * kLanes<Real>;
-    const int64_t elements = kHasErrors ? 2 * gap_ : teams * count_;
-    this->data_ = static_cast<T*>(device.allocate(elements * sizeof(T)));
+    // Whole packs, so that each sample, and the errors of a scatter, are aligned alike.
+    gap_ = (slots * count_ + kLanes<Real> - 1) / kLanes<Real> * kLanes<Real>;
+    this->sample_stride_ = (kHasErrors ? 2 : 1) * gap_ * sizeof(T);
+    this->data_ = static_cast<char*>(device.allocate(device.samples * this->sample_stride_));
   }
 
   int64_t count_ = 0, gap_ = 0;
+};
+
+// Elements that each team has to itself.
+template <typename T>
+class Scratch {
+ public:
+  void allocate(const Device& device, const Grid& grid, int64_t count) {
+    count_ = count;
+    data_ = static_cast<T*>(device.allocate(device.samples * grid.slots * count * sizeof(T)));
+  }
+
+  OPWRIGHT_DEVICE T* of_team(const Grid& grid) const {
+    return data_ + (team::sample() * grid.slots + grid.slot()) * count_;
+  }
+
+ private:
+  T* data_ = nullptr;
+  int64_t count_ = 0;
 };
 
 }  // namespace opwright::tensor

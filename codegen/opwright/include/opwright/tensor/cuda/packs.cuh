@@ -2,8 +2,7 @@
 // These headers give the names that the CPU's do, so that a pass reads the same on both devices.
 #pragma once
 
-#include <opwright/casts.h>
-#include <opwright/cuda_launch.cuh>
+#include <opwright/cuda_convert.cuh>
 
 namespace opwright::tensor {
 
@@ -76,16 +75,26 @@ OPWRIGHT_INLINE Floats<Real> to_floats(const Pack<int64_t, kCount>& x) {
   return Floats<Real>::made([&](int lane) { return static_cast<Real>(x[lane]); });
 }
 
+// Only the lane with this number, if there is one.
+template <typename Real>
+OPWRIGHT_INLINE Bools<Real> only_lane(int64_t number) {
+  const int own = static_cast<uint64_t>(number) < kLanes<Real> ? static_cast<int>(number) : -1;
+  return Bools<Real>::made([=](int lane) { return lane == own; });
+}
+
 // The lanes that a step of a loop works on: all of them, in aligned memory, or the first few.
 struct Whole {
+  // A turn takes two adjacent packs if one of its lines has bytes.
+  enum Step { kAlone, kFirstOfTwo, kSecondOfTwo } step = kAlone;
+
   OPWRIGHT_INLINE bool has(int) const { return true; }
 };
 struct Some {
   int64_t count;
   OPWRIGHT_INLINE bool has(int lane) const { return lane < count; }
 };
-// The first few, where every thread of the team takes the same step.
-struct Shared : Some {};
+// At most one, where the threads of a warp take adjacent elements in one step.
+struct InOrder : Some {};
 // The first lane of the team's first thread.
 enum First { kFirst };
 
@@ -107,19 +116,55 @@ OPWRIGHT_INLINE auto where(Pack<bool, kCount> test, Pack<T, kCount> x, Pack<T, k
   return x.made([&](int lane) { return test[lane] ? x[lane] : y[lane]; });
 }
 
+// The larger or the smaller, or a NaN. From sm_80, that is one instruction for floats.
+template <bool kIsMax, typename T>
+OPWRIGHT_INLINE T extreme(T x, T y) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, float>) {
+    float result;
+    if constexpr (kIsMax) {
+      asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+    } else {
+      asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(y));
+    }
+    return result;
+  }
+#endif
+  return kIsMax ? math::maximum(x, y) : math::minimum(x, y);
+}
+
+template <typename T, int kCount>
+OPWRIGHT_INLINE auto maximum(Pack<T, kCount> x, Pack<T, kCount> y) {
+  return x.made([&](int lane) { return extreme<true>(x[lane], y[lane]); });
+}
+
+template <typename T, int kCount>
+OPWRIGHT_INLINE auto minimum(Pack<T, kCount> x, Pack<T, kCount> y) {
+  return x.made([&](int lane) { return extreme<false>(x[lane], y[lane]); });
+}
+
 template <typename T, int kCount>
 OPWRIGHT_INLINE auto clamp(Pack<T, kCount> x, Pack<T, kCount> low, Pack<T, kCount> high) {
-  return x.made([&](int lane) { return math::clamp(x[lane], low[lane], high[lane]); });
+  return minimum(maximum(x, low), high);
 }
 
 template <typename To, typename T, int kCount>
 OPWRIGHT_INLINE auto round_to(Pack<T, kCount> x) {
-  return x.made([&](int lane) { return math::round_to<To>(x[lane]); });
+  const auto rounded = cuda::all_rounded<To>(x.lanes);
+  return x.made([&](int lane) { return rounded.items[lane]; });
 }
 
 template <typename Usual, typename T, int kCount>
 OPWRIGHT_INLINE auto round_like(Pack<T, kCount> x, c10::ScalarType dtype) {
-  return x.made([&](int lane) { return math::round_like<Usual>(x[lane], dtype); });
+  if constexpr (!std::is_integral_v<Usual>) {
+    if (C10_LIKELY(dtype == kDType<Usual>)) {
+      return round_to<Usual>(x);
+    }
+  }
+  return dtype == c10::ScalarType::BFloat16 ? round_to<c10::BFloat16>(x)
+         : dtype == c10::ScalarType::Half   ? round_to<c10::Half>(x)
+         : dtype == c10::ScalarType::Float  ? round_to<float>(x)
+                                            : x;
 }
 
 template <typename To, int kCount>
@@ -155,7 +200,7 @@ OPWRIGHT_UNARY(sigmoid) OPWRIGHT_UNARY(sign) OPWRIGHT_UNARY(sin) OPWRIGHT_UNARY(
 OPWRIGHT_UNARY(sqrt) OPWRIGHT_UNARY(tan) OPWRIGHT_UNARY(tanh) OPWRIGHT_UNARY(trunc)
 OPWRIGHT_UNARY(one_plus_erf)
 OPWRIGHT_BINARY(atan2) OPWRIGHT_BINARY(copysign) OPWRIGHT_BINARY(floor_divide)
-OPWRIGHT_BINARY(fmod) OPWRIGHT_BINARY(hypot) OPWRIGHT_BINARY(maximum) OPWRIGHT_BINARY(minimum)
+OPWRIGHT_BINARY(fmod) OPWRIGHT_BINARY(hypot)
 OPWRIGHT_BINARY(pow) OPWRIGHT_BINARY(remainder) OPWRIGHT_BINARY(shift_left)
 OPWRIGHT_BINARY(shift_right) OPWRIGHT_UNARY(logical_not)
 // clang-format on

@@ -50,8 +50,8 @@ struct FloatingFormula {
 
   void run(const Threads& threads) const {
     const Tiles n_tiles = Tiles::of_lanes(n_size, rest_size, false);
-    for_each_row(threads, n_tiles.count, rest_size * n_tiles.width * 12 + n_tiles.width * 2, [=, *this](int64_t tile) OPWRIGHT_STEP {
-      const Tile n_tile = n_tiles[tile];
+    for_each_row(threads, n_tiles.count, rest_size * n_tiles.width * 12 + n_tiles.width * 2, [=, *this](int64_t v_tile) OPWRIGHT_STEP {
+      const Tile n_tile = n_tiles[v_tile];
       Temporary<Real, Real, 1> weight_grad_sum_memory(n_tile.size());
       const auto weight_grad_sum = weight_grad_sum_memory.view().from(0, n_tile.begin);
       Columns<Sum<Real>> weight_grad_sum_so_far({wants_weight_grad ? 1 : 0, n_tile.size(), n_tile.begin});

@@ -18,11 +18,13 @@ struct FloatingFormula {
   using Operands = Types<Compute<T>, T, Real>;
 
   Tensor<Real, Compute<T>, 1> sum;  // ...
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> weight;  // n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight;  // n
   int64_t rest_size;
   int64_t n_size;
   Real uniform;
+  Partials<Real, Sum<Real>, 1> sum_parts;
+  using Tensors = Types<decltype(sum), decltype(x), decltype(weight)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : sum(call.operands[0]),
@@ -35,26 +37,33 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Sum<Real> sum_so_far;
-      {
+      if (grid.runs(0)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           sum_so_far.add(lanes, x_value * x_value);
         });
       }
-      const Float sum2 = sum_so_far.total();
+      const auto sum_merged = sum_parts.of_row(sum_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float sum2 = total_of(sum_merged);
       team::barrier();
-      sum.set(sum2 / Float(uniform), rest);
+      const Float t = sum2 / Float(uniform);
+      if (grid.runs(1) && tile.number == 0) {
+        sum.set(t, rest);
+      }
     });
   }
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, false}, grid);
     }
   }
 };

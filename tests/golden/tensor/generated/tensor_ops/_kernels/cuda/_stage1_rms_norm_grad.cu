@@ -19,14 +19,17 @@ struct FloatingFormula {
 
   Tensor<Real, Compute<T>, 1> sum;  // ...
   Tensor<Real, Compute<T>, 1> sum2;  // ...
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> weight;  // n
-  Tensor<Real, T, 2> out_grad;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight;  // n
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
   int64_t rest_size;
   int64_t n_size;
   bool wants_sum;
   bool wants_sum2;
   Real uniform;
+  Partials<Real, Sum<Real>, 1> sum_sum_parts;
+  Partials<Real, Sum<Real>, 1> sum2_sum_parts;
+  using Tensors = Types<decltype(sum), decltype(sum2), decltype(x), decltype(weight), decltype(out_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : sum(call.operands[0]),
@@ -43,15 +46,16 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Sum<Real> sum_sum_so_far;
       Sum<Real> sum2_sum_so_far;
-      {
+      if (grid.runs(0)) {
         const auto x_line = x.line(rest, kAlong);
         const auto out_grad_line = out_grad.line(rest, kAlong);
         const auto weight_line = weight.line(kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, out_grad_line, weight_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line, out_grad_line, weight_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           const Float out_grad_value = out_grad_line.load(n, lanes);
           const Float weight_value = weight_line.load(n, lanes);
@@ -59,23 +63,33 @@ struct FloatingFormula {
           sum2_sum_so_far.add(lanes, out_grad_value * weight_value * x_value);
         });
       }
-      const Float sum_sum = sum_sum_so_far.total();
-      const Float sum2_sum = sum2_sum_so_far.total();
+      const auto sum_sum_merged = sum_sum_parts.of_row(sum_sum_so_far, grid.phase, tile.number, rest);
+      const auto sum2_sum_merged = sum2_sum_parts.of_row(sum2_sum_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float sum_sum = total_of(sum_sum_merged);
+      const Float sum2_sum = total_of(sum2_sum_merged);
       team::barrier();
-      if (wants_sum) {
-        sum.set(sum_sum / Float(uniform), rest);
+      const Float t = sum_sum / Float(uniform);
+      if (grid.runs(1) && tile.number == 0) {
+        if (wants_sum) {
+          sum.set(t, rest);
+        }
       }
       team::barrier();
-      if (wants_sum2) {
-        sum2.set(sum2_sum, rest);
+      if (grid.runs(1) && tile.number == 0) {
+        if (wants_sum2) {
+          sum2.set(sum2_sum, rest);
+        }
       }
     });
   }
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) sum_sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) sum2_sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, false}, grid);
     }
   }
 };

@@ -17,13 +17,14 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, T, Real, Compute<T>>;
 
-  Tensor<Real, T, 2> out;  // ... n
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> weight;  // n
-  Tensor<Real, Compute<T>, 1> sum;  // ...
+  Tensor<Real, T, 2, 0> out;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight;  // n
+  Tensor<Real, Compute<T>, 1, 0> sum;  // ...
   int64_t rest_size;
   int64_t n_size;
   Real eps;
+  using Tensors = Types<decltype(out), decltype(x), decltype(weight), decltype(sum)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
@@ -37,13 +38,14 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       const Float scale = math::rsqrt(sum.at(rest) + Float(eps));
       const auto x_line = x.line(rest, kAlong);
       const auto weight_line = weight.line(kAlong);
       const auto out_line = out.line(rest, kAlong);
-      for_lanes<Real>(n_size, are_dense(x_line, weight_line, out_line), [&](int64_t n, auto lanes) {
+      for_lanes<Real>(tile.before(n_size), are_dense(x_line, weight_line, out_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
         const Float x_value = x_line.load(n, lanes);
         const Float weight_value = weight_line.load(n, lanes);
         out_line.store(n, lanes, x_value * scale * weight_value);
@@ -53,8 +55,8 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kTiles}, kLanes<Real>);
+      launch_stages<1>(device, *this, grid);
     }
   }
 };

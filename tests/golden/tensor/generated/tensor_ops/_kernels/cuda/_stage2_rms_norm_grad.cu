@@ -17,21 +17,21 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, Real, T, Real, T, Compute<T>, Compute<T>>;
 
-  Tensor<Real, T, 2> x_grad;  // ... n
-  Tensor<Real, Real, 1> weight_grad;  // n
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> weight;  // n
-  Tensor<Real, T, 2> out_grad;  // ... n
-  Tensor<Real, Compute<T>, 1> sum;  // ...
-  Tensor<Real, Compute<T>, 1> sum2;  // ...
+  Tensor<Real, T, 2, 0> x_grad;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight_grad;  // n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight;  // n
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
+  Tensor<Real, Compute<T>, 1, 0> sum;  // ...
+  Tensor<Real, Compute<T>, 1, 0> sum2;  // ...
   int64_t rest_size;
   int64_t n_size;
   bool wants_x_grad;
   bool wants_weight_grad;
   Real eps;
   Real uniform;
-  Temporary<Real, Real, 1> weight_grad_sum;
-  Partials<ShortSum<Real>> weight_grad_sum_parts;
+  Partials<Real, ShortSum<Real>, 1, true> weight_grad_sum_parts;
+  using Tensors = Types<decltype(x_grad), decltype(weight_grad), decltype(x), decltype(weight), decltype(out_grad), decltype(sum), decltype(sum2)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -51,39 +51,44 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_summed(rest_size);
-      const auto weight_grad_sum_so_far = weight_grad_sum_parts.of(row.piece);
-      const Float scale = math::rsqrt(sum.at(rest) + Float(eps));
-      const Float t = Float(-0.5) * sum2.at(rest) * (scale * scale * scale) / Float(uniform);
-      const auto out_grad_line = out_grad.line(rest, kAlong);
-      const auto x_line = x.line(rest, kAlong);
-      const auto weight_line = weight.line(kAlong);
-      const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
-      const auto x_grad_line = x_grad.line(rest, kAlong);
-      for_lanes<Real>(n_size, are_dense(out_grad_line, x_line, weight_line, x_grad_line), [&](int64_t n, auto lanes) {
-        const Float out_grad_value = out_grad_line.load(n, lanes);
-        const Float x_value = x_line.load(n, lanes);
-        const Float weight_value = weight_line.load(n, lanes);
-        const Float t2 = t * x_value;
-        if (wants_weight_grad) {
-          weight_grad_sum_line.add(n, lanes, out_grad_value * (x_value * scale));
-        }
-        if (wants_x_grad) {
-          x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
-        }
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t piece = task.last();
+      Lanewise<ShortSum<Real>> weight_grad_sum_so_far;
+      for_each_row(grid, piece, [&](Task row) {
+        const int64_t rest = row.last();
+        const Float scale = math::rsqrt(sum.at(rest) + Float(eps));
+        const Float t = Float(-0.5) * sum2.at(rest) * (scale * scale * scale) / Float(uniform);
+        const auto out_grad_line = out_grad.line(rest, kAlong);
+        const auto x_line = x.line(rest, kAlong);
+        const auto weight_line = weight.line(kAlong);
+        const auto x_grad_line = x_grad.line(rest, kAlong);
+        for_pack<Real>(own_pack<Real>(tile.before(n_size)), are_dense(out_grad_line, x_line, weight_line, x_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+          const Float out_grad_value = (wants_weight_grad || wants_x_grad ? out_grad_line.load(n, lanes) : Float(0));
+          const Float x_value = (wants_weight_grad || wants_x_grad ? x_line.load(n, lanes) : Float(0));
+          const Float weight_value = (wants_x_grad ? weight_line.load(n, lanes) : Float(0));
+          const Float t2 = t * x_value;
+          if (wants_weight_grad) {
+            weight_grad_sum_so_far.add(lanes, out_grad_value * (x_value * scale));
+          }
+          if (wants_x_grad) {
+            x_grad_line.store(n, lanes, out_grad_value * weight_value * scale + t2 + t2);
+          }
+        });
       });
+      if (wants_weight_grad) weight_grad_sum_so_far.hand_in(own_pack<Real>(tile.before(n_size)), weight_grad_sum_parts.address(piece, 0));
     });
   }
 
   __device__ void stage(Stage<2>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
       if (wants_weight_grad) {
-        const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
+        const auto weight_grad_sum_parts_line = weight_grad_sum_parts.line(kAlong);
         const auto weight_grad_line = weight_grad.line(kAlong);
-        for_lanes<Real>(n_size, are_dense(weight_grad_sum_line, weight_grad_line), [&](int64_t n, auto lanes) {
-          const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
-          weight_grad_line.store(n, lanes, weight_grad_sum_value);
+        for_pack<Real>(tile.before(n_size), are_dense(weight_grad_sum_parts_line, weight_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+          const Float weight_grad_sum_parts_value = weight_grad_sum_parts_line.load(n, lanes);
+          weight_grad_line.store(n, lanes, weight_grad_sum_parts_value);
         });
       }
     });
@@ -91,16 +96,13 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = 1, .summed_rows = rest_size, .width = n_size, .is_tiled = true, .partials = n_size}, kLanes<Real>);
-      weight_grad_sum.allocate(device, n_size);
-      weight_grad_sum_parts.allocate(device, grid.pieces, wants_weight_grad ? 1 : 0, n_size);
-      weight_grad_sum_parts.clear(device);
-      launch_stage<1>(device, *this, grid);
-      weight_grad_sum_parts.finish(device, weight_grad_sum.data());
+      Grid grid(device, {.summed_rows = rest_size, .width = n_size, .cut = Cut::kPacks, .partials = (wants_weight_grad ? n_size : 0)}, kLanes<Real>);
+      weight_grad_sum_parts.allocate(device, wants_weight_grad ? grid.pieces : 0, 1, n_size);
+      launch_stages<1>(device, *this, grid);
     }
     if (wants_weight_grad) {
-      const Grid grid({.kept_rows = 1, .summed_rows = 1, .width = n_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<2>(device, *this, grid);
+      Grid grid(device, {.width = n_size, .cut = Cut::kMerge, .merged = weight_grad_sum_parts.parts()}, kLanes<Real>);
+      launch_stages<2>(device, *this, grid);
     }
   }
 };

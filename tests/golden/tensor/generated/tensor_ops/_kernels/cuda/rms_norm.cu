@@ -17,56 +17,73 @@ struct FloatingFormula {
   using Float = Floats<Real>;
   using Bool = Bools<Real>;
   using Long = Longs<Real>;
-  using Operands = Types<T, T, Real>;
+  using Operands = Types<T, T, Real, Compute<T>>;
 
-  Tensor<Real, T, 2> out;  // ... n
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> weight;  // n
+  Tensor<Real, T, 2, 0> out;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight;  // n
+  Tensor<Real, Compute<T>, 1> saved_mean;  // ...
   int64_t rest_size;
   int64_t n_size;
+  bool wants_saved_mean;
   Real eps;
+  Partials<Real, Sum<Real>, 1> mean_parts;
+  using Tensors = Types<decltype(out), decltype(x), decltype(weight), decltype(saved_mean)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : out(call.operands[0]),
         x(call.operands[1]),
         weight(call.operands[2]),
+        saved_mean(call.operands[3]),
         rest_size(call.sizes[0]),
-        n_size(call.sizes[1]) {
+        n_size(call.sizes[1]),
+        wants_saved_mean(saved_mean.is_wanted()) {
     const Number* const attributes = call.attributes;
     eps = Real(number_as<double>(attributes[0]));
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_kept(rest_size);
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t rest = task.last();
       Sum<Real> mean_so_far;
-      {
+      if (grid.runs(0)) {
         const auto x_line = x.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           mean_so_far.add(lanes, x_value * x_value);
         });
       }
-      const Float mean = mean_so_far.total(n_size);
+      const auto mean_merged = mean_parts.of_row(mean_so_far, grid.phase, tile.number, rest);
+      if (grid.phase == 0) return;
+      const Float mean = total_of(mean_merged, n_size);
       team::barrier();
       const Float scale = math::rsqrt(mean + Float(eps));
-      {
+      if (grid.runs(1)) {
         const auto x_line = x.line(rest, kAlong);
         const auto weight_line = weight.line(kAlong);
         const auto out_line = out.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, weight_line, out_line), [&](int64_t n, auto lanes) {
+        for_lanes<Real>(tile.before(n_size), are_dense(x_line, weight_line, out_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
           const Float x_value = x_line.load(n, lanes);
           const Float weight_value = weight_line.load(n, lanes);
           out_line.store(n, lanes, x_value * scale * weight_value);
         });
+      }
+      if (grid.phase == 1) return;
+      team::barrier();
+      if (grid.runs(2) && tile.number == 0) {
+        if (wants_saved_mean) {
+          saved_mean.set(mean, rest);
+        }
       }
     });
   }
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = rest_size, .summed_rows = 1, .width = n_size, .is_tiled = false}, kLanes<Real>);
-      launch_stage<1>(device, *this, grid);
+      Grid grid(device, {.kept_rows = rest_size, .width = n_size, .cut = Cut::kPhases}, kLanes<Real>);
+      if (grid.is_split) mean_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      launch_phases<1>(device, *this, {true, true, false}, grid);
     }
   }
 };

@@ -17,14 +17,14 @@ struct FloatingFormula {
   using Long = Longs<Real>;
   using Operands = Types<T, Real, T, T, Real, T, T, Real>;
 
-  Tensor<Real, T, 2> x_grad;  // ... n
-  Tensor<Real, Real, 1> weight_grad;  // n
-  Tensor<Real, T, 2> out_grad_grad;  // ... n
-  Tensor<Real, T, 2> x;  // ... n
-  Tensor<Real, Real, 1> weight;  // n
-  Tensor<Real, T, 2> out_grad;  // ... n
-  Tensor<Real, T, 2> x_grad_grad;  // ... n
-  Tensor<Real, Real, 1> weight_grad_grad;  // n
+  Tensor<Real, T, 2, 0> x_grad;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight_grad;  // n
+  Tensor<Real, T, 2, 0> out_grad_grad;  // ... n
+  Tensor<Real, T, 2, 0> x;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight;  // n
+  Tensor<Real, T, 2, 0> out_grad;  // ... n
+  Tensor<Real, T, 2, 0> x_grad_grad;  // ... n
+  Tensor<Real, Real, 1, -1, T, Compute<T>> weight_grad_grad;  // n
   int64_t rest_size;
   int64_t n_size;
   bool wants_x_grad;
@@ -37,8 +37,13 @@ struct FloatingFormula {
   bool uniform2;
   bool uniform;
   bool uniform3;
-  Temporary<Real, Real, 1> weight_grad_sum;
-  Partials<ShortSum<Real>> weight_grad_sum_parts;
+  Partials<Real, Sum<Real>, 1> mean_parts;
+  Partials<Real, Sum<Real>, 1> x_grad_sum_parts;
+  Partials<Real, Sum<Real>, 1> sum_parts;
+  Partials<Real, Sum<Real>, 1> x_grad_sum_parts2;
+  Partials<Real, Sum<Real>, 1> x_grad_sum_parts3;
+  Partials<Real, ShortSum<Real>, 1, true> weight_grad_sum_parts;
+  using Tensors = Types<decltype(x_grad), decltype(weight_grad), decltype(out_grad_grad), decltype(x), decltype(weight), decltype(out_grad), decltype(x_grad_grad), decltype(weight_grad_grad)>;
 
   explicit FloatingFormula(const TensorCall& call)
       : x_grad(call.operands[0]),
@@ -67,96 +72,116 @@ struct FloatingFormula {
   }
 
   __device__ void stage(Stage<1>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
-      const int64_t rest = row.next_summed(rest_size);
-      const auto weight_grad_sum_so_far = weight_grad_sum_parts.of(row.piece);
-      Sum<Real> mean_so_far;
-      Sum<Real> x_grad_sum_so_far;
-      Sum<Real> sum_so_far;
-      Sum<Real> x_grad_sum_so_far2;
-      Sum<Real> x_grad_sum_so_far3;
-      {
-        const auto x_line = x.line(rest, kAlong);
-        const auto out_grad_line = out_grad.line(rest, kAlong);
-        const auto weight_line = weight.line(kAlong);
-        const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
-        const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, out_grad_line, weight_line, x_grad_grad_line, weight_grad_grad_line), [&](int64_t n, auto lanes) {
-          const Float x_value = x_line.load(n, lanes);
-          const Float out_grad_value = out_grad_line.load(n, lanes);
-          const Float weight_value = weight_line.load(n, lanes);
-          const Float x_grad_grad_value = x_grad_grad_line.load(n, lanes);
-          const Float weight_grad_grad_value = weight_grad_grad_line.load(n, lanes);
-          const Float t = out_grad_value * weight_value;
-          mean_so_far.add(lanes, x_value * x_value);
-          x_grad_sum_so_far.add(lanes, t * x_value);
-          sum_so_far.add(lanes, (x_grad_grad_value + x_grad_grad_value) * x_value);
-          x_grad_sum_so_far2.add(lanes, x_grad_grad_value * t);
-          x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
-        });
-      }
-      const Float mean = mean_so_far.total(n_size);
-      const Float x_grad_sum = x_grad_sum_so_far.total();
-      const Float sum = sum_so_far.total();
-      const Float x_grad_sum2 = x_grad_sum_so_far2.total();
-      const Float x_grad_sum3 = x_grad_sum_so_far3.total();
-      team::barrier();
-      const Float t = sum / Float(n_count);
-      const Float scale = math::rsqrt(mean + Float(eps));
-      const Float t2 = scale * scale;
-      const Float t3 = t2 * scale;
-      const Float t4 = Float(-0.5) * x_grad_sum;
-      const Float t5 = t * t4;
-      const Float t6 = t5 * scale * scale;
-      const Float t7 = (has_x_grad_grad ? t5 * t2 + t6 + t6 + x_grad_sum2 : Float(-0.0));
-      const Float t8 = Float(-0.5) * (t7 + (has_weight_grad_grad ? x_grad_sum3 : Float(-0.0)));
-      const Float t9 = t * t3 * Float(-0.5);
-      const Float t10 = t4 * t3 / Float(n_count);
-      const Float t11 = t8 * t3 / Float(n_count);
-      {
-        const auto x_line = x.line(rest, kAlong);
-        const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
-        const auto out_grad_line = out_grad.line(rest, kAlong);
-        const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
-        const auto weight_line = weight.line(kAlong);
-        const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
-        const auto x_grad_line = x_grad.line(rest, kAlong);
-        const auto out_grad_grad_line = out_grad_grad.line(rest, kAlong);
-        for_lanes<Real>(n_size, are_dense(x_line, x_grad_grad_line, out_grad_line, weight_grad_grad_line, weight_line, x_grad_line, out_grad_grad_line), [&](int64_t n, auto lanes) {
-          const Float x_value = x_line.load(n, lanes);
-          const Float x_grad_grad_value = x_grad_grad_line.load(n, lanes);
-          const Float out_grad_value = out_grad_line.load(n, lanes);
-          const Float weight_grad_grad_value = weight_grad_grad_line.load(n, lanes);
-          const Float weight_value = weight_line.load(n, lanes);
-          const Float t12 = t9 * x_value + x_grad_grad_value * scale;
-          const Float t13 = (has_weight_grad_grad ? weight_grad_grad_value * out_grad_value * scale : Float(-0.0));
-          const Float t14 = (x_grad_grad_value + x_grad_grad_value) * t10 + t9 * (out_grad_value * weight_value);
-          const Float t15 = t11 * x_value;
-          const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform2 ? t15 + t15 : Float(-0.0));
-          const Float t17 = (has_weight_grad_grad ? weight_grad_grad_value * (x_value * scale) : Float(-0.0));
-          const Float t18 = t17 + (has_x_grad_grad ? t12 * weight_value : Float(-0.0));
-          if (wants_weight_grad) {
-            weight_grad_sum_line.add(n, lanes, t12 * out_grad_value);
-          }
-          if (wants_x_grad) {
-            x_grad_line.store(n, lanes, (uniform ? t16 : Float(0.0)));
-          }
-          if (wants_out_grad_grad) {
-            out_grad_grad_line.store(n, lanes, (uniform3 ? t18 : Float(0.0)));
-          }
-        });
-      }
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
+      const int64_t piece = task.last();
+      const auto weight_grad_sum_so_far = weight_grad_sum_parts.columns(weight_grad_sum_parts.address(piece, 0), wants_weight_grad && has_x_grad_grad && grid.runs(1) ? 1 : 0, tile.before(n_size));
+      for_each_row(grid, piece, [&](Task row) {
+        const int64_t rest = row.last();
+        Sum<Real> mean_so_far;
+        Sum<Real> x_grad_sum_so_far;
+        Sum<Real> sum_so_far;
+        Sum<Real> x_grad_sum_so_far2;
+        Sum<Real> x_grad_sum_so_far3;
+        if (grid.runs(0)) {
+          const auto x_line = x.line(rest, kAlong);
+          const auto out_grad_line = out_grad.line(rest, kAlong);
+          const auto weight_line = weight.line(kAlong);
+          const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
+          const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
+          for_lanes<Real>(tile.before(n_size), are_dense(x_line, out_grad_line, weight_line, x_grad_grad_line, weight_grad_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+            const Float x_value = x_line.load(n, lanes);
+            const Float out_grad_value = (wants_x_grad ? out_grad_line.load(n, lanes) : Float(0));
+            const Float weight_value = (wants_x_grad ? (has_x_grad_grad ? weight_line.load(n, lanes) : Float(0)) : Float(0));
+            const Float x_grad_grad_value = (has_x_grad_grad ? x_grad_grad_line.load(n, lanes) : Float(0));
+            const Float weight_grad_grad_value = (wants_x_grad ? (has_weight_grad_grad ? weight_grad_grad_line.load(n, lanes) : Float(0)) : Float(0));
+            const Float t = out_grad_value * weight_value;
+            mean_so_far.add(lanes, x_value * x_value);
+            if (wants_x_grad && has_x_grad_grad && uniform) {
+              x_grad_sum_so_far.add(lanes, t * x_value);
+            }
+            if (has_x_grad_grad) {
+              sum_so_far.add(lanes, (x_grad_grad_value + x_grad_grad_value) * x_value);
+            }
+            if (wants_x_grad && has_x_grad_grad && uniform2 && uniform) {
+              x_grad_sum_so_far2.add(lanes, x_grad_grad_value * t);
+            }
+            if (wants_x_grad && has_weight_grad_grad && uniform2 && uniform) {
+              x_grad_sum_so_far3.add(lanes, weight_grad_grad_value * out_grad_value * x_value);
+            }
+          });
+        }
+        const auto mean_merged = mean_parts.of_row(mean_so_far, grid.phase, tile.number, rest);
+        const auto x_grad_sum_merged = x_grad_sum_parts.of_row(x_grad_sum_so_far, grid.phase, tile.number, rest);
+        const auto sum_merged = sum_parts.of_row(sum_so_far, grid.phase, tile.number, rest);
+        const auto x_grad_sum_merged2 = x_grad_sum_parts2.of_row(x_grad_sum_so_far2, grid.phase, tile.number, rest);
+        const auto x_grad_sum_merged3 = x_grad_sum_parts3.of_row(x_grad_sum_so_far3, grid.phase, tile.number, rest);
+        if (grid.phase == 0) return;
+        const Float mean = total_of(mean_merged, n_size);
+        const Float x_grad_sum = total_of(x_grad_sum_merged);
+        const Float sum = total_of(sum_merged);
+        const Float x_grad_sum2 = total_of(x_grad_sum_merged2);
+        const Float x_grad_sum3 = total_of(x_grad_sum_merged3);
+        team::barrier();
+        const Float t = sum / Float(n_count);
+        const Float scale = math::rsqrt(mean + Float(eps));
+        const Float t2 = scale * scale;
+        const Float t3 = t2 * scale;
+        const Float t4 = Float(-0.5) * x_grad_sum;
+        const Float t5 = t * t4;
+        const Float t6 = t5 * scale * scale;
+        const Float t7 = (has_x_grad_grad ? t5 * t2 + t6 + t6 + x_grad_sum2 : Float(-0.0));
+        const Float t8 = Float(-0.5) * (t7 + (has_weight_grad_grad ? x_grad_sum3 : Float(-0.0)));
+        const Float t9 = t * t3 * Float(-0.5);
+        const Float t10 = t4 * t3 / Float(n_count);
+        const Float t11 = t8 * t3 / Float(n_count);
+        if (grid.runs(1)) {
+          const auto x_line = x.line(rest, kAlong);
+          const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
+          const auto out_grad_line = out_grad.line(rest, kAlong);
+          const auto weight_grad_grad_line = weight_grad_grad.line(kAlong);
+          const auto weight_line = weight.line(kAlong);
+          const auto weight_grad_sum_line = weight_grad_sum_so_far.row(0);
+          const auto x_grad_line = x_grad.line(rest, kAlong);
+          const auto out_grad_grad_line = out_grad_grad.line(rest, kAlong);
+          for_lanes<Real>(tile.before(n_size), are_dense(x_line, x_grad_grad_line, out_grad_line, weight_grad_grad_line, weight_line, x_grad_line, out_grad_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+            const Float x_value = (wants_weight_grad || wants_x_grad || wants_out_grad_grad ? x_line.load(n, lanes) : Float(0));
+            const Float x_grad_grad_value = (wants_weight_grad || wants_x_grad || wants_out_grad_grad ? (has_x_grad_grad ? x_grad_grad_line.load(n, lanes) : Float(0)) : Float(0));
+            const Float out_grad_value = (wants_weight_grad || wants_x_grad ? out_grad_line.load(n, lanes) : Float(0));
+            const Float weight_grad_grad_value = (wants_x_grad || wants_out_grad_grad ? (has_weight_grad_grad ? weight_grad_grad_line.load(n, lanes) : Float(0)) : Float(0));
+            const Float weight_value = (wants_x_grad || wants_out_grad_grad ? (has_x_grad_grad ? weight_line.load(n, lanes) : Float(0)) : Float(0));
+            const Float t12 = t9 * x_value + x_grad_grad_value * scale;
+            const Float t13 = (has_weight_grad_grad ? weight_grad_grad_value * out_grad_value * scale : Float(-0.0));
+            const Float t14 = (x_grad_grad_value + x_grad_grad_value) * t10 + t9 * (out_grad_value * weight_value);
+            const Float t15 = t11 * x_value;
+            const Float t16 = t13 + (has_x_grad_grad ? t14 : Float(-0.0)) + (uniform2 ? t15 + t15 : Float(-0.0));
+            const Float t17 = (has_weight_grad_grad ? weight_grad_grad_value * (x_value * scale) : Float(-0.0));
+            const Float t18 = t17 + (has_x_grad_grad ? t12 * weight_value : Float(-0.0));
+            if (wants_weight_grad && has_x_grad_grad) {
+              weight_grad_sum_line.add(n, lanes, t12 * out_grad_value);
+            }
+            if (wants_x_grad) {
+              x_grad_line.store(n, lanes, (uniform ? t16 : Float(0.0)));
+            }
+            if (wants_out_grad_grad) {
+              out_grad_grad_line.store(n, lanes, (uniform3 ? t18 : Float(0.0)));
+            }
+          });
+        }
+      });
+      if (wants_weight_grad && has_x_grad_grad && grid.runs(1)) weight_grad_sum_so_far.hand_in(weight_grad_sum_parts.address(piece, 0));
     });
   }
 
   __device__ void stage(Stage<2>, const Grid& grid) const {
-    for_each_row(grid, [&](Row row) {
+    for_each_task(grid, [&](Task task) {
+      const Tile tile = grid.next_tile(task);
       if (wants_weight_grad) {
-        const auto weight_grad_sum_line = weight_grad_sum.line(kAlong);
+        const auto weight_grad_sum_parts_line = weight_grad_sum_parts.line(kAlong);
         const auto weight_grad_line = weight_grad.line(kAlong);
-        for_lanes<Real>(n_size, are_dense(weight_grad_sum_line, weight_grad_line), [&](int64_t n, auto lanes) {
-          const Float weight_grad_sum_value = weight_grad_sum_line.load(n, lanes);
-          weight_grad_line.store(n, lanes, (has_x_grad_grad ? weight_grad_sum_value : Float(0.0)));
+        for_pack<Real>(tile.before(n_size), are_dense(weight_grad_sum_parts_line, weight_grad_line), [&](int64_t n, auto lanes) OPWRIGHT_BODY {
+          const Float weight_grad_sum_parts_value = (has_x_grad_grad ? weight_grad_sum_parts_line.load(n, lanes) : Float(0));
+          weight_grad_line.store(n, lanes, (has_x_grad_grad ? weight_grad_sum_parts_value : Float(0.0)));
         });
       }
     });
@@ -164,16 +189,19 @@ struct FloatingFormula {
 
   void run(const Device& device) {
     {
-      const Grid grid({.kept_rows = 1, .summed_rows = rest_size, .width = n_size, .is_tiled = false, .partials = n_size}, kLanes<Real>);
-      weight_grad_sum.allocate(device, n_size);
-      weight_grad_sum_parts.allocate(device, grid.pieces, wants_weight_grad ? 1 : 0, n_size);
-      weight_grad_sum_parts.clear(device);
-      launch_stage<1>(device, *this, grid);
-      weight_grad_sum_parts.finish(device, weight_grad_sum.data());
+      Grid grid(device, {.summed_rows = rest_size, .width = n_size, .cut = Cut::kPhases, .partials = ((wants_weight_grad && has_x_grad_grad) ? n_size : 0)}, kLanes<Real>);
+      if (grid.is_split) mean_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) x_grad_sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) x_grad_sum_parts2.allocate(device, grid.tiles.size, 1, rest_size);
+      if (grid.is_split) x_grad_sum_parts3.allocate(device, grid.tiles.size, 1, rest_size);
+      weight_grad_sum_parts.allocate(device, (wants_weight_grad && has_x_grad_grad) ? grid.pieces : 0, 1, n_size);
+      if ((wants_weight_grad && has_x_grad_grad)) weight_grad_sum_parts.reserve(grid);
+      launch_phases<1>(device, *this, {true, true}, grid);
     }
     if (wants_weight_grad) {
-      const Grid grid({.kept_rows = 1, .summed_rows = 1, .width = n_size, .is_tiled = true}, kLanes<Real>);
-      launch_stage<2>(device, *this, grid);
+      Grid grid(device, {.width = n_size, .cut = Cut::kMerge, .merged = weight_grad_sum_parts.parts()}, kLanes<Real>);
+      launch_stages<2>(device, *this, grid);
     }
   }
 };

@@ -1,0 +1,78 @@
+"""What a pass of an op may cost."""
+
+import re
+from dataclasses import dataclass
+
+PROCESSORS = 132
+MOST_BYTES, MOST_INSTRUCTIONS, LEAST_WIDE, LEAST_USED = 1.1, 11, 0.85, 0.8
+
+
+@dataclass(frozen=True)
+class Cost:
+    launches: int
+    #: Those of the launch that moves most, in a call on just over 1M elements.
+    blocks: int
+    #: As a multiple of the least bytes, and for each of those bytes.
+    bytes: float
+    instructions: float
+    #: The share of the bytes that move 128 bits at a time, and that of each sector that is used.
+    wide: float
+    used: float
+    registers: int
+
+    @classmethod
+    def of(cls, launches, least_bytes, small_launches):
+        def total(field):
+            return sum(getattr(each, field) for each in launches)
+
+        main = max(launches, key=lambda each: each.bytes * bool(each.blocks))
+        return cls(
+            len(launches),
+            max(each.blocks for each in small_launches if each.name == main.name),
+            total("bytes") / least_bytes,
+            total("instructions") / least_bytes,
+            total("wide_bytes") / total("issued_bytes"),
+            total("used") / total("requested"),
+            main.registers,
+        )
+
+    def misses(self, *, most_launches=None, sums_rows=False):
+        """Return the names of the fields that are over their budgets."""
+        holds = {
+            "launches": self.launches <= (most_launches or self.launches),
+            "blocks": self.blocks >= PROCESSORS * (1 if sums_rows else 2),
+            "bytes": self.bytes <= MOST_BYTES,
+            "instructions": self.instructions <= MOST_INSTRUCTIONS,
+            "wide": self.wide >= LEAST_WIDE,
+            "used": self.used >= LEAST_USED,
+        }
+        return {name for name, is_held in holds.items() if not is_held}
+
+
+#: For some passes of some ops, why a budget cannot hold.
+_REASONS = {
+    (
+        "dyt (forward|backward) instructions"
+    ): "`tanh` takes 20 for each element, and each step finds the places of three broadcast inputs.",
+    "dyt backward bytes": "The gradient of `beta` is autograd's own sum, which reads `out_grad` again.",
+    (
+        "(poly|modulated_rms|group)_norm backward instructions"
+    ): "It has four or more sums beside its result, and no product is fused with an addition.",
+    "(kl_div forward|jsd .*) instructions": "Each element needs an accurate `log`, which takes 25.",
+    (
+        "(grpo|cispo|sapo)_loss .* instructions"
+    ): "Its masks and options are chosen for each element. It has only one element for a token.",
+    (
+        "embedding backward instructions"
+    ): "A thread writes one pack, so that its sums stay in registers, and most rows get no term.",
+    (
+        "write_cache forward (instructions|wide)"
+    ): "Each of 1,024 warps reads all the slots from the cache, so that a slot's last value wins.",
+    "to_(mx|nv)fp4 forward instructions": "sm_90 has no instruction that converts to a 4-bit float.",
+    "from_nvfp4 forward wide": "The 16 values that share a scale take only 64 bits.",
+}
+
+
+def reason(op, pass_, field):
+    words = f"{op} {pass_} {field}"
+    return next((text for pattern, text in _REASONS.items() if re.fullmatch(pattern, words)), "")

@@ -1,0 +1,206 @@
+"""The ops of `llm_ops` in bfloat16, at the sizes of a model of 8B parameters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+WIDTH, MLP, CLASSES, HEADS, KEY_HEADS, HEAD = 4096, 14336, 128256, 32, 8, 128
+FP8, FP4, POWER = torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+
+
+@dataclass(frozen=True)
+class Moved:
+    """An argument of which an op must move other than all its bytes once."""
+
+    tensor: torch.Tensor
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    #: Gives the arguments for so many rows, each of `width` elements.
+    arguments: Callable
+    width: int = WIDTH
+    rows: int = 16384
+    is_norm: bool = False
+    #: For each pass, the arguments that it reads again after reducing a long row or a whole tensor.
+    rereads: tuple = ((), ())
+
+
+def zeros(*sizes, dtype=torch.bfloat16):
+    """Its pages cost nothing until a sampled block touches them."""
+    count = int(np.prod(sizes)) * dtype.itemsize
+    memory = np.zeros(count + 256, np.uint8)
+    aligned = memory[-memory.ctypes.data % 256 :][:count]
+    return torch.from_numpy(aligned).view(dtype).view(sizes)
+
+
+def leaf(*sizes, dtype=torch.bfloat16):
+    return zeros(*sizes, dtype=dtype).requires_grad_()
+
+
+def floats(*sizes):
+    return zeros(*sizes, dtype=torch.float32)
+
+
+def updated(*sizes, dtype=torch.bfloat16):
+    return Moved(tensor := zeros(*sizes, dtype=dtype), 2 * tensor.nbytes)
+
+
+def table(rows, *sizes, used, make=zeros):
+    return Moved(tensor := make(rows, *sizes), tensor.nbytes // rows * min(used, rows))
+
+
+def spread(count, size):
+    return torch.arange(count) * size // count
+
+
+def _heads(make, n):
+    return make(n, HEADS, HEAD), make(n, KEY_HEADS, HEAD)
+
+
+def _rotary(n):
+    return spread(n, 2**17), *_heads(updated, n), table(2**17, HEAD, used=n)
+
+
+def _policy(n):
+    return leaf(n, WIDTH), zeros(n), zeros(n, WIDTH, dtype=torch.bool), zeros(n, WIDTH)
+
+
+def _quantiser(op, dtype, *scale, **more):
+    def arguments(n):
+        return zeros(n, WIDTH, dtype=dtype), zeros(n, WIDTH), floats(*(s or n for s in scale))
+
+    return Case(op, arguments, **more)
+
+
+def _quantised_norm(op, *scale):
+    def arguments(n):
+        out, scales = zeros(n, WIDTH, dtype=FP8), floats(*(s or n for s in scale))
+        return out, zeros(n, WIDTH), zeros(WIDTH), scales, updated(n, WIDTH)
+
+    return Case(op, arguments, is_norm=True)
+
+
+def _adamw(n, grad_dtype):
+    def each(make, dtype):
+        return [make(n // 4, WIDTH, dtype=dtype) for _ in range(4)]
+
+    param, m, v = (each(updated, torch.float32) for _ in range(3))
+    return param, each(zeros, grad_dtype), m, v, 1
+
+
+def _two_rows(n):
+    return leaf(n, CLASSES), zeros(n, CLASSES)
+
+
+def _rope(n):
+    return *_heads(leaf, n), zeros(n, HEAD // 2), zeros(n, HEAD // 2)
+
+
+_MLP, _LOSS = {"width": MLP, "rows": 8192}, {"width": CLASSES, "rows": 2048}
+_PACKED = {"width": 2 * MLP, "rows": 8192}
+_ROPE = {"width": (HEADS + KEY_HEADS) * HEAD}
+
+TRAINING = [
+    Case("relu_squared", lambda n: [leaf(n, MLP)], **_MLP),
+    Case("swiglu", lambda n: (leaf(n, MLP), leaf(n, MLP)), **_MLP),
+    Case("geglu", lambda n: (leaf(n, MLP), leaf(n, MLP)), **_MLP),
+    Case("packed_swiglu", lambda n: [leaf(n, 2 * MLP)], **_MLP),
+    Case("dyt", lambda n: (leaf(n, WIDTH), leaf(1), leaf(WIDTH), leaf(WIDTH))),
+    Case("softmax", lambda n: [leaf(n, WIDTH)]),
+    Case("rms_norm", lambda n: (leaf(n, WIDTH), leaf(WIDTH)), is_norm=True),
+    Case("add_rms_norm", lambda n: (leaf(n, WIDTH), leaf(n, WIDTH), leaf(WIDTH)), is_norm=True),
+    Case("layer_norm", lambda n: (leaf(n, WIDTH), leaf(WIDTH), leaf(WIDTH)), is_norm=True),
+    Case("poly_norm", lambda n: (leaf(n, WIDTH), leaf(3), leaf()), is_norm=True),
+    Case(
+        "modulated_rms_norm",
+        lambda n: (leaf(4, n // 4, WIDTH), leaf(4, WIDTH), leaf(WIDTH), leaf(4, WIDTH)),
+        is_norm=True,
+    ),
+    Case(
+        "group_norm",
+        lambda n: (leaf(n, 320, 256), leaf(320), leaf(320), 32),
+        width=320 * 256,
+        rows=256,
+        is_norm=True,
+    ),
+    Case("rope", _rope, **_ROPE),
+    Case("interleaved_rope", _rope, **_ROPE),
+    Case(
+        "multimodal_rope",
+        lambda n: (*_heads(leaf, n), zeros(n, 3, HEAD // 2), zeros(n, 3, HEAD // 2), 16, 24),
+        **_ROPE,
+    ),
+    Case("embedding", lambda n: (table(CLASSES, WIDTH, used=n, make=leaf), spread(n, CLASSES))),
+    Case("cross_entropy", lambda n: (leaf(n, CLASSES), spread(n, CLASSES)), **_LOSS),
+    Case("log_probability", lambda n: (leaf(1, n, CLASSES), spread(n, CLASSES)[None]), **_LOSS),
+    Case("kl_div", _two_rows, **_LOSS),
+    Case("jsd", _two_rows, **_LOSS),
+    Case("tvd", _two_rows, **_LOSS),
+    Case(
+        "distillation",
+        lambda n: (*_two_rows(n), spread(n, CLASSES)),
+        rereads=((0, 1), (0, 1)),
+        **_LOSS,
+    ),
+    *(Case(f"{name}_loss", _policy, rows=1024) for name in ("grpo", "cispo", "sapo", "vespo")),
+    Case("adamw", lambda n: _adamw(n, torch.bfloat16), rows=4096),
+]
+SERVING = [
+    Case("silu_and_mul", lambda n: (zeros(n, MLP), zeros(n, 2 * MLP)), **_MLP),
+    Case("gelu_and_mul", lambda n: (zeros(n, MLP), zeros(n, 2 * MLP)), **_MLP),
+    Case("clamped_swiglu", lambda n: (zeros(n, MLP), zeros(n, 2 * MLP)), **_MLP),
+    Case(
+        "silu_and_mul_fp8",
+        lambda n: (zeros(n, MLP, dtype=FP8), zeros(n, 2 * MLP), floats()),
+        **_MLP,
+    ),
+    _quantiser("static_fp8", FP8),
+    _quantiser("per_tensor_fp8", FP8, rereads=((1,), ())),
+    _quantiser("per_token_fp8", FP8, 0),
+    _quantiser("per_group_fp8", FP8, 0, WIDTH // 128),
+    _quantiser("static_int8", torch.int8),
+    _quantiser("per_token_int8", torch.int8, 0),
+    _quantiser("per_group_int8", torch.int8, 0, WIDTH // 128),
+    Case(
+        "add_rms_norm_in_place",
+        lambda n: (updated(n, WIDTH), updated(n, WIDTH), zeros(WIDTH)),
+        is_norm=True,
+    ),
+    _quantised_norm("rms_norm_static_fp8"),
+    _quantised_norm("rms_norm_per_token_fp8", 0),
+    _quantised_norm("rms_norm_per_group_fp8", 0, WIDTH // 128),
+    Case("rotary_embedding", _rotary, **_ROPE),
+    Case("interleaved_rotary_embedding", _rotary, **_ROPE),
+    Case("norm_and_rotary_embedding", lambda n: (*_rotary(n), zeros(HEAD), zeros(HEAD)), **_ROPE),
+    Case("sum_experts", lambda n: (zeros(n, WIDTH), zeros(n, 8, WIDTH), floats(n, 8)), rows=4096),
+    Case(
+        "merge_attention",
+        lambda n: [x for _ in range(3) for x in (zeros(n, HEADS, HEAD), floats(n, HEADS))],
+    ),
+    Case(
+        "write_cache",
+        lambda n: (
+            *(table(2**17, KEY_HEADS, HEAD, used=n) for _ in range(2)),
+            *(zeros(n, KEY_HEADS, HEAD) for _ in range(2)),
+            torch.arange(n),
+        ),
+        width=KEY_HEADS * HEAD,
+        rows=8192,
+    ),
+    *(Case(f"to_{name}", lambda n: [zeros(n, WIDTH)]) for name in ("mxfp8", "mxfp4", "nvfp4")),
+    Case("from_mxfp8", lambda n: (zeros(n, WIDTH, dtype=FP8), zeros(n, WIDTH // 32, dtype=POWER))),
+    Case(
+        "from_mxfp4",
+        lambda n: (zeros(n, WIDTH // 2, dtype=FP4), zeros(n, WIDTH // 32, dtype=POWER)),
+    ),
+    Case(
+        "from_nvfp4",
+        lambda n: (zeros(n, WIDTH // 2, dtype=FP4), zeros(n, WIDTH // 16, dtype=FP8)),
+    ),
+]
+CASES = [*TRAINING, *SERVING]

@@ -1,0 +1,185 @@
+"""Runs a library on the emulator, where each launch is only sampled, and scales the counts up."""
+
+import ctypes
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import torch
+
+import opwright
+from model import machine_code
+from model.sectors import ACCESS, SECTOR, Sectors
+from model.warps import Warp
+from opwright.jit.precompiled import kernel_library
+from opwright.runtime import library
+from opwright.runtime.building.ahead import compile_kernels
+from support.on_host import emulating
+
+_FLAGS = (
+    "-DEMULATOR_RECORDS",
+    "-fsanitize=kernel-address",
+    "-U__SANITIZE_ADDRESS__",
+    "--param=asan-instrumentation-with-call-threshold=0",
+)
+# A sample of a launch ends after so many blocks, accesses or instructions.
+_MOST_BLOCKS, _MOST_ACCESSES, _MOST_INSTRUCTIONS = 64, 300_000, 12_000
+_KERNELS_A_UNIT = 10
+# The L1 of one of an H100's processors, and its share of the half of L2 that is near to it.
+_CACHE_A_PROCESSOR = (192 + 192) * 1024
+# The ops of torch that would be kernels of their own.
+_MOVING = {"aten::copy_": 2, "aten::sum": 1, "aten::sort": 1, "aten::fill_": 1}
+_ITEM_BYTES = {"float": 4, "long int": 8, "int": 4, "double": 8, "c10::BFloat16": 2, "c10::Half": 2}
+
+
+class _Observed(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        *((name, ctypes.c_uint) for name in ("blocks", "team_size", "teams")),
+        ("first_parameter", ctypes.c_void_p),
+        ("parameter_bytes", ctypes.c_size_t),
+        ("accesses", ctypes.c_void_p),
+        ("run", ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint)),
+    )
+
+    @property
+    def parameters(self):
+        return ctypes.string_at(self.first_parameter, self.parameter_bytes)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one would cost. For one of torch's own, only the bytes are known."""
+
+    name: str
+    blocks: int = 0
+    bytes: float = 0
+    #: The bytes of the sectors that the warps ask for, and those of them that they use.
+    requested: float = 0
+    used: float = 0
+    #: What the machine code moves, and what it moves 128 bits at a time.
+    issued_bytes: float = 0
+    wide_bytes: float = 0
+    #: Counted for each lane of a warp, also an idle one.
+    instructions: float = 0
+    registers: int = 0
+
+
+@cache
+def _kernels_in(path):
+    """Map the address of each kernel of a library to its name."""
+    lines = [line.split(maxsplit=2) for line in machine_code.run("nm", "-C", path).splitlines()]
+    offsets = {line[2]: int(line[0], 16) for line in lines if line[1:2] and line[1] in "tTW"}
+    anchor = next(name for name in offsets if name.startswith("opwright_kernels_"))
+    start = ctypes.cast(ctypes.CDLL(path)[anchor], ctypes.c_void_p).value - offsets[anchor]
+    return {start + at: machine_code.plain_name(name) for name, at in offsets.items()}
+
+
+def _sampled_blocks(count):
+    first = max(count // 2 - _MOST_BLOCKS, 0)
+    return range(first, min(first + _MOST_BLOCKS, count))
+
+
+def _cache_bytes(observed, function):
+    """Return a block's share of the cache, beside as many others as a processor can hold."""
+    threads = observed.team_size * observed.teams
+    return _CACHE_A_PROCESSOR // min(32, 2048 // threads, 2**16 // (function.registers * threads))
+
+
+def _traffic(observed, function):
+    """Return the bytes that go to or from memory, that are requested, and that are used."""
+    totals, of_others, blocks, accesses = np.zeros(3), set(), 0, 0
+    for block in _sampled_blocks(observed.blocks):
+        if (count := observed.run(block)) < 0:
+            raise RuntimeError("a block has failed on the emulator")
+        if count:
+            recorded = ctypes.string_at(observed.accesses, count * ACCESS.itemsize)
+            sectors = Sectors(np.frombuffer(recorded, ACCESS))
+            missed = sectors.missed(_cache_bytes(observed, function), of_others)
+            requested, used = sectors.requested()
+            totals += SECTOR * missed, SECTOR * requested, used
+        blocks, accesses = blocks + 1, accesses + count
+        if accesses > _MOST_ACCESSES and blocks > 3:
+            break
+    return totals * observed.blocks / blocks
+
+
+def _issued(observed, function):
+    """Return the bytes, the wide bytes and the instructions."""
+    warps, traced = -(-observed.team_size * observed.teams // 32), []
+    for number, block in enumerate(_sampled_blocks(observed.blocks)[:8]):
+        traced.append(Warp(function.code, observed, block, number % warps).run())
+        if sum(each.instructions for each in traced) > _MOST_INSTRUCTIONS:
+            break
+    counts = [(each.bytes, each.wide_bytes, 32 * each.instructions) for each in traced]
+    return np.mean(counts, axis=0) * warps * observed.blocks
+
+
+def _of_torch(profile):
+    for event in profile.events():
+        if event.name in _MOVING and getattr(event.cpu_parent, "name", "") not in _MOVING:
+            pairs = list(zip(event.input_shapes, event.input_dtypes, strict=True))
+            sizes = (np.prod(shape) * _ITEM_BYTES.get(dtype, 1) for shape, dtype in pairs)
+            yield Launch(event.name, bytes=sum(list(sizes)[: _MOVING[event.name]]))
+
+
+class Model:
+    """`dtypes` gives, for the name of a kernel, the pattern of the C++ types to compile it for."""
+
+    def __init__(self, folder, package, dtypes, headers=None):
+        def narrowed(source):
+            (name,) = (each for each in source.files if each.endswith(".cu"))
+            unwanted = rf"  .*kernel<\w+<(?!(?:{dtypes(source.op)})>).*\n"
+            files = {**source.files, name: re.sub(unwanted, "", source.files[name])}
+            return replace(source, files=files, flags=(*source.flags, *_FLAGS))
+
+        with emulating(headers, narrowed):
+            self.ops = opwright.load(folder, package=package)
+        self.sources = {each.op: each for each in library.kernel_sources(package, "cuda")}
+        self._names, self._functions = {}, {}
+        self._launches, self._errors, self._only_shapes = [], [], False
+        self._observer = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Observed))(self._observe)
+
+    def build(self, names):
+        """Only these kernels can then be called."""
+        sources = [self.sources[name] for name in dict.fromkeys(names)]
+        count = max(-(-len(sources) // _KERNELS_A_UNIT), min(os.cpu_count(), len(sources)))
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for found in pool.map(
+                machine_code.functions_of, (sources[i::count] for i in range(count))
+            ):
+                self._functions |= found
+        for path in (str(kernel_library(each)) for each in compile_kernels(sources)):
+            slot = ctypes.c_void_p.in_dll(ctypes.CDLL(path), "emulator_observer")
+            slot.value = ctypes.cast(self._observer, ctypes.c_void_p).value
+            self._names |= _kernels_in(path)
+
+    def _observe(self, pointer):
+        try:
+            observed = pointer.contents
+            launch = Launch(name := self._names[observed.kernel], observed.blocks)
+            if not self._only_shapes:
+                function = self._functions[name]
+                issued = _issued(observed, function)
+                launch = Launch(
+                    name,
+                    observed.blocks,
+                    *_traffic(observed, function),
+                    *issued,
+                    function.registers,
+                )
+            self._launches.append(launch)
+        except Exception as error:  # C++ is the caller
+            self._errors.append(error)
+
+    def launches(self, work, *, only_shapes=False):
+        """Call `work`, whose results are garbage, and return its launches."""
+        self._launches, self._errors, self._only_shapes = [], [], only_shapes
+        with torch.profiler.profile(record_shapes=True) as profile:
+            work()
+        for error in self._errors:
+            raise error
+        return [*self._launches, *_of_torch(profile)]

@@ -1,0 +1,165 @@
+"""Each way in which the teams of a GPU share a formula, on the emulator and beside plain torch."""
+
+import pytest
+import torch
+
+from opwright.runtime.building.ahead import build_kernels
+from opwright.runtime.library import kernel_sources
+from support.nested import results_and_gradients
+from support.on_host import load_emulated
+from support.projects import ROOT
+from support.tensors import assert_same
+
+pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("grids")]
+
+
+@pytest.fixture(scope="module")
+def grids():
+    library = load_emulated(ROOT / "tests" / "fixtures" / "grids", "emulated_grids")
+    sources = kernel_sources("emulated_grids", "cpu")
+    names = {name for each in library.__all__ for name in (each, f"{each}_grad", f"{each}_item")}
+    build_kernels([each for each in sources if each.op.removeprefix("_reading_") in names])
+    return library
+
+
+def leaf(*sizes):
+    return torch.randn(sizes, requires_grad=True)
+
+
+def assert_alike(op, plain, arguments, tolerance=2e-5):
+    found, expected = (results_and_gradients(each, arguments) for each in (op, plain))
+    assert_same(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def copies_in(work):
+    with torch.profiler.profile() as profile:
+        work()
+    return [event.name for event in profile.events() if event.name == "aten::copy_"]
+
+
+def long_rows(x, weight, label):
+    z = (x * weight).double()
+    loss = z.logsumexp(-1) - z.gather(1, label[:, None].long())[:, 0]
+    return z.softmax(-1).float(), loss.float(), z.argmax(-1)
+
+
+@pytest.mark.parametrize("width", [37, 4096, 16392, 20001])
+@pytest.mark.parametrize("trains_weight", [True, False])
+def test_a_row_of_any_length(grids, width, trains_weight):
+    weight = torch.randn(width, requires_grad=trains_weight)
+    assert_alike(grids.long_rows, long_rows, [leaf(3, width), weight, torch.tensor([0, 7, 36])])
+
+
+@pytest.mark.parametrize("width", [40, 20000])
+def test_a_log_sum_in_one_pass_at_its_edges(grids, width):
+    x = torch.arange(width).expand(6, -1) / 16 - 3000
+    x[1], x[2, :-1], x[3, 20], x[4, 30], x[5] = -torch.inf, -torch.inf, torch.inf, torch.nan, -x[5]
+    given = x, torch.ones(width), torch.full([6], width - 1)
+    assert_same(grids.long_rows(*given)[1:], long_rows(*given)[1:], rtol=1e-6, atol=1e-6)
+
+
+def test_bits_do_not_depend_on_the_other_rows(grids):
+    x, weight, label = torch.randn(3, 20000), torch.randn(20000), torch.tensor([1, 2, 3])
+    among_others = [each[:1] for each in grids.long_rows(x, weight, label)]
+    assert_same(grids.long_rows(x[:1], weight, label[:1]), among_others, rtol=0, atol=0)
+    x, scale, weight = torch.randn(3, 300, 24), leaf(3, 24), torch.randn(24)
+    grads = [
+        torch.autograd.grad(grids.modulated(x[:count], scale[:count], weight), scale, x[:count])[0]
+        for count in (1, 3)
+    ]
+    assert torch.equal(grads[0][0], grads[1][0])
+
+
+def test_listed_dtypes_are_read_as_they_lie(grids):
+    given = torch.randn(3, 100), torch.randn(100).bfloat16(), torch.tensor([0, 7, 99]).int()
+    assert_same(grids.long_rows(*given), long_rows(*given))
+    assert not copies_in(lambda: grids.long_rows(*given))
+
+
+def turn(q, k, angle):
+    return q * angle[..., None, :], k + angle[..., None, :]
+
+
+@pytest.mark.parametrize(("heads", "width"), [(33, 64), (5, 7), (9, 1100), (0, 8)])
+@pytest.mark.parametrize("trains_angle", [True, False])
+def test_teams_share_the_heads_of_a_row(grids, heads, width, trains_angle):
+    angle = torch.randn(3, width, requires_grad=trains_angle)
+    assert_alike(grids.turn, turn, [leaf(3, heads, width), leaf(3, 2, width), angle])
+
+
+def test_leading_dims_with_two_strides_need_no_copy(grids):
+    q, k = torch.randn(5, 3, 4, 16).transpose(0, 1), torch.randn(3, 5, 2, 16)
+    assert_same(grids.turn(q, k, angle := torch.randn(5, 16)), turn(q, k, angle))
+    assert not copies_in(lambda: grids.turn(q, k, angle))
+    q = torch.randn(2, 5, 3, 4, 16).permute(2, 1, 0, 3, 4)
+    assert_same(grids.turn(q, q, angle := torch.randn(16)), turn(q, q, angle))
+
+
+@pytest.mark.parametrize(("groups", "width"), [(32, 128), (9, 40), (3, 17), (2, 1500), (70, 8)])
+def test_teams_share_the_groups_of_a_row(grids, groups, width):
+    x, residual = (torch.randint(-20, 20, (3, groups, width)).float() for _ in range(2))
+    top = (total := x + residual).abs().amax((1, 2))
+    expected = (total + top[:, None, None]).to(torch.int8), total.sum(-1), top, total
+    found = []
+    assert not copies_in(lambda: found.extend(grids.grouped(x, residual)))
+    assert_same([*found, residual], list(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [8, 16, 24, 37, 1048])
+def test_lines_of_bytes(grids, width):
+    q, scale = torch.randint(-128, 128, (5, width), dtype=torch.int8), torch.randn(5)
+    for each in (q, q[:, :1].expand(-1, width)):
+        assert_same(grids.from_bytes(each, scale), each * scale[:, None], rtol=0, atol=0)
+
+
+def modulated(x, scale, weight):
+    return x * x.square().mean(-1, keepdim=True).rsqrt() * scale[:, None] * weight
+
+
+#: The sums of the last three fit a block's memory if it asks for more, do not fit, and are cut.
+@pytest.mark.parametrize(
+    "shape", [(3, 200, 12), (2, 0, 8), (2, 5, 6400), (2, 3, 9001), (2, 3, 16400)]
+)
+def test_sums_for_each_sample(grids, shape):
+    given = [leaf(*shape), leaf(shape[0], shape[2]), leaf(shape[2])]
+    assert_alike(grids.modulated, modulated, given, 1e-4)
+
+
+@pytest.mark.parametrize("width", [5, 3000])
+def test_scatters_whose_terms_meet(grids, width):
+    at, ids = torch.randint(5, (3, 100)), torch.randint(7, (500,)) * 2
+    plain = lambda x, table, at, ids: (x.gather(1, at), table[ids])  # noqa: E731
+    assert_alike(grids.pick, plain, [leaf(3, width), leaf(20), at, ids])
+
+
+def test_vmap_with_scratch_and_sorts(grids):
+    def gradients(function, *given):
+        return torch.func.grad(lambda *a: sum(x.sin().sum() for x in function(*a)[:2]), (0, 1))(
+            *given
+        )
+
+    at, ids = torch.randint(5, (2, 3, 40)), torch.randint(7, (2, 50))
+    picking = torch.randn(2, 3, 5), torch.randn(2, 7), at, ids
+    summing = torch.randn(2, 3, 16400), torch.randn(2, 16400), at[..., 0]
+    for op, given in ((grids.pick, picking), (grids.long_rows, summing)):
+        found = torch.vmap(lambda *a, op=op: gradients(op, *a))(*given)
+        each = [gradients(op, *sample) for sample in zip(*given, strict=True)]
+        assert_same(found, [torch.stack(x) for x in zip(*each, strict=True)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("count", [5, 4099])
+def test_elementwise_formulas_of_mixed_dtypes(grids, count):
+    for x in (torch.randn(count) * 50, (torch.randn(count + 1) * 50)[1:]):
+        assert torch.equal(grids.to_fp8(x).float(), (x * 2).to(torch.float8_e4m3fn).float())
+    params = [torch.randn(count) for _ in range(4)]
+    grads = [torch.randn(count).to(each) for each in (torch.bfloat16, torch.half, torch.float32)]
+    grads.append(torch.tensor([3], dtype=torch.bfloat16))
+    expected = [param - 0.5 * grad.float() for param, grad in zip(params, grads, strict=True)]
+    grids.step(params, grads)
+    assert_same(params, expected, rtol=0, atol=0)
+
+
+def test_sums_of_two_widths_in_an_elementwise_backward(grids):
+    plain = lambda x, alpha, gamma: gamma * (alpha * x).tanh()  # noqa: E731
+    for alpha in (leaf(1), leaf(8)):
+        assert_alike(grids.affine, plain, [leaf(70, 3, 8), alpha, leaf(3, 8)], 1e-4)
