@@ -91,7 +91,7 @@ test-asan: $(ENVIRONMENT)
 # libraries, and reads the code of a few, for spills and wide loads. The second does both for all.
 test-cuda-build: .venv-cuda/.installed
 	.venv-cuda/bin/python -m pytest -n 2 -m "not long" tests/cuda/build_check.py \
-		tests/cuda/code_check.py tests/gpu/features_check.py::test_a_triton_kernel
+		tests/cuda/code_check.py tests/cuda/model_check.py tests/gpu/features_check.py::test_a_triton_kernel
 
 test-cuda-code: .venv-cuda/.installed
 	ALL_KERNELS=1 .venv-cuda/bin/python -m pytest -n auto tests/cuda/build_check.py \
@@ -112,7 +112,7 @@ bench-gpu: $(ENVIRONMENT)
 
 # It needs nvcc, and the disassembler that comes with a CUDA build of torch, but no GPU.
 bench-cuda-model: .venv-cuda/.installed
-	PYTHONPATH=$(PYTHONPATH):tests:tests/cuda KINETO_LOG_LEVEL=6 .venv-cuda/bin/python -m model $(ARGS)
+	PYTHONPATH=$(PYTHONPATH):tests KINETO_LOG_LEVEL=6 .venv-cuda/bin/python -m cuda_model $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(TOOLS)ruff check

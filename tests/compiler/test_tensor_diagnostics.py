@@ -96,7 +96,7 @@ def test_explain(capsys):
         "            once: writes saved_mean",
         "bytes     4 x [... n] + 4 x [...] + 4 x [n], at 2 an element",
         "saves     x, weight",
-        "          and on the CPU, for long rows: saved_mean",
+        "          and in an eager call, for long rows: saved_mean",
         "",
         "kernel    rms_norm_grad",
         "stage 1   for each ...",

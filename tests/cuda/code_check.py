@@ -3,6 +3,7 @@
 `make test-cuda-build` checks a few ops, and `make test-cuda-code` all.
 """
 
+import ctypes
 import os
 import re
 import subprocess
@@ -13,6 +14,7 @@ from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
 import opwright
 import opwright_ops  # noqa: F401
+from opwright.jit import targets
 from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.runtime import library
 from opwright.runtime.building import native
@@ -96,7 +98,7 @@ def test_tensor_formulas_have_no_spills_no_atomics_and_wide_loads(kernels_of, ar
     halves = [each.op for each in TENSOR_FORMULAS if "BFloat16" in each.files[each.units[0]]]
     assert set(EXAMPLES) <= set(halves)
     for op in halves:
-        stages = named(kernels, "run_stage", f"{len(op) + 3}op_{op}", "BFloat16")
+        stages = named(kernels, "run_stages", f"{len(op) + 3}op_{op}", "BFloat16")
         assert any(re.search(WIDE_LOAD, each) for each in stages), op
 
 
@@ -109,3 +111,45 @@ def test_device_code_rounds_each_product_and_wraps_integers(kernels_of, tmp_path
     # ptxas may still fuse a product that has no rounding mode.
     assert set(re.findall(r"\b(?:mul|fma|mad)[.\w]*\.f32", products)) == {"mul.rn.f32"}
     assert re.search(WIDE_LOAD, overflows)  # a constant result would need no load
+
+
+CONVERTING = """
+#include <opwright/cuda_convert.cuh>
+
+template <typename T>
+void convert(const float (*given)[2], T* narrow, float* wide, int count) {
+  for (int at = 0; at < count; at += 2) {
+    const auto pair = opwright::cuda::converted<T>(given[at / 2]);
+    pair.write(narrow + at);
+    opwright::cuda::converted<float>(pair.items).write(wide + at);
+  }
+}
+
+extern "C" {
+auto* float8_e4m3fn = convert<c10::Float8_e4m3fn>;
+auto* float8_e5m2 = convert<c10::Float8_e5m2>;
+auto* bfloat16 = convert<c10::BFloat16>;
+auto* float16 = convert<c10::Half>;
+}
+"""
+
+
+def test_the_toolkit_s_conversions_give_torch_s_values(tmp_path):
+    """The toolkit's headers have versions for the host, which stand in for the instructions."""
+    write_files(tmp_path, {"converting.cu": CONVERTING})
+    includes = [f"-I{each}" for each in (ROOT / "codegen/opwright/include", *include_paths())]
+    flags = ["-std=c++20", *COMMON_NVCC_FLAGS, *targets.version_flags(), *includes, "-arch=sm_90"]
+    command = [find_toolkit().nvcc, *flags, "-shared", "-Xcompiler=-fPIC", "converting.cu"]
+    subprocess.run([*command, "-o", "converting.so"], cwd=tmp_path, timeout=900, check=True)
+    converting = ctypes.CDLL(tmp_path / "converting.so")
+    # Each bfloat16, the ties beside it, and the floats next to those.
+    low_bits = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    given = (torch.arange(2**16)[:, None] << 16 | low_bits).int().flatten().view(torch.float32)
+    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int)
+    for name in ("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16"):
+        narrow, wide = torch.empty_like(given, dtype=getattr(torch, name)), torch.empty_like(given)
+        convert = kind(ctypes.c_void_p.in_dll(converting, name).value)
+        convert(given.data_ptr(), narrow.data_ptr(), wide.data_ptr(), len(given))
+        expected = given.to(narrow.dtype).float()
+        for found in (narrow.float(), wide):
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)

@@ -32,14 +32,14 @@ TINY = {
     "num_key_value_heads": 2,
     "head_dim": 12,
     "initializer_range": 0.2,
+    "pad_token_id": 0,
 }
 
 
 @pytest.fixture(scope="module")
 def patch():
-    load_part(
-        "rms_norm", "swiglu", "geglu", "rope", "cross_entropy", dtypes=("float32", "bfloat16")
-    )
+    layers = "rms_norm", "swiglu", "packed_swiglu", "geglu", "rope"
+    load_part(*layers, "cross_entropy", "linear_cross_entropy", dtypes=("float32", "bfloat16"))
     return import_module("llm_ops.models").patch
 
 
@@ -70,18 +70,94 @@ def losses_of(model, tokens):
 def assert_alike(patch, plain, gate):
     ours = patch(copy.deepcopy(plain))
     tokens = torch.randint(3, 211, (2, 24), generator=torch.Generator().manual_seed(0))
-    assert ops_in(ours, tokens) == {"rms_norm", gate, "rope", "cross_entropy"}
+    assert ops_in(ours.eval(), tokens) == {"rms_norm", gate, "rope", "cross_entropy"}
+    assert ops_in(ours.train(), tokens) == {"rms_norm", gate, "rope", "linear_cross_entropy"}
+    plain.train()
     assert not ops_in(plain, tokens)
     options = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
     assert_same(*(each.generate(tokens[:1], **options) for each in (ours, plain)))
     assert_same(*([*losses_of(each, tokens)] for each in (ours, plain)), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "phi3", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"]
+)
 def test_a_patched_model_decodes_and_trains_as_before(patch, request, family):
     name = request.config.getoption("--llama") if family == "llama" else None
     plain = AutoModelForCausalLM.from_pretrained(name).float() if name else tiny(family)
-    assert_alike(patch, plain, "geglu" if "gemma" in family else "swiglu")
+    assert_alike(
+        patch, plain, "geglu" if "gemma" in family else "packed_" * (family == "phi3") + "swiglu"
+    )
+
+
+def read_at_once(model, output):
+    return output.loss + output.logits.square().mean()
+
+
+def read_by_a_function(model, output):
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+    return output.loss + Doubled.apply(output["logits"]).square().mean()
+
+
+def hooked(hook):
+    return lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: hook(logits))
+
+
+def with_adapter(model):
+    model.lm_head = torch.nn.Sequential(torch.nn.Tanh(), model.lm_head)
+
+
+@pytest.mark.parametrize(
+    ("change", "use"),
+    [
+        (id, read_at_once),
+        (id, read_by_a_function),
+        (hooked(lambda logits: logits * 3), read_at_once),
+        (hooked(lambda logits: logits.mul_(3) is None or None), read_at_once),
+        (hooked(lambda logits: logits.register_hook(torch.neg) is None or None), read_at_once),
+        (with_adapter, read_at_once),
+    ],
+)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_logits_that_are_read_or_changed_stay_right(patch, family, change, use):
+    plain, tokens, found = tiny(family), torch.arange(9)[None], []
+    for model in (patch(copy.deepcopy(plain)), plain):
+        change(model)
+        loss = use(model, model(tokens, labels=tokens))
+        found.append([loss, *torch.autograd.grad(loss, [*model.parameters()])])
+    assert_same(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_logits_are_those_of_the_call_whenever_they_are_read(patch):
+    model, tokens = patch(tiny("llama")), torch.arange(9)[None]
+    expected = model(tokens).logits
+    output = model(tokens, labels=tokens)
+    with torch.profiler.profile() as profile:
+        assert (output.logits.float().shape, output.logits.dtype) == (
+            expected.shape,
+            expected.dtype,
+        )
+    assert not any("linear" in each.name for each in profile.events())
+    output.loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_same(pickle.loads(pickle.dumps(output.logits.detach())), expected)
+    output = model(tokens, labels=tokens)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    with pytest.raises(RuntimeError, match="has changed since the call"):
+        output.logits.sum()
+
+
+def test_the_fused_loss_under_autocast(patch):
+    plain, tokens = tiny("llama"), torch.arange(9)[None]
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, expected = (
+            each(tokens, labels=tokens) for each in (patch(copy.deepcopy(plain)), plain)
+        )
+    assert ours.logits.dtype == ours.logits.clone().dtype == expected.logits.dtype
+    assert_same(ours.loss, expected.loss, rtol=1e-2, atol=0)
 
 
 def test_a_patched_model_can_be_pickled(patch):
@@ -167,11 +243,11 @@ def test_infinities_give_a_number_and_nan_stays_nan():
 
 
 def test_a_model_that_is_not_known_is_refused(patch):
-    hooked = tiny("llama")
-    hooked.model.norm.forward = hooked.model.norm.forward
+    mapped = tiny("llama")
+    mapped.model.norm.forward = mapped.model.norm.forward
     for model, message in (
-        (hooked, "whose `forward`s are replaced"),
-        (tiny("mistral"), "cannot patch a MistralForCausalLM"),
+        (mapped, "whose `forward`s are replaced"),
+        (tiny("olmo"), "cannot patch a OlmoForCausalLM"),
         (tiny("llama", hidden_act="relu"), "whose activation is 'relu'"),
         (torch.nn.Linear(1, 1), "cannot patch a Linear"),
     ):

@@ -1,14 +1,16 @@
-"""Puts the library's ops into a Llama, Qwen3 or Gemma model of Hugging Face's transformers."""
+"""Puts the library's ops into a model of Hugging Face's transformers."""
 
+import inspect
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, wraps
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .logits import Logits
 from .losses import beside
 
 __all__ = ["patch"]
@@ -18,6 +20,9 @@ _Model = TypeVar("_Model", bound=nn.Module)
 # The prefix of each family's classes, by its `model_type`.
 _FAMILIES = {
     "llama": "Llama",
+    "mistral": "Mistral",
+    "phi3": "Phi3",
+    "qwen2": "Qwen2",
     "qwen3": "Qwen3",
     "gemma": "Gemma",
     "gemma2": "Gemma2",
@@ -53,7 +58,12 @@ def _geglu(self: Any, x: Tensor) -> Any:
     return self.down_proj(_ops.geglu(self.gate_proj(x), self.up_proj(x)))
 
 
+def _packed_swiglu(self: Any, hidden_states: Tensor) -> Any:
+    return self.down_proj(_ops.packed_swiglu(self.gate_up_proj(hidden_states)))
+
+
 _GATES = {"silu": _swiglu, "gelu_pytorch_tanh": _geglu}
+_PACKED_GATES = {"silu": _packed_swiglu}
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,9 +87,14 @@ def _loss(
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     label = shift_labels.flatten().to(logits.device)
     count = (label != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    loss, _z_loss = _ops.cross_entropy(
-        logits.reshape(-1, logits.shape[-1]), beside(logits, label), None, ignore_index
-    )
+    if isinstance(logits, Logits) and (unread := logits.for_loss()):
+        (hidden, weight, *bias), softcap = unread
+        loss = _ops.linear_cross_entropy(
+            hidden.flatten(0, -2), weight, label, *bias, ignore_index=ignore_index, softcap=softcap
+        )
+    else:
+        rows = logits.reshape(-1, logits.shape[-1])
+        loss, _z_loss = _ops.cross_entropy(rows, beside(rows, label), None, ignore_index)
     return loss.sum() / torch.as_tensor(count, device=loss.device)
 
 
@@ -99,14 +114,40 @@ def _with_our_rope(forward: Any) -> Callable[..., Any]:
     return copy
 
 
-def _blank(base: type, forward: Callable[..., Any] | None) -> nn.Module:
-    return object.__new__(_subclass(base, forward))
+def _with_waiting_logits(forward: Any) -> Callable[..., Any]:
+    """Return a model's `forward` in which a plain head computes no logits that only a loss needs."""
+    place = list(inspect.signature(forward).parameters).index("labels") - 1
+
+    @wraps(forward)
+    def patched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        head, labels = self.lm_head, args[place] if args[place:] else kwargs.get("labels")
+        is_plain = type(head) is nn.Linear and "forward" not in vars(head)
+        if labels is None or not (self.training and is_plain) or torch.compiler.is_compiling():
+            return forward(self, *args, **kwargs)
+        head.forward = partial(Logits.of, head)  # its hooks still run
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            del head.forward
+
+    return patched
+
+
+_Forward = Callable[..., Any]
+#: These make a class's new `forward` from its own.
+_REWRITES = _with_our_rope, _with_waiting_logits
+
+
+def _blank(base: type, forward: _Forward | None) -> nn.Module:
+    """A model that 0.1.0 has pickled gives no `forward` for its attention."""
+    return object.__new__(_subclass(base, forward or _with_our_rope))
 
 
 @cache
-def _subclass(base: type[nn.Module], forward: Callable[..., Any] | None) -> type[nn.Module]:
+def _subclass(base: type[nn.Module], forward: _Forward) -> type[nn.Module]:
     members = {
-        "forward": forward or _with_our_rope(base.forward),
+        "__module__": base.__module__,  # where transformers looks up what a model supports
+        "forward": forward(base.forward) if forward in _REWRITES else forward,
         # pickle cannot find this class by its name.
         "__reduce__": lambda self: (_blank, (base, forward), self.__getstate__()),
     }
@@ -118,23 +159,29 @@ def patch(model: _Model) -> _Model:
 
     Its parameters stay as they are. A model that is not known is refused before anything changes.
     """
-    config: Any = getattr(model, "config", None)
-    family, source = _FAMILIES.get(getattr(config, "model_type", "")), type(model).__module__
+    inner: Any = getattr(model, "get_base_model", lambda: model)()  # that of a PEFT model
+    config: Any = getattr(inner, "config", None)
+    family, source = _FAMILIES.get(getattr(config, "model_type", "")), type(inner).__module__
     if not (family and source.startswith("transformers.models.")):
         known = ", ".join(_FAMILIES)
-        raise ValueError(f"cannot patch a {type(model).__name__}: only transformers' own {known}")
+        raise ValueError(f"cannot patch a {type(inner).__name__}: only transformers' own {known}")
+    gates = _PACKED_GATES if family == "Phi3" else _GATES
     activation = getattr(config, "hidden_activation", None) if family[-1] in "23" else None
-    if (activation := activation or config.hidden_act) not in _GATES:
+    if (activation := activation or config.hidden_act) not in gates:
         raise ValueError(f"cannot patch a model whose activation is {activation!r}")
-    norm = _gemma_norm if family.startswith("Gemma") else _llama_norm
-    forwards = {"RMSNorm": norm, "MLP": _GATES[activation], "Attention": None}
+    forwards: dict[str, _Forward] = {
+        "RMSNorm": _gemma_norm if family.startswith("Gemma") else _llama_norm,
+        "MLP": gates[activation],
+        "Attention": _with_our_rope,
+        "ForCausalLM": _with_waiting_logits,
+    }
     by_class = {getattr(sys.modules[source], family + part): f for part, f in forwards.items()}
-    modules = [each for each in model.modules() if type(each) in by_class]
-    if any("forward" in vars(each) for each in modules):
+    modules = [each for each in inner.modules() if type(each) in by_class]
+    if any("forward" in vars(each) for each in modules if each is not inner):
         raise ValueError("cannot patch a model whose `forward`s are replaced, as by `device_map`")
     for module in modules:
         base: type = type(module)
         module.__class__ = _subclass(base, by_class[base])
-    if type(model).__name__.endswith("ForCausalLM"):
-        model.loss_function = _loss  # type: ignore[assignment]
+    if type(inner).__name__.endswith("ForCausalLM"):
+        inner.loss_function = _loss
     return model

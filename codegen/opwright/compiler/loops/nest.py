@@ -92,6 +92,8 @@ class Prefetch:
     tiled: tuple[Expr | Store, ...] = ()
     #: Elsewhere, those whose lines a permuted tensor puts far apart along `row`.
     apart: tuple[Expr | Store, ...] = ()
+    #: Whether it reaches its `own` from the end.
+    is_backward: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -121,9 +121,11 @@ class Prefetching:
                 yield accesses[name]
 
     def of(self, loop: Loop, path: Path) -> Prefetch:
-        if "backward" in (each.direction for each in (*path, loop)):
+        if "backward" in (each.direction for each in path):
             return Prefetch()
         own = self._uncached(loop, path)
+        if loop.direction == "backward":
+            return Prefetch(own, is_backward=True)
         if not path:
             return Prefetch(own)
         row = path[-1]

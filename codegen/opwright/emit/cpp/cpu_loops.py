@@ -99,6 +99,8 @@ class CpuWriter(NestWriter):
         made = (
             f"of_lanes({given}, {literal(tile.is_read_again)})" if is_lane else f"of_rows({given})"
         )
+        if any(isinstance(each, For) and each.direction for each in loop.body):
+            made += ".for_all(threads.available())"  # only they can share a scan
         tiles = block.define("Tiles", f"{axis_word(tile.axis)}_tiles", f"Tiles::{made}")
         inner = block.inner(loop.axis)
         turn = inner.namer.fresh("tile")

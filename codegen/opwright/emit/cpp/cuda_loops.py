@@ -44,7 +44,8 @@ def _divided(grid: Grid) -> tuple[str, ...]:
 
 class CudaWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
-        assert isinstance(planner := context.planner, CudaPlanner)
+        planner = context.planner
+        assert isinstance(planner, CudaPlanner)
         merged_later = frozenset(step for grid in planner.grids for step in grid.merges)
         self._own: dict[Step, CudaAccumulator] = {}
         for grid in planner.grids:
@@ -101,7 +102,8 @@ class CudaWriter(NestWriter):
         self._locate(row := block.inner(), "row", grid.summed, is_all=True)
         block.enclose("for_each_row(grid, piece, [&](Task row) {", self._row(grid, row), "});")
         for step in grid.shared:
-            assert isinstance(own := self._own[step], SharedAccumulator)
+            own = self._own[step]
+            assert isinstance(own, SharedAccumulator)
             own.hand_in(
                 block, self._takes_terms(grid, step, "tile.number == 0" * own.is_of_first_tile)
             )

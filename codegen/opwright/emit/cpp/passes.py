@@ -18,6 +18,9 @@ from opwright.emit.cpp.blocks import Block, Memory
 from opwright.emit.cpp.scans import ScanState
 from opwright.emit.cpp.spelling import string_literal
 
+# How far ahead of itself a loop prefetches that runs from the end of a row.
+_ELEMENTS_BEHIND = 512
+
 
 class StepWriter:
     """Writes into `block`. If that is an innermost loop, its lines are found in `outer`."""
@@ -34,6 +37,8 @@ class StepWriter:
         self._context = block.context
         self._accumulators, self._shifts = accumulators, shifts
         self._lines: dict[str, str] = {}
+        #: Those that are neither shifted nor interlaced.
+        self._plain: set[str] = set()
         #: For a load that only some outputs need, the test for whether the call wants one of them.
         self._wanted: dict[Expr, str] = {}
         #: The lines that the loop reads or writes a vector at a time, and where each lies.
@@ -59,9 +64,10 @@ class StepWriter:
         own = Memory(memory.name, memory.axes[:-1]) if together else memory
         self.is_spaced |= own.axes[-1] != self._block.lane and own.name not in self._context.dense
         function = {0: "line", 2: "pairs"}.get(together, f"template pairs<{together}>")
-        return self._named(
-            memory, f"{memory.name}.{function}({self._block.positions(own, given, 'kAlong')})"
-        )
+        text = f"{memory.name}.{function}({self._block.positions(own, given, 'kAlong')})"
+        name = self._named(memory, text)
+        self._plain |= set() if together else {name}
+        return name
 
     def _shifted_line(self, load: Expr, memory: Memory) -> str:
         (axis, offset), block = self._shifts[load], self._block
@@ -133,7 +139,11 @@ class StepWriter:
             arguments = f"{block.size(block.lane or '')}, {block.positions(memory, {}, 'kAlong')}"
             text = f"{memory.name}.template lookout<{memory.axes.index(wanted.row)}>({arguments})"
             lines.append(self._outer.define("auto", f"{memory.name}_lookout", text))
-        if lines:
+        if wanted.is_backward:
+            place = f"{block.loops[block.lane or '']} - {_ELEMENTS_BEHIND}"
+            plain = (line for line in lines if line in self._plain)
+            block.lines += (f"{line}.prefetch({place}, lanes);" for line in plain)
+        elif lines:
             block.lines.append(f"look_ahead({self._at_lanes()}, {', '.join(lines)});")
         for load in wanted.next_loads:
             self._fetch(load, wanted.row, "1")

@@ -28,6 +28,13 @@ class ScanState(Accumulator):
         """Take one step in `block`, and return the name of the scan's value there."""
         if not self.columns and block.lane:
             call = f"{self.name}.template along<{literal(self._node.value)}>(lanes, "
+            if (
+                terms[1:]
+                and self._step.values[0].uniform
+                and not self._context.schedule.nesting.on_gpu
+            ):
+                steady = f"{self.name}.template steady<{literal(self._node.value)}>({terms[0]})"
+                terms = outer.define("auto", "factor", steady), terms[1]
         elif not self.columns:
             call = f"{self.name}.one("
         elif block.lane:

@@ -31,8 +31,8 @@ _KEYWORDS_AND_MACROS = """
     using virtual void volatile while xor xor_eq
 """
 _OWN_NAMES = """
-    add_one any_lane apply are_dense are_plain as_some attributes call check_index copy_line
-    device ends_block for_each for_each_row for_each_task for_each_where for_lanes for_lanes_backward
+    add_one any_lane apply are_dense are_plain as_some attributes call check_index copy_line device
+    ends_block for_each for_each_row for_each_task for_each_where for_lanes for_lanes_backward
     for_lanes_in_order for_lanes_in_step for_pack grid lanes lanes_before lanes_from launch_phases
     launch_stages look_ahead math number_as only_lane own_pack padded piece rounded row run share
     stage std task team tensor threads tile to_floats total_of

@@ -1,4 +1,4 @@
-// Records what the threads of a block read and write in global memory, for tests/cuda/model.
+// Records what the threads of a block read and write in global memory, for tests/cuda_model.
 //
 // With -fsanitize=kernel-address, g++ calls one of the `__asan` functions below for each access.
 #pragma once

@@ -84,10 +84,41 @@ class Running {
   using As = AsStates<Real, V, Rule>;
   using Lane = typename As::Lane;
   using Number = typename As::Number;
-  static constexpr int kWidth = kLanes<Real>;
+  static constexpr int kWidth = kLanes<Real>, kRounds = __builtin_ctz(kWidth);
+  using Vector = Native<Lane, kWidth>;
+
+  // What follows from a factor that is the same in all steps.
+  struct Steady {
+    V factor;
+    bool is_moderate;
+    double product;
+    // The factors of the runs before each round, and after the last.
+    Vector runs[kRounds + 1];
+  };
 
  public:
   void carry() {}
+
+  template <bool kIsReversed>
+  C10_ALWAYS_INLINE static auto steady(const V& factor) {
+    if constexpr (As::kConverts) {
+      const Vector given = same_bits<Vector>(factor);
+      Steady found{factor, are_moderate(given), product_of(given), {given}};
+      fill_runs<kIsReversed>(found.runs);
+      return found;
+    } else {
+      return factor;
+    }
+  }
+
+  template <bool kIsReversed, typename Lanes>
+  C10_ALWAYS_INLINE V along(Lanes lanes, const Steady& steady, const V& term) {
+    if (!std::is_base_of_v<Whole, Lanes> || C10_UNLIKELY(!steady.is_moderate)) {
+      return along<kIsReversed>(lanes, steady.factor, term);
+    }
+    const Vector terms = with_steady<kIsReversed>(steady.runs, same_bits<Vector>(term));
+    return same_bits<V>(after_runs<kIsReversed>({steady.runs[kRounds], terms}, steady.product));
+  }
 
   // Takes one step, whose terms are the same in all lanes.
   template <typename... Terms>
@@ -109,7 +140,6 @@ class Running {
  private:
   static constexpr bool kIsLinear = std::is_same_v<Rule, Linear>;
   static constexpr bool kIsProduct = std::is_same_v<Rule, Multiplying>;
-  using Vector = Native<Lane, kWidth>;
   // What adjacent steps do to a state. It has the form of the terms of one step.
   using Run = std::array<Vector, 1 + kIsLinear>;
 
@@ -168,6 +198,26 @@ class Running {
     return runs;
   }
 
+  // These two are the halves of `from_first_lane`: that for the factors, and that for the terms.
+  template <bool kIsReversed, int kBlock = 2>
+  C10_ALWAYS_INLINE static void fill_runs(Vector* runs) {
+    const Vector joined = shuffled<EndOfFirstHalf<kBlock, kIsReversed>>(runs[0], runs[0]) * runs[0];
+    runs[1] = shuffled<InSecondHalf<kBlock, kIsReversed>>(runs[0], joined);
+    if constexpr (kBlock < kWidth) {
+      fill_runs<kIsReversed, 2 * kBlock>(runs + 1);
+    }
+  }
+
+  template <bool kIsReversed, int kBlock = 2>
+  C10_ALWAYS_INLINE static Vector with_steady(const Vector* runs, Vector terms) {
+    const Vector earlier = shuffled<EndOfFirstHalf<kBlock, kIsReversed>>(terms, terms);
+    terms = shuffled<InSecondHalf<kBlock, kIsReversed>>(terms, after(earlier, {runs[0], terms}));
+    if constexpr (kBlock < kWidth) {
+      return with_steady<kIsReversed, 2 * kBlock>(runs + 1, terms);
+    }
+    return terms;
+  }
+
   // The state's own factor must be a double, or its rounding errors would pile up.
   C10_ALWAYS_INLINE static double product_of(Vector factors) {
     const V given = same_bits<V>(factors);
@@ -177,13 +227,18 @@ class Running {
 
   template <bool kIsReversed>
   C10_ALWAYS_INLINE Vector in_rounds(const Run& steps) {
-    const Run runs = from_first_lane<kIsReversed>(steps);
+    const double product = kIsLinear || kIsProduct ? product_of(steps[0]) : 1;
+    return after_runs<kIsReversed>(from_first_lane<kIsReversed>(steps), product);
+  }
+
+  template <bool kIsReversed>
+  C10_ALWAYS_INLINE Vector after_runs(const Run& runs, double product) {
     const Vector before = static_cast<Lane>(state_) - Vector{}, values = after(before, runs);
     const double last = runs.back()[kIsReversed ? 0 : kWidth - 1];
     if constexpr (kIsLinear) {
-      state_ = Rule::next(state_, product_of(steps[0]), last);
+      state_ = Rule::next(state_, product, last);
     } else {
-      state_ = Rule::next(state_, kIsProduct ? product_of(steps[0]) : last);
+      state_ = Rule::next(state_, kIsProduct ? product : last);
     }
     return Rule::kIsInclusive ? values : shuffled<StepBefore<kIsReversed>>(values, before);
   }

@@ -44,6 +44,12 @@ class Tiles {
   // For the rows of a product's sums, which meet each line of its other side in the cache.
   static Tiles of_rows(int64_t size) { return {size, 4, 1}; }
 
+  // The same, but narrower if some of so many threads would have no tile.
+  Tiles for_all(int64_t threads) const {
+    const int64_t widest = std::max<int64_t>((size_ + threads - 1) / threads, 128);
+    return count >= threads || width <= widest ? *this : Tiles(size_, widest, 64, rows_ahead_ + 1);
+  }
+
   Tile operator[](int64_t tile) const {
     return {{tile * width, std::min(size_, (tile + 1) * width)}, rows_ahead_, lanes_ahead_};
   }

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 import opwright
-from model import machine_code
-from model.sectors import ACCESS, SECTOR, Sectors
-from model.warps import Warp
+from cuda_model import machine_code
+from cuda_model.sectors import ACCESS, SECTOR, Sectors
+from cuda_model.warps import Warp
 from opwright.jit.precompiled import kernel_library
 from opwright.runtime import library
 from opwright.runtime.building.ahead import compile_kernels

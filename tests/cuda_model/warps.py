@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from model.integers import MEANINGS, WORD
+from cuda_model.integers import MEANINGS, WORD
 
 LANES = np.arange(32)
 _PARAMETERS, _MOST_STEPS, _DONE = 0x210, 2_000_000, 2**40

@@ -47,7 +47,7 @@ class Function:
 
 
 def _tool(name):
-    """A toolkit may lack the disassembler. Triton, which a CUDA build of torch installs, has one."""
+    """A toolkit may lack the disassembler. Triton, which comes with torch for CUDA, has one."""
     triton = importlib.util.find_spec("triton")
     bundled = [str(Path(triton.origin).parent / "backends/nvidia/bin")] if triton else []
     path = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin", *bundled])

@@ -51,24 +51,22 @@ class Cost:
 
 #: For some passes of some ops, why a budget cannot hold.
 _REASONS = {
-    (
-        "dyt (forward|backward) instructions"
-    ): "`tanh` takes 20 for each element, and each step finds the places of three broadcast inputs.",
-    "dyt backward bytes": "The gradient of `beta` is autograd's own sum, which reads `out_grad` again.",
-    (
-        "(poly|modulated_rms|group)_norm backward instructions"
-    ): "It has four or more sums beside its result, and no product is fused with an addition.",
-    "(kl_div forward|jsd .*) instructions": "Each element needs an accurate `log`, which takes 25.",
-    (
-        "(grpo|cispo|sapo)_loss .* instructions"
-    ): "Its masks and options are chosen for each element. It has only one element for a token.",
-    (
-        "embedding backward instructions"
-    ): "A thread writes one pack, so that its sums stay in registers, and most rows get no term.",
-    (
-        "write_cache forward (instructions|wide)"
-    ): "Each of 1,024 warps reads all the slots from the cache, so that a slot's last value wins.",
-    "to_(mx|nv)fp4 forward instructions": "sm_90 has no instruction that converts to a 4-bit float.",
+    "dyt .* instructions": "`tanh` takes 20 an element, and each step finds four inputs by strides.",
+    "dyt backward bytes": "Autograd sums the gradient of `beta`, and so reads `out_grad` again.",
+    "(poly|modulated_rms|group)_norm backward instructions": (
+        "It has four or more sums beside its result, and no product is fused with an addition."
+    ),
+    "(kl_div forward|jsd .*) instructions": "Each element needs an accurate `log`.",
+    "(grpo|cispo|sapo)_loss .* instructions": (
+        "Its clips and masks are chosen for each element, of which a token has only one."
+    ),
+    "embedding backward instructions": (
+        "A thread writes one pack, so that its sums stay in registers, and most rows get no term."
+    ),
+    "write_cache forward (instructions|wide)": (
+        "Each of 1,024 warps reads all the slots from the cache, so that a slot's last value wins."
+    ),
+    "to_(mx|nv)fp4 forward instructions": "sm_90 cannot convert to a 4-bit float by itself.",
     "from_nvfp4 forward wide": "The 16 values that share a scale take only 64 bits.",
 }
 

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from model import budgets
-from model.cases import CASES, Moved, zeros
-from model.launches import Model
+from cuda_model import budgets
+from cuda_model.cases import CASES, Moved, zeros
+from cuda_model.launches import Model
 from opwright.base.names import reader_name
 from opwright.runtime.calling.values import tensors_in
 from support.projects import ROOT

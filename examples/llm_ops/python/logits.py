@@ -1,0 +1,173 @@
+"""The logits of a model's head, which are computed only if something reads them.
+
+They are a tensor, since libraries such as accelerate and FSDP look at each tensor of an output.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+#: A function of a tensor, and its other arguments.
+_Step = tuple[Callable[..., Tensor], tuple[float, ...]]
+
+_FIELDS = "shape dtype device layout ndim requires_grad grad_fn is_leaf is_cpu is_cuda is_meta"
+_METHODS = "dim size numel element_size is_floating_point is_complex __len__"
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in _FIELDS.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+}
+# These wait too: the soft cap of Gemma, and accelerate's conversion of each output.
+_WAITING = {Tensor.div, torch.tanh, Tensor.mul, Tensor.float}
+
+
+class _Product:
+    """The operands of one call of a head. The logits must not follow a later change of those."""
+
+    def __init__(self, hidden: Tensor, head: nn.Linear) -> None:
+        self.operands = [hidden, head.weight, *([] if head.bias is None else [head.bias])]
+        self._versions = [each._version for each in self.operands]
+        kind = hidden.device.type
+        casts = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
+        self.dtype = torch.get_autocast_dtype(kind) if casts else hidden.dtype
+        self.is_read = self.is_in_loss = False
+        self.records = torch.is_grad_enabled()
+        for at, each in enumerate(self.operands):
+            if at and each.requires_grad:
+                hook = each.register_hook(self._keeping(weakref.ref(self), at))  # type: ignore[no-untyped-call]
+                weakref.finalize(self, hook.remove)
+
+    @staticmethod
+    def _keeping(alive: "weakref.ref[_Product]", at: int) -> Callable[[Tensor], None]:
+        """Once a parameter has its gradient, an optimizer may change it. So it is copied then."""
+
+        def keep(_: Tensor) -> None:
+            if (own := alive()) and isinstance(own.operands[at], nn.Parameter):
+                is_current = own.operands[at]._version == own._versions[at]
+                with torch.set_grad_enabled(own.records):
+                    own.operands[at] = own.operands[at].clone()
+                own._versions[at] = own.operands[at]._version if is_current else -1
+
+        return keep
+
+    def check(self) -> None:
+        for each, version in zip(self.operands, self._versions, strict=True):
+            if each._version != version or (each.numel() and not each.untyped_storage().size()):
+                raise RuntimeError(
+                    "the logits of a patched model are computed when they are first read, but the "
+                    "head's weight or its input has changed since the call. Read them earlier."
+                )
+
+    def of(self, operands: Sequence[Tensor], steps: Sequence[_Step]) -> Tensor:
+        plain = torch.autocast(operands[0].device.type, enabled=False)
+        with torch.inference_mode(False), torch.set_grad_enabled(self.records), plain:
+            logits = nn.functional.linear(*(each.to(self.dtype) for each in operands))
+            for function, numbers in steps:
+                logits = function(logits, *numbers)
+        return logits
+
+
+class _Waiting(torch.autograd.Function):
+    """Gives the gradient to code that takes the logits past `__torch_function__`."""
+
+    @staticmethod
+    def forward(ctx: Any, product: _Product, steps: tuple[_Step, ...], *operands: Tensor) -> Tensor:
+        ctx.product, ctx.steps = product, steps
+        ctx.set_materialize_grads(False)
+        return Logits(product, steps)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[2:]
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        ctx.product.check()
+        pairs = zip(ctx.product.operands, wanted, strict=True)
+        leaves = [each.detach().requires_grad_(is_wanted) for each, is_wanted in pairs]
+        trained = [each for each in leaves if each.requires_grad]
+        found = iter(torch.autograd.grad(ctx.product.of(leaves, ctx.steps), trained, grad))
+        return None, None, *(next(found) if each else None for each in wanted)
+
+
+def _waiting(product: _Product, steps: tuple[_Step, ...]) -> Any:
+    return _Waiting.apply(product, steps, *product.operands)  # type: ignore[no-untyped-call]
+
+
+class Logits(Tensor):
+    @staticmethod
+    def __new__(cls, product: _Product, steps: tuple[_Step, ...]) -> "Logits":
+        hidden, weight, *_ = product.operands
+        dtype = torch.float32 if (Tensor.float, ()) in steps else product.dtype
+        shape = *hidden.shape[:-1], len(weight)
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=hidden.device)
+
+    def __init__(self, product: _Product, steps: tuple[_Step, ...]) -> None:
+        self._product, self._steps = product, steps
+        self._values: Tensor | None = None
+        self._hooks: list[Callable[..., Any]] = []
+
+    @staticmethod
+    def of(head: nn.Linear, hidden: Tensor) -> Any:
+        """Stands in for `nn.Linear.forward`."""
+        is_plain = type(hidden) is Tensor and type(head.weight) is nn.Parameter
+        casts = torch.is_autocast_enabled(hidden.device.type)
+        if (
+            not is_plain
+            or not (casts or hidden.dtype == head.weight.dtype)
+            or hidden.is_inference()
+        ):
+            return nn.Linear.forward(head, hidden)
+        return _waiting(_Product(hidden, head), ())
+
+    def for_loss(self) -> tuple[list[Tensor], float | None] | None:
+        """Return the operands and the soft cap, unless the loss must read the values."""
+        functions, numbers = ([step[at] for step in self._steps] for at in (0, 1))
+        is_capped = functions == [Tensor.div, torch.tanh, Tensor.mul] and numbers[0] == numbers[2]
+        if self._product.is_read or (functions and not (is_capped and numbers[0][0])):
+            return None
+        self._product.is_in_loss = True
+        return self._product.operands, numbers[0][0] if is_capped else None
+
+    def _read(self) -> Tensor:
+        if self._values is None:
+            self._product.check()
+            self._values = self._product.of(self._product.operands, self._steps)
+            self._product.is_read = True
+            for hook in self._hooks:
+                self._values.register_hook(hook)  # type: ignore[no-untyped-call]
+        return self._values
+
+    def _unrecorded(self) -> Tensor:
+        """Below autograd, values would get no graph, so they are not kept for later reads."""
+        if self._values is not None:
+            return self._values.detach()
+        self._product.check()
+        self._product.is_read = True
+        return self._product.of([each.detach() for each in self._product.operands], self._steps)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own, *others = args or [None]
+        is_unread = isinstance(own, Logits) and own._values is None and not kwargs
+        is_late_hook = func is Tensor.register_hook and is_unread and own._product.is_in_loss
+        if is_late_hook:
+            own._hooks += others
+        if is_late_hook or func in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        may_wait = (
+            is_unread and func in _WAITING and torch.is_grad_enabled() == own._product.records
+        )
+        if may_wait and all(type(each) in (int, float) for each in others):
+            return _waiting(own._product, (*own._steps, (func, (*others,))))
+        args, kwargs = tree_map_only(Logits, Logits._read, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Logits, Logits._unrecorded, (args, kwargs or {}))
+        return func(*args, **kwargs)
