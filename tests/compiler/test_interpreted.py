@@ -181,7 +181,13 @@ def check_all(formulas, tmp_path):
             raise
 
 
-@pytest.mark.parametrize("first", range(0, FORMULAS, BATCH))
+@pytest.mark.parametrize(
+    "first",
+    [
+        pytest.param(first, marks=pytest.mark.slow if first >= FORMULAS // 4 else ())
+        for first in range(0, FORMULAS, BATCH)
+    ],
+)
 def test_random_formulas_agree_with_the_oracle(first, tmp_path):
     numbers = range(first, first + BATCH)
     formulas = {n: WithProd(f"{SEED} interpreted {n}", FORMS[n % len(FORMS)]) for n in numbers}

@@ -10,7 +10,11 @@ from support.on_host import load_emulated
 from support.projects import ROOT
 from support.tensors import assert_same
 
-pytestmark = [pytest.mark.usefixtures("on_device"), pytest.mark.xdist_group("grids")]
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.xdist_group("grids"),
+    pytest.mark.slow,
+]
 
 
 @pytest.fixture(scope="module")

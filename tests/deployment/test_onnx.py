@@ -36,6 +36,7 @@ def test_invoked_and_hand_written_ops_of_a_program_that_is_exported_already(ops,
     assert_same(on_onnxruntime(exported, *inputs)(*inputs), list(layers(*inputs)))
 
 
+@pytest.mark.slow
 def test_writes_and_lists(serving):
     def with_cache(x, y):
         serving.write_rows(cache := x.clone(), y[:2], torch.tensor([2, 0]))

@@ -42,6 +42,7 @@ def test_ranks_share_no_compiled_graph():
     assert tags[0] != tags[1]
 
 
+@pytest.mark.slow
 def test_an_invoked_write_keeps_the_copy_in_front_of_it(hard):
     def step(a, b):
         hard.add_reversed(a, a.clone())

@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("examp
     "page",
     [
         pytest.param("README.md", marks=pytest.mark.slow),
-        "docs/porting.md",
+        pytest.param("docs/porting.md", marks=pytest.mark.slow),
         pytest.param("docs/deployment.md", marks=pytest.mark.slow),
         pytest.param("docs/tutorial.md", marks=pytest.mark.long),
     ],

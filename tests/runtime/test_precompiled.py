@@ -9,6 +9,7 @@ from opwright.runtime.library import kernel_sources
 from support.tiny import recipe
 
 
+@pytest.mark.slow
 def test_headers_are_used_where_they_can_be_and_change_nothing(ops, tmp_path, monkeypatch):
     log, refusing, compiler = tmp_path / "log", tmp_path / "refusing", tmp_path / "g++"
     compiler.write_text(

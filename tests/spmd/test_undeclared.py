@@ -130,6 +130,7 @@ def test_explain_says_why_an_axis_is_gathered(capsys):
     assert "add `split : n`" in run_cli(capsys, "explain", "undeclared_size", FOLDER, *call)[1]
 
 
+@pytest.mark.slow
 def test_the_test_command_tries_the_backward_of_a_split_op(capfd, ops):
     flags = ["--ops=wrongly_split_backward", "--devices=cpu", "--dtypes=float64"]
     assert "`wrongly_split_backward_grad` from x S1" in run_cli(capfd, "test", FOLDER, *flags)[1]

@@ -69,6 +69,7 @@ def test_misuse(capsys, in_process, arguments, message):
     assert (status, message in errors) == (1, True), errors
 
 
+@pytest.mark.slow
 def test_the_table_and_the_plot(capsys, in_process, tools, tmp_path):
     flags = ["--arg", "x=50x1000,100x1000", "--plot", tmp_path / "plot.svg"]
     status, printed, _ = run_cli(capsys, "bench", "norm", *TOOLS, *flags)
