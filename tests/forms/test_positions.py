@@ -65,6 +65,13 @@ def test_a_nan_reaches_only_its_own_position(kernels):
         assert_same(found[:, 0], torch.tensor([math.nan, 4], dtype=torch.float64))
 
 
+def test_a_position_with_no_term_is_right_where_it_is_taken(kernels):
+    x = torch.zeros(1, 17, dtype=torch.float64)
+    high, seen = kernels.neighbours(x, torch.tensor([1]), torch.tensor([2, 1, 0]), 3)
+    assert_same(high, torch.cat([x - math.inf, x, x - math.inf]))
+    assert_same(seen, torch.cat([x, x + 1, x]))
+
+
 def test_a_segment_softmax_keeps_its_digits_far_from_zero(ops):
     x, i = torch.tensor([0, 1, 5, 2], dtype=torch.float64), torch.tensor([1, 1, 0, 1])
     assert_same(ops.segment_softmax(x + 2.0**45, i, 3), ops.segment_softmax(x, i, 3))

@@ -295,6 +295,7 @@ class _Groups(Accumulating):
         nothing = op.nothing(Kind.FLOATING)
         total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
         if loops.nesting.on_gpu or loops.is_taken(node, axis):
+            loops.read_when_empty.add(hit)
             return total
         # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
         line = loops.first_joined(loops.nesting.loops(total.axes)[-1])

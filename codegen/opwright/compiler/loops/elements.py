@@ -41,6 +41,8 @@ class Elements:
         self.nesting, self.counts, self.masks = nesting, nesting.counts, Masks(self)
         #: The size of each axis that a form has made for itself.
         self.extents: dict[str, Expr] = {}
+        #: Those that count the terms of a position, if a position with none is still read.
+        self.read_when_empty: set[str] = set()
         for axis in nesting.bundles:
             last = fn.ADD(size(axis), constant(self.counts[axis] - 1))
             count = fn.FLOOR_DIVIDE(last, constant(self.counts[axis]))

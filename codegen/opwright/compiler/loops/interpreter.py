@@ -149,7 +149,7 @@ class _Interpreter:
 
     def _finish(self, step: Reduce, place: _Place) -> None:
         node, states, columns = step.node, place.states.pop(step), self._columns[step]
-        if step.is_scan:
+        if step.is_scan or (not states and self._schedule.is_unwritten_when_empty(step)):
             return
         if step.is_serial:
             numbers = step.op.laid_out(states[()], self._sizes[node.name or node.over[0]])

@@ -261,6 +261,11 @@ class Schedule:
         """The axes of its accumulator: those that it keeps, but whose loops run inside it."""
         return self.nesting.ordered(step.kept - {loop.axis for loop in self.start_of(step)})
 
+    def is_unwritten_when_empty(self, step: Reduce) -> bool:
+        """Whether it is an array for the terms of one position, and nothing reads it with none."""
+        groups = self.extents.keys() & {*step.node.over} - self.elements.read_when_empty
+        return bool(groups and self.columns_of(step)) and not step.is_serial
+
     def is_in_register(self, step: Reduce) -> bool:
         return not (step.is_scatter or self.columns_of(step))
 

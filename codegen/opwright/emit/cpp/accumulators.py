@@ -101,7 +101,7 @@ class Accumulator:
             arguments = f"{memory}.address(0), {size}, {self._product(self._node.over[1:])}"
             block.lines.append(f"{self._type()} {self.name}({arguments});")
         elif self.columns:
-            if self._group:  # the sum of an empty group is never read
+            if self._context.schedule.is_unwritten_when_empty(self._step):
                 span = block.span(self._group, self._step.bounds_on(self._group))
                 wanted = " && ".join(filter(None, (wanted and f"({wanted})", f"{span}.size()")))
             parts = *self._extent(wanted, block.size), block.start(self.columns[-1])
