@@ -58,6 +58,12 @@ struct ShortSum : Reduction<ShortSum<Real>, Real> {
   OPWRIGHT_DEVICE Real result(int64_t count) const { return sum / static_cast<Real>(count); }
 };
 
+// The rounding error of an infinite sum is no number, and must not spoil it.
+template <typename Real>
+OPWRIGHT_DEVICE Real finite_or_zero(Real error) {
+  return std::abs(error) < Real(math::kInfinity) ? error : 0;
+}
+
 // A sum with about twice the digits of its terms, so that the mean of equal terms is exact.
 template <typename Real>
 struct ExactSum : Reduction<ExactSum<Real>, Real> {
@@ -65,8 +71,9 @@ struct ExactSum : Reduction<ExactSum<Real>, Real> {
 
   OPWRIGHT_DEVICE void take(Real term) {
     const Real next = sum + term, taken = next - sum;
-    error += (sum - (next - taken)) + (term - taken);
-    sum = next;
+    const Real lost = finite_or_zero(error + ((sum - (next - taken)) + (term - taken)));
+    sum = next + lost;  // or the error would grow, until its own additions round
+    error = lost - (sum - next);
   }
 
   // A tree of additions is exact for a whole pack of equal terms.
@@ -95,13 +102,20 @@ template <typename Real>
 struct Sum : ExactSum<Real> {
   using Part = ShortSum<Real>;
 
+  // Kahan's summation.
+  OPWRIGHT_DEVICE void take(Real term) {
+    const Real whole = term + finite_or_zero(this->error), next = this->sum + whole;
+    this->error = whole - (next - this->sum);
+    this->sum = next;
+  }
+
   template <typename Lanes>
   OPWRIGHT_DEVICE void add(Lanes lanes, const Floats<Real>& terms) {
-    this->take(sum_of_lanes<Real>(padded(terms, lanes, 0)));
+    take(sum_of_lanes<Real>(padded(terms, lanes, 0)));
   }
 
   OPWRIGHT_DEVICE ShortSum<Real> part() const {
-    return {{}, this->error == this->error ? this->sum + this->error : this->sum};
+    return {{}, this->sum + finite_or_zero(this->error)};
   }
 
   OPWRIGHT_DEVICE ShortSum<Real> merged(int threads = team::size()) const {
