@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from opwright.compiler.passes.derive import Adjoints
     from opwright.compiler.passes.types import Typer
     from opwright.compiler.syntax.form_calls import FormCall
+    from opwright.compiler.syntax.scope import Scope
 
 STOCHASTIC_CAST = 'cast(v, bfloat16, rounding="stochastic")'
 _TO_INTEGER = "to round to an integer at random, write `floor(v + uniform())`"
@@ -84,14 +85,16 @@ class Draw(Elementwise):
     def __call__(self, place: int, over: Iterable[str]) -> Expr:
         return interned(self, (tensor(KEY),), value=place, over=tuple(sorted(over)))
 
-    def along_all(self, axes: Sequence[str]) -> str:
-        """Return the call that draws a number for each position along `axes`."""
+    def likely_call(self, scope: Scope) -> str:
+        """Return the call that draws a number for each element of the widest tensor."""
+        patterns = [*scope.frame.outputs.values(), *scope.frame.inputs.values()]
+        axes = scope.frame.ordered(max(patterns, key=len, default=()))
         if set(axes) <= {ELLIPSIS}:
             return f"{self.name}()"
         return f"{self.name}(over={axes[0] if len(axes) == 1 else '(' + ', '.join(axes) + ')'})"
 
     def _axes(self, call: FormCall) -> Sequence[str]:
-        node, axes, usual = call.node, call.scope.axes, self.along_all(call.scope.axes)
+        node, axes, usual = call.node, call.scope.axes, self.likely_call(call.scope)
         if node.args or any(each.arg != "over" for each in node.keywords):
             start = "low + (high - low)" if self is UNIFORM else "mean + std"
             message = f"`{self.name}` takes no argument but `over=`"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from math import inf, nan
 from typing import TYPE_CHECKING
@@ -113,6 +114,7 @@ class _ByPosition(Primitive):
         return given.difference(over[1:]) | {over[0]}
 
     def parse(self, call: FormCall) -> Expr:
+        call = replace(call, usage=self.usage)
         summed, axis = call.over(1, "by", "into", "where"), call.axis_after("into")
         if not (index := call.option("by")):
             raise call.misuse(f"`{call.name}` needs `by=` beside `into=`")

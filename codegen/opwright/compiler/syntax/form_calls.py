@@ -55,6 +55,8 @@ class FormCall:
     spans: dict[Expr, Span]
     parse: Callable[[ast.expr], Expr]
     requirements: list[Requirement]
+    #: How it is written, if its keywords make it another form than the one of its name.
+    usage: str = ""
 
     def require(self, condition: Expr, message: str) -> None:
         self.requirements.append(Requirement(condition, message, self.snippet.span(self.node)))
@@ -67,7 +69,7 @@ class FormCall:
         given = hints.operands(self.node)
         if any(each in FORMS[self.name].usage for each in (", i,", "a, b, over={n}")):
             del given[1:2]  # an index or an operand, not a dim
-        hint = hints.form_hint(self.snippet, self.name, given)
+        hint = hints.form_hint(self.snippet, self.name, given, usage=self.usage)
         return self.mistake("formula-syntax", message, node or self.node, hint)
 
     def blame(self, result: Expr, position: int) -> Expr:

@@ -130,7 +130,7 @@ def lacking_hint(snippet: Snippet, name: str) -> str | None:
     """For a function of torch that a formula lacks. A draw in the hint gets the op's own axes."""
     hint = LACKING.get(name)
     for draw in (UNIFORM, NORMAL):
-        hint = hint and hint.replace(f"{draw.name}()", draw.along_all(snippet.scope.axes))
+        hint = hint and hint.replace(f"{draw.name}()", draw.likely_call(snippet.scope))
     return hint
 
 
@@ -177,25 +177,29 @@ def _axes_of(snippet: Snippet, operand: ast.expr | None) -> tuple[str, ...]:
 
 
 def form_hint(
-    snippet: Snippet, name: str, given: Sequence[ast.expr], parsed: Expr | None = None
+    snippet: Snippet,
+    name: str,
+    given: Sequence[ast.expr],
+    parsed: Expr | None = None,
+    usage: str = "",
 ) -> str:
     """`given` is the value, and then what may say which dims were meant."""
-    operand = next(iter(given), None)
+    operand, usage = next(iter(given), None), usage or FORMS[name].usage
     value = snippet.name(operand) if isinstance(operand, ast.Name) else "v"
     if not snippet.scope.has_axes:
         rest = f", and {ADD_AXES}" * (not name.endswith("cast"))
         if snippet.scope.lists and FORMS[name].takes_several and name != "dot":
             rest += f"; for one number from all the tensors, `{name}({value}, over=list)`"
-        return f"write `{FORMS[name].usage.format(v=value, n='n')}`{rest}"
+        return f"write `{usage.format(v=value, n='n')}`{rest}"
     axes = tuple(a for a in _axes_of(snippet, operand) if not parsed or a in parsed.axes)
     meant = [_axis_at(axes, dim) for dim in _dims(given[1:])] or [*axes] * (len(axes) == 1)
     if meant and all(meant):
         over = meant[0] if len(meant) == 1 else f"({', '.join(map(str, meant))})"
-        return f"write `{FORMS[name].usage.format(v=value, n=over)}`"
+        return f"write `{usage.format(v=value, n=over)}`"
     choice = f", with an axis among {', '.join(f'`{each}`' for each in axes)}"
     several = ", or several in parentheses" * FORMS[name].takes_several
-    rest = (choice + several) * ("{n}" in FORMS[name].usage)
-    return f"write `{FORMS[name].usage.format(v=value, n='axis')}`{rest}"
+    rest = (choice + several) * ("{n}" in usage)
+    return f"write `{usage.format(v=value, n='axis')}`{rest}"
 
 
 def _for_method(snippet: Snippet, method: str, given: Sequence[ast.expr]) -> str | None:
