@@ -176,7 +176,7 @@ def with_readers(library: Library) -> Library:
         if not (op.formula and op.is_tensor_formula and op.backward) or op.is_backward:
             continue
         below = ops[op.backward.op.name]  # as a selection has narrowed it
-        is_of_floats = op.formula.programs.keys() == {Kind.FLOATING}
+        is_of_floats = op.formula.programs.keys() == {Kind.FLOATING} and below.all_dtypes
         if below.derived_from and is_of_floats and op.formula.has_products:
             ops[op.name] = with_saver(op, replace(op.backward, op=below), names)
         elif below.derived_from and is_of_floats:
