@@ -116,7 +116,6 @@ c10::IntArrayRef last_dims(c10::IntArrayRef sizes, int64_t count) {
 Outputs sums_on_device(const Summing& call, const Kernel& kernel, const Tensors& tensors,
                        c10::Device device) {
   constexpr int64_t kEnoughPartials = 1 << 20, kMostTerms = 512, kMostBytes = INT32_MAX;
-  constexpr int64_t kTermsInASmallCall = 4;
   const int64_t numel = c10::multiply_integers(call.sizes);
   const auto is_near = [](const at::Tensor* each) {
     return each->storage().nbytes() <= kMostBytes;
@@ -140,8 +139,10 @@ Outputs sums_on_device(const Summing& call, const Kernel& kernel, const Tensors&
     return {};
   }
   const int64_t rows = numel / columns;
+  // Shorter sums need more memory, which pays only if they then fill the GPU.
+  const int64_t fewest = numel < kEnoughPartials ? kFewestTerms : 4;
   const int64_t pieces =
-      std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / kTermsInASmallCall + 1);
+      std::clamp(kEnoughPartials / columns, rows / kMostTerms + 1, rows / fewest + 1);
   Outputs sums(call.op.num_outputs());
   for (const size_t i : numbers) {
     if (is_bias(i)) {

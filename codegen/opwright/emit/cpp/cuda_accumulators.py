@@ -89,11 +89,14 @@ class CudaAccumulator(Accumulator):
     def after_launch(self, wanted: str) -> Iterator[str]:
         yield from ()
 
+    @property
+    def _has_tiled_columns(self) -> bool:
+        return self._grid.cut is not Cut.NONE and self.columns[-1] in self._grid.lanes
+
     def _span(self) -> str:
         """Return the columns that the team has."""
         size = self._context.sizes[self.columns[-1]]
-        is_cut = self._grid.cut is not Cut.NONE and self.columns[-1] in self._grid.lanes
-        return f"tile.before({size})" if is_cut else size
+        return f"tile.before({size})" if self._has_tiled_columns else size
 
     def allocate(self, block: Block, wanted: str) -> None:
         if self._buffer:
@@ -185,7 +188,8 @@ class SharedAccumulator(CudaAccumulator):
             call(f"{self._partials}.allocate", "device", parts, self._divisor or "1", *sizes) + ";"
         )
         if len(self.columns) == 1 and not self._is_lanewise:
-            yield f"{f'if ({wanted}) ' * bool(wanted)}{self._partials}.reserve(grid);"
+            most = "grid.tile_width" if self._has_tiled_columns else sizes[-1]
+            yield f"{f'if ({wanted}) ' * bool(wanted)}{self._partials}.reserve(grid, {most});"
 
     def after_launch(self, wanted: str) -> Iterator[str]:
         if self._buffer:

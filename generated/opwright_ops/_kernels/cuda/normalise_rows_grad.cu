@@ -155,9 +155,9 @@ struct FloatingFormula {
       if (grid.is_split) x_grad_mean_parts.allocate(device, grid.tiles.size, 1, rest_size);
       if (grid.is_split) x_grad_mean_parts2.allocate(device, grid.tiles.size, 1, rest_size);
       scale_grad_parts.allocate(device, wants_scale_grad ? grid.pieces : 0, 1, n_size);
-      if (wants_scale_grad) scale_grad_parts.reserve(grid);
+      if (wants_scale_grad) scale_grad_parts.reserve(grid, grid.tile_width);
       bias_grad_parts.allocate(device, wants_bias_grad ? grid.pieces : 0, 1, n_size);
-      if (wants_bias_grad) bias_grad_parts.reserve(grid);
+      if (wants_bias_grad) bias_grad_parts.reserve(grid, grid.tile_width);
       launch_phases<1>(device, *this, {true, wants_x_grad}, grid);
     }
     if (wants_scale_grad || wants_bias_grad) {

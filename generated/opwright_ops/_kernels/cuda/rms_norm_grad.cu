@@ -114,7 +114,7 @@ struct FloatingFormula {
       Grid grid(device, {.summed_rows = rest_size, .width = n_size, .cut = Cut::kPhases, .partials = (wants_scale_grad ? n_size : 0)}, kLanes<Real>);
       if (grid.is_split) x_grad_mean_parts.allocate(device, grid.tiles.size, 1, rest_size);
       scale_grad_parts.allocate(device, wants_scale_grad ? grid.pieces : 0, 1, n_size);
-      if (wants_scale_grad) scale_grad_parts.reserve(grid);
+      if (wants_scale_grad) scale_grad_parts.reserve(grid, grid.tile_width);
       launch_phases<1>(device, *this, {true, wants_x_grad}, grid);
     }
     if (wants_scale_grad) {

@@ -37,8 +37,8 @@ class Partials {
   }
 
   // Lets the teams add to their one row of columns in the block's memory, if that has room.
-  void reserve(Grid& grid) {
-    reserved_bytes_ = in_whole_packs<kWidth>(std::min(width_, grid.tile_width)) * sizeof(Part);
+  void reserve(Grid& grid, int64_t most_columns) {
+    reserved_bytes_ = in_whole_packs<kWidth>(std::min(width_, most_columns)) * sizeof(Part);
     reserved_at_ = grid.reserve(reserved_bytes_);
   }
 
