@@ -67,7 +67,8 @@ gpu-check:
 
 # Downloads the model, and compares examples/llama.py and a patched model with transformers on it.
 test-llama: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -m "not long" tests/examples/test_*.py tests/examples/torchrun_check.py \
+	$(PYTHON) -m pip install --quiet accelerate peft
+	$(PYTHON) -m pytest -m "not long" tests/examples/test_*.py tests/examples/t*_check.py \
 		--llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
 
 # Compares examples/llm_ops with Liger's own kernels, in Triton's interpreter.

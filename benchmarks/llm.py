@@ -183,18 +183,26 @@ def _step(model: Any, tokens: Tensor) -> None:
     model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
 
 
+def _models() -> Iterator[tuple[str, Any, float]]:
+    """Yield each with its name, and the share of the memory that it may take when patched."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    yield "SmolLM2", AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32), 0.5
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
+    config = AutoConfig.for_model("llama", vocab_size=2**16, num_hidden_layers=4, **sizes)
+    yield "65,536 x 384", AutoModelForCausalLM.from_config(config), 0.3  # type: ignore[no-untyped-call]
+
+
 def llm_model(device: str) -> Iterator[Row]:
     """The gradients of the parameters exist already, so the memory is that of the activations."""
     from importlib import import_module
 
-    from transformers import AutoModelForCausalLM
-
-    _library(device)
-    plain: Any = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
-    models = import_module("llm_ops.models").patch(copy.deepcopy(plain.to(device).train())), plain
-    tokens = torch.randint(plain.config.vocab_size, [1, 1024], device=device)
-    works: Sequence[Any] = [partial(_step, each, tokens) for each in models]
-    ours, peer = in_turns(*works, rounds=5)
-    yield Row("training step", "SmolLM2, 1,024 tokens", "unpatched", "speed", 1, ours, peer)
-    first, second = ([peak_bytes(work, device)] for work in works)
-    yield Row("peak memory", "its activations", "unpatched", "cost", 0.8, first, second, "B")
+    llm_library(device)
+    for name, plain, share in _models():
+        ours = import_module("llm_ops.models").patch(copy.deepcopy(plain.to(device).train()))
+        tokens = torch.randint(plain.config.vocab_size, [1, 2048], device=device)
+        works: Sequence[Any] = [partial(_step, each, tokens) for each in (ours, plain)]
+        own, peer = in_turns(*works, rounds=5)
+        yield Row("training step", f"{name}, 2,048 tokens", "unpatched", "speed", 1, own, peer)
+        first, second = ([peak_bytes(work, device)] for work in works)
+        yield Row("peak memory", name, "unpatched", "cost", share, first, second, "B")

@@ -51,7 +51,7 @@ class Cost:
 
 #: For some passes of some ops, why a budget cannot hold.
 _REASONS = {
-    "dyt .* instructions": "`tanh` takes 20 an element, and each step finds four inputs by strides.",
+    "dyt .* instructions": "`tanh` takes 20 an element, and a step finds four inputs by strides.",
     "dyt backward bytes": "Autograd sums the gradient of `beta`, and so reads `out_grad` again.",
     "(poly|modulated_rms|group)_norm backward instructions": (
         "It has four or more sums beside its result, and no product is fused with an addition."

@@ -3,6 +3,8 @@
 import os
 from dataclasses import replace
 
+import pytest
+
 from opwright.jit.precompiled import compile_kernel, compile_with_headers
 from opwright.runtime.building import native
 from opwright.runtime.library import kernel_sources

@@ -37,7 +37,7 @@ class _Product:
         self.records = torch.is_grad_enabled()
         for at, each in enumerate(self.operands):
             if at and each.requires_grad:
-                hook = each.register_hook(self._keeping(weakref.ref(self), at))  # type: ignore[no-untyped-call]
+                hook = each.register_hook(self._keeping(weakref.ref(self), at))
                 weakref.finalize(self, hook.remove)
 
     @staticmethod
@@ -107,7 +107,7 @@ class Logits(Tensor):
 
     def __init__(self, product: _Product, steps: tuple[_Step, ...]) -> None:
         self._product, self._steps = product, steps
-        self._values: Tensor | None = None
+        self._computed: Tensor | None = None
         self._hooks: list[Callable[..., Any]] = []
 
     @staticmethod
@@ -125,7 +125,7 @@ class Logits(Tensor):
 
     def for_loss(self) -> tuple[list[Tensor], float | None] | None:
         """Return the operands and the soft cap, unless the loss must read the values."""
-        functions, numbers = ([step[at] for step in self._steps] for at in (0, 1))
+        functions, numbers = [each[0] for each in self._steps], [each[1] for each in self._steps]
         is_capped = functions == [Tensor.div, torch.tanh, Tensor.mul] and numbers[0] == numbers[2]
         if self._product.is_read or (functions and not (is_capped and numbers[0][0])):
             return None
@@ -133,18 +133,18 @@ class Logits(Tensor):
         return self._product.operands, numbers[0][0] if is_capped else None
 
     def _read(self) -> Tensor:
-        if self._values is None:
+        if self._computed is None:
             self._product.check()
-            self._values = self._product.of(self._product.operands, self._steps)
+            self._computed = self._product.of(self._product.operands, self._steps)
             self._product.is_read = True
             for hook in self._hooks:
-                self._values.register_hook(hook)  # type: ignore[no-untyped-call]
-        return self._values
+                self._computed.register_hook(hook)
+        return self._computed
 
     def _unrecorded(self) -> Tensor:
         """Below autograd, values would get no graph, so they are not kept for later reads."""
-        if self._values is not None:
-            return self._values.detach()
+        if self._computed is not None:
+            return self._computed.detach()
         self._product.check()
         self._product.is_read = True
         return self._product.of([each.detach() for each in self._product.operands], self._steps)
@@ -152,7 +152,7 @@ class Logits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own, *others = args or [None]
-        is_unread = isinstance(own, Logits) and own._values is None and not kwargs
+        is_unread = isinstance(own, Logits) and own._computed is None and not kwargs
         is_late_hook = func is Tensor.register_hook and is_unread and own._product.is_in_loss
         if is_late_hook:
             own._hooks += others

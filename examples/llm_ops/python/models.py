@@ -115,7 +115,7 @@ def _with_our_rope(forward: Any) -> Callable[..., Any]:
 
 
 def _with_waiting_logits(forward: Any) -> Callable[..., Any]:
-    """Return a model's `forward` in which a plain head computes no logits that only a loss needs."""
+    """Return a model's `forward` whose plain head computes no logits that only a loss needs."""
     place = list(inspect.signature(forward).parameters).index("labels") - 1
 
     @wraps(forward)

@@ -115,7 +115,7 @@ struct FloatingFormula {
       Grid grid(device, {.summed_rows = rest_size, .width = n_size, .cut = Cut::kPhases, .partials = (wants_weight_grad ? n_size : 0)}, kLanes<Real>);
       if (grid.is_split) x_grad_sum_parts.allocate(device, grid.tiles.size, 1, rest_size);
       weight_grad_sum_parts.allocate(device, wants_weight_grad ? grid.pieces : 0, 1, n_size);
-      if (wants_weight_grad) weight_grad_sum_parts.reserve(grid);
+      if (wants_weight_grad) weight_grad_sum_parts.reserve(grid, grid.tile_width);
       launch_phases<1>(device, *this, {true, wants_x_grad}, grid);
     }
     if (wants_weight_grad) {

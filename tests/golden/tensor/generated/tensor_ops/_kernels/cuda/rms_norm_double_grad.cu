@@ -196,7 +196,7 @@ struct FloatingFormula {
       if (grid.is_split) x_grad_sum_parts2.allocate(device, grid.tiles.size, 1, rest_size);
       if (grid.is_split) x_grad_sum_parts3.allocate(device, grid.tiles.size, 1, rest_size);
       weight_grad_sum_parts.allocate(device, (wants_weight_grad && has_x_grad_grad) ? grid.pieces : 0, 1, n_size);
-      if ((wants_weight_grad && has_x_grad_grad)) weight_grad_sum_parts.reserve(grid);
+      if ((wants_weight_grad && has_x_grad_grad)) weight_grad_sum_parts.reserve(grid, grid.tile_width);
       launch_phases<1>(device, *this, {true, true}, grid);
     }
     if (wants_weight_grad) {

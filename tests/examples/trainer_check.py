@@ -1,0 +1,54 @@
+"""A patched model under transformers' `Trainer`. `make test-llama` installs what that needs."""
+
+import copy
+from importlib import import_module
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+
+from support.llm_ops import load_part
+from support.tensors import assert_same
+
+SIZES = {"vocab_size": 211, "hidden_size": 48, "intermediate_size": 100, "num_attention_heads": 4}
+
+
+@pytest.fixture(scope="module")
+def patch():
+    layers = "rms_norm", "swiglu", "packed_swiglu", "geglu", "rope"
+    load_part(*layers, "cross_entropy", "linear_cross_entropy", dtypes=("float32", "bfloat16"))
+    return import_module("llm_ops.models").patch
+
+
+def losses_of(model, folder, **options):
+    tokens = torch.randint(211, (20, 16), generator=torch.Generator().manual_seed(0))
+    rows = [{"input_ids": each, "labels": each.where(each > 60, -100)} for each in tokens]
+    steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 5}
+    arguments = TrainingArguments(
+        folder, use_cpu=True, logging_steps=1, learning_rate=0.01, report_to=[], **steps, **options
+    )
+    trainer = Trainer(model, arguments, train_dataset=rows)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        trainer.train()
+    shapes = (each.input_shapes[1] for each in profile.events() if each.name == "aten::linear")
+    losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    return losses, [211, 48] in shapes
+
+
+@pytest.mark.parametrize(
+    ("adapted", "is_half"),
+    [([], False), (["q_proj", "up_proj"], False), (["q_proj", "lm_head"], False), ([], True)],
+)
+def test_it_trains_as_before_and_a_plain_head_gives_no_logits(patch, tmp_path, adapted, is_half):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", num_hidden_layers=2, **SIZES)
+    plain = AutoModelForCausalLM.from_config(config)
+    if adapted:
+        plain = get_peft_model(plain, LoraConfig(task_type="CAUSAL_LM", target_modules=adapted))
+    models = patch(copy.deepcopy(plain)), plain
+    (found, has_logits), (expected, had_logits) = (
+        losses_of(each, tmp_path, bf16=is_half) for each in models
+    )
+    assert (len(found), has_logits, had_logits) == (5, "lm_head" in adapted, True)
+    assert_same(found, expected, rtol=0, atol=0.01 if is_half else 1e-4)
