@@ -190,7 +190,7 @@ def _models() -> Iterator[tuple[str, Any, float]]:
     yield "SmolLM2", AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32), 0.5
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6}
     config = AutoConfig.for_model("llama", vocab_size=2**16, num_hidden_layers=4, **sizes)
-    yield "65,536 x 384", AutoModelForCausalLM.from_config(config), 0.3  # type: ignore[no-untyped-call]
+    yield "65,536 x 384", AutoModelForCausalLM.from_config(config), 0.3
 
 
 def llm_model(device: str) -> Iterator[Row]:

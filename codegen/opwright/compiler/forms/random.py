@@ -88,7 +88,8 @@ class Draw(Elementwise):
     def likely_call(self, scope: Scope) -> str:
         """Return the call that draws a number for each element of the widest tensor."""
         patterns = [*scope.frame.outputs.values(), *scope.frame.inputs.values()]
-        axes = scope.frame.ordered(max(patterns, key=len, default=()))
+        widest = max(patterns, key=len, default=())
+        axes = scope.frame.ordered(widest)
         if set(axes) <= {ELLIPSIS}:
             return f"{self.name}()"
         return f"{self.name}(over={axes[0] if len(axes) == 1 else '(' + ', '.join(axes) + ')'})"
