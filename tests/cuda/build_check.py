@@ -19,7 +19,7 @@ class Kernel(ctypes.Structure):
         ("dtype", ctypes.c_int8),
         *((name, ctypes.c_void_p) for name in ("operand_dtypes", "loop", "launch", "call")),
         *((name, ctypes.c_void_p) for name in ("run", "run_on_device")),
-        *((name, ctypes.c_void_p) for name in ("launch_together", "launcher")),
+        *((name, ctypes.c_void_p) for name in ("launch_together", "launcher", "device_operands")),
     ]
 
 

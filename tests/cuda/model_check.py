@@ -44,7 +44,7 @@ def test_the_real_headers_hold_their_budgets(tmp_path, x):
 
 
 def test_an_uncoalesced_read_is_flagged(tmp_path, x):
-    apart = "first = span.begin + 2 * own % step + 2 * own / step * kWidth;"
+    apart = "first = span.begin + (2 * own & (step - 1)) + (2 * own >= step) * kWidth;"
     headers = planted("loops.cuh", "first = span.begin + own;", apart)
     assert cost_of(modelled(tmp_path, "uncoalesced", headers), x)[0].misses() == {"used"}
 
