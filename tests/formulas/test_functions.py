@@ -237,6 +237,7 @@ def test_what_inductor_is_shown(function_of, dtype):
     assert_same(found, every_function(*inputs))
 
 
+@pytest.mark.slow
 @each_function(Kind.FLOATING)
 def test_float_derivatives(function_of, name):
     # Ties and zeros are here on purpose: there, torch's choice is the right one.
