@@ -35,10 +35,14 @@ def assert_alike(op, plain, arguments, tolerance=2e-5):
     assert_same(found, expected, rtol=tolerance, atol=tolerance)
 
 
-def copies_in(work):
+def calls_in(work, name):
     with torch.profiler.profile() as profile:
         work()
-    return [event.name for event in profile.events() if event.name == "aten::copy_"]
+    return sum(event.name == name for event in profile.events())
+
+
+def copies_in(work):
+    return calls_in(work, "aten::copy_")
 
 
 def long_rows(x, weight, label):
@@ -72,6 +76,32 @@ def test_bits_do_not_depend_on_the_other_rows(grids):
         for count in (1, 3)
     ]
     assert torch.equal(grads[0][0], grads[1][0])
+
+
+def likeliest(logits, k):
+    best, token = logits.topk(k)
+    return best.softmax(-1).cumsum(-1), token
+
+
+@pytest.mark.parametrize(("width", "k"), [(300, 5), (16385, 70), (20000, 20000)])
+def test_a_topk_of_a_long_row_and_what_follows_it(grids, width, k):
+    logits = (torch.randperm(2 * width).view(2, -1) / 4096).requires_grad_()
+    assert_alike(grids.likeliest, likeliest, [logits, k])
+    assert calls_in(lambda: grids.likeliest(logits, k), "aten::topk") == (width > 16384)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ties_in_a_topk_of_a_long_row(grids, dtype):
+    kinds = torch.tensor([torch.nan, -torch.nan, torch.inf, 2, 0.0, -0.0, -1e-40, -3, -torch.inf])
+    x = kinds[torch.randint(9, (2, 16400))].to(dtype)
+    expected = x.sort(stable=True, descending=True).indices
+    assert torch.equal(grids.ranked(x, 9)[1], expected[:, :9])
+    assert torch.equal(torch.vmap(lambda row: grids.ranked(row.float(), 16400)[1])(x), expected)
+
+
+def test_long_rows_take_turns_in_the_scratch_of_a_topk(grids):
+    x = torch.randn(5, 2**20)
+    assert calls_in(lambda: assert_same(grids.ranked(x, 3), x.topk(3)[:]), "aten::topk") == 2 + 1
 
 
 def test_listed_dtypes_are_read_as_they_lie(grids):
@@ -164,6 +194,6 @@ def test_elementwise_formulas_of_mixed_dtypes(grids, count):
 
 
 def test_sums_of_two_widths_in_an_elementwise_backward(grids):
-    plain = lambda x, alpha, gamma: gamma * (alpha * x).tanh()  # noqa: E731
-    for alpha in (leaf(1), leaf(8)):
-        assert_alike(grids.affine, plain, [leaf(70, 3, 8), alpha, leaf(3, 8)], 1e-4)
+    plain = lambda x, alpha, gamma, beta: gamma * (alpha * x).tanh() + beta  # noqa: E731
+    for alpha, beta in ((leaf(1), leaf(8)), (leaf(8), leaf(70, 1, 8)), (leaf(8), leaf(70, 3, 8))):
+        assert_alike(grids.affine, plain, [leaf(70, 3, 8), alpha, leaf(3, 8), beta], 1e-4)

@@ -52,7 +52,9 @@ class Cost:
 #: For some passes of some ops, why a budget cannot hold.
 _REASONS = {
     "dyt .* instructions": "`tanh` takes 20 an element, and a step finds four inputs by strides.",
-    "dyt backward bytes": "Autograd sums the gradient of `beta`, and so reads `out_grad` again.",
+    "group_norm forward instructions": "It walks a row three times, and sums the mean exactly.",
+    "multimodal_rope backward instructions": "Each head chooses among three tables again.",
+    "(grpo|cispo|sapo)_loss backward wide": "The 8 bools of a thread's mask take only 64 bits.",
     "(poly|modulated_rms|group)_norm backward instructions": (
         "It has four or more sums beside its result, and no product is fused with an addition."
     ),

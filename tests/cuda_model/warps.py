@@ -38,6 +38,13 @@ def _after(register, count):
     return register if number == "Z" else f"{kind}{int(number) + count}"
 
 
+def _clears_a_flag(operands):
+    """Spare predicates are kept in the bits of a register, whose other bits are garbage."""
+    target, source, mask, _, table, *_ = operands
+    cleared = int(mask, 16) ^ WORD if mask.startswith("0x") else 0
+    return target == source and table == "0xc0" and cleared.bit_count() == 1 and cleared < 2**31
+
+
 class Warp:
     def __init__(self, code, launch, block, number):
         self._code, self.issued, self._values = code, Issued(), {}
@@ -139,6 +146,8 @@ class Warp:
         read = [
             self._read(x, is_long=at == long_at) for at, x in enumerate(operands) if at >= count
         ]
+        if name == "LOP3" and read[0] is None and _clears_a_flag(operands):
+            read[0] = 0 * LANES
         is_known = name in MEANINGS and all(each is not None for each in read)
         results = MEANINGS[name](modifiers, *read) if is_known else [None] * count
         written = written[::-1] if name == "LOP3" else written

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from opwright.compiler.forms.gather import GROUPS
 from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
 from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store
@@ -40,6 +41,10 @@ def _is_plain(step: Reduce) -> bool:
 def _is_free(loop: Loop) -> bool:
     """Whether it takes all its turns, and in any order."""
     return not (loop.bounds or loop.direction or any(loop.axis in s.ordered for s in loop.steps))
+
+
+def _rankings(part: Part) -> list[Reduce]:
+    return [step for step in steps_in(part) if isinstance(step, Reduce) and step.op is TOP]
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +140,30 @@ class Grid:
         """Whether each thread has the accumulators of its own pack."""
         return _is_plain(step) and self.columns_of(step) == (self._tiled_lane,)
 
+    @cached_property
+    def phased(self) -> Sequence[Part]:
+        """The parts that tiles could share. torch selects for a `topk`, and one team goes on."""
+        ranked = (at for at, part in enumerate(self.parts) if _rankings(part))
+        return self.parts[: next(ranked, len(self.parts)) + 1]
+
+    @cached_property
+    def ranking(self) -> Reduce | None:
+        """The `topk` with which the phases of a long row end."""
+        steps = [step for part in self.phased for step in steps_in(part)]
+        rankings = _rankings(self.phased[-1])
+        others = (step for step in steps if isinstance(step, Reduce) and step not in rankings)
+        may_split = (
+            self.rows
+            and len(rankings) == 1
+            and not (self.shared or self.sorts or self.schedule.nesting.is_pinned)
+            and all(_is_plain(step) and not self.needs_scratch(step) for step in others)
+            and not any(isinstance(step, Overwrite) for step in steps)
+        )
+        return rankings[0] if may_split else None
+
+    def is_phased(self, step: Step) -> bool:
+        return self.cut is Cut.PHASES and any(step in steps_in(part) for part in self.phased)
+
     def _is_mergeable(self) -> bool:
         """Whether all its steps give the same if several teams take them, up to rounding."""
         return (
@@ -160,10 +189,11 @@ class Grid:
             return Cut.MERGE
         if self._tiled_lane:
             return Cut.PACKS if any(map(self.is_lanewise, self.reductions)) else Cut.TILES
-        loops = [part for part in self.parts if isinstance(part, Loop)]
+        loops = [part for part in self.phased if isinstance(part, Loop)]
         are_passes = all(loop.is_innermost and _is_free(loop) for loop in loops)
         is_one_axis = len({loop.axis for loop in loops}) == 1
-        return Cut.PHASES if are_passes and is_one_axis and self._is_mergeable() else Cut.NONE
+        may_split = self.ranking or self._is_mergeable()
+        return Cut.PHASES if are_passes and is_one_axis and may_split else Cut.NONE
 
     def phase_of(self, step: Step) -> int:
         """Each pass ends a phase."""
@@ -173,9 +203,9 @@ class Grid:
     @property
     def ends_without_pass(self) -> bool:
         """Whether a phase must follow the last pass."""
-        last = self.parts[-1]
+        last = self.phased[-1]
         own = (step for step in steps_in(last) if isinstance(step, Reduce))
-        return isinstance(last, Step) or any(map(self.is_of_row, own))
+        return isinstance(last, Step) or bool(self.ranking) or any(map(self.is_of_row, own))
 
     @cached_property
     def spread(self) -> list[Loop]:

@@ -87,6 +87,14 @@ void sort_positions(const Sorting& sorting, int64_t samples, c10::Device device)
   groups.slice(1, starts).copy_(numbers);
 }
 
+void select_keys(const Selection& selection, int64_t samples, c10::Device device) {
+  const auto [first, rows, size, count, keys_a_row, keys_a_sample] = selection;
+  const at::Tensor keys =
+      at::from_blob(first, {samples, rows, size + count}, {keys_a_sample, keys_a_row, 1},
+                    at::device(device).dtype(at::kLong));
+  keys.slice(2, size).copy_(std::get<0>(keys.slice(2, 0, size).topk(count)));
+}
+
 }  // namespace
 
 void run_on_device(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel) {
@@ -105,9 +113,10 @@ void run_on_device(const Op& op, Arguments arguments, const Prepared& call, cons
           .data_ptr();
     };
     const auto sort = [&](const Sorting& each) { sort_positions(each, samples, call.device); };
+    const auto select = [&](const Selection& each) { select_keys(each, samples, call.device); };
     kernel.run_on_device(
         {operands.of_sample(first).data(), call.plan->placed.sizes.data(), attributes.data()},
-        {current_stream(call.device), samples, allocate, sort});
+        {current_stream(call.device), samples, allocate, sort, select});
   }
   operands.copy_back();
 }

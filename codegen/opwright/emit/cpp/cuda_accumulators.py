@@ -36,7 +36,7 @@ class CudaAccumulator(Accumulator):
         self._is_lanewise = self._grid.is_lanewise(step)
         self.is_in_register = self._is_lanewise or not (self.is_scatter or self.columns)
         #: Whether the tiles of a long row each give a part of it.
-        self.is_split = self._grid.cut is Cut.PHASES and self._grid.is_of_row(step)
+        self.is_split = self._grid.is_phased(step) and self._grid.is_of_row(step)
         self._buffer = self._partials = self._merged = ""
 
     def _sizes(self, axes: tuple[str, ...]) -> list[str]:
@@ -91,7 +91,8 @@ class CudaAccumulator(Accumulator):
 
     @property
     def _has_tiled_columns(self) -> bool:
-        return self._grid.cut is not Cut.NONE and self.columns[-1] in self._grid.lanes
+        is_cut = self._grid.cut is not Cut.NONE and not self._grid.ranking
+        return is_cut and self.columns[-1] in self._grid.lanes
 
     def _span(self) -> str:
         """Return the columns that the team has."""

@@ -8,6 +8,7 @@ from opwright.compiler.loops.schedule import Loop, steps_in
 from opwright.compiler.loops.steps import Overwrite, Step
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator, SharedAccumulator, call
+from opwright.emit.cpp.rankings import CudaRanking
 
 # The team of a `put` looks through all its values, which a warp does at once.
 _PUTTING_THREADS = 32
@@ -57,6 +58,15 @@ class LaunchWriter:
         unshared = " || ".join(dict.fromkeys(map(self._operand, grid.unshared)))
         return f"{unshared} ? 1 : {turns}" if unshared else turns
 
+    def _ranking(self, grid: Grid) -> CudaRanking | None:
+        own = grid.ranking and grid.cut is Cut.PHASES and self._accumulators[grid.ranking]
+        return own if isinstance(own, CudaRanking) else None
+
+    def _cut(self, grid: Grid) -> str:
+        if ranking := self._ranking(grid):
+            return ranking.cut
+        return f"Cut::k{grid.cut.name.title()}" * (grid.cut is not Cut.NONE)
+
     def _work(self, grid: Grid, launch: Sequence[Grid]) -> str:
         schedule, own, is_first = grid.schedule, self._own(grid).values(), grid is launch[0]
         kept, wanted = self._product(grid.kept), self._operand(grid.stage)
@@ -69,7 +79,7 @@ class LaunchWriter:
             "kept_rows": f"{wanted} ? {kept or 1} : 0" if wanted and launch[1:] else kept,
             "summed_rows": self._product(grid.summed),
             "width": _largest(self._context.sizes[a] for a in grid.lanes) if grid.lanes else "",
-            "cut": f"Cut::k{grid.cut.name.title()}" * (grid.cut is not Cut.NONE),
+            "cut": self._cut(grid),
             "turns": self._turns(grid),
             "shares_meet": "true" * bool(self._planner.spread(grid) and grid.shares_meet),
             "has_loops": "true" * any(not each.is_innermost for each in loops),
@@ -83,9 +93,9 @@ class LaunchWriter:
 
     def _phases(self, grid: Grid) -> Iterator[str]:
         """Yield, for each, whether it has a pass to run."""
-        passes = [part for part in grid.parts if isinstance(part, Loop)]
+        passes = [part for part in grid.phased if isinstance(part, Loop)]
         yield from (self._wanted(each) or "true" for each in passes)
-        if grid.ends_without_pass:
+        if grid.ends_without_pass and not grid.ranking:
             yield "false"
 
     def _launch(self, launch: Sequence[Grid], block: Block) -> Block:
@@ -102,8 +112,11 @@ class LaunchWriter:
                 )
         numbers = ", ".join(str(self._planner.grids.index(grid) + 1) for grid in launch)
         phases = f"{{{', '.join(self._phases(first))}}}" * (first.cut is Cut.PHASES)
-        function = f"launch_{'phases' if phases else 'stages'}<{numbers}>"
-        block.lines.append(call(function, "device, *this", phases, *names) + ";")
+        selection = ranking.selection if (ranking := self._ranking(first)) else ""
+        function = (
+            f"launch_{'ranking' if selection else 'phases' if phases else 'stages'}<{numbers}>"
+        )
+        block.lines.append(call(function, "device, *this", phases, selection, *names) + ";")
         for step, each in own.items():
             block.lines += each.after_launch(self._wanted(step))
         return block

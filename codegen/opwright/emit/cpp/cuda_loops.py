@@ -132,9 +132,12 @@ class CudaWriter(NestWriter):
         return block
 
     def _row_in_phases(self, grid: Grid, block: Block) -> Block:
-        passes, phase = [part for part in grid.parts if isinstance(part, Loop)], 0
+        passes, phase = [part for part in grid.phased if isinstance(part, Loop)], 0
         for statement in self._planner.row(grid):
-            if isinstance(statement, Do):
+            if grid.ranking and phase == len(passes):
+                self._cut = Cut.NONE
+                self._body((statement,), block)
+            elif isinstance(statement, Do):
                 self._guarded(block, f"grid.runs({phase}) && tile.number == 0", statement)
             elif isinstance(statement, If | Pass):
                 self._guarded(block, f"grid.runs({phase})", statement)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.accumulators import Accumulator
-from opwright.emit.cpp.blocks import Block
-from opwright.emit.cpp.cuda_accumulators import CudaAccumulator
+from opwright.emit.cpp.blocks import Block, Context
+from opwright.emit.cpp.cuda_accumulators import CudaAccumulator, Place
 from opwright.emit.cpp.spelling import Namer
 
 
@@ -29,9 +30,20 @@ class Ranking(Accumulator):
 
 
 class CudaRanking(Ranking, CudaAccumulator):
-    """One team takes a whole row, so it has no parts to merge."""
+    """It has no parts to merge: one team takes a whole row, or else torch selects."""
 
-    _rows = ""
+    def __init__(self, context: Context, step: Reduce, place: Place) -> None:
+        super().__init__(context, step, place)
+        self._rows, self.is_split = "", False
+
+    @property
+    def cut(self) -> str:
+        return f"{self._type()}::kCut"
+
+    @property
+    def selection(self) -> str:
+        """What a launch needs to select between two phases."""
+        return f"{self._rows}, {self._context.sizes[self._node.over[0]]}"
 
     def members(self, namer: Namer) -> Iterator[str]:
         yield from super().members(namer)
@@ -44,7 +56,8 @@ class CudaRanking(Ranking, CudaAccumulator):
 
     def before_launch(self, wanted: str) -> Iterator[str]:
         yield from super().before_launch(wanted)
-        yield f"{self._rows}.allocate(device, grid, {self._length});"
+        has_keys = "grid.is_split" if self._step is self._grid.ranking else "false"
+        yield f"{self._rows}.allocate(device, grid, {self._length}, {has_keys});"
 
     def begin(self, block: Block, wanted: str) -> None:
         self._wanted = wanted

@@ -1,9 +1,10 @@
 // `topk` on a GPU. A team holds its row in memory. It finds a few of the best one after the other,
-// and more by a bitonic sort.
+// and more by a bitonic sort. For a long row of floats, many teams store keys, and torch selects.
 #pragma once
 
 #include <opwright/tensor/cuda/accumulators.cuh>
 #include <opwright/tensor/cuda/memory.cuh>
+#include <opwright/tensor/cuda/stages.cuh>
 
 namespace opwright::tensor {
 
@@ -30,9 +31,17 @@ struct Candidate {
 template <typename Real, typename T>
 class Ranking {
  public:
-  void allocate(const Device& device, const Grid& grid, int64_t size) {
-    size_ = size;
+  static constexpr Cut kCut = std::is_same_v<T, float> ? Cut::kRanking : Cut::kNone;
+
+  void allocate(const Device& device, const Grid& grid, int64_t size, bool has_keys) {
+    size_ = size, has_keys_ = has_keys;
     memory_.allocate(device, grid, size);
+  }
+
+  // The memory of a candidate holds two keys, so the best ones have room behind a row.
+  Selection selection(const Grid& grid, int64_t rows, int64_t count) const {
+    const auto keys = reinterpret_cast<int64_t*>(memory_.data());
+    return {keys, rows, size_, std::min(count, size_), 2 * size_, 2 * size_ * grid.slots};
   }
 
   OPWRIGHT_DEVICE Ranking of_team(const Grid& grid) const {
@@ -45,7 +54,9 @@ class Ranking {
   OPWRIGHT_DEVICE void add(int64_t first, Lanes lanes, const V& terms) const {
     OPWRIGHT_UNROLL
     for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      if (lanes.has(lane)) {
+      if (lanes.has(lane) && has_keys_) {
+        keys()[first + lane] = key_of(terms[lane], first + lane);
+      } else if (lanes.has(lane)) {
         row_[first + lane] = {terms[lane], first + lane};
       }
     }
@@ -53,13 +64,15 @@ class Ranking {
 
   // Writes the positions of the `count` best. Every thread of the team must call it.
   __device__ __attribute__((noinline)) void finish(int64_t count, Line<Real, int64_t> line) const {
-    const bool is_sorted = count > kMostSelected;
+    const bool is_sorted = has_keys_ || count > kMostSelected;
     team::barrier();
-    is_sorted ? sort() : select(count < size_ ? count : size_, line);
+    if (!has_keys_) {
+      is_sorted ? sort() : select(count < size_ ? count : size_, line);
+    }
     for (int64_t rank = team::thread(); rank < count; rank += team::size()) {
       if (is_sorted || rank >= size_) {
         line.elements.write(line.first + rank * line.stride,
-                            rank < size_ ? row_[rank].position : rank);
+                            rank < size_ ? position_of(rank) : rank);
       }
     }
     team::barrier();
@@ -67,6 +80,19 @@ class Ranking {
 
  private:
   static constexpr int64_t kMostSelected = 64;
+
+  OPWRIGHT_DEVICE int64_t* keys() const { return reinterpret_cast<int64_t*>(row_); }
+
+  // Keys have the order of `is_before`: NaN is the largest, and the two zeros tie.
+  OPWRIGHT_DEVICE static int64_t key_of(float value, uint32_t position) {
+    const int32_t bits = math::same_bits<int32_t>(std::abs(value));
+    const int64_t rank = value != value ? INT32_MAX : value < 0 ? -bits : bits;
+    return rank * (int64_t{1} << 32) + ~position;
+  }
+
+  OPWRIGHT_DEVICE int64_t position_of(int64_t rank) const {
+    return has_keys_ ? ~static_cast<uint32_t>(keys()[size_ + rank]) : row_[rank].position;
+  }
 
   OPWRIGHT_DEVICE Candidate<T> best_of_own() const {
     Candidate<T> best{T(), -1};
@@ -109,6 +135,29 @@ class Ranking {
   Scratch<Candidate<T>> memory_;
   Candidate<T>* row_;
   int64_t size_;
+  bool has_keys_;
 };
+
+// As `launch_phases`, for phases of which the last fills `ranking`. One more has the rest of a row.
+template <int... kNumbers, typename Formula, typename Own, typename... Others>
+void launch_ranking(const Device& device, const Formula& formula,
+                    std::initializer_list<bool> passes, const Own& ranking, int64_t count,
+                    const Grid& first, const Others&... others) {
+  if (!first.is_split || first.kept_rows == 0) {
+    return launch_stages<kNumbers...>(device, formula, first, others...);
+  }
+  for (int64_t row = 0; row < first.kept_rows; row += first.slots) {
+    int phase = 0;
+    const auto launch = [&](bool has_pass) {
+      const Grid own = first.in_phase(phase++, has_pass).from_row(row);
+      launch_stages<kNumbers...>(device, formula, own, others...);
+    };
+    std::for_each(passes.begin(), passes.end(), launch);
+    if (passes.end()[-1]) {
+      device.select(ranking.selection(first, std::min(first.slots, first.kept_rows - row), count));
+    }
+    launch(false);
+  }
+}
 
 }  // namespace opwright::tensor

@@ -64,6 +64,13 @@ struct Sorting {
   int64_t positions_a_sample, groups_a_sample;
 };
 
+// For each sample, `rows` of `size` distinct keys. The `count` largest go behind them, in order.
+struct Selection {
+  int64_t* keys;
+  int64_t rows, size, count;
+  int64_t keys_a_row, keys_a_sample;
+};
+
 struct Device {
   void* stream;
   // Of `vmap`. Each launch serves them all.
@@ -71,6 +78,7 @@ struct Device {
   // Memory with no values yet, which stays valid for all that the call puts on the stream.
   c10::function_ref<void*(int64_t bytes)> allocate;
   c10::function_ref<void(const Sorting&)> sort;
+  c10::function_ref<void(const Selection&)> select;
 };
 
 }  // namespace opwright

@@ -53,7 +53,7 @@ struct Tile : Span {
 };
 
 // How a row is cut into tiles, of which each has a team. compiler/loops/grids.py chooses that.
-enum class Cut { kNone, kTiles, kPacks, kPhases, kMerge };
+enum class Cut { kNone, kTiles, kPacks, kPhases, kRanking, kMerge };
 
 struct Work {
   // The rows are all pairs of one of each. The stage's partial results run along the second kind.
@@ -83,7 +83,7 @@ class Grid {
   // The tasks are all combinations of a share, a tile, a kept row and a piece, the fastest first.
   Divisor shares, tiles;
   int64_t kept_rows, summed_rows, pieces;
-  int64_t tile_width, tasks, teams;
+  int64_t tile_width, first_task = 0, tasks, teams;
   // The places for scratch in each sample. The tiles of a row have one between them.
   int64_t slots;
   int team_size, teams_a_block;
@@ -109,6 +109,14 @@ class Grid {
     own.tiles = has_pass ? tiles : Divisor(1);
     own.count_teams();
     own.teams_a_block = teams_a_block;
+    return own;
+  }
+
+  // For only as many rows as it has slots, whose scratch then lasts from one launch to the next.
+  Grid from_row(int64_t row) const {
+    Grid own = *this;
+    own.first_task = row * tiles.size;
+    own.tasks = std::min(tasks, own.first_task + teams);
     return own;
   }
 
@@ -170,12 +178,17 @@ class Grid {
       is_split = true;
       team_size = threads(std::max<int64_t>(packs / 4096, team::kWarp), cuda::kBlockSize);
       packs_a_tile = 8 * team_size * parts(packs, 4096 * team_size);
+    } else if (work.cut == Cut::kRanking && work.width > kLongestWholeRow && !(work.width >> 32)) {
+      is_split = true;
+      team_size = threads(packs, cuda::kBlockSize);
+      packs_a_tile = team_size * parts(packs, 512 * team_size);
     } else {
       // Few blocks can run if they sum columns, so those need more threads each.
       const bool sums_columns = 8 * work.partials >= work.width;
+      // With more threads for a row that has loops, fewer rows share the cache.
       const bool is_long = work.has_loops && work.turns == 1;
-      team_size =
-          threads(parts(packs, kPacksAThread >> (is_long || sums_columns)), cuda::kBlockSize);
+      const int64_t own = is_long ? 1 : kPacksAThread >> sums_columns;
+      team_size = threads(parts(packs, own), cuda::kBlockSize);
     }
     tile_width = packs_a_tile * lanes;
     tiles = Divisor(parts(packs, packs_a_tile));
@@ -221,7 +234,8 @@ template <typename Body>
 OPWRIGHT_DEVICE void for_each_task(const Grid& grid, const Body& body) {
   if (team::number() < grid.teams) {
     OPWRIGHT_ONE_COPY
-    for (int64_t number = team::number(); number < grid.tasks; number += grid.teams) {
+    for (int64_t number = grid.first_task + team::number(); number < grid.tasks;
+         number += grid.teams) {
       body(Task{number});
     }
   }

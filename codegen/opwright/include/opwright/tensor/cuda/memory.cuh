@@ -221,6 +221,8 @@ class Scratch {
     data_ = static_cast<T*>(device.allocate(device.samples * grid.slots * count * sizeof(T)));
   }
 
+  T* data() const { return data_; }
+
   OPWRIGHT_DEVICE T* of_team(const Grid& grid) const {
     return data_ + (team::sample() * grid.slots + grid.slot()) * count_;
   }
