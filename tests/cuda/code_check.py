@@ -17,7 +17,7 @@ import opwright_ops  # noqa: F401
 from opwright.jit import targets
 from opwright.jit.cuda_toolkit import find_toolkit
 from opwright.runtime import library
-from opwright.runtime.building import native
+from opwright.runtime.building.recipes import kernel_recipe
 from support.projects import ROOT, entry, write_files, write_project
 
 FEW = ("cos", "gelu_grad", "gate")
@@ -61,7 +61,7 @@ def kernels_of(monkeypatch, tmp_path):
 
     def compiled(sources, arch):
         for source in sources:
-            write_files(tmp_path, (recipe := native.kernel_recipe(source)).files)
+            write_files(tmp_path, (recipe := kernel_recipe(source)).files)
         write_files(tmp_path, {"all.cu": "".join(f'#include "{s.units[0]}"\n' for s in sources)})
         includes = [f"-I{each}" for each in ("include", *include_paths())]
         flags = ["-std=c++20", *COMMON_NVCC_FLAGS, *recipe.flags, *includes, f"-arch={arch}"]

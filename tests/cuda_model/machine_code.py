@@ -14,7 +14,7 @@ from pathlib import Path
 from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
 from opwright.jit import targets
-from opwright.runtime.building import native
+from opwright.runtime.building.recipes import kernel_recipe
 from support.projects import ROOT, write_files
 
 _CACHE = ROOT / "build" / "cuda-model"
@@ -72,7 +72,7 @@ def plain_name(demangled):
 def _listing(sources):
     files = {name: text for each in sources for name, text in each.files.items()}
     # The emulator's headers must not hide the toolkit's.
-    files = {**native.kernel_recipe(sources[0]).files, **files}
+    files = {**kernel_recipe(sources[0]).files, **files}
     files = {name: text for name, text in files.items() if not re.match(r"include/\w+\.h", name)}
     files["all.cu"] = "".join(files[each.units[0]] for each in sources)
     flags = ["-std=c++20", "-O3", "--fmad=false", *COMMON_NVCC_FLAGS, *targets.version_flags()]

@@ -1,6 +1,7 @@
 """When kernels compile, and what a reload changes."""
 
 import platform
+import re
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch
 import opwright
 from opwright.compatibility import require_runtime
 from opwright.jit.precompiled import kernel_library
-from opwright.runtime.building.native import kernel_recipe
+from opwright.runtime.building import native
+from opwright.runtime.building.recipes import first_part_recipe, kernel_recipe, second_part_recipe
 from opwright.runtime.library import kernel_sources
 from support.projects import ROOT, entry, output_of, run_cli, write_project
 from support.tensors import assert_same
@@ -19,7 +21,30 @@ def load(folder, expr, package, args="Tensor x"):
     return opwright.load(write_project(folder, spec), package=package)
 
 
-def test_only_a_real_call_compiles(ops, tmp_path, monkeypatch):
+def test_each_source_of_the_runtime_is_in_one_part():
+    parts = first_part_recipe(), second_part_recipe()
+    units = "".join(part.files[unit] for part in parts for unit in part.units)
+    sources = [name for name in parts[0].files if re.fullmatch(r"csrc/.*\.cpp", name)]
+    assert sorted(re.findall('#include "(.*)"', units)) == sorted(sources)
+
+
+def test_the_second_part_of_the_runtime_waits_for_its_first_use():
+    code = """
+import torch, opwright_ops as ops
+from concurrent.futures import ThreadPoolExecutor
+from opwright.runtime.building.native import load_second_part
+x = torch.ones(3, 2)
+assert ops.multiply(x, torch.tensor([2.0, 3.0])).sum() == 15
+print(load_second_part.cache_info().currsize)
+x.requires_grad_()
+print(sum(ThreadPoolExecutor(4).map(lambda n: ops.multiply(x, n).sum().item(), range(4))))
+print(load_second_part.cache_info().currsize)
+"""
+    assert output_of(code).split() == ["0", "36.0", "1"]
+
+
+def test_only_a_real_call_compiles(tmp_path, monkeypatch):
+    native.load_second_part()
     monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
     library = load(tmp_path, "x * x", "lazy")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from opwright.jit.precompiled import compile_kernel, compile_with_headers
-from opwright.runtime.building import native
+from opwright.runtime.building.recipes import kernel_recipe
 from opwright.runtime.library import kernel_sources
 from support.tiny import recipe
 
@@ -23,7 +23,7 @@ def test_headers_are_used_where_they_can_be_and_change_nothing(ops, tmp_path, mo
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("OPWRIGHT_CACHE_DIR", str(tmp_path / "a $cache: here"))
     (source,) = (each for each in kernel_sources(ops.__name__, "cpu") if each.op == "silu")
-    kernel = native.kernel_recipe(source)
+    kernel = kernel_recipe(source)
 
     def built(kernel):
         """With whether it had to read at::vec's header."""

@@ -3,7 +3,7 @@
 
 #include "op.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 // Whether one of the op's deferrable attributes is a 0-d tensor.
 bool has_deferred(const Op& op, Arguments arguments);
@@ -19,4 +19,4 @@ void read_deferred(const Call& call);
 // AOTInductor passes None for an empty list.
 void restore_empty_lists(const Call& call);
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

@@ -4,7 +4,7 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "hand_written/hand_written.h"
+#include "tensors/overlap.h"
 
 namespace py = pybind11;
 
@@ -258,6 +258,13 @@ std::function<const KernelList*(size_t)> kernel_loader(py::handle function) {
   return [function = function.inc_ref()](size_t nesting) {
     const InPython in_python;
     return reinterpret_cast<const KernelList*>(function(nesting).cast<uintptr_t>());
+  };
+}
+
+std::function<const SecondPart*()> second_part_loader(py::handle function) {
+  return [function = function.inc_ref()] {
+    const InPython in_python;
+    return reinterpret_cast<const SecondPart*>(function().cast<uintptr_t>());
   };
 }
 

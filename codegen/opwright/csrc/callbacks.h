@@ -4,7 +4,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Export.h>
 
-#include "op.h"
+#include "second_part.h"
 
 // From torch/csrc/jit/python/pybind_utils.h, which would add seconds to the runtime's build.
 namespace torch::jit {
@@ -58,5 +58,8 @@ std::unique_ptr<Planner> make_planner(const Op& op, pybind11::handle function, b
 
 // `function()` returns the address of a KernelList.
 std::function<const KernelList*(size_t)> kernel_loader(pybind11::handle function);
+
+// `function()` returns the address of a SecondPart.
+std::function<const SecondPart*()> second_part_loader(pybind11::handle function);
 
 }  // namespace opwright

@@ -3,7 +3,9 @@
 
 #include "attributes.h"
 #include "op.h"
+#include "second_part.h"
 #include "tensors/layout.h"
+#include "transforms/autocast.h"
 
 namespace opwright {
 namespace {
@@ -14,11 +16,12 @@ struct Entry {
   std::vector<c10::RegistrationHandleRAII> kernels;
 };
 
-template <void (*kRun)(const Call&)>
+using Runner = void (*)(const Call&);
+
 class BoxedKernel final : public c10::OperatorKernel {
  public:
-  BoxedKernel(const Entry& entry, Form form, c10::DispatchKey key)
-      : entry_(entry), form_(form), key_(key) {}
+  BoxedKernel(const Entry& entry, Form form, c10::DispatchKey key, Runner run)
+      : entry_(entry), form_(form), key_(key), run_(run) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) {
     const Call call{*entry_.op.load(std::memory_order_acquire), form_, handle, key_, keys, *stack};
@@ -26,16 +29,17 @@ class BoxedKernel final : public c10::OperatorKernel {
     check_storage(call.op, call.arguments(), call.in_place());
     restore_empty_lists(call);
     call.op.check_requirements(call.arguments());
-    kRun(call);
+    run_(call);
   }
 
  private:
   const Entry& entry_;
   Form form_;
   c10::DispatchKey key_;
+  Runner run_;
 };
 
-template <void (*kRun)(const Call&)>
+template <Runner kRun>
 void run_with_numbers(const Call& call) {
   read_deferred(call);
   if (call.key != c10::DispatchKey::Meta) {  // where the numbers are only placeholders
@@ -49,9 +53,8 @@ struct Registrar {
   const Overload& overload;
   Form form;
 
-  template <void (*kRun)(const Call&)>
-  void add(c10::DispatchKey key) const {
-    auto kernel = std::make_unique<BoxedKernel<kRun>>(entry, form, key);
+  [[gnu::noinline]] void add(c10::DispatchKey key, Runner run) const {
+    auto kernel = std::make_unique<BoxedKernel>(entry, form, key, run);
     entry.kernels.push_back(c10::Dispatcher::singleton().registerImpl(
         overload.handle.operator_name(), key,
         c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,
@@ -59,28 +62,11 @@ struct Registrar {
   }
 
   // For a kernel that needs the values of the attributes.
-  template <void (*kRun)(const Call&)>
+  template <Runner kRun>
   void add_with_numbers(c10::DispatchKey key) const {
-    overload.is_deferred ? add<run_with_numbers<kRun>>(key) : add<kRun>(key);
+    add(key, overload.is_deferred ? run_with_numbers<kRun> : kRun);
   }
 };
-
-void run_composite(const Call& call) {
-  if (call.in_place() && !call.op.mutates()) {
-    run_and_copy_back(call);
-  } else if (run_distributed(call)) {
-    return;
-  } else if (call.op.backward) {
-    run_with_autograd(call);
-  } else if (call.in_place()) {
-    check_unrecorded(call);
-    const auto written = written_tensors(call);
-    run_hand_written(call);
-    bump_versions(written);  // an op from TORCH_LIBRARY does not
-  } else {
-    run_hand_written(call);
-  }
-}
 
 // For the devices that a formula has no kernels for.
 void refuse_backend(const Call& call) {
@@ -124,7 +110,7 @@ void register_backends(const Op& op, const Registrar& registrar) {
       op.item ? registrar.add_with_numbers<run_over_lists>(key)
               : registrar.add_with_numbers<run_formula>(key);
     }
-    return registrar.add<refuse_backend>(Key::CompositeExplicitAutograd);
+    return registrar.add(Key::CompositeExplicitAutograd, refuse_backend);
   }
   // It serves every device, and calls with no tensor to dispatch on.
   registrar.add_with_numbers<run_hand_written>(Key::CompositeExplicitAutograd);
@@ -139,34 +125,34 @@ void register_kernels(const Op& op, const Registrar& registrar) {
   const bool in_place = registrar.form != Form::Functional;
   if (op.autocast != Autocast::Off && !in_place) {
     for (const auto& [key, device] : autocast_keys()) {
-      registrar.add<run_with_autocast>(key);
+      registrar.add(key, run_with_autocast);
     }
   }
   if (registrar.form == Form::Writing || (in_place && has_unusual_target(op))) {
-    registrar.add<run_and_copy_back>(Key::FuncTorchDynamicLayerFrontMode);
+    registrar.add(Key::FuncTorchDynamicLayerFrontMode, run_and_copy_back);
   }
   if (op.views.bits == 0) {
-    registrar.add<run_legacy_batched>(Key::Batched);
+    registrar.add(Key::Batched, run_legacy_batched);
   }
   if (op.is_composite()) {
     for (const Key key :
          {Key::CompositeImplicitAutograd, Key::FuncTorchBatched, Key::Functionalize}) {
-      registrar.add<run_composite>(key);
+      registrar.add(key, run_composite);
     }
     if (op.autocast == Autocast::Off) {  // `vmap` must see a draw even if no argument is batched
-      registrar.add<run_composite>(Key::FuncTorchVmapMode);
+      registrar.add(Key::FuncTorchVmapMode, run_composite);
     }
     return;
   }
   register_backends(op, registrar);
-  registrar.add<run_with_autograd>(Key::Autograd);
-  op.item ? registrar.add<run_item_by_item>(Key::FuncTorchBatched)
+  registrar.add(Key::Autograd, run_with_autograd);
+  op.item ? registrar.add(Key::FuncTorchBatched, run_item_by_item)
           : registrar.add_with_numbers<run_batched>(Key::FuncTorchBatched);
   if (in_place) {
-    registrar.add<run_and_bump_versions>(Key::ADInplaceOrView);
+    registrar.add(Key::ADInplaceOrView, run_and_bump_versions);
   }
   if (in_place && !is_traced_as_it_is(op, registrar.overload, registrar.form)) {
-    registrar.add<run_and_copy_back>(Key::Functionalize);
+    registrar.add(Key::Functionalize, run_and_copy_back);
   }
 }
 
@@ -190,7 +176,7 @@ void install_overload(const Op& op, const Overload& overload, Form form) {
 
 }  // namespace
 
-void install(const Op& op) {
+[[gnu::cold]] void install(const Op& op) {
   for (const Form form : {Form::Functional, Form::InPlace, Form::Writing}) {
     for (const Overload& overload : op.overloads(form)) {
       install_overload(op, overload, form);

@@ -4,11 +4,11 @@
 
 #include "callbacks.h"
 #include "formula/promotion.h"
-#include "hand_written/hand_written.h"
 #include "module.h"
+#include "second_part.h"
 #include "tensors/layout.h"
 #include "tensors/overlap.h"
-#include "transforms/autograd.h"
+#include "transforms/recording.h"
 
 namespace py = pybind11;
 
@@ -121,6 +121,9 @@ PYBIND11_MODULE(opwright_runtime, module) {
   py::class_<opwright::Op, std::unique_ptr<opwright::Op, py::nodelete>>(module, "Op",
                                                                         py::module_local());
   module.def("define_schema", torch::wrap_pybind_function(&opwright::define_schema));
+  module.def("set_second_part", [](py::handle function) {
+    opwright::set_second_part(opwright::second_part_loader(function));
+  });
   module.def("define", &opwright::define);
   module.def("fake", torch::wrap_pybind_function(&opwright::fake));
   module.def("distribute", &opwright::distribute);

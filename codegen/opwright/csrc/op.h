@@ -14,7 +14,7 @@
 #include "plan.h"
 #include "values.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 // The dtype classes, in promotion order.
 enum class Kind { Bool, Integer, Floating, Complex };
@@ -264,41 +264,11 @@ bool holds_its_elements(const c10::TensorImpl& tensor);
 
 std::optional<int64_t> current_vmap_level();
 
-// The dispatch keys of autocast, with their devices.
-c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys();
-
-// The kernels that `install` registers.
+// Two of the kernels that `install` registers. second_part.h has the others.
 void run_formula(const Call& call);
-void run_over_lists(const Call& call);
-void run_item_by_item(const Call& call);
-void run_hand_written(const Call& call);
-void run_with_autocast(const Call& call);
 void run_with_autograd(const Call& call);
-void run_batched(const Call& call);
-void run_legacy_batched(const Call& call);
-void run_and_bump_versions(const Call& call);
-void run_and_copy_back(const Call& call);
-
-// Runs a backward formula, and sums each output to its shape in `shapes`. One with no shape is
-// skipped. False if it has done nothing, since no sum would gain by it.
-bool run_summing(const Op& op, Stack& stack, c10::ArrayRef<std::optional<c10::IntArrayRef>> shapes);
 
 // Whether it has run the call, which it does for DTensors if `op.distribute` is set.
 bool run_distributed(const Call& call);
 
-// Raises if autograd would have to record a write to an argument under `mutates`.
-void check_unrecorded(const Call& call);
-
-// The tensors that the call overwrites.
-using Written = c10::SmallVector<at::Tensor, 4>;
-Written written_tensors(const Call& call);
-
-void bump_versions(c10::ArrayRef<at::Tensor> tensors);
-
-// What the functional form gives for the arguments of a call in place.
-Stack results_before_writing(const Call& call);
-
-// Overwrites the targets among `arguments` with `results`, and puts them in their place.
-void copy_back(const Op& op, Arguments arguments, Stack& results);
-
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

@@ -7,9 +7,10 @@
 #include <unordered_map>
 
 #include "products/plan.h"
+#include "shared.h"
 #include "values.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 struct Meta {
   at::SymDimVector sizes;
@@ -87,4 +88,4 @@ class Planner {
   std::unordered_map<std::string, std::shared_ptr<const Plan>> known_;
 };
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

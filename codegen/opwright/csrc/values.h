@@ -5,7 +5,9 @@
 #include <ATen/core/function_schema.h>
 #include <ATen/core/stack.h>
 
-namespace opwright {
+#include "shared.h"
+
+namespace OPWRIGHT_SHARED opwright {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 using Stack = torch::jit::Stack;
@@ -96,4 +98,4 @@ inline std::string dtype_name(c10::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
 }
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

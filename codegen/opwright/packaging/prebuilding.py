@@ -18,9 +18,10 @@ def prebuild(project: Project, folder: Path) -> None:
     """With no devices selected, it covers those that this build of torch has."""
     wheel = project.settings.wheel
     import_files(project.package, project.generate(project.root.resolve(), wheel.selection).files)
-    recipes = [native.runtime_recipe()]
+    recipes = []
     for device in wheel.selection.devices or DEVICES[: 1 + bool(torch.version.cuda)]:
         for instruction_set in (device == "cpu" and wheel.instruction_sets) or [""]:
             sources = kernel_sources(project.package, device, is_complete=True)
             recipes += compile_kernels(sources, instruction_set)
-    prebuilt.write(folder, ((recipe, kernel_library(recipe)) for recipe in recipes))
+    kernels = ((recipe, kernel_library(recipe)) for recipe in recipes)
+    prebuilt.write(folder, [*native.runtime_libraries(), *kernels])

@@ -270,5 +270,6 @@ def build_all(package: str, device: str, *, is_complete: bool = False) -> int:
     entries = loaded_ops[package].entries
     sources = kernel_sources(package, device, is_complete=is_complete)
     sources = [each for each in sources if is_complete or not entries[each.op].op.is_stage]
+    native.load_second_part()
     build_kernels(sources)
     return len(sources)

@@ -74,6 +74,16 @@ class Binding {
     });
   }
 
+  // On the calling thread, since it may load the second part of the runtime.
+  void find_converters(const Kernel& kernel) {
+    for (Stored& stored : stored_) {
+      const c10::ScalarType wanted = kernel.operand_dtypes[stored.operand];
+      if (stored.is_summed || stored.dtype != wanted) {
+        stored.converter = converter_of(stored, wanted);
+      }
+    }
+  }
+
   // Whether a device's kernel for dense operands takes their dtypes.
   bool has_dense_dtypes(const Kernel& kernel) const {
     return std::all_of(stored_.begin(), stored_.end(), [&](const Stored& stored) {

@@ -3,9 +3,10 @@
 #pragma once
 
 #include "formula/promotion.h"
+#include "second_part.h"
 #include "tensors/layout.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 struct Prepared {
   Promotion promotion;
@@ -30,11 +31,8 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<
 // The output itself is then the first part, expanded. On a device, all offsets must fit in 31 bits.
 using Sums = c10::ArrayRef<at::Tensor>;
 
-// The drivers: one for an elementwise formula, two for a tensor formula, and one for its products.
+// The driver of an elementwise formula.
 void run_elementwise(const Op& op, Arguments arguments, const Prepared& call, Sums sums = {});
-void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
-void run_on_device(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
-void run_in_blocks(const Op& op, Arguments arguments, const Prepared& call);
 
 // Integers among the floats need the formula's own kernels. See mixed.h.
 inline bool runs_in_blocks(const Prepared& call) {
@@ -55,4 +53,4 @@ void* current_stream(c10::Device device);
 // What a kernel of `dtype` gets as its `attributes`.
 c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments, c10::ScalarType dtype);
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

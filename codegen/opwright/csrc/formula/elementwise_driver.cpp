@@ -22,9 +22,9 @@ int64_t grain_of(const Op& op) {
 // A call on the CPU, of which any thread can take any run of elements.
 class CpuLoop {
  public:
-  CpuLoop(const Kernel& kernel, const Binding& binding, bool dense)
-      : kernel_(kernel), binding_(binding) {
+  CpuLoop(const Kernel& kernel, Binding& binding, bool dense) : kernel_(kernel), binding_(binding) {
     if (!dense || binding.needs_conversion(kernel)) {
+      binding.find_converters(kernel);
       grid_.emplace(binding.tensors());
     }
   }
@@ -145,7 +145,7 @@ c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments,
 
 void run_elementwise(const Op& op, Arguments arguments, const Prepared& call, Sums sums) {
   const Kernel& kernel = kernel_of(op, call.promotion);
-  const Binding binding(op, arguments, call, sums);
+  Binding binding(op, arguments, call, sums);
   if (kernel.loop != nullptr) {
     on_threads(binding.first_output().numel(), grain_of(op), CpuLoop(kernel, binding, call.dense));
   } else {
@@ -166,7 +166,7 @@ void execute_together(const Op& op, c10::ArrayRef<Stack> arguments, std::vector<
       continue;
     }
     const Kernel& kernel = kernel_of(op, promotion);
-    const Binding& binding = bindings.emplace_back(op, arguments[i], calls[i]);
+    Binding& binding = bindings.emplace_back(op, arguments[i], calls[i]);
     if (kernel.loop != nullptr) {
       loops.emplace_back(kernel, binding, dense);
       starts.push_back(starts.back() + binding.first_output().numel());

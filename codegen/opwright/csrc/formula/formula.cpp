@@ -201,11 +201,8 @@ void run_driver(const Op& op, Arguments arguments, const Prepared& call) {
         call.plan ? exact.op.planner->plan(exact.arguments, call.promotion.dtype) : nullptr;
     run_driver(exact.op, exact.arguments,
                {exact.promotion, call.device, call.outputs, call.dense, plan});
-  } else if (runs_in_blocks(call)) {
-    run_in_blocks(op, arguments, call);
   } else if (call.plan) {
-    const Kernel& kernel = kernel_of(op, call.promotion, call.plan->placed.nesting);
-    (kernel.run ? run_on_cpu : run_on_device)(op, arguments, call, kernel);
+    run_tensor_formula(op, arguments, call);
   } else {
     run_elementwise(op, arguments, call);
   }

@@ -5,7 +5,9 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
-namespace opwright {
+#include "shared.h"
+
+namespace OPWRIGHT_SHARED opwright {
 
 // Calls `body(begin, end)` for runs of elements. A thread gets about `grain` of them, or more.
 void on_threads(int64_t numel, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
@@ -36,4 +38,4 @@ class Grid {
   c10::SmallVector<int64_t, 32> strides_;  // indexed [dim][tensor]
 };
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

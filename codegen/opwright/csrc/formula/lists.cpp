@@ -3,6 +3,7 @@
 
 #include "formula/calls.h"
 #include "tensors/overlap.h"
+#include "transforms/inplace.h"
 
 namespace opwright {
 namespace {

@@ -1,6 +1,6 @@
 #include "formula/operands.h"
 
-#include "formula/staging.h"
+#include "formula/converting.h"
 #include "tensors/memory.h"
 
 namespace opwright {
@@ -203,6 +203,14 @@ void CpuOperands::join_rest(const at::Tensor& tensor, const Placed::Axis& placed
     axis.dims = &rest_[first];
     axis.num_dims = rest_.size() - first;
   }
+}
+
+void run_tensor_formula(const Op& op, Arguments arguments, const Prepared& call) {
+  if (runs_in_blocks(call)) {
+    return run_in_blocks(op, arguments, call);
+  }
+  const Kernel& kernel = kernel_of(op, call.promotion, call.plan->placed.nesting);
+  (kernel.run ? run_on_cpu : run_on_device)(op, arguments, call, kernel);
 }
 
 }  // namespace opwright

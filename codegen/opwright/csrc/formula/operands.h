@@ -97,4 +97,9 @@ class CpuOperands : public TensorOperands {
 // As `copy_`, for two tensors on the CPU with one shape and one dtype.
 void copy_across(const at::Tensor& target, const at::Tensor& source);
 
+// The drivers of a tensor formula: one for each kind of kernel, and one for its products.
+void run_on_cpu(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
+void run_on_device(const Op& op, Arguments arguments, const Prepared& call, const Kernel& kernel);
+void run_in_blocks(const Op& op, Arguments arguments, const Prepared& call);
+
 }  // namespace opwright

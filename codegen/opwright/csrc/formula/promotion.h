@@ -3,7 +3,7 @@
 
 #include "op.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 struct Promotion {
   c10::ScalarType dtype;  // selects the kernel
@@ -47,4 +47,4 @@ struct ExactCall {
 // The kernel that the call runs. A half one would round wide integers, so it is then a wider one.
 const Kernel& kernel_of(const Op& op, const Promotion& promotion, size_t nesting = 0);
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

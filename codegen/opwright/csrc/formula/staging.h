@@ -5,7 +5,10 @@
 #include <c10/util/ArrayRef.h>
 #include <opwright/tensor/abi.h>
 
-namespace opwright {
+#include "formula/movers.h"
+#include "shared.h"
+
+namespace OPWRIGHT_SHARED opwright {
 
 // An operand that lies in memory.
 struct Stored {
@@ -14,6 +17,8 @@ struct Stored {
   bool is_output;
   // For an output that is added to doubles, whatever `dtype` says, and not stored.
   bool is_summed = false;
+  // For one that is summed, or that a CPU kernel takes in another dtype.
+  Mover converter = {};
 };
 
 // Runs `kernel` on `rows` by `columns` elements. `data` has an entry for each of `stored`. So has
@@ -21,12 +26,6 @@ struct Stored {
 void run_staged(const Kernel& kernel, const Operands& operands, size_t num_operands,
                 c10::ArrayRef<Stored> stored, char** data, const int64_t* strides, int64_t columns,
                 int64_t rows);
-
-// Whether an output of this dtype can be summed.
-bool is_summable(c10::ScalarType dtype);
-
-// Copies `count` elements, and converts them.
-void convert_run(Run target, Run source, int64_t count);
 
 // Whether operands can have this dtype.
 bool is_supported(c10::ScalarType dtype);
@@ -36,4 +35,4 @@ Number read_number(const void* source, c10::ScalarType dtype);
 // `number` as a tensor of `dtype` would hold it.
 Number round_number(const Number& number, c10::ScalarType dtype);
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

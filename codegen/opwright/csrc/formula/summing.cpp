@@ -1,5 +1,5 @@
-// A backward formula that sums the gradient of a broadcast input as it goes. Autograd
-// would first have it written at full size.
+#include "formula/summing.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "formula/calls.h"
+#include "formula/converting.h"
 #include "formula/staging.h"
 #include "kernels.h"
 #include "tensors/layout.h"
@@ -61,7 +62,6 @@ at::Tensor total_of(const at::Tensor& sums, c10::IntArrayRef shape, c10::ScalarT
   return total;
 }
 
-using Shapes = c10::ArrayRef<std::optional<c10::IntArrayRef>>;
 using Outputs = c10::SmallVector<at::Tensor, 4>;
 
 // The call, once it is known to reach its kernel directly.
@@ -69,6 +69,7 @@ struct Summing {
   const Op& op;
   Arguments arguments;
   Shapes shapes;
+  Positions known;
   const Promotion& promotion;
   c10::IntArrayRef sizes;
 
@@ -88,7 +89,8 @@ Outputs sums_on_cpu(const Summing& call) {
   const int64_t most = std::max(c10::multiply_integers(call.sizes) / kFewestTerms, kFewSums);
   Outputs sums(call.op.num_outputs());
   for (const size_t i : c10::irange(sums.size())) {
-    if (const int64_t count = call.count(i); count && count * threads <= most) {
+    if (const int64_t count = call.count(i);
+        count && count * threads <= most && !call.known.has(i)) {
       sums[i] = empty_on_cpu({threads, count}, at::kDouble);
       std::memset(sums[i].mutable_data_ptr(), 0, sums[i].nbytes());
     }
@@ -155,7 +157,7 @@ Outputs sums_on_device(const Summing& call, const Kernel& kernel, const Tensors&
 
 }  // namespace
 
-bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
+bool run_summing(const Op& op, Stack& stack, Shapes shapes, Positions known) {
   const Tensors tensors = tensor_operands(op, stack);
   if (!op.is_elementwise() || !reaches_kernel_directly(tensors)) {
     return false;
@@ -167,7 +169,7 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
   const c10::IntArrayRef strides = C10_AS_INTARRAYREF_SLOW(layout);
   const c10::Device device = common_device(op, tensors);
   const Promotion promotion = promote(op, stack, device.type());
-  const Summing call{op, stack, shapes, promotion, C10_AS_INTARRAYREF_SLOW(sizes)};
+  const Summing call{op, stack, shapes, known, promotion, C10_AS_INTARRAYREF_SLOW(sizes)};
   const bool is_mixed = promotion.needs_exact_form || promotion.has_wide_integers;
   if (is_mixed || c10::multiply_integers(call.sizes) == 0) {
     return false;
@@ -184,7 +186,7 @@ bool run_summing(const Op& op, Stack& stack, Shapes shapes) {
       outputs[i] = on_cpu
                        ? expanded(sums[i], *shapes[i], call.sizes)
                        : sums[i][0].view(last_dims(call.sizes, sums[i].size(1))).expand(call.sizes);
-    } else if (shapes[i]) {
+    } else if (shapes[i] && !known.has(i)) {
       outputs[i] =
           on_cpu ? empty_on_cpu(call.sizes, strides, call.dtype(i))
                  : at::empty_strided(call.sizes, strides, at::device(device).dtype(call.dtype(i)));

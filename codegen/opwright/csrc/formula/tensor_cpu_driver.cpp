@@ -1,5 +1,6 @@
 // The driver of a tensor formula's CPU kernel.
 #include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
 
 #include "formula/calls.h"
 #include "formula/grid.h"

@@ -2,9 +2,9 @@
 // element at a time.
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/Version.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -15,102 +15,155 @@
 namespace opwright {
 namespace {
 
-// The side of a square that is turned in the cache. A narrow tensor has longer pieces of its area.
-constexpr int64_t kSide = 64, kArea = kSide * kSide;
+// The side of a piece, which is one task. A narrow tensor has longer pieces of that area.
+constexpr int64_t kSide = 128, kArea = kSide * kSide;
 
 // Part of a matrix, whose rows are dense.
 struct Piece {
   char* first;
   int64_t stride;
+
   char* row(int64_t number) const { return first + number * stride; }
+  Piece at(int64_t number, int64_t bytes) const { return {row(number) + bytes, stride}; }
 };
 
-template <typename T>
+template <typename T, int kBytes>
 struct VectorOf {
-  typedef T type __attribute__((vector_size(16)));
+  typedef T type __attribute__((vector_size(kBytes)));
 };
 
-template <typename T>
-struct Turning {
-  static constexpr int kCount = 16 / sizeof(T);
-  using Vector = typename VectorOf<T>::type;
-  using Block = std::array<Vector, kCount>;
+// Vectors come by reference, since these functions serve several instruction sets.
+template <int... kSources, typename V>
+C10_ALWAYS_INLINE void shuffle(V& result, const V& a, const V& b) {
+#ifdef __clang__
+  result = __builtin_shufflevector(a, b, kSources...);
+#else
+  result = __builtin_shuffle(a, b, V{kSources...});
+#endif
+}
 
-  template <int kFirst, int... kLane>
-  static Vector interleaved(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
-    return Vector{(kLane % 2 ? b : a)[kFirst + kLane / 2]...};
-  }
+// A square whose rows are vectors. Shuffles are cheap within a *part* of 16 bytes, so it first
+// turns each smaller square that those form, and then moves whole parts.
+template <typename T, int kBytes>
+struct Square {
+  static constexpr int kLanes = kBytes / sizeof(T), kCount = 16 / sizeof(T), kParts = kBytes / 16;
+  using Vector = typename VectorOf<T, kBytes>::type;
+  using Words = typename VectorOf<int64_t, kBytes>::type;
 
-  template <int kRounds = kCount / 2>
-  C10_ALWAYS_INLINE static Block turned(const Block& rows) {
-    if constexpr (kRounds == 0) {
-      return rows;
-    } else {
-      constexpr auto kLanes = std::make_integer_sequence<int, kCount>();
-      Block next;
+  template <int... k>
+  C10_ALWAYS_INLINE static void turn_parts(Vector* rows, std::integer_sequence<int, k...>) {
+#pragma GCC unroll 4
+    for (int round = 1; round < kCount; round *= 2) {
+      Vector old[kCount];
+      std::memcpy(old, rows, sizeof(old));
 #pragma GCC unroll 8
       for (int i = 0; i < kCount / 2; ++i) {
-        next[2 * i] = interleaved<0>(rows[i], rows[kCount / 2 + i], kLanes);
-        next[2 * i + 1] = interleaved<kCount / 2>(rows[i], rows[kCount / 2 + i], kLanes);
-      }
-      return turned<kRounds / 2>(next);
-    }
-  }
-
-  // The source has `rows` of `columns`.
-  static void turn(Piece target, Piece source, int64_t rows, int64_t columns) {
-    const int64_t whole_rows = rows - rows % kCount, whole_columns = columns - columns % kCount;
-    for (int64_t row = 0; row < whole_rows; row += kCount) {
-      for (int64_t column = 0; column < whole_columns; column += kCount) {
-        Block block;
-#pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) {
-          std::memcpy(&block[i], source.row(row + i) + column * sizeof(T), sizeof(Vector));
-        }
-        const char* const in_turn = source.row(row + column / kCount % kCount);
-        __builtin_prefetch(in_turn + (columns + column) * sizeof(T));
-        block = turned(block);
-#pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) {
-          std::memcpy(target.row(column + i) + row * sizeof(T), &block[i], sizeof(Vector));
-        }
-      }
-    }
-    const auto move = [=](int64_t row, int64_t column) {
-      std::memcpy(target.row(column) + row * sizeof(T), source.row(row) + column * sizeof(T),
-                  sizeof(T));
-    };
-    for (int64_t column = whole_columns; column < columns; ++column) {
-#pragma GCC unroll 4
-      for (int64_t row = 0; row < whole_rows; ++row) {
-        move(row, column);
-      }
-    }
-    for (int64_t row = whole_rows; row < rows; ++row) {
-#pragma GCC unroll 4
-      for (int64_t column = 0; column < columns; ++column) {
-        move(row, column);
+        const Vector &a = old[i], &b = old[kCount / 2 + i];
+        shuffle<(k % 2 * kLanes + k - k % kCount + k % kCount / 2)...>(rows[2 * i], a, b);
+        shuffle<(k % 2 * kLanes + k - k % kCount + (k % kCount + kCount) / 2)...>(rows[2 * i + 1],
+                                                                                  a, b);
       }
     }
   }
 
-  // Many lines of memory that lie a power of two apart push each other out of the cache. A target
-  // with such rows is written one row after another.
-  static void copy(Piece target, Piece source, int64_t rows, int64_t columns) {
-    if (target.stride <= 512 || columns <= 8) {
-      return turn(target, source, rows, columns);
-    }
-    alignas(64) char buffer[kArea * sizeof(T)];
-    const Piece near{buffer, rows * static_cast<int64_t>(sizeof(T))};
-    turn(near, source, rows, columns);
-    for (int64_t column = 0; column < columns; ++column) {
-      for (int64_t ahead = 0; ahead < near.stride; ahead += 64) {
-        __builtin_prefetch(target.row(column + 8) + ahead, 1);
+  template <int... k>
+  C10_ALWAYS_INLINE static void move_parts(Words* rows, std::integer_sequence<int, k...>) {
+#pragma GCC unroll 2
+    for (int round = 1; round < kParts; round *= 2) {
+      Words old[kParts];
+      std::memcpy(old, rows, sizeof(old));
+#pragma GCC unroll 2
+      for (int i = 0; i < kParts / 2; ++i) {
+        shuffle<(2 * k - k % 2)...>(rows[i], old[2 * i], old[2 * i + 1]);
+        shuffle<(2 * k - k % 2 + 2)...>(rows[kParts / 2 + i], old[2 * i], old[2 * i + 1]);
       }
-      std::memcpy(target.row(column), near.row(column), near.stride);
+    }
+  }
+
+  C10_ALWAYS_INLINE static void turn(Piece target, Piece source) {
+    Vector rows[kParts][kCount];
+#pragma GCC unroll 4
+    for (int part = 0; part < kParts; ++part) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kCount; ++i) {
+        std::memcpy(&rows[part][i], source.row(part * kCount + i), kBytes);
+      }
+      turn_parts(rows[part], std::make_integer_sequence<int, kLanes>());
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i) {
+      Words own[kParts];
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part) {
+        own[part] = reinterpret_cast<Words>(rows[part][i]);
+      }
+      move_parts(own, std::make_integer_sequence<int, kBytes / 8>());
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part) {
+        std::memcpy(target.row(part * kCount + i), &own[part], kBytes);
+      }
+    }
+  }
+
+  // The source has `rows` of `columns`. The last square along a side overlaps the one before it.
+  C10_ALWAYS_INLINE static void cover(Piece target, Piece source, int64_t rows, int64_t columns) {
+    for (int64_t across = 0; across < columns; across += kLanes) {
+      for (int64_t down = 0; down < rows; down += kLanes) {
+        const int64_t row = std::min(down, rows - kLanes),
+                      column = std::min(across, columns - kLanes);
+        turn(target.at(column, row * sizeof(T)), source.at(row, column * sizeof(T)));
+      }
     }
   }
 };
+
+#ifdef __x86_64__
+template <typename T>
+__attribute__((target("avx512bw"))) void turn_with_avx512(Piece target, Piece source, int64_t rows,
+                                                          int64_t columns) {
+  Square<T, 64>::cover(target, source, rows, columns);
+}
+
+template <typename T>
+__attribute__((target("avx2"))) void turn_with_avx2(Piece target, Piece source, int64_t rows,
+                                                    int64_t columns) {
+  Square<T, 32>::cover(target, source, rows, columns);
+}
+#endif
+
+template <typename T>
+void turn(Piece target, Piece source, int64_t rows, int64_t columns) {
+  const int64_t narrow = std::min(rows, columns) * sizeof(T);
+#ifdef __x86_64__
+  static const std::string capability = at::get_cpu_capability();
+  static const bool has_avx512 = capability == "AVX512",
+                    has_avx2 = has_avx512 || capability == "AVX2";
+  if constexpr (sizeof(T) == 2 ||
+                sizeof(T) == 4) {  // other sizes are too rare for their build time
+    if (narrow >= 64 && has_avx512) {
+      return turn_with_avx512<T>(target, source, rows, columns);
+    }
+    if (narrow >= 32 && has_avx2) {
+      return turn_with_avx2<T>(target, source, rows, columns);
+    }
+  }
+#endif
+  if (narrow >= 16) {
+    return Square<T, 16>::cover(target, source, rows, columns);
+  }
+  const bool is_tall = rows > columns;
+  const int64_t length = std::max(rows, columns);
+  const int64_t to = is_tall ? sizeof(T) : target.stride,
+                from = is_tall ? source.stride : sizeof(T);
+  for (int64_t line = 0; line < std::min(rows, columns); ++line) {
+    char* const written = is_tall ? target.row(line) : target.first + line * sizeof(T);
+    const char* const read = is_tall ? source.first + line * sizeof(T) : source.row(line);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < length; ++i) {
+      std::memcpy(written + i * to, read + i * from, sizeof(T));
+    }
+  }
+}
 
 }  // namespace
 
@@ -127,10 +180,10 @@ void copy_across(const at::Tensor& target, const at::Tensor& source) {
     target.copy_(source);
     return;
   }
-  const auto copy = bytes == 1   ? Turning<int8_t>::copy
-                    : bytes == 2 ? Turning<int16_t>::copy
-                    : bytes == 4 ? Turning<int32_t>::copy
-                                 : Turning<int64_t>::copy;
+  const auto copy = bytes == 1   ? turn<int8_t>
+                    : bytes == 2 ? turn<int16_t>
+                    : bytes == 4 ? turn<int32_t>
+                                 : turn<int64_t>;
   const auto step_of = [&](size_t dim) {
     const int64_t across = std::min(kSide, sizes[dim == 0 ? dense : 0]);
     return dim == 0 || dim == dense ? kArea / across / kSide * kSide : 1;

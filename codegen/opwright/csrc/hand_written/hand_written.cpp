@@ -6,6 +6,7 @@
 #include "kernels.h"
 #include "tensors/layout.h"
 #include "tensors/overlap.h"
+#include "transforms/inplace.h"
 
 namespace opwright {
 namespace {
@@ -175,6 +176,23 @@ void run_hand_written(const Call& call) {
     copy_back(op, call.arguments(), results);
   }
   call.finish(results);
+}
+
+void run_composite(const Call& call) {
+  if (call.in_place() && !call.op.mutates()) {
+    run_and_copy_back(call);
+  } else if (run_distributed(call)) {
+    return;
+  } else if (call.op.backward) {
+    run_with_autograd(call);
+  } else if (call.in_place()) {
+    check_unrecorded(call);
+    const auto written = written_tensors(call);
+    run_hand_written(call);
+    bump_versions(written);  // an op from TORCH_LIBRARY does not
+  } else {
+    run_hand_written(call);
+  }
 }
 
 }  // namespace opwright

@@ -1,8 +1,8 @@
 // The steps of a call to a hand-written kernel, or to what an op invokes.
 #pragma once
 
-#include "op.h"
 #include "plan.h"
+#include "second_part.h"
 
 namespace opwright {
 
@@ -31,18 +31,12 @@ Stack direct_buffers(const Op& op, const Plan& plan, Arguments buffers, c10::Dev
 // A kernel under `mutates` may have written to a copy that is contiguous, or has its dtype.
 void write_back(const Op& op, Arguments given, Arguments passed);
 
-// Results of the right shapes and dtypes, with no values.
-Stack empty_results(const Op& op, Stack arguments);
-
 // Passes `arguments` and then `results` to a C++ kernel, each as the type that it declares.
 void call_function(const Op& op, const Kernel& kernel, Arguments arguments, Stack& results);
 
 // Returns the results of a `kernel.launcher`. It raises if that does not take the op's arguments.
 Stack call_launcher(const Op& op, const DeviceKernels& kernels, const Launcher& launcher,
                     Arguments arguments);
-
-// Whether `tensor` may be a view of one among `values`.
-bool shares_memory(const at::Tensor& tensor, Arguments values);
 
 // Raises unless `results` are what the schema and `plan` promise. They come out contiguous, and
 // share memory with nothing, unless the op is composite. Those `written` in place are skipped.

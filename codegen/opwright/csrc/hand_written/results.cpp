@@ -4,6 +4,7 @@
 #include <map>
 
 #include "hand_written/hand_written.h"
+#include "tensors/overlap.h"
 
 namespace opwright {
 namespace {
@@ -36,37 +37,7 @@ at::Tensor fit(const Op& op, size_t output, const Meta& meta, c10::Device device
   return result;
 }
 
-// Two storages hold the same memory after a trip through NumPy or DLPack. `is_alias_of` and `data`
-// would raise for a tensor from `withhold_values`.
-bool storages_meet(const at::Tensor& a, const at::Tensor& b) {
-  c10::StorageImpl *first = a.storage().unsafeGetStorageImpl(),
-                   *second = b.storage().unsafeGetStorageImpl();
-  if (first == second || !has_own_memory(*a.unsafeGetTensorImpl()) ||
-      !has_own_memory(*b.unsafeGetTensorImpl())) {
-    return first == second;
-  }
-  const auto start = [](c10::StorageImpl* storage) {
-    return reinterpret_cast<uintptr_t>(storage->_mutable_data_ptr_no_checks().get());
-  };
-  return start(first) < start(second) + second->nbytes() &&
-         start(second) < start(first) + first->nbytes();
-}
-
 }  // namespace
-
-bool shares_memory(const at::Tensor& tensor, Arguments values) {
-  // The wrappers of torch.func have no storage of their own, and may hide a view.
-  if (!tensor.has_storage()) {
-    return tensor.layout() == at::kStrided;
-  }
-  bool found = false;
-  for (const c10::IValue& value : values) {
-    for_each_tensor(value, [&](const at::Tensor& other) {
-      found |= other.has_storage() && storages_meet(tensor, other);
-    });
-  }
-  return found;
-}
 
 void check_results(const Op& op, const Plan* plan, c10::Device device, Arguments arguments,
                    Stack& results, Positions written) {

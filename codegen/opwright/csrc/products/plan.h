@@ -7,7 +7,7 @@
 
 #include "values.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 struct Op;
 
@@ -55,4 +55,4 @@ struct BlockPlan {
   int64_t run;
 };
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

@@ -5,6 +5,7 @@
 #include <c10/core/GradMode.h>
 
 #include "tensors/overlap.h"
+#include "transforms/inplace.h"
 
 namespace opwright {
 namespace {
@@ -86,14 +87,6 @@ bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stac
     }
   }
   return true;
-}
-
-const at::Tensor* fitting_buffer(Arguments buffers, size_t output, c10::SymIntArrayRef sizes,
-                                 c10::ScalarType dtype, c10::Device device) {
-  const at::Tensor* buffer = buffers.empty() ? nullptr : tensor_in(buffers[output]);
-  const bool fits = buffer && buffer->scalar_type() == dtype && buffer->device() == device &&
-                    buffer->sizes() == C10_AS_INTARRAYREF_SLOW(sizes);
-  return fits ? buffer : nullptr;
 }
 
 }  // namespace opwright

@@ -2,7 +2,7 @@
 // runtime/calling/buffers.py has the general way, by a copy.
 #pragma once
 
-#include "op.h"
+#include "second_part.h"
 
 namespace opwright {
 
@@ -15,13 +15,13 @@ bool has_modes();
 // Whether a call on these values would reach its backend's kernel with nothing to record.
 bool needs_only_backend(Arguments values);
 
-// Runs the op with `buffers` on offer, which has a tensor or None for each output. A result is
-// either its buffer, or still to be copied there. False if it has done nothing, since more of the
-// dispatcher than a backend must see this call.
-bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stack buffers);
-
 // The buffer for `output`, if there is one that fits.
-const at::Tensor* fitting_buffer(Arguments buffers, size_t output, c10::SymIntArrayRef sizes,
-                                 c10::ScalarType dtype, c10::Device device);
+inline const at::Tensor* fitting_buffer(Arguments buffers, size_t output, c10::SymIntArrayRef sizes,
+                                        c10::ScalarType dtype, c10::Device device) {
+  const at::Tensor* buffer = buffers.empty() ? nullptr : tensor_in(buffers[output]);
+  const bool fits = buffer && buffer->scalar_type() == dtype && buffer->device() == device &&
+                    buffer->sizes() == C10_AS_INTARRAYREF_SLOW(sizes);
+  return fits ? buffer : nullptr;
+}
 
 }  // namespace opwright

@@ -4,7 +4,7 @@
 
 #include "op.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 using Tensors = c10::SmallVector<const at::Tensor*, 6>;
 
@@ -31,4 +31,4 @@ bool are_channels_last(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides);
 void check_target(const Op& op, const at::Tensor& target, size_t position,
                   c10::SymIntArrayRef sizes, c10::ScalarType dtype);
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

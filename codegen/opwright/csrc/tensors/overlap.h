@@ -4,7 +4,7 @@
 
 #include "op.h"
 
-namespace opwright {
+namespace OPWRIGHT_SHARED opwright {
 
 // These take tensors with memory of their own, and compare addresses, since two storages may hold
 // the same memory. `overlap` also takes two traced views of one storage.
@@ -13,6 +13,9 @@ void check_apart(const Op& op, const at::Tensor& target, const at::Tensor& other
 bool has_same_elements(const at::Tensor& a, const at::Tensor& b);  // perhaps in another dtype
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 bool repeats_elements(const at::Tensor& tensor);
+
+// Whether `tensor` may be a view of one among `values`.
+bool shares_memory(const at::Tensor& tensor, Arguments values);
 
 struct Overlaps {
   Positions read;  // the arguments that are only read, and hold a view that is also written
@@ -29,4 +32,4 @@ void separate_written(const Call& call);
 // Raises if a trace writes to an element twice, since compiled code would keep only one write.
 void check_traced_writes(const Call& call);
 
-}  // namespace opwright
+}  // namespace OPWRIGHT_SHARED opwright

@@ -1,6 +1,8 @@
 // Casts an op's floating-point arguments inside a torch.autocast region.
+#include "transforms/autocast.h"
+
 #include "kernels.h"
-#include "op.h"
+#include "second_part.h"
 
 // From ATen/autocast_mode.h, which would add seconds to the runtime's build.
 namespace at::autocast {
@@ -9,17 +11,6 @@ TORCH_API Tensor cached_cast(ScalarType to, const Tensor& tensor, DeviceType dev
 }  // namespace at::autocast
 
 namespace opwright {
-
-c10::ArrayRef<std::pair<c10::DispatchKey, c10::DeviceType>> autocast_keys() {
-  using Key = c10::DispatchKey;
-  static constexpr std::pair<Key, c10::DeviceType> kKeys[] = {
-      {Key::AutocastCPU, at::kCPU},   {Key::AutocastCUDA, at::kCUDA},
-      {Key::AutocastXPU, at::kXPU},   {Key::AutocastMPS, at::kMPS},
-      {Key::AutocastHPU, at::kHPU},   {Key::AutocastXLA, at::kXLA},
-      {Key::AutocastIPU, at::kIPU},   {Key::AutocastMTIA, at::kMTIA},
-      {Key::AutocastMAIA, at::kMAIA}, {Key::AutocastPrivateUse1, at::kPrivateUse1}};
-  return kKeys;
-}
 
 void run_with_autocast(const Call& call) {
   const Op& op = call.op;

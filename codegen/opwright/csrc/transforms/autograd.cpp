@@ -1,5 +1,4 @@
 // Records a call in the autograd graph.
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "tensors/buffers.h"
@@ -16,29 +15,6 @@ using NodePointer = decltype(autograd::Edge::function);
 // torch takes a byte with two 4-bit floats for one float, which it cannot compute with.
 bool has_gradients(c10::ScalarType dtype) {
   return autograd::isDifferentiableType(dtype) && dtype != at::kFloat4_e2m1fn_x2;
-}
-
-void run_below_autograd(const Call& call) {
-  if (call.op.is_composite()) {
-    const at::AutoDispatchBelowAutograd below;
-    run_hand_written(call);
-  } else if (call.in_place()) {
-    const at::AutoDispatchBelowAutograd below;
-    call.redispatch(c10::after_autograd_keyset);
-  } else {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    call.redispatch(c10::after_autograd_keyset);
-  }
-}
-
-bool needs_recording(const Call& call) {
-  const Arguments arguments = call.arguments();
-  bool requires_grad = false;
-  for (const size_t position : call.op.operands) {
-    for_each_tensor(arguments[position],
-                    [&](const at::Tensor& tensor) { requires_grad |= tensor.requires_grad(); });
-  }
-  return requires_grad && at::GradMode::is_enabled();
 }
 
 // One edge for each tensor among the arguments.
@@ -189,7 +165,8 @@ void record_writing(const Call& call) {
 
 // Whether it has run the call, as the ops of torch that autograd can differentiate.
 bool run_in_torch(const Call& call) {
-  if (!is_transposing() || !call.op.formula || call.op.backward || call.in_place()) {
+  if (!is_transposing() || !call.op.formula || call.op.backward || call.in_place() ||
+      !needs_recording(call)) {
     return false;
   }
   Stack results = call.op.in_torch(call.arguments());
@@ -220,16 +197,12 @@ void run_with_tangents(const Call& call) {
 
 }  // namespace
 
-void run_with_autograd(const Call& call) {
-  const bool is_recorded = needs_recording(call);
-  if (is_recorded && run_in_torch(call)) {
+void run_differentiably(const Call& call) {
+  if (run_in_torch(call)) {
     return;
   }
   if (needs_tangents(call)) {
     return run_with_tangents(call);
-  }
-  if (!is_recorded) {
-    return run_below_autograd(call);
   }
   check_unrecorded(call);
   if (call.op.item) {

@@ -1,7 +1,7 @@
 // What vmap needs for a batch that one plain call cannot serve.
 #pragma once
 
-#include "op.h"
+#include "second_part.h"
 
 namespace opwright {
 

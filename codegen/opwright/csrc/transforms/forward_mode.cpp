@@ -4,34 +4,6 @@
 #include <torch/csrc/autograd/forward_grad.h>
 
 namespace opwright {
-namespace {
-
-thread_local bool transposing = false;
-
-// A comparison has no tangent to lose.
-bool gives_only_bools(const Call& call) {
-  if (!call.op.formula || call.in_place()) {
-    return false;
-  }
-  const auto& variants = call.op.formula->variants;
-  return std::all_of(variants.begin(), variants.end(), [](const auto& variant) {
-    return !variant || std::all_of(variant->outputs.begin(), variant->outputs.end(),
-                                   [](Kind kind) { return kind == Kind::Bool; });
-  });
-}
-
-}  // namespace
-
-bool needs_tangents(const Call& call) {
-  bool found = false;
-  for (const size_t position : call.op.operands) {
-    for_each_tensor(call.arguments()[position], [&](const at::Tensor& tensor) {
-      found |= tensor._fw_grad(/*level=*/0).defined();
-    });
-  }
-  return found && !gives_only_bools(call);
-}
-
 void attach_tangents(const Op& op, Arguments arguments, Arguments results) {
   Stack values = arguments.vec();
   values.insert(values.end(), results.begin(), results.end());
@@ -64,9 +36,5 @@ void check_saved_tangents(const Op& op, Arguments backward_arguments) {
     }
   }
 }
-
-bool is_transposing() { return transposing; }
-
-bool set_transposing(bool value) { return std::exchange(transposing, value); }
 
 }  // namespace opwright

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "attributes.h"
+#include "formula/summing.h"
 #include "tensors/buffers.h"
 #include "transforms/autograd.h"
 #include "transforms/saved_products.h"
@@ -125,7 +126,7 @@ at::Tensor summed_in_order(at::Tensor gradient, const autograd::Edge& next) {
 }
 
 // False if the backward op is still to be called.
-bool run_summing_for(const autograd::Node& node, const RecordedCall& recording, Positions computed,
+bool run_summing_for(const autograd::Node& node, const RecordedCall& recording, Positions wanted,
                      const at::Tensor& some_grad, Stack& stack) {
   const Backward& backward = *recording.op->backward;
   if (!recording.op->is_elementwise() || !backward.op->is_elementwise() ||
@@ -134,11 +135,14 @@ bool run_summing_for(const autograd::Node& node, const RecordedCall& recording, 
     return false;
   }
   c10::SmallVector<std::optional<c10::IntArrayRef>, 4> shapes(backward.gradients.size());
+  Positions known;
   bool is_broadcast = false;
   for (size_t edge = 0; edge < recording.inputs.size(); ++edge) {
     const autograd::Edge& next = node.next_edge(edge);
     for (size_t i = 0; next.is_valid() && i < shapes.size(); ++i) {
-      if (computed.has(i) && backward.gradients[i].input == recording.inputs[edge].position) {
+      const Gradient& gradient = backward.gradients[i];
+      if (wanted.has(gradient.input) && gradient.input == recording.inputs[edge].position) {
+        known.bits |= uint64_t{gradient.same_as.has_value()} << i;
         shapes[i] = c10::asIntArrayRefSlowOpt(
             next.function->input_metadata(next.input_nr).shape_as_dim_vector());
         if (!shapes[i]) {
@@ -148,7 +152,7 @@ bool run_summing_for(const autograd::Node& node, const RecordedCall& recording, 
       }
     }
   }
-  return is_broadcast && run_summing(*backward.op, stack, shapes);
+  return is_broadcast && run_summing(*backward.op, stack, shapes, known);
 }
 
 }  // namespace
@@ -178,6 +182,7 @@ variable_list differentiate(const RecordedCall& recording, const variable_list& 
   }
 
   Stack stack;
+  bool has_sums = false;
   if (computed.bits != 0) {
     stack = backward_arguments(recording, grads, *some_grad, std::move(values));
     check_saved_tangents(op, stack);
@@ -190,10 +195,10 @@ variable_list differentiate(const RecordedCall& recording, const variable_list& 
       const bool may_skip = backward.separable || !at::GradMode::is_enabled();
       stack.emplace_back(may_skip ? static_cast<int64_t>(computed.bits) : int64_t{-1});
     }
-    const bool is_done =
-        (is_plain && !reads && scale_early_gradients(backward, reductions, computed, stack)) ||
-        (node && run_summing_for(*node, recording, computed, *some_grad, stack));
-    if (!is_done) {
+    const bool is_scaled =
+        is_plain && !reads && scale_early_gradients(backward, reductions, computed, stack);
+    has_sums = !is_scaled && node && run_summing_for(*node, recording, wanted, *some_grad, stack);
+    if (!is_scaled && !has_sums) {
       (reads ? backward.reader : backward.op)->call(stack);
     }
   }
@@ -203,8 +208,9 @@ variable_list differentiate(const RecordedCall& recording, const variable_list& 
     for (size_t i = 0; wanted_edges[edge] && i < backward.gradients.size(); ++i) {
       const Gradient& gradient = backward.gradients[i];
       if (gradient.input == input.position) {
-        edges[edge] = gradient.same_as ? grads[recording.first_grads[*gradient.same_as]]
-                                       : gradient_of(op, input, stack[i]);
+        const bool is_given = gradient.same_as && !(has_sums && tensor_in(stack[i]));
+        edges[edge] = is_given ? grads[recording.first_grads[*gradient.same_as]]
+                               : gradient_of(op, input, stack[i]);
       }
     }
     if (wanted_edges[edge] && backward.constant_in.has(input.position)) {

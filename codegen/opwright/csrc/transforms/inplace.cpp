@@ -1,4 +1,5 @@
-// What the in-place form of an op needs, beyond its kernel.
+#include "transforms/inplace.h"
+
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/variable.h>
 

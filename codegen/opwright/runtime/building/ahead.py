@@ -12,6 +12,7 @@ from opwright.jit.cache import cached_library, find_cached
 from opwright.jit.precompiled import compile_kernel, kernel_library
 from opwright.jit.recipes import Recipe
 from opwright.runtime.building import native
+from opwright.runtime.building.recipes import kernel_recipe
 from opwright.runtime.building.sources import KernelSource
 
 # Reading the headers takes longer than compiling most formulas, above all for nvcc.
@@ -36,7 +37,7 @@ def compile_kernels(sources: Sequence[KernelSource], instruction_set: str = "") 
     """Put the libraries in the cache without loading them, so they may be for another machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jobs = int(os.environ.get("MAX_JOBS") or cores or 1)
-    recipes = [native.kernel_recipe(source, instruction_set) for source in sources]
+    recipes = [kernel_recipe(source, instruction_set) for source in sources]
     formulas = [
         recipe
         for source, recipe in zip(sources, recipes, strict=True)
