@@ -58,6 +58,13 @@ def test_a_single_number_has_its_gradients_computed_ahead(products, name, count)
         assert multiplications(lambda: op(hidden, weight, label)) == one
 
 
+def test_a_loss_of_whole_sequences_computes_its_logits_once(products):
+    op = products.preference_loss
+    given = [each.cpu() for each in (leaf(32, 16, 8), leaf(2048, 8), torch.randint(2048, (32, 16)))]
+    assert multiplications(lambda: gradients(op, given)) == 3 * 512 * 2048 * 8
+    assert_same(gradients(op, given), gradients(plain.preference_loss, given))
+
+
 def test_a_retained_graph_gives_each_backward_its_own_gradients(products):
     given = loss_arguments()
     loss, expected = products.mean_loss(*given), gradients(plain.mean_loss, given)

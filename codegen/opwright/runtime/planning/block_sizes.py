@@ -115,11 +115,13 @@ class Passes:
 
     def _delays(self, levels: Mapping[str, int]) -> dict[str, int]:
         """A value waits for a later pass if that computes the same blocks of a product anyway."""
-        delays: dict[str, int] = {}
+        delays, ancestors = dict[str, int](), self._work.ancestors
         for product in (each.gives[0] for each in self._work.products):
             users = [name for name in self.whole - {product} if product in self._cones[name]]
             for name in users:
-                others = (levels[n] for n in users if name not in self._work.ancestors[n])
+                # What reads it through a merge must come a pass later.
+                merges = {each for each in self.merged if name in {each, *ancestors[each]}}
+                others = (levels[n] for n in users if merges.isdisjoint(ancestors[n]))
                 delays[name] = max(delays.get(name, 0), *others)
         return delays
 

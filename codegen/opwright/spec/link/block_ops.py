@@ -126,13 +126,19 @@ class _Steps:
         step = self._kernel([replace(stored, value=value)], product.axes)
         return InLoops(replace(step, reuses=()), _needs(value))
 
+    def _is_copy(self, name: str) -> bool:
+        value = self._stored[name].value if name in self._stored else None
+        return bool(value and value.op is INPUT and value.name in self._cut.leaves.parts)
+
     def _reused(
         self, kernel: FormulaKernel, gives: Sequence[str], takes: Sequence[str], axes: Sequence[str]
     ) -> Iterator[tuple[str, str]]:
-        """Pair each result with an operand that it may overwrite, and that no other step reads."""
-        read = {
-            need for name, each in self.values.items() if name not in gives for need in each.needs
-        }
+        """Pair each result with an operand that it may overwrite, and that no later step reads."""
+        done = {*gives}
+        for name in reversed(self.values):
+            if name in done:
+                done.update(each for each in self.values[name].needs if not self._is_copy(each))
+        read = {n for name, each in self.values.items() if name not in done for n in each.needs}
         free = [name for name in takes if name not in read and {*self.values[name].axes} == {*axes}]
         nestings = (each for device in kernel.dtypes for each in nestings_of(kernel, device))
         schedules = [schedule_of(kernel, self._kind, each) for each in nestings if free]
@@ -147,7 +153,7 @@ class _Steps:
         """Values share a kernel if they are ready together and run along the same axes."""
         groups: dict[tuple[int, bool, str, tuple[str, ...], str], list[str]] = {}
         for name, stored in self._stored.items():
-            is_copy = stored.value.op is INPUT and stored.value.name in self._cut.leaves.parts
+            is_copy = self._is_copy(name)
             kind = "product" if name in self._cut.products else "copy" if is_copy else "kernel"
             axes = self._frame.ordered(_span(stored.value).union(stored.pattern.axes))
             key = self._depths[name], name not in self.checks, kind, axes, name * (kind != "kernel")
