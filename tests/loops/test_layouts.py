@@ -1,6 +1,6 @@
 """Whichever nesting a call picks, it gives the same values, and a row the same bits."""
 
-from itertools import permutations
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -70,6 +70,9 @@ def cases():
         yield "window_softmax", [make(q, s), width]
     for s, d, e in [(300, 16, 24), (3, 70, 2), (40, 2, 70)]:
         yield "attend", [make(5, d), make(5, s, d), make(5, s, e), integers(1, s + 3, 5)]
+    for shape in [(3, 70, 33), (40, 2, 130)]:
+        yield "planes", [make(*shape), make(shape[0])]
+        yield "by_width", [make(*shape)]
     for b, s in [(40, 100), (100, 5), (1001, 4)]:
         yield "live_sum", [make(b, s), integers(-3, s + 3, b)]
 
@@ -121,6 +124,23 @@ def test_the_vectors_run_along_memory(tries, monkeypatch, name, shapes, order, l
     assert [(each.lanes[-1], each.short) for each in picked] == [(lane, short)]
 
 
+def test_axes_that_nothing_tells_apart_are_walked_as_they_lie(tries, monkeypatch):
+    swaps, pick = [], NestingPicker.pick
+    monkeypatch.setattr(NestingPicker, "pick", lambda *a: swaps.append(own := pick(*a)) or own)
+    x = laid_out(torch.randn(5, 600, 70), [0, 2, 1])
+    torch.testing.assert_close(tries.planes(x, x[:, 0, 0]), PLAIN["planes"](x, x[:, 0, 0]))
+    torch.testing.assert_close(tries.by_width(x), PLAIN["by_width"](x))
+    assert [each.swaps for each in swaps] == [{"h": "w", "w": "h"}, {}]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
+def test_a_transposing_copy_of_any_size(tries, dtype):
+    for rows, columns in product([2, 5, 8, 17, 32, 70, 300], repeat=2):
+        x = torch.randint(100, (600, rows, columns)).to(dtype)[: 1 + 3000 // (rows * columns)]
+        turned = laid_out(x, [0, 2, 1])
+        assert torch.equal(tries.as_floats(turned, x), 129 * x.float()), (rows, columns)
+
+
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]])
 @pytest.mark.parametrize("n", [3, 4, 6, 8, 9, 50, 1500])
 def test_a_rows_bits_depend_on_no_other_row_and_no_thread(tries, order, n):
@@ -159,6 +179,7 @@ def test_a_gradient_lies_as_its_tensor_does(tries):
 
 
 def test_a_nesting_is_compiled_at_its_first_use(tries, monkeypatch):
+    native.load_second_part()
     loaded, load = [], native._load
     monkeypatch.setattr(native, "_load", lambda r, *more: loaded.append(r.title) or load(r, *more))
     for _ in range(2):

@@ -29,6 +29,8 @@ ENTRIES = {
     ),
     "matmul": ("Tensor x, Tensor w", "m k, k n -> m n", "sum(x * w, over=k)"),
     "pool": ("Tensor x, Tensor score", "a b c, b c -> a c", "sum(x * sigmoid(score), over=b)"),
+    "planes": ("Tensor x, Tensor scale", "c h w, c -> c", "mean(x * x, over=(h, w)) * scale"),
+    "by_width": ("Tensor x", "c h w -> c", "sum(x * x, over=(h, w)) / size(w)"),
     "shuffle": ("Tensor x, Tensor place", "m n, t -> m t", "take(x, place, over=n)"),
     "lookup": ("Tensor table, Tensor ids", "v h d, t -> t h d", "take(table, ids, over=v)"),
     "combine": (
@@ -73,6 +75,14 @@ SPEC = "".join(
             "d = x - mean(x, over=n)\nout = d * rsqrt(sum(d**2, over=n) / size(n) + 1e-5)",
             backward=False,
             dtypes="float32, float64",
+        ),
+        tensor_op(
+            "as_floats",
+            "Tensor x, Tensor y",
+            "c h w, c h w -> c h w",
+            "128.0 * x + y",
+            listed="x : [uint8, bfloat16, float32, float64], y : x, out : float32",
+            backward=False,
         ),
         tensor_op(
             "live_means",
@@ -152,6 +162,8 @@ PLAIN = {
     "group_norm": lambda x, weight, g: functional.group_norm(x.contiguous(), g, weight),
     "matmul": torch.matmul,
     "pool": lambda x, score: (x * score.sigmoid()).sum(1),
+    "planes": lambda x, scale: x.square().mean((1, 2)) * scale,
+    "by_width": lambda x: x.square().sum((1, 2)) / x.shape[2],
     "shuffle": lambda x, place: x[:, place],
     "lookup": lambda table, ids: table[ids],
     "combine": lambda y, slot, prob: (y[slot] * prob[..., None]).sum(1),

@@ -90,6 +90,8 @@ class Nesting:
     around: tuple[str, ...] = ()
     #: How often it moves each element by itself, to or from a position that the data decides.
     single_moves: int = 0
+    #: Whether nothing tells its `lanes` apart, so that the kernel can get them in any order.
+    is_symmetric: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from opwright.base import op_table as table
 from opwright.base.names import python_name
-from opwright.compiler.loops.nesting import Nesting, lane_group, nestings_of, row_axes
+from opwright.compiler.kernel import Tuning
+from opwright.compiler.loops.nesting import Nesting, is_symmetric, lane_group, nestings_of, row_axes
 from opwright.compiler.loops.schedule import schedule_of
 from opwright.compiler.loops.traffic import single_moves, walks_of
 from opwright.emit.cpp.kernel_lists import compiled_devices, source_path
@@ -17,9 +18,12 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
     schedule = schedule_of(op.formula, max(op.formula.programs), nesting)
     walks = walks_of(schedule)
     around = nesting.loops(nesting.order)[:-1]
+    lanes = tuple(nesting.factors or lane_group(schedule.program, nesting, nesting.lane))
+    programs = nesting.kernel_for(op.formula).programs.values()
+    may_swap = len(lanes) > 1 and op.formula.tuning is Tuning.SEVERAL and not nesting.factors
     return table.Nesting(
         source_path(op, "cpu", number),
-        tuple(nesting.factors or lane_group(schedule.program, nesting, nesting.lane)),
+        lanes,
         {name: walk.axis.rpartition("*")[2] for name, walk in walks.items()},
         {name: walk.part for name, walk in walks.items() if walk.part and not nesting.factors},
         nesting.short,
@@ -31,6 +35,7 @@ def _entry(op: Op, number: int, nesting: Nesting) -> table.Nesting:
         long=nesting.long,
         around=around if len(around) > 1 else (),
         single_moves=single_moves(schedule),
+        is_symmetric=may_swap and all(is_symmetric(each, nesting, lanes) for each in programs),
     )
 
 
@@ -82,5 +87,6 @@ def with_loops(formula: table.Formula, op: Op) -> table.Formula:
         layouts=layouts * any(layouts),
         nestings=tuple(entries),
         saved=tuple(_saved(op)),
-        rows=kernel.frame.ordered(rows) * (len(entries) > 1),
+        rows=kernel.frame.ordered(rows)
+        * (len(entries) > 1 or any(e.is_symmetric for e in entries)),
     )

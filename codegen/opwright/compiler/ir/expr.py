@@ -1,6 +1,6 @@
 """Expression graphs. Equal expressions are one object, so shared work is found for free."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING
@@ -66,16 +66,21 @@ def postorder(roots: Iterable[Expr], skips: Callable[[Expr], bool] | None = None
     """Return each node once, after its arguments. A node that it `skips` is not entered."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
+    entered: list[tuple[Expr, Iterator[Expr]]] = []
+    waiting = iter(roots)
+    while True:
+        for node in waiting:
+            if node not in seen:
+                seen.add(node)
+                if not (skips and skips(node)):
+                    entered.append((node, waiting))
+                    waiting = iter(node.args)
+                    break
+        else:
+            if not entered:
+                return order
+            node, waiting = entered.pop()
             order.append(node)
-        elif node not in seen and not (skips and skips(node)):
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(arg, False) for arg in reversed(node.args)]
-    return order
 
 
 def dependents(nodes: Iterable[Expr], is_source: Callable[[Expr], bool]) -> set[Expr]:

@@ -26,8 +26,8 @@ from opwright.compiler.loops.nest import (
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.prefetching import LONG_TURN, Prefetching, is_in_tile
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
+from opwright.compiler.loops.shifts import Shift, range_tests, shift_of
 from opwright.compiler.loops.steps import Reduce, Step, Store
-from opwright.compiler.loops.traffic import shift_of
 
 # In additions. In a turn that costs no more, the counting and the jump take a large share.
 _SHORT_TURN = 16
@@ -140,10 +140,16 @@ class CpuPlanner(Planner):
         # Of several gradients, a call often wants only some.
         return When(tuple(outputs) if len(outputs) == 1 else (), tuple(assumed.items()))
 
-    def _shifts(self, loop: Loop) -> dict[Expr, tuple[str, Expr]]:
-        typed = self.schedule.program.typer.lower
+    def _shifts(self, loop: Loop) -> dict[Expr, Shift]:
+        def as_long(node: Expr) -> Expr:
+            return self.schedule.program.typer.lower(fn.TO_LONG(node))
+
         found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
-        return {load: (at[0], typed(fn.TO_LONG(at[1]))) for load, at in found.items() if at}
+        return {
+            load: at._replace(step=as_long(at.step), offset=as_long(at.offset))
+            for load, at in found.items()
+            if at
+        }
 
     def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]:
         reads = {node: self._kept[by][node] for node, by in self._kept_for(loop).items()}
@@ -162,7 +168,8 @@ class CpuPlanner(Planner):
             edges={n: edge for n in loop.varying if (edge := self._edge(n, loop.axis))},
             points=dict(self._points(loop)),
             lighter=self._lighter(loop, path),
-            shifts=self._shifts(loop),
+            shifts=(shifts := self._shifts(loop)),
+            in_range=dict(range_tests(loop.varying, shifts.values())),
             direction=loop.direction,
         )
 

@@ -215,11 +215,15 @@ class _Interpreter:
             return self.run(loop.body, place)
         for test, edge in loop.edges.items():
             place.known[test] = (here < self._value(edge.limit, place)) == edge.is_upper
-        for load, (axis, offset) in loop.shifts.items():
-            at = max(0, min(here + self._value(offset, place), self._sizes[axis] - 1))
+        is_in_range = True
+        for load, (axis, _, step, offset) in loop.shifts.items():
+            wanted = here * self._value(step, place) + self._value(offset, place)
+            at = max(0, min(wanted, self._sizes[axis] - 1))
+            is_in_range &= 0 <= wanted < self._sizes[axis]
             pairs = zip(load.over, load.args[1:], strict=True)
             placed = [at if own == axis else self._value(each, place) for own, each in pairs]
             place.known.setdefault(load, self._load(load, placed, place))
+        place.known.update(loop.in_range if is_in_range else {})
         self._advance(loop.steps, place)
         for node, line in loop.keeps.items():
             self._buffers[line][place.along(line.axes)] = self._value(node, place)

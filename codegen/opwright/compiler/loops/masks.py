@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from opwright.compiler.forms import functions as fn
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from opwright.compiler.loops.elements import Elements
 
 _MOST_CUTS = 2
+# Each try walks the whole value, and an unrolled window has a test for each of its terms.
+_MOST_TRIES = 6
 # In additions. A result that nobody reads need not be computed either.
 _TENSOR_COST, _RESULT_COST = 3, 20
 # `x - y` where that lies between -1 and `z`, even if it would overflow.
@@ -87,12 +90,13 @@ class Masks:
         self, values: Sequence[Expr], tests: Tests
     ) -> Iterator[tuple[Expr, str, int, list[list[Expr]]]]:
         """Yield each test that saves half the work on one side: its axis, saving and two sides."""
-        for test in postorder(values, is_source) if len(tests) < _MOST_CUTS else ():
-            if bound := self.bound(test, True):
-                sides = [_assuming(values, test, holds, self._loops) for holds in (True, False)]
-                whole, least = _cost(values, bound.axis), min(_cost(s, bound.axis) for s in sides)
-                if 2 * least <= whole:
-                    yield test, bound.axis, whole - least, sides
+        nodes = postorder(values, is_source) if len(tests) < _MOST_CUTS else ()
+        bounded = ((test, bound) for test in nodes if (bound := self.bound(test, True)))
+        for test, bound in islice(bounded, _MOST_TRIES):
+            sides = [_assuming(values, test, holds, self._loops) for holds in (True, False)]
+            whole, least = _cost(values, bound.axis), min(_cost(s, bound.axis) for s in sides)
+            if 2 * least <= whole:
+                yield test, bound.axis, whole - least, sides
 
     def pieces(
         self, values: Sequence[Expr], tests: Tests = ()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.loops.masks import Bound
+from opwright.compiler.loops.shifts import Shift
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 #: An estimate in additions: for each product of sizes, its factor.
@@ -121,8 +122,9 @@ class Pass:
     points: Mapping[Expr, Expr] = field(default_factory=dict)
     #: It is compiled once more for the calls that want all these outputs, and have these options.
     lighter: When | None = None
-    #: The loads that read adjacent elements at a distance from the loop: along which axis, how far.
-    shifts: Mapping[Expr, tuple[str, Expr]] = field(default_factory=dict)
+    #: The loads that slide with the loop, and the values of tests wherever all those are in range.
+    shifts: Mapping[Expr, Shift] = field(default_factory=dict)
+    in_range: Mapping[Expr, bool] = field(default_factory=dict)
     #: "forward" or "backward", if a scan runs along it.
     direction: str = ""
 

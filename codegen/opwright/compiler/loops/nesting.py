@@ -8,8 +8,9 @@ from itertools import chain, combinations, pairwise
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.deviations import spared_pass
+from opwright.compiler.forms.functions import MULTIPLY
 from opwright.compiler.forms.gather import SCATTERS, TAKE
-from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.forms.leaves import INPUT, SIZE
 from opwright.compiler.forms.put import PUT
 from opwright.compiler.forms.reductions import SUM, Accumulating, Reduction
 from opwright.compiler.forms.scan import scans_in, wide_scans
@@ -18,6 +19,7 @@ from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
 from opwright.compiler.loops.factors import Factors, mergeable, with_one_axis
+from opwright.compiler.passes.affine import stepped_in
 from opwright.compiler.passes.lower import Program
 
 _OTHER_LANES = 3
@@ -25,6 +27,8 @@ _OTHER_LANES = 3
 _UNROLLED = {(1, 4): 120, (8, 8): 60}
 # A last axis that no output has is also unrolled for exactly 4, if its loads take most of the time.
 _UNROLLED_LAST = {**_UNROLLED, (4, 4): 8}
+# A window takes a pass for each position that is not unrolled, so more sizes gain.
+_UNROLLED_WINDOW = {(1, 4): 120, (5, 8): 60}
 # The rows of each side of a product that meet in registers, and how much their terms may cost.
 _BUNDLES, _BUNDLED_COST = ((1, 4), (4, 2), (4, 1)), 40
 
@@ -146,8 +150,31 @@ def _with_scans_inside(program: Program, order: Sequence[str]) -> list[str]:
     return sorted(order, key=scanned.__contains__)
 
 
+def _sliding_along(program: Program, axis: str) -> tuple[set[str], set[str]]:
+    """Return the axes along which a window slides over `axis`, and the axes of that window."""
+    frame = program.typer.frame
+    positions = [n.args[1] for n in _takes(program) if n.op is TAKE and n.over[0] == axis]
+    found = {own for at in positions for own in at.axes if stepped_in(at, own)} - {*frame.counts}
+    kept = {own for axes in frame.outputs.values() for own in axes}
+    return found & kept, found - kept
+
+
 def plain_nesting(program: Program) -> Nesting:
-    return Nesting(tuple(_with_scans_inside(program, _order(program))), program.typer.frame.counts)
+    """No loop runs along an axis that only a window reads, so the window's own takes its place."""
+    frame, order = program.typer.frame, _order(program)
+    looped = {a for axes in frame.outputs.values() for a in axes}
+    looped.update(*(node.over for node in _reductions(program)))
+    last = (axes[-1] for axes in frame.outputs.values() if axes)
+    read = {axes[-1] for axes in _patterns(program) if axes} - looped
+    if lanes := [a for a in last if any(a in _sliding_along(program, own)[0] for own in read)]:
+        order = [*_order(program, lanes[:1]), lanes[0]]
+    return Nesting(tuple(_with_scans_inside(program, order)), frame.counts)
+
+
+def _window_axes(program: Program, lane: str) -> set[str]:
+    """Return the axes of the windows that slide with the lane."""
+    windows = (_sliding_along(program, axis) for axis in _indexed(program))
+    return set[str]().union(*(own for along, own in windows if lane in along))
 
 
 def _reductions(program: Program) -> list[Expr]:
@@ -185,6 +212,7 @@ def row_axes(program: Program, *, of_maps: bool = True) -> set[str]:
         if of_maps or any(isinstance(node.op, Reduction | Accumulating) for node in nodes):
             found |= set(axes).difference(*(axes_with(Role.REDUCED, node) for node in nodes))
     last = {axes[-1] for axes in frame.inputs.values() if len(axes) > 1}
+    last = last.union(*(_sliding_along(program, axis)[0] for axis in last & _indexed(program)))
     joins = joinable_axes(program, Nesting(frame.order, frame.counts))
     for outer, inner in reversed(joins.items()):
         last |= {outer} if inner in last else set()
@@ -197,6 +225,23 @@ def lane_group(program: Program, nesting: Nesting, lane: str) -> tuple[str, ...]
     for outer, inner in reversed(joinable_axes(program, nesting).items()):
         group[:0] = [outer] * ([inner] == group[:1])
     return tuple(group)
+
+
+def _counted(node: Expr) -> list[str]:
+    """Return the axes of a product of sizes. Any other factor is an empty name."""
+    if node.op is MULTIPLY and node.uniform:
+        return [axis for each in node.args for axis in _counted(each)]
+    return [node.name if node.op is SIZE else ""]
+
+
+def is_symmetric(program: Program, nesting: Nesting, group: tuple[str, ...]) -> bool:
+    """Whether the axes of a lane's `group` may swap their sizes and strides."""
+
+    def is_their_count(node: Expr) -> bool:
+        return sorted(axis for axis in _counted(node) if axis in ("", *group)) == sorted(group)
+
+    apart = {n.name for n in postorder(program.outputs, is_their_count) if n.op is SIZE}
+    return lane_group(program, nesting, nesting.lane) == group and apart.isdisjoint(group)
 
 
 def _along(program: Program, nesting: Nesting, lane: str) -> Nesting:
@@ -220,6 +265,7 @@ def _short_reduction(program: Program, usual: Nesting) -> list[str]:
     alone = {node.over[0] for node in _reductions(program) if len(node.over) == 1}
     windows = (set(n.over[1:]) - {n.over[0]} for n in _takes(program) if n.over[0] in n.over[1:])
     alone = alone.union(*(each for each in windows if len(each) == 1))
+    alone |= _window_axes(program, usual.lane) & {a for n in _reductions(program) for a in n.over}
     alone -= {node.over[0] for node in scans_in(nodes)}
     alone = alone.difference(*(node.axes for node in wide_scans(nodes, program.typer.frame)))
     alone = alone.difference(*(node.axes for node in nodes if node.op is PUT))
@@ -248,6 +294,7 @@ def _unrolled(program: Program, usual: Nesting) -> Iterator[Nesting]:
     for axis in (*_short_reduction(program, usual), *_short_columns(program, usual)):
         cost = sum(node.op.cost for node in postorder(program.outputs) if axis in node.axes)
         limits = _UNROLLED_LAST if axis == usual.lane and axis not in kept else _UNROLLED
+        limits = _UNROLLED_WINDOW if axis in _window_axes(program, usual.lane) else limits
         for least, count in (sizes for sizes, most in limits.items() if cost <= most):
             nesting = replace(usual, counts={**usual.counts, axis: count}, short=axis, least=least)
             yield _along(program, nesting, nesting.lane)
@@ -297,6 +344,7 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     if kernel.tuning is Tuning.ONE:
         return [usual]
     wide = {axis for axes in _patterns(program) if len(axes) > 1 for axis in axes}
+    wide |= _window_axes(program, plain.lane)
     others = wide - _indexed(program) - joinable_axes(program, plain).keys() - {plain.lane}
     merged = {each.inner: each for each in mergeable(kernel)}
     lanes = plain.loops(others - {each.outer for each in merged.values()})[::-1][:_OTHER_LANES]

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.schedule import Loop, Schedule, steps_in
+from opwright.compiler.loops.shifts import shift_of
 from opwright.compiler.loops.steps import Reduce, Step, Store
-from opwright.compiler.passes.affine import affine_in
 
 _ACCUMULATOR_BYTES = 4
 
@@ -77,18 +76,6 @@ class Walk(NamedTuple):
     is_spaced: bool = False
 
 
-def shift_of(load: Expr, lane: str) -> tuple[str, Expr] | None:
-    """If a load reads at the lane's position plus an offset, return the axis and that offset."""
-    moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
-    if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
-        return None
-    axis, position = moving[0]
-    if position.op is not fn.MAXIMUM or position.args[0].op is not fn.MINIMUM:
-        return None  # or else `Elements.clamped` has made it
-    line = affine_in(position.args[0].args[0], lane)
-    return (axis, line.offset) if line and line.sign > 0 else None
-
-
 def _walks(schedule: Schedule) -> Iterator[tuple[str, Walk]]:
     for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
         if any(isinstance(step, Store) and step.copies for step in loop.steps):
@@ -99,7 +86,7 @@ def _walks(schedule: Schedule) -> Iterator[tuple[str, Walk]]:
             name = load.args[0].name
             by = frozenset[str]().union(*(each.axes for each in load.args[1:]))
             if shift := shift_of(load, loop.axis):
-                yield name, Walk(shift[0])
+                yield name, Walk(shift.axis)
             elif not by.isdisjoint(schedule.extents):  # the terms of a scatter, each read once
                 yield name, Walk(loop.axis)
             elif loop.axis not in by:

@@ -1,13 +1,13 @@
-"""Finds the integers that go up or down by one with each step along an axis."""
+"""Finds the integers that go up or down evenly along an axis."""
 
 from typing import NamedTuple
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.leaves import INDEX, constant
+from opwright.compiler.forms.leaves import constant, index
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.ir.primitive import Primitive
 
-NO_OFFSET = constant(0)
+NO_OFFSET, UNIT_STEP = constant(0), constant(1)
 #: For `a op b`: whether it holds for a small `a`, and whether `a == b` is on that side.
 SIDES: dict[Primitive, tuple[bool, bool]] = {
     fn.LESS: (True, False),
@@ -24,7 +24,7 @@ class Affine(NamedTuple):
     offset: Expr
 
 
-def affine_in(node: Expr, axis: str) -> Affine | None:
+def _moving_part(node: Expr, axis: str) -> tuple[Expr, Affine] | None:
     sign, offset = 1, NO_OFFSET
     while node.op in (fn.ADD, fn.SUBTRACT, fn.NEGATIVE):
         signs = (sign, sign) if node.op is fn.ADD else (sign, -sign)
@@ -36,4 +36,19 @@ def affine_in(node: Expr, axis: str) -> Affine | None:
             is_first = offset is NO_OFFSET and own > 0
             offset = term if is_first else (fn.ADD if own > 0 else fn.SUBTRACT)(offset, term)
         node, sign = moving[0]
-    return Affine(sign, offset) if node.op is INDEX and node.over == (axis,) else None
+    return node, Affine(sign, offset)
+
+
+def affine_in(node: Expr, axis: str) -> Affine | None:
+    found = _moving_part(node, axis)
+    return found[1] if found and found[0] is index(axis) else None
+
+
+def stepped_in(node: Expr, axis: str) -> tuple[Expr, Expr] | None:
+    """Return the step and the offset, neither typed yet, of `index(axis) * step + offset`."""
+    if not (found := _moving_part(node, axis)) or found[1].sign < 0:
+        return None
+    moving, (_, offset) = found
+    factors = moving.args if moving.op is fn.MULTIPLY else (moving, UNIT_STEP)
+    steps = (step for own, step in (factors, factors[::-1]) if own is index(axis))
+    return next(((step, offset) for step in steps if axis not in step.axes), None)

@@ -26,6 +26,12 @@ class UsedIndex:
         return f"an index from {names}" if names else "an index"
 
 
+def _implies(condition: Expr, test: Expr) -> bool:
+    if condition.op in (fn.AND, fn.OR):
+        return (any if condition.op is fn.AND else all)(_implies(n, test) for n in condition.args)
+    return condition is test
+
+
 def used_indices(program: Program) -> list[UsedIndex]:
     typed, found = program.typer.lower, dict[tuple[Expr, str], Expr]()
     for node, is_used in conditions_of_use(program.outputs, (TAKE, CHECKED), typed):
@@ -36,6 +42,9 @@ def used_indices(program: Program) -> list[UsedIndex]:
         found[key] = typed(fn.OR(found.get(key, FALSE), counts))
     indices = []
     for (position, axis), is_used in reversed(found.items()):
+        ends = fn.GREATER_EQUAL(position, constant(0)), fn.LESS(position, size(axis))
+        if all(_implies(is_used, typed(each)) for each in ends):  # as with `fill`
+            continue
         is_outside = fn.OR(fn.LESS(position, constant(0)), fn.GREATER_EQUAL(position, size(axis)))
         indices.append(UsedIndex(position, axis, typed(fn.AND(is_used, is_outside))))
     return indices

@@ -30,6 +30,17 @@ _POWERS: dict[complex, str] = {
 }
 
 
+def _of_longs(node: Expr) -> Expr | None:
+    """A window's default stride and padding then leave an index that loops can follow."""
+    zero, one = (fn.TO_LONG(constant(each)) for each in (0, 1))
+    neutral = {fn.ADD: zero, fn.SUBTRACT: zero, fn.MULTIPLY: one, fn.FLOOR_DIVIDE: one}.get(node.op)
+    if node.op is fn.REMAINDER and node.args[1] is one:
+        return zero
+    if neutral and node.args[1] is neutral:
+        return node.args[0]
+    return node.args[1] if node.op in (fn.ADD, fn.MULTIPLY) and node.args[0] is neutral else None
+
+
 def simplify(node: Expr, kind: Kind) -> Expr:
     """A cheaper form of `node`, or `node` itself. `kind` is that of its arguments."""
     op, args = node.op, node.args
@@ -48,6 +59,8 @@ def simplify(node: Expr, kind: Kind) -> Expr:
         for one, other in (args, args[::-1]):
             if one in _IDENTITIES[op]:
                 return other
+    if kind == Kind.INTEGER and (found := _of_longs(node)):
+        return found
     if op is fn.ADD and all(each.op is STACK and each.over == args[0].over for each in args):
         pairs = zip(args[0].args, args[1].args, strict=True)
         return args[0].with_args(fn.ADD(*pair) for pair in pairs)

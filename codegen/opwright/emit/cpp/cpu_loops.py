@@ -73,6 +73,8 @@ class CpuWriter(NestWriter):
         opening, closing = "[=](", "}"
         if inner.skips:
             opening, closing = "math::skippable([=](auto any_lane, ", "})"
+        elif writer.shifted and not loop.direction:
+            opening, closing = f"sliding(in_range({', '.join(writer.shifted)}), [=](", "})"
         lambda_ = f"{'':{len(function)}} {opening}{', '.join(parameters)}) OPWRIGHT_STEP {{"
         block.enclose(lambda_, inner, f"{', '.join([closing, *(each.name for each in totals)])});")
         if loop.lighter:

@@ -21,7 +21,7 @@ from opwright.compiler.loops.steps import Step
 from opwright.emit.cpp.accumulators import Accumulator
 from opwright.emit.cpp.blocks import Block, Context, Memory
 from opwright.emit.cpp.passes import StepWriter
-from opwright.emit.cpp.spelling import Namer, axis_word
+from opwright.emit.cpp.spelling import Namer, axis_word, literal
 
 
 class NestWriter(ABC):
@@ -76,6 +76,10 @@ class NestWriter(ABC):
         for test, edge in loop.edges.items():
             side = "lanes_before" if edge.is_upper else "lanes_from"
             inner.known[test] = f"{side}<Real>({limits[test]} - {inner.loops[loop.axis]})"
+        inner.bind(loop.in_range)
+        for test, holds in loop.in_range.items():
+            text = f"if_in_range<{literal(holds)}>(lanes, {inner.known[test]})"
+            inner.known[test] = inner.define("Bool", "test", text)
         writer = StepWriter(block, inner, self._accumulators, loop.shifts)
         reads, keeps = (
             {n: self._lines[line] for n, line in each.items()} for each in (loop.reads, loop.keeps)

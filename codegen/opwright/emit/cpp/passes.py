@@ -11,6 +11,7 @@ from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.nest import Prefetch, When
 from opwright.compiler.loops.nesting import bundle_of
+from opwright.compiler.loops.shifts import Shift
 from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store, scans_among
 from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.accumulators import Accumulator
@@ -30,7 +31,7 @@ class StepWriter:
         outer: Block,
         block: Block,
         accumulators: Mapping[Step, Accumulator],
-        shifts: Mapping[Expr, tuple[str, Expr]],
+        shifts: Mapping[Expr, Shift],
     ) -> None:
         self._outer = outer
         self._block = block
@@ -43,6 +44,8 @@ class StepWriter:
         self._wanted: dict[Expr, str] = {}
         #: The lines that the loop reads or writes a vector at a time, and where each lies.
         self.touched: dict[str, Memory] = {}
+        #: Those of them that slide with the loop.
+        self.shifted: dict[str, None] = {}
         #: Whether the elements of one of them lie apart, even if its tensor is contiguous.
         self.is_spaced = False
 
@@ -70,13 +73,16 @@ class StepWriter:
         return name
 
     def _shifted_line(self, load: Expr, memory: Memory) -> str:
-        (axis, offset), block = self._shifts[load], self._block
+        (axis, _, step, offset), block = self._shifts[load], self._block
         pairs = zip(load.over, load.args[1:], strict=True)
         given = {own: "kAlong" if own == axis else block.position(each) for own, each in pairs}
         self.is_spaced |= memory.axes[-1] != axis and memory.name not in self._context.dense
         distance = f"{self._outer.number(offset)}, {self._context.sizes[axis]}"
+        if (factor := self._outer.number(step)) != "1":
+            distance += f", {factor}"
         text = f"{memory.name}.line({block.positions(memory, given)}).shifted({distance})"
-        return self._named(memory, text)
+        self.shifted[name := self._named(memory, text)] = None
+        return name
 
     def _at_lanes(self) -> str:
         assert self._block.lane

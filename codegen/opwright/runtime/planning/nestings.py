@@ -5,6 +5,7 @@ bits. The picker guesses that number from the length of a row.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import inf, prod
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ class Loops(NamedTuple):
     lines: list[int]
     #: Whether the kernel is fast on such a line if its elements lie a few bytes apart.
     spaced: list[bool]
+    #: For some of the kernel's axes, the call's axis that it gets in that place.
+    swaps: Mapping[str, str]
 
 
 class _Layout(NamedTuple):
@@ -106,6 +109,33 @@ def _bundled_time(bundles: Mapping[str, int], sizes: Mapping[str, int]) -> float
     )
     loads = sum(1 / count for count in [*bundles.values(), 1][:2])
     return waste * (1 + _LOAD * loads)
+
+
+def _swapped(nesting: Nesting, swaps: Mapping[str, str]) -> Nesting:
+    def renamed(axes: Sequence[str]) -> tuple[str, ...]:
+        return tuple(swaps.get(axis, axis) for axis in axes)
+
+    lines = {name: swaps.get(axis, axis) for name, axis in nesting.lines.items()}
+    return replace(
+        nesting, lanes=renamed(nesting.lanes), around=renamed(nesting.around), lines=lines
+    )
+
+
+def in_kernel_order(
+    axes: Sequence[str], places: Sequence[Place], swaps: Mapping[str, str]
+) -> list[Place]:
+    return [places[axes.index(swaps.get(axis, axis))] for axis in axes]
+
+
+def _swaps(nesting: Nesting, layouts: Collection[_Layout]) -> Iterator[dict[str, str]]:
+    """Yield no swap, and then each one that puts the lanes in the order of an operand's memory."""
+    yield {}
+    lanes = nesting.lanes
+    for strides in (each.strides for each in layouts if nesting.is_symmetric):
+        if all(strides.get(axis) for axis in lanes):
+            yield dict(
+                zip(lanes, sorted(lanes, key=strides.__getitem__, reverse=True), strict=True)
+            )
 
 
 class NestingPicker:
@@ -209,31 +239,34 @@ class NestingPicker:
 
     def _fastest(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
-    ) -> int:
-        long = _with_usual_rows(sizes, self._kernel.rows)
+    ) -> tuple[int, dict[str, str]]:
+        long, nestings = _with_usual_rows(sizes, self._kernel.rows), self._kernel.nestings
         layouts = dict(self._layouts(arguments, long, places))
-        times = [self._time(each, long, layouts) for each in self._kernel.nestings]
-        fastest = times.index(min(times)) if min(times) < times[0] - _WORTHWHILE else 0
-        nestings = self._kernel.nestings
-        if fastest == 0 and prod(sizes[axis] for axis in nestings[-1].long) >= _LONG_ROW:
-            return len(nestings) - 1
+        ways = [(n, own) for n, e in enumerate(nestings) for own in _swaps(e, layouts.values())]
+        times = [self._time(_swapped(nestings[n], own), long, layouts) for n, own in ways]
+        fastest, swaps = ways[times.index(min(times)) if min(times) < times[0] - _WORTHWHILE else 0]
+        is_long = prod(sizes[axis] for axis in nestings[-1].long) >= _LONG_ROW
+        if fastest == 0 and is_long:
+            return len(nestings) - 1, swaps
         if not nestings[fastest].bundles:
-            return fastest
+            return fastest, swaps
         alike = (
             n for n, e in enumerate(nestings) if e.bundles and e.lanes == nestings[fastest].lanes
         )
-        return min(alike, key=lambda number: _bundled_time(nestings[number].bundles, sizes))
+        return min(alike, key=lambda number: _bundled_time(nestings[number].bundles, sizes)), swaps
 
     def pick(
         self, arguments: Sequence[Any], sizes: Mapping[str, int], places: Sequence[Sequence[Place]]
     ) -> Loops:
         nestings = self._kernel.nestings or [Nesting("", (), {})]
         is_on_cpu = all(getattr(each, "is_cpu", True) for each in arguments)
-        number = self._fastest(arguments, sizes, places) if is_on_cpu and nestings[1:] else 0
-        nesting, loops = nestings[number], Loops(number, [*sizes.values()], [], [], [])
+        has_choice = is_on_cpu and (len(nestings) > 1 or nestings[0].is_symmetric)
+        number, swaps = self._fastest(arguments, sizes, places) if has_choice else (0, {})
+        nesting = nestings[number]
+        loops = Loops(number, [sizes[swaps.get(axis, axis)] for axis in sizes], [], [], [], swaps)
         loops.sizes.extend([prod(sizes[axis] for axis in nesting.lanes)] * nesting.is_merged)
         for (name, axes), given in zip(self._operands, places, strict=True):
-            own = dict(zip(axes, given, strict=True))
+            own = dict(zip(axes, in_kernel_order(axes, given, swaps), strict=True))
             if nesting.is_merged and (inner := nesting.lanes[1]) in own:
                 size = own.pop(nesting.lanes[0]).size * own[inner].size
                 own[inner] = own[inner]._replace(size=size)

@@ -15,7 +15,7 @@ from opwright.runtime.calling.python_modules import PythonModules
 from opwright.runtime.calling.values import kind_of
 from opwright.runtime.planning.blocks import BlockPlan, Call, plan_blocks
 from opwright.runtime.planning.dynamic_sizes import DynamicSizes
-from opwright.runtime.planning.nestings import NestingPicker, Place
+from opwright.runtime.planning.nestings import NestingPicker, Place, in_kernel_order
 from opwright.runtime.planning.requirements import Facts
 from opwright.runtime.planning.shape_rules import BoundPlan, ShapeRule
 from opwright.shapes.plan import Input, Meta, Shape, ShapeError, accumulator, same_shape
@@ -82,14 +82,18 @@ def _run(x: torch.Tensor, bound: BoundAxes, name: str) -> int | None:
 
 
 def _with_saved(
-    placed: Placed, saved: Sequence[Saved], sizes: Mapping[str, int], dtype: str
+    placed: Placed,
+    saved: Sequence[Saved],
+    sizes: Mapping[str, int],
+    swaps: Mapping[str, str],
+    dtype: str,
 ) -> Placed:
     """Add the operands of the reductions. Only a row's length decides whether they are saved."""
     metas, places, share = list[Meta](), list(placed.operands), 0.0
     for each in saved:
         shape = [size for a in each.axes for size in (placed.rest if a == ELLIPSIS else [sizes[a]])]
         items = tuple(axis if axis == ELLIPSIS else Size((axis,)) for axis in each.axes)
-        places.append([*_places(items, tuple(shape), sizes)])
+        places.append(in_kernel_order(each.axes, [*_places(items, tuple(shape), sizes)], swaps))
         own = accumulator(dtype) if each.dtype == "accumulate" else each.dtype
         metas.append(Meta(tuple(shape), own))
         row_bytes = prod(sizes[axis] for axis in each.over) * getattr(torch, dtype).itemsize
@@ -164,14 +168,16 @@ class TensorRule(ShapeRule):
             return Placed(
                 [*sizes.values()], bound.leading, places, tails, 0, lines, (), False, (), blocks
             )
-        nesting, own_sizes, own_places, lines, spaced = self._picker.pick(arguments, sizes, places)
+        nesting, own_sizes, own_places, lines, spaced, swaps = self._picker.pick(
+            arguments, sizes, places
+        )
         may_overwrite = not nesting or self._kernel.nestings[nesting].may_overwrite
         tails = self.tails(bound)
         placed = Placed(
             own_sizes, bound.leading, own_places, tails, nesting, lines, spaced, may_overwrite
         )
         if self._kernel.saved and (not nesting or self._kernel.nestings[nesting].saves):
-            return _with_saved(placed, self._kernel.saved, sizes, dtype)
+            return _with_saved(placed, self._kernel.saved, sizes, swaps, dtype)
         return placed
 
     def _blocks(

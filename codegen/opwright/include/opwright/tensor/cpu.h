@@ -11,7 +11,7 @@
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/deviations.h>
 #include <opwright/tensor/scatter.h>
-#include <opwright/tensor/spans.h>
+#include <opwright/tensor/windows.h>
 #include <opwright/vector_skips.h>
 
 #include <memory>

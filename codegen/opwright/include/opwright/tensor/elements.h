@@ -120,25 +120,26 @@ struct Elements {
   }
 
   // Each lane comes from `place(lane)`. The vector is built in a register, and converted once.
-  template <typename Place, int... kLane>
+  template <typename From, typename Place, int... kLane>
   C10_ALWAYS_INLINE static Value load_each(const Place& place,
                                            std::integer_sequence<int, kLane...>) {
-    using Bits =
-        std::conditional_t<sizeof(T) == 1, int8_t,
-                           std::conditional_t<sizeof(T) == 2, int16_t,
-                                              std::conditional_t<sizeof(T) == 4, float, double>>>;
+    using Bits = std::conditional_t<
+        sizeof(From) == 1, int8_t,
+        std::conditional_t<sizeof(From) == 2, int16_t,
+                           std::conditional_t<sizeof(From) == 4, float, double>>>;
     const Native<Bits, kLanes<Real>> bits{
-        same_bits<Bits>(*reinterpret_cast<const T*>(place(kLane)))...};
-    return load(same_bits<std::array<T, kLanes<Real>>>(bits).data());
+        same_bits<Bits>(*reinterpret_cast<const From*>(place(kLane)))...};
+    return load(same_bits<std::array<From, kLanes<Real>>>(bits).data());
   }
 
-  template <typename Place>
+  template <typename From = T, typename Place>
   C10_ALWAYS_INLINE static Value load_each(const Place& place) {
-    return load_each(place, std::make_integer_sequence<int, kLanes<Real>>());
+    return load_each<From>(place, std::make_integer_sequence<int, kLanes<Real>>());
   }
 
+  template <typename From = T>
   C10_ALWAYS_INLINE static Value load_spaced(const char* first, int64_t stride) {
-    return load_each([=](int lane) OPWRIGHT_STEP { return first + lane * stride; });
+    return load_each<From>([=](int lane) OPWRIGHT_STEP { return first + lane * stride; });
   }
 
   template <typename V>

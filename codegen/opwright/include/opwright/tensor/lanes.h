@@ -30,6 +30,9 @@ struct Whole {};
 struct Second : Whole {};
 // All of them, where the elements of a line may lie apart.
 struct Spaced : Whole {};
+// All of them, where no line that slides with the loop reaches beyond its ends.
+template <typename All>
+struct InRange : All {};
 struct Some {
   int64_t count;
 };
@@ -132,6 +135,17 @@ C10_ALWAYS_INLINE Floats<Real> lanes_before(int64_t number) {
 template <typename Real>
 C10_ALWAYS_INLINE Floats<Real> lanes_from(int64_t number) {
   return lanes_before<Real, false>(number);
+}
+
+// A test of a sliding position, which has the value `kHolds` wherever that position is in range.
+template <bool kHolds, typename Lanes, typename V>
+C10_ALWAYS_INLINE V if_in_range(Lanes, const V& test) {
+  return test;
+}
+
+template <bool kHolds, typename All, typename V>
+C10_ALWAYS_INLINE V if_in_range(InRange<All>, const V&) {
+  return same_bits<V>(Native<int32_t, sizeof(V) / 4>{} - kHolds);
 }
 
 // The condition that holds in the lane of this number, if there is one.

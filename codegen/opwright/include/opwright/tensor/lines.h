@@ -19,6 +19,8 @@ __attribute__((noinline, pure)) inline int64_t offset_in_dims(const Axis& axis, 
 
 template <typename Line>
 struct Shifted;
+template <typename Line>
+struct Stepped;
 
 // Its elements have the type T, or one of `Others`. The same branch is then taken in every turn,
 // which costs next to nothing.
@@ -39,6 +41,10 @@ struct Line {
 
   C10_ALWAYS_INLINE Shifted<Line> shifted(int64_t offset, int64_t size) const {
     return {*this, offset, size, is_dense};
+  }
+
+  C10_ALWAYS_INLINE Stepped<Line> shifted(int64_t offset, int64_t size, int64_t step) const {
+    return {shifted(offset, size), step};
   }
 
   template <typename Lanes>
@@ -64,6 +70,14 @@ struct Line {
 
   C10_ALWAYS_INLINE Value load(int64_t i, Spaced) const {
     return is_dense ? load(i, Whole{}) : As::load_spaced(first + i * stride, stride);
+  }
+
+  // Elements that lie `step` positions apart, in a plain line.
+  C10_ALWAYS_INLINE Value load_apart(int64_t i, int64_t step) const {
+    return typed<Others...>([=](auto* data) OPWRIGHT_STEP {
+      using Own = std::remove_pointer_t<decltype(data)>;
+      return As::template load_spaced<Own>(first + i * stride, stride * step);
+    });
   }
 
   C10_ALWAYS_INLINE Value load(int64_t i, Some lanes) const {
@@ -107,7 +121,7 @@ struct Line {
  private:
   // Two vectors may share a line of the cache, which only the first then asks for.
   template <typename Lanes>
-  static constexpr bool kStartsLine = !std::is_same_v<Lanes, Second> || kWidth * sizeof(T) >= 64;
+  static constexpr bool kStartsLine = !std::is_base_of_v<Second, Lanes> || kWidth * sizeof(T) >= 64;
 
   // For a dense line.
   C10_ALWAYS_INLINE const char* address(int64_t i) const {
@@ -150,44 +164,6 @@ struct Line {
     }
     for (int64_t lane = 0; lane < count; ++lane) {
       kMove(values + lane, axis, first + offset_in_dims(axis, i + lane), 1);
-    }
-  }
-};
-
-// A line that is read at a distance from the loop's position. Beyond its ends, it repeats them.
-template <typename Line>
-struct Shifted {
-  using Value = typename Line::Value;
-
-  Line line;
-  int64_t offset, size;
-  bool is_dense;
-
-  C10_ALWAYS_INLINE bool is_plain() const { return line.is_plain(); }
-
-  template <typename Lanes>
-  C10_ALWAYS_INLINE void look_ahead(int64_t i, Lanes lanes) const {
-    line.look_ahead(i + offset, lanes);
-  }
-
-  template <typename Lanes>
-  C10_ALWAYS_INLINE Value load(int64_t i, Lanes lanes) const {
-    if (const int64_t at = i + offset; C10_LIKELY(at >= 0 && at <= size - Line::kWidth)) {
-      return line.load(at, lanes);
-    }
-    typename Line::Lane values[Line::kWidth];
-    read_near_an_end(values, line.first, *line.axis, i + offset, size);
-    return Line::As::load(values);
-  }
-
- private:
-  __attribute__((noinline)) static void read_near_an_end(typename Line::Lane* values, char* first,
-                                                         const Axis& axis, int64_t at,
-                                                         int64_t size) {
-    for (int lane = 0; lane < Line::kWidth; ++lane) {
-      const int64_t own = std::max<int64_t>(std::min(at + lane, size - 1), 0);
-      values[lane] =
-          Line::As::one(axis, first + (axis.dims ? offset_in_dims(axis, own) : own * axis.stride));
     }
   }
 };

@@ -1,0 +1,50 @@
+"""Finds the loads that slide along a tensor with a loop, as those of a window do."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.leaves import CONSTANT, size
+from opwright.compiler.ir.expr import Expr
+from opwright.compiler.passes.affine import stepped_in
+
+
+class Shift(NamedTuple):
+    """A load reads along `axis` at `position`, which is the loop's times `step` plus `offset`."""
+
+    axis: str
+    position: Expr
+    step: Expr
+    offset: Expr
+
+
+def shift_of(load: Expr, lane: str) -> Shift | None:
+    moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
+    if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
+        return None
+    axis, clamped = moving[0]
+    if clamped.op is not fn.MAXIMUM or clamped.args[0].op is not fn.MINIMUM:
+        return None  # or else `Elements.clamped` has made it
+    line = stepped_in(position := clamped.args[0].args[0], lane)
+    return line and Shift(axis, position, *line)
+
+
+def _bare(node: Expr) -> Expr:
+    return node.args[0] if node.op is fn.TO_LONG else node
+
+
+def range_test(test: Expr, position: Expr, axis: str) -> bool | None:
+    """If a test compares the position with an end of the axis, return its value within the axis."""
+    if test.op not in (fn.GREATER_EQUAL, fn.LESS) or _bare(test.args[0]) is not _bare(position):
+        return None
+    end = _bare(test.args[1])
+    is_start = end.op is CONSTANT and end.value == 0
+    return is_start == (test.op is fn.GREATER_EQUAL) if is_start or end is size(axis) else None
+
+
+def range_tests(nodes: Iterable[Expr], shifts: Iterable[Shift]) -> Iterator[tuple[Expr, bool]]:
+    """Yield the tests whose values are known wherever all these loads are in range."""
+    places = {(each.position, each.axis) for each in shifts}
+    for test in nodes:
+        values = {range_test(test, *each) for each in places}
+        yield from ((test, value) for value in (True, False) if value in values)

@@ -1,0 +1,75 @@
+"""Windows that slide along a tensor, with any stride, padding and dilation."""
+
+from itertools import product
+
+import pytest
+import torch
+from torch.nn import functional
+
+import opwright
+from opwright.runtime.library import kernel_sources
+from support.projects import write_project
+
+pytestmark = [pytest.mark.xdist_group("sliding"), pytest.mark.slow]
+
+SPEC = """
+- op : pool
+  args : (Tensor x, int width, int stride, int padding, int dilation)
+  output : Tensor(out)
+  infer_meta :
+    axes : "c h w -> c i j"
+    sizes :
+      r : width
+      s : width
+      i : "(h + 2 * padding - dilation * (width - 1) - 1) // stride + 1"
+      j : "(w + 2 * padding - dilation * (width - 1) - 1) // stride + 1"
+  kernel :
+    expr : |
+      rows = take(x, index(i) * stride + index(r) * dilation - padding, over=h, fill=-inf)
+      window = take(rows, index(j) * stride + index(s) * dilation - padding, over=w, fill=-inf)
+      out = max(window, over=(r, s))
+    dtypes : [float32]
+
+- op : slide
+  args : (Tensor x, int count, int step, int first)
+  output : Tensor(out)
+  infer_meta :
+    axes : "c t -> c o"
+    sizes : {o : count}
+  kernel :
+    expr : take(x, step * index(o) + first, over=t, fill=-1)
+    dtypes : [float64, bfloat16, int8, int64]
+"""
+
+
+@pytest.fixture(scope="module")
+def sliding(tmp_path_factory):
+    return opwright.load(write_project(tmp_path_factory.mktemp("sliding"), SPEC), package="sliding")
+
+
+@pytest.mark.parametrize("width", [1, 3, 6, 9])
+def test_a_pool_of_any_shape(sliding, width):
+    for stride, dilation, columns in product([1, 2, 3], [1, 2], [17, 40, 131]):
+        around = torch.full([2, 19, columns + 40], torch.nan)
+        x = around[..., 20:-20].normal_()
+        shape = width, stride, width // 2, dilation
+        assert torch.equal(sliding.pool(x, *shape), functional.max_pool2d(x, *shape))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.int64])
+def test_a_step_and_a_start_may_be_any_numbers(sliding, dtype):
+    steps, firsts = [-2, 0, 1, 2, 5, 2**40, 2**63 - 1], [-(2**63), -40, -3, 0, 1, 90, 2**63 - 1]
+    for size, gap, step, first in product([3, 100], [1, 2], steps, firsts):
+        x = torch.randint(100, (2, size * gap)).to(dtype)[:, ::gap]
+        at = step * torch.arange(70) + first
+        expected = torch.where((at >= 0) & (at < size), x[:, at.clamp(0, size - 1)], -1)
+        assert torch.equal(sliding.slide(x, 70, step, first), expected), (size, gap, step, first)
+
+
+def test_a_window_is_neither_gathered_nor_checked(sliding):
+    sources = {each.op: each for each in kernel_sources("sliding", "cpu")}
+    for name in ("pool", "slide"):
+        text = "".join(sources[name].files.values())
+        assert ".shifted(" in text
+        assert ".gather(" not in text
+        assert "check_index" not in text
