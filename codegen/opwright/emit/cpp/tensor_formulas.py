@@ -111,16 +111,17 @@ def _operand_types(program: Program, frame: Frame) -> dict[str, str]:
 
 def _joins(context: Context) -> Iterator[str]:
     """These come last in the constructor, since a formula must see the true sizes."""
+    read = {load.args[0].name for step in context.schedule.steps for load in step.loads}
     patterns = {**context.frame.outputs, **context.frame.inputs}
     for outer, inner in context.schedule.joinable.items():
         sizes = context.sizes[outer], context.sizes[inner]
         own = {
             name: f"{context.operands[name]}.continues({axes.index(outer)}, {', '.join(sizes)})"
             for name, axes in patterns.items()
-            if outer in axes
+            if outer in axes and (name in read or name in context.frame.outputs)
         }
-        own |= {n: f"(!{context.wants[n]} || {own[n]})" for n in context.frame.saved if n in own}
-        tests = " &&\n    ".join(own.values())
+        own |= {n: f"(!{context.wants[n]} || {own[n]})" for n in context.wants if n in own}
+        tests = " &&\n    ".join(own.values()) or "true"
         yield from f"if ({tests}) {{".splitlines()
         yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
 
