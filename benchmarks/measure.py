@@ -24,18 +24,21 @@ from opwright.tools.timing import seconds_text
 
 @dataclass(frozen=True)
 class Row:
-    """A "speed" is the peer's time over ours. A "cost" is our time or memory over the peer's."""
+    """A "speed" is the peer's time over ours. A "cost" is our time or memory over the peer's.
+
+    A "share" is a count of cases over the count of all, which stands in the peer's place.
+    """
 
     #: Rows with the same title and peer share a line of the chart.
     title: str
     case: str
     peer_name: str
-    kind: Literal["speed", "cost"]
-    #: A speed of 0 marks a row that only informs.
+    kind: Literal["speed", "cost", "share"]
+    #: A speed or a share of 0 marks a row that only informs.
     target: float
     ours: Sequence[float]
     peer: Sequence[float]
-    unit: Literal["s", "B"] = "s"
+    unit: Literal["s", "B", "cases"] = "s"
 
     @property
     def ratios(self) -> list[float]:
@@ -48,16 +51,18 @@ class Row:
 
     @property
     def holds(self) -> bool:
-        return self.ratio >= self.target if self.kind == "speed" else self.ratio <= self.target
+        return self.ratio <= self.target if self.kind == "cost" else self.ratio >= self.target
 
     def _amount(self, values: Sequence[float]) -> str:
         value = statistics.median(values)
+        if self.unit == "cases":
+            return f"{value:g}"
         return f"{value / 2**20:.1f} MB" if self.unit == "B" else seconds_text(value)
 
     def __str__(self) -> str:
         ratios, name = self.ratios, ", ".join(filter(None, (self.title, self.case)))
         low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
-        target = f"{'>=' if self.kind == 'speed' else '<='} {self.target}" * bool(self.target)
+        target = f"{'<=' if self.kind == 'cost' else '>='} {self.target}" * bool(self.target)
         return (
             f"{name:<64} {self._amount(self.ours):>9} {self._amount(self.peer):>9} "
             f"{self.peer_name:<16} {self.kind:<5} {self.ratio:5.2f}x ({low:.2f} to {high:.2f})  "

@@ -1,104 +1,101 @@
-"""The problems of KernelBench's level 1 that need no product, window or scan, at 16M elements.
+"""The ops of examples/kernelbench beside the faster of eager torch and Inductor.
 
-They are written anew from their names and their maths. As there, only the forward pass counts.
+As in KernelBench, only the forward pass counts.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+import yaml
 
-from cliffs.cases import FORWARD, Case, Maker, chosen_rows, read_entries, with_mean
-from measure import Row
-from passes import Function
+from cliffs.cases import verify
+from measure import Row, in_turns, is_chosen, mean_speed
+from opwright.project import open_project
+from opwright.project.loading import import_files
+from opwright.runtime.building.ahead import build_kernels
+from opwright.runtime.library import kernel_sources
+from opwright.spec.link.selection import Selection
+from passes import Function, compiled
 
-_OPS = read_entries("kernelbench.yaml")
-_MATRIX, _IMAGES, _STACK = (1024, 16384), (16, 64, 128, 128), (16, 1024, 1023)
-
-Inputs = Callable[[Maker], Sequence[Tensor]]
-
-
-def _normal(*shapes: Sequence[int]) -> Inputs:
-    return lambda make: [make(*shape) for shape in shapes]
+_FOLDER = Path(__file__).resolve().parents[2] / "examples" / "kernelbench"
+_LEAST, _MEAN, _MEAN_AT_16M = 0.85, 1.2, 1.4
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
-    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+@dataclass(frozen=True)
+class _Result:
+    row: Row
+    beats_eager: bool
 
 
-_ROWS, _IMAGE, _MIDDLE = _normal(_MATRIX), _normal(_IMAGES), _normal(_STACK)
-_AFFINE, _PAIR = _normal(_IMAGES, [64], [64]), _normal(_MATRIX, _MATRIX)
+def _chosen_ops(level: int) -> list[str]:
+    text = (_FOLDER / "specs" / f"level{level}_ops.yaml").read_text(encoding="utf-8")
+    names = (entry["op"] for entry in yaml.safe_load(text) if entry.get("public", True))
+    return [name for name in names if is_chosen(f"level {level}", name)]
 
-#: By the problem's number there: its op, the same in torch, and its inputs.
-_PROBLEMS: dict[int, tuple[str, Function, Inputs]] = {
-    4: ("matrix_times_column", lambda x, column: x @ column, _normal([128, 2**17], [2**17, 1])),
-    5: ("matrix_times_scalar", lambda x: x * 3.14, _ROWS),
-    12: ("diagonal_times_matrix", lambda d, x: d[:, None] * x, _normal([4096], [4096, 4096])),
-    19: ("relu", lambda x: x.relu(), _ROWS),
-    20: ("leaky_relu", functional.leaky_relu, _ROWS),
-    21: ("sigmoid", lambda x: x.sigmoid(), _ROWS),
-    22: ("tanh", lambda x: x.tanh(), _ROWS),
-    23: ("softmax", lambda x: x.softmax(1), _ROWS),
-    24: ("log_softmax", lambda x: x.log_softmax(1), _ROWS),
-    25: ("swish", functional.silu, _ROWS),
-    26: ("gelu", functional.gelu, _ROWS),
-    27: ("selu", functional.selu, _ROWS),
-    28: ("hard_sigmoid", functional.hardsigmoid, _ROWS),
-    29: ("softplus", functional.softplus, _ROWS),
-    30: ("softsign", functional.softsign, _ROWS),
-    31: ("elu", functional.elu, _ROWS),
-    32: ("hard_tanh", functional.hardtanh, _ROWS),
-    33: ("batch_norm", lambda x, w, b: functional.batch_norm(x, None, None, w, b, True), _AFFINE),
-    34: ("instance_norm", functional.instance_norm, _IMAGE),
-    35: ("group_norm", lambda x, w, b: functional.group_norm(x, 8, w, b), _AFFINE),
-    36: ("rms_norm", lambda x: x / (x.square().mean(1, keepdim=True) + 1e-5).sqrt(), _IMAGE),
-    37: ("frobenius_norm", lambda x: x / torch.linalg.vector_norm(x), _IMAGE),
-    38: ("l1_norm", lambda x: x / x.abs().mean(1, keepdim=True), _ROWS),
-    39: ("l2_norm", lambda x: x / torch.linalg.vector_norm(x, dim=1, keepdim=True), _ROWS),
-    40: (
-        "layer_norm",
-        lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
-        _normal(_IMAGES, _IMAGES[1:], _IMAGES[1:]),
-    ),
-    47: ("middle_sum", lambda x: x.sum(1), _MIDDLE),
-    48: ("middle_mean", lambda x: x.mean(1), _MIDDLE),
-    49: ("middle_max", lambda x: x.amax(1), _MIDDLE),
-    51: ("middle_argmax", lambda x: x.argmax(1), _MIDDLE),
-    52: ("middle_argmin", lambda x: x.argmin(1), _MIDDLE),
-    53: ("middle_min", lambda x: x.amin(1), _MIDDLE),
-    88: ("tanh_gelu", _tanh_gelu, _ROWS),
-    94: ("mse_loss", functional.mse_loss, _PAIR),
-    95: (
-        "cross_entropy",
-        functional.cross_entropy,
-        lambda make: [make(4096, 4096), make.integers(4096, 4096)],
-    ),
-    96: ("huber_loss", functional.smooth_l1_loss, _PAIR),
-    98: (
-        "kl_div_loss",
-        lambda x, target: functional.kl_div(x.log(), target, reduction="batchmean"),
-        lambda make: [each.softmax(-1) for each in _PAIR(make)],
-    ),
-    99: (
-        "triplet_loss",
-        functional.triplet_margin_loss,
-        _normal(*[(4096, 4096)] * 3),
-    ),
-    100: (
-        "hinge_loss",
-        lambda x, target: (1 - x * target).clamp(min=0).mean(),
-        lambda make: [make(4096, 4096), make(4096).sign()],
-    ),
-}
 
-CASES = [
-    Case(f"{number} {name}", _OPS[name], plain, make_inputs, target=0.85)
-    for number, (name, plain, make_inputs) in _PROBLEMS.items()
-]
+def _library(names: Sequence[str], device: str) -> Any:
+    """Only these ops are generated, and only their forward kernels are compiled."""
+    project = open_project(_FOLDER)
+    generated = project.generate(_FOLDER, Selection(tuple(names), (device,), ("float32",)))
+    library = import_files(project.package, generated.files)
+    is_forward = re.compile(rf"(_block\d+_)?(_keyed_)?({'|'.join(names)})").fullmatch
+    build_kernels([each for each in kernel_sources(project.package, device) if is_forward(each.op)])
+    return library
+
+
+def _contest(
+    title: str, name: str, op: Function, problem: Any, device: str, target: float
+) -> _Result | None:
+    """Return None if the op's values are wrong."""
+    inputs = problem.inputs(device)
+    repeatable, twin = problem.comparable(op)
+    try:
+        verify([repeatable], twin, inputs, [])
+    except AssertionError as error:
+        print(f"{title}, {name} is WRONG: {error}")
+        return None
+    functions = op, problem.twin, compiled(problem.twin)
+    ours, eager, inductor = in_turns(*(partial(each, *inputs) for each in functions))
+    to_eager = Row(title, name, "eager", "speed", target, ours, eager)
+    is_eager_faster = statistics.median(eager) <= statistics.median(inductor)
+    row = to_eager if is_eager_faster else replace(to_eager, peer_name="Inductor", peer=inductor)
+    return _Result(row, to_eager.ratio > 1)
+
+
+def _summary(title: str, count: int, results: Mapping[str, _Result], level1: Any) -> Iterator[Row]:
+    faster = sum(each.beats_eager for each in results.values())
+    yield Row(title, "right", "all", "share", 1, [len(results)], [count], "cases")
+    yield Row(title, "faster than eager torch", "all", "share", 0, [faster], [count], "cases")
+    for label, names, target in (
+        ("all", results.keys(), 0),
+        ("convolutions", results.keys() & level1.CONVOLUTIONS, 0),
+        ("with a target", results.keys() - level1.CONVOLUTIONS, _MEAN),
+        ("at 16M elements", results.keys() & level1.AT_16M_ELEMENTS, _MEAN_AT_16M),
+    ):
+        if rows := [results[name].row for name in names]:
+            mean = mean_speed(f"{title}, {label}", rows, target)
+            yield replace(mean, peer_name="the faster peer")
 
 
 def kernelbench(device: str) -> Iterator[Row]:
-    rows = chosen_rows("KernelBench", CASES, device, [FORWARD])
-    return with_mean("KernelBench", rows, 1.4)
+    chosen = {level: names for level in (1, 2) if (names := _chosen_ops(level))}
+    if not chosen:
+        return
+    library = _library([name for names in chosen.values() for name in names], device)
+    twins = {level: import_module(f"{library.__name__}.level{level}") for level in (1, 2)}
+    for level, names in chosen.items():
+        title, results = f"KernelBench level {level}", {}
+        for name in names:
+            op, problem = getattr(library, name), twins[level].PROBLEMS[name]
+            is_convolution = name in twins[1].CONVOLUTIONS
+            own, target = (f"{title}, convolutions", 0) if is_convolution else (title, _LEAST)
+            if result := _contest(own, name, op, problem, device, target):
+                results[name] = result
+                yield result.row
+        yield from _summary(title, len(names), results, twins[1])
