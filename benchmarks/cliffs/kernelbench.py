@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from cliffs.cases import verify
+from cliffs.cases import Entry, verify
 from measure import Row, in_turns, is_chosen, mean_speed
 from opwright.project import open_project
 from opwright.project.loading import import_files
@@ -24,6 +24,7 @@ from opwright.spec.link.selection import Selection
 from passes import Function, compiled
 
 _FOLDER = Path(__file__).resolve().parents[2] / "examples" / "kernelbench"
+_LEVELS = (1, 2)
 _LEAST, _MEAN, _MEAN_AT_16M = 0.85, 1.2, 1.4
 
 
@@ -33,19 +34,31 @@ class _Result:
     beats_eager: bool
 
 
-def _chosen_ops(level: int) -> list[str]:
+def _entries(level: int) -> list[Entry]:
     text = (_FOLDER / "specs" / f"level{level}_ops.yaml").read_text(encoding="utf-8")
-    names = (entry["op"] for entry in yaml.safe_load(text) if entry.get("public", True))
+    return list(yaml.safe_load(text))
+
+
+def _chosen_ops(level: int) -> list[str]:
+    names = (entry["op"] for entry in _entries(level) if entry.get("public", True))
     return [name for name in names if is_chosen(f"level {level}", name)]
 
 
 def _library(names: Sequence[str], device: str) -> Any:
     """Only these ops are generated, and only their forward kernels are compiled."""
-    project = open_project(_FOLDER)
+    entries = (entry for level in _LEVELS for entry in _entries(level))
+    needed = [each for each in entries if each["op"] in names or not each.get("public", True)]
+    project = replace(open_project(_FOLDER), text=yaml.safe_dump(needed, sort_keys=False))
     generated = project.generate(_FOLDER, Selection(tuple(names), (device,), ("float32",)))
     library = import_files(project.package, generated.files)
-    is_forward = re.compile(rf"(_block\d+_)?(_keyed_)?({'|'.join(names)})").fullmatch
-    build_kernels([each for each in kernel_sources(project.package, device) if is_forward(each.op)])
+    forwards = {op.name: op.formula for op in generated.library.ops if not op.is_backward}
+    # At these sizes, a formula with a product runs in blocks, and not as its own kernel.
+    kernels = (
+        rf"_block\d+_{name}" if formula and formula.has_products else name
+        for name, formula in forwards.items()
+    )
+    is_needed = re.compile("|".join(kernels)).fullmatch
+    build_kernels([each for each in kernel_sources(project.package, device) if is_needed(each.op)])
     return library
 
 
@@ -84,11 +97,11 @@ def _summary(title: str, count: int, results: Mapping[str, _Result], level1: Any
 
 
 def kernelbench(device: str) -> Iterator[Row]:
-    chosen = {level: names for level in (1, 2) if (names := _chosen_ops(level))}
+    chosen = {level: names for level in _LEVELS if (names := _chosen_ops(level))}
     if not chosen:
         return
     library = _library([name for names in chosen.values() for name in names], device)
-    twins = {level: import_module(f"{library.__name__}.level{level}") for level in (1, 2)}
+    twins = {level: import_module(f"{library.__name__}.level{level}") for level in _LEVELS}
     for level, names in chosen.items():
         title, results = f"KernelBench level {level}", {}
         for name in names:

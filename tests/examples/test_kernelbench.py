@@ -1,6 +1,7 @@
 """The ops of examples/kernelbench against their twins in plain torch."""
 
 import re
+from dataclasses import replace
 from importlib import import_module
 
 import pytest
@@ -26,22 +27,26 @@ NUMBERS = {
         *(62, 63, 64, 66, 68, 70, 75, 76, 80, 81, 84, 86, 88, 94, 95, 97, 98, 99),
     ],
 }
+ENTRIES = {
+    level: yaml.safe_load((FOLDER / "specs" / f"{level}_ops.yaml").read_text()) for level in NUMBERS
+}
 
 
 def public_ops(level):
-    entries = yaml.safe_load((FOLDER / "specs" / f"{level}_ops.yaml").read_text())
-    return [entry["op"] for entry in entries if entry.get("public", True)]
+    return [entry["op"] for entry in ENTRIES[level] if entry.get("public", True)]
 
 
-def generate(package, *names):
+def load(package, entries, names):
     project = open_project(FOLDER, package=package)
-    return project.generate(FOLDER, Selection(names, ("cpu",), ("float32",)))
+    project = replace(project, text=yaml.safe_dump(entries, sort_keys=False))
+    generated = project.generate(FOLDER, Selection(tuple(names), ("cpu",), ("float32",)))
+    assert not generated.warnings
+    return import_files(package, generated.files)
 
 
 def test_each_problem_has_a_formula_and_a_twin():
-    generated = generate("kernelbench_part", "p19_relu")
-    assert not generated.warnings
-    library = import_files("kernelbench_part", generated.files)
+    relu = [entry for entry in ENTRIES["level1"] if entry["op"] == "p19_relu"]
+    library = load("kernelbench_twins", relu, ())
     for level, numbers in NUMBERS.items():
         names = public_ops(level)
         assert [int(re.match(r"p(\d+)_", name)[1]) for name in names] == numbers
@@ -50,17 +55,23 @@ def test_each_problem_has_a_formula_and_a_twin():
 
 def is_likely_to_run(kernel, kernels):
     """The others compile at their first call, which costs more."""
-    if "_stage" in kernel or "_double_grad" in kernel or not re.search(r"p\d+_", kernel):
+    if re.search("_stage|_double_grad|_exact", kernel):
         return False
     if block := re.fullmatch(r"_block\d+_(.*)", kernel):
         return f"_reading_{block[1]}" not in kernels
-    forward = kernel.removeprefix("_reading_").removesuffix("_grad")
-    return f"_block1_{forward}_double_grad" not in kernels
+    forward = re.sub("^_reading_|^_saving_|_grad$", "", kernel)
+    has_products = f"_block1_{forward}_double_grad" in kernels
+    return not (has_products or kernel.startswith("_reading_"))
 
 
 @pytest.fixture(scope="module")
-def library():
-    library = import_files("kernelbench_ops", generate("kernelbench_ops").files)
+def library(request):
+    """Only the ops of the selected tests, since all of them take minutes to build."""
+    tests = (each for each in request.session.items if each.path == request.path)
+    names = {each.callspec.params["name"] for each in tests if hasattr(each, "callspec")}
+    entries = (entry for level in ENTRIES.values() for entry in level)
+    needed = [each for each in entries if each["op"] in names or not each.get("public", True)]
+    library = load("kernelbench_ops", needed, sorted(names))
     sources = kernel_sources(library.__name__, "cpu")
     kernels = {each.op for each in sources}
     compile_kernels([each for each in sources if is_likely_to_run(each.op, kernels)])
@@ -85,8 +96,9 @@ def test_values_and_gradients(library, level, name):
 
 
 @pytest.mark.long
-def test_the_dropout_drops_a_fifth(library):
+@pytest.mark.parametrize("name", ["p66_dropout_softmax"])
+def test_the_dropout_drops_a_fifth(library, name):
     """The twin takes its mask from the op, so it cannot tell."""
     torch.manual_seed(0)
-    shares = library.p66_dropout_softmax(torch.zeros(100, 37), torch.zeros(96, 37), torch.ones(96))
+    shares = getattr(library, name)(torch.zeros(100, 37), torch.zeros(96, 37), torch.ones(96))
     assert (shares < 1 / 96).float().mean().item() == pytest.approx(0.2, abs=0.02)
