@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-__all__ = ["mean_cross_entropy", "mean_of_rows", "reduce_policy_loss"]
+__all__ = ["mean_cross_entropy", "mean_of_rows", "reduce_policy_loss", "sequence_weights"]
 
 _ops = getattr(torch.ops, __name__.partition(".")[0])
 
@@ -52,20 +52,35 @@ def mean_cross_entropy(
     return mean + z_weight * mean_of_rows(z_loss, label, ignore_index) if z_weight else mean
 
 
+def _divisors(mask: Tensor, normaliser: str, count: Tensor | float | None) -> Tensor:
+    lengths = mask.sum(-1)
+    ones, sequences = torch.ones_like(lengths), lengths.numel()
+    match normaliser:
+        case "grpo":
+            return lengths.clamp(min=1) * sequences
+        case "bnpo" | "dapo":
+            tokens = lengths.sum() if count is None or normaliser == "bnpo" else count
+            return (ones * tokens).clamp(min=1)
+        case "dr_grpo":
+            return ones * sequences * (mask.shape[-1] if count is None else count)
+        case "luspo":
+            return ones * sequences
+    raise ValueError(f"{normaliser!r} is none of grpo, bnpo, dapo, dr_grpo and luspo")
+
+
+def sequence_weights(
+    mask: Tensor, normaliser: str = "grpo", count: Tensor | float | None = None
+) -> Tensor:
+    """Return what the summed token losses of each sequence weigh in the loss of a policy.
+
+    `count` is the longest completion for "dr_grpo", and the tokens of all ranks for "dapo".
+    """
+    return 1 / _divisors(mask, normaliser, count).float()
+
+
 def reduce_policy_loss(
     loss: Tensor, mask: Tensor, normaliser: str = "grpo", count: Tensor | float | None = None
 ) -> Tensor:
     """`count` is the longest completion for "dr_grpo", and the tokens of all ranks for "dapo"."""
     _check_shape("mask", mask, loss.shape)
-    sums, lengths = loss.where(mask, 0).sum(-1), mask.sum(-1)
-    match normaliser:
-        case "grpo":
-            return (sums / lengths.clamp(min=1)).mean()
-        case "bnpo" | "dapo":
-            tokens = lengths.sum() if count is None or normaliser == "bnpo" else count
-            return sums.sum() / torch.as_tensor(tokens).clamp(min=1)
-        case "dr_grpo":
-            return sums.mean() / (mask.shape[-1] if count is None else count)
-        case "luspo":
-            return sums.mean()
-    raise ValueError(f"{normaliser!r} is none of grpo, bnpo, dapo, dr_grpo and luspo")
+    return (loss.where(mask, 0).sum(-1) / _divisors(mask, normaliser, count)).sum()

@@ -44,6 +44,20 @@
     expr : cast(gelu_tanh(gate), gate.dtype) * up
   backward : auto
 
+- op : gated_mlp
+  doc : The weights lie as in `nn.Linear`. The hidden layer is never stored whole, or saved.
+  args : (Tensor x, Tensor gate, Tensor up, Tensor down, str activation = "silu")
+  output : Tensor(out)
+  choices : {activation : [silu, gelu_tanh]}
+  infer_meta :
+    axes : "... d, h d, h d, d h -> ... d"
+  kernel :
+    expr : |
+      z = dot(x, gate, over=d)
+      opened = silu(z) if activation == "silu" else gelu_tanh(z)
+      out = dot(opened * dot(x, up, over=d), down, over=h)
+  backward : auto
+
 - op : dyt
   doc : Dynamic tanh, which stands in for a norm. `alpha` has one element.
   args : (Tensor x, Tensor alpha, Tensor gamma, Tensor beta)
@@ -89,6 +103,22 @@
   kernel :
     expr : |
       total = cast(x + residual, x.dtype)
+      out = rms_norm(total, weight, eps, offset, round_first)
+  backward : auto
+
+- op : dropout_add_rms_norm
+  doc : "`add_rms_norm`, after each element of `x` is dropped with the chance `p`. It saves no mask."
+  args : (Tensor x, Tensor residual, Tensor weight, float p = 0.1, float eps = 1e-6,
+    float offset = 0.0, bool round_first = true)
+  output : Tensor(out), Tensor(total)
+  infer_meta :
+    axes : "... n, ... n, n -> ... n, ... n"
+    dtypes : {weight : [x, accumulate]}
+  kernel :
+    expr : |
+      require(0 <= p <= 1, "`p` must lie between 0 and 1")
+      kept = where(uniform(over=(..., n)) >= p, x * (1 / (1 - p)), 0)
+      total = cast(residual + kept, x.dtype)
       out = rms_norm(total, weight, eps, offset, round_first)
   backward : auto
 
@@ -209,20 +239,3 @@
   kernel :
     expr : take(table, ids, over=v)
   backward : auto
-
-# The optimizer
-
-- op : adamw
-  doc : One step for all parameters.
-  args : (Tensor[] param, Tensor[] grad, Tensor[] m, Tensor[] v, int step, float lr = 1e-3,
-    float beta1 = 0.9, float beta2 = 0.999, float eps = 1e-8, float decay = 0.01)
-  mutates : param, m, v
-  kernel :
-    expr : |
-      require(step > 0, "`step` counts from 1")
-      m = beta1 * m + (1 - beta1) * grad
-      v = beta2 * v + (1 - beta2) * grad * grad
-      spread = sqrt(v) * (1 - beta2 ** step) ** -0.5 + eps
-      param = param * (1 - lr * decay) - lr / (1 - beta1 ** step) * m / spread
-  test :
-    domain : {v : [0.1, 3], step : [1, 7]}

@@ -31,33 +31,6 @@
   test :
     domain : {smoothing : [0, 0.1], softcap : [2]}
 
-- op : linear_cross_entropy
-  doc : |
-    The sum of `cross_entropy` over the rows of a linear layer, whose logits are never stored whole.
-
-    `z_weight` scales the z-loss, and `row_weight` all that a row adds.
-  args : (Tensor hidden, Tensor weight, Tensor label, Tensor bias, Tensor class_weight,
-    Tensor row_weight, int ignore_index = -100, float smoothing = 0.0, float softcap,
-    float z_weight = 0.0)
-  output : Tensor(loss)
-  optional : bias, class_weight, row_weight, softcap
-  infer_meta :
-    axes : "row k, n k, row, n, n, row -> ()"
-    dtypes :
-      label : [int64, int32]
-      class_weight : [hidden, accumulate]
-      row_weight : [hidden, accumulate]
-      loss : accumulate
-  kernel :
-    expr : |
-      logits = dot(hidden, weight, over=k) + bias
-      own, z_loss = cross_entropy(logits, label, class_weight, ignore_index, smoothing, softcap)
-      each = own if z_weight == 0 else own + z_weight * z_loss
-      loss = sum(each if row_weight is None else each * row_weight, over=row)
-  backward : auto
-  test :
-    domain : {smoothing : [0, 0.1], softcap : [2], z_weight : [0, 0.1]}
-
 - op : relative_entropy
   doc : "One term of a KL divergence. It is 0 where `log_p` is -inf, whatever `log_q` is."
   public : false
