@@ -71,10 +71,10 @@ test-llama: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -m "not long" tests/examples/test_*.py tests/examples/t*_check.py \
 		--llama HuggingFaceTB/SmolLM2-135M-Instruct $(ARGS)
 
-# Compares examples/llm_ops with Liger's own kernels, in Triton's interpreter.
+# Compares examples/llm_ops with Liger's chunked losses, and with its kernels in Triton's interpreter.
 test-liger: .venv-cuda/.installed
 	.venv-cuda/bin/pip install --quiet --no-deps liger-kernel==0.8.7
-	.venv-cuda/bin/python -m pytest tests/examples/liger_check.py $(ARGS)
+	.venv-cuda/bin/python -m pytest tests/examples/liger_*.py $(ARGS)
 
 # Builds the runtime and the CPU kernels with AddressSanitizer. Python is not built with it, so its
 # library is preloaded, and the C++ one beside it so that it can intercept exceptions.

@@ -13,7 +13,7 @@ from cliffs.first_try import first_try
 from cliffs.kernelbench import kernelbench
 from cliffs.random_formulas import random_formulas
 from collectives import collectives
-from decoding import decoding
+from decoding import decoding, quantised_decoding
 from edits import building, edits, starting
 from forms.group import forms
 from formulas import chain, fused
@@ -21,6 +21,7 @@ from generating import generating
 from gpu_kernels import kernels
 from layers import layers
 from llm import llm_bandwidth, llm_chain, llm_loss, llm_model, llm_ops, llm_tokens
+from llm_linear_losses import llm_linear_losses
 from measure import Row
 from pages import LEVEL_FIELD, huge_pages
 from parallel_loss import parallel_loss
@@ -35,6 +36,7 @@ GROUPS = {
     for group in (
         *(calls, single, fused, chain, bandwidth, layers, tensor_formulas, kernels),
         *(decoding, llm_ops, llm_tokens, llm_bandwidth, llm_chain, llm_loss, llm_model, huge_pages),
+        *(llm_linear_losses, quantised_decoding),
         *(first_try, argument_orders, random_formulas, kernelbench, products, forms),
         *(writes, sharded, parallel_loss, collectives, starting, edits, building, generating),
     )

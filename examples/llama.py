@@ -1,6 +1,6 @@
 """A LLaMA decoder on Opwright's ops. It needs `pip install ".[torch,llama]"`.
 
-python examples/llama.py "What is a tensor?" [--model NAME_OR_FOLDER] [--train STEPS]
+python examples/llama.py "What is a tensor?" [--model NAME_OR_FOLDER] [--train STEPS] [--bits 8]
 
 Under torchrun it is tensor parallel, and each rank reads and holds only its shard:
 
@@ -9,6 +9,7 @@ torchrun --standalone --nproc-per-node 3 examples/llama.py
 
 import argparse
 import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 
+import opwright
 import opwright_ops as ops
 from opwright.distributed import register_ring, ring
 
@@ -31,6 +33,7 @@ Cache = list[Tensor]
 
 MODEL_RING, DATA_RING = 1, 2
 _AVERAGE = 4  # a `reduce_type`
+_INT4_GROUP = 32  # the weights that share a scale
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,23 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.matmul(x, self.weight, transpose_y=True)
+
+
+class QuantisedLinear(nn.Module):
+    """It holds a weight as integers of 8 or 4 bits, which the kernel unpacks as it reads them."""
+
+    def __init__(self, weight: Tensor, bits: int, library: Any) -> None:
+        super().__init__()
+        if bits == 8:
+            self.multiply, parts = library.int8_linear, library.to_int8(weight)
+        else:
+            group = math.gcd(weight.shape[1], _INT4_GROUP)
+            self.multiply, parts = library.int4_linear, library.to_int4(weight, group)
+        for name, part in zip(("q", "scale", "low"), parts, strict=False):
+            self.register_buffer(name, part)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.multiply(x, *self._buffers.values())
 
 
 class Norm(nn.Module):
@@ -194,7 +214,7 @@ class Llama(nn.Module):
         self.embed_tokens = Linear(whole, self.words)
         self.layers = nn.ModuleList(Layer(config, place) for _ in range(config.layers))
         self.norm = Norm(config)
-        self.lm_head = None if config.tied else Linear(whole, self.words)
+        self.lm_head: nn.Module | None = None if config.tied else Linear(whole, self.words)
 
     @classmethod
     def load(
@@ -217,6 +237,20 @@ class Llama(nn.Module):
                         weights[name] = file.get_slice(key)[parts[name]].to(dtype, copy=True)
         model.load_state_dict(weights, assign=True)
         return model
+
+    @torch.no_grad()
+    def quantise(self, bits: int) -> "Llama":
+        """Replaces the weight of each product. The table of embeddings stays as it is."""
+        if bits not in (4, 8):
+            raise ValueError(f"weights can have 4 or 8 bits, but not {bits}")
+        specs = Path(__file__).parent / "llm_ops" / "specs" / "weight_only_ops.yaml"
+        library = opwright.load(text=specs.read_text(encoding="utf-8"), package="weight_only_ops")
+        self.lm_head = self.lm_head or self.embed_tokens
+        for parent in list(self.modules()):
+            for name, child in list(parent._modules.items()):
+                if isinstance(child, Linear) and name != "embed_tokens":
+                    setattr(parent, name, QuantisedLinear(child.weight, bits, library))
+        return self
 
     def _embed(self, tokens: Tensor) -> Tensor:
         table = self.embed_tokens.weight
@@ -306,6 +340,7 @@ def _options() -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     add("--device", default="cpu")
     add("--train", type=int, default=0, metavar="STEPS", help="first train on the prompt")
+    add("--bits", type=int, choices=[4, 8], help="decode with weights of so many bits")
     add("--replicas", type=int, default=1, help="under torchrun, the data-parallel copies")
     add("--timeout", type=float, default=600, help="the seconds that a rank waits for the others")
     return parser.parse_args()
@@ -331,6 +366,8 @@ def main() -> None:
     batch = torch.tensor([prompt], device=options.device)
     for loss in model.fit(batch, options.train, DATA_RING if is_parallel else None):
         show(f"loss {loss:.6f}")
+    if options.bits:
+        model.quantise(options.bits)
     answer: list[int] = []
     for token in model.generate(prompt, options.tokens):
         if token == tokenizer.eos_token_id:

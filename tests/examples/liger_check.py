@@ -20,7 +20,8 @@ LABEL = torch.tensor([3, -100, 36, 0, 3, -100])
 @pytest.fixture(scope="module")
 def ops():
     torch.manual_seed(0)
-    return load_part("softmax", "cross_entropy", "kl_div", "jsd", "tvd", "rope")
+    linear = "linear_cross_entropy", "linear_kl_div"
+    return load_part("softmax", "cross_entropy", "kl_div", "jsd", "tvd", "rope", *linear)
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +49,20 @@ def test_softmax(ops):
     assert_agree(ops.softmax, liger("softmax", "Softmax"), torch.randn(ROWS, CLASSES))
 
 
-@pytest.mark.parametrize(
-    "weight", [None, torch.linspace(0.5, 2, CLASSES)], ids=["even", "weighted"]
-)
-@pytest.mark.parametrize(("z", "smoothing", "cap"), [(0.0, 0.0, None), (0.01, 0.1, 2.0)])
-def test_cross_entropy(losses, monkeypatch, weight, z, smoothing, cap):
+@pytest.fixture
+def _with_tanh(monkeypatch):
     tl = import_module("triton.language")  # the interpreter lacks libdevice's tanh
     monkeypatch.setattr(
         "liger_kernel.ops.cross_entropy.tanh", lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
     )
 
+
+@pytest.mark.usefixtures("_with_tanh")
+@pytest.mark.parametrize(
+    "weight", [None, torch.linspace(0.5, 2, CLASSES)], ids=["even", "weighted"]
+)
+@pytest.mark.parametrize(("z", "smoothing", "cap"), [(0.0, 0.0, None), (0.01, 0.1, 2.0)])
+def test_cross_entropy(losses, weight, z, smoothing, cap):
     def theirs(x):
         return liger("cross_entropy", "CrossEntropy")(
             x, LABEL, weight, -100, z, smoothing, "mean", cap
@@ -65,6 +70,29 @@ def test_cross_entropy(losses, monkeypatch, weight, z, smoothing, cap):
 
     options = {"label": LABEL, "weight": weight, "smoothing": smoothing, "softcap": cap}
     assert_agree(partial(losses.mean_cross_entropy, **options, z_weight=z), theirs, logs())
+
+
+@pytest.mark.usefixtures("_with_tanh")
+def test_linear_cross_entropy(ops):
+    weights = torch.linspace(0.5, 2, CLASSES)
+    theirs = liger("fused_linear_cross_entropy", "FusedLinearCrossEntropy")
+    assert_agree(
+        lambda x, w, b: ops.linear_cross_entropy(x, w, LABEL, b, weights, None, -100, 0.1, 2, 0.01),
+        lambda x, w, b: theirs(x, w, LABEL, b, weights, -100, 0.01, 0.1, "sum", 2.0)[0],
+        torch.randn(ROWS, 16),
+        torch.randn(CLASSES, 16) / 4,
+        torch.randn(CLASSES),
+    )
+
+
+def test_linear_kl_div(ops):
+    target, theirs = logs().exp(), liger("fused_linear_kl_div", "FusedLinearKLDiv")
+    assert_agree(
+        lambda x, w: ops.linear_kl_div(x, w, target, LABEL, temperature=2.0),
+        lambda x, w: theirs(x, w, target, LABEL, "sum", -100, 2.0),
+        torch.randn(ROWS, 16),
+        torch.randn(CLASSES, 16) / 4,
+    )
 
 
 @pytest.mark.parametrize("is_log", [False, True])

@@ -1,6 +1,7 @@
 """examples/llama.py against transformers: on a tiny random model, or with `make test-llama`."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -53,6 +54,31 @@ def test_gradients_of_a_training_step(models, tokens):
     assert actual.keys() == expected.keys()
     for name, grad in expected.items():
         assert (actual[name] - grad).abs().max() < 1e-3 * grad.abs().max(), name
+
+
+def rounded(weight, bits):
+    if bits == 8:
+        step = weight.abs().amax(1, keepdim=True) / 127
+        return (weight / step).round() * step
+    groups = weight.view(-1, math.gcd(weight.shape[1], 32))
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    step = (high - low) / 15
+    return (((groups - low) / step).round() * step + low).view_as(weight)
+
+
+@pytest.mark.parametrize(
+    "bits", [pytest.param(8, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.long)]
+)
+@torch.no_grad()
+def test_quantised_weights_act_as_rounded_ones(folder, tokens, bits):
+    ours = llama.Llama.load(folder).quantise(bits)
+    theirs = LlamaForCausalLM.from_pretrained(folder).float()
+    for layer in theirs.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(rounded(layer.weight, bits))
+    torch.testing.assert_close(ours(tokens), theirs(tokens).logits, rtol=0, atol=1e-3)
+    expected = theirs.generate(tokens[:1], max_new_tokens=8, do_sample=False, eos_token_id=-1)
+    assert list(ours.generate(tokens[0].tolist(), 8)) == expected[0, 24:].tolist()
 
 
 def test_a_model_that_would_give_other_numbers_is_refused(folder, tmp_path):
