@@ -7,16 +7,14 @@
   optional : bias, start
   infer_meta :
     axes : "b d t, d w, d, b d past -> b d t, b d past"
-    sizes : {past : "w - 1"}
+    sizes : {past : "w - 1", p : "t + w - 1"}
   kernel :
     expr : |
-      at = index(t) + index(w)
-      before = 0 if start is None else take(start, at, over=past, fill=0)
-      total = sum((before + take(x, at - size(past), over=t, fill=0)) * weight, over=w) + bias
+      before = 0 if start is None else take(start, index(p), over=past, fill=0)
+      padded = before + take(x, index(p) - size(past), over=t, fill=0)
+      total = sum(take(padded, index(t) + index(w), over=p) * weight, over=w) + bias
       out = silu(total) if activate else total
-      at = size(t) + index(past)
-      before = 0 if start is None else take(start, at, over=past, fill=0)
-      last = before + take(x, at - size(past), over=t, fill=0)
+      last = take(padded, size(t) + index(past), over=p)
   backward : auto
 
 - op : selective_scan
