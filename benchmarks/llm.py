@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cliffs.cases import read_entries
 from llm_serving import optimizer_contest, serving_contests
 from llm_training import WIDTH, Contest, Maker, chain_contests, training_contests
 from measure import Row, in_turns, is_chosen, mean_speed, peak_bytes
@@ -20,6 +21,7 @@ from opwright.runtime.library import build_all
 from opwright.spec.link.selection import Selection
 from passes import both_passes, compiled, outputs, timed, verify
 
+_FOLDER = Path(__file__).resolve().parents[1] / "examples" / "llm_ops"
 _DTYPES = ("float32", "bfloat16")
 _ROWS = {"1M": 2**20 // WIDTH, "16M": 2**24 // WIDTH}
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,15 +30,20 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Timings = Iterator[tuple[str, list[list[float]]]]
 
 
-@cache
-def llm_library(device: str) -> Any:
+@lru_cache(maxsize=1)  # each load replaces the package
+def load_llm_ops(selection: Selection) -> Any:
     """Each kernel compiles at its first call."""
-    project = open_project(Path(__file__).parents[1] / "examples" / "llm_ops")
-    generated = project.generate(project.root.resolve(), Selection((), (device,), _DTYPES))
-    return import_files(project.package, generated.files)
+    project = open_project(_FOLDER)
+    return import_files(project.package, project.generate(_FOLDER, selection).files)
 
 
-@cache
+def llm_library(device: str) -> Any:
+    """Return the ops that the groups of this file call. The others would take minutes to build."""
+    files = (_FOLDER / "specs" / f"{name}_ops.yaml" for name in ("layer", "loss", "serving"))
+    names = (name for file in files for name in read_entries(str(file)))
+    return load_llm_ops(Selection((*names, "adamw", "linear_cross_entropy"), (device,), _DTYPES))
+
+
 def _library(device: str) -> Any:
     build_all((library := llm_library(device)).__name__, device)
     return library

@@ -11,9 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm import llm_library
+from llm import load_llm_ops
 from measure import Row, in_turns, is_chosen, peak_bytes
+from opwright.spec.link.selection import Selection
 
+_LOSSES = "dpo", "cpo", "orpo", "simpo", "kto", "grpo"
+_OPS = "linear_log_probability", "linear_jsd", *(f"linear_{name}_loss" for name in _LOSSES)
 _WIDTH, _CLASSES = 576, 49152
 #: Liger is faster with larger chunks. The logits of this many tokens fill our own scratch memory.
 _CHUNK = 512
@@ -108,7 +111,7 @@ def llm_linear_losses(device: str) -> Iterator[Row]:
     except ImportError as error:
         print(f"llm_linear_losses: not measured, since {error}")
         return
-    ops, batch = llm_library(device), _Batch(*_SHORT, device)
+    ops, batch = load_llm_ops(Selection(_OPS, (device,), ("float32",))), _Batch(*_SHORT, device)
     for contest in (
         *_preferences(ops, liger, batch),
         _grpo(ops, liger, batch),
