@@ -8,6 +8,7 @@ torchrun --standalone --nproc-per-node 3 examples/llama.py
 """
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -113,11 +114,18 @@ class Linear(nn.Module):
         return ops.matmul(x, self.weight, transpose_y=True)
 
 
+@functools.cache
+def _weight_only_ops() -> Any:
+    specs = Path(__file__).parent / "llm_ops" / "specs" / "weight_only_ops.yaml"
+    return opwright.load(text=specs.read_text(encoding="utf-8"), package="weight_only_ops")
+
+
 class QuantisedLinear(nn.Module):
     """It holds a weight as integers of 8 or 4 bits, which the kernel unpacks as it reads them."""
 
-    def __init__(self, weight: Tensor, bits: int, library: Any) -> None:
+    def __init__(self, weight: Tensor, bits: int) -> None:
         super().__init__()
+        library = _weight_only_ops()
         if bits == 8:
             self.multiply, parts = library.int8_linear, library.to_int8(weight)
         else:
@@ -243,13 +251,11 @@ class Llama(nn.Module):
         """Replaces the weight of each product. The table of embeddings stays as it is."""
         if bits not in (4, 8):
             raise ValueError(f"weights can have 4 or 8 bits, but not {bits}")
-        specs = Path(__file__).parent / "llm_ops" / "specs" / "weight_only_ops.yaml"
-        library = opwright.load(text=specs.read_text(encoding="utf-8"), package="weight_only_ops")
         self.lm_head = self.lm_head or self.embed_tokens
         for parent in list(self.modules()):
             for name, child in list(parent._modules.items()):
                 if isinstance(child, Linear) and name != "embed_tokens":
-                    setattr(parent, name, QuantisedLinear(child.weight, bits, library))
+                    setattr(parent, name, QuantisedLinear(child.weight, bits))
         return self
 
     def _embed(self, tokens: Tensor) -> Tensor:
