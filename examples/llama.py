@@ -167,7 +167,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, positions: Tensor, cache: Cache) -> Tensor:
         x = self.place.enter(x)
         q, k, v = (
-            ops.reshape(project(x), [0, 0, -1, self.config.head_dim])
+            project(x).unflatten(-1, (-1, self.config.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, keys, _ = ops.fused_rotary_position_embedding(
@@ -181,10 +181,12 @@ class Attention(nn.Module):
         if cache:
             keys, v = ops.concat([cache[0], keys], 1), ops.concat([cache[1], v], 1)
         cache[:] = keys, v
-        visible = torch.arange(keys.shape[1], device=x.device) <= positions.T
-        q, keys, v = (ops.transpose(each, [0, 2, 1, 3]) for each in (q, keys, v))
+        visible = None  # a single new token sees all keys
+        if x.shape[1] > 1:
+            visible = torch.arange(keys.shape[1], device=x.device) <= positions.T
+        q, keys, v = (each.transpose(1, 2) for each in (q, keys, v))
         mixed = nn.functional.scaled_dot_product_attention(q, keys, v, visible, enable_gqa=True)
-        mixed = ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), [0, 0, -1])
+        mixed = mixed.transpose(1, 2).flatten(2)
         return self.place.leave(self.o_proj(mixed))
 
 

@@ -125,7 +125,7 @@ def near_the_policy(layer, label):
     return scores(layer, label)[0].detach() + 5 * torch.randn(len(label))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_dpo():
     label, layer, linear_dpo_loss = labels(), head(), op("linear_dpo_loss")
 
