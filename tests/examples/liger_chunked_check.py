@@ -110,7 +110,10 @@ def test_jsd(ops, beta):
     teacher, count = (other.flatten(0, 1), weight, label), (label != -100).sum()
     theirs = liger("JSD", beta=beta, temperature=2.0, weight_soft_loss=0.6, weight_hard_loss=0.3)
 
-    def ours(x, w, own):
-        return ops.linear_jsd(x.flatten(0, 1), w, *teacher, own, bias, beta, 2.0, 0.6, 0.3) / count
-
-    assert_agree(ours, lambda x, w, own: theirs(x.flatten(0, 1), w, *teacher, own, bias), head())
+    assert_agree(
+        lambda x, w, own: ops.linear_jsd(
+            x.flatten(0, 1), w, *teacher, own, bias, beta, 2, 0.6, 0.3
+        ),
+        lambda x, w, own: count * theirs(x.flatten(0, 1), w, *teacher, own, bias),
+        head(),
+    )
