@@ -73,6 +73,8 @@ def cases():
     for shape in [(3, 70, 33), (40, 2, 130)]:
         yield "planes", [make(*shape), make(shape[0])]
         yield "by_width", [make(*shape)]
+    for shape in [(3, 70, 33), (5, 0, 9), (5, 9, 0)]:
+        yield "shifted", [make(*shape), make(shape[0])]
     for b, s in [(40, 100), (100, 5), (1001, 4)]:
         yield "live_sum", [make(b, s), integers(-3, s + 3, b)]
 
@@ -135,7 +137,7 @@ def test_axes_that_nothing_tells_apart_are_walked_as_they_lie(tries, monkeypatch
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64])
 def test_a_transposing_copy_of_any_size(tries, dtype):
-    for rows, columns in product([2, 5, 8, 17, 32, 70, 300], repeat=2):
+    for rows, columns in product([2, 3, 4, 5, 8, 17, 32, 70, 300], repeat=2):
         x = torch.randint(100, (600, rows, columns)).to(dtype)[: 1 + 3000 // (rows * columns)]
         turned = laid_out(x, [0, 2, 1])
         assert torch.equal(tries.as_floats(turned, x), 129 * x.float()), (rows, columns)

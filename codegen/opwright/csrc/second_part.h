@@ -41,14 +41,14 @@ bool run_with_buffers(const Op& op, const Overload& overload, Stack& stack, Stac
 // Results of the right shapes and dtypes, with no values.
 Stack empty_results(const Op& op, Stack arguments);
 
-#define OPWRIGHT_FOR_EACH_LATER_KERNEL(X)                                            \
-  X(run_over_lists)                                                                  \
-  X(run_item_by_item)                                                                \
-  X(run_hand_written)                                                                \
-  X(run_composite)                                                                   \
-  X(run_with_autocast)                                                               \
-  X(run_batched) X(run_legacy_batched) X(run_and_bump_versions) X(run_and_copy_back) \
-      X(run_differentiably)
+#define OPWRIGHT_FOR_EACH_LATER_KERNEL(X) \
+  X(run_over_lists)                       \
+  X(run_item_by_item)                     \
+  X(run_hand_written)                     \
+  X(run_composite)                        \
+  X(run_with_autocast)                    \
+  X(run_batched)                          \
+  X(run_legacy_batched) X(run_and_bump_versions) X(run_and_copy_back) X(run_differentiably)
 
 #define OPWRIGHT_FOR_EACH_LATER_FUNCTION(X) \
   OPWRIGHT_FOR_EACH_LATER_KERNEL(X)         \

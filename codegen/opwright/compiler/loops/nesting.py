@@ -8,9 +8,9 @@ from itertools import chain, combinations, pairwise
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms.contract import DOT
 from opwright.compiler.forms.deviations import spared_pass
-from opwright.compiler.forms.functions import MULTIPLY
+from opwright.compiler.forms.functions import MULTIPLY, NOT_EQUAL
 from opwright.compiler.forms.gather import SCATTERS, TAKE
-from opwright.compiler.forms.leaves import INPUT, SIZE
+from opwright.compiler.forms.leaves import INPUT, SIZE, constant
 from opwright.compiler.forms.put import PUT
 from opwright.compiler.forms.reductions import SUM, Accumulating, Reduction
 from opwright.compiler.forms.scan import scans_in, wide_scans
@@ -235,12 +235,14 @@ def _counted(node: Expr) -> list[str]:
 
 
 def is_symmetric(program: Program, nesting: Nesting, group: tuple[str, ...]) -> bool:
-    """Whether the axes of a lane's `group` may swap their sizes and strides."""
+    """Whether the axes of a lane's `group` may swap their sizes and strides, if none is empty."""
 
-    def is_their_count(node: Expr) -> bool:
+    def survives_a_swap(node: Expr) -> bool:
+        if node.op is NOT_EQUAL and node.args[0].op is SIZE and node.args[1] is constant(0):
+            return True
         return sorted(axis for axis in _counted(node) if axis in ("", *group)) == sorted(group)
 
-    apart = {n.name for n in postorder(program.outputs, is_their_count) if n.op is SIZE}
+    apart = {n.name for n in postorder(program.outputs, survives_a_swap) if n.op is SIZE}
     return lane_group(program, nesting, nesting.lane) == group and apart.isdisjoint(group)
 
 

@@ -33,10 +33,11 @@ _POWERS: dict[complex, str] = {
 def _of_longs(node: Expr) -> Expr | None:
     """A window's default stride and padding then leave an index that loops can follow."""
     zero, one = (fn.TO_LONG(constant(each)) for each in (0, 1))
-    neutral = {fn.ADD: zero, fn.SUBTRACT: zero, fn.MULTIPLY: one, fn.FLOOR_DIVIDE: one}.get(node.op)
     if node.op is fn.REMAINDER and node.args[1] is one:
         return zero
-    if neutral and node.args[1] is neutral:
+    is_sum = node.op in (fn.ADD, fn.SUBTRACT)
+    neutral = zero if is_sum else one
+    if (is_sum or node.op in (fn.MULTIPLY, fn.FLOOR_DIVIDE)) and node.args[1] is neutral:
         return node.args[0]
     return node.args[1] if node.op in (fn.ADD, fn.MULTIPLY) and node.args[0] is neutral else None
 

@@ -129,6 +129,33 @@ __attribute__((target("avx2"))) void turn_with_avx2(Piece target, Piece source, 
                                                     int64_t columns) {
   Square<T, 32>::cover(target, source, rows, columns);
 }
+
+// For a side of `kCount`, whose short rows have no gaps. The compiler finds the shuffles.
+template <typename T, int kCount>
+__attribute__((target("avx2"))) bool turn_narrow(Piece target, Piece source, int64_t rows,
+                                                 int64_t columns) {
+  if (columns == kCount && source.stride == kCount * sizeof(T)) {
+#pragma omp simd
+    for (int64_t i = 0; i < rows; ++i) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kCount; ++k) {
+        reinterpret_cast<T*>(target.row(k))[i] = reinterpret_cast<T*>(source.first)[i * kCount + k];
+      }
+    }
+    return true;
+  }
+  if (rows == kCount && target.stride == kCount * sizeof(T)) {
+#pragma omp simd
+    for (int64_t i = 0; i < columns; ++i) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kCount; ++k) {
+        reinterpret_cast<T*>(target.first)[i * kCount + k] = reinterpret_cast<T*>(source.row(k))[i];
+      }
+    }
+    return true;
+  }
+  return false;
+}
 #endif
 
 template <typename T>
@@ -138,13 +165,18 @@ void turn(Piece target, Piece source, int64_t rows, int64_t columns) {
   static const std::string capability = at::get_cpu_capability();
   static const bool has_avx512 = capability == "AVX512",
                     has_avx2 = has_avx512 || capability == "AVX2";
-  if constexpr (sizeof(T) == 2 ||
-                sizeof(T) == 4) {  // other sizes are too rare for their build time
+  // Other sizes are too rare for their build time.
+  if constexpr (sizeof(T) == 2 || sizeof(T) == 4) {
     if (narrow >= 64 && has_avx512) {
       return turn_with_avx512<T>(target, source, rows, columns);
     }
     if (narrow >= 32 && has_avx2) {
       return turn_with_avx2<T>(target, source, rows, columns);
+    }
+    if (has_avx2 && (turn_narrow<T, 2>(target, source, rows, columns) ||
+                     turn_narrow<T, 3>(target, source, rows, columns) ||
+                     turn_narrow<T, 4>(target, source, rows, columns))) {
+      return;
     }
   }
 #endif

@@ -242,7 +242,12 @@ class NestingPicker:
     ) -> tuple[int, dict[str, str]]:
         long, nestings = _with_usual_rows(sizes, self._kernel.rows), self._kernel.nestings
         layouts = dict(self._layouts(arguments, long, places))
-        ways = [(n, own) for n, e in enumerate(nestings) for own in _swaps(e, layouts.values())]
+        ways = [
+            (number, swaps)
+            for number, nesting in enumerate(nestings)
+            for swaps in _swaps(nesting, layouts.values())
+            if all(sizes[axis] for axis in swaps)
+        ]
         times = [self._time(_swapped(nestings[n], own), long, layouts) for n, own in ways]
         fastest, swaps = ways[times.index(min(times)) if min(times) < times[0] - _WORTHWHILE else 0]
         is_long = prod(sizes[axis] for axis in nestings[-1].long) >= _LONG_ROW
