@@ -6,6 +6,9 @@ CUDA_TORCH := 2.14.1
 TORCH ?= $(PINNED_TORCH)
 MARKS := not slow and not long
 CLANG ?= clang++
+ARM_TESTS := tests/ops/test_values.py tests/ops/test_layers.py tests/formulas/test_functions.py \
+	tests/formulas/test_tensor_examples.py tests/products/test_values.py \
+	$(foreach form,bits positions random_values scans,tests/forms/test_$(form).py)
 
 VENV := $(if $(filter $(PINNED_TORCH),$(TORCH)),.venv,.venv-$(TORCH))
 ifneq ($(origin PYTHON),command line)
@@ -19,7 +22,7 @@ CPP_SOURCES = $(shell find benchmarks codegen examples kernels templates tests -
 export PYTHONPATH := $(CURDIR)/codegen:$(CURDIR)/generated
 
 .PHONY: demo test test-ci test-all test-scalar test-asan test-llama test-gpu gpu-check test-cuda-build
-.PHONY: test-cuda-code test-clang test-liger generate golden bench bench-gpu bench-cuda-model lint format clean
+.PHONY: test-cuda-code test-clang test-arm test-liger generate golden bench bench-gpu bench-cuda-model lint format clean
 
 # On the level field of docs/performance.md, where neither side pays for page faults.
 demo: $(ENVIRONMENT)
@@ -56,6 +59,16 @@ test-clang: $(ENVIRONMENT)
 	$(PYTHON) -m opwright build --no-stages
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" -k "not cuda_on_host" \
 		tests/ops tests/kernels tests/formulas/test_tensor_*.py $(ARGS)
+
+# Kernels for 64-bit Arm, under qemu. The first run downloads 3 GB, which is torch for Arm.
+test-arm: export OPWRIGHT_CACHE_DIR = $(CURDIR)/build/cache-arm
+test-arm: build/arm/python
+	$< -m opwright build --no-stages
+	$< -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" -k "not cuda_on_host and not compile" \
+		$(ARM_TESTS) $(ARGS)
+
+build/arm/python: tests/arm/install.sh | $(ENVIRONMENT)
+	$< $(PYTHON) $(TORCH) build/arm
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda -k "not cuda_on_host" \
