@@ -62,9 +62,10 @@ test-clang: $(ENVIRONMENT)
 
 # Kernels for 64-bit Arm, under qemu. The first run downloads 3 GB, which is torch for Arm.
 test-arm: export OPWRIGHT_CACHE_DIR = $(CURDIR)/build/cache-arm
+test-arm: export TORCHINDUCTOR_CACHE_DIR = $(CURDIR)/build/inductor-arm
 test-arm: build/arm/python
 	$< -m opwright build --no-stages
-	$< -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" -k "not cuda_on_host and not compile" \
+	$< -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" -k "not cuda_on_host" \
 		$(ARM_TESTS) $(ARGS)
 
 build/arm/python: tests/arm/install.sh | $(ENVIRONMENT)

@@ -42,6 +42,10 @@ done > "$root/proc/cpuinfo"
 # The compiler and ninja are this machine's own programs, so only the tests themselves are emulated.
 cat > "$folder/c++" <<END
 #!/bin/sh
+for flag; do  # Inductor asks for this machine's processor
+  shift
+  [ "\$flag" = -march=native ] || set -- "\$@" "\$flag"
+done
 exec aarch64-linux-gnu-g++ -idirafter "$root/usr/include" "\$@"
 END
 cat > "$folder/python" <<END

@@ -165,6 +165,15 @@ def test_errors_over_all_floats(function_of, name):
         assert_same_bits(ours(x[order], y[order], y), found[order])  # whatever its neighbours are
 
 
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_an_angle_in_doubles_has_the_same_bits_beside_any_other(function_of, name):
+    with torch.device("cpu"):
+        x = torch.logspace(-1, 17, 100_000, dtype=torch.float64)
+        ours, order = function_of(name, Kind.FLOATING), torch.randperm(len(x))
+        assert_same(found := ours(x, x, x), reference(name)(x), rtol=1e-15, atol=0)
+        assert_same_bits(ours(x[order], x, x), found[order])
+
+
 @pytest.mark.parametrize("name", ["sinh", "cosh", "fmod"])
 def test_doubles_beside_lanes_that_take_the_slow_way(function_of, name):
     with torch.device("cpu"):

@@ -74,7 +74,6 @@ OPWRIGHT_UNARY(asin)
 OPWRIGHT_UNARY(atan)
 OPWRIGHT_UNARY(atanh)
 OPWRIGHT_UNARY(ceil)
-OPWRIGHT_UNARY(cos)
 OPWRIGHT_UNARY(erfc)
 OPWRIGHT_UNARY(exp2)
 OPWRIGHT_UNARY(expm1)
@@ -83,9 +82,7 @@ OPWRIGHT_UNARY(log)
 OPWRIGHT_UNARY(log10)
 OPWRIGHT_UNARY(log1p)
 OPWRIGHT_UNARY(log2)
-OPWRIGHT_UNARY(sin)
 OPWRIGHT_UNARY(sqrt)
-OPWRIGHT_UNARY(tan)
 OPWRIGHT_UNARY(trunc)
 OPWRIGHT_BINARY(atan2)
 OPWRIGHT_BINARY(copysign)
@@ -105,7 +102,7 @@ OPWRIGHT_BINARY(hypot)
 OPWRIGHT_BY_LANE(acosh)
 OPWRIGHT_BY_LANE(asinh)
 
-// vector_exp.h and vector_math.h have faster versions of these.
+// vector_exp.h and vector_math.h have their own versions of these.
 #define OPWRIGHT_OWN(name)                \
   template <typename V>                   \
   C10_ALWAYS_INLINE V vector_##name(V x); \
@@ -118,10 +115,13 @@ OPWRIGHT_BY_LANE(asinh)
     }                                     \
   }
 
+OPWRIGHT_OWN(cos)
 OPWRIGHT_OWN(cosh)
 OPWRIGHT_OWN(erf)
 OPWRIGHT_OWN(exp)
+OPWRIGHT_OWN(sin)
 OPWRIGHT_OWN(sinh)
+OPWRIGHT_OWN(tan)
 OPWRIGHT_OWN(tanh)
 
 #undef OPWRIGHT_UNARY

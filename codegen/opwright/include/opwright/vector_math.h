@@ -121,6 +121,35 @@ C10_ALWAYS_INLINE V vector_cosh(V x) {
   return with_large_lanes<V, typename V::value_type>(x, x.cosh(), std::cosh);
 }
 
+// at::vec's library picks one of three methods by the largest angle of a vector. So each range gets
+// a call of its own, or a lane's last bit would depend on its neighbours.
+template <typename V, typename Function>
+__attribute__((noinline)) V by_range(V x, Function function) {
+  constexpr bool kIsFloat = sizeof(typename V::value_type) == 4;
+  const V is_small = x.abs() < V(kIsFloat ? 125 : 15),
+          is_tame = x.abs() < V(kIsFloat ? 39e3 : 1e14);
+  V result = function(x & is_small);
+  if (any_lane(logical_not(is_small))) {
+    result = V::blendv(function(x & is_tame), result, is_small);
+  }
+  return any_lane(logical_not(is_tame)) ? V::blendv(function(x), result, is_tame) : result;
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V vector_sin(V x) {
+  return by_range(x, [](V angle) { return angle.sin(); });
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V vector_cos(V x) {
+  return by_range(x, [](V angle) { return angle.cos(); });
+}
+
+template <typename V>
+C10_ALWAYS_INLINE V vector_tan(V x) {
+  return by_range(x, [](V angle) { return angle.tan(); });
+}
+
 template <typename V>
 __attribute__((noinline)) V fmod_by_lane(V x, V y) {
   auto left = lanes_of(x);
