@@ -3,7 +3,8 @@
 
 #include "op.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 // Whether one of the op's deferrable attributes is a 0-d tensor.
 bool has_deferred(const Op& op, Arguments arguments);
@@ -19,4 +20,5 @@ void read_deferred(const Call& call);
 // AOTInductor passes None for an empty list.
 void restore_empty_lists(const Call& call);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

@@ -3,7 +3,8 @@
 
 #include "op.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 // Null if there is none.
 const DeviceKernels* find_kernels(const Op& op, c10::DeviceType device, c10::ScalarType dtype);
@@ -25,4 +26,5 @@ const Kernel& compiled_kernel(const Op& op, const DeviceKernels& kernels, c10::S
 c10::ScalarType widened_for_writes(const Op& op, Arguments arguments, Positions unpromoted,
                                    c10::ScalarType dtype);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

@@ -14,7 +14,8 @@
 #include "plan.h"
 #include "values.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 // The dtype classes, in promotion order.
 enum class Kind { Bool, Integer, Floating, Complex };
@@ -271,4 +272,5 @@ void run_with_autograd(const Call& call);
 // Whether it has run the call, which it does for DTensors if `op.distribute` is set.
 bool run_distributed(const Call& call);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

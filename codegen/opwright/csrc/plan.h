@@ -10,7 +10,8 @@
 #include "shared.h"
 #include "values.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 struct Meta {
   at::SymDimVector sizes;
@@ -88,4 +89,5 @@ class Planner {
   std::unordered_map<std::string, std::shared_ptr<const Plan>> known_;
 };
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

@@ -1,7 +1,7 @@
 // The runtime is two libraries, so that a first call need not wait for all of it to compile. The
 // first part serves an elementwise formula on one dtype that records no gradient, and loads the
-// second for anything else. The second links to the first, whose shared headers say
-// OPWRIGHT_SHARED.
+// second for anything else. The second links to the first, whose shared headers include
+// shared.h.
 //
 // These functions are in the second part. In the first, second_part_stubs.cpp stands for them.
 #pragma once

@@ -7,7 +7,8 @@
 
 #include "shared.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 using Stack = torch::jit::Stack;
@@ -98,4 +99,5 @@ inline std::string dtype_name(c10::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
 }
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

@@ -6,7 +6,8 @@
 #include "second_part.h"
 #include "tensors/layout.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 struct Prepared {
   Promotion promotion;
@@ -53,4 +54,5 @@ void* current_stream(c10::Device device);
 // What a kernel of `dtype` gets as its `attributes`.
 c10::SmallVector<Number, 4> attributes_of(const Op& op, Arguments arguments, c10::ScalarType dtype);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

@@ -7,7 +7,8 @@
 
 #include "shared.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 // Calls `body(begin, end)` for runs of elements. A thread gets about `grain` of them, or more.
 void on_threads(int64_t numel, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
@@ -38,4 +39,5 @@ class Grid {
   c10::SmallVector<int64_t, 32> strides_;  // indexed [dim][tensor]
 };
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

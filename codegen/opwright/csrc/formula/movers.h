@@ -8,7 +8,8 @@
 
 #include "shared.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 constexpr int64_t kBlockElements = 2048;
 
@@ -138,4 +139,5 @@ struct Mover {
   }
 };
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

@@ -3,7 +3,8 @@
 
 #include "op.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 struct Promotion {
   c10::ScalarType dtype;  // selects the kernel
@@ -47,4 +48,5 @@ struct ExactCall {
 // The kernel that the call runs. A half one would round wide integers, so it is then a wider one.
 const Kernel& kernel_of(const Op& op, const Promotion& promotion, size_t nesting = 0);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

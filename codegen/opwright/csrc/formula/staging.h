@@ -8,7 +8,8 @@
 #include "formula/movers.h"
 #include "shared.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 // An operand that lies in memory.
 struct Stored {
@@ -35,4 +36,5 @@ Number read_number(const void* source, c10::ScalarType dtype);
 // `number` as a tensor of `dtype` would hold it.
 Number round_number(const Number& number, c10::ScalarType dtype);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

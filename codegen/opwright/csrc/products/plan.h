@@ -7,7 +7,8 @@
 
 #include "values.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 struct Op;
 
@@ -55,4 +56,5 @@ struct BlockPlan {
   int64_t run;
 };
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

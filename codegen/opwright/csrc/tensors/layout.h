@@ -4,7 +4,8 @@
 
 #include "op.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 using Tensors = c10::SmallVector<const at::Tensor*, 6>;
 
@@ -31,4 +32,5 @@ bool are_channels_last(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides);
 void check_target(const Op& op, const at::Tensor& target, size_t position,
                   c10::SymIntArrayRef sizes, c10::ScalarType dtype);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

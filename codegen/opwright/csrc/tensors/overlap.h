@@ -4,7 +4,8 @@
 
 #include "op.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 // These take tensors with memory of their own, and compare addresses, since two storages may hold
 // the same memory. `overlap` also takes two traced views of one storage.
@@ -32,4 +33,5 @@ void separate_written(const Call& call);
 // Raises if a trace writes to an element twice, since compiled code would keep only one write.
 void check_traced_writes(const Call& call);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED

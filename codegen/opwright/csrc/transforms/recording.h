@@ -3,7 +3,8 @@
 
 #include "op.h"
 
-namespace OPWRIGHT_SHARED opwright {
+OPWRIGHT_BEGIN_SHARED
+namespace opwright {
 
 bool needs_recording(const Call& call);
 
@@ -17,4 +18,5 @@ void run_below_autograd(const Call& call);
 bool is_transposing();
 bool set_transposing(bool value);
 
-}  // namespace OPWRIGHT_SHARED opwright
+}  // namespace opwright
+OPWRIGHT_END_SHARED
