@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,10 +13,12 @@ from cuda_model.cases import CASES, Moved, zeros
 from cuda_model.launches import Model
 from opwright.base.names import reader_name
 from opwright.runtime.calling.values import tensors_in
+from opwright.runtime.planning import block_sizes
 from support.projects import ROOT
 
 # A row of 4,096 has one block, so two blocks for each processor take a little more than 1M.
 _SMALL_ELEMENTS = 1_100_000
+_FEWEST_FOR_BLOCKS = 20
 _COLUMNS = {
     "launches": ("{}", ""),
     "blocks": ("{}", f"{2 * budgets.PROCESSORS}"),
@@ -43,41 +46,49 @@ def _passes(model, case, rows, *, only_shapes=False):
     """Yield the launches of each pass, and the least bytes that it must move."""
     given, results, saved = case.arguments(rows), [], {}
     arguments, launches = _plain(given), partial(model.launches, only_shapes=only_shapes)
-    again = [_bytes([given[at] for at in each]) for each in case.rereads]
+    again = [_bytes([arguments[at] for at in each]) for each in case.rereads]
+    scratch = [each * rows * case.width for each in case.scratch]
 
     def keep(tensor):
         saved[tensor.data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    # Under hooks, a product's forward would leave its gradients to the backward.
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    with nullcontext() if scratch else hooks:
         forward = launches(
             lambda: results.extend(tensors_in([getattr(model.ops, case.op)(*arguments)]))
         )
-    yield forward, _bytes(given) + _bytes(results) + again[0]
-    if leaves := [each for each in tensors_in(arguments) if each.requires_grad]:
+    yield forward, scratch[0] if scratch else _bytes(given) + _bytes(results) + again[0]
+    leaves = [each for each in tensors_in(arguments) if each.requires_grad]
+    if leaves and len(scratch) != 1:
+        results = [each for each in results if each.requires_grad]
         grads, found = [zeros(*each.shape, dtype=each.dtype) for each in results], []
         backward = launches(lambda: found.extend(torch.autograd.grad(results, leaves, grads)))
         written = {each.data_ptr(): each.nbytes for each in found}
-        yield backward, sum(saved.values()) + _bytes(grads) + sum(written.values()) + again[1]
+        least = sum(saved.values()) + _bytes(grads) + sum(written.values()) + again[1]
+        yield backward, scratch[1] if scratch else least
 
 
 def _kernels(model, case):
-    yield f"{case.op}_item" if case.op == "adamw" else case.op
-    names = reader_name(f"{case.op}_grad"), f"{case.op}_grad"
-    yield from [name for name in names if name in model.sources][:1]
+    """Return those that its passes launch. One that reads saved sums replaces its twin."""
+    roles = r"(_reading_|_keyed_|_(lists|singles|terms)_of_)*"
+    blocks = r"_block\d+_(_saving_)?" if case.scratch else ""
+    own = [n for n in model.sources if re.fullmatch(f"{blocks}{roles}{case.op}(_item|_grad)?", n)]
+    return [name for name in own if reader_name(name) not in own]
 
 
 def _report(model, case):
     """Print the passes of an op, and return how many budgets they miss for no known reason."""
-    few = -(-_SMALL_ELEMENTS // case.width)
+    few = max(-(-_SMALL_ELEMENTS // case.width), _FEWEST_FOR_BLOCKS * bool(case.scratch))
     small = list(_passes(model, case, few + -few % 4, only_shapes=True))
     has_weight = any(x.requires_grad and x.dim() < 2 for x in tensors_in(_plain(case.arguments(4))))
     missed = 0
     for number, (launches, least) in enumerate(_passes(model, case, case.rows)):
-        cost, name = (
-            budgets.Cost.of(launches, least, small[number][0]),
-            ("forward", "backward")[number],
-        )
+        # The BLAS is left out, with the copies for it, which are not those that cuBLAS needs.
+        counted = [each for each in launches if each.blocks or not case.scratch]
+        cost = budgets.Cost.of(counted, least, small[number][0])
+        name = ("forward", "backward")[number]
         most_launches = 1 + number if case.is_norm else None
         misses = cost.misses(most_launches=most_launches, sums_rows=bool(number) and has_weight)
         cells = (
@@ -101,6 +112,7 @@ def main():
     def dtypes(kernel):
         return "float" if kernel.startswith(("from_", "adamw")) else "c10::BFloat16"
 
+    block_sizes.CPU = block_sizes.GPU  # the emulator's tensors are on the CPU
     model = Model(ROOT / "examples" / "llm_ops", "modelled_llm_ops", dtypes)
     model.build([name for case in cases for name in _kernels(model, case)])
     print("These figures are modelled for an H100, and not measured. A ! marks a missed budget.\n")

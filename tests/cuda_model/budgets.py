@@ -69,6 +69,16 @@ _REASONS = {
         "Each of 1,024 warps reads all the slots from the cache, so that a slot's last value wins."
     ),
     "to_(mx|nv)fp4 forward instructions": "sm_90 cannot convert to a 4-bit float by itself.",
+    "(dropout_add_rms_norm|stochastic_adamw) .* instructions": (
+        "Philox takes ten rounds of products for its random numbers."
+    ),
+    "int[48]_linear forward instructions": (
+        "A weight is a byte or less, and its product is not fused with its addition."
+    ),
+    "to_int4 forward instructions": "Each element needs a true division, and a group two extremes.",
+    "unpermute backward .*": (
+        "Each row sorts out its own terms, and then reads its token's gradient, which 8 rows share."
+    ),
     "from_nvfp4 forward wide": "The 16 values that share a scale take only 64 bits.",
 }
 

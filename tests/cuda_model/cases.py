@@ -28,6 +28,8 @@ class Case:
     is_norm: bool = False
     #: For each pass, the arguments that it reads again after reducing a long row or a whole tensor.
     rereads: tuple = ((), ())
+    #: If the BLAS moves its tensors: for each pass, the bytes of scratch that an element needs.
+    scratch: tuple = ()
 
 
 def zeros(*sizes, dtype=torch.bfloat16):
@@ -101,6 +103,19 @@ def _rope(n):
     return *_heads(leaf, n), zeros(n, HEAD // 2), zeros(n, HEAD // 2)
 
 
+def _gradients(n):
+    return [[updated(n // 4, WIDTH) for _ in range(4)]]
+
+
+def _half_adamw(n):
+    param, m, v = (_gradients(n)[0] for _ in range(3))
+    return param, [zeros(n // 4, WIDTH) for _ in range(4)], m, v, 1
+
+
+def _routes(n):
+    return (torch.arange(n * 8) * 37 % (n * 8)).view(n, 8)
+
+
 _MLP, _LOSS = {"width": MLP, "rows": 8192}, {"width": CLASSES, "rows": 2048}
 _PACKED = {"width": 2 * MLP, "rows": 8192}
 _ROPE = {"width": (HEADS + KEY_HEADS) * HEAD}
@@ -114,6 +129,11 @@ TRAINING = [
     Case("softmax", lambda n: [leaf(n, WIDTH)]),
     Case("rms_norm", lambda n: (leaf(n, WIDTH), leaf(WIDTH)), is_norm=True),
     Case("add_rms_norm", lambda n: (leaf(n, WIDTH), leaf(n, WIDTH), leaf(WIDTH)), is_norm=True),
+    Case(
+        "dropout_add_rms_norm",
+        lambda n: (leaf(n, WIDTH), leaf(n, WIDTH), leaf(WIDTH)),
+        is_norm=True,
+    ),
     Case("layer_norm", lambda n: (leaf(n, WIDTH), leaf(WIDTH), leaf(WIDTH)), is_norm=True),
     Case("poly_norm", lambda n: (leaf(n, WIDTH), leaf(3), leaf()), is_norm=True),
     Case(
@@ -149,6 +169,26 @@ TRAINING = [
     ),
     *(Case(f"{name}_loss", _policy, rows=1024) for name in ("grpo", "cispo", "sapo", "vespo")),
     Case("adamw", lambda n: _adamw(n, torch.bfloat16), rows=4096),
+    Case("stochastic_adamw", _half_adamw, rows=4096),
+    Case("clip_grad_norm", _gradients, rows=4096, rereads=((0,), ())),
+    Case("unpermute", lambda n: (leaf(8 * n, WIDTH), _routes(n), leaf(n, 8)), rows=2048),
+]
+# The inner size of a product is small, since the host's BLAS runs it whole. No kernel sees it.
+PRODUCTS = [
+    Case(
+        "linear_cross_entropy",
+        lambda n: (leaf(n, 8), leaf(CLASSES, 8), spread(n, CLASSES)),
+        width=CLASSES,
+        rows=256,
+        scratch=(4 + 4 + 4,),
+    ),
+    Case(
+        "gated_mlp",
+        lambda n: (leaf(n, 64), leaf(MLP, 64), leaf(MLP, 64), leaf(64, MLP)),
+        width=MLP,
+        rows=1024,
+        scratch=(4 + 4 + 4, 3 * 4 + 3 * 4),
+    ),
 ]
 SERVING = [
     Case("silu_and_mul", lambda n: (zeros(n, MLP), zeros(n, 2 * MLP)), **_MLP),
@@ -192,7 +232,19 @@ SERVING = [
         width=KEY_HEADS * HEAD,
         rows=8192,
     ),
-    *(Case(f"to_{name}", lambda n: [zeros(n, WIDTH)]) for name in ("mxfp8", "mxfp4", "nvfp4")),
+    Case("int8_linear", lambda n: (zeros(1, WIDTH), zeros(n, WIDTH, dtype=torch.int8), floats(n))),
+    Case(
+        "int4_linear",
+        lambda n: (
+            zeros(1, WIDTH),
+            zeros(n, WIDTH // 2, dtype=torch.uint8),
+            *(floats(n, WIDTH // 128) for _ in range(2)),
+        ),
+    ),
+    *(
+        Case(f"to_{name}", lambda n: [zeros(n, WIDTH)])
+        for name in ("int8", "int4", "mxfp8", "mxfp4", "nvfp4")
+    ),
     Case("from_mxfp8", lambda n: (zeros(n, WIDTH, dtype=FP8), zeros(n, WIDTH // 32, dtype=POWER))),
     Case(
         "from_mxfp4",
@@ -203,4 +255,4 @@ SERVING = [
         lambda n: (zeros(n, WIDTH // 2, dtype=FP4), zeros(n, WIDTH // 16, dtype=FP8)),
     ),
 ]
-CASES = [*TRAINING, *SERVING]
+CASES = [*TRAINING, *PRODUCTS, *SERVING]
