@@ -38,7 +38,7 @@ TINY = {
 
 @pytest.fixture(scope="module")
 def patch():
-    layers = "rms_norm", "swiglu", "packed_swiglu", "geglu", "rope"
+    layers = "rms_norm", "swiglu", "packed_swiglu", "geglu", "gated_linear", "rope"
     load_part(*layers, "cross_entropy", "linear_cross_entropy", dtypes=("float32", "bfloat16"))
     return import_module("llm_ops.models").patch
 
@@ -71,7 +71,8 @@ def assert_alike(patch, plain, gate):
     ours = patch(copy.deepcopy(plain))
     tokens = torch.randint(3, 211, (2, 24), generator=torch.Generator().manual_seed(0))
     assert ops_in(ours.eval(), tokens) == {"rms_norm", gate, "rope", "cross_entropy"}
-    assert ops_in(ours.train(), tokens) == {"rms_norm", gate, "rope", "linear_cross_entropy"}
+    fused = gate if gate == "packed_swiglu" else "gated_linear"
+    assert ops_in(ours.train(), tokens) == {"rms_norm", fused, "rope", "linear_cross_entropy"}
     plain.train()
     assert not ops_in(plain, tokens)
     options = {"max_new_tokens": 32, "min_new_tokens": 32, "do_sample": False}
@@ -106,6 +107,12 @@ def hooked(hook):
     return lambda model: model.lm_head.register_forward_hook(lambda _, __, logits: hook(logits))
 
 
+def with_hooked_mlp(model):
+    first, second = (each.mlp.down_proj for each in model.model.layers)
+    first.register_forward_pre_hook(lambda _, inputs: inputs[0] * 3)
+    second.register_full_backward_pre_hook(lambda _, grads: (-grads[0],))
+
+
 def with_adapter(model):
     model.lm_head = torch.nn.Sequential(torch.nn.Tanh(), model.lm_head)
 
@@ -119,6 +126,7 @@ def with_adapter(model):
         (hooked(lambda logits: logits.mul_(3) is None or None), read_at_once),
         (hooked(lambda logits: logits.register_hook(torch.neg) is None or None), read_at_once),
         (with_adapter, read_at_once),
+        (with_hooked_mlp, read_at_once),
     ],
 )
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
@@ -148,6 +156,15 @@ def test_logits_are_those_of_the_call_whenever_they_are_read(patch):
     torch.nn.init.zeros_(model.lm_head.weight)
     with pytest.raises(RuntimeError, match="has changed since the call"):
         output.logits.sum()
+
+
+def test_an_mlp_saves_only_its_two_projections(patch):
+    mlp, saved = patch(tiny("llama", mlp_bias=True)).model.layers[0].mlp, []
+    x = torch.randn(37, 48, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = mlp(x)
+    assert len({each.data_ptr() for each in saved if each.shape == (37, 100)}) == 2
+    assert_same(found, mlp.eval()(x), rtol=1e-5, atol=1e-4)
 
 
 def test_the_fused_loss_under_autocast(patch):

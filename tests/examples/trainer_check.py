@@ -16,7 +16,7 @@ SIZES = {"vocab_size": 211, "hidden_size": 48, "intermediate_size": 100, "num_at
 
 @pytest.fixture(scope="module")
 def patch():
-    layers = "rms_norm", "swiglu", "packed_swiglu", "geglu", "rope"
+    layers = "rms_norm", "swiglu", "packed_swiglu", "geglu", "gated_linear", "rope"
     load_part(*layers, "cross_entropy", "linear_cross_entropy", dtypes=("float32", "bfloat16"))
     return import_module("llm_ops.models").patch
 

@@ -53,7 +53,8 @@ def test_five_losses_are_those_of_the_plain_model(request, tmp_path, monkeypatch
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    load_part("rms_norm", "swiglu", "rope", "cross_entropy", dtypes=("float32", "bfloat16"))
+    layers = "rms_norm", "swiglu", "gated_linear", "rope"
+    load_part(*layers, "cross_entropy", dtypes=("float32", "bfloat16"))
     patch = import_module("llm_ops.models").patch
     model = shard_vocabulary(patch(LlamaForCausalLM.from_pretrained(sys.argv[1]).float()))
     found = [*losses_of(model)]

@@ -50,12 +50,39 @@ def _gemma_norm(self: Any, x: Tensor) -> Any:
     return _ops.rms_norm(x, _for_kernel(x, self.weight), self.eps, 1.0, False)
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and "forward" not in vars(layer)
+
+
+def _may_fuse(layer: Any, x: Tensor) -> bool:
+    """Whether a layer would save `x` for its weight's gradient, and nothing else would see `x`."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type):
+        return False
+    hooks = [own for name, own in vars(layer).items() if name.endswith("_hooks") and "ward" in name]
+    return (
+        _is_plain(layer)
+        and not (any(hooks) or nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+        and (type(x), type(layer.weight)) == (Tensor, nn.Parameter)
+        and (layer.training and layer.weight.requires_grad and torch.is_grad_enabled())
+        and x.dtype == layer.weight.dtype
+        # Some CPUs have instructions for half types, which our products do not use.
+        and (x.is_cuda or x.dtype == torch.float32)
+    )
+
+
+def _gated(mlp: Any, x: Tensor, activation: str, gate_op: Callable[..., Any]) -> Any:
+    gate, up, down = mlp.gate_proj(x), mlp.up_proj(x), mlp.down_proj
+    if _may_fuse(down, gate):
+        return _ops.gated_linear(gate, up, down.weight, down.bias, activation)
+    return down(gate_op(gate, up))
+
+
 def _swiglu(self: Any, x: Tensor) -> Any:
-    return self.down_proj(_ops.swiglu(self.gate_proj(x), self.up_proj(x)))
+    return _gated(self, x, "silu", _ops.swiglu)
 
 
 def _geglu(self: Any, x: Tensor) -> Any:
-    return self.down_proj(_ops.geglu(self.gate_proj(x), self.up_proj(x)))
+    return _gated(self, x, "gelu_tanh", _ops.geglu)
 
 
 def _packed_swiglu(self: Any, hidden_states: Tensor) -> Any:
@@ -121,8 +148,8 @@ def _with_waiting_logits(forward: Any) -> Callable[..., Any]:
     @wraps(forward)
     def patched(self: Any, *args: Any, **kwargs: Any) -> Any:
         head, labels = self.lm_head, args[place] if args[place:] else kwargs.get("labels")
-        is_plain = type(head) is nn.Linear and "forward" not in vars(head)
-        if labels is None or not (self.training and is_plain) or torch.compiler.is_compiling():
+        may_wait = self.training and _is_plain(head) and not torch.compiler.is_compiling()
+        if labels is None or not may_wait:
             return forward(self, *args, **kwargs)
         head.forward = partial(Logits.of, head)  # its hooks still run
         try:

@@ -44,6 +44,20 @@
     expr : cast(gelu_tanh(gate), gate.dtype) * up
   backward : auto
 
+- op : gated_linear
+  doc : A linear layer on `swiglu` or `geglu`, whose result is not saved for the backward.
+  args : (Tensor gate, Tensor up, Tensor weight, Tensor bias, str activation = "silu")
+  output : Tensor(out)
+  optional : bias
+  choices : {activation : [silu, gelu_tanh]}
+  infer_meta :
+    axes : "... h, ... h, d h, d -> ... d"
+  kernel :
+    expr : |
+      opened = silu(gate) if activation == "silu" else gelu_tanh(gate)
+      out = dot(cast(opened, gate.dtype) * up, weight, over=h) + bias
+  backward : auto
+
 - op : gated_mlp
   doc : The weights lie as in `nn.Linear`. The hidden layer is never stored whole, or saved.
   args : (Tensor x, Tensor gate, Tensor up, Tensor down, str activation = "silu")
