@@ -25,7 +25,7 @@ def test_each_source_of_the_runtime_is_in_one_part():
     parts = first_part_recipe(), second_part_recipe()
     units = "".join(part.files[unit] for part in parts for unit in part.units)
     sources = [name for name in parts[0].files if re.fullmatch(r"csrc/.*\.cpp", name)]
-    assert sorted(re.findall('#include "(.*)"', units)) == sorted(sources)
+    assert sorted(re.findall(r'#include "(.*\.cpp)"', units)) == sorted(sources)
 
 
 def test_the_second_part_of_the_runtime_waits_for_its_first_use():

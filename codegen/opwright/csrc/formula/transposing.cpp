@@ -135,7 +135,6 @@ template <typename T, int kCount>
 __attribute__((target("avx2"))) bool turn_narrow(Piece target, Piece source, int64_t rows,
                                                  int64_t columns) {
   if (columns == kCount && source.stride == kCount * sizeof(T)) {
-#pragma omp simd
     for (int64_t i = 0; i < rows; ++i) {
 #pragma GCC unroll 4
       for (int k = 0; k < kCount; ++k) {
@@ -145,7 +144,6 @@ __attribute__((target("avx2"))) bool turn_narrow(Piece target, Piece source, int
     return true;
   }
   if (rows == kCount && target.stride == kCount * sizeof(T)) {
-#pragma omp simd
     for (int64_t i = 0; i < columns; ++i) {
 #pragma GCC unroll 4
       for (int k = 0; k < kCount; ++k) {
