@@ -133,11 +133,16 @@ class _Steps:
     def _reused(
         self, kernel: FormulaKernel, gives: Sequence[str], takes: Sequence[str], axes: Sequence[str]
     ) -> Iterator[tuple[str, str]]:
-        """Pair each result with an operand that it may overwrite, and that no later step reads."""
+        """Pair each result with an operand that it may overwrite, and that no later step reads.
+
+        An earlier step with a further axis runs again for each block of that, so it counts as later.
+        """
         done = {*gives}
         for name in reversed(self.values):
             if name in done:
                 done.update(each for each in self.values[name].needs if not self._is_copy(each))
+        spans = {name: {*each.axes, *each.over} for name, each in self.values.items()}
+        done = {n for n in done & spans.keys() if spans[n] <= {*axes}}
         read = {n for name, each in self.values.items() if name not in done for n in each.needs}
         free = [name for name in takes if name not in read and {*self.values[name].axes} == {*axes}]
         nestings = (each for device in kernel.dtypes for each in nestings_of(kernel, device))
