@@ -17,10 +17,10 @@ def _revisited(roots: Sequence[Expr]) -> set[str]:
     nodes, found = postorder(roots), set[str]()
     shapes = [node.axes for node in nodes if is_matrix_product(node)]
     for node in (each for each in after_products(roots) if not is_matrix_product(each)):
-        reduced = axes_with(Role.REDUCED, node) - found
+        reduced = axes_with(Role.REDUCED, node)
         if node.op in (SOFTMAX, ARGMAX, ARGMIN):
             found |= reduced
-        elif reduced and any(each <= node.axes | reduced for each in shapes):
+        elif reduced - found and any(each <= node.axes | reduced for each in shapes):
             later = dependents(nodes, {node}.__contains__)
             found |= {axis for each in later for axis in reduced & each.axes}
     return found
