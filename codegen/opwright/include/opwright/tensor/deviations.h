@@ -47,7 +47,7 @@ struct Deviations : InRegisters {
   C10_ALWAYS_INLINE void add(Lanes lanes, Value value) {
     if (C10_UNLIKELY(recent >= most_recent)) {
       settle();
-      pivot = Value(earlier.count > 0 ? static_cast<Real>(earlier.pivot) : first_of(value));
+      pivot = earlier.count > 0 ? Value(static_cast<Real>(earlier.pivot)) : mean_of(lanes, value);
     }
     const Value distance = value - pivot;
     recent += count_of<Real>(lanes);
@@ -75,6 +75,13 @@ struct Deviations : InRegisters {
   }
 
  private:
+  template <typename Lanes>
+  C10_ALWAYS_INLINE static Value mean_of(Lanes lanes, Value value) {
+    ExactSum<Real> sum;
+    sum.add(lanes, value);
+    return sum.total(count_of<Real>(lanes));
+  }
+
   // As means, since the sums may not fit a `Real`.
   C10_ALWAYS_INLINE void settle() {
     const auto n = static_cast<double>(recent);
