@@ -82,7 +82,7 @@
   output : Tensor(out)
   kernel :
     expr : relu(x)
-    dtypes : [integer, floating]
+    dtypes : [integer, uint16, uint32, uint64, floating]
   inplace : (x -> out)
   backward : relu_grad
 

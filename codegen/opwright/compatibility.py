@@ -9,7 +9,7 @@ from opwright.errors import OpwrightError
 FORMAT = 3
 
 #: The releases that the tests have run on. On any other, our patches of torch are probed first.
-TESTED_TORCH = ("2.11", "2.13", "2.14")
+TESTED_TORCH = ("2.11", "2.13", "2.14", "2.16")
 _OLDEST_TORCH = (2, 11)
 
 

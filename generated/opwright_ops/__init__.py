@@ -1171,7 +1171,8 @@ def relu(x: Tensor, *, out: Tensor | None = None) -> Tensor:
 
         relu(x)
 
-    Kernels on cpu and cuda: uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64.
+    Kernels on cpu and cuda: uint8, uint16, uint32, uint64, int8, int16, int32, int64, float16,
+    bfloat16, float32, float64.
     """
     if out is not None:
         return (_traced if _compiling() else _eager)._buffered_relu(out, x)

@@ -2783,11 +2783,11 @@ OPS = (
         kernel=Formula(
             devices={
                 "cpu": Device(
-                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
+                    ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
                     source="_kernels/cpu/relu.cpp",
                 ),
                 "cuda": Device(
-                    ("uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
+                    ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"),
                     source="_kernels/cuda/relu.cu",
                 ),
             },

@@ -190,6 +190,7 @@ def test_writes_of_symbolic_sizes_may_share_a_storage(hard, views, compiles):
     assert counter.frame_count <= compiles
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has removed it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*deprecated")
 def test_jit_trace_keeps_a_write_to_a_list(hard):
     def step(x, y):

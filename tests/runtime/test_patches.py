@@ -58,6 +58,7 @@ def refusals(changes, *arguments, **variables):
     ("name", "refused"),
     [
         pytest.param("same_meta", WRITES, marks=slow),
+        pytest.param("remove_noop_ops", WRITES, marks=long),
         pytest.param("call_user_compiler", WRITES, marks=long),
         pytest.param("inplaceable_ops", WRITES, marks=long),
         pytest.param("mutate_to", WRITES, marks=long),

@@ -113,7 +113,14 @@ def copies() -> bool:
         _reverse(x, x.clone())
         return []
 
-    return _agrees(function, _numbers)
+    def saving(x: Tensor, state: Tensor) -> Tensor:
+        total = (x * state.clone()).sum()
+        state.add_(1)
+        return total
+
+    x = torch.ones(3, requires_grad=True)
+    (grad,) = torch.autograd.grad(_compiled(saving)(x, torch.zeros(3)), x)
+    return _agrees(function, _numbers) and not grad.any()
 
 
 def scatters() -> bool:

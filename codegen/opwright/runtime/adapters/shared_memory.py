@@ -249,14 +249,25 @@ def _keep_needed_copies() -> None:
     If the cloned tensor lay further in its storage, a custom op reads from the start. If the clone
     was all that kept two arguments apart, the op reads what it has just written. If the clone was
     saved, the backward reads the values from after the write.
+
+    torch 2.16 keeps such a clone without asking `same_meta`, but then repeats it in the backward.
     """
     post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
-    are_alike = post_grad.same_meta
+    are_alike, drop_copies = post_grad.same_meta, post_grad.remove_noop_ops
 
     def may_drop(a: Any, b: Any) -> bool:
         return are_alike(a, b) and not _keep_for_backward(a, b) and not _is_needed_by_a_write(a, b)
 
+    def save_copies(graph: Any, *_: Any, **__: Any) -> None:
+        for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+            _keep_for_backward(copy, copy.args[0])
+
+    def save_and_drop_copies(*arguments: Any, **keywords: Any) -> Any:
+        COPIES.guarded(save_copies, lambda *_, **__: None)(*arguments, **keywords)
+        return drop_copies(*arguments, **keywords)
+
     post_grad.same_meta = COPIES.guarded(may_drop, are_alike)
+    post_grad.remove_noop_ops = save_and_drop_copies
 
 
 def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The private APIs of DTensor that Opwright calls. They are the same from torch 2.11 to 2.14."""
+"""The private APIs of DTensor that Opwright calls. They are the same from torch 2.11 to 2.16."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -8,6 +8,9 @@ namespace opwright::op_relu {
 
 OPWRIGHT_BEGIN_KERNELS(relu)
   cpu::kernel<IntegerFormula<uint8_t>>(),
+  cpu::kernel<IntegerFormula<uint16_t>>(),
+  cpu::kernel<IntegerFormula<uint32_t>>(),
+  cpu::kernel<IntegerFormula<uint64_t>>(),
   cpu::kernel<IntegerFormula<int8_t>>(),
   cpu::kernel<IntegerFormula<int16_t>>(),
   cpu::kernel<IntegerFormula<int32_t>>(),

@@ -8,6 +8,9 @@ namespace opwright::op_relu {
 
 OPWRIGHT_BEGIN_KERNELS(relu)
   cuda::kernel<IntegerFormula<uint8_t>>(),
+  cuda::kernel<IntegerFormula<uint16_t>>(),
+  cuda::kernel<IntegerFormula<uint32_t>>(),
+  cuda::kernel<IntegerFormula<uint64_t>>(),
   cuda::kernel<IntegerFormula<int8_t>>(),
   cuda::kernel<IntegerFormula<int16_t>>(),
   cuda::kernel<IntegerFormula<int32_t>>(),
