@@ -69,9 +69,16 @@ def sweep(function, make_inputs, meshes, rounds=3):
         compare(function, map_tensors(torch.Tensor.detach, make_inputs()), mesh)
 
 
+def _writable(x):
+    """torch 2.11 cannot copy shards into a Partial tensor, as a recorded write may have to."""
+    if isinstance(x, DTensor) and x.requires_grad and torch.__version__ < "2.13":
+        x = x.redistribute(placements=[R if each.is_partial() else each for each in x.placements])
+    return x.clone()
+
+
 def overwriting(function, target):
     def call(*inputs):
-        inputs = [each.clone() if index == target else each for index, each in enumerate(inputs)]
+        inputs = [_writable(x) if index == target else x for index, x in enumerate(inputs)]
         function(*inputs)
         return inputs[target]
 

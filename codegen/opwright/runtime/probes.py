@@ -56,10 +56,11 @@ def _reverse(target: Tensor, source: Tensor) -> None:
 
 def cache_keys() -> bool:
     scale = _op("scale(Tensor x, float by) -> Tensor", torch.mul, torch.mul)
-    slopes = []
+    slopes, current = [], [0.0]
+    torch.library.register_autograd(scale, lambda _, grad: (scale(grad, *current), None))
     for slope in (2.0, 3.0):
         torch.compiler.reset()
-        torch.library.register_autograd(scale, lambda _, grad, by=slope: (scale(grad, by), None))
+        current[0] = slope
         compiler_internals.tag_compile_caches(_NAMESPACE, slope.__repr__)
         x = torch.ones((), requires_grad=True)
         _compiled(lambda x: scale(x, 1.0), is_cached=True)(x).backward()

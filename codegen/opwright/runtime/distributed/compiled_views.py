@@ -18,13 +18,17 @@ Originals = dict[int, list[int]]
 
 
 def _read_only_inputs(graph: TracedGraph) -> list[Any]:
+    """Return the copies whose fakes are plain. On torch 2.11, those include the views."""
     pairs = zip(graph.arguments, graph.inputs, strict=True)
-    return [fake for given, fake in pairs if isinstance(given, ReadOnlyLocal)]
+    return [
+        x for given, x in pairs if isinstance(given, Copied) and not isinstance(x, GatheredView)
+    ]
 
 
 def _check_writes(graph: TracedGraph, views: Sequence[GatheredView]) -> None:
-    taken = _read_only_inputs(graph)
-    copies = set(map(local_memory, [*views, *taken]))
+    given = set(map(local_memory, _read_only_inputs(graph)))
+    taken = (each for each in graph.values if local_memory(each) in given)
+    copies = given.union(map(local_memory, views))
     unlinked = (each for each in graph.written if not isinstance(each, GatheredView))
     if copies & set(map(local_memory, unlinked)) or any(any(count_writes(x)) for x in taken):
         raise RuntimeError(read_only.REFUSAL)

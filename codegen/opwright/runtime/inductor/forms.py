@@ -79,7 +79,8 @@ def _laid_out(on: Tracing, values: Tensor, expected: Tensor) -> Tensor:
     def ordering(a: int, b: int) -> int:
         return -known(expected.stride(a) > expected.stride(b))
 
-    order = sorted(range(expected.dim()), key=cmp_to_key(ordering))
+    with compiler_internals.unrecorded():  # torch 2.11 cannot trace the strides of `expected`
+        order = sorted(range(expected.dim()), key=cmp_to_key(ordering))
     copy = values.permute(order).clone(memory_format=torch.contiguous_format)
     view = copy.permute([order.index(dim) for dim in range(len(order))])
     if not on.use.is_inductor:

@@ -27,6 +27,7 @@ _ERFC = (
 )
 _PIECE_BITS = 22
 _E5M2_OVERFLOW = 61440.0
+_E4M3_OVERFLOW = 464
 #: Their numbers in ONNX's `TensorProto.DataType`.
 _FLOAT8_CODES = {
     torch.float8_e4m3fn: 17,
@@ -193,6 +194,8 @@ def _converted(x: Tensor, *others: Any, **options: Any) -> Any:
     x = x.float()
     if dtype == torch.float8_e5m2:  # onnxruntime gives NaN for what only rounds up to infinity
         x = torch.where(x.abs() >= _E5M2_OVERFLOW, x * math.inf, x)
+    if dtype == torch.float8_e4m3fn and not saturates:  # and a number for what rounds up to NaN
+        x = torch.where(x.abs() > _E4M3_OVERFLOW, math.nan, x)
     return torch.onnx.ops.symbolic("Cast", [x], attributes, dtype=dtype, shape=x.shape)
 
 
