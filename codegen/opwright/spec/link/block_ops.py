@@ -135,7 +135,7 @@ class _Steps:
     ) -> Iterator[tuple[str, str]]:
         """Pair each result with an operand that it may overwrite, and that no later step reads.
 
-        An earlier step with a further axis runs again for each block of that, so it counts as later.
+        An earlier step with a further axis runs again for each of its blocks, so it counts too.
         """
         done = {*gives}
         for name in reversed(self.values):
