@@ -28,6 +28,7 @@ _FAMILIES = {
     "gemma2": "Gemma2",
     "gemma3_text": "Gemma3",
 }
+_HOOKS = "forward", "forward_pre", "backward", "backward_pre"
 _ops: Any = sys.modules[__name__.partition(".")[0]]
 
 
@@ -58,10 +59,10 @@ def _may_fuse(layer: Any, x: Tensor) -> bool:
     """Whether a layer would save `x` for its weight's gradient, and nothing else would see `x`."""
     if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type):
         return False
-    hooks = [own for name, own in vars(layer).items() if name.endswith("_hooks") and "ward" in name]
+    hooks = (getattr(layer, f"_{each}_hooks") for each in _HOOKS)
     return (
         _is_plain(layer)
-        and not (any(hooks) or nn.modules.module._has_any_global_hook())  # type: ignore[no-untyped-call]
+        and not (any(hooks) or nn.modules.module._has_any_global_hook())
         and (type(x), type(layer.weight)) == (Tensor, nn.Parameter)
         and (layer.training and layer.weight.requires_grad and torch.is_grad_enabled())
         and x.dtype == layer.weight.dtype
