@@ -1,6 +1,7 @@
 """Precompiles the headers of torch that a CPU formula includes. They take 4/5 of its build."""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -39,12 +40,21 @@ def _precompile(kernel: Recipe) -> None:
             cached_library(_headers_for(kernel), compile_library)
 
 
+def _yield_to_the_runtime() -> None:
+    """Its longest unit decides the wait, and takes three times as long as the headers.
+
+    On Linux, this gives the thread and its compilers a sixth of the usual share of a core.
+    """
+    if sys.platform == "linux":
+        os.nice(8)
+
+
 def compile_with_headers(runtime: Recipe, kernel: Recipe) -> tuple[bytes, str]:
     """Compile the runtime, and precompile the headers of `kernel` on the core that stays idle."""
     if os.environ.get("MAX_JOBS"):  # the runtime's compilers may take all of them
         _precompile(kernel)
         return compile_library(runtime)
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1, initializer=_yield_to_the_runtime) as pool:
         pool.submit(_precompile, kernel)
         return compile_library(runtime)
 
