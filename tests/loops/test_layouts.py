@@ -22,7 +22,9 @@ def layouts(x):
     if not (isinstance(x, torch.Tensor) and x.is_floating_point()):
         return [x]
     every_second = x.repeat_interleave(2, -1)[..., ::2]
-    return [*(laid_out(x, [*order]) for order in permutations(range(x.dim()))), every_second]
+    padded = torch.cat([x, x], -1)[..., : x.shape[-1]]
+    orders = permutations(range(x.dim()))
+    return [*(laid_out(x, [*order]) for order in orders), every_second, padded]
 
 
 def both_passes(function, arguments, grad, dtype):

@@ -19,12 +19,20 @@ constexpr int64_t kNearBytes = 64;
 // An expanded tensor may stand for more elements than any memory holds.
 constexpr int64_t kMostRepeated = 1 << 24;
 
+// Gaps between short lines keep a loop from joining them.
+bool has_fast_lines(const at::Tensor& tensor) {
+  constexpr int64_t kShortLine = 32;
+  const int64_t length = tensor.size(-1);
+  const bool has_gaps = tensor.dim() > 1 && tensor.size(-2) > 1 && tensor.stride(-2) > length;
+  return length == 1 || (tensor.stride(-1) == 1 && !(has_gaps && length < kShortLine));
+}
+
 // A kernel reads any tensor as it lies, but is faster on adjacent elements of its own dtype. So a
 // small one that it reads again and again, such as a weight, is worth a copy.
 std::optional<at::Tensor> faster_copy(const at::Tensor& tensor, c10::ScalarType dtype,
                                       int64_t largest) {
   const c10::ScalarType own = tensor.scalar_type();
-  if (tensor.dim() == 0 || (own == dtype && (tensor.stride(-1) == 1 || tensor.size(-1) == 1))) {
+  if (tensor.dim() == 0 || (own == dtype && has_fast_lines(tensor))) {
     return std::nullopt;
   }
   at::DimVector sizes(tensor.sizes());
@@ -85,9 +93,12 @@ std::optional<at::Tensor> CpuOperands::room_for_lines(const at::Tensor& tensor, 
   }
   const int64_t first = placed.dim + batched_, end = first + std::abs(placed.rest_dims);
   at::DimVector sizes(tensor.sizes()), strides(tensor.dim());
+  // The dims in front of the line stay next to it in a small tensor, so that they can join it.
+  const int64_t last = tensor.numel() <= largest / 4 ? end - 1 : tensor.dim() - 1;
   int64_t step = 1;
   for (const bool is_own : {true, false}) {
-    for (int64_t dim = tensor.dim(); dim-- > 0;) {
+    for (int64_t back = 0; back < tensor.dim(); ++back) {
+      const int64_t dim = (last - back + tensor.dim()) % tensor.dim();
       if (is_own == (dim >= first && dim < end)) {
         sizes[dim] = is_own || tensor.stride(dim) != 0 ? sizes[dim] : 1;
         strides[dim] = std::exchange(step, step * sizes[dim]);
