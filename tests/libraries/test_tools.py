@@ -61,7 +61,7 @@ def test_mistakes_in_the_keys_for_tests_and_rings(capsys, tmp_path, more, code, 
 def test_the_bundled_reference_page_is_fresh(capsys):
     page = run_cli(capsys, "docs", ROOT)[1]
     assert page == (ROOT / "generated" / "opwright_ops.md").read_text(), "run `make generate`"
-    assert "| [`relu`](#relu) | integer, floating | integer, floating | none |" in page
+    assert "| [`softmax`](#softmax) | floating | floating | none |" in page
 
 
 def test_a_selection_keeps_what_a_python_kernel_uses(capsys, monkeypatch, ops, tmp_path):

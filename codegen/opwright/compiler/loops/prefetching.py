@@ -20,6 +20,8 @@ from opwright.compiler.loops.tiles import tile_of
 LONG_TURN = 10
 # The terms of a scatter are often short, so one turn hides too little of the wait.
 _TERMS_AHEAD = 8
+# So does one turn for a short line that an index picks. It looks this far ahead, within both limits.
+_ELEMENTS_AHEAD, _MOST_LINES_AHEAD = 512, 32
 
 
 def is_in_tile(loop: Loop, path: Path) -> bool:
@@ -85,15 +87,21 @@ class Prefetching:
         stores = (step for each in alike for step in _stores(each))
         return tuple(step for step in stores if not self._schedule.saves(step))
 
+    def _lines_ahead(self, axis: str) -> Expr:
+        shortest = constant(_ELEMENTS_AHEAD // _MOST_LINES_AHEAD)
+        length = fn.MAXIMUM(self._schedule.elements.size(axis), shortest)
+        return fn.MAXIMUM(fn.FLOOR_DIVIDE(constant(_ELEMENTS_AHEAD), length), constant(1))
+
     def _next_taken(self, loop: Loop, row: Loop) -> Iterator[Expr]:
-        """Yield the lines that an index picks in the next turn. They may lie anywhere in memory."""
+        """Yield the lines that an index picks in a later turn. They may lie anywhere in memory."""
         elements = self._schedule.elements
         for load in (n for n in loop.varying if n.op is LOAD and n.args[0].op is INPUT):
             parts = postorder(load.args[1:])
             sources = [each for each in parts if is_source(each) and row.axis in each.axes]
             is_line = all(loop.axis not in each.axes for each in parts)
             if sources and is_line and all(each.op is INPUT for each in sources):
-                later = elements.clamped(fn.ADD(index(row.axis), constant(1)), row.axis)
+                ahead = self._lines_ahead(loop.axis)
+                later = elements.clamped(fn.ADD(index(row.axis), ahead), row.axis)
                 yield elements.at(load, row.axis, later)
             elif is_line and _sources_of(load.args[1:]) == {GROUPS}:
                 ahead = fn.ADD(index(row.axis), constant(_TERMS_AHEAD))

@@ -76,6 +76,13 @@ class Walk(NamedTuple):
     is_spaced: bool = False
 
 
+def _gathered_along(load: Expr, lane: str) -> str:
+    """Return the axis of the one line from which all lanes of a gather come, if there is one."""
+    moving = [axis for axis, at in zip(load.over, load.args[1:], strict=True) if lane in at.axes]
+    is_walked_too = lane in load.args[0].over and lane not in load.over
+    return moving[0] if len(moving) == 1 and not is_walked_too else ""
+
+
 def _walks(schedule: Schedule) -> Iterator[tuple[str, Walk]]:
     for loop in (each for each in schedule.paths if isinstance(each, Loop) and each.is_innermost):
         if any(isinstance(step, Store) and step.copies for step in loop.steps):
@@ -91,6 +98,8 @@ def _walks(schedule: Schedule) -> Iterator[tuple[str, Walk]]:
                 yield name, Walk(loop.axis)
             elif loop.axis not in by:
                 yield name, Walk(loop.axis, schedule.nesting.ordered(load.axes if by else by))
+            elif axis := _gathered_along(load, loop.axis):
+                yield name, Walk(axis, schedule.nesting.ordered(load.axes))
 
 
 def walks_of(schedule: Schedule) -> dict[str, Walk]:

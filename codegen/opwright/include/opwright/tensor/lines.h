@@ -52,6 +52,9 @@ struct Line {
     if constexpr (kStartsLine<Lanes>) {
       __builtin_prefetch(address(i));
     }
+    if constexpr (std::is_same_v<Lanes, Some>) {  // a masked load waits for its spare lanes too
+      __builtin_prefetch(address(i + kWidth - 1));
+    }
   }
 
   C10_ALWAYS_INLINE void look_ahead(int64_t i, Whole) const { math::look_ahead(address(i)); }
