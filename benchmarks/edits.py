@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from measure import Row
+from measure import Row, is_chosen
 
 _ROOT = Path(__file__).resolve().parents[1]
 
@@ -110,28 +110,33 @@ def _edited_norm(folder: str, eps: float) -> float:
     return _to_result(folder, _NORM_SPEC.format(eps=eps), _NORM_CHECK.format(eps=eps))
 
 
-def _round(folder: str) -> Iterator[float]:
+def _inline(folder: str, program: str) -> float:
+    return _run("-c", program, TORCH_EXTENSIONS_DIR=f"{folder}/theirs")[0]
+
+
+def _round(folder: str, with_norm: bool) -> Iterator[float]:
     """One run of `load_inline` serves a first result and an edit, since it builds all again."""
-    theirs = {"TORCH_EXTENSIONS_DIR": f"{folder}/theirs"}
     yield _edited(folder, 0.25)
-    yield _run("-c", (_LOAD_INLINE + _CHECK).format(offset=0.5), **theirs)[0]
+    yield _inline(folder, (_LOAD_INLINE + _CHECK).format(offset=0.5))
     yield _edited(folder, 0.5)
-    _edited_norm(folder, 0.25)
-    yield _run("-c", (_NORM_INLINE + _NORM_CHECK).format(eps=0.5), **theirs)[0]
-    yield _edited_norm(folder, 0.5)
+    if with_norm:
+        _edited_norm(folder, 0.25)
+        yield _inline(folder, (_NORM_INLINE + _NORM_CHECK).format(eps=0.5))
+        yield _edited_norm(folder, 0.5)
 
 
 def edits(device: str) -> Iterator[Row]:
     if device != "cpu":
         return
-    rounds = []
+    rounds, norm_label = [], "edited norm to result"
     for _ in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            rounds.append(list(_round(folder)))
-    firsts, inlines, later, inline_norms, norms = zip(*rounds, strict=True)
+            rounds.append(list(_round(folder, is_chosen(norm_label))))
+    firsts, inlines, later, *of_norm = zip(*rounds, strict=True)
     yield Row("first result, empty cache", "", "load_inline", "speed", 1.2, firsts, inlines)
     yield Row("edited formula to result", "", "load_inline", "speed", 6, later, inlines)
-    yield Row("edited norm to result", "", "load_inline", "speed", 5, norms, inline_norms)
+    if of_norm:
+        yield Row(norm_label, "", "load_inline", "speed", 5, of_norm[1], of_norm[0])
 
 
 def starting(device: str) -> Iterator[Row]:

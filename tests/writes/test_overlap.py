@@ -18,7 +18,7 @@ COUNT = 1024
 def pairs_tested(written, read):
     """Return how many pairs of tensors a call of `scale_each_` solves for a shared element."""
     handle = loaded_ops["serving"].entries["scale_each"].handle
-    return native.runtime().check_writes(handle, written, torch.ones(()), [], read)
+    return native.runtime().check_writes(handle, (written, torch.ones(()), [], read))
 
 
 def parts(x, *dims):

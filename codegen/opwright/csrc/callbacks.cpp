@@ -11,6 +11,8 @@ namespace py = pybind11;
 namespace opwright {
 namespace {
 
+constexpr char kOpName[] = "opwright.Op";
+
 // Holds the GIL, and keeps Dynamo from tracing what is called meanwhile as a frame of its own.
 class InPython {
  public:
@@ -196,6 +198,18 @@ c10::ScalarType read_dtype(py::handle dtype) {
   }
   TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "not a dtype: ", std::string(py::repr(dtype)));
   return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+}
+
+py::object op_object(const Op& op) {
+  return py::reinterpret_steal<py::object>(PyCapsule_New(const_cast<Op*>(&op), kOpName, nullptr));
+}
+
+const Op* op_in(py::handle object) {
+  if (object.is_none()) {
+    return nullptr;
+  }
+  TORCH_CHECK_TYPE(PyCapsule_IsValid(object.ptr(), kOpName), "not an op");
+  return static_cast<const Op*>(PyCapsule_GetPointer(object.ptr(), kOpName));
 }
 
 Callback kernel_callback(const Op& op, py::handle function) {

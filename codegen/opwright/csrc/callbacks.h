@@ -19,6 +19,10 @@ pybind11::object dtype_object(c10::ScalarType dtype);
 // It takes a torch.dtype, or the name of one.
 c10::ScalarType read_dtype(pybind11::handle dtype);
 
+// Python holds an op as a capsule. None stands for null.
+pybind11::object op_object(const Op& op);
+const Op* op_in(pybind11::handle object);
+
 // `names` are in the order of the enum.
 template <typename Enum>
 Enum read_enum(pybind11::handle name, std::initializer_list<std::string_view> names) {

@@ -44,8 +44,8 @@ void define_schema(const std::string& text, const py::dict& defaults, bool uncap
       c10::Dispatcher::singleton().registerDef(std::move(schema), "opwright runtime", tags));
 }
 
-Op* define(py::handle entry, py::handle binding, const Op* backward, const Op* batched,
-           const Op* item, const Op* exact, const Op* reader, const Op* saver) {
+py::object define(py::handle entry, py::handle binding, const Op* backward, const Op* batched,
+                  const Op* item, const Op* exact, const Op* reader, const Op* saver) {
   Op* op = read_op(entry, binding, backward).release();
   op->batched = op->formula && op->formula->batched ? op : batched;
   op->item = item;
@@ -57,7 +57,7 @@ Op* define(py::handle entry, py::handle binding, const Op* backward, const Op* b
     op->backward->saver = saver;
   }
   install(*op);
-  return op;
+  return op_object(*op);
 }
 
 void distribute(const Op& op, py::handle function) {
@@ -75,7 +75,7 @@ void share_version(py::handle tensor, py::handle source) {
 }
 
 // The tensors and the numbers among the arguments, with None for the others.
-Stack operands_in(const Op& op, const py::args& given) {
+Stack operands_in(const Op& op, const py::tuple& given) {
   Stack stack(given.size());
   for (size_t i = 0; i < given.size(); ++i) {
     if (const py::object value = given[i]; THPVariable_Check(value.ptr())) {
@@ -90,19 +90,19 @@ Stack operands_in(const Op& op, const py::args& given) {
 }
 
 // The dtype that selects a formula's kernel. `given` has every argument, with no symbolic number.
-py::object kernel_dtype(const Op& op, const py::args& given) {
+py::object kernel_dtype(const Op& op, const py::tuple& given) {
   const Stack stack = operands_in(op, given);
   const c10::Device device = common_device(op, tensor_operands(op, stack));
   return dtype_object(promote(op, stack, device.type()).dtype);
 }
 
 // Raises as a call on these tensors would if its writes overlap. Returns how many pairs it tested.
-int64_t check_writes(const Op& op, const py::args& given) {
+int64_t check_writes(const Op& op, const py::tuple& given) {
   return check_overlaps(op, operands_in(op, given)).pairs_tested;
 }
 
 // The fake kernel of an op whose device does not follow from its tensors.
-py::object fake(const Op& op, const py::args& given) {
+py::object fake(const Op& op, const py::tuple& given) {
   Stack stack;
   for (const c10::Argument& declared : op.schema().arguments()) {
     // torch drops trailing arguments that equal their defaults.
@@ -114,24 +114,70 @@ py::object fake(const Op& op, const py::args& given) {
   return wrap_results(stack);
 }
 
+void load_second_part_by(py::handle function) { set_second_part(second_part_loader(function)); }
+
+std::vector<std::optional<size_t>> targets(const Op& op) { return op.targets; }
+
+template <typename T>
+decltype(auto) read_parameter(py::handle given) {
+  if constexpr (std::is_same_v<T, const Op*>) {
+    return op_in(given);
+  } else if constexpr (std::is_same_v<T, const Op&>) {
+    TORCH_CHECK_TYPE(!given.is_none(), "an op is needed");
+    return *op_in(given);
+  } else {
+    return given.cast<std::decay_t<T>>();
+  }
+}
+
+template <typename Result, typename... Parameters, size_t... kAt>
+py::object call_with(Result (*function)(Parameters...), c10::ArrayRef<PyObject*> given,
+                     std::index_sequence<kAt...>) {
+  TORCH_CHECK_TYPE(given.size() == sizeof...(kAt), sizeof...(kAt), " arguments are needed");
+  const auto call = [&] { return function(read_parameter<Parameters>(given[kAt])...); };
+  if constexpr (std::is_void_v<Result>) {
+    call();
+    return py::none();
+  } else if constexpr (std::is_same_v<Result, py::object>) {
+    return call();
+  } else {
+    return py::cast(call());
+  }
+}
+
+template <auto kFunction>
+PyObject* call_from_python(PyObject*, PyObject* const* given, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  using Traits = function_traits<decltype(kFunction)>;
+  return call_with(kFunction, {given, given + count}, std::make_index_sequence<Traits::arity>())
+      .release()
+      .ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+// pybind11's own `def` and `class_` would add seconds to the first build.
+template <auto kFunction>
+PyMethodDef method(const char* name) {
+  return {name, reinterpret_cast<PyCFunction>(call_from_python<kFunction>), METH_FASTCALL, nullptr};
+}
+
+PyMethodDef methods[] = {method<define_schema>("define_schema"),
+                         method<load_second_part_by>("set_second_part"),
+                         method<define>("define"),
+                         method<fake>("fake"),
+                         method<distribute>("distribute"),
+                         method<share_version>("share_version"),
+                         method<kernel_dtype>("kernel_dtype"),
+                         method<check_writes>("check_writes"),
+                         method<set_transposing>("set_transposing"),
+                         method<targets>("targets"),
+                         method<make_entry_point>("entry_point"),
+                         method<make_buffered_entry_point>("buffered_entry_point"),
+                         {}};
+
+PyModuleDef module{PyModuleDef_HEAD_INIT, "opwright_runtime", nullptr, -1, methods};
+
 }  // namespace
 }  // namespace opwright
 
-PYBIND11_MODULE(opwright_runtime, module) {
-  py::class_<opwright::Op, std::unique_ptr<opwright::Op, py::nodelete>>(module, "Op",
-                                                                        py::module_local());
-  module.def("define_schema", torch::wrap_pybind_function(&opwright::define_schema));
-  module.def("set_second_part", [](py::handle function) {
-    opwright::set_second_part(opwright::second_part_loader(function));
-  });
-  module.def("define", &opwright::define);
-  module.def("fake", torch::wrap_pybind_function(&opwright::fake));
-  module.def("distribute", &opwright::distribute);
-  module.def("share_version", &opwright::share_version);
-  module.def("kernel_dtype", torch::wrap_pybind_function(&opwright::kernel_dtype));
-  module.def("check_writes", torch::wrap_pybind_function(&opwright::check_writes));
-  module.def("set_transposing", &opwright::set_transposing);
-  module.def("targets", [](const opwright::Op& op) { return op.targets; });
-  module.def("entry_point", &opwright::make_entry_point);
-  module.def("buffered_entry_point", &opwright::make_buffered_entry_point);
-}
+PyMODINIT_FUNC PyInit_opwright_runtime() { return PyModule_Create(&opwright::module); }

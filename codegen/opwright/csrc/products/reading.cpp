@@ -38,7 +38,7 @@ std::optional<BlockPlan::Result> read_give(py::handle given) {
 
 BlockPlan::Run read_run(py::handle given) {
   return {read_enum<BlockPlan::Kind>(given.attr("kind"), {"kernel", "product", "copy"}),
-          given.attr("op").cast<const Op*>(),
+          op_in(given.attr("op")),
           read_each(read_use, given.attr("takes")),
           read_each(read_give, given.attr("gives")),
           given.attr("facts").cast<std::vector<std::pair<bool, int64_t>>>(),

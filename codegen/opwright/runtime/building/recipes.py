@@ -19,11 +19,9 @@ FIRST_PART = "libopwright_runtime.so"
 _PACKAGE = Path(__file__).parents[2]
 _COMMON_FLAGS = ("-fvisibility=hidden", "-fwrapv", "-fno-math-errno", "-ffp-contract=off")
 
-# torch's headers take half of a build, so each part has only two units, of about equal time. In a
-# unit, what follows `Og` gets little optimisation, up to an `O2`. That covers pybind11's headers.
+# torch's headers take half of a build, so each part has only two units, of about equal time.
 _FIRST_UNITS = {
-    "python_unit.cpp": """second_part.h Og callbacks.h O2 entry_points
-        Og callbacks module products/reading table""",
+    "python_unit.cpp": "entry_points callbacks module products/reading table",
     "dispatch_unit.cpp": """attributes dispatch formula/elementwise_driver formula/formula
         formula/grid formula/mixed formula/promotion formula/staging kernels plan
         second_part_stubs tensors/layout tensors/overlap tensors/storage tensors/suspects
@@ -86,23 +84,23 @@ def kernel_recipe(source: KernelSource, instruction_set: str = "") -> Recipe:
     )
 
 
-def _line(word: str) -> str:
-    if word in ("Og", "O2"):
-        return f'#pragma GCC optimize("{word}")'
-    return f'#include "csrc/{word}{"" if "." in word else ".cpp"}"'
+def _unit(sources: str) -> str:
+    return "".join(f'#include "csrc/{each}.cpp"\n' for each in sources.split())
 
 
-def _part(name: str, title: str, units: Mapping[str, str], link_flag: str) -> Recipe:
+def _part(
+    name: str, title: str, units: Mapping[str, str], flags: tuple[str, ...], link_flag: str
+) -> Recipe:
     headers = _read_folder("include")
     shared = {path: text for path, text in headers.items() if path.endswith(("abi.h", "dtypes.h"))}
-    texts = {unit: "\n".join([*map(_line, words.split()), ""]) for unit, words in units.items()}
+    texts = {unit: _unit(sources) for unit, sources in units.items()}
     return Recipe(
         name=name,
         title=f"{title}, once for each build of torch",
         files={**shared, **_read_folder("csrc"), **texts},
         units=tuple(units),
         flags=(
-            "-O2",
+            *flags,
             "-ftree-vectorize",
             "-Icsrc",
             "-DNDEBUG",
@@ -119,7 +117,9 @@ def _part(name: str, title: str, units: Mapping[str, str], link_flag: str) -> Re
 
 def first_part_recipe() -> Recipe:
     naming = "-install_name,@rpath/" if sys.platform == "darwin" else "-soname,"
-    recipe = _part("runtime", "the runtime", _FIRST_UNITS, f"-Wl,{naming}{FIRST_PART}")
+    # A first result waits for this build. pybind11's usual guard of the GIL needs much of its code.
+    flags = "-O1", "-pipe", "-DPYBIND11_SIMPLE_GIL_MANAGEMENT"
+    recipe = _part("runtime", "the runtime", _FIRST_UNITS, flags, f"-Wl,{naming}{FIRST_PART}")
     # Wrappers call a C entry point, because `torch.ops` takes as long to parse its arguments as a
     # small op takes to run.
     return replace(recipe, python_abi=sysconfig.get_config_var("SOABI"))
@@ -127,4 +127,4 @@ def first_part_recipe() -> Recipe:
 
 def second_part_recipe() -> Recipe:
     """csrc/second_part.h says what it serves."""
-    return _part("runtime2", "the second part of the runtime", _SECOND_UNITS, FIRST_PART)
+    return _part("runtime2", "the second part of the runtime", _SECOND_UNITS, ("-O2",), FIRST_PART)

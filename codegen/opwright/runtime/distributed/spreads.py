@@ -47,7 +47,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def check_writes(entry: LoadedOp, arguments: Sequence[Any]) -> None:
     """Raise if the op's writes overlap, for a call whose kernel will not see these very tensors."""
-    native.runtime().check_writes(entry.handle, *map_tensors(local_part, list(arguments)))
+    native.runtime().check_writes(entry.handle, map_tensors(local_part, list(arguments)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,7 +141,7 @@ class SpreadPlanner:
 
     def _with_dtypes(self, call: Call, metas: Sequence[Any]) -> Call:
         """Add what the choice of a tensor formula's stages depends on."""
-        dtype = native.runtime().kernel_dtype(self._entry.handle, *metas)
+        dtype = native.runtime().kernel_dtype(self._entry.handle, metas)
         kind = (
             "floating" if dtype.is_floating_point else "bool" if dtype == torch.bool else "integer"
         )

@@ -184,7 +184,7 @@ class TorchForm:
         stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True, Deferred: 1.0}
         plain = [stand_ins.get(type(each), each) for each in arguments]
         mask = [-1] * bool(self._entry.op.output_mask)
-        dtype = native.runtime().kernel_dtype(self._entry.handle, *plain, *mask)
+        dtype = native.runtime().kernel_dtype(self._entry.handle, (*plain, *mask))
         named = dict(zip(self._names, arguments, strict=True))
         integers = {name: named[name] for name in self._kernel.integers if _is_integer(named[name])}
         is_inexact = kind_of(dtype) in ("floating", "complex")

@@ -135,7 +135,7 @@ class LoadedOps:
             op, label, handle, binding.invoke, runtime.targets(handle)
         )
         if _names_its_device(op, first):
-            namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, *given))
+            namespace.register_fake(overloads[0], lambda *given: runtime.fake(handle, given))
         deferred = {each.name: namespace.resolve(each) for each in overloads[len(op.schemas) :]}
         for name, group in groupby(overloads[: len(op.schemas)], lambda each: each.name):
             form = {each.written: namespace.resolve(each) for each in group}
