@@ -65,6 +65,15 @@ class Patch:
 
         return call
 
+    def before(self, step: Callable[..., None], theirs: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `theirs` with a `step` of ours in front, which gets the same arguments."""
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            self.guarded(step, lambda *_, **__: None)(*arguments, **keywords)
+            return theirs(*arguments, **keywords)
+
+        return call
+
 
 CACHE_KEYS = Patch(
     "cache_keys",

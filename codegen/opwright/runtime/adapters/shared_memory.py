@@ -253,7 +253,7 @@ def _keep_needed_copies() -> None:
     torch 2.16 keeps such a clone without asking `same_meta`, but then repeats it in the backward.
     """
     post_grad: Any = sys.modules["torch._inductor.fx_passes.post_grad"]
-    are_alike, drop_copies = post_grad.same_meta, post_grad.remove_noop_ops
+    are_alike = post_grad.same_meta
 
     def may_drop(a: Any, b: Any) -> bool:
         return are_alike(a, b) and not _keep_for_backward(a, b) and not _is_needed_by_a_write(a, b)
@@ -262,12 +262,8 @@ def _keep_needed_copies() -> None:
         for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
             _keep_for_backward(copy, copy.args[0])
 
-    def save_and_drop_copies(*arguments: Any, **keywords: Any) -> Any:
-        COPIES.guarded(save_copies, lambda *_, **__: None)(*arguments, **keywords)
-        return drop_copies(*arguments, **keywords)
-
     post_grad.same_meta = COPIES.guarded(may_drop, are_alike)
-    post_grad.remove_noop_ops = save_and_drop_copies
+    post_grad.remove_noop_ops = COPIES.before(save_copies, post_grad.remove_noop_ops)
 
 
 def _may_scatter_in_place(own_check: Callable[[Any], bool], node: Any) -> bool:
@@ -297,18 +293,13 @@ def _read_views_before_writes() -> None:
     from torch._inductor.ir import BaseView
 
     lowering: Any = sys.modules["torch._inductor.lowering"]
-    overwrite = lowering.mutate_to
 
     def store(target: Any, value: Any, *_: Any, **__: Any) -> None:
         is_view = isinstance(getattr(value, "data", None), BaseView)
         if is_view and value.get_read_names() & target.get_read_names():
             value.realize()
 
-    def store_and_overwrite(*arguments: Any, **keywords: Any) -> Any:
-        VIEWS.guarded(store, lambda *_, **__: None)(*arguments, **keywords)
-        return overwrite(*arguments, **keywords)
-
-    lowering.mutate_to = store_and_overwrite
+    lowering.mutate_to = VIEWS.before(store, lowering.mutate_to)
 
 
 @cache
