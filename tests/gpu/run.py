@@ -22,8 +22,10 @@ LIBRARIES = {
     "tests/fixtures/tensors": "tensor_ops",
     "benchmarks/library": "bench_ops",
 }
-#: The most valuable come first. Each may take this share of the time that is left at its start.
-PARTS = {"build": 0.5, "features": 0.4, "bench": 0.5, "sanitizer": 0.4, "ops": 1}
+#: The most valuable come first. The parts of a round run side by side, and may take this share of
+#: the time that is left at its start.
+ROUNDS = {("build",): 0.5, ("features",): 0.4, ("bench",): 0.5, ("sanitizer", "ops"): 1}
+PARTS = [part for parts in ROUNDS for part in parts]
 #: For a command that was interrupted to print its summary.
 GRACE_SECONDS = 5
 LAST_LINES = 60
@@ -49,7 +51,7 @@ def commands_of(part, device):
             tool: [sanitizer(), f"--tool={tool}", "--error-exitcode=9", *subset]
             for tool in ("memcheck", "racecheck", "synccheck")
         }
-    workers, folders = ["-nauto", "--maxprocesses=14"], ["tests/formulas", "tests/ops"]
+    workers, folders = ["-nauto", "--maxprocesses=13"], ["tests/formulas", "tests/ops"]
     return {"tests": [*pytest, *workers, "-k", "not cuda_on_host", *folders]}
 
 
@@ -125,17 +127,24 @@ def run_command(name, command, seconds, report, **variables):
     print(f"{name}: {outcome}", flush=True)
 
 
-def run_part(part, device, seconds, report):
-    if part == "sanitizer" and not (device == "cuda" and sanitizer()):
-        return report.set_outcome(part, "not run: it needs a GPU and compute-sanitizer")
-    if seconds <= 0:
-        return report.set_outcome(part, "not run: no time was left")
-    # torch's allocator would hide a read past the end of a tensor.
-    own = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if part == "sanitizer" else {}
+def commands_that_can_run(parts, device, seconds, report):
+    for part in parts:
+        if part == "sanitizer" and not (device == "cuda" and sanitizer()):
+            report.set_outcome(part, "not run: it needs a GPU and compute-sanitizer")
+        elif seconds <= 0:
+            report.set_outcome(part, "not run: no time was left")
+        else:
+            # torch's allocator would hide a read past the end of a tensor.
+            own = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if part == "sanitizer" else {}
+            for name, command in commands_of(part, device).items():
+                yield f"{part}, {name}", command, own
+
+
+def run_round(parts, device, seconds, report):
     with ThreadPoolExecutor() as pool:
         runs = [
-            pool.submit(run_command, f"{part}, {name}", command, seconds, report, **own)
-            for name, command in commands_of(part, device).items()
+            pool.submit(run_command, name, command, seconds, report, **variables)
+            for name, command, variables in commands_that_can_run(parts, device, seconds, report)
         ]
         try:
             return [each.result() for each in runs]
@@ -158,11 +167,12 @@ def main():
     os.environ.setdefault("OPWRIGHT_CACHE_DIR", str(ROOT / "build" / "cache"))
     machine = torch.cuda.get_device_name() if options.device == "cuda" else "a rehearsal on the CPU"
     report = Report(options.out, f"{machine}, torch {torch.__version__}")
-    parts = [each for each in PARTS if each in options.only]
+    rounds = [each for each in ROUNDS if any(part in options.only for part in each)]
     deadline = time.monotonic() + options.seconds
-    for part in parts:
-        share = 1 if part == parts[-1] else PARTS[part]
-        run_part(part, options.device, share * (deadline - time.monotonic()), report)
+    for each in rounds:
+        parts = [part for part in each if part in options.only]
+        share = 1 if each == rounds[-1] else ROUNDS[each]
+        run_round(parts, options.device, share * (deadline - time.monotonic()), report)
     print(f"The report is {report.path}")
     return int(set(report.outcomes.values()) != {"passed"})
 
