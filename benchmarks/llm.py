@@ -133,6 +133,8 @@ def llm_chain(device: str) -> Iterator[Row]:
     """Both are compiled, so ours must fuse with each other and with torch's ops."""
     for dtype in _DTYPES:
         for contest in chain_contests(_library(device), _maker(device, dtype), _ROWS["1M"]):
+            if not is_chosen(contest.name, dtype):
+                continue
             inputs = [each.detach().requires_grad_() for each in contest.inputs]
             grads = [torch.randn_like(each) for each in outputs(contest.ours, inputs)]
             functions = compiled(contest.ours), compiled(contest.plain)

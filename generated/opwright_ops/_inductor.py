@@ -1173,22 +1173,22 @@ LOSSES: dict[tuple[str, str], list[Loss]] = {
         Loss(1.25, ("...",), outputs=(0,)),
     ],
     ("gate_double_grad", "floating"): [
-        Loss(2.5, ("...",), outputs=(0, 1, 2)),
+        Loss(2, ("...",), outputs=(0, 1, 2)),
     ],
     ("gate_grad", "floating"): [
-        Loss(2.5, ("...",), outputs=(0, 1)),
+        Loss(2, ("...",), outputs=(0, 1)),
     ],
     ("gate", "floating"): [
-        Loss(2.5, ("...",), outputs=(0,)),
+        Loss(2, ("...",), outputs=(0,)),
     ],
     ("gate_halves_double_grad", "floating"): [
-        Loss(2.5, ("...", "d"), outputs=(0, 1)),
+        Loss(2, ("...", "d"), outputs=(0, 1)),
     ],
     ("gate_halves_grad", "floating"): [
-        Loss(2.5, ("...", "d"), outputs=(0,)),
+        Loss(2, ("...", "d"), outputs=(0,)),
     ],
     ("gate_halves", "floating"): [
-        Loss(2.5, ("...", "d"), outputs=(0,)),
+        Loss(2, ("...", "d"), outputs=(0,)),
     ],
     ("gelu_double_grad", "floating"): [
         Loss(1.875, ("...",), outputs=(0, 1)),
@@ -1228,13 +1228,13 @@ LOSSES: dict[tuple[str, str], list[Loss]] = {
         Loss(16, ("...", "d", "seq"), outputs=(0,)),
     ],
     ("silu_double_grad", "floating"): [
-        Loss(2.5, ("...",), outputs=(0, 1)),
+        Loss(2, ("...",), outputs=(0, 1)),
     ],
     ("silu_grad", "floating"): [
-        Loss(2.5, ("...",), outputs=(0,)),
+        Loss(2, ("...",), outputs=(0,)),
     ],
     ("silu", "floating"): [
-        Loss(2.5, ("...",), outputs=(0,)),
+        Loss(2, ("...",), outputs=(0,)),
     ],
     ("sin_double_grad", "floating"): [
         Loss(0.75, ("...",), outputs=(0,)),

@@ -24,8 +24,8 @@ from opwright.compiler.passes.usage import demands_of
 _WEIGHTS: dict[Primitive, float] = {
     **dict.fromkeys([fn.ERF, fn.SIN, fn.COS], 0.75),
     fn.EXP: 1.25,
-    fn.LOG: 2,
-    **dict.fromkeys([fn.SIGMOID, fn.TANH, fn.LOG2, fn.LOG10, fn.ASIN, fn.ACOS], 2.5),
+    **dict.fromkeys([fn.LOG, fn.SIGMOID], 2),
+    **dict.fromkeys([fn.TANH, fn.LOG2, fn.LOG10, fn.ASIN, fn.ACOS], 2.5),
     fn.ONE_PLUS_ERF: 2.5,
     **dict.fromkeys([fn.EXPM1, fn.LOG1P, fn.TAN, fn.ATAN, fn.ATAN2, fn.TRUNCATED], 4),
     **dict.fromkeys([fn.SINH, fn.COSH, fn.ASINH, fn.ACOSH, fn.ATANH, fn.ERFC, fn.POW], 8),
