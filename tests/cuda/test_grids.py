@@ -8,6 +8,7 @@ from opwright.runtime.library import kernel_sources
 from support.nested import results_and_gradients
 from support.on_host import load_emulated
 from support.projects import ROOT
+from support.scans import recurrence
 from support.tensors import assert_same
 
 pytestmark = [
@@ -197,3 +198,18 @@ def test_sums_of_two_widths_in_an_elementwise_backward(grids):
     plain = lambda x, alpha, gamma, beta: gamma * (alpha * x).tanh() + beta  # noqa: E731
     for alpha, beta in ((leaf(1), leaf(8)), (leaf(8), leaf(70, 1, 8)), (leaf(8), leaf(70, 3, 8))):
         assert_alike(grids.affine, plain, [leaf(70, 3, 8), alpha, leaf(3, 8), beta], 1e-4)
+
+
+@pytest.mark.parametrize("sizes", [(2, 5, 3, 37), (1, 150, 2, 16), (3, 1, 1, 300), (2, 0, 2, 8)])
+def test_teams_share_the_channels_of_a_scan_in_its_backward(grids, sizes):
+    def plain(u, decay, into, skip):
+        states = recurrence(
+            decay[..., None].expand(b, d, n, t), u[:, :, None] * into[:, None], 0, 3
+        )
+        return states.sum(2) + skip[:, None] * u
+
+    b, d, n, t = sizes
+    decay = torch.rand(d, n, requires_grad=True)
+    assert_alike(grids.scanned_rows, plain, [leaf(b, d, t), decay, leaf(b, n, t), leaf(d)], 2e-4)
+    (source,) = (s for s in kernel_sources("emulated_grids", "cpu") if s.op == "scanned_rows_grad")
+    assert ".kept_rows = b_size, .summed_rows = d_size" in "".join(source.files.values())

@@ -1,6 +1,7 @@
 """Windows that slide along a tensor, with any stride, padding and dilation."""
 
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch.nn import functional
 
 import opwright
 from opwright.runtime.library import kernel_sources
+from support.nested import assert_rounds_from_float64
+from support.on_host import load_emulated
 from support.projects import write_project
 
 pytestmark = [pytest.mark.xdist_group("sliding"), pytest.mark.slow]
@@ -39,12 +42,27 @@ SPEC = """
   kernel :
     expr : take(x, step * index(o) + first, over=t, fill=-1)
     dtypes : [float64, bfloat16, int8, int64]
+
+- op : resumed
+  args : (Tensor x, Tensor start, Tensor taps)
+  output : Tensor(out)
+  infer_meta :
+    axes : "c t, c past, w -> c t"
+    sizes : {past : "w - 1", p : "t + w - 1"}
+  kernel :
+    expr : |
+      before = take(start, index(p), over=past, fill=0)
+      padded = before + take(x, index(p) - size(past), over=t, fill=0)
+      out = tanh(sum(take(padded, index(t) + index(w), over=p) * taps, over=w))
+    dtypes : [float32]
+  backward : auto
 """
 
 
-@pytest.fixture(scope="module")
-def sliding(tmp_path_factory):
-    return opwright.load(write_project(tmp_path_factory.mktemp("sliding"), SPEC), package="sliding")
+@pytest.fixture(scope="module", params=["native", "cuda_on_host"])
+def sliding(request, tmp_path_factory):
+    load = opwright.load if request.param == "native" else load_emulated
+    return load(write_project(tmp_path_factory.mktemp("sliding"), SPEC), f"sliding_{request.param}")
 
 
 @pytest.mark.parametrize("width", [1, 3, 6, 9])
@@ -59,17 +77,28 @@ def test_a_pool_of_any_shape(sliding, width):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.int64])
 def test_a_step_and_a_start_may_be_any_numbers(sliding, dtype):
     steps, firsts = [-2, 0, 1, 2, 5, 2**40, 2**63 - 1], [-(2**63), -40, -3, 0, 1, 90, 2**63 - 1]
-    for size, gap, step, first in product([3, 100], [1, 2], steps, firsts):
+    for size, gap, step, first in product([3, 64, 100], [1, 2], steps, firsts):
         x = torch.randint(100, (2, size * gap)).to(dtype)[:, ::gap]
         at = step * torch.arange(70) + first
         expected = torch.where((at >= 0) & (at < size), x[:, at.clamp(0, size - 1)], -1)
         assert torch.equal(sliding.slide(x, 70, step, first), expected), (size, gap, step, first)
 
 
+# A GPU holds the sums of the last row in global memory, and those of the others in shared memory.
+@pytest.mark.parametrize(("length", "width"), [(1, 4), (64, 1), (64, 11), (77, 4), (16_000, 3)])
+def test_a_window_over_a_padded_row(sliding, length, width):
+    def plain(x, start, taps):
+        return functional.conv1d(torch.cat([start, x], 1)[:, None], taps[None, None])[:, 0].tanh()
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(each).requires_grad_() for each in ([3, length], [3, width - 1], [width])]
+    assert_rounds_from_float64(sliding.resumed, plain, inputs, torch.float32)
+
+
 def test_a_window_is_neither_gathered_nor_checked(sliding):
-    sources = {each.op: each for each in kernel_sources("sliding", "cpu")}
-    for name in ("pool", "slide"):
-        text = "".join(sources[name].files.values())
+    sources = {each.op: each for each in kernel_sources(sliding.__name__, "cpu")}
+    for name in ("pool", "slide", "resumed", "resumed_grad"):
+        (text,) = (t for path, t in sources[name].files.items() if Path(path).stem == name)
         assert ".shifted(" in text
         assert ".gather(" not in text
-        assert "check_index" not in text
+        assert ("check_index" in text) == (name == "resumed")  # it has a `take` with no `fill`

@@ -28,6 +28,7 @@ from opwright.compiler.forms.reductions import (
     Accumulating,
     Reducer,
     count,
+    is_computed,
     used_inside,
 )
 from opwright.compiler.forms.stack import STACK
@@ -110,7 +111,9 @@ class _Take(_Indexing):
     def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
         (value, position), (axis,) = args, node.over
         if axis not in loops.counts:
-            return loops.at(value, axis, loops.clamped(position, axis))
+            is_window = position.axes and is_computed(position)
+            unclamped = position if is_window else None
+            return loops.at(value, axis, loops.clamped(position, axis), unclamped)
         chosen, *others = loops.parts(value, node.over)
         for number, part in enumerate(others, 1):
             chosen = fn.WHERE(fn.EQUAL(position, constant(number)), part, chosen)

@@ -61,6 +61,11 @@ def is_source(node: Expr) -> bool:
     return node.op is INPUT or isinstance(node.op, Accumulating)
 
 
+def is_computed(node: Expr) -> bool:
+    """Whether it follows from positions, sizes and attributes alone."""
+    return not any(map(is_source, postorder([node])))
+
+
 def parts_along(roots: Iterable[Expr], axis: str) -> list[Expr]:
     """Return the nodes that a loop along `axis` computes anew in each turn."""
     return postorder(roots, lambda node: is_source(node) or axis not in node.axes)

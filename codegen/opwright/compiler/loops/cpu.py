@@ -10,7 +10,6 @@ from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import is_source, parts_along
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.invariants import row_values, shared_values
-from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import (
     Body,
     For,
@@ -26,7 +25,7 @@ from opwright.compiler.loops.nest import (
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.prefetching import LONG_TURN, Prefetching, is_in_tile
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
-from opwright.compiler.loops.shifts import Shift, range_tests, shift_of
+from opwright.compiler.loops.shifts import range_tests
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 # In additions. In a turn that costs no more, the counting and the jump take a large share.
@@ -110,10 +109,6 @@ class CpuPlanner(Planner):
         is_line = is_load and nodes[0].args[0].axes.isdisjoint(self.schedule.nesting.counts)
         return is_store and is_line and not self._shared.get(loop)
 
-    def _edge(self, test: Expr, lane: str) -> Bound | None:
-        bound = self.schedule.elements.masks.bound(test, True)
-        return bound if bound and bound.axis == lane else None
-
     def _lighter(self, loop: Loop, path: Path) -> When | None:
         """Return the call that turns off a dear function, and the optional sums beside it.
 
@@ -140,17 +135,6 @@ class CpuPlanner(Planner):
         # Of several gradients, a call often wants only some.
         return When(tuple(outputs) if len(outputs) == 1 else (), tuple(assumed.items()))
 
-    def _shifts(self, loop: Loop) -> dict[Expr, Shift]:
-        def as_long(node: Expr) -> Expr:
-            return self.schedule.program.typer.lower(fn.TO_LONG(node))
-
-        found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
-        return {
-            load: at._replace(step=as_long(at.step), offset=as_long(at.offset))
-            for load, at in found.items()
-            if at
-        }
-
     def _innermost(self, loop: Loop, path: Path) -> Iterator[Statement]:
         reads = {node: self._kept[by][node] for node, by in self._kept_for(loop).items()}
         # A loop further in has enough of them around it to keep the threads busy.
@@ -165,7 +149,7 @@ class CpuPlanner(Planner):
             unroll=2 if _work(loop)[()] <= _SHORT_TURN else 1,
             bounds=loop.bounds,
             is_copy=bool(path) and self._is_copy(loop),
-            edges={n: edge for n in loop.varying if (edge := self._edge(n, loop.axis))},
+            edges=self._edges(loop),
             points=dict(self._points(loop)),
             lighter=self._lighter(loop, path),
             shifts=(shifts := self._shifts(loop)),

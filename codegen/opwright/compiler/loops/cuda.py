@@ -65,7 +65,12 @@ class CudaPlanner(Planner):
         yield nest.For(loop.axis, body, threads, loop.bounds, direction=loop.direction, live=live)
 
     def _innermost(self, loop: Loop, path: Path) -> Iterator[nest.Statement]:
-        steps, points = self._steps(loop, path), dict(self._points(loop))
         yield nest.Pass(
-            loop.axis, steps, bounds=loop.bounds, points=points, direction=loop.direction
+            loop.axis,
+            self._steps(loop, path),
+            bounds=loop.bounds,
+            edges=self._edges(loop),
+            points=dict(self._points(loop)),
+            shifts=self._shifts(loop),
+            direction=loop.direction,
         )

@@ -13,7 +13,7 @@ from opwright.compiler.forms.deviations import in_one_pass
 from opwright.compiler.forms.gather import LOAD, TAKE
 from opwright.compiler.forms.leaves import INDEX, INPUT, TRUE, constant, index, size
 from opwright.compiler.forms.powers import POWERS, exponent_in
-from opwright.compiler.forms.reductions import SUM, Reducer, Reduction, is_source
+from opwright.compiler.forms.reductions import SUM, Reducer, Reduction, is_computed, is_source
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, postorder, substitute
 from opwright.compiler.loops.masks import Masks
@@ -27,7 +27,7 @@ class TooLargeError(Exception):
 
 
 def _is_mask(node: Expr, axis: str) -> bool:
-    if node.op not in fn.COMPARISONS or any(map(is_source, postorder([node]))):
+    if node.op not in fn.COMPARISONS or not is_computed(node):
         return False
     return all(affine_in(each, axis) for each in node.args if axis in each.axes)
 
@@ -111,7 +111,8 @@ class Elements:
         """Return `root` at one position along `axis`.
 
         A reduction is read there, unless the axis has no loop. It is then made anew. A mask on the
-        axis may test the position `unclamped`, so that it can still bound a loop.
+        axis may test the position `unclamped`, so that it can still bound a loop. So may a window,
+        which has a clamp of its own, so that it can still slide.
         """
         is_fixed = axis in self.counts
 
@@ -126,6 +127,11 @@ class Elements:
             raise TooLargeError
         for node in nodes:
             args = [new.get(arg, arg) for arg in node.args]
+            if unclamped and node.op is LOAD:
+                for place, own in enumerate(node.over, 1):
+                    if self._slides(node.args[place], own, axis):
+                        moved = substitute(node.args[place], {index(axis): unclamped})
+                        args[place] = self.typed(moved)
             if node.op is INDEX:
                 moved = position
             elif unclamped and _is_mask(node, axis):
@@ -138,6 +144,14 @@ class Elements:
                 moved = node.with_args(args)
             new[node] = self.renamed(node, moved)
         return new.get(root, root)
+
+    def _slides(self, position: Expr, along: str, axis: str) -> bool:
+        """Whether it is `clamped` for `along`, and follows from no more than `axis` and numbers."""
+        if position.op is not fn.MAXIMUM or position.args[0].op is not fn.MINIMUM:
+            return False
+        bare = position.args[0].args[0]
+        is_affine = is_computed(bare) and affine_in(bare, axis)
+        return bool(is_affine) and position is self.clamped(bare, along)
 
     def when_at(self, root: Expr, axis: str, position: Expr) -> Expr:
         """Undo `at`, for the turns of a loop along `axis` that are at `position`."""

@@ -14,7 +14,7 @@ from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Kind
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
-from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store
+from opwright.compiler.loops.steps import Check, Overwrite, Reduce, Step, Store, scans_among
 
 Part = Step | Loop
 
@@ -100,9 +100,21 @@ class Grid:
 
     @cached_property
     def summed(self) -> tuple[str, ...]:
-        """The axes of `rows` that all of those reduce."""
-        axes = (loop.axis for loop in self.rows if self.shared)
-        return tuple(axis for axis in axes if not any(axis in s.kept for s in self.shared))
+        """The axes of `rows` that all of those reduce.
+
+        Beside a scan there may be none. The narrow sums then give way, and hold columns along the
+        axes that the wide ones reduce, or each row would give a part of every wide one.
+        """
+
+        def reduced_by(steps: Sequence[Reduce]) -> tuple[str, ...]:
+            axes = (loop.axis for loop in self.rows if steps)
+            return tuple(axis for axis in axes if not any(axis in s.kept for s in steps))
+
+        if (common := reduced_by(self.shared)) or not scans_among(self.reductions):
+            return common
+        around = {loop.axis for step in self.shared for loop in self.schedule.start_of(step)}
+        wide = [step for step in self.shared if not step.kept.isdisjoint(self.lanes)]
+        return tuple(axis for axis in reduced_by(wide) if axis not in around)
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -175,7 +187,7 @@ class Grid:
         )
 
     def needs_scratch(self, step: Reduce) -> bool:
-        """Whether each team needs global memory for it."""
+        """Whether each team needs memory for it."""
         home, is_lanewise = self.schedule.homes[step], self.is_lanewise(step)
         stays = is_lanewise and home == self.schedule.start_of(step)
         has_buffer = bool(home and self.schedule.held_axes(step)) and not stays

@@ -65,12 +65,17 @@ class Masks:
         self._loops = loops
 
     def bound(self, test: Expr, holds: bool) -> Bound | None:
+        """As `edge`, if a loop may end there. A GPU cuts only those that the compiler has made."""
+        loops = self._loops
+        may_cut = loops.nesting.is_tuned or not test.axes.isdisjoint(loops.extents)
+        edge = self.edge(test, holds) if may_cut else None
+        return edge if edge and (loops.nesting.is_tuned or edge.axis in loops.extents) else None
+
+    def edge(self, test: Expr, holds: bool) -> Bound | None:
         """Return the bound that the test puts on the innermost of its axes."""
         loops = self._loops
         axes = loops.nesting.loops(test.axes) if test.op in SIDES else ()
-        # A GPU cuts only the loops that the compiler has made.
-        may_cut = bool(axes) and (loops.nesting.is_tuned or axes[-1] in loops.extents)
-        if not may_cut or loops.kind_of(test.args[0]) != Kind.INTEGER:
+        if not axes or loops.kind_of(test.args[0]) != Kind.INTEGER:
             return None
         axis, (is_upper, is_inclusive) = axes[-1], SIDES[test.op]
         moving, fixed = test.args

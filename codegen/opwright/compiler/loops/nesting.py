@@ -112,6 +112,11 @@ def _indexed(program: Program) -> set[str]:
     return {node.over[0] for node in _takes(program)}.union(*placed)
 
 
+def _padded(program: Program) -> set[str]:
+    """Return the axes that an index walks, though no tensor has them, as that of a padded row."""
+    return _indexed(program).difference(*_patterns(program))
+
+
 def _precedences(program: Program, *, finds_lane: bool) -> Counter[tuple[str, str]]:
     """Return how much it matters that the first axis of each pair lies outside the second."""
     weights, frame = Counter[tuple[str, str]](), program.typer.frame
@@ -132,11 +137,11 @@ def _order(program: Program, inner: Sequence[str] = ()) -> list[str]:
     """Return the axes other than `inner`, as they lie in contiguous tensors."""
     frame, weights = program.typer.frame, _precedences(program, finds_lane=not inner)
     kept = {axis for axes in frame.outputs.values() for axis in axes}
-    waiting, order = set(frame.order) - set(inner), list[str]()
+    waiting, order, padded = set(frame.order) - set(inner), list[str](), _padded(program)
 
-    def objections(axis: str) -> tuple[int, bool, bool, str]:
+    def objections(axis: str) -> tuple[int, bool, bool, bool, str]:
         against = sum(weights[other, axis] for other in waiting - {axis})
-        return against, axis != ELLIPSIS, axis not in kept, axis
+        return against, axis != ELLIPSIS, axis not in kept, axis in padded, axis
 
     while waiting:
         order.append(min(waiting, key=objections))
@@ -165,7 +170,7 @@ def plain_nesting(program: Program) -> Nesting:
     looped = {a for axes in frame.outputs.values() for a in axes}
     looped.update(*(node.over for node in _reductions(program)))
     last = (axes[-1] for axes in frame.outputs.values() if axes)
-    read = {axes[-1] for axes in _patterns(program) if axes} - looped
+    read = {axes[-1] for axes in _patterns(program) if axes} - looped | _padded(program)
     if lanes := [a for a in last if any(a in _sliding_along(program, own)[0] for own in read)]:
         order = [*_order(program, lanes[:1]), lanes[0]]
     return Nesting(tuple(_with_scans_inside(program, order)), frame.counts)

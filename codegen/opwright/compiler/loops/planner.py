@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import index
 from opwright.compiler.forms.reductions import is_source
 from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import Allocate, Begin, Body, Do, Finish, If, Let, Statement, When
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, steps_in
+from opwright.compiler.loops.shifts import Shift, shift_of
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 
@@ -63,6 +66,21 @@ class Planner(ABC):
             for moving, fixed in (test.args, test.args[::-1]):
                 if moving is index(loop.axis) and loop.axis not in fixed.axes:
                     yield test, fixed
+
+    def _edges(self, loop: Loop) -> dict[Expr, Bound]:
+        found = {test: self.schedule.elements.masks.edge(test, True) for test in loop.varying}
+        return {test: edge for test, edge in found.items() if edge and edge.axis == loop.axis}
+
+    def _shifts(self, loop: Loop) -> dict[Expr, Shift]:
+        def as_long(node: Expr) -> Expr:
+            return self.schedule.program.typer.lower(fn.TO_LONG(node))
+
+        found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
+        return {
+            load: at._replace(step=as_long(at.step), offset=as_long(at.offset))
+            for load, at in found.items()
+            if at
+        }
 
     def _hoisted(self, loop: Loop, path: Path) -> Let:
         """Return what is the same in all turns of the loop."""

@@ -189,14 +189,23 @@ class Schedule:
 
     @cached_property
     def _across_rows(self) -> set[Reduce]:
-        """The sums of a norm's rows, such as a gradient for each sample. On a GPU their readers
-        wait for a later stage, since one team would otherwise take all those rows."""
+        """The sums of the rows of a norm or a scan, such as a gradient for each sample. On a GPU
+        their readers wait for a later stage, since one team would otherwise take all those rows."""
         if not self.nesting.on_gpu or self.nesting.is_pinned:
             return set()
         stored = {step.domain for step in self.steps if isinstance(step, Store)}
         plain = [s for s in self.producers.values() if s.domain in stored and not s.is_serial]
         normed = {s.domain for s in plain if s.domain[-1] not in s.kept and not s.is_scan}
-        return {s for s in plain if s.domain in normed and s.domain[-1] in s.kept and not s.is_scan}
+        sums = [s for s in self.producers.values() if not (s.is_serial or s.is_scan)]
+        sums = [s for s in sums if s.domain and s.domain[-1] in s.kept]
+        scanned = {s.domain for s in scans_among(self.steps) if s.node.over[0] == s.domain[-1]}
+
+        def reduces_a_row(step: Reduce) -> bool:
+            depth = len([*takewhile(step.kept.__contains__, step.domain)]) + 1
+            alike = (own for own in stored if own[-1:] == step.domain[-1:])
+            return any(own[:depth] == step.domain[:depth] for own in alike)
+
+        return {s for s in sums if s.domain in normed or (s.domain in scanned and reduces_a_row(s))}
 
     def saves(self, step: Step) -> bool:
         return isinstance(step, Store) and step.output in self.frame.saved

@@ -253,17 +253,24 @@ class Block(CppStatements):
                 return f"at::vec::fmadd({', '.join(parts)})"
         return ""
 
+    def _test_for_call(self, where: Expr) -> str:
+        """Return the condition as a C++ bool, if it is the same throughout a call."""
+        test = where.args[0]
+        if test.uniform:
+            return self.context.uniforms.member(test)
+        is_worth_it = self.lane in where.axes and self._typer.kind_of(where) == Kind.FLOATING
+        return f"math::any_lane({self._text[test]})" if is_worth_it and not test.axes else ""
+
     def _computed(self, node: Expr) -> str:
         op, args, kind = node.op, [self._text[arg] for arg in node.args], self._typer.kind_of(node)
         if op is INDEX:
             return self.index(node.over[0])
-        if op is fn.WHERE and node.args[0].uniform:  # the compiler can then skip the other side
+        if op is fn.WHERE and (test := self._test_for_call(node)):  # C++ then skips the other side
             sides = args[1:]
             if self.context.schedule.nesting.on_gpu and all(map(str.isidentifier, sides)):
-                sides = [
-                    f"{self.type_of(node)}({each})" for each in sides
-                ]  # or nvcc picks an address
-            return f"({self.context.uniforms.member(node.args[0])} ? {sides[0]} : {sides[1]})"
+                # nvcc would otherwise pick an address.
+                sides = [f"{self.type_of(node)}({each})" for each in sides]
+            return f"({test} ? {sides[0]} : {sides[1]})"
         if op is fn.TRUNCATED:
             return f"Long::truncated({args[0]})"
         if op is fn.TO_FLOATING and self._typer.kind_of(node.args[0]) == Kind.INTEGER:

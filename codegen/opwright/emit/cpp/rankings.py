@@ -56,8 +56,8 @@ class CudaRanking(Ranking, CudaAccumulator):
 
     def before_launch(self, wanted: str) -> Iterator[str]:
         yield from super().before_launch(wanted)
-        has_keys = "grid.is_split" if self._step is self._grid.ranking else "false"
-        yield f"{self._rows}.allocate(device, grid, {self._length}, {has_keys});"
+        torch_selects = "grid.is_split" if self._step is self._grid.ranking else "false"
+        yield f"{self._rows}.allocate(device, grid, {self._length}, {torch_selects});"
 
     def begin(self, block: Block, wanted: str) -> None:
         self._wanted = wanted

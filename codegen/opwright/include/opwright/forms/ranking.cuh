@@ -8,23 +8,44 @@
 
 namespace opwright::tensor {
 
+// An element of a row, with its position. By default it is none.
 template <typename T>
 struct Candidate {
   static constexpr bool kCommutes = true;
 
-  T value;
-  int64_t position;  // negative for none
+  T value = 0;
+  int64_t at = -1;
+
+  OPWRIGHT_DEVICE static Candidate of(T value, int64_t position) { return {value, position}; }
+  OPWRIGHT_DEVICE int64_t position() const { return at; }
 
   OPWRIGHT_DEVICE bool is_before(const Candidate& other) const {
-    return beats<true>(value, other.value) ||
-           (position < other.position && !beats<true>(other.value, value));
+    return beats<true>(value, other.value) || (at < other.at && !beats<true>(other.value, value));
   }
 
   OPWRIGHT_DEVICE void merge(const Candidate& other) {
-    if (other.position >= 0 && (position < 0 || other.is_before(*this))) {
+    if (other.at >= 0 && (at < 0 || other.is_before(*this))) {
       *this = other;
     }
   }
+};
+
+// For a float, one integer has that order: NaN is the largest, and the two zeros tie.
+template <>
+struct Candidate<float> {
+  static constexpr bool kCommutes = true;
+
+  int64_t key = INT64_MIN;
+
+  OPWRIGHT_DEVICE static Candidate of(float value, uint32_t position) {
+    const int32_t bits = math::same_bits<int32_t>(std::abs(value));
+    const int64_t rank = value != value ? INT32_MAX : value < 0 ? -bits : bits;
+    return {rank * (int64_t{1} << 32) + ~position};
+  }
+
+  OPWRIGHT_DEVICE int64_t position() const { return ~static_cast<uint32_t>(key); }
+  OPWRIGHT_DEVICE bool is_before(const Candidate& other) const { return key > other.key; }
+  OPWRIGHT_DEVICE void merge(const Candidate& other) { key = other.key > key ? other.key : key; }
 };
 
 // `T` is the type of the terms.
@@ -33,12 +54,15 @@ class Ranking {
  public:
   static constexpr Cut kCut = std::is_same_v<T, float> ? Cut::kRanking : Cut::kNone;
 
-  void allocate(const Device& device, const Grid& grid, int64_t size, bool has_keys) {
-    size_ = size, has_keys_ = has_keys;
-    memory_.allocate(device, grid, size);
+  // If torch selects, the best ones have room behind a row.
+  void allocate(const Device& device, Grid& grid, int64_t size, bool torch_selects) {
+    if (kCut == Cut::kRanking && size >> 32) {
+      throw std::invalid_argument("on a GPU, `topk` takes rows of fewer than 2**32 floats");
+    }
+    size_ = size, torch_selects_ = torch_selects;
+    memory_.allocate(device, grid, torch_selects ? 2 * size : size);
   }
 
-  // The memory of a candidate holds two keys, so the best ones have room behind a row.
   Selection selection(const Grid& grid, int64_t rows, int64_t count) const {
     const auto keys = reinterpret_cast<int64_t*>(memory_.data());
     return {keys, rows, size_, std::min(count, size_), 2 * size_, 2 * size_ * grid.slots};
@@ -54,25 +78,24 @@ class Ranking {
   OPWRIGHT_DEVICE void add(int64_t first, Lanes lanes, const V& terms) const {
     OPWRIGHT_UNROLL
     for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      if (lanes.has(lane) && has_keys_) {
-        keys()[first + lane] = key_of(terms[lane], first + lane);
-      } else if (lanes.has(lane)) {
-        row_[first + lane] = {terms[lane], first + lane};
+      if (lanes.has(lane)) {
+        row_[first + lane] = Candidate<T>::of(terms[lane], first + lane);
       }
     }
   }
 
   // Writes the positions of the `count` best. Every thread of the team must call it.
   __device__ __attribute__((noinline)) void finish(int64_t count, Line<Real, int64_t> line) const {
-    const bool is_sorted = has_keys_ || count > kMostSelected;
+    const bool is_sorted = torch_selects_ || count > kMostSelected;
+    const Candidate<T>* const sorted = row_ + (torch_selects_ ? size_ : 0);
     team::barrier();
-    if (!has_keys_) {
+    if (!torch_selects_) {
       is_sorted ? sort() : select(count < size_ ? count : size_, line);
     }
     for (int64_t rank = team::thread(); rank < count; rank += team::size()) {
       if (is_sorted || rank >= size_) {
         line.elements.write(line.first + rank * line.stride,
-                            rank < size_ ? position_of(rank) : rank);
+                            rank < size_ ? sorted[rank].position() : rank);
       }
     }
     team::barrier();
@@ -81,21 +104,8 @@ class Ranking {
  private:
   static constexpr int64_t kMostSelected = 64;
 
-  OPWRIGHT_DEVICE int64_t* keys() const { return reinterpret_cast<int64_t*>(row_); }
-
-  // Keys have the order of `is_before`: NaN is the largest, and the two zeros tie.
-  OPWRIGHT_DEVICE static int64_t key_of(float value, uint32_t position) {
-    const int32_t bits = math::same_bits<int32_t>(std::abs(value));
-    const int64_t rank = value != value ? INT32_MAX : value < 0 ? -bits : bits;
-    return rank * (int64_t{1} << 32) + ~position;
-  }
-
-  OPWRIGHT_DEVICE int64_t position_of(int64_t rank) const {
-    return has_keys_ ? ~static_cast<uint32_t>(keys()[size_ + rank]) : row_[rank].position;
-  }
-
   OPWRIGHT_DEVICE Candidate<T> best_of_own() const {
-    Candidate<T> best{T(), -1};
+    Candidate<T> best;
     for (int64_t i = team::thread(); i < size_; i += team::size()) {
       best.merge(row_[i]);
     }
@@ -106,9 +116,9 @@ class Ranking {
   OPWRIGHT_DEVICE void select(int64_t count, Line<Real, int64_t> line) const {
     Candidate<T> own = best_of_own();
     for (int64_t rank = 0; rank < count; ++rank) {
-      if (team::merged(own).position == own.position) {
-        line.elements.write(line.first + rank * line.stride, own.position);
-        row_[own.position].position = -1;
+      if (team::merged(own).position() == own.position()) {
+        line.elements.write(line.first + rank * line.stride, own.position());
+        row_[own.position()] = {};
         own = best_of_own();
       }
     }
@@ -135,7 +145,7 @@ class Ranking {
   Scratch<Candidate<T>> memory_;
   Candidate<T>* row_;
   int64_t size_;
-  bool has_keys_;
+  bool torch_selects_;
 };
 
 // As `launch_phases`, for phases of which the last fills `ranking`. One more has the rest of a row.

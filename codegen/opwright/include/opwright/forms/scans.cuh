@@ -144,7 +144,7 @@ class RunningColumns {
     }
   };
 
-  void allocate(const Device& device, const Grid& grid, int64_t rows, int64_t width) {
+  void allocate(const Device& device, Grid& grid, int64_t rows, int64_t width) {
     rows_ = rows;
     stride_ = (width + kWidth - 1) / kWidth * kWidth;
     memory_.allocate(device, grid, rows_ * stride_);
@@ -179,9 +179,9 @@ class RunningColumns {
 // together, so at the end of a row some have no lanes.
 template <typename Real, bool kIsReversed, bool kHasBytes, typename Body>
 OPWRIGHT_DEVICE void for_lanes_in_step(int64_t size, Density<kHasBytes> density, const Body& body) {
-  const int64_t step = int64_t{team::size()} * kLanes<Real>, turns = (size + step - 1) / step;
-  for (int64_t turn = 0; turn < turns; ++turn) {
-    const int64_t start = (kIsReversed ? turns - 1 - turn : turn) * step;
+  const int64_t step = int64_t{team::size()} * kLanes<Real>;  // a power of two
+  for (int64_t done = 0; done < size; done += step) {
+    const int64_t start = kIsReversed ? ((size - 1) & -step) - done : done;
     const int64_t first = start + team::thread() * kLanes<Real>;
     if (density.of_packs && start + step <= size) {
       body(first, Whole{});

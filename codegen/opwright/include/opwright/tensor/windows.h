@@ -45,6 +45,9 @@ struct Shifted {
       return line.load(at, lanes);
     }
     if constexpr (!std::is_same_v<Lanes, Scattered>) {
+      if (size < kWidth && size > 0 && at >= size - 1) {  // as a short state before a long row is
+        return line.load_apart(size - 1, 0);
+      }
       if (size >= kWidth) {
         const int64_t first = at < 0 ? 0 : size - kWidth;
         using All = std::conditional_t<std::is_same_v<Lanes, Spaced>, Spaced, Whole>;

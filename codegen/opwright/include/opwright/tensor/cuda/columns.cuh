@@ -128,7 +128,7 @@ struct Columns {
 template <typename Accumulator>
 class OwnColumns {
  public:
-  void allocate(const Device& device, const Grid& grid, int64_t rows, int64_t width) {
+  void allocate(const Device& device, Grid& grid, int64_t rows, int64_t width) {
     rows_ = rows;
     width_ = width;
     memory_.allocate(device, grid, rows * in_whole_packs<Accumulator::kWidth>(width));

@@ -70,12 +70,25 @@ struct Work {
   int64_t partials = 0;
   // Whether those belong to kept rows, whose bits must not depend on the number of such rows.
   bool are_of_rows = false;
-  // The elements that a team holds in global memory.
+  // The elements that a team holds for its row.
   int64_t scratch = 0;
   // For `Cut::kMerge`: how many partial results each element has.
   int64_t merged = 0;
   // If it is not left to the grid.
   int team_size = 0;
+};
+
+// A place in the block's memory for each of its teams, or none.
+struct Reserved {
+  int first = -1, bytes = 0;
+
+  OPWRIGHT_INLINE explicit operator bool() const { return first >= 0; }
+
+  template <typename T>
+  OPWRIGHT_DEVICE T* of_team() const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(team::reserved_memory) + first +
+                                threadIdx.y * bytes);
+  }
 };
 
 class Grid {
@@ -120,10 +133,19 @@ class Grid {
     return own;
   }
 
-  // Returns where so many bytes for each team start in the block's memory, or -1 if that is full.
-  int reserve(int64_t bytes) {
-    const int64_t end = reserved_bytes + bytes * teams_a_block;
-    return end > cuda::kMostSharedBytes ? -1 : std::exchange(reserved_bytes, static_cast<int>(end));
+  // Gives each team so many bytes of the block's memory, unless that is full.
+  Reserved reserve(int64_t bytes) {
+    const int64_t own = parts(bytes, sizeof(uint4)) * sizeof(uint4);
+    if (own > (cuda::kMostSharedBytes - reserved_bytes) / teams_a_block) {
+      return {};
+    }
+    const int first = std::exchange(reserved_bytes, reserved_bytes + own * teams_a_block);
+    return {first, static_cast<int>(own)};
+  }
+
+  // The same for the scratch of a row, which must then have only one team and one launch.
+  Reserved reserve_for_row(int64_t bytes) {
+    return tiles.size == 1 && shares.size == 1 && !is_split ? reserve(bytes) : Reserved{};
   }
 
   OPWRIGHT_DEVICE bool runs(int number) const { return phase < 0 || phase == number; }
@@ -178,15 +200,15 @@ class Grid {
       is_split = true;
       team_size = threads(std::max<int64_t>(packs / 4096, team::kWarp), cuda::kBlockSize);
       packs_a_tile = 8 * team_size * parts(packs, 4096 * team_size);
-    } else if (work.cut == Cut::kRanking && work.width > kLongestWholeRow && !(work.width >> 32)) {
+    } else if (work.cut == Cut::kRanking && work.width > kLongestWholeRow) {
       is_split = true;
       team_size = threads(packs, cuda::kBlockSize);
       packs_a_tile = team_size * parts(packs, 512 * team_size);
     } else {
       // Few blocks can run if they sum columns, so those need more threads each.
       const bool sums_columns = 8 * work.partials >= work.width;
-      // With more threads for a row that has loops, fewer rows share the cache.
-      const bool is_long = work.has_loops && work.turns == 1;
+      // With more threads for a row that has loops or scratch, fewer rows share the cache.
+      const bool is_long = (work.has_loops && work.turns == 1) || work.scratch > 0;
       const int64_t own = is_long ? 1 : kPacksAThread >> sums_columns;
       team_size = threads(parts(packs, own), cuda::kBlockSize);
     }

@@ -45,6 +45,54 @@ struct Elements {
   }
 };
 
+// A line that slides with the loop, as that of a window does. Beyond its ends, it repeats them.
+template <typename Single>
+struct Shifted {
+  using Value = typename Single::Value;
+  static constexpr int kWidth = Single::kWidth;
+  static constexpr bool kHasBytes = false, is_dense = true;  // each load looks for itself
+
+  Single line;
+  int64_t offset, size, step;
+
+  OPWRIGHT_DEVICE bool takes_two_packs() const { return true; }
+
+  template <typename Lanes>
+  OPWRIGHT_DEVICE Value load(int64_t i, Lanes) const {
+    const int64_t at = position(i), first = at & -kWidth, last_two = size - 2 * kWidth;
+    const bool is_whole = at == first && at <= size - kWidth;
+    if (step == 1 && line.is_dense && at >= 0 && (is_whole || first <= last_two)) {
+      const Value low = line.load(first, Whole{});
+      return is_whole ? low : moved(low, line.load(first + kWidth, Whole{}), at - first);
+    }
+    if (step == 1 && at >= size - 1 && at < INT64_MAX - kWidth) {
+      return Value(nearest(at));
+    }
+    return Value::made([&](int lane) { return nearest(position(i + lane)); });
+  }
+
+ private:
+  OPWRIGHT_DEVICE int64_t position(uint64_t i) const { return i * step + offset; }
+
+  OPWRIGHT_DEVICE typename Single::Lane nearest(int64_t at) const {
+    const int64_t own = math::maximum<int64_t>(math::minimum<int64_t>(at, size - 1), 0);
+    return line.first ? line.elements.read(line.first + own * line.stride) : 0;
+  }
+
+  // A register cannot be indexed, so it moves the lanes once for each bit of the distance.
+  OPWRIGHT_DEVICE static Value moved(const Value& low, const Value& high, int distance) {
+    using Both = Pack<typename Single::Lane, 2 * kWidth>;
+    Both both = Both::made([&](int lane) { return (lane < kWidth ? low : high)[lane % kWidth]; });
+    OPWRIGHT_UNROLL
+    for (int bit = kWidth / 2; bit > 0; bit /= 2) {
+      both = Both::made([&](int lane) {
+        return distance & bit ? both[(lane + bit) % (2 * kWidth)] : both[lane];
+      });
+    }
+    return Value::made([&](int lane) { return both[lane]; });
+  }
+};
+
 template <typename Real, typename T, typename... Others>
 struct Line {
   using As = Elements<Real, T, Others...>;
@@ -64,6 +112,10 @@ struct Line {
 
   OPWRIGHT_DEVICE bool takes_two_packs() const {
     return !kHasBytes || is_repeated || elements.are_aligned(first, 2);
+  }
+
+  OPWRIGHT_DEVICE Shifted<Line> shifted(int64_t offset, int64_t size, int64_t step = 1) const {
+    return {*this, offset, size, step};
   }
 
   OPWRIGHT_DEVICE Value load(int64_t i, Whole lanes) const {

@@ -165,13 +165,18 @@ class Temporary : public Tensor<Real, T, kAxes> {
   // For a result that later stages read.
   template <typename... Sizes>
   void allocate(const Device& device, Sizes... sizes) {
-    allocate_for(device, 1, sizes...);
+    lay_out(sizes...);
+    allocate_for(device, 1);
   }
 
-  // For a result that lives no longer than a row. Each team has its own.
+  // For a result that lives no longer than a row. Each team has its own, in the block's memory if
+  // that has room.
   template <typename... Sizes>
-  void allocate_for_teams(const Device& device, const Grid& grid, Sizes... sizes) {
-    allocate_for(device, grid.slots, sizes...);
+  void allocate_for_teams(const Device& device, Grid& grid, Sizes... sizes) {
+    lay_out(sizes...);
+    if (!(reserved_ = grid.reserve_for_row(make_room(1)))) {
+      allocate_for(device, grid.slots);
+    }
   }
 
   T* data() const { return reinterpret_cast<T*>(this->data_); }
@@ -186,7 +191,8 @@ class Temporary : public Tensor<Real, T, kAxes> {
   OPWRIGHT_DEVICE Temporary of_team(const Grid& grid) const {
     team::barrier();
     Temporary own = *this;
-    own.data_ += grid.slot() * count_ * sizeof(T);
+    own.data_ =
+        reserved_ ? reserved_.of_team<char>() : this->data_ + grid.slot() * count_ * sizeof(T);
     return own;
   }
 
@@ -196,40 +202,52 @@ class Temporary : public Tensor<Real, T, kAxes> {
   }
 
   template <typename... Sizes>
-  void allocate_for(const Device& device, int64_t slots, Sizes... sizes) {
+  void lay_out(Sizes... sizes) {
     const int64_t listed[] = {sizes..., 0};
     count_ = 1;
     for (int axis = kAxes - 1; axis >= 0; --axis) {
       this->strides_[axis] = count_ * sizeof(T);
       count_ *= std::max<int64_t>(listed[axis], 1);
     }
-    // Whole packs, so that each sample, and the errors of a scatter, are aligned alike.
+  }
+
+  // Returns the bytes. Whole packs align each sample, and the errors of a scatter, alike.
+  int64_t make_room(int64_t slots) {
     gap_ = (slots * count_ + kLanes<Real> - 1) / kLanes<Real> * kLanes<Real>;
-    this->sample_stride_ = (kHasErrors ? 2 : 1) * gap_ * sizeof(T);
+    return (kHasErrors ? 2 : 1) * gap_ * sizeof(T);
+  }
+
+  void allocate_for(const Device& device, int64_t slots) {
+    this->sample_stride_ = make_room(slots);
     this->data_ = static_cast<char*>(device.allocate(device.samples * this->sample_stride_));
   }
 
   int64_t count_ = 0, gap_ = 0;
+  Reserved reserved_;
 };
 
-// Elements that each team has to itself.
+// Elements that each team has to itself, in the block's memory if that has room.
 template <typename T>
 class Scratch {
  public:
-  void allocate(const Device& device, const Grid& grid, int64_t count) {
+  void allocate(const Device& device, Grid& grid, int64_t count) {
     count_ = count;
-    data_ = static_cast<T*>(device.allocate(device.samples * grid.slots * count * sizeof(T)));
+    if (!(reserved_ = grid.reserve_for_row(count * sizeof(T)))) {
+      data_ = static_cast<T*>(device.allocate(device.samples * grid.slots * count * sizeof(T)));
+    }
   }
 
   T* data() const { return data_; }
 
   OPWRIGHT_DEVICE T* of_team(const Grid& grid) const {
-    return data_ + (team::sample() * grid.slots + grid.slot()) * count_;
+    return reserved_ ? reserved_.of_team<T>()
+                     : data_ + (team::sample() * grid.slots + grid.slot()) * count_;
   }
 
  private:
   T* data_ = nullptr;
   int64_t count_ = 0;
+  Reserved reserved_;
 };
 
 }  // namespace opwright::tensor

@@ -82,6 +82,18 @@ OPWRIGHT_INLINE Bools<Real> only_lane(int64_t number) {
   return Bools<Real>::made([=](int lane) { return lane == own; });
 }
 
+// The lanes below this number, or else the others.
+template <typename Real, bool kIsBelow = true>
+OPWRIGHT_INLINE Bools<Real> lanes_before(int64_t number) {
+  const int own = number < 0 ? 0 : number > kLanes<Real> ? kLanes<Real> : static_cast<int>(number);
+  return Bools<Real>::made([=](int lane) { return (lane < own) == kIsBelow; });
+}
+
+template <typename Real>
+OPWRIGHT_INLINE Bools<Real> lanes_from(int64_t number) {
+  return lanes_before<Real, false>(number);
+}
+
 // The lanes that a step of a loop works on: all of them, in aligned memory, or the first few.
 struct Whole {
   // A turn takes two adjacent packs if one of its lines has bytes.
@@ -114,6 +126,16 @@ using tensor::Pack;
 template <typename T, int kCount>
 OPWRIGHT_INLINE auto where(Pack<bool, kCount> test, Pack<T, kCount> x, Pack<T, kCount> y) {
   return x.made([&](int lane) { return test[lane] ? x[lane] : y[lane]; });
+}
+
+template <int kCount>
+OPWRIGHT_INLINE bool any_lane(Pack<bool, kCount> test) {
+  bool found = false;
+  OPWRIGHT_UNROLL
+  for (const bool lane : test.lanes) {
+    found |= lane;
+  }
+  return found;
 }
 
 // The larger or the smaller, or a NaN. From sm_80, that is one instruction for floats.

@@ -38,8 +38,7 @@ class Partials {
 
   // Lets the teams add to their one row of columns in the block's memory, if that has room.
   void reserve(Grid& grid, int64_t most_columns) {
-    reserved_bytes_ = in_whole_packs<kWidth>(std::min(width_, most_columns)) * sizeof(Part);
-    reserved_at_ = grid.reserve(reserved_bytes_);
+    reserved_ = grid.reserve(in_whole_packs<kWidth>(std::min(width_, most_columns)) * sizeof(Part));
   }
 
   template <typename... At>
@@ -51,11 +50,8 @@ class Partials {
   }
 
   OPWRIGHT_DEVICE Columns<Part> columns(Part* own, int64_t rows, Span span) const {
-    if (reserved_at_ >= 0) {
-      char* const first = reinterpret_cast<char*>(team::reserved_memory) + reserved_at_;
-      own = reinterpret_cast<Part*>(first + threadIdx.y * reserved_bytes_) - span.begin;
-    }
-    return Columns<Part>{own, rows, width_, span}.cleared();
+    Part* const first = reserved_ ? reserved_.of_team<Part>() - span.begin : own;
+    return Columns<Part>{first, rows, width_, span}.cleared();
   }
 
   template <typename... At>
@@ -160,8 +156,8 @@ class Partials {
   int64_t parts_ = 0, divisor_ = 1, rows_ = 0, width_ = 0;
   // In elements: that of a sample, and then those of the axes.
   int64_t strides_[1 + kAxes] = {};
-  int64_t part_stride_ = 0, reserved_bytes_ = 0;
-  int reserved_at_ = -1;
+  int64_t part_stride_ = 0;
+  Reserved reserved_;
 };
 
 }  // namespace opwright::tensor
