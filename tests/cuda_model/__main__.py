@@ -3,22 +3,17 @@
 import argparse
 import re
 import sys
-from contextlib import nullcontext
-from functools import partial
 
 import torch
 
 from cuda_model import budgets
-from cuda_model.cases import CASES, Moved, zeros
+from cuda_model.cases import CASES, EXPERTS, Moved, zeros
 from cuda_model.launches import Model
 from opwright.base.names import reader_name
 from opwright.runtime.calling.values import tensors_in
 from opwright.runtime.planning import block_sizes
 from support.projects import ROOT
 
-# A row of 4,096 has one block, so two blocks for each processor take a little more than 1M.
-_SMALL_ELEMENTS = 1_100_000
-_FEWEST_FOR_BLOCKS = 20
 _COLUMNS = {
     "launches": ("{}", ""),
     "blocks": ("{}", f"{2 * budgets.PROCESSORS}"),
@@ -43,56 +38,50 @@ def _bytes(value):
 
 
 def _passes(model, case, rows, *, only_shapes=False):
-    """Yield the launches of each pass, and the least bytes that it must move."""
+    """Return the launches of each pass, with the least bytes that it must move."""
     given, results, saved = case.arguments(rows), [], {}
-    arguments, launches = _plain(given), partial(model.launches, only_shapes=only_shapes)
+    arguments, op = _plain(given), getattr(model.ops, case.op)
     again = [_bytes([arguments[at] for at in each]) for each in case.rereads]
-    scratch = [each * rows * case.width for each in case.scratch]
+
+    def launches(work):
+        found = model.launches(work, only_shapes=only_shapes, runs_whole=case.runs_whole)
+        return list(filter(case.counts, found))
 
     def keep(tensor):
         saved[tensor.data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    # Under hooks, a product's forward would leave its gradients to the backward.
-    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
-    with nullcontext() if scratch else hooks:
-        forward = launches(
-            lambda: results.extend(tensors_in([getattr(model.ops, case.op)(*arguments)]))
-        )
-    yield forward, scratch[0] if scratch else _bytes(given) + _bytes(results) + again[0]
-    leaves = [each for each in tensors_in(arguments) if each.requires_grad]
-    if leaves and len(scratch) != 1:
+    with case.saving(keep):
+        passes = [launches(lambda: results.extend(tensors_in([op(*arguments)])))]
+    least = [_bytes(given) + _bytes(results) + again[0]]
+    if leaves := [each for each in tensors_in(arguments) if each.requires_grad]:
         results = [each for each in results if each.requires_grad]
         grads, found = [zeros(*each.shape, dtype=each.dtype) for each in results], []
-        backward = launches(lambda: found.extend(torch.autograd.grad(results, leaves, grads)))
+        passes.append(launches(lambda: found.extend(torch.autograd.grad(results, leaves, grads))))
         written = {each.data_ptr(): each.nbytes for each in found}
-        least = sum(saved.values()) + _bytes(grads) + sum(written.values()) + again[1]
-        yield backward, scratch[1] if scratch else least
+        least.append(sum(saved.values()) + _bytes(grads) + sum(written.values()) + again[1])
+    return list(zip(passes, case.least_bytes(rows, least), strict=False))
 
 
 def _kernels(model, case):
-    """Return those that its passes launch. One that reads saved sums replaces its twin."""
-    roles = r"(_reading_|_keyed_|_(lists|singles|terms)_of_)*"
-    blocks = r"_block\d+_(_saving_)?" if case.scratch else ""
-    own = [n for n in model.sources if re.fullmatch(f"{blocks}{roles}{case.op}(_item|_grad)?", n)]
-    return [name for name in own if reader_name(name) not in own]
+    """Return those that its passes launch. One for the sums of long rows replaces its twin."""
+    own = [name for name in model.sources if re.fullmatch(case.kernel_pattern(), name)]
+    return [name for name in own if case.width <= EXPERTS or reader_name(name) not in own]
 
 
 def _report(model, case):
     """Print the passes of an op, and return how many budgets they miss for no known reason."""
-    few = max(-(-_SMALL_ELEMENTS // case.width), _FEWEST_FOR_BLOCKS * bool(case.scratch))
-    small = list(_passes(model, case, few + -few % 4, only_shapes=True))
+    few = case.fewest_rows()
+    small = _passes(model, case, few + -few % 4, only_shapes=True)
     has_weight = any(x.requires_grad and x.dim() < 2 for x in tensors_in(_plain(case.arguments(4))))
     missed = 0
     for number, (launches, least) in enumerate(_passes(model, case, case.rows)):
-        # The BLAS is left out, with the copies for it, which are not those that cuBLAS needs.
-        counted = [each for each in launches if each.blocks or not case.scratch]
-        cost = budgets.Cost.of(counted, least, small[number][0])
+        cost = budgets.Cost.of(launches, least, small[number][0])
         name = ("forward", "backward")[number]
         most_launches = 1 + number if case.is_norm else None
         misses = cost.misses(most_launches=most_launches, sums_rows=bool(number) and has_weight)
         cells = (
-            f"{form.format(getattr(cost, column)) + '!' * (column in misses):>{len(column) + 2}}"
+            f"{form.format(getattr(cost, column)) + '!' * (column in misses):>{len(column) + 3}}"
             for column, (form, _) in _COLUMNS.items()
         )
         print(f"{case.op:<29}{name:<9}{''.join(cells)}", flush=True)
@@ -116,8 +105,8 @@ def main():
     model = Model(ROOT / "examples" / "llm_ops", "modelled_llm_ops", dtypes)
     model.build([name for case in cases for name in _kernels(model, case)])
     print("These figures are modelled for an H100, and not measured. A ! marks a missed budget.\n")
-    print(f"{'':<38}{''.join(f'  {column}' for column in _COLUMNS)}")
-    print(f"{'budget':<38}{''.join(f'{b:>{len(c) + 2}}' for c, (_, b) in _COLUMNS.items())}")
+    print(f"{'':<38}{''.join(f'   {column}' for column in _COLUMNS)}")
+    print(f"{'budget':<38}{''.join(f'{b:>{len(c) + 3}}' for c, (_, b) in _COLUMNS.items())}")
     if missed := sum(_report(model, case) for case in cases):
         sys.exit(f"\n{missed} budget(s) are missed for no stated reason")
 

@@ -79,6 +79,14 @@ _REASONS = {
     "unpermute backward .*": (
         "Each row sorts out its own terms, and then reads its token's gradient, which 8 rows share."
     ),
+    "permute forward bytes": "Each row reads its token again, which 8 rows far apart share.",
+    "route .* instructions": "A row has only 256 elements, and is searched once for each choice.",
+    "sample forward (bytes|instructions)": "It writes a key of 64 bits for torch's `topk`.",
+    "causal_conv .* (instructions|used)": "Each tap is a pass, which reads two packs to shift one.",
+    "selective_scan .* instructions": "Each element has 16 states, and each of those an `exp`.",
+    "selective_scan backward bytes": (
+        "With no atomic additions, each block sums the gradients of `B` and `C` in global memory."
+    ),
     "from_nvfp4 forward wide": "The 16 values that share a scale take only 64 bits.",
 }
 

@@ -1,12 +1,14 @@
 """The ops of `llm_ops` in bfloat16, at the sizes of a model of 8B parameters."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 WIDTH, MLP, CLASSES, HEADS, KEY_HEADS, HEAD = 4096, 14336, 128256, 32, 8, 128
+EXPERTS, TOKENS = 256, 2048
 FP8, FP4, POWER = torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 
 
@@ -28,8 +30,48 @@ class Case:
     is_norm: bool = False
     #: For each pass, the arguments that it reads again after reducing a long row or a whole tensor.
     rereads: tuple = ((), ())
-    #: If the BLAS moves its tensors: for each pass, the bytes of scratch that an element needs.
+    #: Whether a launch reads positions that an earlier one has found, so that no block may be left out.
+    runs_whole: bool = False
+
+    def kernel_pattern(self):
+        return rf"(_reading_|_keyed_|_(lists|singles|terms)_of_)*{self.op}(_item|_grad)?"
+
+    def fewest_rows(self):
+        """For the count of blocks. A row of 4,096 has one, so two for each processor take over 1M."""
+        return -(-1_100_000 // self.width)
+
+    def least_bytes(self, rows, of_tensors):
+        """For each pass that is modelled, given what its tensors come to."""
+        return of_tensors
+
+    def counts(self, launch):
+        return True
+
+    def saving(self, keep):
+        return torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+
+
+@dataclass(frozen=True)
+class Product(Case):
+    """The BLAS moves its tensors. That is left out, with its copies, which cuBLAS does not need."""
+
+    #: For each pass, the bytes of scratch that an element needs.
     scratch: tuple = ()
+
+    def kernel_pattern(self):
+        return rf"_block\d+_(_saving_)?{super().kernel_pattern()}"
+
+    def fewest_rows(self):
+        return max(super().fewest_rows(), 20)  # fewer would not run in blocks
+
+    def least_bytes(self, rows, of_tensors):
+        return [each * rows * self.width for each in self.scratch]
+
+    def counts(self, launch):
+        return launch.blocks > 0
+
+    def saving(self, keep):
+        return nullcontext()  # under hooks, its forward would leave its gradients to the backward
 
 
 def zeros(*sizes, dtype=torch.bfloat16):
@@ -112,6 +154,16 @@ def _half_adamw(n):
     return param, [zeros(n // 4, WIDTH) for _ in range(4)], m, v, 1
 
 
+def _channels(n):
+    return leaf(4, n // 4, TOKENS)
+
+
+def _mamba(n):
+    per_state, per_channel = (leaf(n // 4, *more, dtype=torch.float32) for more in ([16], []))
+    b, c = (leaf(4, 16, TOKENS) for _ in range(2))
+    return _channels(n), _channels(n), per_state, b, c, per_channel, _channels(n)
+
+
 def _routes(n):
     return (torch.arange(n * 8) * 37 % (n * 8)).view(n, 8)
 
@@ -171,18 +223,27 @@ TRAINING = [
     Case("adamw", lambda n: _adamw(n, torch.bfloat16), rows=4096),
     Case("stochastic_adamw", _half_adamw, rows=4096),
     Case("clip_grad_norm", _gradients, rows=4096, rereads=((0,), ())),
+    Case("route", lambda n: (leaf(n, EXPERTS), 8), width=EXPERTS, rows=1024, runs_whole=True),
+    Case(
+        "permute",
+        lambda n: (leaf(n, WIDTH), _routes(n) % EXPERTS, EXPERTS),
+        rows=64,
+        runs_whole=True,
+    ),
     Case("unpermute", lambda n: (leaf(8 * n, WIDTH), _routes(n), leaf(n, 8)), rows=2048),
+    Case("causal_conv", lambda n: (_channels(n), leaf(n // 4, 4), leaf(n // 4)), width=TOKENS),
+    Case("selective_scan", _mamba, width=TOKENS, rows=2048),
 ]
 # The inner size of a product is small, since the host's BLAS runs it whole. No kernel sees it.
 PRODUCTS = [
-    Case(
+    Product(
         "linear_cross_entropy",
         lambda n: (leaf(n, 8), leaf(CLASSES, 8), spread(n, CLASSES)),
         width=CLASSES,
         rows=256,
         scratch=(4 + 4 + 4,),
     ),
-    Case(
+    Product(
         "gated_mlp",
         lambda n: (leaf(n, 64), leaf(MLP, 64), leaf(MLP, 64), leaf(64, MLP)),
         width=MLP,
@@ -231,6 +292,13 @@ SERVING = [
         ),
         width=KEY_HEADS * HEAD,
         rows=8192,
+    ),
+    Case(
+        "sample",
+        lambda n: (zeros(n, CLASSES), 0.8, 50, 0.9),
+        width=CLASSES,
+        rows=4,
+        runs_whole=True,
     ),
     Case("int8_linear", lambda n: (zeros(1, WIDTH), zeros(n, WIDTH, dtype=torch.int8), floats(n))),
     Case(

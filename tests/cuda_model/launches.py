@@ -89,29 +89,40 @@ def _cache_bytes(observed, function):
     return _CACHE_A_PROCESSOR // min(32, 2048 // threads, 2**16 // (function.registers * threads))
 
 
+def _run(observed, block):
+    """Return how many accesses the block has made."""
+    if (count := observed.run(block)) < 0:
+        raise RuntimeError("a block has failed on the emulator")
+    return count
+
+
 def _traffic(observed, function):
-    """Return the bytes that go to or from memory, that are requested, and that are used."""
-    totals, of_others, blocks, accesses = np.zeros(3), set(), 0, 0
+    """Return the bytes that go to or from memory, that are requested, and that are used.
+
+    The first block also fetches what it shares with the next ones, so it stands only for itself.
+    If that is much, the sample goes on, to see how soon other blocks share something else.
+    """
+    counts, of_others, accesses = [], set(), 0
     for block in _sampled_blocks(observed.blocks):
-        if (count := observed.run(block)) < 0:
-            raise RuntimeError("a block has failed on the emulator")
-        if count:
+        missed = requested = used = 0
+        if count := _run(observed, block):
             recorded = ctypes.string_at(observed.accesses, count * ACCESS.itemsize)
             sectors = Sectors(np.frombuffer(recorded, ACCESS))
             missed = sectors.missed(_cache_bytes(observed, function), of_others)
             requested, used = sectors.requested()
-            totals += SECTOR * missed, SECTOR * requested, used
-        blocks, accesses = blocks + 1, accesses + count
-        if accesses > _MOST_ACCESSES and blocks > 3:
+        counts.append((SECTOR * missed, SECTOR * requested, used))
+        accesses += count
+        shares_much = counts[0][0] > 2 * counts[-1][0]
+        if accesses > _MOST_ACCESSES * (1 + 3 * shares_much) and len(counts) > 3:
             break
-    return totals * observed.blocks / blocks
+    return counts[0] + np.mean(counts[1:] or counts, axis=0) * (observed.blocks - 1)
 
 
-def _issued(observed, function):
+def _issued(observed, function, **options):
     """Return the bytes, the wide bytes and the instructions."""
     warps, traced = -(-observed.team_size * observed.teams // 32), []
     for number, block in enumerate(_sampled_blocks(observed.blocks)[:8]):
-        traced.append(Warp(function.code, observed, block, number % warps).run())
+        traced.append(Warp(function.code, observed, block, number % warps, **options).run())
         if sum(each.instructions for each in traced) > _MOST_INSTRUCTIONS:
             break
     counts = [(each.bytes, each.wide_bytes, 32 * each.instructions) for each in traced]
@@ -140,7 +151,8 @@ class Model:
             self.ops = opwright.load(folder, package=package)
         self.sources = {each.op: each for each in library.kernel_sources(package, "cuda")}
         self._names, self._functions = {}, {}
-        self._launches, self._errors, self._only_shapes = [], [], False
+        self._launches, self._errors = [], []
+        self._only_shapes = self._runs_whole = False
         self._observer = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Observed))(self._observe)
 
     def build(self, names):
@@ -163,21 +175,19 @@ class Model:
             launch = Launch(name := self._names[observed.kernel], observed.blocks)
             if not self._only_shapes:
                 function = self._functions[name]
-                issued = _issued(observed, function)
-                launch = Launch(
-                    name,
-                    observed.blocks,
-                    *_traffic(observed, function),
-                    *issued,
-                    function.registers,
-                )
+                for block in range(observed.blocks * self._runs_whole):
+                    _run(observed, block)
+                traffic = _traffic(observed, function)
+                issued = _issued(observed, function, may_end_loops=self._runs_whole)
+                launch = Launch(name, observed.blocks, *traffic, *issued, function.registers)
             self._launches.append(launch)
         except Exception as error:  # C++ is the caller
             self._errors.append(error)
 
-    def launches(self, work, *, only_shapes=False):
-        """Call `work`, whose results are garbage, and return its launches."""
-        self._launches, self._errors, self._only_shapes = [], [], only_shapes
+    def launches(self, work, *, only_shapes=False, runs_whole=False):
+        """Call `work`, and return its launches. Its results are garbage unless it `runs_whole`."""
+        self._launches, self._errors = [], []
+        self._only_shapes, self._runs_whole = only_shapes, runs_whole
         with torch.profiler.profile(record_shapes=True) as profile:
             work()
         for error in self._errors:

@@ -46,8 +46,11 @@ def _clears_a_flag(operands):
 
 
 class Warp:
-    def __init__(self, code, launch, block, number):
+    """If it `may_end_loops`, one that depends on an unknown value takes a single turn."""
+
+    def __init__(self, code, launch, block, number, *, may_end_loops=False):
         self._code, self.issued, self._values = code, Issued(), {}
+        self._may_end_loops = may_end_loops
         shape = np.array([launch.team_size, launch.teams, 1, launch.blocks, 1, 1], np.uint32)
         self._constants = shape.tobytes().ljust(_PARAMETERS, b"\0") + launch.parameters + bytes(8)
         thread, zeros = 32 * number + LANES, 0 * LANES
@@ -219,9 +222,9 @@ class Warp:
     def _guess(self, at, target):
         """Return whether to take a branch on a float."""
         if target <= at:
-            raise ValueError(
-                f"the loop that ends at {16 * at:#x} depends on a value that is unknown"
-            )
+            if not self._may_end_loops:
+                raise ValueError(f"the loop that ends at {16 * at:#x} depends on an unknown value")
+            return False
         skipped = self._code[at + 1 : target]
         first_jump = next((each for each in skipped if each.name in ("BRA", "CALL")), None)
         if first_jump and first_jump.name == "CALL":
