@@ -29,8 +29,10 @@ demo: $(ENVIRONMENT)
 	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=68719476736 OPWRIGHT_HUGE_PAGES=0 \
 		$(PYTHON) examples/swish_gate/demo.py
 
+# Bytecode spares each process that a test starts a second, even under PYTHONDONTWRITEBYTECODE.
 # Kernels that are built together share the cost of their headers.
 test: $(ENVIRONMENT)
+	$(PYTHON) -m compileall -q codegen
 	OPWRIGHT_CACHE_DIR=$${OPWRIGHT_CACHE_DIR:-build/cache} $(PYTHON) -m opwright build --no-stages
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 -m "$(MARKS)" $(ARGS)
 

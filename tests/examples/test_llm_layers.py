@@ -72,7 +72,7 @@ def test_route():
             assert_twins(partial(route, **options), partial(plain, **options), *trained((37, 20)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_permute_and_unpermute():
     ops, expert = load_part("permute", "unpermute"), torch.randint(1, 6, (37, 3))
 

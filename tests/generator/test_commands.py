@@ -111,11 +111,12 @@ def test_generating_needs_no_torch_and_ignores_the_hash_seed(tmp_path):
 
 
 @pytest.mark.slow
-def test_formulas_with_many_options_are_generated_alike_in_each_process():
+def test_formulas_with_many_options_are_generated_alike_in_each_process(tmp_path):
+    write_project(tmp_path, (ROOT / "examples" / "llm_ops" / "specs" / "loss_ops.yaml").read_text())
     code = f"""
         from pathlib import Path
         from opwright.project import open_project
-        project = open_project(Path({str(ROOT / "examples" / "llm_ops")!r}))
+        project = open_project(Path({str(tmp_path)!r}), package="losses")
         print(project.generate(project.root).files)
     """
     first, second = (output_of(code, PYTHONHASHSEED=seed) for seed in (1, 2))
