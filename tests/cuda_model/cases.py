@@ -30,14 +30,14 @@ class Case:
     is_norm: bool = False
     #: For each pass, the arguments that it reads again after reducing a long row or a whole tensor.
     rereads: tuple = ((), ())
-    #: Whether a launch reads positions that an earlier one has found, so that no block may be left out.
+    #: Whether a launch reads positions that an earlier one has found, so that all blocks must run.
     runs_whole: bool = False
 
     def kernel_pattern(self):
         return rf"(_reading_|_keyed_|_(lists|singles|terms)_of_)*{self.op}(_item|_grad)?"
 
     def fewest_rows(self):
-        """For the count of blocks. A row of 4,096 has one, so two for each processor take over 1M."""
+        """To count blocks. A row of 4,096 has one, so two for each processor take over 1M."""
         return -(-1_100_000 // self.width)
 
     def least_bytes(self, rows, of_tensors):

@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 import opwright
+from opwright.base.op_table import Formula
 from opwright.runtime import library
 from opwright.runtime.building.sources import SourceReader
 from support.projects import ROOT, entry
@@ -29,11 +30,17 @@ def emulator_files():
     return {str(path.relative_to(HOST)): path.read_text() for path in HOST.rglob("*.*")}
 
 
+def _without_nestings(op):
+    """A call would plan for one of the CPU's, whose operands may differ from the GPU's."""
+    has_some = isinstance(op.kernel, Formula) and op.kernel.nestings
+    return replace(op, kernel=replace(op.kernel, nestings=())) if has_some else op
+
+
 @contextmanager
 def emulating(headers=None, edit=lambda source: source):
     """A library that is loaded inside gets emulated. `headers` take the place of Opwright's own,
     and `edit` may change each source."""
-    real_read = SourceReader.read
+    real_read, real_register = SourceReader.read, library.register
 
     def cuda_as_cpu(reader, op):
         if not (cuda := (sources := real_read(reader, op)).get("cuda")):
@@ -42,12 +49,14 @@ def emulating(headers=None, edit=lambda source: source):
         files = {**cuda.files, **emulator_files(), **(headers or {})}
         files[unit] = f'#include "{cuda.units[0]}"\n'
         host = replace(cuda, device="cpu", units=(unit,), files=files)
-        host = edit(replace(host, flags=(*cuda.flags, "-O1")))
-        others = (host,) * len(sources.get("cpu", cuda).others)
-        return dict.fromkeys(("cpu", "cuda"), replace(host, others=others))
+        return dict.fromkeys(("cpu", "cuda"), edit(replace(host, flags=(*cuda.flags, "-O1"))))
+
+    def register(package, file, ops, *others, **options):
+        return real_register(package, file, [*map(_without_nestings, ops)], *others, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SourceReader, "read", cuda_as_cpu)
+        patch.setattr(library, "register", register)
         yield
 
 

@@ -1,4 +1,5 @@
 // The runtime's Python module.
+#include <ATen/detail/FunctionTraits.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 

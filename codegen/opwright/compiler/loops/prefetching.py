@@ -20,7 +20,7 @@ from opwright.compiler.loops.tiles import tile_of
 LONG_TURN = 10
 # The terms of a scatter are often short, so one turn hides too little of the wait.
 _TERMS_AHEAD = 8
-# So does one turn for a short line that an index picks. It looks this far ahead, within both limits.
+# So does a short line that an index picks. A pass looks this far ahead, within both limits.
 _ELEMENTS_AHEAD, _MOST_LINES_AHEAD = 512, 32
 
 
