@@ -112,7 +112,8 @@ def test_generating_needs_no_torch_and_ignores_the_hash_seed(tmp_path):
 
 @pytest.mark.slow
 def test_formulas_with_many_options_are_generated_alike_in_each_process(tmp_path):
-    write_project(tmp_path, (ROOT / "examples" / "llm_ops" / "specs" / "loss_ops.yaml").read_text())
+    specs = (ROOT / "examples" / "llm_ops" / "specs" / f"{n}_ops.yaml" for n in ("layer", "loss"))
+    write_project(tmp_path, "\n".join(each.read_text() for each in specs))
     code = f"""
         from pathlib import Path
         from opwright.project import open_project
