@@ -39,6 +39,8 @@ def pytest_configure(config):
         config.pluginmanager.register(FailuresAtOnce(config))
     if config.getoption("--device") == "cuda":
         config.pluginmanager.register(FreshContexts())
+    else:  # Triton reads this when it is imported, which any test may have torch do
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

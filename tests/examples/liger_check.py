@@ -1,6 +1,5 @@
 """examples/llm_ops beside those of Liger's Triton kernels that run in Triton's interpreter."""
 
-import os
 from functools import partial
 from importlib import import_module
 
@@ -10,8 +9,6 @@ import torch
 from support.llm_ops import load_part
 from support.nested import results_and_gradients
 from support.tensors import assert_same
-
-os.environ["TRITON_INTERPRET"] = "1"
 
 ROWS, CLASSES = 6, 37
 LABEL = torch.tensor([3, -100, 36, 0, 3, -100])

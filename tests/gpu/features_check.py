@@ -123,9 +123,7 @@ def test_reduce_overhead_follows_numbers_on_the_host(tensor_ops, device):
         assert_same(compiled(*inputs), step(*inputs))
 
 
-def test_a_triton_kernel(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_a_triton_kernel(device):
     pytest.importorskip("triton")
     library = opwright.load(ROOT / "tests" / "fixtures" / "triton", package="triton_sample")
     op, x = library.running_sum, torch.randn(37, 3, device=device).T

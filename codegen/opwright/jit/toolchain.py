@@ -21,6 +21,13 @@ from opwright.jit.recipes import Recipe
 
 _MAX_MESSAGE_LINES = 60
 _SCRATCH = "opwright-build-"
+# With these, the runtime's calls are as fast at -O1 as at -O2, and g++ takes no longer than at -O1.
+_CHEAP_PARTS_OF_O2 = (
+    "-finline-small-functions",
+    "-foptimize-sibling-calls",
+    "-freorder-blocks-algorithm=stc",
+    "-freorder-blocks-and-partition",
+)
 
 
 def find_compiler() -> str:
@@ -73,7 +80,7 @@ def _flags_for_this_compiler(recipe: Recipe) -> tuple[str, ...]:
     scheduling = ("-fschedule-insns", "-fsched-pressure") * recipe.target.name.startswith("AVX")
     # The lambda of a tensor formula's loop then stays in registers.
     closures = "--param=sra-max-scalarization-size-Ospeed=4096"
-    return (memory, closures, *scheduling)
+    return (memory, closures, *scheduling, *_CHEAP_PARTS_OF_O2 * (recipe.flags[:1] == ("-O1",)))
 
 
 def _usable_flags(recipe: Recipe) -> tuple[str, ...]:

@@ -118,7 +118,7 @@ def _part(
 def first_part_recipe() -> Recipe:
     naming = "-install_name,@rpath/" if sys.platform == "darwin" else "-soname,"
     # A first result waits for this build. pybind11's usual guard of the GIL needs much of its code.
-    flags = "-O1", "-pipe", "-DPYBIND11_SIMPLE_GIL_MANAGEMENT"
+    flags = "-O1", "-fstrict-aliasing", "-fno-plt", "-pipe", "-DPYBIND11_SIMPLE_GIL_MANAGEMENT"
     recipe = _part("runtime", "the runtime", _FIRST_UNITS, flags, f"-Wl,{naming}{FIRST_PART}")
     # Wrappers call a C entry point, because `torch.ops` takes as long to parse its arguments as a
     # small op takes to run.
