@@ -34,7 +34,8 @@ def losses_of(model):
     """The tokens come from both shards, and some labels are ignored."""
     seeded = torch.Generator().manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, (2, 24), generator=seeded)
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.01)
+    # At a rate of 0.01, plain SmolLM2 itself ends 0.07 away from its loss in float64.
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=0.001)
     for _ in range(5):
         (loss := model(tokens, labels=tokens.where(tokens % 5 > 0, -100)).loss).backward()
         optimizer.step()
