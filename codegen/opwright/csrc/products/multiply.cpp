@@ -4,6 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
+#include "products/panels.h"
+
 namespace opwright {
 namespace {
 
@@ -71,7 +73,9 @@ struct Dtypes {
 
 void call_blas(const at::Tensor& a, const at::Tensor& b, at::Tensor c, bool adds, Dtypes dtypes) {
   const bool is_batch = a.dim() == 3;
-  if (dtypes.factors == c.scalar_type() && adds) {
+  if (suits_panels(a, b, c)) {
+    multiply_in_panels(a, b, c, adds);
+  } else if (dtypes.factors == c.scalar_type() && adds) {
     is_batch ? c.baddbmm_(a, b) : c.addmm_(a, b);
   } else if (dtypes.factors == c.scalar_type()) {
     is_batch ? at::bmm_out(c, a, b) : at::mm_out(c, a, b);
@@ -111,6 +115,9 @@ std::pair<Side, int64_t> dim_to_halve(const at::Tensor& a, const at::Tensor& b, 
 
 void multiply_in_tiles(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, bool adds,
                        Dtypes dtypes) {
+  if (suits_panels(a, b, c)) {
+    return multiply_in_panels(a, b, c, adds);
+  }
   Side longest = kBatch;
   int64_t size = 1;
   if (a.is_cpu()) {

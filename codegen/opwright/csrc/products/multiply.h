@@ -1,4 +1,4 @@
-// One block's matrix product, by torch's BLAS.
+// One block's matrix product, by torch's BLAS unless that of panels.h is faster.
 #pragma once
 
 #include <ATen/core/Tensor.h>

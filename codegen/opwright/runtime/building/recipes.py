@@ -28,9 +28,9 @@ _FIRST_UNITS = {
         transforms/recording""",
 }
 _SECOND_UNITS = {
-    "autograd_unit.cpp": """formula/converting formula/summing formula/transposing tensors/buffers
-        transforms/autograd transforms/backward_node transforms/forward_mode transforms/gradients
-        transforms/inplace transforms/unrecorded_write""",
+    "autograd_unit.cpp": """formula/converting formula/summing formula/transposing products/panels
+        tensors/buffers transforms/autograd transforms/backward_node transforms/forward_mode
+        transforms/gradients transforms/inplace transforms/unrecorded_write""",
     "kernels_unit.cpp": """formula/lists formula/operands formula/tensor_cpu_driver
         formula/tensor_device_driver hand_written/arguments hand_written/destinations
         hand_written/hand_written hand_written/launchers hand_written/recording

@@ -1,0 +1,15 @@
+// A float32 matrix product with AVX-512, for AMD's processors. MKL, which is torch's BLAS, leaves
+// those instructions unused on them, and so runs at half the speed.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace opwright {
+
+// Whether it can compute `c` from `a` and `b`, and sooner than torch. All may have a batch.
+bool suits_panels(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c);
+
+// Stores or adds the product. The operands may have half types.
+void multiply_in_panels(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, bool adds);
+
+}  // namespace opwright
