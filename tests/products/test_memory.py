@@ -25,6 +25,7 @@ def multiplications(function):
     with torch.profiler.profile(record_shapes=True) as profile:
         function()
     calls = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm_": 1, "aten::baddbmm_": 1}
+    calls["opwright::multiply_in_panels"] = 0
     shapes = (e.input_shapes[calls[e.name] :] for e in profile.events() if e.name in calls)
     return sum(torch.Size(a).numel() * b[-1] for a, b, *_ in shapes)
 
