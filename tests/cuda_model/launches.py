@@ -31,7 +31,7 @@ _KERNELS_A_UNIT = 10
 # The L1 of one of an H100's processors, and its share of the half of L2 that is near to it.
 _CACHE_A_PROCESSOR = (192 + 192) * 1024
 # The ops of torch that would be kernels of their own.
-_MOVING = {"aten::copy_": 2, "aten::sum": 1, "aten::sort": 1, "aten::fill_": 1}
+_MOVING = {"aten::copy_": 2, "aten::sum": 1, "aten::sort": 1, "aten::topk": 1, "aten::fill_": 1}
 _ITEM_BYTES = {"float": 4, "long int": 8, "int": 4, "double": 8, "c10::BFloat16": 2, "c10::Half": 2}
 
 
