@@ -11,7 +11,7 @@ import opwright
 from opwright.runtime.library import kernel_sources
 from support.nested import assert_rounds_from_float64
 from support.on_host import load_emulated
-from support.projects import write_project
+from support.projects import run_cli, write_project
 
 pytestmark = [pytest.mark.xdist_group("sliding"), pytest.mark.slow]
 
@@ -31,6 +31,25 @@ SPEC = """
       rows = take(x, index(i) * stride + index(r) * dilation - padding, over=h, fill=-inf)
       window = take(rows, index(j) * stride + index(s) * dilation - padding, over=w, fill=-inf)
       out = max(window, over=(r, s))
+    dtypes : [float32]
+
+- op : box
+  doc : Its takes come in the other order, and a fill that is not 0 must count for each row.
+  args : (Tensor x, int height, int width, int stride, int padding)
+  output : Tensor(average), Tensor(total)
+  infer_meta :
+    axes : "c h w -> c i j, c i j"
+    sizes :
+      r : height
+      s : width
+      i : "(h + 2 * padding - height) // stride + 1"
+      j : "(w + 2 * padding - width) // stride + 1"
+  kernel :
+    expr : |
+      down = index(i) * stride + index(r) - padding
+      across = index(j) * stride + index(s) - padding
+      average = mean(take(take(x * x, across, over=w, fill=0), down, over=h, fill=0), over=(r, s))
+      total = sum(take(take(x, across, over=w, fill=1), down, over=h, fill=1), over=(r, s))
     dtypes : [float32]
 
 - op : slide
@@ -74,6 +93,17 @@ def test_a_pool_of_any_shape(sliding, width):
         assert torch.equal(sliding.pool(x, *shape), functional.max_pool2d(x, *shape))
 
 
+@pytest.mark.parametrize(("height", "width"), [(1, 3), (4, 2), (3, 7), (11, 11)])
+def test_sums_over_a_window_with_padding(sliding, height, width):
+    for stride, columns in product([1, 2, 11], [0, 1, 40, 131]):
+        x = torch.randint(-9, 10, (2, 13, columns)).float()
+        zeros, ones = (functional.pad(x, [6] * 4, value=fill) for fill in (0, 1))
+        average, total = sliding.box(x, height, width, stride, 6)
+        shape = (height, width), stride
+        assert torch.equal(average, functional.avg_pool2d(zeros * zeros, *shape))
+        assert torch.equal(total, functional.avg_pool2d(ones, *shape, divisor_override=1))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.int64])
 def test_a_step_and_a_start_may_be_any_numbers(sliding, dtype):
     steps, firsts = [-2, 0, 1, 2, 5, 2**40, 2**63 - 1], [-(2**63), -40, -3, 0, 1, 90, 2**63 - 1]
@@ -93,6 +123,13 @@ def test_a_window_over_a_padded_row(sliding, length, width):
     torch.manual_seed(0)
     inputs = [torch.randn(each).requires_grad_() for each in ([3, length], [3, width - 1], [width])]
     assert_rounds_from_float64(sliding.resumed, plain, inputs, torch.float32)
+
+
+def test_a_pool_reduces_whole_rows_before_it_slides(capsys, tmp_path):
+    _, text, _ = run_cli(
+        capsys, "explain", "pool", write_project(tmp_path, SPEC), "--package=pools"
+    )
+    assert "pass 1 along w: reads x; adds to max over r" in text
 
 
 def test_a_window_is_neither_gathered_nor_checked(sliding):

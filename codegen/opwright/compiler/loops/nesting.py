@@ -19,6 +19,7 @@ from opwright.compiler.ir.expr import Expr, leaf_names, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
 from opwright.compiler.loops.factors import Factors, mergeable, with_one_axis
+from opwright.compiler.loops.pools import pooling_rows_first, with_rows_first
 from opwright.compiler.passes.affine import stepped_in
 from opwright.compiler.passes.lower import Program
 
@@ -57,6 +58,8 @@ class Nesting:
     bundles: tuple[str, ...] = ()
     #: The axes along which it finds a variance in the pass for the mean. That pays on long rows.
     long: tuple[str, ...] = ()
+    #: Whether a pool that slides along the lane first reduces its other axes, on whole rows.
+    pools_rows: bool = False
     on_gpu: bool = False
     #: Whether another kernel must compute some of its values to the same bits.
     is_pinned: bool = False
@@ -73,7 +76,9 @@ class Nesting:
 
     def kernel_for(self, kernel: FormulaKernel) -> FormulaKernel:
         if kernel.saving and self.saves:
-            return kernel.saving
+            kernel = kernel.saving
+        if self.pools_rows:
+            return pooling_rows_first(kernel, self.lane)
         return with_one_axis(kernel, self.factors) if self.factors else kernel
 
     def may_lack(self, axis: str, position: int) -> bool:
@@ -347,7 +352,9 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
     plain = plain_nesting(program)
     if on_gpu or not plain.lane:
         return [replace(plain, on_gpu=on_gpu)]
-    usual = _along(program, plain, plain.lane)
+    pooled = with_rows_first(program, plain.lane)
+    dense = replace(plain, pools_rows=pooled.outputs != program.outputs)
+    usual = _along(pooled, dense, plain.lane)
     if kernel.tuning is Tuning.ONE:
         return [usual]
     wide = {axis for axes in _patterns(program) if len(axes) > 1 for axis in axes}
@@ -361,5 +368,5 @@ def nestings_of(kernel: FormulaKernel, device: str) -> list[Nesting]:
         else _bundled(program, _along(program, plain, a))
         for a in lanes
     )
-    by_size = *_unrolled(program, plain), *_for_long_rows(program, usual)
-    return [*_bundled(program, usual), *chain(*turned), *by_size]
+    by_size = *_unrolled(pooled, dense), *_for_long_rows(pooled, usual)
+    return [*_bundled(pooled, usual), *chain(*turned), *by_size]
