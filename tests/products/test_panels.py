@@ -1,6 +1,6 @@
 """Products at sizes that reach each edge of the runtime's own matrix product.
 
-That code runs on AMD's processors with AVX-512. On others, these calls reach torch's BLAS.
+That code runs on AMD's processors. On others, these calls reach torch's BLAS.
 """
 
 import pytest
@@ -29,7 +29,7 @@ def linear_and_its_gradients(function, x, weight, slope):
 @pytest.mark.parametrize("of_weight", LAYOUTS)
 @pytest.mark.parametrize("of_x", LAYOUTS)
 @pytest.mark.parametrize(
-    ("rows", "terms", "columns"), [(17, 801, 97), (101, 16, 705), (53, 385, 113), (391, 47, 64)]
+    ("rows", "terms", "columns"), [(17, 801, 417), (101, 16, 705), (53, 385, 113), (391, 47, 64)]
 )
 def test_any_sizes_and_layouts(products, rows, terms, columns, of_x, of_weight, dtype):
     given = (

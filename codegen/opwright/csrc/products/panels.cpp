@@ -6,24 +6,22 @@
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <ATen/record_function.h>
-#include <immintrin.h>
 
 #include <array>
 #include <memory>
 #include <numeric>
 
 #include "formula/grid.h"
+#include "products/panel_vectors.h"
 #include "tensors/squares.h"
-
-#define OPWRIGHT_AVX512 __attribute__((target("avx512bw,avx512vl")))
 
 namespace opwright {
 namespace panels {
 namespace {
 
-constexpr int64_t kLanes = 16, kRows = 6, kPanel = 4 * kLanes;
-// The largest block of `b`, and the rows of `a` that are copied together if they must be.
-constexpr int64_t kTerms = 384, kColumns = 5 * kPanel, kCopiedRows = 8 * kRows;
+// The rows of `a` whose sums are in registers, and those that are copied together if they must be.
+constexpr int64_t kRows = 6, kCopiedRows = 8 * kRows;
+constexpr int64_t kLeastSide = 16;
 // To copy a block takes as long as to multiply so many rows by it.
 constexpr int64_t kRowsACopy = 32;
 constexpr int64_t kLeastWorkAThread = 1 << 19;
@@ -55,153 +53,171 @@ struct Matrix {
   }
 };
 
-// Floats, with room for whole squares of `kLanes`.
-struct Copy {
-  float* first;
-  int64_t row_stride, panel_stride;
-
-  float* at(int64_t row, uint64_t column) const {
-    return first + row * row_stride + column / kPanel * panel_stride + column % kPanel;
-  }
-};
-
-struct alignas(64) Room {
-  float a[kCopiedRows * kTerms], b[kTerms * kColumns];
-};
-
-__mmask16 first_lanes(int64_t count) { return (1 << std::clamp<int64_t>(count, 0, kLanes)) - 1; }
-
-template <c10::ScalarType kDtype>
-OPWRIGHT_AVX512 C10_ALWAYS_INLINE __m512 load(const char* first, __mmask16 lanes) {
-  if constexpr (kDtype == at::kFloat) {
-    return _mm512_maskz_loadu_ps(lanes, first);
-  }
-  const __m256i halves = _mm256_maskz_loadu_epi16(lanes, first);
-  return kDtype == at::kHalf
-             ? _mm512_cvtph_ps(halves)
-             : _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(halves), 16));
-}
-
-template <c10::ScalarType kDtype>
-OPWRIGHT_AVX512 void copy_as(Matrix source, Copy target) {
-  if (source.has_dense_rows()) {
-    for (int64_t row = 0; row < source.rows; ++row) {
-      for (int64_t column = 0; column < source.columns; column += kLanes) {
-        __builtin_prefetch(source.at(row + 8, column));
-        const __mmask16 lanes = first_lanes(source.columns - column);
-        _mm512_store_ps(target.at(row, column), load<kDtype>(source.at(row, column), lanes));
-      }
-    }
-    return;
-  }
-  for (int64_t column = 0; column < source.columns; column += kLanes) {
-    for (int64_t row = 0; row < source.rows; row += kLanes) {
-      __m512 square[kLanes];
-      const __mmask16 lanes = first_lanes(source.rows - row);
-#pragma GCC unroll 16
-      for (int64_t i = 0; i < kLanes; ++i) {
-        __builtin_prefetch(source.at(row, column + kLanes + i), 0, 2);
-        square[i] = load<kDtype>(source.at(row, std::min(column + i, source.columns - 1)), lanes);
-      }
-      Square<int32_t, 64>::turn(
-          {reinterpret_cast<char*>(target.at(row, column)), target.row_stride * 4},
-          {reinterpret_cast<char*>(square), 64});
-    }
-  }
-}
-
-void copy(const Matrix& source, const Copy& target) {
-  source.dtype == at::kFloat  ? copy_as<at::kFloat>(source, target)
-  : source.dtype == at::kHalf ? copy_as<at::kHalf>(source, target)
-                              : copy_as<at::kBFloat16>(source, target);
-}
-
-// `a` has up to `kRows` dense rows of floats. If it has fewer, the last one stands in for the rest.
-template <int kVectors>
-OPWRIGHT_AVX512 void multiply_panel(const Matrix& a, const float* panel, const Matrix& c,
-                                    bool adds) {
-  __m512 sums[kRows][kVectors] = {};
-  const float* rows[kRows];
-#pragma GCC unroll 6
-  for (int64_t row = 0; row < kRows; ++row) {
-    const int64_t own = std::min(row, a.rows - 1);
-    rows[row] = reinterpret_cast<const float*>(a.at(own, 0));
-#pragma GCC unroll 4
-    for (int i = 0; i < kVectors; ++i) {
-      __builtin_prefetch(c.at(own, 0) + 64 * i, 1);
-    }
-  }
-  for (int64_t term = 0, terms = a.columns; term < terms; ++term, panel += kPanel) {
-#pragma GCC unroll 6
-    for (int64_t row = 0; row < kRows; ++row) {
-      const __m512 factor = _mm512_set1_ps(rows[row][term]);
-#pragma GCC unroll 4
-      for (int i = 0; i < kVectors; ++i) {
-        sums[row][i] = _mm512_fmadd_ps(factor, _mm512_load_ps(panel + i * kLanes), sums[row][i]);
-      }
-    }
-  }
-  const Matrix own = c;  // or each store would make the compiler read it again
-  const __mmask16 last = first_lanes(own.columns - (kVectors - 1) * kLanes);
-#pragma GCC unroll 6
-  for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-    for (int i = 0; i < kVectors; ++i) {
-      if (row < own.rows) {
-        char* const place = own.at(row, 0) + 64 * i;
-        const __mmask16 lanes = i == kVectors - 1 ? last : 0xffff;
-        const __m512 sum = sums[row][i];
-        _mm512_mask_storeu_ps(place, lanes, adds ? sum + _mm512_maskz_loadu_ps(lanes, place) : sum);
-      }
-    }
-  }
-}
-
-void multiply_block(const Matrix& a, const Copy& b, const Matrix& c, bool adds) {
-  static constexpr std::array kByVectors{multiply_panel<1>, multiply_panel<2>, multiply_panel<3>,
-                                         multiply_panel<4>};
-  for (int64_t row = 0; row < a.rows; row += kRows) {
-    for (int64_t column = 0; column < c.columns; column += kPanel) {
-      const Matrix own = c.rows_from(row, kRows).columns_from(column, kPanel);
-      kByVectors[(own.columns - 1) / kLanes](a.rows_from(row, kRows), b.at(0, column), own, adds);
-    }
-  }
-}
-
 // The size of nearly equal parts, which is a multiple of `unit`.
 int64_t part_of(int64_t size, int64_t parts, int64_t unit) {
   return at::divup(at::divup(size, parts), unit) * unit;
 }
 
-void multiply_alone(const Matrix& a, const Matrix& b, const Matrix& c, bool adds) {
-  thread_local const std::unique_ptr<Room> room(new Room);
-  const int64_t terms = part_of(b.rows, at::divup(b.rows, kTerms), kLanes),
-                columns = part_of(b.columns, at::divup(b.columns, kColumns), kPanel);
-  const Copy panels{room->b, kPanel, terms * kPanel}, rows{room->a, terms, kPanel};
-  for (int64_t column = 0; column < b.columns; column += columns) {
-    for (int64_t term = 0; term < b.rows; term += terms) {
-      copy(b.rows_from(term, terms).columns_from(column, columns), panels);
-      for (int64_t row = 0; row < a.rows; row += kCopiedRows) {
-        Matrix own = a.rows_from(row, kCopiedRows).columns_from(term, terms);
-        if (own.dtype != at::kFloat || !own.has_dense_rows()) {
-          copy(own, rows);
-          own = {reinterpret_cast<char*>(room->a), own.rows, own.columns, 4 * terms, 4, at::kFloat};
+// The work of one thread. All of it is inlined into a function that has the instruction set.
+template <typename Set>
+class Product {
+ public:
+  C10_ALWAYS_INLINE static void run(const Matrix& a, const Matrix& b, const Matrix& c, bool adds) {
+    thread_local const std::unique_ptr<Room> room(new Room);
+    const int64_t terms = part_of(b.rows, at::divup(b.rows, Set::kTerms), kLanes),
+                  most_columns = Set::kBlock / terms / kPanel * kPanel,
+                  columns = part_of(b.columns, at::divup(b.columns, most_columns), kPanel);
+    const Copy panels{room->b, kPanel, terms * kPanel}, rows{room->a, terms, kPanel};
+    for (int64_t column = 0; column < b.columns; column += columns) {
+      for (int64_t term = 0; term < b.rows; term += terms) {
+        copy(b.rows_from(term, terms).columns_from(column, columns), panels);
+        for (int64_t row = 0; row < a.rows; row += kCopiedRows) {
+          Matrix own = a.rows_from(row, kCopiedRows).columns_from(term, terms);
+          if (own.dtype != at::kFloat || !own.has_dense_rows()) {
+            copy(own, rows);
+            own = {
+                reinterpret_cast<char*>(room->a), own.rows, own.columns, 4 * terms, 4, at::kFloat};
+          }
+          const Matrix results = c.rows_from(row, kCopiedRows).columns_from(column, columns);
+          multiply_block(own, panels, results, adds || term > 0);
         }
-        const Matrix results = c.rows_from(row, kCopiedRows).columns_from(column, columns);
-        multiply_block(own, panels, results, adds || term > 0);
       }
     }
   }
+
+ private:
+  using Vector = typename Set::Vector;
+  static constexpr int64_t kLanes = Set::kLanes, kPanel = Set::kVectorsAPanel * kLanes;
+
+  struct alignas(64) Room {
+    float a[kCopiedRows * Set::kTerms], b[Set::kBlock];
+  };
+
+  // Floats, with room for whole squares of `kLanes`.
+  struct Copy {
+    float* first;
+    int64_t row_stride, panel_stride;
+
+    float* at(int64_t row, uint64_t column) const {
+      return first + row * row_stride + column / kPanel * panel_stride + column % kPanel;
+    }
+  };
+
+  template <c10::ScalarType kDtype>
+  C10_ALWAYS_INLINE static void copy_as(Matrix source, Copy target) {
+    if (source.has_dense_rows()) {
+      for (int64_t row = 0; row < source.rows; ++row) {
+        for (int64_t column = 0; column < source.columns; column += kLanes) {
+          __builtin_prefetch(source.at(row + 8, column));
+          Vector own;
+          Set::template load<kDtype>(own, source.at(row, column), source.columns - column);
+          Set::store(target.at(row, column), kLanes, own);
+        }
+      }
+      return;
+    }
+    for (int64_t column = 0; column < source.columns; column += kLanes) {
+      for (int64_t row = 0; row < source.rows; row += kLanes) {
+        Vector square[kLanes];
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) {
+          __builtin_prefetch(source.at(row, column + kLanes + i), 0, 2);
+          const char* const first = source.at(row, std::min(column + i, source.columns - 1));
+          Set::template load<kDtype>(square[i], first, source.rows - row);
+        }
+        Square<int32_t, sizeof(Vector)>::turn(
+            {reinterpret_cast<char*>(target.at(row, column)), target.row_stride * 4},
+            {reinterpret_cast<char*>(square), sizeof(Vector)});
+      }
+    }
+  }
+
+  C10_ALWAYS_INLINE static void copy(const Matrix& source, const Copy& target) {
+    source.dtype == at::kFloat  ? copy_as<at::kFloat>(source, target)
+    : source.dtype == at::kHalf ? copy_as<at::kHalf>(source, target)
+                                : copy_as<at::kBFloat16>(source, target);
+  }
+
+  // `c` has up to `kRows` rows, and columns for the last of `kVectors`.
+  template <int kVectors>
+  C10_ALWAYS_INLINE static void multiply_panel(const float* const* rows, int64_t terms,
+                                               const float* panel, const Matrix c, bool adds) {
+    if constexpr (kVectors > 1) {
+      if (C10_UNLIKELY(c.columns <= (kVectors - 1) * kLanes)) {
+        return multiply_panel<kVectors - 1>(rows, terms, panel, c, adds);
+      }
+    }
+    Vector sums[kRows][kVectors] = {};
+#pragma GCC unroll 6
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (uint64_t byte = 0; byte < sizeof(sums[0]); byte += 64) {
+        __builtin_prefetch(c.at(row, 0) + byte, 1);
+      }
+    }
+    for (int64_t term = 0; term < terms; ++term, panel += kPanel) {
+#pragma GCC unroll 6
+      for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kVectors; ++i) {
+          Set::add_product(sums[row][i], rows[row][term], panel + i * kLanes);
+        }
+      }
+    }
+#pragma GCC unroll 6
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kVectors; ++i) {
+        if (row < c.rows) {
+          char* const place = c.at(row, 0) + sizeof(Vector) * i;
+          const int64_t count = i == kVectors - 1 ? c.columns - i * kLanes : kLanes;
+          Vector sum = sums[row][i], old;
+          if (adds) {
+            Set::template load<at::kFloat>(old, place, count);
+            sum += old;
+          }
+          Set::store(place, count, sum);
+        }
+      }
+    }
+  }
+
+  // `a` has dense rows of floats. Its last row stands in for those that a group lacks.
+  C10_ALWAYS_INLINE static void multiply_block(const Matrix a, const Copy b, const Matrix c,
+                                               bool adds) {
+    for (int64_t row = 0; row < a.rows; row += kRows) {
+      const float* rows[kRows];
+#pragma GCC unroll 6
+      for (int64_t i = 0; i < kRows; ++i) {
+        rows[i] = reinterpret_cast<const float*>(a.at(std::min(row + i, a.rows - 1), 0));
+      }
+      for (int64_t column = 0; column < c.columns; column += kPanel) {
+        const Matrix own = c.rows_from(row, kRows).columns_from(column, kPanel);
+        multiply_panel<Set::kVectorsAPanel>(rows, a.columns, b.at(0, column), own, adds);
+      }
+    }
+  }
+};
+
+OPWRIGHT_AVX512 __attribute__((flatten)) void multiply_with_avx512(const Matrix& a, const Matrix& b,
+                                                                   const Matrix& c, bool adds) {
+  Product<Avx512>::run(a, b, c, adds);
+}
+
+OPWRIGHT_AVX2 __attribute__((flatten)) void multiply_with_avx2(const Matrix& a, const Matrix& b,
+                                                               const Matrix& c, bool adds) {
+  Product<Avx2>::run(a, b, c, adds);
 }
 
 // Returns the rows and the columns of the result that each thread takes.
 std::pair<int64_t, int64_t> share_of(const Matrix& c, int64_t threads) {
   const auto time = [](const auto& share) {
-    return (share.first + kRowsACopy) * (share.second + kLanes);
+    return (share.first + kRowsACopy) * (share.second + kLeastSide);
   };
   std::pair best{c.rows, c.columns};
   for (int64_t down = 1; down <= threads; ++down) {
-    const std::pair own{part_of(c.rows, down, kRows), part_of(c.columns, threads / down, kLanes)};
+    const std::pair own{part_of(c.rows, down, kRows),
+                        part_of(c.columns, threads / down, kLeastSide)};
     best = time(own) < time(best) ? own : best;
   }
   return best;
@@ -214,7 +230,7 @@ std::array<Matrix, 3> with_dense_results(const Matrix& a, const Matrix& b, const
 bool is_readable(const at::Tensor& x) {
   const c10::ScalarType dtype = x.scalar_type();
   return (dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) &&
-         std::min(x.size(-2), x.size(-1)) >= kLanes && (x.stride(-2) == 1 || x.stride(-1) == 1);
+         std::min(x.size(-2), x.size(-1)) >= kLeastSide && (x.stride(-2) == 1 || x.stride(-1) == 1);
 }
 
 }  // namespace
@@ -222,7 +238,8 @@ bool is_readable(const at::Tensor& x) {
 
 bool suits_panels(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c) {
   using panels::is_readable;
-  static const bool is_faster = __builtin_cpu_is("amd") && at::get_cpu_capability() == "AVX512";
+  static const bool is_faster =
+      __builtin_cpu_is("amd") && at::get_cpu_capability().starts_with("AVX");
   return is_faster && c.is_cpu() && c.scalar_type() == at::kFloat && is_readable(a) &&
          is_readable(b) && is_readable(c);
 }
@@ -230,6 +247,8 @@ bool suits_panels(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c)
 void multiply_in_panels(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c, bool adds) {
   using namespace panels;
   RECORD_FUNCTION("opwright::multiply_in_panels", std::vector<c10::IValue>({a, b}));
+  static const auto multiply_alone =
+      at::get_cpu_capability() == "AVX512" ? multiply_with_avx512 : multiply_with_avx2;
   const auto of_sample = [&](int64_t sample) {
     return with_dense_results(Matrix::of(a, sample), Matrix::of(b, sample), Matrix::of(c, sample));
   };

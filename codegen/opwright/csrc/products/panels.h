@@ -1,5 +1,5 @@
-// A float32 matrix product with AVX-512, for AMD's processors. MKL, which is torch's BLAS, leaves
-// those instructions unused on them, and so runs at half the speed.
+// A float32 matrix product for AMD's processors. MKL, which is torch's BLAS, leaves their AVX-512
+// unused, and with AVX2 it nears their peak only if all three sides are long.
 #pragma once
 
 #include <ATen/core/Tensor.h>
