@@ -102,6 +102,20 @@ class Place:
         return x if self.ring_id is None else ops.mp_allreduce_sum_(x, self.ring_id)
 
 
+class Positions:
+    """What all layers need to know of `count` new tokens, which follow `start` earlier ones."""
+
+    def __init__(self, config: Config, start: int, count: int, x: Tensor) -> None:
+        # In float64, since a float32 angle is off by 0.004 at position 65,536.
+        keys = torch.arange(start + count, dtype=torch.float64, device=x.device)
+        steps = torch.arange(0, config.head_dim, 2, dtype=torch.float64, device=x.device)
+        angles = (keys[start:, None] * config.rotary_base ** (steps / -config.head_dim)).tile(2)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        self.sin, self.cos = angles.sin().to(dtype), angles.cos().to(dtype)
+        # A single new token sees all keys.
+        self.visible = keys <= keys[start:, None] if count > 1 else None
+
+
 class Linear(nn.Module):
     """It holds these rows and columns of a checkpoint's weight."""
 
@@ -164,28 +178,23 @@ class Attention(nn.Module):
         self.q_proj, self.o_proj = Linear(whole, queries), Linear(queries, whole)
         self.k_proj, self.v_proj = Linear(whole, keys), Linear(whole, keys)
 
-    def forward(self, x: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+    def forward(self, x: Tensor, positions: Positions, cache: Cache) -> Tensor:
         x = self.place.enter(x)
         q, k, v = (
             project(x).unflatten(-1, (-1, self.config.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, keys, _ = ops.fused_rotary_position_embedding(
-            q,
-            k,
-            position_ids=positions,
-            use_neox_rotary_style=False,
-            rotary_emb_base=self.config.rotary_base,
+            q, k, sin=positions.sin, cos=positions.cos, use_neox_rotary_style=False
         )
         assert keys is not None
         if cache:
             keys, v = ops.concat([cache[0], keys], 1), ops.concat([cache[1], v], 1)
         cache[:] = keys, v
-        visible = None  # a single new token sees all keys
-        if x.shape[1] > 1:
-            visible = torch.arange(keys.shape[1], device=x.device) <= positions.T
         q, keys, v = (each.transpose(1, 2) for each in (q, keys, v))
-        mixed = nn.functional.scaled_dot_product_attention(q, keys, v, visible, enable_gqa=True)
+        mixed = nn.functional.scaled_dot_product_attention(
+            q, keys, v, positions.visible, enable_gqa=True
+        )
         mixed = mixed.transpose(1, 2).flatten(2)
         return self.place.leave(self.o_proj(mixed))
 
@@ -209,7 +218,7 @@ class Layer(nn.Module):
         self.input_layernorm, self.self_attn = Norm(config), Attention(config, place)
         self.post_attention_layernorm, self.mlp = Norm(config), Mlp(config, place)
 
-    def forward(self, x: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+    def forward(self, x: Tensor, positions: Positions, cache: Cache) -> Tensor:
         x = ops.add(x, self.self_attn(self.input_layernorm(x), positions, cache))
         return ops.add(x, self.mlp(self.post_attention_layernorm(x)))
 
@@ -271,8 +280,8 @@ class Llama(nn.Module):
         """The logits of this rank's words. `tokens` are [batch, seq], and follow `caches`."""
         caches = caches or [[] for _ in self.layers]
         start = caches[0][0].shape[1] if caches[0] else 0
-        positions = torch.arange(start, start + tokens.shape[1], device=tokens.device)[None]
         x = self._embed(tokens)
+        positions = Positions(self.config, start, tokens.shape[1], x)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, positions, cache)
         logits: Tensor = (self.lm_head or self.embed_tokens)(self.place.enter(self.norm(x)))
