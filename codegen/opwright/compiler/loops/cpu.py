@@ -153,7 +153,7 @@ class CpuPlanner(Planner):
             points=dict(self._points(loop)),
             lighter=self._lighter(loop, path),
             shifts=(shifts := self._shifts(loop)),
-            in_range=dict(range_tests(loop.varying, shifts.values())),
+            in_range=range_tests(loop.varying, shifts.values()),
             direction=loop.direction,
         )
 

@@ -1,6 +1,6 @@
 """Finds the loads that slide along a tensor with a loop, as those of a window do."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opwright.compiler.forms import functions as fn
@@ -42,9 +42,12 @@ def range_test(test: Expr, position: Expr, axis: str) -> bool | None:
     return is_start == (test.op is fn.GREATER_EQUAL) if is_start or end is size(axis) else None
 
 
-def range_tests(nodes: Iterable[Expr], shifts: Iterable[Shift]) -> Iterator[tuple[Expr, bool]]:
-    """Yield the tests whose values are known wherever all these loads are in range."""
-    places = {(each.position, each.axis) for each in shifts}
+def range_tests(nodes: Iterable[Expr], shifts: Iterable[Shift]) -> dict[Expr, bool]:
+    """Return the tests whose values are known wherever all these loads are in range."""
+    places, known = {(each.position, each.axis) for each in shifts}, dict[Expr, bool]()
     for test in nodes:
         values = {range_test(test, *each) for each in places}
-        yield from ((test, value) for value in (True, False) if value in values)
+        if test.op is fn.AND and all(map(known.get, test.args)):  # g++ would still compute it
+            values.add(True)
+        known.update((test, value) for value in (True, False) if value in values)
+    return known

@@ -208,11 +208,15 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
         next_test = skips ? next_test : std::max(stop, 2 * i - begin + kBlock<Real>);
       }
     }
-    for (const int64_t last = stop - kStep; i <= last; i += kStep) {
-      math::keep_branches();
-      body(i, All{}, totals...);
-      if constexpr (kVectors == 2) {
-        body(i + kWidth, Second{}, totals...);
+    if constexpr (kSlides<Body>) {
+      i = body.template slide<All, kWidth>(i, stop, totals...);
+    } else {
+      for (const int64_t last = stop - kStep; i <= last; i += kStep) {
+        math::keep_branches();
+        body(i, All{}, totals...);
+        if constexpr (kVectors == 2) {
+          body(i + kWidth, Second{}, totals...);
+        }
       }
     }
     if (stop == end) {
@@ -221,7 +225,7 @@ C10_ALWAYS_INLINE std::tuple<Totals...> in_dense_steps(int64_t i, int64_t end, c
     (totals.carry(), ...);
   }
   if constexpr (kHasTail) {
-    if (kVectors == 2 && i <= end - kWidth) {
+    if (kVectors == 2 && !kSlides<Body> && i <= end - kWidth) {
       math::keep_branches();
       body(i, All{}, totals...);
       i += kWidth;

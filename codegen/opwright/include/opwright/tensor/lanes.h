@@ -31,7 +31,7 @@ struct Second : Whole {};
 // All of them, where the elements of a line may lie apart.
 struct Spaced : Whole {};
 // All of them, where no line that slides with the loop reaches beyond its ends.
-template <typename All>
+template <typename All, bool kHasUnitSteps>
 struct InRange : All {};
 struct Some {
   int64_t count;
@@ -143,8 +143,8 @@ C10_ALWAYS_INLINE V if_in_range(Lanes, const V& test) {
   return test;
 }
 
-template <bool kHolds, typename All, typename V>
-C10_ALWAYS_INLINE V if_in_range(InRange<All>, const V&) {
+template <bool kHolds, typename All, bool kHasUnitSteps, typename V>
+C10_ALWAYS_INLINE V if_in_range(InRange<All, kHasUnitSteps>, const V&) {
   return same_bits<V>(Native<int32_t, sizeof(V) / 4>{} - kHolds);
 }
 

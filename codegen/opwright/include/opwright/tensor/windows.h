@@ -21,6 +21,7 @@ struct Shifted {
   bool is_dense;
 
   C10_ALWAYS_INLINE bool is_plain() const { return line.is_plain(); }
+  C10_ALWAYS_INLINE bool has_unit_step() const { return true; }
   C10_ALWAYS_INLINE bool is_near() const { return offset > -kFarthest && offset < kFarthest; }
 
   // The positions of the loop at which a whole vector is in range.
@@ -33,8 +34,8 @@ struct Shifted {
     line.look_ahead(i + offset, lanes);
   }
 
-  template <typename All>
-  C10_ALWAYS_INLINE Value load(int64_t i, InRange<All>) const {
+  template <typename All, bool kHasUnitSteps>
+  C10_ALWAYS_INLINE Value load(int64_t i, InRange<All, kHasUnitSteps>) const {
     return line.load(i + offset, All{});
   }
 
@@ -120,17 +121,24 @@ struct Stepped : Shifted<Line> {
     return {steps(step - 1 - offset), steps(size - offset) - kWidth + 1};
   }
 
+  C10_ALWAYS_INLINE bool has_unit_step() const { return step == 1; }
+
   template <typename Lanes>
   C10_ALWAYS_INLINE void look_ahead(int64_t i, Lanes lanes) const {
     line.look_ahead(i * step + offset, lanes);
   }
 
   template <typename All>
-  C10_ALWAYS_INLINE Value load(int64_t i, InRange<All>) const {
-    const int64_t at = i * step + offset;
-    if (step == 1) {
-      return line.load(at, All{});
+  C10_ALWAYS_INLINE void look_ahead(int64_t i, InRange<All, true> lanes) const {
+    Base::look_ahead(i, lanes);
+  }
+
+  template <typename All, bool kHasUnitSteps>
+  C10_ALWAYS_INLINE Value load(int64_t i, InRange<All, kHasUnitSteps>) const {
+    if (kHasUnitSteps || step == 1) {
+      return line.load(i + offset, All{});
     }
+    const int64_t at = i * step + offset;
     if (step == 2) {
       using Bits = Native<typename Line::Lane, kWidth>;
       return same_bits<Value>(shuffled<EverySecond<0>>(
@@ -145,25 +153,63 @@ struct Stepped : Shifted<Line> {
   }
 };
 
+// Where whole vectors of all the lines of a loop are in range.
+struct Inside {
+  Span span;
+  bool has_unit_steps;
+};
+
 template <typename... Lines>
-C10_ALWAYS_INLINE Span in_range(const Lines&... lines) {
+C10_ALWAYS_INLINE Inside in_range(const Lines&... lines) {
   Span all(INT64_MAX);
   const auto keep_to = [&](Span own) { all = all.from(own.begin).before(own.end); };
   (keep_to(lines.in_range()), ...);
-  return all;
+  return {all, (lines.has_unit_step() && ...)};
 }
 
-// The body of a loop, with a second copy for the vectors within `span`, which need no masks.
+// The body of a loop. The vectors that are `inside` need no masks, and get a loop of their own,
+// since the code for the ends would take their registers.
 template <typename Body>
-C10_ALWAYS_INLINE auto sliding(Span span, const Body& body) {
-  return [span, body](int64_t i, auto lanes, auto&... totals) OPWRIGHT_STEP {
-    if constexpr (std::is_base_of_v<Whole, decltype(lanes)>) {
-      if (C10_LIKELY(uint64_t(i - span.begin) < uint64_t(span.size()))) {
-        return body(i, InRange<decltype(lanes)>{}, totals...);
+struct Sliding {
+  Inside inside;
+  Body body;
+
+  template <typename... Arguments>
+  C10_ALWAYS_INLINE void operator()(Arguments&&... arguments) const {
+    body(arguments...);
+  }
+
+  // Takes the whole vectors from `i` to `end`, and returns where they stop.
+  template <typename All, int64_t kWidth, typename... Totals>
+  C10_ALWAYS_INLINE int64_t slide(int64_t i, int64_t end, Totals&... totals) const {
+    const int64_t last = end - kWidth, last_inside = std::min(last, inside.span.end - 1);
+    const auto run = [&](auto lanes) OPWRIGHT_STEP {
+      for (; i <= last_inside; i += kWidth) {
+        math::keep_branches();
+        body(i, lanes, totals...);
+      }
+    };
+    while (i <= last) {
+      if (i >= inside.span.begin && i <= last_inside) {
+        inside.has_unit_steps ? run(InRange<All, true>{}) : run(InRange<All, false>{});
+      } else {
+        math::keep_branches();
+        body(i, All{}, totals...);
+        i += kWidth;
       }
     }
-    body(i, lanes, totals...);
-  };
+    return i;
+  }
+};
+
+template <typename Body>
+inline constexpr bool kSlides = false;
+template <typename Body>
+inline constexpr bool kSlides<Sliding<Body>> = true;
+
+template <typename Body>
+C10_ALWAYS_INLINE Sliding<Body> sliding(Inside inside, const Body& body) {
+  return {inside, body};
 }
 
 }  // namespace opwright::tensor
