@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import opwright
 from opwright.runtime.library import kernel_sources
+from opwright.runtime.planning.nestings import NestingPicker
 from support.nested import assert_rounds_from_float64
 from support.on_host import load_emulated
 from support.projects import run_cli, write_project
@@ -50,6 +51,21 @@ SPEC = """
       across = index(j) * stride + index(s) - padding
       average = mean(take(take(x * x, across, over=w, fill=0), down, over=h, fill=0), over=(r, s))
       total = sum(take(take(x, across, over=w, fill=1), down, over=h, fill=1), over=(r, s))
+    dtypes : [float32]
+
+- op : framed
+  doc : Its padding counts, and its loops come in another order than those of `box`.
+  args : (Tensor x, int a, int e)
+  output : Tensor(largest), Tensor(total)
+  infer_meta :
+    axes : "c h w -> c i j, i j"
+    sizes : {i : "h + 5 - a", j : "w + 5 - e"}
+  kernel :
+    expr : |
+      rows = take(x, index(i) + index(a) - 2, over=h, fill=1)
+      window = take(rows, index(j) + index(e) - 2, over=w, fill=1)
+      largest = max(window, over=(a, e))
+      total = sum(window, over=(c, a, e))
     dtypes : [float32]
 
 - op : slide
@@ -102,6 +118,17 @@ def test_sums_over_a_window_with_padding(sliding, height, width):
         shape = (height, width), stride
         assert torch.equal(average, functional.avg_pool2d(zeros * zeros, *shape))
         assert torch.equal(total, functional.avg_pool2d(ones, *shape, divisor_override=1))
+
+
+@pytest.mark.parametrize("nesting", range(4))
+def test_a_padding_that_counts_in_each_order_of_loops(sliding, monkeypatch, nesting):
+    monkeypatch.setattr(NestingPicker, "_fastest", lambda *_: (nesting, {}))
+    for a, e in [(3, 3), (2, 11)]:
+        x = torch.randint(-9, 3, (2, 7 + nesting, 20)).float()  # a new size asks the picker again
+        window = functional.pad(x, [2] * 4, value=1).unfold(1, a, 1).unfold(2, e, 1)
+        largest, total = sliding.framed(x, a, e)
+        assert torch.equal(largest, window.amax((3, 4)))
+        assert torch.equal(total, window.sum((0, 3, 4)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.int8, torch.int64])

@@ -5,7 +5,7 @@ that name axes are `index`, `stack`, and the reductions, whose results are read 
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import product, takewhile
 from math import inf
 
 from opwright.compiler.forms import functions as fn
@@ -182,19 +182,22 @@ class Elements:
     def load(self, source: Expr) -> Expr:
         return self.typed(LOAD(source, over=()))
 
+    def _innermost(self, term: Expr, over: set[str]) -> set[str]:
+        """Return those of `over` whose loops lie inside all the other loops of a typed term."""
+        return {*takewhile(over.__contains__, reversed(self.nesting.loops(term.axes | over)))}
+
+    def in_turn(self, term: Expr, over: set[str]) -> list[set[str]]:
+        """The innermost loops reduce in registers, and the others then add to an array."""
+        innermost = self._innermost(self.typed(term), over)
+        return [each for each in (innermost, over - innermost) if each]
+
     def accumulated(self, op: Reduction, value: Expr, axes: Sequence[str]) -> Expr:
         """Reduce `value` along those of `axes` that have a loop."""
-        over = set(axes) - self.counts.keys()
-        loops = list(self.nesting.loops(value.axes | over))
-        # The innermost loops reduce in registers, and the others then add to an array.
-        innermost: set[str] = set()
-        while loops and loops[-1] in over:
-            innermost.add(loops.pop())
-        groups = [each for each in (innermost, over - innermost) if each]
-        if op is SUM and self.nesting.on_gpu and groups == [innermost]:
-            value = self.typed(value)
-            if exponent := exponent_in(value, innermost, self):
-                return self.load(POWERS(exponent, over=innermost))
+        over, value = set(axes) - self.counts.keys(), self.typed(value)
+        groups = self.in_turn(value, over)
+        is_plain = op is SUM and self.nesting.on_gpu and groups == [self._innermost(value, over)]
+        if is_plain and (exponent := exponent_in(value, over, self)):
+            return self.load(POWERS(exponent, over=over))
         for group in groups:
             # Pieces of a mean divide by true sizes, but a loop may take over the turns of the next.
             if isinstance(op, Reducer) and not (op.averages and len(groups) > 1):

@@ -129,7 +129,10 @@ class Masks:
             total = fn.MULTIPLY(term, number) if op is SUM else term
             return fn.WHERE(fn.GREATER(number, constant(0)), total, identity)
         holds = reduce(fn.AND, (test if truth else fn.NOT(test) for test, truth in tests), TRUE)
-        return loops.load(op(fn.WHERE(holds, term, identity), over=over))
+        piece = fn.WHERE(holds, term, identity)
+        for axes in loops.in_turn(piece, over):  # a piece may lack the lane of the whole term
+            piece = loops.load(op(piece, over=axes))
+        return piece
 
     def _reduced(self, op: Reducer, term: Expr, over: set[str], tests: Tests) -> Expr:
         lane = self._loops.nesting.loops(term.axes | over)[-1]

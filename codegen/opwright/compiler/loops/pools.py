@@ -31,9 +31,10 @@ class _Window(NamedTuple):
 
     def of(self, value: Expr) -> Expr:
         taken = self.take.with_args([value, self.position])
-        return (
-            fn.WHERE(self.padding.args[0], taken, self.padding.args[2]) if self.padding else taken
-        )
+        if self.padding is None:
+            return taken
+        test, _, fill = self.padding.args
+        return fn.WHERE(test, taken, fill)
 
 
 def _window_at(node: Expr) -> _Window | None:
@@ -61,13 +62,15 @@ def _rows_first(node: Expr, lane: str) -> Expr:
         return node
     rows, windows = _windows_in(node.args[0])
     last = next((each for each in windows if stepped_in(each.position, lane)), None)
-    if last is None or rows.axes & last.position.axes:
+    if last is None:
         return node
     for window in (each for each in windows if each is not last):
         rows = window.of(rows)
+    others = rows.axes.difference(last.take.over)
     along, across = last.position.axes & {*node.over}, {*node.over} - last.position.axes
     is_zero = last.fill is None or (last.fill.op is CONSTANT and last.fill.value == 0)
-    if not (along and across and across <= rows.axes and (is_zero or node.op in (AMAX, AMIN))):
+    is_separable = along and across and across <= others and others.isdisjoint(last.position.axes)
+    if not (is_separable and (is_zero or node.op in (AMAX, AMIN))):
         return node
     op = SUM if node.op is MEAN else node.op
     total = op(last.of(op(rows, over=across)), over=along)

@@ -151,6 +151,7 @@ class Accumulator:
         is_placed = not self._step.is_serial and axes_with(Role.INDEXED, node)
         terms = f"{value}, {block.index(node.over[0])}" if is_placed else value
         if lane:
+            assert self.is_in_register or lane == self.columns[-1], "lanes must be columns"
             column = f"{block.loops[lane]}, " * (not self.is_in_register)
             return f"{target}.add({column}lanes, {terms});"
         if self.columns:
