@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, combinations, pairwise
+from itertools import chain, combinations, pairwise, takewhile
 
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms.contract import DOT
@@ -213,8 +213,9 @@ def joinable_axes(program: Program, nesting: Nesting) -> dict[str, str]:
 def row_axes(program: Program, *, of_maps: bool = True) -> set[str]:
     """Return the axes whose sizes must not decide on a nesting, since that may change a row's bits.
 
-    Those that lie last in an input are part of a row, as far as its memory goes. An output that
-    accumulates nothing has the same bits in every nesting, and counts only with `of_maps`.
+    Those that lie last in an input are part of a row, as far as its memory goes, and so is a plane
+    that a window slides over. An output that accumulates nothing has the same bits in every
+    nesting, and counts only with `of_maps`.
     """
     frame, found = program.typer.frame, set[str]()
     for axes, root in zip(frame.outputs.values(), program.outputs, strict=True):
@@ -222,7 +223,9 @@ def row_axes(program: Program, *, of_maps: bool = True) -> set[str]:
         if of_maps or any(isinstance(node.op, Reduction | Accumulating) for node in nodes):
             found |= set(axes).difference(*(axes_with(Role.REDUCED, node) for node in nodes))
     last = {axes[-1] for axes in frame.inputs.values() if len(axes) > 1}
-    last = last.union(*(_sliding_along(program, axis)[0] for axis in last & _indexed(program)))
+    is_indexed = _indexed(program).__contains__
+    planes = (takewhile(is_indexed, axes[::-1]) for axes in frame.inputs.values() if len(axes) > 1)
+    last = last.union(*(_sliding_along(program, axis)[0] for axis in chain(*planes)))
     joins = joinable_axes(program, Nesting(frame.order, frame.counts))
     for outer, inner in reversed(joins.items()):
         last |= {outer} if inner in last else set()
