@@ -35,7 +35,8 @@ def check_llama_holds_only_its_shard(_):
 
 
 def check_a_llama_layer_makes_two_all_reduces_each_way(_):
-    layer = llama.Llama.load(FOLDER, ring_id=PAIR).layers[0]
+    model = llama.Llama.load(FOLDER, ring_id=PAIR)
     x = torch.randn(1, 3, 48, requires_grad=True)
-    out, forward = gloo_calls(lambda: layer(x, torch.arange(3)[None], []))
+    positions = llama.Positions(model.config, 0, 3, x)
+    out, forward = gloo_calls(lambda: model.layers[0](x, positions, []))
     assert (forward, gloo_calls(out.sum().backward)[1]) == (2, 2)
