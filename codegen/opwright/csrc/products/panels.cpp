@@ -239,7 +239,7 @@ bool is_readable(const at::Tensor& x) {
 bool suits_panels(const at::Tensor& a, const at::Tensor& b, const at::Tensor& c) {
   using panels::is_readable;
   static const bool is_faster =
-      __builtin_cpu_is("amd") && at::get_cpu_capability().starts_with("AVX");
+      __builtin_cpu_is("amd") && at::get_cpu_capability().substr(0, 3) == "AVX";
   return is_faster && c.is_cpu() && c.scalar_type() == at::kFloat && is_readable(a) &&
          is_readable(b) && is_readable(c);
 }
