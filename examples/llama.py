@@ -63,6 +63,8 @@ class Config:
         for key, value in {**plain, "attention_bias": False, "mlp_bias": False}.items():
             if rotary.get(key, value) != value:
                 raise ValueError(f"{path}: this example cannot run `{key}` = {rotary[key]!r}")
+        if (rotary_base := rotary.get("rope_theta", 10000.0)) <= 0:
+            raise ValueError(f"{path}: `rope_theta` must be positive")
         width, heads = given["hidden_size"], given["num_attention_heads"]
         return cls(
             vocabulary=given["vocab_size"],
@@ -73,7 +75,7 @@ class Config:
             key_heads=given.get("num_key_value_heads") or heads,
             head_dim=given.get("head_dim") or width // heads,
             epsilon=given.get("rms_norm_eps", 1e-6),
-            rotary_base=rotary.get("rope_theta", 10000.0),
+            rotary_base=rotary_base,
             tied=given.get("tie_word_embeddings", False),
         )
 

@@ -87,3 +87,11 @@ def test_a_model_that_would_give_other_numbers_is_refused(folder, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="cannot run `rope_type` = 'llama3'"):
         llama.Llama.load(tmp_path)
+
+
+def test_a_rotary_base_must_be_positive(folder, tmp_path):
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_scaling"] = {"rope_theta": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="`rope_theta` must be positive"):
+        llama.Llama.load(tmp_path)
