@@ -44,7 +44,12 @@ def _passes(model, case, rows, *, only_shapes=False):
     again = [_bytes([arguments[at] for at in each]) for each in case.rereads]
 
     def launches(work):
-        found = model.launches(work, only_shapes=only_shapes, runs_whole=case.runs_whole)
+        found = model.launches(
+            work,
+            only_shapes=only_shapes,
+            runs_whole=case.runs_whole,
+            arguments=tensors_in(arguments),
+        )
         return list(filter(case.counts, found))
 
     def keep(tensor):

@@ -30,7 +30,7 @@ class Case:
     is_norm: bool = False
     #: For each pass, the arguments that it reads again after reducing a long row or a whole tensor.
     rereads: tuple = ((), ())
-    #: Whether a launch reads positions that an earlier one has found, so that all blocks must run.
+    #: Whether a launch reads positions that an earlier one has found, so that those must finish.
     runs_whole: bool = False
 
     def kernel_pattern(self):
@@ -227,10 +227,9 @@ TRAINING = [
     Case(
         "permute",
         lambda n: (leaf(n, WIDTH), _routes(n) % EXPERTS, EXPERTS),
-        rows=64,
         runs_whole=True,
     ),
-    Case("unpermute", lambda n: (leaf(8 * n, WIDTH), _routes(n), leaf(n, 8)), rows=2048),
+    Case("unpermute", lambda n: (leaf(8 * n, WIDTH), _routes(n), leaf(n, 8)), runs_whole=True),
     Case("causal_conv", lambda n: (_channels(n), leaf(n // 4, 4), leaf(n // 4)), width=TOKENS),
     Case("selective_scan", _mamba, width=TOKENS, rows=2048),
 ]

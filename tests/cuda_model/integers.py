@@ -90,7 +90,30 @@ def _highest_bit(modifiers, x):
     return 32 - x.bit_length() if "SH" in modifiers and x else x.bit_length() - 1
 
 
+def _bits(floats):
+    return floats.astype(np.float32).view(np.uint32).astype(np.int64)
+
+
+def _floats(bits):
+    return (bits & WORD).astype(np.uint32).view(np.float32).astype(np.float64)
+
+
+def _reciprocal(x):
+    with np.errstate(all="ignore"):
+        return _bits(1 / _floats(x))
+
+
+def _only(wanted, function):
+    return lambda modifiers, x: (function(x) if ".".join(modifiers) == wanted else None,)
+
+
 MEANINGS = {
+    # A division of 32 bits begins with these three, and then corrects their estimate.
+    "I2F": _only("U32.RP", _bits),
+    "MUFU": _only("RCP", _reciprocal),
+    "F2I": _only(
+        "FTZ.U32.TRUNC.NTZ", lambda x: np.nan_to_num(_floats(x)).clip(0, WORD).astype(np.int64)
+    ),
     "MOV": lambda _, x, *mask: (x,),
     "R2UR": lambda _, x: (x,),
     "IADD3": _add,

@@ -27,6 +27,8 @@ _FLAGS = (
 )
 # A sample of a launch ends after so many blocks, accesses or instructions.
 _MOST_BLOCKS, _MOST_ACCESSES, _MOST_INSTRUCTIONS = 64, 300_000, 12_000
+# The threads of a launch that finds positions, and not of one that moves the rows.
+_MOST_WHOLE = 2**18
 _KERNELS_A_UNIT = 10
 # The L1 of one of an H100's processors, and its share of the half of L2 that is near to it.
 _CACHE_A_PROCESSOR = (192 + 192) * 1024
@@ -151,7 +153,7 @@ class Model:
             self.ops = opwright.load(folder, package=package)
         self.sources = {each.op: each for each in library.kernel_sources(package, "cuda")}
         self._names, self._functions = {}, {}
-        self._launches, self._errors = [], []
+        self._launches, self._errors, self._indices = [], [], []
         self._only_shapes = self._runs_whole = False
         self._observer = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Observed))(self._observe)
 
@@ -175,17 +177,22 @@ class Model:
             launch = Launch(name := self._names[observed.kernel], observed.blocks)
             if not self._only_shapes:
                 function = self._functions[name]
-                for block in range(observed.blocks * self._runs_whole):
+                threads = observed.blocks * observed.team_size * observed.teams
+                for block in range(observed.blocks * self._runs_whole * (threads <= _MOST_WHOLE)):
                     _run(observed, block)
                 traffic = _traffic(observed, function)
-                issued = _issued(observed, function, may_end_loops=self._runs_whole)
+                issued = _issued(
+                    observed, function, may_end_loops=self._runs_whole, indices=self._indices
+                )
                 launch = Launch(name, observed.blocks, *traffic, *issued, function.registers)
             self._launches.append(launch)
         except Exception as error:  # C++ is the caller
             self._errors.append(error)
 
-    def launches(self, work, *, only_shapes=False, runs_whole=False):
-        """Call `work`, and return its launches. Its results are garbage unless it `runs_whole`."""
+    def launches(self, work, *, only_shapes=False, runs_whole=False, arguments=()):
+        """Call `work`, and return its launches. Only with `runs_whole` do small ones finish."""
+        longs = (each for each in arguments if each.dtype == torch.int64)
+        self._indices = [range(x.data_ptr(), x.data_ptr() + x.nbytes) for x in longs]
         self._launches, self._errors = [], []
         self._only_shapes, self._runs_whole = only_shapes, runs_whole
         with torch.profiler.profile(record_shapes=True) as profile:

@@ -46,11 +46,14 @@ def _clears_a_flag(operands):
 
 
 class Warp:
-    """If it `may_end_loops`, one that depends on an unknown value takes a single turn."""
+    """If it `may_end_loops`, one that depends on an unknown value takes a single turn.
 
-    def __init__(self, code, launch, block, number, *, may_end_loops=False):
+    `indices` has the addresses of each tensor of int64, so that it can tell those from floats.
+    """
+
+    def __init__(self, code, launch, block, number, *, may_end_loops=False, indices=()):
         self._code, self.issued, self._values = code, Issued(), {}
-        self._may_end_loops = may_end_loops
+        self._may_end_loops, self._indices = may_end_loops, indices
         shape = np.array([launch.team_size, launch.teams, 1, launch.blocks, 1, 1], np.uint32)
         self._constants = shape.tobytes().ljust(_PARAMETERS, b"\0") + launch.parameters + bytes(8)
         thread, zeros = 32 * number + LANES, 0 * LANES
@@ -130,12 +133,18 @@ class Warp:
             self.issued.bytes += width * own
             self.issued.wide_bytes += width * own * (width == 16)
         if not is_load:
-            return
-        value = None
-        if instruction.name == "LDG" and places is not None and width == 8:  # such as an index
-            own = zip(places.tolist(), self._active, strict=True)
-            value = np.array([ctypes.c_int64.from_address(at).value if on else 0 for at, on in own])
-        self._write(instruction.operands[0], value, max(width // 4, 1))
+            return None
+        target = instruction.operands[0]
+        if instruction.name != "LDG" or places is None or not self._are_indices(places, width):
+            return self._write(target, None, max(width // 4, 1))
+        for start in range(0, width, 8):
+            own = zip((places + start).tolist(), self._active, strict=True)
+            value = [ctypes.c_int64.from_address(at).value if on else 0 for at, on in own]
+            self._write(_after(target, start // 4), np.array(value), 2)
+
+    def _are_indices(self, places, width):
+        first = int(places[self._active.argmax()])
+        return width == 8 or (width == 16 and any(first in each for each in self._indices))
 
     def _compute(self, instruction):
         name, modifiers, operands = instruction.name, instruction.modifiers, instruction.operands
@@ -177,6 +186,9 @@ class Warp:
             self._write(operands[0], LANES < 0)
         elif name in ("VOTE", "VOTEU"):
             self._vote(instruction)
+        elif name == "SHFL" and "IDX" in instruction.modifiers:
+            value, lane = map(self._read, operands[2:4])
+            self._write(operands[1], None if value is None or lane is None else value[lane % 32])
         elif name in ("P2R", "R2P"):
             self._move_predicates(instruction)
         elif name in ("STL", "LDL"):

@@ -81,6 +81,8 @@ class _Loops:
         return map(self._names.definition, new)
 
     def _test(self, when: When) -> str:
+        if when.either:
+            return " or ".join(map(self._test, when.either))
         tests = [f"wants({' or '.join(when.outputs)})"] * bool(when.outputs)
         tests += ("not " * (not holds) + self._names.of(each) for each, holds in when.options)
         tests += [" is not ".join(when.apart)] * bool(when.apart)
@@ -149,7 +151,8 @@ class _Loops:
                 case Pass() | For():
                     yield from self._loop(statement, set(known))
                 case If(when, inside):
-                    yield from self._computed((test for test, _ in when.options), known)
+                    tests = (test for each in (when, *when.either) for test, _ in each.options)
+                    yield from self._computed(tests, known)
                     yield from [f"if {self._test(when)}:"] * bool(when)
                     yield from ("  " * bool(when) + line for line in self.lines(inside, set(known)))
                 case Barrier():

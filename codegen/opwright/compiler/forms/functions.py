@@ -308,10 +308,8 @@ NUMBER_DEFINITIONS = {
 }
 
 
-def split_condition(axes: Set[str], condition: Expr, gradient: Expr) -> tuple[Expr, Expr]:
-    """Move the part of a gradient's condition that varies along `axes` into its value."""
-    if condition.axes.isdisjoint(axes):
-        return condition, gradient
+def split_mask(axes: Set[str], condition: Expr) -> tuple[Expr, Expr]:
+    """Return two tests that both hold where it does. Only the second varies along `axes`."""
     parts, waiting, seen = [TRUE, TRUE], [condition], set[Expr]()
     while waiting:
         if (node := waiting.pop()).op is AND and node not in seen:
@@ -320,4 +318,12 @@ def split_condition(axes: Set[str], condition: Expr, gradient: Expr) -> tuple[Ex
             varies = not node.axes.isdisjoint(axes)
             parts[varies] = AND(parts[varies], node)
         seen.add(node)
-    return parts[0], WHERE(parts[1], gradient, ZERO)
+    return parts[0], parts[1]
+
+
+def split_condition(axes: Set[str], condition: Expr, gradient: Expr) -> tuple[Expr, Expr]:
+    """Move the part of a gradient's condition that varies along `axes` into its value."""
+    if condition.axes.isdisjoint(axes):
+        return condition, gradient
+    steady, varying = split_mask(axes, condition)
+    return steady, WHERE(varying, gradient, ZERO)

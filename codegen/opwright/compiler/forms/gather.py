@@ -244,8 +244,8 @@ class Scatter(_Indexing, Accumulating):
             return loops.accumulated(op, loops.typed(term), [a for a in summed if a != along])
         position, kept = loops.clamped(position, axis), value.axes.difference(summed)
         has_lines = loops.nesting.loops(kept | {axis})[-1] != axis
-        pays = loops.nesting.on_gpu or (loops.nesting.is_tuned and has_lines)
-        if kind == Kind.FLOATING and pays and position.axes.issubset(summed):
+        pays_on_cpu = loops.nesting.is_tuned and has_lines and kind == Kind.FLOATING
+        if (loops.nesting.on_gpu or pays_on_cpu) and position.axes.issubset(summed):
             return GROUPS.reduced(node, value, position, loops.nesting.ordered(summed), loops)
         return loops.load(self(value, position, over=(axis, *summed)))
 
@@ -282,6 +282,7 @@ class _Groups(Accumulating):
         """Return the scatter `node`, as a reduction of the terms that each position gets."""
         assert isinstance(node.op, Scatter)
         op, axis = node.op.reducer, node.over[0]
+        nothing = op.nothing(loops.kind_of(value))
         hit = " ".join([axis, "hit", *over])
         twice = fn.MULTIPLY(constant(2), count(over))  # the sort needs a second copy of the terms
         loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(size(axis), constant(1)), twice))
@@ -295,7 +296,6 @@ class _Groups(Accumulating):
         if position.axes:
             value = loops.when_at(value, axis, position)
         is_own = _is_within(index(hit), start, end)
-        nothing = op.nothing(Kind.FLOATING)
         total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
         if loops.nesting.on_gpu or loops.is_taken(node, axis):
             loops.read_when_empty.add(hit)

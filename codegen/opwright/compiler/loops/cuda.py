@@ -17,6 +17,17 @@ class CudaPlanner(Planner):
         self.launches = launches_of(self.grids, lambda stage: not self.when(stage, ()))
         self._spread = {loop for grid in self.grids for loop in self.spread(grid)}
 
+    def when(self, part: Step | Loop, path: Path) -> nest.When:
+        """No pass keeps a value for another, so one runs only if a step of its own is needed."""
+        when = super().when
+        whole = when(part, path)
+        if not (isinstance(part, Loop) and part.is_innermost and self.schedule.paths[part]):
+            return whole
+        own = dict.fromkeys(when(step, path) for step in part.steps)
+        if whole in own or not all(own) or all(each.options == whole.options for each in own):
+            return whole
+        return nest.When(either=tuple(own))
+
     def spread(self, grid: Grid) -> list[Loop]:
         """Return the loops that the teams of a row share in some calls."""
         return grid.spread if all(self.when(part, ()) for part in grid.unshared) else []

@@ -154,7 +154,7 @@ class Grid:
 
     @cached_property
     def phased(self) -> Sequence[Part]:
-        """The parts that tiles could share. torch selects for a `topk`, and one team goes on."""
+        """The parts that tiles could share. After a `topk`, one team goes on."""
         ranked = (at for at, part in enumerate(self.parts) if _rankings(part))
         return self.parts[: next(ranked, len(self.parts)) + 1]
 
@@ -165,8 +165,7 @@ class Grid:
         rankings = _rankings(self.phased[-1])
         others = (step for step in steps if isinstance(step, Reduce) and step not in rankings)
         may_split = (
-            self.rows
-            and len(rankings) == 1
+            len(rankings) == 1
             and not (self.shared or self.sorts or self.schedule.nesting.is_pinned)
             and all(_is_plain(step) and not self.needs_scratch(step) for step in others)
             and not any(isinstance(step, Overwrite) for step in steps)

@@ -125,6 +125,8 @@ class _Interpreter:
         return known[node]
 
     def _holds(self, when: When, place: _Place) -> bool:
+        if when.either:
+            return any(self._holds(each, place) for each in when.either)
         is_wanted = not when.outputs or any(name in self._operands.wanted for name in when.outputs)
         return is_wanted and all(self._value(test, place) == truth for test, truth in when.options)
 

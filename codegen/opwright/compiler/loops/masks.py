@@ -165,10 +165,18 @@ class Masks:
             return None
         return fn.DIVIDE(found, count(sorted(over))) if op is MEAN else found
 
+    def _changes_nothing(self, term: Expr, op: Reducer) -> bool:
+        """Only on a GPU does an integer count, which sorts the terms of their scatters too."""
+        if self._loops.nesting.on_gpu and self._loops.kind_of(term) == Kind.INTEGER:
+            return (term.args[0] if term.op is fn.TO_LONG else term) is op.nothing(Kind.INTEGER)
+        return _is_identity(term, op)
+
     def peeled(self, node: Expr, domain: Sequence[str]) -> tuple[Expr, tuple[Bound, ...]]:
         """Return the terms of a reduction without the mask that its bounds stand for."""
         term, op = node.args[0], node.op
-        if not (isinstance(op, Reducer) and term.op is fn.WHERE and _is_identity(term.args[2], op)):
+        if not isinstance(op, Reducer) or term.op is not fn.WHERE:
+            return term, ()
+        if not self._changes_nothing(term.args[2], op):
             return term, ()
         bounds, waiting = list[Bound](), [term.args[0]]
         for test in waiting:

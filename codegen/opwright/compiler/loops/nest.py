@@ -20,9 +20,11 @@ class When:
     options: tuple[tuple[Expr, bool], ...] = ()
     #: An output and an argument, which must not be the same memory.
     apart: tuple[str, ...] = ()
+    #: In place of all that, tests of which one must hold.
+    either: tuple["When", ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.outputs or self.options or self.apart)
+        return bool(self.outputs or self.options or self.apart or self.either)
 
 
 @dataclass(frozen=True, slots=True)

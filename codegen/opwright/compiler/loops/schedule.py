@@ -314,6 +314,7 @@ class Schedule:
         found = demands_of(
             self._results,
             lambda node: node.op in fn.DIVISIONS and kind_of(node) == Kind.INTEGER,
+            lambda node: kind_of(node) == Kind.BOOL,
         )
         return {node: frozenset(demand) for node, demand in found.items()}
 

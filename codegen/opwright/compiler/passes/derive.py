@@ -53,7 +53,8 @@ class Adjoints:
             whole = self.typer.lower(condition)
             condition, gradient = fn.split_condition(spread, whole, gradient)
             if not whole.axes.isdisjoint(spread) and _may_have_pole(node):
-                condition = ANY(whole, over=whole.axes & spread)
+                _, varying = fn.split_mask(spread, whole)
+                condition = fn.AND(condition, ANY(varying, over=whole.axes & spread))
             terms = self._unsummed[node].setdefault((self.typer.lower(condition), spread), [])
             terms.append(self.typer.lower(gradient))
             return

@@ -59,15 +59,21 @@ def shared_demand(first: Demand, second: Demand) -> Demand:
 
 
 def demands_of(
-    roots: Sequence[Expr], needs_all: Callable[[Expr], bool] | None = None
+    roots: Sequence[Expr],
+    needs_all: Callable[[Expr], bool] | None = None,
+    is_mask: Callable[[Expr], bool] | None = None,
 ) -> dict[Expr, Demand]:
     """Map each node to the conditions on attributes without which no output needs it.
 
     A kernel that skips work passes `needs_all`, which says whether a node uses its arguments even
-    where it is not needed itself. The attributes in a mask then count too.
+    where it is not needed itself. The attributes in a mask then count too. With `is_mask`, one
+    side of an `&` is needed only under the attributes of the other.
     """
 
     def through(node: Expr, own: Demand) -> Iterable[Demand]:
+        if node.op is fn.AND and not node.uniform and is_mask and is_mask(node):
+            others = reversed(node.args)
+            return (tuple(dict.fromkeys([*own, *_implied(other, True)])) for other in others)
         if node.op is not fn.WHERE or not (needs_all or node.args[0].uniform):
             return [() if needs_all and needs_all(node) else own] * len(node.args)
         uses = node.op.uses(node, TRUE)

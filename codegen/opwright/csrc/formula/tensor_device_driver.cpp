@@ -88,11 +88,14 @@ void sort_positions(const Sorting& sorting, int64_t samples, c10::Device device)
 }
 
 void select_keys(const Selection& selection, int64_t samples, c10::Device device) {
-  const auto [first, rows, size, count, keys_a_row, keys_a_sample] = selection;
+  const auto [first, rows, size, count, keys_a_row, keys_a_sample, may_tie] = selection;
   const at::Tensor keys =
       at::from_blob(first, {samples, rows, size + count}, {keys_a_sample, keys_a_row, 1},
                     at::device(device).dtype(at::kLong));
-  keys.slice(2, size).copy_(std::get<0>(keys.slice(2, 0, size).topk(count)));
+  const at::Tensor given = keys.slice(2, 0, size);
+  const auto best =
+      may_tie ? given.sort(/*stable=*/true, 2, /*descending=*/true) : given.topk(count);
+  keys.slice(2, size).copy_(std::get<1>(best).slice(2, 0, count));
 }
 
 }  // namespace

@@ -86,7 +86,8 @@ class Accumulator:
     def _type(self) -> str:
         if self._is_bundled:
             return "SumOfProducts<Real>"
-        if self.columns and (self._node.op is CENTRE or (self._group and self._node.op is SUM)):
+        sums_group = self._group and self._node.op is SUM and self._kind == Kind.FLOATING
+        if self.columns and (self._node.op is CENTRE or sums_group):
             return "ExactSum<Real>"
         kind_of = self._context.schedule.program.typer.kind_of
         return self._step.op.accumulators[kind_of(self._node.args[0])]

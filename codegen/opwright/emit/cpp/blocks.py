@@ -61,6 +61,9 @@ class Context:
 
     def test(self, when: When) -> str:
         """Return "" if it always holds."""
+        if when.either:
+            sides = map(self.test, when.either)
+            return " || ".join(f"({each})" if "&&" in each else each for each in sides)
         wanted = " || ".join(self.wants[name] for name in when.outputs)
         tests = ["!" * (not holds) + self.uniforms.member(each) for each, holds in when.options]
         if when.apart:

@@ -1,9 +1,11 @@
 """Prints what the host does for a tensor formula on a GPU: grids, scratch and launches."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.grids import Cut, Grid, Part
+from opwright.compiler.loops.orders import RowOrder
 from opwright.compiler.loops.schedule import Loop, steps_in
 from opwright.compiler.loops.steps import Overwrite, Step
 from opwright.emit.cpp.blocks import Block, Context
@@ -12,6 +14,13 @@ from opwright.emit.cpp.rankings import CudaRanking
 
 # The team of a `put` looks through all its values, which a warp does at once.
 _PUTTING_THREADS = 32
+
+
+class OrderedRows(NamedTuple):
+    order: RowOrder
+    #: The member that holds it, and the number of the stage that stores its keys.
+    member: str
+    stage: int
 
 
 def _largest(numbers: Iterable[str]) -> str:
@@ -28,9 +37,10 @@ class LaunchWriter:
         planner: CudaPlanner,
         accumulators: Mapping[Step, CudaAccumulator],
         divisors: Mapping[str, str],
+        orders: Mapping[Grid, OrderedRows],
     ) -> None:
         self._context, self._planner = context, planner
-        self._accumulators, self._divisors = accumulators, divisors
+        self._accumulators, self._divisors, self._orders = accumulators, divisors, orders
 
     def _wanted(self, part: Part) -> str:
         return self._context.test(self._planner.when(part, ()))
@@ -104,6 +114,10 @@ class LaunchWriter:
         for grid, name in zip(launch, names, strict=True):
             work = self._work(grid, launch)
             block.lines.append(f"Grid {name}(device, {{{work}}}, kLanes<Real>);")
+        if rows := self._orders.get(first):
+            counts = map(self._product, (first.kept, *rows.order[1:]))
+            find = call(f"{rows.member}.template find<{rows.stage}>", "device, *this", *counts)
+            block.lines.append(find + ";")
         for step, each in own.items():
             block.lines += each.before_launch(self._operand(step))
             if each.is_split:
@@ -112,7 +126,7 @@ class LaunchWriter:
                 )
         numbers = ", ".join(str(self._planner.grids.index(grid) + 1) for grid in launch)
         phases = f"{{{', '.join(self._phases(first))}}}" * (first.cut is Cut.PHASES)
-        selection = ranking.selection if (ranking := self._ranking(first)) else ""
+        selection = ranking.rows if (ranking := self._ranking(first)) else ""
         function = (
             f"launch_{'ranking' if selection else 'phases' if phases else 'stages'}<{numbers}>"
         )

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from opwright.compiler.forms.gather import GROUPS
 from opwright.compiler.forms.topk import TOP
+from opwright.compiler.ir.expr import Expr
 from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.grids import Cut, Grid
 from opwright.compiler.loops.nest import Barrier, Do, For, If, Pass, Statement
+from opwright.compiler.loops.orders import order_of
 from opwright.compiler.loops.schedule import Loop
 from opwright.compiler.loops.steps import Overwrite, Reduce, Step
 from opwright.emit.cpp.blocks import Block, Context
@@ -16,8 +18,9 @@ from opwright.emit.cpp.cuda_accumulators import (
     Place,
     SharedAccumulator,
 )
-from opwright.emit.cpp.cuda_launches import LaunchWriter
+from opwright.emit.cpp.cuda_launches import LaunchWriter, OrderedRows
 from opwright.emit.cpp.nests import NestWriter
+from opwright.emit.cpp.passes import StepWriter
 from opwright.emit.cpp.rankings import CudaRanking
 from opwright.emit.cpp.scans import CudaScanState
 from opwright.emit.cpp.spelling import Namer, axis_word, literal
@@ -42,6 +45,13 @@ def _divided(grid: Grid) -> tuple[str, ...]:
     return *grid.kept[not grid.shared :], *grid.summed[1:]
 
 
+def _stage(top: Block, number: int, task: Block) -> None:
+    stage = top.inner()
+    stage.enclose("for_each_task(grid, [&](Task task) {", task, "});")
+    top.enclose(f"__device__ void stage(Stage<{number}>, const Grid& grid) const {{", stage)
+    top.lines.append("")
+
+
 class CudaWriter(NestWriter):
     def __init__(self, context: Context, namer: Namer) -> None:
         planner = context.planner
@@ -57,6 +67,13 @@ class CudaWriter(NestWriter):
         self._divisors = {axis: namer.fresh(f"{axis_word(axis)}_divisor") for axis in axes}
         self.members = [f"Divisor {name};" for name in self._divisors.values()]
         self.members += (line for each in self._own.values() for line in each.members(namer))
+        orders = {grid: order_of(grid) for grid in planner.grids}
+        self._orders = {
+            grid: OrderedRows(order, namer.fresh("row_order"), len(orders) + number)
+            for number, (grid, order) in enumerate(orders.items(), 1)
+            if order
+        }
+        self.members += (f"RowOrder<Real> {each.member};" for each in self._orders.values())
         tensors = ", ".join(f"decltype({name})" for name in context.operands.values())
         self.members.append(f"using Tensors = Types<{tensors}>;")
         self._planner = planner
@@ -65,13 +82,13 @@ class CudaWriter(NestWriter):
     def functions(self) -> list[str]:
         top, run = (Block(self._context, self._namer.scope(), {}, {}) for _ in range(2))
         for number, grid in enumerate(self._planner.grids, 1):
-            self._cut, stage = grid.cut, top.inner()
-            stage.enclose(
-                "for_each_task(grid, [&](Task task) {", self._task(grid, top.inner()), "});"
-            )
-            top.enclose(f"__device__ void stage(Stage<{number}>, const Grid& grid) const {{", stage)
-            top.lines.append("")
-        launches = LaunchWriter(self._context, self._planner, self._own, self._divisors)
+            self._cut = grid.cut
+            _stage(top, number, self._task(grid, top.inner()))
+        for grid, rows in self._orders.items():
+            _stage(top, rows.stage, self._key_of_row(grid, rows, top.inner()))
+        launches = LaunchWriter(
+            self._context, self._planner, self._own, self._divisors, self._orders
+        )
         top.enclose("void run(const Device& device) {", launches.write(run))
         return top.lines
 
@@ -88,11 +105,19 @@ class CudaWriter(NestWriter):
         tests = f"({wanted})" if "||" in wanted and phase else wanted, phase, *more
         return " && ".join(filter(None, tests))
 
+    def _key_of_row(self, grid: Grid, rows: OrderedRows, block: Block) -> Block:
+        number = block.define("int64_t", "number", "task.number")
+        self._locate(block, "task", grid.kept, is_all=True)
+        block.lines.append(f"{rows.member}.set_key({number}, {block.number(rows.order.key)});")
+        return block
+
     def _task(self, grid: Grid, block: Block) -> Block:
         if self._planner.spread(grid):
             block.lines.append("const int64_t share = task.next(grid.shares);")
         if grid.cut is not Cut.NONE and grid.lanes:
             block.lines.append("const Tile tile = grid.next_tile(task);")
+        if grid in self._orders:
+            block.lines.append(f"task = {self._orders[grid].member}.row_in_turn(task);")
         self._locate(block, "task", grid.kept, is_all=not grid.shared)
         if not grid.shared:
             return self._row(grid, block)
@@ -144,6 +169,8 @@ class CudaWriter(NestWriter):
                 for step in passes[phase].steps:
                     if (own := self._own.get(step)) and own.is_split:
                         own.merge_tiles(block, phase)
+                    elif isinstance(own, CudaRanking):
+                        own.end_tile(block, phase)
                 if passes[phase + 1 :] or grid.ends_without_pass:
                     block.lines.append(f"if (grid.phase == {phase}) return;")
                 phase += 1
@@ -160,11 +187,19 @@ class CudaWriter(NestWriter):
             counting = f"{turn} = share; {turn} < {size}; {turn} += grid.shares.size"
             block.lines.append("OPWRIGHT_ONE_COPY")
             return block.enclose(f"for (int64_t {counting}) {{", inner)
-        test = block.inner(loop.axis)
-        test.lines.append(f"return {test.number(loop.live)} > 0;")
-        name = block.namer.fresh("has_work")
-        block.enclose(f"const auto {name} = [&](int64_t {turn}) {{", test, "};")
-        return block.enclose(f"for_each_where({size}, {name}, [&](int64_t {turn}) {{", inner, "});")
+        search = f"for_each_where<Real>({size}, {self._search(loop.axis, loop.live, block)},"
+        return block.enclose(f"{search} [&](int64_t {turn}) {{", inner, "});")
+
+    def _search(self, axis: str, live: Expr, block: Block) -> str:
+        """Define the test of a pack of turns. Return its lines' density, and its name."""
+        test = block.inner(axis, is_lane=True)
+        writer = StepWriter(block, test, self._own, {})
+        writer.load_for([live])
+        (limit,) = test.values([live])
+        test.lines.append(f"return Bool({limit} > Long(0));")
+        name, parameters = block.namer.fresh("has_work"), f"int64_t {test.loops[axis]}, auto lanes"
+        block.enclose(f"const auto {name} = [&]({parameters}) OPWRIGHT_BODY {{", test, "};")
+        return f"are_dense({', '.join(writer.touched)}), {name}"
 
     def _pass(self, loop: Pass, block: Block) -> None:
         span = block.span(loop.axis, loop.bounds)

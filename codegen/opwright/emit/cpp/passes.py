@@ -236,7 +236,7 @@ class StepWriter:
             return [self._unrounded(value, step) for value in step.values]
         return self._accumulators[step].terms() if isinstance(step, Reduce) else list(step.values)
 
-    def _load_for(self, roots: Sequence[Expr]) -> None:
+    def load_for(self, roots: Sequence[Expr]) -> None:
         nodes = postorder(roots, lambda node: node in self._block.known or is_source(node))
         self._loads([node for node in nodes if node.op is LOAD])
 
@@ -244,7 +244,7 @@ class StepWriter:
         """Take a step of a scan, and store its value if another loop reads that."""
         block, state = self._block, self._accumulators[step]
         assert isinstance(state, ScanState)
-        self._load_for(step.values)
+        self.load_for(step.values)
         others = postorder(roots, lambda node: is_source(node) or node in step.nodes)
         shared = {*roots, *(arg for node in others for arg in node.args)}
         block.bind(node for node in step.nodes if node in shared)
@@ -281,7 +281,7 @@ class StepWriter:
         for scan in (scans := scans_among(steps)):
             self._advance(scan, [*(v for s in steps if s is not scan for v in s.values), *keeps])
         steps = {step: when for step, when in steps.items() if step not in scans}
-        self._load_for([*(value for step in steps for value in step.values), *keeps])
+        self.load_for([*(value for step in steps for value in step.values), *keeps])
         scatters = (
             step for step in steps if step.turn or (isinstance(step, Reduce) and step.is_scatter)
         )

@@ -237,6 +237,10 @@ inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
   return taken;
 }
 
+inline unsigned __shfl_sync(unsigned mask, unsigned value, int lane) {
+  return __shfl_xor_sync(mask, value, lane ^ emulator::current % emulator::kWarp);
+}
+
 // The lanes of `mask` that offer the same value as this one.
 inline unsigned __match_any_sync(unsigned mask, unsigned long long value) {
   emulator::threads[emulator::current].offered = value;

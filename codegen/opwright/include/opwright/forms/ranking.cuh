@@ -1,71 +1,52 @@
-// `topk` on a GPU. A team holds its row in memory. It finds a few of the best one after the other,
-// and more by a bitonic sort. For a long row of floats, many teams store keys, and torch selects.
+// `topk` on a GPU. A team holds a short row in memory. It finds a few of the best one after the
+// other, and more by a bitonic sort. Many teams share a long row: they list its few best, or else
+// store keys, among which torch selects.
 #pragma once
 
-#include <opwright/tensor/cuda/accumulators.cuh>
+#include <opwright/forms/candidates.cuh>
 #include <opwright/tensor/cuda/memory.cuh>
 #include <opwright/tensor/cuda/stages.cuh>
 
 namespace opwright::tensor {
 
-// An element of a row, with its position. By default it is none.
-template <typename T>
-struct Candidate {
-  static constexpr bool kCommutes = true;
-
-  T value = 0;
-  int64_t at = -1;
-
-  OPWRIGHT_DEVICE static Candidate of(T value, int64_t position) { return {value, position}; }
-  OPWRIGHT_DEVICE int64_t position() const { return at; }
-
-  OPWRIGHT_DEVICE bool is_before(const Candidate& other) const {
-    return beats<true>(value, other.value) || (at < other.at && !beats<true>(other.value, value));
-  }
-
-  OPWRIGHT_DEVICE void merge(const Candidate& other) {
-    if (other.at >= 0 && (at < 0 || other.is_before(*this))) {
-      *this = other;
-    }
-  }
-};
-
-// For a float, one integer has that order: NaN is the largest, and the two zeros tie.
-template <>
-struct Candidate<float> {
-  static constexpr bool kCommutes = true;
-
-  int64_t key = INT64_MIN;
-
-  OPWRIGHT_DEVICE static Candidate of(float value, uint32_t position) {
-    const int32_t bits = math::same_bits<int32_t>(std::abs(value));
-    const int64_t rank = value != value ? INT32_MAX : value < 0 ? -bits : bits;
-    return {rank * (int64_t{1} << 32) + ~position};
-  }
-
-  OPWRIGHT_DEVICE int64_t position() const { return ~static_cast<uint32_t>(key); }
-  OPWRIGHT_DEVICE bool is_before(const Candidate& other) const { return key > other.key; }
-  OPWRIGHT_DEVICE void merge(const Candidate& other) { key = other.key > key ? other.key : key; }
-};
-
-// `T` is the type of the terms.
+// `T` is the type of the terms. A row has `size` of them, of which the `count` best are wanted.
 template <typename Real, typename T>
 class Ranking {
- public:
-  static constexpr Cut kCut = std::is_same_v<T, float> ? Cut::kRanking : Cut::kNone;
+  static constexpr bool kIsFloat = std::is_same_v<T, float>;
 
-  // If torch selects, the best ones have room behind a row.
-  void allocate(const Device& device, Grid& grid, int64_t size, bool torch_selects) {
-    if (kCut == Cut::kRanking && size >> 32) {
-      throw std::invalid_argument("on a GPU, `topk` takes rows of fewer than 2**32 floats");
+ public:
+  static Cut cut_for(int64_t size, int64_t count) {
+    if (size <= (count <= kMostSelected ? Grid::kLongestWholeRow : kLongestSorted)) {
+      return Cut::kNone;
     }
-    size_ = size, torch_selects_ = torch_selects;
-    memory_.allocate(device, grid, torch_selects ? 2 * size : size);
+    const bool fits = count <= lists::kLongest && lists_for(size) <= lists::kMostLists;
+    return kIsFloat && fits ? Cut::kLists : Cut::kRanking;
   }
 
-  Selection selection(const Grid& grid, int64_t rows, int64_t count) const {
-    const auto keys = reinterpret_cast<int64_t*>(memory_.data());
-    return {keys, rows, size_, std::min(count, size_), 2 * size_, 2 * size_ * grid.slots};
+  // In elements of 4 bytes, if the teams may share a row.
+  static int64_t scratch_for(int64_t size, int64_t count) {
+    return cut_for(size, count) == Cut::kLists ? 2 * count * lists_for(size) : 4 * size;
+  }
+
+  void allocate(const Device& device, Grid& grid, int64_t size, int64_t count, bool is_split) {
+    if (kIsFloat && size >> 32) {
+      throw std::invalid_argument("on a GPU, `topk` takes rows of fewer than 2**32 floats");
+    }
+    size_ = size, count_ = count, cut_ = is_split ? cut_for(size, count) : Cut::kNone;
+    if (cut_ == Cut::kLists) {
+      tile_ = grid.reserve(Grid::kListedTile * sizeof(Candidate<T>));
+      return memory_.allocate(device, grid, count * lists_for(size));
+    }
+    // The positions that torch selects go behind the keys, for which a wide candidate has room.
+    memory_.allocate(device, grid, kIsFloat && cut_ == Cut::kRanking ? 2 * size : size);
+  }
+
+  // Between the last pass over so many rows and the rest of them.
+  void select_on_host(const Device& device, const Grid& grid, int64_t rows) const {
+    if (cut_ == Cut::kRanking) {
+      device.select({reinterpret_cast<int64_t*>(memory_.data()), rows, size_,
+                     std::min(count_, size_), 2 * size_, 2 * size_ * grid.slots, !kIsFloat});
+    }
   }
 
   OPWRIGHT_DEVICE Ranking of_team(const Grid& grid) const {
@@ -76,33 +57,64 @@ class Ranking {
 
   template <typename Lanes, typename V>
   OPWRIGHT_DEVICE void add(int64_t first, Lanes lanes, const V& terms) const {
+    Candidate<T>* const own =
+        tile_ ? tile_.of_team<Candidate<T>>() + (first & (Grid::kListedTile - 1)) : row_ + first;
     OPWRIGHT_UNROLL
     for (int lane = 0; lane < kLanes<Real>; ++lane) {
-      if (lanes.has(lane)) {
-        row_[first + lane] = Candidate<T>::of(terms[lane], first + lane);
+      const auto candidate = Candidate<T>::of(terms[lane], first + lane);
+      if (lanes.has(lane) && !kIsFloat && cut_ == Cut::kRanking) {
+        keys()[first + lane] = candidate.key;
+      } else if (lanes.has(lane)) {
+        own[lane] = candidate;
       }
     }
   }
 
-  // Writes the positions of the `count` best. Every thread of the team must call it.
-  __device__ __attribute__((noinline)) void finish(int64_t count, Line<Real, int64_t> line) const {
-    const bool is_sorted = torch_selects_ || count > kMostSelected;
-    const Candidate<T>* const sorted = row_ + (torch_selects_ ? size_ : 0);
-    team::barrier();
-    if (!torch_selects_) {
-      is_sorted ? sort() : select(count < size_ ? count : size_, line);
-    }
-    for (int64_t rank = team::thread(); rank < count; rank += team::size()) {
-      if (is_sorted || rank >= size_) {
-        line.elements.write(line.first + rank * line.stride,
-                            rank < size_ ? sorted[rank].position() : rank);
+  // After the pass over a tile. Every thread of the team must call it.
+  OPWRIGHT_DEVICE void end_tile(Tile tile) const {
+    if constexpr (kIsFloat) {
+      if (tile_ && tile.begin < size_) {
+        lists::make(tile_.of_team<lists::Key>(), tile.before(size_).end - tile.begin,
+                    row_ + tile.number * count_, count_);
       }
     }
+  }
+
+  // Writes the positions of the best. Every thread of the team must call it.
+  __device__ __attribute__((noinline)) void finish(Line<Real, int64_t> line) const {
+    const auto found = [&](int64_t rank, int64_t position) {
+      line.elements.write(line.first + rank * line.stride, position);
+    };
+    const int64_t count = count_ < size_ ? count_ : size_;
+    const auto for_ranks = [&](int64_t begin, int64_t end, const auto& position) {
+      for (int64_t rank = begin + team::thread(); rank < end; rank += team::size()) {
+        found(rank, position(rank));
+      }
+    };
+    team::barrier();
+    if (cut_ == Cut::kRanking) {
+      for_ranks(0, count, [&](int64_t rank) { return keys()[size_ + rank]; });
+    } else if (cut_ == Cut::kLists) {
+      lists::merge(reinterpret_cast<lists::Key*>(row_), lists_for(size_), count, found);
+    } else if (count > kMostSelected) {
+      sort();
+      for_ranks(0, count, [&](int64_t rank) { return row_[rank].position(); });
+    } else {
+      select(count, found);
+    }
+    for_ranks(count, count_, [](int64_t rank) { return rank; });
     team::barrier();
   }
 
  private:
-  static constexpr int64_t kMostSelected = 64;
+  // A sort is quick only in the block's memory.
+  static constexpr int64_t kMostSelected = 64, kLongestSorted = (32 << 10) / sizeof(Candidate<T>);
+
+  OPWRIGHT_INLINE static int64_t lists_for(int64_t size) {
+    return (size + Grid::kListedTile - 1) / Grid::kListedTile;
+  }
+
+  OPWRIGHT_DEVICE int64_t* keys() const { return reinterpret_cast<int64_t*>(row_); }
 
   OPWRIGHT_DEVICE Candidate<T> best_of_own() const {
     Candidate<T> best;
@@ -113,11 +125,12 @@ class Ranking {
   }
 
   // Only the thread that has offered the last winner looks through its share again.
-  OPWRIGHT_DEVICE void select(int64_t count, Line<Real, int64_t> line) const {
+  template <typename Found>
+  OPWRIGHT_DEVICE void select(int64_t count, const Found& found) const {
     Candidate<T> own = best_of_own();
     for (int64_t rank = 0; rank < count; ++rank) {
       if (team::merged(own).position() == own.position()) {
-        line.elements.write(line.first + rank * line.stride, own.position());
+        found(rank, own.position());
         row_[own.position()] = {};
         own = best_of_own();
       }
@@ -144,15 +157,16 @@ class Ranking {
 
   Scratch<Candidate<T>> memory_;
   Candidate<T>* row_;
-  int64_t size_;
-  bool torch_selects_;
+  int64_t size_, count_;
+  Cut cut_;
+  Reserved tile_;
 };
 
 // As `launch_phases`, for phases of which the last fills `ranking`. One more has the rest of a row.
 template <int... kNumbers, typename Formula, typename Own, typename... Others>
 void launch_ranking(const Device& device, const Formula& formula,
-                    std::initializer_list<bool> passes, const Own& ranking, int64_t count,
-                    const Grid& first, const Others&... others) {
+                    std::initializer_list<bool> passes, const Own& ranking, const Grid& first,
+                    const Others&... others) {
   if (!first.is_split || first.kept_rows == 0) {
     return launch_stages<kNumbers...>(device, formula, first, others...);
   }
@@ -164,7 +178,7 @@ void launch_ranking(const Device& device, const Formula& formula,
     };
     std::for_each(passes.begin(), passes.end(), launch);
     if (passes.end()[-1]) {
-      device.select(ranking.selection(first, std::min(first.slots, first.kept_rows - row), count));
+      ranking.select_on_host(device, first, std::min(first.slots, first.kept_rows - row));
     }
     launch(false);
   }

@@ -64,11 +64,13 @@ struct Sorting {
   int64_t positions_a_sample, groups_a_sample;
 };
 
-// For each sample, `rows` of `size` distinct keys. The `count` largest go behind them, in order.
+// For each sample, `rows` of `size` keys. The positions of the `count` largest go behind them, in
+// order. Of equal keys, which only `may_tie` allows, the first comes first.
 struct Selection {
   int64_t* keys;
   int64_t rows, size, count;
   int64_t keys_a_row, keys_a_sample;
+  bool may_tie;
 };
 
 struct Device {

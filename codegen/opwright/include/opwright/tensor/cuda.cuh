@@ -5,6 +5,7 @@
 #include <opwright/forms/random.cuh>
 #include <opwright/forms/ranking.cuh>
 #include <opwright/forms/scans.cuh>
+#include <opwright/tensor/cuda/orders.cuh>
 #include <opwright/tensor/cuda/partials.cuh>
 #include <opwright/tensor/cuda/scatter.cuh>
 

@@ -53,7 +53,7 @@ struct Tile : Span {
 };
 
 // How a row is cut into tiles, of which each has a team. compiler/loops/grids.py chooses that.
-enum class Cut { kNone, kTiles, kPacks, kPhases, kRanking, kMerge };
+enum class Cut { kNone, kTiles, kPacks, kPhases, kRanking, kLists, kMerge };
 
 struct Work {
   // The rows are all pairs of one of each. The stage's partial results run along the second kind.
@@ -93,6 +93,11 @@ struct Reserved {
 
 class Grid {
  public:
+  // A longer row is not in the cache any more when its next pass begins.
+  static constexpr int64_t kLongestWholeRow = 16384;
+  // The width of a tile of `Cut::kLists`.
+  static constexpr int kListedTile = 4096;
+
   // The tasks are all combinations of a share, a tile, a kept row and a piece, the fastest first.
   Divisor shares, tiles;
   int64_t kept_rows, summed_rows, pieces;
@@ -161,8 +166,6 @@ class Grid {
   static constexpr int64_t kProcessors = 132, kMostTeams = 1 << 30, kMostScratch = 1 << 24;
   // With fewer, finding a row and merging its sums take most of a thread's instructions.
   static constexpr int64_t kPacksAThread = 4;
-  // A longer row is not in the cache any more when its next pass begins.
-  static constexpr int64_t kLongestWholeRow = 16384;
 
   bool shares_meet_;
 
@@ -200,7 +203,11 @@ class Grid {
       is_split = true;
       team_size = threads(std::max<int64_t>(packs / 4096, team::kWarp), cuda::kBlockSize);
       packs_a_tile = 8 * team_size * parts(packs, 4096 * team_size);
-    } else if (work.cut == Cut::kRanking && work.width > kLongestWholeRow) {
+    } else if (work.cut == Cut::kLists) {
+      is_split = true;
+      team_size = cuda::kBlockSize;
+      packs_a_tile = kListedTile / lanes;
+    } else if (work.cut == Cut::kRanking) {
       is_split = true;
       team_size = threads(packs, cuda::kBlockSize);
       packs_a_tile = team_size * parts(packs, 512 * team_size);

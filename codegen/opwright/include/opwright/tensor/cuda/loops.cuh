@@ -75,16 +75,29 @@ OPWRIGHT_DEVICE void for_lanes_in_order(Span span, const Body& body) {
   }
 }
 
-// For an outer loop of which few turns have work. The threads test many at once, and then all call
-// `body(turn)` for those that pass, in order.
-template <typename Test, typename Body>
-OPWRIGHT_DEVICE void for_each_where(int64_t size, const Test& test, const Body& body) {
-  const int step = team::size() < team::kWarp ? team::size() : team::kWarp;
-  const int own = team::thread() & (step - 1), first = team::place_in_warp() - own;
-  for (int64_t start = 0; start < size; start += step) {
-    unsigned live = __ballot_sync(team::mask(), start + own < size && test(start + own));
-    for (live &= team::mask(); live; live &= live - 1) {
-      body(start + __ffs(live) - 1 - first);
+// For an outer loop of which few turns have work. Each thread tests a pack of them, and then all
+// call `body(turn)` for those that pass, in order.
+template <typename Real, bool kHasBytes, typename Test, typename Body>
+OPWRIGHT_DEVICE void for_each_where(int64_t size, Density<kHasBytes> density, const Test& test,
+                                    const Body& body) {
+  constexpr int kWidth = kLanes<Real>;
+  const int threads = team::size() < team::kWarp ? team::size() : team::kWarp;
+  const int own = team::thread() & (threads - 1), first = team::place_in_warp() - own;
+  for (int64_t start = 0; start < size; start += threads * kWidth) {
+    unsigned passed = 0;
+    for_pack<Real>(Span(start + own * kWidth, size), density, [&](int64_t turn, auto lanes) {
+      const Bools<Real> holds = test(turn, lanes);
+      OPWRIGHT_UNROLL
+      for (int lane = 0; lane < kWidth; ++lane) {
+        passed |= unsigned{lanes.has(lane) && holds[lane]} << lane;
+      }
+    });
+    for (unsigned live = __ballot_sync(team::mask(), passed) & team::mask(); live;
+         live &= live - 1) {
+      const int thread = __ffs(live) - 1;
+      for (unsigned turns = __shfl_sync(team::mask(), passed, thread); turns; turns &= turns - 1) {
+        body(start + (thread - first) * kWidth + __ffs(turns) - 1);
+      }
     }
   }
 }

@@ -50,7 +50,7 @@ class Tensor {
     }
   }
 
-  bool is_wanted() const { return data_ != nullptr; }
+  OPWRIGHT_INLINE bool is_wanted() const { return data_ != nullptr; }
 
   // Whether it is an output that is written in place of this argument.
   template <typename Argument>
