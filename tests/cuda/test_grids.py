@@ -1,12 +1,15 @@
 """Each way in which the teams of a GPU share a formula, on the emulator and beside plain torch."""
 
+from functools import partial
+
 import pytest
 import torch
 
+import opwright
 from opwright.runtime.building.ahead import build_kernels
 from opwright.runtime.library import kernel_sources
 from support.nested import results_and_gradients
-from support.on_host import load_emulated
+from support.on_host import emulating, load_emulated, planted
 from support.projects import ROOT
 from support.scans import recurrence
 from support.tensors import assert_same
@@ -16,11 +19,12 @@ pytestmark = [
     pytest.mark.xdist_group("grids"),
     pytest.mark.slow,
 ]
+FOLDER = ROOT / "tests" / "fixtures" / "grids"
 
 
 @pytest.fixture(scope="module")
 def grids():
-    library = load_emulated(ROOT / "tests" / "fixtures" / "grids", "emulated_grids")
+    library = load_emulated(FOLDER, "emulated_grids")
     sources = kernel_sources("emulated_grids", "cpu")
     names = {name for each in library.__all__ for name in (each, f"{each}_grad", f"{each}_item")}
     build_kernels([each for each in sources if each.op.removeprefix("_reading_") in names])
@@ -84,11 +88,13 @@ def likeliest(logits, k):
     return best.softmax(-1).cumsum(-1), token
 
 
-@pytest.mark.parametrize(("width", "k"), [(300, 5), (16385, 70), (20000, 20000)])
+@pytest.mark.parametrize(
+    ("width", "k"), [(300, 5), (4096, 70), (4097, 70), (16385, 64), (20000, 20000)]
+)
 def test_a_topk_of_a_long_row_and_what_follows_it(grids, width, k):
     logits = (torch.randperm(2 * width).view(2, -1) / 4096).requires_grad_()
     assert_alike(grids.likeliest, likeliest, [logits, k])
-    assert calls_in(lambda: grids.likeliest(logits, k), "aten::topk") == (width > 16384)
+    assert calls_in(lambda: grids.likeliest(logits, k), "aten::topk") == (width > 4096 and k > 64)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -101,8 +107,67 @@ def test_ties_in_a_topk_of_a_long_row(grids, dtype):
 
 
 def test_long_rows_take_turns_in_the_scratch_of_a_topk(grids):
-    x = torch.randn(5, 2**20)
-    assert calls_in(lambda: assert_same(grids.ranked(x, 3), x.topk(3)[:]), "aten::topk") == 2 + 1
+    x = torch.randperm(5 * 2**20).view(5, -1).float()
+    assert calls_in(lambda: assert_same(grids.ranked(x, 65), x.topk(65)[:]), "aten::topk") == 2 + 1
+
+
+#: Where the best of a row lie. The last puts them in the shares of as few threads as it can.
+BEST = {
+    "anywhere": lambda at: torch.randperm(len(at)),
+    "first": lambda at: -at,
+    "last": lambda at: at,
+    "all equal": lambda at: torch.full_like(at, -torch.inf),
+    "together": lambda at: -(at % 256 // 2),
+}
+
+
+@pytest.mark.parametrize("best", BEST)
+@pytest.mark.parametrize(("width", "k"), [(16385, 64), (16384 + 100, 63), (20480, 1), (20001, 0)])
+def test_tiles_list_the_best_of_a_long_row(grids, best, width, k):
+    x = BEST[best](torch.arange(width).float()).float()
+    x = torch.stack([x, x.roll(1000)])
+    found = torch.vmap(lambda row: grids.ranked(row, k)[1])(x), grids.ranked(x, k)[1]
+    assert_same(found, (x.sort(stable=True, descending=True).indices[:, :k],) * 2)
+
+
+@pytest.mark.parametrize(("count", "bins"), [(0, 3), (40, 7), (2049, 5), (60_000, 50_000)])
+def test_integers_are_sorted_and_counted_by_many_teams(grids, count, bins):
+    ids = torch.randint(bins, (count,))
+    last = torch.full([bins], -(2**63)).scatter_reduce(0, ids, torch.arange(count), "amax")
+    expected = ids.sort(stable=True, descending=True).indices, ids.bincount(minlength=bins), last
+    assert_same(grids.sorted_ids(ids, bins), expected)
+    assert calls_in(lambda: grids.sorted_ids(ids, bins), "aten::searchsorted")
+
+
+def test_rows_that_read_the_same_lines_are_sorted_together():
+    headers = planted("orders.cuh", "= 1 << 23, kLeastSaved = 1 << 27", "= 1, kLeastSaved = 1")
+    with emulating(headers):
+        ops = opwright.load(FOLDER, package="emulated_orders")
+    table, ids = torch.randn(9, 1100), torch.randint(9, (2, 3, 20))
+    assert torch.equal(torch.vmap(ops.shared_lines, (None, 0))(table, ids), table[ids])
+    assert calls_in(lambda: ops.shared_lines(table, ids[0]), "aten::searchsorted") == 1
+    assert not calls_in(lambda: ops.shared_lines(table, ids[0, :, :3]), "aten::searchsorted")
+
+    def plain(rows, place, weight):
+        return (rows[place] * weight[..., None]).sum(1)
+
+    given = [leaf(50, 1100), torch.randint(2, 45, (12, 4)), leaf(12, 4)]
+    assert_alike(ops.mixed_lines, plain, given)
+    work = partial(results_and_gradients, ops.mixed_lines, given)
+    assert calls_in(work, "aten::searchsorted") == 2
+
+
+@pytest.mark.parametrize("width", [37, 16400])
+@pytest.mark.parametrize("trains", ["x", "gain", "x gain"])
+@pytest.mark.parametrize("pools", [True, False])
+def test_a_pass_runs_if_any_of_its_steps_is_needed(grids, width, trains, pools):
+    def plain(x, mask, gain, pools):
+        z = x.sum(1, keepdim=True) / mask.sum(1, keepdim=True) if pools else x
+        return torch.where(mask, z.exp() * gain[:, None], 0)
+
+    x, gain = torch.randn(3, width, requires_grad="x" in trains), torch.rand(3)
+    given = [x, torch.rand(3, width) < 0.7, gain.requires_grad_("gain" in trains), pools]
+    assert_alike(grids.pooled_if_asked, plain, given, 2e-4)
 
 
 def test_listed_dtypes_are_read_as_they_lie(grids):

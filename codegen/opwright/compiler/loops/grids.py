@@ -102,8 +102,8 @@ class Grid:
     def summed(self) -> tuple[str, ...]:
         """The axes of `rows` that all of those reduce.
 
-        Beside a scan there may be none. The narrow sums then give way, and hold columns along the
-        axes that the wide ones reduce, or each row would give a part of every wide one.
+        Beside a scan there may be none. The narrow sums then give way to the wide ones, or each row
+        would give a part of every wide one.
         """
 
         def reduced_by(steps: Sequence[Reduce]) -> tuple[str, ...]:
@@ -120,9 +120,14 @@ class Grid:
     def kept(self) -> tuple[str, ...]:
         return tuple(loop.axis for loop in self.rows if loop.axis not in self.summed)
 
+    def is_beside_pieces(self, step: Reduce) -> bool:
+        """Whether it spans the rows, but each row of a piece gives other results of it."""
+        return step in self.shared and bool(self.summed) and step.kept.issuperset(self.summed)
+
     def columns_of(self, step: Reduce) -> tuple[str, ...]:
         """Return the axes of one team's accumulators."""
-        return tuple(axis for axis in self.schedule.columns_of(step) if axis not in self.kept)
+        fixed = self.kept + self.summed * self.is_beside_pieces(step)
+        return tuple(axis for axis in self.schedule.columns_of(step) if axis not in fixed)
 
     def is_of_row(self, step: Reduce) -> bool:
         return step not in self.shared and self.schedule.start_of(step) == self.rows

@@ -149,6 +149,8 @@ class SharedAccumulator(CudaAccumulator):
         super().__init__(context, step, place)
         #: The kept rows that it reduces all the same.
         self._across = tuple(axis for axis in self._grid.kept if axis not in step.kept)
+        #: Whether each row hands in its own part, and not each piece.
+        self.is_by_row = self._grid.is_beside_pieces(step)
         path = context.schedule.paths[step]
         is_cut = self._grid.cut is not Cut.NONE
         self._has_tiles = is_cut and path[-1].is_innermost and not self.columns
@@ -182,7 +184,8 @@ class SharedAccumulator(CudaAccumulator):
         return f"{self._partials}.parts()"
 
     def before_launch(self, wanted: str) -> Iterator[str]:
-        counts = "grid.pieces", *self._sizes(self._across), *["grid.tiles.size"] * self._has_tiles
+        pieces = "1" if self.is_by_row else "grid.pieces"
+        counts = pieces, *self._sizes(self._across), *["grid.tiles.size"] * self._has_tiles
         parts = f"{wanted} ? {' * '.join(counts)} : 0" if wanted else " * ".join(counts)
         sizes = self._sizes(self._held)
         yield (
@@ -200,7 +203,7 @@ class SharedAccumulator(CudaAccumulator):
 
     def _where(self, loops: Mapping[str, str]) -> list[str]:
         """Return the number of the team's part, and the position of its first result."""
-        part = "piece"
+        part = "0" if self.is_by_row else "piece"
         steps = [(self._context.sizes[axis], loops[axis]) for axis in self._across]
         for size, own in (*steps, *[("grid.tiles.size", "tile.number")] * self._has_tiles):
             part = f"{f'({part})' if ' ' in part else part} * {size} + {own}"
@@ -218,7 +221,7 @@ class SharedAccumulator(CudaAccumulator):
         return None
 
     def hand_in(self, block: Block, wanted: str) -> None:
-        """After a team's last row."""
+        """After the last row of its part."""
         if not self.columns:
             text = call(f"{self._partials}.put", self.name, *self._where(block.loops))
         else:

@@ -57,7 +57,7 @@ class LaunchWriter:
 
     def _partials(self, grid: Grid) -> Iterator[str]:
         for step, each in self._own(grid).items():
-            if isinstance(each, SharedAccumulator):
+            if isinstance(each, SharedAccumulator) and not each.is_by_row:
                 wanted, count = self._operand(step), each.partial_elements
                 yield f"({wanted} ? {count} : 0)" if wanted else count
 

@@ -1,6 +1,7 @@
 """Prints a tensor formula's loops for a GPU: a device function for each stage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from opwright.compiler.forms.gather import GROUPS
 from opwright.compiler.forms.topk import TOP
@@ -122,17 +123,26 @@ class CudaWriter(NestWriter):
         if not grid.shared:
             return self._row(grid, block)
         block.lines.append("const int64_t piece = task.last();")
-        for step in grid.shared:
+        by_row = list(filter(grid.is_beside_pieces, grid.shared))
+        with self._parts_of(grid, [step for step in grid.shared if step not in by_row], block):
+            self._locate(row := block.inner(), "row", grid.summed, is_all=True)
+            with self._parts_of(grid, by_row, row):
+                self._row(grid, row)
+            block.enclose("for_each_row(grid, piece, [&](Task row) {", row, "});")
+        return block
+
+    @contextmanager
+    def _parts_of(self, grid: Grid, steps: Sequence[Reduce], block: Block) -> Iterator[None]:
+        """Begin a part of each of these reductions, and then hand it in."""
+        for step in steps:
             self._own[step].begin(block, self._takes_terms(grid, step))
-        self._locate(row := block.inner(), "row", grid.summed, is_all=True)
-        block.enclose("for_each_row(grid, piece, [&](Task row) {", self._row(grid, row), "});")
-        for step in grid.shared:
+        yield
+        for step in steps:
             own = self._own[step]
             assert isinstance(own, SharedAccumulator)
             own.hand_in(
                 block, self._takes_terms(grid, step, "tile.number == 0" * own.is_of_first_tile)
             )
-        return block
 
     def _guarded(self, block: Block, test: str, statement: Statement) -> None:
         if isinstance(statement, Do):  # what follows may need the same values
