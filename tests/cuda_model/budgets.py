@@ -54,7 +54,6 @@ _REASONS = {
     "dyt .* instructions": "`tanh` takes 20 an element, and a step finds four inputs by strides.",
     "group_norm forward instructions": "It walks a row three times, and sums the mean exactly.",
     "multimodal_rope backward instructions": "Each head chooses among three tables again.",
-    "(grpo|cispo|sapo)_loss backward wide": "The 8 bools of a thread's mask take only 64 bits.",
     "(poly|modulated_rms|group)_norm backward instructions": (
         "It has four or more sums beside its result, and no product is fused with an addition."
     ),
@@ -65,9 +64,6 @@ _REASONS = {
     "embedding backward instructions": (
         "A thread writes one pack, so that its sums stay in registers, and most rows get no term."
     ),
-    "write_cache forward (instructions|wide)": (
-        "Each of 1,024 warps reads all the slots from the cache, so that a slot's last value wins."
-    ),
     "to_(mx|nv)fp4 forward instructions": "sm_90 cannot convert to a 4-bit float by itself.",
     "(dropout_add_rms_norm|stochastic_adamw) .* instructions": (
         "Philox takes ten rounds of products for its random numbers."
@@ -76,12 +72,11 @@ _REASONS = {
         "A weight is a byte or less, and its product is not fused with its addition."
     ),
     "to_int4 forward instructions": "Each element needs a true division, and a group two extremes.",
-    "unpermute backward .*": (
-        "Each row sorts out its own terms, and then reads its token's gradient, which 8 rows share."
+    "unpermute backward instructions": (
+        "A thread finds the terms of its row for only one pack, whose sums stay in registers."
     ),
-    "permute forward bytes": "Each row reads its token again, which 8 rows far apart share.",
     "route .* instructions": "A row has only 256 elements, and is searched once for each choice.",
-    "sample forward (bytes|instructions)": "It writes a key of 64 bits for torch's `topk`.",
+    "sample forward instructions": "Each tile ranks the best keys of its threads by counting.",
     "causal_conv .* (instructions|used)": "Each tap is a pass, which reads two packs to shift one.",
     "selective_scan .* instructions": "Each element has 16 states, and each of those an `exp`.",
     "selective_scan backward bytes": (

@@ -145,6 +145,15 @@ def test_a_transposing_copy_of_any_size(tries, dtype):
         assert torch.equal(tries.as_floats(turned, x), 129 * x.float()), (rows, columns)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_a_transposing_copy_with_one_narrow_side(tries, dtype):
+    for shape, order in product(permutations([3, 37, 50]), permutations(range(3))):
+        x = torch.randint(100, shape).to(dtype)
+        turned = laid_out(x, order)
+        for given in ((turned, x), (x, turned), (turned, turned)):
+            assert torch.equal(tries.as_floats(*given), 129 * x.float()), (shape, order)
+
+
 @pytest.mark.parametrize("order", [[0, 1], [1, 0]])
 @pytest.mark.parametrize("n", [3, 4, 6, 8, 9, 50, 1500])
 def test_a_rows_bits_depend_on_no_other_row_and_no_thread(tries, order, n):

@@ -10,6 +10,7 @@
 
 #include "formula/grid.h"
 #include "formula/operands.h"
+#include "tensors/memory.h"
 #include "tensors/squares.h"
 
 namespace opwright {
@@ -96,6 +97,27 @@ void turn(Piece target, Piece source, int64_t rows, int64_t columns) {
   }
 }
 
+// A side of a few elements fills no vector, but a third dim may continue it in its own tensor.
+// Returns memory in which that dim continues it too, and the `wide` side is dense.
+std::optional<at::Tensor> room_between(const at::Tensor& own, size_t narrow, size_t wide) {
+  const c10::IntArrayRef sizes = own.sizes(), steps = own.strides();
+  const size_t next = std::find(steps.begin(), steps.end(), sizes[narrow]) - steps.begin();
+  const auto fills_vector = [&](int64_t count) { return count * own.element_size() >= 16; };
+  if (next == sizes.size() || next == wide || fills_vector(sizes[narrow]) ||
+      !fills_vector(sizes[narrow] * sizes[next]) || !fills_vector(sizes[wide])) {
+    return std::nullopt;
+  }
+  at::DimVector strides(sizes.size());
+  int64_t step = 1;
+  for (const size_t dim : {wide, narrow, next}) {
+    strides[dim] = std::exchange(step, step * sizes[dim]);
+  }
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    strides[dim] = strides[dim] ? strides[dim] : std::exchange(step, step * sizes[dim]);
+  }
+  return empty_on_cpu(sizes, strides, own.scalar_type());
+}
+
 }  // namespace
 
 void copy_across(const at::Tensor& target, const at::Tensor& source) {
@@ -110,6 +132,20 @@ void copy_across(const at::Tensor& target, const at::Tensor& source) {
   if (dense == 0 || dense == sizes.size() || to[0] != bytes) {
     target.copy_(source);
     return;
+  }
+  const auto as_walked = [&](const at::Tensor& tensor, c10::IntArrayRef in_bytes) {
+    at::DimVector strides(in_bytes);
+    std::for_each(strides.begin(), strides.end(), [&](int64_t& each) { each /= bytes; });
+    return tensor.as_strided(sizes, strides);
+  };
+  if (sizes.size() > 2 && std::min(sizes[0], sizes[dense]) * bytes < 16) {
+    const at::Tensor written = as_walked(target, to), read = as_walked(source, from);
+    const bool reads_few = sizes[dense] < sizes[0];
+    if (const auto room =
+            reads_few ? room_between(read, dense, 0) : room_between(written, 0, dense)) {
+      copy_across(*room, read);
+      return copy_across(written, *room);
+    }
   }
   const auto copy = bytes == 1   ? turn<int8_t>
                     : bytes == 2 ? turn<int16_t>
