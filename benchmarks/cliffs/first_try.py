@@ -212,6 +212,18 @@ def _windows() -> Iterator[Case]:
         ("channels-last convolution", lambda make: [make(4, 1024, 1024).mT, make(1024, 4)]),
     ):
         yield Case(name, _OPS["causal_convolution"], _shifted_sum, make_inputs, builtin=_conv1d)
+    yield Case(
+        "strided convolution",
+        _OPS["strided_convolution"],
+        lambda x, taps: functional.conv1d(x, taps[:, None], stride=2, groups=len(taps)),
+        lambda make: [make(4, 128, 8192), make(128, 4)],
+    )
+    yield Case(
+        "strided mean pool",
+        _OPS["mean_pool"],
+        lambda x: functional.avg_pool2d(x, 3, 2),
+        lambda make: [make(8, 32, 129, 129)],
+    )
 
 
 def _merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Windows that slide along a tensor, with any stride, padding and dilation."""
 
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -8,6 +9,10 @@ import torch
 from torch.nn import functional
 
 import opwright
+from opwright.compiler.ir.expr import Kind
+from opwright.compiler.loops.nesting import nestings_of
+from opwright.compiler.loops.schedule import schedule_of
+from opwright.project import open_project
 from opwright.runtime.library import kernel_sources
 from opwright.runtime.planning.nestings import NestingPicker
 from support.nested import assert_rounds_from_float64
@@ -33,6 +38,30 @@ SPEC = """
       window = take(rows, index(j) * stride + index(s) * dilation - padding, over=w, fill=-inf)
       out = max(window, over=(r, s))
     dtypes : [float32]
+  backward : auto
+
+- op : strided
+  doc : Its window's axis comes last in the alphabet, and only its step is not 1.
+  args : (Tensor x, Tensor taps, int count, int step, int first)
+  output : Tensor(out)
+  infer_meta :
+    axes : "c t, c w -> c o"
+    sizes : {o : count}
+  kernel :
+    expr : sum(take(x, index(o) * step + index(w) + first, over=t, fill=0) * taps, over=w)
+    dtypes : [float32]
+  backward : auto
+
+- op : moving_max
+  args : (Tensor x, int w)
+  output : Tensor(out)
+  infer_meta :
+    axes : "t -> o"
+    sizes : {o : "t - w + 1"}
+  kernel :
+    expr : max(take(x, index(o) + index(w), over=t), over=w)
+    dtypes : [float32]
+  backward : auto
 
 - op : box
   doc : Its takes come in the other order, and a fill that is not 0 must count for each row.
@@ -107,6 +136,59 @@ def test_a_pool_of_any_shape(sliding, width):
         x = around[..., 20:-20].normal_()
         shape = width, stride, width // 2, dilation
         assert torch.equal(sliding.pool(x, *shape), functional.max_pool2d(x, *shape))
+
+
+def assert_same_gradients(op, plain, *given):
+    """With whole numbers as gradients and factors, every sum is exact."""
+    leaves = [each.requires_grad_() for each in given]
+    found, expected = op(*leaves), plain(*leaves)
+    grad = torch.randint_like(expected, -9, 10)
+    pairs = zip(*(torch.autograd.grad(y, leaves, grad) for y in (found, expected)), strict=True)
+    assert torch.equal(found, expected)
+    assert all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("width", [2, 3, 6])
+def test_the_gradient_of_a_pool(sliding, width):
+    for stride, dilation, columns in product([1, 2, 3], [1, 2], [17, 131]):
+        shape = {"width": width, "stride": stride, "padding": width // 2, "dilation": dilation}
+        assert_same_gradients(
+            partial(sliding.pool, **shape),
+            lambda x, shape=shape: functional.max_pool2d(x, *shape.values()),
+            torch.randperm(2 * 19 * columns).view(2, 19, columns).float(),
+        )
+
+
+# Beyond 32 taps, the sums carry their errors.
+@pytest.mark.parametrize("taps", [1, 5, 33])
+@pytest.mark.parametrize("step", [-2, 0, 1, 2, 7, 2**40])
+def test_the_gradient_of_a_window_with_any_step(sliding, taps, step):
+    for size, first in product([3, 150], [-40, 0, 1, 120]):
+        at = step * torch.arange(70)[:, None] + torch.arange(taps) + first
+
+        def plain(x, weight, at=at, size=size):
+            window = torch.where((at >= 0) & (at < size), x[:, at.clamp(0, size - 1)], 0)
+            return (window * weight[:, None]).sum(-1)
+
+        given = (torch.randint(-9, 10, (2, each)).float() for each in (size, taps))
+        op = partial(sliding.strided, count=70, step=step, first=first)
+        assert_same_gradients(op, plain, *given)
+
+
+def test_the_gradient_of_a_moving_maximum(sliding):
+    plain = lambda x: functional.max_pool1d(x[None], 11, 1)[0]  # noqa: E731
+    assert_same_gradients(partial(sliding.moving_max, w=11), plain, torch.randperm(999).float())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_no_gradient_of_a_window_walks_its_row_for_each_position(tmp_path, device):
+    project = open_project(write_project(tmp_path, SPEC), package="walked")
+    ops = {op.name: op for op in project.generate(tmp_path).library.ops}
+    for name, both in (("strided", "to"), ("moving_max", "to"), ("pool", "wj"), ("pool", "hi")):
+        kernel = ops[f"{name}_grad"].formula
+        for nesting in nestings_of(kernel, device):
+            steps = schedule_of(kernel, Kind.FLOATING, nesting).steps
+            assert not any({*both} <= {*step.domain} for step in steps), (name, nesting)
 
 
 @pytest.mark.parametrize(("height", "width"), [(1, 3), (4, 2), (3, 7), (11, 11)])

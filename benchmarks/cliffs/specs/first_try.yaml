@@ -230,6 +230,28 @@
     expr : sum(where(index(t) >= index(w), take(x, index(t) - index(w), over=t), 0) * taps, over=w)
   backward : auto
 
+- op : strided_convolution
+  args : (Tensor x, Tensor taps)
+  output : Tensor(out)
+  infer_meta :
+    axes : "b c t, c w -> b c o"
+    sizes : {o : "(t - w) // 2 + 1"}
+  kernel :
+    expr : sum(take(x, 2 * index(o) + index(w), over=t) * taps, over=w)
+  backward : auto
+
+- op : mean_pool
+  args : (Tensor x, int r = 3, int s = 3)
+  output : Tensor(out)
+  infer_meta :
+    axes : "b c h w -> b c i j"
+    sizes : {i : "(h - r) // 2 + 1", j : "(w - s) // 2 + 1"}
+  kernel :
+    expr : |
+      rows = take(x, 2 * index(i) + index(r), over=h)
+      out = mean(take(rows, 2 * index(j) + index(s), over=w), over=(r, s))
+  backward : auto
+
 # Slow functions, and a table
 
 - op : elu

@@ -34,7 +34,7 @@ from opwright.compiler.forms.reductions import (
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, Kind, interned
 from opwright.compiler.ir.primitive import Groups, Primitive, Role, traced
-from opwright.compiler.passes.affine import affine_in
+from opwright.compiler.passes.affine import affine_in, longest_axes
 
 if TYPE_CHECKING:
     from opwright.compiler.loops.elements import Elements
@@ -234,8 +234,10 @@ class Scatter(_Indexing, Accumulating):
         op, kind, axis = self.reducer, loops.kind_of(value), node.over[0]
         if not summed:
             return loops.typed(fn.WHERE(fn.EQUAL(index(axis), position), value, op.nothing(kind)))
-        lines = {each: line for each in summed if (line := affine_in(position, each))}
-        if lines and (axis in lines or axis not in summed):
+        # Solved for a window's own axis, each position would look through a whole row of terms.
+        longest = {*longest_axes(position, loops.frame), axis}.intersection(summed)
+        lines = {each: line for each in longest if (line := affine_in(position, each))}
+        if axis in lines or (lines and axis not in summed and lines.keys() == longest):
             along = axis if axis in lines else loops.nesting.ordered(lines)[-1]
             sign, offset = lines[along]
             source = loops.typed(fn.SUBTRACT(*(index(axis), offset)[::sign]))

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.gather import LOAD
+from opwright.compiler.forms.gather import LOAD, SCATTER_ADD
 from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import is_source, parts_along
-from opwright.compiler.ir.expr import Expr, postorder
+from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.invariants import row_values, shared_values
 from opwright.compiler.loops.nest import (
     Body,
@@ -25,7 +25,7 @@ from opwright.compiler.loops.nest import (
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.prefetching import LONG_TURN, Prefetching, is_in_tile
 from opwright.compiler.loops.schedule import Loop, Path, Schedule, cost_of
-from opwright.compiler.loops.shifts import range_tests
+from opwright.compiler.loops.shifts import Shift, range_tests, shift_of_sums
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 # In additions. In a turn that costs no more, the counting and the jump take a large share.
@@ -68,6 +68,13 @@ class CpuPlanner(Planner):
 
     def _kept_for(self, loop: Loop) -> Mapping[Expr, Loop]:
         return self.schedule.kept.get(loop, {})
+
+    def _sliding(self, loop: Loop) -> dict[Expr, Shift | None]:
+        kind_of, held = self.schedule.program.typer.kind_of, self.schedule.held_axes
+        sums = (s for s in loop.steps if isinstance(s, Reduce) and s.node.op is SCATTER_ADD)
+        along_lines = (s.node for s in sums if held(s)[-1] == s.node.over[0])
+        floats = (node for node in along_lines if kind_of(node) == Kind.FLOATING)
+        return super()._sliding(loop) | {node: shift_of_sums(node, loop.axis) for node in floats}
 
     def _splits_columns(self, step: Reduce, loop: Loop) -> bool:
         """Whether each turn adds once to rows of its own, in the array of a reduction."""

@@ -47,7 +47,7 @@ class Elements:
             last = fn.ADD(size(axis), constant(self.counts[axis] - 1))
             count = fn.FLOOR_DIVIDE(last, constant(self.counts[axis]))
             self.extents[bundle_of(axis)] = self.typed(count)
-        self._program = program
+        self._program, self.frame = program, program.typer.frame
         self._new: dict[Expr, Expr] = {}
         #: The names that the author gave to the new nodes.
         self.names: dict[Expr, str] = {}

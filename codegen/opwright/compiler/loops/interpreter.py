@@ -222,6 +222,8 @@ class _Interpreter:
             wanted = here * self._value(step, place) + self._value(offset, place)
             at = max(0, min(wanted, self._sizes[axis] - 1))
             is_in_range &= 0 <= wanted < self._sizes[axis]
+            if load.op is not LOAD:
+                continue
             pairs = zip(load.over, load.args[1:], strict=True)
             placed = [at if own == axis else self._value(each, place) for own, each in pairs]
             place.known.setdefault(load, self._load(load, placed, place))

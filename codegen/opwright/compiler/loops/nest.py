@@ -124,7 +124,7 @@ class Pass:
     points: Mapping[Expr, Expr] = field(default_factory=dict)
     #: It is compiled once more for the calls that want all these outputs, and have these options.
     lighter: When | None = None
-    #: The loads that slide with the loop, and the values of tests wherever all those are in range.
+    #: The loads and scatters that slide with it, and what tests give where all those are in range.
     shifts: Mapping[Expr, Shift] = field(default_factory=dict)
     in_range: Mapping[Expr, bool] = field(default_factory=dict)
     #: "forward" or "backward", if a scan runs along it.

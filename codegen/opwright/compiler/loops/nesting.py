@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, combinations, pairwise, takewhile
+from itertools import chain, combinations, pairwise, product, takewhile
 
 from opwright.axes.model import ELLIPSIS
 from opwright.compiler.forms.contract import DOT
@@ -20,7 +20,7 @@ from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.kernel import FormulaKernel, Tuning
 from opwright.compiler.loops.factors import Factors, mergeable, with_one_axis
 from opwright.compiler.loops.pools import pooling_rows_first, with_rows_first
-from opwright.compiler.passes.affine import stepped_in
+from opwright.compiler.passes.affine import longest_axes, stepped_in
 from opwright.compiler.passes.lower import Program
 
 _OTHER_LANES = 3
@@ -122,6 +122,20 @@ def _padded(program: Program) -> set[str]:
     return _indexed(program).difference(*_patterns(program))
 
 
+def _around_windows(program: Program) -> Iterator[tuple[str, str]]:
+    """Yield pairs of an outer and an inner axis, so that the scatter of a window runs along rows."""
+    frame, last = program.typer.frame, {axes[-1] for axes in _patterns(program) if axes}
+    slides = [
+        (long, node.args[1].axes.intersection(node.over[1:]) - {long}, node.over[0] in last)
+        for node in _takes(program)
+        if node.op is not TAKE and len(found := longest_axes(node.args[1], frame)) == 1
+        for long in found
+    ]
+    windows = set[str]().union(*(own for _, own, _ in slides))
+    for long, own, is_along_rows in (each for each in slides if each[1]):
+        yield from product(windows - {long}, [long]) if is_along_rows else product([long], own)
+
+
 def _precedences(program: Program, *, finds_lane: bool) -> Counter[tuple[str, str]]:
     """Return how much it matters that the first axis of each pair lies outside the second."""
     weights, frame = Counter[tuple[str, str]](), program.typer.frame
@@ -135,6 +149,7 @@ def _precedences(program: Program, *, finds_lane: bool) -> Counter[tuple[str, st
             weights.update({(outer, by): weight for axis, by in walks if axis == inner})
         for last in pattern[-1:] * finds_lane:
             weights.update({(a, last): len(pattern) for a in frame.order if a not in pattern})
+    weights.update(dict.fromkeys(_around_windows(program), len(frame.order)))
     return weights
 
 
@@ -323,14 +338,14 @@ def _bundled(program: Program, nesting: Nesting) -> list[Nesting]:
     nodes, reductions = postorder(program.outputs), _reductions(program)
     if [node.op for node in reductions] not in ([SUM], [DOT]):
         return [nesting]
-    (product,) = reductions
-    sides = [n for n in postorder([product]) if n.op is INPUT and nesting.lane in n.axes]
-    free = nesting.loops(axis for each in sides for axis in product.axes - each.axes)[-2:]
+    (total,) = reductions
+    sides = [n for n in postorder([total]) if n.op is INPUT and nesting.lane in n.axes]
+    free = nesting.loops(axis for each in sides for axis in total.axes - each.axes)[-2:]
     is_plain = (
-        nesting.lane in product.over
+        nesting.lane in total.over
         and len(free) == 2
         and not any(each.axes >= {*free} for each in sides)
-        and nesting.rank(free[1]) < min(map(nesting.rank, nesting.loops(product.over)))
+        and nesting.rank(free[1]) < min(map(nesting.rank, nesting.loops(total.over)))
         and not any(nesting.loops(axes_with(Role.INDEXED, node)) for node in nodes)
         and sum(node.op.cost for node in nodes if node.axes) <= _BUNDLED_COST
     )

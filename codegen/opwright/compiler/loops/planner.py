@@ -71,14 +71,16 @@ class Planner(ABC):
         found = {test: self.schedule.elements.masks.edge(test, True) for test in loop.varying}
         return {test: edge for test, edge in found.items() if edge and edge.axis == loop.axis}
 
+    def _sliding(self, loop: Loop) -> dict[Expr, Shift | None]:
+        return {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
+
     def _shifts(self, loop: Loop) -> dict[Expr, Shift]:
         def as_long(node: Expr) -> Expr:
             return self.schedule.program.typer.lower(fn.TO_LONG(node))
 
-        found = {node: shift_of(node, loop.axis) for node in loop.varying if node.op is LOAD}
         return {
-            load: at._replace(step=as_long(at.step), offset=as_long(at.offset))
-            for load, at in found.items()
+            node: at._replace(step=as_long(at.step), offset=as_long(at.offset))
+            for node, at in self._sliding(loop).items()
             if at
         }
 

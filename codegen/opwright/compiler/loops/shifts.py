@@ -1,4 +1,4 @@
-"""Finds the loads that slide along a tensor with a loop, as those of a window do."""
+"""Finds the loads and the scatters that slide along a tensor with a loop, as those of a window do."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,7 +22,16 @@ def shift_of(load: Expr, lane: str) -> Shift | None:
     moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
     if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
         return None
-    axis, clamped = moving[0]
+    return _shift(*moving[0], lane)
+
+
+def shift_of_sums(scatter: Expr, lane: str) -> Shift | None:
+    """The same for where a scatter adds its terms."""
+    axis, *summed = scatter.over
+    return _shift(axis, scatter.args[1], lane) if lane in summed and lane != axis else None
+
+
+def _shift(axis: str, clamped: Expr, lane: str) -> Shift | None:
     if clamped.op is not fn.MAXIMUM or clamped.args[0].op is not fn.MINIMUM:
         return None  # or else `Elements.clamped` has made it
     line = stepped_in(position := clamped.args[0].args[0], lane)

@@ -9,7 +9,7 @@ from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.ir.dtypes import DTYPES
 from opwright.compiler.ir.expr import Expr, postorder
 from opwright.compiler.loops.schedule import Loop, Schedule, steps_in
-from opwright.compiler.loops.shifts import shift_of
+from opwright.compiler.loops.shifts import shift_of, shift_of_sums
 from opwright.compiler.loops.steps import Reduce, Step, Store
 
 _ACCUMULATOR_BYTES = 4
@@ -124,5 +124,6 @@ def single_moves(schedule: Schedule) -> int:
             reads = ([n for n in postorder(load.args[1:]) if n.op is LOAD] for load in loads)
             count += sum(any(loop.axis in each.axes for each in own) for own in reads)
             scatters = (s for s in loop.steps if isinstance(s, Reduce) and s.is_scatter)
-            count += 3 * sum(loop.axis in step.values[1].axes for step in scatters)
+            moving = (s.node for s in scatters if loop.axis in s.values[1].axes)
+            count += 3 * sum(not shift_of_sums(node, loop.axis) for node in moving)
     return count

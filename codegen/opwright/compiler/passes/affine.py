@@ -5,6 +5,7 @@ from typing import NamedTuple
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.leaves import constant, index
 from opwright.compiler.ir.expr import Expr
+from opwright.compiler.ir.frame import Frame
 from opwright.compiler.ir.primitive import Primitive
 
 NO_OFFSET, UNIT_STEP = constant(0), constant(1)
@@ -52,3 +53,21 @@ def stepped_in(node: Expr, axis: str) -> tuple[Expr, Expr] | None:
     factors = moving.args if moving.op is fn.MULTIPLY else (moving, UNIT_STEP)
     steps = (step for own, step in (factors, factors[::-1]) if own is index(axis))
     return next(((step, offset) for step in steps if axis not in step.axes), None)
+
+
+def longest_axes(position: Expr, frame: Frame) -> list[str]:
+    """Of the axes that move a position evenly, guess those along which its window slides.
+
+    The others are the window's own. An output's gradient lacks them, and a weight has fewer dims.
+    """
+
+    def length(axis: str) -> tuple[bool, int]:
+        given = (
+            (name.endswith("_grad") and name in frame.inputs, len(axes))
+            for name, axes in {**frame.inputs, **frame.outputs}.items()
+            if axis in axes
+        )
+        return max(given, default=(False, 0))
+
+    even = [a for a in sorted(position.axes) if affine_in(position, a) or stepped_in(position, a)]
+    return [axis for axis in even if length(axis) == max(map(length, even))]

@@ -84,6 +84,15 @@ class StepWriter:
         self.shifted[name := self._named(memory, text)] = None
         return name
 
+    def _shifted_sums(self, scatter: Expr) -> str:
+        (axis, _, step, offset), sizes = self._shifts[scatter], self._context.sizes
+        memory = self._context.buffers[scatter]
+        passes = " * ".join(sizes[a] for a in scatter.over[1:] if a != self._block.lane) or "1"
+        distance = self._outer.number(offset), sizes[axis], self._outer.number(step), passes
+        line = f"{memory.name}.line({self._block.positions(memory, {axis: 'kAlong'})})"
+        self.shifted[name := self._named(memory, f"{line}.shifted({', '.join(distance)})")] = None
+        return name
+
     def _at_lanes(self) -> str:
         assert self._block.lane
         return f"{self._block.loops[self._block.lane]}, lanes"
@@ -222,6 +231,8 @@ class StepWriter:
             words = ", ".join(map(string_literal, (step.index.subject, step.index.axis)))
             size, lanes = self._context.sizes[step.index.axis], "lanes" if block.lane else "kFirst"
             return [f"check_index({lanes}, {texts[0]}, {texts[1]}, {size}, {words});"]
+        if isinstance(step, Reduce) and step.node in self._shifts:
+            return [f"{self._shifted_sums(step.node)}.add({self._at_lanes()}, {texts[0]});"]
         accumulator = self._accumulators[step]
         target = accumulator.target(self._outer, block) if block.lane else ""
         if target and isinstance(step, Reduce) and step.is_scatter:

@@ -3,6 +3,7 @@
 
 #include <opwright/tensor/compensated.h>
 #include <opwright/tensor/temporaries.h>
+#include <opwright/tensor/windows.h>
 
 namespace opwright::tensor {
 
@@ -42,7 +43,22 @@ class Grouping {
   int64_t size_, count_ = 0;
 };
 
-// Or else each term is added in memory. Each sum has its error `gap` elements on.
+// Or else each term is added in memory. Each sum has its error `gap` elements on, which a sum of
+// at most so many terms does without.
+inline constexpr int64_t kFewTerms = 32;
+
+template <typename Real>
+C10_ALWAYS_INLINE void add_to_one(Real* sum, int64_t gap, Real term) {
+  // As vectors, since scalars would branch on whether a sum is still zero.
+  Floats<Real> total(sum[0]), lost(sum[gap]);
+  add_compensated(total, lost, Floats<Real>(term));
+  sum[0] = first_of(total);
+  sum[gap] = first_of(lost);
+}
+
+template <typename Real>
+struct SlidingSums;
+
 template <typename Real>
 struct SumLine : Line<Real, Real> {
   int64_t gap;
@@ -55,6 +71,66 @@ struct SumLine : Line<Real, Real> {
     add_compensated(sum, lost, value);
     this->store(i, lanes, sum);
     errors.store(i, lanes, lost);
+  }
+
+  // Each of so many `passes` gives a sum one term, unless the step is 0.
+  C10_ALWAYS_INLINE SlidingSums<Real> shifted(int64_t offset, int64_t size, int64_t step,
+                                              int64_t passes) const {
+    return {Line<Real, Real>::shifted(offset, size, step), gap, passes <= kFewTerms && step != 0};
+  }
+};
+
+// A dense line of sums that slides with a loop, as the gradient of a window does.
+template <typename Real>
+struct SlidingSums : Stepped<Line<Real, Real>> {
+  using Base = Stepped<Line<Real, Real>>;
+  using Base::kWidth, Base::line, Base::offset, Base::size, Base::step;
+
+  int64_t gap;
+  bool has_few_terms;
+
+  template <typename All, bool kHasUnitSteps>
+  C10_ALWAYS_INLINE void add(int64_t i, InRange<All, kHasUnitSteps>,
+                             const Floats<Real>& value) const {
+    using Bits = Native<Real, kWidth>;
+    const auto terms = same_bits<Bits>(value);
+    if (kHasUnitSteps || step == 1) {
+      add_adjacent(i + offset, value);
+    } else if (const int64_t at = i * step + offset; step == 2) {
+      add_adjacent(at, same_bits<Floats<Real>>(shuffled<Interleaved<0>>(terms, Bits{})));
+      add_adjacent(at + kWidth, same_bits<Floats<Real>>(shuffled<Interleaved<1>>(terms, Bits{})));
+    } else if (has_few_terms) {
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kWidth; ++lane) {
+        sums()[at + lane * step] += terms[lane];
+      }
+    } else {
+      add(i, Whole{}, value);
+    }
+  }
+
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add(int64_t i, Lanes lanes, const Floats<Real>& value) const {
+    Real terms[kWidth];
+    value.store(terms);
+    add_each(sums(), size, has_few_terms ? 0 : gap, i * step + offset, step, terms,
+             count_of<Real>(lanes));
+  }
+
+ private:
+  C10_ALWAYS_INLINE Real* sums() const { return reinterpret_cast<Real*>(line.first); }
+
+  C10_ALWAYS_INLINE void add_adjacent(int64_t at, const Floats<Real>& terms) const {
+    has_few_terms ? line.store(at, Whole{}, line.load(at, Whole{}) + terms)
+                  : SumLine<Real>{line, gap}.add(at, Whole{}, terms);
+  }
+
+  __attribute__((noinline)) static void add_each(Real* sums, int64_t size, int64_t gap, int64_t at,
+                                                 int64_t step, const Real* terms, int count) {
+    for (int lane = 0; lane < count; ++lane, at += step) {
+      Real* const sum = sums + std::max<int64_t>(std::min(at, size - 1), 0);
+      gap ? add_to_one(sum, gap, terms[lane]) : void(*sum += terms[lane]);
+    }
   }
 };
 
@@ -74,20 +150,15 @@ struct Sums : Tensor<Real, Real, kAxes> {
     const int count = count_of<Real>(lanes);
 #pragma GCC unroll 1
     for (int lane = 0; lane < count; ++lane) {
-      Real* const sum = reinterpret_cast<Real*>(this->find(lane, at...));
-      // As vectors, since scalars would branch on whether a sum is still zero.
-      Floats<Real> total(sum[0]), lost(sum[gap]);
-      add_compensated(total, lost, Floats<Real>(values[lane]));
-      sum[0] = first_of(total);
-      sum[gap] = first_of(lost);
+      add_to_one(reinterpret_cast<Real*>(this->find(lane, at...)), gap, values[lane]);
     }
   }
 
-  // For a scatter of so many `terms` in all. A few of them need no compensation.
+  // For a scatter of so many `terms` in all.
   template <typename Lanes, typename... At>
   C10_ALWAYS_INLINE void scatter_of(int64_t terms, Lanes lanes, const Floats<Real>& value,
                                     const At&... at) const {
-    if (terms > 32) {
+    if (terms > kFewTerms) {
       return scatter(lanes, value, at...);
     }
     Real values[kLanes<Real>];
