@@ -226,6 +226,21 @@ def _windows() -> Iterator[Case]:
     )
 
 
+def _indices() -> Iterator[Case]:
+    yield Case(
+        "scales by index // 128",
+        _OPS["group_scale"],
+        lambda x, scale: x * scale.repeat_interleave(128, 1),
+        lambda make: [make(1024, 4096), make(1024, 32)],
+    )
+    yield Case(
+        "table[i, j]",
+        _OPS["lookup"],
+        lambda table, i, j: table[i, j],
+        lambda make: [make(256, 4096), make.integers(256, 2**20), make.integers(4096, 2**20)],
+    )
+
+
 def _merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:
     lse = torch.logaddexp(a_lse, b_lse)
     merged = a * (a_lse - lse).exp()[..., None] + b * (b_lse - lse).exp()[..., None]
@@ -311,7 +326,15 @@ _PRODUCTS = [
 ]
 
 CASES = [
-    *(*_tables(), *_layouts(), *_dequantising(), *_masks(), *_windows(), *_short_rows()),
+    *(
+        *_tables(),
+        *_layouts(),
+        *_dequantising(),
+        *_masks(),
+        *_windows(),
+        *_indices(),
+        *_short_rows(),
+    ),
     *(*_functions(), *_quantised_products(), *_PRODUCTS),
 ]
 

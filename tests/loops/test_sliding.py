@@ -15,7 +15,7 @@ from opwright.compiler.loops.schedule import schedule_of
 from opwright.project import open_project
 from opwright.runtime.library import kernel_sources
 from opwright.runtime.planning.nestings import NestingPicker
-from support.nested import assert_rounds_from_float64
+from support.nested import assert_exact_gradients, assert_rounds_from_float64
 from support.on_host import load_emulated
 from support.projects import run_cli, write_project
 
@@ -138,21 +138,11 @@ def test_a_pool_of_any_shape(sliding, width):
         assert torch.equal(sliding.pool(x, *shape), functional.max_pool2d(x, *shape))
 
 
-def assert_same_gradients(op, plain, *given):
-    """With whole numbers as gradients and factors, every sum is exact."""
-    leaves = [each.requires_grad_() for each in given]
-    found, expected = op(*leaves), plain(*leaves)
-    grad = torch.randint_like(expected, -9, 10)
-    pairs = zip(*(torch.autograd.grad(y, leaves, grad) for y in (found, expected)), strict=True)
-    assert torch.equal(found, expected)
-    assert all(torch.equal(*pair) for pair in pairs)
-
-
 @pytest.mark.parametrize("width", [2, 3, 6])
 def test_the_gradient_of_a_pool(sliding, width):
     for stride, dilation, columns in product([1, 2, 3], [1, 2], [17, 131]):
         shape = {"width": width, "stride": stride, "padding": width // 2, "dilation": dilation}
-        assert_same_gradients(
+        assert_exact_gradients(
             partial(sliding.pool, **shape),
             lambda x, shape=shape: functional.max_pool2d(x, *shape.values()),
             torch.randperm(2 * 19 * columns).view(2, 19, columns).float(),
@@ -172,12 +162,12 @@ def test_the_gradient_of_a_window_with_any_step(sliding, taps, step):
 
         given = (torch.randint(-9, 10, (2, each)).float() for each in (size, taps))
         op = partial(sliding.strided, count=70, step=step, first=first)
-        assert_same_gradients(op, plain, *given)
+        assert_exact_gradients(op, plain, *given)
 
 
 def test_the_gradient_of_a_moving_maximum(sliding):
     plain = lambda x: functional.max_pool1d(x[None], 11, 1)[0]  # noqa: E731
-    assert_same_gradients(partial(sliding.moving_max, w=11), plain, torch.randperm(999).float())
+    assert_exact_gradients(partial(sliding.moving_max, w=11), plain, torch.randperm(999).float())
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

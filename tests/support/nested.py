@@ -67,3 +67,13 @@ def assert_rounds_from_float64(ours, reference, inputs, dtype, roundings=1):
     for actual, expected in pairs:
         largest = max(1.0, expected.double().abs().max().item()) if expected.numel() else 1.0
         assert_same(actual.to(expected.dtype), expected, rtol=0, atol=roundings * unit * largest)
+
+
+def assert_exact_gradients(op, plain, *given):
+    """With whole numbers as gradients and factors, every sum is exact."""
+    leaves = [each.requires_grad_() for each in given]
+    found, expected = op(*leaves), plain(*leaves)
+    grad = torch.randint_like(expected, -9, 10)
+    pairs = zip(*(torch.autograd.grad(y, leaves, grad) for y in (found, expected)), strict=True)
+    assert torch.equal(found, expected)
+    assert all(torch.equal(*pair) for pair in pairs)

@@ -252,6 +252,27 @@
       out = mean(take(rows, 2 * index(j) + index(s), over=w), over=(r, s))
   backward : auto
 
+# Indices
+
+- op : group_scale
+  args : (Tensor x, Tensor scale)
+  output : Tensor(out)
+  infer_meta :
+    axes : "m n, m g -> m n"
+  kernel :
+    expr : x * take(scale, index(n) // 128, over=g)
+  backward : auto
+
+- op : lookup
+  args : (Tensor table, Tensor i, Tensor j)
+  output : Tensor(out)
+  infer_meta :
+    axes : "h w, t, t -> t"
+    dtypes : {i : int64, j : int64}
+  kernel :
+    expr : take(take(table, i, over=h), j, over=w)
+  backward : auto
+
 # Slow functions, and a table
 
 - op : elu

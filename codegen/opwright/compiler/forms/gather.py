@@ -5,7 +5,7 @@ Each of them indexes the axis `over[0]`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from opwright.compiler.forms.leaves import (
     index,
     size,
 )
+from opwright.compiler.forms.points import points_along
 from opwright.compiler.forms.reductions import (
     AMAX,
     AMIN,
@@ -244,11 +245,51 @@ class Scatter(_Indexing, Accumulating):
             term = loops.at(value, along, loops.clamped(source, along), source)
             term = fn.WHERE(_is_within(source, constant(0), size(along)), term, op.nothing(kind))
             return loops.accumulated(op, loops.typed(term), [a for a in summed if a != along])
-        position, kept = loops.clamped(position, axis), value.axes.difference(summed)
+        return self._placed(node, value, {axis: loops.clamped(position, axis)}, summed, loops)
+
+    def _placed(
+        self,
+        node: Expr,
+        value: Expr,
+        places: Mapping[str, Expr],
+        summed: Sequence[str],
+        loops: Elements,
+    ) -> Expr:
+        """A term that counts at one position along another axis goes there too, as for `x[i, j]`."""
+        others = value.axes.difference(summed, places, *(each.axes for each in places.values()))
+        for axis in loops.nesting.loops(others) if self.reducer is SUM else ():
+            points = points_along(value, axis)
+            if points and all(
+                at.axes.isdisjoint(places) and at.axes & {*summed} for _, at in points
+            ):
+                parts = []
+                for term, given in points:
+                    there = loops.at(loops.typed(term), axis, at := loops.clamped(given, axis))
+                    parts.append(self._placed(node, there, {**places, axis: at}, summed, loops))
+                return reduce(fn.ADD, parts)
+        if len(places) == 1:
+            return self._along(node, value, places[node.over[0]], node.over[0], summed, loops)
+        axes = loops.nesting.ordered(places)
+        flat = " ".join([axes[-1], "with", *axes[:-1]])
+        loops.extents[flat] = loops.typed(count(axes))
+        position = loops.typed(row_major({axis: places[axis] for axis in axes}))
+        found = loops.typed(self._along(node, value, position, flat, summed, loops))
+        return loops.at(found, flat, loops.clamped(row_major({a: index(a) for a in axes}), flat))
+
+    def _along(
+        self,
+        node: Expr,
+        value: Expr,
+        position: Expr,
+        axis: str,
+        summed: Sequence[str],
+        loops: Elements,
+    ) -> Expr:
+        kind, kept = loops.kind_of(value), value.axes.difference(summed)
         has_lines = loops.nesting.loops(kept | {axis})[-1] != axis
         pays_on_cpu = loops.nesting.is_tuned and has_lines and kind == Kind.FLOATING
         if (loops.nesting.on_gpu or pays_on_cpu) and position.axes.issubset(summed):
-            return GROUPS.reduced(node, value, position, loops.nesting.ordered(summed), loops)
+            return GROUPS.reduced(node, value, position, axis, loops.nesting.ordered(summed), loops)
         return loops.load(self(value, position, over=(axis, *summed)))
 
     def to_torch(self, node: Expr, args: list[str]) -> str:
@@ -279,15 +320,21 @@ class _Groups(Accumulating):
         return typer.record(node.with_args(map(typer.position, args)), Kind.INTEGER)
 
     def reduced(
-        self, node: Expr, value: Expr, position: Expr, over: Sequence[str], loops: Elements
+        self,
+        node: Expr,
+        value: Expr,
+        position: Expr,
+        axis: str,
+        over: Sequence[str],
+        loops: Elements,
     ) -> Expr:
         """Return the scatter `node`, as a reduction of the terms that each position gets."""
         assert isinstance(node.op, Scatter)
-        op, axis = node.op.reducer, node.over[0]
+        op = node.op.reducer
         nothing = op.nothing(loops.kind_of(value))
         hit = " ".join([axis, "hit", *over])
         twice = fn.MULTIPLY(constant(2), count(over))  # the sort needs a second copy of the terms
-        loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(size(axis), constant(1)), twice))
+        loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(loops.size(axis), constant(1)), twice))
         groups = interned(self, (position,), name=axis, over=(hit, *over))
         places = index(axis), fn.ADD(index(axis), constant(1)), index(hit)
         start, end, number = (LOAD(groups, each, over=[hit]) for each in places)
@@ -299,7 +346,7 @@ class _Groups(Accumulating):
             value = loops.when_at(value, axis, position)
         is_own = _is_within(index(hit), start, end)
         total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
-        if loops.nesting.on_gpu or loops.is_taken(node, axis):
+        if loops.nesting.on_gpu or axis in loops.extents or loops.is_taken(node, axis):
             loops.read_when_empty.add(hit)
             return total
         # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
@@ -319,6 +366,12 @@ class _Groups(Accumulating):
 
     # Only loops have it.
     parse = vjp = uses = linear_in = axis_role = on_shards = lower = to_torch = Primitive.never
+
+
+def row_major(places: Mapping[str, Expr]) -> Expr:
+    """Return the number of the element at these positions, whose slowest axis comes first."""
+    first, *others = places
+    return reduce(lambda n, a: fn.ADD(fn.MULTIPLY(n, size(a)), places[a]), others, places[first])
 
 
 def _is_within(position: Expr, start: Expr, end: Expr) -> Expr:

@@ -7,11 +7,10 @@ position finds the last value that goes there, and takes that.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import TYPE_CHECKING
 
 from opwright.compiler.forms import functions as fn
-from opwright.compiler.forms.gather import SCATTER_MAX, TAKE, read_position
+from opwright.compiler.forms.gather import SCATTER_MAX, TAKE, read_position, row_major
 from opwright.compiler.forms.leaves import INPUT, constant, index, size
 from opwright.compiler.forms.reductions import used_inside
 from opwright.compiler.ir.expr import Expr, interned, postorder
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 def _number(axes: Sequence[str]) -> Expr:
     """Return the number of each value, in row-major order."""
-    return reduce(lambda n, a: fn.ADD(fn.MULTIPLY(n, size(a)), index(a)), axes, constant(0))
+    return row_major({axis: index(axis) for axis in axes}) if axes else constant(0)
 
 
 def _last(node: Expr) -> Expr:

@@ -190,7 +190,8 @@ class CpuPlanner(Planner):
             shared, tables = self._shared.setdefault(inner, {}), dict[tuple[str, ...], list[Expr]]()
             for node in shared_values(self.schedule, loops, shared, is_inner=is_inner):
                 axes = tuple(each.axis for each in loops if each.axis in node.axes)
-                shared[node] = Line("shared", axes)
+                is_integer = self.schedule.program.typer.kind_of(node) == Kind.INTEGER
+                shared[node] = Line("shared", axes, is_integer)
                 tables.setdefault(axes, []).append(node)
             for axes, nodes in tables.items():
                 lines = {node: shared[node] for node in nodes}

@@ -172,7 +172,7 @@ class Elements:
 
     def clamped(self, position: Expr, axis: str) -> Expr:
         """An index that `where` leaves unused may be anything, but it is still read."""
-        last = fn.SUBTRACT(size(axis), constant(1))
+        last = fn.SUBTRACT(self.size(axis), constant(1))
         return self.typed(fn.MAXIMUM(fn.MINIMUM(position, last), constant(0)))
 
     def parts(self, value: Expr, axes: Sequence[str]) -> list[Expr]:

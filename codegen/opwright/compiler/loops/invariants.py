@@ -7,6 +7,7 @@ from opwright.compiler.forms.leaves import INPUT
 from opwright.compiler.forms.reductions import is_source, parts_along
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.loops.schedule import WORTH_KEEPING, Loop, Path, Schedule, cost_of
+from opwright.compiler.loops.shifts import computed_along, follows_lane, shift_of, shift_of_sums
 from opwright.compiler.loops.steps import Reduce
 
 # In additions. Below this, reading a value from a buffer saves nothing.
@@ -20,6 +21,18 @@ def _is_dear(schedule: Schedule, node: Expr, lane: str) -> bool:
     converts = any(len(schedule.frame.words(each.name)) > 1 for each in tensors)
     is_shuffled = any(schedule.nesting.interlaced(each.over, lane) > 2 for each in tensors)
     return converts or is_shuffled or cost_of(parts) >= _WORTH_SHARING
+
+
+def _uneven_positions(loop: Loop) -> set[Expr]:
+    """Return the positions of a pass that no data moves and that do not slide, as `n // g`."""
+    lane = loop.axis
+    loads = (n for n in loop.varying if n.op is LOAD and computed_along(n, lane))
+    sums = (s.node for s in loop.steps if isinstance(s, Reduce) and s.is_scatter)
+    nodes = [
+        *(each for each in loads if not shift_of(each, lane)),
+        *(each for each in sums if not shift_of_sums(each, lane)),
+    ]
+    return {at for node in nodes for at in node.args[1:] if follows_lane(at, lane)}
 
 
 def row_values(schedule: Schedule, rows: Loop) -> list[Expr]:
@@ -48,11 +61,10 @@ def row_values(schedule: Schedule, rows: Loop) -> list[Expr]:
     return found if not rows.bounds and all(each.is_innermost for each in rows.loops) else []
 
 
-def _is_worth_a_table(schedule: Schedule, node: Expr, loops: Path) -> bool:
+def _fits_a_table(schedule: Schedule, node: Expr, loops: Path) -> bool:
     """The table must be one line, or no larger than a tensor."""
     own = node.axes.intersection(each.axis for each in loops)
-    fits = len(own) == 1 or any(own.issubset(axes) for axes in schedule.frame.inputs.values())
-    return fits and any(e.op.cost >= WORTH_KEEPING for e in parts_along([node], loops[-1].axis))
+    return len(own) == 1 or any(own.issubset(axes) for axes in schedule.frame.inputs.values())
 
 
 def shared_values(
@@ -65,19 +77,22 @@ def shared_values(
     """
     around, inner, found = loops[0], loops[-1], list[Expr]()
     unfinished = {step.node for step in around.steps if isinstance(step, Reduce)}
+    positions = {each for each in _uneven_positions(inner) if not schedule.demand(each)}
 
     def stops(node: Expr) -> bool:
         if is_source(node) or inner.axis not in node.axes:
             return True
         if node in known or node in schedule.kept[inner]:
             return True
-        if around.axis in node.axes or schedule.program.typer.kind_of(node) != Kind.FLOATING:
+        if around.axis in node.axes:
             return False
-        is_worthwhile = (
-            _is_dear(schedule, node, inner.axis)
-            if is_inner and len(loops) == 2
-            else _is_worth_a_table(schedule, node, loops)
-        )
+        if schedule.program.typer.kind_of(node) != Kind.FLOATING:
+            is_worthwhile = node in positions and _fits_a_table(schedule, node, loops)
+        elif is_inner and len(loops) == 2:
+            is_worthwhile = _is_dear(schedule, node, inner.axis)
+        else:
+            is_slow = any(e.op.cost >= WORTH_KEEPING for e in parts_along([node], inner.axis))
+            is_worthwhile = is_slow and _fits_a_table(schedule, node, loops)
         if is_worthwhile and unfinished.isdisjoint(postorder([node])):
             found.append(node)
             return True

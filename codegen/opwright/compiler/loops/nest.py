@@ -40,6 +40,7 @@ class Line:
 
     purpose: str
     axes: tuple[str, ...]
+    holds_integers: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from opwright.compiler.forms import functions as fn
+from opwright.compiler.forms.gather import LOAD
 from opwright.compiler.forms.leaves import CONSTANT, size
+from opwright.compiler.forms.reductions import parts_along
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.passes.affine import stepped_in
 
@@ -18,11 +20,26 @@ class Shift(NamedTuple):
     offset: Expr
 
 
-def shift_of(load: Expr, lane: str) -> Shift | None:
+def _one_line(load: Expr, lane: str) -> tuple[str, Expr] | None:
+    """If all lanes read from one line, return its axis and their position along it."""
     moving = [pair for pair in zip(load.over, load.args[1:], strict=True) if lane in pair[1].axes]
-    if len(moving) != 1 or lane in load.args[0].axes.difference(load.over):
-        return None
-    return _shift(*moving[0], lane)
+    is_one = len(moving) == 1 and lane not in load.args[0].axes.difference(load.over)
+    return moving[0] if is_one else None
+
+
+def shift_of(load: Expr, lane: str) -> Shift | None:
+    return (line := _one_line(load, lane)) and _shift(*line, lane)
+
+
+def follows_lane(position: Expr, lane: str) -> bool:
+    """Whether no data moves it along the lane, so that neighbours usually stay neighbours."""
+    return lane in position.axes and not any(e.op is LOAD for e in parts_along([position], lane))
+
+
+def computed_along(load: Expr, lane: str) -> str:
+    """Return the axis of the one line in which it reads at positions that follow the lane."""
+    line = _one_line(load, lane)
+    return line[0] if line and follows_lane(line[1], lane) else ""
 
 
 def shift_of_sums(scatter: Expr, lane: str) -> Shift | None:

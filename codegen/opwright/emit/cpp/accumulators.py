@@ -7,6 +7,7 @@ from opwright.compiler.forms.gather import GROUPS, LOAD, SCATTER_ADD, SCATTER_MA
 from opwright.compiler.forms.reductions import CENTRE, SUM
 from opwright.compiler.ir.expr import Expr, Kind
 from opwright.compiler.ir.primitive import Primitive, Role, axes_with
+from opwright.compiler.loops.shifts import follows_lane
 from opwright.compiler.loops.steps import Reduce
 from opwright.emit.cpp.blocks import LANE_TYPES, Block, Context
 
@@ -147,6 +148,10 @@ class Accumulator:
             )
             arguments = f"{'lanes' if lane else 'kFirst'}, {value}, {places}"
             if self._is_compensated and self._context.schedule.nesting.is_tuned:
+                if lane and lane in node.over[1:] and follows_lane(node.args[1], lane):
+                    line = block.positions(memory, {node.over[0]: "kAlong"})
+                    at = f"Long({block.position(node.args[1])})"
+                    return f"{memory.name}.line({line}).add_near({at}, lanes, {value});"
                 return f"{memory.name}.scatter_of({self._product(node.over[1:])}, {arguments});"
             return f"{memory.name}.scatter({arguments});"
         is_placed = not self._step.is_serial and axes_with(Role.INDEXED, node)

@@ -17,6 +17,7 @@ from opwright.compiler.loops.masks import Bound
 from opwright.compiler.loops.nest import When
 from opwright.compiler.loops.planner import Planner
 from opwright.compiler.loops.schedule import Schedule
+from opwright.compiler.loops.shifts import computed_along
 from opwright.compiler.loops.tiles import tile_of
 from opwright.emit.cpp.spelling import CppStatements, Namer, axis_word
 from opwright.emit.cpp.uniforms import Uniforms
@@ -186,7 +187,10 @@ class Block(CppStatements):
         if node in self.context.schedule.names:
             return self.context.schedule.names[node]
         if node.op is LOAD:
-            return f"{node.args[0].name or self.context.memory(node.args[0]).name}_value"
+            source = node.args[0]
+            return (
+                f"{source.name if source.op is INPUT else self.context.memory(source).name}_value"
+            )
         return f"{axis_word(node.over[0])}_index" if node.op is INDEX else "t"
 
     def positions(self, memory: Memory, given: Mapping[str, str], lane: str = "") -> str:
@@ -231,9 +235,14 @@ class Block(CppStatements):
         if self.lane not in node.axes:
             return f"{memory.name}.at({self.positions(memory, given)})"
         assert self.lane
-        return (
-            f"{memory.name}.gather(lanes, {self.positions(memory, given, self.index(self.lane))})"
-        )
+        places = self.positions(memory, given, self.index(self.lane))
+        is_float = self._typer.kind_of(node) == Kind.FLOATING
+        is_on_cpu = isinstance(self.context.planner, CpuPlanner)
+        if not (is_float and is_on_cpu and (axis := computed_along(node, self.lane))):
+            return f"{memory.name}.gather(lanes, {places})"
+        line = f"{memory.name}.line({self.positions(memory, given | {axis: 'kAlong'})})"
+        near = f"{line}, {self.context.sizes[axis]}, Long({given[axis]})"
+        return f"{memory.name}.gather_near(lanes, {near}, {places})"
 
     def _spell(self, node: Expr) -> str:
         if node.op is LOAD:

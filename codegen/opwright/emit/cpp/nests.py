@@ -93,8 +93,10 @@ class NestWriter(ABC):
             match statement:
                 case Let(values):
                     block.bind(values)
-                case Line(purpose, axes):
-                    type_ = f"Temporary<Real, Real, {len(axes)}>"
+                case Line(purpose, axes, holds_integers):
+                    type_ = (
+                        f"Temporary<Real, {'int64_t' if holds_integers else 'Real'}, {len(axes)}>"
+                    )
                     _, self._lines[statement] = block.buffer(type_, purpose, axes)
                 case Allocate(step, when):
                     self._accumulators[step].allocate(block, test(when))

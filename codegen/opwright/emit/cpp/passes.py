@@ -90,7 +90,7 @@ class StepWriter:
         passes = " * ".join(sizes[a] for a in scatter.over[1:] if a != self._block.lane) or "1"
         distance = self._outer.number(offset), sizes[axis], self._outer.number(step), passes
         line = f"{memory.name}.line({self._block.positions(memory, {axis: 'kAlong'})})"
-        self.shifted[name := self._named(memory, f"{line}.shifted({', '.join(distance)})")] = None
+        self.shifted[name := self._named(memory, f"{line}.sliding({', '.join(distance)})")] = None
         return name
 
     def _at_lanes(self) -> str:
@@ -288,7 +288,9 @@ class StepWriter:
         for node, memory in reads.items():
             text = f"{self.line(memory, {})}.load({self._at_lanes()})"
             guarded = self._context.if_used(node, text)
-            block.known[node] = block.define("Float", block.name_for(node), guarded)
+            type_ = block.type_of(node)
+            typed = f"Int({guarded})" if type_ == "Int" else guarded
+            block.known[node] = block.define(type_, block.name_for(node), typed)
         for scan in (scans := scans_among(steps)):
             self._advance(scan, [*(v for s in steps if s is not scan for v in s.values), *keeps])
         steps = {step: when for step, when in steps.items() if step not in scans}

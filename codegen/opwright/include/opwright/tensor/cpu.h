@@ -10,6 +10,7 @@
 #include <opwright/forms/scans.h>
 #include <opwright/tensor/columns.h>
 #include <opwright/tensor/deviations.h>
+#include <opwright/tensor/division.h>
 #include <opwright/tensor/scatter.h>
 #include <opwright/tensor/windows.h>
 #include <opwright/vector_skips.h>

@@ -190,6 +190,27 @@ struct Integers {
 #undef OPWRIGHT_BY_PART
 };
 
+template <typename Real>
+C10_ALWAYS_INLINE bool are_zero(const Longs<Real>& x) {
+  const auto is_set = (x.parts[0] | x.parts[Longs<Real>::kParts - 1]) != 0;
+  return !any_lane(same_bits<Floats<Real>>(is_set));
+}
+
+// Each lane takes the one that its number names.
+template <typename Real>
+C10_ALWAYS_INLINE Floats<Real> permuted(Floats<Real> x, const Ints<Real>& numbers) {
+  const auto given = same_bits<Native<Real, kLanes<Real>>>(x);
+#ifdef __clang__
+  auto result = given;
+  for (int lane = 0; lane < kLanes<Real>; ++lane) {
+    result[lane] = given[numbers[lane]];
+  }
+  return same_bits<Floats<Real>>(result);
+#else
+  return same_bits<Floats<Real>>(__builtin_shuffle(given, numbers.parts[0]));
+#endif
+}
+
 template <typename Real, typename Int>
 C10_ALWAYS_INLINE Floats<Real> to_floats(const Integers<Real, Int>& x) {
   if constexpr (sizeof(Real) == 4) {  // AVX2 converts no wider integers
@@ -206,16 +227,6 @@ C10_ALWAYS_INLINE Floats<Real> to_floats(const Integers<Real, Int>& x) {
 }  // namespace opwright::tensor
 
 namespace opwright::math {
-
-#define OPWRIGHT_BY_LANE(name)                                                             \
-  template <typename Real, typename Int, typename V = tensor::Integers<Real, Int>>         \
-  C10_ALWAYS_INLINE V name(tensor::Integers<Real, Int> x, tensor::Integers<Real, Int> y) { \
-    return V::by_lane(x, y, [](Int a, Int b) { return name(a, b); });                      \
-  }
-OPWRIGHT_BY_LANE(floor_divide)
-OPWRIGHT_BY_LANE(fmod)
-OPWRIGHT_BY_LANE(remainder)
-#undef OPWRIGHT_BY_LANE
 
 template <typename Real, typename Int, typename V = tensor::Integers<Real, Int>>
 C10_ALWAYS_INLINE V minimum(tensor::Integers<Real, Int> x, tensor::Integers<Real, Int> y) {

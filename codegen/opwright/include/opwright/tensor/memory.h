@@ -125,6 +125,22 @@ class Tensor {
     return As::load(values);
   }
 
+  // The same for floats that all lie at `wanted` in one line of this `size`, and seldom far apart.
+  // One vector of memory then holds them all.
+  template <typename Lanes, typename... At>
+  C10_ALWAYS_INLINE Value gather_near(Lanes lanes, const OwnLine& own, int64_t size,
+                                      const Longs<Real>& wanted, const At&... at) const {
+    if constexpr (std::is_base_of_v<Whole, Lanes>) {
+      constexpr int kWidth = kLanes<Real>;
+      const int64_t first = std::min(std::min(wanted[0], wanted[kWidth - 1]), size - kWidth);
+      const Longs<Real> distance = wanted - Longs<Real>(first);
+      if (C10_LIKELY(own.is_dense && first >= 0 && are_zero(distance & Longs<Real>(-kWidth)))) {
+        return permuted(own.load(first, Whole{}), Ints<Real>(distance));
+      }
+    }
+    return gather(lanes, at...);
+  }
+
  protected:
   template <typename... At>
   static constexpr int along() {

@@ -73,10 +73,48 @@ struct SumLine : Line<Real, Real> {
     errors.store(i, lanes, lost);
   }
 
+  // For positions that are often all the same, or adjacent.
+  template <typename Lanes>
+  C10_ALWAYS_INLINE void add_near(const Longs<Real>& at, Lanes lanes,
+                                  const Floats<Real>& value) const {
+    using Long = Longs<Real>;
+    const int64_t start = at[0], last = kLanes<Real> - 1;
+    const bool is_whole = count_of<Real>(lanes) > last, is_line = is_whole && this->is_dense;
+    if (is_whole && are_zero(at - Long(start))) {
+      const auto terms = same_bits<Native<Real, kLanes<Real>>>(value);
+      add_at(start, folded(terms, [](auto a, auto b) { return a + b; })[0]);
+    } else if (is_line && are_zero(at - Long::from(start))) {
+      add(start, Whole{}, value);
+    } else if (is_line && are_zero(at + Long::from(-start))) {
+      add(start - last, Whole{}, permuted(value, Ints<Real>(last) - Ints<Real>::from(0)));
+    } else {
+      add_runs(*this, at, count_of<Real>(lanes), value);
+    }
+  }
+
   // Each of so many `passes` gives a sum one term, unless the step is 0.
-  C10_ALWAYS_INLINE SlidingSums<Real> shifted(int64_t offset, int64_t size, int64_t step,
+  C10_ALWAYS_INLINE SlidingSums<Real> sliding(int64_t offset, int64_t size, int64_t step,
                                               int64_t passes) const {
     return {Line<Real, Real>::shifted(offset, size, step), gap, passes <= kFewTerms && step != 0};
+  }
+
+ private:
+  C10_ALWAYS_INLINE void add_at(int64_t at, Real term) const {
+    add_to_one(reinterpret_cast<Real*>(this->first + at * this->stride), gap, term);
+  }
+
+  __attribute__((noinline)) static void add_runs(SumLine line, Longs<Real> given, int count,
+                                                 Floats<Real> value) {
+    int64_t at[kLanes<Real>];
+    Real terms[kLanes<Real>], run = 0;
+    given.store(at);
+    value.store(terms);
+    for (int lane = 0; lane < count; ++lane) {
+      run += terms[lane];
+      if (lane + 1 == count || at[lane + 1] != at[lane]) {
+        line.add_at(at[lane], std::exchange(run, 0));
+      }
+    }
   }
 };
 
