@@ -132,17 +132,20 @@ class Warp:
             own = self._active.sum() if places is None else len(set(places[self._active].tolist()))
             self.issued.bytes += width * own
             self.issued.wide_bytes += width * own * (width == 16)
-        if not is_load:
-            return None
-        target = instruction.operands[0]
-        if instruction.name != "LDG" or places is None or not self._are_indices(places, width):
-            return self._write(target, None, max(width // 4, 1))
+        if is_load and instruction.name == "LDG" and self._are_indices(places, width):
+            self._load_indices(instruction.operands[0], places, width)
+        elif is_load:
+            self._write(instruction.operands[0], None, max(width // 4, 1))
+
+    def _load_indices(self, target, places, width):
         for start in range(0, width, 8):
             own = zip((places + start).tolist(), self._active, strict=True)
             value = [ctypes.c_int64.from_address(at).value if on else 0 for at, on in own]
             self._write(_after(target, start // 4), np.array(value), 2)
 
     def _are_indices(self, places, width):
+        if places is None:
+            return False
         first = int(places[self._active.argmax()])
         return width == 8 or (width == 16 and any(first in each for each in self._indices))
 

@@ -255,7 +255,7 @@ class Scatter(_Indexing, Accumulating):
         summed: Sequence[str],
         loops: Elements,
     ) -> Expr:
-        """A term that counts at one position along another axis goes there too, as for `x[i, j]`."""
+        """A term that counts at one position of another axis goes there too, as for `x[i, j]`."""
         others = value.axes.difference(summed, places, *(each.axes for each in places.values()))
         for axis in loops.nesting.loops(others) if self.reducer is SUM else ():
             points = points_along(value, axis)

@@ -25,7 +25,7 @@ def _is_zero(node: Expr) -> bool:
 
 
 def points_along(value: Expr, axis: str) -> list[tuple[Expr, Expr]]:
-    """Return terms whose sum it is, each with the one position where it is not zero, or else none."""
+    """Return terms whose sum it is, each with the one position where it is not zero, if it can."""
     if value.op is fn.ADD:
         first, second = (points_along(each, axis) for each in value.args)
         return [*first, *second] if first and second else []

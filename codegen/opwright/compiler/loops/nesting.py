@@ -123,7 +123,7 @@ def _padded(program: Program) -> set[str]:
 
 
 def _around_windows(program: Program) -> Iterator[tuple[str, str]]:
-    """Yield pairs of an outer and an inner axis, so that the scatter of a window runs along rows."""
+    """Yield pairs of an outer and an inner axis, so that a window's scatter runs along rows."""
     frame, last = program.typer.frame, {axes[-1] for axes in _patterns(program) if axes}
     slides = [
         (long, node.args[1].axes.intersection(node.over[1:]) - {long}, node.over[0] in last)

@@ -1,4 +1,4 @@
-"""Finds the loads and the scatters that slide along a tensor with a loop, as those of a window do."""
+"""Finds the loads and scatters that move along a tensor with a loop, as those of a window do."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -123,19 +123,19 @@ struct FloatingFormula {
         const Float x_grad_sum2 = total_of(x_grad_sum_merged2);
         const Float x_grad_sum3 = total_of(x_grad_sum_merged3);
         team::barrier();
-        const Float t = sum / Float(n_count);
-        const Float scale = math::rsqrt(mean + Float(eps));
-        const Float t2 = scale * scale;
-        const Float t3 = t2 * scale;
-        const Float t4 = Float(-0.5) * x_grad_sum;
-        const Float t5 = t * t4;
-        const Float t6 = t5 * scale * scale;
-        const Float t7 = (has_x_grad_grad ? t5 * t2 + t6 + t6 + x_grad_sum2 : Float(-0.0));
-        const Float t8 = Float(-0.5) * (t7 + (has_weight_grad_grad ? x_grad_sum3 : Float(-0.0)));
-        const Float t9 = t * t3 * Float(-0.5);
-        const Float t10 = t4 * t3 / Float(n_count);
-        const Float t11 = t8 * t3 / Float(n_count);
-        if (grid.runs(1)) {
+        if (grid.runs(1) && ((wants_weight_grad && has_x_grad_grad) || wants_x_grad || wants_out_grad_grad)) {
+          const Float t = sum / Float(n_count);
+          const Float scale = math::rsqrt(mean + Float(eps));
+          const Float t2 = scale * scale;
+          const Float t3 = t2 * scale;
+          const Float t4 = Float(-0.5) * x_grad_sum;
+          const Float t5 = t * t4;
+          const Float t6 = t5 * scale * scale;
+          const Float t7 = (has_x_grad_grad ? t5 * t2 + t6 + t6 + x_grad_sum2 : Float(-0.0));
+          const Float t8 = Float(-0.5) * (t7 + (has_weight_grad_grad ? x_grad_sum3 : Float(-0.0)));
+          const Float t9 = t * t3 * Float(-0.5);
+          const Float t10 = t4 * t3 / Float(n_count);
+          const Float t11 = t8 * t3 / Float(n_count);
           const auto x_line = x.line(rest, kAlong);
           const auto x_grad_grad_line = x_grad_grad.line(rest, kAlong);
           const auto out_grad_line = out_grad.line(rest, kAlong);
@@ -197,7 +197,7 @@ struct FloatingFormula {
       if (grid.is_split) x_grad_sum_parts3.allocate(device, grid.tiles.size, 1, rest_size);
       weight_grad_sum_parts.allocate(device, (wants_weight_grad && has_x_grad_grad) ? grid.pieces : 0, 1, n_size);
       if ((wants_weight_grad && has_x_grad_grad)) weight_grad_sum_parts.reserve(grid, grid.tile_width);
-      launch_phases<1>(device, *this, {true, true}, grid);
+      launch_phases<1>(device, *this, {true, (wants_weight_grad && has_x_grad_grad) || wants_x_grad || wants_out_grad_grad}, grid);
     }
     if (wants_weight_grad) {
       Grid grid(device, {.width = n_size, .cut = Cut::kMerge, .merged = weight_grad_sum_parts.parts()}, kLanes<Real>);
