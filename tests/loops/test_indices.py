@@ -64,6 +64,17 @@ SPEC = """
     dtypes : [float32]
   backward : auto
 
+- op : weighted
+  args : (Tensor x, Tensor i, Tensor j, Tensor weight)
+  output : Tensor(out)
+  infer_meta :
+    axes : "h w, t, t, t -> t"
+    dtypes : {i : int64, j : int64}
+  kernel :
+    expr : take(take(x, i, over=h, fill=1), j, over=w, fill=1) * weight
+    dtypes : [float32]
+  backward : auto
+
 - op : confusion
   args : (Tensor a, Tensor b, int p, int q)
   output : Tensor(out)
@@ -148,6 +159,18 @@ def test_the_gradient_of_nested_takes(indices):
         lambda x: x[b, i, j] * 2 - x[b, i, k],
         whole(2, 6, 21),
     )
+
+
+@pytest.mark.parametrize("shape", [(0, 100_000), (100_000, 0), (3, 4)])
+def test_nested_takes_beyond_the_ends_of_a_table(indices, shape):
+    i, j = torch.randint(-1, 5, (50,)), torch.randint(-1, 5, (50,)) * (1 + shape[1] // 5)
+
+    def plain(x, weight):
+        padded = functional.pad(x, (1, 1, 1, 1), value=1)
+        return padded[i.clamp(max=shape[0]) + 1, j.clamp(-1, shape[1]) + 1] * weight
+
+    found = lambda x, weight: indices.weighted(x, i, j, weight)  # noqa: E731
+    assert_exact_gradients(found, plain, whole(*shape), whole(50))
 
 
 @pytest.mark.parametrize("nesting", [1, 2, 3])

@@ -21,21 +21,18 @@ from opwright.compiler.forms.leaves import (
     index,
     size,
 )
-from opwright.compiler.forms.points import points_along
 from opwright.compiler.forms.reductions import (
     AMAX,
     AMIN,
     SUM,
     Accumulating,
     Reducer,
-    count,
     is_computed,
     used_inside,
 )
 from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, Kind, interned
 from opwright.compiler.ir.primitive import Groups, Primitive, Role, traced
-from opwright.compiler.passes.affine import affine_in, longest_axes
 
 if TYPE_CHECKING:
     from opwright.compiler.loops.elements import Elements
@@ -82,7 +79,7 @@ class _Take(_Indexing):
         value, position = call.value_along(axes := call.over(2, "fill")), call.value(1)
         taken = call.blame(self(value, position, over=axes), 1)  # only the index can be ill-typed
         if fill := call.option("fill"):
-            return fn.WHERE(_is_within(position, constant(0), size(*axes)), taken, fill)
+            return fn.WHERE(is_within(position, constant(0), size(*axes)), taken, fill)
         if position.op is fn.NEGATIVE and position.args[0].op is CONSTANT:
             hint = f"to count from the end, write `size({axes[0]}) - 1`"
             raise call.mistake(
@@ -223,74 +220,10 @@ class Scatter(_Indexing, Accumulating):
         looped = [each for each in summed if each not in loops.counts]
         pairs = zip(loops.unrolled([value, position], summed), loops.exists(summed), strict=True)
         parts = (
-            fn.WHERE(exists, self._in_loops(node, term, at, looped, loops), nothing)
+            fn.WHERE(exists, loops.scattered(node, term, at, looped), nothing)
             for (_, (term, at)), exists in pairs
         )
         return reduce(op.combine, parts)
-
-    def _in_loops(
-        self, node: Expr, value: Expr, position: Expr, summed: Sequence[str], loops: Elements
-    ) -> Expr:
-        """Where it can, each position fetches its own terms, so that threads share no memory."""
-        op, kind, axis = self.reducer, loops.kind_of(value), node.over[0]
-        if not summed:
-            return loops.typed(fn.WHERE(fn.EQUAL(index(axis), position), value, op.nothing(kind)))
-        # Solved for a window's own axis, each position would look through a whole row of terms.
-        longest = {*longest_axes(position, loops.frame), axis}.intersection(summed)
-        lines = {each: line for each in longest if (line := affine_in(position, each))}
-        if axis in lines or (lines and axis not in summed and lines.keys() == longest):
-            along = axis if axis in lines else loops.nesting.ordered(lines)[-1]
-            sign, offset = lines[along]
-            source = loops.typed(fn.SUBTRACT(*(index(axis), offset)[::sign]))
-            term = loops.at(value, along, loops.clamped(source, along), source)
-            term = fn.WHERE(_is_within(source, constant(0), size(along)), term, op.nothing(kind))
-            return loops.accumulated(op, loops.typed(term), [a for a in summed if a != along])
-        return self._placed(node, value, {axis: loops.clamped(position, axis)}, summed, loops)
-
-    def _placed(
-        self,
-        node: Expr,
-        value: Expr,
-        places: Mapping[str, Expr],
-        summed: Sequence[str],
-        loops: Elements,
-    ) -> Expr:
-        """A term that counts at one position of another axis goes there too, as for `x[i, j]`."""
-        others = value.axes.difference(summed, places, *(each.axes for each in places.values()))
-        for axis in loops.nesting.loops(others) if self.reducer is SUM else ():
-            points = points_along(value, axis)
-            if points and all(
-                at.axes.isdisjoint(places) and at.axes & {*summed} for _, at in points
-            ):
-                parts = []
-                for term, given in points:
-                    there = loops.at(loops.typed(term), axis, at := loops.clamped(given, axis))
-                    parts.append(self._placed(node, there, {**places, axis: at}, summed, loops))
-                return reduce(fn.ADD, parts)
-        if len(places) == 1:
-            return self._along(node, value, places[node.over[0]], node.over[0], summed, loops)
-        axes = loops.nesting.ordered(places)
-        flat = " ".join([axes[-1], "with", *axes[:-1]])
-        loops.extents[flat] = loops.typed(count(axes))
-        position = loops.typed(row_major({axis: places[axis] for axis in axes}))
-        found = loops.typed(self._along(node, value, position, flat, summed, loops))
-        return loops.at(found, flat, loops.clamped(row_major({a: index(a) for a in axes}), flat))
-
-    def _along(
-        self,
-        node: Expr,
-        value: Expr,
-        position: Expr,
-        axis: str,
-        summed: Sequence[str],
-        loops: Elements,
-    ) -> Expr:
-        kind, kept = loops.kind_of(value), value.axes.difference(summed)
-        has_lines = loops.nesting.loops(kept | {axis})[-1] != axis
-        pays_on_cpu = loops.nesting.is_tuned and has_lines and kind == Kind.FLOATING
-        if (loops.nesting.on_gpu or pays_on_cpu) and position.axes.issubset(summed):
-            return GROUPS.reduced(node, value, position, axis, loops.nesting.ordered(summed), loops)
-        return loops.load(self(value, position, over=(axis, *summed)))
 
     def to_torch(self, node: Expr, args: list[str]) -> str:
         return traced("scatter", (self.reducer.name,), *args, node.over)
@@ -319,41 +252,6 @@ class _Groups(Accumulating):
     def infer(self, node: Expr, args: list[Expr], typer: Typer) -> Expr:
         return typer.record(node.with_args(map(typer.position, args)), Kind.INTEGER)
 
-    def reduced(
-        self,
-        node: Expr,
-        value: Expr,
-        position: Expr,
-        axis: str,
-        over: Sequence[str],
-        loops: Elements,
-    ) -> Expr:
-        """Return the scatter `node`, as a reduction of the terms that each position gets."""
-        assert isinstance(node.op, Scatter)
-        op = node.op.reducer
-        nothing = op.nothing(loops.kind_of(value))
-        hit = " ".join([axis, "hit", *over])
-        twice = fn.MULTIPLY(constant(2), count(over))  # the sort needs a second copy of the terms
-        loops.extents[hit] = loops.typed(fn.ADD(fn.ADD(loops.size(axis), constant(1)), twice))
-        groups = interned(self, (position,), name=axis, over=(hit, *over))
-        places = index(axis), fn.ADD(index(axis), constant(1)), index(hit)
-        start, end, number = (LOAD(groups, each, over=[hit]) for each in places)
-        for each in reversed(over):
-            place = loops.typed(number if each == over[0] else fn.REMAINDER(number, size(each)))
-            value, position = (loops.at(part, each, place) for part in (value, position))
-            number = fn.FLOOR_DIVIDE(number, size(each))
-        if position.axes:
-            value = loops.when_at(value, axis, position)
-        is_own = _is_within(index(hit), start, end)
-        total = loops.load(op(fn.WHERE(is_own, value, nothing), over=[hit]))
-        if loops.nesting.on_gpu or axis in loops.extents or loops.is_taken(node, axis):
-            loops.read_when_empty.add(hit)
-            return total
-        # Most rows of a table get no term. As a bound, that lets a store write plain zeros.
-        line = loops.first_joined(loops.nesting.loops(total.axes)[-1])
-        length = fn.WHERE(fn.LESS(start, end), size(line), constant(0))
-        return fn.WHERE(fn.LESS(index(line), length), total, nothing)
-
     def start(self, kind: Kind) -> Any:
         return ()
 
@@ -374,7 +272,7 @@ def row_major(places: Mapping[str, Expr]) -> Expr:
     return reduce(lambda n, a: fn.ADD(fn.MULTIPLY(n, size(a)), places[a]), others, places[first])
 
 
-def _is_within(position: Expr, start: Expr, end: Expr) -> Expr:
+def is_within(position: Expr, start: Expr, end: Expr) -> Expr:
     return fn.AND(fn.GREATER_EQUAL(position, start), fn.LESS(position, end))
 
 

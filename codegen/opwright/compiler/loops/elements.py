@@ -18,6 +18,7 @@ from opwright.compiler.forms.stack import STACK
 from opwright.compiler.ir.expr import Expr, postorder, substitute
 from opwright.compiler.loops.masks import Masks
 from opwright.compiler.loops.nesting import Nesting, bundle_of, lane_group
+from opwright.compiler.loops.scatters import Scattering
 from opwright.compiler.passes.affine import affine_in
 from opwright.compiler.passes.lower import Program
 
@@ -164,6 +165,9 @@ class Elements:
                 moved = LOAD(node.args[0], *places.values(), over=tuple(places))
             new[node] = self.renamed(node, moved)
         return new.get(root, root)
+
+    def scattered(self, node: Expr, value: Expr, position: Expr, summed: Sequence[str]) -> Expr:
+        return Scattering(node, summed, self.kind_of(value), self).of(value, position)
 
     def is_taken(self, node: Expr, axis: str) -> bool:
         """Whether the formula reads `node` at positions along `axis`."""

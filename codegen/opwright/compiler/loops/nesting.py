@@ -128,7 +128,8 @@ def _around_windows(program: Program) -> Iterator[tuple[str, str]]:
     slides = [
         (long, node.args[1].axes.intersection(node.over[1:]) - {long}, node.over[0] in last)
         for node in _takes(program)
-        if node.op is not TAKE and len(found := longest_axes(node.args[1], frame)) == 1
+        if node.op is not TAKE
+        and len(found := longest_axes(node.args[1], node.over[1:], frame)) == 1
         for long in found
     ]
     windows = set[str]().union(*(own for _, own, _ in slides))

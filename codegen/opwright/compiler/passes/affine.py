@@ -1,5 +1,6 @@
 """Finds the integers that go up or down evenly along an axis."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opwright.compiler.forms import functions as fn
@@ -55,7 +56,11 @@ def stepped_in(node: Expr, axis: str) -> tuple[Expr, Expr] | None:
     return next(((step, offset) for step in steps if axis not in step.axes), None)
 
 
-def longest_axes(position: Expr, frame: Frame) -> list[str]:
+def _is_even(position: Expr, axis: str) -> bool:
+    return bool(affine_in(position, axis) or stepped_in(position, axis))
+
+
+def longest_axes(position: Expr, among: Iterable[str], frame: Frame) -> list[str]:
     """Of the axes that move a position evenly, guess those along which its window slides.
 
     The others are the window's own. An output's gradient lacks them, and a weight has fewer dims.
@@ -69,5 +74,5 @@ def longest_axes(position: Expr, frame: Frame) -> list[str]:
         )
         return max(given, default=(False, 0))
 
-    even = [a for a in sorted(position.axes) if affine_in(position, a) or stepped_in(position, a)]
+    even = [a for a in sorted(position.axes.intersection(among)) if _is_even(position, a)]
     return [axis for axis in even if length(axis) == max(map(length, even))]
