@@ -2,7 +2,7 @@
 #pragma once
 
 #include <opwright/forms/philox.h>
-#include <opwright/tensor/integers.h>
+#include <opwright/tensor/division.h>
 
 namespace opwright::math {
 namespace philox {
