@@ -170,6 +170,8 @@ def _losses(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     )
     old, reference, advantage = (make(*shape) / 8 for shape in ([rows, classes],) * 2 + ([rows],))
     mask = other > -1
+    # On this grid no ratio is near a clip, where one rounding would decide the gradient.
+    old, log_p = ((each * 1024).round() / 1024 for each in (old, x / 8))
 
     def grpo_loss(log_p: Tensor) -> Tensor:
         ratio, drift, gain = (
@@ -181,7 +183,7 @@ def _losses(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
         return ((0.1 * (drift.exp() - drift - 1) - clipped) * mask).to(log_p.dtype)
 
     ours = partial(ops.grpo_loss, advantage=advantage, mask=mask, old=old, reference=reference)
-    yield Contest("grpo_loss", partial(ours, beta=0.1), grpo_loss, [x / 8])
+    yield Contest("grpo_loss", partial(ours, beta=0.1), grpo_loss, [log_p])
 
 
 def training_contests(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
