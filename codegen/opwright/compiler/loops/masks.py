@@ -166,7 +166,7 @@ class Masks:
         return fn.DIVIDE(found, count(sorted(over))) if op is MEAN else found
 
     def _changes_nothing(self, term: Expr, op: Reducer) -> bool:
-        """Only on a GPU does an integer count, which sorts the terms of their scatters too."""
+        """An integer counts only on a GPU, since only there are its scatters sorted."""
         if self._loops.nesting.on_gpu and self._loops.kind_of(term) == Kind.INTEGER:
             return (term.args[0] if term.op is fn.TO_LONG else term) is op.nothing(Kind.INTEGER)
         return _is_identity(term, op)

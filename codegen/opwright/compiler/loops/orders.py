@@ -40,7 +40,7 @@ def _orders(grid: Grid, load: Expr) -> Iterator[RowOrder]:
 
 
 def order_of(grid: Grid) -> RowOrder | None:
-    """Only a stage whose rows share no result and no scratch may take them in another order."""
+    """Rows that share a result, or take turns in a `topk`, keep their own order."""
     schedule = grid.schedule
     if grid.shared or grid.ranking or grid.merges or not grid.rows:
         return None

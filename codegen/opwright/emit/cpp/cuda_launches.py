@@ -126,11 +126,9 @@ class LaunchWriter:
                 )
         numbers = ", ".join(str(self._planner.grids.index(grid) + 1) for grid in launch)
         phases = f"{{{', '.join(self._phases(first))}}}" * (first.cut is Cut.PHASES)
-        selection = ranking.rows if (ranking := self._ranking(first)) else ""
-        function = (
-            f"launch_{'ranking' if selection else 'phases' if phases else 'stages'}<{numbers}>"
-        )
-        block.lines.append(call(function, "device, *this", phases, selection, *names) + ";")
+        ranked = ranking.rows if (ranking := self._ranking(first)) else ""
+        function = f"launch_{'ranking' if ranked else 'phases' if phases else 'stages'}<{numbers}>"
+        block.lines.append(call(function, "device, *this", phases, ranked, *names) + ";")
         for step, each in own.items():
             block.lines += each.after_launch(self._wanted(step))
         return block
