@@ -100,6 +100,19 @@ def test_a_label_out_of_range_raises(products, name, wrong, device):
         getattr(products, name)(hidden, weight, label)
 
 
+@pytest.mark.usefixtures("on_cpu")
+def test_an_ignored_label_is_not_checked_on_the_way_to_another_index(products):
+    hidden, weight = (torch.randn(count, 6, dtype=torch.float64) for count in (30, 19))
+    label, classes = torch.arange(30) % 7, torch.tensor([3, 18, 0, 5, 5, 9, 1])
+    own = torch.nn.functional.logsigmoid((hidden * weight[classes[label]]).sum(-1))
+    label[::4], own[::4] = -100, 0
+    assert_same(products.mapped_loss(hidden, weight, label, classes), own)
+    with pytest.raises(IndexError, match="from `label` is 6.*axis `u`"):
+        products.mapped_loss(hidden, weight, label, classes[:6])
+    with pytest.raises(IndexError, match="is 18.*axis `v`"):
+        products.mapped_loss(hidden, weight[:18], label, classes)
+
+
 @pytest.mark.parametrize(("tokens", "width"), [(0, 5), (4, 0)])
 def test_empty_axes(products, tokens, width):
     given = leaf(tokens, width), leaf(19, width), labels(19, tokens)

@@ -14,8 +14,8 @@ from opwright.compiler.blocks.axes import block_axes
 from opwright.compiler.blocks.triangles import triangle_of
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.contract import DOT, is_matrix_product
-from opwright.compiler.forms.gather import TAKE
-from opwright.compiler.forms.leaves import INPUT, SIZE, constant, index, tensor
+from opwright.compiler.forms.gather import REFUSED
+from opwright.compiler.forms.leaves import INPUT, SIZE, tensor
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SUM
 from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
@@ -136,8 +136,7 @@ class _Blocks(Shards):
 
 
 def _check(used: UsedIndex, local: Mapping[Expr, Expr]) -> Expr:
-    taken = TAKE(index(used.axis), local[used.position], over=[used.axis])
-    each = fn.WHERE(local[used.is_wrong], taken, constant(0))
+    each = REFUSED(local[used.is_wrong], local[used.position], over=[used.axis])
     return SUM(each, over=each.axes) if each.axes else each  # so that it takes no memory
 
 

@@ -146,6 +146,22 @@ class _Checked(_Indexing):
         return traced("placed", args[1])
 
 
+class _Refused(_Checked):
+    """The position where its first argument holds, and else 0. Only that index is checked, and
+    none of those from which the two arguments are computed."""
+
+    name = "refused"
+
+    def axes(self, args: Sequence[Expr], over: Sequence[str]) -> frozenset[str]:
+        return args[0].axes | args[1].axes
+
+    def uses(self, node: Expr, used: Expr) -> list[Expr]:
+        return [FALSE, FALSE]
+
+    def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
+        return fn.WHERE(*args, constant(0))
+
+
 def read_position(call: FormCall, position: Expr, axis: str, spread: Sequence[str]) -> Expr:
     """Return where a call sends its terms along `axis`. The terms run along `spread`."""
     # A tensor is known to be a mask by its place in a `where`.
@@ -288,7 +304,7 @@ class _Load(_Indexing):
     parse = vjp = on_shards = lower = to_torch = Primitive.never  # only loops have loads
 
 
-TAKE, CHECKED, GROUPS, LOAD = _Take(), _Checked(), _Groups(), _Load()
+TAKE, CHECKED, REFUSED, GROUPS, LOAD = _Take(), _Checked(), _Refused(), _Groups(), _Load()
 SCATTER_ADD = Scatter("scatter_add", SUM)
 SCATTER_MAX, SCATTER_MIN = Scatter("scatter_max", AMAX), Scatter("scatter_min", AMIN)
 SCATTERS = SCATTER_ADD, SCATTER_MAX, SCATTER_MIN

@@ -29,6 +29,15 @@ def _propagated(
     return found
 
 
+def implies(condition: Expr, test: Expr) -> bool:
+    """Whether its `&` and `|` alone show that `test` holds wherever `condition` does."""
+    enough = {test}
+    for node in postorder([condition], lambda node: node.op not in (fn.AND, fn.OR)):
+        if (any if node.op is fn.AND else all)(arg in enough for arg in node.args):
+            enough.add(node)
+    return condition in enough
+
+
 def conditions_of_use(
     roots: Sequence[Expr], ops: Container[Primitive], typed: Callable[[Expr], Expr]
 ) -> Iterator[tuple[Expr, Expr]]:
@@ -40,7 +49,10 @@ def conditions_of_use(
         pairs = zip(node.args, node.op.uses(node, used), strict=True)
         return (typed(use) if arg in wanted else None for arg, use in pairs)
 
-    found = _propagated(dict.fromkeys(roots, TRUE), nodes, through, lambda a, b: typed(fn.OR(a, b)))
+    def either(a: Expr, b: Expr) -> Expr:
+        return b if implies(a, b) else a if implies(b, a) else typed(fn.OR(a, b))
+
+    found = _propagated(dict.fromkeys(roots, TRUE), nodes, through, either)
     return ((node, found[node]) for node in reversed(nodes) if node.op in ops)
 
 
