@@ -178,6 +178,20 @@ def test_orpo_stays_finite_beside_a_sequence_with_no_labels():
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("lead", [8, 14, 20])
+def test_orpo_keeps_its_digits_for_a_nearly_certain_sequence(lead):
+    label, hidden = torch.tensor([[0], [1]]), torch.tensor([[[1.0, 0]], [[0, lead]]])
+
+    def results(loss, hidden):
+        found = loss(hidden.requires_grad_(), torch.eye(2, dtype=hidden.dtype))
+        return [each.float() for each in (*found, *torch.autograd.grad(found[0], hidden))]
+
+    found = results(partial(op("linear_orpo_loss"), label=label, beta=0.7), hidden.clone())
+    expected = results(lambda *layer: orpo(*scores(layer, label)), hidden.double())
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.long
 def test_kto():
     label, layer, linear_kto_loss = labels(), head(), op("linear_kto_loss")
     is_chosen = torch.tensor([True, False, False, True, True, True])

@@ -106,7 +106,9 @@
   kernel :
     expr : |
       z = dot(hidden, weight, over=k) + bias
-      each = where(label == ignore_index, 0, take(z, label, over=n) - logsumexp(z, over=n))
+      # By its odds against the other classes, a nearly certain token keeps its digits.
+      others = logsumexp(where(index(n) == label, -1e30, z), over=n)
+      each = where(label == ignore_index, 0, logsigmoid(take(z, label, over=n) - others))
       total, length = sum(each, over=s), sum(label != ignore_index, over=s)
       score = total / maximum(length, 1) if average else total
       count = sum(where(index(side) == 0, length, 0), over=(side, b))
