@@ -46,6 +46,11 @@ def calls_in(work, name):
     return sum(event.name == name for event in profile.events())
 
 
+def source_of(name):
+    (source,) = (each for each in kernel_sources("emulated_grids", "cpu") if each.op == name)
+    return "".join(source.files.values())
+
+
 def copies_in(work):
     return calls_in(work, "aten::copy_")
 
@@ -212,6 +217,19 @@ def test_lines_of_bytes(grids, width):
         assert_same(grids.from_bytes(each, scale), each * scale[:, None], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("groups", "width"), [(512, 8), (7, 8), (3, 24), (70, 128), (5, 12), (1, 8), (0, 8), (4, 0)]
+)
+def test_one_pass_runs_through_groups_of_bytes(grids, groups, width):
+    q = torch.randint(-128, 128, (3, groups, 2 * width), dtype=torch.int8)
+    scale, shift = torch.randn(groups, 3).t(), torch.randn(3)
+    factor = (scale + torch.arange(groups) * width)[..., None]
+    for each in (q[..., :width].contiguous(), q[..., width:], q[..., ::2]):
+        expected = each * factor + shift[:, None, None]
+        assert_same(grids.from_groups(each, scale, shift), expected, rtol=0, atol=0)
+    assert "group_size.quotient" in source_of("from_groups")
+
+
 def modulated(x, scale, weight):
     return x * x.square().mean(-1, keepdim=True).rsqrt() * scale[:, None] * weight
 
@@ -265,7 +283,12 @@ def test_sums_of_two_widths_in_an_elementwise_backward(grids):
         assert_alike(grids.affine, plain, [leaf(70, 3, 8), alpha, leaf(3, 8), beta], 1e-4)
 
 
-@pytest.mark.parametrize("sizes", [(2, 5, 3, 37), (1, 150, 2, 16), (3, 1, 1, 300), (2, 0, 2, 8)])
+#: With 8 states or more, the samples share the GPU: 22 teams each, or one.
+CHANNELS = [(2, 5, 3, 37), (1, 150, 2, 16), (3, 1, 1, 300), (2, 0, 2, 8), (0, 2, 8, 8)]
+CHANNELS += [(48, 25, 8, 136), (1100, 2, 8, 136)]
+
+
+@pytest.mark.parametrize("sizes", CHANNELS)
 def test_teams_share_the_channels_of_a_scan_in_its_backward(grids, sizes):
     def plain(u, decay, into, skip):
         states = recurrence(
@@ -276,5 +299,4 @@ def test_teams_share_the_channels_of_a_scan_in_its_backward(grids, sizes):
     b, d, n, t = sizes
     decay = torch.rand(d, n, requires_grad=True)
     assert_alike(grids.scanned_rows, plain, [leaf(b, d, t), decay, leaf(b, n, t), leaf(d)], 2e-4)
-    (source,) = (s for s in kernel_sources("emulated_grids", "cpu") if s.op == "scanned_rows_grad")
-    assert ".kept_rows = b_size, .summed_rows = d_size" in "".join(source.files.values())
+    assert ".kept_rows = b_size, .summed_rows = d_size" in source_of("scanned_rows_grad")

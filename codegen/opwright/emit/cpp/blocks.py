@@ -4,7 +4,7 @@ Every value is a vector. One that does not vary along the innermost loop is the 
 so that it has the same bits wherever it is computed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from opwright.compiler.forms import functions as fn
@@ -77,6 +77,20 @@ class Context:
 
     def if_used(self, node: Expr, text: str) -> str:
         return f"({guard} ? {text} : Float(0))" if (guard := self.guard(node)) else text
+
+    def joining(
+        self, outer: str, inner: str, tensors: Iterable[str], tests: Sequence[str] = ()
+    ) -> Iterator[str]:
+        """Yield the lines that give the inner axis the work of both, if the tensors allow it."""
+        patterns, own = {**self.frame.outputs, **self.frame.inputs}, [*tests]
+        sizes = self.sizes[outer], self.sizes[inner]
+        for name in tensors:
+            place = patterns[name].index(outer)
+            test = f"{self.operands[name]}.continues({place}, {', '.join(sizes)})"
+            own.append(f"(!{self.wants[name]} || {test})" if name in self.wants else test)
+        condition = " &&\n    ".join(own) or "true"
+        yield from f"if ({condition}) {{".splitlines()
+        yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
 
     def memory(self, source: Expr) -> Memory:
         is_tensor = source.op is INPUT

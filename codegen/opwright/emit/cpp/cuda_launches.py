@@ -7,7 +7,7 @@ from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.grids import Cut, Grid, Part
 from opwright.compiler.loops.orders import RowOrder
 from opwright.compiler.loops.schedule import Loop, steps_in
-from opwright.compiler.loops.steps import Overwrite, Step
+from opwright.compiler.loops.steps import Overwrite, Step, scans_among
 from opwright.emit.cpp.blocks import Block, Context
 from opwright.emit.cpp.cuda_accumulators import CudaAccumulator, SharedAccumulator, call
 from opwright.emit.cpp.rankings import CudaRanking
@@ -85,6 +85,7 @@ class LaunchWriter:
         puts = (s for s in steps_in(grid.stage) if isinstance(s, Overwrite) and s.bounds)
         team_size = str(_PUTTING_THREADS) * any(puts)
         loops = (part for part in grid.parts if isinstance(part, Loop))
+        scans = scans_among(grid.reductions)
         fields = {
             "kept_rows": f"{wanted} ? {kept or 1} : 0" if wanted and launch[1:] else kept,
             "summed_rows": self._product(grid.summed),
@@ -95,6 +96,7 @@ class LaunchWriter:
             "has_loops": "true" * any(not each.is_innermost for each in loops),
             "partials": " + ".join(self._partials(grid)),
             "are_of_rows": "true" * any(map(schedule.start_of, grid.shared)),
+            "is_scan_gradient": "true" * (schedule.is_derived and bool(grid.summed and scans)),
             "scratch": " + ".join(term for each in own for term in each.scratch_elements),
             "merged": _largest(parts) if parts and is_first else "",
             "team_size": team_size if is_first else "grid.team_size",

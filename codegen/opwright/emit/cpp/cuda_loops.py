@@ -8,6 +8,7 @@ from opwright.compiler.forms.topk import TOP
 from opwright.compiler.ir.expr import Expr
 from opwright.compiler.loops.cuda import CudaPlanner
 from opwright.compiler.loops.grids import Cut, Grid
+from opwright.compiler.loops.groups import Groups, groups_of
 from opwright.compiler.loops.nest import Barrier, Do, For, If, Pass, Statement
 from opwright.compiler.loops.orders import order_of
 from opwright.compiler.loops.schedule import Loop
@@ -67,6 +68,10 @@ class CudaWriter(NestWriter):
         axes = dict.fromkeys(axis for grid in planner.grids for axis in _divided(grid))
         self._divisors = {axis: namer.fresh(f"{axis_word(axis)}_divisor") for axis in axes}
         self.members = [f"Divisor {name};" for name in self._divisors.values()]
+        self._groups = groups_of(planner)
+        if self._groups:
+            self._group_size = namer.fresh("group_size")
+            self.members.append(f"Divisor {self._group_size};")
         self.members += (line for each in self._own.values() for line in each.members(namer))
         orders = {grid: order_of(grid) for grid in planner.grids}
         self._orders = {
@@ -90,8 +95,25 @@ class CudaWriter(NestWriter):
         launches = LaunchWriter(
             self._context, self._planner, self._own, self._divisors, self._orders
         )
+        run.lines += self._joining(self._groups) if self._groups else ()
         top.enclose("void run(const Device& device) {", launches.write(run))
         return top.lines
+
+    def _joining(self, groups: Groups) -> Iterator[str]:
+        size = self._context.sizes[groups.loop.axis]
+        yield f"{self._group_size} = Divisor({size});"
+        tests = [f"{size} % kLanes<Real> == 0"]
+        yield from self._context.joining(groups.axis, groups.loop.axis, groups.tensors, tests)
+
+    def _begin_turn(self, loop: Pass, block: Block) -> Block:
+        inner = super()._begin_turn(loop, block)
+        if groups := self._groups:
+            loops, axis = inner.loops, groups.axis
+            text = f"{loops[axis]} + {self._group_size}.quotient({loops[loop.axis]})"
+            inner.loops = {**loops, axis: inner.define("int64_t", "group", text)}
+            inner.bind(groups.shared.values)
+            inner.loops = loops
+        return inner
 
     def _locate(self, block: Block, task: str, axes: Sequence[str], *, is_all: bool) -> None:
         """Take the positions along these axes off the number of a task."""
@@ -156,6 +178,8 @@ class CudaWriter(NestWriter):
     def _row(self, grid: Grid, block: Block) -> Block:
         if grid.cut is Cut.PHASES:
             return self._row_in_phases(grid, block)
+        if self._groups:
+            return self._body((self._groups.loop,), block)
         has_shares = bool(self._planner.spread(grid)) and grid.shares_meet
         for statement in self._planner.row(grid):
             if has_shares and isinstance(statement, Barrier):

@@ -67,10 +67,13 @@ class NestWriter(ABC):
             counting = f"{end} - 1; {turn} >= {first}; --{turn}"
         block.enclose(f"for (int64_t {turn} = {counting}) {{", inner)
 
+    def _begin_turn(self, loop: Pass, block: Block) -> Block:
+        return block.inner(loop.axis, is_lane=True)
+
     def _turn(self, loop: Pass, block: Block) -> tuple[Block, StepWriter]:
         limits = {test: block.number(edge.limit) for test, edge in loop.edges.items()}
         points = {test: block.number(position) for test, position in loop.points.items()}
-        inner = block.inner(loop.axis, is_lane=True)
+        inner = self._begin_turn(loop, block)
         for test, position in points.items():
             inner.known[test] = f"only_lane<Real>({position} - {inner.loops[loop.axis]})"
         for test, edge in loop.edges.items():

@@ -114,16 +114,8 @@ def _joins(context: Context) -> Iterator[str]:
     read = {load.args[0].name for step in context.schedule.steps for load in step.loads}
     patterns = {**context.frame.outputs, **context.frame.inputs}
     for outer, inner in context.schedule.joinable.items():
-        sizes = context.sizes[outer], context.sizes[inner]
-        own = {
-            name: f"{context.operands[name]}.continues({axes.index(outer)}, {', '.join(sizes)})"
-            for name, axes in patterns.items()
-            if outer in axes and (name in read or name in context.frame.outputs)
-        }
-        own |= {n: f"(!{context.wants[n]} || {own[n]})" for n in context.wants if n in own}
-        tests = " &&\n    ".join(own.values()) or "true"
-        yield from f"if ({tests}) {{".splitlines()
-        yield from (f"  {sizes[1]} *= std::exchange({sizes[0]}, 1);", "}")
+        used = (name for name in patterns if name in read or name in context.frame.outputs)
+        yield from context.joining(outer, inner, (name for name in used if outer in patterns[name]))
 
 
 def _real(program: Program) -> str:

@@ -70,6 +70,8 @@ struct Work {
   int64_t partials = 0;
   // Whether those belong to kept rows, whose bits must not depend on the number of such rows.
   bool are_of_rows = false;
+  // Whether they are the gradient of what the rows of a scan share, which is exempt from that.
+  bool is_scan_gradient = false;
   // The elements that a team holds for its row.
   int64_t scratch = 0;
   // For `Cut::kMerge`: how many partial results each element has.
@@ -233,6 +235,9 @@ class Grid {
 
   // More pieces hide more latency, but each writes its partial results, which are read again.
   int64_t pieces_for(const Work& work) const {
+    if (work.is_scan_gradient && work.width > 0 && work.partials >= 8 * work.width) {
+      return pieces_in_waves(work);
+    }
     const int64_t threads = std::max<int64_t>(work.are_of_rows ? 1 : kept_rows, 1) * tiles.size;
     const int64_t a_block_each = parts(kProcessors * cuda::kBlockSize, threads * team_size);
     if (8 * work.partials < work.width) {
@@ -242,6 +247,16 @@ class Grid {
     const int64_t terms = work.are_of_rows ? 64 : 32;
     const int64_t most = work.are_of_rows ? parts(summed_rows, 2) : summed_rows;
     return std::min(most, std::clamp(summed_rows / terms, least, 4 * a_block_each));
+  }
+
+  // The partial results are as large as many rows. So there are only as many pieces as fill the
+  // GPU, or fill it a few times if each then still has far more terms than results.
+  int64_t pieces_in_waves(const Work& work) const {
+    const int64_t a_wave = kProcessors * cuda::kBlockSize / team_size;
+    const int64_t kept = std::max<int64_t>(kept_rows * tiles.size, 1);
+    const int64_t terms = 8 * work.partials / work.width;
+    const int64_t waves = std::clamp<int64_t>(kept * summed_rows / (terms * a_wave), 1, 4);
+    return std::min(summed_rows, waves * a_wave / kept);
   }
 
   void count_teams() {
