@@ -14,6 +14,8 @@ from opwright.runtime.calling.values import tensors_in
 from opwright.runtime.planning import block_sizes
 from support.projects import ROOT
 
+# Two runs that are scaled up together must sample alike.
+_ALIKE_BLOCKS = 8
 _COLUMNS = {
     "launches": ("{}", ""),
     "blocks": ("{}", f"{2 * budgets.PROCESSORS}"),
@@ -48,6 +50,7 @@ def _passes(model, case, rows, *, only_shapes=False):
             work,
             only_shapes=only_shapes,
             runs_whole=case.runs_whole,
+            sampled_blocks=_ALIKE_BLOCKS if case.scaled_from else None,
             arguments=tensors_in(arguments),
         )
         return list(filter(case.counts, found))
@@ -68,6 +71,19 @@ def _passes(model, case, rows, *, only_shapes=False):
     return list(zip(passes, case.least_bytes(rows, least), strict=False))
 
 
+def _at_real_size(model, case):
+    if not (rows := case.scaled_from):
+        yield from _passes(model, case, case.rows)
+        return
+    runs = [_passes(model, case, each) for each in (rows, 2 * rows)]
+    real = _passes(model, case, case.rows, only_shapes=True)
+    for (few, _), (more, _), (launches, least) in zip(*runs, real, strict=True):
+        scaled = [a.extended(b, case.rows / rows - 1) for a, b in zip(few, more, strict=True)]
+        main = max(scaled, key=lambda each: each.bytes)
+        assert main.blocks == launches[scaled.index(main)].blocks, "its grid does not grow evenly"
+        yield scaled, least
+
+
 def _kernels(model, case):
     """Return those that its passes launch. One for the sums of long rows replaces its twin."""
     own = [name for name in model.sources if re.fullmatch(case.kernel_pattern(), name)]
@@ -80,7 +96,7 @@ def _report(model, case):
     small = _passes(model, case, few + -few % 4, only_shapes=True)
     has_weight = any(x.requires_grad and x.dim() < 2 for x in tensors_in(_plain(case.arguments(4))))
     missed = 0
-    for number, (launches, least) in enumerate(_passes(model, case, case.rows)):
+    for number, (launches, least) in enumerate(_at_real_size(model, case)):
         cost = budgets.Cost.of(launches, least, small[number][0])
         name = ("forward", "backward")[number]
         most_launches = 1 + number if case.is_norm else None

@@ -77,12 +77,8 @@ _REASONS = {
     ),
     "route .* instructions": "A row has only 256 elements, and is searched once for each choice.",
     "sample forward instructions": "Each tile ranks the best keys of its threads by counting.",
-    "causal_conv .* (instructions|used)": "Each tap is a pass, which reads two packs to shift one.",
+    "causal_conv .* instructions": "Each tap is a pass, which reads two packs to shift one.",
     "selective_scan .* instructions": "Each element has 16 states, and each of those an `exp`.",
-    "selective_scan backward bytes": (
-        "With no atomic additions, each block sums the gradients of `B` and `C` in global memory."
-    ),
-    "from_nvfp4 forward wide": "The 16 values that share a scale take only 64 bits.",
 }
 
 

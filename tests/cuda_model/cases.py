@@ -32,6 +32,8 @@ class Case:
     rereads: tuple = ((), ())
     #: Whether a launch reads positions that an earlier one has found, so that those must finish.
     runs_whole: bool = False
+    #: If even one block is too long to emulate: so many rows and twice as many stand for all.
+    scaled_from: int = 0
 
     def kernel_pattern(self):
         return rf"(_reading_|_keyed_|_(lists|singles|terms)_of_)*{self.op}(_item|_grad)?"
@@ -231,7 +233,7 @@ TRAINING = [
     ),
     Case("unpermute", lambda n: (leaf(8 * n, WIDTH), _routes(n), leaf(n, 8)), runs_whole=True),
     Case("causal_conv", lambda n: (_channels(n), leaf(n // 4, 4), leaf(n // 4)), width=TOKENS),
-    Case("selective_scan", _mamba, width=TOKENS, rows=2048),
+    Case("selective_scan", _mamba, width=TOKENS, rows=4 * 2 * WIDTH, scaled_from=132),
 ]
 # The inner size of a product is small, since the host's BLAS runs it whole. No kernel sees it.
 PRODUCTS = [

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -69,6 +69,11 @@ class Launch:
     instructions: float = 0
     registers: int = 0
 
+    def extended(self, larger, steps):
+        """Return the launch that is so many times as far from this one as `larger` is."""
+        pairs = zip(astuple(self)[1:], astuple(larger)[1:], strict=True)
+        return Launch(self.name, *(round(own + steps * (other - own)) for own, other in pairs))
+
 
 @cache
 def _kernels_in(path):
@@ -98,25 +103,41 @@ def _run(observed, block):
     return count
 
 
-def _traffic(observed, function):
+def _sample(observed, count):
+    """Yield the sectors of `count` blocks, or of enough, each with the keys that are new.
+
+    If the first block shares much with the next ones, the sample goes on, to see how soon other
+    blocks share something else.
+    """
+    seen, sizes, accesses = set(), [], 0
+    for block in _sampled_blocks(observed.blocks)[:count]:
+        own = _run(observed, block)
+        recorded = ctypes.string_at(observed.accesses, own * ACCESS.itemsize)
+        sectors = Sectors(np.frombuffer(recorded, ACCESS)) if own else None
+        new = sectors.keys - seen if sectors else set()
+        yield sectors, new
+        seen |= new
+        sizes.append(len(new))
+        accesses += own
+        is_enough = accesses > _MOST_ACCESSES * (4 if sizes[0] > 2 * sizes[-1] else 1)
+        if is_enough and len(sizes) > 3 and not count:
+            break
+
+
+def _traffic(observed, function, sampled_blocks):
     """Return the bytes that go to or from memory, that are requested, and that are used.
 
-    The first block also fetches what it shares with the next ones, so it stands only for itself.
-    If that is much, the sample goes on, to see how soon other blocks share something else.
+    What several blocks touch stays in L2, and counts for the one that fetches it. So the first
+    block stands only for itself.
     """
-    counts, of_others, accesses = [], set(), 0
-    for block in _sampled_blocks(observed.blocks):
+    sample, counts = list(_sample(observed, sampled_blocks)), []
+    shared = set().union(*(sectors.keys - new for sectors, new in sample if sectors))
+    for sectors, new in sample:
         missed = requested = used = 0
-        if count := _run(observed, block):
-            recorded = ctypes.string_at(observed.accesses, count * ACCESS.itemsize)
-            sectors = Sectors(np.frombuffer(recorded, ACCESS))
-            missed = sectors.missed(_cache_bytes(observed, function), of_others)
+        if sectors:
+            missed = sectors.missed(_cache_bytes(observed, function), shared) + len(new & shared)
             requested, used = sectors.requested()
         counts.append((SECTOR * missed, SECTOR * requested, used))
-        accesses += count
-        shares_much = counts[0][0] > 2 * counts[-1][0]
-        if accesses > _MOST_ACCESSES * (1 + 3 * shares_much) and len(counts) > 3:
-            break
     return counts[0] + np.mean(counts[1:] or counts, axis=0) * (observed.blocks - 1)
 
 
@@ -154,7 +175,7 @@ class Model:
         self.sources = {each.op: each for each in library.kernel_sources(package, "cuda")}
         self._names, self._functions = {}, {}
         self._launches, self._errors, self._indices = [], [], []
-        self._only_shapes = self._runs_whole = False
+        self._only_shapes, self._runs_whole, self._sampled_blocks = False, False, None
         self._observer = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Observed))(self._observe)
 
     def build(self, names):
@@ -180,7 +201,7 @@ class Model:
                 threads = observed.blocks * observed.team_size * observed.teams
                 for block in range(observed.blocks * self._runs_whole * (threads <= _MOST_WHOLE)):
                     _run(observed, block)
-                traffic = _traffic(observed, function)
+                traffic = _traffic(observed, function, self._sampled_blocks)
                 issued = _issued(
                     observed, function, may_end_loops=self._runs_whole, indices=self._indices
                 )
@@ -189,11 +210,13 @@ class Model:
         except Exception as error:  # C++ is the caller
             self._errors.append(error)
 
-    def launches(self, work, *, only_shapes=False, runs_whole=False, arguments=()):
+    def launches(
+        self, work, *, only_shapes=False, runs_whole=False, sampled_blocks=None, arguments=()
+    ):
         """Call `work`, and return its launches. Only with `runs_whole` do small ones finish."""
         longs = (each for each in arguments if each.dtype == torch.int64)
         self._indices = [range(x.data_ptr(), x.data_ptr() + x.nbytes) for x in longs]
-        self._launches, self._errors = [], []
+        self._launches, self._errors, self._sampled_blocks = [], [], sampled_blocks
         self._only_shapes, self._runs_whole = only_shapes, runs_whole
         with torch.profiler.profile(record_shapes=True) as profile:
             work()

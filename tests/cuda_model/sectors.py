@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 
 SECTOR, WARP = 32, 32
-# A sector that a thread has asked for within so many accesses is still on its way, or in L1.
+# What was asked for within so many accesses is still on its way, or in L1.
 _RECENT = 64
 
 ACCESS = np.dtype(
@@ -42,12 +42,24 @@ class Sectors:
         # The threads of a warp make one request for each time that they run an instruction.
         self.instruction = accesses["instruction"][of]
         self.turn = _numbered(thread, accesses["instruction"])[of]
+        self._keys = 2 * self.sector + self.store
+        #: One for each sector that is read, and one for each that is written.
+        self.keys = set(self._keys.tolist())
+
+    def _fresh(self):
+        """Return all but the loads of bytes that the same warp has just loaded."""
+        same = self.thread // WARP, self._keys, self.bytes
+        order = np.lexsort((self.step, *same))
+        return order[self._are_first(order, same) | (self.store[order] == 1)]
+
+    def _are_first(self, order, keys):
+        return _starts(order, *keys) | (np.diff(self.step[order], prepend=0) > _RECENT)
 
     def requested(self):
         """Return how many sectors the warps ask for, and how many of their bytes they use."""
-        own = self.thread, self.sector, self.store
-        order = np.lexsort((self.step, *own))
-        is_new = _starts(order, *own) | (np.diff(self.step[order], prepend=0) > _RECENT)
+        own, fresh = (self.thread, self._keys), self._fresh()
+        order = fresh[np.lexsort([each[fresh] for each in (self.step, *own)])]
+        is_new = self._are_first(order, own)
         first, used = order[is_new], np.bitwise_or.reduceat(self.bytes[order], is_new.nonzero()[0])
         keys = [each[first] for each in (self.sector, self.turn, self.instruction)]
         keys.append(self.thread[first] // WARP)
@@ -55,14 +67,13 @@ class Sectors:
         used = np.bitwise_or.reduceat(used[order], _starts(order, *keys).nonzero()[0])
         return len(used), int(np.unpackbits(used.view(np.uint8)).sum())
 
-    def missed(self, cache_bytes, of_others):
-        """Return the sectors that go to or from memory. Blocks that run side by side share theirs
-        in L2, so those that earlier blocks have put in `of_others` are free."""
-        keys = (2 * self.sector + self.store)[np.argsort(self.step, kind="stable")]
+    def missed(self, cache_bytes, shared):
+        """Return how many sectors go to or from memory, apart from the `shared` keys."""
+        keys = self._keys[np.argsort(self.step, kind="stable")]
         keys = keys[np.diff(keys, prepend=-1) != 0].tolist()
         cache, room, count = OrderedDict(), cache_bytes // SECTOR, 0
         for key in keys:
-            if key in of_others:
+            if key in shared:
                 continue
             sector, is_store = divmod(key, 2)
             is_written = cache.pop(sector, None)
@@ -70,5 +81,4 @@ class Sectors:
             cache[sector] = bool(is_store or is_written)
             if len(cache) > room:
                 cache.popitem(last=False)
-        of_others.update(keys)
         return count
