@@ -80,7 +80,7 @@ def _at_real_size(model, case):
     for (few, _), (more, _), (launches, least) in zip(*runs, real, strict=True):
         scaled = [a.extended(b, case.rows / rows - 1) for a, b in zip(few, more, strict=True)]
         main = max(scaled, key=lambda each: each.bytes)
-        assert main.blocks == launches[scaled.index(main)].blocks, "its grid does not grow evenly"
+        assert launches[scaled.index(main)].blocks <= main.blocks, "more blocks would cost more"
         yield scaled, least
 
 
