@@ -139,6 +139,20 @@ def test_dpo():
     assert_twins(ours, plain, near_the_policy(layer, label), *layer)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("bias", "label"),
+    [([0, 0, -torch.inf], [0, 2]), ([0, 0, -torch.inf], [2, 0]), ([-3e38] * 3, [0, 1])],
+)
+def test_dpo_with_classes_that_are_ruled_out(bias, label):
+    bias, label = torch.tensor(bias), torch.tensor(label)
+    log_p = bias.log_softmax(0)[label]
+    found = op("linear_dpo_loss")(
+        torch.zeros(2, 1, 2), torch.zeros(3, 2), label[:, None], None, bias
+    )
+    torch.testing.assert_close(found, (-functional.logsigmoid(0.1 * margins(log_p))[0], log_p))
+
+
 def cpo(total, _, nll):
     return logistic(0.1 * margins(total), 0.2) + nll, total.detach()
 

@@ -107,7 +107,7 @@
     expr : |
       z = dot(hidden, weight, over=k) + bias
       # By its odds against the other classes, a nearly certain token keeps its digits.
-      others = logsumexp(where(index(n) == label, -1e30, z), over=n)
+      others = logsumexp(where(index(n) == label, detach(z - abs(z)) - 200, z), over=n)
       each = where(label == ignore_index, 0, logsigmoid(take(z, label, over=n) - others))
       total, length = sum(each, over=s), sum(label != ignore_index, over=s)
       score = total / maximum(length, 1) if average else total
@@ -119,7 +119,7 @@
   args : (Tensor margin, float smoothing)
   output : Tensor(loss)
   kernel :
-    expr : smoothing * margin - logsigmoid(margin)
+    expr : (0 if smoothing == 0 else smoothing * margin) - logsigmoid(margin)
 
 - op : linear_dpo_loss
   doc : "`nll_weight` scales the mean cross entropy of the chosen tokens."
@@ -138,7 +138,8 @@
     expr : |
       score, nll = score_pairs(hidden, weight, label, bias, false, ignore_index)
       chosen, rejected = unstack(score - detach(reference), over=side)
-      loss = mean(logistic_loss(beta * (chosen - rejected), smoothing), over=b) + nll_weight * nll
+      pairs = mean(logistic_loss(beta * (chosen - rejected), smoothing), over=b)
+      loss = pairs if nll_weight == 0 else pairs + nll_weight * nll
       log_p = detach(score)
   backward : auto
 
@@ -168,8 +169,8 @@
     expr : |
       score, nll = score_pairs(hidden, weight, label, bias, true, ignore_index)
       chosen, rejected = unstack(score, over=side)
-      margin = beta * (chosen - rejected) - gamma
-      loss = mean(logistic_loss(margin, smoothing), over=b) + nll_weight * nll
+      pairs = mean(logistic_loss(beta * (chosen - rejected) - gamma, smoothing), over=b)
+      loss = pairs if nll_weight == 0 else pairs + nll_weight * nll
       log_p = detach(score)
   backward : auto
 
