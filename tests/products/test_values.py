@@ -107,9 +107,9 @@ def test_an_ignored_label_is_not_checked_on_the_way_to_another_index(products):
     own = torch.nn.functional.logsigmoid((hidden * weight[classes[label]]).sum(-1))
     label[::4], own[::4] = -100, 0
     assert_same(products.mapped_loss(hidden, weight, label, classes), own)
-    with pytest.raises(IndexError, match="from `label` is 6.*axis `u`"):
+    with pytest.raises(IndexError, match=r"from `label` is 6.*axis `u`"):
         products.mapped_loss(hidden, weight, label, classes[:6])
-    with pytest.raises(IndexError, match="is 18.*axis `v`"):
+    with pytest.raises(IndexError, match=r"is 18.*axis `v`"):
         products.mapped_loss(hidden, weight[:18], label, classes)
 
 
