@@ -33,9 +33,12 @@ def _holds_bytes(name: str, frame: Frame) -> bool:
 
 def groups_of(planner: CudaPlanner) -> Groups | None:
     schedule, frame = planner.schedule, planner.schedule.frame
-    match [(grid, *planner.row(grid)) for grid in planner.grids]:
-        case [(grid, nest.Let() as shared, nest.Pass() as loop)] if grid.cut is Cut.TILES:
-            axes = (*grid.kept[1:][-1:], loop.axis)
+    if [grid.cut for grid in planner.grids] != [Cut.TILES]:
+        return None
+    (grid,) = planner.grids
+    match planner.row(grid):
+        case (nest.Let() as shared, nest.Pass() as loop) if len(grid.kept) > 1:
+            axes = grid.kept[-1], loop.axis
         case _:
             return None
     if not {ELLIPSIS, *schedule.extents, *schedule.joinable}.isdisjoint(axes):

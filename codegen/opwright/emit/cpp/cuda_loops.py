@@ -69,9 +69,8 @@ class CudaWriter(NestWriter):
         self._divisors = {axis: namer.fresh(f"{axis_word(axis)}_divisor") for axis in axes}
         self.members = [f"Divisor {name};" for name in self._divisors.values()]
         self._groups = groups_of(planner)
-        if self._groups:
-            self._group_size = namer.fresh("group_size")
-            self.members.append(f"Divisor {self._group_size};")
+        self._group_size = namer.fresh("group_size") if self._groups else ""
+        self.members += [f"Divisor {self._group_size};"] * bool(self._groups)
         self.members += (line for each in self._own.values() for line in each.members(namer))
         orders = {grid: order_of(grid) for grid in planner.grids}
         self._orders = {
