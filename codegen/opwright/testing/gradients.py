@@ -197,11 +197,22 @@ def _slope_error(subject: Subject, call: Function, sample: Sample, name: str, or
     return ""
 
 
+def _detaching(subject: Subject, sample: Sample) -> Function:
+    """Return the op, with each output detached that its formula detaches as a whole."""
+    if not subject.formula_is_reference:
+        return subject.call
+    stated = Oracle(subject, sample)(tracked(mapped(widened, sample), wanted(subject, sample)))
+    return lambda given: map_tensors(
+        lambda y, like: y if like.requires_grad else y.detach(), subject.call(given), stated
+    )
+
+
 def _against_differences(subject: Subject, sample: Sample, has_oracle: bool) -> None:
     op, names = subject.op, wanted(subject, sample)
     has_second = subject.dtype == widest(subject.dtype) and op.backward and op.backward.op.backward
+    call = _detaching(subject, sample)
     for name, order in [*((name, 1) for name in names), *[("", 2)] * bool(has_second)]:
-        if not (error := _slope_error(subject, subject.call, sample, name, order)):
+        if not (error := _slope_error(subject, call, sample, name, order)):
             continue
         # With `detach` or a `cast`, or at a tie, the reference's own gradient is not its slope.
         oracle = Oracle(subject, sample)
