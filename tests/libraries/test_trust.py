@@ -10,7 +10,7 @@ from opwright.project import open_project
 from opwright.spec.link.selection import Selection
 from opwright.testing.plan import checks_of
 from opwright.testing.session import Session
-from support.projects import ROOT
+from support.projects import ROOT, entry, write_project
 
 RIGHT = ROOT / "tests" / "fixtures" / "right"
 FILES = ("python/kernels.py", "specs/ops.yaml", "specs/backward.yaml")
@@ -198,6 +198,16 @@ def test_every_right_op_passes(ops, skipped):
         *(("rounded", "values"), ("rounded", "gradients"), ("binarize", "gradients")),
         *(("dropout", "strided"), ("dropout", "sharding")),
     }
+
+
+def test_a_detached_output_is_not_held_to_its_slope(tmp_path):
+    outputs = "Tensor(out), Tensor(shown)"
+    formula = "out = x * x\nshown = detach(out)"
+    write_project(
+        tmp_path, entry(formula, output=outputs, dtypes="float64", more="backward : auto")
+    )
+    found = results_of(tmp_path, (), "partly_detached", "opcheck", "sharding")
+    assert next(each for check, each in found if check.name == "gradients").status == "passed"
 
 
 @pytest.mark.parametrize("fault", FAULTS)
