@@ -153,6 +153,15 @@ def test_dpo_with_classes_that_are_ruled_out(bias, label):
     torch.testing.assert_close(found, (-functional.logsigmoid(0.1 * margins(log_p))[0], log_p))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("wrong", [-1, CLASSES])
+def test_dpo_refuses_a_label_out_of_range(wrong):
+    label, (hidden, weight, bias) = labels(), head()
+    label[1, 1] = wrong
+    with pytest.raises(IndexError, match=f"`label` is {wrong}"):
+        op("linear_dpo_loss")(hidden, weight, label, None, bias)
+
+
 def cpo(total, _, nll):
     return logistic(0.1 * margins(total), 0.2) + nll, total.detach()
 

@@ -107,8 +107,11 @@
     expr : |
       z = dot(hidden, weight, over=k) + bias
       # By its odds against the other classes, a nearly certain token keeps its digits.
-      others = logsumexp(where(index(n) == label, detach(z - abs(z)) - 200, z), over=n)
-      each = where(label == ignore_index, 0, logsigmoid(take(z, label, over=n) - others))
+      # `take` only checks the label: one from `z` would cost the gradient a second block of scratch.
+      is_label = index(n) == take(index(n), label, over=n)
+      others = logsumexp(where(is_label, detach(z - abs(z)) - 200, z), over=n)
+      odds = sum(where(is_label, z, 0), over=n) - others
+      each = where(label == ignore_index, 0, logsigmoid(odds))
       total, length = sum(each, over=s), sum(label != ignore_index, over=s)
       score = total / maximum(length, 1) if average else total
       count = sum(where(index(side) == 0, length, 0), over=(side, b))
