@@ -107,11 +107,11 @@
     expr : |
       z = dot(hidden, weight, over=k) + bias
       # By its odds against the other classes, a nearly certain token keeps its digits.
-      # `take` only checks the label: one from `z` would cost the gradient a second block of scratch.
-      is_label = index(n) == take(index(n), label, over=n)
-      others = logsumexp(where(is_label, detach(z - abs(z)) - 200, z), over=n)
-      odds = sum(where(is_label, z, 0), over=n) - others
-      each = where(label == ignore_index, 0, logsigmoid(odds))
+      others = logsumexp(where(index(n) == label, detach(z - abs(z)) - 200, z), over=n)
+      odds = sum(where(index(n) == label, z, 0), over=n) - others
+      # `take` only checks the label. One from `z` would cost the gradient a second block.
+      counts = where(label == ignore_index, false, take(index(n), label, over=n) == label)
+      each = where(counts, logsigmoid(odds), 0)
       total, length = sum(each, over=s), sum(label != ignore_index, over=s)
       score = total / maximum(length, 1) if average else total
       count = sum(where(index(side) == 0, length, 0), over=(side, b))
