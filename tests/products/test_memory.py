@@ -66,6 +66,14 @@ def test_a_loss_of_whole_sequences_computes_its_logits_once(products):
     assert_same(gradients(op, given), gradients(plain.preference_loss, given))
 
 
+def test_a_gradient_that_needs_taken_logits_still_overwrites_them(products):
+    """The scratch holds the logits of one sequence, but not a second block of that size."""
+    op = products.focal_loss
+    given = [each.cpu() for each in (leaf(3, 192, 8), leaf(2048, 8), labels(2048, 3, 192))]
+    assert multiplications(lambda: gradients(op, given)) == 3 * 576 * 2048 * 8
+    assert_same(gradients(op, given), gradients(plain.focal_loss, given))
+
+
 def test_a_retained_graph_gives_each_backward_its_own_gradients(products):
     given = loss_arguments()
     loss, expected = products.mean_loss(*given), gradients(plain.mean_loss, given)

@@ -50,6 +50,12 @@ def preference_loss(hidden, weight, label):
     return -functional.logsigmoid(0.1 * (rejected - chosen)).mean()
 
 
+def focal_loss(hidden, weight, label):
+    own = (hidden * weight[label.clamp(min=0)]).sum(-1)
+    each = token_loss(hidden, weight, label * ((own > 0) | (label == -100)))
+    return ((-each).expm1().square() * each).sum(1).sqrt().mean()
+
+
 def mlp(x, gate, up, down):
     return functional.linear(
         functional.silu(functional.linear(x, gate)) * functional.linear(x, up), down
@@ -114,6 +120,7 @@ CASES = {
         preference_loss,
         lambda: (leaf(4, 7, 5), leaf(19, 5), torch.randint(19, (4, 7))),
     ),
+    "focal_loss": (focal_loss, lambda: (leaf(3, 7, 5), leaf(19, 5), labels(19, 3, 7))),
     "linear": (functional.linear, _layer_arguments),
     "linear_gelu": (lambda *given: functional.gelu(functional.linear(*given)), _layer_arguments),
     "mlp": (mlp, _mlp_arguments),

@@ -107,22 +107,26 @@
     expr : |
       z = dot(hidden, weight, over=k) + bias
       # By its odds against the other classes, a nearly certain token keeps its digits.
+      # Its own class is only pushed down, since a whole row at -inf has NaN for a gradient.
       others = logsumexp(where(index(n) == label, detach(z - abs(z)) - 200, z), over=n)
-      odds = sum(where(index(n) == label, z, 0), over=n) - others
-      # `take` only checks the label. One from `z` would cost the gradient a second block.
-      counts = where(label == ignore_index, false, take(index(n), label, over=n) == label)
-      each = where(counts, logsigmoid(odds), 0)
+      each = where(label == ignore_index, 0, logsigmoid(take(z, label, over=n) - others))
       total, length = sum(each, over=s), sum(label != ignore_index, over=s)
       score = total / maximum(length, 1) if average else total
       count = sum(where(index(side) == 0, length, 0), over=(side, b))
       nll = -sum(where(index(side) == 0, total, 0) / maximum(count, 1), over=(side, b))
 
-- op : logistic_loss
+- op : pair_loss
   public : false
-  args : (Tensor margin, float smoothing)
+  args : (Tensor reward, Tensor nll, float beta, float gamma, float smoothing, float nll_weight)
   output : Tensor(loss)
+  infer_meta :
+    axes : "side*b, () -> ()"
   kernel :
-    expr : (0 if smoothing == 0 else smoothing * margin) - logsigmoid(margin)
+    expr : |
+      chosen, rejected = unstack(reward, over=side)
+      margin = beta * (chosen - rejected) - gamma
+      pairs = mean((0 if smoothing == 0 else smoothing * margin) - logsigmoid(margin), over=b)
+      loss = pairs if nll_weight == 0 else pairs + nll_weight * nll
 
 - op : linear_dpo_loss
   doc : "`nll_weight` scales the mean cross entropy of the chosen tokens."
@@ -140,9 +144,7 @@
   kernel :
     expr : |
       score, nll = score_pairs(hidden, weight, label, bias, false, ignore_index)
-      chosen, rejected = unstack(score - detach(reference), over=side)
-      pairs = mean(logistic_loss(beta * (chosen - rejected), smoothing), over=b)
-      loss = pairs if nll_weight == 0 else pairs + nll_weight * nll
+      loss = pair_loss(score - detach(reference), nll, beta, 0, smoothing, nll_weight)
       log_p = detach(score)
   backward : auto
 
@@ -171,9 +173,7 @@
   kernel :
     expr : |
       score, nll = score_pairs(hidden, weight, label, bias, true, ignore_index)
-      chosen, rejected = unstack(score, over=side)
-      pairs = mean(logistic_loss(beta * (chosen - rejected) - gamma, smoothing), over=b)
-      loss = pairs if nll_weight == 0 else pairs + nll_weight * nll
+      loss = pair_loss(score, nll, beta, gamma, smoothing, nll_weight)
       log_p = detach(score)
   backward : auto
 

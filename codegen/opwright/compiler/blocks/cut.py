@@ -14,10 +14,10 @@ from opwright.compiler.blocks.axes import block_axes
 from opwright.compiler.blocks.triangles import triangle_of
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.contract import DOT, is_matrix_product
-from opwright.compiler.forms.gather import REFUSED
+from opwright.compiler.forms.gather import REFUSED, TAKE
 from opwright.compiler.forms.leaves import INPUT, SIZE, tensor
 from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SUM
-from opwright.compiler.ir.expr import Expr, Kind, postorder
+from opwright.compiler.ir.expr import Expr, Kind, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.loops.widths import integer_ranges
 from opwright.compiler.passes.indices import UsedIndex
@@ -36,6 +36,8 @@ class Cut:
     leaves: Leaves
     #: The names of the parts that a BLAS computes.
     products: frozenset[str]
+    #: The names of those that are taken from a block just before the kernels that read them.
+    picked: frozenset[str]
     outputs: tuple[Expr, ...]
     #: Values whose kernels raise if an index is out of range.
     checks: tuple[Expr, ...]
@@ -56,6 +58,17 @@ def blas_products(program: Program, dtypes: Iterable[str]) -> set[Expr]:
     return products - {each for each in integers if largest_term(each) > _LARGEST_INTEGER_TERM}
 
 
+def _early_takes(roots: Sequence[Expr], products: Set[Expr]) -> set[Expr]:
+    """Return the few elements that are taken from a product on which a later product waits.
+
+    A kernel that takes from a block cannot overwrite it with that later operand, as the gradient
+    of a loss would its logits. So a kernel of their own takes them first.
+    """
+    read = products & {*postorder(arg for each in products for arg in each.args)}
+    after = dependents(postorder(roots), read.__contains__)
+    return {n for n in after if n.op is TAKE and n.args[0] in after and n.axes < n.args[0].axes}
+
+
 class _Blocks(Shards):
     """Every sum along the block axes is merged, since no result can stay Partial."""
 
@@ -69,7 +82,8 @@ class _Blocks(Shards):
         leaves: Leaves,
     ) -> None:
         self._products, self._trimmed = products, trimmed
-        self.products: set[str] = set()
+        self._takes = _early_takes(roots, products)
+        self.products, self.picked = set[str](), set[str]()
         super().__init__(program, dict.fromkeys(roots), axes, leaves)
 
     def _sums(self, *_: object) -> tuple[dict[Expr, frozenset[str]], set[Expr]]:
@@ -83,7 +97,7 @@ class _Blocks(Shards):
     def _part(
         self, local: Expr, kind: Kind, merge: Merge = "sum", over: Set[str] = frozenset()
     ) -> Expr:
-        label = local.op.name if over or local.op is DOT else "block"
+        label = local.op.name if over or local.op in (DOT, TAKE) else "block"
         name = self._leaves.name_of(Part(local, kind, merge, frozenset(over)), label)
         return tensor(name, self._layout(local.axes))
 
@@ -132,6 +146,8 @@ class _Blocks(Shards):
         local = args[0] if node.op is fn.DETACH else super()._node(node, args)
         if summed and node.op.linear_in(node) and kind != Kind.BOOL:
             return self._part(local, kind, over=summed)
+        if node in self._takes and not summed:
+            self.picked.add((local := self._part(local, kind)).name)
         return local
 
 
@@ -164,6 +180,7 @@ def cut(
         frame.ordered(blocks.sharded),
         leaves,
         frozenset(blocks.products),
+        frozenset(blocks.picked),
         tuple(local[each] for each in program.outputs),
         tuple(_check(each, local) for each in indices),
         triangle,

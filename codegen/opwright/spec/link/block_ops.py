@@ -78,7 +78,10 @@ class _Steps:
         needs = _needs(value)
         self._stored[name] = Stored(name, value, pattern_of(axes, keeps_order=True), word)
         self.values[name] = Value(tuple(axes), word or "", needs)
-        self._depths[name] = max((self._depths.get(each, -1) + 1 for each in needs), default=0)
+        # Waiting for a picked value would part a loss from the kernel of its gradient.
+        at_hand = frozenset() if name in self._cut.picked else self._cut.picked
+        ready = (self._depths.get(each, -1) + (each not in at_hand) for each in needs)
+        self._depths[name] = max(ready, default=0)
 
     def _kernel(self, gives: Sequence[Stored], axes: tuple[str, ...]) -> Step:
         op, values = self._op, [each.value for each in gives]
@@ -156,12 +159,13 @@ class _Steps:
 
     def steps(self) -> Iterator[Step]:
         """Values share a kernel if they are ready together and run along the same axes."""
-        groups: dict[tuple[int, bool, str, tuple[str, ...], str], list[str]] = {}
+        groups: dict[tuple[int, int, str, tuple[str, ...], str], list[str]] = {}
         for name, stored in self._stored.items():
             is_copy = self._is_copy(name)
             kind = "product" if name in self._cut.products else "copy" if is_copy else "kernel"
             axes = self._frame.ordered(_span(stored.value).union(stored.pattern.axes))
-            key = self._depths[name], name not in self.checks, kind, axes, name * (kind != "kernel")
+            turn = 0 if name in self._cut.picked else 1 if name in self.checks else 2
+            key = self._depths[name], turn, kind, axes, name * (kind != "kernel")
             groups.setdefault(key, []).append(name)
         for (_, _, kind, axes, _), gives in sorted(groups.items()):
             value = self._stored[gives[0]].value
