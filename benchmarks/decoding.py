@@ -51,7 +51,7 @@ def decoding(device: str) -> Iterator[Row]:
         """A bare greedy loop, which spares them the cost of `generate`."""
         tokens, cache = torch.tensor([_PROMPT], device=device), None
         for _ in range(_TOKENS + 1):
-            with torch.no_grad():
+            with torch.inference_mode():
                 out = theirs(tokens, past_key_values=cache, use_cache=True)
             tokens, cache = out.logits[:, -1:].argmax(-1), out.past_key_values
             yield int(tokens)

@@ -304,7 +304,7 @@ class Llama(nn.Module):
         everyone = ops.all_gather(best[None], self.place.ring_id)
         return int(everyone[everyone[:, 0].argmax(), 1])
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, prompt: list[int], count: int) -> Iterator[int]:
         """Yields the likeliest token, `count` times."""
         caches: list[Cache] = [[] for _ in self.layers]
