@@ -129,7 +129,7 @@ def sliding(request, tmp_path_factory):
     return load(write_project(tmp_path_factory.mktemp("sliding"), SPEC), f"sliding_{request.param}")
 
 
-@pytest.mark.parametrize("width", [1, 3, 6, 9])
+@pytest.mark.parametrize("width", [1, 3, 6, 7, 9])
 def test_a_pool_of_any_shape(sliding, width):
     for stride, dilation, columns in product([1, 2, 3], [1, 2], [17, 40, 131]):
         around = torch.full([2, 19, columns + 40], torch.nan)
