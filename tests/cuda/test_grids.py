@@ -10,7 +10,7 @@ from opwright.runtime.building.ahead import build_kernels
 from opwright.runtime.library import kernel_sources
 from support.nested import results_and_gradients
 from support.on_host import emulating, load_emulated, planted
-from support.projects import ROOT
+from support.projects import ROOT, write_project
 from support.scans import recurrence
 from support.tensors import assert_same
 
@@ -300,3 +300,24 @@ def test_teams_share_the_channels_of_a_scan_in_its_backward(grids, sizes):
     decay = torch.rand(d, n, requires_grad=True)
     assert_alike(grids.scanned_rows, plain, [leaf(b, d, t), decay, leaf(b, n, t), leaf(d)], 2e-4)
     assert ".kept_rows = b_size, .summed_rows = d_size" in source_of("scanned_rows_grad")
+
+
+SCANNED_PRODUCT = """
+- op : scanned_product
+  args : (Tensor x, Tensor weight, Tensor decay, Tensor into)
+  output : Tensor(out)
+  infer_meta :
+    axes : "t k, d k, d n, n t -> n t"
+  kernel :
+    expr : sum(scan(decay, dot(x, weight, over=k) * into, over=t), over=d)
+    dtypes : [float32]
+  backward : auto
+"""
+
+
+def test_only_the_gradient_of_a_scan_may_depend_on_the_batch(tmp_path):
+    load_emulated(write_project(tmp_path, SCANNED_PRODUCT), "scanned_product")
+    sources = kernel_sources("scanned_product", "cpu")
+    exempt = {s.op for s in sources if "is_scan_gradient" in "".join(s.files.values())}
+    assert exempt
+    assert all("_grad" in name for name in exempt)

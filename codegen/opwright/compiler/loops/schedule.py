@@ -129,7 +129,6 @@ class Schedule:
         self, program: Program, nesting: Nesting, *, checks_indices: bool, most_copies: float = inf
     ) -> None:
         self.program, self.nesting, self.frame = program, nesting, program.typer.frame
-        self.is_derived = not checks_indices
         elements = Elements(program, nesting, most_copies)
         tiling = Tiling(steps_of(program, elements, checks_indices=checks_indices), nesting)
         self.steps, self.tiles = tiling.steps, tiling.tiles

@@ -35,6 +35,8 @@ class Formula:
     builtin_calls: Sequence[Text] = ()
     #: How many places in it draw random numbers.
     places: int = 0
+    #: Whether it is a derived backward, or a stage of one.
+    is_gradient: bool = False
 
     def without_rules(self) -> "Formula":
         new = plain_nodes([*self.outputs, *self.names])

@@ -49,6 +49,7 @@ class Context:
     narrow: Set[Expr] = frozenset()
     #: The C++ names of the tensors whose lines the runtime makes dense.
     dense: Set[str] = frozenset()
+    is_gradient: bool = False
     #: The results of reductions that are held in memory.
     buffers: dict[Expr, Memory] = field(default_factory=dict)
 

@@ -96,7 +96,7 @@ class LaunchWriter:
             "has_loops": "true" * any(not each.is_innermost for each in loops),
             "partials": " + ".join(self._partials(grid)),
             "are_of_rows": "true" * any(map(schedule.start_of, grid.shared)),
-            "is_scan_gradient": "true" * (schedule.is_derived and bool(grid.summed and scans)),
+            "is_scan_gradient": "true" * bool(self._context.is_gradient and grid.summed and scans),
             "scratch": " + ".join(term for each in own for term in each.scratch_elements),
             "merged": _largest(parts) if parts and is_first else "",
             "team_size": team_size if is_first else "grid.team_size",

@@ -145,7 +145,18 @@ def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     narrow = narrow_nodes(roots, program.typer, own)
     walks = walks_of(schedule) if device == "cpu" else {}
     dense = {operands[name] for name, walk in walks.items() if not walk.is_spaced}
-    context = Context(planner, uniforms, operands, sizes | extents, types, wants, narrow, dense)
+    formula = kernel.formulas[kind]
+    context = Context(
+        planner,
+        uniforms,
+        operands,
+        sizes | extents,
+        types,
+        wants,
+        narrow,
+        dense,
+        formula.is_gradient,
+    )
     writer = _TARGETS[device][1](context, namer)
     functions, along_rest = writer.functions(), _walked_along_rest(schedule)
 
@@ -169,7 +180,7 @@ def _stages(op: Op, kind: Kind, device: str, nesting: Nesting) -> StagesView:
     setup = [*uniforms.setup(), *_joins(context)]
     return StagesView(
         functor_name(kind),
-        tuple(map(comment, [str(op.infer_meta.axes), *kernel.formulas[kind].text.splitlines()])),
+        tuple(map(comment, [str(op.infer_meta.axes), *formula.text.splitlines()])),
         _real(program),
         ", ".join(types.values()),
         (

@@ -260,7 +260,7 @@ def derive_backward(op: Op, span: Span) -> Backward:
         read = {kernel.programs[kind].outputs[index]: leaf for index, leaf in saved.items()}
         values = (substitute(found.get(op.arguments[i].name, zero), read) for i in inputs)
         names = kernel.programs[kind].names if kernel.has_axes else {}
-        formulas[kind] = Formula(tuple(values), span, names=names)
+        formulas[kind] = Formula(tuple(values), span, names=names, is_gradient=True)
 
     roots = tuple(root for formula in formulas.values() for root in formula.outputs)
     used = leaf_names(roots, ATTRIBUTE, MATCHES, PRESENT)

@@ -79,7 +79,8 @@ class StageMaker:
             data_types=whole.frame.data_types,
         )
         attributes, dtypes = {**whole.attributes, **self.facts}, whole.dtypes_of({self.kind})
-        formula = Formula(tuple(each.value for each in gives), self.op.span, names=self.names)
+        values, is_gradient = tuple(e.value for e in gives), whole.formulas[self.kind].is_gradient
+        formula = Formula(values, self.op.span, names=self.names, is_gradient=is_gradient)
         kernel = build_kernel({self.kind: formula}, attributes, dtypes, frame)
         # A stage may test a value against the extreme that another has found.
         has_ties = any(n.op in (AMAX, AMIN) for n in postorder(whole.programs[self.kind].outputs))
