@@ -51,8 +51,15 @@ def test_messages(capsys, tmp_path, expr, code, said):
     assert said in str(found)
 
 
-def test_a_one_hot_row_gets_no_warning(capsys, tmp_path):
-    text = spec("sum(where(i == index(n), c, 0), over=n)", "t, t, n -> t")
+@pytest.mark.parametrize(
+    ("expr", "axes"),
+    [
+        ("sum(where(i == index(n), c, 0), over=n)", "t, t, n -> t"),
+        ("sum(take(where(i == index(n), c - v, c), i, over=n), over=t)", "t, t, n -> ()"),
+    ],
+)
+def test_a_one_hot_row_gets_no_warning(capsys, tmp_path, expr, axes):
+    text = spec(expr, axes)
     assert problems(capsys, write_project(tmp_path, text)) == []
 
 

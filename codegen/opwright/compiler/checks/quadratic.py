@@ -38,7 +38,7 @@ _ORDERINGS = fn.COMPARISONS - {fn.EQUAL, fn.NOT_EQUAL}
 
 def _scatter(node: Expr, fixed: Expr, moving: Expr) -> str | None:
     """For terms that count where `fixed == moving`."""
-    is_position = fixed.op is INDEX and not fixed.axes & ({*node.over} | moving.axes)
+    is_position = fixed.op is INDEX and fixed.axes <= node.axes - moving.axes
     if not (is_position and leaf_names([moving], INPUT) and moving.axes & {*node.over}):
         return None
     (into,), index = fixed.over, moving.name if moving.op is INPUT else "i"
