@@ -8,7 +8,8 @@ import operator
 from itertools import product
 from math import prod
 
-from opwright.compiler.ir.expr import Kind
+from opwright.compiler.forms.leaves import INPUT
+from opwright.compiler.ir.expr import Kind, leaf_names
 from opwright.runtime.planning.blocks import Call, plan_blocks
 from opwright.spec.link.block_ops import blocked_formulas
 from support.interpreted import MERGES
@@ -75,9 +76,13 @@ class InBlocks:
         for slot, name in enumerate(frame.inputs, first):
             use = type(run.gives[due[0]].use)(slot, self.plan.slots[slot].axes)
             given[name] = self._read(use, ranges)
-        more = [self._read(each, ranges) for each in run.takes]
-        more += (ranges[a].start if is_start else self._sizes[a] for is_start, a in run.facts)
         names = [each.name for each in run.op.arguments[len(self._op.arguments) :]]
+        # An operand of a result that is not due may still hold an earlier block.
+        results = run.op.formula.formulas[Kind.FLOATING].outputs
+        needed = leaf_names([results[at] for at in due], INPUT)
+        takes = zip(names, run.takes, strict=False)
+        more = [self._read(use, ranges) if name in needed else None for name, use in takes]
+        more += (ranges[a].start if is_start else self._sizes[a] for is_start, a in run.facts)
         sizes = dict(zip(frame.order, map(len, ranges), strict=True))
         wanted = [run.op.outputs[at].name for at in due]
         given |= zip(names, more, strict=True)
