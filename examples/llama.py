@@ -191,7 +191,7 @@ class Attention(nn.Module):
         )
         assert keys is not None
         if cache:
-            keys, v = ops.concat([cache[0], keys], 1), ops.concat([cache[1], v], 1)
+            keys, v = torch.cat([cache[0], keys], 1), torch.cat([cache[1], v], 1)
         cache[:] = keys, v
         q, keys, v = (each.transpose(1, 2) for each in (q, keys, v))
         mixed = nn.functional.scaled_dot_product_attention(
