@@ -82,6 +82,21 @@ def test_linear_cross_entropy(ops):
     )
 
 
+@pytest.fixture
+def boolean_comparisons(monkeypatch):
+    """The interpreter of Triton 3.8 takes `s < 2.0` for a float, so `&` fails on its broadcast."""
+    builder = import_module("triton.runtime.interpreter").InterpreterBuilder
+    plain = builder.binary_op
+
+    def binary_op(*arguments):
+        if (result := plain(*arguments)).data.dtype == bool:
+            result.dtype = import_module("triton.language").int1
+        return result
+
+    monkeypatch.setattr(builder, "binary_op", binary_op)
+
+
+@pytest.mark.usefixtures("boolean_comparisons")
 def test_linear_kl_div(ops):
     target, theirs = logs().exp(), liger("fused_linear_kl_div", "FusedLinearKLDiv")
     assert_agree(

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
+from support.llama import save_tiny_model
 from support.llm_ops import load_part
 from support.tensors import assert_same
 
@@ -21,19 +22,24 @@ def patch():
     return import_module("llm_ops.models").patch
 
 
+def with_lora(model, adapted):
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=adapted)
+    return get_peft_model(model, config) if adapted else model
+
+
 def losses_of(model, folder, **options):
     tokens = torch.randint(211, (20, 16), generator=torch.Generator().manual_seed(0))
     rows = [{"input_ids": each, "labels": each.where(each > 60, -100)} for each in tokens]
     steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 5}
     arguments = TrainingArguments(
-        folder, use_cpu=True, logging_steps=1, learning_rate=0.01, report_to=[], **steps, **options
+        folder, use_cpu=True, logging_steps=1, report_to=[], save_strategy="no", **steps, **options
     )
     trainer = Trainer(model, arguments, train_dataset=rows)
     with torch.profiler.profile(record_shapes=True) as profile:
         trainer.train()
     shapes = (each.input_shapes[1] for each in profile.events() if each.name == "aten::linear")
     losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
-    return losses, [211, 48] in shapes
+    return losses, [model.config.vocab_size, model.config.hidden_size] in shapes
 
 
 @pytest.mark.parametrize(
@@ -43,12 +49,23 @@ def losses_of(model, folder, **options):
 def test_it_trains_as_before_and_a_plain_head_gives_no_logits(patch, tmp_path, adapted, is_half):
     torch.manual_seed(0)
     config = AutoConfig.for_model("llama", num_hidden_layers=2, **SIZES)
-    plain = AutoModelForCausalLM.from_config(config)
-    if adapted:
-        plain = get_peft_model(plain, LoraConfig(task_type="CAUSAL_LM", target_modules=adapted))
+    plain = with_lora(AutoModelForCausalLM.from_config(config), adapted)
     models = patch(copy.deepcopy(plain)), plain
     (found, has_logits), (expected, had_logits) = (
-        losses_of(each, tmp_path, bf16=is_half) for each in models
+        losses_of(each, tmp_path, learning_rate=0.01, bf16=is_half) for each in models
     )
     assert (len(found), has_logits, had_logits) == (5, "lm_head" in adapted, True)
     assert_same(found, expected, rtol=0, atol=0.01 if is_half else 1e-4)
+
+
+@pytest.mark.parametrize("adapted", [[], ["q_proj", "up_proj"]])
+def test_a_trained_model_gives_the_same_five_losses(patch, request, tmp_path, adapted):
+    name = request.config.getoption("--llama") or save_tiny_model(tmp_path)
+    plain = with_lora(AutoModelForCausalLM.from_pretrained(name).float(), adapted)
+    rate = 1e-3 if adapted else 5e-5
+    (found, has_logits), (expected, had_logits) = (
+        losses_of(each, tmp_path, learning_rate=rate)
+        for each in (patch(copy.deepcopy(plain)), plain)
+    )
+    assert (len(found), has_logits, had_logits) == (5, False, True)
+    assert_same(found, expected, rtol=0, atol=1e-4)
