@@ -22,11 +22,6 @@ def patch():
     return import_module("llm_ops.models").patch
 
 
-def with_lora(model, adapted):
-    config = LoraConfig(task_type="CAUSAL_LM", target_modules=adapted)
-    return get_peft_model(model, config) if adapted else model
-
-
 def losses_of(model, folder, **options):
     tokens = torch.randint(211, (20, 16), generator=torch.Generator().manual_seed(0))
     rows = [{"input_ids": each, "labels": each.where(each > 60, -100)} for each in tokens]
@@ -42,6 +37,18 @@ def losses_of(model, folder, **options):
     return losses, [model.config.vocab_size, model.config.hidden_size] in shapes
 
 
+def assert_trains_alike(patch, plain, adapted, folder, tolerance=1e-4, **options):
+    """Only a head with LoRA gives its logits."""
+    if adapted:
+        plain = get_peft_model(plain, LoraConfig(task_type="CAUSAL_LM", target_modules=adapted))
+    models = patch(copy.deepcopy(plain)), plain
+    (found, has_logits), (expected, had_logits) = (
+        losses_of(each, folder, **options) for each in models
+    )
+    assert (len(found), has_logits, had_logits) == (5, "lm_head" in adapted, True)
+    assert_same(found, expected, rtol=0, atol=tolerance)
+
+
 @pytest.mark.parametrize(
     ("adapted", "is_half"),
     [([], False), (["q_proj", "up_proj"], False), (["q_proj", "lm_head"], False), ([], True)],
@@ -49,23 +56,13 @@ def losses_of(model, folder, **options):
 def test_it_trains_as_before_and_a_plain_head_gives_no_logits(patch, tmp_path, adapted, is_half):
     torch.manual_seed(0)
     config = AutoConfig.for_model("llama", num_hidden_layers=2, **SIZES)
-    plain = with_lora(AutoModelForCausalLM.from_config(config), adapted)
-    models = patch(copy.deepcopy(plain)), plain
-    (found, has_logits), (expected, had_logits) = (
-        losses_of(each, tmp_path, learning_rate=0.01, bf16=is_half) for each in models
-    )
-    assert (len(found), has_logits, had_logits) == (5, "lm_head" in adapted, True)
-    assert_same(found, expected, rtol=0, atol=0.01 if is_half else 1e-4)
+    plain, tolerance = AutoModelForCausalLM.from_config(config), 0.01 if is_half else 1e-4
+    options = {"learning_rate": 0.01, "bf16": is_half}
+    assert_trains_alike(patch, plain, adapted, tmp_path, tolerance, **options)
 
 
-@pytest.mark.parametrize("adapted", [[], ["q_proj", "up_proj"]])
-def test_a_trained_model_gives_the_same_five_losses(patch, request, tmp_path, adapted):
+@pytest.mark.parametrize(("adapted", "rate"), [([], 5e-5), (["q_proj", "up_proj"], 1e-3)])
+def test_a_trained_model_gives_the_same_five_losses(patch, request, tmp_path, adapted, rate):
     name = request.config.getoption("--llama") or save_tiny_model(tmp_path)
-    plain = with_lora(AutoModelForCausalLM.from_pretrained(name).float(), adapted)
-    rate = 1e-3 if adapted else 5e-5
-    (found, has_logits), (expected, had_logits) = (
-        losses_of(each, tmp_path, learning_rate=rate)
-        for each in (patch(copy.deepcopy(plain)), plain)
-    )
-    assert (len(found), has_logits, had_logits) == (5, False, True)
-    assert_same(found, expected, rtol=0, atol=1e-4)
+    plain = AutoModelForCausalLM.from_pretrained(name).float()
+    assert_trains_alike(patch, plain, adapted, tmp_path, learning_rate=rate)
