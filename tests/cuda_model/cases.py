@@ -245,6 +245,25 @@ PRODUCTS = [
         scratch=(4 + 4 + 4,),
     ),
     Product(
+        "linear_dpo_loss",
+        lambda n: (leaf(2, n // 2, 8), leaf(CLASSES, 8), spread(n, CLASSES).view(2, -1)),
+        width=CLASSES,
+        rows=256,
+        scratch=(4 + 4 + 4,),
+    ),
+    Product(
+        "linear_kto_loss",
+        lambda n: (
+            leaf(n, 1, 8),
+            leaf(CLASSES, 8),
+            spread(n, CLASSES)[:, None],
+            torch.ones(n, dtype=torch.bool),
+        ),
+        width=CLASSES,
+        rows=256,
+        scratch=(4 + 4 + 4,),
+    ),
+    Product(
         "gated_mlp",
         lambda n: (leaf(n, 64), leaf(MLP, 64), leaf(MLP, 64), leaf(64, MLP)),
         width=MLP,
