@@ -57,7 +57,7 @@ _REASONS = {
     "(poly|modulated_rms|group)_norm backward instructions": (
         "It has four or more sums beside its result, and no product is fused with an addition."
     ),
-    "(kl_div forward|jsd .*) instructions": "Each element needs an accurate `log`.",
+    "(kl_div forward|(linear_)?jsd .*) instructions": "Each element needs an accurate `log`.",
     "(grpo|cispo|sapo)_loss .* instructions": (
         "Its clips and masks are chosen for each element, of which a token has only one."
     ),

@@ -170,6 +170,24 @@ def _routes(n):
     return (torch.arange(n * 8) * 37 % (n * 8)).view(n, 8)
 
 
+def _head(*tokens):
+    """The inner size is small, since the host's BLAS runs a product whole. No kernel sees it."""
+    return leaf(*tokens, 8), leaf(CLASSES, 8), spread(int(np.prod(tokens)), CLASSES).view(tokens)
+
+
+def _two_heads(n):
+    hidden, weight, label = _head(n)
+    return hidden, weight, zeros(n, 8), zeros(CLASSES, 8), label
+
+
+def _rollouts(n):
+    return *_head(2, n // 2), floats(2), torch.ones(2, n // 2, dtype=torch.bool), floats(2)
+
+
+def _linear(loss, arguments, *scratch):
+    return Product(f"linear_{loss}", arguments, width=CLASSES, rows=256, scratch=scratch)
+
+
 _MLP, _LOSS = {"width": MLP, "rows": 8192}, {"width": CLASSES, "rows": 2048}
 _PACKED = {"width": 2 * MLP, "rows": 8192}
 _ROPE = {"width": (HEADS + KEY_HEADS) * HEAD}
@@ -235,33 +253,25 @@ TRAINING = [
     Case("causal_conv", lambda n: (_channels(n), leaf(n // 4, 4), leaf(n // 4)), width=TOKENS),
     Case("selective_scan", _mamba, width=TOKENS, rows=4 * 2 * WIDTH, scaled_from=132),
 ]
-# The inner size of a product is small, since the host's BLAS runs it whole. No kernel sees it.
+# Scratch is float32. A loss also computes its gradient: it reads its logits, reads them again after
+# each reduction that the next walk waits for, and writes once.
 PRODUCTS = [
-    Product(
-        "linear_cross_entropy",
-        lambda n: (leaf(n, 8), leaf(CLASSES, 8), spread(n, CLASSES)),
-        width=CLASSES,
-        rows=256,
-        scratch=(4 + 4 + 4,),
+    _linear("cross_entropy", _head, 4 + 4 + 4),
+    _linear("log_probability", lambda n: _head(1, n), 4 + 4, 4 + 4 + 4 + 4),
+    _linear("jsd", _two_heads, 3 * (4 + 4) + 4),
+    _linear("kl_div", lambda n: (*_head(n)[:2], zeros(n, CLASSES)), 2 * (4 + 2) + 4),
+    *(
+        _linear(f"{name}_loss", lambda n: _head(2, n // 2), 4 + 4 + 4)
+        for name in ("dpo", "cpo", "simpo", "orpo")
     ),
+    _linear("kto_loss", lambda n: (*_head(2, n // 2), torch.tensor([True, False])), 4 + 4 + 4),
+    _linear("grpo_loss", _rollouts, 4 + 4 + 4),
     Product(
-        "linear_dpo_loss",
-        lambda n: (leaf(2, n // 2, 8), leaf(CLASSES, 8), spread(n, CLASSES).view(2, -1)),
-        width=CLASSES,
-        rows=256,
-        scratch=(4 + 4 + 4,),
-    ),
-    Product(
-        "linear_kto_loss",
-        lambda n: (
-            leaf(n, 1, 8),
-            leaf(CLASSES, 8),
-            spread(n, CLASSES)[:, None],
-            torch.ones(n, dtype=torch.bool),
-        ),
-        width=CLASSES,
-        rows=256,
-        scratch=(4 + 4 + 4,),
+        "gated_linear",
+        lambda n: (leaf(n, MLP), leaf(n, MLP), leaf(64, MLP)),
+        width=MLP,
+        rows=1024,
+        scratch=(2 + 2 + 4, 2 * (2 + 2 + 4)),
     ),
     Product(
         "gated_mlp",

@@ -11,13 +11,14 @@ from itertools import chain
 from opwright.axes.shards import Merge
 from opwright.base.block_table import Triangle
 from opwright.compiler.blocks.axes import block_axes
+from opwright.compiler.blocks.early import early_values
 from opwright.compiler.blocks.triangles import triangle_of
 from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.contract import DOT, is_matrix_product
 from opwright.compiler.forms.gather import REFUSED, TAKE
 from opwright.compiler.forms.leaves import INPUT, SIZE, tensor
-from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SUM
-from opwright.compiler.ir.expr import Expr, Kind, dependents, postorder
+from opwright.compiler.forms.reductions import ARGMAX, ARGMIN, SOFTMAX, SUM, Reducer
+from opwright.compiler.ir.expr import Expr, Kind, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.loops.widths import integer_ranges
 from opwright.compiler.passes.indices import UsedIndex
@@ -36,8 +37,8 @@ class Cut:
     leaves: Leaves
     #: The names of the parts that a BLAS computes.
     products: frozenset[str]
-    #: The names of those that are taken from a block just before the kernels that read them.
-    picked: frozenset[str]
+    #: The names of those that are stored just before the kernels that read them: see early.py.
+    early: frozenset[str]
     outputs: tuple[Expr, ...]
     #: Values whose kernels raise if an index is out of range.
     checks: tuple[Expr, ...]
@@ -58,17 +59,6 @@ def blas_products(program: Program, dtypes: Iterable[str]) -> set[Expr]:
     return products - {each for each in integers if largest_term(each) > _LARGEST_INTEGER_TERM}
 
 
-def _early_takes(roots: Sequence[Expr], products: Set[Expr]) -> set[Expr]:
-    """Return the few elements that are taken from a product on which a later product waits.
-
-    A kernel that takes from a block cannot overwrite it with that later operand, as the gradient
-    of a loss would its logits. So a kernel of their own takes them first.
-    """
-    read = products & {*postorder(arg for each in products for arg in each.args)}
-    after = dependents(postorder(roots), read.__contains__)
-    return {n for n in after if n.op is TAKE and n.args[0] in after and n.axes < n.args[0].axes}
-
-
 class _Blocks(Shards):
     """Every sum along the block axes is merged, since no result can stay Partial."""
 
@@ -82,8 +72,8 @@ class _Blocks(Shards):
         leaves: Leaves,
     ) -> None:
         self._products, self._trimmed = products, trimmed
-        self._takes = _early_takes(roots, products)
-        self.products, self.picked = set[str](), set[str]()
+        self._early = early_values(roots, products, axes, {*program.typer.frame.counts})
+        self.products, self.early = set[str](), set[str]()
         super().__init__(program, dict.fromkeys(roots), axes, leaves)
 
     def _sums(self, *_: object) -> tuple[dict[Expr, frozenset[str]], set[Expr]]:
@@ -97,7 +87,8 @@ class _Blocks(Shards):
     def _part(
         self, local: Expr, kind: Kind, merge: Merge = "sum", over: Set[str] = frozenset()
     ) -> Expr:
-        label = local.op.name if over or local.op in (DOT, TAKE) else "block"
+        is_named = over or local.op in (DOT, TAKE) or isinstance(local.op, Reducer)
+        label = local.op.name if is_named else "block"
         name = self._leaves.name_of(Part(local, kind, merge, frozenset(over)), label)
         return tensor(name, self._layout(local.axes))
 
@@ -146,9 +137,15 @@ class _Blocks(Shards):
         local = args[0] if node.op is fn.DETACH else super()._node(node, args)
         if summed and node.op.linear_in(node) and kind != Kind.BOOL:
             return self._part(local, kind, over=summed)
-        if node in self._takes and not summed:
-            self.picked.add((local := self._part(local, kind)).name)
-        return local
+        if node not in self._early:
+            return local
+        if node.op is SOFTMAX:
+            return SOFTMAX.with_total(local, self._stored_early(SOFTMAX.total(local), kind))
+        return self._stored_early(local, kind)
+
+    def _stored_early(self, local: Expr, kind: Kind) -> Expr:
+        self.early.add((leaf := self._part(local, kind)).name)
+        return leaf
 
 
 def _check(used: UsedIndex, local: Mapping[Expr, Expr]) -> Expr:
@@ -180,7 +177,7 @@ def cut(
         frame.ordered(blocks.sharded),
         leaves,
         frozenset(blocks.products),
-        frozenset(blocks.picked),
+        frozenset(blocks.early),
         tuple(local[each] for each in program.outputs),
         tuple(_check(each, local) for each in indices),
         triangle,

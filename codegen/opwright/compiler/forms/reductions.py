@@ -279,11 +279,15 @@ class _Softmax(Reduction):
         gradient = fn.MULTIPLY(node, fn.SUBTRACT(gradient, expected))
         adjoints.add(node.args[0], condition, gradient, node.axes)
 
+    def total(self, node: Expr) -> Expr:
+        return SUM(fn.EXP(*node.args), over=node.over)
+
+    def with_total(self, node: Expr, total: Expr) -> Expr:
+        return fn.MULTIPLY(fn.EXP(*node.args), fn.RECIPROCAL(total))
+
     def on_shards(self, node: Expr, args: list[Expr], rank: Shards) -> Expr:
-        total = rank.merged(
-            SUM(power := fn.EXP(*args), over=node.over), Kind.FLOATING, "sum", node.over
-        )
-        return fn.MULTIPLY(power, fn.RECIPROCAL(total))
+        own = node.with_args(args)
+        return self.with_total(own, rank.merged(self.total(own), Kind.FLOATING, "sum", node.over))
 
     def lower(self, node: Expr, args: list[Expr], loops: Elements) -> Expr:
         power = loops.typed(fn.EXP(*args))

@@ -8,6 +8,7 @@ from opwright.axes.model import Axes
 from opwright.base.block_table import Blocks, InLoops, Step, Value
 from opwright.base.names import LONGEST_NAME, unused_name
 from opwright.compiler.blocks.cut import Cut, blas_products, cut
+from opwright.compiler.blocks.order import Order, leaves_of
 from opwright.compiler.forms.leaves import ATTRIBUTE, INPUT
 from opwright.compiler.forms.reductions import Reduction
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder, substitute
@@ -28,12 +29,8 @@ class Blocked:
     ops: Sequence[Op]
 
 
-def _span(value: Expr) -> frozenset[str]:
-    return frozenset[str]().union(*(n.axes.union(n.over) for n in postorder([value])))
-
-
 def _needs(value: Expr) -> tuple[str, ...]:
-    return tuple(node.name for node in postorder([value]) if node.op is INPUT)
+    return tuple(leaf.name for leaf in leaves_of(value))
 
 
 def _with_a_dim_for_each_axis(op: Op) -> Op:
@@ -52,9 +49,10 @@ class _Steps:
         self._program, self._frame = op.formula.programs[kind], op.formula.frame
         self._taken = {*op.passable, *op.outputs_by_name, *found.leaves.parts, *found.leaves.facts}
         self._stored: dict[str, Stored] = {}
-        self._depths: dict[str, int] = {}
+        self._order = Order(found, self._frame)
         self.values: dict[str, Value] = {}
         self.ops: list[Op] = []
+        self.checks = tuple(self._fresh("check") for _ in found.checks)
 
         roots = [*found.outputs, *found.checks, *(p.local for p in found.leaves.parts.values())]
         leaves = {node.name: node for node in postorder(roots) if node.op is INPUT}
@@ -63,7 +61,6 @@ class _Steps:
             self._add(name, part.local, leaves[name].over, word)
             over = self._frame.ordered(part.over)
             self.values[name] = replace(self.values[name], over=over, merge=part.merge)
-        self.checks = tuple(self._fresh("check") for _ in found.checks)
         for name, check in zip(self.checks, found.checks, strict=True):
             self._add(name, check, (), "int64")
             self.values[name] = replace(self.values[name], over=self._frame.ordered(check.over))
@@ -75,13 +72,9 @@ class _Steps:
         return name
 
     def _add(self, name: str, value: Expr, axes: Sequence[str], word: str | None) -> None:
-        needs = _needs(value)
+        value = self._order.add(name, value, axes, is_check=name in self.checks)
         self._stored[name] = Stored(name, value, pattern_of(axes, keeps_order=True), word)
-        self.values[name] = Value(tuple(axes), word or "", needs)
-        # Waiting for a picked value would part a loss from the kernel of its gradient.
-        at_hand = frozenset() if name in self._cut.picked else self._cut.picked
-        ready = (self._depths.get(each, -1) + (each not in at_hand) for each in needs)
-        self._depths[name] = max(ready, default=0)
+        self.values[name] = Value(tuple(axes), word or "", _needs(value))
 
     def _kernel(self, gives: Sequence[Stored], axes: tuple[str, ...]) -> Step:
         op, values = self._op, [each.value for each in gives]
@@ -121,17 +114,13 @@ class _Steps:
         unpacked = {
             leaf: parts[leaf.name].local
             for leaf in stored.value.args
-            if leaf.name in parts and self._depths[leaf.name] == 0
+            if leaf.name in parts and self.values.keys().isdisjoint(self.values[leaf.name].needs)
             if not any(isinstance(n.op, Reduction) for n in postorder([parts[leaf.name].local]))
             if not parts[leaf.name].over
         }
         value = substitute(stored.value, unpacked)
         step = self._kernel([replace(stored, value=value)], product.axes)
         return InLoops(replace(step, reuses=()), _needs(value))
-
-    def _is_copy(self, name: str) -> bool:
-        value = self._stored[name].value if name in self._stored else None
-        return bool(value and value.op is INPUT and value.name in self._cut.leaves.parts)
 
     def _reused(
         self, kernel: FormulaKernel, gives: Sequence[str], takes: Sequence[str], axes: Sequence[str]
@@ -141,9 +130,10 @@ class _Steps:
         An earlier step with a further axis runs again for each of its blocks, so it counts too.
         """
         done = {*gives}
+        copies = {name for name, place in self._order.places.items() if place.kind == "copy"}
         for name in reversed(self.values):
             if name in done:
-                done.update(each for each in self.values[name].needs if not self._is_copy(each))
+                done.update({*self.values[name].needs} - copies)
         spans = {name: {*each.axes, *each.over} for name, each in self.values.items()}
         done = {n for n in done & spans.keys() if spans[n] <= {*axes}}
         read = {n for name, each in self.values.items() if name not in done for n in each.needs}
@@ -158,20 +148,11 @@ class _Steps:
                     break
 
     def steps(self) -> Iterator[Step]:
-        """Values share a kernel if they are ready together and run along the same axes."""
-        groups: dict[tuple[int, int, str, tuple[str, ...], str], list[str]] = {}
-        for name, stored in self._stored.items():
-            is_copy = self._is_copy(name)
-            kind = "product" if name in self._cut.products else "copy" if is_copy else "kernel"
-            axes = self._frame.ordered(_span(stored.value).union(stored.pattern.axes))
-            turn = 0 if name in self._cut.picked else 1 if name in self.checks else 2
-            key = self._depths[name], turn, kind, axes, name * (kind != "kernel")
-            groups.setdefault(key, []).append(name)
-        for (_, _, kind, axes, _), gives in sorted(groups.items()):
-            value = self._stored[gives[0]].value
-            if kind == "kernel":
+        for place, gives in self._order.steps():
+            value, axes = self._stored[gives[0]].value, place.axes
+            if place.kind == "kernel":
                 yield self._kernel([self._stored[name] for name in gives], axes)
-            elif kind == "product":
+            elif place.kind == "product":
                 yield Step("product", tuple(each.name for each in value.args), (*gives,), axes)
             else:
                 yield Step("copy", (value.name,), (*gives,), axes)
