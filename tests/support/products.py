@@ -50,6 +50,10 @@ def preference_loss(hidden, weight, label):
     return -functional.logsigmoid(0.1 * (rejected - chosen)).mean()
 
 
+def expected_reward(hidden, weight, reward):
+    return functional.logsigmoid(((hidden @ weight.T).softmax(-1) @ reward).sum(1)).mean()
+
+
 def focal_loss(hidden, weight, label):
     own = (hidden * weight[label.clamp(min=0)]).sum(-1)
     each = token_loss(hidden, weight, label * ((own > 0) | (label == -100)))
@@ -120,6 +124,7 @@ CASES = {
         preference_loss,
         lambda: (leaf(4, 7, 5), leaf(19, 5), torch.randint(19, (4, 7))),
     ),
+    "expected_reward": (expected_reward, lambda: (leaf(3, 7, 5), leaf(19, 5), leaf(19))),
     "focal_loss": (focal_loss, lambda: (leaf(3, 7, 5), leaf(19, 5), labels(19, 3, 7))),
     "linear": (functional.linear, _layer_arguments),
     "linear_gelu": (lambda *given: functional.gelu(functional.linear(*given)), _layer_arguments),

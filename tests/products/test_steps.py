@@ -1,0 +1,39 @@
+"""How often the kernels between products walk a block. test_values.py runs the same formulas."""
+
+import pytest
+
+from opwright.compiler.forms.reductions import PEAK, SOFTMAX
+from opwright.compiler.ir.expr import Kind, postorder
+from opwright.project import open_project
+from opwright.spec.link.block_ops import blocked_formulas
+from support.products import FOLDER
+
+
+@pytest.fixture(scope="module")
+def kernels_of():
+    """Gives each step that is a kernel, with the nodes of its formula."""
+    ops = {op.name: op for op in open_project(FOLDER).read()[0].ops}
+
+    def kernels(name):
+        blocked = blocked_formulas([ops[name]])[name]
+        formulas = {op.name: op.formula.programs[Kind.FLOATING].outputs for op in blocked.ops}
+        steps = blocked.by_kind[Kind.FLOATING].steps
+        return [(step, postorder(formulas[step.op])) for step in steps if step.kind == "kernel"]
+
+    return kernels
+
+
+@pytest.mark.parametrize("name", ["mean_loss", "preference_loss", "focal_loss", "expected_reward"])
+def test_only_one_kernel_of_a_gradient_normalises_the_logits(kernels_of, name):
+    kernels = kernels_of(f"{name}_grad")
+    assert sum(any(node.op in (PEAK, SOFTMAX) for node in nodes) for _, nodes in kernels) == 1
+
+
+def test_a_kernel_that_stores_the_mean_of_a_row_also_sums_what_needs_it(kernels_of):
+    steps = [step for step, _ in kernels_of("normed_twice_grad") if "dot" in step.takes]
+    assert [len(step.gives) for step in steps] == [1, 2, 1]
+
+
+def test_one_kernel_reads_the_saved_layer_for_all_three_operands(kernels_of):
+    (step,) = (step for step, _ in kernels_of("saving_mlp_grad") if {*step.axes} == {"...", "h"})
+    assert len(step.gives) == 3
