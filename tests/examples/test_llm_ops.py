@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import loss_parallel
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from cuda_model.cases import CASES as MODELLED
 from opwright.project import open_project
 from opwright.spec.link.selection import Selection
 from opwright.testing.plan import checks_of
@@ -311,6 +312,12 @@ def failures(package, dtypes, *names):
     return [
         f"{check}: {each.message}" for check, each in results.items() if each.status == "failed"
     ]
+
+
+def test_the_model_of_cuda_kernels_has_a_case_for_each_op():
+    ops = open_project(FOLDER).read()[0].ops
+    written = {op.name for op in ops if op.public and not op.derived_from}
+    assert {case.op for case in MODELLED} == written
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import pytest
 
+from opwright.compiler.forms.functions import DIVIDE
 from opwright.compiler.forms.reductions import PEAK, SOFTMAX
 from opwright.compiler.ir.expr import Kind, postorder
 from opwright.project import open_project
@@ -27,6 +28,11 @@ def kernels_of():
 def test_only_one_kernel_of_a_gradient_normalises_the_logits(kernels_of, name):
     kernels = kernels_of(f"{name}_grad")
     assert sum(any(node.op in (PEAK, SOFTMAX) for node in nodes) for _, nodes in kernels) == 1
+
+
+def test_the_walk_of_a_gradient_only_reads_the_factors_of_its_row(kernels_of):
+    _, nodes = kernels_of("focal_loss_grad")[-1]
+    assert [node.axes for node in nodes if node.op.cost > DIVIDE.cost] == [{"b", "t", "v"}]
 
 
 def test_a_kernel_that_stores_the_mean_of_a_row_also_sums_what_needs_it(kernels_of):

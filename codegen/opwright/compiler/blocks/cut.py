@@ -137,7 +137,7 @@ class _Blocks(Shards):
         local = args[0] if node.op is fn.DETACH else super()._node(node, args)
         if summed and node.op.linear_in(node) and kind != Kind.BOOL:
             return self._part(local, kind, over=summed)
-        if node not in self._early:
+        if not (node in self._early and local.args):
             return local
         if node.op is SOFTMAX:
             return SOFTMAX.with_total(local, self._stored_early(SOFTMAX.total(local), kind))

@@ -1,4 +1,4 @@
-"""Chooses the few values of a block that a kernel of their own stores, just before their readers."""
+"""Chooses the few values that are stored just before the kernels that read them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
@@ -39,22 +39,38 @@ def _repeated(roots: Sequence[Expr], stored: Set[Expr], takes: Set[Expr]) -> set
     return {node for node, walk in walks.items() if times[walk] > 1}
 
 
+def _factors(
+    nodes: Sequence[Expr], walked: Set[str], stored: Set[Expr], merged: Set[Expr]
+) -> set[Expr]:
+    """Return what a walk along `walked` computes for its row from `merged` values.
+
+    With no reduction left in that walk, each of a GPU's threads would compute it for one pack.
+    """
+    of_rows: set[Expr] = set()
+    for node in (each for each in nodes if walked.isdisjoint(each.axes)):
+        if node in stored or of_rows.issuperset(node.args):
+            of_rows.add(node)
+    read = {arg for node in nodes if walked & node.axes for arg in node.args}
+    return read & of_rows & dependents(nodes, merged.__contains__) - stored
+
+
 def early_values(
     roots: Sequence[Expr], products: Set[Expr], axes: Set[str], short: Set[str]
 ) -> set[Expr]:
-    """Return such takes, and each reduction for which two kernels would walk the same rows.
+    """Return such takes and factors, and each reduction that two kernels would compute.
 
     Blocks go along `axes`, and a reduction along the `short` ones alone is no walk. An extreme is
     left to each kernel, which may test its own values for a tie, and so is what an option can skip.
     """
-    nodes = postorder(roots)
-    merged = {node for node in nodes if axes_with(Role.REDUCED, node) & axes}
-    takes = _takes(nodes, products) - merged
-    repeated = _repeated(roots, merged | products, takes)
-    demands = demands_of(roots)
-    return takes | {
+    nodes, demands = postorder(roots), demands_of(roots)
+    merged = {node for node in nodes if axes_with(Role.REDUCED, node) & axes} - products
+    after, takes = dependents(nodes, products.__contains__), _takes(nodes, products) - merged
+    reductions = {
         node
-        for node in repeated & dependents(nodes, products.__contains__)
+        for node in _repeated(roots, merged | products, takes) & after
         if isinstance(node.op, Reduction) and node.op not in EXTREMES
         if not ({*node.over} <= short or demands[node])
     }
+    walked = {axis for node in reductions for axis in node.over} - short
+    early = takes | reductions
+    return early | _factors(nodes, walked, early | merged | products, merged & after)

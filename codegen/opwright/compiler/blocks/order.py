@@ -84,8 +84,9 @@ class Order:
         return min((each for each in depths if each >= depth), default=depth)
 
     def steps(self) -> Iterator[tuple[Place, list[str]]]:
+        """Call it once all values are added, since a later one can postpone an earlier one."""
         groups: dict[tuple[Place, str], list[str]] = {}
-        for name, place in self.places.items():
-            self.places[name] = place = replace(place, depth=self._postponed(name))
+        for name in self.places:
+            place = self.places[name] = replace(self.places[name], depth=self._postponed(name))
             groups.setdefault((place, name * (place.kind != "kernel")), []).append(name)
         return ((place, names) for (place, _), names in sorted(groups.items()))
