@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 
-from opwright.compiler.forms.gather import TAKE
+from opwright.compiler.forms.gather import SCATTERS, TAKE
 from opwright.compiler.forms.reductions import SOFTMAX, Reduction
+from opwright.compiler.forms.scan import Running
 from opwright.compiler.ir.expr import Expr, dependents, postorder
 from opwright.compiler.ir.primitive import Role, axes_with
 from opwright.compiler.passes.ties import EXTREMES
@@ -23,20 +24,38 @@ def _takes(nodes: Sequence[Expr], products: Set[Expr]) -> set[Expr]:
 
 
 def _repeated(roots: Sequence[Expr], stored: Set[Expr], takes: Set[Expr]) -> set[Expr]:
-    """Return what is computed for values that wait for different numbers of `stored` ones."""
-    waits: dict[Expr, int] = {}
+    """Return what several kernels would compute, since they wait for different `stored` values."""
+    waits, awaited = dict[Expr, int](), stored - takes
     for node in postorder(roots):
-        waits[node] = max((waits[arg] + (arg in stored) for arg in node.args), default=0)
+        waits[node] = max((waits[arg] + (arg in awaited) for arg in node.args), default=0)
     turns = defaultdict[tuple[int, bool], list[Expr]](list)
     for value in roots:
         turns[waits[value], False].append(value)
-    for node in stored | takes:
+    for node in stored:
         for arg in node.args:
             turns[waits[arg], node in takes].append(arg)
-    computed = [postorder(each, (stored | takes).__contains__) for each in turns.values()]
+    computed = [postorder(each, stored.__contains__) for each in turns.values()]
     walks = {n: SOFTMAX.total(n) if n.op is SOFTMAX else n for each in computed for n in each}
     times = Counter(walk for each in computed for walk in {walks[node] for node in each})
     return {node for node, walk in walks.items() if times[walk] > 1}
+
+
+def _reductions(
+    roots: Sequence[Expr], repeated: Set[Expr], stored: Set[Expr], short: Set[str]
+) -> set[Expr]:
+    """Return the reductions among `repeated` that one kernel may compute for all.
+
+    Each kernel must have their terms to the same bits, or `exp` could overflow after a stored
+    shift. What an option can skip is not stored, nor an extreme, on which ties are tested.
+    """
+    demands, found, unsure = demands_of(roots), set[Expr](), set[Expr]()
+    for node in (each for each in postorder(roots) if each not in stored):
+        is_walk = isinstance(node.op, Reduction) and not {*node.over} <= short
+        if not unsure.isdisjoint(node.args) or node.op in SCATTERS or isinstance(node.op, Running):
+            unsure.add(node)
+        elif is_walk and node.op not in EXTREMES:
+            (found if node in repeated and not demands[node] else unsure).add(node)
+    return found
 
 
 def _factors(
@@ -57,20 +76,11 @@ def _factors(
 def early_values(
     roots: Sequence[Expr], products: Set[Expr], axes: Set[str], short: Set[str]
 ) -> set[Expr]:
-    """Return such takes and factors, and each reduction that two kernels would compute.
-
-    Blocks go along `axes`, and a reduction along the `short` ones alone is no walk. An extreme is
-    left to each kernel, which may test its own values for a tie, and so is what an option can skip.
-    """
-    nodes, demands = postorder(roots), demands_of(roots)
+    """Blocks go along `axes`. A reduction along the `short` ones alone is unrolled, and no walk."""
+    nodes = postorder(roots)
     merged = {node for node in nodes if axes_with(Role.REDUCED, node) & axes} - products
     after, takes = dependents(nodes, products.__contains__), _takes(nodes, products) - merged
-    reductions = {
-        node
-        for node in _repeated(roots, merged | products, takes) & after
-        if isinstance(node.op, Reduction) and node.op not in EXTREMES
-        if not ({*node.over} <= short or demands[node])
-    }
+    stored = merged | products | takes
+    reductions = _reductions(roots, _repeated(roots, stored, takes) & after, stored, short)
     walked = {axis for node in reductions for axis in node.over} - short
-    early = takes | reductions
-    return early | _factors(nodes, walked, early | merged | products, merged & after)
+    return takes | reductions | _factors(nodes, walked, stored | reductions, merged & after)

@@ -16,7 +16,7 @@ from opwright.compiler.forms import functions as fn
 from opwright.compiler.forms.cast import CAST
 from opwright.compiler.forms.gather import SCATTERS
 from opwright.compiler.forms.leaves import INPUT, TRUE, ZERO, tensor
-from opwright.compiler.forms.reductions import AMAX, AMIN, SOFTMAX, SUM, Reducer
+from opwright.compiler.forms.reductions import AMAX, AMIN, SOFTMAX, Reducer
 from opwright.compiler.forms.scan import Running
 from opwright.compiler.ir.expr import Expr, Kind, leaf_names, postorder, substitute
 from opwright.compiler.kernel import FormulaKernel, build_kernel
@@ -37,8 +37,7 @@ def _with_visible_sums(roots: Sequence[Expr]) -> list[Expr]:
     for node in postorder(roots):
         new[node] = node.with_args(new[arg] for arg in node.args)
         if node.op is SOFTMAX:
-            power = fn.EXP(*new[node].args)
-            new[node] = fn.MULTIPLY(power, fn.RECIPROCAL(SUM(power, over=node.over)))
+            new[node] = SOFTMAX.with_total(new[node], SOFTMAX.total(new[node]))
     return [new[root] for root in roots]
 
 
