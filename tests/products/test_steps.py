@@ -29,7 +29,7 @@ def test_only_one_kernel_of_a_gradient_normalises_the_logits(name):
     assert normalising_kernels(f"{name}_grad") == 1
 
 
-@pytest.mark.parametrize(("form", "kernels"), [("max", 1), ("cumsum", 2)])
+@pytest.mark.parametrize(("form", "kernels"), [("max", 1), ("cumsum", 3)])
 def test_a_shift_is_stored_only_if_each_kernel_has_the_same_logits(tmp_path, form, kernels):
     """Each kernel adds up in an order of its own."""
     z = f"dot(a, b, over=k) * {form}(sum(a, over=k), over=t)"
