@@ -114,6 +114,22 @@ def with_hooked_mlp(model):
     second.register_full_backward_pre_hook(lambda _, grads: (-grads[0],))
 
 
+def with_other_activations(model):
+    first, second = (each.mlp for each in model.model.layers)
+    name = "act_fn" if hasattr(first, "act_fn") else "activation_fn"
+    setattr(first, name, torch.nn.ReLU())
+    getattr(second, name).register_forward_hook(lambda _, __, gate: gate * 3)
+
+
+def with_own_loss(model):
+    model.loss_function = lambda logits, **_: logits.square().mean()
+
+
+def watched_by_a_hook(model, output):
+    output.logits.float().register_hook(torch.neg)
+    return read_at_once(model, output)
+
+
 def with_adapter(model):
     model.lm_head = torch.nn.Sequential(torch.nn.Tanh(), model.lm_head)
 
@@ -128,9 +144,11 @@ def with_adapter(model):
         (hooked(lambda logits: logits.register_hook(torch.neg) is None or None), read_at_once),
         (with_adapter, read_at_once),
         (with_hooked_mlp, read_at_once),
+        (with_other_activations, read_at_once),
+        (id, watched_by_a_hook),
     ],
 )
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
 def test_logits_that_are_read_or_changed_stay_right(patch, family, change, use):
     plain, tokens, found = tiny(family), torch.arange(9)[None], []
     for model in (patch(copy.deepcopy(plain)), plain):
@@ -138,6 +156,72 @@ def test_logits_that_are_read_or_changed_stay_right(patch, family, change, use):
         loss = use(model, model(tokens, labels=tokens))
         found.append([loss, *torch.autograd.grad(loss, [*model.parameters()])])
     assert_same(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_a_loss_function_of_the_user_is_kept(patch):
+    with_own_loss(plain := tiny("llama"))
+    models, tokens = (patch(copy.deepcopy(plain)), plain), torch.arange(9)[None]
+    assert_same(*([*losses_of(each, tokens)] for each in models), rtol=0, atol=1e-4)
+
+
+def retained(output):
+    output.logits.retain_grad()
+    (2 * output.loss + output.logits.square().mean()).backward()
+    return output.logits.grad
+
+
+def asked_for(output):
+    return torch.autograd.grad(output.loss, output.logits)[0]
+
+
+@pytest.mark.parametrize("gradient", [retained, asked_for])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_logits_get_their_gradient_from_a_fused_loss(patch, family, gradient):
+    plain, tokens = tiny(family), torch.arange(9)[None]
+    models = patch(copy.deepcopy(plain)), plain
+    found = [[gradient(each(tokens, labels=tokens)), each.lm_head.weight.grad] for each in models]
+    assert_same(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_a_gradient_of_the_logits_that_would_miss_a_part_is_refused(patch):
+    model, tokens = patch(tiny("llama")), torch.arange(9)[None]
+
+    def after_a_use_of_the_loss(output):
+        loss = 2 * output.loss
+        output.logits.retain_grad()
+        loss.backward()
+
+    for late in (
+        after_a_use_of_the_loss,
+        lambda output: (output.loss.mul_(2), output.logits.retain_grad()),
+        lambda output: (output.logits * 2, output.logits.retain_grad()),
+        lambda output: torch.autograd.grad(read_at_once(model, output), output.logits),
+    ):
+        with pytest.raises(RuntimeError, match="before you use the loss or the logits"):
+            late(model(tokens, labels=tokens))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_items_in_batch": 0}])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_batch_with_no_label_has_gradients_of_zero(patch, training, options):
+    plain, tokens, found = tiny("llama").train(training), torch.arange(9)[None], []
+    for model in (patch(copy.deepcopy(plain)), plain):
+        loss = model(tokens, labels=torch.full_like(tokens, -100), **options).loss
+        found.append([loss.isnan(), *torch.autograd.grad(loss, [*model.parameters()])])
+    assert_same(*found)
+
+
+def test_a_mean_over_no_row_has_gradients_of_zero(patch):
+    logits = torch.randn(4, 9, requires_grad=True)
+    loss = import_module("llm_ops.losses").mean_cross_entropy(logits, torch.full([4], -100))
+    assert loss.isnan()
+    assert not torch.autograd.grad(loss, logits)[0].any()
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_patched_mlp_compiles_to_one_graph(patch, family):
+    mlp, x = patch(tiny(family)).model.layers[0].mlp, torch.randn(5, 48)
+    assert_same(torch.compile(mlp, backend="eager", fullgraph=True)(x), mlp(x), rtol=0, atol=1e-4)
 
 
 def test_logits_are_those_of_the_call_whenever_they_are_read(patch):

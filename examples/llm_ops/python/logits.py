@@ -22,6 +22,21 @@ _METADATA = {
 }
 # These wait too: the soft cap of Gemma, and accelerate's conversion of each output.
 _WAITING = {Tensor.div, torch.tanh, Tensor.mul, Tensor.float}
+_TOO_LATE = (
+    "the loss of a patched model is fused with its head, so the logits get no gradient from it. "
+    "Call `retain_grad` on `output.logits` before you use the loss or the logits."
+)
+
+
+def _is_from_fsdp(hook: Any) -> bool:
+    """FSDP hooks each output, but only to learn that the backward pass has begun."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None)
+    return str(module).startswith("torch.distributed.")
+
+
+def _refuse_any(grad: Tensor | None) -> None:
+    if grad is not None and grad.any():
+        raise RuntimeError(_TOO_LATE)
 
 
 class _Product:
@@ -33,7 +48,7 @@ class _Product:
         kind = hidden.device.type
         casts = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
         self.dtype = torch.get_autocast_dtype(kind) if casts else hidden.dtype
-        self.is_read = self.is_in_loss = False
+        self.is_read = False
         self.records = torch.is_grad_enabled()
         for at, each in enumerate(self.operands):
             if at and each.requires_grad:
@@ -109,6 +124,9 @@ class Logits(Tensor):
         self._product, self._steps = product, steps
         self._computed: Tensor | None = None
         self._hooks: list[Callable[..., Any]] = []
+        #: A loss that has bypassed these logits, its version, and the way to compute it from them.
+        self._fused: tuple[Tensor, int, Callable[[Tensor], Tensor]] | None = None
+        self._has_later_step = False
 
     @staticmethod
     def of(head: nn.Linear, hidden: Tensor) -> Any:
@@ -129,8 +147,22 @@ class Logits(Tensor):
         is_capped = functions == [Tensor.div, torch.tanh, Tensor.mul] and numbers[0] == numbers[2]
         if self._product.is_read or (functions and not (is_capped and numbers[0][0])):
             return None
-        self._product.is_in_loss = True
         return self._product.operands, numbers[0][0] if is_capped else None
+
+    def note_fused(self, loss: Tensor, plain: Callable[[Tensor], Tensor]) -> None:
+        if loss.requires_grad:
+            self._fused = loss, loss._version, plain
+
+    def _expose_gradient(self) -> None:
+        """Lead the gradient of a fused loss through the logits after all, for code that watches."""
+        if self._has_later_step or (self._fused and self._fused[0]._version != self._fused[1]):
+            raise RuntimeError(_TOO_LATE)
+        if self._fused:
+            (loss, _, plain), self._fused = self._fused, None
+            # This stays with the fused loss, which only an earlier use of `loss` still reaches.
+            loss.register_hook(_refuse_any)
+            with torch.enable_grad():
+                loss.copy_(plain(self._read()))
 
     def _read(self) -> Tensor:
         if self._computed is None:
@@ -153,16 +185,27 @@ class Logits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own, *others = args or [None]
         is_unread = isinstance(own, Logits) and own._computed is None and not kwargs
-        is_late_hook = func is Tensor.register_hook and is_unread and own._product.is_in_loss
-        if is_late_hook:
+        is_fsdp = func is Tensor.register_hook and _is_from_fsdp(others[0])
+        if is_fsdp and is_unread:
             own._hooks += others
-        if is_late_hook or func in _METADATA:
+        if (is_fsdp and is_unread) or func in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
+        if func is Tensor.float and is_unread and own.dtype == torch.float32:
+            return own
+        if func in (Tensor.register_hook, Tensor.retain_grad) and not is_fsdp:
+            own._expose_gradient()
+        if func is torch.autograd.grad:
+            for each in (each for each in others[0] if isinstance(each, Logits)):
+                # An earlier use of the loss would go unnoticed, as this runs no hook on its way.
+                if each._fused and any(result is not each._fused[0] for result in own):
+                    raise RuntimeError(_TOO_LATE)
+                each._expose_gradient()
         may_wait = (
             is_unread and func in _WAITING and torch.is_grad_enabled() == own._product.records
         )
         if may_wait and all(type(each) in (int, float) for each in others):
+            own._has_later_step = True
             return _waiting(own._product, (*own._steps, (func, (*others,))))
         args, kwargs = tree_map_only(Logits, Logits._read, (args, kwargs or {}))
         return func(*args, **kwargs)

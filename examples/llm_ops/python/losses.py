@@ -24,6 +24,12 @@ def beside(logits: Tensor, given: Tensor | None) -> Any:
     return DTensor.from_local(given, logits.device_mesh, run_check=False)
 
 
+def divided(total: Tensor, count: Tensor | float) -> Tensor:
+    """If all rows are ignored, the mean is NaN and its gradient is 0, as in torch."""
+    count = torch.as_tensor(count, device=total.device)
+    return total.where(count != 0, total.detach()) / count
+
+
 def mean_of_rows(loss: Tensor, label: Tensor, ignore_index: int = -100) -> Tensor:
     """Return the mean over the rows that are not ignored, or 0 if all are."""
     _check_shape("label", label, loss.shape)
@@ -48,7 +54,7 @@ def mean_cross_entropy(
     loss, z_loss = _ops.cross_entropy(logits, label, weight, ignore_index, smoothing, softcap)
     kept = label != ignore_index
     total = kept if weight is None else weight[label * kept] * kept
-    mean: Tensor = loss.sum() / total.sum()
+    mean = divided(loss.sum(), total.sum())
     return mean + z_weight * mean_of_rows(z_loss, label, ignore_index) if z_weight else mean
 
 
@@ -73,7 +79,8 @@ def sequence_weights(
 ) -> Tensor:
     """Return what the summed token losses of each sequence weigh in the loss of a policy.
 
-    `count` is the longest completion for "dr_grpo", and the tokens of all ranks for "dapo".
+    `count` is the longest completion for "dr_grpo". For "dapo", it is the tokens of all ranks,
+    divided by the number of ranks if their gradients are averaged, as under DDP and FSDP.
     """
     return 1 / _divisors(mask, normaliser, count).float()
 
@@ -81,6 +88,6 @@ def sequence_weights(
 def reduce_policy_loss(
     loss: Tensor, mask: Tensor, normaliser: str = "grpo", count: Tensor | float | None = None
 ) -> Tensor:
-    """`count` is the longest completion for "dr_grpo", and the tokens of all ranks for "dapo"."""
+    """Return the sum of the token losses, with the weights of `sequence_weights`."""
     _check_shape("mask", mask, loss.shape)
     return (loss.where(mask, 0).sum(-1) / _divisors(mask, normaliser, count)).sum()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .logits import Logits
-from .losses import beside
+from .losses import beside, divided
 
 __all__ = ["patch"]
 
@@ -28,6 +28,7 @@ _FAMILIES = {
     "gemma2": "Gemma2",
     "gemma3_text": "Gemma3",
 }
+_ACTIVATIONS = {"silu": ("SiLU", "SiLUActivation"), "gelu_tanh": ("GELUTanh", "PytorchGELUTanh")}
 _HOOKS = "forward", "forward_pre", "backward", "backward_pre"
 _ops: Any = sys.modules[__name__.partition(".")[0]]
 
@@ -55,14 +56,23 @@ def _is_plain(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and "forward" not in vars(layer)
 
 
+def _is_hooked(layer: nn.Module) -> bool:
+    return any(getattr(layer, f"_{each}_hooks") for each in _HOOKS)
+
+
+def _is_untouched(activation: nn.Module, kind: str) -> bool:
+    """Whether an MLP still has the activation of its config, with nothing that watches it."""
+    is_replaced = type(activation).__name__ not in _ACTIVATIONS[kind]
+    return not (is_replaced or "forward" in vars(activation) or _is_hooked(activation))
+
+
 def _may_fuse(layer: Any, x: Tensor) -> bool:
     """Whether a layer would save `x` for its weight's gradient, and nothing else would see `x`."""
     if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type):
         return False
-    hooks = (getattr(layer, f"_{each}_hooks") for each in _HOOKS)
     return (
         _is_plain(layer)
-        and not (any(hooks) or nn.modules.module._has_any_global_hook())
+        and not (_is_hooked(layer) or nn.modules.module._has_any_global_hook())
         and (type(x), type(layer.weight)) == (Tensor, nn.Parameter)
         and (layer.training and layer.weight.requires_grad and torch.is_grad_enabled())
         and x.dtype == layer.weight.dtype
@@ -73,6 +83,8 @@ def _may_fuse(layer: Any, x: Tensor) -> bool:
 
 def _gated(mlp: Any, x: Tensor, activation: str, gate_op: Callable[..., Any]) -> Any:
     gate, up, down = mlp.gate_proj(x), mlp.up_proj(x), mlp.down_proj
+    if not _is_untouched(mlp.act_fn, activation):
+        return down(mlp.act_fn(gate) * up)
     if _may_fuse(down, gate):
         return _ops.gated_linear(gate, up, down.weight, down.bias, activation)
     return down(gate_op(gate, up))
@@ -87,7 +99,11 @@ def _geglu(self: Any, x: Tensor) -> Any:
 
 
 def _packed_swiglu(self: Any, hidden_states: Tensor) -> Any:
-    return self.down_proj(_ops.packed_swiglu(self.gate_up_proj(hidden_states)))
+    both = self.gate_up_proj(hidden_states)
+    if _is_untouched(self.activation_fn, "silu"):
+        return self.down_proj(_ops.packed_swiglu(both))
+    gate, up = both.chunk(2, dim=-1)
+    return self.down_proj(self.activation_fn(gate) * up)
 
 
 _GATES = {"silu": _swiglu, "gelu_pytorch_tanh": _geglu}
@@ -115,15 +131,20 @@ def _loss(
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     label = shift_labels.flatten().to(logits.device)
     count = (label != ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
-    if isinstance(logits, Logits) and (unread := logits.for_loss()):
-        (hidden, weight, *bias), softcap = unread
-        loss = _ops.linear_cross_entropy(
-            hidden.flatten(0, -2), weight, label, *bias, ignore_index=ignore_index, softcap=softcap
-        )
-    else:
-        rows = logits.reshape(-1, logits.shape[-1])
-        loss, _z_loss = _ops.cross_entropy(rows, beside(rows, label), None, ignore_index)
-    return loss.sum() / torch.as_tensor(count, device=loss.device)
+
+    def plain(values: Tensor) -> Tensor:
+        rows = values.reshape(-1, values.shape[-1])
+        each, _z_loss = _ops.cross_entropy(rows, beside(rows, label), None, ignore_index)
+        return divided(each.sum(), count)
+
+    if not (isinstance(logits, Logits) and (unread := logits.for_loss())):
+        return plain(logits)
+    (hidden, weight, *bias), softcap = unread
+    total = _ops.linear_cross_entropy(
+        hidden.flatten(0, -2), weight, label, *bias, ignore_index=ignore_index, softcap=softcap
+    )
+    logits.note_fused(loss := divided(total, count), plain)
+    return loss
 
 
 def _with_our_rope(forward: Any) -> Callable[..., Any]:
@@ -210,6 +231,7 @@ def patch(model: _Model) -> _Model:
     for module in modules:
         base: type = type(module)
         module.__class__ = _subclass(base, by_class[base])
-    if type(inner).__name__.endswith("ForCausalLM"):
+    usual = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
+    if type(inner).__name__.endswith("ForCausalLM") and inner.loss_function is usual:
         inner.loss_function = _loss
     return model
