@@ -1,4 +1,4 @@
-"""For `make test-llama`: a patched model whose vocabulary is sharded over two gloo ranks."""
+"""For `make test-llama`: a patched model on two gloo ranks, with a sharded vocabulary or FSDP."""
 
 import json
 import subprocess
@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaForCausalLM
 
@@ -30,6 +31,13 @@ def shard_vocabulary(model):
     return model
 
 
+def shard_parameters(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
 def losses_of(model):
     """The tokens come from both shards, and some labels are ignored."""
     seeded = torch.Generator().manual_seed(0)
@@ -40,24 +48,31 @@ def losses_of(model):
         (loss := model(tokens, labels=tokens.where(tokens % 5 > 0, -100)).loss).backward()
         optimizer.step()
         optimizer.zero_grad()
-        yield (loss.full_tensor() if dist.is_initialized() else loss).item()
+        yield (loss.full_tensor() if isinstance(loss, DTensor) else loss).item()
 
 
-def test_five_losses_are_those_of_the_plain_model(request, tmp_path, monkeypatch):
+@pytest.mark.parametrize("shard", [shard_vocabulary, shard_parameters])
+def test_five_losses_are_those_of_the_plain_model(request, tmp_path, monkeypatch, shard):
     name = request.config.getoption("--llama") or save_tiny_model(tmp_path)
     expected = [*losses_of(LlamaForCausalLM.from_pretrained(name).float())]
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=":")
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    printed = subprocess.check_output([*launch, __file__, name], timeout=TIMEOUT)
+    printed = subprocess.check_output([*launch, __file__, name, shard.__name__], timeout=TIMEOUT)
     assert json.loads(printed) == pytest.approx(expected, rel=0, abs=1e-4)
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     layers = "rms_norm", "swiglu", "gated_linear", "rope"
-    load_part(*layers, "cross_entropy", dtypes=("float32", "bfloat16"))
+    load_part(*layers, "cross_entropy", "linear_cross_entropy", dtypes=("float32", "bfloat16"))
     patch = import_module("llm_ops.models").patch
-    model = shard_vocabulary(patch(LlamaForCausalLM.from_pretrained(sys.argv[1]).float()))
+    shard = globals()[sys.argv[2]]
+    model = shard(patch(LlamaForCausalLM.from_pretrained(sys.argv[1]).float()))
+    with torch.profiler.profile() as profile:
+        model.train()(tokens := torch.arange(9)[None], labels=tokens).loss.backward()
+    is_fused = any(each.name == "llm_ops::linear_cross_entropy" for each in profile.events())
+    assert is_fused == (shard is shard_parameters)
+    model.zero_grad()
     found = [*losses_of(model)]
     if dist.get_rank() == 0:
         print(json.dumps(found))
