@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from cuda_model.cases import CASES as MODELLED
@@ -130,6 +131,18 @@ def watched_by_a_hook(model, output):
     return read_at_once(model, output)
 
 
+def changed_for_a_function(model, output):
+    output.logits.mul_(3)
+    output.logits = output.logits.contiguous()
+    return read_by_a_function(model, output)
+
+
+def with_partial_backward_hook(model):
+    model.lm_head.register_backward_hook(
+        lambda _, grads, __: tuple(each if each is None else 2 * each for each in grads)
+    )
+
+
 def with_adapter(model):
     model.lm_head = torch.nn.Sequential(torch.nn.Tanh(), model.lm_head)
 
@@ -146,9 +159,12 @@ def with_adapter(model):
         (with_hooked_mlp, read_at_once),
         (with_other_activations, read_at_once),
         (id, watched_by_a_hook),
+        (id, changed_for_a_function),
+        (with_partial_backward_hook, read_at_once),
     ],
 )
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 def test_logits_that_are_read_or_changed_stay_right(patch, family, change, use):
     plain, tokens, found = tiny(family), torch.arange(9)[None], []
     for model in (patch(copy.deepcopy(plain)), plain):
@@ -156,6 +172,42 @@ def test_logits_that_are_read_or_changed_stay_right(patch, family, change, use):
         loss = use(model, model(tokens, labels=tokens))
         found.append([loss, *torch.autograd.grad(loss, [*model.parameters()])])
     assert_same(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.mul_(3), torch.Tensor.retain_grad])
+def test_a_function_that_would_bypass_a_change_of_the_logits_is_refused(patch, change):
+    model, tokens = patch(tiny("llama")), torch.arange(9)[None]
+    change((output := model(tokens, labels=tokens)).logits)
+    with pytest.raises(RuntimeError, match="changed in place or given a hook"):
+        read_by_a_function(model, output).backward()
+
+
+@pytest.mark.parametrize("inside", [id, torch.sum])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_logits_that_a_checkpoint_returns_have_a_gradient(patch, family, inside):
+    plain, tokens, found = tiny(family), torch.arange(9)[None], []
+
+    def run(model, embedded):
+        output = model(inputs_embeds=embedded, labels=tokens, use_cache=False)
+        inside(output.logits)
+        return output.loss, output.logits
+
+    for model in (patch(copy.deepcopy(plain)), plain):
+        loss, logits = checkpoint(run, model, model.model.embed_tokens(tokens), use_reentrant=True)
+        (loss + logits.mul(2).square().mean()).backward()
+        found.append([each.grad for each in model.parameters()])
+    assert_same(*found, rtol=1e-4, atol=1e-4)
+
+
+def test_the_logits_show_their_changes_in_place(patch):
+    tokens = torch.arange(9)[None]
+    logits = patch(tiny("llama"))(tokens, labels=tokens).logits
+    logits.squeeze_(0)
+    assert (logits.shape, len(logits)) == ((9, 211), 9)
+    with torch.no_grad():
+        logits = patch(tiny("llama"))(tokens, labels=tokens).logits
+    logits.requires_grad_()
+    assert logits.requires_grad
 
 
 def test_a_loss_function_of_the_user_is_kept(patch):
@@ -174,7 +226,12 @@ def asked_for(output):
     return torch.autograd.grad(output.loss, output.logits)[0]
 
 
-@pytest.mark.parametrize("gradient", [retained, asked_for])
+def accumulated(output):
+    output.loss.backward(inputs=[output.logits])
+    return output.logits.grad
+
+
+@pytest.mark.parametrize("gradient", [retained, asked_for, accumulated])
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_the_logits_get_their_gradient_from_a_fused_loss(patch, family, gradient):
     plain, tokens = tiny(family), torch.arange(9)[None]
@@ -237,10 +294,16 @@ def test_logits_are_those_of_the_call_whenever_they_are_read(patch):
     output.loss.backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
     assert_same(pickle.loads(pickle.dumps(output.logits.detach())), expected)
-    output = model(tokens, labels=tokens)
-    torch.nn.init.zeros_(model.lm_head.weight)
-    with pytest.raises(RuntimeError, match="has changed since the call"):
-        output.logits.sum()
+    weight = model.lm_head.weight
+    for change in (
+        torch.optim.AdamW([weight], fused=True).step,
+        lambda: weight.data.mul_(2),
+        weight.detach()[3, 5].zero_,
+    ):
+        output = model(tokens, labels=tokens)
+        change()
+        with pytest.raises(RuntimeError, match="has changed since the call"):
+            output.logits.sum()
 
 
 def test_an_mlp_saves_only_its_two_projections(patch):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 #: A function of a tensor, and its other arguments.
 _Step = tuple[Callable[..., Tensor], tuple[float, ...]]
@@ -39,16 +39,24 @@ def _refuse_any(grad: Tensor | None) -> None:
         raise RuntimeError(_TOO_LATE)
 
 
+def _first_column(parameter: Tensor) -> Tensor:
+    """Shows the step of an optimizer that leaves the version as it is, as the fused ones do."""
+    return parameter.detach().reshape(len(parameter), -1)[:, 0]
+
+
 class _Product:
     """The operands of one call of a head. The logits must not follow a later change of those."""
 
     def __init__(self, hidden: Tensor, head: nn.Linear) -> None:
         self.operands = [hidden, head.weight, *([] if head.bias is None else [head.bias])]
         self._versions = [each._version for each in self.operands]
+        self._columns = [_first_column(each).clone() for each in self.operands[1:]]
         kind = hidden.device.type
         casts = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
         self.dtype = torch.get_autocast_dtype(kind) if casts else hidden.dtype
-        self.is_read = False
+        self.is_read = self.is_watched = False
+        #: The tensors that reads have given.
+        self.results: list[Tensor] = []
         self.records = torch.is_grad_enabled()
         for at, each in enumerate(self.operands):
             if at and each.requires_grad:
@@ -68,13 +76,21 @@ class _Product:
 
         return keep
 
-    def check(self) -> None:
+    def _has_changed(self) -> bool:
         for each, version in zip(self.operands, self._versions, strict=True):
             if each._version != version or (each.numel() and not each.untyped_storage().size()):
-                raise RuntimeError(
-                    "the logits of a patched model are computed when they are first read, but the "
-                    "head's weight or its input has changed since the call. Read them earlier."
-                )
+                return True
+        return not all(
+            each.is_meta or _first_column(each).allclose(column, rtol=0, atol=0, equal_nan=True)
+            for each, column in zip(self.operands[1:], self._columns, strict=True)
+        )
+
+    def check(self) -> None:
+        if self._has_changed():
+            raise RuntimeError(
+                "the logits of a patched model are computed when they are first read, but the "
+                "head's weight or its input has changed since the call. Read them earlier."
+            )
 
     def of(self, operands: Sequence[Tensor], steps: Sequence[_Step]) -> Tensor:
         plain = torch.autocast(operands[0].device.type, enabled=False)
@@ -101,6 +117,12 @@ class _Waiting(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         ctx.product.check()
+        changes = (each._version or not each.requires_grad for each in ctx.product.results)
+        if ctx.product.is_watched or any(changes):
+            raise RuntimeError(
+                "the logits of a patched model were changed in place or given a hook, which the "
+                "gradient of an `autograd.Function` would miss. Give it `logits.contiguous()`."
+            )
         pairs = zip(ctx.product.operands, wanted, strict=True)
         leaves = [each.detach().requires_grad_(is_wanted) for each, is_wanted in pairs]
         trained = [each for each in leaves if each.requires_grad]
@@ -108,8 +130,27 @@ class _Waiting(torch.autograd.Function):
         return None, None, *(next(found) if each else None for each in wanted)
 
 
+class _Adopted(torch.autograd.Function):
+    """Reads logits that another function has returned as its own, as a checkpoint does."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: "Logits") -> Tensor:
+        return logits._unrecorded()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _node_of(logits: "Logits") -> object:
+    with torch._C.DisableTorchFunctionSubclass():
+        return logits.grad_fn
+
+
 def _waiting(product: _Product, steps: tuple[_Step, ...]) -> Any:
-    return _Waiting.apply(product, steps, *product.operands)  # type: ignore[no-untyped-call]
+    logits = _Waiting.apply(product, steps, *product.operands)  # type: ignore[no-untyped-call]
+    logits._node = _node_of(logits)
+    return logits
 
 
 class Logits(Tensor):
@@ -123,6 +164,8 @@ class Logits(Tensor):
     def __init__(self, product: _Product, steps: tuple[_Step, ...]) -> None:
         self._product, self._steps = product, steps
         self._computed: Tensor | None = None
+        #: The `grad_fn` that the values follow.
+        self._node: object = None
         self._hooks: list[Callable[..., Any]] = []
         #: A loss that has bypassed these logits, its version, and the way to compute it from them.
         self._fused: tuple[Tensor, int, Callable[[Tensor], Tensor]] | None = None
@@ -157,6 +200,7 @@ class Logits(Tensor):
         """Lead the gradient of a fused loss through the logits after all, for code that watches."""
         if self._has_later_step or (self._fused and self._fused[0]._version != self._fused[1]):
             raise RuntimeError(_TOO_LATE)
+        self._product.is_watched = True
         if self._fused:
             (loss, _, plain), self._fused = self._fused, None
             # This stays with the fused loss, which only an earlier use of `loss` still reaches.
@@ -164,11 +208,19 @@ class Logits(Tensor):
             with torch.enable_grad():
                 loss.copy_(plain(self._read()))
 
+    def _is_adopted(self) -> bool:
+        return _node_of(self) is not self._node
+
     def _read(self) -> Tensor:
+        if self._is_adopted():
+            with torch.inference_mode(False), torch.enable_grad():
+                self._computed = _Adopted.apply(self)  # type: ignore[no-untyped-call]
+            self._node = _node_of(self)
         if self._computed is None:
             self._product.check()
             self._computed = self._product.of(self._product.operands, self._steps)
             self._product.is_read = True
+            self._product.results.append(self._computed)
             for hook in self._hooks:
                 self._computed.register_hook(hook)
         return self._computed
@@ -188,15 +240,16 @@ class Logits(Tensor):
         is_fsdp = func is Tensor.register_hook and _is_from_fsdp(others[0])
         if is_fsdp and is_unread:
             own._hooks += others
-        if (is_fsdp and is_unread) or func in _METADATA:
+        if (is_fsdp and is_unread) or (func in _METADATA and own._computed is None):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if func is Tensor.float and is_unread and own.dtype == torch.float32:
             return own
         if func in (Tensor.register_hook, Tensor.retain_grad) and not is_fsdp:
             own._expose_gradient()
-        if func is torch.autograd.grad:
-            for each in (each for each in others[0] if isinstance(each, Logits)):
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            inputs = others[0] if func is torch.autograd.grad else kwargs["inputs"]
+            for each in (each for each in tree_leaves(inputs) if isinstance(each, Logits)):
                 # An earlier use of the loss would go unnoticed, as this runs no hook on its way.
                 if each._fused and any(result is not each._fused[0] for result in own):
                     raise RuntimeError(_TOO_LATE)
@@ -204,7 +257,7 @@ class Logits(Tensor):
         may_wait = (
             is_unread and func in _WAITING and torch.is_grad_enabled() == own._product.records
         )
-        if may_wait and all(type(each) in (int, float) for each in others):
+        if may_wait and not own._is_adopted() and all(type(x) in (int, float) for x in others):
             own._has_later_step = True
             return _waiting(own._product, (*own._steps, (func, (*others,))))
         args, kwargs = tree_map_only(Logits, Logits._read, (args, kwargs or {}))

@@ -171,7 +171,8 @@ def _with_waiting_logits(forward: Any) -> Callable[..., Any]:
     def patched(self: Any, *args: Any, **kwargs: Any) -> Any:
         head, labels = self.lm_head, args[place] if args[place:] else kwargs.get("labels")
         may_wait = self.training and _is_plain(head) and not torch.compiler.is_compiling()
-        if labels is None or not may_wait:
+        # A hook of `register_backward_hook` watches the node of the product itself.
+        if labels is None or not may_wait or head._get_backward_hooks()[1]:
             return forward(self, *args, **kwargs)
         head.forward = partial(Logits.of, head)  # its hooks still run
         try:
