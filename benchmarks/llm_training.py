@@ -140,19 +140,21 @@ def _losses(ops: Any, make: Maker, rows: int) -> Iterator[Contest]:
     x, other = make(rows, classes), make(rows, classes)
     logs, label = other.log_softmax(-1), torch.randint(classes, [rows], device=x.device)
     target = logs.exp()
+    # No class has nearly the same probability in both, where one rounding would decide a sign.
+    teacher = x + other.sign()
 
     def cross_entropy(x: Tensor) -> Tensor:
         return functional.cross_entropy(x.float(), label, reduction="none")
 
     def distillation(x: Tensor) -> tuple[Tensor, Tensor]:
-        gaps = x.float().softmax(-1) - other.float().softmax(-1)
+        gaps = x.float().softmax(-1) - teacher.float().softmax(-1)
         return cross_entropy(x), 0.5 * gaps.abs().sum(-1)
 
     def kl_div(x: Tensor) -> Tensor:
         return (target.float() * (target.float().clamp(min=1e-10).log() - x)).sum(-1)
 
     yield Contest("cross_entropy", lambda x: ops.cross_entropy(x, label)[0], cross_entropy, [x])
-    yield Contest("distillation", lambda x: ops.distillation(x, other, label), distillation, [x])
+    yield Contest("distillation", lambda x: ops.distillation(x, teacher, label), distillation, [x])
     yield Contest(
         "log_probability",
         lambda x: ops.log_probability(x, label[None], 0.7),
