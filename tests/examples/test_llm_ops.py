@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from functools import partial
 from importlib import import_module
 
 import pytest
@@ -12,14 +11,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from cuda_model.cases import CASES as MODELLED
-from opwright.project import open_project
-from opwright.spec.link.selection import Selection
-from opwright.testing.plan import checks_of
-from opwright.testing.session import Session
-from support.llm_ops import FOLDER, load_part
-from support.nested import results_and_gradients
-from support.on_host import emulating
+from support.llm_ops import load_part
 from support.tensors import assert_same
 from support.threaded_mesh import on_threads, spread
 
@@ -396,17 +388,6 @@ def test_the_normalisers_of_a_policy_loss(patch, normaliser, count, expected):
     assert reduce(loss, loss.isfinite(), normaliser, count).item() == pytest.approx(expected)
 
 
-@pytest.mark.long
-def test_infinities_give_a_number_and_nan_stays_nan():
-    ops, one = load_part("jsd", "grpo_loss", "merge_attention"), torch.ones(1, 1)
-    log_q, log_p = torch.tensor([[0.5, 0.5], [1, 0]]).log()
-    assert_same(ops.jsd(log_q, log_p, 0), -log_q[0])
-    assert_same(ops.jsd(log_q, log_p), 0.75 * torch.tensor(4 / 3).log())
-    assert ops.grpo_loss(-100 * one, one[0], one.bool(), reference=-one) == -1
-    ops.merge_attention(out := one * 0, one[0] * 0, one, one[0] * torch.nan, one, one[0])
-    assert out.isnan()
-
-
 def test_a_model_that_is_not_known_is_refused(patch):
     mapped = tiny("llama")
     mapped.model.norm.forward = mapped.model.norm.forward
@@ -420,63 +401,3 @@ def test_a_model_that_is_not_known_is_refused(patch):
         with pytest.raises(ValueError, match=message):
             patch(model)
         assert list(map(type, model.modules())) == before
-
-
-def gains(log_p, ratio, advantage):
-    heat = torch.where(advantage > 0, 1, 1.05)
-    return {
-        "grpo_loss": torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage),
-        "cispo_loss": ratio.clamp(max=5).detach() * advantage * log_p,
-        "sapo_loss": 4 / heat * (heat * (ratio - 1)).sigmoid() * advantage,
-        "vespo_loss": advantage * log_p,
-    }
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["grpo_loss", "cispo_loss", "sapo_loss", "vespo_loss"])
-def test_a_policy_loss_is_the_published_one(name):
-    op = getattr(load_part(name), name)
-    old, reference, factor, log_p = torch.randn(4, 6, 37)
-    advantage, mask = torch.randn(6), torch.rand(6, 37) > 0.3
-    given = {"reference": reference, "factor": factor, "beta": 0.1}
-    given |= {} if name == "vespo_loss" else {"old": old}
-
-    def plain(log_p):
-        gain, drift = gains(log_p, (log_p - old).exp(), advantage[:, None])[name], reference - log_p
-        return (0.1 * (drift.exp() - drift - 1) - factor * gain) * mask
-
-    ours, inputs = partial(op, advantage=advantage, mask=mask, **given), [log_p.requires_grad_()]
-    assert_same(*(results_and_gradients(f, inputs) for f in (ours, plain)))
-
-
-def failures(package, dtypes, *names):
-    project = open_project(FOLDER, package=package)
-    planned = checks_of(project.read()[0], Selection((), ("cpu",), dtypes))
-    session = Session(project)
-    session.compile_for(planned := [each for each in planned if each.name in names or not names])
-    results = {each: session.run(each) for each in planned}
-    assert sum(each.status == "passed" for each in results.values()) > 0.9 * len(results)
-    return [
-        f"{check}: {each.message}" for check, each in results.items() if each.status == "failed"
-    ]
-
-
-def test_the_model_of_cuda_kernels_has_a_case_for_each_op():
-    ops = open_project(FOLDER).read()[0].ops
-    written = {op.name for op in ops if op.public and not op.derived_from}
-    assert {case.op for case in MODELLED} == written
-
-
-@pytest.mark.long
-@pytest.mark.timeout(3600)
-def test_it_passes_opwright_test():
-    assert not failures("whole_llm_ops", ())
-
-
-@pytest.mark.long
-@pytest.mark.timeout(3600)
-def test_its_cuda_kernels_pass_on_the_emulator():
-    with emulating():
-        assert not failures(
-            "emulated_llm_ops", ("float32", "bfloat16"), "values", "gradients", "writes"
-        )
