@@ -4,6 +4,7 @@
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
+#include <opwright/look_ahead.h>
 #include <opwright/math.h>
 #include <opwright/vector_casts.h>
 #include <opwright/vector_math.h>
@@ -81,10 +82,8 @@ struct VectorLanes {
 
   template <typename T>
   OPWRIGHT_INLINE static void look_ahead(const T* place) {
-    // With AVX2, a light formula ran up to a sixth slower if it asked for a whole page ahead.
-    constexpr int64_t kDistance = sizeof(Float) > 32 ? math::kLookAhead : 512;
     for (size_t line = 0; line < kWidth * sizeof(T); line += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(place) + line + kDistance);
+      math::look_ahead(reinterpret_cast<const char*>(place) + line, math::kElementwiseLookAhead);
     }
   }
 

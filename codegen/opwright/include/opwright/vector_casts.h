@@ -24,14 +24,6 @@ using Native = typename NativeOf<T, kCount>::type;
 // leaves a loop with this statement alone.
 C10_ALWAYS_INLINE void keep_branches() { asm volatile(""); }
 
-inline constexpr int64_t kLookAhead = 4096;  // in bytes
-
-// Asks for the memory that a loop will reach soon. One core's own prefetcher leaves a tenth of its
-// bandwidth unused, since it stops at each page.
-C10_ALWAYS_INLINE void look_ahead(const void* place) {
-  __builtin_prefetch(static_cast<const char*>(place) + kLookAhead);
-}
-
 template <typename V, typename T>
 inline constexpr bool kIsHalfOf =
     std::is_same_v<typename V::value_type, float> &&

@@ -1,6 +1,7 @@
 // The elements of a tensor along the axis that a loop's vectors run along.
 #pragma once
 
+#include <opwright/look_ahead.h>
 #include <opwright/tensor/elements.h>
 
 #include <array>

@@ -70,7 +70,7 @@ class Tensor {
   template <int kRow, typename... At>
   C10_ALWAYS_INLINE OwnLine lookout(int64_t length, const At&... at) const {
     const int64_t bytes = length * sizeof(T), stride = strides_[kRow];
-    const bool is_apart = stride >= 1024 && stride >= 2 * bytes && bytes < math::kLookAhead;
+    const bool is_apart = stride >= 1024 && stride >= 2 * bytes && bytes < math::kPageBytes;
     OwnLine moved = line(at...);
     moved.first += is_apart ? (bytes <= 512 ? 8 : 2) * stride - math::kLookAhead : 0;
     return moved;
