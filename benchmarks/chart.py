@@ -7,7 +7,7 @@ from html import escape
 
 from measure import Row
 
-_LEFT, _WIDTH, _LINE, _TOP = 430, 480, 22, 50
+_LEFT, _WIDTH, _LINE, _TOP = 490, 480, 22, 50
 _LEGEND = "Speed as a multiple of the peer's. A bar is the target, and a red dot misses it."
 _LOWEST, _HIGHEST = 0.5, 32
 
