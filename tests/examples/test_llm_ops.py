@@ -64,8 +64,10 @@ def losses_of(model, tokens):
 def assert_alike(patch, plain, gate):
     ours = patch(copy.deepcopy(plain))
     tokens = torch.randint(3, 211, (2, 24), generator=torch.Generator().manual_seed(0))
-    assert ops_in(ours.eval(), tokens) == {"rms_norm", gate, "rope", "cross_entropy"}
+    with torch.no_grad():
+        assert ops_in(ours.eval(), tokens) == {"rms_norm", gate, "rope", "cross_entropy"}
     fused = gate if gate == "packed_swiglu" else "gated_linear"
+    assert ops_in(ours, tokens) == {"rms_norm", fused, "rope", "cross_entropy"}
     assert ops_in(ours.train(), tokens) == {"rms_norm", fused, "rope", "linear_cross_entropy"}
     plain.train()
     assert not ops_in(plain, tokens)
@@ -291,6 +293,8 @@ def test_logits_are_those_of_the_call_whenever_they_are_read(patch):
         torch.optim.AdamW([weight], fused=True).step,
         lambda: weight.data.mul_(2),
         weight.detach()[3, 5].zero_,
+        lambda: setattr(weight, "data", weight.data.repeat(2, 1)),
+        model.double,
     ):
         output = model(tokens, labels=tokens)
         change()
@@ -304,7 +308,19 @@ def test_an_mlp_saves_only_its_two_projections(patch):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         found = mlp(x)
     assert len({each.data_ptr() for each in saved if each.shape == (37, 100)}) == 2
-    assert_same(found, mlp.eval()(x), rtol=1e-5, atol=1e-4)
+    with torch.no_grad():
+        assert_same(found.detach(), mlp(x), rtol=1e-5, atol=1e-4)
+
+
+def test_a_checkpointed_model_may_leave_training_mode_before_its_backward_pass(patch):
+    plain, tokens, found = tiny("llama"), torch.arange(9)[None], []
+    for model in (patch(copy.deepcopy(plain)), plain):
+        model.gradient_checkpointing_enable()
+        loss = model(tokens, labels=tokens).loss
+        model.eval()
+        loss.backward()
+        found.append([each.grad for each in model.parameters()])
+    assert_same(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_the_fused_loss_under_autocast(patch):

@@ -44,6 +44,12 @@ def _first_column(parameter: Tensor) -> Tensor:
     return parameter.detach().reshape(len(parameter), -1)[:, 0]
 
 
+def _is_same(now: Tensor, before: Tensor) -> bool:
+    if (now.shape, now.dtype, now.device) != (before.shape, before.dtype, before.device):
+        return False
+    return now.is_meta or now.allclose(before, rtol=0, atol=0, equal_nan=True)
+
+
 class _Product:
     """The operands of one call of a head. The logits must not follow a later change of those."""
 
@@ -80,10 +86,7 @@ class _Product:
         for each, version in zip(self.operands, self._versions, strict=True):
             if each._version != version or (each.numel() and not each.untyped_storage().size()):
                 return True
-        return not all(
-            each.is_meta or _first_column(each).allclose(column, rtol=0, atol=0, equal_nan=True)
-            for each, column in zip(self.operands[1:], self._columns, strict=True)
-        )
+        return not all(map(_is_same, map(_first_column, self.operands[1:]), self._columns))
 
     def check(self) -> None:
         if self._has_changed():

@@ -67,14 +67,17 @@ def _is_untouched(activation: nn.Module, kind: str) -> bool:
 
 
 def _may_fuse(layer: Any, x: Tensor) -> bool:
-    """Whether a layer would save `x` for its weight's gradient, and nothing else would see `x`."""
+    """Whether a layer would save `x` for its weight's gradient, and nothing else would see `x`.
+
+    Training mode has no say, since a checkpoint must take the same path again after `eval()`.
+    """
     if torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type):
         return False
     return (
         _is_plain(layer)
         and not (_is_hooked(layer) or nn.modules.module._has_any_global_hook())
         and (type(x), type(layer.weight)) == (Tensor, nn.Parameter)
-        and (layer.training and layer.weight.requires_grad and torch.is_grad_enabled())
+        and (layer.weight.requires_grad and torch.is_grad_enabled())
         and x.dtype == layer.weight.dtype
         # Some CPUs have instructions for half types, which our products do not use.
         and (x.is_cuda or x.dtype == torch.float32)
