@@ -25,3 +25,11 @@ def test_their_bits():
             found, expected = (getattr(each, name)(x, *more) for each in (ops, float4))
             assert [each.dtype for each in found] == [each.dtype for each in expected]
             assert float4.bytes_of(*found) == float4.bytes_of(*expected), (name, dtype)
+
+
+@pytest.mark.slow
+def test_zeros_come_back_from_nvfp4_under_their_own_scale():
+    x = torch.zeros(3, 32)
+    ops = load_part("to_nvfp4", "from_nvfp4")
+    for outer in (x.abs().max() / (448 * 6), torch.tensor(1e-42)):
+        assert ops.from_nvfp4(*ops.to_nvfp4(x, outer), outer, torch.float32).equal(x)

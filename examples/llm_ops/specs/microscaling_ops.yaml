@@ -35,7 +35,7 @@
     dtypes : {q : float4_e2m1fn_x2, scale : float8_e4m3fn, tensor_scale : float32}
   kernel :
     expr : |
-      outer = 1 if tensor_scale is None else tensor_scale
+      outer = 1 if tensor_scale is None else maximum(tensor_scale, 2 ** -120)  # no 0 / 0
       scale = cast(clamp(max(abs(x), over=block) / 6 / outer, 2 ** -6, 448), float8_e4m3fn)
       q = x * (1 / outer / scale)
 
