@@ -315,11 +315,10 @@ def test_an_mlp_saves_only_its_two_projections(patch):
 def test_a_checkpointed_model_may_leave_training_mode_before_its_backward_pass(patch):
     plain, tokens, found = tiny("llama"), torch.arange(9)[None], []
     for model in (patch(copy.deepcopy(plain)), plain):
-        model.gradient_checkpointing_enable()
-        loss = model(tokens, labels=tokens).loss
+        loss = checkpoint(model.model, tokens, use_cache=False, use_reentrant=False)[0].sin().sum()
         model.eval()
         loss.backward()
-        found.append([each.grad for each in model.parameters()])
+        found.append([each.grad for each in model.model.parameters()])
     assert_same(*found, rtol=1e-4, atol=1e-4)
 
 
