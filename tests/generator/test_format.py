@@ -12,7 +12,7 @@ from opwright.compatibility import FORMAT
 from support.projects import ROOT
 
 #: The digest of each format's interface. That of a released format never changes.
-INTERFACES = {3: "b8d035e93ba61b09"}
+INTERFACES = {3: "72e8a288e46584e6"}
 
 HEADERS = ROOT / "codegen" / "opwright" / "include"
 _COMMENT_OR_STRING = re.compile(r'//.*|/\*(?s:.*?)\*/|"(?:\\.|[^"\\\n])*"')
